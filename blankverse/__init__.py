@@ -1,0 +1,46 @@
+"""Pretrain language models with any objective, resume exactly, and export to Hugging Face."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from blankverse.api import export, load, load_config, train
+    from blankverse.configs.schema import Config
+    from blankverse.errors import RunError, UserError
+    from blankverse.models.backbones import Tokens
+    from blankverse.objectives.device_half import DeviceHalf
+    from blankverse.objectives.host_half import HostHalf
+    from blankverse.objectives.registry import register_objective
+
+__all__ = [
+    "Config",
+    "DeviceHalf",
+    "HostHalf",
+    "RunError",
+    "Tokens",
+    "UserError",
+    "export",
+    "load",
+    "load_config",
+    "register_objective",
+    "train",
+]
+
+# Imported on first use, so that `import blankverse` does not bring JAX with it.
+_HOMES = {
+    "Config": "configs.schema",
+    "DeviceHalf": "objectives.device_half",
+    "HostHalf": "objectives.host_half",
+    "RunError": "errors",
+    "Tokens": "models.backbones",
+    "UserError": "errors",
+    "register_objective": "objectives.registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'blankverse' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"blankverse.{_HOMES.get(name, 'api')}"), name)

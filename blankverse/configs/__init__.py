@@ -1,0 +1,1 @@
+"""The typed schema of a run, its presets and recipes, and how they are loaded. Imports no JAX."""

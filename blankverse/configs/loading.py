@@ -1,0 +1,188 @@
+"""From a recipe or a YAML file, and KEY=VALUE overrides, to a checked config."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from blankverse.configs.schema import Config
+from blankverse.errors import UserError, suggest
+
+_RECIPES = Path(__file__).with_name("recipes")
+
+Tree = dict[str, Any]
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def recipes() -> dict[str, str]:
+    """The name of each shipped recipe, and its description: the comment on its first line."""
+    paths = sorted(_RECIPES.glob("*.yaml"))
+    return {path.stem: path.read_text("utf-8").splitlines()[0].removeprefix("# ") for path in paths}
+
+
+def read_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """Everything is checked but the objective's own settings, whose schema this package cannot see."""
+    path = _locate(str(source), Path())
+    tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_parents(path, ()))
+    changes: Tree = {}
+    for override in overrides:
+        changes = _merge(changes, _parse_override(override))
+    return validate(Config, _extend(tree, changes))
+
+
+def validate(schema: type[Schema], values: Tree, section: tuple[str, ...] = ()) -> Schema:
+    """Check `values`, which sit under `section` in the config, and explain what is wrong by key."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        # A mistyped key is the likeliest cause of whatever else is wrong.
+        first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        raise UserError(_explain(first, schema, section)) from None
+
+
+def flatten(tree: Tree, prefix: str = "") -> Tree:
+    """Nested settings under their dotted keys."""
+    flat: Tree = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _explain(detail: ErrorDetails, schema: type[BaseModel], section: tuple[str, ...]) -> str:
+    key = ".".join([*section, *map(str, detail["loc"])])
+    value = detail["input"]
+    if detail["type"] == "extra_forbidden":
+        if isinstance(value, dict) and value:
+            key = next(iter(flatten(value, f"{key}.")))
+        known = _keys(schema, "".join(f"{name}." for name in section))
+        return f"unknown setting {key}. {_nearest_key(key, known)}"
+    if detail["type"] == "model_type":
+        return f"{key} is a group of settings, not a value. Set one of them, as in {key}.NAME=VALUE."
+    reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    reason += "" if reason.endswith((".", "?")) else "."
+    # A check of several settings has a whole group as its input, and names the keys itself.
+    if detail["type"] == "value_error" and isinstance(value, dict):
+        return reason
+    return f"{key} is not set." if detail["type"] == "missing" else f"{key}={value}: {reason}"
+
+
+def _nearest_key(key: str, known: list[str]) -> str:
+    group, dot, name = key.rpartition(".")
+    in_other_groups = [other for other in known if other.endswith(f".{name}")]
+    if in_other_groups:
+        return f"Did you mean {' or '.join(in_other_groups)}?"
+    siblings = [other.removeprefix(group + dot) for other in known if dot and other.startswith(group + dot)]
+    # Compared without the group, which would make every sibling look near.
+    return suggest(name, siblings, prefix=group + dot) if siblings else suggest(key, known)
+
+
+def _keys(schema: type[BaseModel], prefix: str) -> list[str]:
+    keys = []
+    for name, field in schema.model_fields.items():
+        if isinstance(field.default, BaseModel):
+            keys += _keys(type(field.default), f"{prefix}{name}.")
+        else:
+            keys.append(f"{prefix}{name}")
+    return keys
+
+
+def _locate(source: str, folder: Path) -> Path:
+    path = folder / Path(source).expanduser()
+    if source in recipes() and not path.is_file():
+        return _RECIPES / f"{source}.yaml"
+    if path.is_file():
+        return path
+    if path.suffix.lower() in (".yaml", ".yml") or "/" in source:
+        raise UserError(f"there is no config file {path}. `blankverse recipes` lists the built-in ones.")
+    raise UserError(f"{source} is neither a recipe nor a file. {suggest(source, recipes())}")
+
+
+def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Tree:
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself. Remove one `extends:` from the circle.")
+    tree = _read_yaml(path)
+    parent = tree.pop("extends", None)
+    if parent is None:
+        return tree
+    return _extend(_read_with_parents(_locate(str(parent), path.parent), (*children, path.resolve())), tree)
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to read, so that a folder named 010 is not the number 8.
+
+    Also refuses a key that is given twice, where YAML would silently keep the last.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_yaml_str)
+
+
+def _read_yaml(path: Path) -> Tree:
+    try:
+        tree = yaml.load(path.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not text in UTF-8. Save it in that encoding.") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold settings, such as `extends: bert-tiny`.")
+    nested: Tree = {}
+    for key, value in tree.items():
+        if value is not None:  # A section whose keys are all commented out.
+            nested = _merge(nested, _nest(str(key), value))
+    return nested
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(
+            f"expected KEY=VALUE, such as train.steps=100, but got {override}. "
+            "Quote a glob so that the shell leaves it whole: 'data.files=books/*.txt'."
+        )
+    value: Any = text
+    if text == "null" or text.startswith(("[", "{")):
+        with contextlib.suppress(yaml.YAMLError):  # Then it is a glob, such as [ab]*.txt.
+            value = yaml.load(text, _TextLoader)
+    return _nest(key, value)
+
+
+def _nest(dotted_key: str, value: Any) -> Tree:
+    key, dot, rest = dotted_key.partition(".")
+    return {key: _nest(rest, value) if dot else value}
+
+
+def _merge(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_groups else value
+    return merged
+
+
+def _extend(base: Tree, changes: Tree) -> Tree:
+    """Merge, except that one objective's settings are not handed on to another."""
+    old, new = (flatten(tree).get("objective.name") for tree in (base, changes))
+    if old and new and old != new:
+        base = base | {"objective": {}}
+    return _merge(base, changes)

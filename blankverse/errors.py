@@ -1,0 +1,21 @@
+"""The failures that the command line reports as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A mistake in a config, a file or a command. The message names it and the way out."""
+
+
+class RunError(Exception):
+    """Well-formed work that failed: a diverged run, a wrong kernel, an export that does not match."""
+
+
+def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A sentence that offers the choice nearest to a misspelt word, or all of them."""
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    if nearest:
+        return f"Did you mean {prefix}{nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There is nothing to set here."
