@@ -1,0 +1,56 @@
+"""What the loader asks of an objective's host half, and the batch that it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from blankverse.data_pipeline.rows import RawRows, RowShape
+
+
+@dataclass(frozen=True)
+class Field:
+    """One array of a batch, described without the leading axis of rows."""
+
+    shape: tuple[int, ...]
+    dtype: str = "int32"
+
+
+@dataclass(frozen=True)
+class HostBatch:
+    arrays: dict[str, np.ndarray]
+    counters: dict[str, int] = field(default_factory=dict)
+    """Tallies to add up in the log, such as `dropped_tokens`."""
+
+
+class BatchMaker(Protocol):
+    @property
+    def row_shape(self) -> RowShape: ...
+
+    @property
+    def fields(self) -> Mapping[str, Field]: ...
+
+    def make_batch(self, rows: RawRows) -> HostBatch: ...
+
+
+ROW_KEYS = "row_keys"
+"""The field that the loader adds to every batch: for each row, the key of its randomness on the device."""
+
+
+def batch_fields(maker: BatchMaker) -> dict[str, Field]:
+    return {**maker.fields, ROW_KEYS: Field((2,), "uint32")}
+
+
+def finish_batch(maker: BatchMaker, rows: RawRows) -> HostBatch:
+    """Run the objective and hold it to its declared fields: another shape would compile another step."""
+    batch = maker.make_batch(rows)
+    made = {name: (array.shape, array.dtype.name) for name, array in batch.arrays.items()}
+    declared = {name: ((len(rows), *spec.shape), spec.dtype) for name, spec in maker.fields.items()}
+    for name in made | declared:
+        if made.get(name) != declared.get(name):
+            raise TypeError(
+                f"{type(maker).__name__} declares field {name!r} as {declared.get(name)} but made {made.get(name)}"
+            )
+    keys = (rows.uniform(ROW_KEYS, 2) * 2**32).astype(np.uint32)
+    return HostBatch(batch.arrays | {ROW_KEYS: keys}, batch.counters)
