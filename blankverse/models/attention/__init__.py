@@ -1,0 +1,1 @@
+"""Mask descriptions, the kernels that can run them, and the choice between those."""

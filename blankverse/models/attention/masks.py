@@ -1,0 +1,34 @@
+"""A mask is a description. Each back end turns it into whatever its kernel takes."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+Kind = Literal["full", "causal"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Mask:
+    """A query sees the keys of its own segment that `kind` and `window` allow.
+
+    Padding is segment 0, so no token sees it. What padding itself sees is of no account.
+    """
+
+    kind: Kind = field(metadata={"static": True})
+    query_segments: Int[Array, "batch queries"]
+    key_segments: Int[Array, "batch keys"]
+    window: int | None = field(default=None, metadata={"static": True})
+    """The greatest distance between a query and a key that it sees."""
+
+    def dense(self) -> Bool[Array, "batch queries keys"]:
+        allowed = self.query_segments[:, :, None] == self.key_segments[:, None, :]
+        behind = jnp.arange(allowed.shape[1])[:, None] - jnp.arange(allowed.shape[2])
+        if self.kind == "causal":
+            allowed &= behind >= 0
+        if self.window is not None:
+            allowed &= jnp.abs(behind) <= self.window
+        return allowed

@@ -1,0 +1,72 @@
+"""Splash attention, the block-sparse flash kernel for TPUs."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from blankverse.models.attention.backend import Bias, Case, Dropout, Keys, Queries, run_sharded
+from blankverse.models.attention.masks import Mask
+
+_LANES = 128
+_BLOCKS = (512, 256, 128)
+
+
+@dataclass(frozen=True)
+class Splash:
+    interpret: bool = False
+    """Emulate the kernel, slowly, on any platform."""
+    name = "splash"
+
+    def obstacle(self, case: Case, platform: str) -> str | None:
+        if platform != "tpu" and not self.interpret:
+            return f"needs a TPU, and this is a {platform.upper()}"
+        if case.has_bias:
+            return "takes no additive bias (model.positions=relative)"
+        if case.has_dropout:
+            return "has no dropout (model.attention_dropout)"
+        return None
+
+    def __call__(
+        self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
+    ) -> Queries:
+        return run_sharded(self._on_device, query, key, value, mask, None)
+
+    def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: None) -> Queries:
+        # Pallas is slow to import, and only a TPU needs it.
+        from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+        length = query.shape[1]
+        query, key, value = (_pad(x).swapaxes(1, 2) for x in (query, key, value))
+        shape = (query.shape[2], key.shape[2])
+        pattern: splash.Mask
+        if mask.window is not None:
+            pattern = splash.LocalMask(
+                shape, (mask.window, 0 if mask.kind == "causal" else mask.window), offset=0
+            )
+        else:
+            pattern = splash.CausalMask(shape) if mask.kind == "causal" else splash.FullMask(shape)
+        rows, columns = (next(block for block in _BLOCKS if size % block == 0) for size in shape)
+        kernel = splash.make_splash_mha(
+            splash.MultiHeadMask([pattern] * query.shape[1]),
+            block_sizes=splash.BlockSizes(
+                block_q=rows,
+                block_kv=columns,
+                block_q_dkv=rows,
+                block_kv_dkv=columns,
+                block_q_dq=rows,
+                block_kv_dq=columns,
+            ),
+            head_shards=1,
+            q_seq_shards=1,
+            residual_checkpoint_name="attention",
+            interpret=self.interpret,
+        )
+        segments = splash.SegmentIds(_pad(mask.query_segments), _pad(mask.key_segments))
+        return jax.vmap(kernel)(query, key, value, segments).swapaxes(1, 2)[:, :length]
+
+
+def _pad(x: Array) -> Array:
+    """Lengthen rows to whole tiles. The new positions are in segment 0, so they are padding."""
+    return jnp.pad(x, [(0, 0), (0, -x.shape[1] % _LANES)] + [(0, 0)] * (x.ndim - 2))

@@ -1,0 +1,55 @@
+"""Heads, which turn hidden states into scores."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from blankverse.configs.schema import ModelConfig
+from blankverse.models.backbones import Embeddings, padded_vocab
+from blankverse.models.layers import ACTIVATIONS, Linear, Norm, initial_std
+from blankverse.models.logits import Logits
+from blankverse.models.parameters import parameter
+
+
+class VocabularyHead(nnx.Module):
+    """A projection to the vocabulary. An encoder's has BERT's dense layer, norm and bias."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        self.config, self.vocab_size = config, vocab_size
+        rows, width = padded_vocab(vocab_size), config.embedding_size
+        transformed = config.stack == "encoder" or width != config.width
+        self.dense = Linear(config, (config.width, width), ("embed", None)) if transformed else None
+        self.norm = Norm(config, width) if transformed else None
+        std = initial_std(config, width)
+        self.table = (
+            None if config.tied_head else parameter((rows, width), ("vocab", "embed"), "head", std=std)
+        )
+        self.bias = parameter((rows,), ("vocab",), "bias") if config.stack == "encoder" else None
+
+    def __call__(self, x: Float[Array, "batch length width"], embeddings: Embeddings) -> Logits:
+        if self.dense is not None and self.norm is not None:
+            x = self.norm(ACTIVATIONS[self.config.activation](self.dense(x)))
+        if self.config.scale_output:
+            x *= self.config.width**-0.5
+        table = embeddings.tokens if self.table is None else self.table
+        bias = None if self.bias is None else self.bias[...]
+        return Logits(x, table[...], bias, self.vocab_size, self.config.loss_chunk)
+
+    def flops(self, positions: int) -> float:
+        dense = 0 if self.dense is None else self.config.width
+        return 2 * positions * self.config.embedding_size * (self.vocab_size + dense)
+
+
+class BinaryHead(nnx.Module):
+    """One logit for each position."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.dense = Linear(config, (config.width, config.width), ("embed", None))
+        self.output = Linear(config, (config.width, 1), (None, None), role="head")
+
+    def __call__(self, x: Float[Array, "batch length width"]) -> Float[Array, "batch length"]:
+        return self.output(ACTIVATIONS[self.config.activation](self.dense(x)).astype(jnp.float32))[..., 0]
+
+    def flops(self, positions: int) -> float:
+        return 2 * positions * self.config.width * (self.config.width + 1)

@@ -1,0 +1,76 @@
+"""Projections, norms and the feed-forward. Each computes in the precision of its input."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from blankverse.configs.schema import ModelConfig
+from blankverse.models.context import Context
+from blankverse.models.parameters import Role, parameter
+from blankverse.models.sharding import constrain
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+def initial_std(config: ModelConfig, fan_in: int) -> float:
+    return fan_in**-0.5 if config.init == "fan_in" else config.init_std
+
+
+class Linear(nnx.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        shape: tuple[int, int],
+        axes: tuple[str | None, str | None],
+        *,
+        gain: float = 1.0,
+        role: Role = "matrix",
+    ) -> None:
+        self.kernel = parameter(shape, axes, role, std=gain * initial_std(config, shape[0]))
+        self.bias = parameter(shape[1:], (None,), "bias") if config.bias else None
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        y = x @ self.kernel[...].astype(x.dtype)
+        return y if self.bias is None else y + self.bias[...].astype(x.dtype)
+
+
+class Norm(nnx.Module):
+    """LayerNorm or RMSNorm, always computed in float32."""
+
+    def __init__(self, config: ModelConfig, width: int) -> None:
+        self.centred, self.epsilon = config.norm == "layer", config.norm_epsilon
+        self.scale = parameter((width,), (None,), "norm", mean=1.0)
+        self.bias = parameter((width,), (None,), "bias") if self.centred and config.bias else None
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        y = x.astype(jnp.float32)
+        if self.centred:
+            y -= y.mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon) * self.scale[...]
+        return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
+
+
+class FeedForward(nnx.Module):
+    def __init__(self, config: ModelConfig, output_gain: float) -> None:
+        self.config = config
+        shape = (config.width, config.ffn_size)
+        self.gate = Linear(config, shape, ("embed", "ffn")) if config.gated else None
+        self.up = Linear(config, shape, ("embed", "ffn"))
+        self.down = Linear(config, (config.ffn_size, config.width), ("ffn", "embed"), gain=output_gain)
+
+    def __call__(
+        self, x: Float[Array, "batch length width"], context: Context
+    ) -> Float[Array, "batch length width"]:
+        activation = ACTIVATIONS[self.config.activation]
+        inner = activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
+        inner = constrain(inner, "batch", None, "ffn")
+        return self.down(context.dropout(inner, self.config.ffn_dropout, "ffn inner"))

@@ -1,0 +1,68 @@
+"""Positions that act inside attention: rotary embeddings and T5's relative bias."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from blankverse.configs.schema import ModelConfig
+from blankverse.models.layers import initial_std
+from blankverse.models.parameters import parameter
+
+Rotation = tuple[Float[Array, "batch length 1 half"], Float[Array, "batch length 1 half"]]
+
+
+def rotation(positions: Int[Array, "batch length"], head_size: int, theta: float) -> Rotation:
+    """The cosines and sines that every layer of a stack shares."""
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    angles = positions[..., None, None].astype(jnp.float32) * (1 / np.float32(theta) ** exponents)
+    return jnp.cos(angles), jnp.sin(angles)
+
+
+def rotate(
+    x: Float[Array, "batch length heads size"], by: Rotation
+) -> Float[Array, "batch length heads size"]:
+    """Pairs dimension i with i + size / 2, as Hugging Face does, so no export has to permute weights."""
+    cos, sin = by
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+def relative_buckets(
+    offsets: Int[np.ndarray, " n"], buckets: int, max_distance: int, *, causal: bool
+) -> Int[np.ndarray, " n"]:
+    """T5's bucket for each key-minus-query offset: exact when near, logarithmic when far."""
+    if causal:
+        first, distance = np.zeros_like(offsets), np.maximum(-offsets, 0)
+    else:
+        buckets //= 2
+        first, distance = (offsets > 0) * buckets, np.abs(offsets)
+    exact = buckets // 2
+    # In float32 and in this order, because a distance on a bucket's edge must fall as it does in PyTorch.
+    growth = np.log((np.maximum(distance, exact).astype(np.float32) / exact).astype(np.float64)).astype(
+        np.float32
+    )
+    far = exact + (growth / math.log(max_distance / exact) * (buckets - exact)).astype(offsets.dtype)
+    return first + np.where(distance < exact, distance, np.minimum(far, buckets - 1))
+
+
+class RelativeBias(nnx.Module):
+    """Documents are contiguous and isolated, so offsets in the row are offsets in the document."""
+
+    def __init__(self, config: ModelConfig, *, causal: bool) -> None:
+        self.config, self.causal = config, causal
+        shape = (config.relative_buckets, config.heads)
+        self.table = parameter(shape, (None, None), "bias", std=initial_std(config, config.width))
+
+    def __call__(self, length: int) -> Float[Array, "heads length length"]:
+        offsets = np.roll(np.arange(-length, length), length)  # 0, 1, ... and then -length, ..., -1
+        buckets = relative_buckets(
+            offsets, self.config.relative_buckets, self.config.relative_max_distance, causal=self.causal
+        )
+        by_offset = self.table[...][buckets].T
+        # Repeating the list and reading it in lines one shorter shifts each line by one. Unlike a gather of
+        # length * length entries, that has a dense gradient and needs no scatter.
+        line = 2 * length - 1
+        return jnp.tile(by_offset, length)[:, : length * line].reshape(-1, length, line)[..., :length]
