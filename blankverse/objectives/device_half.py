@@ -1,0 +1,74 @@
+"""The half of an objective that runs inside the jitted step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from blankverse.configs.schema import ModelConfig
+from blankverse.data_pipeline.batches import Field
+from blankverse.models.backbones import Tokens
+from blankverse.models.context import Context
+from blankverse.models.logits import CrossEntropy
+
+Batch = Mapping[str, Array]
+Scalar = Float[Array, ""]
+
+
+class Ratio(NamedTuple):
+    total: Scalar
+    count: Scalar
+
+
+@dataclass(frozen=True)
+class Losses:
+    terms: dict[str, Scalar]
+    """Sums over the rows given, never means. The trainer divides each by its count over the global batch."""
+    metrics: dict[str, Ratio] = field(default_factory=dict)
+    """For the log alone."""
+
+
+class DeviceHalf(nnx.Module, ABC):
+    """A backbone, its heads, and the losses of a batch."""
+
+    task: ClassVar[str | None] = None
+    """What `logits` computes, which picks the Hugging Face class of an export. None: it does not export."""
+    training_only: ClassVar[tuple[str, ...]] = ()
+    """Attributes whose parameters an export leaves behind."""
+
+    @abstractmethod
+    def __init__(self, settings: Any, model: ModelConfig, vocab_size: int) -> None: ...
+
+    def weight(self, term: str) -> float:
+        """The factor of a term's mean in the loss."""
+        return 1.0
+
+    @abstractmethod
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        """Each term's divisor. It follows from the batch alone, and is called with no parameter values."""
+
+    @abstractmethod
+    def losses(self, batch: Batch, context: Context) -> Losses: ...
+
+    @abstractmethod
+    def flops(self, fields: Mapping[str, Field]) -> float:
+        """Matrix FLOPs of one full row's forward pass."""
+
+    def logits(self, *inputs: Tokens, context: Context) -> Array:
+        """What the exported model computes from clean inputs: one `Tokens`, or a source and a target."""
+        raise NotImplementedError
+
+
+def tokens_of(batch: Batch, prefix: str = "") -> Tokens:
+    return Tokens(batch[f"{prefix}inputs"], batch[f"{prefix}segments"], batch[f"{prefix}positions"])
+
+
+def softmax_losses(term: str, sums: CrossEntropy, count: Array, context: Context) -> Losses:
+    """A cross-entropy as a term, with its accuracy and the part of it that is z-loss."""
+    metrics = {f"{term}_accuracy": Ratio(sums.correct, count)}
+    if context.z_loss:
+        metrics[f"{term}_z_loss"] = Ratio(sums.z_loss, count)
+    return Losses({term: sums.loss}, metrics)

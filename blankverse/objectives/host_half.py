@@ -1,0 +1,68 @@
+"""The half of an objective that runs inside the input pipeline. It imports no JAX."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from blankverse.configs.schema import Settings
+from blankverse.data_pipeline.batches import Field, HostBatch
+from blankverse.data_pipeline.rows import RawRows, RowShape
+from blankverse.data_pipeline.tokenizer import Tokenizer
+
+
+class View(NamedTuple):
+    """One line of a preview."""
+
+    ids: Int[np.ndarray, " length"]
+    segments: Int[np.ndarray, " length"]
+    marked: Bool[np.ndarray, " length"] | None = None
+    """Tokens to highlight."""
+
+
+class HostHalf(ABC):
+    """Turns raw rows into a batch. It keeps nothing between calls and draws only from `RawRows.uniform`."""
+
+    settings_schema: ClassVar[type[Settings]] = Settings
+    """The keys under `objective`."""
+    stack: ClassVar[str]
+    """The `model.stack` that the objective trains."""
+    device_half: ClassVar[str]
+    """`module:Class` of the other half: a name, so that checking a config does not import JAX."""
+
+    def __init__(self, settings: Any, tokenizer: Tokenizer, seq_len: int) -> None:
+        self.settings, self.tokenizer, self.seq_len = settings, tokenizer, seq_len
+        self.filler = tokenizer.find("pad") or 0
+        """The id written in padding. Only segment ids tell where padding is."""
+
+    @classmethod
+    def special_tokens(cls, settings: Any) -> Sequence[str]:
+        """Roles ("mask") or spellings. Those that the tokenizer lacks are appended to it in this order."""
+        return ()
+
+    @classmethod  # noqa: B027
+    def check(cls, settings: Any, seq_len: int) -> None:
+        """Raise `UserError` if the settings cannot work at this length. Runs as the config is loaded."""
+
+    @property
+    def framing(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The special tokens before and after an input text, which an exported tokenizer adds too."""
+        return (), ()
+
+    @property
+    @abstractmethod
+    def row_shape(self) -> RowShape: ...
+
+    @property
+    @abstractmethod
+    def fields(self) -> Mapping[str, Field]:
+        """The arrays of a batch. Those named `segments` or `*_segments` count its real tokens."""
+
+    @abstractmethod
+    def make_batch(self, rows: RawRows) -> HostBatch: ...
+
+    def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
+        """What `preview` shows of one row of a batch."""
+        return {"inputs": View(row["inputs"], row["segments"])}

@@ -1,0 +1,88 @@
+"""From the `objective` section of a config to the two halves that it names."""
+
+import importlib.metadata
+import pkgutil
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from blankverse.configs.loading import validate
+from blankverse.configs.schema import Config, ObjectiveConfig, Settings
+from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.errors import UserError, suggest
+from blankverse.objectives.host_half import HostHalf
+
+if TYPE_CHECKING:
+    from blankverse.objectives.device_half import DeviceHalf
+
+_ENTRY_POINTS = "blankverse.objectives"
+
+_registered: dict[str, str | type[HostHalf]] = {
+    "causal": "blankverse.objectives.causal.host:CausalHost",
+    "mlm": "blankverse.objectives.mlm.host:MlmHost",
+    "rtd": "blankverse.objectives.rtd.host:RtdHost",
+    "span": "blankverse.objectives.span.host:SpanHost",
+}
+
+
+def register_objective(name: str, host_half: type[HostHalf]) -> None:
+    """Name an objective in this process. An entry point or an import path also works in every other."""
+    if _registered.setdefault(name, host_half) is not host_half:
+        raise UserError(f"an objective named {name} is already registered. Choose another name.")
+
+
+def objectives() -> dict[str, str | type[HostHalf]]:
+    installed = importlib.metadata.entry_points(group=_ENTRY_POINTS)
+    return {entry.name: entry.value for entry in installed} | _registered
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The objective of a config, with its settings checked."""
+
+    config: Config
+    """With the objective's defaults filled in, so that a stored run does not depend on them."""
+    host_class: type[HostHalf]
+    settings: Settings
+
+    @classmethod
+    def of(cls, config: Config) -> "Objective":
+        name = config.objective.name
+        host_class = _find(name)
+        settings = validate(host_class.settings_schema, config.objective.model_extra or {}, ("objective",))
+        if config.model.stack != host_class.stack:
+            raise UserError(
+                f"objective.name={name} needs model.stack={host_class.stack}, but it is {config.model.stack} "
+                f"(model.preset={config.model.preset}). Change the preset or the stack."
+            )
+        host_class.check(settings, config.data.seq_len)
+        complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
+        return cls(config.model_copy(update={"objective": complete}), host_class, settings)
+
+    @property
+    def special_tokens(self) -> list[str]:
+        return list(self.host_class.special_tokens(self.settings))
+
+    def host_half(self, tokenizer: Tokenizer) -> HostHalf:
+        return self.host_class(self.settings, tokenizer, self.config.data.seq_len)
+
+    def device_half(self, vocab_size: int) -> "DeviceHalf":
+        return _import(self.host_class.device_half)(self.settings, self.config.sized_model(), vocab_size)
+
+
+def _find(name: str) -> type[HostHalf]:
+    found = name if ":" in name else _registered.get(name) or objectives().get(name)
+    if found is None:
+        raise UserError(f"objective.name={name} is not an objective. {suggest(name, objectives())}")
+    host_class = _import(found) if isinstance(found, str) else found
+    if not (isinstance(host_class, type) and issubclass(host_class, HostHalf)):
+        raise UserError(f"objective.name={name} must name a subclass of blankverse's HostHalf.")
+    return host_class
+
+
+def _import(path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UserError(
+            f"objective.name: cannot import {path} ({error}). Install its package, or add it to PYTHONPATH."
+        ) from None

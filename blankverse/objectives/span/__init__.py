@@ -1,0 +1,1 @@
+"""Span corruption as in T5."""
