@@ -1,0 +1,36 @@
+"""The command line: one thin module for each command."""
+
+import typer
+
+import blankverse
+from blankverse.cli import export, preview, recipes, train
+from blankverse.cli.reporting import reported
+
+app = typer.Typer(
+    help="Pretrain language models with any objective, resume exactly, and export to Hugging Face.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (recipes.recipes, train.train, preview.preview, export.export):
+    app.command()(reported(_command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(blankverse.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", help="Show the version.", callback=_show_version, is_eager=True
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="blankverse")

@@ -1,0 +1,84 @@
+"""`blankverse preview`."""
+
+import itertools
+from typing import Annotated
+
+import numpy as np
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from blankverse.cli.arguments import AsJson, ConfigName, Overrides
+from blankverse.cli.reporting import logged, print_json
+from blankverse.configs.loading import read_config
+from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.errors import UserError
+from blankverse.objectives.host_half import View
+from blankverse.objectives.registry import Objective
+
+# Corpus text must not be able to steer the terminal.
+_CONTROL_CHARACTERS = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0))}
+
+
+def preview(
+    config: ConfigName,
+    overrides: Overrides = None,
+    step: Annotated[
+        int,
+        typer.Option(
+            min=0, metavar="N", help="A step as the log counts them, from 1. 0 is the first held-out batch."
+        ),
+    ] = 1,
+    rows: Annotated[
+        int, typer.Option(min=1, metavar="N", help="How many rows to show. --json has them all.")
+    ] = 4,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the model sees at a step.
+
+    Example: blankverse preview t5-tiny --step 100
+    """
+    objective = Objective.of(read_config(config, overrides or ()))
+    from blankverse.trainer.inputs import open_inputs, previewed_record
+
+    with logged(as_json):
+        inputs = open_inputs(objective, previewed_record(objective))
+    if step == 0 and not len(inputs.loader.validation_windows):
+        raise UserError(
+            "--step 0 shows held-out rows, and data.holdout leaves none. Training steps count from 1."
+        )
+    batch = inputs.loader.batch(step) if step else inputs.loader.validation(objective.config.eval.max_rows)[0]
+    if as_json:
+        print_json({name: array.tolist() for name, array in batch.arrays.items()})
+        return
+    console, total = Console(highlight=False, soft_wrap=True), objective.config.train.batch_size
+    for row in range(min(rows, total)):
+        console.print(f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}", style="bold")
+        for name, view in inputs.host.views(
+            {name: array[row] for name, array in batch.arrays.items()}
+        ).items():
+            console.print(Text.assemble((f"{name:>8}  ", "dim"), render(view, inputs.tokenizer)))
+        console.print()
+
+
+def render(view: View, tokenizer: Tokenizer) -> Text:
+    """Special tokens in cyan, marked ones on yellow, a bar between documents and a count for padding."""
+    special = set(tokenizer.special.values())
+    marked = np.zeros(len(view.ids), bool) if view.marked is None else view.marked
+    text, previous = Text(), None
+    cells = [
+        (segment, mark, token)
+        for segment, mark, token in zip(view.segments, marked, view.ids, strict=True)
+        if segment
+    ]
+    for (segment, mark, is_special), run in itertools.groupby(
+        cells, lambda cell: (*cell[:2], cell[2] in special)
+    ):
+        if previous not in (None, segment):
+            text.append(" | ", "bold magenta")
+        style = "black on yellow" if mark else "cyan" if is_special else ""
+        text.append(tokenizer.spell(token for _, _, token in run).translate(_CONTROL_CHARACTERS), style)
+        previous = segment
+    if padding := len(view.ids) - len(cells):
+        text.append(f" (+{padding} padding)", "dim")
+    return text

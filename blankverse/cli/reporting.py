@@ -1,0 +1,73 @@
+"""How every command reports: its log, its JSON result and its errors."""
+
+import contextlib
+import functools
+import json
+import logging
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec
+
+import typer
+
+from blankverse.errors import RunError, UserError
+
+Arguments = ParamSpec("Arguments")
+
+
+class _Lines(logging.Handler):
+    """Looks the streams up for each line, since the progress bar and --json both redirect them."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        # A closed pipe, as after `| head`, must not end a run.
+        with contextlib.suppress(OSError):
+            print(
+                "warning: " * warning + record.getMessage(),
+                file=sys.stderr if warning else sys.stdout,
+                flush=True,
+            )
+
+
+@contextlib.contextmanager
+def logged(as_json: bool) -> Iterator[None]:
+    """Show the log on standard output, or on standard error when that is kept for JSON."""
+    logger, handler = logging.getLogger("blankverse"), _Lines()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=str))
+
+
+def exit_status(stopped_by: signal.Signals) -> int:
+    return 128 + stopped_by
+
+
+def reported(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """A user's mistake ends with one message and status 2, and a failed run with one and status 1."""
+
+    @functools.wraps(command)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        try:
+            command(*args, **kwargs)
+        except BrokenPipeError:
+            raise  # Typer ends quietly.
+        except (UserError, RunError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
+        except KeyboardInterrupt:
+            raise typer.Exit(exit_status(signal.SIGINT)) from None
+
+    return run

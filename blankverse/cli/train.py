@@ -1,0 +1,28 @@
+"""`blankverse train`."""
+
+import dataclasses
+
+import typer
+
+from blankverse import api
+from blankverse.cli.arguments import AsJson, ConfigName, Overrides
+from blankverse.cli.reporting import exit_status, logged, print_json
+
+
+def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Train a model. The same command resumes it.
+
+    Example: blankverse train bert-tiny 'data.files=books/*.txt' run.dir=runs/bert
+    """
+    with logged(as_json):
+        result = api.train(api.load_config(config, overrides or ()))
+        if result.stopped_by is None:
+            print(f"Finished at step {result.step}. Next: blankverse export {result.run_dir} --out DIR")
+        else:
+            print(
+                f"Stopped by {result.stopped_by.name} at step {result.step}. The same command goes on from there."
+            )
+    if as_json:
+        print_json(dataclasses.asdict(result) | {"stopped_by": result.stopped_by and result.stopped_by.name})
+    if result.stopped_by is not None:
+        raise typer.Exit(exit_status(result.stopped_by))

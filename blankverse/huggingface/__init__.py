@@ -1,0 +1,1 @@
+"""Weight, config and tokenizer mappings to Hugging Face. Only `verify` needs PyTorch."""

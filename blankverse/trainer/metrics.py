@@ -1,0 +1,60 @@
+"""From sums to logged figures, and the files that hold those."""
+
+import json
+from collections.abc import Callable, Sequence
+
+import jax
+
+from blankverse.files import write_file
+from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.step import Sums
+
+Figures = dict[str, float]
+
+
+def figures_of(batches: Sequence[Sums], weight: Callable[[str], float]) -> Figures:
+    """Add the batches' sums and counts, and only then divide."""
+    sums: Sums = jax.tree.map(lambda *values: sum(map(float, values)), *jax.device_get(batches))
+    terms, metrics = (
+        {name: float(total / count) if count else 0.0 for name, (total, count) in part.items()}
+        for part in sums
+    )
+    loss = sum(weight(name) * mean for name, mean in terms.items())
+    return {"loss": loss} | {f"{name}_loss": mean for name, mean in terms.items()} | metrics
+
+
+class MetricsLog:
+    """`metrics.jsonl` and TensorBoard. Opening it forgets the steps after `step`, which will be run again."""
+
+    def __init__(self, folder: RunFolder, step: int, *, tensorboard: bool) -> None:
+        lines = folder.metrics.read_text("utf-8", "replace").splitlines() if folder.metrics.exists() else []
+        kept = [line for line in lines if _is_up_to(line, step)]
+        write_file(folder.metrics, "".join(f"{line}\n" for line in kept))
+        self.latest: Figures = json.loads(kept[-1]) if kept else {}
+        self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
+        self._board = None
+        if tensorboard:
+            import tensorboardX
+
+            self._board = tensorboardX.SummaryWriter(
+                str(folder.tensorboard), purge_step=step + 1, flush_secs=10
+            )
+
+    def write(self, figures: Figures) -> None:
+        self.latest = figures
+        self._file.write(json.dumps(figures) + "\n")
+        if self._board is not None:
+            for name in figures.keys() - {"step"}:
+                self._board.add_scalar(name, figures[name], figures["step"])
+
+    def close(self) -> None:
+        self._file.close()
+        if self._board is not None:
+            self._board.close()
+
+
+def _is_up_to(line: str, step: int) -> bool:
+    try:
+        return json.loads(line)["step"] <= step
+    except (ValueError, KeyError, TypeError):  # A kill cut the line short.
+        return False

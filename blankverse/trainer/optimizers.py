@@ -1,0 +1,56 @@
+"""Optimizers. Each gives the direction of an update; the step multiplies it by the learning rate."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import optax
+
+from blankverse.configs.schema import OptimizerConfig
+from blankverse.models.parameters import Declaration, Params
+
+
+def build_optimizer(
+    config: OptimizerConfig, declarations: Mapping[str, Declaration]
+) -> optax.GradientTransformation:
+    if config.name == "adamw":
+        moments = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    else:
+        adafactor = optax.named_chain(
+            ("factored", optax.scale_by_factored_rms()),
+            ("clip", optax.clip_by_block_rms(1.0)),
+            ("relative", optax.scale_by_param_block_rms()),
+        )
+        moments = _for_each_layer(adafactor, declarations)
+    decays = {name: declared.role in config.decay_roles for name, declared in declarations.items()}
+    # Checkpoints name the state by these labels, so they must not change.
+    return optax.named_chain(
+        (
+            "clip",
+            optax.identity() if config.clip_norm is None else optax.clip_by_global_norm(config.clip_norm),
+        ),
+        (config.name, moments),
+        ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
+    )
+
+
+def _for_each_layer(
+    inner: optax.GradientTransformation, declarations: Mapping[str, Declaration]
+) -> optax.GradientTransformation:
+    """Run a transformation that measures whole tensors on each layer of a stack, and not on the stack."""
+
+    def lifted(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        return jax.vmap(function) if declarations[name].stacked else function
+
+    def init(params: Params) -> dict[str, Any]:
+        return {name: lifted(inner.init, name)(value) for name, value in params.items()}
+
+    def update(updates: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
+        pairs = {
+            name: lifted(inner.update, name)(updates[name], state[name], params[name]) for name in updates
+        }
+        return {name: pair[0] for name, pair in pairs.items()}, {
+            name: pair[1] for name, pair in pairs.items()
+        }
+
+    return optax.GradientTransformation(init, update)

@@ -1,0 +1,40 @@
+"""What a person sees of a run: a bar on a terminal, and plain lines in a log."""
+
+import logging
+import sys
+
+from rich import progress
+
+logger = logging.getLogger(__name__)
+
+
+class Progress:
+    def __init__(self, step: int, steps: int) -> None:
+        self._steps = steps
+        self._bar = progress.Progress(
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(bar_width=None),
+            progress.TimeRemainingColumn(),
+            progress.TextColumn("{task.description}"),
+            refresh_per_second=2,
+        )
+        self._task = self._bar.add_task("", total=steps, completed=step)
+        self._on_terminal = sys.stdout.isatty()
+        if self._on_terminal:
+            self._bar.start()
+
+    def advance(self) -> None:
+        self._bar.advance(self._task)
+
+    def show(self, figures: dict[str, float]) -> None:
+        summary = f"loss {figures['loss']:.4f}  {figures['tokens_per_second']:,.0f} tokens/s  MFU {figures['mfu']:.0%}"
+        self._bar.update(self._task, description=summary)
+        if "validation_loss" in figures:
+            summary += f"  validation loss {figures['validation_loss']:.4f}"
+        elif self._on_terminal:
+            return
+        logger.info("step %d/%d  %s", figures["step"], self._steps, summary)
+
+    def close(self) -> None:
+        if self._on_terminal:
+            self._bar.stop()

@@ -1,0 +1,50 @@
+"""Learning-rate schedules. They run on the host, so a longer run reuses the compiled step."""
+
+import math
+from dataclasses import dataclass
+
+from blankverse.configs.schema import OptimizerConfig, share_or_count
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: OptimizerConfig
+    steps: int
+
+    @property
+    def warmup(self) -> int:
+        return share_or_count(self.config.warmup, self.steps)
+
+    @property
+    def decay_start(self) -> int:
+        """The last step at the peak."""
+        if self.config.schedule == "wsd":
+            return max(self.warmup, 1, self.steps - share_or_count(self.config.cooldown, self.steps))
+        return max(self.warmup, 1)
+
+    def __call__(self, step: int) -> float:
+        """The rate of an update. Steps count from 1."""
+        peak, final = self.config.learning_rate, self.config.final_ratio
+        if step <= self.decay_start:
+            return peak * min(1.0, step / max(self.warmup, 1))
+        if self.config.schedule == "inverse_sqrt":
+            return peak * math.sqrt(self.decay_start / step)
+        progress = min(1.0, (step - self.decay_start) / max(self.steps - self.decay_start, 1))
+        remaining = (
+            (1 + math.cos(math.pi * progress)) / 2 if self.config.schedule == "cosine" else 1 - progress
+        )
+        return peak * (final + (1 - final) * remaining)
+
+
+def describe_extension(old: Schedule, new: Schedule, step: int) -> str:
+    """What raising `train.steps` does to the schedule of a run that has made `step` updates."""
+    heading = f"train.steps rises from {old.steps:,} to {new.steps:,}"
+    changes = []
+    if new.warmup != old.warmup:
+        changes.append(f"the warm-up ends at step {new.warmup:,} instead of {old.warmup:,}")
+    if new.config.schedule != "inverse_sqrt":
+        changes.append(f"the {new.config.schedule} decay runs from step {new.decay_start:,} to {new.steps:,}")
+    if not changes:
+        return f"{heading}; the inverse_sqrt schedule goes on unchanged"
+    changes.append(f"step {step + 1:,} has learning rate {new(step + 1):.3g} instead of {old(step + 1):.3g}")
+    return f"{heading}, which changes the schedule: {'; '.join(changes)}"

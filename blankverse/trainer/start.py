@@ -1,0 +1,125 @@
+"""Starting or resuming a run. Whatever can be refused is refused before the run folder is touched."""
+
+import logging
+import math
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+from blankverse.configs.schema import Config
+from blankverse.data_pipeline.batches import batch_fields
+from blankverse.data_pipeline.preparation import cache_folder
+from blankverse.errors import UserError
+from blankverse.huggingface.families import family_for
+from blankverse.models.attention.self_check import check_backend
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.checkpoints import restore_latest
+from blankverse.trainer.inputs import Inputs, open_inputs, resumed_record
+from blankverse.trainer.loop import Loop
+from blankverse.trainer.mesh import build_mesh
+from blankverse.trainer.record import Record
+from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.schedule import Schedule, describe_extension
+from blankverse.trainer.signals import stop_requests
+from blankverse.trainer.step import Steps
+from blankverse.trainer.throughput import Meter, peak_flops, positions_a_row
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    run_dir: Path
+    step: int
+    """The updates made, all of them saved."""
+    metrics: dict[str, float]
+    """The last line of `metrics.jsonl`."""
+    stopped_by: signal.Signals | None
+    """None if the run reached `train.steps`."""
+
+
+def train(objective: Objective) -> TrainResult:
+    config = objective.config
+    folder = RunFolder(config.run.dir)
+    mesh = build_mesh(config)
+    folder.check_usable()
+    seen_steps = folder.saved_steps()
+    inputs = open_inputs(objective, resumed_record(objective))
+    steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
+
+    with stop_requests() as stop:
+        _use_compilation_cache(config)
+        _choose_attention(steps)
+        _describe(steps, inputs)
+        with folder.exclusive():
+            if folder.saved_steps() != seen_steps:
+                raise UserError(
+                    f"another trainer wrote to {folder.path} while this one was starting. Try again."
+                )
+            loop = _begin(steps, inputs, folder)
+            metrics = loop.run(stop)
+    return TrainResult(folder.path, loop.step, metrics, stop.by if loop.step < config.train.steps else None)
+
+
+def _begin(steps: Steps, inputs: Inputs, folder: RunFolder) -> Loop:
+    config = steps.config
+    if folder.saved_steps():
+        step, state, saved = restore_latest(folder, steps.abstract_state)
+        logger.info("Resuming %s from step %d", folder.path, step)
+        if config.train.steps > saved.config.train.steps:
+            old, new = (Schedule(one.optimizer, one.train.steps) for one in (saved.config, config))
+            logger.info(describe_extension(old, new, step))
+        counters = saved.counters
+    else:
+        logger.info("Starting %s", folder.path)
+        step, state, counters = 0, steps.initialize(config.run.seed), {}
+    record = Record(config, inputs.tokenizer, inputs.loader.store.fingerprint, counters)
+    folder.write_record(record)
+    if step < config.train.steps:
+        _ = steps.update  # Compiled here, so that the first step's time is a step's.
+    # The backward pass costs twice the forward one. Recomputation and padding are not useful work.
+    flops_a_token = 3 * steps.model.flops(inputs.host.fields) / max(1, positions_a_row(inputs.host.fields))
+    meter = Meter(flops_a_token, peak_flops(steps.mesh, steps.dtype, config.log.peak_tflops))
+    return Loop(steps, inputs.loader, folder, meter, record, jax.block_until_ready(state), step)
+
+
+def _use_compilation_cache(config: Config) -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(config.run.cache_dir) / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _choose_attention(steps: Steps) -> None:
+    _ = steps.lowered_update  # Tracing makes every choice, and compiles nothing.
+    for case, (backend, reason) in steps.attention.choices.items():
+        checked = "" if backend.name == "xla" else f"; within {check_backend(backend, case):.2%} of XLA"
+        logger.info("Attention (%s): %s, %s%s", case, backend.name, reason, checked)
+
+
+def _describe(steps: Steps, inputs: Inputs) -> None:
+    config, mesh, loader = steps.config, steps.mesh, inputs.loader
+    size = sum(math.prod(declared.shape) for declared in steps.blueprint.declarations.values())
+    logger.info(
+        f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {config.objective.name}"
+    )
+    logger.info(
+        f"Data: {loader.store.num_documents:,} document(s), vocabulary {len(inputs.tokenizer):,}, "
+        f"{loader.train_windows.num_tokens:,} tokens in {len(loader.train_windows):,} rows, "
+        f"{loader.validation_windows.num_tokens:,} held out"
+    )
+    shape = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    logger.info(f"Mesh: {shape}, on {mesh.size} {mesh.devices.flat[0].device_kind} device(s)")
+    for key, size, axis in (
+        ("kv_heads", config.model.num_kv_heads, "tensor"),
+        ("width", config.model.width, "fsdp"),
+    ):
+        if size % mesh.shape[axis]:
+            logger.warning(
+                f"mesh.{axis} does not divide model.{key}={size}, so each device holds all of that axis"
+            )
+    try:
+        family_for(config.sized_model(), steps.model.task)
+    except UserError as error:
+        logger.warning("This run will train but not export: %s", error)

@@ -1,0 +1,169 @@
+"""The jitted functions of a run: initialise, update and evaluate. None of them knows the objective."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, UInt32
+
+from blankverse.configs.schema import Config
+from blankverse.data_pipeline.batches import ROW_KEYS, Field
+from blankverse.models.attention.dispatch import Attention
+from blankverse.models.context import Context
+from blankverse.models.parameters import Blueprint, Params
+from blankverse.models.sharding import constrain
+from blankverse.objectives.device_half import Batch, DeviceHalf, Ratio, Scalar
+from blankverse.trainer.mesh import row_sharding
+from blankverse.trainer.optimizers import build_optimizer
+
+
+class State(NamedTuple):
+    params: Params
+    optimizer: Any
+
+
+class Sums(NamedTuple):
+    """Nothing here is divided yet, so those of several batches add up."""
+
+    terms: dict[str, Ratio]
+    metrics: dict[str, Ratio]
+
+
+class Outcome(NamedTuple):
+    sums: Sums
+    grad_norm: Scalar
+
+
+class Steps:
+    """Building this allocates and compiles nothing, and needs no data."""
+
+    def __init__(
+        self,
+        config: Config,
+        model: DeviceHalf,
+        fields: Mapping[str, Field],
+        mesh: Mesh,
+        attention: Attention | None = None,
+    ) -> None:
+        platform = mesh.devices.flat[0].platform
+        automatic = "float32" if platform == "cpu" else "bfloat16"
+        self.config, self.model, self.mesh = config, model, mesh
+        self.dtype = jnp.dtype(automatic if config.model.dtype == "auto" else config.model.dtype)
+        self.attention = attention or Attention(config.model.attention, platform)
+        self.blueprint = Blueprint(model)
+        self._optimizer = build_optimizer(config.optimizer, self.blueprint.declarations)
+
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self.abstract_state = self._abstract_state()
+        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        rows = config.train.batch_size
+        self._abstract_batch = {
+            name: jax.ShapeDtypeStruct((rows, *field.shape), field.dtype, sharding=row_sharding(mesh, rows))
+            for name, field in fields.items()
+        }
+
+    def initialize(self, seed: int) -> State:
+        """Each device draws only its own shards, and the values do not depend on the mesh."""
+        return self._initialize(np.random.SeedSequence(seed).generate_state(2))
+
+    @functools.cached_property
+    def lowered_update(self) -> jax.stages.Lowered:
+        """(state, batch, learning rate) -> (state, outcome). The old state's memory becomes the new one's."""
+        update = jax.jit(self._update, donate_argnums=0, out_shardings=(self._shardings, self._replicated))
+        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._replicated)
+        with jax.set_mesh(self.mesh):
+            return update.lower(self.abstract_state, self._abstract_batch, rate)
+
+    @functools.cached_property
+    def update(self) -> jax.stages.Compiled:
+        """Compiled ahead of time: an input of another shape or layout is an error, not a second compilation."""
+        return self.lowered_update.compile()
+
+    @functools.cached_property
+    def evaluate(self) -> jax.stages.Compiled:
+        """(params, batch) -> sums, with no dropout and no z-loss."""
+        with jax.set_mesh(self.mesh):
+            evaluate = jax.jit(self._evaluate, out_shardings=self._replicated)
+            return evaluate.lower(self.abstract_state.params, self._abstract_batch).compile()
+
+    def gradient(self, params: Params, batch: Batch) -> tuple[Params, Sums]:
+        """The counts come first, from the whole batch, so each micro-batch's gradient is simply added."""
+        counts = self.model.counts(batch)
+
+        def loss(params: Params, rows: Batch) -> tuple[Scalar, Sums]:
+            sums = self._sums(params, rows, training=True)
+            shares = (
+                self.model.weight(name) * _divide(term.total, counts[name])
+                for name, term in sums.terms.items()
+            )
+            return functools.reduce(jnp.add, shares), sums
+
+        def accumulate(total: Params, rows: Batch) -> tuple[Params, Sums]:
+            gradient, sums = jax.grad(loss, has_aux=True)(params, rows)
+            return self._like_params(jax.tree.map(jnp.add, total, gradient)), sums
+
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        if self.config.train.microbatches == 1:
+            return accumulate(zeros, batch)
+        gradient, sums = jax.lax.scan(accumulate, self._like_params(zeros), self._microbatches(batch))
+        return gradient, jax.tree.map(jnp.sum, sums)
+
+    def _update(self, state: State, batch: Batch, learning_rate: Scalar) -> tuple[State, Outcome]:
+        gradient, sums = self.gradient(state.params, batch)
+        direction, optimizer = self._optimizer.update(gradient, state.optimizer, state.params)
+        params = jax.tree.map(lambda value, step: value - learning_rate * step, state.params, direction)
+        return State(params, optimizer), Outcome(sums, optax.tree.norm(gradient))
+
+    def _evaluate(self, params: Params, batch: Batch) -> Sums:
+        sums = jax.lax.map(lambda rows: self._sums(params, rows, training=False), self._microbatches(batch))
+        return jax.tree.map(jnp.sum, sums)
+
+    def _sums(self, params: Params, rows: Batch, *, training: bool) -> Sums:
+        z_loss = self.config.train.z_loss if training else 0.0
+        context = Context(self.dtype, self.attention, rows[ROW_KEYS], training, z_loss)
+        losses, counts = self.blueprint.bind(params).losses(rows, context), self.model.counts(rows)
+        return Sums(
+            {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}, losses.metrics
+        )
+
+    def _microbatches(self, batch: Batch) -> Batch:
+        """Micro-batch i takes every nth row from i on. Each device then has its part, and no row moves."""
+
+        def split(x: Array) -> Array:
+            x = x.reshape(-1, self.config.train.microbatches, *x.shape[1:]).swapaxes(0, 1)
+            return constrain(x, None, "batch", *[None] * (x.ndim - 2))
+
+        return jax.tree.map(split, batch)
+
+    def _like_params(self, tree: Params) -> Params:
+        return jax.lax.with_sharding_constraint(tree, self._shardings.params)
+
+    @functools.cached_property
+    def _initialize(self) -> Any:
+        def initialize(key: UInt32[Array, " 2"]) -> State:
+            params = self.blueprint.initialize(jax.random.wrap_key_data(key, impl="threefry2x32"))
+            return State(params, self._optimizer.init(params))
+
+        return jax.jit(initialize, out_shardings=self._shardings)
+
+    def _abstract_state(self) -> State:
+        """A moment is laid out like its parameter. Counters and Adafactor's factors are small, and replicated."""
+        params = self.blueprint.abstract(self.mesh)
+
+        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            owners = (params[key.key] for key in path if getattr(key, "key", None) in params)
+            sharding = next(
+                (owner.sharding for owner in owners if owner.shape == leaf.shape), self._replicated
+            )
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        return State(params, jax.tree.map_with_path(place, jax.eval_shape(self._optimizer.init, params)))  # type: ignore[arg-type]
+
+
+def _divide(total: Scalar, count: Array) -> Scalar:
+    return total / jnp.where(count > 0, count, 1)

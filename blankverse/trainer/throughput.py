@@ -1,0 +1,90 @@
+"""Speed: seconds a step, real tokens a second, time lost to input, and model FLOPs utilisation."""
+
+import functools
+import time
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from blankverse.data_pipeline.batches import Field
+
+# Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first name found is used.
+_PEAK_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5e": 197,
+    "TPU v5": 459,
+    "TPU v6": 918,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "GB200": 2500,
+    "B200": 2250,
+}
+
+
+def _is_segments(name: str) -> bool:
+    return name == "segments" or name.endswith("_segments")
+
+
+def real_tokens(arrays: Mapping[str, np.ndarray]) -> int:
+    return sum(int(np.count_nonzero(array)) for name, array in arrays.items() if _is_segments(name))
+
+
+def positions_a_row(fields: Mapping[str, Field]) -> int:
+    return sum(field.shape[0] for name, field in fields.items() if _is_segments(name))
+
+
+def peak_flops(mesh: Mesh, dtype: np.dtype, configured_tflops: float | None) -> float:
+    """Of the whole mesh."""
+    device = mesh.devices.flat[0]
+    tflops = configured_tflops or next(
+        (peak for name, peak in _PEAK_TFLOPS.items() if name in device.device_kind), 0
+    )
+    if tflops:
+        return tflops * 1e12 * mesh.size
+    # A CPU's virtual devices share its cores.
+    return _measured_peak(device, dtype) * (1 if device.platform == "cpu" else mesh.size)
+
+
+@functools.cache
+def _measured_peak(device: jax.Device, dtype: np.dtype) -> float:
+    size = 1024 if device.platform == "cpu" else 8192
+    matrix, product = jax.device_put(np.ones((size, size), dtype), device), jax.jit(jnp.matmul)
+    seconds = []
+    for _ in range(8):
+        start = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+class Meter:
+    """Covers the steps since `restart`. Read it only after waiting for the device."""
+
+    def __init__(self, flops_a_token: float, peak: float) -> None:
+        self._flops_a_token, self._peak = flops_a_token, peak
+        self.restart()
+
+    def restart(self) -> None:
+        self._start, self._steps, self._tokens, self._waited = time.perf_counter(), 0, 0, 0.0
+
+    def add_step(self, tokens: int, input_wait: float) -> None:
+        self._steps += 1
+        self._tokens += tokens
+        self._waited += input_wait
+
+    def read(self) -> dict[str, float]:
+        seconds = time.perf_counter() - self._start
+        return {
+            "step_seconds": seconds / self._steps,
+            "tokens_per_second": self._tokens / seconds,
+            "input_wait_seconds": self._waited / self._steps,
+            "mfu": self._flops_a_token * self._tokens / seconds / self._peak,
+        }
