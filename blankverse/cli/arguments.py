@@ -8,6 +8,4 @@ ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A recipe's na
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the config's.")
 ]
-AsJson = Annotated[
-    bool, typer.Option("--json", help="Write one JSON value to standard output, and nothing else.")
-]
+AsJson = Annotated[bool, typer.Option("--json", help="Write one JSON value to standard output, and nothing else.")]

@@ -25,13 +25,9 @@ def preview(
     overrides: Overrides = None,
     step: Annotated[
         int,
-        typer.Option(
-            min=0, metavar="N", help="A step as the log counts them, from 1. 0 is the first held-out batch."
-        ),
+        typer.Option(min=0, metavar="N", help="A step as the log counts them, from 1. 0 is the first held-out batch."),
     ] = 1,
-    rows: Annotated[
-        int, typer.Option(min=1, metavar="N", help="How many rows to show. --json has them all.")
-    ] = 4,
+    rows: Annotated[int, typer.Option(min=1, metavar="N", help="How many rows to show. --json has them all.")] = 4,
     as_json: AsJson = False,
 ) -> None:
     """Show what the model sees at a step.
@@ -44,9 +40,7 @@ def preview(
     with logged(as_json):
         inputs = open_inputs(objective, previewed_record(objective))
     if step == 0 and not len(inputs.loader.validation_windows):
-        raise UserError(
-            "--step 0 shows held-out rows, and data.holdout leaves none. Training steps count from 1."
-        )
+        raise UserError("--step 0 shows held-out rows, and data.holdout leaves none. Training steps count from 1.")
     batch = inputs.loader.batch(step) if step else inputs.loader.validation(objective.config.eval.max_rows)[0]
     if as_json:
         print_json({name: array.tolist() for name, array in batch.arrays.items()})
@@ -54,9 +48,7 @@ def preview(
     console, total = Console(highlight=False, soft_wrap=True), objective.config.train.batch_size
     for row in range(min(rows, total)):
         console.print(f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}", style="bold")
-        for name, view in inputs.host.views(
-            {name: array[row] for name, array in batch.arrays.items()}
-        ).items():
+        for name, view in inputs.host.views({name: array[row] for name, array in batch.arrays.items()}).items():
             console.print(Text.assemble((f"{name:>8}  ", "dim"), render(view, inputs.tokenizer)))
         console.print()
 
@@ -67,13 +59,9 @@ def render(view: View, tokenizer: Tokenizer) -> Text:
     marked = np.zeros(len(view.ids), bool) if view.marked is None else view.marked
     text, previous = Text(), None
     cells = [
-        (segment, mark, token)
-        for segment, mark, token in zip(view.segments, marked, view.ids, strict=True)
-        if segment
+        (segment, mark, token) for segment, mark, token in zip(view.segments, marked, view.ids, strict=True) if segment
     ]
-    for (segment, mark, is_special), run in itertools.groupby(
-        cells, lambda cell: (*cell[:2], cell[2] in special)
-    ):
+    for (segment, mark, is_special), run in itertools.groupby(cells, lambda cell: (*cell[:2], cell[2] in special)):
         if previous not in (None, segment):
             text.append(" | ", "bold magenta")
         style = "black on yellow" if mark else "cyan" if is_special else ""

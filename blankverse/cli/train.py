@@ -19,9 +19,7 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = Fal
         if result.stopped_by is None:
             print(f"Finished at step {result.step}. Next: blankverse export {result.run_dir} --out DIR")
         else:
-            print(
-                f"Stopped by {result.stopped_by.name} at step {result.step}. The same command goes on from there."
-            )
+            print(f"Stopped by {result.stopped_by.name} at step {result.step}. The same command goes on from there.")
     if as_json:
         print_json(dataclasses.asdict(result) | {"stopped_by": result.stopped_by and result.stopped_by.name})
     if result.stopped_by is not None:

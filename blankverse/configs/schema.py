@@ -166,8 +166,8 @@ class ModelConfig(Settings):
     """The attention back end. `auto`: the platform's kernel wherever it can run."""
     scan: bool = True
     """Compile one block and loop over it, instead of unrolling the stack."""
-    remat: Literal["none", "full", "projections", "attention"] = "none"
-    """Recompute each block in the backward pass: `full` keeps its input alone, the others what they name too."""
+    remat: Literal["none", "products", "attention", "full"] = "none"
+    """What a block keeps for the backward pass: everything, its matrix products, its attention, or its input."""
     loss_chunk: Count = 1024
     """Positions on each device whose logits exist at one time."""
 
@@ -337,8 +337,7 @@ class Config(Settings):
     def _sections_agree(self) -> Self:
         if self.train.batch_size % self.train.microbatches:
             raise ValueError(
-                f"train.microbatches={self.train.microbatches} must divide "
-                f"train.batch_size={self.train.batch_size}"
+                f"train.microbatches={self.train.microbatches} must divide train.batch_size={self.train.batch_size}"
             )
         if self.model.max_positions is not None and self.model.max_positions < self.data.seq_len:
             raise ValueError(

@@ -27,9 +27,7 @@ class Loader:
     `rows`, wherever it is taken, picks the rows of each global batch that one host reads.
     """
 
-    def __init__(
-        self, store: TokenStore, maker: BatchMaker, *, batch_size: int, holdout: float, seed: int
-    ) -> None:
+    def __init__(self, store: TokenStore, maker: BatchMaker, *, batch_size: int, holdout: float, seed: int) -> None:
         split = store.num_tokens - share_or_count(holdout, store.num_tokens)
         if split <= 0:
             raise UserError(

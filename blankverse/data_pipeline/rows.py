@@ -86,9 +86,7 @@ class Windows:
     def __len__(self) -> int:
         return -(-(self._end_slot - self._first_slot) // self.shape.width)
 
-    def read(
-        self, indices: Int[np.ndarray, " rows"], numbers: Int[np.ndarray, " rows"], seed: int
-    ) -> RawRows:
+    def read(self, indices: Int[np.ndarray, " rows"], numbers: Int[np.ndarray, " rows"], seed: int) -> RawRows:
         """Windows `indices` as rows `numbers`. An index past the last window gives an empty row."""
         width, gap, offsets = self.shape.width, self.shape.gap, self.store.offsets
         starts = self._first_slot + indices.astype(np.int64) * width

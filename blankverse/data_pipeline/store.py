@@ -42,18 +42,14 @@ def open_store(folder: Path) -> TokenStore:
     try:
         manifest = json.loads((folder / "manifest.json").read_text("utf-8"))
         if manifest["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"the token store {folder} was written by a newer blankverse. Upgrade to read it."
-            )
+            raise UserError(f"the token store {folder} was written by a newer blankverse. Upgrade to read it.")
         return TokenStore(
             tokens=_map(folder / "tokens.bin", np.dtype(manifest["dtype"]), manifest["tokens"]),
             offsets=_map(folder / "offsets.bin", _OFFSET, manifest["documents"] + 1),
             fingerprint=manifest["fingerprint"],
         )
     except (OSError, ValueError, KeyError) as error:
-        raise UserError(
-            f"the token store {folder} is damaged ({error}). Delete it to have it rebuilt."
-        ) from None
+        raise UserError(f"the token store {folder} is damaged ({error}). Delete it to have it rebuilt.") from None
 
 
 def write_store(folder: Path, documents: Iterable[Int[np.ndarray, " tokens"]], vocab_size: int) -> None:

@@ -130,9 +130,7 @@ class Tokenizer:
     def _chunks(self, text: str) -> Iterator[str]:
         """Cut between words, where the parts encode to the same ids as the whole."""
         start = 0
-        while self._splits_at_spaces and (
-            cut := _SPACE_BETWEEN_WORDS.search(text, start + _CHUNK_CHARACTERS)
-        ):
+        while self._splits_at_spaces and (cut := _SPACE_BETWEEN_WORDS.search(text, start + _CHUNK_CHARACTERS)):
             yield text[start : cut.start()]
             # A model that puts a space before every text restores this one itself.
             start = cut.end() if self.proto.normalizer_spec.add_dummy_prefix else cut.start()

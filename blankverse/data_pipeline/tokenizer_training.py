@@ -31,9 +31,7 @@ def train_tokenizer(documents: Iterable[str], vocab_size: int, special_tokens: S
             return _train(passages, vocab_size - len(added), coverage).with_special(special_tokens)
         except RuntimeError as error:
             if "required_chars" not in str(error):
-                raise UserError(
-                    f"cannot train a tokenizer on this corpus ({error}). Set data.tokenizer."
-                ) from None
+                raise UserError(f"cannot train a tokenizer on this corpus ({error}). Set data.tokenizer.") from None
     raise UserError(f"data.vocab_size={vocab_size} cannot hold the corpus's common characters. Raise it.")
 
 

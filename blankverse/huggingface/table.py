@@ -31,9 +31,7 @@ class Rule:
         tensors = {}
         for layer, tensor in enumerate(joined if self.stacked else [joined]):
             tensor = tensor[:vocab_size] if self.padded else tensor
-            tensors[self.theirs.format(layer=layer)] = np.ascontiguousarray(
-                tensor.T if self.transposed else tensor
-            )
+            tensors[self.theirs.format(layer=layer)] = np.ascontiguousarray(tensor.T if self.transposed else tensor)
         return tensors
 
     def backward(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
@@ -43,9 +41,7 @@ class Rule:
         layers = [tensors[name].T if self.transposed else tensors[name] for name in names]
         joined = np.stack(layers) if self.stacked else layers[0]
         if self.padded:
-            joined = np.pad(
-                joined, [(0, padded_vocab(len(joined)) - len(joined))] + [(0, 0)] * (joined.ndim - 1)
-            )
+            joined = np.pad(joined, [(0, padded_vocab(len(joined)) - len(joined))] + [(0, 0)] * (joined.ndim - 1))
         return dict(zip(self.ours, np.split(joined, len(self.ours), axis=-1), strict=True))
 
 

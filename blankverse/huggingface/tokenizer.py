@@ -16,9 +16,7 @@ from blankverse.errors import UserError
 _SPACE = "▁"
 
 
-def convert_tokenizer(
-    tokenizer: Tokenizer, before: Sequence[str], after: Sequence[str]
-) -> tokenizers.Tokenizer:
+def convert_tokenizer(tokenizer: Tokenizer, before: Sequence[str], after: Sequence[str]) -> tokenizers.Tokenizer:
     """`before` and `after` are the special tokens that it adds round a text."""
     prefixed = tokenizer.proto.normalizer_spec.add_dummy_prefix
     converted = tokenizers.Tokenizer(_model(tokenizer))
@@ -64,9 +62,7 @@ def _model(tokenizer: Tokenizer) -> models.Model:
     if spec.model_type == spec.UNIGRAM:
         # tokenizers would match "<0x41>" or "[MASK]" in text. A hopeless score makes it spell them out.
         never = 100 * min(text_scores.values())
-        scores = [
-            (p.piece, p.score if p.type in (Piece.NORMAL, Piece.USER_DEFINED) else never) for p in pieces
-        ]
+        scores = [(p.piece, p.score if p.type in (Piece.NORMAL, Piece.USER_DEFINED) else never) for p in pieces]
         return models.Unigram(scores, unk_id=tokenizer["unk"], byte_fallback=spec.byte_fallback)
     # SentencePiece keeps no merge list: it joins whichever neighbours make the piece with the best score.
     merges = [

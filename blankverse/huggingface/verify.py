@@ -61,9 +61,7 @@ def verify_logits(
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    theirs, report = getattr(transformers, family.auto_class).from_pretrained(
-        folder, output_loading_info=True
-    )
+    theirs, report = getattr(transformers, family.auto_class).from_pretrained(folder, output_loading_info=True)
     if problems := {kind: sorted(names) for kind, names in report.items() if names}:
         raise RunError(f"transformers does not load the export cleanly: {problems}")
 

@@ -20,10 +20,12 @@ from blankverse.models.sharding import constrain
 # Fixed, and not taken from the mesh, so that a checkpoint's shapes are the same on every mesh.
 VOCAB_MULTIPLE = 128
 
+_policies = jax.checkpoint_policies
+_KEEP_ATTENTION = _policies.save_only_these_names("attention")
 _REMAT_POLICIES: dict[str, Callable[..., bool]] = {
-    "full": jax.checkpoint_policies.nothing_saveable,
-    "projections": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    "attention": jax.checkpoint_policies.save_only_these_names("attention"),
+    "full": _policies.nothing_saveable,
+    "attention": _KEEP_ATTENTION,
+    "products": _policies.save_from_both_policies(_KEEP_ATTENTION, _policies.dots_with_no_batch_dims_saveable),
 }
 
 
@@ -73,14 +75,10 @@ class Embeddings(nnx.Module):
 class Stack(nnx.Module):
     """Blocks whose parameters share a leading axis, scanned or not, so that both read one checkpoint."""
 
-    def __init__(
-        self, config: ModelConfig, depth: int, *, causal: bool, cross_attention: bool = False
-    ) -> None:
+    def __init__(self, config: ModelConfig, depth: int, *, causal: bool, cross_attention: bool = False) -> None:
         self.config, self.depth, self.causal = config, depth, causal
         projected = config.embedding_size != config.width
-        self.projection = (
-            Linear(config, (config.embedding_size, config.width), (None, "embed")) if projected else None
-        )
+        self.projection = Linear(config, (config.embedding_size, config.width), (None, "embed")) if projected else None
         self.relative_bias = RelativeBias(config, causal=causal) if config.positions == "relative" else None
         self.layers = stack(Block(config, depth, cross_attention=cross_attention), depth)
         self.final_norm = Norm(config, config.width) if config.norm_position == "pre" else None
@@ -89,9 +87,7 @@ class Stack(nnx.Module):
         config = self.config
         own = Sight(
             Mask("causal" if self.causal else "full", tokens.segments, tokens.segments, config.window),
-            rotation(tokens.positions, config.head_size, config.rope_theta)
-            if config.positions == "rotary"
-            else None,
+            rotation(tokens.positions, config.head_size, config.rope_theta) if config.positions == "rotary" else None,
             None if self.relative_bias is None else self.relative_bias(x.shape[1]),
         )
         if self.projection is not None:

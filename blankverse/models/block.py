@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 from flax import nnx
-from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
 from blankverse.configs.schema import ModelConfig
 from blankverse.models.attention.masks import Mask
 from blankverse.models.context import Context
+from blankverse.models.dropout import Dropout
 from blankverse.models.layers import FeedForward, Linear, Norm
 from blankverse.models.positions import Rotation, rotate
 from blankverse.models.sharding import constrain
@@ -47,13 +48,12 @@ class MultiHeadAttention(nnx.Module):
             query, key = rotate(query, sight.rotation), rotate(key, sight.rotation)
         if config.scale_attention:
             query *= config.head_size**-0.5
-
-        def drop(weights: Array) -> Array:
-            return context.dropout(weights, config.attention_dropout, "weights")
-
-        dropping = context.training and config.attention_dropout
-        mixed = context.attention(query, key, value, sight.mask, sight.bias, drop if dropping else None)
-        return self.output(checkpoint_name(mixed, "attention").reshape(*x.shape[:2], -1))
+        dropout = None
+        if context.training and config.attention_dropout:
+            keys = jax.vmap(lambda row: jax.random.split(row, config.heads))(context.keys("weights"))
+            dropout = Dropout(config.attention_dropout, keys)
+        mixed = context.attention(query, key, value, sight.mask, sight.bias, dropout)
+        return self.output(mixed.reshape(*x.shape[:2], -1))
 
     def _heads(self, x: Float[Array, "batch length heads*size"]) -> Float[Array, "batch length heads size"]:
         return constrain(x.reshape(*x.shape[:2], -1, self.config.head_size), "batch", None, "heads", None)
@@ -77,9 +77,7 @@ class Block(nnx.Module):
             x = self._add(x, self.cross_attention_norm, self.cross_attention, context.within("cross"), cross)
         return self._add(x, self.ffn_norm, self.ffn, context.within("ffn"))
 
-    def _add(
-        self, x: Hidden, norm: Norm, branch: Callable[..., Hidden], context: Context, *args: object
-    ) -> Hidden:
+    def _add(self, x: Hidden, norm: Norm, branch: Callable[..., Hidden], context: Context, *args: object) -> Hidden:
         pre = self.config.norm_position == "pre"
         update = branch(norm(x) if pre else x, *args, context)
         x = constrain(x + context.dropout(update, self.config.dropout, "residual"), "batch", None, None)

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Key, UInt32
 
 from blankverse.models.attention.dispatch import Attention
+from blankverse.models.dropout import Dropout
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,4 @@ class Context:
         return keys
 
     def dropout(self, x: Float[Array, "batch ..."], rate: float, site: str) -> Float[Array, "batch ..."]:
-        if not (self.training and rate):
-            return x
-        keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(self.keys(site))
-        return jnp.where(keep, x / (1 - rate), 0)
+        return Dropout(rate, self.keys(site))(x) if self.training and rate else x

@@ -21,9 +21,7 @@ class VocabularyHead(nnx.Module):
         self.dense = Linear(config, (config.width, width), ("embed", None)) if transformed else None
         self.norm = Norm(config, width) if transformed else None
         std = initial_std(config, width)
-        self.table = (
-            None if config.tied_head else parameter((rows, width), ("vocab", "embed"), "head", std=std)
-        )
+        self.table = None if config.tied_head else parameter((rows, width), ("vocab", "embed"), "head", std=std)
         self.bias = parameter((rows,), ("vocab",), "bias") if config.stack == "encoder" else None
 
     def __call__(self, x: Float[Array, "batch length width"], embeddings: Embeddings) -> Logits:

@@ -39,7 +39,8 @@ class Linear(nnx.Module):
         self.bias = parameter(shape[1:], (None,), "bias") if config.bias else None
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        y = x @ self.kernel[...].astype(x.dtype)
+        # As a plain matrix, so that the kernel's gradient is one product with no transposed copy before it.
+        y = (x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 
@@ -67,9 +68,7 @@ class FeedForward(nnx.Module):
         self.up = Linear(config, shape, ("embed", "ffn"))
         self.down = Linear(config, (config.ffn_size, config.width), ("ffn", "embed"), gain=output_gain)
 
-    def __call__(
-        self, x: Float[Array, "batch length width"], context: Context
-    ) -> Float[Array, "batch length width"]:
+    def __call__(self, x: Float[Array, "batch length width"], context: Context) -> Float[Array, "batch length width"]:
         activation = ACTIVATIONS[self.config.activation]
         inner = activation(self.up(x)) if self.gate is None else activation(self.gate(x)) * self.up(x)
         inner = constrain(inner, "batch", None, "ffn")

@@ -49,9 +49,7 @@ def stack(module: Module, layers: int) -> Module:
 
     def grow(param: nnx.Param) -> nnx.Param:
         one: Declaration = param.get_metadata("declaration")
-        return dataclasses.replace(
-            one, shape=(layers, *one.shape), axes=(None, *one.axes), stacked=True
-        ).as_param()
+        return dataclasses.replace(one, shape=(layers, *one.shape), axes=(None, *one.axes), stacked=True).as_param()
 
     return jax.tree.map(grow, module, is_leaf=lambda node: isinstance(node, nnx.Param))
 
@@ -68,9 +66,7 @@ class Blueprint(Generic[Module]):
         for path, variable in variables:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if not isinstance(variable, nnx.Param) or "declaration" not in variable.get_metadata():
-                raise TypeError(
-                    f"{name} has no axes or role; declare it with blankverse.models.parameters.parameter"
-                )
+                raise TypeError(f"{name} has no axes or role; declare it with blankverse.models.parameters.parameter")
             self.declarations[name] = variable.get_metadata("declaration")
 
     def bind(self, params: Params) -> Module:

@@ -21,9 +21,7 @@ def rotation(positions: Int[Array, "batch length"], head_size: int, theta: float
     return jnp.cos(angles), jnp.sin(angles)
 
 
-def rotate(
-    x: Float[Array, "batch length heads size"], by: Rotation
-) -> Float[Array, "batch length heads size"]:
+def rotate(x: Float[Array, "batch length heads size"], by: Rotation) -> Float[Array, "batch length heads size"]:
     """Pairs dimension i with i + size / 2, as Hugging Face does, so no export has to permute weights."""
     cos, sin = by
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
@@ -41,9 +39,7 @@ def relative_buckets(
         first, distance = (offsets > 0) * buckets, np.abs(offsets)
     exact = buckets // 2
     # In float32 and in this order, because a distance on a bucket's edge must fall as it does in PyTorch.
-    growth = np.log((np.maximum(distance, exact).astype(np.float32) / exact).astype(np.float64)).astype(
-        np.float32
-    )
+    growth = np.log((np.maximum(distance, exact).astype(np.float32) / exact).astype(np.float64)).astype(np.float32)
     far = exact + (growth / math.log(max_distance / exact) * (buckets - exact)).astype(offsets.dtype)
     return first + np.where(distance < exact, distance, np.minimum(far, buckets - 1))
 

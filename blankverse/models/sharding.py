@@ -35,9 +35,7 @@ def local_size(logical: str, size: int) -> int:
 
 
 def partition(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
-    return PartitionSpec(
-        *(mesh_axes(name, size, mesh) or None for name, size in zip(axes, shape, strict=True))
-    )
+    return PartitionSpec(*(mesh_axes(name, size, mesh) or None for name, size in zip(axes, shape, strict=True)))
 
 
 def constrain(x: Array, *axes: str | None) -> Array:

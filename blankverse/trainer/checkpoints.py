@@ -45,9 +45,7 @@ class Saver:
     def is_due(self, step: int) -> bool:
         config = self._config
         overdue = config.every_minutes and time.monotonic() - self._last_time >= 60 * config.every_minutes
-        return bool(overdue) or any(
-            every and step % every == 0 for every in (config.every, config.keep_every)
-        )
+        return bool(overdue) or any(every and step % every == 0 for every in (config.every, config.keep_every))
 
     def save(self, step: int, state: State, record: Record) -> None:
         """Returns once the state has left the devices, after which it may be donated."""
@@ -92,15 +90,11 @@ def read_weights(folder: RunFolder, step: int | None) -> tuple[int, dict[str, np
         problem = "has no checkpoint" if folder.path.is_dir() else "is not a folder"
         raise UserError(f"{folder.path} {problem}. Name the run.dir of a run that has saved one.")
     if step is not None and step not in steps:
-        raise UserError(
-            f"{folder.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}."
-        )
+        raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
 
     def read(step: int) -> tuple[dict[str, np.ndarray], Record]:
         with _context():
-            stored = ocp.metadata(
-                (folder.checkpoints / str(step)).resolve(), checkpointable_name="params"
-            ).metadata
+            stored = ocp.metadata((folder.checkpoints / str(step)).resolve(), checkpointable_name="params").metadata
         like = {name: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) for name, leaf in stored.items()}
         parts, record = _read(folder, step, {"params": like})
         return parts["params"], record
@@ -119,9 +113,7 @@ def _read(folder: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str,
     return parts, Record.from_json(parts["record"])
 
 
-def _newest_readable(
-    folder: RunFolder, steps: list[int], read: Callable[[int], Loaded]
-) -> tuple[int, Loaded]:
+def _newest_readable(folder: RunFolder, steps: list[int], read: Callable[[int], Loaded]) -> tuple[int, Loaded]:
     failures: list[str] = []
     for step in reversed(steps):
         try:

@@ -53,9 +53,7 @@ def open_inputs(objective: Objective, resumed: Record | None) -> Inputs:
             f"{config.run.dir} was trained on other text than data.files now gives (then: {before}; now: {now}). "
             "Restore the files to resume it, or choose another run.dir to start a new run."
         )
-    loader = Loader(
-        store, host, batch_size=config.train.batch_size, holdout=config.data.holdout, seed=config.run.seed
-    )
+    loader = Loader(store, host, batch_size=config.train.batch_size, holdout=config.data.holdout, seed=config.run.seed)
     return Inputs(tokenizer, host, loader)
 
 
@@ -63,11 +61,7 @@ def _tokenizer(objective: Objective, resumed: Record | None, corpus: Corpus, cac
     data = objective.config.data
     # A run keeps its own copy, and so outlives the cache and the file that it came from.
     unchanged = resumed is not None and data.tokenizer == resumed.config.data.tokenizer
-    if (
-        resumed is not None
-        and unchanged
-        and not (data.tokenizer and Path(data.tokenizer).expanduser().exists())
-    ):
+    if resumed is not None and unchanged and not (data.tokenizer and Path(data.tokenizer).expanduser().exists()):
         return resumed.tokenizer
     tokenizer = prepare_tokenizer(data, corpus, objective.special_tokens, cache)
     if resumed is not None and tokenizer.proto != resumed.tokenizer.proto:

@@ -126,9 +126,7 @@ class Loop:
         outcomes, self._unchecked = jax.device_get(self._unchecked), []
         figures: Figures = {}
         for step, outcome in enumerate(outcomes, self.step - len(outcomes) + 1):
-            figures = figures_of([outcome.sums], self.steps.model.weight) | {
-                "grad_norm": float(outcome.grad_norm)
-            }
+            figures = figures_of([outcome.sums], self.steps.model.weight) | {"grad_norm": float(outcome.grad_norm)}
             for name in ("loss", "grad_norm"):
                 if not math.isfinite(figures[name]):
                     raise self._diverged(f"{name} is {figures[name]} at step {step}")
@@ -144,11 +142,7 @@ class Loop:
         self._saved_step = self.step
 
     def _diverged(self, what: str) -> RunError:
-        kept = (
-            f"The last checkpoint is step {self._saved_step}"
-            if self._saved_step
-            else "No checkpoint was saved"
-        )
+        kept = f"The last checkpoint is step {self._saved_step}" if self._saved_step else "No checkpoint was saved"
         return RunError(
             f"{what}, so the run has stopped. {kept}. Try a lower optimizer.learning_rate or a longer "
             "optimizer.warmup in a new run.dir; `blankverse preview --step N` shows a step's batch."

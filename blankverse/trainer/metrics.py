@@ -16,8 +16,7 @@ def figures_of(batches: Sequence[Sums], weight: Callable[[str], float]) -> Figur
     """Add the batches' sums and counts, and only then divide."""
     sums: Sums = jax.tree.map(lambda *values: sum(map(float, values)), *jax.device_get(batches))
     terms, metrics = (
-        {name: float(total / count) if count else 0.0 for name, (total, count) in part.items()}
-        for part in sums
+        {name: float(total / count) if count else 0.0 for name, (total, count) in part.items()} for part in sums
     )
     loss = sum(weight(name) * mean for name, mean in terms.items())
     return {"loss": loss} | {f"{name}_loss": mean for name, mean in terms.items()} | metrics
@@ -36,9 +35,7 @@ class MetricsLog:
         if tensorboard:
             import tensorboardX
 
-            self._board = tensorboardX.SummaryWriter(
-                str(folder.tensorboard), purge_step=step + 1, flush_secs=10
-            )
+            self._board = tensorboardX.SummaryWriter(str(folder.tensorboard), purge_step=step + 1, flush_secs=10)
 
     def write(self, figures: Figures) -> None:
         self.latest = figures

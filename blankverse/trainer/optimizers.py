@@ -10,9 +10,7 @@ from blankverse.configs.schema import OptimizerConfig
 from blankverse.models.parameters import Declaration, Params
 
 
-def build_optimizer(
-    config: OptimizerConfig, declarations: Mapping[str, Declaration]
-) -> optax.GradientTransformation:
+def build_optimizer(config: OptimizerConfig, declarations: Mapping[str, Declaration]) -> optax.GradientTransformation:
     if config.name == "adamw":
         moments = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
     else:
@@ -46,11 +44,7 @@ def _for_each_layer(
         return {name: lifted(inner.init, name)(value) for name, value in params.items()}
 
     def update(updates: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
-        pairs = {
-            name: lifted(inner.update, name)(updates[name], state[name], params[name]) for name in updates
-        }
-        return {name: pair[0] for name, pair in pairs.items()}, {
-            name: pair[1] for name, pair in pairs.items()
-        }
+        pairs = {name: lifted(inner.update, name)(updates[name], state[name], params[name]) for name in updates}
+        return {name: pair[0] for name, pair in pairs.items()}, {name: pair[1] for name, pair in pairs.items()}
 
     return optax.GradientTransformation(init, update)

@@ -37,6 +37,4 @@ class Record:
                 f"{FORMAT_VERSION}. Upgrade blankverse."
             )
         tokenizer = Tokenizer(base64.b64decode(stored["tokenizer"]["sentencepiece"]))
-        return cls(
-            validate(Config, stored["config"]), tokenizer, stored["data_fingerprint"], stored["counters"]
-        )
+        return cls(validate(Config, stored["config"]), tokenizer, stored["data_fingerprint"], stored["counters"])

@@ -35,8 +35,7 @@ class RunFolder:
             return Record.from_json(json.loads(self._record.read_text("utf-8")))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
-                f"cannot read {self._record} ({error}). "
-                "Restore it: each checkpoint has a copy, named record/data.json."
+                f"cannot read {self._record} ({error}). Restore it: each checkpoint has a copy, named record/data.json."
             ) from None
 
     def write_record(self, record: Record) -> None:

@@ -30,9 +30,7 @@ class Schedule:
         if self.config.schedule == "inverse_sqrt":
             return peak * math.sqrt(self.decay_start / step)
         progress = min(1.0, (step - self.decay_start) / max(self.steps - self.decay_start, 1))
-        remaining = (
-            (1 + math.cos(math.pi * progress)) / 2 if self.config.schedule == "cosine" else 1 - progress
-        )
+        remaining = (1 + math.cos(math.pi * progress)) / 2 if self.config.schedule == "cosine" else 1 - progress
         return peak * (final + (1 - final) * remaining)
 
 

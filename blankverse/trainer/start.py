@@ -55,9 +55,7 @@ def train(objective: Objective) -> TrainResult:
         _describe(steps, inputs)
         with folder.exclusive():
             if folder.saved_steps() != seen_steps:
-                raise UserError(
-                    f"another trainer wrote to {folder.path} while this one was starting. Try again."
-                )
+                raise UserError(f"another trainer wrote to {folder.path} while this one was starting. Try again.")
             loop = _begin(steps, inputs, folder)
             metrics = loop.run(stop)
     return TrainResult(folder.path, loop.step, metrics, stop.by if loop.step < config.train.steps else None)
@@ -116,9 +114,7 @@ def _describe(steps: Steps, inputs: Inputs) -> None:
         ("width", config.model.width, "fsdp"),
     ):
         if size % mesh.shape[axis]:
-            logger.warning(
-                f"mesh.{axis} does not divide model.{key}={size}, so each device holds all of that axis"
-            )
+            logger.warning(f"mesh.{axis} does not divide model.{key}={size}, so each device holds all of that axis")
     try:
         family_for(config.sized_model(), steps.model.task)
     except UserError as error:

@@ -50,11 +50,11 @@ class Steps:
         mesh: Mesh,
         attention: Attention | None = None,
     ) -> None:
-        platform = mesh.devices.flat[0].platform
-        automatic = "float32" if platform == "cpu" else "bfloat16"
+        self._platform = mesh.devices.flat[0].platform
+        automatic = "float32" if self._platform == "cpu" else "bfloat16"
         self.config, self.model, self.mesh = config, model, mesh
         self.dtype = jnp.dtype(automatic if config.model.dtype == "auto" else config.model.dtype)
-        self.attention = attention or Attention(config.model.attention, platform)
+        self.attention = attention or Attention(config.model.attention, self._platform)
         self.blueprint = Blueprint(model)
         self._optimizer = build_optimizer(config.optimizer, self.blueprint.declarations)
 
@@ -82,7 +82,9 @@ class Steps:
     @functools.cached_property
     def update(self) -> jax.stages.Compiled:
         """Compiled ahead of time: an input of another shape or layout is an error, not a second compilation."""
-        return self.lowered_update.compile()
+        # By default the CPU compiler orders work for concurrency, which keeps half as many buffers again alive.
+        frugal = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if self._platform == "cpu" else {}
+        return self.lowered_update.compile(frugal)
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
@@ -97,10 +99,7 @@ class Steps:
 
         def loss(params: Params, rows: Batch) -> tuple[Scalar, Sums]:
             sums = self._sums(params, rows, training=True)
-            shares = (
-                self.model.weight(name) * _divide(term.total, counts[name])
-                for name, term in sums.terms.items()
-            )
+            shares = (self.model.weight(name) * _divide(term.total, counts[name]) for name, term in sums.terms.items())
             return functools.reduce(jnp.add, shares), sums
 
         def accumulate(total: Params, rows: Batch) -> tuple[Params, Sums]:
@@ -127,9 +126,7 @@ class Steps:
         z_loss = self.config.train.z_loss if training else 0.0
         context = Context(self.dtype, self.attention, rows[ROW_KEYS], training, z_loss)
         losses, counts = self.blueprint.bind(params).losses(rows, context), self.model.counts(rows)
-        return Sums(
-            {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}, losses.metrics
-        )
+        return Sums({name: Ratio(total, counts[name]) for name, total in losses.terms.items()}, losses.metrics)
 
     def _microbatches(self, batch: Batch) -> Batch:
         """Micro-batch i takes every nth row from i on. Each device then has its part, and no row moves."""
@@ -157,9 +154,7 @@ class Steps:
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             owners = (params[key.key] for key in path if getattr(key, "key", None) in params)
-            sharding = next(
-                (owner.sharding for owner in owners if owner.shape == leaf.shape), self._replicated
-            )
+            sharding = next((owner.sharding for owner in owners if owner.shape == leaf.shape), self._replicated)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return State(params, jax.tree.map_with_path(place, jax.eval_shape(self._optimizer.init, params)))  # type: ignore[arg-type]

@@ -44,9 +44,7 @@ def positions_a_row(fields: Mapping[str, Field]) -> int:
 def peak_flops(mesh: Mesh, dtype: np.dtype, configured_tflops: float | None) -> float:
     """Of the whole mesh."""
     device = mesh.devices.flat[0]
-    tflops = configured_tflops or next(
-        (peak for name, peak in _PEAK_TFLOPS.items() if name in device.device_kind), 0
-    )
+    tflops = configured_tflops or next((peak for name, peak in _PEAK_TFLOPS.items() if name in device.device_kind), 0)
     if tflops:
         return tflops * 1e12 * mesh.size
     # A CPU's virtual devices share its cores.

@@ -5,9 +5,7 @@ from blankverse.huggingface.table import by_token, linear, norm, same, under
 
 _LAYER = [
     *norm("attention_norm", "ln_1", bias=True),
-    *linear(
-        ["attention.query", "attention.key", "attention.value"], "attn.c_attn", bias=True, transposed=False
-    ),
+    *linear(["attention.query", "attention.key", "attention.value"], "attn.c_attn", bias=True, transposed=False),
     *linear("attention.output", "attn.c_proj", bias=True, transposed=False),
     *norm("ffn_norm", "ln_2", bias=True),
     *linear("ffn.up", "mlp.c_fc", bias=True, transposed=False),

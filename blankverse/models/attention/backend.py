@@ -8,12 +8,12 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from blankverse.models.attention.masks import Kind, Mask
+from blankverse.models.dropout import Dropout
 from blankverse.models.sharding import mesh_axes, on_each_device
 
 Queries = Float[Array, "batch queries heads size"]
 Keys = Float[Array, "batch keys kv_heads size"]
 Bias = Float[Array, "heads queries keys"]
-Dropout = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,16 @@ class Backend(Protocol):
 
 
 def run_sharded(
-    kernel: Callable[..., Queries], query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None
+    kernel: Callable[..., Queries],
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    mask: Mask,
+    bias: Bias | None,
+    dropout: Dropout | None,
 ) -> Queries:
     """Give each device its own rows and heads, since the compiler cannot see inside a kernel to split it."""
     rows, heads = mesh_axes("batch", len(query)) or None, mesh_axes("heads", key.shape[2]) or None
     by_head = PartitionSpec(rows, None, heads)
-    in_specs = (by_head, by_head, by_head, PartitionSpec(rows), PartitionSpec(heads))
-    return on_each_device(kernel, in_specs, by_head)(query, key, value, mask, bias)
+    in_specs = (by_head, by_head, by_head, PartitionSpec(rows), PartitionSpec(heads), PartitionSpec(rows, heads))
+    return on_each_device(kernel, in_specs, by_head)(query, key, value, mask, bias, dropout)

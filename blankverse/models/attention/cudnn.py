@@ -6,9 +6,11 @@ That call has no segment ids, so packed rows need a dense mask. It is built on t
 from dataclasses import dataclass
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
-from blankverse.models.attention.backend import Bias, Case, Dropout, Keys, Queries, run_sharded
+from blankverse.models.attention.backend import Bias, Case, Keys, Queries, run_sharded
 from blankverse.models.attention.masks import Mask
+from blankverse.models.dropout import Dropout
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class Cudnn:
     def __call__(
         self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
     ) -> Queries:
-        return run_sharded(self._on_device, query, key, value, mask, bias)
+        return checkpoint_name(run_sharded(self._on_device, query, key, value, mask, bias, None), "attention")
 
-    def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None) -> Queries:
+    def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, _: None) -> Queries:
         return jax.nn.dot_product_attention(
             query,
             key,

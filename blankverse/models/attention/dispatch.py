@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from blankverse.errors import UserError
-from blankverse.models.attention.backend import Backend, Bias, Case, Dropout, Keys, Queries
+from blankverse.models.attention.backend import Backend, Bias, Case, Keys, Queries
 from blankverse.models.attention.cudnn import Cudnn
 from blankverse.models.attention.masks import Mask
+from blankverse.models.dropout import Dropout
 from blankverse.models.attention.splash import Splash
 from blankverse.models.attention.xla import Xla
 
@@ -49,14 +50,10 @@ class Attention:
 
     def choose(self, case: Case) -> Choice:
         automatic = self._requested == "auto"
-        backend = self._backends[
-            _KERNEL_OF_PLATFORM.get(self._platform, "xla") if automatic else self._requested
-        ]
+        backend = self._backends[_KERNEL_OF_PLATFORM.get(self._platform, "xla") if automatic else self._requested]
         obstacle = backend.obstacle(case, self._platform)
         if obstacle is None:
-            return Choice(
-                backend, f"the default on a {self._platform.upper()}" if automatic else "asked for by name"
-            )
+            return Choice(backend, f"the default on a {self._platform.upper()}" if automatic else "asked for by name")
         if automatic:
             return Choice(self._backends["xla"], f"{backend.name} {obstacle}")
         raise UserError(f"model.attention={backend.name} {obstacle}. Set model.attention=auto.")

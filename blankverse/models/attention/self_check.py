@@ -35,23 +35,17 @@ def check_backend(backend: Backend, case: Case) -> float:
         actual = _outputs(backend, small, case.dtype)
     except Exception as error:
         raise RunError(f"{backend.name} attention cannot run here ({case}): {error}\n{way_out}") from error
-    errors = {
-        name: np.linalg.norm(actual[name] - value) / np.linalg.norm(value) for name, value in expected.items()
-    }
+    errors = {name: np.linalg.norm(actual[name] - value) / np.linalg.norm(value) for name, value in expected.items()}
     for name, size in errors.items():
         if not size < _TOLERANCE:
-            raise RunError(
-                f"{backend.name} attention ({case}) is {size:.1%} off XLA in its {name}. {way_out}"
-            )
+            raise RunError(f"{backend.name} attention ({case}) is {size:.1%} off XLA in its {name}. {way_out}")
     return float(max(errors.values()))
 
 
 def _packed(length: int) -> Array:
     """Two rows: three documents and padding, and one whole document."""
     share = np.arange(length) / length
-    return jnp.array(
-        [np.select([share < 0.2, share < 0.65, share < 0.9], [1, 2, 3]), np.ones(length)], jnp.int32
-    )
+    return jnp.array([np.select([share < 0.2, share < 0.65, share < 0.9], [1, 2, 3]), np.ones(length)], jnp.int32)
 
 
 def _outputs(backend: Backend, case: Case, dtype: str) -> dict[str, np.ndarray]:
@@ -75,9 +69,7 @@ def _outputs(backend: Backend, case: Case, dtype: str) -> dict[str, np.ndarray]:
             return mixed * (mask.query_segments > 0)[..., None, None]
 
         output, pull_back = jax.vjp(attend, inputs)
-        return {"output": output} | {
-            f"{name} gradient": value for name, value in pull_back(cotangent)[0].items()
-        }
+        return {"output": output} | {f"{name} gradient": value for name, value in pull_back(cotangent)[0].items()}
 
     mask = Mask(case.kind, _packed(case.queries), _packed(case.keys), case.window)
     return {name: np.asarray(value, np.float32) for name, value in run(inputs, mask, draw(*queries)).items()}

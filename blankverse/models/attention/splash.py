@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from blankverse.models.attention.backend import Bias, Case, Dropout, Keys, Queries, run_sharded
+from blankverse.models.attention.backend import Bias, Case, Keys, Queries, run_sharded
 from blankverse.models.attention.masks import Mask
+from blankverse.models.dropout import Dropout
 
 _LANES = 128
 _BLOCKS = (512, 256, 128)
@@ -31,9 +32,9 @@ class Splash:
     def __call__(
         self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
     ) -> Queries:
-        return run_sharded(self._on_device, query, key, value, mask, None)
+        return run_sharded(self._on_device, query, key, value, mask, None, None)
 
-    def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: None) -> Queries:
+    def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, *_: None) -> Queries:
         # Pallas is slow to import, and only a TPU needs it.
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -42,9 +43,7 @@ class Splash:
         shape = (query.shape[2], key.shape[2])
         pattern: splash.Mask
         if mask.window is not None:
-            pattern = splash.LocalMask(
-                shape, (mask.window, 0 if mask.kind == "causal" else mask.window), offset=0
-            )
+            pattern = splash.LocalMask(shape, (mask.window, 0 if mask.kind == "causal" else mask.window), offset=0)
         else:
             pattern = splash.CausalMask(shape) if mask.kind == "causal" else splash.FullMask(shape)
         rows, columns = (next(block for block in _BLOCKS if size % block == 0) for size in shape)

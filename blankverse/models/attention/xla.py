@@ -1,10 +1,19 @@
-"""Attention in plain array operations. It runs anything anywhere, in memory that grows as length squared."""
+"""Attention in plain array operations, which runs anything anywhere.
+
+It takes one key head at a time and recomputes that head's weights in the backward pass. So the scores of only
+one head exist at once, not those of every head of every layer, and on a CPU they stay in the cache.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float
 
-from blankverse.models.attention.backend import Bias, Case, Dropout, Keys, Queries
+from blankverse.models.attention.backend import Bias, Case, Keys, Queries, run_sharded
 from blankverse.models.attention.masks import Mask
+from blankverse.models.dropout import Dropout
 
 # Finite, so that a padding query with no keys gives a harmless mean and not NaN.
 _BLOCKED = -1e30
@@ -19,13 +28,93 @@ class Xla:
     def __call__(
         self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
     ) -> Queries:
-        batch, queries, heads, size = query.shape
-        _, keys, kv_heads, _ = key.shape
-        grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, size)
-        scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, key, preferred_element_type=jnp.float32)
-        if bias is not None:
-            scores += bias.reshape(kv_heads, -1, queries, keys)
-        weights = jax.nn.softmax(jnp.where(mask.dense()[:, None, None], scores, _BLOCKED)).astype(value.dtype)
-        if dropout is not None:
-            weights = dropout(weights)
-        return jnp.einsum("bhgqk,bkhd->bqhgd", weights, value).reshape(query.shape)
+        return run_sharded(_on_device, query, key, value, mask, bias, dropout)
+
+
+class _Head(NamedTuple):
+    """One key head and its group of query heads. To loop over, each array gains a leading axis of key heads."""
+
+    query: Float[Array, "batch group queries size"]
+    key: Float[Array, "batch 1 keys size"]
+    value: Float[Array, "batch 1 keys size"]
+    bias: Float[Array, "1 group queries keys"] | None
+    dropout: Dropout | None
+
+    def scores(self) -> Float[Array, "batch group queries keys"]:
+        scores = _product("bgqd,bkd->bgqk", self.query, self.key[:, 0])
+        return scores if self.bias is None else scores + self.bias
+
+    def drop(self, weights: Array) -> Array:
+        return weights if self.dropout is None else self.dropout(weights)
+
+
+def _on_device(
+    query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
+) -> Queries:
+    def by_key_head(x: Float[Array, "batch heads ..."]) -> Float[Array, "kv_heads batch group ..."]:
+        return x.reshape(len(x), key.shape[2], -1, *x.shape[2:]).swapaxes(0, 1)
+
+    heads = _Head(
+        query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), None if bias is None else bias[None], dropout
+    )
+    return _attend(jax.tree.map(by_key_head, heads), mask).transpose(1, 3, 0, 2, 4).reshape(query.shape)
+
+
+@jax.custom_vjp
+def _attend(heads: _Head, mask: Mask) -> Array:
+    return _forward(heads, mask)[0]
+
+
+def _forward(heads: _Head, mask: Mask) -> tuple[Array, tuple[_Head, Mask, Array, Array]]:
+    allowed = mask.dense()[:, None]
+
+    def attend(head: _Head) -> tuple[Array, Array]:
+        scores = jnp.where(allowed, head.scores(), _BLOCKED)
+        top = scores.max(-1, keepdims=True)
+        exps = jnp.exp(scores - top)
+        mass = exps.sum(-1, keepdims=True)
+        mixed = _product("bgqk,bkd->bgqd", head.drop(exps).astype(head.value.dtype), head.value[:, 0]) / mass
+        return mixed.astype(head.value.dtype), top + jnp.log(mass)
+
+    mixed, log_mass = jax.lax.map(attend, heads)
+    # Named, so that model.remat=attention keeps what the backward pass needs and does not run this again.
+    mixed, log_mass = checkpoint_name(mixed, "attention"), checkpoint_name(log_mass, "attention")
+    return mixed, (heads, mask, mixed, log_mass)
+
+
+def _backward(saved: tuple[_Head, Mask, Array, Array], d_mixed: Array) -> tuple[_Head, None]:
+    heads, mask, mixed, log_mass = saved
+    allowed = mask.dense()[:, None]
+
+    def differentiate(inputs: tuple[_Head, Array, Array, Array]) -> _Head:
+        head, d_mixed, log_mass, baseline = inputs
+        dtype = head.value.dtype
+        weights = jnp.where(allowed, jnp.exp(head.scores() - log_mass), 0)
+        d_scores = weights * (head.drop(_product("bgqd,bkd->bgqk", d_mixed, head.value[:, 0])) - baseline)
+        gradients = (
+            _product("bgqk,bkd->bgqd", d_scores.astype(dtype), head.key[:, 0]),
+            _to_keys(d_scores.astype(dtype), head.query),
+            _to_keys(head.drop(weights).astype(dtype), d_mixed),
+        )
+        d_query, d_key, d_value = (gradient.astype(dtype) for gradient in gradients)
+        return _Head(d_query, d_key, d_value, None if head.bias is None else d_scores.sum(0, keepdims=True), None)
+
+    # Each query's weighted mean of its weights' gradients, which the softmax takes away from all of them.
+    baseline = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+    return jax.lax.map(differentiate, (heads, d_mixed, log_mass, baseline)), None
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _to_keys(
+    weights: Float[Array, "batch group queries keys"], x: Float[Array, "batch group queries size"]
+) -> Float[Array, "batch 1 keys size"]:
+    """Sum over queries, transposing the small operand and the result but never the square one."""
+    batch, _, _, keys = weights.shape
+    x = x.reshape(batch, -1, x.shape[-1]).swapaxes(1, 2)
+    return _product("bdn,bnk->bdk", x, weights.reshape(batch, -1, keys)).swapaxes(1, 2)[:, None]
+
+
+def _product(equation: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(equation, left, right, preferred_element_type=jnp.float32)

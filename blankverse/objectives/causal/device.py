@@ -25,9 +25,7 @@ class CausalDevice(DeviceHalf):
 
     def losses(self, batch: Batch, context: Context) -> Losses:
         scored = batch["segments"] > 0
-        sums = self._predict(tokens_of(batch), context).cross_entropy(
-            batch["targets"], scored, context.z_loss
-        )
+        sums = self._predict(tokens_of(batch), context).cross_entropy(batch["targets"], scored, context.z_loss)
         return softmax_losses("causal", sums, scored.sum(), context)
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:

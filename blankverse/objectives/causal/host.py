@@ -37,9 +37,7 @@ class CausalHost(HostHalf):
 
     def make_batch(self, rows: RawRows) -> HostBatch:
         segments = rows.segments
-        targets = np.where(
-            segments > 0, np.where(rows.is_text, rows.tokens, self.tokenizer["eos"]), self.filler
-        )
+        targets = np.where(segments > 0, np.where(rows.is_text, rows.tokens, self.tokenizer["eos"]), self.filler)
         inputs = shift_right(targets, segments, self.tokenizer["bos"], self.filler)
         inputs[:, 0] = np.where(rows.previous == NO_TOKEN, inputs[:, 0], rows.previous)
         return HostBatch(

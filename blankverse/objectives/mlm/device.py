@@ -14,9 +14,7 @@ from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, softmax
 from blankverse.objectives.mlm.host import MlmSettings
 
 
-def at_selected(
-    hidden: Float[Array, "batch length width"], batch: Batch
-) -> Float[Array, "batch selected width"]:
+def at_selected(hidden: Float[Array, "batch length width"], batch: Batch) -> Float[Array, "batch selected width"]:
     return jnp.take_along_axis(hidden, batch["selected"][..., None], axis=1)
 
 
@@ -40,6 +38,4 @@ class MlmDevice(DeviceHalf):
         return self.head(self.backbone(inputs[0], context), self.backbone.embeddings).dense()
 
     def flops(self, fields: Mapping[str, Field]) -> float:
-        return self.backbone.encoder.flops(*fields["inputs"].shape) + self.head.flops(
-            *fields["selected"].shape
-        )
+        return self.backbone.encoder.flops(*fields["inputs"].shape) + self.head.flops(*fields["selected"].shape)

@@ -31,9 +31,7 @@ class MlmSettings(Settings):
     @pydantic.model_validator(mode="after")
     def _shares_fit(self) -> Self:
         if self.mask_share + self.random_share > 1:
-            raise ValueError(
-                "objective.mask_share and objective.random_share add up to more than 1; lower one"
-            )
+            raise ValueError("objective.mask_share and objective.random_share add up to more than 1; lower one")
         return self
 
 
@@ -72,9 +70,7 @@ class MlmHost(HostHalf):
 
         # The lowest draws are a uniform choice without replacement. All but text is lifted out of their reach.
         order = (rows.uniform("selection", self.seq_len) + ~is_text).argsort(axis=1)[:, :capacity]
-        selected = np.where(scored, np.sort(np.where(scored, order, self.seq_len), axis=1), 0).astype(
-            np.int32
-        )
+        selected = np.where(scored, np.sort(np.where(scored, order, self.seq_len), axis=1), 0).astype(np.int32)
         originals = np.take_along_axis(ids, selected, axis=1)
 
         fate, ordinary = rows.uniform("fate", capacity), self.tokenizer.ordinary_ids

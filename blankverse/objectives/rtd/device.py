@@ -70,9 +70,7 @@ class RtdDevice(DeviceHalf):
         real = batch["segments"] > 0
         loss = jnp.sum(optax.sigmoid_binary_cross_entropy(logits, replaced), where=real)
         metrics = {
-            "discriminator_accuracy": Ratio(
-                jnp.sum((logits > 0) == replaced, where=real), counts["discriminator"]
-            ),
+            "discriminator_accuracy": Ratio(jnp.sum((logits > 0) == replaced, where=real), counts["discriminator"]),
             "replaced_share": Ratio(replaced.sum(), counts["discriminator"]),
         }
         return Losses(generator.terms | {"discriminator": loss}, generator.metrics | metrics)

@@ -93,9 +93,7 @@ class SpanHost(HostHalf):
         }
 
     def make_batch(self, rows: RawRows) -> HostBatch:
-        inputs, targets = (
-            np.full((len(rows), n), self.filler, np.int32) for n in (self.seq_len, self._target_length)
-        )
+        inputs, targets = (np.full((len(rows), n), self.filler, np.int32) for n in (self.seq_len, self._target_length))
         segments, decoder_segments = np.zeros_like(inputs), np.zeros_like(targets)
         dropped = int(rows.is_text.sum())
         for row, draws in enumerate(rows.uniform("spans", self._raw_length)):
@@ -139,10 +137,7 @@ class SpanHost(HostHalf):
         while True:
             documents = [text for text in documents if len(text) >= 2]
             sizes = [self._noise.lengths(len(text)) for text in documents]
-            if (
-                sum(size[0] for size in sizes) <= self.seq_len
-                and sum(size[1] for size in sizes) <= self._target_length
-            ):
+            if sum(size[0] for size in sizes) <= self.seq_len and sum(size[1] for size in sizes) <= self._target_length:
                 return documents
             longest = max(range(len(documents)), key=lambda index: len(documents[index]))
             documents[longest] = documents[longest][:-1]

@@ -31,9 +31,7 @@ class Noise:
     def run_lengths(self, draws: Float[np.ndarray, " raw"]) -> Int[np.ndarray, " 2*spans"]:
         """Lengths of kept, noise, ..., kept, noise, chosen uniformly by one draw for each token."""
         noise, spans = self.counts(len(draws))
-        return np.stack(
-            [_composition(draws[noise:], spans), _composition(draws[:noise], spans)], axis=1
-        ).ravel()
+        return np.stack([_composition(draws[noise:], spans), _composition(draws[:noise], spans)], axis=1).ravel()
 
 
 def _composition(draws: Float[np.ndarray, " total"], parts: int) -> Int[np.ndarray, " parts"]:

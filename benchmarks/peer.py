@@ -1,0 +1,44 @@
+"""Train a transformers model for a few steps, and print each step's seconds as JSON.
+
+It gets its fastest eager settings (SDPA where the model has it, fused AdamW) and its easiest input: rows of
+random ids, made beforehand, with no padding and no mask to keep documents apart.
+"""
+
+import json
+import sys
+import time
+
+import torch
+import transformers
+
+
+def make_batch(job: dict, vocab_size: int) -> dict[str, torch.Tensor]:
+    def ids(length: int) -> torch.Tensor:
+        return torch.randint(vocab_size, (job["rows"], length))
+
+    inputs = ids(job["length"])
+    if job["task"] == "seq2seq-lm":
+        return {"input_ids": inputs, "labels": ids(job["targets"])}
+    scored = torch.rand(inputs.shape).argsort() < job["targets"]
+    return {"input_ids": inputs, "labels": inputs.where(scored, -100)}
+
+
+def main() -> None:
+    job = json.loads(sys.argv[1])
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**job["config"], use_cache=False)
+    model = getattr(transformers, job["auto_class"]).from_config(config).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
+    seconds = []
+    for batch in [make_batch(job, config.vocab_size) for _ in range(job["steps"])]:
+        start = time.perf_counter()
+        model(**batch).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - start)
+    print(json.dumps({"seconds": seconds, "parameters": model.num_parameters()}))
+
+
+if __name__ == "__main__":
+    main()
