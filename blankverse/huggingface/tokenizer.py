@@ -4,11 +4,12 @@ The files name the generic tokenizer class. A family's own class would keep the 
 normaliser and pre-tokeniser as the published model had them, and so give other ids.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from blankverse.data_pipeline.tokenizer import ROLES, Piece, Tokenizer
 from blankverse.errors import UserError
@@ -21,6 +22,7 @@ def convert_tokenizer(tokenizer: Tokenizer, before: Sequence[str], after: Sequen
     prefixed = tokenizer.proto.normalizer_spec.add_dummy_prefix
     converted = tokenizers.Tokenizer(_model(tokenizer))
     converted.normalizer = _normalizer(tokenizer)
+    converted.pre_tokenizer = _pre_tokenizer(tokenizer)
     converted.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         + [decoders.Strip(" ", 1, 0)] * prefixed
@@ -54,27 +56,53 @@ def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_type
     }
 
 
+def _scores(tokenizer: Tokenizer, *kinds: int) -> dict[str, float]:
+    return {piece.piece: piece.score for piece in tokenizer.proto.pieces if piece.type in kinds}
+
+
 def _model(tokenizer: Tokenizer) -> models.Model:
     pieces, spec = tokenizer.proto.pieces, tokenizer.proto.trainer_spec
     if spec.model_type not in (spec.BPE, spec.UNIGRAM) or spec.treat_whitespace_as_suffix:
         raise UserError("only BPE and unigram tokenizers that mark the start of a word can be exported.")
-    text_scores = {piece.piece: piece.score for piece in pieces if piece.type == Piece.NORMAL}
     if spec.model_type == spec.UNIGRAM:
-        # tokenizers would match "<0x41>" or "[MASK]" in text. A hopeless score makes it spell them out.
-        never = 100 * min(text_scores.values())
-        scores = [(p.piece, p.score if p.type in (Piece.NORMAL, Piece.USER_DEFINED) else never) for p in pieces]
-        return models.Unigram(scores, unk_id=tokenizer["unk"], byte_fallback=spec.byte_fallback)
+        return models.Unigram([(piece.piece, piece.score) for piece in pieces], tokenizer["unk"], spec.byte_fallback)
     # SentencePiece keeps no merge list: it joins whichever neighbours make the piece with the best score.
+    scores = _scores(tokenizer, Piece.NORMAL)
     merges = [
         (text[:cut], text[cut:])
-        for text in sorted(text_scores, key=lambda text: -text_scores[text])
+        for text in sorted(scores, key=lambda text: -scores[text])
         for cut in range(1, len(text))
-        if text[:cut] in text_scores and text[cut:] in text_scores
+        if text[:cut] in scores and text[cut:] in scores
     ]
-    vocab = {piece.piece: index for index, piece in enumerate(pieces)}
     return models.BPE(
-        vocab, merges, unk_token=tokenizer.spelling("unk"), fuse_unk=True, byte_fallback=spec.byte_fallback
+        {piece.piece: index for index, piece in enumerate(pieces)},
+        merges,
+        unk_token=tokenizer.spelling("unk"),
+        fuse_unk=True,
+        byte_fallback=spec.byte_fallback,
+        ignore_merges=bool(_scores(tokenizer, Piece.USER_DEFINED)),  # No merge leads to a user's symbol.
     )
+
+
+def _pre_tokenizer(tokenizer: Tokenizer) -> pre_tokenizers.PreTokenizer:
+    """Keep users' symbols whole, and keep text that spells "[MASK]" or "<0x41>" from matching that piece."""
+    spec, steps = tokenizer.proto.trainer_spec, []
+    symbols = sorted(_scores(tokenizer, Piece.USER_DEFINED), key=len, reverse=True)
+    if symbols or spec.model_type == spec.UNIGRAM:
+        ordinary = _scores(tokenizer, Piece.NORMAL, Piece.USER_DEFINED)
+        joined = {text[at : at + 2] for text in ordinary for at in range(len(text) - 1)}
+
+        def break_inside(text: str) -> str:
+            # Where no piece reaches across and no run of unknown characters is cut, a break changes nothing else.
+            at = min(range(1, len(text)), key=lambda at: (text[at - 1 : at + 1] in joined, text[at] not in ordinary))
+            return f"{re.escape(text[:at])}(?={re.escape(text[at:])})"
+
+        reserved = _scores(tokenizer, Piece.CONTROL, Piece.UNKNOWN, Piece.BYTE, Piece.UNUSED)
+        pattern = "|".join(break_inside(text) for text in reserved if len(text) > 1)
+        steps.append(pre_tokenizers.Split(Regex(pattern), "merged_with_previous"))
+    if symbols:
+        steps.append(pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
+    return pre_tokenizers.Sequence(steps)
 
 
 def _normalizer(tokenizer: Tokenizer) -> normalizers.Normalizer:

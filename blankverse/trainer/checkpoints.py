@@ -104,7 +104,10 @@ def read_weights(folder: RunFolder, step: int | None) -> tuple[int, dict[str, np
 
 
 def _context() -> ocp.Context:
-    return ocp.Context()
+    context = ocp.Context()
+    # Trained floats are close to noise, so compressing them costs the input pipeline's cores for little.
+    context.array.saving.use_compression = False
+    return context
 
 
 def _read(folder: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], Record]:

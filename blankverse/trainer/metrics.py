@@ -1,7 +1,9 @@
 """From sums to logged figures, and the files that hold those."""
 
 import json
+import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
@@ -31,11 +33,7 @@ class MetricsLog:
         write_file(folder.metrics, "".join(f"{line}\n" for line in kept))
         self.latest: Figures = json.loads(kept[-1]) if kept else {}
         self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
-        self._board = None
-        if tensorboard:
-            import tensorboardX
-
-            self._board = tensorboardX.SummaryWriter(str(folder.tensorboard), purge_step=step + 1, flush_secs=10)
+        self._board = _open_tensorboard(folder, step) if tensorboard else None
 
     def write(self, figures: Figures) -> None:
         self.latest = figures
@@ -48,6 +46,19 @@ class MetricsLog:
         self._file.close()
         if self._board is not None:
             self._board.close()
+
+
+def _open_tensorboard(folder: RunFolder, step: int) -> Any:
+    # tensorboardX imports PyTorch if it can, for one type hint, which costs 200 MB and a second or two.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    try:
+        import tensorboardX
+    finally:
+        if sys.modules["torch"] is None:
+            del sys.modules["torch"]
+    return tensorboardX.SummaryWriter(
+        str(folder.tensorboard), purge_step=step + 1, flush_secs=10, filename_suffix=f".{step}"
+    )
 
 
 def _is_up_to(line: str, step: int) -> bool:

@@ -22,6 +22,10 @@ from blankverse.trainer.mesh import row_sharding
 from blankverse.trainer.optimizers import build_optimizer
 
 
+# By default the CPU compiler orders work for concurrency, which keeps far more buffers alive at once.
+_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
+
 class State(NamedTuple):
     params: Params
     optimizer: Any
@@ -50,14 +54,15 @@ class Steps:
         mesh: Mesh,
         attention: Attention | None = None,
     ) -> None:
-        self._platform = mesh.devices.flat[0].platform
-        automatic = "float32" if self._platform == "cpu" else "bfloat16"
+        platform = mesh.devices.flat[0].platform
+        automatic = "float32" if platform == "cpu" else "bfloat16"
         self.config, self.model, self.mesh = config, model, mesh
         self.dtype = jnp.dtype(automatic if config.model.dtype == "auto" else config.model.dtype)
-        self.attention = attention or Attention(config.model.attention, self._platform)
+        self.attention = attention or Attention(config.model.attention, platform)
         self.blueprint = Blueprint(model)
         self._optimizer = build_optimizer(config.optimizer, self.blueprint.declarations)
 
+        self._compiler_options = _CPU_OPTIONS if platform == "cpu" else None
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self.abstract_state = self._abstract_state()
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
@@ -82,9 +87,7 @@ class Steps:
     @functools.cached_property
     def update(self) -> jax.stages.Compiled:
         """Compiled ahead of time: an input of another shape or layout is an error, not a second compilation."""
-        # By default the CPU compiler orders work for concurrency, which keeps half as many buffers again alive.
-        frugal = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if self._platform == "cpu" else {}
-        return self.lowered_update.compile(frugal)
+        return self.lowered_update.compile(self._compiler_options)
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
@@ -146,7 +149,7 @@ class Steps:
             params = self.blueprint.initialize(jax.random.wrap_key_data(key, impl="threefry2x32"))
             return State(params, self._optimizer.init(params))
 
-        return jax.jit(initialize, out_shardings=self._shardings)
+        return jax.jit(initialize, out_shardings=self._shardings, compiler_options=self._compiler_options)
 
     def _abstract_state(self) -> State:
         """A moment is laid out like its parameter. Counters and Adafactor's factors are small, and replicated."""

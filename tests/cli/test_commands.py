@@ -1,0 +1,130 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from blankverse.cli import app
+from blankverse.cli.preview import render
+from blankverse.data_pipeline.tokenizer_training import train_tokenizer
+from blankverse.objectives.host_half import View
+from blankverse.trainer.loop import Loop
+from tests.support import TINY, short_run, snapshot
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def settings(corpus, tmp_path):
+    return [*TINY, *short_run(corpus, tmp_path / "run")]
+
+
+def test_recipes_are_listed_with_descriptions():
+    listed = {recipe["name"]: recipe["description"] for recipe in json.loads(cli("recipes", "--json").stdout)}
+    assert {"gpt-tiny", "bert-tiny", "t5-tiny", "electra-tiny", "bench-causal", "bench-mlm", "bench-span"} <= set(
+        listed
+    )
+    assert listed["bert-tiny"] in cli("recipes").stdout
+
+
+@pytest.mark.parametrize("command", ["recipes", "train", "preview", "export"])
+def test_every_help_has_an_example(command):
+    assert f"Example: blankverse {command}" in cli(command, "--help").stdout
+
+
+def test_train_prints_plain_lines_and_json_keeps_standard_output_to_itself(settings, tmp_path):
+    plain = cli("train", "gpt-tiny", *settings)
+    assert (plain.exit_code, plain.stderr) == (0, "")
+    assert "step 6/12  loss " in plain.stdout
+    assert "\x1b" not in plain.stdout
+
+    longer = cli("train", "gpt-tiny", *settings, "train.steps=13", "--json")
+    assert json.loads(longer.stdout)["metrics"]["step"] == 13
+    assert "Resuming" in longer.stderr
+    exported = cli("export", tmp_path / "run", "--out", tmp_path / "out", "--step", 8, "--verify", "--json")
+    assert json.loads(exported.stdout)["architecture"] == "GPT2LMHeadModel"
+
+
+def test_preview_shows_the_batch_that_the_step_trains_on(settings, tmp_path, monkeypatch):
+    shown = json.loads(cli("preview", "bert-tiny", *settings, "--step", 9, "--json").stdout)
+    assert not (tmp_path / "run").exists()
+    trained_on, update = {}, Loop._update
+
+    def spy(self, batch):
+        update(self, batch)
+        trained_on[self.step] = {name: array.tolist() for name, array in jax.device_get(batch).items()}
+
+    monkeypatch.setattr(Loop, "_update", spy)
+    cli("train", "bert-tiny", *settings)
+    assert shown == trained_on[9] != trained_on[8]
+    assert json.loads(cli("preview", "bert-tiny", *settings, "--step", 9, "--json").stdout) == shown
+    assert cli("preview", "bert-tiny", *settings, "objective.rate=0.5").exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sign"),
+    [("gpt-tiny", "</s>"), ("bert-tiny", "[MASK]"), ("electra-tiny", "[CLS]"), ("t5-tiny", "<extra_id_0>")],
+)
+def test_preview_decodes_rows(recipe, sign, settings):
+    shown = cli("preview", recipe, *settings, "--step", 1_000_000, "--rows", 8).stdout
+    assert "Step 1000000, row 8 of 8" in shown
+    assert " whale " in shown
+    assert sign in shown
+    assert "Held out, row 1" in cli("preview", recipe, *settings, "--step", 0).stdout
+
+
+def test_a_preview_is_coloured_and_keeps_control_characters_from_the_terminal():
+    tokenizer = train_tokenizer(["the ship"], 300, ["mask"])
+    text = tokenizer.encode("é\x1b[2J\n")
+    ids = np.array([tokenizer["bos"], *text, tokenizer["mask"], 0, 0])
+    shown = render(View(ids, np.array([1] * (1 + len(text)) + [2, 0, 0]), ids == tokenizer["mask"]), tokenizer)
+    assert shown.plain == "<s>é\\x1b[2J\\n | [MASK] (+2 padding)"
+    styles = {shown.plain[span.start : span.end]: span.style for span in shown.spans}
+    assert (styles["<s>"], styles["[MASK]"]) == ("cyan", "black on yellow")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.step=5", "Did you mean train.steps?"),
+        ("data.files={folder}/missing.txt", "missing.txt matches no file"),
+        ("data.files={folder}/empty.txt", "the corpus is empty"),
+        ("data.files={folder}/bad.jsonl", "bad.jsonl, line 2"),
+        ("data.tokenizer={folder}/empty.txt", "is not a SentencePiece model"),
+        ("train.batch_size=6", "train.batch_size=6 cannot be split"),
+        ("run.dir={folder}/empty.txt", "is a file"),
+    ],
+)
+def test_a_mistake_gets_one_message_before_compiling_and_changes_nothing(
+    override, message, settings, tmp_path, use_devices, monkeypatch
+):
+    (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "bad.jsonl").write_text('{"text": "fine"}\n{"text": \n')
+    use_devices(4)
+    monkeypatch.setattr(jax.stages.Lowered, "compile", None)
+    before = snapshot(tmp_path)
+    result = cli("train", "bert-tiny", *settings, f"run.cache_dir={tmp_path}/cache", override.format(folder=tmp_path))
+    assert result.exit_code == 2
+    assert result.stderr.startswith("error: ")
+    assert result.stderr.count("\n") == 1
+    assert message in result.stderr
+    assert snapshot(tmp_path) == before
+
+
+def test_a_kernel_that_cannot_run_is_refused_before_the_run_folder_exists(settings, tmp_path):
+    result = cli("train", "gpt-tiny", *settings, "model.attention=splash")
+    assert (result.exit_code, result.stderr) == (
+        2,
+        "error: model.attention=splash needs a TPU, and this is a CPU. Set model.attention=auto.\n",
+    )
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_diverged_run_ends_with_one_message_and_status_one(settings):
+    result = cli("train", "gpt-tiny", *settings, "optimizer.learning_rate=1e30")
+    assert result.exit_code == 1
+    assert result.stderr.count("\n") == 1
+    assert "No checkpoint was saved" in result.stderr

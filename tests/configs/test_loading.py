@@ -1,0 +1,154 @@
+import os
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blankverse import Config, UserError, load_config
+from blankverse.configs.loading import flatten, recipes, to_yaml
+from blankverse.configs.resuming import check_resumable
+from blankverse.objectives.registry import objectives
+
+GOLDEN = Path(__file__).with_name("resolved_recipes.yaml")
+
+
+def test_resolved_recipes_match_their_golden_dump():
+    """So that a changed default shows in review. UPDATE_GOLDEN=1 rewrites the dump."""
+    defaults = flatten(Config().model_dump(mode="json"))
+    resolved = {"defaults": defaults}
+    for name in recipes():
+        settings = flatten(load_config(name).model_dump(mode="json"))
+        resolved[name] = {key: value for key, value in settings.items() if value != defaults.get(key, ...)}
+    if os.environ.get("UPDATE_GOLDEN"):
+        GOLDEN.write_text(yaml.safe_dump(resolved, sort_keys=False))
+    assert resolved == yaml.safe_load(GOLDEN.read_text())
+
+
+def test_every_objective_has_a_tiny_recipe_and_a_paper_scale_one():
+    tiny = {load_config(name).objective.name for name in recipes() if name.endswith("-tiny")}
+    large = {config.objective.name for config in map(load_config, recipes()) if config.train.steps > 100_000}
+    assert tiny == large == set(objectives())
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_a_dumped_config_loads_back_the_same(recipe, tmp_path):
+    config = load_config(recipe, ["checkpoint.keep=null"])
+    (tmp_path / "dumped.yaml").write_text(to_yaml(config))
+    assert load_config(tmp_path / "dumped.yaml") == config
+
+
+def test_files_extend_files_and_recipes_and_overrides_come_last(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: bert-tiny\nmodel: {layers: 5}\ntrain.steps: 7\nlog:\n")
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/job.yaml").write_text("extends: ../base.yaml\nmodel:\n  width: 64\n  norm: rms\n")
+    config = load_config(tmp_path / "mine/job.yaml", ["train.steps=1e5", "objective.rate=0.3"])
+    assert (config.model.layers, config.model.width, config.train.steps) == (5, 64, 100_000)
+    assert (config.model.norm, config.model.norm_position) == ("rms", "post")
+    assert (config.objective.rate, config.objective.mask_share, config.run.dir) == (0.3, 0.8, "runs/job")
+
+
+def test_another_objective_does_not_inherit_the_recipes_settings():
+    assert "generator_size" not in load_config("electra-tiny", ["objective.name=mlm"]).objective.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("text", "files"),
+    [
+        ("*.txt", ("*.txt",)),
+        ("[a.txt, 010]", ("a.txt", "010")),
+        ("[ab]*.txt", ("[ab]*.txt",)),
+        ("a=b, c", ("a=b, c",)),
+        ("null", None),
+    ],
+)
+def test_data_files_takes_a_glob_or_a_list(text, files):
+    assert load_config("gpt-tiny", [f"data.files={text}"]).data.files == files
+
+
+@given(st.text(min_size=1).filter(lambda text: text != "null" and text[0] not in "[{" and "://" not in text))
+def test_text_stays_text(text):
+    assert load_config("gpt-tiny", [f"run.dir={text}"]).run.dir == text
+
+
+@given(
+    st.sampled_from(sorted(flatten(load_config("t5-tiny").model_dump()))),
+    st.text(max_size=6) | st.sampled_from(["0", "-1", "nan", "inf", "[]", "{}", "[1]", "{a: 1}", "null", "1.5"]),
+)
+def test_any_override_gives_a_config_or_a_user_error(key, value):
+    try:
+        assert isinstance(load_config("t5-tiny", [f"{key}={value}"]), Config)
+    except UserError as error:
+        assert key.partition(".")[0] in str(error)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stpes=5", "unknown setting train.stpes. Did you mean train.steps?"),
+        ("trian.steps=5", "unknown setting trian.steps. Did you mean train.steps?"),
+        ("learning_rate=1", "Did you mean optimizer.learning_rate?"),
+        ("optimizer.lr=1", "unknown setting optimizer.lr. Choose from: beta1, "),
+        ("objective.rat=0.2", "unknown setting objective.rat. Did you mean objective.rate?"),
+        ("objective.name=mln", "Did you mean mlm?"),
+        ("objective.name=no.such:Class", "cannot import no.such:Class"),
+        ("objective.name=json:loads", "must name a subclass"),
+        ("objective.name=causal", "needs model.stack=decoder, but it is encoder"),
+        ("objective.mask_share=0.95", "add up to more than 1"),
+        ("train.steps=many", "train.steps=many: should be a valid integer"),
+        ("train.steps=0", "train.steps=0: should be greater than 0"),
+        ("optimizer.learning_rate=nan", "should be a finite number"),
+        ("train=3", "train is a group of settings"),
+        ("train.steps", "expected KEY=VALUE"),
+        ("train.microbatches=5", "train.microbatches=5 must divide train.batch_size="),
+        ("model.heads=5", "model.heads=5 does not divide model.width=128"),
+        ("model.kv_heads=3", "model.kv_heads=3 must divide"),
+        ("model.preset=bret", "Did you mean bert?"),
+        ("model.remat=some", "'none', 'products', 'attention' or 'full'"),
+        ("model.max_positions=8", "is over model.max_positions=8"),
+        ("mesh.fsdp=0", "must be at least 1"),
+        ("data.files=", "names no file"),
+        ("data.encoding=klingon", "unknown encoding"),
+        ("run.dir=s3://bucket/run", "not a URL"),
+    ],
+)
+def test_a_mistake_is_named_with_the_way_out(override, message):
+    with pytest.raises(UserError) as error:
+        load_config("bert-tiny", [override])
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"train:\n  steps: 1\n steps: 2\n", "job.yaml, line 3: not valid YAML"),
+        (b"train: {steps: 1}\nlog: {}\ntrain: {steps: 2}\n", "job.yaml, line 3: not valid YAML: train is given twice"),
+        (b"extends: job.yaml", "extends itself"),
+        (b"extends: bert-tiyn", "Did you mean bert-tiny?"),
+        (b"extends: gone.yaml", "there is no config file"),
+        (b"- a list", "must hold settings"),
+        (b"# caf\xe9\nrun: {}", "not text in UTF-8"),
+        (b"run: !!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(content, message, tmp_path):
+    (tmp_path / "job.yaml").write_bytes(content)
+    with pytest.raises(UserError) as error:
+        load_config(tmp_path / "job.yaml")
+    assert message in str(error.value)
+
+
+def test_resuming_shows_every_setting_that_would_alter_the_run():
+    saved = load_config("bert-tiny", ["train.steps=100"])
+    free = ["mesh.fsdp=2", "model.remat=full", "train.microbatches=2", "log.every=3", "checkpoint.keep=1", "run.dir=x"]
+    check_resumable(saved, load_config("bert-tiny", [*free, "train.steps=101"]))
+    altering = ["train.steps=99", "run.seed=1", "objective.rate=0.2", "model.attention_dropout=0.1"]
+    with pytest.raises(UserError) as error:
+        check_resumable(saved, load_config("bert-tiny", [*free, *altering]))
+    assert str(error.value).splitlines()[1:-1] == [
+        "  run.seed: 0 -> 1",
+        "  model.attention_dropout: 0.0 -> 0.1",
+        "  objective.rate: 0.15 -> 0.2",
+        "  train.steps: 100 -> 99",
+    ]

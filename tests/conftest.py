@@ -1,0 +1,53 @@
+import functools
+import os
+
+# Before anything imports JAX or transformers: stay on the CPU and off the network.
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1", JAX_NUM_CPU_DEVICES="8")
+
+import hypothesis
+import jax
+import pytest
+
+from blankverse.trainer import mesh, start
+from tests import support
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """One cache for the whole session, so that tests share tokenizers, stores and compiled steps."""
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["BLANKVERSE_CACHE"] = str(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    path = tmp_path_factory.mktemp("corpus") / "corpus.jsonl"
+    support.write_corpus(path)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def use_devices(monkeypatch):
+    """`train` sees one of the eight virtual devices, until a test asks for more."""
+
+    def use(count):
+        monkeypatch.setattr(start, "build_mesh", functools.partial(mesh.build_mesh, devices=jax.devices()[:count]))
+
+    use(1)
+    return use
+
+
+@pytest.fixture
+def job(corpus, tmp_path):
+    """Makes the config of a short run in this test's folder."""
+
+    def make(*overrides, objective="causal", name="run"):
+        return support.tiny_config(objective, *support.short_run(corpus, tmp_path / name), *overrides)
+
+    return make

@@ -1,0 +1,98 @@
+import io
+from pydoc_data.topics import topics
+
+import pytest
+import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizer_training import train_tokenizer
+from blankverse.errors import UserError
+
+BOOK = "\n\n".join(topics.values())[:100_000]
+SPECIAL = ["mask", "eos", "<extra_id_1>", "<extra_id_0>"]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return train_tokenizer([BOOK], 800, SPECIAL)
+
+
+def sentencepiece_model(**options):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(BOOK.splitlines()), model_writer=model, vocab_size=500, minloglevel=2, **options
+    )
+    return model.getvalue()
+
+
+@given(
+    st.lists(
+        st.text().filter(lambda text: "▁" not in text)
+        | st.sampled_from([" ", "\r\n", "[MASK]", "</s>", "<unk>", "<extra_id_0>"])
+    )
+)
+def test_any_text_survives_and_none_becomes_a_special_token(tokenizer, parts):
+    text = "".join(parts)
+    ids = tokenizer.encode(text)
+    assert tokenizer.decode(ids) == tokenizer.spell(ids) == text
+    assert not set(ids) & set(tokenizer.special.values())
+
+
+def test_the_size_is_an_upper_bound_that_includes_special_tokens(tokenizer):
+    assert len(tokenizer) == 800
+    assert tokenizer["<extra_id_0>"] == 799
+    assert len(train_tokenizer(["one short line"], 800, SPECIAL)) < 400
+
+
+def test_training_is_deterministic(tokenizer):
+    assert train_tokenizer([BOOK], 800, SPECIAL).model == tokenizer.model
+
+
+@pytest.mark.parametrize(
+    "corpus", ["x", "没有空格的文字", "".join(map(chr, range(0x4E00, 0x5200))) + " the end" * 9000]
+)
+def test_odd_corpora_still_give_a_lossless_tokenizer(corpus):
+    trained = train_tokenizer([corpus], 400, SPECIAL)
+    assert len(trained) <= 400
+    assert trained.decode(trained.encode(f"a b {corpus}")) == f"a b {corpus}"
+
+
+def test_a_vocabulary_with_no_room_for_text_is_refused():
+    with pytest.raises(UserError, match=r"data.vocab_size=200 leaves no room"):
+        train_tokenizer([BOOK], 200, SPECIAL)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model_type": "bpe"},
+        {"model_type": "bpe", "add_dummy_prefix": False},
+        {"model_type": "bpe", "split_by_whitespace": False},
+        {"model_type": "bpe", "add_dummy_prefix": False, "remove_extra_whitespaces": False},
+    ],
+    ids=str,
+)
+def test_a_long_text_encodes_as_sentencepiece_encodes_it_whole(options):
+    model = sentencepiece_model(**options)
+    assert Tokenizer(model).encode(BOOK).tolist() == sentencepiece.SentencePieceProcessor(model_proto=model).encode(
+        BOOK
+    )
+
+
+def test_a_given_model_keeps_its_ids_and_gains_only_what_it_lacks():
+    given_model = Tokenizer(sentencepiece_model(model_type="bpe", user_defined_symbols=["<mask>"], eos_piece="[END]"))
+    (mask,) = given_model.encode("<mask>")[-1:]
+    extended = given_model.with_special(["mask", "eos", "cls"])
+    assert (extended["mask"], extended["eos"], extended["cls"], len(extended)) == (mask, 2, 500, 501)
+    assert mask not in extended.encode("a <mask> b")
+    assert extended.with_special(["cls"]).model == extended.model
+
+
+@pytest.mark.parametrize("content", [b"", b'{"model": {}}', b"\x0a\x05\x0a\x03abc", None])
+def test_a_file_that_is_no_model_is_refused(content, tmp_path):
+    if content is not None:
+        (tmp_path / "tokenizer.model").write_bytes(content)
+    with pytest.raises(UserError, match=r"data.tokenizer: .*tokenizer.model"):
+        Tokenizer.from_file(tmp_path)

@@ -1,0 +1,165 @@
+"""transformers is the oracle: random weights, norms and biases, and no shape at its default."""
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+import transformers
+
+from blankverse.errors import UserError
+from blankverse.huggingface.families import family_for
+from blankverse.huggingface.table import from_huggingface, to_huggingface
+from blankverse.huggingface.writing import model_config, write_model
+from blankverse.models.context import Context
+from blankverse.objectives.device_half import tokens_of
+from tests.support import Rig, assert_trees_close, random_documents, random_params, tiny_config
+
+ODD = "width=36 heads=6 ffn_width=50 layers=3 norm_epsilon=0.01 max_positions=41"
+T5 = "head_width=10 decoder_layers=2 relative_buckets=10 relative_max_distance=17"
+MODELS = {
+    "bert": ("mlm", "preset=bert segment_types=3", "BertForMaskedLM"),
+    "electra generator": ("mlm", "preset=electra embedding_width=20 tied_head=false", "ElectraForMaskedLM"),
+    "electra": ("rtd", "preset=electra embedding_width=20", "ElectraForPreTraining"),
+    "gpt2": ("causal", "preset=gpt2", "GPT2LMHeadModel"),
+    "llama": ("causal", "preset=llama kv_heads=2 head_width=10 rope_theta=500000", "LlamaForCausalLM"),
+    "t5": ("span", f"preset=t5 {T5}", "T5ForConditionalGeneration"),
+    "t5 1.1": ("span", f"preset=t5-1.1 {T5}", "T5ForConditionalGeneration"),
+}
+MORE_MODELS = {
+    "bert relu": ("mlm", "preset=bert activation=relu segment_types=1", "BertForMaskedLM"),
+    "bert tanh": ("mlm", "preset=bert activation=gelu_tanh", "BertForMaskedLM"),
+    "bert untied": ("mlm", "preset=bert tied_head=false", "ElectraForMaskedLM"),
+    "electra generator tied": ("mlm", "preset=electra", "ElectraForMaskedLM"),
+    "electra silu": ("rtd", "preset=bert activation=silu", "ElectraForPreTraining"),
+    "gpt2 untied": ("causal", "preset=gpt2 tied_head=false activation=gelu scale_attention=false", "GPT2LMHeadModel"),
+    "llama tied": ("causal", "preset=llama tied_head=true bias=true kv_heads=1 activation=relu", "LlamaForCausalLM"),
+    "t5 tanh": ("span", "preset=t5 activation=gelu_tanh", "T5ForConditionalGeneration"),
+    "t5 exact gelu": ("span", "preset=t5 activation=gelu", "T5ForConditionalGeneration"),
+    "t5 swiglu": ("span", "preset=t5-1.1 activation=silu", "T5ForConditionalGeneration"),
+}
+
+
+class Exported:
+    """One random model, as ours and as transformers loads it, with a batch of a full row and a padded one."""
+
+    def __init__(self, folder, objective, settings, adjust=lambda model: model):
+        self.rig = Rig(objective, "train.batch_size=2", *(f"model.{one}" for one in f"{ODD} {settings}".split()))
+        self.model, self.folder = adjust(self.rig.config.sized_model()), folder
+        self.params = random_params(self.rig.steps.blueprint)
+        self.kept = {name: value for name, value in self.params.items() if not name.startswith("generator")}
+        self.family = family_for(self.model, self.rig.steps.model.task)
+        write_model(folder, self.family, self.model, self.kept, self.rig.tokenizer)
+        self.theirs, self.report = getattr(transformers, self.family.auto_class).from_pretrained(
+            folder, output_loading_info=True
+        )
+        self.batch = self.rig.batch([random_documents([length]) for length in (self.rig.host.row_shape.width, 17)])
+        self.prefixes = [name.removesuffix("segments") for name in self.batch if name.endswith("segments")]
+        self.real = self.batch[f"{self.prefixes[-1]}segments"] > 0
+
+    def our_logits(self):
+        inputs, blueprint = [tokens_of(self.batch, prefix) for prefix in self.prefixes], self.rig.steps.blueprint
+        return np.asarray(
+            jax.jit(lambda params: blueprint.bind(params).logits(*inputs, context=Context()))(self.params)
+        )
+
+    def their_output(self, **extra):
+        names = {"input_ids": "inputs", "attention_mask": "segments"}
+        arrays = {
+            prefix + theirs: self.batch[prefix + ours] for prefix in self.prefixes for theirs, ours in names.items()
+        }
+        return self.theirs(**{name: torch.tensor(array).long() for name, array in (arrays | extra).items()})
+
+
+@pytest.fixture(scope="module", params=[*MODELS, *(pytest.param(name, marks=pytest.mark.wide) for name in MORE_MODELS)])
+def exported(request, tmp_path_factory):
+    objective, settings, architecture = (MODELS | MORE_MODELS)[request.param]
+    exported = Exported(tmp_path_factory.mktemp("export"), objective, settings)
+    assert type(exported.theirs).__name__ == architecture
+    return exported
+
+
+def test_it_loads_with_no_missing_or_unexpected_keys(exported):
+    assert not any(exported.report.values())
+
+
+def test_logits_match(exported):
+    expected = exported.their_output().logits.detach().numpy()
+    np.testing.assert_allclose(exported.our_logits()[exported.real], expected[exported.real], rtol=0, atol=1e-4)
+
+
+def test_vocabulary_padding_does_not_leak(exported):
+    assert len(exported.params["backbone.embeddings.tokens"]) > len(exported.rig.tokenizer)
+    assert exported.theirs.get_input_embeddings().weight.shape[0] == len(exported.rig.tokenizer)
+
+
+def test_the_table_run_backward_gives_the_parameters_again(exported):
+    tensors = safetensors.numpy.load_file(exported.folder / "model.safetensors")
+    again, size = from_huggingface(exported.family.table(exported.model), tensors), len(exported.rig.tokenizer)
+    for name, value in exported.kept.items():
+        by_token = exported.rig.steps.blueprint.declarations[name].axes[0] == "vocab"
+        assert again[name].shape == value.shape
+        np.testing.assert_array_equal(again[name][: size if by_token else None], value[: size if by_token else None])
+
+
+@pytest.mark.parametrize("name", ["bert", "llama", "t5"])
+def test_the_loss_and_every_gradient_match(name, tmp_path):
+    exported = Exported(tmp_path, *MODELS[name][:2])
+    batch, real = exported.batch, exported.real
+    if name == "bert":
+        labels = np.full(real.shape, -100)
+        rows, slots = np.nonzero(batch["scored"])
+        labels[rows, batch["selected"][rows, slots]] = batch["targets"][rows, slots]
+    else:
+        labels = np.where(real, batch["targets"], -100)
+    # transformers shifts a causal model's labels itself, unless they come under the second name.
+    loss = exported.their_output(labels=labels, **({"shift_labels": labels} if name == "llama" else {})).loss
+    loss.backward()
+    theirs = {
+        key: value.grad.numpy()
+        for key, value in exported.theirs.named_parameters(remove_duplicate=False)
+        if value.grad is not None
+    }
+
+    gradient, figures = exported.rig.gradient(exported.params, batch)
+
+    assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert_trees_close(gradient, from_huggingface(exported.family.table(exported.model), theirs), 1e-4)
+
+
+def test_a_sliding_window_matches_mistrals(tmp_path):
+    exported = Exported(
+        tmp_path, "causal", "preset=llama window=5", lambda model: model.model_copy(update={"window": None})
+    )
+    settings = model_config(exported.family, exported.model, exported.rig.tokenizer)
+    del settings["model_type"]
+    full = exported.their_output().logits.detach().numpy()
+    # Mistral's window counts the query itself.
+    mistral = transformers.MistralForCausalLM(transformers.MistralConfig(**settings, sliding_window=6))
+    mistral.load_state_dict(exported.theirs.state_dict())
+    exported.theirs = mistral.eval()
+    expected = exported.their_output().logits.detach().numpy()
+    assert np.abs(expected - full).max() > 0.1
+    np.testing.assert_allclose(exported.our_logits()[exported.real], expected[exported.real], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("objective", "task", "setting", "needs"),
+    [
+        ("causal", "causal-lm", "window=8", "GPT2LMHeadModel needs model.window=null"),
+        ("causal", "causal-lm", "kv_heads=2", "model.kv_heads=4"),
+        ("mlm", "masked-lm", "positions=rotary", "BertForMaskedLM needs model.positions=learned"),
+        ("mlm", "masked-lm", "head_width=16", "model.head_width=8"),
+        ("span", "seq2seq-lm", "scale_output=false", "model.scale_output=true"),
+    ],
+)
+def test_a_model_that_no_class_computes_is_refused_by_setting(objective, task, setting, needs):
+    with pytest.raises(UserError, match=needs):
+        family_for(tiny_config(objective, f"model.{setting}").sized_model(), task)
+
+
+def test_a_parameter_that_the_table_leaves_out_is_an_error():
+    rig = Rig("causal")
+    params = random_params(rig.steps.blueprint) | {"head.extra": np.zeros(3)}
+    with pytest.raises(ValueError, match=r"head\.extra"):
+        to_huggingface(family_for(rig.config.model, "causal-lm").table(rig.config.model), params, len(rig.tokenizer))

@@ -1,0 +1,167 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.sharding import AxisType
+
+from blankverse.errors import RunError, UserError
+from blankverse.models.attention.backend import Case
+from blankverse.models.attention.cudnn import Cudnn
+from blankverse.models.attention.dispatch import Attention
+from blankverse.models.attention.masks import Mask
+from blankverse.models.attention.self_check import check_backend
+from blankverse.models.attention.splash import Splash
+from blankverse.models.attention.xla import Xla
+from blankverse.models.dropout import Dropout
+from blankverse.models.sharding import MESH_AXES
+
+CASE = Case("causal", None, 128, 128, 4, 2, 16, "bfloat16", has_bias=False, has_dropout=False)
+BACKENDS = {"xla": Xla(), "splash": Splash(interpret=True), "cudnn": Cudnn(interpret=True)}
+# kind, window, queries, keys, bias
+USES = {
+    "causal": ("causal", None, 150, 150, False),
+    "full": ("full", None, 128, 128, False),
+    "causal window": ("causal", 9, 150, 150, False),
+    "full window": ("full", 9, 128, 128, False),
+    "cross": ("full", None, 30, 150, False),
+    "bias": ("full", None, 40, 40, True),
+}
+
+
+def segments(length):
+    first = np.repeat([1, 2, 0], [length // 3, length // 2, length - length // 3 - length // 2])
+    return np.stack([first, np.ones(length, int)]).astype(np.int32)
+
+
+def allowed_by_hand(kind, window, query_segments, key_segments):
+    def sees(row, i, j):
+        in_reach = (kind == "full" or j <= i) and (window is None or abs(i - j) <= window)
+        return in_reach and query_segments[row, i] == key_segments[row, j]
+
+    return np.fromfunction(np.vectorize(sees), (2, query_segments.shape[1], key_segments.shape[1]), dtype=int)
+
+
+def run(backend, arrays, mask, cotangent, dropout=None):
+    def attend(arrays):
+        return backend(arrays["query"], arrays["key"], arrays["value"], mask, arrays.get("bias"), dropout)
+
+    @jax.jit
+    def both_ways(arrays):
+        output, pull_back = jax.vjp(attend, arrays)
+        return output, pull_back(cotangent)[0]
+
+    mesh = jax.make_mesh((1, 2, 2), MESH_AXES, (AxisType.Auto,) * 3, devices=jax.devices()[:4])
+    with jax.set_mesh(mesh):
+        return jax.device_get(both_ways(arrays))
+
+
+@pytest.mark.parametrize(
+    ("backend", "use"),
+    [
+        (backend, use)
+        for backend in BACKENDS
+        for use in [*USES, "dropout"]
+        if backend == "xla" or use not in ("dropout", "bias" * (backend == "splash"))
+    ],
+)
+def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, use):
+    kind, window, queries, keys, has_bias = USES["bias" if use == "dropout" else use]
+    rng = np.random.default_rng(0)
+    shapes = {"query": (2, queries, 4, 16), "key": (2, keys, 2, 16), "value": (2, keys, 2, 16)}
+    shapes |= {"bias": (4, queries, keys)} if has_bias else {}
+    arrays = {name: rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
+    mask = Mask(kind, segments(queries), segments(keys), window)
+    real = mask.query_segments > 0
+    cotangent = rng.normal(size=shapes["query"]).astype(np.float32) * real[..., None, None]
+    dropout = Dropout(0.25, jax.random.split(jax.random.key(0), (2, 4))) if use == "dropout" else None
+
+    tensors = {name: torch.tensor(array, dtype=torch.float64, requires_grad=True) for name, array in arrays.items()}
+    key, value = (tensors[name].repeat_interleave(2, dim=2) for name in ("key", "value"))
+    scores = torch.einsum("bqhd,bkhd->bhqk", tensors["query"], key) + tensors.get("bias", 0)
+    allowed = torch.tensor(allowed_by_hand(kind, window, mask.query_segments, mask.key_segments))
+    weights = scores.masked_fill(~allowed[:, None], -torch.inf).softmax(-1)
+    if dropout:
+        weights = weights * torch.tensor(np.asarray(dropout(jnp.ones(weights.shape))))
+    expected = torch.einsum("bhqk,bkhd->bqhd", weights, value)
+    expected.backward(torch.tensor(cotangent))
+
+    output, gradients = run(BACKENDS[backend], arrays, mask, cotangent, dropout)
+    np.testing.assert_allclose(output[real], expected.detach().numpy()[real], atol=1e-5)
+    for name, tensor in tensors.items():
+        np.testing.assert_allclose(gradients[name], tensor.grad, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_padding_query_with_no_keys_poisons_nothing(backend):
+    arrays = {name: np.ones((2, 8, 2, 16), np.float32) for name in ("query", "key", "value")}
+    mask = Mask("full", np.zeros((2, 8), np.int32), np.ones((2, 8), np.int32))
+    output, gradients = run(BACKENDS[backend], arrays, mask, np.zeros((2, 8, 2, 16), np.float32))
+    assert np.isfinite(output).all()
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+@pytest.mark.parametrize(
+    ("platform", "change", "backend", "reason"),
+    [
+        ("cpu", {}, "xla", "default on a CPU"),
+        ("tpu", {}, "splash", "default on a TPU"),
+        ("tpu", {"has_bias": True}, "xla", "splash takes no additive bias"),
+        ("tpu", {"has_dropout": True}, "xla", "model.attention_dropout"),
+        ("gpu", {"has_bias": True}, "cudnn", "default on a GPU"),
+        ("gpu", {"dtype": "float32"}, "xla", "bfloat16 only"),
+        ("gpu", {"head_size": 12}, "xla", "multiple of 8"),
+        ("gpu", {"queries": 29}, "xla", "even lengths"),
+    ],
+)
+def test_the_automatic_choice_and_its_reason(platform, change, backend, reason):
+    choice = Attention("auto", platform).choose(dataclasses.replace(CASE, **change))
+    assert choice.backend.name == backend
+    assert reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "change"), [("splash", "cpu", {}), ("cudnn", "tpu", {}), ("splash", "tpu", {"has_bias": True})]
+)
+def test_a_back_end_asked_for_by_name_never_falls_back(name, platform, change):
+    with pytest.raises(UserError, match=f"model.attention={name}"):
+        Attention(name, platform).choose(dataclasses.replace(CASE, **change))
+
+
+@pytest.mark.parametrize(
+    ("backend", "change"), [("splash", {"window": 20}), ("cudnn", {"has_bias": True, "kind": "full"})]
+)
+def test_the_self_check_passes_a_sound_kernel_in_bfloat16(backend, change):
+    assert 0 < check_backend(BACKENDS[backend], dataclasses.replace(CASE, **change)) < 0.015
+
+
+class Faulty:
+    name = "faulty"
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    def __call__(self, query, key, value, mask, bias, dropout):
+        if self.fault == "ignores segments":
+            mask = jax.tree.map(jnp.ones_like, mask)
+        if self.fault == "loses a gradient":
+            bias = jax.lax.stop_gradient(bias)
+        if self.fault == "does not compile":
+            raise NotImplementedError("no such kernel")
+        return Xla()(query, key, value, mask, bias, dropout) * (jnp.nan if self.fault == "gives NaN" else 1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("ignores segments", "off XLA"),
+        ("loses a gradient", "bias gradient"),
+        ("gives NaN", "nan"),
+        ("does not compile", "no such kernel"),
+    ],
+)
+def test_the_self_check_catches_a_kernel_that(fault, message):
+    with pytest.raises(RunError, match=f"(?s){message}.*model.attention=xla"):
+        check_backend(Faulty(fault), dataclasses.replace(CASE, has_bias=True))

@@ -1,0 +1,101 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from flax import nnx
+from transformers.models.t5.modeling_t5 import T5Attention
+
+from blankverse.models.context import Context
+from blankverse.models.parameters import Blueprint
+from blankverse.models.positions import relative_buckets
+from tests.support import Rig, assert_trees_close, random_params, uneven_rows
+
+BUSY = ["model.preset=t5-1.1", "model.dropout=0.1", "model.attention_dropout=0.1", "model.decoder_layers=3"]
+WIDE = pytest.mark.wide
+
+
+@pytest.mark.parametrize(
+    ("scan", "remat"),
+    [
+        ("false", "none"),
+        ("true", "full"),
+        ("true", "products"),
+        ("false", "attention"),
+        pytest.param("true", "attention", marks=WIDE),
+        pytest.param("false", "full", marks=WIDE),
+        pytest.param("false", "products", marks=WIDE),
+    ],
+)
+def test_scanning_and_remat_do_not_change_the_gradient(scan, remat):
+    plain, other = Rig("span", *BUSY), Rig("span", *BUSY, f"model.scan={scan}", f"model.remat={remat}")
+    params, batch = random_params(plain.steps.blueprint), plain.batch(uneven_rows(plain))
+    for actual, expected in zip(other.gradient(params, batch), plain.gradient(params, batch), strict=True):
+        assert_trees_close(actual, expected, 1e-5)
+
+
+def test_each_remat_policy_keeps_less_than_the_one_before():
+    def kept(remat):
+        rig = Rig("causal", f"model.remat={remat}")
+        blueprint, batch = rig.steps.blueprint, rig.batch([])
+
+        def pull_back(params):
+            return jax.vjp(lambda params: blueprint.bind(params).losses(batch, Context()).terms, params)[1]
+
+        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(pull_back, random_params(blueprint))))
+
+    assert kept("none") > kept("products") > kept("attention") > kept("full")
+
+
+def test_a_scanned_program_does_not_grow_with_depth():
+    sizes = [
+        len(Rig("causal", f"model.layers={depth}").steps.lowered_update.as_text().splitlines()) for depth in (2, 9)
+    ]
+    assert sizes[0] == sizes[1]
+
+
+def test_t5s_buckets():
+    assert relative_buckets(np.array([-1, 1, -20, 20]), 32, 128, causal=False).tolist() == [1, 17, 10, 26]
+    assert relative_buckets(np.array([-20]), 32, 128, causal=True).tolist() == [17]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_buckets_fall_as_in_transformers_even_on_their_edges(causal):
+    offsets = np.arange(-1100, 1100)
+    for buckets in (4, 10, 16, 32, 64):
+        for distance in (40, 64, 100, 128, 256, 1000, 1024):
+            expected = T5Attention._relative_position_bucket(torch.tensor(offsets), not causal, buckets, distance)
+            np.testing.assert_array_equal(relative_buckets(offsets, buckets, distance, causal=causal), expected)
+
+
+def test_dropout_has_its_rate_and_differs_by_row_layer_and_site():
+    context = Context(row_keys=jnp.array([[1, 2], [3, 4], [1, 2]], jnp.uint32), training=True)
+    ones = jnp.ones((3, 20000))
+    dropped = np.asarray(context.dropout(ones, 0.2, "a"))
+    assert set(np.unique(dropped)) == {0, 1.25}
+    assert dropped.mean() == pytest.approx(1, abs=0.01)
+    np.testing.assert_array_equal(dropped[0], dropped[2])
+    others = [dropped[1], context.dropout(ones, 0.2, "b")[0], context.within(jnp.array(1)).dropout(ones, 0.2, "a")[0]]
+    assert all(abs(np.corrcoef(dropped[0], other)[0, 1]) < 0.03 for other in others)
+    assert Context(row_keys=context.row_keys).dropout(ones, 0.2, "a") is ones
+
+
+@pytest.mark.parametrize("key", ["dropout", "ffn_dropout", "attention_dropout"])
+def test_each_dropout_setting_acts_in_training_only(key):
+    rig = Rig("causal", f"model.{key}=0.3")
+    params, batch = random_params(rig.steps.blueprint), rig.batch(uneven_rows(rig))
+    without = Rig("causal").evaluate(params, batch)["loss"]
+    assert rig.evaluate(params, batch)["loss"] == without
+    assert abs(rig.gradient(params, batch)[1]["loss"] - without) > 1e-3
+
+
+def test_flops_by_hand():
+    rig = Rig("causal", "model.preset=llama", "model.kv_heads=2", "model.ffn_width=48")
+    weights = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48
+    attention = 2 * 32 * 32 // 2  # Two products over 32 keys of 32 numbers, halved by causality.
+    assert rig.steps.model.flops(rig.host.fields) == 2 * 32 * (2 * (weights + attention) + 32 * len(rig.tokenizer))
+
+
+def test_a_parameter_with_no_declaration_is_refused():
+    with pytest.raises(TypeError, match="has no axes or role"):
+        Blueprint(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))

@@ -1,0 +1,246 @@
+"""What every registered objective must satisfy. Each test rules out a fault that would be silent."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+from orbax.checkpoint import v1 as ocp
+
+import blankverse
+from blankverse.configs.presets import PRESETS
+from blankverse.models.attention.dispatch import Attention
+from blankverse.models.backbones import Tokens
+from blankverse.models.context import Context
+from blankverse.objectives import registry
+from blankverse.objectives.device_half import tokens_of
+from blankverse.trainer.loop import validate
+from blankverse.trainer.mesh import place_batch
+from tests.support import (
+    WORDS,
+    Rig,
+    assert_trees_close,
+    random_documents,
+    random_params,
+    read_metrics,
+    repeatable,
+    rewind,
+    uneven_rows,
+)
+
+DROPOUT = ["model.dropout=0.1", "model.ffn_dropout=0.1", "model.attention_dropout=0.1"]
+
+
+@pytest.fixture(params=sorted(registry.objectives()))
+def objective(request):
+    return request.param
+
+
+def test_microbatches_and_devices_change_nothing_but_rounding(objective):
+    settings = [*DROPOUT, "train.z_loss=1e-3"]
+    whole = Rig(objective, *settings)
+    split = Rig(objective, *settings, "train.microbatches=4", "mesh.fsdp=2", "mesh.tensor=2", devices=4)
+    params, batch = random_params(whole.steps.blueprint), whole.batch(uneven_rows(whole))
+
+    expected_gradient, expected = whole.gradient(params, batch)
+    gradient, figures = split.gradient(params, batch)
+
+    assert_trees_close(figures, expected, 1e-5)
+    assert_trees_close(gradient, expected_gradient, 1e-5)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu", "gpu"], ids=["xla", "splash", "cudnn"])
+def test_packed_documents_do_not_see_each_other(objective, platform):
+    rig, attention = Rig(objective, "train.batch_size=1"), Attention("auto", platform, interpret=True)
+    batch = rig.batch([random_documents([8, 14])])
+    sides = [tokens_of(batch, name.removesuffix("segments")) for name in batch if name.endswith("segments")]
+
+    def variants(tokens):
+        """The row; the row with the first document changed; the second document alone."""
+        ids, segments, positions = (array[0] for array in tokens)
+        changed = np.where(segments == 1, (ids + 1) % WORDS, ids)
+        alone = [np.pad(array[segments == 2], (0, (segments != 2).sum())) for array in (ids, segments, positions)]
+        return Tokens(
+            *map(np.stack, zip((ids, segments, positions), (changed, segments, positions), alone, strict=True))
+        )
+
+    blueprint, inputs = rig.steps.blueprint, [variants(side) for side in sides]
+    forward = jax.jit(lambda params: blueprint.bind(params).logits(*inputs, context=Context(attention=attention)))
+    packed, changed, alone = np.asarray(forward(random_params(blueprint)))
+
+    first, second = (inputs[-1].segments[0] == segment for segment in (1, 2))
+    assert np.abs(changed[first] - packed[first]).max() > 1e-2
+    np.testing.assert_array_equal(changed[second], packed[second])
+    np.testing.assert_allclose(alone[: second.sum()], packed[second], atol=2e-5)
+    used = {choice.backend.name for choice in attention.choices.values()}
+    assert {"cpu": "xla", "tpu": "splash", "gpu": "cudnn"}[platform] in used
+
+
+def test_no_target_lies_in_another_document(objective):
+    rig, rng = Rig(objective), np.random.default_rng(0)
+    loader = rig.loader([3 * index + rng.integers(0, 3, rng.integers(1, 50)) for index in range(WORDS // 3)])
+    packed_rows = 0
+    for step in range(1, 9):
+        arrays = loader.batch(step).arrays
+        for row in range(loader.batch_size):
+            views = rig.host.views({name: array[row] for name, array in arrays.items()})
+            inputs, targets = views["inputs"], views["targets"]
+            # A marked input may be a random replacement.
+            shown = inputs.ids if inputs.marked is None else np.where(inputs.marked, WORDS, inputs.ids)
+            for segment in range(1, inputs.segments.max() + 1):
+                ids = np.concatenate([shown[inputs.segments == segment], targets.ids[targets.segments == segment]])
+                assert len(set(ids[ids < WORDS] // 3)) == 1
+            packed_rows += inputs.segments.max() > 1
+    assert packed_rows > 10
+
+
+# For one row with a document of 20 tokens, and another with documents of 4 and 7.
+COUNTS_BY_HAND = {
+    "causal": {"causal": 21 + 5 + 8},
+    "mlm": {"mlm": 3 + 2},  # 15% of 22, and of 6 + 9
+    "rtd": {"generator": 3 + 2, "discriminator": 22 + 6 + 9},
+    "span": {"span": (3 + 2) + (1 + 2) + (1 + 2)},  # noise, one sentinel and EOS
+}
+
+
+@pytest.mark.parametrize("pad", ["<pad>", "</s>", None], ids=["own pad", "pad is EOS", "no pad"])
+def test_padding_is_not_guessed_from_an_id(objective, pad):
+    rig = Rig(objective, pad=pad)
+    zeros = [np.zeros(length, int) for length in (20, 4, 7)]  # Id 0 is a word.
+    batch = rig.batch([zeros[:1], zeros[1:]])
+    assert {name: int(count) for name, count in rig.steps.model.counts(batch).items()} == COUNTS_BY_HAND[objective]
+
+
+def test_the_ids_in_padding_do_not_matter(objective):
+    rig = Rig(objective)
+    params, batch = random_params(rig.steps.blueprint), rig.batch(uneven_rows(rig))
+    scribbled = dict(batch)
+    for name in (name for name in batch if name.endswith("inputs")):
+        scribbled[name] = np.where(batch[name.replace("inputs", "segments")] > 0, batch[name], 7)
+    assert rig.evaluate(params, scribbled) == rig.evaluate(params, batch)
+
+
+def _presets():
+    for objective in sorted(registry.objectives()):
+        for preset, settings in PRESETS.items():
+            if settings["stack"] == registry._find(objective).stack and (preset == "electra") == (objective == "rtd"):
+                yield objective, preset
+
+
+@pytest.mark.parametrize("tied", ["true", "false"])
+@pytest.mark.parametrize("width", [32, 1024])
+@pytest.mark.parametrize(("name", "preset"), list(_presets()))
+def test_the_first_loss_is_near_uniform(name, preset, width, tied):
+    shape = [f"model.width={width}", f"model.tied_head={tied}", "model.layers=1", "model.ffn_width=64"]
+    rig = Rig(name, f"model.preset={preset}", *shape)
+    rng = np.random.default_rng(0)  # Drawn here from the declarations, which spares a compilation.
+    declared = rig.steps.blueprint.declarations
+    params = {key: one.mean + one.std * rng.standard_normal(one.shape, np.float32) for key, one in declared.items()}
+    figures = rig.evaluate(params, rig.batch(uneven_rows(rig)))
+    terms = [value for key, value in figures.items() if key.endswith("_loss")]
+    assert max(terms) < 2 * math.log(len(rig.tokenizer))
+
+
+def test_every_parameter_gets_a_gradient(objective):
+    rig = Rig(objective, *DROPOUT, "train.z_loss=1e-3")
+    gradient, _ = rig.gradient(random_params(rig.steps.blueprint), rig.batch(uneven_rows(rig)))
+    for name, value in gradient.items():
+        # A softmax ignores what is added to all its scores, so the keys' bias has none by right.
+        if not name.endswith("key.bias"):
+            layers = value if rig.steps.blueprint.declarations[name].stacked else [value]
+            assert min(np.abs(layer).max() for layer in layers) > 1e-6, name
+
+
+def test_a_planted_pattern_is_learned(objective):
+    """Each document repeats one of 8 words, so a model that ignores context can do no better than ln 8."""
+    rig = Rig(objective)
+    loader = rig.loader([np.full(300, index % 8) for index in range(40)], holdout=2400)
+    state = rig.steps.initialize(0)
+    before = validate(rig.steps, loader, state.params)
+    for step in range(1, 301):
+        state, _ = rig.steps.update(
+            state, place_batch(loader.batch(step).arrays, rig.steps.mesh), 1e-2 * min(1, step / 30)
+        )
+    after = validate(rig.steps, loader, state.params)
+    for term in (name for name in after if name.endswith("_loss")):
+        assert after[term] < min(before[term], math.log(8)) / 2, term
+
+
+@pytest.mark.parametrize("scan", ["true", "false"])
+def test_weight_decay_shrinks_the_documented_roles(objective, scan):
+    rig = Rig(objective, f"model.scan={scan}")
+    params = random_params(rig.steps.blueprint)
+    placed, no_targets = rig.place(params, rig.batch([]))
+    state, outcome = rig.steps.update(rig.steps.initialize(0)._replace(params=placed), no_targets, 0.5)
+
+    assert outcome.grad_norm == 0
+    assert rig.figures(outcome.sums)["loss"] == 0
+    for name, value in state.params.items():
+        decays = name.endswith((".kernel", ".tokens", ".positions", ".types", "head.table"))
+        np.testing.assert_allclose(value, params[name] * (1 - 0.5 * 0.1 * decays), rtol=1e-6, err_msg=name)
+
+
+def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
+    documents = random_documents([50, *range(5, 57, 4)])
+    results = []
+    for batch_size in (4, 8):
+        rig = Rig(objective, f"train.batch_size={batch_size}")
+        loader = rig.loader(documents, holdout=sum(map(len, documents[1:])), seed=batch_size)
+        params, _ = rig.place(random_params(rig.steps.blueprint), rig.batch([]))
+        first, second = (validate(rig.steps, loader, params) for _ in range(2))
+        assert first == second
+        counts = [rig.steps.model.counts(batch.arrays) for batch in loader.validation(1000)]
+        results.append((first, jax.tree.map(lambda *values: int(sum(values)), *counts)))
+    assert len(documents[1:]) == 13
+    assert results[0][1] == results[1][1]
+    assert_trees_close(results[0][0], results[1][0], 1e-5)
+
+
+def test_resuming_is_exact_and_the_step_is_traced_once(objective, job, tmp_path, monkeypatch):
+    config = job(*DROPOUT, objective=objective)
+    device_class, traces = type(registry.Objective.of(config).device_half(128)), []
+    losses = device_class.losses
+
+    def counted(self, batch, context):
+        traces.append(context.training)
+        return losses(self, batch, context)
+
+    monkeypatch.setattr(device_class, "losses", counted)
+    blankverse.train(config)
+    assert traces == [True, False]
+
+    rewind(tmp_path / "run", tmp_path / "resumed", step=4)
+    blankverse.train(job(*DROPOUT, objective=objective, name="resumed"))
+
+    unbroken, resumed = (read_metrics(tmp_path / name) for name in ("run", "resumed"))
+    assert unbroken[3]["epoch"] < 1 < unbroken[-1]["epoch"]
+    assert repeatable(resumed) == repeatable(unbroken)
+    for part in ("params", "optimizer"):
+        one, other = (
+            ocp.load(tmp_path / name / "checkpoints/12", checkpointable_name=part) for name in ("run", "resumed")
+        )
+        assert_trees_close(other, one, 0)
+
+
+def test_a_batch_is_the_same_however_hosts_split_it(objective):
+    loader = Rig(objective).loader(random_documents(range(1, 60, 3)))
+    whole = loader.batch(3).arrays
+    for hosts in ([slice(0, 4), slice(4, 8)], [slice(row, row + 1) for row in range(8)]):
+        parts = [loader.batch(3, rows).arrays for rows in hosts]
+        assert_trees_close({name: np.concatenate([part[name] for part in parts]) for name in whole}, whole, 0)
+    assert_trees_close(loader.batch(3, slice(1, None, 2)).arrays, {name: whole[name][1::2] for name in whole}, 0)
+
+
+def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objective):
+    exact, half = (
+        Rig(objective, *DROPOUT, "train.z_loss=1e-3"),
+        Rig(objective, *DROPOUT, "train.z_loss=1e-3", "model.dtype=bfloat16"),
+    )
+    params, batch = jax.device_get(exact.steps.initialize(0).params), exact.batch(uneven_rows(exact))
+    (expected, expected_figures), (gradient, figures) = exact.gradient(params, batch), half.gradient(params, batch)
+
+    assert {value.dtype.name for value in gradient.values()} == {"float32"}
+    assert {case.dtype for case in half.steps.attention.choices} == {"bfloat16"}
+    assert figures["loss"] == pytest.approx(expected_figures["loss"], rel=1e-2)
+    one, other = (np.concatenate([tree[name].ravel() for name in params]) for tree in (gradient, expected))
+    assert np.linalg.norm(one - other) < 0.1 * np.linalg.norm(other)

@@ -1,0 +1,114 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blankverse.errors import UserError
+from blankverse.objectives.span.noise import Noise
+from tests.support import WORDS, Rig, random_documents, tiny_config
+
+T5 = Noise(0.15, 3.0)
+
+
+def splice(source, target):
+    """The text back from an input and its target, each ending in EOS."""
+    spans = {}
+    for token in target[:-1]:
+        if token >= WORDS:
+            span = spans[token] = []
+        else:
+            span.append(token)
+    assert list(spans) == [token for token in source[:-1] if token >= WORDS]
+    return [word for token in source[:-1] for word in spans.get(token, [token])]
+
+
+@pytest.mark.parametrize(
+    ("raw", "lengths", "counts"),
+    [(141, (128, 29), (21, 7)), (568, (512, 114), (85, 28)), (1137, (1024, 229), (171, 57))],
+)
+def test_t5s_lengths(raw, lengths, counts):
+    assert (T5.raw_length(lengths[0]), T5.lengths(raw), T5.counts(raw)) == (raw, lengths, counts)
+
+
+def test_counts_are_rounded_in_float64():
+    assert T5.counts(190)[0] == 28
+
+
+def test_at_half_density_the_target_is_no_longer_than_the_input():
+    noise = Noise(0.5, 3.0)
+    assert all(noise.lengths(noise.raw_length(length))[1] <= length for length in range(4, 300))
+
+
+def test_there_are_fifteen_equally_likely_masks_that_start_kept_and_end_in_noise():
+    draws = np.random.default_rng(0).random((15000, 10))
+    masks = Counter(tuple(Noise(0.4, 2.0).run_lengths(row)) for row in draws)
+    assert len(masks) == 15
+    assert all(min(runs) > 0 and sum(runs[1::2]) == 4 and sum(runs) == 10 for runs in masks)
+    assert max(abs(count - 1000) for count in masks.values()) < 120
+
+
+def test_a_row_by_hand():
+    rig = Rig("span", "objective.density=0.5", "objective.mean_span=1", "data.seq_len=8", "train.batch_size=1")
+    s0, s1, eos, pad = (rig.tokenizer[name] for name in ("<extra_id_0>", "<extra_id_1>", "eos", "pad"))
+    batch = rig.batch([[[10, 11, 12, 13]]])
+    assert (s0, s1) == (len(rig.tokenizer) - 1, len(rig.tokenizer) - 2)
+    assert batch["inputs"][0, :6].tolist() == [10, s0, 12, s1, eos, pad]
+    assert batch["targets"][0, :6].tolist() == [s0, 11, s1, 13, eos, pad]
+    assert batch["decoder_inputs"][0, :6].tolist() == [pad, s0, 11, s1, 13, pad]
+    assert batch["decoder_segments"][0, :6].tolist() == [1, 1, 1, 1, 1, 0]
+
+
+def test_inputs_and_targets_rebuild_the_source_for_lengths_2_to_600():
+    host, rng = Rig("span", "data.seq_len=600").host, np.random.default_rng(0)
+    for text in random_documents(range(2, 601)):
+        source, target = host.corrupt(text, rng.random(len(text)))
+        assert (len(source), len(target)) == T5.lengths(len(text))
+        assert source[-1] == target[-1] == host.tokenizer["eos"]
+        assert splice(source, target) == text.tolist()
+
+
+def test_a_row_inside_one_document_is_exactly_full():
+    batch = Rig("span", "data.seq_len=512").batch([random_documents([568])])
+    assert batch["segments"][0].tolist() == [1] * 512
+    assert batch["decoder_segments"][0].tolist() == [1] * 114
+
+
+RIG = Rig("span", "data.seq_len=64")
+
+
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=30))
+def test_every_token_is_either_in_a_row_or_counted_as_dropped(lengths):
+    windows = RIG.loader(random_documents(lengths)).train_windows
+    indices = np.arange(len(windows))
+    rows = windows.read(indices, indices, 0)
+    batch, kept = RIG.host.make_batch(rows), 0
+    arrays = batch.arrays
+    for row in indices:
+        pieces = iter(piece.tolist() for piece in rows.documents(row))
+        for segment in range(1, arrays["segments"][row].max() + 1):
+            in_decoder = arrays["decoder_segments"][row] == segment
+            target = arrays["targets"][row][in_decoder]
+            text = splice(arrays["inputs"][row][arrays["segments"][row] == segment], target)
+            assert any(piece[: len(text)] == text for piece in pieces)
+            assert arrays["decoder_inputs"][row][in_decoder].tolist() == [RIG.tokenizer["pad"], *target[:-1]]
+            kept += len(text)
+    assert kept + batch.counters["dropped_tokens"] == sum(lengths)
+
+
+@pytest.mark.parametrize("mean_length", [30, 300, 3000])
+def test_packing_drops_under_one_token_in_two_hundred(mean_length):
+    lengths = np.random.default_rng(0).geometric(1 / mean_length, 200_000 // mean_length) + 1
+    rig = Rig("span", "data.seq_len=512", "train.batch_size=300")
+    assert rig.loader(random_documents(lengths)).batch(1).counters["dropped_tokens"] < 300 * 512 / 200
+
+
+def test_too_few_sentinels_is_refused_with_the_config():
+    with pytest.raises(UserError, match=r"128 spans.*100 sentinels.*objective.sentinels=128"):
+        tiny_config("span", "data.seq_len=512", "objective.density=0.5")
+
+
+def test_spans_that_cannot_be_kept_apart_are_refused():
+    with pytest.raises(UserError, match="too few tokens to keep the spans apart"):
+        tiny_config("span", "objective.density=0.8", "objective.mean_span=1")

@@ -1,0 +1,186 @@
+"""Tiny configs, tokenizers and stores that the tests share."""
+
+import functools
+import json
+import math
+import random
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+import blankverse
+from blankverse.data_pipeline.batches import batch_fields, finish_batch
+from blankverse.data_pipeline.loader import Loader
+from blankverse.data_pipeline.rows import NO_TOKEN, RawRows
+from blankverse.data_pipeline.store import TokenStore
+from blankverse.data_pipeline.tokenizer import Piece, Tokenizer
+from blankverse.objectives import registry
+from blankverse.trainer.mesh import build_mesh, place_batch
+from blankverse.trainer.metrics import figures_of
+from blankverse.trainer.step import Steps
+
+PRESET_OF_STACK = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5"}
+TINY = ["model.width=32", "model.heads=4", "model.layers=2", "model.scan=true", "data.seq_len=32", "train.batch_size=8"]
+WORDS = 90
+"""In `word_tokenizer`, ids under this are ordinary."""
+
+
+def tiny_config(objective, *overrides):
+    preset = PRESET_OF_STACK[registry._find(objective).stack]
+    return blankverse.load_config(
+        "gpt-tiny", [f"objective.name={objective}", f"model.preset={preset}", *TINY, *overrides]
+    )
+
+
+def short_run(corpus, folder):
+    return [
+        f"data.files={corpus}",
+        f"run.dir={folder}",
+        "data.vocab_size=420",
+        "data.holdout=0.2",
+        "train.steps=12",
+        "checkpoint.every=4",
+        "checkpoint.keep=null",
+        "log.every=1",
+        "eval.every=6",
+        "log.peak_tflops=1",
+    ]
+
+
+def write_corpus(path, documents=30, seed=0):
+    """An epoch of it takes under ten steps of `tiny_config`."""
+    rng = random.Random(seed)
+    words = ["the", "ship", "sailed", "north", "while", "a", "whale", "slept", "under", "grey", "water", "café"]
+    texts = (" ".join(rng.choices(words, k=rng.randint(3, 90))) + "." for _ in range(documents))
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+
+
+def word_tokenizer(special=(), pad="<pad>"):
+    """Id 0 is a word. `pad` spells the padding token; None leaves it out."""
+    proto = ModelProto()
+    proto.trainer_spec.model_type = proto.trainer_spec.BPE
+    proto.trainer_spec.pad_piece = pad or "<none>"
+    for index in range(WORDS):
+        proto.pieces.add(piece=f"▁w{index}", score=-index)
+    proto.pieces.add(piece="<unk>", type=Piece.UNKNOWN)
+    for text in dict.fromkeys(["</s>", pad or "</s>"]):
+        proto.pieces.add(piece=text, type=Piece.CONTROL)
+    return Tokenizer(proto.SerializeToString()).with_special(special)
+
+
+def store_of(documents):
+    offsets = np.cumsum([0, *map(len, documents)])
+    return TokenStore(np.concatenate(documents).astype(np.uint32), offsets, "fingerprint")
+
+
+def random_documents(lengths, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(0, WORDS, length) for length in lengths]
+
+
+def raw_rows(shape, rows, first_number=0, seed=0):
+    """Rows that hold exactly the given lists of whole documents."""
+    tokens = np.full((len(rows), shape.width + shape.gap), NO_TOKEN, np.int32)
+    segments = np.zeros_like(tokens)
+    for row, documents in enumerate(rows):
+        column = 0
+        for segment, document in enumerate(documents, 1):
+            assert column + len(document) <= shape.width
+            tokens[row, column : column + len(document)] = document
+            segments[row, column : column + len(document) + shape.gap] = segment
+            column += len(document) + shape.gap
+    numbers = first_number + np.arange(len(rows))
+    previous = np.full(len(rows), NO_TOKEN, np.int32)
+    return RawRows(tokens[:, : shape.width], segments[:, : shape.width], previous, numbers, seed)
+
+
+def random_params(blueprint, seed=0):
+    """Norms and biases too, so that no mistake can hide behind a zero or a one."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: (
+            one.mean + rng.normal(0, 1 / math.sqrt(one.shape[-2]) if one.role == "matrix" else 0.3, one.shape)
+        ).astype(np.float32)
+        for name, one in blueprint.declarations.items()
+    }
+
+
+class Rig:
+    """Both halves of an objective and its steps, with no files."""
+
+    def __init__(self, objective, *overrides, devices=1, pad="<pad>", attention=None):
+        self.config = tiny_config(objective, *overrides)
+        self.objective = registry.Objective.of(self.config)
+        self.tokenizer = word_tokenizer(self.objective.special_tokens, pad)
+        self.host = self.objective.host_half(self.tokenizer)
+        self._devices, self._attention = devices, attention
+
+    @functools.cached_property
+    def steps(self):
+        mesh = build_mesh(self.config, jax.devices()[: self._devices])
+        model = self.objective.device_half(len(self.tokenizer))
+        return Steps(self.config, model, batch_fields(self.host), mesh, self._attention)
+
+    def batch(self, rows, **options):
+        """Empty rows fill the batch."""
+        rows = [*rows, *[[]] * (self.config.train.batch_size - len(rows))]
+        return finish_batch(self.host, raw_rows(self.host.row_shape, rows, **options)).arrays
+
+    def loader(self, documents, holdout=0, seed=0):
+        return Loader(
+            store_of(documents), self.host, batch_size=self.config.train.batch_size, holdout=holdout, seed=seed
+        )
+
+    def place(self, params, batch):
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.steps.abstract_state.params)
+        return jax.device_put(params, shardings), place_batch(batch, self.steps.mesh)
+
+    def gradient(self, params, batch):
+        with jax.set_mesh(self.steps.mesh):
+            gradient, sums = jax.jit(self.steps.gradient)(*self.place(params, batch))
+        return jax.device_get(gradient), self.figures(sums)
+
+    def evaluate(self, params, batch):
+        return self.figures(self.steps.evaluate(*self.place(params, batch)))
+
+    def figures(self, sums):
+        return figures_of([sums], self.steps.model.weight)
+
+
+def uneven_rows(rig):
+    """Full, packed, nearly empty and empty rows."""
+    width, gap = rig.host.row_shape.width, rig.host.row_shape.gap
+    lengths = [[width], [9, width - 9 - gap], [2], [], [width], [5, 4], [3], [width - 1]]
+    return [random_documents(row, seed) for seed, row in enumerate(lengths)]
+
+
+def assert_trees_close(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        scale = max(1.0, float(np.abs(value).max()))
+        np.testing.assert_allclose(actual[name], value, rtol=0, atol=tolerance * scale, err_msg=name)
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def repeatable(metrics):
+    """The logged figures that do not depend on the clock."""
+    timed = {"step_seconds", "tokens_per_second", "input_wait_seconds", "mfu"}
+    return [{name: value for name, value in line.items() if name not in timed} for line in metrics]
+
+
+def rewind(run, copy, step):
+    """A copy of a run as a kill would have left it, with `step` its last checkpoint."""
+    shutil.copytree(run, copy)
+    for checkpoint in (Path(copy) / "checkpoints").iterdir():
+        if int(checkpoint.name) > step:
+            shutil.rmtree(checkpoint)
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}

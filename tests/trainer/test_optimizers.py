@@ -1,0 +1,106 @@
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blankverse.configs.schema import OptimizerConfig
+from blankverse.models.parameters import Declaration
+from blankverse.trainer.optimizers import build_optimizer
+from blankverse.trainer.schedule import Schedule, describe_extension
+
+DECLARED = {
+    "kernel": Declaration((2, 130, 140), (None, None, None), "matrix", stacked=True),
+    "scale": Declaration((2, 140), (None, None), "norm", stacked=True),
+    "table": Declaration((256, 128), (None, None), "embedding"),
+}
+
+
+def draw(seed):
+    """Layers of very different sizes, so that treating a stack as one tensor shows."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: (rng.normal(size=one.shape).T * rng.uniform(0.01, 3, one.shape[0])).T.astype(np.float32)
+        for name, one in DECLARED.items()
+    }
+
+
+def optimize(config, steps=4):
+    optimizer, params = build_optimizer(config, DECLARED), draw(0)
+    state, update = optimizer.init(params), jax.jit(optimizer.update)
+    for step in range(1, steps + 1):
+        direction, state = update(draw(step), state, params)
+        params = {name: params[name] - config.learning_rate * direction[name] for name in params}
+    return params
+
+
+def test_adamw_with_clipping_matches_pytorch():
+    config = OptimizerConfig(learning_rate=0.1, beta1=0.8, beta2=0.9, epsilon=1e-3, weight_decay=0.2, clip_norm=2)
+    tensors = {name: torch.tensor(value, requires_grad=True) for name, value in draw(0).items()}
+    groups = [{"params": [value], "weight_decay": 0.2 * (name != "scale")} for name, value in tensors.items()]
+    oracle = torch.optim.AdamW(groups, lr=0.1, betas=(0.8, 0.9), eps=1e-3)
+    for step in range(1, 5):
+        for name, gradient in draw(step).items():
+            tensors[name].grad = torch.tensor(gradient)
+        torch.nn.utils.clip_grad_norm_(tensors.values(), 2)
+        oracle.step()
+    for name, value in optimize(config).items():
+        np.testing.assert_allclose(value, tensors[name].detach(), atol=1e-5)
+
+
+def test_adafactor_treats_each_layer_of_a_stack_as_its_own_tensor():
+    def unstacked(tree):
+        return {name: list(value) if DECLARED[name].stacked else value for name, value in tree.items()}
+
+    oracle, params = optax.adafactor(0.1), unstacked(draw(0))
+    state, update = oracle.init(params), jax.jit(oracle.update)
+    for step in range(1, 5):
+        updates, state = update(unstacked(draw(step)), state, params)
+        params = optax.apply_updates(params, updates)
+    config = OptimizerConfig(name="adafactor", learning_rate=0.1, weight_decay=0, clip_norm=None)
+    for name, value in optimize(config).items():
+        np.testing.assert_allclose(value, np.array(params[name]), atol=1e-5)
+
+
+def schedule(name, steps=110, **settings):
+    return Schedule(OptimizerConfig(schedule=name, learning_rate=2, **({"warmup": 10} | settings)), steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        ("cosine", {35: 0.2 + 1.8 * (2 + 2**0.5) / 4, 60: 1.1, 110: 0.2}),
+        ("linear", {35: 1.55, 60: 1.1, 110: 0.2}),
+        ("inverse_sqrt", {40: 1, 90: 2 / 3}),
+        ("wsd", {60: 2, 99: 2, 100: 2 - 1.8 / 11, 110: 0.2}),
+    ],
+)
+def test_schedules_by_hand(name, rates):
+    rates = {1: 0.2, 5: 1, 10: 2} | rates
+    assert {step: schedule(name)(step) for step in rates} == pytest.approx(rates)
+
+
+@given(
+    st.sampled_from(["cosine", "linear", "inverse_sqrt", "wsd"]),
+    st.integers(1, 60),
+    st.sampled_from([0, 0.1, 0.99, 1, 1000]),
+    st.sampled_from([0, 0.5, 1000]),
+)
+def test_a_schedule_works_with_any_number_of_steps(name, steps, warmup, cooldown):
+    rates = [schedule(name, steps, warmup=warmup, cooldown=cooldown)(step) for step in range(1, steps + 1)]
+    peak = int(np.argmax(rates))
+    assert 0 < min(rates) <= max(rates) <= 2
+    assert rates[: peak + 1] == sorted(rates[: peak + 1])
+    assert rates[peak:] == sorted(rates[peak:], reverse=True)
+
+
+def test_a_longer_run_is_told_what_happens_to_its_schedule():
+    told = describe_extension(schedule("linear"), schedule("linear", 210), 109)
+    assert "110 to 210" in told
+    assert "step 110 has learning rate 1.1 instead of 0.2" in told
+    assert "unchanged" in describe_extension(schedule("inverse_sqrt"), schedule("inverse_sqrt", 210), 110)
+    assert "warm-up ends at step 21 instead of 11" in describe_extension(
+        schedule("wsd", warmup=0.1), schedule("wsd", 210, warmup=0.1), 50
+    )

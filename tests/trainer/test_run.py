@@ -1,0 +1,158 @@
+"""Whole runs in this process: what they log, and how they stop."""
+
+import logging
+import os
+import signal
+import struct
+
+import jax
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+import blankverse
+from blankverse import RunError, UserError
+from blankverse.data_pipeline.loader import Loader
+from blankverse.models.attention.dispatch import Attention
+from blankverse.trainer import checkpoints, loop, start, step
+from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.schedule import Schedule
+from tests.support import read_metrics, repeatable, snapshot
+
+
+def saved(config):
+    return RunFolder(config.run.dir).saved_steps()
+
+
+def before_calls(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def wrapped(*args, **kwargs):
+        action(*args)
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, wrapped)
+
+
+def tensorboard_scalars(folder, tag):
+    """As TensorBoard shows them: a restart at a step hides what was logged from there on."""
+    scalars = {}
+    for path in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime_ns):
+        data = path.read_bytes()
+        while data:
+            (size,) = struct.unpack("<Q", data[:8])
+            event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+            if event.session_log.status == event.session_log.START:
+                scalars = {at: value for at, value in scalars.items() if at < event.step}
+            scalars |= {event.step: value.simple_value for value in event.summary.value if value.tag == tag}
+    return scalars
+
+
+def test_the_log_has_each_term_validation_and_speed(job, tmp_path):
+    config = job("log.every=5", objective="rtd")
+    result = blankverse.train(config)
+    lines = read_metrics(config.run.dir)
+
+    assert (result.step, result.stopped_by, result.metrics) == (12, None, lines[-1])
+    assert [line["step"] for line in lines] == [1, 5, 6, 10, 12]
+    assert [line["step"] for line in lines if "validation_discriminator_loss" in line] == [6, 12]
+    for previous, line in zip([{"step": 0, "tokens": 0}, *lines], lines, strict=False):
+        assert line["loss"] == pytest.approx(line["generator_loss"] + 50 * line["discriminator_loss"])
+        assert line["learning_rate"] == Schedule(config.optimizer, 12)(line["step"])
+        seconds = line["step_seconds"] * (line["step"] - previous["step"])
+        assert line["tokens_per_second"] == pytest.approx((line["tokens"] - previous["tokens"]) / seconds)
+        assert 0 < line["input_wait_seconds"] < line["step_seconds"]
+        assert line["mfu"] / line["tokens_per_second"] == pytest.approx(lines[0]["mfu"] / lines[0]["tokens_per_second"])
+    assert 0.9 * 12 * 8 * 32 < lines[-1]["tokens"] < 12 * 8 * 32, "padding is not counted"
+    for tag in ("generator_loss", "validation_loss", "mfu"):
+        expected = {line["step"]: line[tag] for line in lines if tag in line}
+        assert tensorboard_scalars(tmp_path / "run/tensorboard", tag) == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_loop_fetches_from_the_device_only_to_log(job, monkeypatch):
+    events = []
+    before_calls(monkeypatch, loop.Loop, "_update", lambda *_: events.append("u"))
+    before_calls(monkeypatch, loop.Loop, "_check_outcomes", lambda *_: events.append("W"))
+    before_calls(monkeypatch, jax, "device_get", lambda *_: events.append("" if events[-1] in "W" else "stray"))
+    blankverse.train(job("log.every=5", "eval.every=null", "checkpoint.every=null"))
+    assert "".join(events) == "uW" + "uuuuW" + "uuuuuW" + "uuW" + "W"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "when", "stops_at"),
+    [
+        (start, "_choose_attention", lambda steps: True, 0),
+        (loop.Loop, "_update", lambda self, batch: self.step == 2, 3),
+        (checkpoints.Saver, "save", lambda self, at, *_: at == 4, 4),
+        (loop, "validate", lambda *_: True, 6),
+    ],
+    ids=["compilation", "a step", "a save", "validation"],
+)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_saves_and_stops_during(owner, name, when, stops_at, number, job, monkeypatch):
+    config, handler = job(), signal.getsignal(number)
+    with monkeypatch.context() as patched:
+        before_calls(patched, owner, name, lambda *args: when(*args) and os.kill(os.getpid(), number))
+        result = blankverse.train(config)
+    assert (result.step, result.stopped_by) == (stops_at, number)
+    assert max(saved(config), default=0) == stops_at
+    assert signal.getsignal(number) == handler
+    if number == signal.SIGTERM:
+        blankverse.train(config)
+        unbroken = blankverse.train(job(name="unbroken")).run_dir
+        assert repeatable(read_metrics(config.run.dir)) == repeatable(read_metrics(unbroken))
+
+
+@pytest.mark.parametrize(
+    ("poisoned", "message"),
+    [(5, "loss is nan at step 6"), (8, "weights are not finite after step 8")],
+    ids=["between saves", "at a save"],
+)
+def test_a_non_finite_run_stops_and_never_reaches_a_checkpoint(poisoned, message, job, monkeypatch):
+    rate = Schedule.__call__
+    monkeypatch.setattr(Schedule, "__call__", lambda self, at: float("nan") if at == poisoned else rate(self, at))
+    config = job("log.every=100", "eval.every=null")
+    with pytest.raises(RunError, match=f"{message}.*last checkpoint is step 4"):
+        blankverse.train(config)
+    assert saved(config) == [4]
+    assert all(np.isfinite(value).all() for value in blankverse.load(config.run.dir).params.values())
+
+
+def test_an_error_in_the_pipeline_reaches_the_caller_and_frees_the_folder(job, monkeypatch):
+    config = job()
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        before_calls(patched, Loader, "batch", lambda self, at: 1 / (at - 7))
+        blankverse.train(config)
+    assert saved(config) == [4]
+    assert blankverse.train(config).step == 12
+
+
+def test_two_trainers_cannot_write_one_folder(job):
+    config = job()
+    with RunFolder(config.run.dir).exclusive():
+        before = snapshot(config.run.dir)
+        with pytest.raises(UserError, match=f"another trainer is writing.*process {os.getpid()}"):
+            blankverse.train(config)
+        assert snapshot(config.run.dir) == before
+
+
+def test_a_folder_of_other_things_is_not_overwritten(job, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/tokenizer.model").write_text("precious")
+    with pytest.raises(UserError, match="is not a run folder"):
+        blankverse.train(job())
+    assert [path.read_text() for path in (tmp_path / "run").iterdir()] == ["precious"]
+
+
+def test_a_chosen_kernel_is_checked_and_logged_before_training(job, monkeypatch, caplog):
+    monkeypatch.setattr(step, "Attention", lambda *_: Attention("auto", "tpu", interpret=True))
+    with caplog.at_level(logging.INFO, "blankverse"):
+        blankverse.train(job("train.steps=1", "data.holdout=0", "model.layers=1", objective="span"))
+    assert "bias): xla, splash takes no additive bias" in caplog.text
+    assert "splash, the default on a TPU; within 0.00% of XLA" in caplog.text
+
+
+def test_a_run_that_cannot_export_is_told_so_at_the_start(job, caplog):
+    blankverse.train(job("train.steps=1", "data.holdout=0", "model.window=4"))
+    assert "will train but not export" in caplog.text
+    assert "model.window=null" in caplog.text

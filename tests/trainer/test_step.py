@@ -1,0 +1,100 @@
+import jax
+import numpy as np
+import pytest
+
+from blankverse.errors import UserError
+from blankverse.models.attention.dispatch import Attention
+from blankverse.trainer.mesh import build_mesh, place_batch
+from tests.support import Rig, assert_trees_close, random_params, tiny_config, uneven_rows
+
+SHARDED = ["mesh.data=2", "mesh.fsdp=2", "mesh.tensor=2"]
+
+
+def test_state_is_born_sharded_with_the_same_values_as_on_one_device():
+    state, alone = Rig("causal", *SHARDED, devices=8).steps.initialize(3), Rig("causal").steps.initialize(3)
+    assert_trees_close(state.params, alone.params, 0)
+    moments = state.optimizer["adamw"]
+    for name in (
+        "backbone.embeddings.tokens",
+        "backbone.decoder.layers.ffn.up.kernel",
+        "backbone.decoder.layers.attention.output.kernel",
+    ):
+        for tree in (state.params, moments.mu, moments.nu):
+            assert {shard.data.size for shard in tree[name].addressable_shards} == {tree[name].size // 4}
+
+
+def test_initial_values_follow_their_declarations_and_the_seed():
+    steps = Rig("causal").steps
+    params, other = steps.initialize(0).params, steps.initialize(1).params
+    for name, declared in steps.blueprint.declarations.items():
+        assert np.std(params[name]) == pytest.approx(declared.std, rel=0.1)
+        assert np.mean(params[name]) == pytest.approx(declared.mean, abs=0.003)
+    query, key = (f"backbone.decoder.layers.attention.{name}.kernel" for name in ("query", "key"))
+    draws = np.stack([params[query][0], params[query][1], params[key][0], other[query][0]]).reshape(4, -1)
+    assert np.abs(np.corrcoef(draws) - np.eye(4)).max() < 0.15
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
+def test_an_update_donates_the_state_and_gives_the_same_result_on_a_mesh(optimizer):
+    def updated(rig):
+        state = rig.steps.initialize(0)
+        new, _ = rig.steps.update(state, place_batch(rig.batch(uneven_rows(rig)), rig.steps.mesh), 1e-3)
+        assert all(leaf.is_deleted() for leaf in state.params.values())
+        return new.params
+
+    settings = ["model.preset=llama", "model.width=128", f"optimizer.name={optimizer}", "optimizer.epsilon=1e-4"]
+    assert_trees_close(updated(Rig("causal", *settings, *SHARDED, devices=8)), updated(Rig("causal", *settings)), 1e-5)
+
+
+def test_z_loss_is_added_in_training_and_left_out_of_validation():
+    rig = Rig("causal", "train.z_loss=0.01")
+    zeros, batch = jax.tree.map(np.zeros_like, random_params(rig.steps.blueprint)), rig.batch(uneven_rows(rig))
+    uniform, (_, training) = np.log(len(rig.tokenizer)), rig.gradient(zeros, batch)
+    assert training["causal_z_loss"] == pytest.approx(0.01 * uniform**2, rel=1e-5)
+    assert training["loss"] == pytest.approx(uniform + 0.01 * uniform**2, rel=1e-5)
+    assert rig.evaluate(zeros, batch)["loss"] == pytest.approx(uniform, rel=1e-5)
+
+
+def _meshes():
+    yield "causal", (1, 2, 2), "tpu"
+    for objective in ("causal", "mlm", "rtd", "span"):
+        for shape in ((4, 1, 1), (1, 1, 4), (1, 1, 3), (2, 2, 2)):
+            yield pytest.param(objective, shape, "cpu", marks=pytest.mark.wide)
+        for platform in ("tpu", "gpu"):
+            yield pytest.param(objective, (2, 1, 2), platform, marks=pytest.mark.wide)
+
+
+@pytest.mark.parametrize(("objective", "shape", "platform"), list(_meshes()), ids=str)
+def test_any_mesh_and_kernel_give_the_gradient_of_one_device(objective, shape, platform):
+    settings = ["model.kv_heads=2", "model.window=9", "model.remat=products", "train.microbatches=2"]
+    mesh = [f"mesh.{axis}={size}" for axis, size in zip(("data", "fsdp", "tensor"), shape, strict=True)]
+    alone = Rig(objective, *settings)
+    sharded = Rig(
+        objective, *settings, *mesh, devices=np.prod(shape), attention=Attention("auto", platform, interpret=True)
+    )
+    params, batch = random_params(alone.steps.blueprint), alone.batch(uneven_rows(alone))
+    for actual, expected in zip(sharded.gradient(params, batch), alone.gradient(params, batch), strict=True):
+        assert_trees_close(actual, expected, 1e-5)
+
+
+def test_the_open_axis_takes_the_devices_left_over():
+    assert dict(build_mesh(tiny_config("causal", "mesh.tensor=2")).shape) == {"data": 4, "fsdp": 1, "tensor": 2}
+    assert dict(build_mesh(tiny_config("causal", "mesh.data=2", "mesh.fsdp=-1")).shape) == {
+        "data": 2,
+        "fsdp": 4,
+        "tensor": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["mesh.data=2"], "needs 2 devices, but JAX sees 8"),
+        (["mesh.tensor=3"], "needs 6 devices, but JAX sees 8"),
+        (["train.batch_size=12"], "train.batch_size=12 cannot be split.*such as 16"),
+        (["train.microbatches=2"], "train.microbatches=2. Use a multiple of 16"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        build_mesh(tiny_config("causal", *overrides))
