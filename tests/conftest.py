@@ -11,18 +11,19 @@ import pytest
 from blankverse.trainer import mesh, start
 from tests import support
 
+# Compiling takes far longer than running models this small. The slow tests' processes are fully optimised.
+jax.config.update("jax_disable_most_optimizations", True)
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache(tmp_path_factory):
-    """One cache for the whole session, so that tests share tokenizers, stores and compiled steps."""
-    folder = tmp_path_factory.mktemp("cache")
-    os.environ["BLANKVERSE_CACHE"] = str(folder)
-    jax.config.update("jax_compilation_cache_dir", str(folder / "compiled"))
+def shared_caches(tmp_path_factory, pytestconfig):
+    """Tests share tokenizers and stores. Workers, and later runs, also share compiled steps."""
+    os.environ["BLANKVERSE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    jax.config.update("jax_compilation_cache_dir", str(pytestconfig.cache.mkdir("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    return folder
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ WORDS = 90
 
 
 def tiny_config(objective, *overrides):
-    preset = PRESET_OF_STACK[registry._find(objective).stack]
+    preset = PRESET_OF_STACK[registry.host_class_named(objective).stack]
     return blankverse.load_config(
         "gpt-tiny", [f"objective.name={objective}", f"model.preset={preset}", *TINY, *overrides]
     )

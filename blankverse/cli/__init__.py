@@ -13,8 +13,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (recipes.recipes, train.train, preview.preview, export.export):
-    app.command()(reported(_command))
+app.command()(reported(recipes.recipes))
+app.command()(reported(train.train))
+app.command()(reported(preview.preview))
+app.command()(reported(export.export))
 
 
 def _show_version(asked: bool) -> None:

@@ -102,7 +102,7 @@ class Stack(nnx.Module):
 
         def layer(x: Hidden, inputs: tuple[Any, ...]) -> tuple[Hidden, None]:
             index, *own_weights = inputs
-            return structure.unflatten(own_weights)(x, own, cross, context.within(index)), None
+            return jax.tree.unflatten(structure, own_weights)(x, own, cross, context.within(index)), None
 
         if self.config.remat != "none":
             policy = _REMAT_POLICIES[self.config.remat]
@@ -120,7 +120,7 @@ class Stack(nnx.Module):
         config = self.config
         queries, keys = config.heads * config.head_size, config.num_kv_heads * config.head_size
         reach = length if config.window is None else min(length, 2 * config.window + 1)
-        products = length * config.width * (2 * queries + 2 * keys + (2 + config.gated) * config.ffn_size)
+        products: float = length * config.width * (2 * queries + 2 * keys + (2 + config.gated) * config.ffn_size)
         products += 2 * length * queries * (reach / 2 if self.causal else reach)
         if memory_length:
             products += 2 * (

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Key, UInt32
+from jaxtyping import Array, Float, Int, Key, UInt32
 
 from blankverse.models.attention.dispatch import Attention
 from blankverse.models.dropout import Dropout
+
+_ODD_MULTIPLIER = np.uint32(0x9E3779B1)
 
 
 @dataclass(frozen=True)
@@ -21,21 +24,20 @@ class Context:
     training: bool = False
     """Turns dropout on."""
     z_loss: float = 0.0
-    path: tuple[int | Array, ...] = ()
+    salt: UInt32[Array, ""] | int = 0
+    """A hash of the scopes that the pass is in."""
 
-    def within(self, scope: str | Array) -> "Context":
+    def within(self, scope: str | Int[Array, ""]) -> "Context":
         """The context of a named part, or of a numbered layer, whose draws differ from every other's."""
-        step = zlib.crc32(scope.encode()) if isinstance(scope, str) else scope
-        return dataclasses.replace(self, path=(*self.path, step))
+        step = np.uint32(zlib.crc32(scope.encode())) if isinstance(scope, str) else scope.astype(jnp.uint32) + 1
+        return dataclasses.replace(self, salt=jnp.multiply(self.salt ^ step, _ODD_MULTIPLIER))
 
     def keys(self, purpose: str) -> Key[Array, " batch"]:
         """A key for each row. A row draws the same on any device and in any micro-batch."""
         if self.row_keys is None:
             raise ValueError(f"{purpose} is random, so it needs a context with row keys")
         keys = jax.random.wrap_key_data(self.row_keys, impl="threefry2x32")
-        for step in self.within(purpose).path:
-            keys = jax.vmap(jax.random.fold_in, (0, None))(keys, jnp.asarray(step, jnp.uint32))
-        return keys
+        return jax.vmap(jax.random.fold_in, (0, None))(keys, self.within(purpose).salt)
 
     def dropout(self, x: Float[Array, "batch ..."], rate: float, site: str) -> Float[Array, "batch ..."]:
         return Dropout(rate, self.keys(site))(x) if self.training and rate else x

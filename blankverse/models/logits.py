@@ -167,7 +167,7 @@ def _local_loss(
         shares = (sums, d_table, d_logits.sum(0, dtype=jnp.float32))
         return jax.tree.map(jnp.add, totals, shares), d_x
 
-    zeros = (jnp.zeros(3), jnp.zeros(table.shape), jnp.zeros(offsets.shape))
+    zeros: tuple[Array, ...] = (jnp.zeros(3), jnp.zeros(table.shape), jnp.zeros(offsets.shape))
     (sums, d_table, d_offsets), d_hidden = jax.lax.scan(
         add_chunk, zeros, (chunked(hidden), chunked(targets - first_id), chunked(weights))
     )

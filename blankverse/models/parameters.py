@@ -7,14 +7,16 @@ in one flat dictionary under the dotted names that checkpoints use.
 
 import dataclasses
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, UInt32
 
 from blankverse.models.sharding import partition
 
@@ -71,16 +73,20 @@ class Blueprint(Generic[Module]):
 
     def bind(self, params: Params) -> Module:
         """The module, with values."""
-        return nnx.merge(self._graph, self._structure.unflatten([params[name] for name in self.declarations]))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self.declarations]))
 
-    def initialize(self, key: PRNGKeyArray) -> Params:
-        """Each parameter draws by its name, so adding a head changes no other's values."""
+    def keys(self, seed: int) -> dict[str, UInt32[np.ndarray, " 2"]]:
+        """Each parameter's key follows from its name, so adding a head changes no other's values."""
+        names = self.declarations
+        return {name: np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(2) for name in names}
+
+    def initialize(self, keys: Mapping[str, UInt32[Array, " 2"]]) -> Params:
         params = {}
         for name, declared in self.declarations.items():
             params[name] = jnp.full(declared.shape, declared.mean, jnp.float32)
             if declared.std:
-                own_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
-                params[name] += declared.std * jax.random.normal(own_key, declared.shape)
+                key = jax.random.wrap_key_data(keys[name], impl="threefry2x32")
+                params[name] += declared.std * jax.random.normal(key, declared.shape)
         return params
 
     def abstract(self, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:

@@ -20,7 +20,7 @@ Scalar = Float[Array, ""]
 
 class Ratio(NamedTuple):
     total: Scalar
-    count: Scalar
+    divisor: Scalar
 
 
 @dataclass(frozen=True)

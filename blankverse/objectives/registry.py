@@ -47,7 +47,7 @@ class Objective:
     @classmethod
     def of(cls, config: Config) -> "Objective":
         name = config.objective.name
-        host_class = _find(name)
+        host_class = host_class_named(name)
         settings = validate(host_class.settings_schema, config.objective.model_extra or {}, ("objective",))
         if config.model.stack != host_class.stack:
             raise UserError(
@@ -69,7 +69,7 @@ class Objective:
         return _import(self.host_class.device_half)(self.settings, self.config.sized_model(), vocab_size)
 
 
-def _find(name: str) -> type[HostHalf]:
+def host_class_named(name: str) -> type[HostHalf]:
     found = name if ":" in name else _registered.get(name) or objectives().get(name)
     if found is None:
         raise UserError(f"objective.name={name} is not an objective. {suggest(name, objectives())}")

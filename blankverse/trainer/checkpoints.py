@@ -1,7 +1,11 @@
 """Checkpoints: plain arrays under our own names, and the run's record. Any mesh can read any of them."""
 
+import contextlib
+import gc
+import io
 import logging
 import shutil
+import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -61,7 +65,7 @@ class Saver:
             write()
         except (OSError, ValueError) as error:
             raise RunError(
-                f"could not write a checkpoint to {self._folder.checkpoints}: {_first_line(error)}. "
+                f"could not write a checkpoint to {self._folder.checkpoints}: {_cause(error)}. "
                 "Those before it are whole; mend the cause and run the same command again."
             ) from error
 
@@ -73,7 +77,7 @@ def restore_latest(folder: RunFolder, abstract: State) -> tuple[int, State, Reco
         optimizer = _by_name(abstract.optimizer)
         parts, record = _read(folder, step, {"params": abstract.params, "optimizer": optimizer})
         leaves = [parts["optimizer"][name] for name in optimizer]
-        return State(parts["params"], jax.tree.structure(abstract.optimizer).unflatten(leaves)), record
+        return State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)), record
 
     step, (state, record) = _newest_readable(folder, folder.saved_steps(), read)
     for damaged in (later for later in folder.saved_steps() if later > step):
@@ -107,6 +111,9 @@ def _context() -> ocp.Context:
     context = ocp.Context()
     # Trained floats are close to noise, so compressing them costs the input pipeline's cores for little.
     context.array.saving.use_compression = False
+    context.checkpointables.registry = ocp.handlers.local_registry().add(
+        ocp.handlers.JsonHandler, checkpointable_name="record"
+    )
     return context
 
 
@@ -119,20 +126,37 @@ def _read(folder: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str,
 def _newest_readable(folder: RunFolder, steps: list[int], read: Callable[[int], Loaded]) -> tuple[int, Loaded]:
     failures: list[str] = []
     for step in reversed(steps):
+        loaded = _try_quietly(read, step)
+        if not isinstance(loaded, str):
+            for failure in failures:
+                logger.warning("The checkpoint of %s; using step %d", failure, step)
+            return step, loaded
+        failures.append(f"step {step} is damaged ({loaded})")
+    raise UserError(
+        f"cannot read a checkpoint in {folder.checkpoints}: {'; '.join(failures)}. "
+        "Restore one from a copy, or choose another run.dir to start again."
+    )
+
+
+def _try_quietly(read: Callable[[int], Loaded], step: int) -> Loaded | str:
+    """What was read, or why it could not be.
+
+    When one array fails, Orbax abandons its other reads, and each of them prints a traceback as it ends.
+    """
+    cause = None
+    with contextlib.redirect_stderr(io.StringIO()) as held:
         try:
             loaded = read(step)
         except UserError:
             raise
         except Exception as error:  # Orbax and tensorstore report damage in many types.
-            failures.append(f"step {step} is damaged ({_first_line(error)})")
-            continue
-        for failure in failures:
-            logger.warning("The checkpoint of %s; using step %d", failure, step)
-        return step, loaded
-    raise UserError(
-        f"cannot read a checkpoint in {folder.checkpoints}: {'; '.join(failures)}. "
-        "Restore one from a copy, or choose another run.dir to start again."
-    )
+            cause = _cause(error)
+        if cause is not None:
+            time.sleep(0.5)
+            gc.collect()
+            return cause
+    sys.stderr.write(held.getvalue())
+    return loaded
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
@@ -140,5 +164,8 @@ def _by_name(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
-def _first_line(error: BaseException) -> str:
-    return (str(error).splitlines() or [type(error).__name__])[0][:200]
+def _cause(error: BaseException) -> str:
+    """The first line of the innermost error. The outer ones are pages of tensorstore settings."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return (str(error).splitlines() or [type(error).__name__])[0].partition(" [")[0][:300]

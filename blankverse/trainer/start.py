@@ -84,7 +84,7 @@ def _begin(steps: Steps, inputs: Inputs, folder: RunFolder) -> Loop:
 
 
 def _use_compilation_cache(config: Config) -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(config.run.cache_dir) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, UInt32
@@ -21,9 +20,8 @@ from blankverse.objectives.device_half import Batch, DeviceHalf, Ratio, Scalar
 from blankverse.trainer.mesh import row_sharding
 from blankverse.trainer.optimizers import build_optimizer
 
-
 # By default the CPU compiler orders work for concurrency, which keeps far more buffers alive at once.
-_CPU_OPTIONS = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+_CPU_OPTIONS: dict[str, str | bool] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
 class State(NamedTuple):
@@ -74,7 +72,8 @@ class Steps:
 
     def initialize(self, seed: int) -> State:
         """Each device draws only its own shards, and the values do not depend on the mesh."""
-        return self._initialize(np.random.SeedSequence(seed).generate_state(2))
+        initialize = jax.jit(self._initialize, out_shardings=self._shardings, compiler_options=self._compiler_options)
+        return initialize(self.blueprint.keys(seed))
 
     @functools.cached_property
     def lowered_update(self) -> jax.stages.Lowered:
@@ -143,13 +142,9 @@ class Steps:
     def _like_params(self, tree: Params) -> Params:
         return jax.lax.with_sharding_constraint(tree, self._shardings.params)
 
-    @functools.cached_property
-    def _initialize(self) -> Any:
-        def initialize(key: UInt32[Array, " 2"]) -> State:
-            params = self.blueprint.initialize(jax.random.wrap_key_data(key, impl="threefry2x32"))
-            return State(params, self._optimizer.init(params))
-
-        return jax.jit(initialize, out_shardings=self._shardings, compiler_options=self._compiler_options)
+    def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]]) -> State:
+        params = self.blueprint.initialize(keys)
+        return State(params, self._optimizer.init(params))
 
     def _abstract_state(self) -> State:
         """A moment is laid out like its parameter. Counters and Adafactor's factors are small, and replicated."""

@@ -123,7 +123,9 @@ def test_the_ids_in_padding_do_not_matter(objective):
 def _presets():
     for objective in sorted(registry.objectives()):
         for preset, settings in PRESETS.items():
-            if settings["stack"] == registry._find(objective).stack and (preset == "electra") == (objective == "rtd"):
+            if settings["stack"] == registry.host_class_named(objective).stack and (preset == "electra") == (
+                objective == "rtd"
+            ):
                 yield objective, preset
 
 
@@ -153,13 +155,13 @@ def test_every_parameter_gets_a_gradient(objective):
 
 def test_a_planted_pattern_is_learned(objective):
     """Each document repeats one of 8 words, so a model that ignores context can do no better than ln 8."""
-    rig = Rig(objective)
+    rig = Rig(objective, "model.width=64")
     loader = rig.loader([np.full(300, index % 8) for index in range(40)], holdout=2400)
     state = rig.steps.initialize(0)
     before = validate(rig.steps, loader, state.params)
     for step in range(1, 301):
         state, _ = rig.steps.update(
-            state, place_batch(loader.batch(step).arrays, rig.steps.mesh), 1e-2 * min(1, step / 30)
+            state, place_batch(loader.batch(step).arrays, rig.steps.mesh), 3e-3 * min(1, step / 30)
         )
     after = validate(rig.steps, loader, state.params)
     for term in (name for name in after if name.endswith("_loss")):

@@ -50,7 +50,7 @@ def test_there_are_fifteen_equally_likely_masks_that_start_kept_and_end_in_noise
 
 
 def test_a_row_by_hand():
-    rig = Rig("span", "objective.density=0.5", "objective.mean_span=1", "data.seq_len=8", "train.batch_size=1")
+    rig = Rig("span", "objective.density=0.4", "objective.mean_span=1", "data.seq_len=8", "train.batch_size=1")
     s0, s1, eos, pad = (rig.tokenizer[name] for name in ("<extra_id_0>", "<extra_id_1>", "eos", "pad"))
     batch = rig.batch([[[10, 11, 12, 13]]])
     assert (s0, s1) == (len(rig.tokenizer) - 1, len(rig.tokenizer) - 2)

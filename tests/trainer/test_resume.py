@@ -12,6 +12,11 @@ from blankverse.data_pipeline.tokenizer_training import train_tokenizer
 from blankverse.trainer.run_folder import RunFolder
 from tests.support import assert_trees_close, read_metrics, repeatable, rewind, snapshot, write_corpus
 
+# Outside pytest these go to standard error, where the trainer holds them back.
+ABANDONED_READS = pytest.mark.filterwarnings(
+    "ignore::pytest.PytestUnraisableExceptionWarning", "ignore:coroutine .* was never awaited"
+)
+
 
 @pytest.fixture
 def run(job, tmp_path):
@@ -43,6 +48,7 @@ def test_what_a_kill_leaves_behind_is_cleared(run, job, tmp_path):
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["12", "4", "8"]
 
 
+@ABANDONED_READS
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, job, caplog):
     metrics, params = read_metrics(run), blankverse.load(run).params
     truncate(run / "checkpoints/12")
@@ -60,6 +66,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, job, capl
     assert len(list((run / "damaged").iterdir())) == 1
 
 
+@ABANDONED_READS
 def test_all_checkpoints_damaged_is_an_error_and_never_a_fresh_start(run, job):
     for checkpoint in (run / "checkpoints").iterdir():
         truncate(checkpoint)
@@ -153,6 +160,7 @@ def test_a_checkpoint_stands_alone_under_stable_names(run, tmp_path):
     trained = blankverse.load(tmp_path / "alone")
     assert (trained.step, trained.config.model.width) == (8, 32)
     assert trained.tokenizer.model == (run / "tokenizer.model").read_bytes()
+    assert json.loads((run / "checkpoints/8/record/data.json").read_text())["format_version"] == 1
     assert trained.params["backbone.decoder.layers.attention.query.kernel"].shape == (2, 32, 32)
     optimizer = ocp.metadata(run / "checkpoints/8", checkpointable_name="optimizer").metadata
     assert set(optimizer) == {

@@ -44,7 +44,7 @@ def tensorboard_scalars(folder, tag):
             event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
             if event.session_log.status == event.session_log.START:
                 scalars = {at: value for at, value in scalars.items() if at < event.step}
-            scalars |= {event.step: value.simple_value for value in event.summary.value if value.tag == tag}
+            scalars.update((event.step, value.simple_value) for value in event.summary.value if value.tag == tag)
     return scalars
 
 

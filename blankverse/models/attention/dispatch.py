@@ -6,9 +6,9 @@ from blankverse.errors import UserError
 from blankverse.models.attention.backend import Backend, Bias, Case, Keys, Queries
 from blankverse.models.attention.cudnn import Cudnn
 from blankverse.models.attention.masks import Mask
-from blankverse.models.dropout import Dropout
 from blankverse.models.attention.splash import Splash
 from blankverse.models.attention.xla import Xla
+from blankverse.models.dropout import Dropout
 
 _KERNEL_OF_PLATFORM = {"tpu": "splash", "gpu": "cudnn"}
 
