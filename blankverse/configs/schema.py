@@ -1,4 +1,4 @@
-"""Every setting of a run. docs/configuration.md is generated from the descriptions here."""
+"""Every setting of a run. docs/settings.md is generated from the descriptions here."""
 
 import contextlib
 from typing import Annotated, Any, Literal, Self
@@ -160,6 +160,8 @@ class ModelConfig(Settings):
     """Draw weights with deviation `init_std`, or scaled by fan-in as T5 does."""
     init_std: Positive = 0.02
     """See `init`."""
+    init_positions: Literal["normal", "sinusoidal"] = "normal"
+    """How a learned position table starts. From sinusoids, an encoder finds its neighbours far sooner."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of computation; weights stay in float32. `auto`: bfloat16 on accelerators."""
     attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"

@@ -1,5 +1,6 @@
 """The three stacks. Each turns tokens into hidden states and knows nothing of objectives."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,8 +14,8 @@ from blankverse.models.attention.masks import Mask
 from blankverse.models.block import Block, Hidden, Sight
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear, Norm
-from blankverse.models.parameters import parameter, stack
-from blankverse.models.positions import RelativeBias, rotation
+from blankverse.models.parameters import Mean, parameter, stack
+from blankverse.models.positions import RelativeBias, rotation, sinusoids
 from blankverse.models.sharding import constrain
 
 # Fixed, and not taken from the mesh, so that a checkpoint's shapes are the same on every mesh.
@@ -51,12 +52,17 @@ class Embeddings(nnx.Module):
             # swamps the others. These keep it, and so the first loss, about the same at every width.
             std = width ** (-0.25 if config.scale_output else -0.5) if config.tied_head else 1.0
 
-        def table(rows: int | None, axis: str | None = None) -> nnx.Param | None:
-            return parameter((rows, width), (axis, "embed"), "embedding", std=std) if rows else None
+        def table(rows: int, axis: str | None = None, mean: Mean = 0.0, std: float = std) -> nnx.Param:
+            return parameter((rows, width), (axis, "embed"), "embedding", mean=mean, std=std)
 
-        self.tokens = parameter((padded_vocab(vocab_size), width), ("vocab", "embed"), "embedding", std=std)
-        self.positions = table(config.max_positions) if config.positions == "learned" else None
-        self.types = table(config.segment_types)
+        def positions(rows: int) -> nnx.Param:
+            if config.init_positions == "sinusoidal":
+                return table(rows, mean=functools.partial(sinusoids, size=std), std=0.0)
+            return table(rows)
+
+        self.tokens = table(padded_vocab(vocab_size), "vocab")
+        self.positions = positions(config.max_positions or 0) if config.positions == "learned" else None
+        self.types = table(config.segment_types) if config.segment_types else None
         self.norm = Norm(config, width) if config.embedding_norm else None
 
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:

@@ -7,7 +7,7 @@ in one flat dictionary under the dotted names that checkpoints use.
 
 import dataclasses
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
@@ -22,6 +22,8 @@ from blankverse.models.sharding import partition
 
 Role = Literal["embedding", "matrix", "head", "norm", "bias"]
 Params = dict[str, Array]
+Mean = float | Callable[[tuple[int, ...]], Array]
+"""A number, or a function from a parameter's shape to an array."""
 Module = TypeVar("Module", bound=nnx.Module)
 
 
@@ -30,7 +32,7 @@ class Declaration:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
     role: Role
-    mean: float = 0.0
+    mean: Mean = 0.0
     std: float = 0.0
     stacked: bool = False
     """The first axis counts layers."""
@@ -40,7 +42,7 @@ class Declaration:
 
 
 def parameter(
-    shape: tuple[int, ...], axes: tuple[str | None, ...], role: Role, *, mean: float = 0.0, std: float = 0.0
+    shape: tuple[int, ...], axes: tuple[str | None, ...], role: Role, *, mean: Mean = 0.0, std: float = 0.0
 ) -> nnx.Param:
     """Declare a float32 parameter that starts as a normal draw."""
     return Declaration(shape, axes, role, mean, std).as_param()
@@ -83,7 +85,8 @@ class Blueprint(Generic[Module]):
     def initialize(self, keys: Mapping[str, UInt32[Array, " 2"]]) -> Params:
         params = {}
         for name, declared in self.declarations.items():
-            params[name] = jnp.full(declared.shape, declared.mean, jnp.float32)
+            mean = declared.mean(declared.shape) if callable(declared.mean) else declared.mean
+            params[name] = jnp.full(declared.shape, mean, jnp.float32)
             if declared.std:
                 key = jax.random.wrap_key_data(keys[name], impl="threefry2x32")
                 params[name] += declared.std * jax.random.normal(key, declared.shape)

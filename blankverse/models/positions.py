@@ -1,4 +1,4 @@
-"""Positions that act inside attention: rotary embeddings and T5's relative bias."""
+"""Positions: a start for learned tables, rotary embeddings and T5's relative bias."""
 
 import math
 
@@ -12,6 +12,14 @@ from blankverse.models.layers import initial_std
 from blankverse.models.parameters import parameter
 
 Rotation = tuple[Float[Array, "batch length 1 half"], Float[Array, "batch length 1 half"]]
+
+
+def sinusoids(shape: tuple[int, ...], size: float) -> Float[Array, "positions width"]:
+    """Waves of root mean square `size`, with periods from 4 positions to twice the table's length."""
+    length, width = shape
+    periods = np.geomspace(4, 2 * length, -(-width // 2), dtype=np.float32)
+    angles = 2 * np.pi * jnp.arange(length)[:, None] / periods
+    return size * math.sqrt(2) * jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)[:, :width]
 
 
 def rotation(positions: Int[Array, "batch length"], head_size: int, theta: float) -> Rotation:

@@ -41,6 +41,7 @@ defaults:
   model.attention_dropout: 0.0
   model.init: normal
   model.init_std: 0.02
+  model.init_positions: normal
   model.dtype: auto
   model.attention: auto
   model.scan: true
@@ -178,7 +179,7 @@ bert-base:
 bert-tiny:
   run.dir: runs/bert-tiny
   data.vocab_size: 4096
-  data.seq_len: 64
+  data.seq_len: 32
   model.preset: bert
   model.stack: encoder
   model.width: 128
@@ -194,16 +195,18 @@ bert-tiny:
   model.embedding_norm: true
   model.segment_types: 2
   model.tied_head: true
+  model.init_std: 0.06
+  model.init_positions: sinusoidal
   model.scan: false
   objective.name: mlm
   objective.rate: 0.15
   objective.max_predictions: null
   objective.mask_share: 0.8
   objective.random_share: 0.1
-  train.steps: 2000
+  train.batch_size: 64
   optimizer.learning_rate: 0.002
   optimizer.schedule: wsd
-  optimizer.warmup: 0.1
+  optimizer.warmup: 0.07
   optimizer.cooldown: 0.2
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
@@ -244,7 +247,7 @@ electra-base:
 electra-tiny:
   run.dir: runs/electra-tiny
   data.vocab_size: 4096
-  data.seq_len: 64
+  data.seq_len: 32
   model.preset: electra
   model.stack: encoder
   model.width: 128
@@ -260,6 +263,8 @@ electra-tiny:
   model.embedding_norm: true
   model.segment_types: 2
   model.tied_head: true
+  model.init_std: 0.06
+  model.init_positions: sinusoidal
   model.scan: false
   objective.name: rtd
   objective.rate: 0.15
@@ -268,10 +273,11 @@ electra-tiny:
   objective.random_share: 0.0
   objective.generator_size: 0.5
   objective.discriminator_weight: 50.0
-  train.steps: 1200
+  train.steps: 700
+  train.batch_size: 64
   optimizer.learning_rate: 0.002
   optimizer.schedule: wsd
-  optimizer.warmup: 0.1
+  optimizer.warmup: 0.07
   optimizer.cooldown: 0.2
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
@@ -292,6 +298,7 @@ gpt-tiny:
   model.positions: learned
   model.tied_head: true
   model.scan: false
+  train.steps: 800
   train.batch_size: 16
   optimizer.learning_rate: 0.003
   optimizer.warmup: 0.05
@@ -324,6 +331,7 @@ llama-tiny:
   model.kv_heads: 2
   model.ffn_width: 384
   model.scan: false
+  train.steps: 800
   train.batch_size: 16
   optimizer.learning_rate: 0.003
   optimizer.warmup: 0.05
@@ -361,7 +369,7 @@ t5-base:
 t5-tiny:
   run.dir: runs/t5-tiny
   data.vocab_size: 4096
-  data.seq_len: 128
+  data.seq_len: 64
   model.preset: t5
   model.stack: encoder-decoder
   model.width: 128
@@ -379,9 +387,10 @@ t5-tiny:
   objective.density: 0.15
   objective.mean_span: 3.0
   objective.sentinels: 100
-  train.batch_size: 16
-  optimizer.learning_rate: 0.005
+  train.steps: 600
+  optimizer.name: adafactor
+  optimizer.learning_rate: 0.03
   optimizer.warmup: 0.05
-  optimizer.weight_decay: 0.01
+  optimizer.weight_decay: 0.0
   checkpoint.every: 100
   eval.every: 200

@@ -1,4 +1,5 @@
 import os
+import runpy
 from pathlib import Path
 
 import pytest
@@ -152,3 +153,9 @@ def test_resuming_shows_every_setting_that_would_alter_the_run():
         "  objective.rate: 0.15 -> 0.2",
         "  train.steps: 100 -> 99",
     ]
+
+
+def test_the_page_of_settings_is_current():
+    docs = Path(__file__).parents[2] / "docs"
+    page = runpy.run_path(str(docs / "write_settings.py"))["page"]()
+    assert page == (docs / "settings.md").read_text("utf-8"), "run `make docs`"

@@ -99,3 +99,13 @@ def test_flops_by_hand():
 def test_a_parameter_with_no_declaration_is_refused():
     with pytest.raises(TypeError, match="has no axes or role"):
         Blueprint(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+
+
+def test_sinusoidal_positions_start_most_alike_for_neighbours():
+    rig = Rig("mlm", "model.init_positions=sinusoidal", "model.init_std=0.06")
+    table = np.asarray(rig.steps.initialize(0).params["backbone.embeddings.positions"])
+    likeness = table @ table.T
+    np.testing.assert_allclose(np.diag(likeness), 32 * 0.06**2, rtol=1e-5)
+    for distance in range(1, 5):
+        np.testing.assert_allclose(np.diag(likeness, distance), likeness[0, distance], atol=1e-6)
+    assert likeness[0, 1] == likeness[0, 1:].max()

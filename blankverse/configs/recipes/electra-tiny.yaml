@@ -2,4 +2,4 @@
 extends: bert-tiny
 objective: {name: rtd, generator_size: 0.5}
 model: {preset: electra}
-train: {steps: 1200}
+train: {steps: 700}

@@ -2,7 +2,7 @@
 objective: {name: causal}
 model: {preset: gpt2, width: 128, layers: 2, heads: 4, scan: false}
 data: {vocab_size: 4096, seq_len: 128}
-train: {steps: 1000, batch_size: 16}
+train: {steps: 800, batch_size: 16}
 optimizer: {learning_rate: 3.0e-3, warmup: 0.05}
 checkpoint: {every: 100}
 log: {every: 10}

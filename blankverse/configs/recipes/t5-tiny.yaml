@@ -1,9 +1,9 @@
 # Span corruption on a small T5; about two minutes on two cores
 objective: {name: span}
 model: {preset: t5, width: 128, layers: 2, heads: 4, scan: false}
-data: {vocab_size: 4096, seq_len: 128}
-train: {steps: 1000, batch_size: 16}
-optimizer: {learning_rate: 5.0e-3, warmup: 0.05, weight_decay: 0.01}
+data: {vocab_size: 4096, seq_len: 64}
+train: {steps: 600, batch_size: 32}
+optimizer: {name: adafactor, learning_rate: 0.03, warmup: 0.05, weight_decay: 0}
 checkpoint: {every: 100}
 log: {every: 10}
 eval: {every: 200}
