@@ -4,6 +4,7 @@ It takes one key head at a time and recomputes that head's weights in the backwa
 one head exist at once, not those of every head of every layer, and on a CPU they stay in the cache.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from blankverse.models.dropout import Dropout
 
 # Finite, so that a padding query with no keys gives a harmless mean and not NaN.
 _BLOCKED = -1e30
+_FEW_ROWS = 16
 
 
 class Xla:
@@ -97,7 +99,7 @@ def _backward(saved: tuple[_Head, Mask, Array, Array], d_mixed: Array) -> tuple[
             _to_keys(head.drop(weights).astype(dtype), d_mixed),
         )
         d_query, d_key, d_value = (gradient.astype(dtype) for gradient in gradients)
-        return _Head(d_query, d_key, d_value, None if head.bias is None else d_scores.sum(0, keepdims=True), None)
+        return _Head(d_query, d_key, d_value, None if head.bias is None else _over_rows(d_scores), None)
 
     # Each query's weighted mean of its weights' gradients, which the softmax takes away from all of them.
     baseline = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
@@ -105,6 +107,11 @@ def _backward(saved: tuple[_Head, Mask, Array, Array], d_mixed: Array) -> tuple[
 
 
 _attend.defvjp(_forward, _backward)
+
+
+def _over_rows(x: Float[Array, "batch group queries keys"]) -> Float[Array, "1 group queries keys"]:
+    """For a few rows as plain additions, which fuse. The CPU's reduction over a leading axis is ten times slower."""
+    return functools.reduce(jnp.add, jnp.split(x, len(x))) if len(x) <= _FEW_ROWS else x.sum(0, keepdims=True)
 
 
 def _to_keys(
