@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 PYTEST = $(VENV)/bin/pytest --numprocesses 2 --dist worksteal
+FAMILY_TESTS = $(addprefix tests/huggingface/test_,families.py reading.py tokenizer.py)
 
-.PHONY: demo test test-slow test-all lint docs bench
+.PHONY: demo test test-slow test-transformers4 test-all lint docs bench
 
 # Train a small BERT on the built-in corpus and export it. Run again, it resumes.
 demo: $(DEMO_VENV)/.installed
@@ -13,12 +14,17 @@ demo: $(DEMO_VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST) -m "not slow and not wide"
 
-# Real processes and real signals.
+# Real processes, real signals and real checkpoints.
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m "slow and not wide"
 
-test-all: $(VENV)/.installed
+# Every family again, with the last transformers 4 in front of the installed one.
+test-transformers4: $(VENV)/transformers4/.installed
+	PYTHONPATH=$(VENV)/transformers4 $(PYTEST) -m "not slow and not wide" $(FAMILY_TESTS)
+
+test-all: $(VENV)/transformers4/.installed
 	$(PYTEST)
+	PYTHONPATH=$(VENV)/transformers4 $(PYTEST) $(FAMILY_TESTS)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -35,6 +41,12 @@ bench: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --editable ".[test]"
+	touch $@
+
+$(VENV)/transformers4/.installed: $(VENV)/.installed
+	rm -rf $(@D)
+	$(VENV)/bin/pip install --quiet --no-deps --target $(@D) "transformers==4.57.*" "tokenizers==0.22.*" \
+		"huggingface_hub==0.36.*" requests urllib3 charset-normalizer
 	touch $@
 
 $(DEMO_VENV)/.installed: pyproject.toml

@@ -51,7 +51,7 @@ def print_peer_job(recipe: str, overrides: list[str]) -> None:
     config = blankverse.load_config(recipe, overrides)
     objective = Objective.of(config)
     inputs = open_inputs(objective, None)
-    family = family_for(config.sized_model(), objective.device_half(len(inputs.tokenizer)).task)
+    family = family_for(config.sized_model(), objective.device_class.task, inputs.tokenizer)
     job = {
         "config": model_config(family, config.sized_model(), inputs.tokenizer),
         "auto_class": family.auto_class,

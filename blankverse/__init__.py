@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from blankverse.api import export, load, load_config, train
+    from blankverse.api import evaluate, export, load, load_config, train
     from blankverse.configs.schema import Config
     from blankverse.errors import RunError, UserError
     from blankverse.models.backbones import Tokens
@@ -21,6 +21,7 @@ __all__ = [
     "RunError",
     "Tokens",
     "UserError",
+    "evaluate",
     "export",
     "load",
     "load_config",

@@ -1,21 +1,39 @@
 """The functions of the Python API. Each imports JAX only once it has work for it."""
 
-from collections.abc import Iterable
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import pydantic
+
+from blankverse import hub
 from blankverse.configs.loading import read_config
 from blankverse.configs.schema import Config
+from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
+    from blankverse.trainer.exporting import ExportResult
     from blankverse.trainer.start import TrainResult
-    from blankverse.trainer.trained import ExportResult, TrainedModel
+    from blankverse.trainer.trained import TrainedModel
+
+_DTYPE_NAMES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """Read a recipe or a YAML file, apply `KEY=VALUE` overrides, and check the result."""
-    return Objective.of(read_config(source, overrides)).config
+    """Read a recipe or a YAML file, apply `KEY=VALUE` overrides, and check the result.
+
+    A `model.init_from` is opened, and downloaded if need be, for its architecture.
+    """
+
+    def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
+        from blankverse.trainer import sources
+
+        return sources.architecture_of(init_from, run_dir)
+
+    return Objective.of(read_config(source, overrides, architecture_of)).config
 
 
 def train(config: Config) -> "TrainResult":
@@ -26,27 +44,82 @@ def train(config: Config) -> "TrainResult":
     return start.train(objective)
 
 
-def load(run: str | Path, *, step: int | None = None) -> "TrainedModel":
-    """The model at a kept step of a run; by default the latest."""
+def load(model: str | Path, *, step: int | None = None) -> "TrainedModel":
+    """A Hugging Face model, or the model at a kept step of a run; by default the latest."""
+    from blankverse.trainer.sources import using
     from blankverse.trainer.trained import TrainedModel
 
-    return TrainedModel.load(run, step)
+    return using(model, step, TrainedModel.of)
 
 
 def export(
-    run: str | Path,
+    model: str | Path,
     out: str | Path,
     *,
     step: int | None = None,
     verify: bool = False,
     overwrite: bool = False,
+    dtype: str = "float32",
+    shard_size: int | str = "2GB",
+    part: str | None = None,
+    push: str | None = None,
+    public: bool = False,
 ) -> "ExportResult":
-    """Write a folder that transformers loads. `verify` compares its logits and token ids with the run's."""
+    """Write a folder that transformers loads. `verify` compares its logits and token ids with the model's."""
+    if dtype not in _DTYPE_NAMES:
+        raise UserError(f"--dtype {dtype} is not offered. Choose float32 or bfloat16.")
+    shard_bytes = _bytes(shard_size)
+    if push is not None:
+        hub.check_repository_name(push)
+    from blankverse.huggingface.tensor_files import WEIGHT_FILES
     from blankverse.huggingface.verify import require_transformers
-    from blankverse.trainer.trained import check_destination, export_model
+    from blankverse.trainer.exporting import check_destination, export_model
+    from blankverse.trainer.sources import using
 
     out = Path(out).expanduser()
-    check_destination(out, overwrite=overwrite)
+    check_destination(out, model, overwrite=overwrite)
     if verify:
         require_transformers()
-    return export_model(load(run, step=step), out, verify=verify)
+    write = functools.partial(
+        export_model, out=out, part=part, dtype=_DTYPE_NAMES[dtype], shard_bytes=shard_bytes, verify=verify
+    )
+    result = using(model, step, write)
+    if push is None:
+        return result
+    # An earlier push's weights must go: transformers would prefer its single file to these shards.
+    message = "Export from blankverse" + f", step {result.step}" * (result.step is not None)
+    address = hub.upload(out, push, private=not public, message=message, replacing=WEIGHT_FILES)
+    return dataclasses.replace(result, pushed_to=address)
+
+
+def evaluate(
+    model: str | Path,
+    files: str | Path | Sequence[str | Path],
+    overrides: Iterable[str] = (),
+    *,
+    step: int | None = None,
+    stride: int | None = None,
+    max_tokens: int | None = None,
+) -> dict[str, float]:
+    """The `loss` over `tokens` targets, each term, and a causal model's `perplexity` and `bits_per_byte`."""
+    names = [str(name) for name in ([files] if isinstance(files, str | Path) else files)]
+    for name, count in (("--data", len(names)), ("--stride", stride), ("--max-tokens", max_tokens)):
+        if count is not None and count < 1:
+            raise UserError(f"{name} must be at least one.")
+    from blankverse.evaluation import likelihood
+    from blankverse.trainer.sources import using
+
+    settings = list(overrides)
+    return using(
+        model, step, lambda source: likelihood.evaluate(source, names, settings, stride=stride, max_tokens=max_tokens)
+    )
+
+
+def _bytes(size: int | str) -> int:
+    try:
+        count = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size)
+    except pydantic.ValidationError:
+        count = pydantic.ByteSize(0)
+    if count <= 0:
+        raise UserError(f"--shard-size {size} is not a size. Give one such as 500MB or 2GB.")
+    return count

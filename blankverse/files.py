@@ -1,11 +1,13 @@
-"""Files and folders that appear whole or not at all, whenever the process is killed."""
+"""Files and folders that appear whole or not at all, whenever the process is killed, and JSON in and out."""
 
 import contextlib
+import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from blankverse.errors import UserError
 
@@ -52,3 +54,20 @@ def staged_folder(path: Path, setting: str, *, replace: bool = False) -> Iterato
                 parent.rmdir()
         raise
     shutil.rmtree(old, ignore_errors=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A user's file that must hold one JSON object."""
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Mend it, or fetch it again.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold one JSON object.")
+    return content
+
+
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()

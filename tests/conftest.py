@@ -8,6 +8,7 @@ import hypothesis
 import jax
 import pytest
 
+from blankverse.evaluation import likelihood
 from blankverse.trainer import mesh, start
 from tests import support
 
@@ -35,10 +36,11 @@ def corpus(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def use_devices(monkeypatch):
-    """`train` sees one of the eight virtual devices, until a test asks for more."""
+    """`train` and `eval` see one of the eight virtual devices, until a test asks for more."""
 
     def use(count):
-        monkeypatch.setattr(start, "build_mesh", functools.partial(mesh.build_mesh, devices=jax.devices()[:count]))
+        for module in (start, likelihood):
+            monkeypatch.setattr(module, "build_mesh", functools.partial(mesh.build_mesh, devices=jax.devices()[:count]))
 
     use(1)
     return use

@@ -16,7 +16,7 @@ from blankverse.data_pipeline.batches import batch_fields, finish_batch
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows
 from blankverse.data_pipeline.store import TokenStore
-from blankverse.data_pipeline.tokenizer import Piece, Tokenizer
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
 from blankverse.objectives import registry
 from blankverse.trainer.mesh import build_mesh, place_batch
 from blankverse.trainer.metrics import figures_of
@@ -68,7 +68,7 @@ def word_tokenizer(special=(), pad="<pad>"):
     proto.pieces.add(piece="<unk>", type=Piece.UNKNOWN)
     for text in dict.fromkeys(["</s>", pad or "</s>"]):
         proto.pieces.add(piece=text, type=Piece.CONTROL)
-    return Tokenizer(proto.SerializeToString()).with_special(special)
+    return SentencePieceTokenizer(proto.SerializeToString()).with_special(special)
 
 
 def store_of(documents):

@@ -3,7 +3,7 @@
 import typer
 
 import blankverse
-from blankverse.cli import export, preview, recipes, train
+from blankverse.cli import eval, export, preview, recipes, train
 from blankverse.cli.reporting import reported
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app.command()(reported(recipes.recipes))
 app.command()(reported(train.train))
 app.command()(reported(preview.preview))
 app.command()(reported(export.export))
+app.command("eval")(reported(eval.evaluate))
 
 
 def _show_version(asked: bool) -> None:

@@ -7,29 +7,52 @@ from typing import Annotated
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson
+from blankverse.cli.arguments import AsJson, Model, Step
 from blankverse.cli.reporting import logged, print_json
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    model: Model,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
-    step: Annotated[int | None, typer.Option(metavar="N", help="A kept step. Default: the latest.")] = None,
+    step: Step = None,
     verify: Annotated[bool, typer.Option("--verify", help="Compare logits and token ids with transformers.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in DIR.")] = False,
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="float32 or bfloat16.")] = "float32",
+    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most in one file of weights.")] = "2GB",
+    part: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A second model of the run: ELECTRA's generator.")
+    ] = None,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Also upload to this hub repository.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="If --push creates the repository, make it public.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run's model and tokenizer as a Hugging Face folder.
+    """Write a model and its tokenizer as a Hugging Face folder.
 
     Example: blankverse export runs/bert --out bert-hf --verify
     """
     with logged(as_json):
-        result = api.export(run, out, step=step, verify=verify, overwrite=overwrite)
-        print(f"Wrote step {result.step} to {result.out} as {result.architecture}.")
+        result = api.export(
+            model,
+            out,
+            step=step,
+            verify=verify,
+            overwrite=overwrite,
+            dtype=dtype,
+            shard_size=shard_size,
+            part=part,
+            push=push,
+            public=public,
+        )
+        what = model if result.step is None else f"step {result.step}"
+        print(
+            f"Wrote {what} to {result.out} as {result.architecture}, in {len(result.weight_files)} file(s) of {dtype}."
+        )
         if result.dropped:
-            modules = sorted({name.partition(".")[0] for name in result.dropped})
-            print(f"Left out, as it serves training alone: {', '.join(modules)}.")
+            modules = sorted({".".join(name.split(".")[:2]) for name in result.dropped})
+            print(f"Left out, as that class has no use for it: {', '.join(modules)}.")
         if result.logit_difference is not None:
             print(f"Verified with transformers: the same token ids, and logits within {result.logit_difference:.1e}.")
+        if result.pushed_to is not None:
+            print(f"Pushed to {result.pushed_to}")
     if as_json:
         print_json(dataclasses.asdict(result))

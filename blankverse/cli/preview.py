@@ -8,10 +8,10 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides
 from blankverse.cli.reporting import logged, print_json
-from blankverse.configs.loading import read_config
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
 from blankverse.objectives.registry import Objective
@@ -34,7 +34,7 @@ def preview(
 
     Example: blankverse preview t5-tiny --step 100
     """
-    objective = Objective.of(read_config(config, overrides or ()))
+    objective = Objective.of(api.load_config(config, overrides or ()))
     from blankverse.trainer.inputs import open_inputs, previewed_record
 
     with logged(as_json):

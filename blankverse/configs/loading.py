@@ -1,7 +1,8 @@
 """From a recipe or a YAML file, and KEY=VALUE overrides, to a checked config."""
 
 import contextlib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from blankverse.configs.model import RUN_KEYS
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError, suggest
 
@@ -24,14 +26,23 @@ def recipes() -> dict[str, str]:
     return {path.stem: path.read_text("utf-8").splitlines()[0].removeprefix("# ") for path in paths}
 
 
-def read_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """Everything is checked but the objective's own settings, whose schema this package cannot see."""
+def read_config(source: str | Path, overrides: Iterable[str], architecture_of: Callable[[str, str], Tree]) -> Config:
+    """Everything is checked but the objective's own settings, whose schema this package cannot see.
+
+    `architecture_of(model.init_from, run.dir)` gives the model's settings where the config is silent.
+    """
     path = _locate(str(source), Path())
     tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_parents(path, ()))
-    changes: Tree = {}
-    for override in overrides:
-        changes = _merge(changes, _parse_override(override))
-    return validate(Config, _extend(tree, changes))
+    tree = _extend(tree, _parse_overrides(overrides))
+    init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
+    if init_from and isinstance(init_from, str):
+        _refuse_unknown_keys(tree)  # Before a download.
+        tree = _merge({"model": architecture_of(init_from, str(run_dir))}, tree)
+    return validate(Config, tree)
+
+
+def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
+    return validate(Config, _extend(config.model_dump(mode="json"), _parse_overrides(overrides)))
 
 
 def validate(schema: type[Schema], values: Tree, section: tuple[str, ...] = ()) -> Schema:
@@ -54,6 +65,14 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
 
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _refuse_unknown_keys(tree: Tree) -> None:
+    try:
+        Config.model_validate(tree)
+    except ValidationError as error:
+        if any(detail["type"] == "extra_forbidden" for detail in error.errors()):
+            validate(Config, tree)
 
 
 def _explain(detail: ErrorDetails, schema: type[BaseModel], section: tuple[str, ...]) -> str:
@@ -153,6 +172,10 @@ def _read_yaml(path: Path) -> Tree:
     return nested
 
 
+def _parse_overrides(overrides: Iterable[str]) -> Tree:
+    return functools.reduce(_merge, map(_parse_override, overrides), {})
+
+
 def _parse_override(override: str) -> Tree:
     key, equals, text = override.partition("=")
     if not equals or not key:
@@ -181,8 +204,15 @@ def _merge(base: Tree, changes: Tree) -> Tree:
 
 
 def _extend(base: Tree, changes: Tree) -> Tree:
-    """Merge, except that one objective's settings are not handed on to another."""
-    old, new = (flatten(tree).get("objective.name") for tree in (base, changes))
-    if old and new and old != new:
+    """Merge, except that one objective's or one model's settings are not handed on to another."""
+    old, new = flatten(base), flatten(changes)
+
+    def is_replaced(key: str) -> bool:
+        return bool(new.get(key)) and new[key] != old.get(key)
+
+    if is_replaced("objective.name") and old.get("objective.name"):
         base = base | {"objective": {}}
+    if is_replaced("model.init_from"):
+        kept = {key: old[f"model.{key}"] for key in RUN_KEYS if f"model.{key}" in old}
+        base = _merge(base | {"model": kept}, {"data": {"tokenizer": None}})
     return _merge(base, changes)

@@ -25,9 +25,29 @@ _T5: dict[str, Any] = {
     "init": "fan_in",
 }
 
+_LLAMA: dict[str, Any] = {"stack": "decoder", "activation": "silu", "gated": True, "positions": "rotary"}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "bert": _BERT,
-    "electra": _BERT,
+    "roberta": _BERT | {"norm_epsilon": 1e-5, "segment_types": 1, "head_activation": "gelu"},
+    "albert": _BERT
+    | {"activation": "gelu_tanh", "embedding_width": 128, "embedding_projection": True, "shared_layers": True},
+    "electra": _BERT | {"head_activation": "gelu"},
+    "modernbert": {
+        "stack": "encoder",
+        "norm": "layer",
+        "norm_epsilon": 1e-5,
+        "first_norm": False,
+        "activation": "gelu",
+        "gated": True,
+        "positions": "rotary",
+        "rope_theta": 160_000.0,
+        "window": 64,
+        "global_every": 3,
+        "window_rope_theta": 10_000.0,
+        "embedding_norm": True,
+        "tied_head": True,
+    },
     "gpt2": {
         "stack": "decoder",
         "norm": "layer",
@@ -37,7 +57,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "bias": True,
         "tied_head": True,
     },
-    "llama": {"stack": "decoder", "activation": "silu", "gated": True, "positions": "rotary"},
+    "llama": _LLAMA,
+    "qwen2": _LLAMA | {"attention_bias": "qkv"},
+    "qwen3": _LLAMA | {"qk_norm": True},
     "t5": _T5,
     "t5-1.1": _T5 | {"activation": "gelu_tanh", "gated": True, "tied_head": False, "scale_output": False},
 }

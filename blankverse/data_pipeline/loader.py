@@ -8,7 +8,7 @@ from typing import TypeVar
 import grain
 import numpy as np
 
-from blankverse.configs.schema import share_or_count
+from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
 from blankverse.data_pipeline.rows import Windows
 from blankverse.data_pipeline.store import TokenStore
@@ -51,16 +51,21 @@ class Loader:
         return grain.MapDataset.range(first_step, last_step + 1).map(functools.partial(self.batch, rows=rows))
 
     def validation(self, max_rows: int, rows: slice = slice(None)) -> grain.MapDataset:
-        """Each of the first held-out rows once, always corrupted alike. Empty rows fill the last batch."""
-        available = len(self.validation_windows)
-        count = min(available, max_rows)
+        return evaluation_batches(self.validation_windows, self._maker, self.batch_size, max_rows, rows)
 
-        def read(first: int) -> HostBatch:
-            numbers = first + np.arange(self.batch_size)[rows]
-            indices = np.where(numbers < count, numbers, available)
-            return finish_batch(self._maker, self.validation_windows.read(indices, numbers, _VALIDATION_SEED))
 
-        return grain.MapDataset.range(0, count, self.batch_size).map(read)
+def evaluation_batches(
+    windows: Windows, maker: BatchMaker, batch_size: int, max_rows: int, rows: slice = slice(None)
+) -> grain.MapDataset:
+    """Each of the first windows once, always corrupted alike. Empty rows fill the last batch."""
+    count = min(len(windows), max_rows)
+
+    def read(first: int) -> HostBatch:
+        numbers = first + np.arange(batch_size)[rows]
+        indices = np.where(numbers < count, numbers, len(windows))
+        return finish_batch(maker, windows.read(indices, numbers, _VALIDATION_SEED))
+
+    return grain.MapDataset.range(0, count, batch_size).map(read)
 
 
 @contextlib.contextmanager

@@ -14,8 +14,9 @@ import numpy as np
 from blankverse.configs.schema import DataConfig
 from blankverse.data_pipeline.readers import Corpus
 from blankverse.data_pipeline.store import FORMAT_VERSION, TokenStore, open_store, write_store
-from blankverse.data_pipeline.tokenizer import Tokenizer
-from blankverse.data_pipeline.tokenizer_training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.files import staged_folder, write_file
 
 logger = logging.getLogger(__name__)
@@ -31,14 +32,14 @@ def cache_folder(configured: str | None) -> Path:
 def prepare_tokenizer(config: DataConfig, corpus: Corpus, special: Sequence[str], cache: Path) -> Tokenizer:
     """The tokenizer that the config names, or one trained on the corpus, with the `special` tokens."""
     if config.tokenizer is not None:
-        return Tokenizer.from_file(Path(config.tokenizer).expanduser()).with_special(special)
+        return read_tokenizer(config.tokenizer).with_special(special)
 
     def train(folder: Path) -> None:
         logger.info("Training a tokenizer of up to %s tokens", f"{config.vocab_size:,}")
         write_file(folder / "tokenizer.model", train_tokenizer(corpus, config.vocab_size, special).model)
 
     inputs = [corpus.signature(), config.vocab_size, list(special)]
-    return Tokenizer.from_file(_cached(cache / "tokenizers", inputs, train))
+    return read_tokenizer(_cached(cache / "tokenizers", inputs, train))
 
 
 def prepare_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:

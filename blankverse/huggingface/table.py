@@ -1,56 +1,85 @@
-"""A family's weights as a table of invertible rules, which can be run in either direction."""
+"""A family's weights as a table of invertible rules. Export runs it forward, and import backward."""
 
+import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from blankverse.models.backbones import padded_vocab
+from blankverse.models.weights import Shapes, Weights
 
-Tensors = dict[str, np.ndarray]
+TOKENS, POSITIONS, HEAD_TABLE = "backbone.embeddings.tokens", "backbone.embeddings.positions", "head.table"
 
 
 @dataclass(frozen=True)
 class Rule:
-    """Our parameters, joined on their last axis, are their tensor."""
+    """Our parameters, of one shape and joined on their last axis, are their tensor."""
 
     ours: tuple[str, ...]
     theirs: str
     """With `{layer}` in it, ours are stacked and they have one tensor for each layer."""
     transposed: bool = False
-    padded: bool = False
-    """The first axis is the vocabulary, which only we pad."""
+    aliases: tuple[str, ...] = ()
+    """Other names under which files hold the tensor."""
+    repeated: bool = False
+    """An export writes it under those too."""
+    first_layer: int = 0
+    """Before this layer they have no tensor, and ours is an unused norm."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One of their tensors."""
+
+    rule: Rule
+    layer: int | None
+    shape: tuple[int, ...]
 
     @property
-    def stacked(self) -> bool:
-        return "{layer}" in self.theirs
+    def name(self) -> str:
+        return self.rule.theirs.format(layer=self.layer)
 
-    def forward(self, params: Mapping[str, np.ndarray], vocab_size: int) -> Tensors:
-        joined = np.concatenate([params[name] for name in self.ours], axis=-1)
-        tensors = {}
-        for layer, tensor in enumerate(joined if self.stacked else [joined]):
-            tensor = tensor[:vocab_size] if self.padded else tensor
-            tensors[self.theirs.format(layer=layer)] = np.ascontiguousarray(tensor.T if self.transposed else tensor)
-        return tensors
+    def forward(self, weights: Weights) -> np.ndarray:
+        parts = [weights.read(name, self.layer) for name in self.rule.ours]
+        joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
+        return joined.T if self.rule.transposed else joined
 
-    def backward(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
-        names = [self.theirs.format(layer=0)]
-        while self.stacked and self.theirs.format(layer=len(names)) in tensors:
-            names.append(self.theirs.format(layer=len(names)))
-        layers = [tensors[name].T if self.transposed else tensors[name] for name in names]
-        joined = np.stack(layers) if self.stacked else layers[0]
-        if self.padded:
-            joined = np.pad(joined, [(0, padded_vocab(len(joined)) - len(joined))] + [(0, 0)] * (joined.ndim - 1))
-        return dict(zip(self.ours, np.split(joined, len(self.ours), axis=-1), strict=True))
+    def backward(self, tensor: np.ndarray, name: str) -> np.ndarray:
+        parts = np.split(tensor.T if self.rule.transposed else tensor, len(self.rule.ours), axis=-1)
+        return parts[self.rule.ours.index(name)]
 
 
-def same(ours: str, theirs: str) -> list[Rule]:
-    return [Rule((ours,), theirs)]
+def entries(rules: Iterable[Rule], shapes: Shapes) -> list[Entry]:
+    """Every parameter must be mapped once: one that is left behind would load cleanly and be wrong."""
+    rules = list(rules)
+    used = Counter(name for rule in rules for name in rule.ours)
+    wrong = sorted(name for name in used.keys() | shapes.keys() if used[name] != 1 or name not in shapes)
+    if wrong:
+        raise ValueError(f"the table does not map each parameter once: {', '.join(wrong)}")
+    found = []
+    for rule in rules:
+        shape, stacked = shapes[rule.ours[0]], "{layer}" in rule.theirs
+        joined = (*shape[stacked:-1], shape[-1] * len(rule.ours))
+        layers = range(rule.first_layer, shape[0]) if stacked else [None]
+        found += [Entry(rule, layer, joined[::-1] if rule.transposed else joined) for layer in layers]
+    return found
 
 
-def by_token(ours: str, theirs: str) -> list[Rule]:
-    return [Rule((ours,), theirs, padded=True)]
+def run_backward(table: Sequence[Entry], shapes: Shapes, tensor_of: Callable[[Entry], np.ndarray]) -> Weights:
+    entry_of = {(name, entry.layer): entry for entry in table for name in entry.rule.ours}
+
+    def read(name: str, layer: int | None) -> np.ndarray:
+        entry = entry_of.get((name, layer))
+        if entry is None:  # Before its rule's first layer.
+            return np.full(shapes[name][1:], name.endswith(".scale"), np.float32)
+        return entry.backward(tensor_of(entry), name)
+
+    return Weights(shapes, read)
+
+
+def same(ours: str, theirs: str, *aliases: str, repeated: bool = False) -> list[Rule]:
+    return [Rule((ours,), theirs, aliases=aliases, repeated=repeated)]
 
 
 def linear(ours: str | Sequence[str], theirs: str, *, bias: bool, transposed: bool = True) -> list[Rule]:
@@ -60,31 +89,14 @@ def linear(ours: str | Sequence[str], theirs: str, *, bias: bool, transposed: bo
     return rules + [Rule(tuple(f"{part}.bias" for part in parts), f"{theirs}.bias")] * bias
 
 
-def norm(ours: str, theirs: str, *, bias: bool) -> list[Rule]:
-    return same(f"{ours}.scale", f"{theirs}.weight") + same(f"{ours}.bias", f"{theirs}.bias") * bias
+def norm(ours: str, theirs: str, *, bias: bool, first_layer: int = 0) -> list[Rule]:
+    names = {"scale": "weight", "bias": "bias"} if bias else {"scale": "weight"}
+    return [Rule((f"{ours}.{one}",), f"{theirs}.{other}", first_layer=first_layer) for one, other in names.items()]
 
 
 def under(ours: str, theirs: str, rules: Iterable[Rule]) -> list[Rule]:
     """The same rules, with a prefix on each side."""
     return [
-        Rule(
-            tuple(f"{ours}.{name}" for name in rule.ours),
-            f"{theirs}.{rule.theirs}",
-            rule.transposed,
-            rule.padded,
-        )
+        dataclasses.replace(rule, ours=tuple(f"{ours}.{name}" for name in rule.ours), theirs=f"{theirs}.{rule.theirs}")
         for rule in rules
     ]
-
-
-def to_huggingface(rules: Sequence[Rule], params: Mapping[str, np.ndarray], vocab_size: int) -> Tensors:
-    """Every parameter must be mapped once: one that is left behind would load cleanly and be wrong."""
-    used = Counter(name for rule in rules for name in rule.ours)
-    wrong = sorted(name for name in used.keys() | params.keys() if used[name] != 1 or name not in params)
-    if wrong:
-        raise ValueError(f"the table does not map each parameter once: {', '.join(wrong)}")
-    return {name: tensor for rule in rules for name, tensor in rule.forward(params, vocab_size).items()}
-
-
-def from_huggingface(rules: Sequence[Rule], tensors: Mapping[str, np.ndarray]) -> Tensors:
-    return {name: value for rule in rules for name, value in rule.backward(tensors).items()}

@@ -1,115 +1,78 @@
-"""A SentencePiece model as `tokenizer.json`.
+"""The tokenizer of an export, as `tokenizer.json`.
 
 The files name the generic tokenizer class. A family's own class would keep the vocabulary but rebuild the
 normaliser and pre-tokeniser as the published model had them, and so give other ids.
 """
 
+import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
-from blankverse.data_pipeline.tokenizer import ROLES, Piece, Tokenizer
-from blankverse.errors import UserError
+from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Tokenizer
+from blankverse.huggingface.sentencepiece import convert_sentencepiece
 
-_SPACE = "▁"
+_QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
-def convert_tokenizer(tokenizer: Tokenizer, before: Sequence[str], after: Sequence[str]) -> tokenizers.Tokenizer:
-    """`before` and `after` are the special tokens that it adds round a text."""
-    prefixed = tokenizer.proto.normalizer_spec.add_dummy_prefix
-    converted = tokenizers.Tokenizer(_model(tokenizer))
-    converted.normalizer = _normalizer(tokenizer)
-    converted.pre_tokenizer = _pre_tokenizer(tokenizer)
-    converted.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", 1, 0)] * prefixed
-    )
-    # A word's token holds the space before it, so a token that stands for words must take that space too.
-    markers = {tokenizer.spelling(role) for role in ROLES if role != "mask"}
-    converted.add_special_tokens(
-        [
-            AddedToken(text, lstrip=text not in markers, rstrip=prefixed, normalized=False, special=True)
-            for text in tokenizer.special
-        ]
-    )
-    opening, closing = ([str(tokenizer.spelling(name)) for name in names] for names in (before, after))
-    converted.post_processor = processors.TemplateProcessing(
-        single=[*opening, "$A", *closing],
-        pair=[*opening, "$A", *closing, *(f"{piece}:1" for piece in ("$B", *closing))],
-        special_tokens=[(text, tokenizer.special[text]) for text in dict.fromkeys(opening + closing)],
-    )
+def convert_tokenizer(tokenizer: Tokenizer, framing: Framing) -> tokenizers.Tokenizer:
+    """It puts `framing` round a text. A file that already does so keeps its own rules for pairs and offsets."""
+    if isinstance(tokenizer, SentencePieceTokenizer):
+        converted = convert_sentencepiece(tokenizer)
+    else:
+        assert isinstance(tokenizer, JsonTokenizer)
+        converted = tokenizer.pipeline()
+    opening, closing = (tuple(str(tokenizer.spelling(name)) for name in names) for names in framing)
+    if tokenizer.framing != (opening, closing):
+        converted.post_processor = processors.TemplateProcessing(
+            single=[*opening, "$A", *closing],
+            pair=[*opening, "$A", *closing, *(f"{piece}:1" for piece in ("$B", *closing))],
+            special_tokens=[(text, tokenizer.special[text]) for text in dict.fromkeys(opening + closing)],
+        )
     return converted
 
 
 def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_types: bool) -> dict[str, Any]:
-    roles = {f"{role}_token": text for role in ROLES if (text := tokenizer.spelling(role))}
+    if isinstance(tokenizer, JsonTokenizer):
+        named, handed_on = tokenizer.roles, tokenizer.settings
+    else:
+        named, handed_on = {role: text for role in ROLES if (text := tokenizer.spelling(role))}, {}
     return {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        **roles,
-        "additional_special_tokens": [text for text in tokenizer.special if text not in roles.values()],
+        **{f"{role}_token": named.get(role) for role in ROLES},
+        "additional_special_tokens": [text for text in tokenizer.special if text not in named.values()],
         "model_input_names": ["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
         "model_max_length": max_length,
         "clean_up_tokenization_spaces": False,
+        **{key: value for key, value in handed_on.items() if key != "stop_token_ids"},
     }
 
 
-def _scores(tokenizer: Tokenizer, *kinds: int) -> dict[str, float]:
-    return {piece.piece: piece.score for piece in tokenizer.proto.pieces if piece.type in kinds}
+def as_qwen2_reads(tokenizer: Tokenizer) -> Tokenizer | None:
+    """The tokenizer that transformers 5 makes of this one in a Qwen2 folder, whatever class the files name.
 
-
-def _model(tokenizer: Tokenizer) -> models.Model:
-    pieces, spec = tokenizer.proto.pieces, tokenizer.proto.trainer_spec
-    if spec.model_type not in (spec.BPE, spec.UNIGRAM) or spec.treat_whitespace_as_suffix:
-        raise UserError("only BPE and unigram tokenizers that mark the start of a word can be exported.")
-    if spec.model_type == spec.UNIGRAM:
-        return models.Unigram([(piece.piece, piece.score) for piece in pieces], tokenizer["unk"], spec.byte_fallback)
-    # SentencePiece keeps no merge list: it joins whichever neighbours make the piece with the best score.
-    scores = _scores(tokenizer, Piece.NORMAL)
-    merges = [
-        (text[:cut], text[cut:])
-        for text in sorted(scores, key=lambda text: -scores[text])
-        for cut in range(1, len(text))
-        if text[:cut] in scores and text[cut:] in scores
-    ]
-    return models.BPE(
-        {piece.piece: index for index, piece in enumerate(pieces)},
-        merges,
-        unk_token=tokenizer.spelling("unk"),
-        fuse_unk=True,
-        byte_fallback=spec.byte_fallback,
-        ignore_merges=bool(_scores(tokenizer, Piece.USER_DEFINED)),  # No merge leads to a user's symbol.
+    It is the very same object if it already has those rules, and None if its vocabulary is of another kind.
+    """
+    if not isinstance(tokenizer, JsonTokenizer) or not tokenizer.is_byte_level():
+        return None
+    pipeline = tokenizer.pipeline()
+    pipeline.normalizer = normalizers.NFC()
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
     )
+    rebuilt = JsonTokenizer(pipeline.to_str(), tokenizer.roles, tokenizer.settings)
+    return tokenizer if _rules(rebuilt) == _rules(tokenizer) else rebuilt
 
 
-def _pre_tokenizer(tokenizer: Tokenizer) -> pre_tokenizers.PreTokenizer:
-    """Keep users' symbols whole, and keep text that spells "[MASK]" or "<0x41>" from matching that piece."""
-    spec, steps = tokenizer.proto.trainer_spec, []
-    symbols = sorted(_scores(tokenizer, Piece.USER_DEFINED), key=len, reverse=True)
-    if symbols or spec.model_type == spec.UNIGRAM:
-        ordinary = _scores(tokenizer, Piece.NORMAL, Piece.USER_DEFINED)
-        joined = {text[at : at + 2] for text in ordinary for at in range(len(text) - 1)}
-
-        def break_inside(text: str) -> str:
-            # Where no piece reaches across and no run of unknown characters is cut, a break changes nothing else.
-            at = min(range(1, len(text)), key=lambda at: (text[at - 1 : at + 1] in joined, text[at] not in ordinary))
-            return f"{re.escape(text[:at])}(?={re.escape(text[at:])})"
-
-        reserved = _scores(tokenizer, Piece.CONTROL, Piece.UNKNOWN, Piece.BYTE, Piece.UNUSED)
-        pattern = "|".join(break_inside(text) for text in reserved if len(text) > 1)
-        steps.append(pre_tokenizers.Split(Regex(pattern), "merged_with_previous"))
-    if symbols:
-        steps.append(pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
-    return pre_tokenizers.Sequence(steps)
-
-
-def _normalizer(tokenizer: Tokenizer) -> normalizers.Normalizer:
-    spec = tokenizer.proto.normalizer_spec
-    steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-    if spec.remove_extra_whitespaces:
-        steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
-    if spec.add_dummy_prefix:
-        steps.append(normalizers.Prepend(_SPACE))
-    return normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
+def _rules(tokenizer: JsonTokenizer) -> str:
+    described = json.loads(tokenizer.text)
+    return re.sub(r', "trim_offsets": \w+', "", json.dumps([described["normalizer"], described["pre_tokenizer"]]))

@@ -8,8 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from blankverse.configs.schema import ModelConfig
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.configs.model import ModelConfig
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import RunError, UserError
 from blankverse.huggingface.families.family import Family
 from blankverse.models.backbones import Tokens
@@ -38,7 +38,7 @@ def require_transformers() -> None:
         )
 
 
-def verify_tokenizer(folder: Path, tokenizer: Tokenizer, framing: tuple[Sequence[str], Sequence[str]]) -> int:
+def verify_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing) -> int:
     """Compare ids, special tokens included, and return how many texts were tried."""
     import transformers
 
@@ -61,7 +61,9 @@ def verify_logits(
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
-    theirs, report = getattr(transformers, family.auto_class).from_pretrained(folder, output_loading_info=True)
+    theirs, report = getattr(transformers, family.auto_class).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     if problems := {kind: sorted(names) for kind, names in report.items() if names}:
         raise RunError(f"transformers does not load the export cleanly: {problems}")
 

@@ -1,52 +1,79 @@
 """Writing a model as a folder that transformers loads."""
 
-import json
-from collections.abc import Mapping, Sequence
+import functools
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
-
-from blankverse.configs.schema import ModelConfig
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.configs.model import ModelConfig
+from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
+from blankverse.files import json_bytes
 from blankverse.huggingface.families.family import Family
-from blankverse.huggingface.table import to_huggingface
+from blankverse.huggingface.recasting import recast_weights
+from blankverse.huggingface.table import TOKENS, entries
+from blankverse.huggingface.tensor_files import Pending, write_tensors
 from blankverse.huggingface.tokenizer import convert_tokenizer, tokenizer_config
+from blankverse.models.weights import Weights
+
+SHARD_BYTES = 2 * 10**9
 
 
-def model_config(family: Family, model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    config = {
+def model_config(family: Family, model: ModelConfig, tokenizer: Tokenizer, dtype: str = "float32") -> dict[str, Any]:
+    # Every id is written, if only as null: a class's default would be that of the published vocabulary.
+    roles = ("pad", "bos", "eos", *("cls", "sep") * (model.stack == "encoder"))
+    return {
         "model_type": family.model_type,
         "architectures": [family.architecture],
-        "dtype": "float32",
-        "vocab_size": len(tokenizer),
-        "tie_word_embeddings": model.tied_head,
-        **{f"{role}_token_id": tokenizer.find(role) for role in ("pad", "bos", "eos")},
-        **family.settings(model),
+        "dtype": dtype,
+        "vocab_size": model.vocab_size(len(tokenizer)),
+        **{f"{role}_token_id": tokenizer.find(role) for role in roles},
+        **_generation_ids(model, tokenizer),
+        **family.write(family.recast(model, tokenizer)),
     }
-    if model.stack == "encoder-decoder":
-        config["decoder_start_token_id"] = tokenizer["pad"]
-    return config
 
 
 def write_model(
-    folder: Path, family: Family, model: ModelConfig, params: Mapping[str, np.ndarray], tokenizer: Tokenizer
-) -> None:
-    tensors = to_huggingface(family.table(model), params, len(tokenizer))
-    weights, config = folder / "model.safetensors", folder / "config.json"
-    safetensors.numpy.save_file(tensors, weights, metadata={"format": "pt"})
-    _write_json(config, model_config(family, model, tokenizer))
-    weights.chmod(config.stat().st_mode)  # safetensors makes its file private, whatever the umask.
+    folder: Path,
+    family: Family,
+    model: ModelConfig,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    *,
+    dtype: str = "float32",
+    shard_bytes: int = SHARD_BYTES,
+) -> list[str]:
+    """Returns the names of the weight files."""
+    config = model_config(family, model, tokenizer, dtype) | {"vocab_size": weights.shapes[TOKENS][0]}
+    (folder / "config.json").write_bytes(json_bytes(config))
+    if model.stack != "encoder":
+        (folder / "generation_config.json").write_bytes(json_bytes(_generation_config(model, tokenizer)))
+    recast = family.recast(model, tokenizer)
+    weights = recast_weights(weights, model, recast)
+    tensors = {
+        name: Pending(entry.shape, functools.partial(entry.forward, weights))
+        for entry in entries(family.table(recast), weights.shapes)
+        for name in (entry.name, *entry.rule.aliases * entry.rule.repeated)
+    }
+    return write_tensors(folder, tensors, dtype, shard_bytes)
 
 
-def write_tokenizer(
-    folder: Path, tokenizer: Tokenizer, framing: tuple[Sequence[str], Sequence[str]], model: ModelConfig
-) -> None:
-    convert_tokenizer(tokenizer, *framing).save(str(folder / "tokenizer.json"))
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing, model: ModelConfig) -> None:
+    (folder / "tokenizer.json").write_text(convert_tokenizer(tokenizer, framing).to_str(pretty=True), "utf-8")
     config = tokenizer_config(tokenizer, model.max_positions, token_types=model.segment_types > 1)
-    _write_json(folder / "tokenizer_config.json", config)
+    (folder / "tokenizer_config.json").write_bytes(json_bytes(config))
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", "utf-8")
+def _generation_ids(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    if model.stack != "encoder-decoder":
+        return {}
+    return {"bos_token_id": None, "decoder_start_token_id": tokenizer.find("pad")}
+
+
+def _generation_config(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
+    ids = {f"{role}_token_id": tokenizer.find(role) for role in ("pad", "bos", "eos")} | _generation_ids(
+        model, tokenizer
+    )
+    # A chat model also stops at the end of a turn.
+    if isinstance(tokenizer, JsonTokenizer) and (stops := tokenizer.settings.get("stop_token_ids")):
+        ids["eos_token_id"] = [index for index in dict.fromkeys([*stops, ids["eos_token_id"]]) if index is not None]
+    return {key: value for key, value in ids.items() if value is not None}

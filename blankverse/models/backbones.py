@@ -1,15 +1,16 @@
 """The three stacks. Each turns tokens into hidden states and knows nothing of objectives."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.models.attention.masks import Mask
 from blankverse.models.block import Block, Hidden, Sight
 from blankverse.models.context import Context
@@ -17,9 +18,7 @@ from blankverse.models.layers import Linear, Norm
 from blankverse.models.parameters import Mean, parameter, stack
 from blankverse.models.positions import RelativeBias, rotation, sinusoids
 from blankverse.models.sharding import constrain
-
-# Fixed, and not taken from the mesh, so that a checkpoint's shapes are the same on every mesh.
-VOCAB_MULTIPLE = 128
+from blankverse.models.weights import padded_vocab
 
 _policies = jax.checkpoint_policies
 _KEEP_ATTENTION = _policies.save_only_these_names("attention")
@@ -37,10 +36,6 @@ class Tokens(NamedTuple):
     segments: Int[Array, "batch length"]
     """Tokens attend only within their own segment. 0 marks padding, whatever its id."""
     positions: Int[Array, "batch length"]
-
-
-def padded_vocab(vocab_size: int) -> int:
-    return -(-vocab_size // VOCAB_MULTIPLE) * VOCAB_MULTIPLE
 
 
 class Embeddings(nnx.Module):
@@ -61,7 +56,9 @@ class Embeddings(nnx.Module):
             return table(rows)
 
         self.tokens = table(padded_vocab(vocab_size), "vocab")
-        self.positions = positions(config.max_positions or 0) if config.positions == "learned" else None
+        self.positions = (
+            positions(config.position_offset + (config.max_positions or 0)) if config.positions == "learned" else None
+        )
         self.types = table(config.segment_types) if config.segment_types else None
         self.norm = Norm(config, width) if config.embedding_norm else None
 
@@ -69,7 +66,7 @@ class Embeddings(nnx.Module):
         # Gathered in float32: the gradient adds up a frequent token's rows, which bfloat16 would lose.
         x = self.tokens[...][tokens.ids]
         if self.positions is not None:
-            x += self.positions[...][tokens.positions]
+            x += self.positions[...][tokens.positions + self.config.position_offset]
         if self.types is not None:
             x += self.types[...][0]
         if self.norm is not None:
@@ -83,49 +80,73 @@ class Stack(nnx.Module):
 
     def __init__(self, config: ModelConfig, depth: int, *, causal: bool, cross_attention: bool = False) -> None:
         self.config, self.depth, self.causal = config, depth, causal
-        projected = config.embedding_size != config.width
-        self.projection = Linear(config, (config.embedding_size, config.width), (None, "embed")) if projected else None
+        shape = (config.embedding_size, config.width)
+        self.projection = Linear(config, shape, (None, "embed")) if config.projects_embeddings else None
         self.relative_bias = RelativeBias(config, causal=causal) if config.positions == "relative" else None
-        self.layers = stack(Block(config, depth, cross_attention=cross_attention), depth)
+        self.layers = stack(Block(config, depth, cross_attention=cross_attention), 1 if config.shared_layers else depth)
         self.final_norm = Norm(config, config.width) if config.norm_position == "pre" else None
 
     def __call__(self, x: Hidden, tokens: Tokens, context: Context, cross: Sight | None = None) -> Hidden:
         config = self.config
-        own = Sight(
-            Mask("causal" if self.causal else "full", tokens.segments, tokens.segments, config.window),
-            rotation(tokens.positions, config.head_size, config.rope_theta) if config.positions == "rotary" else None,
-            None if self.relative_bias is None else self.relative_bias(x.shape[1]),
-        )
+        bias = None if self.relative_bias is None else self.relative_bias(x.shape[1])
+
+        @functools.cache
+        def sight(windowed: bool) -> Sight:
+            window, theta = (config.window, config.window_rope_theta) if windowed else (None, None)
+            return Sight(
+                Mask("causal" if self.causal else "full", tokens.segments, tokens.segments, window),
+                rotation(tokens.positions, config, theta or config.rope_theta)
+                if config.positions == "rotary"
+                else None,
+                bias,
+            )
+
         if self.projection is not None:
             x = self.projection(x)
-        x = self._run_layers(x, own, cross, context)
+        cycle = _shortest_cycle(config.windowed_layers(self.depth))
+        x = self._run_layers(x, [sight(windowed) for windowed in cycle], cross, context)
         if self.final_norm is not None:
             x = context.dropout(self.final_norm(x), config.ffn_dropout, "output")
         return x
 
-    def _run_layers(self, x: Hidden, own: Sight, cross: Sight | None, context: Context) -> Hidden:
+    def _run_layers(self, x: Hidden, cycle: Sequence[Sight], cross: Sight | None, context: Context) -> Hidden:
+        """A kernel's mask is static, so the scan runs over whole cycles of masks, and the rest is unrolled."""
         weights, structure = jax.tree.flatten(self.layers)
+        shared = [weight[0] for weight in weights] if self.config.shared_layers else []
+        layers = (jnp.arange(self.depth), *([] if shared else weights))
 
-        def layer(x: Hidden, inputs: tuple[Any, ...]) -> tuple[Hidden, None]:
-            index, *own_weights = inputs
-            return jax.tree.unflatten(structure, own_weights)(x, own, cross, context.within(index)), None
+        def block(own: Sight, x: Hidden, index: Array, *own_weights: Array) -> Hidden:
+            module = jax.tree.unflatten(structure, shared or own_weights)
+            return module(x, own, cross, index, context.within(index))
 
-        if self.config.remat != "none":
-            policy = _REMAT_POLICIES[self.config.remat]
-            layer = jax.checkpoint(layer, policy=policy, prevent_cse=not self.config.scan)
-        layers = (jnp.arange(self.depth), *weights)
-        if self.config.scan:
-            return jax.lax.scan(layer, x, layers)[0]
-        # The gradient of `unstack` is one concatenation; that of indexing is a padded copy for each layer.
-        for inputs in zip(*map(jnp.unstack, layers), strict=True):
-            x, _ = layer(x, inputs)
-        return x
+        def run(own: Sight, x: Hidden, inputs: Sequence[Array], *, is_loop_body: bool = False) -> Hidden:
+            one: Callable[..., Hidden] = functools.partial(block, own)
+            if self.config.remat != "none":
+                # A loop's body needs no barrier to keep the compiler from undoing the recomputation.
+                one = jax.checkpoint(one, policy=_REMAT_POLICIES[self.config.remat], prevent_cse=not is_loop_body)
+            return one(x, *inputs)
+
+        def unrolled(x: Hidden, layers: Sequence[Array]) -> Hidden:
+            # The gradient of `unstack` is one concatenation; that of indexing is a padded copy for each layer.
+            for own, *inputs in zip(itertools.cycle(cycle), *map(jnp.unstack, layers)):
+                x = run(own, x, inputs)
+            return x
+
+        if not self.config.scan:
+            return unrolled(x, layers)
+        if len(cycle) == 1:
+            return jax.lax.scan(lambda x, one: (run(cycle[0], x, one, is_loop_body=True), None), x, layers)[0]
+        whole = self.depth - self.depth % len(cycle)
+        scanned, rest = zip(*(jnp.split(array, [whole]) for array in layers), strict=True)
+        cycles = [array.reshape(-1, len(cycle), *array.shape[1:]) for array in scanned]
+        return unrolled(jax.lax.scan(lambda x, one: (unrolled(x, one), None), x, cycles)[0], rest)
 
     def flops(self, length: int, memory_length: int = 0) -> float:
         """Matrix FLOPs of one row's forward pass. Causal attention counts at half."""
         config = self.config
         queries, keys = config.heads * config.head_size, config.num_kv_heads * config.head_size
-        reach = length if config.window is None else min(length, 2 * config.window + 1)
+        in_window = min(length, 2 * (config.window or length) + 1)
+        reach = sum(in_window if windowed else length for windowed in config.windowed_layers(self.depth)) / self.depth
         products: float = length * config.width * (2 * queries + 2 * keys + (2 + config.gated) * config.ffn_size)
         products += 2 * length * queries * (reach / 2 if self.causal else reach)
         if memory_length:
@@ -134,6 +155,10 @@ class Stack(nnx.Module):
             )
         projection = 0 if self.projection is None else length * config.embedding_size * config.width
         return 2 * (self.depth * products + projection)
+
+
+def _shortest_cycle(pattern: tuple[bool, ...]) -> tuple[bool, ...]:
+    return next(pattern[:size] for size in range(1, len(pattern) + 1) if pattern[size:] == pattern[:-size])
 
 
 class Encoder(nnx.Module):

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.models.attention.masks import Mask
 from blankverse.models.context import Context
 from blankverse.models.dropout import Dropout
@@ -16,11 +17,14 @@ from blankverse.models.positions import Rotation, rotate
 from blankverse.models.sharding import constrain
 
 Hidden = Float[Array, "batch length width"]
+Layer = Int[Array, ""]
+"""A block's place in its stack, from 0."""
+Sublayer = Callable[..., Hidden]
 
 
 @dataclass(frozen=True)
 class Sight:
-    """What the queries of one attention layer see. Every layer of a stack shares it."""
+    """What the queries of one attention layer see."""
 
     mask: Mask
     rotation: Rotation | None = None
@@ -35,19 +39,26 @@ class MultiHeadAttention(nnx.Module):
         width, size = config.width, config.head_size
         # Where the scores are not scaled, the queries start smaller to make up for it.
         query_gain = 1.0 if config.scale_attention else size**-0.5
-        self.query = Linear(config, (width, config.heads * size), ("embed", "heads"), gain=query_gain)
-        self.key = Linear(config, (width, config.num_kv_heads * size), ("embed", "heads"))
-        self.value = Linear(config, (width, config.num_kv_heads * size), ("embed", "heads"))
-        self.output = Linear(config, (config.heads * size, width), ("heads", "embed"), gain=output_gain)
+        queries, keys, biases = config.heads * size, config.num_kv_heads * size, config.attention_biases
+        self.query = Linear(config, (width, queries), ("embed", "heads"), gain=query_gain, bias=biases != "none")
+        self.key = Linear(config, (width, keys), ("embed", "heads"), bias=biases != "none")
+        self.value = Linear(config, (width, keys), ("embed", "heads"), bias=biases != "none")
+        self.output = Linear(config, (queries, width), ("heads", "embed"), gain=output_gain, bias=biases == "all")
+        self.query_norm = Norm(config, size) if config.qk_norm else None
+        self.key_norm = Norm(config, size) if config.qk_norm else None
 
-    def __call__(self, x: Hidden, sight: Sight, context: Context) -> Hidden:
+    def __call__(self, x: Hidden, sight: Sight, layer: Layer, context: Context) -> Hidden:
         config = self.config
         source = x if sight.memory is None else sight.memory
         query, key, value = (self._heads(y) for y in (self.query(x), self.key(source), self.value(source)))
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = self.query_norm(query), self.key_norm(key)
         if sight.rotation is not None:
             query, key = rotate(query, sight.rotation), rotate(key, sight.rotation)
         if config.scale_attention:
             query *= config.head_size**-0.5
+        if config.scale_by_layer:
+            query /= (layer + 1).astype(query.dtype)
         dropout = None
         if context.training and config.attention_dropout:
             keys = jax.vmap(lambda row: jax.random.split(row, config.heads))(context.keys("weights"))
@@ -71,13 +82,17 @@ class Block(nnx.Module):
         self.ffn = FeedForward(config, gain)
         self.ffn_norm = Norm(config, config.width)
 
-    def __call__(self, x: Hidden, own: Sight, cross: Sight | None, context: Context) -> Hidden:
-        x = self._add(x, self.attention_norm, self.attention, context.within("attention"), own)
+    def __call__(self, x: Hidden, own: Sight, cross: Sight | None, layer: Layer, context: Context) -> Hidden:
+        def norm(x: Hidden) -> Hidden:
+            # The first block keeps its unused norm, so that all blocks have one shape and can be scanned.
+            return self.attention_norm(x) if self.config.first_norm else jnp.where(layer > 0, self.attention_norm(x), x)
+
+        x = self._add(x, norm, self.attention, context.within("attention"), own, layer)
         if self.cross_attention is not None and self.cross_attention_norm is not None:
-            x = self._add(x, self.cross_attention_norm, self.cross_attention, context.within("cross"), cross)
+            x = self._add(x, self.cross_attention_norm, self.cross_attention, context.within("cross"), cross, layer)
         return self._add(x, self.ffn_norm, self.ffn, context.within("ffn"))
 
-    def _add(self, x: Hidden, norm: Norm, branch: Callable[..., Hidden], context: Context, *args: object) -> Hidden:
+    def _add(self, x: Hidden, norm: Sublayer, branch: Sublayer, context: Context, *args: object) -> Hidden:
         pre = self.config.norm_position == "pre"
         update = branch(norm(x) if pre else x, *args, context)
         x = constrain(x + context.dropout(update, self.config.dropout, "residual"), "batch", None, None)

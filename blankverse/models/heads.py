@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from blankverse.configs.schema import ModelConfig
-from blankverse.models.backbones import Embeddings, padded_vocab
+from blankverse.configs.model import ModelConfig
+from blankverse.models.backbones import Embeddings
 from blankverse.models.layers import ACTIVATIONS, Linear, Norm, initial_std
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import parameter
+from blankverse.models.weights import padded_vocab
 
 
 class VocabularyHead(nnx.Module):
@@ -26,7 +27,7 @@ class VocabularyHead(nnx.Module):
 
     def __call__(self, x: Float[Array, "batch length width"], embeddings: Embeddings) -> Logits:
         if self.dense is not None and self.norm is not None:
-            x = self.norm(ACTIVATIONS[self.config.activation](self.dense(x)))
+            x = self.norm(ACTIVATIONS[self.config.head_activation or self.config.activation](self.dense(x)))
         if self.config.scale_output:
             x *= self.config.width**-0.5
         table = embeddings.tokens if self.table is None else self.table

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.models.context import Context
 from blankverse.models.parameters import Role, parameter
 from blankverse.models.sharding import constrain
@@ -34,9 +34,10 @@ class Linear(nnx.Module):
         *,
         gain: float = 1.0,
         role: Role = "matrix",
+        bias: bool | None = None,
     ) -> None:
         self.kernel = parameter(shape, axes, role, std=gain * initial_std(config, shape[0]))
-        self.bias = parameter(shape[1:], (None,), "bias") if config.bias else None
+        self.bias = parameter(shape[1:], (None,), "bias") if (config.bias if bias is None else bias) else None
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         # As a plain matrix, so that the kernel's gradient is one product with no transposed copy before it.

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.models.layers import initial_std
 from blankverse.models.parameters import parameter
 
@@ -22,11 +22,31 @@ def sinusoids(shape: tuple[int, ...], size: float) -> Float[Array, "positions wi
     return size * math.sqrt(2) * jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)[:, :width]
 
 
-def rotation(positions: Int[Array, "batch length"], head_size: int, theta: float) -> Rotation:
-    """The cosines and sines that every layer of a stack shares."""
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
-    angles = positions[..., None, None].astype(jnp.float32) * (1 / np.float32(theta) ** exponents)
-    return jnp.cos(angles), jnp.sin(angles)
+def rotation(positions: Int[Array, "batch length"], config: ModelConfig, theta: float) -> Rotation:
+    """The cosines and sines that the layers of a stack share."""
+    exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / np.float32(config.head_size)
+    # Rounded as PyTorch rounds it: a far position multiplies the last bit's error.
+    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    stretched = _stretched_share(frequencies, config, theta).astype(np.float32)
+    frequencies = frequencies / np.float32(config.rope_factor) * stretched + frequencies * (1 - stretched)
+    angles = positions[..., None, None].astype(jnp.float32) * frequencies
+    # Slower waves flatten the attention weights, which YaRN sharpens again.
+    size = 1 + 0.1 * math.log(config.rope_factor) if config.rope_scaling == "yarn" else 1.0
+    return size * jnp.cos(angles), size * jnp.sin(angles)
+
+
+def _stretched_share(frequencies: Float[np.ndarray, " half"], config: ModelConfig, theta: float) -> np.ndarray:
+    """1 for a wave that is slowed by the whole factor, and 0 for one that is kept."""
+    if config.rope_scaling in ("none", "linear"):
+        return np.full(len(frequencies), config.rope_scaling == "linear")
+    few, many = config.rope_blend
+    cycles = (config.rope_original_positions or 0) / (2 * math.pi)
+    if config.rope_scaling == "llama3":
+        return np.clip((many - cycles * frequencies) / (many - few), 0, 1)
+    # YaRN blends by a wave's index, between the whole indices that enclose those numbers of turns.
+    first, last = (len(frequencies) * math.log(cycles / turns, theta) for turns in (many, few))
+    first, last = max(math.floor(first), 0), min(math.ceil(last), config.head_size - 1)
+    return np.clip((np.arange(len(frequencies)) - first) / (last - first or 1e-3), 0, 1)
 
 
 def rotate(x: Float[Array, "batch length heads size"], by: Rotation) -> Float[Array, "batch length heads size"]:

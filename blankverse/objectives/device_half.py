@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 from flax import nnx
 from jaxtyping import Array, Float
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
@@ -31,8 +31,21 @@ class Losses:
     """For the log alone."""
 
 
+@dataclass(frozen=True)
+class Part:
+    """A second model inside a device half, which can be exported as the model of another objective."""
+
+    objective: str
+    model: ModelConfig
+    prefixes: Mapping[str, str]
+    """Where its parameters are: from the start of a name in that objective to the start of the name in this."""
+
+    def parameter(self, name: str) -> str:
+        return next(ours + name.removeprefix(its) for its, ours in self.prefixes.items() if name.startswith(its))
+
+
 class DeviceHalf(nnx.Module, ABC):
-    """A backbone, its heads, and the losses of a batch."""
+    """Its `backbone`, its heads, and the losses of a batch. Any other objective can start from that backbone."""
 
     task: ClassVar[str | None] = None
     """What `logits` computes, which picks the Hugging Face class of an export. None: it does not export."""
@@ -56,6 +69,9 @@ class DeviceHalf(nnx.Module, ABC):
     @abstractmethod
     def flops(self, fields: Mapping[str, Field]) -> float:
         """Matrix FLOPs of one full row's forward pass."""
+
+    def parts(self) -> Mapping[str, Part]:
+        return {}
 
     def logits(self, *inputs: Tokens, context: Context) -> Array:
         """What the exported model computes from clean inputs: one `Tokens`, or a source and a target."""

@@ -1,16 +1,16 @@
 """The half of an objective that runs inside the input pipeline. It imports no JAX."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from blankverse.configs.schema import Settings
+from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import RawRows, RowShape
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 
 
 class View(NamedTuple):
@@ -47,7 +47,7 @@ class HostHalf(ABC):
         """Raise `UserError` if the settings cannot work at this length. Runs as the config is loaded."""
 
     @property
-    def framing(self) -> tuple[Sequence[str], Sequence[str]]:
+    def framing(self) -> Framing:
         """The special tokens before and after an input text, which an exported tokenizer adds too."""
         return (), ()
 
@@ -62,6 +62,15 @@ class HostHalf(ABC):
 
     @abstractmethod
     def make_batch(self, rows: RawRows) -> HostBatch: ...
+
+    def likelihood_batches(
+        self, sequences: Iterable[Ids], rows: int, stride: int | None
+    ) -> Iterator[dict[str, np.ndarray]] | None:
+        """Batches whose summed loss is the negative log-likelihood of each sequence, given its first token.
+
+        None if the objective defines no likelihood. `eval` then scores its ordinary batches.
+        """
+        return None
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         """What `preview` shows of one row of a batch."""

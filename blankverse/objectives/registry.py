@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from blankverse.configs.loading import validate
-from blankverse.configs.schema import Config, ObjectiveConfig, Settings
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.configs.settings import Settings
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError, suggest
 from blankverse.objectives.host_half import HostHalf
 
@@ -22,6 +23,9 @@ _registered: dict[str, str | type[HostHalf]] = {
     "rtd": "blankverse.objectives.rtd.host:RtdHost",
     "span": "blankverse.objectives.span.host:SpanHost",
 }
+
+OBJECTIVE_OF_TASK = {"causal-lm": "causal", "masked-lm": "mlm", "token-detection": "rtd", "seq2seq-lm": "span"}
+"""What a Hugging Face model is taken to have been trained with, given its head."""
 
 
 def register_objective(name: str, host_half: type[HostHalf]) -> None:
@@ -50,9 +54,14 @@ class Objective:
         host_class = host_class_named(name)
         settings = validate(host_class.settings_schema, config.objective.model_extra or {}, ("objective",))
         if config.model.stack != host_class.stack:
+            init_from = config.model.init_from
             raise UserError(
                 f"objective.name={name} needs model.stack={host_class.stack}, but it is {config.model.stack} "
-                f"(model.preset={config.model.preset}). Change the preset or the stack."
+                + (
+                    f"(model.init_from={init_from}). Choose a recipe or an objective for that stack."
+                    if init_from
+                    else f"(model.preset={config.model.preset}). Change the preset or the stack."
+                )
             )
         host_class.check(settings, config.data.seq_len)
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
@@ -65,8 +74,13 @@ class Objective:
     def host_half(self, tokenizer: Tokenizer) -> HostHalf:
         return self.host_class(self.settings, tokenizer, self.config.data.seq_len)
 
-    def device_half(self, vocab_size: int) -> "DeviceHalf":
-        return _import(self.host_class.device_half)(self.settings, self.config.sized_model(), vocab_size)
+    @property
+    def device_class(self) -> type["DeviceHalf"]:
+        return _import(self.host_class.device_half)
+
+    def device_half(self, tokens: int) -> "DeviceHalf":
+        model = self.config.sized_model()
+        return self.device_class(self.settings, model, model.vocab_size(tokens))
 
 
 def host_class_named(name: str) -> type[HostHalf]:

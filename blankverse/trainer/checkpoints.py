@@ -1,9 +1,9 @@
 """Checkpoints: plain arrays under our own names, and the run's record. Any mesh can read any of them."""
 
 import contextlib
+import functools
 import gc
 import io
-import logging
 import shutil
 import sys
 import time
@@ -12,16 +12,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import numpy as np
 from orbax.checkpoint import v1 as ocp
 
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.errors import RunError, UserError
 from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.run_folder import DamagedError, RunFolder, first_cause
 from blankverse.trainer.step import State
-
-logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 
@@ -65,7 +62,7 @@ class Saver:
             write()
         except (OSError, ValueError) as error:
             raise RunError(
-                f"could not write a checkpoint to {self._folder.checkpoints}: {_cause(error)}. "
+                f"could not write a checkpoint to {self._folder.checkpoints}: {first_cause(error)}. "
                 "Those before it are whole; mend the cause and run the same command again."
             ) from error
 
@@ -79,7 +76,7 @@ def restore_latest(folder: RunFolder, abstract: State) -> tuple[int, State, Reco
         leaves = [parts["optimizer"][name] for name in optimizer]
         return State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)), record
 
-    step, (state, record) = _newest_readable(folder, folder.saved_steps(), read)
+    step, (state, record) = folder.newest_readable(folder.saved_steps(), functools.partial(_quietly, read))
     for damaged in (later for later in folder.saved_steps() if later > step):
         aside = folder.path / "damaged" / f"{damaged}-{uuid.uuid4().hex[:8]}"
         aside.parent.mkdir(exist_ok=True)
@@ -87,34 +84,20 @@ def restore_latest(folder: RunFolder, abstract: State) -> tuple[int, State, Reco
     return step, state, record
 
 
-def read_weights(folder: RunFolder, step: int | None) -> tuple[int, dict[str, np.ndarray], Record]:
-    """One step's parameters in host memory, whatever mesh wrote them. Changes nothing on disk."""
-    steps = folder.saved_steps()
-    if not steps:
-        problem = "has no checkpoint" if folder.path.is_dir() else "is not a folder"
-        raise UserError(f"{folder.path} {problem}. Name the run.dir of a run that has saved one.")
-    if step is not None and step not in steps:
-        raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
-
-    def read(step: int) -> tuple[dict[str, np.ndarray], Record]:
-        with _context():
-            stored = ocp.metadata((folder.checkpoints / str(step)).resolve(), checkpointable_name="params").metadata
-        like = {name: np.broadcast_to(np.zeros((), leaf.dtype), leaf.shape) for name, leaf in stored.items()}
-        parts, record = _read(folder, step, {"params": like})
-        return parts["params"], record
-
-    step, (params, record) = _newest_readable(folder, steps if step is None else [step], read)
-    return step, params, record
-
-
 def _context() -> ocp.Context:
     context = ocp.Context()
     # Trained floats are close to noise, so compressing them costs the input pipeline's cores for little.
     context.array.saving.use_compression = False
+    context.array.saving.scoped_storage_options_creator = _chunking
     context.checkpointables.registry = ocp.handlers.local_registry().add(
         ocp.handlers.JsonHandler, checkpointable_name="record"
     )
     return context
+
+
+def _chunking(path: Any, value: Any) -> Any:
+    """A chunk for each layer of a stack of matrices, so that an export can read one without the others."""
+    return ocp.options.ArrayOptions.Saving.StorageOptions(shard_axes=(0,)) if getattr(value, "ndim", 0) > 2 else None
 
 
 def _read(folder: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], Record]:
@@ -123,38 +106,20 @@ def _read(folder: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str,
     return parts, Record.from_json(parts["record"])
 
 
-def _newest_readable(folder: RunFolder, steps: list[int], read: Callable[[int], Loaded]) -> tuple[int, Loaded]:
-    failures: list[str] = []
-    for step in reversed(steps):
-        loaded = _try_quietly(read, step)
-        if not isinstance(loaded, str):
-            for failure in failures:
-                logger.warning("The checkpoint of %s; using step %d", failure, step)
-            return step, loaded
-        failures.append(f"step {step} is damaged ({loaded})")
-    raise UserError(
-        f"cannot read a checkpoint in {folder.checkpoints}: {'; '.join(failures)}. "
-        "Restore one from a copy, or choose another run.dir to start again."
-    )
-
-
-def _try_quietly(read: Callable[[int], Loaded], step: int) -> Loaded | str:
-    """What was read, or why it could not be.
-
-    When one array fails, Orbax abandons its other reads, and each of them prints a traceback as it ends.
-    """
-    cause = None
+def _quietly(read: Callable[[int], Loaded], step: int) -> Loaded:
+    """When one array fails, Orbax abandons its other reads, and each of them prints a traceback as it ends."""
+    damage = None
     with contextlib.redirect_stderr(io.StringIO()) as held:
         try:
             loaded = read(step)
         except UserError:
             raise
         except Exception as error:  # Orbax and tensorstore report damage in many types.
-            cause = _cause(error)
-        if cause is not None:
+            damage = DamagedError.because_of(error)
+        if damage is not None:
             time.sleep(0.5)
             gc.collect()
-            return cause
+            raise damage
     sys.stderr.write(held.getvalue())
     return loaded
 
@@ -162,10 +127,3 @@ def _try_quietly(read: Callable[[int], Loaded], step: int) -> Loaded | str:
 def _by_name(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-
-
-def _cause(error: BaseException) -> str:
-    """The first line of the innermost error. The outer ones are pages of tensorstore settings."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return (str(error).splitlines() or [type(error).__name__])[0].partition(" [")[0][:300]

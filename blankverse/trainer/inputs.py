@@ -1,5 +1,6 @@
 """The data of a run, assembled from its config and, if it has begun, held to its record."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,12 +8,16 @@ from blankverse.configs.resuming import check_resumable
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.preparation import cache_folder, prepare_store, prepare_tokenizer
 from blankverse.data_pipeline.readers import Corpus, find_corpus
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.sources import Source, using
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,10 +68,31 @@ def _tokenizer(objective: Objective, resumed: Record | None, corpus: Corpus, cac
     unchanged = resumed is not None and data.tokenizer == resumed.config.data.tokenizer
     if resumed is not None and unchanged and not (data.tokenizer and Path(data.tokenizer).expanduser().exists()):
         return resumed.tokenizer
-    tokenizer = prepare_tokenizer(data, corpus, objective.special_tokens, cache)
-    if resumed is not None and tokenizer.proto != resumed.tokenizer.proto:
+    init_from = objective.config.model.init_from
+    if init_from is None or resumed is not None:
+        tokenizer = prepare_tokenizer(data, corpus, objective.special_tokens, cache)
+    else:
+        tokenizer = using(init_from, None, lambda source: _inherited_tokenizer(objective, source))
+    if resumed is not None and tokenizer.fingerprint != resumed.tokenizer.fingerprint:
         raise UserError(
             f"data.tokenizer={data.tokenizer} is not the tokenizer that {objective.config.run.dir} was trained with. "
-            "Use the tokenizer.model in that folder to resume it, or choose another run.dir to start a new run."
+            "Name that folder, which has a copy, to resume it, or choose another run.dir to start a new run."
+        )
+    return tokenizer
+
+
+def _inherited_tokenizer(objective: Objective, source: Source) -> Tokenizer:
+    source.check_architecture(objective.config.model)
+    named = objective.config.data.tokenizer
+    given = None if named is None else read_tokenizer(named)
+    own = source.tokenizer or given
+    if own is None:
+        raise UserError(f"model.init_from: {source.name} has no tokenizer. Name its own with data.tokenizer.")
+    if given is not None and given.fingerprint != own.fingerprint:
+        raise UserError(f"data.tokenizer={named} is not the one that {source.name} has. Leave data.tokenizer out.")
+    tokenizer = own.with_special(objective.special_tokens)
+    if added := [text for text in tokenizer.special if text not in own.special]:
+        logger.info(
+            "Added to the tokenizer: %s", ", ".join(added if len(added) < 9 else [*added[:4], "...", added[-1]])
         )
     return tokenizer

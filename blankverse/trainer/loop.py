@@ -54,13 +54,13 @@ class Loop:
     state: State
     step: int
     """Updates made so far."""
+    saved_step: int | None
 
     def __post_init__(self) -> None:
         self._config = self.steps.config
         self._schedule = Schedule(self._config.optimizer, self._config.train.steps)
         self._counters = Counter(self.record.counters)
         self._unchecked: list[Outcome] = []
-        self._saved_step = self.step
         self._most_queued = 2
 
     def run(self, stop: StopRequest) -> Figures:
@@ -133,16 +133,18 @@ class Loop:
         return figures
 
     def _save(self, saver: Saver) -> None:
-        if self._saved_step == self.step:
+        if self.saved_step == self.step:
             return
         self._check_outcomes()
         if not _all_finite(self.state):
             raise self._diverged(f"the weights are not finite after step {self.step}")
         saver.save(self.step, self.state, dataclasses.replace(self.record, counters=dict(self._counters)))
-        self._saved_step = self.step
+        self.saved_step = self.step
 
     def _diverged(self, what: str) -> RunError:
-        kept = f"The last checkpoint is step {self._saved_step}" if self._saved_step else "No checkpoint was saved"
+        kept = (
+            "No checkpoint was saved" if self.saved_step is None else f"The last checkpoint is step {self.saved_step}"
+        )
         return RunError(
             f"{what}, so the run has stopped. {kept}. Try a lower optimizer.learning_rate or a longer "
             "optimizer.warmup in a new run.dir; `blankverse preview --step N` shows a step's batch."

@@ -28,10 +28,9 @@ class MetricsLog:
     """`metrics.jsonl` and TensorBoard. Opening it forgets the steps after `step`, which will be run again."""
 
     def __init__(self, folder: RunFolder, step: int, *, tensorboard: bool) -> None:
-        lines = folder.metrics.read_text("utf-8", "replace").splitlines() if folder.metrics.exists() else []
-        kept = [line for line in lines if _is_up_to(line, step)]
-        write_file(folder.metrics, "".join(f"{line}\n" for line in kept))
-        self.latest: Figures = json.loads(kept[-1]) if kept else {}
+        kept = folder.logged(step)
+        write_file(folder.metrics, "".join(json.dumps(figures) + "\n" for figures in kept))
+        self.latest: Figures = kept[-1] if kept else {}
         self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
         self._board = _open_tensorboard(folder, step) if tensorboard else None
 
@@ -59,10 +58,3 @@ def _open_tensorboard(folder: RunFolder, step: int) -> Any:
     return tensorboardX.SummaryWriter(
         str(folder.tensorboard), purge_step=step + 1, flush_secs=10, filename_suffix=f".{step}"
     )
-
-
-def _is_up_to(line: str, step: int) -> bool:
-    try:
-        return json.loads(line)["step"] <= step
-    except (ValueError, KeyError, TypeError):  # A kill cut the line short.
-        return False

@@ -1,12 +1,12 @@
 """What identifies a run. The run folder holds a copy, and so does every checkpoint."""
 
-import base64
 from dataclasses import dataclass, field
 from typing import Any
 
 from blankverse.configs.loading import validate
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 
 FORMAT_VERSION = 1
@@ -26,7 +26,7 @@ class Record:
             "config": self.config.model_dump(mode="json"),
             "data_fingerprint": self.data_fingerprint,
             "counters": dict(self.counters),
-            "tokenizer": {"sentencepiece": base64.b64encode(self.tokenizer.model).decode()},
+            "tokenizer": self.tokenizer.to_json(),
         }
 
     @classmethod
@@ -36,5 +36,5 @@ class Record:
                 f"this run has format {stored['format_version']}, and this blankverse reads up to "
                 f"{FORMAT_VERSION}. Upgrade blankverse."
             )
-        tokenizer = Tokenizer(base64.b64decode(stored["tokenizer"]["sentencepiece"]))
+        tokenizer = tokenizer_from_json(stored["tokenizer"])
         return cls(validate(Config, stored["config"]), tokenizer, stored["data_fingerprint"], stored["counters"])

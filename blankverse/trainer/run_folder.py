@@ -3,18 +3,40 @@
 import contextlib
 import fcntl
 import json
+import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Self, TypeVar
 
 from blankverse.configs.loading import to_yaml
 from blankverse.errors import UserError
 from blankverse.files import make_folder, write_file
 from blankverse.trainer.record import Record
 
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
 _LOCK = ".lock"
+_COPIES = ("config.yaml", "tokenizer.model", "tokenizer.json", "tokenizer_config.json")
 _OURS = {_LOCK, "run.json", "checkpoints"}
+
+
+class DamagedError(Exception):
+    """A checkpoint cannot be read."""
+
+    @classmethod
+    def because_of(cls, error: BaseException) -> Self:
+        return cls(first_cause(error))
+
+
+def first_cause(error: BaseException) -> str:
+    """The first line of the innermost error. The outer ones are pages of tensorstore settings."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return (str(error).splitlines() or [type(error).__name__])[0].partition(" [")[0][:300]
 
 
 class RunFolder:
@@ -30,6 +52,39 @@ class RunFolder:
         folders = self.checkpoints.iterdir() if self.checkpoints.is_dir() else ()
         return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
 
+    def newest_readable(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
+        failures: list[str] = []
+        for step in reversed(steps):
+            try:
+                result = read(step)
+            except DamagedError as damage:
+                failures.append(f"step {step} is damaged ({damage})")
+                continue
+            for failure in failures:
+                logger.warning("The checkpoint of %s; using step %d", failure, step)
+            return step, result
+        raise UserError(
+            f"cannot read a checkpoint in {self.checkpoints}: {'; '.join(failures)}. "
+            "Restore one from a copy, or choose another run.dir to start again."
+        )
+
+    def logged(self, step: int) -> list[dict[str, float]]:
+        """The lines of `metrics.jsonl` up to a step."""
+        kept = []
+        for line in self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.exists() else []:
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill cut the line short.
+                figures = json.loads(line)
+                kept += [figures] * (figures["step"] <= step)
+        return kept
+
+    def last_figures(self, step: int) -> dict[str, float]:
+        """Of the last log and the last validation up to a step, with the steps that they are from."""
+        last: dict[str, float] = {}
+        for figures in self.logged(step):
+            last |= figures | {"logged_step": figures["step"]}
+            last |= {"validation_step": figures["step"]} if "validation_loss" in figures else {}
+        return last
+
     def read_record(self) -> Record:
         try:
             return Record.from_json(json.loads(self._record.read_text("utf-8")))
@@ -42,7 +97,8 @@ class RunFolder:
         write_file(self._record, json.dumps(record.to_json(), indent=2))
         # Copies for people. Nothing reads them back.
         write_file(self.path / "config.yaml", to_yaml(record.config))
-        write_file(self.path / "tokenizer.model", record.tokenizer.model)
+        for name, content in record.tokenizer.files().items():
+            write_file(self.path / name, content)
 
     def check_usable(self) -> None:
         """Refuse, with no change on disk, a folder that holds something else or that a trainer is writing."""
@@ -51,7 +107,7 @@ class RunFolder:
         if not self.path.is_dir():
             raise UserError(f"run.dir={self.path} is a file. Name a folder.")
         names = {child.name for child in self.path.iterdir()}
-        in_the_way = names & {"config.yaml", "tokenizer.model", self.metrics.name, self.tensorboard.name}
+        in_the_way = names & {*_COPIES, self.metrics.name, self.tensorboard.name}
         if in_the_way and not names & _OURS:
             raise UserError(
                 f"run.dir={self.path} is not a run folder, and training would overwrite its "

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from blankverse.configs.schema import OptimizerConfig, share_or_count
+from blankverse.configs.schema import OptimizerConfig
+from blankverse.configs.settings import share_or_count
 
 
 @dataclass(frozen=True)

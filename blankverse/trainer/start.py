@@ -13,9 +13,12 @@ from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.preparation import cache_folder
 from blankverse.errors import UserError
 from blankverse.huggingface.families import family_for
+from blankverse.models.attention.dispatch import Attention
 from blankverse.models.attention.self_check import check_backend
+from blankverse.models.parameters import Params
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.checkpoints import restore_latest
+from blankverse.trainer.importing import describe_import, place_weights
 from blankverse.trainer.inputs import Inputs, open_inputs, resumed_record
 from blankverse.trainer.loop import Loop
 from blankverse.trainer.mesh import build_mesh
@@ -23,6 +26,7 @@ from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.schedule import Schedule, describe_extension
 from blankverse.trainer.signals import stop_requests
+from blankverse.trainer.sources import Source, using
 from blankverse.trainer.step import Steps
 from blankverse.trainer.throughput import Meter, peak_flops, positions_a_row
 
@@ -46,33 +50,47 @@ def train(objective: Objective) -> TrainResult:
     mesh = build_mesh(config)
     folder.check_usable()
     seen_steps = folder.saved_steps()
-    inputs = open_inputs(objective, resumed_record(objective))
+    resumed = resumed_record(objective)
+    inputs = open_inputs(objective, resumed)
     steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
+    imported = {}
+    if config.model.init_from is not None and resumed is None:
+        imported = using(config.model.init_from, None, lambda source: _import(source, steps, inputs))
 
     with stop_requests() as stop:
-        _use_compilation_cache(config)
-        _choose_attention(steps)
+        use_compilation_cache(config)
+        _ = steps.lowered_update  # Tracing makes every choice of attention, and compiles nothing.
+        check_attention(steps.attention)
         _describe(steps, inputs)
         with folder.exclusive():
             if folder.saved_steps() != seen_steps:
                 raise UserError(f"another trainer wrote to {folder.path} while this one was starting. Try again.")
-            loop = _begin(steps, inputs, folder)
+            loop = _begin(steps, inputs, folder, imported)
             metrics = loop.run(stop)
     return TrainResult(folder.path, loop.step, metrics, stop.by if loop.step < config.train.steps else None)
 
 
-def _begin(steps: Steps, inputs: Inputs, folder: RunFolder) -> Loop:
+def _import(source: Source, steps: Steps, inputs: Inputs) -> Params:
+    weights, vocab_size = source.weights_for(steps.model), steps.config.model.vocab_size(len(inputs.tokenizer))
+    if vocab_size < source.vocab_size:
+        raise UserError(f"{source.name} has model.min_vocab_size={source.vocab_size}. Leave that setting out.")
+    params = place_weights(weights, steps, vocab_size)
+    describe_import(source, weights, steps, vocab_size)
+    return params
+
+
+def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, imported: Params) -> Loop:
     config = steps.config
     if folder.saved_steps():
         step, state, saved = restore_latest(folder, steps.abstract_state)
         logger.info("Resuming %s from step %d", folder.path, step)
-        if config.train.steps > saved.config.train.steps:
+        if config.train.steps > saved.config.train.steps > 0:
             old, new = (Schedule(one.optimizer, one.train.steps) for one in (saved.config, config))
             logger.info(describe_extension(old, new, step))
-        counters = saved.counters
+        counters, saved_step = saved.counters, step
     else:
         logger.info("Starting %s", folder.path)
-        step, state, counters = 0, steps.initialize(config.run.seed), {}
+        step, state, counters, saved_step = 0, steps.initialize(config.run.seed, imported), {}, None
     record = Record(config, inputs.tokenizer, inputs.loader.store.fingerprint, counters)
     folder.write_record(record)
     if step < config.train.steps:
@@ -80,18 +98,17 @@ def _begin(steps: Steps, inputs: Inputs, folder: RunFolder) -> Loop:
     # The backward pass costs twice the forward one. Recomputation and padding are not useful work.
     flops_a_token = 3 * steps.model.flops(inputs.host.fields) / max(1, positions_a_row(inputs.host.fields))
     meter = Meter(flops_a_token, peak_flops(steps.mesh, steps.dtype, config.log.peak_tflops))
-    return Loop(steps, inputs.loader, folder, meter, record, jax.block_until_ready(state), step)
+    return Loop(steps, inputs.loader, folder, meter, record, jax.block_until_ready(state), step, saved_step)
 
 
-def _use_compilation_cache(config: Config) -> None:
+def use_compilation_cache(config: Config) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder(config.run.cache_dir) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
-def _choose_attention(steps: Steps) -> None:
-    _ = steps.lowered_update  # Tracing makes every choice, and compiles nothing.
-    for case, (backend, reason) in steps.attention.choices.items():
+def check_attention(attention: Attention) -> None:
+    for case, (backend, reason) in attention.choices.items():
         checked = "" if backend.name == "xla" else f"; within {check_backend(backend, case):.2%} of XLA"
         logger.info("Attention (%s): %s, %s%s", case, backend.name, reason, checked)
 
@@ -116,6 +133,6 @@ def _describe(steps: Steps, inputs: Inputs) -> None:
         if size % mesh.shape[axis]:
             logger.warning(f"mesh.{axis} does not divide model.{key}={size}, so each device holds all of that axis")
     try:
-        family_for(config.sized_model(), steps.model.task)
+        family_for(config.sized_model(), steps.model.task, inputs.tokenizer)
     except UserError as error:
         logger.warning("This run will train but not export: %s", error)

@@ -70,10 +70,12 @@ class Steps:
             for name, field in fields.items()
         }
 
-    def initialize(self, seed: int) -> State:
-        """Each device draws only its own shards, and the values do not depend on the mesh."""
-        initialize = jax.jit(self._initialize, out_shardings=self._shardings, compiler_options=self._compiler_options)
-        return initialize(self.blueprint.keys(seed))
+    def initialize(self, seed: int, given: Params | None = None) -> State:
+        """Draw the parameters that are not `given`. Each device draws its own shards, the same on any mesh."""
+        initialize = jax.jit(
+            self._initialize, donate_argnums=1, out_shardings=self._shardings, compiler_options=self._compiler_options
+        )
+        return initialize(self.blueprint.keys(seed), given or {})
 
     @functools.cached_property
     def lowered_update(self) -> jax.stages.Lowered:
@@ -142,8 +144,8 @@ class Steps:
     def _like_params(self, tree: Params) -> Params:
         return jax.lax.with_sharding_constraint(tree, self._shardings.params)
 
-    def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]]) -> State:
-        params = self.blueprint.initialize(keys)
+    def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]], given: Params | None = None) -> State:
+        params = self.blueprint.initialize(keys) | (given or {})
         return State(params, self._optimizer.init(params))
 
     def _abstract_state(self) -> State:

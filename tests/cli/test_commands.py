@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from blankverse.cli import app
 from blankverse.cli.preview import render
-from blankverse.data_pipeline.tokenizer_training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.objectives.host_half import View
 from blankverse.trainer.loop import Loop
 from tests.support import TINY, short_run, snapshot
@@ -30,7 +30,7 @@ def test_recipes_are_listed_with_descriptions():
     assert listed["bert-tiny"] in cli("recipes").stdout
 
 
-@pytest.mark.parametrize("command", ["recipes", "train", "preview", "export"])
+@pytest.mark.parametrize("command", ["recipes", "train", "preview", "export", "eval"])
 def test_every_help_has_an_example(command):
     assert f"Example: blankverse {command}" in cli(command, "--help").stdout
 

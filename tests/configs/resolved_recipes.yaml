@@ -9,29 +9,46 @@ defaults:
   data.vocab_size: 32000
   data.seq_len: 512
   data.holdout: 0.005
+  model.init_from: null
   model.preset: llama
   model.stack: decoder
   model.width: 768
   model.layers: 12
   model.decoder_layers: null
+  model.shared_layers: false
   model.heads: 12
   model.kv_heads: null
   model.head_width: null
   model.ffn_width: null
   model.embedding_width: null
+  model.embedding_projection: false
+  model.min_vocab_size: null
   model.norm: rms
   model.norm_position: pre
   model.norm_epsilon: 1.0e-06
+  model.first_norm: true
+  model.qk_norm: false
   model.activation: silu
+  model.head_activation: null
   model.gated: true
   model.bias: false
+  model.attention_bias: null
   model.positions: rotary
   model.max_positions: null
+  model.position_offset: 0
   model.rope_theta: 10000.0
+  model.rope_scaling: none
+  model.rope_factor: 1.0
+  model.rope_original_positions: null
+  model.rope_turns: null
   model.relative_buckets: 32
   model.relative_max_distance: 128
   model.window: null
+  model.global_every: null
+  model.global_first: 0
+  model.window_rope_theta: null
   model.scale_attention: true
+  model.scale_by_layer: false
   model.embedding_norm: false
   model.segment_types: 0
   model.tied_head: false
@@ -220,6 +237,7 @@ electra-base:
   model.norm_position: post
   model.norm_epsilon: 1.0e-12
   model.activation: gelu
+  model.head_activation: gelu
   model.gated: false
   model.bias: true
   model.positions: learned
@@ -257,6 +275,7 @@ electra-tiny:
   model.norm_position: post
   model.norm_epsilon: 1.0e-12
   model.activation: gelu
+  model.head_activation: gelu
   model.gated: false
   model.bias: true
   model.positions: learned

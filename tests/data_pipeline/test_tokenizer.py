@@ -6,8 +6,9 @@ import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.data_pipeline.tokenizer import Tokenizer
-from blankverse.data_pipeline.tokenizer_training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
+from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.errors import UserError
 
 BOOK = "\n\n".join(topics.values())[:100_000]
@@ -76,13 +77,15 @@ def test_a_vocabulary_with_no_room_for_text_is_refused():
 )
 def test_a_long_text_encodes_as_sentencepiece_encodes_it_whole(options):
     model = sentencepiece_model(**options)
-    assert Tokenizer(model).encode(BOOK).tolist() == sentencepiece.SentencePieceProcessor(model_proto=model).encode(
-        BOOK
-    )
+    assert SentencePieceTokenizer(model).encode(BOOK).tolist() == sentencepiece.SentencePieceProcessor(
+        model_proto=model
+    ).encode(BOOK)
 
 
 def test_a_given_model_keeps_its_ids_and_gains_only_what_it_lacks():
-    given_model = Tokenizer(sentencepiece_model(model_type="bpe", user_defined_symbols=["<mask>"], eos_piece="[END]"))
+    given_model = SentencePieceTokenizer(
+        sentencepiece_model(model_type="bpe", user_defined_symbols=["<mask>"], eos_piece="[END]")
+    )
     (mask,) = given_model.encode("<mask>")[-1:]
     extended = given_model.with_special(["mask", "eos", "cls"])
     assert (extended["mask"], extended["eos"], extended["cls"], len(extended)) == (mask, 2, 500, 501)
@@ -94,5 +97,5 @@ def test_a_given_model_keeps_its_ids_and_gains_only_what_it_lacks():
 def test_a_file_that_is_no_model_is_refused(content, tmp_path):
     if content is not None:
         (tmp_path / "tokenizer.model").write_bytes(content)
-    with pytest.raises(UserError, match=r"data.tokenizer: .*tokenizer.model"):
-        Tokenizer.from_file(tmp_path)
+    with pytest.raises(UserError, match=r"data.tokenizer: .*tokenizer\.model"):
+        read_tokenizer(tmp_path)

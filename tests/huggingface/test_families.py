@@ -3,33 +3,48 @@
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 import transformers
 
 from blankverse.errors import UserError
 from blankverse.huggingface.families import family_for
-from blankverse.huggingface.table import from_huggingface, to_huggingface
+from blankverse.huggingface.table import entries, run_backward
+from blankverse.huggingface.tokenizer import as_qwen2_reads
 from blankverse.huggingface.writing import model_config, write_model
 from blankverse.models.context import Context
+from blankverse.models.weights import Weights, unpadded_shapes
 from blankverse.objectives.device_half import tokens_of
-from tests.support import Rig, assert_trees_close, random_documents, random_params, tiny_config
+from tests.huggingface.support import json_tokenizer
+from tests.support import Rig, assert_trees_close, random_documents, random_params, tiny_config, word_tokenizer
 
 ODD = "width=36 heads=6 ffn_width=50 layers=3 norm_epsilon=0.01 max_positions=41"
 T5 = "head_width=10 decoder_layers=2 relative_buckets=10 relative_max_distance=17"
+LLAMA3 = "rope_scaling=llama3 rope_factor=7 rope_original_positions=200 rope_turns=[1.5,5]"
+YARN = "rope_scaling=yarn rope_factor=3 rope_original_positions=100 rope_turns=[2,9]"
 MODELS = {
     "bert": ("mlm", "preset=bert segment_types=3", "BertForMaskedLM"),
     "electra generator": ("mlm", "preset=electra embedding_width=20 tied_head=false", "ElectraForMaskedLM"),
     "electra": ("rtd", "preset=electra embedding_width=20", "ElectraForPreTraining"),
     "gpt2": ("causal", "preset=gpt2", "GPT2LMHeadModel"),
-    "llama": ("causal", "preset=llama kv_heads=2 head_width=10 rope_theta=500000", "LlamaForCausalLM"),
+    "llama": ("causal", f"preset=llama kv_heads=2 head_width=10 rope_theta=500000 {LLAMA3}", "LlamaForCausalLM"),
+    "roberta": ("mlm", "preset=roberta activation=relu", "RobertaForMaskedLM"),
+    "albert": ("mlm", "preset=albert embedding_width=20", "AlbertForMaskedLM"),
+    "modernbert": ("mlm", "preset=modernbert window=5 global_every=2", "ModernBertForMaskedLM"),
+    "qwen2 as llama": ("causal", "preset=qwen2 kv_heads=2", "LlamaForCausalLM"),
+    "qwen3": ("causal", f"preset=qwen3 kv_heads=2 head_width=10 window=6 global_first=1 {YARN}", "Qwen3ForCausalLM"),
     "t5": ("span", f"preset=t5 {T5}", "T5ForConditionalGeneration"),
     "t5 1.1": ("span", f"preset=t5-1.1 {T5}", "T5ForConditionalGeneration"),
 }
 MORE_MODELS = {
     "bert relu": ("mlm", "preset=bert activation=relu segment_types=1", "BertForMaskedLM"),
     "bert tanh": ("mlm", "preset=bert activation=gelu_tanh", "BertForMaskedLM"),
-    "bert untied": ("mlm", "preset=bert tied_head=false", "ElectraForMaskedLM"),
+    "bert untied": ("mlm", "preset=bert tied_head=false", "BertForMaskedLM"),
+    "bert factored": ("mlm", "preset=bert embedding_width=20", "ElectraForMaskedLM"),
+    "roberta untied": ("mlm", "preset=roberta tied_head=false position_offset=3", "RobertaForMaskedLM"),
+    "albert wide": ("mlm", "preset=albert embedding_width=36 tied_head=false", "AlbertForMaskedLM"),
+    "modernbert biased": ("mlm", "preset=modernbert window=null bias=true tied_head=false", "ModernBertForMaskedLM"),
+    "llama linear": ("causal", "preset=llama rope_scaling=linear rope_factor=3 attention_bias=all", "LlamaForCausalLM"),
+    "t5 tied and unscaled": ("span", "preset=t5 scale_output=false", "T5ForConditionalGeneration"),
     "electra generator tied": ("mlm", "preset=electra", "ElectraForMaskedLM"),
     "electra silu": ("rtd", "preset=bert activation=silu", "ElectraForPreTraining"),
     "gpt2 untied": ("causal", "preset=gpt2 tied_head=false activation=gelu scale_attention=false", "GPT2LMHeadModel"),
@@ -47,9 +62,11 @@ class Exported:
         self.rig = Rig(objective, "train.batch_size=2", *(f"model.{one}" for one in f"{ODD} {settings}".split()))
         self.model, self.folder = adjust(self.rig.config.sized_model()), folder
         self.params = random_params(self.rig.steps.blueprint)
-        self.kept = {name: value for name, value in self.params.items() if not name.startswith("generator")}
-        self.family = family_for(self.model, self.rig.steps.model.task)
-        write_model(folder, self.family, self.model, self.kept, self.rig.tokenizer)
+        shapes = unpadded_shapes(self.rig.steps.blueprint.declarations, len(self.rig.tokenizer))
+        self.shapes = {name: shape for name, shape in shapes.items() if not name.startswith("generator")}
+        weights = Weights(self.shapes, lambda name, at: self.params[name][slice(shapes[name][0]) if at is None else at])
+        self.family = family_for(self.model, self.rig.steps.model.task, self.rig.tokenizer)
+        write_model(folder, self.family, self.model, weights, self.rig.tokenizer)
         self.theirs, self.report = getattr(transformers, self.family.auto_class).from_pretrained(
             folder, output_loading_info=True
         )
@@ -93,20 +110,11 @@ def test_vocabulary_padding_does_not_leak(exported):
     assert exported.theirs.get_input_embeddings().weight.shape[0] == len(exported.rig.tokenizer)
 
 
-def test_the_table_run_backward_gives_the_parameters_again(exported):
-    tensors = safetensors.numpy.load_file(exported.folder / "model.safetensors")
-    again, size = from_huggingface(exported.family.table(exported.model), tensors), len(exported.rig.tokenizer)
-    for name, value in exported.kept.items():
-        by_token = exported.rig.steps.blueprint.declarations[name].axes[0] == "vocab"
-        assert again[name].shape == value.shape
-        np.testing.assert_array_equal(again[name][: size if by_token else None], value[: size if by_token else None])
-
-
-@pytest.mark.parametrize("name", ["bert", "llama", "t5"])
+@pytest.mark.parametrize("name", ["bert", "llama", "t5", "albert", "modernbert"])
 def test_the_loss_and_every_gradient_match(name, tmp_path):
     exported = Exported(tmp_path, *MODELS[name][:2])
     batch, real = exported.batch, exported.real
-    if name == "bert":
+    if "selected" in batch:
         labels = np.full(real.shape, -100)
         rows, slots = np.nonzero(batch["scored"])
         labels[rows, batch["selected"][rows, slots]] = batch["targets"][rows, slots]
@@ -124,7 +132,15 @@ def test_the_loss_and_every_gradient_match(name, tmp_path):
     gradient, figures = exported.rig.gradient(exported.params, batch)
 
     assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert_trees_close(gradient, from_huggingface(exported.family.table(exported.model), theirs), 1e-4)
+    table, declared = (
+        entries(exported.family.table(exported.model), exported.shapes),
+        exported.rig.steps.blueprint.declarations,
+    )
+    weights = run_backward(table, exported.shapes, lambda entry: theirs[entry.name])
+    expected = {key: weights.whole(key, declared[key], len(exported.rig.tokenizer)) for key in gradient}
+    if name == "modernbert":
+        expected["backbone.encoder.layers.attention_norm.scale"][0] = 0  # Its first block has no such norm.
+    assert_trees_close(gradient, expected, 1e-4)
 
 
 def test_a_sliding_window_matches_mistrals(tmp_path):
@@ -150,16 +166,32 @@ def test_a_sliding_window_matches_mistrals(tmp_path):
         ("causal", "causal-lm", "kv_heads=2", "model.kv_heads=4"),
         ("mlm", "masked-lm", "positions=rotary", "BertForMaskedLM needs model.positions=learned"),
         ("mlm", "masked-lm", "head_width=16", "model.head_width=8"),
-        ("span", "seq2seq-lm", "scale_output=false", "model.scale_output=true"),
+        ("span", "seq2seq-lm", "tied_head=false", "model.scale_output=false"),
+        ("span", "seq2seq-lm", "preset=t5-1.1 activation=gelu", "model.activation=gelu_tanh"),
+        ("mlm", "masked-lm", "segment_types=0", "model.segment_types=2"),
+        ("mlm", "masked-lm", "preset=modernbert first_norm=true", "ModernBertForMaskedLM needs model.first_norm=false"),
+        ("mlm", "masked-lm", "preset=modernbert rope_scaling=linear", "model.rope_scaling=none"),
+        ("causal", "causal-lm", "preset=llama norm_position=post", "LlamaForCausalLM needs model.norm_position=pre"),
+        ("causal", "causal-lm", "preset=llama shared_layers=true", "model.shared_layers=false"),
+        ("causal", "causal-lm", "preset=qwen2 window=4", "data.tokenizer with Qwen2's own rules"),
+        ("causal", "causal-lm", "preset=qwen3 window=4 layers=4 global_every=2", "model.global_every=null"),
     ],
 )
 def test_a_model_that_no_class_computes_is_refused_by_setting(objective, task, setting, needs):
     with pytest.raises(UserError, match=needs):
-        family_for(tiny_config(objective, f"model.{setting}").sized_model(), task)
+        family_for(
+            tiny_config(objective, *(f"model.{one}" for one in setting.split())).sized_model(), task, word_tokenizer()
+        )
+
+
+def test_qwen2_is_chosen_only_with_a_tokenizer_that_transformers_would_leave_alone():
+    model, plain = tiny_config("causal", "model.preset=qwen2").sized_model(), json_tokenizer("byte-level")
+    assert family_for(model, "causal-lm", plain).model_type == "llama"
+    assert family_for(model, "causal-lm", as_qwen2_reads(plain)).model_type == "qwen2"
 
 
 def test_a_parameter_that_the_table_leaves_out_is_an_error():
     rig = Rig("causal")
-    params = random_params(rig.steps.blueprint) | {"head.extra": np.zeros(3)}
+    shapes = unpadded_shapes(rig.steps.blueprint.declarations, 99) | {"head.extra": (3,)}
     with pytest.raises(ValueError, match=r"head\.extra"):
-        to_huggingface(family_for(rig.config.model, "causal-lm").table(rig.config.model), params, len(rig.tokenizer))
+        entries(family_for(rig.config.sized_model(), "causal-lm", rig.tokenizer).table(rig.config.model), shapes)

@@ -1,27 +1,18 @@
 import io
-import random
-from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import sentencepiece
 import transformers
 
-from blankverse.data_pipeline.tokenizer import Tokenizer
-from blankverse.data_pipeline.tokenizer_training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.reading import read_tokenizer, tokenizer_from_json
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
+from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.huggingface.writing import write_tokenizer
+from tests.huggingface.support import BOOK, awkward_strings, json_tokenizer
 from tests.support import tiny_config
 
-BOOK = "\n\n".join(topics.values())[:150_000]
 SPECIAL = ["cls", "sep", "mask", "eos", "pad", "<extra_id_1>", "<extra_id_0>"]
-PARTS = [
-    *(" ", "  ", "\t", "\n", "\r\n", "the", " object", "Class", "don't", "3.14", "____", "==", "\\", "\x00", "\x7f"),
-    *("é", "ß", "日本語", "हिन्दी", "🙂", "👍🏽", "\u00a0", "ﬁ", "▁", "<0x41>", "[MASK]", "<s>", "</s>", "<extra_id_0>"),
-]
-
-
-def awkward_strings(count=200):
-    rng = random.Random(0)
-    return ["", *("".join(rng.choices(PARTS, k=rng.randint(1, 8))) for _ in range(count))]
 
 
 def given_tokenizer(**options):
@@ -29,7 +20,7 @@ def given_tokenizer(**options):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(BOOK.splitlines()), model_writer=model, vocab_size=700, minloglevel=2, **options
     )
-    return Tokenizer(model.getvalue()).with_special(SPECIAL)
+    return SentencePieceTokenizer(model.getvalue()).with_special(SPECIAL)
 
 
 KINDS = {
@@ -40,6 +31,9 @@ KINDS = {
     "BPE with the defaults": lambda: given_tokenizer(model_type="bpe"),
     "BPE with user symbols": lambda: given_tokenizer(model_type="bpe", user_defined_symbols=["[MASK]", "==", "____"]),
     "unigram with the defaults": lambda: given_tokenizer(model_type="unigram"),
+    "WordPiece": lambda: json_tokenizer("WordPiece").with_special(SPECIAL),
+    "byte-level BPE": lambda: json_tokenizer("byte-level").with_special(SPECIAL),
+    "unigram JSON": lambda: json_tokenizer("unigram").with_special(SPECIAL),
     "unigram with bytes": lambda: given_tokenizer(model_type="unigram", byte_fallback=True),
 }
 
@@ -63,6 +57,29 @@ def test_autotokenizer_gives_our_ids(pair):
         assert ids == ours.encode(text).tolist(), repr(text[:80])
 
 
+def test_no_text_becomes_a_special_token(pair):
+    ours, _ = pair
+    ids = set(np.concatenate(ours.encode_all([*awkward_strings(), *ours.special])).tolist())
+    assert ids & set(ours.special.values()) <= {ours.find("unk")}
+
+
+def test_a_tokenizer_comes_back_from_its_record_its_files_and_its_export(pair, tmp_path):
+    ours, theirs = pair
+    for name, content in ours.files().items():
+        (tmp_path / name).write_bytes(content)
+    assert read_tokenizer(tmp_path).fingerprint == tokenizer_from_json(ours.to_json()).fingerprint == ours.fingerprint
+    again = read_tokenizer(theirs.name_or_path)
+    assert [again[name] for name in SPECIAL] == [ours[name] for name in SPECIAL]
+    for text in awkward_strings():
+        assert again.encode(text).tolist() == ours.encode(text).tolist()
+
+
+def test_a_preview_spells_words_with_their_spaces(pair):
+    ours, _ = pair
+    assert ours.spell(ours.encode("the object is")[1:]) == " object is"
+    assert ours.spelling("mask") in ours.spell([ours["mask"]])
+
+
 def test_a_prompt_is_framed_and_its_special_tokens_stand_for_whole_words(pair):
     ours, theirs = pair
     words = ours.encode("the object is").tolist()
@@ -79,3 +96,23 @@ def test_a_trained_tokenizer_decodes_to_the_same_text(tmp_path):
     theirs = export(ours, tmp_path)
     for text in awkward_strings():
         assert theirs.decode(ours.encode(text).tolist()) == text.replace("▁", " ")
+
+
+@pytest.mark.parametrize(("kind", "their_class"), [("WordPiece", "BertTokenizer"), ("byte-level", "GPT2Tokenizer")])
+def test_a_bare_vocabulary_is_read_as_its_class_reads_it(kind, their_class, tmp_path):
+    json_tokenizer(kind).pipeline().model.save(str(tmp_path))
+    ours, theirs = read_tokenizer(tmp_path), getattr(transformers, their_class).from_pretrained(tmp_path)
+    assert ours.encode(BOOK[:9000]).tolist() == theirs(BOOK[:9000], add_special_tokens=False)["input_ids"]
+    assert set(ours.special) == set(theirs.all_special_tokens)
+
+
+def test_a_files_own_truncation_and_padding_never_touch_the_corpus(tmp_path):
+    pipeline = json_tokenizer("WordPiece").pipeline()
+    whole = pipeline.encode(BOOK[:900], add_special_tokens=False).ids
+    pipeline.enable_truncation(16)
+    pipeline.enable_padding(length=16)
+    pipeline.save(str(tmp_path / "mine.json"))
+    assert [len(ids) for ids in read_tokenizer(tmp_path / "mine.json").encode_all([BOOK[:900], "the"])] == [
+        len(whole),
+        1,
+    ]

@@ -101,6 +101,14 @@ def test_a_parameter_with_no_declaration_is_refused():
         Blueprint(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
 
 
+@pytest.mark.parametrize("settings", ["preset=modernbert window=3 global_every=2", "preset=albert embedding_width=16"])
+def test_cycles_of_masks_and_shared_layers_scan_as_they_unroll(settings):
+    common = ["model.layers=5", "model.dropout=0.1", *(f"model.{one}" for one in settings.split())]
+    scanned, unrolled = Rig("mlm", *common, "model.remat=full"), Rig("mlm", *common, "model.scan=false")
+    params, batch = random_params(scanned.steps.blueprint), scanned.batch(uneven_rows(scanned))
+    assert_trees_close(scanned.gradient(params, batch)[0], unrolled.gradient(params, batch)[0], 1e-5)
+
+
 def test_sinusoidal_positions_start_most_alike_for_neighbours():
     rig = Rig("mlm", "model.init_positions=sinusoidal", "model.init_std=0.06")
     table = np.asarray(rig.steps.initialize(0).params["backbone.embeddings.positions"])

@@ -10,7 +10,7 @@ from blankverse.objectives.causal.host import CausalHost
 from tests.support import Rig, read_metrics
 
 PLUGIN = """
-from blankverse.configs.schema import Settings
+from blankverse.configs.settings import Settings
 from blankverse.objectives.causal.device import CausalDevice
 from blankverse.objectives.causal.host import CausalHost
 

@@ -1,13 +1,23 @@
 import importlib.util
+import json
+import tracemalloc
+from unittest import mock
 
+import huggingface_hub
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import blankverse
 from blankverse import RunError, UserError
 from blankverse.huggingface import writing
-from tests.support import snapshot
+from blankverse.models.context import Context
+from blankverse.models.parameters import Blueprint
+from blankverse.models.weights import Weights
+from blankverse.objectives.registry import Objective
+from tests.huggingface.support import stored_tensors
+from tests.support import read_metrics, snapshot
 
 
 @pytest.fixture
@@ -24,7 +34,9 @@ def test_a_run_exports_verifies_and_works_in_transformers(objective, job, tmp_pa
     assert 0 <= result.logit_difference < 1e-4
     assert bool(result.dropped) == (objective == "rtd")
     assert {path.name for path in out.iterdir()} == {
+        "README.md",
         "config.json",
+        *["generation_config.json"] * (objective in ("causal", "span")),
         "model.safetensors",
         "tokenizer.json",
         "tokenizer_config.json",
@@ -71,20 +83,25 @@ def test_a_folder_is_replaced_only_when_asked_and_only_if_it_is_an_export(run, t
     assert snapshot(tmp_path) == before
     blankverse.export(run, out, overwrite=True)
     after = snapshot(tmp_path)
-    assert {path for path in before | after if before.get(path) != after.get(path)} == {out / "model.safetensors"}
+    assert {path for path in before | after if before.get(path) != after.get(path)} == {
+        out / "model.safetensors",
+        out / "README.md",
+    }
 
 
 @pytest.mark.parametrize(
     ("function", "spoil", "message"),
     [
         (
-            "to_huggingface",
-            lambda tensors: tensors | {"transformer.ln_f.bias": tensors["transformer.ln_f.bias"] + 0.01},
+            "recast_weights",
+            lambda weights: Weights(
+                weights.shapes, lambda name, at: weights.read(name, at) + 0.01 * name.endswith("final_norm.bias")
+            ),
             "logits differ",
         ),
         (
-            "to_huggingface",
-            lambda tensors: {k: v for k, v in tensors.items() if k != "transformer.ln_f.bias"},
+            "entries",
+            lambda table: [entry for entry in table if entry.name != "transformer.ln_f.bias"],
             "missing_keys",
         ),
         ("convert_tokenizer", lambda converted: setattr(converted, "normalizer", None) or converted, "other ids"),
@@ -103,3 +120,125 @@ def test_verify_says_how_to_install_what_it_lacks(tmp_path, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install torch transformers"):
         blankverse.export(tmp_path / "run", tmp_path / "out", verify=True)
+
+
+def test_bfloat16_shards_have_an_index_and_hold_the_rounded_weights(run, tmp_path):
+    blankverse.export(run, tmp_path / "whole")
+    result = blankverse.export(run, tmp_path / "out", dtype="bf16", shard_size="10kB", verify=True)
+
+    whole, index = (
+        stored_tensors(tmp_path / "whole"),
+        json.loads((tmp_path / "out/model.safetensors.index.json").read_text()),
+    )
+    assert (
+        set(index["weight_map"].values())
+        == set(result.weight_files)
+        == {path.name for path in (tmp_path / "out").glob("*.safetensors")}
+    )
+    assert len(result.weight_files) > 5
+    assert index["metadata"]["total_size"] == 2 * sum(tensor.numel() for tensor in whole.values())
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto").state_dict()
+    assert all(torch.equal(loaded[name], tensor.bfloat16()) for name, tensor in whole.items())
+    blankverse.export(run, tmp_path / "out", overwrite=True)
+    assert snapshot(tmp_path / "out").keys() == {
+        tmp_path / "out" / path.name for path in (tmp_path / "whole").iterdir()
+    }
+
+
+def test_an_export_holds_about_one_shard_and_not_the_model(job, tmp_path):
+    run = blankverse.train(job("model.width=128", "model.layers=16", "train.steps=1")).run_dir
+    blankverse.export(run, tmp_path / "warm")
+    tracemalloc.start()
+    try:
+        blankverse.export(run, tmp_path / "out", shard_size="1MB")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (tmp_path / "warm/model.safetensors").stat().st_size > 12e6
+    assert 0.5e6 < peak < 3e6
+
+
+def test_a_checkpoint_from_any_mesh_exports_the_same(run, job, tmp_path, use_devices):
+    use_devices(8)
+    blankverse.train(job("mesh.fsdp=4", "mesh.tensor=2", f"model.init_from={run}", "train.steps=0", name="sharded"))
+    for name in ("run", "sharded"):
+        blankverse.export(tmp_path / name, tmp_path / f"{name}-hf")
+    assert (tmp_path / "run-hf/model.safetensors").read_bytes() == (
+        tmp_path / "sharded-hf/model.safetensors"
+    ).read_bytes()
+
+
+def test_the_card_gives_that_steps_figures_and_no_path(run, tmp_path):
+    blankverse.export(run, tmp_path / "out", step=8)
+    card, metrics = huggingface_hub.ModelCard.load(tmp_path / "out/README.md"), read_metrics(run)
+    assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
+    for row in (
+        "Objective | `causal`",
+        f"Tokens seen | {metrics[7]['tokens']:,}",
+        "Steps | 8 of 12",
+        f"`loss` | {metrics[7]['loss']:.4f}",
+        f"`validation_loss` | {metrics[5]['validation_loss']:.4f}",
+        "Validation step | 6",
+    ):
+        assert f"| {row} |" in card.text
+    assert tmp_path.name not in card.content
+
+
+def test_electras_generator_exports_on_request(run, job, tmp_path):
+    trained = blankverse.load(blankverse.train(job(objective="rtd", name="electra")).run_dir)
+    result = blankverse.export(tmp_path / "electra", tmp_path / "out", part="generator", verify=True)
+
+    ids = np.arange(300, 320)[None]
+    batch = {"inputs": ids, "segments": np.ones_like(ids), "positions": ids - 300, "selected": ids - 300}
+    model = Blueprint(Objective.of(trained.config).device_half(trained.vocab_size)).bind(trained.params)
+    ours = model.generator(batch, model.backbone.embeddings, Context()).dense()
+    theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out")(torch.tensor(ids)).logits
+    assert result.architecture == "ElectraForMaskedLM"
+    np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
+    with pytest.raises(UserError, match="trains no part named generator"):
+        blankverse.export(run, tmp_path / "other", part="generator")
+
+
+@pytest.fixture
+def client(monkeypatch):
+    """Stands in for the hub's, and accepts only calls that the real one's signatures do."""
+    client = mock.create_autospec(huggingface_hub.HfApi, instance=True)
+    client.create_repo.return_value = huggingface_hub.RepoUrl("https://hub.invalid/team/model", "https://hub.invalid")
+    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: client)
+    return client
+
+
+def test_push_uploads_the_whole_folder_privately_and_removes_older_weights(run, tmp_path, client):
+    sent = {}
+    client.upload_folder.side_effect = lambda **call: sent.update(call, files=snapshot(call["folder_path"]))
+    result = blankverse.export(run, tmp_path / "out", push="model")
+    client.create_repo.assert_called_once_with("model", private=True, exist_ok=True)
+    assert (sent["repo_id"], result.pushed_to) == ("team/model", "https://hub.invalid/team/model")
+    assert sent["files"] == snapshot(tmp_path / "out")
+    old = ["model.safetensors", "model-00001-of-00002.safetensors", "model.safetensors.index.json", "LICENSE"]
+    assert list(huggingface_hub.utils.filter_repo_objects(old, allow_patterns=sent["delete_patterns"])) == old[:3]
+
+
+def test_a_failed_push_keeps_the_export_and_a_failed_export_pushes_nothing(run, tmp_path, client):
+    for options, message in (({"push": "a/b/c"}, "not a repository's name"), ({"push": "a/b", "step": 5}, "step 5")):
+        with pytest.raises(UserError, match=message):
+            blankverse.export(run, tmp_path / "out", **options)
+    assert not client.mock_calls
+    client.upload_folder.side_effect = OSError("401 Unauthorized")
+    with pytest.raises(RunError, match=r"401 Unauthorized.*hf upload team/model"):
+        blankverse.export(run, tmp_path / "out", push="team/model", public=True)
+    client.create_repo.assert_called_once_with("team/model", private=False, exist_ok=True)
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.n_embd == 32
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int8"}, "Choose float32 or bfloat16"),
+        ({"shard_size": "big"}, "not a size"),
+        ({"shard_size": 0}, "not a size"),
+    ],
+)
+def test_a_bad_option_is_refused(options, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        blankverse.export(tmp_path / "run", tmp_path / "out", **options)

@@ -8,7 +8,7 @@ from orbax.checkpoint import v1 as ocp
 
 import blankverse
 from blankverse import UserError
-from blankverse.data_pipeline.tokenizer_training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.trainer.run_folder import RunFolder
 from tests.support import assert_trees_close, read_metrics, repeatable, rewind, snapshot, write_corpus
 

@@ -1,24 +1,52 @@
-"""The Hugging Face classes that a model can become, and the choice between them."""
+"""The Hugging Face classes that a model can come from or become, and the choice between them."""
 
-from blankverse.configs.schema import ModelConfig
+from collections.abc import Iterable
+
+from blankverse.configs.model import ModelConfig
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.huggingface.families.bert import BERT, ELECTRA_DISCRIMINATOR, ELECTRA_GENERATOR
+from blankverse.huggingface.families.bert import Albert, Bert, ElectraDiscriminator, ElectraGenerator, Roberta
 from blankverse.huggingface.families.family import Family
-from blankverse.huggingface.families.gpt2 import GPT2
-from blankverse.huggingface.families.llama import LLAMA
+from blankverse.huggingface.families.gpt2 import Gpt2
+from blankverse.huggingface.families.llama import Llama, Qwen2, Qwen3
+from blankverse.huggingface.families.modernbert import ModernBert
 from blankverse.huggingface.families.t5 import T5
 
-FAMILIES = (BERT, ELECTRA_DISCRIMINATOR, ELECTRA_GENERATOR, GPT2, LLAMA, T5)
+FAMILIES: tuple[Family, ...] = (
+    Bert(),
+    ElectraDiscriminator(),
+    ElectraGenerator(),
+    Roberta(),
+    Albert(),
+    ModernBert(),
+    Gpt2(),
+    Llama(),
+    Qwen2(),
+    Qwen3(),
+    T5(),
+)
 
 
-def family_for(model: ModelConfig, task: str | None) -> Family:
+def family_for(model: ModelConfig, task: str | None, tokenizer: Tokenizer) -> Family:
     """The class that computes exactly this model: the preset's own if it can, else any other."""
     candidates = [family for family in FAMILIES if family.task == task]
     if not candidates:
         raise UserError("no Hugging Face class computes this objective's model.")
     candidates.sort(key=lambda family: not model.preset.startswith(family.model_type))
     for family in candidates:
-        if not family.obstacles(model):
+        if family.obstacle(model, tokenizer) is None:
             return family
-    needs = ", ".join(candidates[0].obstacles(model))
-    raise UserError(f"no Hugging Face class computes this model: {candidates[0].architecture} needs {needs}.")
+    nearest = candidates[0]
+    raise UserError(
+        f"no Hugging Face class computes this model: {nearest.architecture} needs {nearest.obstacle(model, tokenizer)}."
+    )
+
+
+def family_named(model_type: object, tensors: Iterable[str] = ()) -> Family:
+    """Where a model type has several classes, the one whose head the tensors hold, or else the first."""
+    candidates = [family for family in FAMILIES if family.model_type == model_type]
+    if not candidates:
+        known = ", ".join(dict.fromkeys(family.model_type for family in FAMILIES))
+        raise UserError(f"its model_type is {model_type}, and the families that blankverse has are: {known}.")
+    modules = {name.partition(".")[0] for name in tensors}
+    return next((one for one in candidates if one.head and one.head.partition(".")[0] in modules), candidates[0])

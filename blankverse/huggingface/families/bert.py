@@ -1,112 +1,161 @@
-"""BERT and ELECTRA, which share their encoder."""
+"""BERT, and the families that keep its post-norm encoder: RoBERTa, ALBERT and ELECTRA."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from blankverse.configs.schema import ModelConfig
-from blankverse.huggingface.families.family import ACTIVATION_NAMES, Family, plain_heads
-from blankverse.huggingface.table import Rule, by_token, linear, norm, same, under
+from blankverse.configs.model import ModelConfig
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.huggingface.families.family import Family, Json, Key
+from blankverse.huggingface.table import Rule, linear, norm, same, under
 
-_LAYER = [
-    *linear("attention.query", "attention.self.query", bias=True),
-    *linear("attention.key", "attention.self.key", bias=True),
-    *linear("attention.value", "attention.self.value", bias=True),
-    *linear("attention.output", "attention.output.dense", bias=True),
-    *norm("attention_norm", "attention.output.LayerNorm", bias=True),
-    *linear("ffn.up", "intermediate.dense", bias=True),
-    *linear("ffn.down", "output.dense", bias=True),
-    *norm("ffn_norm", "output.LayerNorm", bias=True),
-]
-
-
-def _encoder(model: ModelConfig, prefix: str) -> list[Rule]:
-    rules = [
-        *by_token("embeddings.tokens", "embeddings.word_embeddings.weight"),
-        *same("embeddings.positions", "embeddings.position_embeddings.weight"),
-        *same("embeddings.types", "embeddings.token_type_embeddings.weight"),
-        *norm("embeddings.norm", "embeddings.LayerNorm", bias=True),
-        *under("encoder.layers", "encoder.layer.{layer}", _LAYER),
-    ]
-    if model.embedding_size != model.width:
-        rules += linear("encoder.projection", "embeddings_project", bias=True)
-    return under("backbone", prefix, rules)
+_KEYS = {
+    "width": Key("hidden_size"),
+    "layers": Key("num_hidden_layers"),
+    "heads": Key("num_attention_heads"),
+    "ffn_width": Key("intermediate_size"),
+    "activation": Key("hidden_act", "gelu"),
+    "dropout": Key("hidden_dropout_prob", 0.1),
+    "attention_dropout": Key("attention_probs_dropout_prob", 0.1),
+    "max_positions": Key("max_position_embeddings", 512),
+    "segment_types": Key("type_vocab_size", 2),
+    "norm_epsilon": Key("layer_norm_eps", 1e-12),
+    "init_std": Key("initializer_range", 0.02),
+    "tied_head": Key("tie_word_embeddings", True),
+}
+_FACTORED_KEYS = _KEYS | {"embedding_width": Key("embedding_size", 128)}
 
 
-def _requires(model: ModelConfig) -> dict[str, Any]:
-    return plain_heads(model) | {
-        "norm": "layer",
-        "norm_position": "post",
-        "gated": False,
-        "bias": True,
-        "positions": "learned",
-        "scale_attention": True,
-        "embedding_norm": True,
-        "segment_types": model.segment_types or 2,
-        "scale_output": False,
+def _modules(names: Mapping[str, str]) -> list[Rule]:
+    kinds = {ours: norm if ours.endswith("norm") else linear for ours in names}
+    return [rule for ours, theirs in names.items() for rule in kinds[ours](ours, theirs, bias=True)]
+
+
+class _Encoder(Family):
+    auto_class = "AutoModelForMaskedLM"
+    task = "masked-lm"
+    keys = _KEYS
+    assumes: ClassVar[Json] = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+
+    layers: ClassVar[str] = "encoder.layer.{layer}"
+    layer_modules: ClassVar[Mapping[str, str]] = {
+        **{f"attention.{name}": f"attention.self.{name}" for name in ("query", "key", "value")},
+        "attention.output": "attention.output.dense",
+        "attention_norm": "attention.output.LayerNorm",
+        "ffn.up": "intermediate.dense",
+        "ffn.down": "output.dense",
+        "ffn_norm": "output.LayerNorm",
+    }
+    projection: ClassVar[str] = "embeddings_project"
+    head_modules: ClassVar[Mapping[str, str]]
+    head_bias: ClassVar[tuple[str, ...]] = ()
+    """Most classes have it under two names, and which one an untied head uses differs between releases."""
+
+    def body(self, model: ModelConfig) -> list[Rule]:
+        backbone = [
+            *same("embeddings.positions", "embeddings.position_embeddings.weight"),
+            *same("embeddings.types", "embeddings.token_type_embeddings.weight"),
+            *norm("embeddings.norm", "embeddings.LayerNorm", bias=True),
+            *linear("encoder.projection", self.projection, bias=True) * model.projects_embeddings,
+            *under("encoder.layers", self.layers, _modules(self.layer_modules)),
+        ]
+        rules = under("backbone", self.prefix, backbone) + _modules(self.head_modules)
+        if self.head_bias:
+            names = self.head_bias if model.tied_head else self.head_bias[::-1]
+            rules += same("head.bias", *names, repeated=not model.tied_head)
+        return rules
+
+    def write(self, model: ModelConfig) -> dict[str, Any]:
+        # The class always adds a segment's embedding, so a model with none must read back as another.
+        return super().write(model) | {"type_vocab_size": model.segment_types or 2}
+
+
+class Bert(_Encoder):
+    model_type = prefix = "bert"
+    architecture = "BertForMaskedLM"
+    embeddings = ("bert.embeddings.word_embeddings.weight",)
+    head = "cls.predictions.decoder.weight"
+    head_bias = ("cls.predictions.bias", "cls.predictions.decoder.bias")
+    head_modules: ClassVar[Mapping[str, str]] = {
+        "head.dense": "cls.predictions.transform.dense",
+        "head.norm": "cls.predictions.transform.LayerNorm",
     }
 
 
-def _settings(model: ModelConfig) -> dict[str, Any]:
-    return {
-        "hidden_size": model.width,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": model.heads,
-        "intermediate_size": model.ffn_size,
-        "hidden_act": ACTIVATION_NAMES[model.activation],
-        "hidden_dropout_prob": model.dropout,
-        "attention_probs_dropout_prob": model.attention_dropout,
-        "max_position_embeddings": model.max_positions,
-        "type_vocab_size": model.segment_types,
-        "layer_norm_eps": model.norm_epsilon,
-        "initializer_range": model.init_std,
+class Roberta(_Encoder):
+    """Its positions count from the id of padding plus one, so its table has that many unused rows."""
+
+    model_type = prefix = "roberta"
+    architecture = "RobertaForMaskedLM"
+    embeddings = ("roberta.embeddings.word_embeddings.weight",)
+    head = "lm_head.decoder.weight"
+    head_bias = ("lm_head.bias", "lm_head.decoder.bias")
+    head_modules: ClassVar[Mapping[str, str]] = {"head.dense": "lm_head.dense", "head.norm": "lm_head.layer_norm"}
+
+    def write(self, model: ModelConfig) -> dict[str, Any]:
+        rows = model.position_offset + (model.max_positions or 0)
+        return super().write(model) | {"max_position_embeddings": rows, "pad_token_id": model.position_offset - 1}
+
+    def read(self, config: Json) -> dict[str, Any]:
+        settings, offset = super().read(config), config.get("pad_token_id", 1) + 1
+        return settings | {"position_offset": offset, "max_positions": settings["max_positions"] - offset}
+
+    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        if model.init_from and model.position_offset:
+            return model
+        return model.model_copy(update={"position_offset": tokenizer["pad"] + 1})
+
+    def obstacle(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
+        if tokenizer.find("pad") is None and not (model.init_from and model.position_offset):
+            return "a data.tokenizer with a padding token"
+        return super().obstacle(model, tokenizer)
+
+
+class Albert(_Encoder):
+    model_type = prefix = "albert"
+    architecture = "AlbertForMaskedLM"
+    embeddings = ("albert.embeddings.word_embeddings.weight",)
+    head = "predictions.decoder.weight"
+    head_bias = ("predictions.bias", "predictions.decoder.bias")
+    head_modules: ClassVar[Mapping[str, str]] = {
+        "head.dense": "predictions.dense",
+        "head.norm": "predictions.LayerNorm",
+    }
+    keys = _FACTORED_KEYS | {"activation": Key("hidden_act", "gelu_new")}
+    assumes: ClassVar[Json] = {**_Encoder.assumes, "num_hidden_groups": 1, "inner_group_num": 1}
+    projection = "encoder.embedding_hidden_mapping_in"
+    layers = "encoder.albert_layer_groups.{layer}.albert_layers.0"
+    layer_modules: ClassVar[Mapping[str, str]] = {
+        **{f"attention.{name}": f"attention.{name}" for name in ("query", "key", "value")},
+        "attention.output": "attention.dense",
+        "attention_norm": "attention.LayerNorm",
+        "ffn.up": "ffn",
+        "ffn.down": "ffn_output",
+        "ffn_norm": "full_layer_layer_norm",
     }
 
 
-def _electra_settings(model: ModelConfig) -> dict[str, Any]:
-    return _settings(model) | {"embedding_size": model.embedding_size}
+class ElectraGenerator(_Encoder):
+    model_type = prefix = "electra"
+    architecture = "ElectraForMaskedLM"
+    embeddings = ("electra.embeddings.word_embeddings.weight",)
+    head: ClassVar[str | None] = "generator_lm_head.weight"
+    head_bias: ClassVar[tuple[str, ...]] = ("generator_lm_head.bias",)
+    head_modules: ClassVar[Mapping[str, str]] = {
+        "head.dense": "generator_predictions.dense",
+        "head.norm": "generator_predictions.LayerNorm",
+    }
+    keys = _FACTORED_KEYS
 
 
-BERT = Family(
-    model_type="bert",
-    architecture="BertForMaskedLM",
-    auto_class="AutoModelForMaskedLM",
-    task="masked-lm",
-    # An untied BERT has two output biases, and which one it uses differs between releases of transformers.
-    requires=lambda model: _requires(model) | {"embedding_width": model.width, "tied_head": True},
-    settings=_settings,
-    table=lambda model: [
-        *_encoder(model, "bert"),
-        *linear("head.dense", "cls.predictions.transform.dense", bias=True),
-        *norm("head.norm", "cls.predictions.transform.LayerNorm", bias=True),
-        *by_token("head.bias", "cls.predictions.bias"),
-    ],
-)
+class ElectraDiscriminator(ElectraGenerator):
+    architecture = "ElectraForPreTraining"
+    auto_class = "AutoModelForPreTraining"
+    task = "token-detection"
+    head, head_bias = None, ()
+    head_modules: ClassVar[Mapping[str, str]] = {
+        "head.dense": "discriminator_predictions.dense",
+        "head.output": "discriminator_predictions.dense_prediction",
+    }
 
-ELECTRA_GENERATOR = Family(
-    model_type="electra",
-    architecture="ElectraForMaskedLM",
-    auto_class="AutoModelForMaskedLM",
-    task="masked-lm",
-    requires=lambda model: _requires(model) | {"activation": "gelu"},  # Its head ignores `hidden_act`.
-    settings=_electra_settings,
-    table=lambda model: [
-        *_encoder(model, "electra"),
-        *linear("head.dense", "generator_predictions.dense", bias=True),
-        *norm("head.norm", "generator_predictions.LayerNorm", bias=True),
-        *by_token("head.bias", "generator_lm_head.bias"),
-        *([] if model.tied_head else by_token("head.table", "generator_lm_head.weight")),
-    ],
-)
-
-ELECTRA_DISCRIMINATOR = Family(
-    model_type="electra",
-    architecture="ElectraForPreTraining",
-    auto_class="AutoModelForPreTraining",
-    task="token-detection",
-    requires=_requires,
-    settings=_electra_settings,
-    table=lambda model: [
-        *_encoder(model, "electra"),
-        *linear("head.dense", "discriminator_predictions.dense", bias=True),
-        *linear("head.output", "discriminator_predictions.dense_prediction", bias=True),
-    ],
-)
+    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        return model.model_copy(update={"head_activation": "gelu"})  # It has no vocabulary head for that to change.

@@ -1,41 +1,104 @@
-"""What describes one Hugging Face class."""
+"""What describes one Hugging Face class, in both directions."""
 
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
-from blankverse.configs.schema import ModelConfig
-from blankverse.huggingface.table import Rule
+from blankverse.configs.model import ModelConfig, differences, spell
+from blankverse.configs.presets import PRESETS
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.errors import UserError
+from blankverse.huggingface.table import HEAD_TABLE, TOKENS, Rule, same
+
+Json = Mapping[str, Any]
 
 ACTIVATION_NAMES = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
+_ACTIVATIONS = {theirs: ours for ours, theirs in ACTIVATION_NAMES.items()} | {
+    "gelu_python": "gelu",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "swish": "silu",
+}
 
-# Settings whose value may be left unset, and the property that works it out.
-_RESOLVED = {"kv_heads": "num_kv_heads", "head_width": "head_size", "embedding_width": "embedding_size"}
+
+class Key(NamedTuple):
+    """A key of config.json that is one of our settings under another name."""
+
+    name: str
+    default: Any = ...
+    """What the class assumes without it. With none, the file must have it."""
 
 
-@dataclass(frozen=True)
-class Family:
-    model_type: str
-    architecture: str
-    auto_class: str
-    task: str
+class Family(ABC):
+    """It expresses a model if the config that it writes reads back as that model. No list of limits can go stale."""
+
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]
+    auto_class: ClassVar[str]
+    task: ClassVar[str]
     """Matches `DeviceHalf.task`."""
-    requires: Callable[[ModelConfig], dict[str, Any]]
-    """The settings for which the class has no option, with the values that it assumes."""
-    settings: Callable[[ModelConfig], dict[str, Any]]
-    """Its part of config.json."""
-    table: Callable[[ModelConfig], list[Rule]]
+    prefix: ClassVar[str]
+    """What a file saved from the bare backbone leaves off its names."""
+    embeddings: ClassVar[tuple[str, ...]]
+    """The names of the token embeddings."""
+    head: ClassVar[str | None]
+    """The name of the output projection."""
+    keys: ClassVar[Mapping[str, Key]]
+    assumes: ClassVar[Json] = {}
+    """Options of the class that our block lacks, each with the value at which it does nothing."""
+    heads_divide_width: ClassVar[bool] = True
 
-    def obstacles(self, model: ModelConfig) -> list[str]:
-        return [
-            f"model.{key}={value if isinstance(value, str) else json.dumps(value)}"
-            for key, value in ({"window": None} | self.requires(model)).items()
-            if getattr(model, _RESOLVED.get(key, key)) != value
-        ]
+    @abstractmethod
+    def body(self, model: ModelConfig) -> list[Rule]:
+        """The rules for all but the token embeddings and the output projection."""
+
+    def table(self, model: ModelConfig) -> list[Rule]:
+        if self.head is None or not model.tied_head:
+            head = [] if self.head is None else same(HEAD_TABLE, self.head)
+            return [*same(TOKENS, *self.embeddings), *self.body(model), *head]
+        return [*same(TOKENS, *self.embeddings, self.head), *self.body(model)]
+
+    def write(self, model: ModelConfig) -> dict[str, Any]:
+        """Its part of config.json."""
+        values = model.model_dump() | model.computation()
+        return {
+            key.name: ACTIVATION_NAMES[values[ours]] if ours.endswith("activation") else values[ours]
+            for ours, key in self.keys.items()
+        }
+
+    def read(self, config: Json) -> dict[str, Any]:
+        """Our settings, where they are not the preset's."""
+        for name, harmless in self.assumes.items():
+            if config.get(name) not in (None, harmless):
+                raise unsupported(name, config[name])
+        settings: dict[str, Any] = {"preset": self.model_type}
+        for ours, key in self.keys.items():
+            value = config.get(key.name, key.default)
+            if value is ...:
+                raise UserError(f"it has no {key.name}.")
+            settings[ours] = activation_named(key.name, value) if ours.endswith("activation") else value
+        return settings
+
+    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        """The same function in a form that the class has. `recasting.py` makes its weights."""
+        return model
+
+    def obstacle(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
+        """What the class needs, if it cannot compute exactly this model."""
+        if self.heads_divide_width and model.width % model.heads:
+            return "a model.width that model.heads divides"
+        model = self.recast(model, tokenizer)
+        settings = self.read(self.write(model))
+        needs = differences(model, ModelConfig.model_construct(**(PRESETS[settings["preset"]] | settings)))
+        return spell(needs) or None
 
 
-def plain_heads(model: ModelConfig) -> dict[str, Any]:
-    """For the classes whose heads split the width evenly and share no keys."""
-    size, remainder = divmod(model.width, model.heads)
-    return {"kv_heads": model.heads, "head_width": model.width / model.heads if remainder else size}
+def activation_named(key: str, name: Any) -> str:
+    if not isinstance(name, str) or name not in _ACTIVATIONS:
+        raise unsupported(key, name)
+    return _ACTIVATIONS[name]
+
+
+def unsupported(key: str, value: Any) -> UserError:
+    return UserError(f"it sets {key}={json.dumps(value)}, which blankverse cannot compute.")

@@ -1,7 +1,11 @@
 """GPT-2."""
 
-from blankverse.huggingface.families.family import ACTIVATION_NAMES, Family, plain_heads
-from blankverse.huggingface.table import by_token, linear, norm, same, under
+from collections.abc import Mapping
+from typing import ClassVar
+
+from blankverse.configs.model import ModelConfig
+from blankverse.huggingface.families.family import Family, Json, Key
+from blankverse.huggingface.table import POSITIONS, Rule, linear, norm, same, under
 
 _LAYER = [
     *norm("attention_norm", "ln_1", bias=True),
@@ -12,42 +16,38 @@ _LAYER = [
     *linear("ffn.down", "mlp.c_proj", bias=True, transposed=False),
 ]
 
-GPT2 = Family(
-    model_type="gpt2",
-    architecture="GPT2LMHeadModel",
-    auto_class="AutoModelForCausalLM",
-    task="causal-lm",
-    requires=lambda model: {
-        **plain_heads(model),
-        "embedding_width": model.width,
-        "norm": "layer",
-        "norm_position": "pre",
-        "gated": False,
-        "bias": True,
-        "positions": "learned",
-        "embedding_norm": False,
-        "segment_types": 0,
-        "scale_output": False,
-    },
-    settings=lambda model: {
-        "n_embd": model.width,
-        "n_layer": model.layers,
-        "n_head": model.heads,
-        "n_inner": model.ffn_size,
-        "n_positions": model.max_positions,
-        "activation_function": ACTIVATION_NAMES[model.activation],
-        "layer_norm_epsilon": model.norm_epsilon,
-        "scale_attn_weights": model.scale_attention,
-        "embd_pdrop": model.dropout,
-        "resid_pdrop": model.dropout,
-        "attn_pdrop": model.attention_dropout,
-        "initializer_range": model.init_std,
-    },
-    table=lambda model: [
-        *by_token("backbone.embeddings.tokens", "transformer.wte.weight"),
-        *same("backbone.embeddings.positions", "transformer.wpe.weight"),
-        *under("backbone.decoder.layers", "transformer.h.{layer}", _LAYER),
-        *norm("backbone.decoder.final_norm", "transformer.ln_f", bias=True),
-        *([] if model.tied_head else by_token("head.table", "lm_head.weight")),
-    ],
-)
+
+class Gpt2(Family):
+    model_type = "gpt2"
+    architecture = "GPT2LMHeadModel"
+    auto_class = "AutoModelForCausalLM"
+    task = "causal-lm"
+    prefix = "transformer"
+    embeddings = ("transformer.wte.weight",)
+    head = "lm_head.weight"
+    assumes: ClassVar[Json] = {"add_cross_attention": False}
+    keys: ClassVar[Mapping[str, Key]] = {
+        "width": Key("n_embd"),
+        "layers": Key("n_layer"),
+        "heads": Key("n_head"),
+        "ffn_width": Key("n_inner", None),
+        "max_positions": Key("n_positions", 1024),
+        "activation": Key("activation_function", "gelu_new"),
+        "norm_epsilon": Key("layer_norm_epsilon", 1e-5),
+        "scale_attention": Key("scale_attn_weights", True),
+        "scale_by_layer": Key("scale_attn_by_inverse_layer_idx", False),
+        "dropout": Key("resid_pdrop", 0.1),
+        "attention_dropout": Key("attn_pdrop", 0.1),
+        "init_std": Key("initializer_range", 0.02),
+        "tied_head": Key("tie_word_embeddings", True),
+    }
+
+    def body(self, model: ModelConfig) -> list[Rule]:
+        return [
+            *same(POSITIONS, "transformer.wpe.weight"),
+            *under("backbone.decoder.layers", "transformer.h.{layer}", _LAYER),
+            *norm("backbone.decoder.final_norm", "transformer.ln_f", bias=True),
+        ]
+
+    def write(self, model: ModelConfig) -> dict[str, object]:
+        return super().write(model) | {"embd_pdrop": model.dropout}

@@ -1,66 +1,108 @@
-"""Llama."""
+"""Llama, and Qwen2 and Qwen3, which keep its names."""
 
-from blankverse.configs.schema import ModelConfig
-from blankverse.huggingface.families.family import ACTIVATION_NAMES, Family
-from blankverse.huggingface.table import Rule, by_token, linear, norm, under
+from typing import Any
 
-_PROJECTIONS = {
-    "attention.query": "self_attn.q_proj",
-    "attention.key": "self_attn.k_proj",
-    "attention.value": "self_attn.v_proj",
-    "attention.output": "self_attn.o_proj",
-    "ffn.gate": "mlp.gate_proj",
-    "ffn.up": "mlp.up_proj",
-    "ffn.down": "mlp.down_proj",
+from blankverse.configs.model import ModelConfig
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.huggingface.families.attention import read_layer_types, read_rope, write_rope
+from blankverse.huggingface.families.family import Family, Json, Key
+from blankverse.huggingface.table import Rule, linear, norm, under
+from blankverse.huggingface.tokenizer import as_qwen2_reads
+
+_KEYS = {
+    "width": Key("hidden_size"),
+    "layers": Key("num_hidden_layers"),
+    "heads": Key("num_attention_heads"),
+    "kv_heads": Key("num_key_value_heads", None),
+    "head_width": Key("head_dim", None),
+    "ffn_width": Key("intermediate_size"),
+    "activation": Key("hidden_act", "silu"),
+    "max_positions": Key("max_position_embeddings", 2048),
+    "norm_epsilon": Key("rms_norm_eps", 1e-6),
+    "attention_dropout": Key("attention_dropout", 0.0),
+    "init_std": Key("initializer_range", 0.02),
+    "tied_head": Key("tie_word_embeddings", False),
 }
 
 
-def _table(model: ModelConfig) -> list[Rule]:
-    layer = [
-        *norm("attention_norm", "input_layernorm", bias=False),
-        *norm("ffn_norm", "post_attention_layernorm", bias=False),
-        *(rule for ours, theirs in _PROJECTIONS.items() for rule in linear(ours, theirs, bias=model.bias)),
-    ]
-    return [
-        *by_token("backbone.embeddings.tokens", "model.embed_tokens.weight"),
-        *under("backbone.decoder.layers", "model.layers.{layer}", layer),
-        *norm("backbone.decoder.final_norm", "model.norm", bias=False),
-        *([] if model.tied_head else by_token("head.table", "lm_head.weight")),
-    ]
+class _Decoder(Family):
+    auto_class = "AutoModelForCausalLM"
+    task = "causal-lm"
+    prefix = "model"
+    embeddings = ("model.embed_tokens.weight",)
+    head = "lm_head.weight"
+    keys = _KEYS
+
+    def body(self, model: ModelConfig) -> list[Rule]:
+        layer = [
+            *norm("attention_norm", "input_layernorm", bias=False),
+            *norm("ffn_norm", "post_attention_layernorm", bias=False),
+            *linear("attention.output", "self_attn.o_proj", bias=model.attention_biases == "all"),
+        ]
+        for name in ("query", "key", "value"):
+            layer += linear(f"attention.{name}", f"self_attn.{name[0]}_proj", bias=model.attention_biases != "none")
+        for name in ("query", "key") * model.qk_norm:
+            layer += norm(f"attention.{name}_norm", f"self_attn.{name[0]}_norm", bias=False)
+        for name in ("gate", "up", "down"):
+            layer += linear(f"ffn.{name}", f"mlp.{name}_proj", bias=model.bias)
+        return [
+            *under("backbone.decoder.layers", "model.layers.{layer}", layer),
+            *norm("backbone.decoder.final_norm", "model.norm", bias=False),
+        ]
+
+    def write(self, model: ModelConfig) -> dict[str, Any]:
+        return super().write(model) | write_rope(model) | {"attention_bias": model.attention_biases == "all"}
+
+    def read(self, config: Json) -> dict[str, Any]:
+        biases = "all" if config.get("attention_bias") else "none"
+        return super().read(config) | read_rope(config) | {"attention_bias": biases}
 
 
-LLAMA = Family(
-    model_type="llama",
-    architecture="LlamaForCausalLM",
-    auto_class="AutoModelForCausalLM",
-    task="causal-lm",
-    requires=lambda model: {
-        "width": model.width - model.width % model.heads,  # transformers 5 insists, whatever `head_dim` is.
-        "embedding_width": model.width,
-        "norm": "rms",
-        "norm_position": "pre",
-        "gated": True,
-        "positions": "rotary",
-        "scale_attention": True,
-        "embedding_norm": False,
-        "segment_types": 0,
-        "scale_output": False,
-    },
-    settings=lambda model: {
-        "hidden_size": model.width,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": model.heads,
-        "num_key_value_heads": model.num_kv_heads,
-        "head_dim": model.head_size,
-        "intermediate_size": model.ffn_size,
-        "hidden_act": ACTIVATION_NAMES[model.activation],
-        "max_position_embeddings": model.max_positions,
-        "rms_norm_eps": model.norm_epsilon,
-        "rope_theta": model.rope_theta,  # transformers 4 ignores `rope_parameters`; 5 reads this form too.
-        "attention_bias": model.bias,
-        "mlp_bias": model.bias,
-        "attention_dropout": model.attention_dropout,
-        "initializer_range": model.init_std,
-    },
-    table=_table,
-)
+class Llama(_Decoder):
+    model_type = "llama"
+    architecture = "LlamaForCausalLM"
+    keys = _KEYS | {"bias": Key("mlp_bias", False)}
+
+    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        return model.model_copy(update={"attention_bias": "all"}) if model.attention_biases == "qkv" else model
+
+
+class _Qwen(_Decoder):
+    """Layers from `max_window_layers` on keep to a window, whose size counts the query itself."""
+
+    heads_divide_width = False
+
+    def write(self, model: ModelConfig) -> dict[str, Any]:
+        return super().write(model) | {
+            "use_sliding_window": model.window is not None,
+            "sliding_window": model.window and model.window + 1,
+            "max_window_layers": model.global_first if model.window else model.layers,
+        }
+
+    def read(self, config: Json) -> dict[str, Any]:
+        settings = super().read(config)
+        size = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+        usual = [layer >= config.get("max_window_layers", 28) for layer in range(settings["layers"])]
+        return settings | read_layer_types(config, usual, size and size - 1)
+
+
+class Qwen2(_Qwen):
+    model_type = "qwen2"
+    architecture = "Qwen2ForCausalLM"
+
+    def write(self, model: ModelConfig) -> dict[str, Any]:
+        return {key: value for key, value in super().write(model).items() if key != "attention_bias"}
+
+    def read(self, config: Json) -> dict[str, Any]:
+        return super().read(config) | {"attention_bias": "qkv"}
+
+    def obstacle(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
+        if as_qwen2_reads(tokenizer) is not tokenizer:
+            return "a data.tokenizer with Qwen2's own rules, which transformers imposes on this class"
+        return super().obstacle(model, tokenizer)
+
+
+class Qwen3(_Qwen):
+    model_type = "qwen3"
+    architecture = "Qwen3ForCausalLM"
+    keys = _KEYS | {"head_width": Key("head_dim", 128)}

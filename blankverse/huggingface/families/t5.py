@@ -1,10 +1,12 @@
 """T5 1.0 and 1.1."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from blankverse.configs.schema import ModelConfig
-from blankverse.huggingface.families.family import ACTIVATION_NAMES, Family
-from blankverse.huggingface.table import Rule, by_token, linear, norm, same, under
+from blankverse.configs.model import ModelConfig
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.huggingface.families.family import ACTIVATION_NAMES, Family, Json, Key, activation_named
+from blankverse.huggingface.table import Rule, linear, norm, same, under
 
 _ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
 
@@ -27,53 +29,52 @@ def _stack(model: ModelConfig, name: str) -> list[Rule]:
     return under(f"backbone.{name}", name, rules)
 
 
-def _requires(model: ModelConfig) -> dict[str, Any]:
-    return {
-        "kv_heads": model.heads,
-        "embedding_width": model.width,
-        "norm": "rms",
-        "norm_position": "pre",
+class T5(Family):
+    """transformers 4 has one flag for a tied head and a scaled output. Version 5 always sets it, and has a second."""
+
+    model_type = "t5"
+    architecture = "T5ForConditionalGeneration"
+    auto_class = "AutoModelForSeq2SeqLM"
+    task = "seq2seq-lm"
+    prefix = "transformer"
+    embeddings = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+    head = "lm_head.weight"
+    heads_divide_width = False
+    keys: ClassVar[Mapping[str, Key]] = {
+        "width": Key("d_model"),
+        "layers": Key("num_layers"),
+        "decoder_layers": Key("num_decoder_layers", None),
+        "heads": Key("num_heads"),
+        "head_width": Key("d_kv"),
+        "ffn_width": Key("d_ff"),
+        "max_positions": Key("n_positions", 512),
+        "relative_buckets": Key("relative_attention_num_buckets", 32),
+        "relative_max_distance": Key("relative_attention_max_distance", 128),
+        "norm_epsilon": Key("layer_norm_epsilon", 1e-6),
+        "dropout": Key("dropout_rate", 0.1),
+        "tied_head": Key("tie_word_embeddings", True),
+    }
+
+    def body(self, model: ModelConfig) -> list[Rule]:
+        return _stack(model, "encoder") + _stack(model, "decoder")
+
+    def write(self, model: ModelConfig) -> dict[str, Any]:
+        feed_forward = "gated-" * model.gated + ACTIVATION_NAMES[model.activation]
+        return super().write(model) | {
+            "feed_forward_proj": feed_forward.replace("gated-gelu_new", "gated-gelu"),
+            "scale_decoder_outputs": model.tied_head,
+            "is_encoder_decoder": True,
+        }
+
+    def read(self, config: Json) -> dict[str, Any]:
+        settings, feed_forward = super().read(config), config.get("feed_forward_proj", "relu")
         # "gated-gelu" means the tanh form, which leaves no name for the exact one.
-        "activation": "gelu_tanh" if model.gated and model.activation == "gelu" else model.activation,
-        "bias": False,
-        "positions": "relative",
-        "scale_attention": False,
-        "embedding_norm": False,
-        "segment_types": 0,
-        "scale_output": model.tied_head,  # transformers 4 has one flag for both.
-    }
+        activation = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-")
+        return settings | {
+            "preset": "t5-1.1" if feed_forward.startswith("gated-") else "t5",
+            "activation": activation_named("feed_forward_proj", config.get("dense_act_fn", activation)),
+            "scale_output": config.get("scale_decoder_outputs", settings["tied_head"]),
+        }
 
-
-def _settings(model: ModelConfig) -> dict[str, Any]:
-    feed_forward = "gated-" * model.gated + ACTIVATION_NAMES[model.activation]
-    return {
-        "d_model": model.width,
-        "num_layers": model.layers,
-        "num_decoder_layers": model.num_decoder_layers,
-        "num_heads": model.heads,
-        "d_kv": model.head_size,
-        "d_ff": model.ffn_size,
-        "feed_forward_proj": feed_forward.replace("gated-gelu_new", "gated-gelu"),
-        "relative_attention_num_buckets": model.relative_buckets,
-        "relative_attention_max_distance": model.relative_max_distance,
-        "layer_norm_epsilon": model.norm_epsilon,
-        "dropout_rate": model.dropout,
-        "scale_decoder_outputs": model.scale_output,
-        "is_encoder_decoder": True,
-    }
-
-
-T5 = Family(
-    model_type="t5",
-    architecture="T5ForConditionalGeneration",
-    auto_class="AutoModelForSeq2SeqLM",
-    task="seq2seq-lm",
-    requires=_requires,
-    settings=_settings,
-    table=lambda model: [
-        *by_token("backbone.embeddings.tokens", "shared.weight"),
-        *_stack(model, "encoder"),
-        *_stack(model, "decoder"),
-        *([] if model.tied_head else by_token("head.table", "lm_head.weight")),
-    ],
-)
+    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        return model if model.scale_output else model.model_copy(update={"tied_head": False})

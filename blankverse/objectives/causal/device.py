@@ -1,16 +1,22 @@
-"""A decoder, scored at every real position."""
+"""A decoder, scored at every real position that has a target."""
 
 from collections.abc import Mapping
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from blankverse.configs.schema import ModelConfig, Settings
+from blankverse.configs.model import ModelConfig
+from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
+from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.models.backbones import Decoder, Tokens
 from blankverse.models.context import Context
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, softmax_losses, tokens_of
+
+
+def _scored(batch: Batch) -> Bool[Array, "batch length"]:
+    return (batch["segments"] > 0) & (batch["targets"] != NO_TOKEN)
 
 
 class CausalDevice(DeviceHalf):
@@ -21,10 +27,10 @@ class CausalDevice(DeviceHalf):
         self.head = VocabularyHead(model, vocab_size)
 
     def counts(self, batch: Batch) -> dict[str, Array]:
-        return {"causal": (batch["segments"] > 0).sum()}
+        return {"causal": _scored(batch).sum()}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
-        scored = batch["segments"] > 0
+        scored = _scored(batch)
         sums = self._predict(tokens_of(batch), context).cross_entropy(batch["targets"], scored, context.z_loss)
         return softmax_losses("causal", sums, scored.sum(), context)
 

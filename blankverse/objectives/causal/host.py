@@ -4,13 +4,16 @@ Every token is a target exactly once an epoch. A row that starts inside a docume
 it as its first input, and no position is spent on a target that would cross into the next document.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from blankverse.configs.schema import Settings
+from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids
+from blankverse.errors import UserError
+from blankverse.objectives.causal.sliding import packed, windows
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.packing import positions_of, shift_right
 
@@ -24,8 +27,9 @@ class CausalHost(HostHalf):
         return ("bos", "eos")
 
     @property
-    def framing(self) -> tuple[Sequence[str], Sequence[str]]:
-        return ("bos",), ()
+    def framing(self) -> Framing:
+        # Most rows start inside a document, so a tokenizer that puts nothing before a prompt can go on so.
+        return ((), ()) if self.tokenizer.framing == ((), ()) else (("bos",), ())
 
     @property
     def row_shape(self) -> RowShape:
@@ -43,6 +47,17 @@ class CausalHost(HostHalf):
         return HostBatch(
             {"inputs": inputs, "segments": segments, "positions": positions_of(segments), "targets": targets}
         )
+
+    def likelihood_batches(
+        self, sequences: Iterable[Ids], rows: int, stride: int | None
+    ) -> Iterator[dict[str, np.ndarray]]:
+        if stride is not None and stride > self.seq_len:
+            raise UserError(
+                f"--stride {stride} is over the window of {self.seq_len} tokens, so it would skip text. Lower it."
+            )
+        # Windows share at least one token, or the first of each would go unscored.
+        step = min(stride or self.seq_len // 2, self.seq_len - 1)
+        return packed((piece for ids in sequences for piece in windows(ids, self.seq_len, step)), rows, self.seq_len)
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return super().views(row) | {"targets": View(row["targets"], row["segments"])}

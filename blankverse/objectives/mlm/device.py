@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.models.backbones import Encoder, Tokens
 from blankverse.models.context import Context

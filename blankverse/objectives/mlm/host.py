@@ -11,9 +11,10 @@ import numpy as np
 import pydantic
 from jaxtyping import Int
 
-from blankverse.configs.schema import Count, Settings, Share
+from blankverse.configs.settings import Count, Settings, Share
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import RawRows, RowShape
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.packing import frame, positions_of
 
@@ -46,7 +47,7 @@ class MlmHost(HostHalf):
         return ("cls", "sep", "mask")
 
     @property
-    def framing(self) -> tuple[Sequence[str], Sequence[str]]:
+    def framing(self) -> Framing:
         return ("cls",), ("sep",)
 
     @property

@@ -8,13 +8,13 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.models.backbones import Embeddings, Encoder, Stack, Tokens
 from blankverse.models.context import Context
 from blankverse.models.heads import BinaryHead, VocabularyHead
 from blankverse.models.logits import Logits
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, softmax_losses, tokens_of
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Part, Ratio, softmax_losses, tokens_of
 from blankverse.objectives.mlm.device import at_selected
 from blankverse.objectives.rtd.host import RtdSettings
 
@@ -77,6 +77,10 @@ class RtdDevice(DeviceHalf):
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length"]:
         return self.head(self.backbone(inputs[0], context))
+
+    def parts(self) -> Mapping[str, Part]:
+        homes = {"backbone.encoder": "generator.encoder", "backbone": "backbone", "head": "generator.head"}
+        return {"generator": Part("mlm", self.generator.encoder.config, homes)}
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,), (selected,) = fields["inputs"].shape, fields["selected"].shape

@@ -1,6 +1,6 @@
 """The host's part is masking, with ELECTRA's shares. The replacements are sampled on the device."""
 
-from blankverse.configs.schema import Positive, Share
+from blankverse.configs.settings import Positive, Share
 from blankverse.objectives.mlm.host import MlmHost, MlmSettings
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from jaxtyping import Array, Float
 
-from blankverse.configs.schema import ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.models.backbones import EncoderDecoder, Tokens
 from blankverse.models.context import Context

@@ -12,18 +12,16 @@ from typing import Annotated
 
 import numpy as np
 import pydantic
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from blankverse.configs.schema import Count, Settings
+from blankverse.configs.settings import Count, Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import RawRows, RowShape
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.packing import positions_of, shift_right
 from blankverse.objectives.span.noise import Noise
-
-Ids = Int[np.ndarray, " _"]
 
 # What a document adds to each side beyond its share: EOS, and half a token for rounding.
 _OVERHEAD = 1.5
@@ -75,7 +73,7 @@ class SpanHost(HostHalf):
             )
 
     @property
-    def framing(self) -> tuple[Sequence[str], Sequence[str]]:
+    def framing(self) -> Framing:
         return (), ("eos",)
 
     @functools.cached_property

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import sentencepiece
 
-from blankverse.data_pipeline.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.errors import UserError
 
 _BUILT_IN_ROLES = ("pad", "eos", "unk", "bos")
@@ -15,7 +15,7 @@ _PASSAGE_CHARACTERS = 2000
 _SAMPLE_CHARACTERS_A_TOKEN = 1000
 
 
-def train_tokenizer(documents: Iterable[str], vocab_size: int, special_tokens: Sequence[str]) -> Tokenizer:
+def train_tokenizer(documents: Iterable[str], vocab_size: int, special_tokens: Sequence[str]) -> SentencePieceTokenizer:
     """A tokenizer of at most `vocab_size` tokens, the special ones included. It is deterministic."""
     added = set(special_tokens) - set(_BUILT_IN_ROLES)
     reserved = 256 + len(_BUILT_IN_ROLES) + len(added)
@@ -49,7 +49,7 @@ def _sample(documents: Iterable[str], characters: int) -> list[str]:
     return [passage for _, passage in kept]
 
 
-def _train(passages: list[str], vocab_size: int, coverage: float) -> Tokenizer:
+def _train(passages: list[str], vocab_size: int, coverage: float) -> SentencePieceTokenizer:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(passages),
@@ -69,4 +69,4 @@ def _train(passages: list[str], vocab_size: int, coverage: float) -> Tokenizer:
         minloglevel=2,
         **{f"{role}_id": index for index, role in enumerate(_BUILT_IN_ROLES)},
     )
-    return Tokenizer(model.getvalue())
+    return SentencePieceTokenizer(model.getvalue())

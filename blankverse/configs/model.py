@@ -1,0 +1,276 @@
+"""The settings of the one block, and which of them decide what a model computes."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from blankverse.configs.presets import PRESETS
+from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings
+from blankverse.errors import suggest
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
+
+RUN_KEYS = frozenset(
+    {"init_from", "dropout", "ffn_dropout", "attention_dropout", "dtype", "attention", "scan", "remat", "loss_chunk"}
+)
+"""How a run trains a model. The other keys are its architecture, which `init_from` brings."""
+
+_ROPE_SCALING_KEYS = ("rope_factor", "rope_original_positions", "rope_turns")
+_WINDOW_KEYS = ("global_every", "global_first", "window_rope_theta")
+CONTEXT_KEYS = frozenset({"rope_theta", "rope_scaling", *_ROPE_SCALING_KEYS, "window", *_WINDOW_KEYS})
+"""These change how far a model sees, and no parameter's shape."""
+
+
+class ModelConfig(Settings):
+    init_from: Annotated[str, Field(min_length=1)] | None = None
+    """A hub name, a Hugging Face folder or a run to start from. It brings the architecture and the tokenizer."""
+    preset: str = "llama"
+    """The family whose settings fill the keys left out."""
+    stack: Literal["encoder", "decoder", "encoder-decoder"] = "decoder"
+    """Bidirectional, causal, or one of each joined by cross-attention."""
+    width: Count = 768
+    """Width of the residual stream."""
+    layers: Count = 12
+    """Blocks in the stack; for an encoder-decoder, in the encoder."""
+    decoder_layers: Count | None = None
+    """Blocks in an encoder-decoder's decoder. Unset: `layers`."""
+    shared_layers: bool = False
+    """All blocks of a stack use the same parameters, as in ALBERT."""
+    heads: Count = 12
+    """Query heads."""
+    kv_heads: Count | None = None
+    """Key and value heads, each shared by a group of query heads. Unset: `heads`."""
+    head_width: Count | None = None
+    """Width of one head. Unset: `width / heads`."""
+    ffn_width: Count | None = None
+    """Inner width of the feed-forward. Unset: `4 * width`."""
+    embedding_width: Count | None = None
+    """Width of the embeddings, which are projected if it is not `width`. Unset: `width`."""
+    embedding_projection: bool = False
+    """Project the embeddings even if they have the model's width."""
+    min_vocab_size: Count | None = None
+    """The model predicts at least this many classes, however few tokens the tokenizer has."""
+    norm: Literal["layer", "rms"] = "rms"
+    """LayerNorm or RMSNorm."""
+    norm_position: Literal["pre", "post"] = "pre"
+    """Normalise each branch's input (and the stack's output), or each residual sum."""
+    norm_epsilon: Positive = 1e-6
+    """Added to the variance."""
+    first_norm: bool = True
+    """In a pre-norm stack, normalise the first block's attention input too. ModernBERT does not."""
+    qk_norm: bool = False
+    """Normalise each head's queries and keys, before RoPE."""
+    activation: Activation = "silu"
+    """`gelu` is the exact form."""
+    head_activation: Activation | None = None
+    """The activation inside the vocabulary head. Unset: `activation`."""
+    gated: bool = False
+    """Multiply the activation by a second projection (SwiGLU, GeGLU)."""
+    bias: bool = False
+    """Biases in projections and LayerNorms."""
+    attention_bias: Literal["none", "qkv", "all"] | None = None
+    """Biases in attention: `none`, `qkv` for all but the output projection, or `all`. Unset: as `bias`."""
+    positions: Literal["learned", "rotary", "relative"] = "rotary"
+    """A learned table, RoPE, or T5's bucketed bias."""
+    max_positions: Count | None = None
+    """Rows of the learned table, and the context length that an export states. Unset: `data.seq_len`."""
+    position_offset: CountOrZero = 0
+    """Unused rows before the learned table's first position, which RoBERTa's checkpoints have."""
+    rope_theta: Positive = 10_000.0
+    """Base of the rotary frequencies."""
+    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    """Stretch RoPE to a longer context: all frequencies, or the low ones alone by Llama 3's or YaRN's rule."""
+    rope_factor: Annotated[float, Field(ge=1)] = 1.0
+    """What the stretched frequencies are divided by."""
+    rope_original_positions: Count | None = None
+    """For `llama3` and `yarn`: the context length before stretching."""
+    rope_turns: tuple[Positive, Positive] | None = None
+    """Waves that turn less often in that context are stretched, more often kept. Unset: [1, 4], or [1, 32] for YaRN."""
+    relative_buckets: Annotated[Count, Field(ge=4)] = 32
+    """Buckets of the relative bias."""
+    relative_max_distance: Count = 128
+    """The distance from which all keys share the last bucket."""
+    window: Count | None = None
+    """Self-attention reaches keys at most this far from the query. Unset: no limit."""
+    global_every: Count | None = None
+    """Blocks 0, n, 2n and so on ignore the window."""
+    global_first: CountOrZero = 0
+    """This many blocks at the start ignore the window."""
+    window_rope_theta: Positive | None = None
+    """Base of the rotary frequencies in blocks that keep to the window. Unset: `rope_theta`."""
+    scale_attention: bool = True
+    """Divide attention scores by the root of the head width."""
+    scale_by_layer: bool = False
+    """Also divide them by the block's number, counted from 1."""
+    embedding_norm: bool = False
+    """Normalise the summed embeddings."""
+    segment_types: CountOrZero = 0
+    """Rows of BERT's sentence A/B table."""
+    tied_head: bool = False
+    """Use the token embeddings as the output projection."""
+    scale_output: bool = False
+    """Divide the final states by the root of the width, as T5 1.0 does."""
+    dropout: Rate = 0.0
+    """Dropout on embeddings and residual branches."""
+    ffn_dropout: Rate = 0.0
+    """Dropout inside the feed-forward and after the final norm, where T5 has it."""
+    attention_dropout: Rate = 0.0
+    """Dropout on attention weights. Only the `xla` back end has it."""
+    init: Literal["normal", "fan_in"] = "normal"
+    """Draw weights with deviation `init_std`, or scaled by fan-in as T5 does."""
+    init_std: Positive = 0.02
+    """See `init`."""
+    init_positions: Literal["normal", "sinusoidal"] = "normal"
+    """How a learned position table starts. From sinusoids, an encoder finds its neighbours far sooner."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Precision of computation; weights stay in float32. `auto`: bfloat16 on accelerators."""
+    attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
+    """The attention back end. `auto`: the platform's kernel wherever it can run."""
+    scan: bool = True
+    """Compile one block and loop over it, instead of unrolling the stack."""
+    remat: Literal["none", "products", "attention", "full"] = "none"
+    """What a block keeps for the backward pass: everything, its matrix products, its attention, or its input."""
+    loss_chunk: Count = 1024
+    """Positions on each device whose logits exist at one time."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_from_preset(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return PRESETS.get(str(given.get("preset", "llama")), {}) | given
+
+    @field_validator("preset")
+    @classmethod
+    def _is_preset(cls, preset: str) -> str:
+        if preset not in PRESETS:
+            raise ValueError(f"unknown preset. {suggest(preset, PRESETS)}")
+        return preset
+
+    @model_validator(mode="after")
+    def _shapes_fit(self) -> Self:
+        if self.head_width is None and self.width % self.heads:
+            raise ValueError(
+                f"model.heads={self.heads} does not divide model.width={self.width}; "
+                "change one, or set model.head_width"
+            )
+        if self.heads % self.num_kv_heads:
+            raise ValueError(f"model.kv_heads={self.kv_heads} must divide model.heads={self.heads}")
+        if self.positions == "rotary" and self.head_size % 2:
+            raise ValueError(f"rotary positions need an even model.head_width, not {self.head_size}")
+        if self.relative_max_distance <= self.relative_buckets // 2:
+            raise ValueError("model.relative_max_distance must be over half of model.relative_buckets")
+        if self.decoder_layers is not None and self.stack != "encoder-decoder":
+            raise ValueError("model.decoder_layers is for an encoder-decoder; set model.layers")
+        return self
+
+    @model_validator(mode="after")
+    def _options_have_what_they_need(self) -> Self:
+        if self.rope_scaling in ("llama3", "yarn") and self.rope_original_positions is None:
+            raise ValueError(f"model.rope_scaling={self.rope_scaling} needs model.rope_original_positions")
+        if self.rope_scaling == "none" and self.rope_factor != 1:
+            raise ValueError("model.rope_factor does nothing without model.rope_scaling; set that too")
+        if self.rope_blend[0] >= self.rope_blend[1]:
+            raise ValueError("model.rope_turns must rise, as in [1, 4]")
+        if not self.first_norm and self.norm_position == "post":
+            raise ValueError("model.first_norm=false is for model.norm_position=pre; set it to true")
+        return self
+
+    @property
+    def num_decoder_layers(self) -> int:
+        return self.decoder_layers or self.layers
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_width or self.width // self.heads
+
+    @property
+    def ffn_size(self) -> int:
+        return self.ffn_width or 4 * self.width
+
+    @property
+    def embedding_size(self) -> int:
+        return self.embedding_width or self.width
+
+    @property
+    def attention_biases(self) -> str:
+        return self.attention_bias or ("all" if self.bias else "none")
+
+    @property
+    def projects_embeddings(self) -> bool:
+        return self.embedding_projection or self.embedding_size != self.width
+
+    @property
+    def rope_blend(self) -> tuple[float, float]:
+        return self.rope_turns or (1.0, 32.0 if self.rope_scaling == "yarn" else 4.0)
+
+    def windowed_layers(self, depth: int) -> tuple[bool, ...]:
+        """Whether each layer of a stack keeps to the window."""
+        return tuple(
+            self.window is not None
+            and layer >= self.global_first
+            and not (self.global_every and layer % self.global_every == 0)
+            for layer in range(depth)
+        )
+
+    def vocab_size(self, tokens: int) -> int:
+        """The classes that the model predicts, given a tokenizer's length."""
+        return max(tokens, self.min_vocab_size or 0)
+
+    def architecture(self) -> dict[str, Any]:
+        return self.model_dump(exclude=set(RUN_KEYS))
+
+    def computation(self) -> dict[str, Any]:
+        """The settings that decide the logits, spelt out. Two models with the same compute the same."""
+        settings = self.architecture() | {
+            "decoder_layers": self.num_decoder_layers,
+            "kv_heads": self.num_kv_heads,
+            "head_width": self.head_size,
+            "ffn_width": self.ffn_size,
+            "embedding_width": self.embedding_size,
+            "embedding_projection": self.projects_embeddings,
+            "attention_bias": self.attention_biases,
+            "head_activation": self.head_activation or self.activation,
+            "rope_turns": self.rope_blend,
+            "window_rope_theta": self.window_rope_theta or self.rope_theta,
+        }
+        rotary, pattern = self.positions == "rotary", self.windowed_layers(max(self.layers, self.num_decoder_layers))
+        if all(pattern):
+            settings |= {"global_every": None, "global_first": 0}
+        if not any(pattern):
+            settings["window"] = None
+        idle_unless = {
+            ("preset", "init", "init_std", "init_positions", "min_vocab_size"): False,
+            ("decoder_layers",): self.stack == "encoder-decoder",
+            ("head_activation",): self.stack == "encoder",
+            ("max_positions", "position_offset"): self.positions == "learned",
+            ("relative_buckets", "relative_max_distance"): self.positions == "relative",
+            ("rope_theta", "rope_scaling", "window_rope_theta"): rotary,
+            _ROPE_SCALING_KEYS: rotary and self.rope_scaling != "none",
+            ("rope_original_positions", "rope_turns"): self.rope_scaling != "linear",
+            _WINDOW_KEYS: any(pattern),
+        }
+        idle = {key for keys, needed in idle_unless.items() if not needed for key in keys}
+        return {key: value for key, value in settings.items() if key not in idle}
+
+
+def differences(model: ModelConfig, other: ModelConfig) -> dict[str, Any]:
+    """The settings, with the values of `other`, in which two models compute differently."""
+    ours, theirs = model.computation(), other.computation()
+    changed = {key: theirs[key] for key in theirs if key in ours and ours[key] != theirs[key]}
+    # A setting that was left to follow another is no news once that other is named.
+    named = {key: value for key, value in changed.items() if getattr(model, key) != getattr(other, key)}
+    return named or changed
+
+
+def spell(settings: Mapping[str, Any]) -> str:
+    """As overrides."""
+    return ", ".join(
+        f"model.{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
+    )

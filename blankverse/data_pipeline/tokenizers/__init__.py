@@ -1,0 +1,1 @@
+"""One interface over SentencePiece models and `tokenizer.json`, and how each is read or trained."""

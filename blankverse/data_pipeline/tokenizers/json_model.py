@@ -1,0 +1,125 @@
+"""A Hugging Face `tokenizer.json`: WordPiece, byte-level BPE, unigram or any other pipeline that it describes."""
+
+import functools
+import json
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import tokenizers
+from tokenizers import AddedToken, Regex, models, pre_tokenizers
+
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Ids, Tokenizer
+from blankverse.files import json_bytes
+
+
+class JsonTokenizer(Tokenizer):
+    def __init__(self, text: str, roles: Mapping[str, str], settings: Mapping[str, Any]) -> None:
+        self.text, self.roles = text, dict(roles)
+        self.settings = dict(settings)
+        """What training does not use but an export hands on, such as a chat template."""
+        self._pipeline = self.pipeline()
+        self._pipeline.encode_special_tokens = True
+        added = sorted(self._pipeline.get_added_tokens_decoder().items())
+        self.special = {token.content: index for index, token in added if token.special}
+
+    @classmethod
+    def prepared(cls, pipeline: tokenizers.Tokenizer, roles: Mapping[str, str], settings: Mapping[str, Any]) -> Self:
+        """Made fit for a corpus: it cuts and pads nothing, draws nothing, and reads no text as a special token."""
+        pipeline.no_truncation()
+        pipeline.no_padding()
+        if isinstance(pipeline.model, models.BPE):
+            pipeline.model.dropout = None
+        tokenizer = cls(pipeline.to_str(), roles, settings)
+        encoded = tokenizer.encode_all(list(tokenizer.special))
+        # A unigram vocabulary lists its special tokens as pieces, which the text that spells them would match.
+        matched = [
+            text
+            for (text, index), ids in zip(tokenizer.special.items(), encoded, strict=True)
+            if index in ids and len(text) > 1 and (text != tokenizer.spelling("unk") or len(ids) <= 2)
+        ]
+        if not matched:
+            return tokenizer
+        guard = breaking(matched, pipeline.get_vocab().keys() - tokenizer.special.keys())
+        pipeline.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [pipeline.pre_tokenizer]), guard])
+        return cls(pipeline.to_str(), roles, settings)
+
+    def pipeline(self) -> tokenizers.Tokenizer:
+        """A copy to change."""
+        return tokenizers.Tokenizer.from_str(self.text)
+
+    def __len__(self) -> int:
+        return self._size
+
+    @functools.cached_property
+    def _size(self) -> int:
+        return max(self._pipeline.get_vocab().values(), default=-1) + 1
+
+    @functools.cached_property
+    def framing(self) -> Framing:
+        bare = self._pipeline.encode("a", add_special_tokens=False)
+        framed = self._pipeline.post_process(bare)
+        start = next((at for at, added in enumerate(framed.special_tokens_mask) if not added), 0)
+        return tuple(framed.tokens[:start]), tuple(framed.tokens[start + len(bare) :])
+
+    def spelling(self, name: str) -> str | None:
+        before, after = self.framing
+        # What the model knows under another name serves better than a token that it has never seen.
+        stand_ins = {"bos": ("<|endoftext|>", self.roles.get("eos")), "cls": before[:1], "sep": after[-1:]}
+        candidates = (self.roles.get(name), *ROLES.get(name, (name,)), *stand_ins.get(name, ()))
+        return next((text for text in candidates if text in self.special), None)
+
+    def with_special(self, names: Iterable[str]) -> Self:
+        missing = [name for name in dict.fromkeys(names) if self.spelling(name) is None]
+        if not missing:
+            return self
+        pipeline, roles = self.pipeline(), dict(self.roles)
+        for name in missing:
+            spellings = ROLES.get(name, (name,))
+            text = next((text for text in spellings if pipeline.token_to_id(text) is not None), spellings[0])
+            pipeline.add_special_tokens([special_token(text, stands_for_words=name == "mask" or name not in ROLES)])
+            roles |= {name: text} if name in ROLES else {}
+        return self.prepared(pipeline, roles, self.settings)
+
+    def encode_all(self, texts: Sequence[str]) -> list[Ids]:
+        encoded = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [np.array(one.ids, np.int32) for one in encoded]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._pipeline.decode([int(index) for index in ids])
+
+    def spell(self, ids: Iterable[int]) -> str:
+        # After a word, since a decoder treats the first token differently.
+        word = self.encode("a").tolist()
+        lead, whole = self._pipeline.decode_batch([word, [*word, *map(int, ids)]], skip_special_tokens=False)
+        return whole.removeprefix(lead)
+
+    def files(self) -> dict[str, bytes]:
+        roles = {f"{role}_token": self.roles.get(role) for role in ROLES}
+        return {"tokenizer.json": self.text.encode(), "tokenizer_config.json": json_bytes(roles | self.settings)}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"json": self.text, "roles": self.roles, "settings": self.settings}
+
+    def is_byte_level(self) -> bool:
+        steps = json.dumps(json.loads(self.text)["pre_tokenizer"])
+        return isinstance(self._pipeline.model, models.BPE) and '"ByteLevel"' in steps
+
+
+def special_token(text: str, *, stands_for_words: bool, takes_next_space: bool = False) -> AddedToken:
+    """A word's token holds the space before it, so a token that stands for words must take that space too."""
+    return AddedToken(text, lstrip=stands_for_words, rstrip=takes_next_space, normalized=False, special=True)
+
+
+def breaking(reserved: Iterable[str], ordinary: Collection[str]) -> pre_tokenizers.PreTokenizer:
+    """A step that breaks text inside each reserved spelling, so that the model cannot match it whole."""
+    joined = {text[at : at + 2] for text in ordinary for at in range(len(text) - 1)}
+
+    def break_inside(text: str) -> str:
+        # Where no piece reaches across and no run of unknown characters is cut, a break changes nothing else.
+        at = min(range(1, len(text)), key=lambda at: (text[at - 1 : at + 1] in joined, text[at] not in ordinary))
+        return f"{re.escape(text[:at])}(?={re.escape(text[at:])})"
+
+    pattern = "|".join(break_inside(text) for text in reserved if len(text) > 1)
+    return pre_tokenizers.Split(Regex(pattern), "merged_with_previous")

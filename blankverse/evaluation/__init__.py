@@ -1,0 +1,1 @@
+"""Judging a model: its loss on held-out text."""

@@ -1,0 +1,134 @@
+"""A model's loss on a corpus, under the objective that fits it."""
+
+import dataclasses
+import logging
+import math
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from rich import console, progress
+
+from blankverse.configs.loading import with_overrides
+from blankverse.configs.schema import Config, DataConfig, MeshConfig, TrainConfig
+from blankverse.data_pipeline.batches import ROW_KEYS, batch_fields
+from blankverse.data_pipeline.loader import evaluation_batches
+from blankverse.data_pipeline.readers import find_corpus
+from blankverse.data_pipeline.rows import Windows
+from blankverse.data_pipeline.store import TokenStore
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
+from blankverse.errors import RunError, UserError
+from blankverse.objectives.host_half import HostHalf
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.importing import place_weights
+from blankverse.trainer.mesh import build_mesh, place_batch
+from blankverse.trainer.metrics import Figures, figures_of
+from blankverse.trainer.sources import Source
+from blankverse.trainer.start import check_attention, use_compilation_cache
+from blankverse.trainer.step import Steps, Sums
+
+logger = logging.getLogger(__name__)
+
+# Attention's cost grows with the square of a row, so a long context is used only when it is asked for.
+_LONGEST_BY_DEFAULT = 2048
+_POSITIONS_A_DEVICE = 2048
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Text:
+    documents: list[Ids]
+    bytes: int
+
+
+def evaluate(
+    source: Source, files: Sequence[str], overrides: Sequence[str], *, stride: int | None, max_tokens: int | None
+) -> Figures:
+    objective = Objective.of(_settings(source, files, overrides))
+    config, corpus = objective.config, find_corpus(objective.config.data)
+    source.check_architecture(config.model)
+    tokenizer = source.tokenizer_for(objective)
+    host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
+    steps = Steps(config, model, batch_fields(host), build_mesh(config))
+    weights = source.weights_for(model)
+    dataclasses.replace(source, config=config).require(model, weights)
+
+    text = _read(corpus, tokenizer, max_tokens)
+    batches, scored_bytes = _batches(host, text, config.train.batch_size, stride)
+    logger.info(
+        f"Scoring {sum(map(len, text.documents)):,} tokens in rows of {host.seq_len:,}, as {config.objective.name}"
+    )
+    use_compilation_cache(config)
+    _ = steps.evaluate
+    check_attention(steps.attention)
+    params = place_weights(weights, steps, source.vocab_size)
+    sums: list[Sums] = []
+    for batch in progress.track(
+        batches, "", console=console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+    ):
+        sums.append(steps.evaluate(params, place_batch(batch, steps.mesh)))
+        jax.block_until_ready(sums[-2:-1])  # The one before, so the device is busy while the next batch is made.
+
+    tokens = (
+        max((sum(int(one.terms[term].divisor) for one in sums) for term in sums[0].terms), default=0) if sums else 0
+    )
+    if not tokens:
+        raise UserError("the text is too short to score. Give more of it.")
+    figures = figures_of(sums, model.weight) | {"tokens": tokens}
+    if not math.isfinite(figures["loss"]):
+        raise RunError(
+            f"the loss of {source.name} is {figures['loss']}. Check its weights, or try model.dtype=float32."
+        )
+    if scored_bytes is not None:
+        figures["perplexity"] = math.exp(min(figures["loss"], math.log(sys.float_info.max)))
+        figures["bits_per_byte"] = figures["loss"] * tokens / (math.log(2) * max(scored_bytes, 1))
+    return figures
+
+
+def _settings(source: Source, files: Sequence[str], overrides: Sequence[str]) -> Config:
+    """A run and its export get the same: only the model and the objective are the source's."""
+    trained = source.config
+    model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
+    seq_len = max(trained.data.seq_len, min(model.max_positions or 0, _LONGEST_BY_DEFAULT))
+    data = DataConfig(files=tuple(files), seq_len=seq_len)
+    base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
+    rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
+    return with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
+
+
+def _read(corpus: Iterable[str], tokenizer: Tokenizer, max_tokens: int | None) -> _Text:
+    documents, size, left = [], 0, max_tokens or sys.maxsize
+    for text in corpus:
+        ids = tokenizer.encode(text)
+        if len(ids):
+            documents.append(ids[:left])
+            size += len((text if len(ids) <= left else tokenizer.decode(ids[:left])).encode())
+            left -= len(documents[-1])
+        if not left:
+            break
+    if not documents:
+        raise UserError("the tokenizer finds no tokens in the text. Check --data.")
+    return _Text(documents, size)
+
+
+def _batches(host: HostHalf, text: _Text, rows: int, stride: int | None) -> tuple[Iterable[Arrays], int | None]:
+    """And the bytes that their targets spell, if the objective gives a text a likelihood."""
+    tokenizer, opening = host.tokenizer, np.array([host.tokenizer[name] for name in host.framing[0]], np.int32)
+    sequences = (np.concatenate([opening, ids]) for ids in text.documents)
+    batches = host.likelihood_batches(sequences, rows, stride)
+    if batches is not None:
+        # With nothing before it, a document's first token is given, not predicted.
+        given = 0 if len(opening) else sum(len(tokenizer.decode(ids[:1]).encode()) for ids in text.documents)
+        return _with_keys(batches, rows), text.bytes - given
+    if stride is not None:
+        raise UserError("--stride is for causal models, which have a sliding window. Leave it out.")
+    store = TokenStore(np.concatenate(text.documents), np.cumsum([0, *map(len, text.documents)]), "")
+    corrupted = evaluation_batches(Windows(store, host.row_shape, 0, store.num_tokens), host, rows, sys.maxsize)
+    return corrupted.map(lambda batch: batch.arrays), None
+
+
+def _with_keys(batches: Iterable[Arrays], rows: int) -> Iterator[Arrays]:
+    return (arrays | {ROW_KEYS: np.zeros((rows, 2), np.uint32)} for arrays in batches)

@@ -1,0 +1,141 @@
+"""Reading a Hugging Face model: JSON and safetensors only, so nothing in it is ever run."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from blankverse.configs.loading import validate
+from blankverse.configs.model import RUN_KEYS, ModelConfig
+from blankverse.data_pipeline.tokenizers.reading import find_tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.errors import UserError
+from blankverse.files import read_json
+from blankverse.hub import Repository
+from blankverse.huggingface.families import family_named
+from blankverse.huggingface.families.family import Family, Json, unsupported
+from blankverse.huggingface.table import Entry, entries, run_backward
+from blankverse.huggingface.tensor_files import Stored, list_tensors
+from blankverse.huggingface.tokenizer import as_qwen2_reads
+from blankverse.models.weights import Shapes, Weights, module_of
+
+logger = logging.getLogger(__name__)
+
+_FLOATS = ("F64", "F32", "F16", "BF16")
+_OLD_NORM_NAMES = {".weight": ".gamma", ".bias": ".beta"}
+# Masks, tables and copies that older releases saved inside the layers, and that no class reads.
+_BUFFERS = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)$")
+_IN_A_LAYER = re.compile(r"(^|\.)(layer|layers|h|block|albert_layer_groups)\.\d+\.")
+
+
+@dataclass(frozen=True)
+class Published:
+    repository: Repository
+    family: Family
+    model: ModelConfig
+    tensors: Mapping[str, Stored]
+    has_own_code: bool
+
+    @classmethod
+    def open(cls, name: str) -> "Published":
+        repository = Repository(name)
+        path = repository.fetch(["config.json"]).get("config.json")
+        if path is None:
+            raise UserError(f"{name} is neither a run nor a Hugging Face model: it has no config.json.")
+        config = read_json(path)
+        _read_config(name, config, {})  # Refused before the weights are downloaded.
+        tensors = list_tensors(repository)
+        return cls(repository, *_read_config(name, config, tensors), tensors, "auto_map" in config)
+
+    def tokenizer(self) -> Tokenizer | None:
+        tokenizer = find_tokenizer(self.repository)
+        if tokenizer is not None and self.family.model_type == "qwen2":
+            return as_qwen2_reads(tokenizer) or tokenizer
+        return tokenizer
+
+    def weights(self, wanted: Shapes) -> Weights:
+        """The wanted modules that the files hold. A head may be absent, but only as a whole."""
+        if self.has_own_code:
+            logger.warning(
+                "%s has code of its own, which is not run: it is read as %s",
+                self.repository.name,
+                self.family.architecture,
+            )
+        asked = set(map(module_of, wanted))
+        rules = [rule for rule in self.family.table(self.model) if module_of(rule.ours[0]) in asked]
+        known = {module_of(rule.ours[0]) for rule in rules}
+        table = entries(rules, {name: shape for name, shape in wanted.items() if module_of(name) in known})
+        found = {entry: self._find(entry) for entry in table}
+        held = {"backbone"} | {module_of(entry.rule.ours[0]) for entry in table if found[entry]}
+        table = [entry for entry in table if module_of(entry.rule.ours[0]) in held]
+        for entry in table:
+            self._check(entry, found[entry])
+        shapes = {name: shape for name, shape in wanted.items() if module_of(name) in held}
+        weights = run_backward(table, shapes, lambda entry: found[entry][0].read())
+        used = {stored.name for entry in table for stored in found[entry]}
+        return dataclasses.replace(weights, unused=self._unused(used))
+
+    def _find(self, entry: Entry) -> list[Stored]:
+        names = (entry.name, *entry.rule.aliases)
+        return [stored for name in names if (stored := _lookup(self.tensors, self.family, name))]
+
+    def _check(self, entry: Entry, found: list[Stored]) -> None:
+        name = self.repository.name
+        if not found:
+            raise UserError(
+                f"{name} lacks the tensor {entry.name}. Check that its weights and config.json belong together."
+            )
+        if found[0].shape != entry.shape:
+            raise UserError(
+                f"{name}: the tensor {found[0].name} has shape {list(found[0].shape)}, but config.json implies "
+                f"{list(entry.shape)}. Check that they belong together."
+            )
+        if found[0].dtype not in _FLOATS:
+            raise UserError(
+                f"{name}: the tensor {found[0].name} is {found[0].dtype}. Use a model that is not quantised."
+            )
+
+    def _unused(self, used: set[str]) -> tuple[str, ...]:
+        """Other tasks' heads may be left out. A layer's tensor may not: the model would be a different one."""
+        unused = [name for name in self.tensors if name not in used and not _BUFFERS.search(name)]
+        if stray := next(filter(_IN_A_LAYER.search, unused), None):
+            raise UserError(
+                f"{self.repository.name} has a tensor {stray} for which its config.json has no place. "
+                "Check that they belong together."
+            )
+        return tuple(name for name in unused if not name.endswith("position_ids"))
+
+
+def _read_config(name: str, config: Json, tensors: Mapping[str, Stored]) -> tuple[Family, ModelConfig]:
+    try:
+        if config.get("quantization_config"):
+            raise unsupported("quantization_config", "...")
+        family = family_named(config.get("model_type"), tensors)
+        settings = {key: value for key, value in family.read(config).items() if key not in RUN_KEYS}
+        if "vocab_size" not in config:
+            raise UserError("it has no vocab_size.")
+        settings |= {"min_vocab_size": config["vocab_size"], "init_from": name}
+        model = validate(ModelConfig, settings, ("model",))
+    except UserError as error:
+        raise UserError(f"cannot import {name}: in its config.json, {error}") from None
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise UserError(f"cannot import {name}: its config.json has a value of the wrong kind ({error}).") from None
+    if model.tied_head and _has_own_head(tensors, family):
+        model = model.model_copy(update={"tied_head": False})
+    return family, model
+
+
+def _has_own_head(tensors: Mapping[str, Stored], family: Family) -> bool:
+    """transformers 5 calls every T5 tied, so the tensors decide. Many tied models also keep a copy."""
+    head = _lookup(tensors, family, family.head or "")
+    embeddings = next(filter(None, (_lookup(tensors, family, name) for name in family.embeddings)), None)
+    return head is not None and embeddings is not None and not np.array_equal(head.read(), embeddings.read())
+
+
+def _lookup(tensors: Mapping[str, Stored], family: Family, name: str) -> Stored | None:
+    names = [name, *(name.replace(f"LayerNorm{new}", f"LayerNorm{old}") for new, old in _OLD_NORM_NAMES.items())]
+    names += [one.removeprefix(f"{family.prefix}.") for one in names]
+    return next((tensors[one] for one in names if one in tensors), None)

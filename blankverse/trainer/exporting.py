@@ -1,0 +1,89 @@
+"""From a run to a Hugging Face folder, which appears only once it is whole and, if asked, known to be right."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
+from blankverse.errors import UserError
+from blankverse.files import staged_folder
+from blankverse.hub import is_hub_name
+from blankverse.huggingface import verify as verification
+from blankverse.huggingface.card import model_card
+from blankverse.huggingface.families import family_for
+from blankverse.huggingface.tensor_files import DTYPES, INDEX, SINGLE
+from blankverse.huggingface.writing import write_model, write_tokenizer
+from blankverse.models.weights import Weights, module_of
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.sources import Source
+from blankverse.trainer.trained import TrainedModel
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    out: Path
+    step: int | None
+    architecture: str
+    dropped: tuple[str, ...]
+    """Parameters that served training alone, or another task."""
+    logit_difference: float | None
+    """The largest gap to transformers' logits, if the export was verified."""
+    weight_files: tuple[str, ...]
+    pushed_to: str | None = None
+
+
+def check_destination(out: Path, model: str | Path, *, overwrite: bool) -> None:
+    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not (out / "config.json").is_file() or not any((out / name).is_file() for name in (SINGLE, INDEX)):
+        raise UserError(f"{out} already exists and is not an exported model. Choose another --out.")
+    if Path(model).expanduser().resolve().is_relative_to(out.resolve()):
+        raise UserError(f"--out {out} would replace the model that is being exported. Choose another.")
+    if not overwrite:
+        raise UserError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
+
+
+def export_model(
+    whole: Source, out: Path, *, part: str | None, dtype: str, shard_bytes: int, verify: bool
+) -> ExportResult:
+    source = whole if part is None else whole.part(part)
+    objective, tokenizer, weights = source.complete()
+    model, device_half = objective.config.sized_model(), objective.device_class
+    tokenizer, framing = _framed(objective, tokenizer, source)
+    family = family_for(model, device_half.task, tokenizer)
+    kept = {name: shape for name, shape in weights.shapes.items() if module_of(name) not in device_half.training_only}
+    dropped = (*(name for name in weights.shapes if name not in kept), *weights.unused)
+    base_model = model.init_from if model.init_from and is_hub_name(model.init_from) else None
+    size = sum(int(np.prod(shape)) for shape in kept.values())
+    difference = None
+    with staged_folder(out.resolve(), "--out", replace=True) as draft:
+        files = write_model(
+            draft, family, model, Weights(kept, weights.read), tokenizer, dtype=dtype, shard_bytes=shard_bytes
+        )
+        write_tokenizer(draft, tokenizer, framing, model)
+        card = model_card(out.resolve().name, whole.config, family, base_model, whole.history, size)
+        (draft / "README.md").write_text(card, "utf-8")
+        if verify:
+            verification.verify_tokenizer(draft, tokenizer, framing)
+            difference = verification.verify_logits(draft, family, model, tokenizer, _rounded(source, dtype).logits)
+    return ExportResult(out, source.step, family.architecture, dropped, difference, tuple(files))
+
+
+def _framed(objective: Objective, tokenizer: Tokenizer, source: Source) -> tuple[Tokenizer, Framing]:
+    """A run's texts are framed as it trained on them. A model that is only converted keeps its own framing."""
+    if source.step is None and tokenizer.framing is not None:
+        return tokenizer, tokenizer.framing
+    tokenizer = source.tokenizer_for(objective)
+    return tokenizer, objective.host_half(tokenizer).framing
+
+
+def _rounded(source: Source, dtype: str) -> TrainedModel:
+    """With the weights as the export stores them, so that rounding is not taken for a fault."""
+    trained = TrainedModel.of(source)
+    params = {
+        name: value.astype(DTYPES[dtype], copy=False).astype(np.float32, copy=False)
+        for name, value in trained.params.items()
+    }
+    return dataclasses.replace(trained, params=params)

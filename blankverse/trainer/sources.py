@@ -1,0 +1,153 @@
+"""What a `MODEL` names: a run, one of its checkpoints, a Hugging Face folder or a hub name. Opening needs no JAX."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from blankverse.configs.model import CONTEXT_KEYS, ModelConfig, differences, spell
+from blankverse.configs.schema import Config, DataConfig, ObjectiveConfig
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.errors import UserError
+from blankverse.huggingface.reading import Published
+from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
+from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.saved_step import SavedStep
+
+if TYPE_CHECKING:
+    from blankverse.objectives.device_half import DeviceHalf
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: Config
+    """A run's own. A Hugging Face model's has its architecture, and the objective that fits its head."""
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    open_weights: Callable[[Shapes], Weights]
+    step: int | None = None
+    history: Mapping[str, float] = field(default_factory=dict)
+    """A run's counts, and its last figures up to `step`."""
+
+    def weights_for(self, model: "DeviceHalf") -> Weights:
+        """Those that fit `model`, which has this architecture. Another task's head does not, whatever its names."""
+        from blankverse.models.parameters import Blueprint
+
+        shapes = unpadded_shapes(Blueprint(model).declarations, self.vocab_size)
+        own = Objective.of(self.config).device_class
+        if own is not type(model) and (own.task is None or own.task != model.task):
+            shapes = {name: shape for name, shape in shapes.items() if module_of(name) == "backbone"}
+        return self.open_weights(shapes)
+
+    def check_architecture(self, model: ModelConfig) -> None:
+        own = {key: value for key, value in differences(model, self.config.model).items() if key not in CONTEXT_KEYS}
+        if own:
+            raise UserError(f"{self.name} has {spell(own)}, which its weights cannot change. Leave that setting out.")
+
+    def tokenizer_for(self, objective: Objective) -> Tokenizer:
+        """Its tokenizer with the objective's special tokens, for which the model must already have rows."""
+        tokenizer = self._own_tokenizer().with_special(objective.special_tokens)
+        if len(tokenizer) > self.vocab_size:
+            raise UserError(
+                f"{self.name} has {self.vocab_size:,} embeddings, but its tokenizer has {len(tokenizer):,} tokens with "
+                "those that the objective needs. Train them first, with model.init_from."
+            )
+        return tokenizer
+
+    def _own_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise UserError(f"{self.name} has no tokenizer. Add its tokenizer.json to the folder.")
+        return self.tokenizer
+
+    def complete(self) -> tuple[Objective, Tokenizer, Weights]:
+        """For using the model as it is. Only what served training alone may be missing."""
+        objective = Objective.of(self.config)
+        model = objective.device_half(self.vocab_size)
+        weights = self.weights_for(model)
+        self.require(model, weights, but=model.training_only)
+        return objective, self._own_tokenizer(), weights
+
+    def require(self, model: "DeviceHalf", weights: Weights, but: tuple[str, ...] = ()) -> None:
+        from blankverse.models.parameters import Blueprint
+
+        missing = {module_of(name) for name in Blueprint(model).declarations if name not in weights.shapes} - set(but)
+        if missing:
+            raise UserError(
+                f"{self.name} has no weights for the {' or '.join(sorted(missing))} that objective.name="
+                f"{self.config.objective.name} needs. Train one first, with model.init_from={self.name}."
+            )
+
+    def part(self, name: str) -> "Source":
+        """A second model that the objective trains beside the first."""
+        objective, _, weights = self.complete()
+        model = objective.device_half(self.vocab_size)
+        part = model.parts().get(name)
+        if part is None:
+            others = f"It has: {', '.join(model.parts())}." if model.parts() else "Leave --part out."
+            raise UserError(f"objective.name={self.config.objective.name} trains no part named {name}. {others}")
+        self.require(model, weights)
+
+        def renamed(wanted: Shapes) -> Weights:
+            return Weights(wanted, lambda name, layer: weights.read(part.parameter(name), layer))
+
+        config = self.config.model_copy(update={"model": part.model, "objective": ObjectiveConfig(name=part.objective)})
+        return dataclasses.replace(self, config=config, open_weights=renamed)
+
+
+def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) -> Result:
+    """Do `work` on a model. If no step is named and a run's latest proves damaged, do it on the one before."""
+    path = Path(name).expanduser()
+    if (path / "record").is_dir() and path.resolve().name.isdecimal() and step is None:
+        folder, step = RunFolder(path.resolve().parent.parent), int(path.resolve().name)
+        return folder.newest_readable([step], lambda step: work(_saved(str(name), folder, path, step)))[1]
+    folder = RunFolder(path)
+    steps = folder.saved_steps()
+    if not steps:
+        if path.is_dir() and not (path / "config.json").exists():
+            raise UserError(f"{name} has no checkpoint and no config.json. Name a run or a Hugging Face folder.")
+        if step is not None:
+            raise UserError(f"--step picks a checkpoint of a run, and {name} is not a run that has any.")
+        return work(_published(str(name)))
+    if step is not None and step not in steps:
+        raise UserError(f"{name} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+    return folder.newest_readable(
+        steps if step is None else [step],
+        lambda step: work(_saved(str(name), folder, folder.checkpoints / str(step), step)),
+    )[1]
+
+
+def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
+    """A run that has begun knows its own, and so resumes when the model that it started from is out of reach."""
+    folder = RunFolder(run_dir)
+    if folder.saved_steps():
+        model = folder.read_record().config.model
+        if model.init_from == init_from:
+            return model.architecture()
+    try:
+        return using(init_from, None, lambda source: source.config.model.architecture())
+    except UserError as error:
+        raise UserError(f"model.init_from: {error}") from None
+
+
+def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
+    saved = SavedStep(path)
+    config, tokenizer = saved.record.config, saved.record.tokenizer
+    config = config.model_copy(update={"model": config.sized_model()})
+    history = folder.last_figures(step) | saved.record.counters | {"step": step}
+    return Source(name, config, tokenizer, config.model.vocab_size(len(tokenizer)), saved.weights, step, history)
+
+
+def _published(name: str) -> Source:
+    published = Published.open(name)
+    model = published.model
+    config = Config(
+        model=model,
+        objective=ObjectiveConfig(name=OBJECTIVE_OF_TASK[published.family.task]),
+        data=DataConfig(seq_len=max(4, min(model.max_positions or 512, 512))),
+    )
+    return Source(name, config, published.tokenizer(), model.vocab_size(0), published.weights)

@@ -1,0 +1,111 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+import blankverse
+from blankverse import UserError
+from blankverse.cli import app
+from blankverse.objectives.causal.sliding import packed, windows
+from tests.huggingface.support import BOOK, VOCAB_SIZE, edit_tensors, publish
+
+TEXTS = [BOOK[:900], "café 日本語", "a", BOOK[2000:2040], BOOK[5000:5300]]
+
+
+@pytest.fixture
+def texts(tmp_path):
+    path = tmp_path / "texts.jsonl"
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
+    return path
+
+
+def token_losses(model, ids, length, stride):
+    """One forward pass for each token, with the context of the first window that holds it."""
+    losses = []
+    for at in range(1, len(ids)):
+        start = max(0, math.ceil((at + 1 - length) / stride)) * stride
+        with torch.no_grad():
+            losses.append(-model(torch.tensor([ids[start:at]])).logits[0, -1].log_softmax(-1)[ids[at]].item())
+    return losses
+
+
+@given(st.lists(st.integers(1, 60), max_size=6), st.integers(4, 20), st.data())
+def test_every_token_but_each_first_is_scored_once_after_its_predecessor(lengths, length, data):
+    stride = data.draw(st.integers(1, length - 1))
+    sequences = [100 * number + np.arange(size) for number, size in enumerate(lengths)]
+    scored = []
+    for batch in packed((piece for ids in sequences for piece in windows(ids, length, stride)), 3, length):
+        is_scored = (batch["segments"] > 0) & (batch["targets"] >= 0)
+        targets, context = batch["targets"][is_scored], batch["positions"][is_scored] + 1
+        np.testing.assert_array_equal(batch["inputs"][is_scored] + 1, targets)
+        assert (context >= np.minimum(targets % 100, length - stride)).all()
+        scored += targets.tolist()
+    assert scored == [token for ids in sequences for token in ids[1:]]
+
+
+@pytest.mark.parametrize("stride", [None, 7])
+def test_a_causal_models_figures_are_those_of_transformers(stride, texts, tmp_path):
+    model = publish(tmp_path / "model", "gpt2")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "model/tokenizer.json"))
+    encoded = tokenizer(TEXTS)["input_ids"]
+    losses = [loss for ids in encoded for loss in token_losses(model, ids, 45, stride or 22)]
+    size = sum(len(tokenizer.decode(ids[1:]).encode()) for ids in encoded)
+
+    figures = blankverse.evaluate(tmp_path / "model", texts, ["train.batch_size=4"], stride=stride)
+
+    assert figures["tokens"] == len(losses)
+    assert figures["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert figures["perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-4)
+    assert figures["bits_per_byte"] == pytest.approx(sum(losses) / math.log(2) / size, rel=1e-5)
+
+
+def test_uniform_logits_give_the_vocabulary_as_perplexity(texts, tmp_path):
+    publish(tmp_path / "model", "llama")
+    edit_tensors(tmp_path / "model", lambda tensors: tensors | {"lm_head.weight": 0 * tensors["lm_head.weight"]})
+    figures = blankverse.evaluate(tmp_path / "model", texts, max_tokens=100)
+    assert (figures["tokens"], figures["perplexity"]) == (99, pytest.approx(VOCAB_SIZE, rel=1e-5))
+
+
+@pytest.mark.parametrize("objective", ["causal", "mlm", "span"])
+def test_a_run_and_its_export_score_the_same_on_any_batch_size_and_mesh(objective, job, corpus, tmp_path, use_devices):
+    run = blankverse.train(job(objective=objective)).run_dir
+    blankverse.export(run, tmp_path / "out")
+    figures = blankverse.evaluate(run, corpus, ["train.batch_size=8"])
+    assert ("perplexity" in figures) == ("bits_per_byte" in figures) == (objective == "causal")
+    assert figures["loss"] < blankverse.evaluate(run, corpus, ["train.batch_size=8"], step=4)["loss"]
+    use_devices(4)
+    other = blankverse.evaluate(tmp_path / "out", corpus, ["mesh.fsdp=2", "mesh.tensor=2", "train.batch_size=12"])
+    assert other == pytest.approx(figures, rel=1e-5)
+
+
+def test_the_command_takes_several_files_and_settings(texts, tmp_path):
+    publish(tmp_path / "model", "gpt2")
+    (tmp_path / "more.txt").write_text("one more document")
+    words = ["eval", tmp_path / "model", "--data", texts, tmp_path / "more.txt", "train.batch_size=8"]
+    plain, as_json = (CliRunner().invoke(app, [*map(str, words), *flags]) for flags in ([], ["--json"]))
+    expected = blankverse.evaluate(tmp_path / "model", [texts, tmp_path / "more.txt"], ["train.batch_size=8"])
+    assert json.loads(as_json.stdout) == expected
+    assert f"{expected['bits_per_byte']:.4f}" in plain.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "options", "message"),
+    [
+        ("electra", None, {}, "has no weights for the generator"),
+        ("bert", "BertModel", {}, "has no weights for the head"),
+        ("bert", None, {"stride": 4}, "--stride is for causal models"),
+        ("gpt2", None, {"stride": 46}, "would skip text"),
+        ("gpt2", None, {"max_tokens": 1}, "too short to score"),
+        ("gpt2", None, {"step": 3}, "is not a run"),
+    ],
+)
+def test_a_figure_that_would_mean_nothing_is_refused(name, architecture, options, message, texts, tmp_path):
+    publish(tmp_path / "model", name, architecture)
+    with pytest.raises(UserError, match=message):
+        blankverse.evaluate(tmp_path / "model", texts, **options)

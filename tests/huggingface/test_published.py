@@ -1,0 +1,85 @@
+"""Real checkpoints, downloaded from the hub. A wrong mapping usually loads cleanly, so these are the judge."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import blankverse
+from tests.huggingface.support import BOOK, awkward_strings, both_logits, stored_tensors
+
+pytestmark = pytest.mark.slow
+
+ONE_OF_EACH_STACK = {
+    "google-bert/bert-base-uncased": "bert-tiny",
+    "openai-community/gpt2": "gpt-tiny",
+    "google-t5/t5-small": "t5-tiny",
+}
+OTHERS = {
+    "FacebookAI/roberta-base": "bert-tiny",
+    "albert/albert-base-v2": "bert-tiny",
+    "answerdotai/ModernBERT-base": "bert-tiny",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "gpt-tiny",
+    "google/flan-t5-small": "t5-tiny",
+}
+# Heads of other tasks, buffers, and a second name for a bias.
+NOT_EXPORTED = ("pooler.", "seq_relationship.", "position_ids", ".attn.bias", "decoder.bias")
+
+
+def downloaded(name):
+    """Its folder in the cache. Other tests are kept off the network, so a process of its own fetches it."""
+    files = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    script = f"import blankverse.hub as hub; print(hub.Repository({name!r}).fetch({files})['model.safetensors'].parent)"
+    fetch = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True
+    )
+    if "the hub does not give it" in fetch.stderr:
+        pytest.skip(f"{name} cannot be downloaded here, so only random weights test its family")
+    assert fetch.returncode == 0, fetch.stderr
+    return fetch.stdout.strip()
+
+
+@pytest.mark.parametrize("name", [*ONE_OF_EACH_STACK, *(pytest.param(name, marks=pytest.mark.wide) for name in OTHERS)])
+def test_it_imports_matches_transformers_and_exports_back(name, tmp_path, corpus):
+    folder = downloaded(name)
+    settings = [
+        f"model.init_from={name}",
+        "train.steps=0",
+        "model.scan=true",
+        f"data.files={corpus}",
+        f"run.dir={tmp_path / 'run'}",
+    ]
+    run = blankverse.train(blankverse.load_config((ONE_OF_EACH_STACK | OTHERS)[name], settings)).run_dir
+    architecture = blankverse.export(run, tmp_path / "out").architecture
+
+    original, exported = (transformers.AutoTokenizer.from_pretrained(one) for one in (folder, tmp_path / "out"))
+    ours, theirs = (
+        blankverse.load(run),
+        getattr(transformers, architecture).from_pretrained(folder, dtype=torch.float32),
+    )
+    rows = [original(text, truncation=True, max_length=200)["input_ids"] for text in (BOOK[:2000], BOOK[9000:9200])]
+    actual, expected = both_logits(ours, theirs, rows)
+    assert np.abs(actual - expected).max() < 1e-4 * np.abs(expected).max()
+
+    def by_bare_name(folder):
+        renamed = {
+            key.replace(".gamma", ".weight").replace(".beta", ".bias").removeprefix("transformer."): one
+            for key, one in stored_tensors(folder).items()
+        }
+        return {key: one.float() for key, one in renamed.items()}
+
+    before, after = by_bare_name(folder), by_bare_name(tmp_path / "out")
+    assert all(torch.equal(before[key], after[key]) for key in after)
+    assert all(any(part in key for part in NOT_EXPORTED) for key in before.keys() - after.keys())
+
+    assert exported.get_vocab() == original.get_vocab()
+    assert exported.special_tokens_map == original.special_tokens_map
+    prompt = f"Paris is the {original.mask_token or original.all_special_tokens[-1]} of France."
+    assert exported(prompt, "A second text.")["input_ids"] == original(prompt, "A second text.")["input_ids"]
+    for text in [*awkward_strings(), BOOK]:
+        ids = exported(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+        assert ids == ours.tokenizer.encode(text).tolist(), repr(text[:80])

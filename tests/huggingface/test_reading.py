@@ -1,0 +1,216 @@
+"""Models that transformers made and saved, with random weights and no shape at its default."""
+
+import json
+import pickle
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import blankverse
+from blankverse import UserError
+from tests.huggingface.support import (
+    MORE_PUBLISHED,
+    PUBLISHED,
+    VOCAB_SIZE,
+    both_logits,
+    edit_config,
+    edit_tensors,
+    publish,
+    stored_tensors,
+)
+from tests.support import assert_trees_close
+
+ROWS = [np.random.default_rng(length).integers(5, VOCAB_SIZE, length) for length in (40, 17)]
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, *(pytest.param(name, marks=pytest.mark.wide) for name in MORE_PUBLISHED)])
+def test_it_imports_with_the_same_logits_and_exports_with_the_same_tensors(name, tmp_path):
+    theirs = publish(tmp_path / "in", name)
+    ours = blankverse.load(tmp_path / "in")
+    np.testing.assert_allclose(*both_logits(ours, theirs, ROWS), rtol=0, atol=1e-4)
+
+    assert blankverse.export(tmp_path / "in", tmp_path / "out").architecture == type(theirs).__name__
+    again, report = type(theirs).from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    np.testing.assert_allclose(*both_logits(ours, again, ROWS), rtol=0, atol=1e-4)
+    before, after = theirs.state_dict(), again.state_dict()
+    # An untied head has a second bias, which nothing reads.
+    idle = {"cls.predictions.bias"} if name == "bert untied" else set()
+    assert {key for key in before if not torch.equal(before[key], after[key])} <= idle
+
+
+def test_shards_half_precision_and_old_names_read_as_the_plain_file_does(tmp_path):
+    publish(tmp_path / "plain", "bert")
+    publish(tmp_path / "sharded", "bert", max_shard_size="20KB")
+    publish(tmp_path / "old", "bert")
+    edit_tensors(
+        tmp_path / "old",
+        lambda tensors: {
+            name.replace("Norm.weight", "Norm.gamma")
+            .replace("Norm.bias", "Norm.beta")
+            .removeprefix("bert."): one.bfloat16()
+            for name, one in tensors.items()
+        },
+    )
+    plain = blankverse.load(tmp_path / "plain").params
+    assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 3
+    assert_trees_close(blankverse.load(tmp_path / "sharded").params, plain, 0)
+    rounded = {name: torch.tensor(value).bfloat16().float().numpy() for name, value in plain.items()}
+    assert_trees_close(blankverse.load(tmp_path / "old").params, rounded, 0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "head", "tied", "scaled"),
+    [
+        ({}, None, True, True),
+        ({}, "a copy", True, True),
+        ({"tie_word_embeddings": False}, "its own", False, False),
+        ({"tie_word_embeddings": True, "scale_decoder_outputs": False}, "its own", False, False),
+        ({"tie_word_embeddings": True, "scale_decoder_outputs": False}, None, True, False),
+    ],
+)
+def test_t5s_flags_are_read_as_the_release_that_wrote_them_meant(flags, head, tied, scaled, tmp_path):
+    publish(tmp_path, "t5")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config = {
+        key: value for key, value in config.items() if key not in ("tie_word_embeddings", "scale_decoder_outputs")
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config | flags))
+    if head:
+        edit_tensors(tmp_path, lambda one: one | {"lm_head.weight": one["shared.weight"] + (head == "its own")})
+    model = blankverse.load(tmp_path).config.model
+    assert (model.tied_head, model.scale_output) == (tied, scaled)
+
+
+def _without(name):
+    return lambda folder: edit_tensors(
+        folder, lambda tensors: {key: one for key, one in tensors.items() if key != name}
+    )
+
+
+def _with(name, tensor):
+    return lambda folder: edit_tensors(folder, lambda tensors: tensors | {name: tensor})
+
+
+def _config(**changes):
+    return lambda folder: edit_config(folder, **changes)
+
+
+def _file(name, content):
+    return lambda folder: (folder / name).write_bytes(content((folder / name).read_bytes()))
+
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("llama", _config(model_type="mamba"), "model_type is mamba, and the families that blankverse has are: bert, "),
+        ("llama", _without(DOWN), f"lacks the tensor {DOWN}"),
+        (
+            "bert",
+            _without("cls.predictions.transform.dense.bias"),
+            "lacks the tensor cls.predictions.transform.dense.bias",
+        ),
+        ("llama", _with(DOWN, torch.zeros(50, 36)), f"{DOWN} has shape [50, 36], but config.json implies [36, 50]"),
+        ("llama", _with(DOWN, torch.zeros(36, 50, dtype=torch.int8)), f"{DOWN} is I8"),
+        ("llama", _config(vocab_size=700), "model.embed_tokens.weight has shape [701, 36]"),
+        ("llama", _config(num_hidden_layers=2), "has a tensor model.layers.2."),
+        ("llama", _with("model.layers.0.self_attn.q_norm.weight", torch.ones(10)), "q_norm.weight for which"),
+        ("llama", _without("lm_head.weight"), "has no weights for the head"),
+        ("llama", _config(rope_scaling={"rope_type": "dynamic", "factor": 2}), 'rope_type="dynamic"'),
+        ("llama", _config(partial_rotary_factor=0.5, rope_parameters=None), "partial_rotary_factor=0.5"),
+        ("llama", _config(hidden_act="mish"), 'hidden_act="mish"'),
+        ("llama", _config(quantization_config={"bits": 4}), "quantization_config"),
+        ("llama", _config(hidden_size=None), "model.width=None"),
+        ("llama", _config(rope_scaling="llama3"), "value of the wrong kind"),
+        ("bert", _config(position_embedding_type="relative_key"), 'position_embedding_type="relative_key"'),
+        ("bert", _config(is_decoder=True), "is_decoder=true"),
+        ("albert", _config(num_hidden_groups=3), "num_hidden_groups=3"),
+        ("llama", _file("model.safetensors", lambda old: old[:-9]), "model.safetensors ("),
+        ("llama", _file("config.json", lambda old: old[:-9]), "config.json is not valid JSON"),
+        ("llama", _file("tokenizer.json", lambda old: old[:-9]), "tokenizer.json as a tokenizer"),
+        ("llama", lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
+    ],
+)
+def test_what_cannot_be_read_exactly_is_refused_by_name(name, spoil, message, tmp_path):
+    publish(tmp_path, name)
+    spoil(tmp_path)
+    with pytest.raises(UserError) as error:
+        blankverse.load(tmp_path)
+    assert message in str(error.value)
+    assert "\n" not in str(error.value)
+
+
+def test_an_index_must_name_files_that_are_in_its_folder(tmp_path):
+    publish(tmp_path, "llama", max_shard_size="50KB")
+    shard, index = next(tmp_path.glob("model-00002*")), tmp_path / "model.safetensors.index.json"
+    shard.unlink()
+    with pytest.raises(UserError, match=f"lacks {shard.name}"):
+        blankverse.load(tmp_path)
+    index.write_text(index.read_text().replace(shard.name, "../other.safetensors"))
+    with pytest.raises(UserError, match="files in its own folder"):
+        blankverse.load(tmp_path)
+
+
+def test_no_pickle_is_opened_and_no_code_is_run(tmp_path, caplog):
+    class Marks:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    publish(tmp_path, "llama")
+    (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps(Marks()))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"})
+    blankverse.load(tmp_path)
+    assert "has code of its own, which is not run" in caplog.text
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.raises(UserError, match="is a pickle"):
+        blankverse.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_from_the_hub_only_json_text_and_safetensors_of_one_commit_are_fetched(tmp_path, monkeypatch):
+    publish(tmp_path / "c0ffee", "gpt2")
+    calls = []
+
+    def download(name, *, revision, allow_patterns):
+        calls.append((name, revision, allow_patterns))
+        return str(tmp_path / "c0ffee")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    blankverse.export("team/model@v2", tmp_path / "out")
+    assert [call[:2] for call in calls] == [("team/model", "v2"), *[("team/model", "c0ffee")] * (len(calls) - 1)]
+    assert {name.rpartition(".")[2] for call in calls for name in call[2]} == {
+        "json",
+        "txt",
+        "jinja",
+        "model",
+        "safetensors",
+    }
+    assert stored_tensors(tmp_path / "out").keys() == stored_tensors(tmp_path / "c0ffee").keys()
+
+
+def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    for name in ("runs/brt", "./brt", "/brt", "a/b/c"):
+        with pytest.raises(UserError, match=f"there is no folder {name}"):
+            blankverse.load(name)
+
+
+def test_a_chat_models_template_and_stop_tokens_are_handed_on(tmp_path):
+    publish(tmp_path / "in", "llama")
+    (tmp_path / "in/chat_template.jinja").write_text("{{ messages[0].content }}!")
+    (tmp_path / "in/generation_config.json").write_text('{"eos_token_id": [7, 0]}')
+    blankverse.export(tmp_path / "in", tmp_path / "out")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi!"
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [7, 0]
+    with pytest.raises(UserError, match="would replace the model that is being exported"):
+        blankverse.export(tmp_path / "in", tmp_path / "in", overwrite=True)
