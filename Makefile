@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
 PYTEST = $(VENV)/bin/pytest --numprocesses 2 --dist worksteal
-FAMILY_TESTS = $(addprefix tests/huggingface/test_,families.py reading.py tokenizer.py)
+# The newer huggingface_hub lists a pytest plug-in that the older one lacks.
+FAMILIES_UNDER_4 = PYTHONPATH=$(VENV)/transformers4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
+	$(addprefix tests/huggingface/test_,families.py reading.py tokenizer.py)
 
 .PHONY: demo test test-slow test-transformers4 test-all lint docs bench
 
@@ -20,11 +22,11 @@ test-slow: $(VENV)/.installed
 
 # Every family again, with the last transformers 4 in front of the installed one.
 test-transformers4: $(VENV)/transformers4/.installed
-	PYTHONPATH=$(VENV)/transformers4 $(PYTEST) -m "not slow and not wide" $(FAMILY_TESTS)
+	$(FAMILIES_UNDER_4) -m "not wide"
 
 test-all: $(VENV)/transformers4/.installed
 	$(PYTEST)
-	PYTHONPATH=$(VENV)/transformers4 $(PYTEST) $(FAMILY_TESTS)
+	$(FAMILIES_UNDER_4)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

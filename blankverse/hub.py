@@ -1,8 +1,10 @@
 """A model's files, in a folder or on the Hugging Face hub. Only files that are asked for by name are fetched."""
 
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from blankverse.errors import RunError, UserError
 
@@ -30,10 +32,17 @@ class Repository:
         return {name: self._folder / name for name in names if (self._folder / name).is_file()}
 
     def _download(self, repository: str, names: list[str]) -> None:
-        import huggingface_hub
+        import huggingface_hub.utils
 
+        class Hidden(huggingface_hub.utils.tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": True})
+
+        watched = sys.stderr.isatty() and any(name.endswith(".safetensors") for name in names)
         try:
-            folder = huggingface_hub.snapshot_download(repository, revision=self._revision, allow_patterns=names)
+            folder = huggingface_hub.snapshot_download(
+                repository, revision=self._revision, allow_patterns=names, tqdm_class=None if watched else Hidden
+            )
         except Exception as error:  # The client and its HTTP library share no type of error.
             raise UserError(
                 f"{self.name} is not a folder here, and the hub does not give it ({_first_line(error)}). "

@@ -26,8 +26,9 @@ logger = logging.getLogger(__name__)
 
 _FLOATS = ("F64", "F32", "F16", "BF16")
 _OLD_NORM_NAMES = {".weight": ".gamma", ".bias": ".beta"}
-# Masks, tables and copies that older releases saved inside the layers, and that no class reads.
-_BUFFERS = re.compile(r"(\.attn\.(masked_)?bias|\.inv_freq|EncDecAttention\.relative_attention_bias\.weight)$")
+# Constants that older releases saved with the weights.
+_BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
+_NEVER_READ = "EncDecAttention.relative_attention_bias"
 _IN_A_LAYER = re.compile(r"(^|\.)(layer|layers|h|block|albert_layer_groups)\.\d+\.")
 
 
@@ -79,8 +80,18 @@ class Published:
         return dataclasses.replace(weights, unused=self._unused(used))
 
     def _find(self, entry: Entry) -> list[Stored]:
+        """The tensor under each of its names."""
         names = (entry.name, *entry.rule.aliases)
-        return [stored for name in names if (stored := _lookup(self.tensors, self.family, name))]
+        found = [stored for name in names if (stored := _lookup(self.tensors, self.family, name))]
+        if all(np.array_equal(found[0].read(), other.read()) for other in found[1:]):
+            return found
+        if entry.rule.ours == ("head.bias",):
+            # As in the published ALBERTs. transformers 4 and 5 both compute with the decoder's.
+            return [stored for stored in found if "decoder" in stored.name]
+        raise UserError(
+            f"{self.repository.name}: {' and '.join(stored.name for stored in found)} differ, "
+            "but are one tensor in this family."
+        )
 
     def _check(self, entry: Entry, found: list[Stored]) -> None:
         name = self.repository.name
@@ -101,12 +112,12 @@ class Published:
     def _unused(self, used: set[str]) -> tuple[str, ...]:
         """Other tasks' heads may be left out. A layer's tensor may not: the model would be a different one."""
         unused = [name for name in self.tensors if name not in used and not _BUFFERS.search(name)]
-        if stray := next(filter(_IN_A_LAYER.search, unused), None):
+        if stray := next((name for name in unused if _IN_A_LAYER.search(name) and _NEVER_READ not in name), None):
             raise UserError(
                 f"{self.repository.name} has a tensor {stray} for which its config.json has no place. "
                 "Check that they belong together."
             )
-        return tuple(name for name in unused if not name.endswith("position_ids"))
+        return tuple(unused)
 
 
 def _read_config(name: str, config: Json, tensors: Mapping[str, Stored]) -> tuple[Family, ModelConfig]:

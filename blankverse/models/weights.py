@@ -1,5 +1,6 @@
 """Parameter values that stay on disk, and are read a layer at a time. No reader ever holds a whole model."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ class Weights:
     """One layer of a stacked parameter, or with `None` the whole of another."""
     unused: tuple[str, ...] = ()
     """What else the files hold."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
     def layers(self, name: str, declared: "Declaration", vocab_size: int) -> Iterator[np.ndarray]:
         """As the model holds them: float32, grown to `vocab_size` and padded. An unstacked parameter is one layer."""

@@ -56,14 +56,12 @@ def export_model(
     kept = {name: shape for name, shape in weights.shapes.items() if module_of(name) not in device_half.training_only}
     dropped = (*(name for name in weights.shapes if name not in kept), *weights.unused)
     base_model = model.init_from if model.init_from and is_hub_name(model.init_from) else None
-    size = sum(int(np.prod(shape)) for shape in kept.values())
+    weights = Weights(kept, weights.read)
     difference = None
     with staged_folder(out.resolve(), "--out", replace=True) as draft:
-        files = write_model(
-            draft, family, model, Weights(kept, weights.read), tokenizer, dtype=dtype, shard_bytes=shard_bytes
-        )
+        files = write_model(draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes)
         write_tokenizer(draft, tokenizer, framing, model)
-        card = model_card(out.resolve().name, whole.config, family, base_model, whole.history, size)
+        card = model_card(out.resolve().name, whole.config, family, base_model, whole.history, weights.size)
         (draft / "README.md").write_text(card, "utf-8")
         if verify:
             verification.verify_tokenizer(draft, tokenizer, framing)

@@ -40,7 +40,7 @@ def _place(layers: Iterable[np.ndarray], declared: Declaration, sharding: jax.sh
 
 def describe_import(source: Source, weights: Weights, steps: Steps, vocab_size: int) -> None:
     step = "" if source.step is None else f" at step {source.step}"
-    logger.info("Imported %d parameters from %s%s", len(weights.shapes), source.name, step)
+    logger.info(f"Imported {weights.size:,} parameters from {source.name}{step}")
     if fresh := [name for name in steps.blueprint.declarations if name not in weights.shapes]:
         logger.info("Initialised, as it has none: %s", ", ".join(fresh))
     if weights.unused:

@@ -89,7 +89,7 @@ PUBLISHED = {
     "electra": ("ElectraForPreTraining", _encoder(embedding_size=20)),
     "electra generator": ("ElectraForMaskedLM", _encoder(embedding_size=20, hidden_act="relu")),
     "modernbert": ("ModernBertForMaskedLM", _MODERN),
-    "gpt2": ("GPT2LMHeadModel", _GPT2 | {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt2": ("GPT2LMHeadModel", _GPT2 | {"scale_attn_by_inverse_layer_idx": True, "attn_implementation": "eager"}),
     "llama": ("LlamaForCausalLM", _llama(rope_scaling=_LLAMA3)),
     "qwen2": ("Qwen2ForCausalLM", _llama(use_sliding_window=True, sliding_window=7, max_window_layers=1)),
     "qwen3": ("Qwen3ForCausalLM", _llama(rope_scaling=_YARN, tie_word_embeddings=True)),

@@ -26,8 +26,15 @@ OTHERS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "gpt-tiny",
     "google/flan-t5-small": "t5-tiny",
 }
-# Heads of other tasks, buffers, and a second name for a bias.
-NOT_EXPORTED = ("pooler.", "seq_relationship.", "position_ids", ".attn.bias", "decoder.bias")
+# Heads of other tasks, buffers, and two tensors that transformers never reads.
+NOT_EXPORTED = (
+    "pooler.",
+    "seq_relationship.",
+    "position_ids",
+    ".attn.bias",
+    "predictions.bias",
+    "EncDecAttention.relative",
+)
 
 
 def downloaded(name):

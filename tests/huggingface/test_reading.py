@@ -85,6 +85,15 @@ def test_t5s_flags_are_read_as_the_release_that_wrote_them_meant(flags, head, ti
     assert (model.tied_head, model.scale_output) == (tied, scaled)
 
 
+def test_of_two_output_biases_that_differ_the_one_that_transformers_uses_is_read(tmp_path):
+    publish(tmp_path / "in", "albert")
+    biases = {"predictions.bias": torch.randn(VOCAB_SIZE), "predictions.decoder.bias": torch.randn(VOCAB_SIZE)}
+    edit_tensors(tmp_path / "in", lambda tensors: tensors | biases)
+    theirs = transformers.AlbertForMaskedLM.from_pretrained(tmp_path / "in")
+    np.testing.assert_allclose(*both_logits(blankverse.load(tmp_path / "in"), theirs, ROWS), rtol=0, atol=1e-4)
+    assert blankverse.export(tmp_path / "in", tmp_path / "out").dropped == ("predictions.bias",)
+
+
 def _without(name):
     return lambda folder: edit_tensors(
         folder, lambda tensors: {key: one for key, one in tensors.items() if key != name}
@@ -118,6 +127,7 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
         ),
         ("llama", _with(DOWN, torch.zeros(50, 36)), f"{DOWN} has shape [50, 36], but config.json implies [36, 50]"),
         ("llama", _with(DOWN, torch.zeros(36, 50, dtype=torch.int8)), f"{DOWN} is I8"),
+        ("t5", _with("encoder.embed_tokens.weight", torch.zeros(701, 36)), "encoder.embed_tokens.weight differ"),
         ("llama", _config(vocab_size=700), "model.embed_tokens.weight has shape [701, 36]"),
         ("llama", _config(num_hidden_layers=2), "has a tensor model.layers.2."),
         ("llama", _with("model.layers.0.self_attn.q_norm.weight", torch.ones(10)), "q_norm.weight for which"),
@@ -178,7 +188,7 @@ def test_from_the_hub_only_json_text_and_safetensors_of_one_commit_are_fetched(t
     publish(tmp_path / "c0ffee", "gpt2")
     calls = []
 
-    def download(name, *, revision, allow_patterns):
+    def download(name, *, revision, allow_patterns, tqdm_class):
         calls.append((name, revision, allow_patterns))
         return str(tmp_path / "c0ffee")
 

@@ -86,6 +86,9 @@ def _json(files: Mapping[str, Path]) -> Tokenizer:
     marked = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
     unmarked = [text for text in dict.fromkeys(roles.values()) if text not in marked]
     pipeline.add_special_tokens([special_token(text, stands_for_words=text == roles.get("mask")) for text in unmarked])
+    # In some T5 files a prompt's sentinel leaves the space before it as a token, which training never shows.
+    sentinels = sorted(text for text in marked if text.startswith("<extra_id_"))
+    pipeline.add_special_tokens([special_token(text, stands_for_words=True) for text in sentinels])
     return JsonTokenizer.prepared(pipeline, roles, {key: settings[key] for key in _HANDED_ON if key in settings})
 
 
@@ -110,13 +113,14 @@ def _roles(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any], model: M
     """A role's token is the one that the files name, or else the one that the family or custom would."""
     special = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
     assumed, roles = _FAMILY_ROLES.get(str(model.get("model_type")), {}), {}
+    assumes_nothing = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
     for role, spellings in ROLES.items():
         candidates = [assumed[role], *spellings] if role in assumed else spellings
         # Without a file that marks them, special tokens are known only by being in the vocabulary.
         usual = (
             text for text in candidates if text in special or (not special and pipeline.token_to_id(text) is not None)
         )
-        named = settings.get(f"{role}_token", next(usual, None))
+        named = settings.get(f"{role}_token", None if assumes_nothing else next(usual, None))
         named = named.get("content") if isinstance(named, dict) else named
         if isinstance(named, str) and named:
             roles[role] = named

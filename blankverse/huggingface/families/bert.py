@@ -115,7 +115,7 @@ class Albert(_Encoder):
     architecture = "AlbertForMaskedLM"
     embeddings = ("albert.embeddings.word_embeddings.weight",)
     head = "predictions.decoder.weight"
-    head_bias = ("predictions.bias", "predictions.decoder.bias")
+    head_bias = ("predictions.decoder.bias", "predictions.bias")
     head_modules: ClassVar[Mapping[str, str]] = {
         "head.dense": "predictions.dense",
         "head.norm": "predictions.LayerNorm",
