@@ -7,7 +7,6 @@ Making the run takes about 16 GiB of memory and 10 GB of disk.
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
 
 from versus_transformers import describe_machine, run
@@ -25,16 +24,16 @@ def main() -> None:
         run("-m", "blankverse", "train", "llama-tiny", *shape, *JOB, *ONE_SMALL_STEP, f"run.dir={folder}/run")
         print(
             describe_machine(),
-            "| `--dtype` | `--shard-size` | Weights | Largest file | Peak memory | Time |",
+            "| `--dtype` | `--shard-size` | Weights | Largest file | Peak memory |",
             sep="\n\n",
         )
-        print("|---|---|---|---|---|---|")
+        print("|---|---|---|---|---|")
         for dtype, shard_size in (("float32", "2GB"), ("bfloat16", "600MB")):
-            start, options = time.perf_counter(), ["--dtype", dtype, "--shard-size", shard_size, "--overwrite"]
+            options = ["--dtype", dtype, "--shard-size", shard_size, "--overwrite"]
             _, peak = run("-m", "blankverse", "export", f"{folder}/run", "--out", f"{folder}/out", *options)
             files = [path.stat().st_size for path in Path(folder, "out").glob("*.safetensors")]
             sizes = " | ".join(f"{size / 1e9:.2f} GB" for size in (sum(files), max(files), peak))
-            print(f"| `{dtype}` | `{shard_size}` | {sizes} | {time.perf_counter() - start:.0f} s |", flush=True)
+            print(f"| `{dtype}` | `{shard_size}` | {sizes} |", flush=True)
 
 
 if __name__ == "__main__":

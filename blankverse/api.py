@@ -71,9 +71,8 @@ def export(
     shard_bytes = _bytes(shard_size)
     if push is not None:
         hub.check_repository_name(push)
-    from blankverse.huggingface.tensor_files import WEIGHT_FILES
     from blankverse.huggingface.verify import require_transformers
-    from blankverse.trainer.exporting import check_destination, export_model
+    from blankverse.trainer.exporting import SUPERSEDED, check_destination, export_model
     from blankverse.trainer.sources import using
 
     out = Path(out).expanduser()
@@ -81,14 +80,19 @@ def export(
     if verify:
         require_transformers()
     write = functools.partial(
-        export_model, out=out, part=part, dtype=_DTYPE_NAMES[dtype], shard_bytes=shard_bytes, verify=verify
+        export_model,
+        out=out,
+        part=part,
+        dtype=_DTYPE_NAMES[dtype],
+        shard_bytes=shard_bytes,
+        verify=verify,
+        overwrite=overwrite,
     )
     result = using(model, step, write)
     if push is None:
         return result
-    # An earlier push's weights must go: transformers would prefer its single file to these shards.
     message = "Export from blankverse" + f", step {result.step}" * (result.step is not None)
-    address = hub.upload(out, push, private=not public, message=message, replacing=WEIGHT_FILES)
+    address = hub.upload(out, push, private=not public, message=message, replacing=SUPERSEDED)
     return dataclasses.replace(result, pushed_to=address)
 
 

@@ -24,6 +24,10 @@ class Repository:
         if not self._folder.exists() and (self._remote is None or ("/" in name and self._folder.parent.is_dir())):
             raise UserError(f"there is no folder {name} (from {Path.cwd()}). Check the path.")
 
+    @property
+    def hub_name(self) -> str | None:
+        return None if self._remote is None else self._remote["name"]
+
     def fetch(self, names: Iterable[str]) -> dict[str, Path]:
         """Those of the files that exist."""
         names = list(names)
@@ -51,11 +55,6 @@ class Repository:
         # A snapshot is named by its commit. Later files come from the same one, even if the branch moves.
         self._folder = Path(folder)
         self._revision = self._folder.name
-
-
-def is_hub_name(name: str) -> bool:
-    """Whether it reads as OWNER/MODEL and not as a folder here."""
-    return "/" in name and _HUB_NAME.fullmatch(name) is not None and not Path(name.partition("/")[0]).exists()
 
 
 def check_repository_name(name: str) -> None:

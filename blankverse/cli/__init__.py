@@ -1,5 +1,8 @@
 """The command line: one thin module for each command."""
 
+import io
+import sys
+
 import typer
 
 import blankverse
@@ -34,4 +37,6 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack the corpus's characters.
     app(prog_name="blankverse")

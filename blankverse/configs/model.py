@@ -241,10 +241,7 @@ class ModelConfig(Settings):
             "window_rope_theta": self.window_rope_theta or self.rope_theta,
         }
         rotary, pattern = self.positions == "rotary", self.windowed_layers(max(self.layers, self.num_decoder_layers))
-        if all(pattern):
-            settings |= {"global_every": None, "global_first": 0}
-        if not any(pattern):
-            settings["window"] = None
+        settings |= (global_layers(pattern) or {}) if any(pattern) else {"window": None}
         idle_unless = {
             ("preset", "init", "init_std", "init_positions", "min_vocab_size"): False,
             ("decoder_layers",): self.stack == "encoder-decoder",
@@ -258,6 +255,16 @@ class ModelConfig(Settings):
         }
         idle = {key for keys, needed in idle_unless.items() if not needed for key in keys}
         return {key: value for key, value in settings.items() if key not in idle}
+
+
+def global_layers(windowed: tuple[bool, ...]) -> dict[str, Any] | None:
+    """The plainest settings under which just these layers keep to the window, if there are any."""
+    for every in (None, *range(2, len(windowed))):
+        for first in range(windowed.index(True) + 1):
+            settings: dict[str, Any] = {"global_first": first, "global_every": every}
+            if ModelConfig.model_construct(window=1, **settings).windowed_layers(len(windowed)) == windowed:
+                return settings
+    return None
 
 
 def differences(model: ModelConfig, other: ModelConfig) -> dict[str, Any]:

@@ -92,7 +92,9 @@ def _settings(source: Source, files: Sequence[str], overrides: Sequence[str]) ->
     """A run and its export get the same: only the model and the objective are the source's."""
     trained = source.config
     model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
-    seq_len = max(trained.data.seq_len, min(model.max_positions or 0, _LONGEST_BY_DEFAULT))
+    # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
+    context = (model.max_positions or 0) if model.init_from else 0
+    seq_len = max(trained.data.seq_len, min(context, _LONGEST_BY_DEFAULT))
     data = DataConfig(files=tuple(files), seq_len=seq_len)
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
     rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blankverse.configs.loading import validate
-from blankverse.configs.model import RUN_KEYS, ModelConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.reading import find_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
@@ -29,6 +29,7 @@ _OLD_NORM_NAMES = {".weight": ".gamma", ".bias": ".beta"}
 # Constants that older releases saved with the weights.
 _BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
 _NEVER_READ = "EncDecAttention.relative_attention_bias"
+_FINE_TUNED = re.compile("Classification|QuestionAnswering|MultipleChoice")
 _IN_A_LAYER = re.compile(r"(^|\.)(layer|layers|h|block|albert_layer_groups)\.\d+\.")
 
 
@@ -38,7 +39,7 @@ class Published:
     family: Family
     model: ModelConfig
     tensors: Mapping[str, Stored]
-    has_own_code: bool
+    config: Json
 
     @classmethod
     def open(cls, name: str) -> "Published":
@@ -49,7 +50,7 @@ class Published:
         config = read_json(path)
         _read_config(name, config, {})  # Refused before the weights are downloaded.
         tensors = list_tensors(repository)
-        return cls(repository, *_read_config(name, config, tensors), tensors, "auto_map" in config)
+        return cls(repository, *_read_config(name, config, tensors), tensors, config)
 
     def tokenizer(self) -> Tokenizer | None:
         tokenizer = find_tokenizer(self.repository)
@@ -59,7 +60,7 @@ class Published:
 
     def weights(self, wanted: Shapes) -> Weights:
         """The wanted modules that the files hold. A head may be absent, but only as a whole."""
-        if self.has_own_code:
+        if "auto_map" in self.config:
             logger.warning(
                 "%s has code of its own, which is not run: it is read as %s",
                 self.repository.name,
@@ -70,7 +71,10 @@ class Published:
         known = {module_of(rule.ours[0]) for rule in rules}
         table = entries(rules, {name: shape for name, shape in wanted.items() if module_of(name) in known})
         found = {entry: self._find(entry) for entry in table}
-        held = {"backbone"} | {module_of(entry.rule.ours[0]) for entry in table if found[entry]}
+        held = {"backbone"}
+        # A fine-tuned model's head may have the names of a pretraining one.
+        if not _FINE_TUNED.search(str(self.config.get("architectures"))):
+            held |= {module_of(entry.rule.ours[0]) for entry in table if found[entry]}
         table = [entry for entry in table if module_of(entry.rule.ours[0]) in held]
         for entry in table:
             self._check(entry, found[entry])
@@ -125,7 +129,7 @@ def _read_config(name: str, config: Json, tensors: Mapping[str, Stored]) -> tupl
         if config.get("quantization_config"):
             raise unsupported("quantization_config", "...")
         family = family_named(config.get("model_type"), tensors)
-        settings = {key: value for key, value in family.read(config).items() if key not in RUN_KEYS}
+        settings = family.read(config)
         if "vocab_size" not in config:
             raise UserError("it has no vocab_size.")
         settings |= {"min_vocab_size": config["vocab_size"], "init_from": name}

@@ -15,7 +15,10 @@ from blankverse.huggingface.families.family import Family
 from blankverse.models.backbones import Tokens
 
 TOLERANCE = 1e-4
-"""On logits up to 10 in size. Beyond that it grows with the largest, as float32's own rounding does."""
+"""On logits up to 10 in size, and beyond that also on each unit of the largest.
+
+Rounding grows with them: GPT-2's reach 300, where transformers itself is 1.5e-3 off its result in float64.
+"""
 
 _MAX_LENGTH = 256
 _TEXTS = (
@@ -79,7 +82,7 @@ def verify_logits(
     with torch.no_grad():
         expected = theirs.eval()(**arguments).logits.numpy()[real]
     difference = float(np.abs(np.asarray(ours(*inputs.values()))[real] - expected).max())
-    if not difference <= TOLERANCE * max(1.0, float(np.abs(expected).max()) / 10):
+    if not difference <= TOLERANCE * (1 + max(0.0, float(np.abs(expected).max()) - 10)):
         raise RunError(f"the export's logits differ from the trained model's by {difference:.1e}.")
     return difference
 

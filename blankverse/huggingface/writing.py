@@ -75,5 +75,6 @@ def _generation_config(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, An
     )
     # A chat model also stops at the end of a turn.
     if isinstance(tokenizer, JsonTokenizer) and (stops := tokenizer.settings.get("stop_token_ids")):
-        ids["eos_token_id"] = [index for index in dict.fromkeys([*stops, ids["eos_token_id"]]) if index is not None]
+        stops = [index for index in dict.fromkeys([*stops, ids["eos_token_id"]]) if index is not None]
+        ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops
     return {key: value for key, value in ids.items() if value is not None}

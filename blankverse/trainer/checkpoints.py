@@ -96,8 +96,9 @@ def _context() -> ocp.Context:
 
 
 def _chunking(path: Any, value: Any) -> Any:
-    """A chunk for each layer of a stack of matrices, so that an export can read one without the others."""
-    return ocp.options.ArrayOptions.Saving.StorageOptions(shard_axes=(0,)) if getattr(value, "ndim", 0) > 2 else None
+    """Small chunks, each within one layer of a stack, so that an export reads little more than it asks for."""
+    by_layer = (0,) if getattr(value, "ndim", 0) > 2 else ()
+    return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=2**26, shard_axes=by_layer)
 
 
 def _read(folder: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], Record]:

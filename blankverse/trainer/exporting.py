@@ -9,16 +9,32 @@ import numpy as np
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
 from blankverse.files import staged_folder
-from blankverse.hub import is_hub_name
 from blankverse.huggingface import verify as verification
 from blankverse.huggingface.card import model_card
 from blankverse.huggingface.families import family_for
-from blankverse.huggingface.tensor_files import DTYPES, INDEX, SINGLE
+from blankverse.huggingface.tensor_files import DTYPES, INDEX, SINGLE, WEIGHT_FILES
 from blankverse.huggingface.writing import write_model, write_tokenizer
 from blankverse.models.weights import Weights, module_of
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.sources import Source
 from blankverse.trainer.trained import TrainedModel
+
+_WRITTEN = (
+    *WEIGHT_FILES,
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "README.md",
+)
+SUPERSEDED = (
+    *WEIGHT_FILES,
+    "pytorch_model*.bin*",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "added_tokens.json",
+)
+"""What transformers would read in place of an export's files, if a push left it in the repository."""
 
 
 @dataclass(frozen=True)
@@ -41,12 +57,14 @@ def check_destination(out: Path, model: str | Path, *, overwrite: bool) -> None:
         raise UserError(f"{out} already exists and is not an exported model. Choose another --out.")
     if Path(model).expanduser().resolve().is_relative_to(out.resolve()):
         raise UserError(f"--out {out} would replace the model that is being exported. Choose another.")
+    if others := [path.name for path in out.iterdir() if not any(map(path.match, _WRITTEN))]:
+        raise UserError(f"{out} already exists, and replacing it would lose its {min(others)}. Choose another --out.")
     if not overwrite:
         raise UserError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
 
 
 def export_model(
-    whole: Source, out: Path, *, part: str | None, dtype: str, shard_bytes: int, verify: bool
+    whole: Source, out: Path, *, part: str | None, dtype: str, shard_bytes: int, verify: bool, overwrite: bool
 ) -> ExportResult:
     source = whole if part is None else whole.part(part)
     objective, tokenizer, weights = source.complete()
@@ -55,13 +73,12 @@ def export_model(
     family = family_for(model, device_half.task, tokenizer)
     kept = {name: shape for name, shape in weights.shapes.items() if module_of(name) not in device_half.training_only}
     dropped = (*(name for name in weights.shapes if name not in kept), *weights.unused)
-    base_model = model.init_from if model.init_from and is_hub_name(model.init_from) else None
     weights = Weights(kept, weights.read)
     difference = None
-    with staged_folder(out.resolve(), "--out", replace=True) as draft:
+    with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
         files = write_model(draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes)
         write_tokenizer(draft, tokenizer, framing, model)
-        card = model_card(out.resolve().name, whole.config, family, base_model, whole.history, weights.size)
+        card = model_card(out.resolve().name, whole.config, family, whole.base_model, whole.history, weights.size)
         (draft / "README.md").write_text(card, "utf-8")
         if verify:
             verification.verify_tokenizer(draft, tokenizer, framing)

@@ -19,6 +19,8 @@ class Record:
     data_fingerprint: str
     counters: dict[str, int] = field(default_factory=dict)
     """Totals so far, such as tokens. The loader needs none of them: its place is the step."""
+    base_model: str | None = None
+    """The model on the hub that the run descends from."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -26,6 +28,7 @@ class Record:
             "config": self.config.model_dump(mode="json"),
             "data_fingerprint": self.data_fingerprint,
             "counters": dict(self.counters),
+            "base_model": self.base_model,
             "tokenizer": self.tokenizer.to_json(),
         }
 
@@ -37,4 +40,10 @@ class Record:
                 f"{FORMAT_VERSION}. Upgrade blankverse."
             )
         tokenizer = tokenizer_from_json(stored["tokenizer"])
-        return cls(validate(Config, stored["config"]), tokenizer, stored["data_fingerprint"], stored["counters"])
+        return cls(
+            validate(Config, stored["config"]),
+            tokenizer,
+            stored["data_fingerprint"],
+            stored["counters"],
+            stored.get("base_model"),
+        )

@@ -30,6 +30,8 @@ class Source:
     tokenizer: Tokenizer | None
     vocab_size: int
     open_weights: Callable[[Shapes], Weights]
+    base_model: str | None = None
+    """Its name on the hub, or that of the model that it descends from."""
     step: int | None = None
     history: Mapping[str, float] = field(default_factory=dict)
     """A run's counts, and its last figures up to `step`."""
@@ -139,7 +141,16 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
     config, tokenizer = saved.record.config, saved.record.tokenizer
     config = config.model_copy(update={"model": config.sized_model()})
     history = folder.last_figures(step) | saved.record.counters | {"step": step}
-    return Source(name, config, tokenizer, config.model.vocab_size(len(tokenizer)), saved.weights, step, history)
+    return Source(
+        name,
+        config,
+        tokenizer,
+        config.model.vocab_size(len(tokenizer)),
+        saved.weights,
+        saved.record.base_model,
+        step,
+        history,
+    )
 
 
 def _published(name: str) -> Source:
@@ -150,4 +161,6 @@ def _published(name: str) -> Source:
         objective=ObjectiveConfig(name=OBJECTIVE_OF_TASK[published.family.task]),
         data=DataConfig(seq_len=max(4, min(model.max_positions or 512, 512))),
     )
-    return Source(name, config, published.tokenizer(), model.vocab_size(0), published.weights)
+    return Source(
+        name, config, published.tokenizer(), model.vocab_size(0), published.weights, published.repository.hub_name
+    )

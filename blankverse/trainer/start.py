@@ -5,6 +5,7 @@ import math
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 
@@ -44,6 +45,11 @@ class TrainResult:
     """None if the run reached `train.steps`."""
 
 
+class _Imported(NamedTuple):
+    params: Params
+    base_model: str | None
+
+
 def train(objective: Objective) -> TrainResult:
     config = objective.config
     folder = RunFolder(config.run.dir)
@@ -53,7 +59,7 @@ def train(objective: Objective) -> TrainResult:
     resumed = resumed_record(objective)
     inputs = open_inputs(objective, resumed)
     steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
-    imported = {}
+    imported = _Imported({}, None)
     if config.model.init_from is not None and resumed is None:
         imported = using(config.model.init_from, None, lambda source: _import(source, steps, inputs))
 
@@ -70,16 +76,16 @@ def train(objective: Objective) -> TrainResult:
     return TrainResult(folder.path, loop.step, metrics, stop.by if loop.step < config.train.steps else None)
 
 
-def _import(source: Source, steps: Steps, inputs: Inputs) -> Params:
+def _import(source: Source, steps: Steps, inputs: Inputs) -> _Imported:
     weights, vocab_size = source.weights_for(steps.model), steps.config.model.vocab_size(len(inputs.tokenizer))
     if vocab_size < source.vocab_size:
         raise UserError(f"{source.name} has model.min_vocab_size={source.vocab_size}. Leave that setting out.")
     params = place_weights(weights, steps, vocab_size)
     describe_import(source, weights, steps, vocab_size)
-    return params
+    return _Imported(params, source.base_model)
 
 
-def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, imported: Params) -> Loop:
+def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, imported: _Imported) -> Loop:
     config = steps.config
     if folder.saved_steps():
         step, state, saved = restore_latest(folder, steps.abstract_state)
@@ -87,11 +93,12 @@ def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, imported: Params) ->
         if config.train.steps > saved.config.train.steps > 0:
             old, new = (Schedule(one.optimizer, one.train.steps) for one in (saved.config, config))
             logger.info(describe_extension(old, new, step))
-        counters, saved_step = saved.counters, step
+        counters, base_model, saved_step = saved.counters, saved.base_model, step
     else:
         logger.info("Starting %s", folder.path)
-        step, state, counters, saved_step = 0, steps.initialize(config.run.seed, imported), {}, None
-    record = Record(config, inputs.tokenizer, inputs.loader.store.fingerprint, counters)
+        step, state = 0, steps.initialize(config.run.seed, imported.params)
+        counters, base_model, saved_step = {}, imported.base_model, None
+    record = Record(config, inputs.tokenizer, inputs.loader.store.fingerprint, counters, base_model)
     folder.write_record(record)
     if step < config.train.steps:
         _ = steps.update  # Compiled here, so that the first step's time is a step's.

@@ -184,6 +184,12 @@ def test_a_model_that_no_class_computes_is_refused_by_setting(objective, task, s
         )
 
 
+@pytest.mark.parametrize("layers", range(1, 8))
+def test_modernbert_exports_at_any_depth(layers):
+    model = tiny_config("mlm", "model.preset=modernbert", f"model.layers={layers}").sized_model()
+    assert family_for(model, "masked-lm", word_tokenizer()).model_type == "modernbert"
+
+
 def test_qwen2_is_chosen_only_with_a_tokenizer_that_transformers_would_leave_alone():
     model, plain = tiny_config("causal", "model.preset=qwen2").sized_model(), json_tokenizer("byte-level")
     assert family_for(model, "causal-lm", plain).model_type == "llama"

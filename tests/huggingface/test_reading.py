@@ -36,6 +36,8 @@ def test_it_imports_with_the_same_logits_and_exports_with_the_same_tensors(name,
     again, report = type(theirs).from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
     np.testing.assert_allclose(*both_logits(ours, again, ROWS), rtol=0, atol=1e-4)
+    dropouts = [key for key in ("hidden_dropout_prob", "resid_pdrop", "dropout_rate") if key in theirs.config.to_dict()]
+    assert all(getattr(again.config, key) == getattr(theirs.config, key) for key in dropouts)
     before, after = theirs.state_dict(), again.state_dict()
     # An untied head has a second bias, which nothing reads.
     idle = {"cls.predictions.bias"} if name == "bert untied" else set()
@@ -128,6 +130,7 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
         ("llama", _with(DOWN, torch.zeros(50, 36)), f"{DOWN} has shape [50, 36], but config.json implies [36, 50]"),
         ("llama", _with(DOWN, torch.zeros(36, 50, dtype=torch.int8)), f"{DOWN} is I8"),
         ("t5", _with("encoder.embed_tokens.weight", torch.zeros(701, 36)), "encoder.embed_tokens.weight differ"),
+        ("modernbert", _config(architectures=["ModernBertForSequenceClassification"]), "has no weights for the head"),
         ("llama", _config(vocab_size=700), "model.embed_tokens.weight has shape [701, 36]"),
         ("llama", _config(num_hidden_layers=2), "has a tensor model.layers.2."),
         ("llama", _with("model.layers.0.self_attn.q_norm.weight", torch.ones(10)), "q_norm.weight for which"),
@@ -203,6 +206,7 @@ def test_from_the_hub_only_json_text_and_safetensors_of_one_commit_are_fetched(t
         "safetensors",
     }
     assert stored_tensors(tmp_path / "out").keys() == stored_tensors(tmp_path / "c0ffee").keys()
+    assert "base_model: team/model\n" in (tmp_path / "out/README.md").read_text()
 
 
 def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
@@ -214,10 +218,11 @@ def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
             blankverse.load(name)
 
 
-def test_a_chat_models_template_and_stop_tokens_are_handed_on(tmp_path):
+@pytest.mark.parametrize("stops", ["7", "[7, 0]"])
+def test_a_chat_models_template_and_stop_tokens_are_handed_on(stops, tmp_path):
     publish(tmp_path / "in", "llama")
     (tmp_path / "in/chat_template.jinja").write_text("{{ messages[0].content }}!")
-    (tmp_path / "in/generation_config.json").write_text('{"eos_token_id": [7, 0]}')
+    (tmp_path / "in/generation_config.json").write_text(f'{{"eos_token_id": {stops}}}')
     blankverse.export(tmp_path / "in", tmp_path / "out")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert tokenizer.apply_chat_template([{"role": "user", "content": "hi"}], tokenize=False) == "hi!"

@@ -3,11 +3,13 @@ import io
 import numpy as np
 import pytest
 import sentencepiece
+import tokenizers
 import transformers
 
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer, tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.errors import UserError
 from blankverse.huggingface.writing import write_tokenizer
 from tests.huggingface.support import BOOK, awkward_strings, json_tokenizer
 from tests.support import tiny_config
@@ -116,3 +118,27 @@ def test_a_files_own_truncation_and_padding_never_touch_the_corpus(tmp_path):
         len(whole),
         1,
     ]
+
+
+def test_a_bare_roberta_keeps_its_framing_and_its_added_tokens(tmp_path):
+    built = tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    built.train_from_iterator(BOOK.splitlines(), vocab_size=300, special_tokens=special, show_progress=False)
+    built.save_model(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"model_type": "roberta"}')
+    (tmp_path / "added_tokens.json").write_text('{"covid19": 300}')
+    ours = read_tokenizer(tmp_path)
+    assert ours.framing == (("<s>",), ("</s>",))
+    assert [0, *ours.encode("the covid19"), 2] == transformers.AutoTokenizer.from_pretrained(tmp_path)("the covid19")[
+        "input_ids"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("config.json", '{"model_type": "albert"}'), ("added_tokens.json", '{"<|end|>": 9000}')]
+)
+def test_a_sentencepiece_model_that_is_not_the_whole_tokenizer_is_refused(name, content, tmp_path):
+    (tmp_path / "spiece.model").write_bytes(given_tokenizer().model)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(UserError, match=r"tokens or rules beyond its spiece\.model"):
+        read_tokenizer(tmp_path)

@@ -80,6 +80,10 @@ def test_a_folder_is_replaced_only_when_asked_and_only_if_it_is_an_export(run, t
         blankverse.export(run, out)
     with pytest.raises(UserError, match="is not an exported model"):
         blankverse.export(run, run, overwrite=True)
+    (out / ".git").mkdir()
+    with pytest.raises(UserError, match=r"would lose its \.git"):
+        blankverse.export(run, out, overwrite=True)
+    (out / ".git").rmdir()
     assert snapshot(tmp_path) == before
     blankverse.export(run, out, overwrite=True)
     after = snapshot(tmp_path)
@@ -215,8 +219,14 @@ def test_push_uploads_the_whole_folder_privately_and_removes_older_weights(run, 
     client.create_repo.assert_called_once_with("model", private=True, exist_ok=True)
     assert (sent["repo_id"], result.pushed_to) == ("team/model", "https://hub.invalid/team/model")
     assert sent["files"] == snapshot(tmp_path / "out")
-    old = ["model.safetensors", "model-00001-of-00002.safetensors", "model.safetensors.index.json", "LICENSE"]
-    assert list(huggingface_hub.utils.filter_repo_objects(old, allow_patterns=sent["delete_patterns"])) == old[:3]
+    old = [
+        "model.safetensors",
+        "model-00001-of-00002.safetensors",
+        "model.safetensors.index.json",
+        "chat_template.jinja",
+        "LICENSE",
+    ]
+    assert list(huggingface_hub.utils.filter_repo_objects(old, allow_patterns=sent["delete_patterns"])) == old[:4]
 
 
 def test_a_failed_push_keeps_the_export_and_a_failed_export_pushes_nothing(run, tmp_path, client):

@@ -66,7 +66,8 @@ def test_tensors_land_in_their_shards(source, continued, use_devices, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("name", "recipe"), [("modernbert", "bert-tiny"), ("qwen2", "gpt-tiny"), ("t5 1.1", "t5-tiny")]
+    ("name", "recipe"),
+    [("modernbert", "bert-tiny"), ("qwen2", "gpt-tiny"), pytest.param("t5 1.1", "t5-tiny", marks=pytest.mark.wide)],
 )
 def test_it_trains_on_resumes_without_its_source_and_exports(name, recipe, source, continued, tmp_path):
     theirs = publish(source, name)

@@ -81,7 +81,7 @@ def test_the_loop_fetches_from_the_device_only_to_log(job, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "when", "stops_at"),
     [
-        (start, "_choose_attention", lambda steps: True, 0),
+        (start, "check_attention", lambda steps: True, 0),
         (loop.Loop, "_update", lambda self, batch: self.step == 2, 3),
         (checkpoints.Saver, "save", lambda self, at, *_: at == 4, 4),
         (loop, "validate", lambda *_: True, 6),

@@ -1,6 +1,7 @@
 """A tokenizer from a file, a folder, the hub or a run's record."""
 
 import base64
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,12 @@ from blankverse.errors import UserError
 from blankverse.files import read_json
 from blankverse.hub import Repository
 
+logger = logging.getLogger(__name__)
+
+_SENTINEL = "<extra_id_"
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.txt", "vocab.json")
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
-_OTHERS = ("merges.txt", "chat_template.jinja", "generation_config.json", "config.json")
+_OTHERS = ("merges.txt", "added_tokens.json", "chat_template.jinja", "generation_config.json", "config.json")
 _HANDED_ON = ("chat_template", "clean_up_tokenization_spaces", "padding_side", "stop_token_ids")
 
 # What these families' tokenizer classes assume, and their files therefore leave unsaid.
@@ -57,7 +61,20 @@ def find_tokenizer(repository: Repository) -> Tokenizer | None:
     best = next((name for name in _VOCABULARIES if name in files), None)
     if best is None:
         return None
-    return _sentencepiece(files[best]) if best.endswith(".model") else _json(files)
+    if not best.endswith(".model"):
+        return _json(files)
+    tokenizer, settings = _sentencepiece(files[best]), _settings(files)
+    added = [token.content for index, token in _added_tokens(files, settings) if index >= len(tokenizer)]
+    # T5's sentinels are the exception: span corruption appends them under the same ids.
+    adds_tokens = any(not text.startswith(_SENTINEL) for text in added)
+    if adds_tokens or settings.get("do_lower_case", _content(files, "config.json").get("model_type") == "albert"):
+        raise UserError(
+            f"{repository.name} has tokens or rules beyond its {best}, and no tokenizer.json. "
+            "Load its tokenizer with transformers and save it with save_pretrained, which writes one."
+        )
+    if "chat_template" in settings:
+        logger.warning("%s has no tokenizer.json, so its chat template is not handed on", repository.name)
+    return tokenizer
 
 
 def _sentencepiece(path: Path) -> Tokenizer:
@@ -72,22 +89,50 @@ def _sentencepiece(path: Path) -> Tokenizer:
     return tokenizer
 
 
-def _json(files: Mapping[str, Path]) -> Tokenizer:
-    def content(name: str) -> dict[str, Any]:
-        return read_json(files[name]) if name in files else {}
+def _content(files: Mapping[str, Path], name: str) -> dict[str, Any]:
+    return read_json(files[name]) if name in files else {}
 
-    settings = {key: value for name in _SETTINGS for key, value in content(name).items()}
+
+def _settings(files: Mapping[str, Path]) -> dict[str, Any]:
+    settings = {key: value for name in _SETTINGS for key, value in _content(files, name).items()}
     if "chat_template.jinja" in files:
         settings["chat_template"] = files["chat_template.jinja"].read_text("utf-8", "replace")
-    if isinstance(stops := content("generation_config.json").get("eos_token_id"), list):
-        settings["stop_token_ids"] = stops
+    if (stops := _content(files, "generation_config.json").get("eos_token_id")) is not None:
+        settings["stop_token_ids"] = stops if isinstance(stops, list) else [stops]
+    return settings
+
+
+def _added_tokens(files: Mapping[str, Path], settings: Mapping[str, Any]) -> list[tuple[int, tokenizers.AddedToken]]:
+    """Those that the files list beside the vocabulary, by id."""
+    try:
+        added = {int(index): {"content": text} for text, index in _content(files, "added_tokens.json").items()}
+        added |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
+        flags = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+        return [
+            (index, tokenizers.AddedToken(**{key: token[key] for key in flags if key in token}))
+            for index, token in sorted(added.items())
+        ]
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"cannot read the list of added tokens ({error}). Fetch the tokenizer again.") from None
+
+
+def _json(files: Mapping[str, Path]) -> Tokenizer:
+    settings, model = _settings(files), _content(files, "config.json")
     pipeline = _pipeline(files, settings)
-    roles = _roles(pipeline, settings, content("config.json"))
+    roles = _roles(pipeline, settings, model)
+    for index, token in _added_tokens(files, settings):
+        if pipeline.token_to_id(token.content) is None:
+            (pipeline.add_special_tokens if token.special else pipeline.add_tokens)([token])
+            if pipeline.token_to_id(token.content) != index:
+                raise UserError(f"the added token {token.content} cannot have id {index}. Fetch the tokenizer again.")
+    if "tokenizer.json" not in files and model.get("model_type") == "roberta" and {"sep", "cls"} <= roles.keys():
+        ends = ((roles[role], pipeline.token_to_id(roles[role])) for role in ("sep", "cls"))
+        pipeline.post_processor = tokenizers.processors.RobertaProcessing(*ends, add_prefix_space=False)
     marked = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
     unmarked = [text for text in dict.fromkeys(roles.values()) if text not in marked]
     pipeline.add_special_tokens([special_token(text, stands_for_words=text == roles.get("mask")) for text in unmarked])
     # In some T5 files a prompt's sentinel leaves the space before it as a token, which training never shows.
-    sentinels = sorted(text for text in marked if text.startswith("<extra_id_"))
+    sentinels = sorted(text for text in marked if text.startswith(_SENTINEL))
     pipeline.add_special_tokens([special_token(text, stands_for_words=True) for text in sentinels])
     return JsonTokenizer.prepared(pipeline, roles, {key: settings[key] for key in _HANDED_ON if key in settings})
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from blankverse.configs.model import ModelConfig
+from blankverse.configs.model import ModelConfig, global_layers
 from blankverse.huggingface.families.family import Json, unsupported
 
 _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
@@ -45,9 +45,7 @@ def read_layer_types(config: Json, usual: Sequence[bool], window: int | None) ->
     windowed = tuple(usual if types is None else (one == "sliding_attention" for one in types))
     if window is None or not any(windowed):
         return {"window": None, "global_every": None}
-    for first in range(windowed.index(True) + 1):
-        for every in (None, *range(2, len(windowed))):
-            settings: dict[str, Any] = {"window": window, "global_first": first, "global_every": every}
-            if ModelConfig.model_construct(**settings).windowed_layers(len(windowed)) == windowed:
-                return settings
-    raise unsupported("layer_types", types)
+    settings = global_layers(windowed)
+    if settings is None:
+        raise unsupported("layer_types", types)
+    return {"window": window} | settings

@@ -51,5 +51,5 @@ class Gpt2(Family):
 
     def write(self, model: ModelConfig) -> dict[str, object]:
         # In transformers 4, the default attention silently ignores both options for scaling.
-        eager = {"attn_implementation": "eager"} if model.scale_by_layer or not model.scale_attention else {}
+        eager = {"_attn_implementation": "eager"} if model.scale_by_layer or not model.scale_attention else {}
         return super().write(model) | {"embd_pdrop": model.dropout} | eager

@@ -76,7 +76,7 @@ class _Qwen(_Decoder):
         return super().write(model) | {
             "use_sliding_window": model.window is not None,
             "sliding_window": model.window and model.window + 1,
-            "max_window_layers": model.global_first if model.window else model.layers,
+            "max_window_layers": (*model.windowed_layers(model.layers), True).index(True),
         }
 
     def read(self, config: Json) -> dict[str, Any]:
