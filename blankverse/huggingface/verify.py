@@ -41,8 +41,8 @@ def require_transformers() -> None:
         )
 
 
-def verify_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing) -> int:
-    """Compare ids, special tokens included, and return how many texts were tried."""
+def verify_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing) -> None:
+    """Compare ids, special tokens included."""
     import transformers
 
     theirs = transformers.AutoTokenizer.from_pretrained(folder, model_max_length=10**9)
@@ -53,7 +53,6 @@ def verify_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing) -> in
     for spelling, index in tokenizer.special.items():
         if theirs(spelling, add_special_tokens=False)["input_ids"] != [index]:
             raise RunError(f"the exported tokenizer does not read {spelling} as token {index}.")
-    return len(_TEXTS) + len(tokenizer.special)
 
 
 def verify_logits(

@@ -116,7 +116,7 @@ def _quietly(read: Callable[[int], Loaded], step: int) -> Loaded:
         except UserError:
             raise
         except Exception as error:  # Orbax and tensorstore report damage in many types.
-            damage = DamagedError.because_of(error)
+            damage = DamagedError(first_cause(error))
         if damage is not None:
             time.sleep(0.5)
             gc.collect()

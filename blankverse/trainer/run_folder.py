@@ -8,7 +8,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TypeVar
 
 from blankverse.configs.loading import to_yaml
 from blankverse.errors import UserError
@@ -26,10 +26,6 @@ _OURS = {_LOCK, "run.json", "checkpoints"}
 
 class DamagedError(Exception):
     """A checkpoint cannot be read."""
-
-    @classmethod
-    def because_of(cls, error: BaseException) -> Self:
-        return cls(first_cause(error))
 
 
 def first_cause(error: BaseException) -> str:

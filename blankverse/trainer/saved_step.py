@@ -11,7 +11,7 @@ import tensorstore
 from blankverse.errors import UserError
 from blankverse.models.weights import Shapes, Weights, module_of, padded_vocab
 from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import DamagedError
+from blankverse.trainer.run_folder import DamagedError, first_cause
 
 Result = TypeVar("Result")
 
@@ -57,4 +57,4 @@ class SavedStep:
         try:
             return read()
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedError.because_of(error) from None
+            raise DamagedError(first_cause(error)) from None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from blankverse.configs.model import ModelConfig, global_layers
-from blankverse.huggingface.families.family import Json, unsupported
+from blankverse.huggingface.families.family import Json, check_assumptions, unsupported
 
 _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
 _ASSUMED = {"partial_rotary_factor": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
@@ -26,9 +26,7 @@ def read_rope(config: Json) -> dict[str, Any]:
     kind = rope.get("rope_type") or rope.get("type") or "default"
     if kind not in ("default", "linear", *_TURNS):
         raise unsupported("rope_type", kind)
-    for name, harmless in _ASSUMED.items():
-        if rope.get(name) not in (None, harmless):
-            raise unsupported(name, rope[name])
+    check_assumptions(rope, _ASSUMED)
     settings = {"rope_theta": rope.get("rope_theta", 10_000.0)}
     if kind != "default":
         settings |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}

@@ -69,9 +69,7 @@ class Family(ABC):
 
     def read(self, config: Json) -> dict[str, Any]:
         """Our settings, where they are not the preset's."""
-        for name, harmless in self.assumes.items():
-            if config.get(name) not in (None, harmless):
-                raise unsupported(name, config[name])
+        check_assumptions(config, self.assumes)
         settings: dict[str, Any] = {"preset": self.model_type}
         for ours, key in self.keys.items():
             value = config.get(key.name, key.default)
@@ -92,6 +90,12 @@ class Family(ABC):
         settings = self.read(self.write(model))
         needs = differences(model, ModelConfig.model_construct(**(PRESETS[settings["preset"]] | settings)))
         return spell(needs) or None
+
+
+def check_assumptions(config: Json, assumed: Json) -> None:
+    for name, harmless in assumed.items():
+        if config.get(name) not in (None, harmless):
+            raise unsupported(name, config[name])
 
 
 def activation_named(key: str, name: Any) -> str:
