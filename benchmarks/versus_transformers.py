@@ -92,10 +92,10 @@ def report(recipe: str, pairs: list[tuple[Measurement, Measurement]]) -> str:
     return f"| {' | '.join([f'`{recipe}`', *sides, *ratios])} |"
 
 
-def describe_machine() -> str:
+def describe_machine(packages: tuple[str, ...] = ("jax", "torch", "transformers")) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("blankverse", "jax", "torch", "transformers")]
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("blankverse", *packages)]
     hardware = f"{named[1] if named else platform.machine()}, {os.cpu_count()} cores"
     return f"{hardware}; Python {platform.python_version()}, {', '.join(versions)}"
 

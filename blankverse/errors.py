@@ -19,3 +19,10 @@ def suggest(word: str, choices: Iterable[str], prefix: str = "") -> str:
     if nearest:
         return f"Did you mean {prefix}{nearest[0]}?"
     return f"Choose from: {', '.join(choices)}." if choices else "There is nothing to set here."
+
+
+def first_cause(error: BaseException) -> str:
+    """The first line of the innermost error. The outer ones can be pages of a library's settings."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].partition(" [")[0][:300]

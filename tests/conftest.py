@@ -3,6 +3,7 @@ import os
 
 # Before anything imports JAX or transformers: stay on the CPU and off the network.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1", JAX_NUM_CPU_DEVICES="8")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true")
 
 import hypothesis
 import jax

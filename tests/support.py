@@ -10,12 +10,15 @@ from pathlib import Path
 import jax
 import numpy as np
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from typer.testing import CliRunner
 
 import blankverse
+from blankverse.cli import app
+from blankverse.configs.data import UNNAMED, DataConfig
 from blankverse.data_pipeline.batches import batch_fields, finish_batch
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows
-from blankverse.data_pipeline.store import TokenStore
+from blankverse.data_pipeline.stores.prepared import store_in_memory
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
 from blankverse.objectives import registry
 from blankverse.trainer.mesh import build_mesh, place_batch
@@ -33,6 +36,10 @@ def tiny_config(objective, *overrides):
     return blankverse.load_config(
         "gpt-tiny", [f"objective.name={objective}", f"model.preset={preset}", *TINY, *overrides]
     )
+
+
+def cli(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def short_run(corpus, folder):
@@ -72,8 +79,7 @@ def word_tokenizer(special=(), pad="<pad>"):
 
 
 def store_of(documents):
-    offsets = np.cumsum([0, *map(len, documents)])
-    return TokenStore(np.concatenate(documents).astype(np.uint32), offsets, "fingerprint")
+    return store_in_memory(documents, 2**20)
 
 
 def random_documents(lengths, seed=0):
@@ -94,7 +100,9 @@ def raw_rows(shape, rows, first_number=0, seed=0):
             column += len(document) + shape.gap
     numbers = first_number + np.arange(len(rows))
     previous = np.full(len(rows), NO_TOKEN, np.int32)
-    return RawRows(tokens[:, : shape.width], segments[:, : shape.width], previous, numbers, seed)
+    return RawRows(
+        tokens[:, : shape.width], segments[:, : shape.width], previous, numbers, np.zeros(len(rows), np.int32), seed
+    )
 
 
 def random_params(blueprint, seed=0):
@@ -130,18 +138,20 @@ class Rig:
         return finish_batch(self.host, raw_rows(self.host.row_shape, rows, **options)).arrays
 
     def loader(self, documents, holdout=0, seed=0):
-        return Loader(
-            store_of(documents), self.host, batch_size=self.config.train.batch_size, holdout=holdout, seed=seed
-        )
+        data, stores = DataConfig(holdout=holdout), {UNNAMED: store_of(documents)}
+        return Loader(data, stores, self.host, batch_size=self.config.train.batch_size, seed=seed)
 
     def place(self, params, batch):
         shardings = jax.tree.map(lambda leaf: leaf.sharding, self.steps.abstract_state.params)
         return jax.device_put(params, shardings), place_batch(batch, self.steps.mesh)
 
-    def gradient(self, params, batch):
+    def gradient_and_sums(self, params, batch):
         with jax.set_mesh(self.steps.mesh):
-            gradient, sums = jax.jit(self.steps.gradient)(*self.place(params, batch))
-        return jax.device_get(gradient), self.figures(sums)
+            return jax.device_get(jax.jit(self.steps.gradient)(*self.place(params, batch)))
+
+    def gradient(self, params, batch):
+        gradient, sums = self.gradient_and_sums(params, batch)
+        return gradient, self.figures(sums)
 
     def evaluate(self, params, batch):
         return self.figures(self.steps.evaluate(*self.place(params, batch)))

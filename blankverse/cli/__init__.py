@@ -6,7 +6,7 @@ import sys
 import typer
 
 import blankverse
-from blankverse.cli import eval, export, preview, recipes, train
+from blankverse.cli import eval, export, prepare, preview, recipes, tokenizer, train
 from blankverse.cli.reporting import reported
 
 app = typer.Typer(
@@ -19,6 +19,10 @@ app = typer.Typer(
 app.command()(reported(recipes.recipes))
 app.command()(reported(train.train))
 app.command()(reported(preview.preview))
+tokenizer_app = typer.Typer(help="Make a tokenizer.", no_args_is_help=True, rich_markup_mode=None)
+tokenizer_app.command()(reported(tokenizer.train))
+app.add_typer(tokenizer_app, name="tokenizer")
+app.command()(reported(prepare.prepare))
 app.command()(reported(export.export))
 app.command("eval")(reported(eval.evaluate))
 

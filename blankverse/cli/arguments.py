@@ -1,8 +1,13 @@
 """Arguments that several commands take."""
 
+import re
 from typing import Annotated
 
 import typer
+
+from blankverse.configs.data import FilesConfig, Format, Split
+from blankverse.configs.loading import validate
+from blankverse.errors import UserError
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A recipe's name or a YAML file.")]
 Overrides = Annotated[
@@ -11,3 +16,20 @@ Overrides = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Write one JSON value to standard output, and nothing else.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub name.")]
 Step = Annotated[int | None, typer.Option(metavar="N", help="A kept step of a run. Default: the latest.")]
+
+Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Files, folders, globs or URLs of text.")]
+FileFormat = Annotated[Format | None, typer.Option(help="How every file is read. Default: by its extension.")]
+TextSplit = Annotated[Split | None, typer.Option(help="What a document is in plain text. Default: the file.")]
+TextField = Annotated[str | None, typer.Option(metavar="NAME", help="The field or column that holds the text.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of files with no byte-order mark. Default: UTF-8.")]
+SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count bad records and damaged files.")]
+MaxCharacters = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The longest record that is read. Default: 100 million.")
+]
+
+
+def files_config(**flags: object) -> FilesConfig:
+    try:
+        return validate(FilesConfig, flags)
+    except UserError as error:
+        raise UserError(re.sub(r"^(\w+)=", r"--\1 ", str(error))) from None

@@ -11,6 +11,7 @@ from rich.text import Text
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides
 from blankverse.cli.reporting import logged, print_json
+from blankverse.data_pipeline.batches import ROW_SOURCES
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
@@ -24,9 +25,9 @@ def preview(
     config: ConfigName,
     overrides: Overrides = None,
     step: Annotated[
-        int,
-        typer.Option(min=0, metavar="N", help="A step as the log counts them, from 1. 0 is the first held-out batch."),
-    ] = 1,
+        int | None,
+        typer.Option(min=0, metavar="N", help="A step as the log counts them. Default: the first. 0 is held out."),
+    ] = None,
     rows: Annotated[int, typer.Option(min=1, metavar="N", help="How many rows to show. --json has them all.")] = 4,
     as_json: AsJson = False,
 ) -> None:
@@ -35,19 +36,28 @@ def preview(
     Example: blankverse preview t5-tiny --step 100
     """
     objective = Objective.of(api.load_config(config, overrides or ()))
+    from blankverse.trainer.branching import find_parent
     from blankverse.trainer.inputs import open_inputs, previewed_record
 
     with logged(as_json):
-        inputs = open_inputs(objective, previewed_record(objective))
-    if step == 0 and not len(inputs.loader.validation_windows):
+        record = previewed_record(objective)
+        inputs = open_inputs(objective, record, None if record else find_parent(objective))
+    loader, first = inputs.loader, inputs.loader.mixture.origin.step + 1
+    step = first if step is None else step
+    if 0 < step < first:
+        raise UserError(f"this run begins at step {first}. Preview step {step} with the run that it branches from.")
+    held_out = next(iter(loader.validation(objective.config.eval.max_rows).values()), None)
+    if step == 0 and held_out is None:
         raise UserError("--step 0 shows held-out rows, and data.holdout leaves none. Training steps count from 1.")
-    batch = inputs.loader.batch(step) if step else inputs.loader.validation(objective.config.eval.max_rows)[0]
+    batch = held_out[0] if held_out is not None and step == 0 else loader.batch(step)
     if as_json:
         print_json({name: array.tolist() for name, array in batch.arrays.items()})
         return
     console, total = Console(highlight=False, soft_wrap=True), objective.config.train.batch_size
     for row in range(min(rows, total)):
-        console.print(f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}", style="bold")
+        source = loader.mixture.names[batch.arrays[ROW_SOURCES][row]] if step else next(iter(loader.validation_windows))
+        title = f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}"
+        console.print(title + f", from {source}" * bool(source), style="bold")
         for name, view in inputs.host.views({name: array[row] for name, array in batch.arrays.items()}).items():
             console.print(Text.assemble((f"{name:>8}  ", "dim"), render(view, inputs.tokenizer)))
         console.print()

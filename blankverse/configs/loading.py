@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -76,14 +76,14 @@ def _refuse_unknown_keys(tree: Tree) -> None:
 
 
 def _explain(detail: ErrorDetails, schema: type[BaseModel], section: tuple[str, ...]) -> str:
-    key = ".".join([*section, *map(str, detail["loc"])])
+    key = ".".join([*section, *map(str, detail["loc"])]).removesuffix(".[key]")
     value = detail["input"]
     if detail["type"] == "extra_forbidden":
         if isinstance(value, dict) and value:
             key = next(iter(flatten(value, f"{key}.")))
-        known = _keys(schema, "".join(f"{name}." for name in section))
+        known = _keys(schema, "".join(f"{name}." for name in section), key)
         return f"unknown setting {key}. {_nearest_key(key, known)}"
-    if detail["type"] == "model_type":
+    if detail["type"] in ("model_type", "dict_type"):
         return f"{key} is a group of settings, not a value. Set one of them, as in {key}.NAME=VALUE."
     reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "should")
     reason += "" if reason.endswith((".", "?")) else "."
@@ -103,11 +103,16 @@ def _nearest_key(key: str, known: list[str]) -> str:
     return suggest(name, siblings, prefix=group + dot) if siblings else suggest(key, known)
 
 
-def _keys(schema: type[BaseModel], prefix: str) -> list[str]:
+def _keys(schema: type[BaseModel], prefix: str, sought: str) -> list[str]:
+    """Of a group whose entries the user names, only those of the entry that `sought` is in."""
     keys = []
     for name, field in schema.model_fields.items():
+        group = f"{prefix}{name}."
         if isinstance(field.default, BaseModel):
-            keys += _keys(type(field.default), f"{prefix}{name}.")
+            keys += _keys(type(field.default), group, sought)
+        elif field.default == {} and sought.startswith(group):
+            entry = sought.removeprefix(group).partition(".")[0]
+            keys += _keys(get_args(field.annotation)[-1], f"{group}{entry}.", sought)
         else:
             keys.append(f"{prefix}{name}")
     return keys

@@ -1,45 +1,70 @@
-"""Which settings may differ when a run goes on from a checkpoint."""
+"""Which settings may differ when a run goes on from a checkpoint: its own, or that of the run that it branches from."""
 
 import json
+from fnmatch import fnmatchcase
 
+from blankverse.configs.data import FilesConfig
 from blankverse.configs.loading import flatten
-from blankverse.configs.schema import Config
+from blankverse.configs.schema import Config, OptimizerConfig
 from blankverse.errors import UserError
 
 # These change where, how fast or how visibly a run computes, and its result only by rounding.
 _FREE = (
     "run.dir",
     "run.cache_dir",
-    "mesh.",
-    "checkpoint.",
-    "log.",
-    "eval.",
+    "mesh.*",
+    "checkpoint.*",
+    "log.*",
+    "eval.*",
+    "data.validation.*",
     "train.microbatches",
     "model.attention",
     "model.scan",
     "model.remat",
     "model.loss_chunk",
     # Files may move. Their tokens may not change, which fingerprints check.
-    "data.files",
-    "data.text_field",
-    "data.encoding",
     "data.tokenizer",
+    *(f"data.{source}{key}" for source in ("", "sources.*.") for key in FilesConfig.model_fields),
+)
+
+# What is left fixes the shapes of the state, or which row a source's cursor points at.
+_FREE_IN_A_BRANCH = (
+    *_FREE,
+    "run.branch_from",
+    "train.*",
+    "data.sources.*",
+    "data.stages.*",
+    "data.holdout",  # For new sources. The sources that go on are held to theirs by their keys.
+    "model.dtype",
+    "model.*dropout",
+    *(f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"),
 )
 
 
-def _is_free(key: str) -> bool:
-    return key in _FREE or key[: key.index(".") + 1] in _FREE
-
-
-def check_resumable(saved: Config, given: Config) -> None:
-    """Refuse a config that would turn the saved run into a different one."""
-    before, now = (flatten(config.model_dump(mode="json")) for config in (saved, given))
-    changed = [key for key in before | now if before.get(key) != now.get(key) and not _is_free(key)]
-    if given.train.steps > saved.train.steps:
-        changed.remove("train.steps")
-    if changed:
-        lines = [f"  {key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}" for key in changed]
+def check_resumable(saved: Config, given: Config, step: int) -> None:
+    """Refuse a config that would turn the run that is saved at `step` into a different one."""
+    free = [*_FREE, *(f"data.stages.{first}.*" for first in saved.data.stages | given.data.stages if first > step)]
+    free += ["train.steps"] * (given.train.steps > saved.train.steps)
+    if changes := _changes(saved, given, free):
         raise UserError(
-            f"{given.run.dir} holds a run with other settings:\n" + "\n".join(lines) + "\n"
-            "Restore them to resume it, or choose another run.dir to start a new run."
+            f"{given.run.dir} holds a run with other settings:\n{changes}\n"
+            "Restore them to resume it, or choose another run.dir to start a new run; "
+            "run.branch_from starts one from a checkpoint of this."
         )
+
+
+def check_branchable(parent: Config, given: Config) -> None:
+    if changes := _changes(parent, given, list(_FREE_IN_A_BRANCH)):
+        raise UserError(
+            f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"
+            "Restore them, or take the weights alone with model.init_from."
+        )
+
+
+def _changes(old: Config, new: Config, free: list[str]) -> str:
+    before, now = (flatten(config.model_dump(mode="json")) for config in (old, new))
+    return "\n".join(
+        f"  {key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}"
+        for key in before | now
+        if before.get(key) != now.get(key) and not any(fnmatchcase(key, pattern) for pattern in free)
+    )

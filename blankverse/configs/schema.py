@@ -1,9 +1,10 @@
 """Every setting of a run. docs/settings.md is generated from the descriptions here."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
+from blankverse.configs.data import DataConfig
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count, CountOrZero, NonNegative, Positive, Rate, Settings, Share
 
@@ -15,46 +16,15 @@ class RunConfig(Settings):
     """Seeds the weights, the order of rows, corruption and dropout."""
     cache_dir: str | None = None
     """Holds token stores and compiled steps. Unset: `$BLANKVERSE_CACHE`, else `~/.cache/blankverse`."""
+    branch_from: str | None = None
+    """A run, or `RUN/checkpoints/STEP`, to go on from: its weights, optimizer, step and place in each source."""
 
-    @field_validator("dir", "cache_dir")
+    @field_validator("dir", "cache_dir", "branch_from")
     @classmethod
     def _is_local(cls, path: str | None) -> str | None:
         if path is not None and "://" in path:
             raise ValueError("must be a folder on a local or mounted disk, not a URL")
         return path
-
-
-class DataConfig(Settings):
-    files: tuple[str, ...] | None = None
-    """A path, a folder, a glob or a list of them. Unset: the built-in corpus."""
-    text_field: str = "text"
-    """The field that holds the text in JSON Lines."""
-    encoding: str | None = None
-    """The encoding of files that have no byte-order mark. Unset: UTF-8."""
-    tokenizer: str | None = None
-    """A SentencePiece model, a `tokenizer.json`, a folder or a hub name. Unset: the model's own, or train one."""
-    vocab_size: Count = 32_000
-    """The most tokens that a tokenizer trained on first use may have, special ones included."""
-    seq_len: Annotated[Count, Field(ge=4)] = 512
-    """Positions in a row; for an encoder-decoder, in its input."""
-    holdout: NonNegative = 0.005
-    """The end of the corpus that is kept for validation: a share if under 1, else a number of tokens."""
-
-    @field_validator("files", mode="before")
-    @classmethod
-    def _one_or_many(cls, files: Any) -> Any:
-        if files in ("", [], ()):
-            raise ValueError("names no file; leave it out to use the built-in corpus")
-        return (files,) if isinstance(files, str) else files
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_encoding(cls, name: str | None) -> str | None:
-        try:
-            "text".encode(name or "utf-8")
-        except LookupError:
-            raise ValueError("unknown encoding; try utf-8, latin-1 or cp1252") from None
-        return name
 
 
 class ObjectiveConfig(Settings):
@@ -82,14 +52,14 @@ class OptimizerConfig(Settings):
     """Adafactor has no momentum, and its steps are relative to each tensor's size."""
     learning_rate: NonNegative = 3e-4
     """The peak of the schedule."""
-    schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd"] = "cosine"
-    """What follows the warm-up. `wsd` holds the peak and then falls linearly."""
+    schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "cooldown"] = "cosine"
+    """After the warm-up. `wsd` holds the peak, then falls linearly. `cooldown` falls linearly from a branch's start."""
     warmup: NonNegative = 0.01
     """Length of the linear warm-up: a share of `train.steps` if under 1, else a number of steps."""
     cooldown: NonNegative = 0.1
     """Length of the fall in `wsd`, counted like `warmup`."""
     final_ratio: Share = 0.1
-    """Where cosine, linear and wsd end, as a share of the peak."""
+    """Where cosine, linear and wsd end, as a share of the peak; and cooldown, as a share of its start."""
     weight_decay: NonNegative = 0.1
     """Decoupled decay, multiplied by the learning rate."""
     decay_roles: tuple[Literal["embedding", "matrix", "head", "norm", "bias"], ...] = (
@@ -150,7 +120,7 @@ class EvalConfig(Settings):
     every: Count | None = 1000
     """Steps between validations. The last step is always validated."""
     max_rows: Count = 2048
-    """The most held-out rows that a validation reads."""
+    """The most rows that a validation reads of each set."""
 
 
 class Config(Settings):
@@ -173,6 +143,8 @@ class Config(Settings):
             raise ValueError(
                 f"train.microbatches={self.train.microbatches} must divide train.batch_size={self.train.batch_size}"
             )
+        if self.optimizer.schedule == "cooldown" and self.run.branch_from is None:
+            raise ValueError("optimizer.schedule=cooldown ends a branch; set run.branch_from, or use wsd")
         model = self.model
         if not self.train.steps and model.init_from is None:
             raise ValueError("train.steps=0: should be greater than 0, unless there is a model.init_from to import")

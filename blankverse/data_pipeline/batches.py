@@ -35,11 +35,13 @@ class BatchMaker(Protocol):
 
 
 ROW_KEYS = "row_keys"
-"""The field that the loader adds to every batch: for each row, the key of its randomness on the device."""
+"""A field that the loader adds to every batch: for each row, the key of its randomness on the device."""
+ROW_SOURCES = "row_sources"
+"""And the other: each row's source, counted in order of name."""
 
 
 def batch_fields(maker: BatchMaker) -> dict[str, Field]:
-    return {**maker.fields, ROW_KEYS: Field((2,), "uint32")}
+    return {**maker.fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
 
 
 def finish_batch(maker: BatchMaker, rows: RawRows) -> HostBatch:
@@ -53,4 +55,4 @@ def finish_batch(maker: BatchMaker, rows: RawRows) -> HostBatch:
                 f"{type(maker).__name__} declares field {name!r} as {declared.get(name)} but made {made.get(name)}"
             )
     keys = (rows.uniform(ROW_KEYS, 2) * 2**32).astype(np.uint32)
-    return HostBatch(batch.arrays | {ROW_KEYS: keys}, batch.counters)
+    return HostBatch(batch.arrays | {ROW_KEYS: keys, ROW_SOURCES: rows.sources}, batch.counters)

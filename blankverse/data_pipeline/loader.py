@@ -1,57 +1,101 @@
-"""The grain pipeline. A batch is a pure function of the seed, the store and the step, so it has no state."""
+"""The grain pipeline. A batch is a pure function of the seed, the stores and the step, so it has no state."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 import grain
 import numpy as np
 
+from blankverse.configs.data import UNNAMED, DataConfig
 from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
-from blankverse.data_pipeline.rows import Windows
-from blankverse.data_pipeline.store import TokenStore
+from blankverse.data_pipeline.mixture import Mixture, Origin, source_key
+from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.windows import Windows, read_rows
 from blankverse.errors import UserError
 
 Item = TypeVar("Item")
 
 # The same for every run, so that their validation losses can be compared.
 _VALIDATION_SEED = 0
-_PREFETCH = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
+_THREADS_FOR_A_DISK, _THREADS_FOR_A_BUCKET = 2, 8
 
 
 class Loader:
-    """Training batches from the head of a store, and validation batches from its held-out tail.
+    """Training batches from the heads of the sources, and validation batches from their tails and the other sets.
 
-    `rows`, wherever it is taken, picks the rows of each global batch that one host reads.
+    `stores` has both by name. `rows`, wherever it is taken, picks the rows of each global batch that one host reads.
     """
 
-    def __init__(self, store: TokenStore, maker: BatchMaker, *, batch_size: int, holdout: float, seed: int) -> None:
-        split = store.num_tokens - share_or_count(holdout, store.num_tokens)
-        if split <= 0:
-            raise UserError(
-                f"data.holdout={holdout:g} leaves nothing to train on: the corpus has {store.num_tokens:,} tokens."
-            )
-        self.store, self.batch_size = store, batch_size
-        self.train_windows = Windows(store, maker.row_shape, 0, split)
-        self.validation_windows = Windows(store, maker.row_shape, split, store.num_tokens)
-        self._maker, self._seed = maker, seed
+    def __init__(
+        self,
+        data: DataConfig,
+        stores: Mapping[str, TokenStore],
+        maker: BatchMaker,
+        *,
+        batch_size: int,
+        seed: int,
+        origin: Origin | None = None,
+    ) -> None:
+        self.stores, self.batch_size, self._maker, self._seed = stores, batch_size, maker, seed
+        # One stream for all, so that a batch's reads are under way together, whatever sources they are from.
+        self._stream = Stream(TokenStore.joined(list(stores.values())), maker.row_shape.gap)
+        self.train_windows: dict[str, Windows] = {}
+        self.validation_windows: dict[str, Windows] = {}
+        sources, start = data.training_sources(), 0
+        for name, store in stores.items():
+            stop = start + store.num_tokens
+            split = start + (_trained_tokens(name, store, sources[name].holdout or 0) if name in sources else 0)
+            for windows, first, end in ((self.train_windows, start, split), (self.validation_windows, split, stop)):
+                if first < end:
+                    windows[name] = Windows(self._stream, maker.row_shape.width, first, end)
+            start = stop
+        self.source_keys = {
+            name: source_key(stores[name].fingerprint, one.num_tokens) for name, one in self.train_windows.items()
+        }
+        self.mixture = Mixture(data, self.source_keys, batch_size, origin or Origin())
         # grain adds the epoch to its seed. Unhashed, seed 1 would replay seed 0 from its second epoch.
         order_seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self._window_of_row = grain.MapDataset.range(len(self.train_windows)).shuffle(order_seed).repeat()
+        self._orders = [
+            grain.MapDataset.range(len(self.train_windows[name])).shuffle(order_seed).repeat()
+            for name in self.mixture.names
+        ]
 
     def batch(self, step: int, rows: slice = slice(None)) -> HostBatch:
         """The batch of an update. Steps count from 1."""
-        numbers = (step - 1) * self.batch_size + np.arange(self.batch_size)[rows]
-        indices = np.array([self._window_of_row[number] for number in numbers.tolist()])
-        return finish_batch(self._maker, self.train_windows.read(indices, numbers, self._seed))
+        numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
+        sources, places = self.mixture.locate(numbers)
+        slots = np.empty((2, len(numbers)), np.int64)
+        for source in np.unique(sources):
+            order, own = self._orders[source], sources == source
+            indices = np.array([order[place] for place in places[own].tolist()])
+            slots[:, own] = self.train_windows[self.mixture.names[source]].slots(indices)
+        width = self._maker.row_shape.width
+        return finish_batch(self._maker, read_rows(self._stream, width, slots, numbers, sources, self._seed))
+
+    def epochs_after(self, step: int) -> dict[str, float]:
+        return {name: rows / len(self.train_windows[name]) for name, rows in self.mixture.cursors_after(step).items()}
 
     def training(self, first_step: int, last_step: int, rows: slice = slice(None)) -> grain.MapDataset:
         return grain.MapDataset.range(first_step, last_step + 1).map(functools.partial(self.batch, rows=rows))
 
-    def validation(self, max_rows: int, rows: slice = slice(None)) -> grain.MapDataset:
-        return evaluation_batches(self.validation_windows, self._maker, self.batch_size, max_rows, rows)
+    def validation(self, max_rows: int, rows: slice = slice(None)) -> dict[str, grain.MapDataset]:
+        return {
+            name: evaluation_batches(windows, self._maker, self.batch_size, max_rows, rows)
+            for name, windows in self.validation_windows.items()
+        }
+
+    @contextlib.contextmanager
+    def prefetched(self, batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
+        """Iterate in order, while other threads build the next batches and `place` them on the devices."""
+        is_remote = any(store.pair(0).folder.is_remote for store in self.stores.values())
+        threads = _THREADS_FOR_A_BUCKET if is_remote else _THREADS_FOR_A_DISK
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        with contextlib.closing(iter(batches.map(place).to_iter_dataset(options))) as iterator:
+            yield iterator
 
 
 def evaluation_batches(
@@ -68,8 +112,11 @@ def evaluation_batches(
     return grain.MapDataset.range(0, count, batch_size).map(read)
 
 
-@contextlib.contextmanager
-def prefetched(batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
-    """Iterate in order, while other threads build the next batches and `place` them on the devices."""
-    with contextlib.closing(iter(batches.map(place).to_iter_dataset(_PREFETCH))) as iterator:
-        yield iterator
+def _trained_tokens(name: str, store: TokenStore, holdout: float) -> int:
+    trained = store.num_tokens - share_or_count(holdout, store.num_tokens)
+    if trained <= 0:
+        key, what = ("data", "the corpus") if name == UNNAMED else (f"data.sources.{name}", "the source")
+        raise UserError(
+            f"{key}.holdout={holdout:g} leaves nothing to train on: {what} has {store.num_tokens:,} tokens."
+        )
+    return trained

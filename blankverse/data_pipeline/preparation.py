@@ -1,81 +1,226 @@
-"""Tokenizers and token stores, made on first use and then found in the cache by what went into them."""
+"""Tokenizing a corpus into a store, in parts that depend on the corpus alone.
 
+Files are taken in groups of about a part's size, so a large file is a group by itself, and a group's text is cut into
+parts as it is read. A part is named by a hash of all that goes into its group. So any machine can make any part, a
+second try keeps what the first finished, and a changed file or tokenizer can never pick up an old part.
+"""
+
+import collections
 import contextlib
-import errno
 import hashlib
+import itertools
 import json
 import logging
-import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-
-from blankverse.configs.schema import DataConfig
-from blankverse.data_pipeline.readers import Corpus
-from blankverse.data_pipeline.store import FORMAT_VERSION, TokenStore, open_store, write_store
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
-from blankverse.files import staged_folder, write_file
+from blankverse.data_pipeline.progress import ReadingProgress
+from blankverse.data_pipeline.readers.corpus import Corpus, Tally, describe_dropped
+from blankverse.data_pipeline.readers.listing import InputFile
+from blankverse.data_pipeline.stores.folders import Folder, damaged
+from blankverse.data_pipeline.stores.prepared import (
+    FORMAT_VERSION,
+    MANIFEST,
+    PARTS,
+    Contents,
+    Manifest,
+    PartWriter,
+    Receipt,
+    part_name,
+)
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer, in_batches
+from blankverse.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_CHARACTERS_A_CALL = 2**22
+PART_CHARACTERS = 2**24
+
+_DOCUMENT_OVERHEAD = 32
+"""Counted towards a part's size for each document, which bounds the memory of its index too."""
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Its fractional part, times 2**64.
+_RECEIPT = re.compile(rf"{PARTS}/[0-9a-f]{{16}}-\d+\.json")
+
+Receipts = Mapping[tuple[int, int], Receipt]
 
 
-def cache_folder(configured: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "blankverse"
-    return Path(configured or os.environ.get("BLANKVERSE_CACHE") or default).expanduser()
+class Shard(NamedTuple):
+    """Machine `number` of `machines`, from 0."""
+
+    number: int
+    machines: int
 
 
-def prepare_tokenizer(config: DataConfig, corpus: Corpus, special: Sequence[str], cache: Path) -> Tokenizer:
-    """The tokenizer that the config names, or one trained on the corpus, with the `special` tokens."""
-    if config.tokenizer is not None:
-        return read_tokenizer(config.tokenizer).with_special(special)
-
-    def train(folder: Path) -> None:
-        logger.info("Training a tokenizer of up to %s tokens", f"{config.vocab_size:,}")
-        write_file(folder / "tokenizer.model", train_tokenizer(corpus, config.vocab_size, special).model)
-
-    inputs = [corpus.signature(), config.vocab_size, list(special)]
-    return read_tokenizer(_cached(cache / "tokenizers", inputs, train))
+EVERYTHING = Shard(0, 1)
 
 
-def prepare_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:
-    def tokenize(folder: Path) -> None:
-        logger.info("Tokenizing %s file(s)", f"{len(corpus.files):,}")
-        write_store(folder, _encode(corpus, tokenizer), len(tokenizer))
-
-    inputs = [corpus.signature(), tokenizer.fingerprint, FORMAT_VERSION]
-    return open_store(_cached(cache / "stores", inputs, tokenize))
-
-
-def _cached(shelf: Path, inputs: list[object], build: Callable[[Path], None]) -> Path:
-    folder = shelf / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
-    if not folder.exists():
-        with _losing_the_race(), staged_folder(folder, "run.cache_dir") as draft:
-            build(draft)
-    return folder
+@dataclass(frozen=True)
+class _Group:
+    corpus: Corpus
+    key: int
+    start: int
+    size: int
+    """Its place among the bytes of all the files."""
 
 
-@contextlib.contextmanager
-def _losing_the_race() -> Iterator[None]:
-    """Another process may finish the same entry first, and its copy is as good as ours."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-            raise
+@dataclass(frozen=True)
+class Outcome:
+    contents: Contents
+    """Of the parts that are finished, by any machine."""
+    manifest: Manifest | None
+    """None while other machines have parts to finish."""
 
 
-def _encode(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    pending: list[str] = []
-    characters = 0
-    for document in corpus:
-        pending.append(document)
-        characters += len(document)
-        if characters >= _CHARACTERS_A_CALL:
-            yield from tokenizer.encode_all(pending)
-            pending, characters = [], 0
-    yield from tokenizer.encode_all(pending)
+class Preparation:
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer) -> None:
+        self._corpus, self._tokenizer = corpus, tokenizer
+        self._groups = list(self._grouped([tokenizer.fingerprint, FORMAT_VERSION, PART_CHARACTERS]))
+        self._size = sum(group.size for group in self._groups)
+        self.inputs = _hash([group.key for group in self._groups])[:24]
+
+    def run(self, folder: Folder, shard: Shard = EVERYTHING, *, overwrite: bool = False) -> Outcome:
+        """Make this shard's missing parts, and the manifest if they were the last. An old store lasts until then."""
+        names = folder.names()
+        if others := [name for name in names if name != MANIFEST and not name.startswith((f"{PARTS}/", "."))]:
+            raise UserError(f"{folder.location} is not a token store: it holds {min(others)}. Choose another --out.")
+        old = None if overwrite else Manifest.find(folder)
+        if old is not None and old.inputs != self.inputs:
+            raise UserError(
+                f"{folder.location} holds a store of other files, options or another tokenizer, or the files have "
+                "changed since. Choose another --out, or pass --overwrite."
+            )
+        done = _read_receipts(folder, names, {})
+        groups = [group for group in self._groups if self._has_work(group, shard, done)]
+        if groups:
+            if kept := sum(len(_finished(group, done)) for group in self._groups):
+                logger.info("Going on from %s finished part(s)", f"{kept:,}")
+            self._make_parts(groups, folder, shard, done)
+            names = folder.names()
+            done = _read_receipts(folder, names, done)
+        return self._finish(folder, names, done, is_current=old is not None and not groups)
+
+    def _grouped(self, recipe: list[object]) -> Iterator[_Group]:
+        files: list[InputFile] = []
+        start = size = 0
+        for file in [*self._corpus.formats, None]:
+            if files and (file is None or size + file.size > PART_CHARACTERS):
+                corpus = self._corpus.subset(files)
+                yield _Group(corpus, int(_hash([corpus.signature(), *recipe])[:16], 16), start, max(size, 1))
+                files, start, size = [], start + max(size, 1), 0
+            if file is not None:
+                files.append(file)
+                size += file.size
+
+    def _owner(self, group: _Group, index: int, machines: int) -> int:
+        """Each machine has an equal stretch of the bytes, and so reads only the groups that its stretch touches.
+
+        A group's parts are spread evenly over its bytes, though their number is not known until it has been read.
+        """
+        position = group.start + (index * _GOLDEN_RATIO % 2**64 * group.size >> 64)
+        return position * machines // self._size
+
+    def _has_work(self, group: _Group, shard: Shard, done: Receipts) -> bool:
+        first, last = (at * shard.machines // self._size for at in (group.start, group.start + group.size - 1))
+        return first <= shard.number <= last and not _is_whole(group, done)
+
+    def _make_parts(self, groups: list[_Group], folder: Folder, shard: Shard, done: Receipts) -> None:
+        tally, files = Tally(), sum(len(group.corpus.formats) for group in groups)
+        progress = ReadingProgress(f"Tokenizing {files:,} file(s)", sum(group.corpus.size for group in groups))
+        # Two calls are under way while the next batch is read, so the tokenizer's threads never wait for Python.
+        with contextlib.closing(progress), ThreadPoolExecutor(2) as pool:
+            for group in groups:
+                documents = group.corpus.read(tally)
+                for index in itertools.count():
+                    texts = _PartTexts(documents)
+                    batches = progress.following(in_batches(texts), lambda: tally.bytes_read)
+                    if (group.key, index) in done or self._owner(group, index, shard.machines) != shard.number:
+                        collections.deque(batches, maxlen=0)
+                    else:
+                        part = self._tokenized(batches, pool.submit)
+                        part.contents.add(Contents(0, 0, texts.bytes, tally.dropped, tally.text_fields))
+                        if len(self._groups) == 1 and not index and not part.contents.documents and texts.is_last:
+                            raise self._corpus.emptiness(part.contents.dropped)  # Before anything is written.
+                        part.write(folder, group.key, index, is_last=texts.is_last)
+                    tally.dropped.clear()
+                    tally.text_fields.clear()
+                    if texts.is_last:
+                        break
+
+    def _tokenized(self, batches: Iterator[list[str]], submit: Callable[..., Future[list[Ids]]]) -> PartWriter:
+        part = PartWriter(len(self._tokenizer))
+        pending: collections.deque[Future[list[Ids]]] = collections.deque()
+        for batch in batches:
+            pending.append(submit(self._tokenizer.encode_all, batch))
+            if len(pending) > 2:
+                part.add(pending.popleft().result())
+        for future in pending:
+            part.add(future.result())
+        return part
+
+    def _finish(self, folder: Folder, names: list[str], done: Receipts, *, is_current: bool) -> Outcome:
+        receipts, contents = [receipt for group in self._groups for receipt in _finished(group, done)], Contents()
+        for receipt in receipts:
+            contents.add(receipt.contents)
+        if not all(_is_whole(group, done) for group in self._groups):
+            return Outcome(contents, None)
+        manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents)
+        if not contents.documents:
+            raise self._corpus.emptiness(contents.dropped)
+        if not is_current:
+            manifest.write(receipts, self._tokenizer)
+            # What an earlier store, or an earlier try at other files, has left.
+            current = {part_name(one.group, one.index) for one in receipts} | {f"{PARTS}/{self.inputs}"}
+            folder.delete([name for name in names if name.startswith(PARTS) and name.rpartition(".")[0] not in current])
+        if left_out := describe_dropped(contents.dropped):
+            logger.info("Left out: %s", left_out)
+        return Outcome(contents, manifest)
+
+
+class _PartTexts:
+    """The next part's worth of a group's documents."""
+
+    def __init__(self, documents: Iterator[str]) -> None:
+        self._documents, self.bytes, self.is_last = documents, 0, False
+
+    def __iter__(self) -> Iterator[str]:
+        size = 0
+        for text in self._documents:
+            yield text
+            self.bytes += len(text) if text.isascii() else len(text.encode())
+            size += len(text) + _DOCUMENT_OVERHEAD
+            if size >= PART_CHARACTERS:
+                return
+        self.is_last = True
+
+
+def _hash(described: object) -> str:
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+
+def _finished(group: _Group, done: Receipts) -> list[Receipt]:
+    """Up to the first that is missing."""
+    receipts: list[Receipt] = []
+    while receipt := done.get((group.key, len(receipts))):
+        receipts.append(receipt)
+    return receipts
+
+
+def _is_whole(group: _Group, done: Receipts) -> bool:
+    return any(receipt.is_last for receipt in _finished(group, done))
+
+
+def _read_receipts(folder: Folder, names: list[str], known: Receipts) -> Receipts:
+    """A receipt whose part has been deleted does not count."""
+    receipts, present = dict(known), set(names)
+    unread = sorted({name for name in names if _RECEIPT.fullmatch(name)} - {f"{part_name(*key)}.json" for key in known})
+    for name, content in zip(unread, folder.read_all(unread), strict=True):
+        try:
+            receipt = Receipt.from_bytes(content) if content is not None else None
+        except (ValueError, KeyError, TypeError):
+            raise damaged(folder.path(name), "it cannot be read") from None
+        files = {name.replace(".json", suffix) for suffix in (".bin", ".idx")}
+        if receipt is not None and (files <= present or not receipt.contents.documents):
+            receipts[receipt.group, receipt.index] = receipt
+    return receipts

@@ -11,14 +11,17 @@ import jax
 import numpy as np
 from rich import console, progress
 
+from blankverse.configs.data import DataConfig
 from blankverse.configs.loading import with_overrides
-from blankverse.configs.schema import Config, DataConfig, MeshConfig, TrainConfig
-from blankverse.data_pipeline.batches import ROW_KEYS, batch_fields
+from blankverse.configs.schema import Config, MeshConfig, TrainConfig
+from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, batch_fields
 from blankverse.data_pipeline.loader import evaluation_batches
-from blankverse.data_pipeline.readers import find_corpus
-from blankverse.data_pipeline.rows import Windows
-from blankverse.data_pipeline.store import TokenStore
+from blankverse.data_pipeline.locating import Tokenized, locate
+from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.stores.prepared import store_in_memory
+from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
+from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
@@ -48,7 +51,7 @@ def evaluate(
     source: Source, files: Sequence[str], overrides: Sequence[str], *, stride: int | None, max_tokens: int | None
 ) -> Figures:
     objective = Objective.of(_settings(source, files, overrides))
-    config, corpus = objective.config, find_corpus(objective.config.data)
+    config, corpus = objective.config, locate(objective.config.data, "data")
     source.check_architecture(config.model)
     tokenizer = source.tokenizer_for(objective)
     host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
@@ -101,10 +104,13 @@ def _settings(source: Source, files: Sequence[str], overrides: Sequence[str]) ->
     return with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
 
 
-def _read(corpus: Iterable[str], tokenizer: Tokenizer, max_tokens: int | None) -> _Text:
+def _read(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> _Text:
     documents, size, left = [], 0, max_tokens or sys.maxsize
-    for text in corpus:
-        ids = tokenizer.encode(text)
+    if isinstance(corpus, Tokenized):
+        both = ((tokenizer.decode(ids), ids) for ids in corpus.open(tokenizer))
+    else:
+        both = ((text, tokenizer.encode(text)) for text in corpus)
+    for text, ids in both:
         if len(ids):
             documents.append(ids[:left])
             size += len((text if len(ids) <= left else tokenizer.decode(ids[:left])).encode())
@@ -127,10 +133,11 @@ def _batches(host: HostHalf, text: _Text, rows: int, stride: int | None) -> tupl
         return _with_keys(batches, rows), text.bytes - given
     if stride is not None:
         raise UserError("--stride is for causal models, which have a sliding window. Leave it out.")
-    store = TokenStore(np.concatenate(text.documents), np.cumsum([0, *map(len, text.documents)]), "")
-    corrupted = evaluation_batches(Windows(store, host.row_shape, 0, store.num_tokens), host, rows, sys.maxsize)
-    return corrupted.map(lambda batch: batch.arrays), None
+    store = store_in_memory(text.documents, len(tokenizer))
+    windows = Windows(Stream(store, host.row_shape.gap), host.row_shape.width, 0, store.num_tokens)
+    return evaluation_batches(windows, host, rows, sys.maxsize).map(lambda batch: batch.arrays), None
 
 
 def _with_keys(batches: Iterable[Arrays], rows: int) -> Iterator[Arrays]:
-    return (arrays | {ROW_KEYS: np.zeros((rows, 2), np.uint32)} for arrays in batches)
+    added = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
+    return (arrays | added for arrays in batches)

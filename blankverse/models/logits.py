@@ -28,6 +28,8 @@ class CrossEntropy(NamedTuple):
     """Cross-entropy in nats, plus `z_loss`."""
     z_loss: Float[Array, ""]
     correct: Float[Array, ""]
+    by_row: Float[Array, " batch"]
+    """Each row's part of `loss`."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ class Logits:
     ) -> CrossEntropy:
         """The weighted sum of losses. A position of weight 0 may have any target."""
         arrays = (self.hidden, self.table, self._offsets(), targets, weights.astype(jnp.float32))
-        loss, z_total, correct = _cross_entropy(*arrays, self.chunk, z_loss)
-        return CrossEntropy(loss, *jax.lax.stop_gradient((z_total, correct)))
+        loss, *tallies = _cross_entropy(*arrays, self.chunk, z_loss)
+        return CrossEntropy(loss, *jax.lax.stop_gradient(tallies))
 
     def sample(self, keys: Key[Array, " batch"]) -> Int[Array, "batch length"]:
         """One draw from each position's softmax, with no gradient.
@@ -98,30 +100,29 @@ def _even_chunk(count: int, most: int) -> int:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
 def _cross_entropy(
     hidden: Array, table: Array, offsets: Array, targets: Array, weights: Array, chunk: int, z_loss: float
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     # With nothing to read them, the compiler drops the gradients.
     return _forward(hidden, table, offsets, targets, weights, chunk, z_loss)[0]
 
 
 def _forward(
     hidden: Array, table: Array, offsets: Array, targets: Array, weights: Array, chunk: int, z_loss: float
-) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:
+) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
     vocab_axes = mesh_axes("vocab", len(table))
     rows, vocab = mesh_axes("batch", len(hidden)) or None, vocab_axes or None
     by_row, by_vocab = PartitionSpec(rows), PartitionSpec(vocab)
-    # Each device returns its own sums on a new leading axis. Adding them out here, once, lets the compiler
-    # reduce the table's gradient straight into its shards.
+    # Each device returns its own share of the table's gradient on a new leading axis. Adding them out here, once,
+    # lets the compiler reduce it straight into its shards.
     sums, d_hidden, d_table, d_offsets = on_each_device(
         functools.partial(_local_loss, chunk=chunk, z_loss=z_loss, vocab_axes=vocab_axes),
         in_specs=(by_row, by_vocab, by_vocab, by_row, by_row),
         out_specs=(by_row, by_row, PartitionSpec(rows, vocab), PartitionSpec(rows, vocab)),
     )(hidden, table.astype(hidden.dtype), offsets, targets, weights)
-    loss, z_total, correct = sums.sum(0)
-    return (loss, z_total, correct), (d_hidden, constrain(d_table.sum(0), "vocab", "embed"), d_offsets.sum(0))
+    return (*sums.sum(0), sums[:, 0]), (d_hidden, constrain(d_table.sum(0), "vocab", "embed"), d_offsets.sum(0))
 
 
 def _backward(
-    chunk: int, z_loss: float, gradients: tuple[Array, Array, Array], cotangents: tuple[Array, Array, Array]
+    chunk: int, z_loss: float, gradients: tuple[Array, Array, Array], cotangents: tuple[Array, ...]
 ) -> tuple[Array | None, ...]:
     return *((cotangents[0] * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
@@ -140,7 +141,7 @@ def _local_loss(
     z_loss: float,
     vocab_axes: tuple[str, ...],
 ) -> tuple[Array, Array, Array, Array]:
-    """One device's rows against its slice of the vocabulary: the sums, and the loss's gradients."""
+    """One device's rows against its slice of the vocabulary: each row's sums, and the loss's gradients."""
     count = targets.size
     size = _even_chunk(count, chunk)
     first_id = jax.lax.axis_index(vocab_axes) * len(table) if vocab_axes else 0
@@ -149,7 +150,9 @@ def _local_loss(
         x = x.reshape(count, *x.shape[2:])
         return jnp.pad(x, [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:])
 
-    def add_chunk(totals: tuple[Array, ...], inputs: tuple[Array, ...]) -> tuple[tuple[Array, ...], Array]:
+    def add_chunk(
+        totals: tuple[Array, ...], inputs: tuple[Array, ...]
+    ) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
         x, target, weight = inputs
         logits = _project(x, table, offsets)
         is_target = jnp.arange(len(table)) == target[:, None]
@@ -158,18 +161,19 @@ def _local_loss(
         mass, target_logit = jax.lax.psum((exps.sum(-1), jnp.where(is_target, logits, 0).sum(-1)), vocab_axes)
         log_z = top + jnp.log(mass)
         penalty = z_loss * jnp.square(log_z)
-        sums = (jnp.stack([log_z - target_logit + penalty, penalty, target_logit >= top]) * weight).sum(-1)
+        scores = jnp.stack([log_z - target_logit + penalty, penalty, target_logit >= top], -1) * weight[:, None]
 
         slope = weight * (1 + 2 * z_loss * log_z) / mass
         d_logits = (exps * slope[:, None] - jnp.where(is_target, weight[:, None], 0)).astype(x.dtype)
         d_x = jnp.einsum("nv,vw->nw", d_logits, table, preferred_element_type=jnp.float32)
         d_table = jnp.einsum("nv,nw->vw", d_logits, x, preferred_element_type=jnp.float32)
-        shares = (sums, d_table, d_logits.sum(0, dtype=jnp.float32))
-        return jax.tree.map(jnp.add, totals, shares), d_x
+        shares = (d_table, d_logits.sum(0, dtype=jnp.float32))
+        return jax.tree.map(jnp.add, totals, shares), (scores, d_x)
 
-    zeros: tuple[Array, ...] = (jnp.zeros(3), jnp.zeros(table.shape), jnp.zeros(offsets.shape))
-    (sums, d_table, d_offsets), d_hidden = jax.lax.scan(
+    zeros: tuple[Array, ...] = (jnp.zeros(table.shape), jnp.zeros(offsets.shape))
+    (d_table, d_offsets), (scores, d_hidden) = jax.lax.scan(
         add_chunk, zeros, (chunked(hidden), chunked(targets - first_id), chunked(weights))
     )
     d_hidden = jax.lax.psum(d_hidden.reshape(-1, hidden.shape[-1])[:count], vocab_axes)
-    return sums[None], d_hidden.reshape(hidden.shape).astype(hidden.dtype), d_table[None], d_offsets[None]
+    sums = scores.reshape(-1, 3)[:count].reshape(*targets.shape, 3).sum(1)
+    return sums, d_hidden.reshape(hidden.shape).astype(hidden.dtype), d_table[None], d_offsets[None]

@@ -29,6 +29,8 @@ class Losses:
     """Sums over the rows given, never means. The trainer divides each by its count over the global batch."""
     metrics: dict[str, Ratio] = field(default_factory=dict)
     """For the log alone."""
+    by_row: dict[str, Float[Array, " batch"]] = field(default_factory=dict)
+    """Each row's part of each term. Without it, the log has no loss for each source of a mixture."""
 
 
 @dataclass(frozen=True)
@@ -87,4 +89,4 @@ def softmax_losses(term: str, sums: CrossEntropy, count: Array, context: Context
     metrics = {f"{term}_accuracy": Ratio(sums.correct, count)}
     if context.z_loss:
         metrics[f"{term}_z_loss"] = Ratio(sums.z_loss, count)
-    return Losses({term: sums.loss}, metrics)
+    return Losses({term: sums.loss}, metrics, {term: sums.by_row})

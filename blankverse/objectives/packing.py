@@ -48,3 +48,15 @@ def frame(rows: RawRows, first: int, last: int, filler: int) -> Framed:
     closes = np.roll(is_text, 1, axis=1) & ~is_text
     ids = np.select([is_text, opens, closes], [ids, first, last], filler).astype(np.int32)
     return Framed(ids, opens.cumsum(axis=1, dtype=np.int32) * (is_text | opens | closes), is_text)
+
+
+def ranges(starts: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " total"]:
+    """`arange(start, start + length)` for each, end to end."""
+    ends = np.cumsum(lengths)
+    return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def offsets_within(groups: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
+    """The sum of the lengths before each in its group. `groups` is sorted."""
+    before = np.cumsum(lengths) - lengths
+    return before - before[np.searchsorted(groups, groups)]

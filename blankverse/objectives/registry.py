@@ -39,6 +39,13 @@ def objectives() -> dict[str, str | type[HostHalf]]:
     return {entry.name: entry.value for entry in installed} | _registered
 
 
+def all_special_tokens() -> list[str]:
+    """Those of every objective, at its default settings."""
+    classes = map(host_class_named, objectives())
+    wanted = (one.special_tokens(one.settings_schema.model_construct()) for one in classes)
+    return list(dict.fromkeys(name for names in wanted for name in names))
+
+
 @dataclass(frozen=True)
 class Objective:
     """The objective of a config, with its settings checked."""

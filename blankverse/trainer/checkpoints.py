@@ -1,7 +1,6 @@
 """Checkpoints: plain arrays under our own names, and the run's record. Any mesh can read any of them."""
 
 import contextlib
-import functools
 import gc
 import io
 import shutil
@@ -9,15 +8,16 @@ import sys
 import time
 import uuid
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 from orbax.checkpoint import v1 as ocp
 
 from blankverse.configs.schema import CheckpointConfig
-from blankverse.errors import RunError, UserError
+from blankverse.errors import RunError, UserError, first_cause
 from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import DamagedError, RunFolder, first_cause
+from blankverse.trainer.run_folder import DamagedError, RunFolder
 from blankverse.trainer.step import State
 
 Loaded = TypeVar("Loaded")
@@ -67,16 +67,26 @@ class Saver:
             ) from error
 
 
-def restore_latest(folder: RunFolder, abstract: State) -> tuple[int, State, Record]:
-    """The newest readable checkpoint, laid out like `abstract`. Damaged ones after it are moved aside."""
+def restore(checkpoint: Path, abstract: State) -> tuple[State, Record]:
+    """Laid out like `abstract`."""
 
-    def read(step: int) -> tuple[State, Record]:
+    def read() -> tuple[State, Record]:
         optimizer = _by_name(abstract.optimizer)
-        parts, record = _read(folder, step, {"params": abstract.params, "optimizer": optimizer})
+        with _context():
+            like = {"params": abstract.params, "optimizer": optimizer, "record": None}
+            parts = ocp.load_checkpointables(checkpoint.resolve(), like)
         leaves = [parts["optimizer"][name] for name in optimizer]
-        return State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)), record
+        state = State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves))
+        return state, Record.from_json(parts["record"])
 
-    step, (state, record) = folder.newest_readable(folder.saved_steps(), functools.partial(_quietly, read))
+    return _quietly(read)
+
+
+def restore_latest(folder: RunFolder, abstract: State) -> tuple[int, State, Record]:
+    """The newest readable checkpoint. Damaged ones after it are moved aside."""
+    step, (state, record) = folder.newest_readable(
+        folder.saved_steps(), lambda step: restore(folder.checkpoints / str(step), abstract)
+    )
     for damaged in (later for later in folder.saved_steps() if later > step):
         aside = folder.path / "damaged" / f"{damaged}-{uuid.uuid4().hex[:8]}"
         aside.parent.mkdir(exist_ok=True)
@@ -101,18 +111,12 @@ def _chunking(path: Any, value: Any) -> Any:
     return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=2**26, shard_axes=by_layer)
 
 
-def _read(folder: RunFolder, step: int, like: dict[str, Any]) -> tuple[dict[str, Any], Record]:
-    with _context():
-        parts = ocp.load_checkpointables((folder.checkpoints / str(step)).resolve(), like | {"record": None})
-    return parts, Record.from_json(parts["record"])
-
-
-def _quietly(read: Callable[[int], Loaded], step: int) -> Loaded:
+def _quietly(read: Callable[[], Loaded]) -> Loaded:
     """When one array fails, Orbax abandons its other reads, and each of them prints a traceback as it ends."""
     damage = None
     with contextlib.redirect_stderr(io.StringIO()) as held:
         try:
-            loaded = read(step)
+            loaded = read()
         except UserError:
             raise
         except Exception as error:  # Orbax and tensorstore report damage in many types.

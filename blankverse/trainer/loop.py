@@ -6,24 +6,25 @@ import math
 import time
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from blankverse.configs.data import UNNAMED
 from blankverse.data_pipeline.batches import HostBatch
-from blankverse.data_pipeline.loader import Loader, prefetched
+from blankverse.data_pipeline.loader import Loader
 from blankverse.errors import RunError
 from blankverse.models.parameters import Params
 from blankverse.trainer.checkpoints import Saver
 from blankverse.trainer.mesh import place_batch
-from blankverse.trainer.metrics import Figures, MetricsLog, figures_of
+from blankverse.trainer.metrics import Figures, MetricsLog, SourceLosses, figures_of, named
 from blankverse.trainer.progress import Progress
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
-from blankverse.trainer.schedule import Schedule
 from blankverse.trainer.signals import StopRequest
-from blankverse.trainer.step import Outcome, State, Steps
+from blankverse.trainer.step import Outcome, State, Steps, Sums
 from blankverse.trainer.throughput import Meter, real_tokens
 
 # A stop must first drain the queue, and a preemption notice allows about 30 seconds.
@@ -31,12 +32,18 @@ _MOST_SECONDS_QUEUED = 4.0
 
 
 def validate(steps: Steps, loader: Loader, params: Params) -> Figures:
-    """Figures over the held-out rows; none if there are no such rows."""
-    batches = loader.validation(steps.config.eval.max_rows)
-    if not len(batches):
-        return {}
-    with prefetched(batches, lambda batch: place_batch(batch.arrays, steps.mesh)) as placed:
-        return figures_of([steps.evaluate(params, batch) for batch in placed], steps.model.weight)
+    """Figures for each set of held-out rows, and for the sources' own together, or else for the other sets."""
+    sums: dict[str, list[Sums]] = {}
+    for name, batches in loader.validation(steps.config.eval.max_rows).items():
+        with loader.prefetched(batches, lambda batch: place_batch(batch.arrays, steps.mesh)) as placed:
+            sums[name] = [steps.evaluate(params, batch) for batch in placed]
+    tails = [name for name in sums if name in loader.train_windows]
+    together = {UNNAMED: [batch for name in tails or sums for batch in sums[name]]} if sums else {}
+    return {
+        named(key, name): value
+        for name, batches in (together | sums).items()
+        for key, value in figures_of(batches, steps.model.weight).items()
+    }
 
 
 @jax.jit
@@ -58,8 +65,9 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._config = self.steps.config
-        self._schedule = Schedule(self._config.optimizer, self._config.train.steps)
+        self._schedule = self.record.schedule
         self._counters = Counter(self.record.counters)
+        self._source_losses = SourceLosses(self.loader.mixture.names, self.steps.model.weight, self.record.source_sums)
         self._unchecked: list[Outcome] = []
         self._most_queued = 2
 
@@ -71,7 +79,9 @@ class Loop:
             stack.callback(log.close)
             saver = stack.enter_context(contextlib.closing(Saver(self.folder, config.checkpoint)))
             progress = stack.enter_context(contextlib.closing(Progress(self.step, last)))
-            batches = stack.enter_context(prefetched(self.loader.training(self.step + 1, last), self._place))
+            batches = stack.enter_context(
+                self.loader.prefetched(self.loader.training(self.step + 1, last), self._place)
+            )
             self.meter.restart()
             while self.step < last and stop.by is None:
                 asked = time.perf_counter()
@@ -82,7 +92,7 @@ class Loop:
                 progress.advance()
 
                 validating = self.step == last or self._is_multiple_of(config.eval.every)
-                if validating or self.step == 1 or self._is_multiple_of(config.log.every):
+                if validating or self.step == self.record.origin.step + 1 or self._is_multiple_of(config.log.every):
                     log.write(self._figures(validating))
                     progress.show(log.latest)
                 # After the log, so that a kill between the two cannot leave a saved step unlogged.
@@ -111,12 +121,14 @@ class Loop:
     def _figures(self, validating: bool) -> Figures:
         figures = {"step": self.step, **self._check_outcomes(), "learning_rate": self._schedule(self.step)}
         figures |= self.meter.read() | self._counters
-        figures["epoch"] = self.step * self.loader.batch_size / len(self.loader.train_windows)
+        figures |= self._source_losses.take()
+        figures |= {named("epoch", name): epochs for name, epochs in self.loader.epochs_after(self.step).items()}
         self._most_queued = max(2, int(_MOST_SECONDS_QUEUED / figures["step_seconds"]))
         if validating:
             held_out = validate(self.steps, self.loader, self.state.params)
-            if not math.isfinite(held_out.get("loss", 0.0)):
-                raise self._diverged(f"the validation loss is {held_out['loss']} after step {self.step}")
+            for key in (named("loss", name) for name in self.loader.validation_windows):
+                if not math.isfinite(held_out[key]):
+                    raise self._diverged(f"the validation {key} is {held_out[key]} after step {self.step}")
             figures |= {f"validation_{name}": value for name, value in held_out.items()}
         self.meter.restart()
         return figures
@@ -127,6 +139,7 @@ class Loop:
         figures: Figures = {}
         for step, outcome in enumerate(outcomes, self.step - len(outcomes) + 1):
             figures = figures_of([outcome.sums], self.steps.model.weight) | {"grad_norm": float(outcome.grad_norm)}
+            self._source_losses.add(outcome.sums)
             for name in ("loss", "grad_norm"):
                 if not math.isfinite(figures[name]):
                     raise self._diverged(f"{name} is {figures[name]} at step {step}")
@@ -138,7 +151,8 @@ class Loop:
         self._check_outcomes()
         if not _all_finite(self.state):
             raise self._diverged(f"the weights are not finite after step {self.step}")
-        saver.save(self.step, self.state, dataclasses.replace(self.record, counters=dict(self._counters)))
+        tallies: dict[str, Any] = {"counters": dict(self._counters), "source_sums": dict(self._source_losses.sums)}
+        saver.save(self.step, self.state, dataclasses.replace(self.record, **tallies))
         self.saved_step = self.step
 
     def _diverged(self, what: str) -> RunError:

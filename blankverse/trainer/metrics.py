@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from blankverse.configs.data import UNNAMED
 from blankverse.files import write_file
+from blankverse.trainer.record import SourceSums
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.step import Sums
 
@@ -16,12 +19,39 @@ Figures = dict[str, float]
 
 def figures_of(batches: Sequence[Sums], weight: Callable[[str], float]) -> Figures:
     """Add the batches' sums and counts, and only then divide."""
-    sums: Sums = jax.tree.map(lambda *values: sum(map(float, values)), *jax.device_get(batches))
+    parts = jax.device_get([(one.terms, one.metrics) for one in batches])
+    sums = jax.tree.map(lambda *values: sum(map(float, values)), *parts)
     terms, metrics = (
         {name: float(total / count) if count else 0.0 for name, (total, count) in part.items()} for part in sums
     )
     loss = sum(weight(name) * mean for name, mean in terms.items())
     return {"loss": loss} | {f"{name}_loss": mean for name, mean in terms.items()} | metrics
+
+
+class SourceLosses:
+    """Each source's loss over all the steps since the last log, since one batch may have no row of a small source."""
+
+    def __init__(self, names: Sequence[str], weight: Callable[[str], float], sums: SourceSums) -> None:
+        self._names, self._weight, self.sums = names, weight, dict(sums)
+
+    def add(self, batch: Sums) -> None:
+        for term, ratio in batch.by_source.items():
+            self.sums[term] = (np.array(ratio, np.float64) + self.sums.get(term, 0.0)).tolist()
+
+    def take(self) -> Figures:
+        sums, self.sums = self.sums, {}
+        return {
+            named("loss", name): sum(
+                self._weight(term) * total[at] / count[at] for term, (total, count) in sums.items()
+            )
+            for at, name in enumerate(self._names)
+            if sums and all(count[at] for _, count in sums.values())
+        }
+
+
+def named(figure: str, name: str) -> str:
+    """The key of a figure of one source or validation set. TensorBoard groups charts by what is before the slash."""
+    return figure if name == UNNAMED else f"{figure}/{name}"
 
 
 class MetricsLog:

@@ -1,33 +1,52 @@
 """What identifies a run. The run folder holds a copy, and so does every checkpoint."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from blankverse.configs.loading import validate
 from blankverse.configs.schema import Config
+from blankverse.data_pipeline.mixture import Mixture, Origin
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
+from blankverse.trainer.schedule import Schedule
 
 FORMAT_VERSION = 1
+
+SourceSums = dict[str, list[list[float]]]
+"""For each term, each source's total and each source's count over the steps that are not yet logged."""
 
 
 @dataclass(frozen=True)
 class Record:
     config: Config
     tokenizer: Tokenizer
-    data_fingerprint: str
+    sources: dict[str, str]
+    """For each source's name, the fingerprint of its tokens and how many of them are trained on."""
+    origin: Origin = field(default_factory=Origin)
     counters: dict[str, int] = field(default_factory=dict)
-    """Totals so far, such as tokens. The loader needs none of them: its place is the step."""
+    """Totals so far, such as tokens. The loader needs none of them: its place follows from the origin and the step."""
+    source_sums: SourceSums = field(default_factory=dict)
     base_model: str | None = None
     """The model on the hub that the run descends from."""
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config.optimizer, self.config.train.steps, self.origin)
+
+    def origin_at(self, step: int) -> Origin:
+        """For a branch from this run."""
+        mixture = Mixture(self.config.data, self.sources, self.config.train.batch_size, self.origin)
+        return mixture.origin_at(step, self.schedule(step))
 
     def to_json(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "config": self.config.model_dump(mode="json"),
-            "data_fingerprint": self.data_fingerprint,
+            "sources": self.sources,
+            "origin": asdict(self.origin),
             "counters": dict(self.counters),
+            "source_sums": self.source_sums,
             "base_model": self.base_model,
             "tokenizer": self.tokenizer.to_json(),
         }
@@ -43,7 +62,9 @@ class Record:
         return cls(
             validate(Config, stored["config"]),
             tokenizer,
-            stored["data_fingerprint"],
+            stored["sources"],
+            Origin(**stored["origin"]),
             stored["counters"],
-            stored.get("base_model"),
+            stored["source_sums"],
+            stored["base_model"],
         )

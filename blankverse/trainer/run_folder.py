@@ -28,13 +28,6 @@ class DamagedError(Exception):
     """A checkpoint cannot be read."""
 
 
-def first_cause(error: BaseException) -> str:
-    """The first line of the innermost error. The outer ones are pages of tensorstore settings."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return (str(error).splitlines() or [type(error).__name__])[0].partition(" [")[0][:300]
-
-
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -143,3 +136,13 @@ class RunFolder:
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+def as_checkpoint(path: Path) -> tuple[RunFolder, int] | None:
+    """The run and the step, if the path is one checkpoint's folder."""
+    path = path.resolve()
+    return (
+        (RunFolder(path.parent.parent), int(path.name))
+        if path.name.isdecimal() and (path / "record").is_dir()
+        else None
+    )

@@ -8,10 +8,10 @@ from typing import TypeVar
 import numpy as np
 import tensorstore
 
-from blankverse.errors import UserError
+from blankverse.errors import UserError, first_cause
 from blankverse.models.weights import Shapes, Weights, module_of, padded_vocab
 from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import DamagedError, first_cause
+from blankverse.trainer.run_folder import DamagedError
 
 Result = TypeVar("Result")
 

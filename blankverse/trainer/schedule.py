@@ -1,16 +1,18 @@
 """Learning-rate schedules. They run on the host, so a longer run reuses the compiled step."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.configs.settings import share_or_count
+from blankverse.data_pipeline.mixture import Origin
 
 
 @dataclass(frozen=True)
 class Schedule:
     config: OptimizerConfig
     steps: int
+    origin: Origin = field(default_factory=Origin)
 
     @property
     def warmup(self) -> int:
@@ -19,6 +21,8 @@ class Schedule:
     @property
     def decay_start(self) -> int:
         """The last step at the peak."""
+        if self.config.schedule == "cooldown":
+            return self.origin.step
         if self.config.schedule == "wsd":
             return max(self.warmup, 1, self.steps - share_or_count(self.config.cooldown, self.steps))
         return max(self.warmup, 1)
@@ -26,7 +30,9 @@ class Schedule:
     def __call__(self, step: int) -> float:
         """The rate of an update. Steps count from 1."""
         peak, final = self.config.learning_rate, self.config.final_ratio
-        if step <= self.decay_start:
+        if self.config.schedule == "cooldown":
+            peak = self.origin.learning_rate
+        elif step <= self.decay_start:
             return peak * min(1.0, step / max(self.warmup, 1))
         if self.config.schedule == "inverse_sqrt":
             return peak * math.sqrt(self.decay_start / step)

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from blankverse.configs.data import DataConfig
 from blankverse.configs.model import CONTEXT_KEYS, ModelConfig, differences, spell
-from blankverse.configs.schema import Config, DataConfig, ObjectiveConfig
+from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.reading import Published
 from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.run_folder import RunFolder, as_checkpoint
 from blankverse.trainer.saved_step import SavedStep
 
 if TYPE_CHECKING:
@@ -104,8 +105,8 @@ class Source:
 def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) -> Result:
     """Do `work` on a model. If no step is named and a run's latest proves damaged, do it on the one before."""
     path = Path(name).expanduser()
-    if (path / "record").is_dir() and path.resolve().name.isdecimal() and step is None:
-        folder, step = RunFolder(path.resolve().parent.parent), int(path.resolve().name)
+    if step is None and (checkpoint := as_checkpoint(path)):
+        folder, step = checkpoint
         return folder.newest_readable([step], lambda step: work(_saved(str(name), folder, path, step)))[1]
     folder = RunFolder(path)
     steps = folder.saved_steps()

@@ -3,32 +3,32 @@
 import logging
 import math
 import signal
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import batch_fields
-from blankverse.data_pipeline.preparation import cache_folder
+from blankverse.data_pipeline.cache import cache_folder
 from blankverse.errors import UserError
 from blankverse.huggingface.families import family_for
 from blankverse.models.attention.dispatch import Attention
 from blankverse.models.attention.self_check import check_backend
-from blankverse.models.parameters import Params
 from blankverse.objectives.registry import Objective
+from blankverse.trainer.branching import find_parent
 from blankverse.trainer.checkpoints import restore_latest
 from blankverse.trainer.importing import describe_import, place_weights
-from blankverse.trainer.inputs import Inputs, open_inputs, resumed_record
+from blankverse.trainer.inputs import Inputs, describe_data, open_inputs, resumed_record
 from blankverse.trainer.loop import Loop
 from blankverse.trainer.mesh import build_mesh
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
-from blankverse.trainer.schedule import Schedule, describe_extension
+from blankverse.trainer.schedule import describe_extension
 from blankverse.trainer.signals import stop_requests
 from blankverse.trainer.sources import Source, using
-from blankverse.trainer.step import Steps
+from blankverse.trainer.step import State, Steps
 from blankverse.trainer.throughput import Meter, peak_flops, positions_a_row
 
 logger = logging.getLogger(__name__)
@@ -45,9 +45,13 @@ class TrainResult:
     """None if the run reached `train.steps`."""
 
 
-class _Imported(NamedTuple):
-    params: Params
-    base_model: str | None
+@dataclass(frozen=True)
+class _Beginning:
+    """What a run that has no checkpoint of its own starts from."""
+
+    state: Callable[[], State]
+    base_model: str | None = None
+    counters: dict[str, int] = field(default_factory=dict)
 
 
 def train(objective: Objective) -> TrainResult:
@@ -57,11 +61,15 @@ def train(objective: Objective) -> TrainResult:
     folder.check_usable()
     seen_steps = folder.saved_steps()
     resumed = resumed_record(objective)
-    inputs = open_inputs(objective, resumed)
+    parent = find_parent(objective) if resumed is None else None
+    inputs = open_inputs(objective, resumed, parent)
     steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
-    imported = _Imported({}, None)
-    if config.model.init_from is not None and resumed is None:
-        imported = using(config.model.init_from, None, lambda source: _import(source, steps, inputs))
+    beginning = _Beginning(lambda: steps.initialize(config.run.seed))
+    if parent is not None:
+        state = parent.restore(steps.abstract_state)
+        beginning = _Beginning(lambda: state, parent.record.base_model, parent.record.counters)
+    elif config.model.init_from is not None and resumed is None:
+        beginning = using(config.model.init_from, None, lambda source: _import(source, steps, inputs))
 
     with stop_requests() as stop:
         use_compilation_cache(config)
@@ -71,34 +79,38 @@ def train(objective: Objective) -> TrainResult:
         with folder.exclusive():
             if folder.saved_steps() != seen_steps:
                 raise UserError(f"another trainer wrote to {folder.path} while this one was starting. Try again.")
-            loop = _begin(steps, inputs, folder, imported)
+            loop = _begin(steps, inputs, folder, beginning)
             metrics = loop.run(stop)
     return TrainResult(folder.path, loop.step, metrics, stop.by if loop.step < config.train.steps else None)
 
 
-def _import(source: Source, steps: Steps, inputs: Inputs) -> _Imported:
+def _import(source: Source, steps: Steps, inputs: Inputs) -> _Beginning:
     weights, vocab_size = source.weights_for(steps.model), steps.config.model.vocab_size(len(inputs.tokenizer))
     if vocab_size < source.vocab_size:
         raise UserError(f"{source.name} has model.min_vocab_size={source.vocab_size}. Leave that setting out.")
     params = place_weights(weights, steps, vocab_size)
     describe_import(source, weights, steps, vocab_size)
-    return _Imported(params, source.base_model)
+    return _Beginning(lambda: steps.initialize(steps.config.run.seed, params), source.base_model)
 
 
-def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, imported: _Imported) -> Loop:
-    config = steps.config
+def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, beginning: _Beginning) -> Loop:
+    config, origin = steps.config, inputs.loader.mixture.origin
+    record = Record(config, inputs.tokenizer, inputs.loader.source_keys, origin)
     if folder.saved_steps():
         step, state, saved = restore_latest(folder, steps.abstract_state)
         logger.info("Resuming %s from step %d", folder.path, step)
         if config.train.steps > saved.config.train.steps > 0:
-            old, new = (Schedule(one.optimizer, one.train.steps) for one in (saved.config, config))
-            logger.info(describe_extension(old, new, step))
-        counters, base_model, saved_step = saved.counters, saved.base_model, step
+            logger.info(describe_extension(saved.schedule, record.schedule, step))
+        record, saved_step = replace(saved, config=config), step
     else:
         logger.info("Starting %s", folder.path)
-        step, state = 0, steps.initialize(config.run.seed, imported.params)
-        counters, base_model, saved_step = {}, imported.base_model, None
-    record = Record(config, inputs.tokenizer, inputs.loader.store.fingerprint, counters, base_model)
+        if config.run.branch_from is not None:
+            logger.info(
+                f"It branches from step {origin.step:,} of {config.run.branch_from}. The learning rate goes from "
+                f"{origin.learning_rate:.3g} to {record.schedule(origin.step + 1):.3g} at the next step"
+            )
+        step, state, saved_step = origin.step, beginning.state(), None
+        record = replace(record, counters=beginning.counters, base_model=beginning.base_model)
     folder.write_record(record)
     if step < config.train.steps:
         _ = steps.update  # Compiled here, so that the first step's time is a step's.
@@ -121,16 +133,12 @@ def check_attention(attention: Attention) -> None:
 
 
 def _describe(steps: Steps, inputs: Inputs) -> None:
-    config, mesh, loader = steps.config, steps.mesh, inputs.loader
+    config, mesh = steps.config, steps.mesh
     size = sum(math.prod(declared.shape) for declared in steps.blueprint.declarations.values())
     logger.info(
         f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {config.objective.name}"
     )
-    logger.info(
-        f"Data: {loader.store.num_documents:,} document(s), vocabulary {len(inputs.tokenizer):,}, "
-        f"{loader.train_windows.num_tokens:,} tokens in {len(loader.train_windows):,} rows, "
-        f"{loader.validation_windows.num_tokens:,} held out"
-    )
+    describe_data(config, inputs)
     shape = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     logger.info(f"Mesh: {shape}, on {mesh.size} {mesh.devices.flat[0].device_kind} device(s)")
     for key, size, axis in (

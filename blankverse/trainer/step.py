@@ -11,12 +11,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, UInt32
 
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.batches import ROW_KEYS, Field
+from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
 from blankverse.models.attention.dispatch import Attention
 from blankverse.models.context import Context
 from blankverse.models.parameters import Blueprint, Params
 from blankverse.models.sharding import constrain
-from blankverse.objectives.device_half import Batch, DeviceHalf, Ratio, Scalar
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, Scalar
 from blankverse.trainer.mesh import row_sharding
 from blankverse.trainer.optimizers import build_optimizer
 
@@ -34,6 +34,8 @@ class Sums(NamedTuple):
 
     terms: dict[str, Ratio]
     metrics: dict[str, Ratio]
+    by_source: dict[str, Ratio]
+    """In a mixture, each term again with an element for each source."""
 
 
 class Outcome(NamedTuple):
@@ -114,7 +116,7 @@ class Steps:
         if self.config.train.microbatches == 1:
             return accumulate(zeros, batch)
         gradient, sums = jax.lax.scan(accumulate, self._like_params(zeros), self._microbatches(batch))
-        return gradient, jax.tree.map(jnp.sum, sums)
+        return gradient, _total(sums)
 
     def _update(self, state: State, batch: Batch, learning_rate: Scalar) -> tuple[State, Outcome]:
         gradient, sums = self.gradient(state.params, batch)
@@ -124,13 +126,24 @@ class Steps:
 
     def _evaluate(self, params: Params, batch: Batch) -> Sums:
         sums = jax.lax.map(lambda rows: self._sums(params, rows, training=False), self._microbatches(batch))
-        return jax.tree.map(jnp.sum, sums)
+        return _total(sums)
 
     def _sums(self, params: Params, rows: Batch, *, training: bool) -> Sums:
         z_loss = self.config.train.z_loss if training else 0.0
         context = Context(self.dtype, self.attention, rows[ROW_KEYS], training, z_loss)
         losses, counts = self.blueprint.bind(params).losses(rows, context), self.model.counts(rows)
-        return Sums({name: Ratio(total, counts[name]) for name, total in losses.terms.items()}, losses.metrics)
+        terms = {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}
+        return Sums(terms, losses.metrics, self._by_source(losses, rows) if training else {})
+
+    def _by_source(self, losses: Losses, rows: Batch) -> dict[str, Ratio]:
+        if not self.config.data.sources or losses.by_row.keys() != losses.terms.keys():
+            return {}
+        is_own = rows[ROW_SOURCES] == jnp.arange(len(self.config.data.sources))[:, None]
+        counts = jax.vmap(self.model.counts)(jax.tree.map(lambda field: field[:, None], rows))
+        return {
+            name: Ratio(*(jnp.where(is_own, by_row, 0).sum(axis=1) for by_row in (totals, counts[name])))
+            for name, totals in losses.by_row.items()
+        }
 
     def _microbatches(self, batch: Batch) -> Batch:
         """Micro-batch i takes every nth row from i on. Each device then has its part, and no row moves."""
@@ -158,6 +171,10 @@ class Steps:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return State(params, jax.tree.map_with_path(place, jax.eval_shape(self._optimizer.init, params)))  # type: ignore[arg-type]
+
+
+def _total(microbatches: Sums) -> Sums:
+    return jax.tree.map(lambda stacked: stacked.sum(axis=0), microbatches)
 
 
 def _divide(total: Scalar, count: Array) -> Scalar:

@@ -3,18 +3,12 @@ import json
 import jax
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
-from blankverse.cli import app
 from blankverse.cli.preview import render
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.objectives.host_half import View
 from blankverse.trainer.loop import Loop
-from tests.support import TINY, short_run, snapshot
-
-
-def cli(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+from tests.support import TINY, cli, short_run, snapshot
 
 
 @pytest.fixture
@@ -30,9 +24,9 @@ def test_recipes_are_listed_with_descriptions():
     assert listed["bert-tiny"] in cli("recipes").stdout
 
 
-@pytest.mark.parametrize("command", ["recipes", "train", "preview", "export", "eval"])
+@pytest.mark.parametrize("command", ["recipes", "train", "preview", "export", "eval", "prepare", "tokenizer train"])
 def test_every_help_has_an_example(command):
-    assert f"Example: blankverse {command}" in cli(command, "--help").stdout
+    assert f"Example: blankverse {command}" in cli(*command.split(), "--help").stdout
 
 
 def test_train_prints_plain_lines_and_json_keeps_standard_output_to_itself(settings, tmp_path):

@@ -2,9 +2,14 @@ defaults:
   run.dir: runs/default
   run.seed: 0
   run.cache_dir: null
+  run.branch_from: null
   data.files: null
-  data.text_field: text
+  data.format: null
+  data.split: null
+  data.text_field: null
   data.encoding: null
+  data.skip_bad: null
+  data.max_characters: null
   data.tokenizer: null
   data.vocab_size: 32000
   data.seq_len: 512

@@ -111,6 +111,16 @@ def test_any_override_gives_a_config_or_a_user_error(key, value):
         ("mesh.fsdp=0", "must be at least 1"),
         ("data.files=", "names no file"),
         ("data.encoding=klingon", "unknown encoding"),
+        ("data.sources.web.wieght=2", "Did you mean data.sources.web.weight?"),
+        ("data.sources.web.weight=2", "data.sources.web.files is not set"),
+        ("data.sources.web=a.txt", "data.sources.web is a group of settings"),
+        ("data.sources={a b: {files: a}}", "use letters, digits"),
+        ("data={files: a, sources: {b: {files: b}}}", "data.files and data.sources are both set"),
+        ("data={sources: {a: {files: a}}, validation: {a: {files: b}}}", "both a source and a validation set"),
+        ("data={sources: {a: {files: a}}, stages: {9: {a: 0}}}", "every source has weight 0 from step 9"),
+        ("data.stages.9.web=1", "data.stages.9.web is not a source"),
+        ("data.stages.0.web=1", "data.stages.0=0: should be greater than 0"),
+        ("optimizer.schedule=cooldown", "set run.branch_from"),
         ("run.dir=s3://bucket/run", "not a URL"),
     ],
 )
@@ -143,16 +153,33 @@ def test_a_bad_file_is_named_with_its_line(content, message, tmp_path):
 def test_resuming_shows_every_setting_that_would_alter_the_run():
     saved = load_config("bert-tiny", ["train.steps=100"])
     free = ["mesh.fsdp=2", "model.remat=full", "train.microbatches=2", "log.every=3", "checkpoint.keep=1", "run.dir=x"]
-    check_resumable(saved, load_config("bert-tiny", [*free, "train.steps=101"]))
+    check_resumable(saved, load_config("bert-tiny", [*free, "train.steps=101"]), 50)
     altering = ["train.steps=99", "run.seed=1", "objective.rate=0.2", "model.attention_dropout=0.1"]
     with pytest.raises(UserError) as error:
-        check_resumable(saved, load_config("bert-tiny", [*free, *altering]))
+        check_resumable(saved, load_config("bert-tiny", [*free, *altering]), 50)
     assert str(error.value).splitlines()[1:-1] == [
         "  run.seed: 0 -> 1",
         "  model.attention_dropout: 0.0 -> 0.1",
         "  objective.rate: 0.15 -> 0.2",
         "  train.steps: 100 -> 99",
     ]
+
+
+def test_sources_inherit_how_files_are_read_and_null_removes_one():
+    mixture = ["data.sources={b: {files: b, split: line}, a: {files: a, holdout: 0}, c: {files: c}}"]
+    data = load_config("bert-tiny", [*mixture, "data.split=paragraph", "data.sources.c=null"]).data
+    described = [(name, one.split, one.holdout) for name, one in data.training_sources().items()]
+    assert described == [("a", "paragraph", 0), ("b", "line", 0.005)]
+
+
+def test_resuming_may_change_the_stages_to_come_but_not_those_that_have_begun():
+    mixture = ["data.sources={a: {files: a}, b: {files: b}}", "data.stages={50: {a: 2}, 51: {a: 3}}"]
+    saved = load_config("bert-tiny", mixture)
+    free = ["data.stages.51=null", "data.stages.70.b=0", "data.sources.a.files=moved", "data.validation.v.files=v"]
+    check_resumable(saved, load_config("bert-tiny", [*mixture, *free]), 50)
+    for change in ("data.stages.50.a=9", "data.sources.b.weight=9"):
+        with pytest.raises(UserError, match=change.removesuffix("=9")):
+            check_resumable(saved, load_config("bert-tiny", [*mixture, change]), 50)
 
 
 def test_the_page_of_settings_is_current():

@@ -1,38 +1,62 @@
-import json
+import itertools
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.data_pipeline.loader import Loader, prefetched
-from blankverse.data_pipeline.rows import NO_TOKEN, RowShape, Windows
-from blankverse.data_pipeline.store import TokenStore, open_store
+from blankverse.data_pipeline import stream
+from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
+from blankverse.data_pipeline.stores.megatron import open_megatron
+from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import UserError
-from tests.support import Rig, assert_trees_close, random_documents, raw_rows, store_of
+from tests.data_pipeline.support import write_megatron
+from tests.support import WORDS, Rig, assert_trees_close, random_documents, raw_rows, store_of
 
 RIG = Rig("causal", "data.seq_len=8", "train.batch_size=4")
 
 
-@given(st.lists(st.integers(1, 20), min_size=1, max_size=10), st.integers(1, 12), st.integers(0, 5), st.data())
-def test_windows_are_slices_of_the_stream_that_they_never_build(lengths, width, gap, data):
+def stored_somehow(documents, data, folder):
+    """In several pairs, of ours or of Megatron's, with or without sentences and special tokens."""
+    cuts = data.draw(st.sets(st.integers(0, len(documents)), max_size=3))
+    stores = []
+    for start, stop in itertools.pairwise(sorted({0, *cuts, len(documents)})):
+        if data.draw(st.booleans()):
+            stores.append(store_of(documents[start:stop]))
+            continue
+        before, after = ([RIG.tokenizer[name]] * data.draw(st.booleans()) for name in ("bos", "eos"))
+        framed = [np.array([*before, *text, *after]) for text in documents[start:stop]]
+        sentence = data.draw(st.sampled_from([3, 99]))
+        write_megatron(folder / str(start), [np.split(ids, range(sentence, len(ids), sentence)) for ids in framed])
+        stores.append(open_megatron(f"{folder}/{start}.idx", RIG.tokenizer))
+    return TokenStore.joined(stores)
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=14), st.integers(1, 30), st.integers(0, 5), st.data())
+def test_windows_are_slices_of_the_stream_that_they_never_build(tmp_path_factory, lengths, width, gap, data):
     documents = random_documents(lengths)
-    stream = [(token, number) for number, text in enumerate(documents) for token in [*text, *[NO_TOKEN] * gap]]
-    slots = [slot for slot, (token, _) in enumerate(stream) if token != NO_TOKEN] + [len(stream)]
+    store = stored_somehow(documents, data, tmp_path_factory.mktemp("pairs"))
+    assert [ids.tolist() for ids in store] == [ids.tolist() for ids in documents]
+    whole = [(token, number) for number, text in enumerate(documents) for token in [*text, *[NO_TOKEN] * gap]]
+    slots = [slot for slot, (token, _) in enumerate(whole) if token != NO_TOKEN] + [len(whole)]
     start = data.draw(st.integers(0, sum(lengths) - 1))
     stop = data.draw(st.integers(start + 1, sum(lengths)))
 
-    windows = Windows(store_of(documents), RowShape(width, gap), start, stop)
-    indices = np.arange(len(windows) + 1)
-    rows = windows.read(indices, indices, 0)
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(stream, "_PAGE_DOCUMENTS", data.draw(st.sampled_from([1, 2, 512])))
+        windows = Windows(Stream(store, gap), width, start, stop)
+        indices = np.arange(len(windows) + 1)
+        rows = windows.read(indices, indices, 0)
 
     for row, first in enumerate(range(slots[start], slots[stop], width)):
-        cells = stream[first : min(first + width, slots[stop])]
+        cells = whole[first : min(first + width, slots[stop])]
         empty = width - len(cells)
         assert rows.tokens[row].tolist() == [token for token, _ in cells] + [NO_TOKEN] * empty
         assert rows.segments[row].tolist() == [number - cells[0][1] + 1 for _, number in cells] + [0] * empty
-        continues = first and stream[first - 1][1] == cells[0][1]
-        assert rows.previous[row] == (stream[first - 1][0] if continues else NO_TOKEN)
+        continues = first and whole[first - 1][1] == cells[0][1]
+        assert rows.previous[row] == (whole[first - 1][0] if continues else NO_TOKEN)
     assert row == len(windows) - 1
     assert not rows.segments[-1].any()
 
@@ -64,10 +88,12 @@ def test_held_out_tokens_are_the_tail_and_are_never_trained_on():
     trained = {
         token for step in range(1, 11) for token in loader.batch(step).arrays["targets"].ravel() if token >= 1000
     }
-    held_out = [token for batch in loader.validation(100) for token in batch.arrays["targets"].ravel() if token >= 1000]
+    held_out = [
+        token for batch in loader.validation(100)[""] for token in batch.arrays["targets"].ravel() if token >= 1000
+    ]
     assert trained == set(range(1000, 1299))
     assert held_out == list(range(1299, 1399))
-    assert sum((batch.arrays["segments"][:, 0] > 0).sum() for batch in loader.validation(5)) == 5
+    assert sum((batch.arrays["segments"][:, 0] > 0).sum() for batch in loader.validation(5)[""]) == 5
 
 
 def test_a_holdout_of_everything_is_refused():
@@ -75,42 +101,66 @@ def test_a_holdout_of_everything_is_refused():
         numbered_loader(holdout=500)
 
 
-class Counted:
-    def __init__(self, array):
-        self.array, self.reads = array, 0
+@pytest.fixture
+def reads(monkeypatch):
+    """How many ranges of bytes each round of reading has asked for."""
+    from blankverse.data_pipeline.stores import folders, pairs
 
-    def __len__(self):
-        return len(self.array)
+    rounds = []
 
-    def __array__(self, dtype=None, copy=None):
-        return self.array
+    def counted(ranges):
+        rounds.extend([len(ranges)] * bool(ranges))
+        return folders.read_ranges(ranges)
 
-    def __getitem__(self, index):
-        self.reads += np.size(self.array[index])
-        return self.array[index]
+    for module in (stream, pairs):
+        monkeypatch.setattr(module, "read_ranges", counted)
+    return rounds
 
 
-def test_step_one_million_takes_as_few_reads_as_step_ten():
-    def reads(step):
-        store = store_of(random_documents([7] * 10_000))
-        counted = TokenStore(Counted(store.tokens), Counted(store.offsets), "")
-        Loader(counted, RIG.host, batch_size=4, holdout=0.01, seed=0).training(step, step + 10)[0]
-        return counted.tokens.reads + counted.offsets.reads
+def test_step_one_million_takes_as_few_reads_as_step_ten(reads):
+    def reads_before(step):
+        reads.clear()
+        RIG.loader(random_documents([7] * 10_000), holdout=0.01).training(step, step + 10)[0]
+        return sum(reads)
 
-    assert reads(1_000_000) == reads(10) < 200
+    assert reads_before(1_000_000) == reads_before(10) < 15
+
+
+def test_the_search_is_short_however_uneven_the_documents_are(reads, tmp_path):
+    """A sparse file: one document of a billion tokens, and then short ones, so that every guess is far too early."""
+    lengths = np.array([10**9, *[1] * 200_000])
+    write_megatron(tmp_path / "uneven", lengths=lengths)
+    windows = Windows(Stream(open_megatron(f"{tmp_path}/uneven.idx", RIG.tokenizer), 0), 8, 0, int(lengths.sum()))
+    reads.clear()
+    index = np.array([(10**9 + 16) // 8])
+    assert windows.read(index, index, 0).segments.tolist() == [list(range(1, 9))]
+    assert len(reads) < 25
 
 
 def test_rows_past_four_gibibytes_are_found(tmp_path):
-    size = 5 * 2**30
-    with (tmp_path / "tokens.bin").open("wb") as sparse:
-        sparse.seek(2 * (size - 3))
+    lengths = np.array([2**30] * 4 + [2**30 - 3, 3])
+    write_megatron(tmp_path / "large", lengths=lengths)
+    with (tmp_path / "large.bin").open("r+b") as sparse:
+        sparse.seek(-6, 2)
         sparse.write(np.array([7, 8, 9], "<u2").tobytes())
-    np.array([0, size - 3, size], "<i8").tofile(tmp_path / "offsets.bin")
-    manifest = {"format_version": 1, "dtype": "<u2", "tokens": size, "documents": 2, "fingerprint": ""}
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
-    windows = Windows(open_store(tmp_path), RowShape(4, gap=2), 0, size)
+    windows = Windows(Stream(open_megatron(f"{tmp_path}/large.idx", RIG.tokenizer), 2), 4, 0, 5 * 2**30)
     last_two = np.array([len(windows) - 2, len(windows) - 1])
     assert windows.read(last_two, last_two, 0).tokens.tolist() == [[0, -1, -1, 7], [8, 9, -1, -1]]
+
+
+@pytest.mark.parametrize(("objective", "text"), [("causal", "targets"), ("mlm", "inputs")])
+@pytest.mark.parametrize("mean_length", [10, 100, 704])
+def test_packing_fills_99_in_100_positions_and_drops_no_token(objective, text, mean_length):
+    """704 tokens are five and a half rows."""
+    lengths = np.random.default_rng(0).geometric(1 / mean_length, 100_000 // mean_length)
+    documents = np.split(np.arange(lengths.sum()) + 1000, np.cumsum(lengths)[:-1])
+    rows = len(Rig(objective, "data.seq_len=128").loader(documents).train_windows[""])
+    epoch = Rig(objective, "data.seq_len=128", f"train.batch_size={rows}").loader(documents).batch(1).arrays
+    seen = epoch[text].copy()
+    if objective == "mlm":
+        seen[np.nonzero(epoch["scored"])[0], epoch["selected"][epoch["scored"]]] = epoch["targets"][epoch["scored"]]
+    assert (epoch["segments"] > 0).mean() >= 0.99
+    assert np.sort(seen[seen > WORDS + 99]).tolist() == list(range(1000, 1000 + lengths.sum()))
 
 
 def test_draws_depend_on_the_seed_the_purpose_and_the_row_number_alone():
@@ -126,6 +176,6 @@ def test_draws_depend_on_the_seed_the_purpose_and_the_row_number_alone():
 
 def test_prefetching_keeps_the_order():
     loader = numbered_loader()
-    with prefetched(loader.training(5, 20), lambda batch: batch.arrays) as batches:
+    with loader.prefetched(loader.training(5, 20), lambda batch: batch.arrays) as batches:
         for step, arrays in zip(range(5, 21), batches, strict=True):
             assert_trees_close(arrays, loader.batch(step).arrays, 0)

@@ -1,22 +1,27 @@
+"""Finding files, and text and JSON in every encoding and archive."""
+
+import bz2
 import codecs
+import gzip
 import json
+import lzma
 import os
+import random
+import tracemalloc
 
 import pytest
+import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.configs.schema import DataConfig
-from blankverse.data_pipeline.readers import find_corpus
+from blankverse.configs.data import DataConfig
+from blankverse.data_pipeline.locating import locate
+from blankverse.data_pipeline.readers import streams
 from blankverse.errors import UserError
+from tests.data_pipeline.support import TEXTS, read, read_counting
 
-TEXTS = ["Call me Ishmael.\nSome years ago", "naïve 日本語 \u2028 🙂"]
-LINES = "".join(json.dumps({"id": 1, "text": text}, ensure_ascii=False) + "\n" for text in TEXTS)
-
-
-def read(*files, **settings):
-    return list(find_corpus(DataConfig(files=tuple(map(str, files)), **settings)))
-
+RECORDS = [{"id": 1, "text": text} for text in TEXTS]
+LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
 SAVED_AS = {
     "clean": str.encode,
@@ -26,60 +31,217 @@ SAVED_AS = {
     "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no final newline": lambda text: text.rstrip("\n").encode(),
+    "blank lines at the ends": lambda text: f"\n \n{text}\n\t\n".encode(),
 }
 
 
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_files_as_people_save_them_give_the_same_documents(form, tmp_path):
-    (tmp_path / "a.TXT").write_bytes(SAVED_AS[form](TEXTS[0]))
-    (tmp_path / "b.JSONL").write_bytes(SAVED_AS[form]("\n" + LINES.replace("\n", "\n \n").rstrip()))
-    assert read(tmp_path) == [TEXTS[0], *TEXTS]
+    files = {
+        "a.TXT": TEXTS[0] + "\n",
+        "b.JSONL": LINES.replace("\n", "\n \n").replace('"text"', '"TEXT"'),
+        "c.Json": json.dumps(RECORDS, indent=2) + "\n",
+        "d.json": LINES,
+        "e.json": json.dumps(TEXTS),
+        "f.json": "".join(json.dumps(record, indent=2) + "\n" for record in RECORDS),
+        "no-extension": LINES,
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_bytes(SAVED_AS[form](text))
+    assert read(tmp_path) == [TEXTS[0], *TEXTS * 6]
+
+    (tmp_path / "a.TXT").write_bytes(SAVED_AS[form](" one\ntwo \n\n \nthree\n"))
+    assert read(tmp_path / "a.TXT", split="paragraph") == [" one\ntwo ", "three"]
+    assert read(tmp_path / "a.TXT", split="line") == [" one", "two ", "three"]
 
 
-@given(st.lists(st.text().filter(str.strip), min_size=1), st.booleans())
-def test_json_lines_give_back_any_text(tmp_path_factory, texts, escaped):
-    path = tmp_path_factory.getbasetemp() / "any.jsonl"
-    path.write_bytes("\n".join(json.dumps({"body": text}, ensure_ascii=escaped) for text in texts).encode())
-    assert read(path, text_field="body") == texts
+@pytest.fixture(scope="module")
+def in_small_blocks(tmp_path_factory):
+    """Reads a file a few bytes at a time, so that every separator and character falls across an edge somewhere."""
+
+    def read_so(name, content, block, **settings):
+        path = tmp_path_factory.getbasetemp() / name
+        path.write_bytes(content.encode())
+        with pytest.MonkeyPatch.context() as patched:
+            patched.setattr(streams, "_BLOCK", block)
+            return read_counting(path, **settings)[0]
+
+    return read_so
+
+
+@given(st.lists(st.text().filter(str.strip), min_size=1), st.booleans(), st.integers(4, 40))
+def test_json_gives_back_any_text(in_small_blocks, texts, escaped, block):
+    records = [{"n": -1.5e-3, "ok": True, "body": text} for text in texts]
+    lines = "\n".join(json.dumps(record, ensure_ascii=escaped) for record in records)
+    assert in_small_blocks("any.jsonl", lines, block, text_field="body") == texts
+    assert (
+        in_small_blocks("any.json", json.dumps(records, ensure_ascii=escaped, indent=block % 2 or None), block) == texts
+    )
+
+
+@given(st.lists(st.sampled_from(["", " ", "\t", "a", " é b "])), st.sampled_from(["\n", "\r\n"]), st.integers(4, 12))
+def test_paragraphs_and_lines_do_not_depend_on_where_reads_end(in_small_blocks, lines, line_end, block):
+    paragraphs = "\n".join(line if line.strip() else "" for line in lines).split("\n\n")
+    expected = {
+        "line": [line for line in lines if line.strip()],
+        "paragraph": [text.strip("\n") for text in paragraphs if text.strip()],
+    }
+    for split, documents in expected.items():
+        assert in_small_blocks("any.txt", line_end.join(lines), block, split=split) == documents
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def test_globs_folders_and_lists_give_each_file_once_in_a_fixed_order(tmp_path):
-    for name in ("b.txt", "a.txt", "deep/c.txt", ".hidden.txt", "odd[1].md"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
+    write(tmp_path, {name: name for name in ("b.txt", "a.txt", "deep/c.txt", ".hidden.txt", "odd[1].md")})
+    (tmp_path / "deep/circle").symlink_to(tmp_path)
     assert read(tmp_path / "*.txt") == ["a.txt", "b.txt"]
-    assert read(tmp_path / "**/*.txt") == ["a.txt", "b.txt", "deep/c.txt"]
-    assert read(tmp_path / "b.txt", tmp_path) == ["b.txt", "a.txt", "deep/c.txt", "odd[1].md"]
+    assert read(tmp_path / "b.txt", f"file://{tmp_path}") == ["b.txt", "a.txt", "deep/c.txt", "odd[1].md"]
     assert read(tmp_path / "odd[1].md") == ["odd[1].md"]
+    (tmp_path / "deep/circle").unlink()
+    assert read(tmp_path / "**/*.txt") == ["a.txt", "b.txt", "deep/c.txt"]
+
+
+def test_a_source_tree_is_read_to_the_byte_without_its_binaries(tmp_path):
+    code = {"Makefile": "all:\r\n", "a.py": "\ndef f():\r\n\treturn 1\r\n\n", "b.JS": "f();\r", "package.json": "{}\n"}
+    write(tmp_path, code | {"__init__.py": "", "logo.png": "x", "program": b"\x7fELF\0", ".git/HEAD": "ref"})
+    assert read_counting(tmp_path) == (list(code.values()), {"binary_files": 2, "empty_documents": 1})
+
+
+def test_a_data_set_is_not_taken_for_a_source_tree_and_its_metadata_is_left_out(tmp_path):
+    write(tmp_path, {"a.py": "a", "b.py": "b", "data.json": LINES, "README.md": "Read me", "dataset_info.json": "{}"})
+    assert read_counting(tmp_path) == (["a", "b", *TEXTS], {"companion_files": 2})
 
 
 def test_latin_1_is_refused_by_line_until_it_is_named(tmp_path):
     text = "plain\n" * 50_000 + "café"
     (tmp_path / "book.txt").write_bytes(text.encode("latin-1"))
-    with pytest.raises(UserError, match=r"book.txt, line 50001: not valid utf-8.*data.encoding=latin-1"):
-        read(tmp_path)
+    for split in ("file", "paragraph", "line"):
+        with pytest.raises(UserError, match=r"book.txt, line 50001: not valid utf-8.*data.encoding=latin-1"):
+            read(tmp_path, split=split)
     assert read(tmp_path, encoding="latin-1") == [text]
+
+
+@pytest.mark.parametrize(
+    ("record", "field"),
+    [
+        ({"id": "a", "content": "c", "text": "t"}, "text"),
+        ({"url": "u", "Content": "c"}, "Content"),
+        ({"stars": 5, "review": "r"}, "review"),
+        ({"content": "c", "body": "b"}, None),
+        ({"question": "q", "answer": "a"}, None),
+        ({"id": "a", "messages": []}, None),
+        ({"doc_id": "a", "score": 1}, None),
+    ],
+)
+def test_the_text_field_is_found_only_when_it_is_obvious(record, field, tmp_path):
+    write(tmp_path, {"a.jsonl": json.dumps(record)})
+    if field is None:
+        with pytest.raises(UserError, match=rf"line 1: cannot tell.*has: {', '.join(record)}\). Set data.text_field"):
+            read(tmp_path, skip_bad=True)
+    else:
+        assert read(tmp_path) == [record[field]]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", LINES + '{"text": "cut', "a.jsonl, line 3: not valid JSON"),
-        ("a.jsonl", '{"content": "x"}', "line 1: no field 'text' \\(it has: content\\). Set data.text_field"),
+        ("a.jsonl", LINES + '{"text": "cut', "a.jsonl, line 4: not valid JSON"),
+        ("a.jsonl", LINES + '{"body": "x"}', "line 4: no field 'text' \\(it has: body\\). Set data.text_field"),
         ("a.jsonl", '["x"]', "line 1: expected an object"),
         ("a.jsonl", '{"text": null}', "line 1: 'text' is null, not text"),
         ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text holds half of a surrogate pair"),
-        ("a.jsonl", '{"text": " "}\n\n', "the corpus is empty"),
+        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
+        ("a.jsonl", '{"text": " "}\n\n', "the corpus is empty.*1 empty document"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b" "c"},\n"and much more than a word"]', "line 3: not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 4: not valid JSON .the array is cut short"),
+        ("a.json", b'[\n"a",\n"\xe9"]', "a.json, line 3: not valid utf-8"),
         ("a.txt", "", "the corpus is empty: .*a.txt holds no text"),
-        ("a.txt", "P\0K\0", "a.txt holds NUL bytes"),
-        ("a.jsonl.gz", "x", "cannot read .gz files"),
-        ("a.csv", "text\nx", "cannot read .csv files"),
+        ("a.txt", "P\0K\0", "a.txt: it holds NUL bytes.*data.encoding=utf-16-le"),
+        ("a.jsonl.gz", "plain", "a.jsonl.gz, line 1: not a sound gzip archive"),
+        ("a.jsonl.gz", "", "the gzip archive is empty"),
+        ("a.tar.gz", "x", "this kind of file cannot be read. Unpack it"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_a_bad_file_is_named_with_its_line_and_cause(name, content, message, tmp_path):
-    (tmp_path / name).write_text(content)
+    write(tmp_path, {name: content})
     with pytest.raises(UserError, match=message):
         read(tmp_path / name)
+
+
+def test_skipping_is_counted_and_keeps_all_that_is_good(tmp_path, caplog):
+    bad = b'{"text": "cut\n{"text": 7}\n{"text": "\xe9"}\n{"text": "' + b"x" * 200 + b'"}\n'
+    write(tmp_path, {"a.jsonl": bad + LINES.encode(), "b.jsonl.gz": gzip.compress(LINES.encode())[:-4]})
+    assert read_counting(tmp_path, skip_bad=True, max_characters=200) == (
+        TEXTS * 2,
+        {"bad_records": 4, "damaged_files": 1},
+    )
+    assert "a.jsonl, line 4: a record is over the limit" in caplog.text
+
+
+def long_window_zstd(content):
+    parameters = zstandard.ZstdCompressionParameters(window_log=31, enable_ldm=True, write_checksum=True)
+    compressor = zstandard.ZstdCompressor(compression_params=parameters).compressobj()
+    return compressor.compress(content) + compressor.flush()
+
+
+ARCHIVES = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": zstandard.compress,
+    "ZSTD": long_window_zstd,
+}
+NOISY = [random.Random(seed).randbytes(500).hex() for seed in range(600)]
+NOISY_LINES = "".join(json.dumps({"text": text}) + "\n" for text in NOISY).encode()
+
+
+@pytest.mark.parametrize("suffix", ARCHIVES)
+def test_an_archive_of_several_members_is_read_whole_and_a_cut_one_is_an_error(suffix, tmp_path):
+    path = tmp_path / f"a.jsonl.{suffix}"
+    first, second = ARCHIVES[suffix](NOISY_LINES[:300_000]), ARCHIVES[suffix](NOISY_LINES[300_000:])
+    path.write_bytes(first + second)
+    assert read(path) == NOISY
+
+    for kept in (len(first) // 2, len(first) + 20, len(first) + len(second) - 1):
+        path.write_bytes((first + second)[:kept])
+        documents, dropped = read_counting(path, skip_bad=True)
+        assert (documents, dropped) == (NOISY[: len(documents)], {"damaged_files": 1})
+        with pytest.raises(UserError, match=f"{path.name}, line {len(documents) + 1}: the .* archive is cut short"):
+            read(path)
+
+    path.write_bytes(first + b"junk" + second[4:])
+    with pytest.raises(UserError, match=r"line \d+: .* archive"):
+        read(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "filler", "settings"),
+    [
+        ("a.txt", b"", b"a\n", {}),
+        ("a.txt", b"", b"a\n", {"split": "paragraph"}),
+        ("a.py", b"", b"\n", {}),
+        ("a.jsonl", b'{"text": "', b"a", {}),
+        ("a.json", b'[{"text": "', b"a", {}),
+        ("a.csv", b'id,text\n1,"', b"a" * 99 + b"\n", {}),
+    ],
+)
+def test_a_huge_record_is_refused_without_reading_it(name, opening, filler, settings, tmp_path):
+    """Ten gigabytes, in one and a half megabytes."""
+    frame = zstandard.compress(filler * (10**6 // len(filler)))
+    (tmp_path / f"{name}.zst").write_bytes(zstandard.compress(opening) + frame * 10_000)
+    tracemalloc.start()
+    with pytest.raises(UserError, match=r"line \d: a record is over the limit of 2,000,000 characters.*max_characters"):
+        read(tmp_path, max_characters=2_000_000, **settings)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 30e6
 
 
 def test_paths_that_lead_to_no_file_are_refused(tmp_path):
@@ -88,15 +250,15 @@ def test_paths_that_lead_to_no_file_are_refused(tmp_path):
     (tmp_path / "a.txt").write_text("x")
     with pytest.raises(UserError, match=r"b.txt matches no file"):
         read(tmp_path / "a.txt", tmp_path / "b.txt")
-    with pytest.raises(UserError, match="is a URL"):
-        read("s3://bucket/a.txt")
+    with pytest.raises(UserError, match="cannot read ftp:// addresses"):
+        read("ftp://127.0.0.1/a.txt")
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UserError, match="a pipe"):
         read(tmp_path)
 
 
 def test_the_built_in_corpus_has_prose_and_source():
-    documents = list(find_corpus(DataConfig()))
+    documents = list(locate(DataConfig(), "data"))
     assert sum(map(len, documents)) > 5_000_000
     assert any(text.startswith('The "assert" statement') for text in documents)
     assert sum("class JSONDecoder(" in text for text in documents) == 1

@@ -1,96 +1,131 @@
+"""Stores and Megatron pairs, as they are opened and read."""
+
 import json
 import os
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from blankverse.configs.schema import DataConfig
-from blankverse.data_pipeline import preparation
-from blankverse.data_pipeline.readers import find_corpus
-from blankverse.data_pipeline.store import open_store, write_store
+from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, store_in_memory
+from blankverse.data_pipeline.stream import Stream
 from blankverse.errors import UserError
+from tests.data_pipeline.support import corpus_of, write_megatron
+from tests.support import WORDS, random_documents, word_tokenizer
+
+TOKENIZER = word_tokenizer(["bos"])
 
 
-def written(folder, documents, vocab_size):
-    folder.mkdir(exist_ok=True)
-    write_store(folder, map(np.array, documents), vocab_size)
-    return open_store(folder)
+def written(folder, documents, vocab_size=WORDS):
+    part = PartWriter(vocab_size)
+    part.add(documents)
+    receipt = part.write(Folder(str(folder)), 0, 0, is_last=True)
+    Manifest(Folder(str(folder)), "inputs", vocab_size, part.contents).write([receipt], TOKENIZER)
+    return next(folder.rglob("*.bin"))
 
 
-@pytest.mark.parametrize(("last_id", "bytes_each"), [(65_535, 2), (65_536, 4)])
-def test_ids_survive_on_either_side_of_sixteen_bits(last_id, bytes_each, tmp_path):
-    store = written(tmp_path, [[0, last_id], [], [7]], last_id + 1)
-    assert (store.tokens.tolist(), store.offsets.tolist()) == ([0, last_id, 7], [0, 2, 3])
-    assert (tmp_path / "tokens.bin").stat().st_size == 3 * bytes_each
+def opened(*files):
+    return corpus_of(*files).open(TOKENIZER)
+
+
+def documents_of(*files):
+    return [ids.tolist() for ids in opened(*files)]
+
+
+@pytest.mark.parametrize(("last_id", "dtype"), [(65_535, "<u2"), (65_536, "<i4")])
+def test_ids_survive_on_either_side_of_sixteen_bits_in_files_that_megatron_could_have_written(last_id, dtype, tmp_path):
+    ours = written(tmp_path / "store", [[0, last_id], [], [7]], last_id + 1)
+    assert documents_of(tmp_path / "store") == [[0, last_id], [7]]
+    write_megatron(tmp_path / "theirs", [[[0, last_id]], [[7]]], dtype)
+    for suffix in (".bin", ".idx"):
+        assert ours.with_suffix(suffix).read_bytes() == (tmp_path / f"theirs{suffix}").read_bytes()
 
 
 @pytest.mark.parametrize("bad", [-1, 100])
-def test_ids_outside_the_vocabulary_are_refused(bad, tmp_path):
-    with pytest.raises(UserError, match="outside the vocabulary"):
-        written(tmp_path, [[1], [bad]], 100)
+def test_ids_outside_the_vocabulary_are_refused_when_written_opened_and_read(bad, tmp_path):
+    with pytest.raises(UserError, match="outside its vocabulary"):
+        store_in_memory([[1], [bad]], 100)
+    write_megatron(tmp_path / "a", [[[1]], [[bad]]], "<i4")
+    with pytest.raises(UserError, match=f"a.bin has the id {bad}, outside the vocabulary"):
+        opened(tmp_path)
+    write_megatron(tmp_path / "a", [[[1] * 999 + [bad] + [1] * 999]], "<i4")
+    unsampled = Stream(opened(tmp_path), gap=1)
+    with pytest.raises(UserError, match=f"a.bin has the id {bad}, outside the vocabulary"):
+        unsampled.read(np.array([990]), np.array([1010]))
 
 
-def test_the_fingerprint_covers_ids_and_boundaries_but_not_the_width(tmp_path):
-    cases = [([[1, 2], [3]], 10), ([[1, 2], [3]], 10**6), ([[1], [2, 3]], 10), ([[1, 2], [4]], 10)]
-    prints = [written(tmp_path / str(index), *case).fingerprint for index, case in enumerate(cases)]
-    assert prints[0] == prints[1]
-    assert len(set(prints)) == 3
+def test_the_fingerprint_covers_ids_boundaries_and_order_but_not_the_width():
+    cases = [[[1, 2], [3]], [[1], [2, 3]], [[1, 2], [4]], [[3], [1, 2]]]
+    assert len({store_in_memory(case, 10).fingerprint for case in cases}) == 4
+    assert store_in_memory(cases[0], 10).fingerprint == store_in_memory(cases[0], 10**6).fingerprint
 
 
-def test_a_cut_store_and_a_newer_one_are_refused(tmp_path):
-    written(tmp_path, [[1, 2, 3]], 10)
-    os.truncate(tmp_path / "tokens.bin", 4)
-    with pytest.raises(UserError, match=r"damaged.*tokens.bin"):
-        open_store(tmp_path)
-    (tmp_path / "manifest.json").write_text(json.dumps({"format_version": 2}))
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.integers(0, 9))
+def test_the_fingerprint_does_not_depend_on_where_parts_end(lengths, cut):
+    documents, total = random_documents(lengths), Contents()
+    for some in (documents[:cut], documents[cut:]):
+        part = PartWriter(WORDS)
+        part.add(some)
+        total.add(Contents.from_json(part.contents.to_json()))
+    assert total.fingerprint == store_in_memory(documents, WORDS).fingerprint
+
+
+@pytest.mark.parametrize("pattern", ["*.bin", "*.idx", "*.table", "*.tokenizer", "token_store.json"])
+def test_a_store_with_a_file_cut_short_is_refused_as_it_opens(pattern, tmp_path):
+    written(tmp_path, [[1, 2, 3]])
+    path = next(tmp_path.rglob(pattern))
+    os.truncate(path, path.stat().st_size - 2)
+    with pytest.raises(UserError, match=f"{path.name} is damaged"):
+        opened(tmp_path)
+
+
+def test_a_newer_store_an_unfinished_one_and_another_tokenizers_are_refused(tmp_path):
+    written(tmp_path, [[1, 2, 3]])
+    other = word_tokenizer()
+    other.proto.pieces[0].piece = "▁other"
+    with pytest.raises(UserError, match="prepared with another tokenizer"):
+        corpus_of(tmp_path).open(other)
+    (tmp_path / "token_store.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(UserError, match="newer blankverse"):
-        open_store(tmp_path)
+        opened(tmp_path)
+    (tmp_path / "token_store.json").unlink()
+    with pytest.raises(UserError, match="is not a finished store"):
+        opened(tmp_path)
 
 
-def prepare(path, cache, vocab_size=300):
-    config = DataConfig(files=(str(path),), vocab_size=vocab_size)
-    corpus = find_corpus(config)
-    tokenizer = preparation.prepare_tokenizer(config, corpus, [], cache)
-    return tokenizer, preparation.prepare_store(corpus, tokenizer, cache)
+@pytest.mark.parametrize("name", ["a", "a.bin", "a.idx", "*.bin", "*.idx", "*", "."])
+def test_a_megatron_pair_is_found_by_any_of_its_names(name, tmp_path):
+    write_megatron(tmp_path / "a", [[[1, 2]], [[3]]])
+    (tmp_path / "README.md").write_text("About it")
+    assert documents_of(tmp_path / name) == [[1, 2], [3]]
 
 
-def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, monkeypatch):
-    path, cache = tmp_path / "a.txt", tmp_path / "cache"
-    path.write_text("the cat sat on the mat")
-    _, store = prepare(path, cache)
-    assert prepare(path, cache, vocab_size=275)[1].fingerprint != store.fingerprint
-    with monkeypatch.context() as patched:
-        patched.setattr(type(find_corpus(DataConfig(files=(str(path),)))), "_documents", None)
-        assert prepare(path, cache)[1].fingerprint == store.fingerprint
-
-    before = path.stat()
-    path.write_text("the rat sat on the cat")
-    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # The same size and date.
-    tokenizer, store = prepare(path, cache)
-    assert tokenizer.decode(store.tokens) == "the rat sat on the cat"
+def test_pairs_and_stores_are_read_end_to_end_but_never_with_text(tmp_path):
+    write_megatron(tmp_path / "a", [[[1], [2]], [[3], [4], [5]]])
+    written(tmp_path / "store", [[6]])
+    assert documents_of(tmp_path / "store", tmp_path / "a") == [[6], [1, 2], [3, 4, 5]]
+    for stray in ("half.bin", "book.txt"):
+        (tmp_path / stray).write_text("text")
+        with pytest.raises(UserError, match=f"names both tokens .* and another file .*{stray}"):
+            opened(tmp_path)
 
 
-def test_an_interrupted_store_is_never_taken_for_a_whole_one(tmp_path, monkeypatch):
-    path, cache = tmp_path / "a.txt", tmp_path / "cache"
-    path.write_text("the cat sat on the mat")
-
-    def interrupted(corpus, tokenizer):
-        yield np.array([5])
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(preparation, "_encode", interrupted)
-        prepare(path, cache)
-    assert not (cache / "stores").exists()
-    tokenizer, store = prepare(path, cache)
-    assert tokenizer.decode(store.tokens) == "the cat sat on the mat"
+def test_a_special_token_is_passed_over_only_if_it_ends_every_document(tmp_path):
+    eos = TOKENIZER["eos"]
+    write_megatron(tmp_path / "a", [[[1, eos]], [], [[eos]], [[2, eos]]])
+    assert documents_of(tmp_path) == [[1], [], [2]]
+    write_megatron(tmp_path / "a", [[[1, eos]], [[eos, 2]]])
+    assert documents_of(tmp_path) == [[1, eos], [eos, 2]]
 
 
-def test_losing_a_race_to_build_an_entry_is_no_error(tmp_path):
-    def build_while_another_finishes(draft):
-        (draft / "by").write_text("loser")
-        preparation._cached(tmp_path, ["key"], lambda other: (other / "by").write_text("winner"))
-
-    folder = preparation._cached(tmp_path, ["key"], build_while_another_finishes)
-    assert (folder / "by").read_text() == "winner"
-    assert list(tmp_path.iterdir()) == [folder]
+def test_a_cut_pair_and_one_of_floats_are_refused(tmp_path):
+    for suffix in (".bin", ".idx"):
+        write_megatron(tmp_path / "a", [[[1, 2]], [[3]]])
+        os.truncate(tmp_path / f"a{suffix}", (tmp_path / f"a{suffix}").stat().st_size - 1)
+        with pytest.raises(UserError, match=f"a{suffix} is damaged: it is missing or cut short"):
+            opened(tmp_path)
+    write_megatron(tmp_path / "a", [[[1, 2]]], "<f4")
+    with pytest.raises(UserError, match="not a Megatron index of token ids"):
+        opened(tmp_path)

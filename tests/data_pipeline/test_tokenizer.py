@@ -3,21 +3,27 @@ from pydoc_data.topics import topics
 
 import pytest
 import sentencepiece
+import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.sampling import sample_passages
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.errors import UserError
+from blankverse.huggingface.tokenizer import convert_tokenizer
+from tests.data_pipeline.support import corpus_of
 
 BOOK = "\n\n".join(topics.values())[:100_000]
+PASSAGES = [BOOK[start : start + 2000] for start in range(0, len(BOOK), 2000)]
 SPECIAL = ["mask", "eos", "<extra_id_1>", "<extra_id_0>"]
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return train_tokenizer([BOOK], 800, SPECIAL)
+    return train_tokenizer(PASSAGES, 800, SPECIAL)
 
 
 def sentencepiece_model(**options):
@@ -48,7 +54,7 @@ def test_the_size_is_an_upper_bound_that_includes_special_tokens(tokenizer):
 
 
 def test_training_is_deterministic(tokenizer):
-    assert train_tokenizer([BOOK], 800, SPECIAL).model == tokenizer.model
+    assert train_tokenizer(PASSAGES, 800, SPECIAL).model == tokenizer.model
 
 
 @pytest.mark.parametrize(
@@ -61,8 +67,8 @@ def test_odd_corpora_still_give_a_lossless_tokenizer(corpus):
 
 
 def test_a_vocabulary_with_no_room_for_text_is_refused():
-    with pytest.raises(UserError, match=r"data.vocab_size=200 leaves no room"):
-        train_tokenizer([BOOK], 200, SPECIAL)
+    with pytest.raises(UserError, match=r"--vocab-size 200 leaves no room"):
+        train_tokenizer(PASSAGES, 200, SPECIAL)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +86,54 @@ def test_a_long_text_encodes_as_sentencepiece_encodes_it_whole(options):
     assert SentencePieceTokenizer(model).encode(BOOK).tolist() == sentencepiece.SentencePieceProcessor(
         model_proto=model
     ).encode(BOOK)
+
+
+def pipeline_of(splitter, normalizer=None):
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
+    pipeline.pre_tokenizer, pipeline.normalizer = splitter, normalizer
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, special_tokens=["<unk>"], show_progress=False)
+    pipeline.train_from_iterator(BOOK[:20_000].splitlines(), trainer)
+    return pipeline
+
+
+SPLITTERS = tokenizers.pre_tokenizers
+PIPELINES = {
+    "GPT-2": (lambda: pipeline_of(SPLITTERS.ByteLevel(add_prefix_space=False)), True),
+    "BERT": (lambda: pipeline_of(SPLITTERS.BertPreTokenizer(), tokenizers.normalizers.BertNormalizer()), True),
+    "T5": (lambda: pipeline_of(SPLITTERS.Metaspace()), True),
+    "Llama 2": (
+        lambda: convert_tokenizer(SentencePieceTokenizer(sentencepiece_model(model_type="bpe")), ((), ())),
+        True,
+    ),
+    "tokens of several words": (lambda: pipeline_of(SPLITTERS.ByteLevel(use_regex=False)), False),
+}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_long_text_encodes_as_its_pipeline_encodes_it_whole(name):
+    make, can_be_cut = PIPELINES[name]
+    pipeline, text = make(), BOOK + " привет мир" * 2000
+    tokenizer = JsonTokenizer(pipeline.to_str(), {}, {})
+    assert tokenizer.encode(text).tolist() == pipeline.encode(text, add_special_tokens=False).ids
+    assert (len(tokenizer._chunks(text)) > 25) == can_be_cut
+
+
+def test_a_tokenizer_encodes_like_its_export_and_like_itself_with_more_special_tokens(tokenizer):
+    exported = JsonTokenizer.prepared(convert_tokenizer(tokenizer, ((), ())), {}, {})
+    assert exported.encodes_like(tokenizer) and tokenizer.encodes_like(tokenizer.with_special(["cls"]))
+    assert not tokenizer.encodes_like(train_tokenizer(PASSAGES[1:9], 800, SPECIAL))
+    uncased = exported.pipeline()
+    uncased.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Lowercase(), uncased.normalizer])
+    assert not JsonTokenizer(uncased.to_str(), {}, {}).encodes_like(tokenizer)
+
+
+def test_the_sample_is_bounded_and_reaches_across_a_corpus_that_it_does_not_read_whole(tmp_path):
+    for index in range(20):
+        lines = "".join(f"file {index} {'x' * 90}\n" for _ in range(1000))
+        (tmp_path / f"{index}.txt").write_bytes(lines.encode() + b"\xff never reached")
+    passages = sample_passages([corpus_of(tmp_path, split="line")], vocab_size=10)
+    assert 9000 < sum(map(len, passages)) <= 10_000
+    assert len({passage.split()[1] for passage in passages}) > 15
 
 
 def test_a_given_model_keeps_its_ids_and_gains_only_what_it_lacks():

@@ -26,7 +26,10 @@ def given_tokenizer(**options):
 
 
 KINDS = {
-    "trained on first use": lambda: train_tokenizer([BOOK], 900, SPECIAL),
+    **{
+        f"trained as {kind}": lambda kind=kind: train_tokenizer(BOOK.splitlines(), 900, SPECIAL, kind=kind)
+        for kind in ("bpe", "unigram", "byte-bpe", "wordpiece")
+    },
     "BPE as Llama's": lambda: given_tokenizer(
         model_type="bpe", byte_fallback=True, normalization_rule_name="identity", remove_extra_whitespaces=False
     ),
@@ -94,7 +97,7 @@ def test_a_prompt_is_framed_and_its_special_tokens_stand_for_whole_words(pair):
 
 
 def test_a_trained_tokenizer_decodes_to_the_same_text(tmp_path):
-    ours = KINDS["trained on first use"]()
+    ours = KINDS["trained as bpe"]()
     theirs = export(ours, tmp_path)
     for text in awkward_strings():
         assert theirs.decode(ours.encode(text).tolist()) == text.replace("▁", " ")

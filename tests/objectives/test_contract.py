@@ -49,6 +49,21 @@ def test_microbatches_and_devices_change_nothing_but_rounding(objective):
     assert_trees_close(gradient, expected_gradient, 1e-5)
 
 
+def test_each_rows_part_of_a_term_is_the_term_of_that_row_alone(objective):
+    rig = Rig(objective)
+    model, batch = rig.steps.blueprint.bind(random_params(rig.steps.blueprint)), rig.batch(uneven_rows(rig))
+
+    @jax.jit
+    def both(batch):
+        def losses(rows):
+            return model.losses(rows, Context(row_keys=rows["row_keys"]))
+
+        alone = jax.lax.map(lambda row: losses(jax.tree.map(lambda field: field[None], row)).terms, batch)
+        return losses(batch).by_row, alone
+
+    assert_trees_close(*jax.device_get(both(batch)), 1e-5)
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "gpu"], ids=["xla", "splash", "cudnn"])
 def test_packed_documents_do_not_see_each_other(objective, platform):
     rig, attention = Rig(objective, "train.batch_size=1"), Attention("auto", platform, interpret=True)
@@ -191,7 +206,7 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
         params, _ = rig.place(random_params(rig.steps.blueprint), rig.batch([]))
         first, second = (validate(rig.steps, loader, params) for _ in range(2))
         assert first == second
-        counts = [rig.steps.model.counts(batch.arrays) for batch in loader.validation(1000)]
+        counts = [rig.steps.model.counts(batch.arrays) for batch in loader.validation(1000)[""]]
         results.append((first, jax.tree.map(lambda *values: int(sum(values)), *counts)))
     assert len(documents[1:]) == 13
     assert results[0][1] == results[1][1]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.errors import UserError
-from blankverse.objectives.span.noise import Noise
+from blankverse.objectives.span.noise import Noise, run_lengths
 from tests.support import WORDS, Rig, random_documents, tiny_config
 
 T5 = Noise(0.15, 3.0)
@@ -43,10 +43,26 @@ def test_at_half_density_the_target_is_no_longer_than_the_input():
 
 def test_there_are_fifteen_equally_likely_masks_that_start_kept_and_end_in_noise():
     draws = np.random.default_rng(0).random((15000, 10))
-    masks = Counter(tuple(Noise(0.4, 2.0).run_lengths(row)) for row in draws)
+    each = [np.full(len(draws), count) for count in (10, *Noise(0.4, 2.0).counts(10))]
+    masks = Counter(map(tuple, run_lengths(draws, np.arange(len(draws)), *each).reshape(-1, 4)))
     assert len(masks) == 15
     assert all(min(runs) > 0 and sum(runs[1::2]) == 4 and sum(runs) == 10 for runs in masks)
     assert max(abs(count - 1000) for count in masks.values()) < 120
+
+
+@given(st.lists(st.lists(st.integers(2, 40), max_size=4), min_size=1, max_size=5), st.integers(0, 99))
+def test_a_batch_has_the_runs_that_each_text_would_get_alone(lengths_by_row, seed):
+    def composition(draws, parts):
+        return np.diff([0, *sorted(np.argsort(draws[1:])[: parts - 1] + 1), len(draws)])
+
+    noise, draws = Noise(0.4, 2.0), np.random.default_rng(seed).random((len(lengths_by_row), 160))
+    texts, expected = [], []
+    for row, lengths in enumerate(lengths_by_row):
+        for length, own in zip(lengths, np.split(draws[row], np.cumsum(lengths, dtype=int)), strict=False):
+            removed, spans = noise.counts(length)
+            texts.append((row, length, removed, spans))
+            expected += zip(composition(own[removed:], spans), composition(own[:removed], spans), strict=True)
+    assert run_lengths(draws, *np.array(texts, int).reshape(-1, 4).T).tolist() == [list(pair) for pair in expected]
 
 
 def test_a_row_by_hand():
@@ -61,9 +77,11 @@ def test_a_row_by_hand():
 
 
 def test_inputs_and_targets_rebuild_the_source_for_lengths_2_to_600():
-    host, rng = Rig("span", "data.seq_len=600").host, np.random.default_rng(0)
-    for text in random_documents(range(2, 601)):
-        source, target = host.corrupt(text, rng.random(len(text)))
+    rig, texts = Rig("span", "data.seq_len=600", "train.batch_size=599"), random_documents(range(2, 601))
+    host, batch = rig.host, rig.batch([[text] for text in texts])
+    for row, text in enumerate(texts):
+        source = batch["inputs"][row][batch["segments"][row] > 0]
+        target = batch["targets"][row][batch["decoder_segments"][row] > 0]
         assert (len(source), len(target)) == T5.lengths(len(text))
         assert source[-1] == target[-1] == host.tokenizer["eos"]
         assert splice(source, target) == text.tolist()
@@ -80,13 +98,14 @@ RIG = Rig("span", "data.seq_len=64")
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=30))
 def test_every_token_is_either_in_a_row_or_counted_as_dropped(lengths):
-    windows = RIG.loader(random_documents(lengths)).train_windows
+    windows = RIG.loader(random_documents(lengths)).train_windows[""]
     indices = np.arange(len(windows))
     rows = windows.read(indices, indices, 0)
     batch, kept = RIG.host.make_batch(rows), 0
     arrays = batch.arrays
     for row in indices:
-        pieces = iter(piece.tolist() for piece in rows.documents(row))
+        texts = (rows.tokens[row, rows.is_text[row] & (rows.segments[row] == one)] for one in range(1, 99))
+        pieces = iter(piece.tolist() for piece in texts)
         for segment in range(1, arrays["segments"][row].max() + 1):
             in_decoder = arrays["decoder_segments"][row] == segment
             target = arrays["targets"][row][in_decoder]

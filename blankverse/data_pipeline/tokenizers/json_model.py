@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -82,9 +82,19 @@ class JsonTokenizer(Tokenizer):
             roles |= {name: text} if name in ROLES else {}
         return self.prepared(pipeline, roles, self.settings)
 
-    def encode_all(self, texts: Sequence[str]) -> list[Ids]:
-        encoded = self._pipeline.encode_batch_fast(list(texts), add_special_tokens=False)
+    def pieces(self) -> list[str]:
+        return [self._pipeline.id_to_token(index) or "" for index in range(len(self))]
+
+    def _encode_whole(self, texts: list[str]) -> list[Ids]:
+        encoded = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(one.ids, np.int32) for one in encoded]
+
+    def _joins_words(self) -> bool:
+        # Added tokens are matched before the text is split into words.
+        if any(" " in token.content.strip() for token in self._pipeline.get_added_tokens_decoder().values()):
+            return True
+        splitter = self._pipeline.pre_tokenizer
+        return (splitter is None or len(splitter.pre_tokenize_str("ab cd")) == 1) and super()._joins_words()
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._pipeline.decode([int(index) for index in ids])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer, special_token
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
@@ -39,8 +39,7 @@ def tokenizer_from_json(stored: Mapping[str, Any]) -> Tokenizer:
     return JsonTokenizer(stored["json"], stored["roles"], stored["settings"])
 
 
-def read_tokenizer(name: str | Path) -> Tokenizer:
-    """The tokenizer that `data.tokenizer` names."""
+def read_tokenizer(name: str | Path, option: str = "data.tokenizer") -> Tokenizer:
     path = Path(name).expanduser()
     try:
         if path.is_file() or path.suffix.lower() in (".model", ".json"):
@@ -52,7 +51,7 @@ def read_tokenizer(name: str | Path) -> Tokenizer:
         if tokenizer is None:
             raise UserError(f"{name} holds none of {', '.join(_VOCABULARIES)}.")
     except UserError as error:
-        raise UserError(f"data.tokenizer: {error} Or leave data.tokenizer out to train one.") from None
+        raise UserError(f"{option}: {error} `blankverse tokenizer train` makes one.") from None
     return tokenizer
 
 

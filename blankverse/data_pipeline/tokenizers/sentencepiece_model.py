@@ -1,12 +1,9 @@
 """A SentencePiece model and the special tokens that an objective needs on top of it."""
 
 import base64
-import functools
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, Self
 
-import numpy as np
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
@@ -15,8 +12,6 @@ from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Ids, Tokenizer
 Piece = ModelProto.SentencePiece
 
 _SPACE = "▁"
-_CHUNK_CHARACTERS = 4096
-_SPACE_BETWEEN_WORDS = re.compile(r"(?<=[A-Za-z0-9]) (?=[A-Za-z0-9])")
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -69,27 +64,8 @@ class SentencePieceTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self._processor.decode([int(index) for index in ids])
 
-    def encode_all(self, texts: Sequence[str]) -> list[Ids]:
-        """The cores share even a single long text."""
-        chunked = [list(self._chunks(text)) for text in texts]
-        encoded = iter(self._processor.encode([chunk for chunks in chunked for chunk in chunks]))
-        return [np.concatenate([np.array(next(encoded), np.int32) for _ in chunks]) for chunks in chunked]
+    def pieces(self) -> list[str]:
+        return [piece.piece for piece in self.proto.pieces]
 
-    def _chunks(self, text: str) -> Iterator[str]:
-        """Cut between words, where the parts encode to the same ids as the whole."""
-        start = 0
-        while self._splits_at_spaces and (cut := _SPACE_BETWEEN_WORDS.search(text, start + _CHUNK_CHARACTERS)):
-            yield text[start : cut.start()]
-            # A model that puts a space before every text restores this one itself.
-            start = cut.end() if self.proto.normalizer_spec.add_dummy_prefix else cut.start()
-        yield text[start:]
-
-    @functools.cached_property
-    def _splits_at_spaces(self) -> bool:
-        normalizer = self.proto.normalizer_spec
-        loses_leading_space = normalizer.remove_extra_whitespaces and not normalizer.add_dummy_prefix
-        return not (
-            loses_leading_space
-            or self.proto.trainer_spec.treat_whitespace_as_suffix
-            or any(_SPACE in piece.piece.lstrip(_SPACE) for piece in self.proto.pieces)
-        )
+    def _encode_whole(self, texts: list[str]) -> list[Ids]:
+        return self._processor.encode(texts, return_type="numpy")

@@ -2,8 +2,11 @@
 
 import functools
 import hashlib
+import itertools
+import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -23,6 +26,26 @@ ROLES = {
 Ids = Int[np.ndarray, " tokens"]
 Framing = tuple[Sequence[str], Sequence[str]]
 """The special tokens before a text and after it."""
+
+CHARACTERS_A_CALL = 2**18 * (os.cpu_count() or 1)
+"""Enough to keep every core busy. A library's working memory is many times the text that it is given."""
+
+_CHUNK_CHARACTERS = 4096
+_SPACE_BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_PROBE = "The 12 Quick naïve Привет 日本語 foxes don't  jump,\n\n\tover 3.14 (A b) ﬁne ١٢٣ 🙂 dogs."
+
+
+def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    characters = 0
+    for text in texts:
+        batch.append(text)
+        characters += len(text)
+        if characters >= CHARACTERS_A_CALL:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
 
 
 class Tokenizer(ABC):
@@ -46,7 +69,11 @@ class Tokenizer(ABC):
         """A tokenizer that has these special tokens. Missing ones are appended in the order given."""
 
     @abstractmethod
-    def encode_all(self, texts: Sequence[str]) -> list[Ids]:
+    def pieces(self) -> list[str]:
+        """The spelling of each id."""
+
+    @abstractmethod
+    def _encode_whole(self, texts: list[str]) -> list[Ids]:
         """Encode on all cores, and add no special tokens."""
 
     @abstractmethod
@@ -78,6 +105,15 @@ class Tokenizer(ABC):
     def ordinary_ids(self) -> Int[np.ndarray, " ordinary"]:
         return np.setdiff1d(np.arange(len(self)), list(self.special.values())).astype(np.int32)
 
+    def encode_all(self, texts: Sequence[str]) -> list[Ids]:
+        """The cores share even a single long text, which is cut where that does not change its ids."""
+        chunked = [[text] if len(text) <= _CHUNK_CHARACTERS else self._chunks(text) for text in texts]
+        batches = in_batches(itertools.chain.from_iterable(chunked))
+        encoded = itertools.chain.from_iterable(map(self._encode_whole, batches))
+        return [
+            next(encoded) if len(chunks) == 1 else np.concatenate([next(encoded) for _ in chunks]) for chunks in chunked
+        ]
+
     def encode(self, text: str) -> Ids:
         return self.encode_all([text])[0]
 
@@ -91,3 +127,32 @@ class Tokenizer(ABC):
         if index is None:
             raise KeyError(f"no special token {name}; the objective must list it in special_tokens()")
         return index
+
+    def encodes_like(self, other: "Tokenizer") -> bool:
+        """Whether the other's ids serve for this one, whatever their formats and the special tokens appended."""
+        ours, theirs = self.pieces(), other.pieces()
+        same_pieces = all(index < len(ours) and ours[index] == theirs[index] for index in other.ordinary_ids.tolist())
+        more = set(range(len(theirs), len(ours))) - set(self.special.values())
+        return same_pieces and not more and np.array_equal(self.encode(_PROBE), other.encode(_PROBE))
+
+    def _joins_words(self) -> bool:
+        """Whether a token can reach across the space between two words."""
+        return any(re.search(r"[^▁Ġ\s][▁Ġ ]", piece) for piece in self.pieces())
+
+    def _chunks(self, text: str) -> list[str]:
+        chunks, start, skipped = [], 0, self._skipped_at_a_cut
+        while skipped is not None and (cut := _SPACE_BETWEEN_WORDS.search(text, start + _CHUNK_CHARACTERS)):
+            chunks.append(text[start : cut.start()])
+            start = cut.start() + skipped
+        return [*chunks, text[start:]]
+
+    @functools.cached_property
+    def _skipped_at_a_cut(self) -> int | None:
+        """1 if it puts a space before every text, and so restores the one at a cut. None if no cut is safe."""
+        if not self._joins_words():
+            first, *others = _SPACE_BETWEEN_WORDS.split(_PROBE)
+            for skipped in (0, 1):
+                whole, *parts = self._encode_whole([_PROBE, first, *(f" {other}"[skipped:] for other in others)])
+                if np.array_equal(whole, np.concatenate(parts)):
+                    return skipped
+        return None

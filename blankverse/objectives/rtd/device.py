@@ -68,12 +68,13 @@ class RtdDevice(DeviceHalf):
         replaced = corrupted != _write_selected(batch, batch["targets"])  # A right guess is no replacement.
         logits = self.logits(tokens_of(batch)._replace(ids=corrupted), context=context)
         real = batch["segments"] > 0
-        loss = jnp.sum(optax.sigmoid_binary_cross_entropy(logits, replaced), where=real)
+        by_row = jnp.sum(optax.sigmoid_binary_cross_entropy(logits, replaced), axis=1, where=real)
         metrics = {
             "discriminator_accuracy": Ratio(jnp.sum((logits > 0) == replaced, where=real), counts["discriminator"]),
             "replaced_share": Ratio(replaced.sum(), counts["discriminator"]),
         }
-        return Losses(generator.terms | {"discriminator": loss}, generator.metrics | metrics)
+        terms = generator.terms | {"discriminator": by_row.sum()}
+        return Losses(terms, generator.metrics | metrics, generator.by_row | {"discriminator": by_row})
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length"]:
         return self.head(self.backbone(inputs[0], context))

@@ -12,16 +12,16 @@ from typing import Annotated
 
 import numpy as np
 import pydantic
-from jaxtyping import Float
+from jaxtyping import Int
 
 from blankverse.configs.settings import Count, Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
-from blankverse.data_pipeline.rows import RawRows, RowShape
+from blankverse.data_pipeline.rows import RawRows, RowShape, Texts
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
-from blankverse.objectives.packing import positions_of, shift_right
-from blankverse.objectives.span.noise import Noise
+from blankverse.objectives.packing import Rows, offsets_within, positions_of, ranges, shift_right
+from blankverse.objectives.span.noise import Noise, run_lengths
 
 # What a document adds to each side beyond its share: EOS, and half a token for rounding.
 _OVERHEAD = 1.5
@@ -50,6 +50,7 @@ class SpanHost(HostHalf):
         self._noise = settings.noise
         self._raw_length = self._noise.raw_length(seq_len)
         self._target_length = self._noise.lengths(self._raw_length)[1]
+        self._counts = self._noise.tables(self._raw_length)
         self._sentinels = np.array([tokenizer[_sentinel(index)] for index in range(settings.sentinels)])
 
     @classmethod
@@ -91,19 +92,17 @@ class SpanHost(HostHalf):
         }
 
     def make_batch(self, rows: RawRows) -> HostBatch:
-        inputs, targets = (np.full((len(rows), n), self.filler, np.int32) for n in (self.seq_len, self._target_length))
-        segments, decoder_segments = np.zeros_like(inputs), np.zeros_like(targets)
-        dropped = int(rows.is_text.sum())
-        for row, draws in enumerate(rows.uniform("spans", self._raw_length)):
-            used = left = right = 0
-            for segment, text in enumerate(self._fitting(rows.documents(row)), 1):
-                source, target = self.corrupt(text, draws[used : used + len(text)])
-                inputs[row, left : left + len(source)] = source
-                segments[row, left : left + len(source)] = segment
-                targets[row, right : right + len(target)] = target
-                decoder_segments[row, right : right + len(target)] = segment
-                used, left, right = used + len(text), left + len(source), right + len(target)
-            dropped -= used
+        texts = self._fitted(rows.texts())
+        row, noise, spans = texts.rows, *self._counts[:, texts.lengths]
+        runs = run_lengths(rows.uniform("spans", self._raw_length), row, texts.lengths, noise, spans)
+        words = rows.tokens.ravel()[ranges(row * self._raw_length + texts.columns, texts.lengths)]
+        is_noise = np.repeat(np.tile([False, True], len(runs)), runs.ravel())
+        # In the input a sentinel follows each kept run. In the target it goes before each noise run.
+        kept, removed = runs.T
+        inputs, segments = self._side((len(rows), self.seq_len), row, spans, words[~is_noise], kept, kept)
+        targets, decoder_segments = self._side(
+            (len(rows), self._target_length), row, spans, words[is_noise], removed, 0
+        )
         arrays = {
             "inputs": inputs,
             "segments": segments,
@@ -113,17 +112,7 @@ class SpanHost(HostHalf):
             "decoder_positions": positions_of(decoder_segments),
             "targets": targets,
         }
-        return HostBatch(arrays, {"dropped_tokens": dropped})
-
-    def corrupt(self, text: Ids, draws: Float[np.ndarray, " _"]) -> tuple[Ids, Ids]:
-        """The input, where each noise run is a sentinel, and the target, where each kept run is."""
-        lengths = self._noise.run_lengths(draws)
-        run = np.repeat(np.arange(len(lengths)), lengths)
-        is_noise, opens_run = run % 2 == 1, np.diff(run, prepend=-1) > 0
-        sentinel, eos = self._sentinels[run // 2], self.tokenizer["eos"]
-        source = np.where(is_noise, sentinel, text)[~is_noise | opens_run]
-        target = np.where(is_noise, text, sentinel)[is_noise | opens_run]
-        return np.append(source, eos), np.append(target, eos)
+        return HostBatch(arrays, {"dropped_tokens": int(np.count_nonzero(rows.is_text)) - len(words)})
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return {
@@ -131,14 +120,41 @@ class SpanHost(HostHalf):
             for name, segments in (("inputs", "segments"), ("targets", "decoder_segments"))
         }
 
-    def _fitting(self, documents: list[Ids]) -> list[Ids]:
+    def _fitted(self, texts: Texts) -> Texts:
+        """Each round takes one token from the longest text of every row that still overflows."""
+        rows, columns, lengths = texts
         while True:
-            documents = [text for text in documents if len(text) >= 2]
-            sizes = [self._noise.lengths(len(text)) for text in documents]
-            if sum(size[0] for size in sizes) <= self.seq_len and sum(size[1] for size in sizes) <= self._target_length:
-                return documents
-            longest = max(range(len(documents)), key=lambda index: len(documents[index]))
-            documents[longest] = documents[longest][:-1]
+            rows, columns, lengths = (values[lengths >= 2] for values in (rows, columns, lengths))
+            noise, spans = self._counts[:, lengths]
+            inputs, targets = (np.bincount(rows, side + spans + 1) for side in (lengths - noise, noise))
+            over = np.flatnonzero(((inputs > self.seq_len) | (targets > self._target_length))[rows])
+            if not len(over):
+                return Texts(rows, columns, lengths)
+            longest_first = over[np.lexsort((-lengths[over], rows[over]))]
+            lengths[longest_first[np.diff(rows[longest_first], prepend=-1) > 0]] -= 1
+
+    def _side(
+        self,
+        shape: tuple[int, int],
+        rows: Int[np.ndarray, " texts"],
+        spans: Int[np.ndarray, " texts"],
+        words: Ids,
+        runs: Int[np.ndarray, " spans"],
+        sentinel_at: Int[np.ndarray, " spans"] | int,
+    ) -> tuple[Rows, Rows]:
+        """Ids and segments. Each text is its runs of `words`, each with a sentinel at that place in it, then EOS."""
+        text_of_span = np.repeat(np.arange(len(spans)), spans)
+        lengths = np.bincount(text_of_span, runs + 1, len(spans)).astype(np.intp) + 1
+        starts = rows * shape[1] + offsets_within(rows, lengths)
+        sentinels = starts[text_of_span] + offsets_within(text_of_span, runs + 1) + sentinel_at
+        ids, segments = np.full(shape, self.filler, np.int32), np.zeros(shape, np.int32)
+        segments.ravel()[ranges(starts, lengths)] = np.repeat(offsets_within(rows, np.ones_like(rows)) + 1, lengths)
+        is_word = segments.ravel() > 0
+        is_word[sentinels] = is_word[starts + lengths - 1] = False
+        ids.ravel()[is_word] = words
+        ids.ravel()[sentinels] = self._sentinels[ranges(np.zeros_like(spans), spans)]
+        ids.ravel()[starts + lengths - 1] = self.tokenizer["eos"]
+        return ids, segments
 
 
 def _sentinel(index: int) -> str:

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
+from blankverse.objectives.packing import offsets_within, ranges
+
+PerText = Int[np.ndarray, " texts"]
+
 
 @dataclass(frozen=True)
 class Noise:
@@ -28,13 +32,37 @@ class Noise:
             raw += 1
         return raw - 1 if self.density == 0.5 and self.lengths(raw)[1] > input_length else raw
 
-    def run_lengths(self, draws: Float[np.ndarray, " raw"]) -> Int[np.ndarray, " 2*spans"]:
-        """Lengths of kept, noise, ..., kept, noise, chosen uniformly by one draw for each token."""
-        noise, spans = self.counts(len(draws))
-        return np.stack([_composition(draws[noise:], spans), _composition(draws[:noise], spans)], axis=1).ravel()
+    def tables(self, longest: int) -> Int[np.ndarray, "2 longest+1"]:
+        """`counts` for each length. A text of under two tokens cannot be corrupted, and has none."""
+        return np.array([self.counts(raw) if raw >= 2 else (0, 0) for raw in range(longest + 1)]).T
 
 
-def _composition(draws: Float[np.ndarray, " total"], parts: int) -> Int[np.ndarray, " parts"]:
-    """Split `total` into positive parts by cutting the gaps that have the lowest draws."""
-    cuts = np.sort(draws[1:].argsort()[: parts - 1]) + 1
-    return np.diff(np.concatenate([[0], cuts, [len(draws)]]))
+def run_lengths(
+    draws: Float[np.ndarray, "rows width"], rows: PerText, lengths: PerText, noise: PerText, spans: PerText
+) -> Int[np.ndarray, "spans 2"]:
+    """The kept run and the noise run of every span of some texts, chosen uniformly.
+
+    Texts are in order of row, and each uses one of its row's draws for each token. Its noise tokens, and then its kept
+    ones, are a group that is cut into `spans` runs before its first token and before those with the lowest draws.
+    One sort of each row ranks the draws of all its groups.
+    """
+    width = draws.shape[1]
+    sizes = np.stack([noise, lengths - noise], axis=1).ravel()
+    columns = offsets_within(np.repeat(rows, 2), sizes)
+    starts = np.repeat(rows, 2) * width + columns
+    # A sort key is the column of the group's start, the draw, and the draw's own column. Unused draws stay behind all.
+    bits = width.bit_length()
+    group = np.full(draws.size, width)
+    group[ranges(starts, sizes)] = np.repeat(columns, sizes)
+    ranks = (draws * 2.0 ** (62 - 2 * bits)).astype(np.int64).ravel() + 1
+    ranks[starts] = 0
+    keys = ((group << (63 - bits)) | (ranks << bits)).reshape(draws.shape) | np.arange(width)
+    keys.sort(axis=1)
+
+    runs = np.repeat(spans, 2)
+    lowest = ranges(starts, runs)
+    cuts = np.sort(lowest - lowest % width + (keys.ravel()[lowest] & (2**bits - 1)))
+    ends = np.append(cuts[1:], 0)
+    ends[np.cumsum(runs) - 1] = starts + sizes
+    is_noise = np.repeat(np.arange(len(runs)) % 2 == 0, runs)
+    return np.stack([(ends - cuts)[~is_noise], (ends - cuts)[is_noise]], axis=1)

@@ -1,0 +1,192 @@
+"""The speed of `prepare` and of the loader on one core, each beside its peer in the same run.
+
+    python benchmarks/input_pipeline.py [FILES ...] [--megabytes 10 100] [--pairs 5] [--scratch DIR]
+
+The files' paragraphs, or those of the built-in corpus, are joined into documents of about 4,000 characters on average,
+and repeated to each size as JSON Lines. The loader is timed on the largest store, and on one of short documents.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from versus_transformers import describe_machine, run
+
+VOCABULARY, ROWS, LENGTH = 32_000, 256, 512
+SECONDS_A_TRIAL = 1.0
+
+
+def write_corpus(path: Path, files: list[str], size: int, mean_characters: int) -> None:
+    from blankverse.configs.data import FilesConfig
+    from blankverse.data_pipeline.locating import locate_text
+
+    corpus, rng = locate_text(FilesConfig(files=tuple(files) or None)), random.Random(0)
+    separator = "\n\n" if mean_characters > 1000 else "\n"
+    pieces = itertools.cycle([piece for text in corpus for piece in re.split(f"{separator}+", text) if piece.strip()])
+    with path.open("w", encoding="utf-8") as file:
+        while size > 0:
+            wanted, text = rng.expovariate(1 / mean_characters), next(pieces)
+            while len(text) < wanted:
+                text += separator + next(pieces)
+            size -= file.write(json.dumps({"text": text}) + "\n")
+
+
+def bare_seconds(corpus: Path, tokenizer: Path) -> float:
+    """The library's fastest call alone: reading the file and keeping the ids are not timed."""
+    import sentencepiece
+    import tokenizers
+
+    if (tokenizer / "tokenizer.model").exists():
+        model = sentencepiece.SentencePieceProcessor(str(tokenizer / "tokenizer.model"))
+        encode = lambda texts: model.encode(texts, return_type="numpy")  # noqa: E731
+    else:
+        pipeline = tokenizers.Tokenizer.from_file(str(tokenizer / "tokenizer.json"))
+        encode = lambda texts: pipeline.encode_batch_fast(texts, add_special_tokens=False)  # noqa: E731
+    seconds = 0.0
+    with corpus.open(encoding="utf-8") as lines:
+        while texts := [json.loads(line)["text"] for line in itertools.islice(lines, 256)]:
+            start = time.perf_counter()
+            encode(texts)
+            seconds += time.perf_counter() - start
+    return seconds
+
+
+def tokens_a_second(work: Callable[[], int]) -> float:
+    start, tokens = time.perf_counter(), 0
+    while time.perf_counter() - start < SECONDS_A_TRIAL:
+        tokens += work()
+    return tokens / (time.perf_counter() - start)
+
+
+def loader_of(recipe: str, store: Path) -> Callable[[], int]:
+    """Each call makes the next batch, and counts the tokens of its input."""
+    import blankverse
+    from blankverse.objectives.registry import Objective
+    from blankverse.trainer.inputs import open_inputs
+
+    config = blankverse.load_config(recipe, [f"data.files={store}", f"train.batch_size={ROWS}"])
+    batches = open_inputs(Objective.of(config), None).loader.training(1, 10**9)
+    steps = itertools.count()
+    return lambda: int((batches[next(steps)].arrays["segments"] > 0).sum())
+
+
+def collators(store: Path, folder: Path) -> Iterator[Callable[[], int]]:
+    """On rows that are already in memory: the whole call, and then its masking step alone."""
+    import numpy as np
+    import transformers
+
+    from blankverse.data_pipeline.stores.folders import Folder
+    from blankverse.data_pipeline.stores.prepared import Manifest
+    from blankverse.huggingface.tokenizer import convert_tokenizer
+
+    manifest = Manifest.find(Folder(str(store)))
+    convert_tokenizer(manifest.tokenizer(), ((), ())).save(str(folder / "peer.json"))
+    roles = {"mask_token": "[MASK]", "pad_token": "<pad>", "cls_token": "[CLS]", "sep_token": "[SEP]"}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "peer.json"), **roles)
+    collator = transformers.DataCollatorForLanguageModeling(tokenizer, return_tensors="np")
+    ids = np.resize(np.concatenate(list(itertools.islice(manifest.open(), 1000))), (ROWS, LENGTH)).astype(np.int64)
+    special = np.zeros_like(ids)
+    # It takes either form, and is given the faster.
+    forms = (list(ids), [{"input_ids": row, "special_tokens_mask": special[0]} for row in ids])
+    yield max((lambda rows=rows: collator(rows)["input_ids"].size for rows in forms), key=tokens_a_second)
+    yield lambda: collator.numpy_mask_tokens(ids.copy(), special)[0].size
+
+
+def spread(values: list[float], unit: str = "") -> str:
+    return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
+
+
+def report_loader(store: Path, title: str, pairs: int) -> None:
+    sides = {name: loader_of(f"bench-{name}", store) for name in ("causal", "span", "mlm")}
+    sides |= dict(zip(("collator", "masking"), collators(store, store.parent), strict=True))
+    trials = [{name: tokens_a_second(work) / 1e6 for name, work in sides.items()} for _ in range(pairs)]
+    cells = [f"{statistics.median(trial[name] for trial in trials):.1f}" for name in sides]
+    ratios = [spread([trial["mlm"] / trial[peer] for trial in trials], "x") for peer in ("collator", "masking")]
+    print(f"| {' | '.join([title, *cells, *ratios])} |", flush=True)
+
+
+def report_prepare(corpus: Path, tokenizer: Path, store: Path, pairs: int) -> None:
+    trials = []
+    for _ in range(pairs):
+        run("-c", "import shutil, sys; shutil.rmtree(sys.argv[1], ignore_errors=True)", str(store))
+        start = time.perf_counter()
+        _, peak = run("-m", "blankverse", "prepare", str(corpus), "--tokenizer", str(tokenizer), "--out", str(store))
+        ours = time.perf_counter() - start
+        trials.append((ours, float(run(__file__, "--step", "bare", str(corpus), str(tokenizer))[0]), peak))
+    ours, bare, peak = (statistics.median(column) for column in zip(*trials, strict=True))
+    cells = [tokenizer.name, f"{corpus.stat().st_size / 1e6:,.0f} MB", f"{ours:.1f} s", f"{bare:.1f} s"]
+    print(
+        f"| {' | '.join(cells)} | {spread([one[1] / one[0] for one in trials], 'x')} | {peak / 1e6:.0f} MB |",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="*")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[10, 100])
+    parser.add_argument("--pairs", type=int, default=5, help="for the loader and the smallest size; the others get one")
+    parser.add_argument("--scratch", help="where to put the corpora and the stores")
+    parser.add_argument("--step", nargs="+", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    # Steps get processes of their own, since a child's peak memory starts from its parent's.
+    match arguments.step:
+        case ["bare", corpus, tokenizer]:
+            return print(bare_seconds(Path(corpus), Path(tokenizer)))
+        case ["corpus", path, size, mean_characters]:
+            return write_corpus(Path(path), arguments.files, int(size) * 10**6, int(mean_characters))
+
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    print(describe_machine(("sentencepiece", "tokenizers", "tensorstore", "transformers")), "on one core\n", sep="; ")
+    with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
+        folder, sizes = Path(scratch), sorted(arguments.megabytes)
+        for name, size, mean_characters in [*((size, size, 4000) for size in sizes), ("short", sizes[0], 100)]:
+            run(
+                __file__,
+                *arguments.files,
+                "--step",
+                "corpus",
+                f"{folder}/{name}.jsonl",
+                str(size),
+                str(mean_characters),
+            )
+        print("| Tokenizer | Text | `prepare` | Bare tokenizer | Speed | Peak memory |\n|---|---|---|---|---|---|")
+        for kind in ("byte-bpe", "bpe"):
+            options = ["--vocab-size", str(VOCABULARY), "--kind", kind, "--out", str(folder / kind)]
+            run("-m", "blankverse", "tokenizer", "train", f"{folder}/{sizes[0]}.jsonl", *options)
+            for size in sizes:
+                pairs = arguments.pairs if size == sizes[0] else 1
+                report_prepare(folder / f"{size}.jsonl", folder / kind, folder / "long", pairs)
+        run(
+            "-m",
+            "blankverse",
+            "prepare",
+            f"{folder}/short.jsonl",
+            "--tokenizer",
+            f"{folder}/bpe",
+            "--out",
+            f"{folder}/short",
+        )
+
+        print("\nMillions of tokens a second:\n")
+        print(
+            "| Documents | Causal | Span | MLM | Collator | Its masking step | MLM over the collator | Over the step |"
+        )
+        print("|---|---|---|---|---|---|---|---|")
+        for store in (folder / "long", folder / "short"):
+            counts = json.loads((store / "token_store.json").read_text())
+            title = f"{counts['documents']:,} of {counts['tokens'] / counts['documents']:,.0f} tokens"
+            report_loader(store, title, arguments.pairs)
+    return None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+"""`blankverse prepare`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from blankverse.cli import arguments
+from blankverse.cli.reporting import logged, print_json
+from blankverse.errors import UserError
+
+
+def prepare(
+    files: arguments.Files,
+    tokenizer: Annotated[str, typer.Option(metavar="T", help="A tokenizer's file, folder or hub name.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The store: a folder, gs://... or s3://...")],
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", help="Do the Ith of N machines' shares. Count from 0 or from 1.")
+    ] = "0/1",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a store of other inputs in DIR.")] = False,
+    format: arguments.FileFormat = None,
+    split: arguments.TextSplit = None,
+    text_field: arguments.TextField = None,
+    encoding: arguments.Encoding = None,
+    skip_bad: arguments.SkipBad = False,
+    max_characters: arguments.MaxCharacters = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Tokenize a corpus into a store that data.files can name. The same command goes on after a kill.
+
+    Example: blankverse prepare 'crawl/*.jsonl.zst' --tokenizer tok --out stores/web
+    """
+    reading = {"format": format, "split": split, "text_field": text_field, "encoding": encoding}
+    settings = arguments.files_config(files=files, skip_bad=skip_bad or None, max_characters=max_characters, **reading)
+    number, machines = _shard(shard)
+    _check_out(out, files)
+    from blankverse.data_pipeline.locating import locate_text
+    from blankverse.data_pipeline.preparation import Preparation, Shard
+    from blankverse.data_pipeline.stores.folders import Folder
+    from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+
+    with logged(as_json):
+        folder, corpus = Folder(out), locate_text(settings)
+        preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"))
+        outcome = preparation.run(folder, Shard(number, machines), overwrite=overwrite)
+        contents, is_whole = outcome.contents, outcome.manifest is not None
+        bytes_per_token = contents.text_bytes / max(contents.tokens, 1)
+        if contents.text_fields:
+            print(f"Text field: {', '.join(sorted(contents.text_fields))}")
+        counts = f"{contents.documents:,} document(s), {contents.tokens:,} tokens, {bytes_per_token:.2f} bytes a token"
+        if is_whole:
+            print(f"{out} has {counts}. Next: blankverse train CONFIG data.files={out}")
+        else:
+            print(f"Shard {shard} is done. So far: {counts}. The last shard to finish completes the store.")
+    if as_json:
+        result = {"out": out, "complete": is_whole, **contents.to_json(), "bytes_per_token": bytes_per_token}
+        print_json(result if is_whole else result | {"fingerprint": None})
+
+
+def _shard(text: str) -> tuple[int, int]:
+    """N stands for 0, so that N shards cover the corpus whichever way they are counted."""
+    match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if match is None or not int(match[1]) <= int(match[2]) > 0:
+        raise UserError(f"--shard {text} is not a share. Give I/N with I at most N, such as 3/8.")
+    return int(match[1]) % int(match[2]), int(match[2])
+
+
+def _check_out(out: str, files: list[str]) -> None:
+    def resolved(name: str) -> Path:
+        return Path(name) if "://" in name else Path(name).expanduser().resolve()
+
+    if not out or resolved(out).is_file():
+        raise UserError(f"--out {out} is not a folder. Name one.")
+    if inside := [name for name in files if resolved(out).is_relative_to(resolved(name))]:
+        raise UserError(f"--out {out} is inside {inside[0]}, and would become part of the corpus. Choose another.")

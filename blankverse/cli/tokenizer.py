@@ -1,0 +1,75 @@
+"""`blankverse tokenizer train`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from blankverse.cli import arguments
+from blankverse.cli.reporting import logged, print_json
+from blankverse.errors import UserError
+from blankverse.files import staged_folder, write_file
+from blankverse.objectives.registry import all_special_tokens
+
+
+def train(
+    files: arguments.Files,
+    vocab_size: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens, special ones included.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    kind: Annotated[
+        Literal["bpe", "unigram", "byte-bpe", "wordpiece"], typer.Option(help="The first two are SentencePiece's.")
+    ] = "bpe",
+    lowercase: Annotated[bool, typer.Option("--lowercase", help="For wordpiece: an uncased tokenizer.")] = False,
+    special: Annotated[
+        list[str] | None, typer.Option(metavar="TOKEN", help="Another special token. Give it once for each.")
+    ] = None,
+    sample: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Characters to train on. Default: 1,000 for each token.")
+    ] = None,
+    format: arguments.FileFormat = None,
+    split: arguments.TextSplit = None,
+    text_field: arguments.TextField = None,
+    encoding: arguments.Encoding = None,
+    skip_bad: arguments.SkipBad = False,
+    max_characters: arguments.MaxCharacters = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Train a tokenizer on a sample of a corpus, with the special tokens of every objective.
+
+    Example: blankverse tokenizer train 'crawl/*.jsonl.zst' --vocab-size 32000 --out tok
+    """
+    reading = {"format": format, "split": split, "text_field": text_field, "encoding": encoding}
+    settings = arguments.files_config(files=files, skip_bad=skip_bad or None, max_characters=max_characters, **reading)
+    out = out.expanduser()
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise UserError(f"{out} already exists, and a store or a run may depend on it. Choose another --out.")
+    if lowercase and kind != "wordpiece":
+        raise UserError(f"--lowercase is for --kind wordpiece; {kind} keeps text as it is. Leave it out.")
+    if short := [text for text in special or () if len(text) < 2 or len(text.split()) != 1]:
+        raise UserError(f"--special {short[0]!r} is not a token. Give two or more characters and no space.")
+    from blankverse.data_pipeline.locating import locate_text
+    from blankverse.data_pipeline.tokenizers.sampling import sample_passages
+    from blankverse.data_pipeline.tokenizers.training import check_room, train_tokenizer
+
+    wanted = [*(special or ()), *all_special_tokens()]
+    check_room(vocab_size, wanted, kind)
+    with logged(as_json), staged_folder(out.resolve(), "--out") as draft:
+        passages = sample_passages([locate_text(settings)], vocab_size, sample)
+        characters = sum(map(len, passages))
+        print(f"Training {kind} on {characters:,} characters", flush=True)
+        tokenizer = train_tokenizer(passages, vocab_size, wanted, kind=kind, lowercase=lowercase)
+        for name, content in tokenizer.files().items():
+            write_file(draft / name, content)
+        tokens = sum(map(len, tokenizer.encode_all(passages)))
+        bytes_per_token = sum(len(passage.encode()) for passage in passages) / max(tokens, 1)
+        print(
+            f"{out} has {len(tokenizer):,} tokens, {len(tokenizer.special)} of them special; {bytes_per_token:.2f} "
+            f"bytes a token on the sample. Next: blankverse prepare FILES... --tokenizer {out} --out DIR"
+        )
+    if as_json:
+        described = {
+            "vocab_size": len(tokenizer),
+            "special_tokens": tokenizer.special,
+            "bytes_per_token": bytes_per_token,
+        }
+        print_json({"out": out, "kind": kind, "sample_characters": characters} | described)

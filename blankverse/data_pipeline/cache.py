@@ -1,0 +1,53 @@
+"""Tokenizers and token stores that a run makes on first use, and then finds again by what went into them."""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from blankverse.data_pipeline.preparation import Preparation
+from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.sampling import sample_passages
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.files import staged_folder, write_file
+
+logger = logging.getLogger(__name__)
+
+
+def cache_folder(configured: str | None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "blankverse"
+    return Path(configured or os.environ.get("BLANKVERSE_CACHE") or default).expanduser()
+
+
+def cached_tokenizer(corpora: Sequence[Corpus], vocab_size: int, special: Sequence[str], cache: Path) -> Tokenizer:
+    inputs = [[corpus.signature() for corpus in corpora], vocab_size, list(special)]
+    folder = cache / "tokenizers" / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:24]
+    if not folder.exists():
+        logger.info("Training a tokenizer of up to %s tokens", f"{vocab_size:,}")
+        tokenizer = train_tokenizer(sample_passages(corpora, vocab_size), vocab_size, special, "data.vocab_size=")
+        try:
+            with staged_folder(folder, "run.cache_dir") as draft:
+                for name, content in tokenizer.files().items():
+                    write_file(draft / name, content)
+        except OSError as error:
+            # Another process finished first, and its copy is as good as ours.
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+    return read_tokenizer(folder)
+
+
+def cached_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:
+    """Processes that make the same store at once write the same files, each of them atomically."""
+    preparation = Preparation(corpus, tokenizer)
+    folder = Folder(str(cache / "stores" / preparation.inputs))
+    manifest = Manifest.find(folder) or preparation.run(folder).manifest
+    assert manifest is not None
+    return manifest.open()

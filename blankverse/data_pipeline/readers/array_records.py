@@ -1,0 +1,88 @@
+"""ArrayRecord files, whose records are TensorFlow examples (as TFDS and MaxText write them), JSON objects or text."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from array_record.python.array_record_module import ArrayRecordReader
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from blankverse.data_pipeline.readers.columnar import decoded
+from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
+from blankverse.errors import first_cause
+
+
+def read_array_record(path: str, fields: FieldChooser) -> Documents:
+    return fields.texts(_parsed(_records(path), fields), "record")
+
+
+def _records(path: str) -> Iterator[bytes]:
+    reader = ArrayRecordReader(path)
+    try:
+        if not reader.ok():
+            reader.close()  # It raises the cause.
+        for _ in range(reader.num_records()):
+            yield reader.read()
+        reader.close()
+    except (RuntimeError, ValueError, IndexError) as error:
+        raise Fault(f"not a sound ArrayRecord file ({first_cause(error)})", way_out="Fetch it again") from None
+
+
+def _parsed(records: Iterator[bytes], fields: FieldChooser) -> Iterator[tuple[int, Any]]:
+    """The first record shows what all of them are."""
+    parse: Callable[[bytes], dict[str, Any] | None] | None = None
+    for number, record in enumerate(records, 1):
+        if number == 1:
+            parse = next((parse for parse in (_example, _json_object) if parse(record)), None)
+        place = f"record {number}"
+        if parse is None or len(record) > fields.options.limit_in_bytes:
+            yield number, decoded(record, "the record", place, fields)
+        else:
+            yield number, parse(record) or Fault("it is not of the same kind as the first record", place)
+
+
+def _json_object(record: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(record)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _example(record: bytes) -> dict[str, Any] | None:
+    try:
+        entries = _example_class().FromString(record).features.entries
+    except DecodeError:
+        return None
+    return {entry.name: _value(entry.feature.strings.values) for entry in entries if entry.name}
+
+
+def _value(strings: list[bytes]) -> Any:
+    """A feature of numbers has no strings."""
+    texts = [one.decode(errors="surrogateescape") for one in strings]
+    return texts[0] if len(texts) == 1 else texts or 0
+
+
+@functools.cache
+def _example_class() -> Any:
+    """As much of `tf.train.Example` as holds text, so that reading it needs no TensorFlow."""
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for message, number, name, kind, repeated in (
+        ("Example", 1, "features", "Features", False),
+        ("Features", 1, "entries", "Entry", True),
+        ("Entry", 1, "name", field.TYPE_STRING, False),
+        ("Entry", 2, "feature", "Feature", False),
+        ("Feature", 1, "strings", "Strings", False),
+        ("Strings", 1, "values", field.TYPE_BYTES, True),
+    ):
+        owner = next((one for one in file.message_type if one.name == message), None) or file.message_type.add()
+        owner.name = message
+        typed = {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
+        owner.field.add(name=name, number=number, label=field.LABEL_REPEATED if repeated else None, **typed)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -1,0 +1,86 @@
+"""Parquet and Arrow. Only the text's column is decoded, a batch of rows at a time."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import pyarrow
+import pyarrow.ipc
+import pyarrow.parquet
+
+from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
+from blankverse.errors import first_cause
+
+_BATCH_BYTES, _BATCH_ROWS = 2**21, 1024
+_TEXT_TYPES = ("string", "large_string", "string_view", "binary", "large_binary", "binary_view")
+
+
+def read_parquet(file: IO[bytes], fields: FieldChooser) -> Documents:
+    with _reading("Parquet"):
+        parquet = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        field, first = _text_field(parquet.schema_arrow, fields), 1
+        column = [parquet.schema.column(at).path for at in range(len(parquet.schema))].index(field)
+        for index in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(index)
+            mean_bytes = group.column(column).total_uncompressed_size // max(group.num_rows, 1)
+            # A page is decompressed whole, so this is the only chance to refuse a huge one cheaply.
+            if mean_bytes > fields.options.limit_in_bytes + 2**10:
+                yield fields.options.too_long(f"row {first}")
+            else:
+                rows = min(max(_BATCH_BYTES // max(mean_bytes, 1), 1), _BATCH_ROWS)
+                batches = parquet.iter_batches(rows, [index], [field], use_threads=False)
+                yield from _texts(batches, field, first, fields)
+            first += group.num_rows
+
+
+def read_arrow(file: IO[bytes], fields: FieldChooser) -> Documents:
+    """Both the file format, which is Feather's, and the stream format, which `datasets` writes."""
+    is_file_format = file.read(6) == b"ARROW1"
+    file.seek(0)
+    with _reading("Arrow"):
+        reader = pyarrow.ipc.open_file(file) if is_file_format else pyarrow.ipc.open_stream(file)
+        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader
+        yield from _texts(batches, _text_field(reader.schema, fields), 1, fields)
+
+
+def _text_field(schema: pyarrow.Schema, fields: FieldChooser) -> str:
+    kinds = pyarrow.types
+    numbers = (kinds.is_integer, kinds.is_floating, kinds.is_boolean, kinds.is_temporal)
+    not_numbers = [one.name for one in schema if not any(is_kind(one.type) for is_kind in numbers)]
+    field = fields.choose(schema.names, not_numbers, None)
+    kind = schema.field(field).type
+    if str(kind.value_type if kinds.is_dictionary(kind) else kind) not in _TEXT_TYPES:
+        raise Fault(f"{field!r} holds {kind}, not text", way_out=f"Set {fields.options.spell('text_field')}")
+    return field
+
+
+def _texts(batches: Iterable[pyarrow.RecordBatch], field: str, row: int, fields: FieldChooser) -> Documents:
+    for batch in batches:
+        for start in range(0, len(batch), _BATCH_ROWS):
+            # As bytes, since Arrow does not check that a file's strings are UTF-8.
+            column = batch.column(field).slice(start, _BATCH_ROWS)
+            column = column.dictionary_decode() if pyarrow.types.is_dictionary(column.type) else column
+            for value in column.cast(pyarrow.large_binary()).to_pylist():
+                yield decoded(value, field, f"row {row}", fields)
+                row += 1
+
+
+def decoded(value: bytes | None, field: str, place: str, fields: FieldChooser) -> str | Fault:
+    if value is None:
+        return Fault(f"{field!r} is null, not text", place)
+    try:
+        text = value.decode()
+    except UnicodeDecodeError:
+        return Fault(f"{field!r} is not valid UTF-8", place)
+    return text if len(text) <= fields.options.limit else fields.options.too_long(place)
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pyarrow.ArrowException, OSError) as error:
+        if getattr(error, "errno", None) is not None:
+            raise
+        raise Fault(f"not a sound {name} file ({first_cause(error).rstrip('.')})", way_out="Fetch it again") from None

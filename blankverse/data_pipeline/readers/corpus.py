@@ -1,0 +1,203 @@
+"""A corpus: files in a fixed order, how to read them, and a count of whatever reading leaves out."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import shutil
+import sysconfig
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, NotText, Options
+from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
+from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, UNKNOWN, compression_of, formats_of
+from blankverse.data_pipeline.readers.json_records import looks_like_json_lines, read_json, read_json_lines
+from blankverse.data_pipeline.readers.listing import InputFile, list_files
+from blankverse.data_pipeline.readers.plain_text import read_code, read_prose
+from blankverse.data_pipeline.readers.streams import Text, blocks
+from blankverse.data_pipeline.readers.tables import read_table
+from blankverse.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# Part of every signature. Raise it when the same file comes to give other documents.
+_READERS_VERSION = 1
+_FAULTS_SHOWN = 5
+_REFERENCE = "python-reference"
+_NOT_LIBRARY = {"test", "tests", "site-packages", "dist-packages", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+
+DROPPED = {
+    "empty_documents": "empty document(s)",
+    "bad_records": "bad record(s)",
+    "damaged_files": "damaged file(s), from the fault on",
+    "binary_files": "file(s) that are not text",
+    "companion_files": "README, licence or metadata file(s)",
+}
+
+
+def describe_dropped(dropped: Mapping[str, int]) -> str:
+    return "; ".join(f"{dropped[reason]:,} {words}" for reason, words in DROPPED.items() if dropped.get(reason))
+
+
+@dataclass
+class Tally:
+    """Kept up to date as documents are read."""
+
+    dropped: Counter[str] = field(default_factory=Counter)
+    text_fields: set[str] = field(default_factory=set)
+    faults: int = 0
+    finished_bytes: int = 0
+    current: IO[bytes] | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """Of the files as they are stored."""
+        return self.finished_bytes + (0 if self.current is None else self.current.tell())
+
+
+@dataclass(frozen=True)
+class Corpus:
+    formats: Mapping[InputFile, str]
+    options: Options
+
+    @classmethod
+    def of(cls, listings: Iterable[Sequence[InputFile]], options: Options) -> "Corpus":
+        """A file that several folders or globs name is read once, where it first comes."""
+        found: dict[str, tuple[InputFile, str]] = {}
+        for files in listings:
+            for file, kind in zip(files, formats_of(files, options.settings.format), strict=True):
+                found.setdefault(file.address, (file, kind))
+        return cls(dict(found.values()), options)
+
+    @classmethod
+    def built_in(cls, options: Options) -> "Corpus":
+        """The running Python's language reference and the source of its standard library."""
+        root = Path(sysconfig.get_path("stdlib"))
+        formats = {root / "pydoc_data/topics.py": _REFERENCE} | dict.fromkeys(sorted(_library_files(root)), "code")
+        return cls({list_files(str(path), stop_at="")[0]: kind for path, kind in formats.items()}, options)
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.formats)
+
+    def subset(self, files: Iterable[InputFile]) -> "Corpus":
+        return Corpus({file: self.formats[file] for file in files}, self.options)
+
+    def signature(self) -> str:
+        """Changes when the documents may have changed, and reads none of them."""
+        settings = self.options.settings.model_dump(include={"split", "text_field", "encoding", "skip_bad"})
+        files = [(file.address, file.size, file.version, kind) for file, kind in self.formats.items()]
+        return hashlib.sha256(json.dumps([_READERS_VERSION, settings, self.options.limit, files]).encode()).hexdigest()
+
+    def __iter__(self) -> Iterator[str]:
+        """The documents. Finding none is an error."""
+        tally, empty = Tally(), True
+        for document in self.read(tally):
+            empty = False
+            yield document
+        if empty:
+            raise self.emptiness(tally.dropped)
+        if left_out := describe_dropped(tally.dropped):
+            logger.info("Left out: %s", left_out)
+
+    def read(self, tally: Tally) -> Iterator[str]:
+        """The documents that hold any text."""
+        for file, kind in self.formats.items():
+            try:
+                for document in self._read_file(file, kind, tally):
+                    if isinstance(document, Fault):
+                        self._skip(document, file, "bad_records", tally)
+                    elif document and not document.isspace():
+                        yield document
+                    else:
+                        tally.dropped["empty_documents"] += 1
+            except Fault as fault:
+                # A .txt that is full of NULs is more likely UTF-16 than a picture.
+                if isinstance(fault, NotText) and not file.named and kind in (BINARY, UNKNOWN, "code"):
+                    tally.dropped["binary_files"] += 1
+                else:
+                    self._skip(fault, file, "damaged_files", tally)
+            tally.finished_bytes += file.size
+
+    def emptiness(self, dropped: Mapping[str, int]) -> UserError:
+        files = list(self.formats)
+        what = f"{files[0].name} holds" if len(files) == 1 else f"its {len(files):,} files hold"
+        left_out = f" (left out: {describe_dropped(dropped)})" if any(dropped.values()) else ""
+        return UserError(f"the corpus is empty: {what} no text{left_out}. Check {self.options.spell('files')}.")
+
+    def _skip(self, fault: Fault, file: InputFile, reason: str, tally: Tally) -> None:
+        if isinstance(fault, Ambiguity):
+            raise UserError(f"{fault.describe(file.name)}.") from None
+        if not self.options.settings.skip_bad:
+            skipping = self.options.spell("skip_bad", "true")
+            raise UserError(
+                f"{fault.describe(file.name)}. To leave out and count such input, set {skipping}."
+            ) from None
+        tally.dropped[reason] += 1
+        tally.faults += 1
+        if tally.faults <= _FAULTS_SHOWN:
+            logger.warning("Skipped %s.", fault.describe(file.name))
+
+    def _read_file(self, file: InputFile, kind: str, tally: Tally) -> Documents:
+        if kind == COMPANION:
+            tally.dropped["companion_files"] += 1
+        elif kind == BINARY:
+            raise NotText("this kind of file cannot be read", way_out="Unpack it or convert it to text")
+        elif kind == _REFERENCE:
+            from pydoc_data.topics import topics
+
+            yield from topics.values()
+        else:
+            with file.open() as tally.current:
+                try:
+                    yield from _documents(file, tally.current, kind, FieldChooser(self.options, tally.text_fields.add))
+                finally:
+                    tally.current = None
+
+
+def _documents(file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser) -> Documents:
+    compression = compression_of(file.name)
+    if kind in ("parquet", "arrow", "array-record"):
+        # Here, since pyarrow takes a moment and some memory to load.
+        from blankverse.data_pipeline.readers import array_records, columnar
+
+        needs_copy = compression is not None or (kind == "array-record" and file.filesystem is not None)
+        with _on_disk(stored, compression) if needs_copy else contextlib.nullcontext(stored) as seekable:
+            if kind == "array-record":
+                yield from array_records.read_array_record(seekable.name, fields)
+            else:
+                yield from (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(seekable, fields)
+        return
+    text = Text(blocks(stored, compression), fields.options, keep_line_ends=kind == "code")
+    if kind == "jsonl" or (kind == UNKNOWN and looks_like_json_lines(text.head)):
+        yield from read_json_lines(text, fields)
+    elif kind == "json":
+        yield from read_json(text, fields)
+    elif kind in ("csv", "tsv", "plain-tsv"):
+        yield from read_table(text, fields, kind)
+    else:
+        yield from read_code(text) if kind == "code" else read_prose(text)
+
+
+@contextlib.contextmanager
+def _on_disk(stored: IO[bytes], compression: str | None) -> Iterator[IO[bytes]]:
+    with tempfile.NamedTemporaryFile() as copy:
+        if compression is None:
+            shutil.copyfileobj(stored, copy)
+        else:
+            copy.writelines(blocks(stored, compression))
+        copy.seek(0)
+        yield copy
+
+
+def _library_files(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.is_dir() and path.name.isidentifier() and path.name not in _NOT_LIBRARY:
+            yield from _library_files(path)
+        elif path.suffix == ".py" and not path.name.startswith("_sysconfigdata"):
+            yield path

@@ -1,0 +1,53 @@
+"""What can be wrong with a file, and how a message names the option that settles it."""
+
+from dataclasses import dataclass
+
+from blankverse.configs.data import FilesConfig
+
+_MOST_CHARACTERS = 100_000_000  # Twenty times the King James Bible.
+
+
+class Fault(Exception):
+    """Bad input. A reader yields one in place of a record, or raises it if it cannot read on."""
+
+    def __init__(self, cause: str, place: str | None = None, *, way_out: str = "Mend it") -> None:
+        super().__init__(cause)
+        self.cause, self.place, self.way_out = cause, place, way_out
+
+    def describe(self, file: str) -> str:
+        return f"{file}{f', {self.place}' if self.place else ''}: {self.cause}. {self.way_out}"
+
+
+class Ambiguity(Fault):
+    """The user must say how to read the file. Skipping it would lose good text."""
+
+
+class NotText(Fault):
+    """A picture, a program or the like, which a folder may well hold."""
+
+
+@dataclass(frozen=True)
+class Options:
+    settings: FilesConfig
+    section: str | None
+    """The group of the config that the settings are in. None: they are a command's flags."""
+
+    @property
+    def limit(self) -> int:
+        return self.settings.max_characters or _MOST_CHARACTERS
+
+    @property
+    def limit_in_bytes(self) -> int:
+        """UTF-8 that is longer than this is surely over the limit."""
+        return 4 * self.limit
+
+    def spell(self, key: str, value: str | None = None) -> str:
+        if self.section is not None:
+            return f"{self.section}.{key}" + f"={value}" * (value is not None)
+        if key == "files":
+            return "FILES"
+        return f"--{key.replace('_', '-')}" + f" {value}" * (value not in (None, "true"))
+
+    def too_long(self, place: str | None, other_way: str = "Mend it") -> Fault:
+        way_out = f"{other_way}, or raise {self.spell('max_characters')}"
+        return Fault(f"a record is over the limit of {self.limit:,} characters", place, way_out=way_out)

@@ -1,0 +1,114 @@
+"""JSON Lines, and JSON arrays of any size."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
+from blankverse.data_pipeline.readers.streams import Text
+
+_SPACE = re.compile(r"[\s\ufeff]*")
+_LONGEST_WORD = 16
+_DECODER = json.JSONDecoder()
+
+Records = Iterator[tuple[int, Any]]
+
+
+def read_json_lines(text: Text, fields: FieldChooser) -> Documents:
+    return fields.texts(_lines(text), "line")
+
+
+def read_json(text: Text, fields: FieldChooser) -> Documents:
+    """C4 and many others are JSON Lines under this name."""
+    return fields.texts(_lines(text) if looks_like_json_lines(text.head) else _Scanner(text).records(), "line")
+
+
+def looks_like_json_lines(head: str) -> bool:
+    first, ends, _ = head.lstrip().partition("\n")
+    return re.match(r'\{\s*"', first) is not None and (not ends or first.rstrip().endswith("}"))
+
+
+def _lines(text: Text) -> Records:
+    for number, line in text.lines():
+        if isinstance(line, Fault):
+            yield number, line
+        elif line := line.lstrip("\ufeff").strip():  # Joined files keep their byte-order marks.
+            try:
+                yield number, _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                yield number, _invalid(error, number, "Make each line one object")
+
+
+def _invalid(error: Exception, line: int, way_out: str) -> Fault:
+    reason = getattr(error, "msg", "too deep or too long").removesuffix(" at").removesuffix(" starting")
+    return Fault(f"not valid JSON ({reason})", f"line {line}", way_out=way_out)
+
+
+class _Scanner:
+    """Reads one value at a time. After bad syntax there is no telling where the next begins, so that ends the file."""
+
+    def __init__(self, text: Text) -> None:
+        self._text, self._buffer, self._at, self._line = text, "", 0, 1
+
+    def records(self) -> Records:
+        while opening := self._peek():
+            if opening != "[":
+                yield self._value()
+                continue
+            self._advance(self._at + 1)
+            while self._peek() != "]":
+                yield self._value()
+                if self._peek() == ",":
+                    self._advance(self._at + 1)
+                elif self._peek() != "]":
+                    cause = "expected , or ]" if self._peek() else "the array is cut short"
+                    raise Fault(f"not valid JSON ({cause})", f"line {self._line}")
+            self._advance(self._at + 1)
+
+    def _peek(self) -> str:
+        """The next character that is not space; nothing at the end."""
+        while True:
+            self._advance(_SPACE.match(self._buffer, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._buffer) or not self._read_more():
+                return self._buffer[self._at : self._at + 1]
+
+    def _value(self) -> tuple[int, Any]:
+        line, options = self._line, self._text.options
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                break
+            except json.JSONDecodeError as error:
+                if len(self._buffer) - self._at > options.limit and _may_be_cut(error):
+                    raise options.too_long(f"line {line}") from None
+                line_of_error = line + self._buffer.count("\n", self._at, error.pos)
+                if not (_may_be_cut(error) and self._read_more()):
+                    raise _invalid(error, line_of_error, "Mend it") from None
+            except (ValueError, RecursionError) as error:
+                raise _invalid(error, line, "Mend it") from None
+        source = self._text.checked(self._buffer[self._at : end], line)
+        self._advance(end)
+        if isinstance(source, Fault):
+            return line, source
+        return line, value if len(source) <= options.limit else options.too_long(f"line {line}")
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        """Doubles what is unread, so that parsing a long value again and again takes linear time."""
+        chunks = [self._buffer[self._at :]]
+        wanted = min(len(chunks[0]), self._text.options.limit - len(chunks[0]))
+        for chunk in filter(None, self._text.chunks):
+            chunks.append(chunk)
+            if (wanted := wanted - len(chunk)) < 0:
+                break
+        self._buffer, self._at = "".join(chunks), 0
+        return len(chunks) > 1
+
+
+def _may_be_cut(error: json.JSONDecodeError) -> bool:
+    return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - _LONGEST_WORD

@@ -1,0 +1,107 @@
+"""Megatron's pair of files, which is also the unit that our own stores are made of.
+
+NAME.bin  the ids of all sequences, end to end
+NAME.idx  a header; each sequence's length (int32); where each begins in NAME.bin, in bytes (int64);
+          and the first sequence of each document, followed by the number of sequences (int64)
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from blankverse.data_pipeline.stores.folders import Folder, Range, read_ranges
+from blankverse.errors import UserError
+
+_HEADER = struct.Struct("<9sQBQQ")
+_MAGIC, _VERSION = b"MMIDIDX\0\0", 1
+_DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
+_INT32, _INT64 = _DTYPES[4], _DTYPES[5]
+
+
+class Pair(NamedTuple):
+    folder: Folder
+    name: str
+    dtype: np.dtype
+    sequences: int
+    documents: int
+    """Fewer than the sequences, if each of those is a sentence."""
+    stored_tokens: int
+    opening: int = 0
+    closing: int = 0
+    """The special tokens that are stored before and after each document. Reading passes over them."""
+
+    @property
+    def tokens(self) -> int:
+        return self.stored_tokens - self.documents * (self.opening + self.closing)
+
+    def ids(self, start: int, stop: int) -> Range:
+        return Range(self.folder, f"{self.name}.bin", 0, self.dtype, start, stop)
+
+    def pointers(self, start: int, stop: int) -> Range:
+        return Range(self.folder, f"{self.name}.idx", _HEADER.size + 4 * self.sequences, _INT64, start, stop)
+
+    def first_sequences(self, start: int, stop: int) -> Range:
+        return self.pointers(self.sequences + start, self.sequences + stop)
+
+
+def dtype_for(vocab_size: int) -> np.dtype:
+    return _DTYPES[8] if vocab_size <= 2**16 else _INT32
+
+
+def index_of(lengths: Int[np.ndarray, " documents"], dtype: np.dtype) -> bytes:
+    """The content of an .idx file in which each document is one sequence."""
+    code = next(code for code, one in _DTYPES.items() if one == dtype)
+    pointers = (np.cumsum(lengths, dtype=_INT64) - lengths) * dtype.itemsize
+    arrays = (lengths.astype(_INT32), pointers, np.arange(len(lengths) + 1, dtype=_INT64))
+    return _HEADER.pack(_MAGIC, _VERSION, code, len(lengths), len(lengths) + 1) + b"".join(
+        map(np.ndarray.tobytes, arrays)
+    )
+
+
+def open_pair(folder: Folder, name: str) -> Pair:
+    """It reads the header and the ends of both files, so a file that is cut short is found now."""
+    index = f"{name}.idx"
+    (header,) = read_ranges([Range(folder, index, 0, _DTYPES[1], 0, _HEADER.size)])
+    magic, version, code, sequences, boundaries = _HEADER.unpack(header.tobytes())
+    if (magic, version) != (_MAGIC, _VERSION) or code not in _DTYPES or not sequences:
+        raise UserError(
+            f"{folder.path(index)} is not a Megatron index of token ids, or is empty. "
+            "Make it with preprocess_data.py and --dataset-impl mmap, or prepare the text instead."
+        )
+    pair = Pair(folder, name, _DTYPES[code], sequences, sequences, 0)
+    length, pointer, last_boundary = read_ranges(
+        [
+            Range(folder, index, _HEADER.size, _INT32, sequences - 1, sequences),
+            pair.pointers(sequences - 1, sequences),
+            pair.first_sequences(max(boundaries - 1, 0), boundaries),
+        ]
+    )
+    stored_tokens = int(pointer[0]) // pair.dtype.itemsize + int(length[0])
+    read_ranges([pair.ids(max(stored_tokens - 1, 0), stored_tokens)])
+    # Some writers never mark a document's end. Megatron then takes each sequence for one, and so do we.
+    by_sentence = 1 < boundaries <= sequences and last_boundary[0] == sequences
+    return pair._replace(documents=boundaries - 1 if by_sentence else sequences, stored_tokens=stored_tokens)
+
+
+def read_offsets(wanted: Sequence[tuple[Pair, int, int]]) -> list[Int[np.ndarray, " _"]]:
+    """For documents [start, stop) of each pair: the stored tokens before each of them, and before `stop`."""
+    by_sentence = [pair.first_sequences(start, stop + 1) for pair, start, stop in wanted if _by_sentence(pair)]
+    looked_up = iter(read_ranges(by_sentence))
+    firsts = [next(looked_up) if _by_sentence(pair) else range(start, stop + 1) for pair, start, stop in wanted]
+    ranges = [
+        pair.pointers(int(first[0]), min(int(first[-1]) + 1, pair.sequences))
+        for (pair, _, _), first in zip(wanted, firsts, strict=True)
+    ]
+    offsets = []
+    for (pair, _, _), first, pointers in zip(wanted, firsts, read_ranges(ranges), strict=True):
+        before = pointers // pair.dtype.itemsize
+        before = np.append(before, pair.stored_tokens) if first[-1] == pair.sequences else before
+        offsets.append(before if isinstance(first, range) else before[first - first[0]])
+    return offsets
+
+
+def _by_sentence(pair: Pair) -> bool:
+    return pair.documents != pair.sequences

@@ -1,0 +1,74 @@
+"""A token store: the documents of any number of pairs of files, in order, with no special tokens."""
+
+import bisect
+import hashlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Int
+
+from blankverse.data_pipeline.stores.folders import Range, read_ranges
+from blankverse.data_pipeline.stores.pairs import Pair, read_offsets
+from blankverse.errors import UserError
+
+_DOCUMENTS_A_READ = 256
+
+
+@dataclass(frozen=True)
+class TokenStore:
+    pair: Callable[[int], Pair]
+    """Made on demand, since a store can have very many."""
+    documents_before: Int[np.ndarray, " pairs+1"]
+    tokens_before: Int[np.ndarray, " pairs+1"]
+    vocab_size: int
+    fingerprint: str
+    """Of the ids and the documents' boundaries, and of nothing else."""
+
+    @classmethod
+    def joined(cls, stores: Sequence["TokenStore"]) -> "TokenStore":
+        if len(stores) == 1:
+            return stores[0]
+        pairs_before = [0, *itertools.accumulate(len(store.tokens_before) - 1 for store in stores)]
+
+        def pair(index: int) -> Pair:
+            owner = bisect.bisect_right(pairs_before, index) - 1
+            return stores[owner].pair(index - pairs_before[owner])
+
+        def running(counts: Iterator[np.ndarray]) -> np.ndarray:
+            return np.cumsum(np.concatenate([[0], *map(np.diff, counts)]))
+
+        return cls(
+            pair,
+            running(store.documents_before for store in stores),
+            running(store.tokens_before for store in stores),
+            max(store.vocab_size for store in stores),
+            hashlib.sha256(" ".join(store.fingerprint for store in stores).encode()).hexdigest(),
+        )
+
+    @property
+    def num_documents(self) -> int:
+        return int(self.documents_before[-1])
+
+    @property
+    def num_tokens(self) -> int:
+        return int(self.tokens_before[-1])
+
+    def __iter__(self) -> Iterator[Int[np.ndarray, " tokens"]]:
+        for pair in map(self.pair, range(len(self.tokens_before) - 1)):
+            for first in range(0, pair.documents, _DOCUMENTS_A_READ):
+                (offsets,) = read_offsets([(pair, first, min(first + _DOCUMENTS_A_READ, pair.documents))])
+                ranges = [pair.ids(start, stop) for start, stop in itertools.pairwise(offsets.tolist())]
+                for ids in self.checked(ranges, read_ranges(ranges)):
+                    yield ids[pair.opening : len(ids) - pair.closing].astype(np.int32)
+
+    def checked(self, ranges: Sequence[Range], ids: list[np.ndarray]) -> list[np.ndarray]:
+        """An id past the embeddings would not fail on the device. It would be read as another."""
+        for (folder, name, *_), some in zip(ranges, ids, strict=True):
+            if len(outside := some[(some < 0) | (some >= self.vocab_size)]):
+                raise UserError(
+                    f"{folder.path(name)} has the id {outside[0]}, outside the vocabulary of {self.vocab_size:,}. "
+                    "Name the tokenizer that it was made with."
+                )
+        return ids

@@ -1,0 +1,171 @@
+"""A store as one stream of slots, any stretch of which costs the same to read.
+
+Picture every document followed by `gap` empty slots, which leave room for the objective's special tokens, and all
+of them laid end to end. The stream is never built: a document starts at the tokens before it plus `gap` times the
+documents before it. Finding the document at a slot is therefore a search in the store's index. That may be on the far
+side of a network, so the search guesses by proportion, which takes a read or two where halving would take twenty,
+and all the searches of a batch go forward together.
+"""
+
+import itertools
+from collections.abc import Generator
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from blankverse.data_pipeline.stores.folders import Range, damaged, read_ranges
+from blankverse.data_pipeline.stores.pairs import Pair, read_offsets
+from blankverse.data_pipeline.stores.store import TokenStore
+
+_PAGE_DOCUMENTS = 512
+_CACHED_PAGES = 1024
+_GUESSES_BEFORE_HALVING = 4
+
+Slots = Int[np.ndarray, " _"]
+
+
+class Stretches(NamedTuple):
+    """What some stretches of the stream hold. A document has an entry for each stretch that it reaches into."""
+
+    tokens: Int[np.ndarray, " tokens"]
+    """Of all the stretches, end to end, without the gaps."""
+    stretch: Int[np.ndarray, " entries"]
+    starts: Int[np.ndarray, " entries"]
+    stops: Int[np.ndarray, " entries"]
+    """The whole document's slots, its gap included."""
+
+
+class _Span(NamedTuple):
+    """Slots [begin, end) of the store's pair number `at`."""
+
+    at: int
+    pair: Pair
+    begin: int
+    end: int
+
+
+class _Found(NamedTuple):
+    first_document: int
+    bounds: Slots
+    """Where it and the next ones start, and where the last ends, in slots of their pair."""
+
+
+class Stream:
+    def __init__(self, store: TokenStore, gap: int) -> None:
+        self.store, self.gap = store, gap
+        self._slots_before = store.tokens_before + gap * store.documents_before
+        self._pages: dict[tuple[int, int], Slots] = {}
+
+    def slot_of(self, token: int) -> int:
+        if token == self.store.num_tokens:
+            return int(self._slots_before[-1])
+        at = int(np.searchsorted(self.store.tokens_before, token, "right")) - 1
+        inside = token - int(self.store.tokens_before[at])
+        (found,) = Stream(self.store, gap=0)._find([_Span(at, self.store.pair(at), inside, inside + 1)])
+        return token + self.gap * (int(self.store.documents_before[at]) + found.first_document)
+
+    def read(self, starts: Slots, stops: Slots) -> Stretches:
+        """No stretch may be empty."""
+        # A stretch that crosses from one pair into the next is read as two spans.
+        firsts, lasts = np.searchsorted(self._slots_before, [starts, stops - 1], "right") - 1
+        counts = lasts - firsts + 1
+        stretch = np.repeat(np.arange(len(starts)), counts)
+        ats = np.arange(len(stretch)) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+        origins = self._slots_before[ats]
+        begins = np.maximum(starts[stretch], origins) - origins
+        ends = np.minimum(stops[stretch], self._slots_before[ats + 1]) - origins
+        pairs = {at: self.store.pair(at) for at in set(ats.tolist())}
+        spans = [_Span(at, pairs[at], begin, end) for at, begin, end in np.stack([ats, begins, ends], 1).tolist()]
+        found = self._find(spans)
+
+        entries = np.array([len(bounds) - 1 for _, bounds in found])
+        bounds = np.concatenate([bounds for _, bounds in found]) + np.repeat(origins, entries + 1)
+        after = np.cumsum(entries + 1)
+        tokens = self._tokens(spans, found)
+        return Stretches(
+            tokens, np.repeat(stretch, entries), np.delete(bounds, after - 1), np.delete(bounds, after - entries - 1)
+        )
+
+    def _tokens(self, spans: list[_Span], found: list[_Found]) -> Int[np.ndarray, " tokens"]:
+        ranges: list[Range] = []
+        markers: dict[int, Slots] = {}
+        for (_, pair, begin, end), (first, bounds) in zip(spans, found, strict=True):
+            # Each document before a slot has put its gap into the stream, and its special tokens into the file.
+            marks = pair.opening + pair.closing
+            shift, last = marks - self.gap, first + len(bounds) - 2
+            start = min(begin, bounds.item(1) - self.gap) + first * shift + pair.opening
+            stop = min(end, bounds.item(-1) - self.gap) + last * shift + pair.opening
+            if marks and last > first:
+                joins = bounds[1:-1] + np.arange(first + 1, last + 1) * shift - start
+                markers[len(ranges)] = (joins[:, None] + np.arange(-pair.closing, pair.opening)).ravel()
+            ranges.append(pair.ids(start, stop))
+        ids = read_ranges(ranges)
+        for index, places in markers.items():
+            ids[index] = np.delete(ids[index], places)
+        tokens = np.concatenate(ids)
+        if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.store.vocab_size:
+            self.store.checked(ranges, ids)
+        return tokens
+
+    def _find(self, spans: list[_Span]) -> list[_Found]:
+        """Runs the searches in rounds. Each round reads, all at once, the pages that they are waiting for."""
+        found: dict[int, _Found] = {}
+        waiting: list[tuple[int, Generator[int, Slots, _Found], Slots | None]]
+        waiting = [(index, self._search(*span), None) for index, span in enumerate(spans)]
+        while waiting:
+            asking = []
+            for index, search, answer in waiting:
+                try:
+                    asking.append((index, search, (spans[index].at, search.send(answer))))  # type: ignore[arg-type]
+                except StopIteration as finished:
+                    found[index] = finished.value
+            pages = self._read_pages({key: spans[index].pair for index, _, key in asking}) if asking else {}
+            waiting = [(index, search, pages[key]) for index, search, key in asking]
+        return [found[index] for index in range(len(spans))]
+
+    def _search(self, at: int, pair: Pair, begin: int, end: int) -> Generator[int, Slots, _Found]:
+        """The documents that slots [begin, end) of a pair are in. It yields the number of each page that it lacks."""
+        low, high = 0, pair.documents
+        low_slot, high_slot = 0, pair.tokens + self.gap * pair.documents
+        for attempt in itertools.count():
+            if low >= high or not low_slot <= begin < high_slot:
+                raise damaged(pair.folder.path(f"{pair.name}.idx"), "its documents are not in order")
+            guess = low + (begin - low_slot) * (high - low) // (high_slot - low_slot)
+            if attempt >= _GUESSES_BEFORE_HALVING and attempt % 2:
+                guess = (low + high) // 2  # This bounds the search, however uneven the documents are.
+            page = guess // _PAGE_DOCUMENTS
+            slots = yield from self._page(at, page)
+            if begin < slots.item(0):
+                high, high_slot = page * _PAGE_DOCUMENTS, slots.item(0)
+            elif begin >= slots.item(-1):
+                low, low_slot = (page + 1) * _PAGE_DOCUMENTS, slots.item(-1)
+            else:
+                break
+        first_document = page * _PAGE_DOCUMENTS
+        while slots.item(-1) < end:
+            page += 1
+            slots = np.concatenate([slots, (yield from self._page(at, page))[1:]])
+        left, right = slots.searchsorted(begin, "right") - 1, slots.searchsorted(end)
+        return _Found(first_document + int(left), slots[left : right + 1])
+
+    def _page(self, at: int, page: int) -> Generator[int, Slots, Slots]:
+        cached = self._pages.get((at, page))
+        return (yield page) if cached is None else cached
+
+    def _read_pages(self, wanted: dict[tuple[int, int], Pair]) -> dict[tuple[int, int], Slots]:
+        """A page is the slots at which its documents start, and then that of the next page's first."""
+        documents = [
+            (pair, page * _PAGE_DOCUMENTS, min((page + 1) * _PAGE_DOCUMENTS, pair.documents))
+            for (_, page), pair in wanted.items()
+        ]
+        pages = {}
+        for key, (pair, start, stop), offsets in zip(wanted, documents, read_offsets(documents), strict=True):
+            marks = pair.opening + pair.closing
+            if (offsets[1:] - offsets[:-1]).min() < marks:
+                cause = "a document lacks the others' special tokens" if marks else "its documents are not in order"
+                raise damaged(pair.folder.path(f"{pair.name}.idx"), cause)
+            pages[key] = offsets + np.arange(start, stop + 1) * (self.gap - marks)
+        # Rows are shuffled, so no page is likelier than another to be wanted again.
+        self._pages = pages if len(self._pages) + len(pages) > _CACHED_PAGES else self._pages | pages
+        return pages

@@ -1,0 +1,78 @@
+"""The checkpoint that a new run goes on from, with other data or another schedule."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from blankverse.configs.resuming import check_branchable
+from blankverse.data_pipeline.mixture import Origin, fingerprint_in
+from blankverse.errors import UserError
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.record import Record
+from blankverse.trainer.run_folder import DamagedError, RunFolder, as_checkpoint
+from blankverse.trainer.saved_step import SavedStep
+
+if TYPE_CHECKING:
+    from blankverse.trainer.step import State
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parent:
+    checkpoint: Path
+    record: Record
+    origin: Origin
+
+    def check_sources(self, keys: Mapping[str, str]) -> None:
+        """A source that has no cursor starts from its first row, which is right only if its text is new."""
+        fingerprints = {fingerprint_in(key) for key in self.origin.cursors}
+        for name, key in keys.items():
+            source = name or "data.files"
+            if key not in self.origin.cursors and fingerprint_in(key) in fingerprints:
+                raise UserError(f"another holdout would give {source} other rows, and lose its place. Restore it.")
+            if key not in self.origin.cursors and name in self.record.sources:
+                logger.warning("%s has other text than before the branch, so it starts from its first row", source)
+
+    def restore(self, abstract: "State") -> "State":
+        from blankverse.trainer.checkpoints import restore
+
+        try:
+            return restore(self.checkpoint, abstract)[0]
+        except DamagedError as damage:
+            raise _damaged(self.checkpoint, damage) from None
+
+
+def find_parent(objective: Objective) -> Parent | None:
+    config = objective.config
+    if config.run.branch_from is None:
+        return None
+    checkpoint, step = _checkpoint(Path(config.run.branch_from).expanduser())
+    try:
+        record = SavedStep(checkpoint).record
+    except DamagedError as damage:
+        raise _damaged(checkpoint, damage) from None
+    check_branchable(Objective.of(record.config).config, config)
+    if config.train.steps <= step:
+        raise UserError(
+            f"train.steps={config.train.steps} counts from the start of the first run, and this one branches at "
+            f"step {step}. Raise it."
+        )
+    return Parent(checkpoint, record, record.origin_at(step))
+
+
+def _checkpoint(path: Path) -> tuple[Path, int]:
+    if found := as_checkpoint(path):
+        return path, found[1]
+    if steps := RunFolder(path).saved_steps():
+        return RunFolder(path).checkpoints / str(steps[-1]), steps[-1]
+    kept = ", ".join(map(str, RunFolder(path.parent.parent).saved_steps()))
+    way_out = f"That run has: {kept}." if kept else "Name a run, or RUN/checkpoints/STEP."
+    raise UserError(f"run.branch_from={path} has no checkpoint. {way_out}")
+
+
+def _damaged(checkpoint: Path, damage: DamagedError) -> UserError:
+    # An earlier one is not taken in its place: the user chose the step.
+    return UserError(f"run.branch_from: {checkpoint} is damaged ({damage}). Name another checkpoint.")

@@ -1,0 +1,98 @@
+"""Corpora, stores and Megatron pairs in S3, served by moto on loopback."""
+
+import gzip
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import boto3
+import pyarrow
+import pyarrow.parquet
+import pytest
+from array_record.python.array_record_module import ArrayRecordWriter
+
+import blankverse
+from blankverse.errors import UserError
+from tests.data_pipeline.support import TEXTS, corpus_of, read, write_megatron
+from tests.support import cli, read_metrics, repeatable, word_tokenizer
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def bucket():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    with pytest.MonkeyPatch.context() as patched, subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
+            patched.delenv(name)
+        settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy"}
+        for name, value in (settings | {"DEFAULT_REGION": "us-east-1"}).items():
+            patched.setenv(f"AWS_{name}", value)
+        try:
+            while not is_listening(port):
+                assert server.poll() is None
+                time.sleep(0.1)
+            yield boto3.resource("s3").create_bucket(Bucket="corpora")
+        finally:
+            server.kill()
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_files_folders_and_globs_are_read_from_a_bucket(bucket, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), tmp_path / "b.parquet")
+    writer = ArrayRecordWriter(str(tmp_path / "c.array_record"), "group_size:1")
+    writer.write(b"a record")
+    writer.close()
+    files = {
+        "a.jsonl.gz": gzip.compress(b'{"text": "a line"}\n'),
+        "deep/": b"",
+        "deep/b.parquet": (tmp_path / "b.parquet").read_bytes(),
+        "deep/c.array_record": (tmp_path / "c.array_record").read_bytes(),
+        ".hidden/d.txt": b"hidden",
+    }
+    for name, content in files.items():
+        bucket.put_object(Key=f"text/{name}", Body=content)
+    for pattern in ("text", "text/", "text/*", "text/**/*"):
+        assert read(f"s3://corpora/{pattern}") == ["a line", *TEXTS, "a record"]
+    assert read("s3://corpora/text/**/*.parquet") == read("s3://corpora/text/deep/b.parquet") == TEXTS
+
+    before = corpus_of("s3://corpora/text").signature()
+    bucket.put_object(Key="text/a.jsonl.gz", Body=gzip.compress(b'{"text": "a lime"}\n'))
+    assert corpus_of("s3://corpora/text").signature() != before
+    for missing in ("s3://corpora/nothing", "s3://no-such-bucket/text"):
+        with pytest.raises(UserError, match=missing):
+            read(missing)
+
+
+def test_a_run_reads_from_a_bucket_the_store_that_two_machines_wrote_there(bucket, corpus, job, tmp_path):
+    bucket.upload_file(str(corpus), "corpus.jsonl")
+    cli("tokenizer", "train", "s3://corpora/corpus.jsonl", "--vocab-size", 420, "--out", tmp_path / "tokenizer")
+    options = ["--tokenizer", tmp_path / "tokenizer", "--json", "--out"]
+    local = json.loads(cli("prepare", corpus, *options, tmp_path / "store").stdout)
+    for shard in ("1/2", "0/2"):
+        remote = cli("prepare", "s3://corpora/corpus.jsonl", "--shard", shard, *options, "s3://corpora/store")
+    assert json.loads(remote.stdout)["fingerprint"] == local["fingerprint"]
+
+    for name, files in (("local", tmp_path / "store"), ("remote", "s3://corpora/store")):
+        blankverse.train(job(f"data.files={files}", name=name))
+    assert repeatable(read_metrics(tmp_path / "remote")) == repeatable(read_metrics(tmp_path / "local"))
+
+
+def test_a_megatron_pair_is_read_in_place_in_a_bucket_and_a_cut_one_refused(bucket, tmp_path):
+    write_megatron(tmp_path / "pair", [[[1, 2]], [[3]]])
+    for name in ("pair.bin", "pair.idx"):
+        bucket.upload_file(str(tmp_path / name), f"megatron/{name}")
+    store = corpus_of("s3://corpora/megatron/pair").open(word_tokenizer())
+    assert [ids.tolist() for ids in store] == [[1, 2], [3]]
+    bucket.put_object(Key="megatron/pair.bin", Body=b"\1\0")
+    with pytest.raises(UserError, match=r"s3://corpora/megatron/pair.bin is damaged"):
+        corpus_of("s3://corpora/megatron").open(word_tokenizer())

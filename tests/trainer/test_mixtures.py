@@ -1,0 +1,163 @@
+"""Runs on several sources, and runs that branch from another's checkpoint. All share one compiled step."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import blankverse
+from blankverse import UserError
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.inputs import open_inputs
+from tests.data_pipeline.support import write_megatron
+from tests.support import (
+    Rig,
+    assert_trees_close,
+    cli,
+    random_params,
+    read_metrics,
+    repeatable,
+    rewind,
+    short_run,
+    tiny_config,
+    uneven_rows,
+    write_corpus,
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, corpus):
+    """A source of each kind: text, a prepared store and a Megatron pair."""
+    folder = tmp_path_factory.mktemp("mixture")
+    for seed, name in enumerate(("stored", "other", "new"), 1):
+        write_corpus(folder / f"{name}.jsonl", seed=seed)
+    cli("tokenizer", "train", corpus, "--vocab-size", 420, "--out", folder / "tokenizer")
+    cli("prepare", folder / "stored.jsonl", "--tokenizer", folder / "tokenizer", "--out", folder / "store")
+    write_megatron(folder / "pair", [[[300 + number] * 40 + [1]] for number in range(9)])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mixed(folder, corpus):
+    def config(run, *overrides):
+        sources = {
+            "text": {"files": str(corpus), "weight": 5},
+            "store": {"files": str(folder / "store"), "weight": 2.9},
+            "pair": {"files": str(folder / "pair"), "weight": 0.1, "holdout": 0},
+        }
+        mixture = ["data.files=null", f"data.sources={json.dumps(sources)}", "data.stages.9={text: 0, pair: 2.9}"]
+        others = [f"data.validation.other.files={folder}/other.jsonl", "log.every=3", "optimizer.schedule=inverse_sqrt"]
+        return tiny_config("causal", *short_run(corpus, run), *mixture, *others, *overrides)
+
+    return config
+
+
+@pytest.fixture
+def parent(mixed, folder):
+    """Finished, with checkpoints at steps 4, 8 and 12."""
+    if not (folder / "parent").exists():
+        blankverse.train(mixed(folder / "parent"))
+    return folder / "parent"
+
+
+def test_the_log_has_each_sources_epochs_and_loss_and_each_sets_validation(parent, mixed):
+    loader = open_inputs(Objective.of(mixed(parent)), None).loader
+    sources = np.stack([loader.batch(step).arrays["row_sources"] for step in range(1, 13)])
+    logged = {line["step"]: line for line in read_metrics(parent)}
+    assert list(logged) == [1, 3, 6, 9, 12]
+    for since, step in zip([0, *logged], logged, strict=False):
+        for index, name in enumerate(["pair", "store", "text"]):
+            assert logged[step][f"epoch/{name}"] == (sources[:step] == index).sum() / len(loader.train_windows[name])
+            assert (f"loss/{name}" in logged[step]) == (sources[since:step] == index).any()
+    assert np.bincount(sources[8:].ravel(), minlength=3).tolist() == [16, 16, 0]
+
+    store, text, other = (logged[12][f"validation_loss/{name}"] for name in ("store", "text", "other"))
+    assert min(store, text) < logged[12]["validation_loss"] < max(store, text)
+    assert "validation_loss/pair" not in logged[12]
+    assert len({store, text, other}) == 3
+
+
+def test_a_sources_loss_is_that_of_its_rows_alone_on_any_mesh():
+    sources = "data.sources={a: {files: a}, b: {files: b}, c: {files: c}}"
+    split, alone = Rig("mlm", sources, "train.microbatches=2", "mesh.fsdp=2", "mesh.tensor=2", devices=4), Rig("mlm")
+    params, rows, owners = random_params(alone.steps.blueprint), uneven_rows(alone), np.array([0, 1, 1, 2, 0, 0, 1, 1])
+    totals, counts = split.gradient_and_sums(params, alone.batch(rows) | {"row_sources": owners})[1].by_source["mlm"]
+    for source in (0, 1):
+        own = alone.batch([row if owner == source else [] for row, owner in zip(rows, owners, strict=True)])
+        assert totals[source] / counts[source] == pytest.approx(alone.evaluate(params, own)["loss"], rel=1e-5)
+    assert (totals[2], counts[2]) == (0, 0)
+
+
+def test_a_mixture_resumes_between_two_logs_as_if_it_had_never_stopped(parent, mixed, tmp_path):
+    rewind(parent, tmp_path / "killed", step=4)
+    blankverse.train(mixed(tmp_path / "killed"))
+    assert repeatable(read_metrics(tmp_path / "killed")) == repeatable(read_metrics(parent))
+
+
+def test_a_branch_that_changes_nothing_ends_as_its_parent_did_and_outlives_it(parent, mixed, tmp_path):
+    shutil.copytree(parent, tmp_path / "parent")
+    branch = [f"run.branch_from={tmp_path}/parent/checkpoints/4"]
+    blankverse.train(mixed(tmp_path / "branch", *branch, "train.steps=7"))
+    shutil.rmtree(tmp_path / "parent")
+    last = blankverse.train(mixed(tmp_path / "branch", *branch)).metrics
+    assert [line["step"] for line in read_metrics(tmp_path / "branch")] == [5, 6, 7, 9, 12]
+    assert repeatable([last]) == repeatable(read_metrics(parent)[-1:])
+    assert_trees_close(blankverse.load(tmp_path / "branch").params, blankverse.load(parent).params, 0)
+
+
+def test_a_branch_cools_down_from_where_the_rate_stood_and_each_source_goes_on(parent, mixed, folder, corpus, tmp_path):
+    mixture = [
+        *("data.stages=null", "data.sources.text=null", "data.sources.pair=null"),
+        *(f"data.sources.renamed.files={corpus}", f"data.sources.new.files={folder}/new.jsonl"),
+        "data.sources.store.weight=2",
+    ]
+    cooldown = ["optimizer.schedule=cooldown", "optimizer.final_ratio=0", "train.steps=16", "log.every=1"]
+    config = mixed(tmp_path / "branch", f"run.branch_from={parent}", *mixture, *cooldown)
+    blankverse.train(config)
+    before, after = read_metrics(parent)[-1], read_metrics(tmp_path / "branch")
+    rates = [line["learning_rate"] / before["learning_rate"] for line in after]
+    assert rates == pytest.approx([0.75, 0.5, 0.25, 0])
+    loader = open_inputs(Objective.of(config), None).loader
+    for old, new, rows in (("text", "renamed", 8), ("store", "store", 16), (None, "new", 8)):
+        gained = after[-1][f"epoch/{new}"] - before.get(f"epoch/{old}", 0)
+        assert gained * len(loader.train_windows[new]) == pytest.approx(rows)
+    assert after[0]["tokens"] > before["tokens"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("run.branch_from={parent}/checkpoints/5", "has no checkpoint. That run has: 4, 8, 12"),
+        ("train.steps=12", "branches at step 12. Raise it"),
+        ("data.seq_len=16", "a branch cannot change .*\n  data.seq_len: 32 -> 16"),
+        ("optimizer.name=adafactor", "optimizer.name"),
+        ("data.sources.text.holdout=0.1", "another holdout would give text other rows"),
+        ("data.sources.twin.files={folder}/stored.jsonl", "the sources store and twin have the same text"),
+    ],
+)
+def test_a_branch_that_could_not_go_on_exactly_is_refused(override, message, parent, mixed, folder, tmp_path):
+    overrides = [f"run.branch_from={parent}", "train.steps=20", override.format(parent=parent, folder=folder)]
+    with pytest.raises(UserError, match=message):
+        blankverse.train(mixed(tmp_path / "branch", *overrides))
+    assert not (tmp_path / "branch").exists()
+
+
+def test_a_branch_previews_its_own_steps_and_warns_of_a_source_with_new_text(parent, folder, tmp_path):
+    job = [parent / "config.yaml", f"run.dir={tmp_path}/branch", f"run.branch_from={parent}/checkpoints/8"]
+    own = cli("preview", parent / "config.yaml", "--step", 9, "--json").stdout
+    assert cli("preview", *job, "--json").stdout == own
+    assert "begins at step 9" in cli("preview", *job, "--step", 8).stderr
+    shown = cli("preview", *job, f"data.sources.store.files={folder}/new.jsonl")
+    assert "store has other text than before the branch" in shown.stderr
+    assert "Step 9, row 1 of 8, from " in shown.stdout
+
+
+def test_megatron_files_alone_need_their_tokenizer_named(job, folder):
+    with pytest.raises(UserError, match=r"Name it with data.tokenizer"):
+        blankverse.train(job(f"data.files={folder}/pair"))
+
+
+def test_a_store_evaluates_as_its_text_does(parent, folder):
+    scores = [blankverse.evaluate(parent, folder / name) for name in ("store", "stored.jsonl")]
+    assert scores[0] == scores[1]
