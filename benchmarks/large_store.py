@@ -119,9 +119,7 @@ def main() -> None:
         run("-m", "blankverse", "tokenizer", "train", text, "--vocab-size", "1000", "--out", f"{folder}/tokenizer")
         run(__file__, "--make-stores", str(folder), *["--megatron"] * arguments.megatron)
         print(describe_machine(("jax", "tensorstore")), f"median of {arguments.trials}\n", sep="; ")
-        print(
-            "| Store | Tokens | Documents | To the first batch | Resume, one step, save | Peak memory | Tokens a second |"
-        )
+        print("| Store | Tokens | Documents | First batch | Resume, step and save | Peak memory | Tokens a second |")
         print("|---|---|---|---|---|---|---|")
         for name in ("small", "large", *["megatron"] * arguments.megatron):
             print(measure(folder, name, arguments.trials), flush=True)

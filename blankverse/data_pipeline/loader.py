@@ -12,6 +12,7 @@ from blankverse.configs.data import UNNAMED, DataConfig
 from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
 from blankverse.data_pipeline.mixture import Mixture, Origin, source_key
+from blankverse.data_pipeline.shuffle import shuffled
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.windows import Windows, read_rows
@@ -57,12 +58,6 @@ class Loader:
             name: source_key(stores[name].fingerprint, one.num_tokens) for name, one in self.train_windows.items()
         }
         self.mixture = Mixture(data, self.source_keys, batch_size, origin or Origin())
-        # grain adds the epoch to its seed. Unhashed, seed 1 would replay seed 0 from its second epoch.
-        order_seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self._orders = [
-            grain.MapDataset.range(len(self.train_windows[name])).shuffle(order_seed).repeat()
-            for name in self.mixture.names
-        ]
 
     def batch(self, step: int, rows: slice = slice(None)) -> HostBatch:
         """The batch of an update. Steps count from 1."""
@@ -70,9 +65,8 @@ class Loader:
         sources, places = self.mixture.locate(numbers)
         slots = np.empty((2, len(numbers)), np.int64)
         for source in np.unique(sources):
-            order, own = self._orders[source], sources == source
-            indices = np.array([order[place] for place in places[own].tolist()])
-            slots[:, own] = self.train_windows[self.mixture.names[source]].slots(indices)
+            windows, own = self.train_windows[self.mixture.names[source]], sources == source
+            slots[:, own] = windows.slots(shuffled(places[own], len(windows), self._seed))
         width = self._maker.row_shape.width
         return finish_batch(self._maker, read_rows(self._stream, width, slots, numbers, sources, self._seed))
 

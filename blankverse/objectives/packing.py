@@ -22,8 +22,9 @@ def segment_starts(segments: Rows) -> Bool[np.ndarray, "rows length"]:
 
 def positions_of(segments: Rows) -> Rows:
     """Count from 0 in each segment. Padding has position 0."""
-    columns = np.arange(segments.shape[1], dtype=np.int32)
-    return (columns - np.maximum.accumulate(segment_starts(segments) * columns, axis=1)) * (segments > 0)
+    starts = np.flatnonzero(segment_starts(segments)).astype(np.int32)
+    origins = np.repeat(np.append(np.int32(0), starts), np.diff(starts, prepend=0, append=segments.size))
+    return (np.arange(segments.size, dtype=np.int32) - origins).reshape(segments.shape) * (segments > 0)
 
 
 def shift_right(ids: Rows, segments: Rows, start: int, filler: int) -> Rows:
@@ -46,8 +47,9 @@ def frame(rows: RawRows, first: int, last: int, filler: int) -> Framed:
         ids[row], is_text[row] = np.roll(ids[row], -lead), np.roll(is_text[row], -lead)
     opens = np.roll(is_text, -1, axis=1) & ~is_text
     closes = np.roll(is_text, 1, axis=1) & ~is_text
-    ids = np.select([is_text, opens, closes], [ids, first, last], filler).astype(np.int32)
-    return Framed(ids, opens.cumsum(axis=1, dtype=np.int32) * (is_text | opens | closes), is_text)
+    is_real = is_text | opens | closes
+    ids[opens], ids[closes], ids[~is_real] = first, last, filler
+    return Framed(ids, opens.cumsum(axis=1, dtype=np.int32) * is_real, is_text)
 
 
 def ranges(starts: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " total"]:
@@ -59,4 +61,15 @@ def ranges(starts: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]) -> Int
 def offsets_within(groups: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:
     """The sum of the lengths before each in its group. `groups` is sorted."""
     before = np.cumsum(lengths) - lengths
-    return before - before[np.searchsorted(groups, groups)]
+    firsts = np.flatnonzero(np.diff(groups, prepend=-1))
+    return before - np.repeat(before[firsts], np.diff(firsts, append=len(groups)))
+
+
+def painted(
+    size: int, starts: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"], values: np.ndarray, background: int = 0
+) -> np.ndarray:
+    """A flat array with each value over its run. The runs are in order and do not overlap."""
+    edges = np.stack([starts, starts + lengths], axis=1).ravel()
+    colours = np.full(len(edges) + 1, background, values.dtype)
+    colours[1::2] = values
+    return np.repeat(colours, np.diff(edges, prepend=0, append=size))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from blankverse.data_pipeline import stream
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
+from blankverse.data_pipeline.shuffle import shuffled
 from blankverse.data_pipeline.stores.megatron import open_megatron
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
@@ -77,9 +78,23 @@ def test_each_epoch_is_a_new_permutation_of_all_rows():
     assert windows_of(numbered_loader(seed=1), range(1, 6)) not in (order[:20], order[50:70])
 
 
+@given(st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 2**70))
+def test_any_epoch_of_any_size_is_a_permutation(size, epoch, seed):
+    assert sorted(shuffled(epoch * size + np.arange(size), size, seed)) == list(range(size))
+
+
+def test_the_shuffle_looks_random():
+    orders = shuffled(np.arange(7 * 70_000), 7, 0).reshape(-1, 7)
+    pairs = np.bincount(orders[:, 0] * 7 + orders[:, 1], minlength=49).reshape(7, 7)[~np.eye(7, dtype=bool)]
+    assert np.abs(pairs / pairs.mean() - 1).max() < 0.1
+    # In a large source, neighbouring places are as far apart as independent draws: a third of it on average.
+    indices = shuffled(np.arange(20_000), 2 * 10**9, 0) / (2 * 10**9)
+    assert (indices.mean(), np.abs(np.diff(indices)).mean()) == pytest.approx((1 / 2, 1 / 3), abs=0.01)
+
+
 def test_the_order_and_the_draws_never_change():
-    """Stored runs depend on these. If grain or NumPy changes them, the old algorithm must be kept here."""
-    assert windows_of(numbered_loader(), [1, 14]) == [18, 35, 16, 7, 4, 35, 33, 28]
+    """Stored runs depend on these. If NumPy changes them, the old algorithm must be kept here."""
+    assert windows_of(numbered_loader(), [1, 14]) == [32, 11, 23, 8, 0, 14, 20, 46]
     assert numbered_loader().batch(3).arrays["row_keys"][0].tolist() == [3319368347, 3684040967]
 
 

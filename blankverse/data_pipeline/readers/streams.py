@@ -85,23 +85,24 @@ class Text:
     def pieces(self, split: Callable[[str], list[str]], way_out: str = "Mend it") -> Iterator[Piece]:
         """The text between separators. Each separator holds one line end, and begins with it."""
         held: list[str] = []
+        limit = self.options.limit
         line, size, line_ends, carried = 1, 0, 0, ""
         for chunk in itertools.chain(self.chunks, [None]):
             *finished, rest = split(carried + chunk) if chunk is not None else [*split(carried), ""]
             for piece in finished:
-                if size + len(piece) <= self.options.limit:
+                if size + len(piece) <= limit:
                     yield line, self.checked("".join([*held, piece]) if held else piece, line)
-                elif size <= self.options.limit:
+                elif size <= limit:
                     yield line, self.options.too_long(f"line {line}", way_out)
                 line += line_ends + piece.count("\n") + 1
                 held, size, line_ends = [], 0, 0
             # A separator may begin in this chunk and end in the next.
             cut = rest.rfind("\n", -_LONGEST_BLANK_LINE)
             rest, carried = (rest[:cut], rest[cut:]) if cut >= 0 and rest[cut:].isspace() else (rest, "")
-            if size <= self.options.limit < size + len(rest):
+            if size <= limit < size + len(rest):
                 yield line, self.options.too_long(f"line {line}", way_out)
             size, line_ends = size + len(rest), line_ends + rest.count("\n")
-            if size <= self.options.limit:
+            if size <= limit:
                 held.append(rest)
 
     def lines(self) -> Iterator[Piece]:

@@ -6,6 +6,7 @@ last, and makes the folder a store.
 """
 
 import hashlib
+import itertools
 import json
 from collections import Counter
 from collections.abc import Sequence
@@ -97,18 +98,19 @@ class PartWriter:
         self._lengths = [np.zeros(0, np.int64)]
 
     def add(self, documents: Sequence[Ids]) -> None:
-        kept = [np.ascontiguousarray(ids, "<i4") for ids in documents if len(ids)]
+        kept = [ids for ids in documents if len(ids)]
         self.contents.dropped["empty_documents"] += len(documents) - len(kept)
         if not kept:
             return
-        joined, digest = np.concatenate(kept), 0
+        joined, lengths = np.concatenate(kept), np.fromiter(map(len, kept), np.int64)
         if joined.min() < 0 or joined.max() >= self._vocab_size:
             raise UserError(f"the tokenizer gives ids outside its vocabulary of {self._vocab_size:,}. Use another.")
-        for ids in kept:
-            digest = (digest * _BASE + int.from_bytes(hashlib.sha256(ids.data).digest())) % _PRIME
+        content, digest = joined.astype("<i4", copy=False).tobytes(), 0
+        for start, stop in itertools.pairwise([0, *(4 * np.cumsum(lengths)).tolist()]):
+            digest = (digest * _BASE + int.from_bytes(hashlib.sha256(content[start:stop]).digest())) % _PRIME
         self.contents.add(Contents(len(kept), len(joined), digest=digest))
         self._ids.append(joined.astype(self._dtype).tobytes())
-        self._lengths.append(np.fromiter(map(len, kept), np.int64))
+        self._lengths.append(lengths)
 
     def write(self, folder: Folder, group: int, index: int, *, is_last: bool) -> Receipt:
         name, receipt = part_name(group, index), Receipt(group, index, is_last, self.contents)

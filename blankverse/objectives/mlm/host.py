@@ -9,7 +9,7 @@ from typing import Annotated, Self
 
 import numpy as np
 import pydantic
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from blankverse.configs.settings import Count, Settings, Share
 from blankverse.data_pipeline.batches import Field, HostBatch
@@ -70,7 +70,7 @@ class MlmHost(HostHalf):
         scored = np.arange(capacity) < counts[:, None]
 
         # The lowest draws are a uniform choice without replacement. All but text is lifted out of their reach.
-        order = (rows.uniform("selection", self.seq_len) + ~is_text).argsort(axis=1)[:, :capacity]
+        order = _lowest(rows.uniform("selection", self.seq_len) + ~is_text, capacity)
         selected = np.where(scored, np.sort(np.where(scored, order, self.seq_len), axis=1), 0).astype(np.int32)
         originals = np.take_along_axis(ids, selected, axis=1)
 
@@ -104,3 +104,13 @@ class MlmHost(HostHalf):
         """BERT's count of selected positions."""
         cap = self.settings.max_predictions or self.seq_len
         return np.clip(np.rint(self.settings.rate * tokens).astype(int), 1, cap)
+
+
+def _lowest(draws: Float[np.ndarray, "rows length"], count: int) -> Int[np.ndarray, "rows count"]:
+    """`argsort(axis=1)[:, :count]`, several times as fast. It overwrites each draw's last bits with its column."""
+    column_bits = 2 ** draws.shape[1].bit_length() - 1
+    keys = draws.view(np.int64)  # Positive floats sort as their bits do.
+    keys &= ~column_bits
+    keys |= np.arange(draws.shape[1])
+    keys.partition(count - 1, axis=1)
+    return np.sort(keys[:, :count], axis=1) & column_bits

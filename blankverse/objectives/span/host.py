@@ -20,7 +20,7 @@ from blankverse.data_pipeline.rows import RawRows, RowShape, Texts
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
-from blankverse.objectives.packing import Rows, offsets_within, positions_of, ranges, shift_right
+from blankverse.objectives.packing import Rows, offsets_within, painted, positions_of, ranges, shift_right
 from blankverse.objectives.span.noise import Noise, run_lengths
 
 # What a document adds to each side beyond its share: EOS, and half a token for rounding.
@@ -95,7 +95,10 @@ class SpanHost(HostHalf):
         texts = self._fitted(rows.texts())
         row, noise, spans = texts.rows, *self._counts[:, texts.lengths]
         runs = run_lengths(rows.uniform("spans", self._raw_length), row, texts.lengths, noise, spans)
-        words = rows.tokens.ravel()[ranges(row * self._raw_length + texts.columns, texts.lengths)]
+        is_used = painted(
+            rows.tokens.size, row * self._raw_length + texts.columns, texts.lengths, np.ones_like(row, bool)
+        )
+        words = rows.tokens[is_used.reshape(rows.tokens.shape)]
         is_noise = np.repeat(np.tile([False, True], len(runs)), runs.ravel())
         # In the input a sentinel follows each kept run. In the target it goes before each noise run.
         kept, removed = runs.T
@@ -147,8 +150,8 @@ class SpanHost(HostHalf):
         lengths = np.bincount(text_of_span, runs + 1, len(spans)).astype(np.intp) + 1
         starts = rows * shape[1] + offsets_within(rows, lengths)
         sentinels = starts[text_of_span] + offsets_within(text_of_span, runs + 1) + sentinel_at
-        ids, segments = np.full(shape, self.filler, np.int32), np.zeros(shape, np.int32)
-        segments.ravel()[ranges(starts, lengths)] = np.repeat(offsets_within(rows, np.ones_like(rows)) + 1, lengths)
+        ids, numbers = np.full(shape, self.filler, np.int32), offsets_within(rows, np.ones_like(rows)) + 1
+        segments = painted(ids.size, starts, lengths, numbers.astype(np.int32)).reshape(shape)
         is_word = segments.ravel() > 0
         is_word[sentinels] = is_word[starts + lengths - 1] = False
         ids.ravel()[is_word] = words

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float, Int
 
-from blankverse.objectives.packing import offsets_within, ranges
+from blankverse.objectives.packing import offsets_within, painted, ranges
 
 PerText = Int[np.ndarray, " texts"]
 
@@ -52,11 +52,11 @@ def run_lengths(
     starts = np.repeat(rows, 2) * width + columns
     # A sort key is the column of the group's start, the draw, and the draw's own column. Unused draws stay behind all.
     bits = width.bit_length()
-    group = np.full(draws.size, width)
-    group[ranges(starts, sizes)] = np.repeat(columns, sizes)
-    ranks = (draws * 2.0 ** (62 - 2 * bits)).astype(np.int64).ravel() + 1
-    ranks[starts] = 0
-    keys = ((group << (63 - bits)) | (ranks << bits)).reshape(draws.shape) | np.arange(width)
+    keys = (draws * 2.0 ** (63 - 2 * bits)).astype(np.int64)
+    keys.ravel()[starts] = 0
+    keys <<= bits
+    keys |= np.arange(width)
+    keys |= painted(draws.size, starts, sizes, columns << (63 - bits), width << (63 - bits)).reshape(draws.shape)
     keys.sort(axis=1)
 
     runs = np.repeat(spans, 2)
