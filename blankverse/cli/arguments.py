@@ -21,7 +21,7 @@ Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Files, fol
 FileFormat = Annotated[Format | None, typer.Option(help="How every file is read. Default: by its extension.")]
 TextSplit = Annotated[Split | None, typer.Option(help="What a document is in plain text. Default: the file.")]
 TextField = Annotated[str | None, typer.Option(metavar="NAME", help="The field or column that holds the text.")]
-Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of files with no byte-order mark. Default: UTF-8.")]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the files that are not UTF-8, such as latin-1.")]
 SkipBad = Annotated[bool, typer.Option("--skip-bad", help="Leave out and count bad records and damaged files.")]
 MaxCharacters = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="The longest record that is read. Default: 100 million.")

@@ -46,8 +46,6 @@ def prepare(
         outcome = preparation.run(folder, Shard(number, machines), overwrite=overwrite)
         contents, is_whole = outcome.contents, outcome.manifest is not None
         bytes_per_token = contents.text_bytes / max(contents.tokens, 1)
-        if contents.text_fields:
-            print(f"Text field: {', '.join(sorted(contents.text_fields))}")
         counts = f"{contents.documents:,} document(s), {contents.tokens:,} tokens, {bytes_per_token:.2f} bytes a token"
         if is_whole:
             print(f"{out} has {counts}. Next: blankverse train CONFIG data.files={out}")

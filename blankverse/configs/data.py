@@ -28,7 +28,7 @@ class FilesConfig(Settings):
     text_field: str | None = None
     """The field or column that holds the text. Unset: found, if it is obvious."""
     encoding: str | None = None
-    """The encoding of files that have no byte-order mark. Unset: UTF-8."""
+    """The encoding of files that are not UTF-8 and have no byte-order mark."""
     skip_bad: bool | None = None
     """Leave out and count bad records, and the rest of a damaged file. Unset: stop at the first."""
     max_characters: Count | None = None

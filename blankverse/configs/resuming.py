@@ -53,12 +53,20 @@ def check_resumable(saved: Config, given: Config, step: int) -> None:
         )
 
 
-def check_branchable(parent: Config, given: Config) -> None:
+def check_branchable(parent: Config, given: Config, step: int) -> None:
     if changes := _changes(parent, given, list(_FREE_IN_A_BRANCH)):
         raise UserError(
             f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"
             "Restore them, or take the weights alone with model.init_from."
         )
+    in_force, before = given.data.weights_at(step + 1), parent.data.weights_at(step + 1)
+    for name in given.data.sources.keys() & parent.data.sources.keys():
+        weight = given.data.sources[name].weight
+        if parent.data.sources[name].weight != weight != in_force[name] == before[name]:
+            raise UserError(
+                f"data.sources.{name}.weight={weight:g} would do nothing, since a stage has set that weight since. "
+                f"Set data.stages.{step + 1}.{name}={weight:g} instead."
+            )
 
 
 def _changes(old: Config, new: Config, free: list[str]) -> str:

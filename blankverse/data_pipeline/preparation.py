@@ -41,6 +41,7 @@ PART_CHARACTERS = 2**24
 _DOCUMENT_OVERHEAD = 32
 """Counted towards a part's size for each document, which bounds the memory of its index too."""
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Its fractional part, times 2**64.
+_MARKER = ".begun"
 _RECEIPT = re.compile(rf"{PARTS}/[0-9a-f]{{16}}-\d+\.json")
 
 Receipts = Mapping[tuple[int, int], Receipt]
@@ -94,12 +95,26 @@ class Preparation:
         done = _read_receipts(folder, names, {})
         groups = [group for group in self._groups if self._has_work(group, shard, done)]
         if groups:
+            if shard.machines > 1:
+                self._join_shards(folder, names, overwrite=overwrite)
             if kept := sum(len(_finished(group, done)) for group in self._groups):
                 logger.info("Going on from %s finished part(s)", f"{kept:,}")
             self._make_parts(groups, folder, shard, done)
             names = folder.names()
             done = _read_receipts(folder, names, done)
         return self._finish(folder, names, done, is_current=old is not None and not groups)
+
+    def _join_shards(self, folder: Folder, names: list[str], *, overwrite: bool) -> None:
+        """Shards that disagree on the inputs would each finish, and the store never."""
+        marker = f"{PARTS}/shards-{self.inputs}{_MARKER}"
+        others = [name for name in names if name.endswith(_MARKER) and name != marker]
+        if others and not overwrite:
+            raise UserError(
+                f"a shard began {folder.location} with other files, options or another tokenizer. Every shard needs "
+                "the same paths, sizes and dates. If the inputs have changed on purpose, pass --overwrite."
+            )
+        folder.delete(others)
+        folder.write(marker, b"")
 
     def _grouped(self, recipe: list[object]) -> Iterator[_Group]:
         files: list[InputFile] = []
@@ -164,6 +179,8 @@ class Preparation:
         for receipt in receipts:
             contents.add(receipt.contents)
         if not all(_is_whole(group, done) for group in self._groups):
+            if sum(name.endswith(_MARKER) for name in names) > 1:
+                self._join_shards(folder, names, overwrite=False)  # They began at the same moment.
             return Outcome(contents, None)
         manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents)
         if not contents.documents:
@@ -173,6 +190,9 @@ class Preparation:
             # What an earlier store, or an earlier try at other files, has left.
             current = {part_name(one.group, one.index) for one in receipts} | {f"{PARTS}/{self.inputs}"}
             folder.delete([name for name in names if name.startswith(PARTS) and name.rpartition(".")[0] not in current])
+        manifest.open()  # Finds a part that was damaged after it was written.
+        if contents.text_fields:
+            logger.info("Text field: %s", ", ".join(sorted(contents.text_fields)))
         if left_out := describe_dropped(contents.dropped):
             logger.info("Left out: %s", left_out)
         return Outcome(contents, manifest)

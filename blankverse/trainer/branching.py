@@ -54,7 +54,7 @@ def find_parent(objective: Objective) -> Parent | None:
         record = SavedStep(checkpoint).record
     except DamagedError as damage:
         raise _damaged(checkpoint, damage) from None
-    check_branchable(Objective.of(record.config).config, config)
+    check_branchable(Objective.of(record.config).config, config, step)
     if config.train.steps <= step:
         raise UserError(
             f"train.steps={config.train.steps} counts from the start of the first run, and this one branches at "

@@ -159,12 +159,27 @@ def test_a_store_is_reused_only_for_the_same_inputs_and_replaced_only_on_request
     assert content(store) == content(tmp_path / "fresh")
 
 
-def test_a_lost_part_is_made_again(files, tmp_path):
+def test_a_shard_that_sees_other_inputs_is_refused_before_it_works(files, tmp_path, written):
+    prepare(files, tmp_path / "store", (0, 2))
+    change_in_place(files / "4.jsonl")
+    written.clear()
+    with pytest.raises(UserError, match=r"a shard began .* with other files"):
+        prepare(files, tmp_path / "store", (1, 2))
+    assert not written
+    assert prepare(files, tmp_path / "store", (1, 2), overwrite=True).manifest is not None
+    assert texts_in(tmp_path / "store") == read(files)
+
+
+def test_a_lost_part_is_made_again_and_a_cut_one_is_named(files, tmp_path):
     prepare(files, tmp_path / "store")
     before = snapshot(tmp_path / "store")
     next((tmp_path / "store").rglob("*-000002.bin")).unlink()
     prepare(files, tmp_path / "store")
     assert snapshot(tmp_path / "store") == before
+    for path in (tmp_path / "store").rglob("*-000000.bin"):
+        os.truncate(path, 1)
+    with pytest.raises(UserError, match=r"000000.bin is damaged"):
+        prepare(files, tmp_path / "store")
 
 
 def test_a_folder_of_other_things_is_not_written_to(files):

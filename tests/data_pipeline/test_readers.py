@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import gzip
+import io
 import json
 import lzma
 import os
@@ -17,7 +18,7 @@ from hypothesis import strategies as st
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.locating import locate
 from blankverse.data_pipeline.readers import streams
-from blankverse.errors import UserError
+from blankverse.errors import RunError, UserError
 from tests.data_pipeline.support import TEXTS, read, read_counting
 
 RECORDS = [{"id": 1, "text": text} for text in TEXTS]
@@ -116,6 +117,37 @@ def test_a_source_tree_is_read_to_the_byte_without_its_binaries(tmp_path):
 def test_a_data_set_is_not_taken_for_a_source_tree_and_its_metadata_is_left_out(tmp_path):
     write(tmp_path, {"a.py": "a", "b.py": "b", "data.json": LINES, "README.md": "Read me", "dataset_info.json": "{}"})
     assert read_counting(tmp_path) == (["a", "b", *TEXTS], {"companion_files": 2})
+
+
+def test_one_script_does_not_change_how_the_files_beside_it_are_read(tmp_path):
+    write(tmp_path, {"get.sh": "a", "wiki_00": LINES, "cache-0123456789abcdef.arrow": "", "x.jsonl": '"x"'})
+    assert read_counting(tmp_path) == (["a", *TEXTS, "x"], {"companion_files": 1})
+    write(tmp_path / "europarl", {"en.cs": "b\nc\n", "en.pt": "d\ne\n"})
+    assert read(tmp_path / "europarl", split="line") == ["b", "c", "d", "e"]
+    write(tmp_path, {"settings.json": '{"a": "b", "c": "d"}'})
+    with pytest.raises(UserError, match=r"settings.json.*data.format=code if it is all source code"):
+        read(tmp_path)
+
+
+def test_an_encoding_for_old_files_leaves_the_utf_8_ones_beside_them_whole(tmp_path):
+    text = "plain\n" * 50_000 + "café"
+    write(tmp_path, {"new.txt": text, "old.txt": text.encode("latin-1")})
+    assert read(tmp_path, encoding="latin-1") == [text, text]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
+def test_a_failing_disk_or_network_is_never_skipped_as_damage(name, tmp_path, monkeypatch):
+    class Expiring(io.BytesIO):
+        def read(self, size=-1):
+            if self.tell() > 1000:
+                raise PermissionError("the token has expired")
+            return super().read(size)
+
+    write(tmp_path, {name: gzip.compress(NOISY_LINES) if name.endswith(".gz") else NOISY_LINES})
+    content = (tmp_path / name).read_bytes()
+    monkeypatch.setattr(type(tmp_path), "open", lambda *_: Expiring(content))
+    with pytest.raises(RunError, match=f"cannot read .*{name}: the token has expired"):
+        read(tmp_path, skip_bad=True)
 
 
 def test_latin_1_is_refused_by_line_until_it_is_named(tmp_path):
@@ -253,8 +285,10 @@ def test_paths_that_lead_to_no_file_are_refused(tmp_path):
     with pytest.raises(UserError, match="cannot read ftp:// addresses"):
         read("ftp://127.0.0.1/a.txt")
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(UserError, match="a pipe"):
+    (tmp_path / "link").symlink_to("gone")
+    with pytest.raises(UserError, match="link: it is a broken link, a pipe"):
         read(tmp_path)
+    assert read_counting(tmp_path, skip_bad=True) == (["x"], {"damaged_files": 2})
 
 
 def test_the_built_in_corpus_has_prose_and_source():

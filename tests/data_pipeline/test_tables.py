@@ -33,6 +33,8 @@ SAVED_AS = {
     "upper-case header": lambda: table([["ID", " TEXT", "SCORE"], *ROWS[1:]]),
     "title": lambda: "Books, poems, plays, and text\n\n" + table(ROWS, delimiter=";"),
     "padded title": lambda: table([["Text", "", ""], ["", "", ""], *ROWS]),
+    "title as wide as the table": lambda: "Books, poems, plays\n" + table(ROWS),
+    "title that could be a header": lambda: "Content\n" + table([["", "review", "stars"], *ROWS[1:]], delimiter=";"),
     "Excel's hint": lambda: "sep=;\n" + table(ROWS, delimiter=";"),
     "blank rows": lambda: table([one for row in ROWS for one in (row, [], ["", "", ""])]).rstrip(),
     "trailing separators": lambda: table([[*row, ""] for row in ROWS]),
@@ -80,6 +82,7 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotes(texts, tmp_path):
         ("a.tsv", "the first document\t1\nthe second\t0\n", "cannot tell which field is the text"),
         ("a.csv", "the first document\nthe second\n", "if it has no header, data.format=text data.split=line"),
         ("a.tsv", "id\ttext\n" + "1\ta\n" * 6000 + '2\t"b" c\n', "line 6002.*data.format=plain-tsv"),
+        ("a.tsv", "id\ttext\n" + "1\ta\n" * 6000 + '2\t"b\n3\tc"\n', "line 6002: a quote seems to join"),
         ("a.csv", "id,text\n", "the corpus is empty"),
         ("a.parquet", "PAR1 and no more", "a.parquet: not a sound Parquet file"),
         ("a.arrow", "nothing of the kind", "a.arrow: not a sound Arrow file"),
@@ -91,6 +94,27 @@ def test_a_bad_table_is_named_with_its_line_and_cause(name, content, message, tm
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=message):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "field", "texts"),
+    [
+        ("a.csv", "id,type,message\n1,text,a\n2,text,b\n", "message", ["a", "b"]),
+        ("a.csv", "type,message\ntext,a\nimage,b\n", "message", ["a", "b"]),
+        ("a.tsv", "id\ttext\n1\ta title, body, end\n2\tas, it, is\n", None, ["a title, body, end", "as, it, is"]),
+        ("a.csv", "text\nmail, text, fax\nred, green, blue\n", None, ["mail, text, fax", "red, green, blue"]),
+        ("a.csv", 'id,text\n1,"x\ndef f(self,text,n):\nf(a,b,c)"\n', None, ["x\ndef f(self,text,n):\nf(a,b,c)"]),
+        ("a.csv", "id;review\n1;a, b, c\n2;d, e, f\n", None, ["a, b, c", "d, e, f"]),
+        ("a.csv", "body,page,transcript\n0,1,a\n0,2,b\n", None, ["a", "b"]),
+        ("a.csv", 'id, text\n1, a\n2, "b, c"\n', None, ["a", "b, c"]),
+    ],
+)
+def test_a_row_is_not_taken_for_the_header(name, content, field, texts, tmp_path):
+    (tmp_path / name).write_text(content)
+    assert read(tmp_path, text_field=field) == texts
+    if field is not None:
+        with pytest.raises(UserError, match="line 1: cannot tell which field"):
+            read(tmp_path)
 
 
 def test_skipping_a_row_keeps_those_round_it(tmp_path):
@@ -111,6 +135,7 @@ def write_gzipped_parquet(content, path):
 COLUMNAR = {
     "a.PARQUET": lambda content, path: pyarrow.parquet.write_table(content, path, row_group_size=2, compression="zstd"),
     "a.parquet.gz": write_gzipped_parquet,
+    "a.parquet.gzip": lambda content, path: pyarrow.parquet.write_table(content, path, compression="gzip"),
     "a.feather": pyarrow.feather.write_feather,
     "data-00000-of-00001.arrow": write_arrow_stream,
 }

@@ -81,6 +81,4 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, OSError) as error:
-        if getattr(error, "errno", None) is not None:
-            raise
         raise Fault(f"not a sound {name} file ({first_cause(error).rstrip('.')})", way_out="Fetch it again") from None

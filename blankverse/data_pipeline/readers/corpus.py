@@ -17,7 +17,7 @@ from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, NotText, O
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
 from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, UNKNOWN, compression_of, formats_of
 from blankverse.data_pipeline.readers.json_records import looks_like_json_lines, read_json, read_json_lines
-from blankverse.data_pipeline.readers.listing import InputFile, list_files
+from blankverse.data_pipeline.readers.listing import NOT_A_FILE, InputFile, list_files
 from blankverse.data_pipeline.readers.plain_text import read_code, read_prose
 from blankverse.data_pipeline.readers.streams import Text, blocks
 from blankverse.data_pipeline.readers.tables import read_table
@@ -70,7 +70,7 @@ class Corpus:
         """A file that several folders or globs name is read once, where it first comes."""
         found: dict[str, tuple[InputFile, str]] = {}
         for files in listings:
-            for file, kind in zip(files, formats_of(files, options.settings.format), strict=True):
+            for file, kind in zip(files, formats_of(files, options.settings), strict=True):
                 found.setdefault(file.address, (file, kind))
         return cls(dict(found.values()), options)
 
@@ -131,6 +131,8 @@ class Corpus:
         return UserError(f"the corpus is empty: {what} no text{left_out}. Check {self.options.spell('files')}.")
 
     def _skip(self, fault: Fault, file: InputFile, reason: str, tally: Tally) -> None:
+        if self.formats[file] != "code" and "code" in self.formats.values() and not self.options.settings.skip_bad:
+            fault.way_out += f", or {self.options.spell('format', 'code')} if it is all source code"
         if isinstance(fault, Ambiguity):
             raise UserError(f"{fault.describe(file.name)}.") from None
         if not self.options.settings.skip_bad:
@@ -146,6 +148,8 @@ class Corpus:
     def _read_file(self, file: InputFile, kind: str, tally: Tally) -> Documents:
         if kind == COMPANION:
             tally.dropped["companion_files"] += 1
+        elif file.version == NOT_A_FILE:
+            raise Fault("it is a broken link, a pipe or a device", way_out="Name regular files")
         elif kind == BINARY:
             raise NotText("this kind of file cannot be read", way_out="Unpack it or convert it to text")
         elif kind == _REFERENCE:
@@ -166,14 +170,22 @@ def _documents(file: InputFile, stored: IO[bytes], kind: str, fields: FieldChoos
         # Here, since pyarrow takes a moment and some memory to load.
         from blankverse.data_pipeline.readers import array_records, columnar
 
+        # Pandas' users write .parquet.gzip for a file whose pages are compressed.
+        compression = None if stored.read(4) == b"PAR1" else compression
+        stored.seek(0)
         needs_copy = compression is not None or (kind == "array-record" and file.filesystem is not None)
         with _on_disk(stored, compression) if needs_copy else contextlib.nullcontext(stored) as seekable:
             if kind == "array-record":
-                yield from array_records.read_array_record(seekable.name, fields)
+                yield from array_records.read_array_record(seekable.name if needs_copy else file.address, fields)
             else:
                 yield from (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(seekable, fields)
         return
-    text = Text(blocks(stored, compression), fields.options, keep_line_ends=kind == "code")
+    text = Text(
+        blocks(stored, compression),
+        fields.options,
+        keep_line_ends=kind == "code",
+        is_surely_text=kind not in (UNKNOWN, "code"),
+    )
     if kind == "jsonl" or (kind == UNKNOWN and looks_like_json_lines(text.head)):
         yield from read_json_lines(text, fields)
     elif kind == "json":

@@ -7,7 +7,7 @@ from typing import Any
 
 from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options
 
-_USUAL = ("content", "contents", "body", "document", "article", "sentence", "paragraph", "code", "raw_content")
+_USUAL = ("content", "contents", "raw_content", "body", "sentence")
 _NEVER_TEXT = re.compile(r"(.*[_ -])?(id|uid|uuid|url|path|name|title|source|date|timestamp|label|lang|language|hash)")
 
 Documents = Iterator[str | Fault]
@@ -30,11 +30,15 @@ class FieldChooser:
             return [name for name in names if name == asked] or [name for name in names if plain(name) == plain(asked)]
         return [name for name in names if plain(name) == "text"] or [name for name in names if plain(name) in _USUAL]
 
-    def choose(self, names: Collection[str], not_numbers: Collection[str], place: str | None) -> str:
+    def choose(
+        self, names: Collection[str], not_numbers: Collection[str], place: str | None, *, by_elimination: bool = True
+    ) -> str:
         """A field is also obvious if all the others hold numbers."""
         asked, found = self.options.settings.text_field, self.by_name(names)
-        if not found and asked is None and len(not_numbers) == 1:
-            found = [name for name in not_numbers if not _NEVER_TEXT.fullmatch(plain(name))]
+        if asked is None:
+            found = [name for name in found if name in not_numbers or plain(name) == "text"]
+            if not found and by_elimination and len(not_numbers) == 1:
+                found = [name for name in not_numbers if not _NEVER_TEXT.fullmatch(plain(name))]
         if len(found) != 1:
             raise self._unknown(names, None if found else asked, place, Ambiguity)
         self._chosen(found[0])
@@ -74,7 +78,7 @@ class FieldChooser:
             return self._unknown(record, self.options.settings.text_field, place, Fault)
         not_numbers = [name for name, value in record.items() if not isinstance(value, int | float)]
         all_text = all(isinstance(record[name], str) for name in not_numbers)
-        return self.choose(record, not_numbers if all_text else (), place)
+        return self.choose(record, not_numbers, place, by_elimination=all_text)
 
 
 def _can_be_encoded(text: str) -> bool:

@@ -38,7 +38,9 @@ def _lines(text: Text) -> Records:
             try:
                 yield number, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                yield number, _invalid(error, number, "Make each line one object")
+                way_out = "Make each line one object"
+                way_out += f", or set {text.options.spell('format', 'json')}" * (line in ("[", "{") or line[:2] == "[{")
+                yield number, _invalid(error, number, way_out)
 
 
 def _invalid(error: Exception, line: int, way_out: str) -> Fault:

@@ -2,15 +2,19 @@
 
 import contextlib
 import glob
+import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import fsspec
 
-from blankverse.errors import UserError, first_cause
+from blankverse.errors import RunError, UserError, first_cause
+
+NOT_A_FILE = "not a file"
+"""The version of a broken link, a pipe or a device."""
 
 _SCHEMES = ("gs", "s3", "hf")
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id")
@@ -34,7 +38,26 @@ class InputFile:
         with _reaching(self.name):
             file = Path(self.address).open("rb") if self.filesystem is None else self.filesystem.open(self.address)  # noqa: SIM115
         with file:
-            yield file
+            yield cast(IO[bytes], _Guarded(file, self.name))
+
+
+class _Guarded(io.BufferedIOBase):
+    """A failure of the disk or the network must not pass for damage in the file, which may be skipped for good."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file, self._name = file, name
+
+    def read(self, size: int | None = -1) -> bytes:
+        with _reaching(self._name, RunError):
+            return self._file.read(-1 if size is None else size)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
 
 
 def is_url(name: str) -> bool:
@@ -60,7 +83,7 @@ def _local(pattern: str, stop_at: str) -> Iterator[InputFile]:
                 str(path), str(path.resolve()), stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}", named
             )
         elif not path.is_dir():
-            raise UserError(f"{path} is a broken link, a pipe or a device. Name regular files.")
+            yield InputFile(str(path), str(path.absolute()), 0, NOT_A_FILE, named)
         elif path.resolve() not in seen:  # Links can make a circle.
             seen.add(path.resolve())
             for child in [path / stop_at] if (path / stop_at).is_file() else sorted(path.iterdir()):
@@ -110,7 +133,7 @@ def _is_hidden(path: str, root: str) -> bool:
 
 
 @contextlib.contextmanager
-def _reaching(name: str) -> Iterator[None]:
+def _reaching(name: str, kind: type[Exception] = UserError) -> Iterator[None]:
     try:
         yield
     except UserError:
@@ -118,4 +141,4 @@ def _reaching(name: str) -> Iterator[None]:
     except Exception as error:  # The clouds' clients share no type of error.
         cause = getattr(error, "strerror", None) or first_cause(error)
         advice = " Check the address, the network and your credentials." if is_url(name) else ""
-        raise UserError(f"cannot read {getattr(error, 'filename', None) or name}: {cause}.{advice}") from None
+        raise kind(f"cannot read {getattr(error, 'filename', None) or name}: {cause}.{advice}") from None

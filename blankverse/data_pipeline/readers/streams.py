@@ -58,9 +58,6 @@ def blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
     except EOFError:
         raise Fault(f"the {compression} archive is cut short", way_out="Fetch it again") from None
     except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        # An error of the disk or the network has a number, and says nothing of the archive.
-        if getattr(error, "errno", None) is not None:
-            raise
         raise Fault(f"not a sound {compression} archive ({error})", way_out="Fetch it again") from None
     if not head:
         raise Fault(f"the {compression} archive is empty", way_out="Fetch it again")
@@ -70,15 +67,18 @@ def blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
 
 
 class Text:
-    """A file's text, to be read once. A byte-order mark outranks the `encoding` option."""
+    """A file's text, to be read once. A byte-order mark outranks the `encoding` option, and so does valid UTF-8."""
 
-    def __init__(self, content: Iterator[bytes], options: Options, *, keep_line_ends: bool = False) -> None:
+    def __init__(
+        self, content: Iterator[bytes], options: Options, *, keep_line_ends: bool, is_surely_text: bool
+    ) -> None:
         self.options, self.encoding, self._line = options, options.settings.encoding or "utf-8", 1
         chunks = self._decode(content, keep_line_ends)
         self.head = next(chunks, "")
         """The first few thousand characters."""
         self.chunks = itertools.chain([self.head], chunks)
-        if "\0" in self.head:
+        # Old exports leave a stray NUL here and there.
+        if self.head.count("\0") > (len(self.head) // 50 if is_surely_text else 0):
             way_out = f"If it is UTF-16, set {options.spell('encoding', 'utf-16-le')}"
             raise NotText("it holds NUL bytes, so it is not text or lacks its byte-order mark", way_out=way_out)
 
@@ -122,16 +122,25 @@ class Text:
             first = next(content, b"")
             marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if first.startswith(mark))
             self.encoding = next(marked, self.encoding)
-            characters = codecs.getincrementaldecoder(self.encoding)("blankverse.mark")
-            decoder = io.IncrementalNewlineDecoder(characters, translate=not keep_line_ends)
+            decoder, line_ends = _decoder(self.encoding), io.IncrementalNewlineDecoder(None, not keep_line_ends)
+            # An encoding is named for the old files of a folder, and would garble the UTF-8 ones beside them.
+            may_be_utf_8 = not codecs.lookup(self.encoding).name.startswith("utf")
             for block in itertools.chain([first], content):
-                chunk = decoder.decode(block)
+                if may_be_utf_8 and not block.isascii():
+                    may_be_utf_8, trial = False, _decoder("utf-8").decode(block)
+                    if _BAD_BYTES not in trial and not trial.isascii():
+                        self.encoding, decoder = "utf-8", _decoder("utf-8")
+                chunk = line_ends.decode(decoder.decode(block))
                 self._line += chunk.count("\n")
                 yield chunk
-            yield decoder.decode(b"", final=True)
+            yield line_ends.decode(decoder.decode(b"", final=True), final=True)
         except Fault as fault:
             fault.place = f"line {self._line}"
             raise
         except UnicodeError:
             way_out = f"Name the byte order, as in {self.options.spell('encoding', 'utf-16-le')}"
             raise Fault(f"not valid {self.encoding}", "line 1", way_out=way_out) from None
+
+
+def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+    return codecs.getincrementaldecoder(encoding)("blankverse.mark")

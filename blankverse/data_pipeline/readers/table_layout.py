@@ -1,0 +1,104 @@
+"""How a table was written, judged from its first lines: which is the header, what separates cells, and the quoting."""
+
+import contextlib
+import csv
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+_NO_SEPARATOR = "\uffff"
+_TITLE_LINES, _LINES_COMPARED = 10, 200
+_NUMBER = re.compile(r"\s*([-+]?[\d.,]*\d(e[-+]?\d+)?|true|false|)\s*", re.IGNORECASE)
+_NAME = re.compile(r"(?![\s\d]).{0,60}")
+
+csv.field_size_limit(2**31 - 1)  # The limit on a record stands in for this.
+
+
+class Layout(NamedTuple):
+    at: int
+    """The header's place among the file's lines, from 0."""
+    names: list[str]
+    separator: str
+    spaced: bool = False
+    """A space follows each separator."""
+    quoted: bool = True
+
+    def reader(self, lines: Iterable[str]) -> Any:
+        quote = '"' if self.quoted else None
+        return csv.reader(lines, delimiter=self.separator, quotechar=quote, skipinitialspace=self.spaced, strict=True)
+
+    def rows(self, lines: Sequence[str]) -> list[list[str]]:
+        """Those that are not blank, up to any error."""
+        rows: list[list[str]] = []
+        with contextlib.suppress(csv.Error):
+            for row in self.reader(f"{line}\n" for line in lines):
+                rows += [row] * bool("".join(row).strip())
+        return rows
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def find_header(
+    lines: Sequence[str], separators: str, names_text: Callable[[Collection[str]], object]
+) -> Layout | None:
+    """The first line that is as wide as the rows below it. Any cell may say "text", so that alone proves nothing."""
+    # Excel's hint is not a row.
+    filled = [
+        at for at, line in enumerate(lines) if line.strip(f'{separators} "') and not line.lower().startswith("sep=")
+    ]
+    if not filled:
+        return None
+
+    def fit(layout: Layout) -> float:
+        below, width = lines[layout.at + 1 :][:_LINES_COMPARED], len(layout.names)
+        readings = [layout._replace(quoted=quoted).rows(below) for quoted in (True, False)]
+        shares = (sum(len(_trimmed(row)) <= width <= len(row) for row in rows) / len(rows) for rows in readings if rows)
+        return max(shares, default=1.0)
+
+    def best_reading(at: int) -> Layout:
+        readings = [_as_header(lines[at], at, separator) for separator in separators]
+        return max(readings, key=lambda one: (len(one.names) > 1, bool(names_text(one.names)), fit(one)))
+
+    first, *later = map(best_reading, filled[:_TITLE_LINES])
+    # Below a title, a header must also look like one. Otherwise the title is the header of a single column.
+    below = next((one for one in later if len(one.names) > 1 and fit(one) >= 0.5), None)
+    if below is None or below.spaced or not all(map(_NAME.fullmatch, below.names)):
+        return first
+    if len(first.names) == 1:
+        return below
+    is_sentence = first.spaced and names_text(below.names) and not names_text(first.names)
+    return below if is_sentence or fit(first) < 0.5 else first
+
+
+def uses_quotes(layout: Layout, lines: Sequence[str]) -> bool | None:
+    """Pandas and Excel quote a TSV's cells as in CSV; GLUE and most scripts do not. None if the lines do not show."""
+    below = lines[layout.at + 1 :]
+    sample, separator = "".join(f"{line}\n" for line in below), re.escape(layout.separator)
+    if lines[layout.at].startswith('"'):
+        return True
+    if '"' not in sample:
+        return None
+    # A writer that quotes leaves no quote bare. The sample may end inside a cell.
+    opened = '"(?:[^"]++|"")*+'
+    if not re.fullmatch(f'(?:(?:{opened}"|[^"{separator}\n]*+)[{separator}\n])*+(?:{opened})?', sample):
+        return False
+    # And it quotes only a cell that needs it: one that holds a quote, a separator or a line end.
+    literal, width = layout._replace(quoted=False).rows(below), len(layout.names)
+    spans_lines = width == 1 and len(layout.rows(below)) < len(literal)
+    return '""' in sample or spans_lines or any(len(row) != width for row in literal)
+
+
+def _as_header(line: str, at: int, separator: str) -> Layout:
+    spaced = line.count(separator) == line.count(f"{separator} ") > 0
+    layout = Layout(at, [], separator, spaced)
+    names = _trimmed(next(iter(layout.rows([line])), [line]))
+    # With one column there is nothing to separate, so writers leave commas unquoted, unless they pad the rows.
+    if len(names) == 1 and not line.rstrip(" ").endswith(separator):
+        return Layout(at, names, _NO_SEPARATOR)
+    return layout._replace(names=names)
+
+
+def _trimmed(row: list[str]) -> list[str]:
+    return row[: max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)]
