@@ -35,6 +35,7 @@ SAVED_AS = {
     "padded title": lambda: table([["Text", "", ""], ["", "", ""], *ROWS]),
     "title as wide as the table": lambda: "Books, poems, plays\n" + table(ROWS),
     "title that could be a header": lambda: "Content\n" + table([["", "review", "stars"], *ROWS[1:]], delimiter=";"),
+    "headings over the header": lambda: table([["Book", "", "Values"], *ROWS]),
     "Excel's hint": lambda: "sep=;\n" + table(ROWS, delimiter=";"),
     "blank rows": lambda: table([one for row in ROWS for one in (row, [], ["", "", ""])]).rstrip(),
     "trailing separators": lambda: table([[*row, ""] for row in ROWS]),

@@ -68,8 +68,9 @@ def find_header(
         return first
     if len(first.names) == 1:
         return below
-    is_sentence = first.spaced and names_text(below.names) and not names_text(first.names)
-    return below if is_sentence or fit(first) < 0.5 else first
+    # A sentence with commas, or headings over groups of columns, can be as wide as the table.
+    is_title = (first.spaced or "" in first.names[1:]) and names_text(below.names) and not names_text(first.names)
+    return below if is_title or fit(first) < 0.5 else first
 
 
 def uses_quotes(layout: Layout, lines: Sequence[str]) -> bool | None:
