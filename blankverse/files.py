@@ -7,9 +7,50 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from blankverse.errors import UserError
+from blankverse.errors import RunError, UserError, first_cause
+
+
+def to_path(name: str | Path) -> Path:
+    """A folder on a disk or at gs://. Other hosts write to a bucket too, so its listings are never cached."""
+    if not str(name).startswith("gs://"):
+        return Path(name).expanduser()
+    from upath import UPath
+
+    return cast(Path, UPath(str(name).rstrip("/"), use_listings_cache=False))
+
+
+def is_remote(path: Path) -> bool:
+    return str(path).startswith("gs://")
+
+
+def absolute(path: Path) -> Path:
+    return path if is_remote(path) else path.resolve()
+
+
+def read_file(path: Path) -> bytes:
+    with _reaching(path):
+        return path.read_bytes()
+
+
+def names_in(folder: Path) -> list[str]:
+    """Empty if there is no such folder. A bucket's `is_dir` would also say that when the network fails."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), _reaching(folder):
+        paths = cast(Any, folder).fs.ls(str(folder), detail=False) if is_remote(folder) else folder.iterdir()
+        return [Path(path).name for path in paths if not str(path).endswith(f"{folder.name}/")]
+    return []
+
+
+@contextlib.contextmanager
+def _reaching(path: Path) -> Iterator[None]:
+    """A bucket's failure may pass, so it is no mistake of the user's, after which a job would not be restarted."""
+    try:
+        yield
+    except Exception as error:  # Its client has many types of error.
+        if not is_remote(path) or isinstance(error, FileNotFoundError):
+            raise
+        raise RunError(f"cannot read {path}: {first_cause(error)}. Check the network and your credentials.") from None
 
 
 def _sibling(path: Path, purpose: str) -> Path:
@@ -17,10 +58,14 @@ def _sibling(path: Path, purpose: str) -> Path:
 
 
 def write_file(path: Path, content: bytes | str) -> None:
+    content = content.encode() if isinstance(content, str) else content
+    if is_remote(path):
+        path.write_bytes(content)  # An object appears whole.
+        return
     draft = _sibling(path, "partial")
     try:
         with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -29,7 +74,9 @@ def write_file(path: Path, content: bytes | str) -> None:
 
 
 def make_folder(path: Path, setting: str) -> None:
-    """Create a folder that the user named in `setting`."""
+    """Create a folder that the user named in `setting`. A bucket has none."""
+    if is_remote(path):
+        return
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,6 +5,8 @@ import json
 import math
 import random
 import shutil
+import socket
+import time
 from pathlib import Path
 
 import jax
@@ -27,6 +29,8 @@ from blankverse.trainer.step import Steps
 
 PRESET_OF_STACK = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5"}
 TINY = ["model.width=32", "model.heads=4", "model.layers=2", "model.scan=true", "data.seq_len=32", "train.batch_size=8"]
+ONE_QUICK_DEVICE = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+"""For a process that stands for a host."""
 WORDS = 90
 """In `word_tokenizer`, ids under this are ordinary."""
 
@@ -190,6 +194,15 @@ def rewind(run, copy, step):
     for checkpoint in (Path(copy) / "checkpoints").iterdir():
         if int(checkpoint.name) > step:
             shutil.rmtree(checkpoint)
+
+
+def wait_for_port(port, server):
+    while True:
+        assert server.poll() is None
+        with socket.socket() as client:
+            if client.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.1)
 
 
 def snapshot(folder):

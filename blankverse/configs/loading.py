@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from blankverse.configs.model import RUN_KEYS
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError, suggest
+from blankverse.files import absolute, read_file, to_path
 
 _RECIPES = Path(__file__).with_name("recipes")
 
@@ -110,7 +111,11 @@ def _keys(schema: type[BaseModel], prefix: str, sought: str) -> list[str]:
         group = f"{prefix}{name}."
         if isinstance(field.default, BaseModel):
             keys += _keys(type(field.default), group, sought)
-        elif field.default == {} and sought.startswith(group):
+        elif (
+            field.default == {}
+            and isinstance(get_args(field.annotation)[-1], type(BaseModel))
+            and sought.startswith(group)
+        ):
             entry = sought.removeprefix(group).partition(".")[0]
             keys += _keys(get_args(field.annotation)[-1], f"{group}{entry}.", sought)
         else:
@@ -119,6 +124,8 @@ def _keys(schema: type[BaseModel], prefix: str, sought: str) -> list[str]:
 
 
 def _locate(source: str, folder: Path) -> Path:
+    if source.startswith("gs://"):
+        return to_path(source)
     path = folder / Path(source).expanduser()
     if source in recipes() and not path.is_file():
         return _RECIPES / f"{source}.yaml"
@@ -130,13 +137,13 @@ def _locate(source: str, folder: Path) -> Path:
 
 
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Tree:
-    if path.resolve() in children:
+    if absolute(path) in children:
         raise UserError(f"{path} extends itself. Remove one `extends:` from the circle.")
     tree = _read_yaml(path)
     parent = tree.pop("extends", None)
     if parent is None:
         return tree
-    return _extend(_read_with_parents(_locate(str(parent), path.parent), (*children, path.resolve())), tree)
+    return _extend(_read_with_parents(_locate(str(parent), path.parent), (*children, absolute(path))), tree)
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -160,9 +167,9 @@ for _tag in ("bool", "int", "float", "timestamp"):
 
 def _read_yaml(path: Path) -> Tree:
     try:
-        tree = yaml.load(path.read_bytes(), _TextLoader)
+        tree = yaml.load(read_file(path), _TextLoader)
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}.") from None
+        raise UserError(f"cannot read {path}: {error.strerror or 'it is not there'}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}.") from None

@@ -1,17 +1,21 @@
 """Every setting of a run. docs/settings.md is generated from the descriptions here."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from blankverse.configs.data import DataConfig
+from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count, CountOrZero, NonNegative, Positive, Rate, Settings, Share
+
+STALL_SECONDS = 600.0
 
 
 class RunConfig(Settings):
     dir: Annotated[str, Field(min_length=1)] = "runs/default"
-    """The run folder. A loaded config that names none gets `runs/` and the config's name."""
+    """The run folder, on a disk or at `gs://`. A loaded config that names none gets `runs/` and the config's name."""
     seed: CountOrZero = 0
     """Seeds the weights, the order of rows, corruption and dropout."""
     cache_dir: str | None = None
@@ -19,7 +23,14 @@ class RunConfig(Settings):
     branch_from: str | None = None
     """A run, or `RUN/checkpoints/STEP`, to go on from: its weights, optimizer, step and place in each source."""
 
-    @field_validator("dir", "cache_dir", "branch_from")
+    @field_validator("dir", "branch_from")
+    @classmethod
+    def _can_hold_checkpoints(cls, path: str | None) -> str | None:
+        if path is not None and "://" in path and not re.match(r"gs://[^/]+/[^/]", path):
+            raise ValueError("checkpoints can be kept only on a disk or in a folder of a gs:// bucket")
+        return path
+
+    @field_validator("cache_dir")
     @classmethod
     def _is_local(cls, path: str | None) -> str | None:
         if path is not None and "://" in path:
@@ -45,6 +56,8 @@ class TrainConfig(Settings):
     """Passes that an update is split into, to save memory. The gradient is the same."""
     z_loss: NonNegative = 0.0
     """Weight of the squared log-normaliser that is added to every softmax loss in training."""
+    max_skipped_steps: CountOrZero = 0
+    """How many steps of the run may make no update because their loss or gradient is not finite."""
 
 
 class OptimizerConfig(Settings):
@@ -96,6 +109,33 @@ class MeshConfig(Settings):
         return size
 
 
+class ClusterConfig(Settings):
+    coordinator: Annotated[str, Field(pattern=r"^\S+:\d+$")] | None = None
+    """`ADDRESS:PORT` of host 0. Unset: the hosts are found from the variables of TPU pods, Slurm or Kubernetes."""
+    hosts: Count | None = None
+    """With `coordinator`: the number of processes."""
+    host: CountOrZero | None = None
+    """With `coordinator`: this process's number, from 0."""
+    devices: Count | None = None
+    """Stop unless the job has this many devices in all. Unset: under Slurm, the GPUs that it was given."""
+    join_seconds: Count = 900
+    """How long the hosts wait for each other at the start."""
+    start_seconds: Positive = 3600.0
+    """The longest that a phase before the first step may take, such as compiling, where `stall_seconds` applies."""
+    stall_seconds: Positive | None = None
+    """The longest wait for a batch, a step or a save. Unset: 600 on several hosts or under `submit`, else no limit."""
+    silence_seconds: Count = 60
+    """A host that has sent no heartbeat for this long is dead, and the job ends."""
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if len({self.coordinator is None, self.hosts is None, self.host is None}) > 1:
+            raise ValueError("cluster.coordinator, cluster.hosts and cluster.host go together; set all three")
+        if (self.host or 0) >= (self.hosts or 1):
+            raise ValueError(f"cluster.host={self.host} counts from 0, so it must be under cluster.hosts={self.hosts}")
+        return self
+
+
 class CheckpointConfig(Settings):
     every: Count | None = 1000
     """Steps between checkpoints. The last step, and a stop on a signal, are always saved."""
@@ -112,6 +152,12 @@ class LogConfig(Settings):
     """Steps between logs. The first and last steps, and each validation, are always logged."""
     tensorboard: bool = True
     """Write TensorBoard events beside `metrics.jsonl`."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases `PROJECT` or `TEAM/PROJECT`. The key comes from `WANDB_API_KEY`."""
+    profile_from: Count | None = None
+    """The first step of a trace of host 0, which goes in the run folder's `tensorboard/`."""
+    profile_steps: Count = 5
+    """The steps in that trace."""
     peak_tflops: Positive | None = None
     """One device's peak, for MFU. Unset: the maker's figure, or else a timed matrix product."""
 
@@ -133,6 +179,8 @@ class Config(Settings):
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    launch: LaunchConfig = LaunchConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     eval: EvalConfig = EvalConfig()

@@ -12,7 +12,6 @@ from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
-from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.sampling import sample_passages
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
@@ -44,10 +43,10 @@ def cached_tokenizer(corpora: Sequence[Corpus], vocab_size: int, special: Sequen
     return read_tokenizer(folder)
 
 
-def cached_store(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> TokenStore:
+def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
     """Processes that make the same store at once write the same files, each of them atomically."""
     preparation = Preparation(corpus, tokenizer)
-    folder = Folder(str(cache / "stores" / preparation.inputs))
+    folder = Folder(str(shelf / preparation.inputs))
     manifest = Manifest.find(folder) or preparation.run(folder).manifest
     assert manifest is not None
-    return manifest.open()
+    return manifest

@@ -19,6 +19,8 @@ from blankverse.data_pipeline.windows import Windows, read_rows
 from blankverse.errors import UserError
 
 Item = TypeVar("Item")
+Rows = slice | np.ndarray
+EVERY_ROW = slice(None)
 
 # The same for every run, so that their validation losses can be compared.
 _VALIDATION_SEED = 0
@@ -59,7 +61,7 @@ class Loader:
         }
         self.mixture = Mixture(data, self.source_keys, batch_size, origin or Origin())
 
-    def batch(self, step: int, rows: slice = slice(None)) -> HostBatch:
+    def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
         """The batch of an update. Steps count from 1."""
         numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
         sources, places = self.mixture.locate(numbers)
@@ -73,10 +75,10 @@ class Loader:
     def epochs_after(self, step: int) -> dict[str, float]:
         return {name: rows / len(self.train_windows[name]) for name, rows in self.mixture.cursors_after(step).items()}
 
-    def training(self, first_step: int, last_step: int, rows: slice = slice(None)) -> grain.MapDataset:
+    def training(self, first_step: int, last_step: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
         return grain.MapDataset.range(first_step, last_step + 1).map(functools.partial(self.batch, rows=rows))
 
-    def validation(self, max_rows: int, rows: slice = slice(None)) -> dict[str, grain.MapDataset]:
+    def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]:
         return {
             name: evaluation_batches(windows, self._maker, self.batch_size, max_rows, rows)
             for name, windows in self.validation_windows.items()
@@ -93,7 +95,7 @@ class Loader:
 
 
 def evaluation_batches(
-    windows: Windows, maker: BatchMaker, batch_size: int, max_rows: int, rows: slice = slice(None)
+    windows: Windows, maker: BatchMaker, batch_size: int, max_rows: int, rows: Rows = EVERY_ROW
 ) -> grain.MapDataset:
     """Each of the first windows once, always corrupted alike. Empty rows fill the last batch."""
     count = min(len(windows), max_rows)

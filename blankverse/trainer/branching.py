@@ -1,20 +1,23 @@
 """The checkpoint that a new run goes on from, with other data or another schedule."""
 
 import logging
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from blankverse.configs.resuming import check_branchable
 from blankverse.data_pipeline.mixture import Origin, fingerprint_in
 from blankverse.errors import UserError
+from blankverse.files import absolute, to_path
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import DamagedError, RunFolder, as_checkpoint
 from blankverse.trainer.saved_step import SavedStep
 
 if TYPE_CHECKING:
+    from blankverse.trainer.hosts import Hosts
     from blankverse.trainer.step import State
 
 logger = logging.getLogger(__name__)
@@ -36,20 +39,23 @@ class Parent:
             if key not in self.origin.cursors and name in self.record.sources:
                 logger.warning("%s has other text than before the branch, so it starts from its first row", source)
 
-    def restore(self, abstract: "State") -> "State":
+    def restore(self, abstract: "State", hosts: "Hosts") -> "State":
         from blankverse.trainer.checkpoints import restore
 
         try:
-            return restore(self.checkpoint, abstract)[0]
+            return restore(self.checkpoint, abstract, hosts)[0]
         except DamagedError as damage:
             raise _damaged(self.checkpoint, damage) from None
 
 
-def find_parent(objective: Objective) -> Parent | None:
+def find_parent(objective: Objective, agreed: Callable[[Callable[[], Any]], Any] = operator.call) -> Parent | None:
+    """`agreed` has one host choose the checkpoint, since a run that is going on may add another at any time."""
     config = objective.config
     if config.run.branch_from is None:
         return None
-    checkpoint, step = _checkpoint(Path(config.run.branch_from).expanduser())
+    named = to_path(config.run.branch_from)
+    checkpoint = to_path(agreed(lambda: str(_checkpoint(named))))
+    step = int(absolute(checkpoint).name)
     try:
         record = SavedStep(checkpoint).record
     except DamagedError as damage:
@@ -63,11 +69,11 @@ def find_parent(objective: Objective) -> Parent | None:
     return Parent(checkpoint, record, record.origin_at(step))
 
 
-def _checkpoint(path: Path) -> tuple[Path, int]:
-    if found := as_checkpoint(path):
-        return path, found[1]
+def _checkpoint(path: Path) -> Path:
+    if as_checkpoint(path):
+        return path
     if steps := RunFolder(path).saved_steps():
-        return RunFolder(path).checkpoints / str(steps[-1]), steps[-1]
+        return RunFolder(path).checkpoints / str(steps[-1])
     kept = ", ".join(map(str, RunFolder(path.parent.parent).saved_steps()))
     way_out = f"That run has: {kept}." if kept else "Name a run, or RUN/checkpoints/STEP."
     raise UserError(f"run.branch_from={path} has no checkpoint. {way_out}")

@@ -3,10 +3,8 @@
 import contextlib
 import gc
 import io
-import shutil
 import sys
 import time
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,12 +13,17 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from blankverse.configs.schema import CheckpointConfig
+from blankverse.data_pipeline.stores.folders import PASSING_STATUSES
 from blankverse.errors import RunError, UserError, first_cause
+from blankverse.files import absolute
+from blankverse.trainer.hosts import Hosts
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import DamagedError, RunFolder
 from blankverse.trainer.step import State
 
 Loaded = TypeVar("Loaded")
+
+_CLIENTS = ("gcsfs", "google.", "aiohttp", "requests", "urllib3")
 
 
 class Saver:
@@ -28,15 +31,12 @@ class Saver:
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
         self._config, self._folder = config, folder
-        # Not Orbax's own clean-up, which takes a copied checkpoint that lacks its marker for an unfinished one.
-        for unfinished in folder.checkpoints.glob("*.orbax-checkpoint-tmp*"):
-            shutil.rmtree(unfinished)
         policies = ocp.training.preservation_policies
         kept = [policies.PreserveAll() if config.keep is None else policies.LatestN(config.keep)]
         if config.keep_every is not None:
             kept.append(policies.EveryNSteps(config.keep_every))
         self._checkpointer = ocp.training.Checkpointer(
-            folder.checkpoints.resolve(),
+            str(absolute(folder.checkpoints)),
             context=_context(),
             save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(1),
             preservation_policy=policies.AnyPreservationPolicy(kept),
@@ -44,15 +44,23 @@ class Saver:
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:
-        config = self._config
-        overdue = config.every_minutes and time.monotonic() - self._last_time >= 60 * config.every_minutes
-        return bool(overdue) or any(every and step % every == 0 for every in (config.every, config.keep_every))
+        return any(every and step % every == 0 for every in (self._config.every, self._config.keep_every))
+
+    def is_overdue(self) -> bool:
+        """By this host's clock."""
+        minutes = self._config.every_minutes
+        return minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
 
     def save(self, step: int, state: State, record: Record) -> None:
         """Returns once the state has left the devices, after which it may be donated."""
         parts = {"params": state.params, "optimizer": _by_name(state.optimizer), "record": record.to_json()}
         self._guarded(lambda: self._checkpointer.save_checkpointables_async(step, parts, force=True))
         self._last_time = time.monotonic()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed in the background, instead of at the next save."""
+        if not self._checkpointer.is_saving_in_progress():
+            self._guarded(self._checkpointer.wait)
 
     def close(self) -> None:
         self._guarded(self._checkpointer.close)
@@ -67,30 +75,33 @@ class Saver:
             ) from error
 
 
-def restore(checkpoint: Path, abstract: State) -> tuple[State, Record]:
-    """Laid out like `abstract`."""
+def restore(checkpoint: Path, abstract: State, hosts: Hosts) -> tuple[State, Record]:
+    """Laid out like `abstract`. Damage in one host's shards is damage for all."""
 
     def read() -> tuple[State, Record]:
-        optimizer = _by_name(abstract.optimizer)
-        with _context():
+        optimizer, context = _by_name(abstract.optimizer), _context()
+        # As if alone, since Orbax would leave the others at its barrier if this host's read failed.
+        context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
+        with context:
             like = {"params": abstract.params, "optimizer": optimizer, "record": None}
-            parts = ocp.load_checkpointables(checkpoint.resolve(), like)
+            parts = ocp.load_checkpointables(str(absolute(checkpoint)), like)
         leaves = [parts["optimizer"][name] for name in optimizer]
         state = State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves))
         return state, Record.from_json(parts["record"])
 
-    return _quietly(read)
+    loaded, damage = _quietly(read)
+    if damage := hosts.combined(damage, lambda reports: next(filter(None, reports), None)):
+        raise DamagedError(damage)
+    assert loaded is not None
+    return loaded
 
 
-def restore_latest(folder: RunFolder, abstract: State) -> tuple[int, State, Record]:
+def restore_latest(folder: RunFolder, steps: list[int], abstract: State, hosts: Hosts) -> tuple[int, State, Record]:
     """The newest readable checkpoint. Damaged ones after it are moved aside."""
     step, (state, record) = folder.newest_readable(
-        folder.saved_steps(), lambda step: restore(folder.checkpoints / str(step), abstract)
+        steps, lambda step: restore(folder.checkpoints / str(step), abstract, hosts)
     )
-    for damaged in (later for later in folder.saved_steps() if later > step):
-        aside = folder.path / "damaged" / f"{damaged}-{uuid.uuid4().hex[:8]}"
-        aside.parent.mkdir(exist_ok=True)
-        (folder.checkpoints / str(damaged)).rename(aside)
+    hosts.from_leader(lambda: [folder.set_aside(later) for later in steps if later > step])  # type: ignore[func-returns-value]
     return step, state, record
 
 
@@ -111,22 +122,37 @@ def _chunking(path: Any, value: Any) -> Any:
     return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=2**26, shard_axes=by_layer)
 
 
-def _quietly(read: Callable[[], Loaded]) -> Loaded:
-    """When one array fails, Orbax abandons its other reads, and each of them prints a traceback as it ends."""
-    damage = None
+def _quietly(read: Callable[[], Loaded]) -> tuple[Loaded | None, str | None]:
+    """The result, or the damage. When one array fails, Orbax abandons its other reads, and each prints a traceback."""
+    cause = None
     with contextlib.redirect_stderr(io.StringIO()) as held:
         try:
             loaded = read()
         except UserError:
             raise
         except Exception as error:  # Orbax and tensorstore report damage in many types.
-            damage = DamagedError(first_cause(error))
-        if damage is not None:
+            if _may_pass(error):
+                raise RunError(f"could not read a checkpoint: {first_cause(error)}. Try again.") from None
+            cause = first_cause(error)
+        if cause is not None:
             time.sleep(0.5)
             gc.collect()
-            raise damage
+            return None, cause
     sys.stderr.write(held.getvalue())
-    return loaded
+    return loaded, None
+
+
+def _may_pass(error: BaseException | None) -> bool:
+    """A disk or a bucket that is out of reach must not cost a sound checkpoint."""
+    if error is None:
+        return False
+    is_missing = isinstance(error, FileNotFoundError | NotADirectoryError | IsADirectoryError)
+    return (
+        (isinstance(error, OSError | MemoryError) and not is_missing)
+        or str(error).startswith((*PASSING_STATUSES, "PERMISSION_DENIED"))
+        or (type(error).__module__.startswith(_CLIENTS) and getattr(error, "code", None) != 404)
+        or _may_pass(error.__cause__)
+    )
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

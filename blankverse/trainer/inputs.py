@@ -4,15 +4,19 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from blankverse.configs.data import UNNAMED, DataConfig
+from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig
 from blankverse.configs.resuming import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_store, cached_tokenizer
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.locating import Tokenized, locate
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.data_pipeline.tokenizers.reading import read_tokenizer, tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf
@@ -21,6 +25,9 @@ from blankverse.trainer.branching import Parent
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.sources import Source, using
+
+if TYPE_CHECKING:
+    from blankverse.trainer.hosts import Hosts
 
 logger = logging.getLogger(__name__)
 
@@ -32,44 +39,82 @@ class Inputs:
     loader: Loader
 
 
-def resumed_record(objective: Objective) -> Record | None:
+def resumed_record(objective: Objective, saved_steps: list[int]) -> Record | None:
     """The record of the run that this config goes on with. A folder with no checkpoint starts afresh."""
-    folder = RunFolder(objective.config.run.dir)
-    steps = folder.saved_steps()
-    if not steps:
+    if not saved_steps:
         return None
-    record = folder.read_record()
-    check_resumable(Objective.of(record.config).config, objective.config, steps[-1])
+    record = RunFolder(objective.config.run.dir).read_record()
+    check_resumable(Objective.of(record.config).config, objective.config, saved_steps[-1])
     return record
 
 
 def previewed_record(objective: Objective) -> Record | None:
     """As `resumed_record`, but other settings are no error: a preview of them writes nothing to the run."""
     try:
-        record = resumed_record(objective)
+        record = resumed_record(objective, RunFolder(objective.config.run.dir).saved_steps())
     except UserError:
         return None
     return record if record and record.config.data == objective.config.data else None
 
 
-def open_inputs(objective: Objective, resumed: Record | None, parent: Parent | None = None) -> Inputs:
-    config, data, cache = objective.config, objective.config.data, cache_folder(objective.config.run.cache_dir)
-    # Every path is checked before any text is read.
-    sources = {name: locate(source, _section(name)) for name, source in data.training_sources().items()}
-    others = {name: locate(files, f"data.validation.{name}") for name, files in data.validation_sets().items()}
-    tokenizer = _tokenizer(objective, resumed or (parent.record if parent else None), sources, cache)
+def open_inputs(
+    objective: Objective, resumed: Record | None, parent: Parent | None = None, hosts: "Hosts | None" = None
+) -> Inputs:
+    config, data = objective.config, objective.config.data
+    earlier = resumed or (parent.record if parent else None)
+    if hosts is None or hosts.count == 1:
+        tokenizer, prepared = _prepare(objective, earlier, is_shared=False)
+    else:
+
+        def prepare() -> tuple[dict[str, Any], dict[str, str]]:
+            tokenizer, prepared = _prepare(objective, earlier, is_shared=True)
+            return tokenizer.to_json(), prepared
+
+        stored_tokenizer, prepared = hosts.from_leader(prepare)
+        tokenizer = tokenizer_from_json(stored_tokenizer)
     host = objective.host_half(tokenizer)
-    stores = {name: found.open(tokenizer) for name, found in (sources | others).items() if isinstance(found, Tokenized)}
     stores = {
-        name: cached_store(found, tokenizer, cache) if isinstance(found, Corpus) else stores[name]
-        for name, found in (sources | others).items()
+        name: _open(prepared.get(name), files, section, tokenizer) for name, (files, section) in data_sets(data).items()
     }
     origin = resumed.origin if resumed else parent.origin if parent else None
     loader = Loader(data, stores, host, batch_size=config.train.batch_size, seed=config.run.seed, origin=origin)
+    if hosts is not None:
+        fingerprints = {f"{data_sets(data)[name][1]}.files": store.fingerprint for name, store in stores.items()}
+        hosts.require_same("the data", fingerprints, "Put it on a shared disk or in a bucket.")
     _check_sources(config, loader.source_keys, resumed)
     if parent is not None:
         parent.check_sources(loader.source_keys)
     return Inputs(tokenizer, host, loader)
+
+
+def data_sets(data: DataConfig) -> dict[str, tuple[FilesConfig, str]]:
+    """The sources and then the validation sets, each with its place in the config."""
+    sources = {name: (source, _section(name)) for name, source in data.training_sources().items()}
+    return {**sources, **{name: (files, f"data.validation.{name}") for name, files in data.validation_sets().items()}}
+
+
+def _prepare(objective: Objective, earlier: Record | None, *, is_shared: bool) -> tuple[Tokenizer, dict[str, str]]:
+    """The tokenizer, and where the tokens are of each set that was given as text."""
+    config, cache = objective.config, cache_folder(objective.config.run.cache_dir)
+    # Every path is checked before any text is read.
+    found = {name: locate(files, section) for name, (files, section) in data_sets(config.data).items()}
+    tokenizer = _tokenizer(objective, earlier, {name: found[name] for name in config.data.training_sources()}, cache)
+    corpora = {name: corpus for name, corpus in found.items() if isinstance(corpus, Corpus)}
+    # A host's default cache may be its own disk, but every host sees the run folder.
+    own = RunFolder(config.run.dir).stores
+    shelf = own if corpora and config.run.cache_dir is None and (is_shared or own.is_dir()) else cache / "stores"
+    return tokenizer, {name: cached_store(one, tokenizer, shelf).folder.location for name, one in corpora.items()}
+
+
+def _open(prepared: str | None, files: FilesConfig, section: str, tokenizer: Tokenizer) -> TokenStore:
+    if prepared is None:
+        found = locate(files, section)
+        if isinstance(found, Tokenized):
+            return found.open(tokenizer)
+    elif manifest := Manifest.find(Folder(prepared)):
+        return manifest.open()
+    where = prepared or f"{section}.files"
+    raise UserError(f"the hosts do not share {where}: this one finds no tokens there. Use a shared disk or a bucket.")
 
 
 def describe_data(config: Config, inputs: Inputs) -> None:

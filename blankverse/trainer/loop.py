@@ -2,11 +2,15 @@
 
 import contextlib
 import dataclasses
+import functools
+import logging
 import math
+import signal
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,25 +22,35 @@ from blankverse.data_pipeline.loader import Loader
 from blankverse.errors import RunError
 from blankverse.models.parameters import Params
 from blankverse.trainer.checkpoints import Saver
-from blankverse.trainer.mesh import place_batch
+from blankverse.trainer.hosts import Hosts
+from blankverse.trainer.mesh import HostRows
 from blankverse.trainer.metrics import Figures, MetricsLog, SourceLosses, figures_of, named
+from blankverse.trainer.profiling import ProfileWindow
 from blankverse.trainer.progress import Progress
 from blankverse.trainer.record import Record
+from blankverse.trainer.requests import Ballot, Requests
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.signals import StopRequest
 from blankverse.trainer.step import Outcome, State, Steps, Sums
 from blankverse.trainer.throughput import Meter, real_tokens
 
+logger = logging.getLogger(__name__)
+
+Closable = TypeVar("Closable")
+
 # A stop must first drain the queue, and a preemption notice allows about 30 seconds.
 _MOST_SECONDS_QUEUED = 4.0
 
 
-def validate(steps: Steps, loader: Loader, params: Params) -> Figures:
+def validate(steps: Steps, loader: Loader, params: Params, progressed: Callable[[], None] = lambda: None) -> Figures:
     """Figures for each set of held-out rows, and for the sources' own together, or else for the other sets."""
-    sums: dict[str, list[Sums]] = {}
-    for name, batches in loader.validation(steps.config.eval.max_rows).items():
-        with loader.prefetched(batches, lambda batch: place_batch(batch.arrays, steps.mesh)) as placed:
-            sums[name] = [steps.evaluate(params, batch) for batch in placed]
+    rows, sums = HostRows(steps.mesh, loader.batch_size), defaultdict[str, list[Sums]](list)
+    for name, batches in loader.validation(steps.config.eval.max_rows, rows.indices).items():
+        with loader.prefetched(batches, lambda batch: rows.place(batch.arrays)) as placed:
+            for batch in placed:
+                sums[name].append(steps.evaluate(params, batch))
+                jax.block_until_ready(sums[name][-2:-1])
+                progressed()
     tails = [name for name in sums if name in loader.train_windows]
     together = {UNNAMED: [batch for name in tails or sums for batch in sums[name]]} if sums else {}
     return {
@@ -55,6 +69,7 @@ def _all_finite(state: State) -> Array:
 class Loop:
     steps: Steps
     loader: Loader
+    hosts: Hosts
     folder: RunFolder
     meter: Meter
     record: Record
@@ -67,45 +82,74 @@ class Loop:
         self._config = self.steps.config
         self._schedule = self.record.schedule
         self._counters = Counter(self.record.counters)
+        self._uncounted = Counter[str]()
+        self._rows = HostRows(self.steps.mesh, self.loader.batch_size)
         self._source_losses = SourceLosses(self.loader.mixture.names, self.steps.model.weight, self.record.source_sums)
         self._unchecked: list[Outcome] = []
         self._most_queued = 2
 
-    def run(self, stop: StopRequest) -> Figures:
-        """Train to the last step or to a stop, and return the last figures logged."""
-        config, last = self._config, self._config.train.steps
+    def run(self, stop: StopRequest) -> tuple[Figures, signal.Signals | None]:
+        """Train to the last step or to a stop. Returns the last figures logged, and the signal that any host got."""
+        config, last, hosts = self._config, self._config.train.steps, self.hosts
         with contextlib.ExitStack() as stack:
-            log = MetricsLog(self.folder, self.step, tensorboard=config.log.tensorboard)
-            stack.callback(log.close)
-            saver = stack.enter_context(contextlib.closing(Saver(self.folder, config.checkpoint)))
-            progress = stack.enter_context(contextlib.closing(Progress(self.step, last)))
-            batches = stack.enter_context(
-                self.loader.prefetched(self.loader.training(self.step + 1, last), self._place)
-            )
+
+            def closing(resource: Closable) -> Closable:
+                return stack.enter_context(contextlib.closing(resource))  # type: ignore[type-var]
+
+            log = closing(MetricsLog(self.folder, self.step, config)) if hosts.is_leader else None
+            profile = closing(ProfileWindow(config.log, self.folder.tensorboard)) if hosts.is_leader else None
+            saver = closing(Saver(self.folder, config.checkpoint))
+            progress = closing(Progress(self.step, last, is_shown=hosts.is_leader))
+            training = self.loader.training(self.step + 1, last, self._rows.indices)
+            batches = stack.enter_context(self.loader.prefetched(training, self._place))
+            stack.enter_context(hosts.failing_together())  # Before those are closed, which would wait for the others.
+            latest, ballot = log.latest if log else {}, Ballot(self.steps.mesh) if hosts.count > 1 else None
+            requests = Requests(hosts.combined(stop.by, lambda signals: next(filter(None, signals), None)))
             self.meter.restart()
-            while self.step < last and stop.by is None:
+            while self.step < last and requests.stop is None:
+                hosts.enter("reading the batch", self.step + 1)
                 asked = time.perf_counter()
                 batch, counters = next(batches)
-                self.meter.add_step(counters["tokens"], input_wait=time.perf_counter() - asked)
-                self._counters.update(counters)
+                self.meter.add_step(input_wait=time.perf_counter() - asked)
+                self._uncounted.update(counters)
+                hosts.enter("computing", self.step + 1)
+                if profile is not None:
+                    profile.before(self.step + 1, self.state)
+                if ballot is not None:
+                    ballot.cast(Requests(stop.by, saver.is_overdue()))
                 self._update(batch)
                 progress.advance()
+                requests = ballot.result() if ballot is not None else Requests(save=saver.is_overdue())
 
+                saver.check()
                 validating = self.step == last or self._is_multiple_of(config.eval.every)
                 if validating or self.step == self.record.origin.step + 1 or self._is_multiple_of(config.log.every):
-                    log.write(self._figures(validating))
-                    progress.show(log.latest)
+                    latest = self._figures(validating)
+                    progress.show(latest)
+                    if log is not None:
+                        log.write(latest)
                 # After the log, so that a kill between the two cannot leave a saved step unlogged.
-                if saver.is_due(self.step):
-                    self._save(saver)
-            self._save(saver)
-        return log.latest
+                if requests.save or saver.is_due(self.step):
+                    self._save(saver, log)
+                requests = requests if ballot is not None else Requests(stop.by)
+            self._save(saver, log)
+            hosts.enter("finishing the checkpoint", self.step)
+        return latest, requests.stop and signal.Signals(requests.stop)
 
     def _place(self, batch: HostBatch) -> tuple[dict[str, Array], dict[str, int]]:
-        return place_batch(batch.arrays, self.steps.mesh), {
-            "tokens": real_tokens(batch.arrays),
-            **batch.counters,
-        }
+        return self._rows.place(batch.arrays), {"tokens": real_tokens(batch.arrays), **batch.counters}
+
+    def _count(self) -> None:
+        """Add up what the hosts have counted. Hosts that split the same rows by tensor have each counted them."""
+
+        def total(counts: list[tuple[int, dict[str, int]]]) -> dict[str, int]:
+            copies = sum(rows for rows, _ in counts) // self.loader.batch_size
+            return {name: sum(own.get(name, 0) for _, own in counts) // copies for _, one in counts for name in one}
+
+        counted = self.hosts.combined((len(self._rows.indices), dict(self._uncounted)), total)
+        self._uncounted.clear()
+        self._counters.update(counted)
+        self.meter.add_tokens(counted.get("tokens", 0))
 
     def _is_multiple_of(self, every: int | None) -> bool:
         return every is not None and self.step % every == 0
@@ -120,12 +164,15 @@ class Loop:
 
     def _figures(self, validating: bool) -> Figures:
         figures = {"step": self.step, **self._check_outcomes(), "learning_rate": self._schedule(self.step)}
+        self._count()
         figures |= self.meter.read() | self._counters
         figures |= self._source_losses.take()
         figures |= {named("epoch", name): epochs for name, epochs in self.loader.epochs_after(self.step).items()}
         self._most_queued = max(2, int(_MOST_SECONDS_QUEUED / figures["step_seconds"]))
         if validating:
-            held_out = validate(self.steps, self.loader, self.state.params)
+            progressed = functools.partial(self.hosts.enter, "validating", self.step)
+            progressed()
+            held_out = validate(self.steps, self.loader, self.state.params, progressed)
             for key in (named("loss", name) for name in self.loader.validation_windows):
                 if not math.isfinite(held_out[key]):
                     raise self._diverged(f"the validation {key} is {held_out[key]} after step {self.step}")
@@ -134,21 +181,32 @@ class Loop:
         return figures
 
     def _check_outcomes(self) -> Figures:
-        """Wait for the queued steps, stop at the first that is not finite, and return the last one's figures."""
+        """Wait for the queued steps, deal with any that is not finite, and return the last one's figures."""
         outcomes, self._unchecked = jax.device_get(self._unchecked), []
         figures: Figures = {}
         for step, outcome in enumerate(outcomes, self.step - len(outcomes) + 1):
             figures = figures_of([outcome.sums], self.steps.model.weight) | {"grad_norm": float(outcome.grad_norm)}
-            self._source_losses.add(outcome.sums)
-            for name in ("loss", "grad_norm"):
-                if not math.isfinite(figures[name]):
-                    raise self._diverged(f"{name} is {figures[name]} at step {step}")
+            if bad := next((name for name in ("loss", "grad_norm") if not math.isfinite(figures[name])), None):
+                self._skip(f"{bad} is {figures[bad]} at step {step}")
+            else:
+                self._source_losses.add(outcome.sums)
         return figures
 
-    def _save(self, saver: Saver) -> None:
+    def _skip(self, what: str) -> None:
+        allowed = self._config.train.max_skipped_steps
+        if self._counters["skipped_steps"] >= allowed:
+            raise self._diverged(what + f", and train.max_skipped_steps={allowed} have been skipped" * bool(allowed))
+        self._counters["skipped_steps"] += 1
+        logger.warning("%s, so it made no update (%d of %d allowed)", what, self._counters["skipped_steps"], allowed)
+
+    def _save(self, saver: Saver, log: MetricsLog | None) -> None:
         if self.saved_step == self.step:
             return
         self._check_outcomes()
+        self._count()
+        self.hosts.enter("saving", self.step)
+        if log is not None:
+            log.flush()
         if not _all_finite(self.state):
             raise self._diverged(f"the weights are not finite after step {self.step}")
         tallies: dict[str, Any] = {"counters": dict(self._counters), "source_sums": dict(self._source_losses.sums)}

@@ -1,20 +1,24 @@
 """From sums to logged figures, and the files that hold those."""
 
 import json
-import sys
+import math
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from blankverse.configs.data import UNNAMED
-from blankverse.files import write_file
+from blankverse.configs.schema import Config
+from blankverse.files import is_remote, write_file
+from blankverse.trainer.dashboards import open_dashboards
 from blankverse.trainer.record import SourceSums
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.step import Sums
 
 Figures = dict[str, float]
+
+_SECONDS_BETWEEN_UPLOADS = 60
 
 
 def figures_of(batches: Sequence[Sums], weight: Callable[[str], float]) -> Figures:
@@ -55,36 +59,37 @@ def named(figure: str, name: str) -> str:
 
 
 class MetricsLog:
-    """`metrics.jsonl` and TensorBoard. Opening it forgets the steps after `step`, which will be run again."""
+    """`metrics.jsonl` and the dashboards. Opening it forgets the steps after `step`, which will be run again."""
 
-    def __init__(self, folder: RunFolder, step: int, *, tensorboard: bool) -> None:
+    def __init__(self, folder: RunFolder, step: int, config: Config) -> None:
         kept = folder.logged(step)
-        write_file(folder.metrics, "".join(json.dumps(figures) + "\n" for figures in kept))
         self.latest: Figures = kept[-1] if kept else {}
-        self._file = folder.metrics.open("a", encoding="utf-8", buffering=1)
-        self._board = _open_tensorboard(folder, step) if tensorboard else None
+        self._path, self._lines = folder.metrics, [json.dumps(figures) + "\n" for figures in kept]
+        write_file(self._path, "".join(self._lines))
+        self._uploaded = time.monotonic()
+        self._dashboards = open_dashboards(config, folder, step)
 
     def write(self, figures: Figures) -> None:
-        self.latest = figures
-        self._file.write(json.dumps(figures) + "\n")
-        if self._board is not None:
-            for name in figures.keys() - {"step"}:
-                self._board.add_scalar(name, figures[name], figures["step"])
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        self.latest, line = figures, json.dumps(dict.fromkeys(figures) | finite) + "\n"  # JSON has no NaN.
+        if is_remote(self._path):
+            self._lines.append(line)
+            if time.monotonic() - self._uploaded > _SECONDS_BETWEEN_UPLOADS:
+                self.flush()
+        else:
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(line)
+        step = int(finite.pop("step"))
+        for dashboard in self._dashboards:
+            dashboard.write(step, finite)
+
+    def flush(self) -> None:
+        """An object in a bucket cannot be appended to."""
+        if is_remote(self._path):
+            write_file(self._path, "".join(self._lines))
+            self._uploaded = time.monotonic()
 
     def close(self) -> None:
-        self._file.close()
-        if self._board is not None:
-            self._board.close()
-
-
-def _open_tensorboard(folder: RunFolder, step: int) -> Any:
-    # tensorboardX imports PyTorch if it can, for one type hint, which costs 200 MB and a second or two.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    try:
-        import tensorboardX
-    finally:
-        if sys.modules["torch"] is None:
-            del sys.modules["torch"]
-    return tensorboardX.SummaryWriter(
-        str(folder.tensorboard), purge_step=step + 1, flush_secs=10, filename_suffix=f".{step}"
-    )
+        self.flush()
+        for dashboard in self._dashboards:
+            dashboard.close()

@@ -9,7 +9,7 @@ logger = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, step: int, steps: int) -> None:
+    def __init__(self, step: int, steps: int, *, is_shown: bool) -> None:
         self._steps = steps
         self._bar = progress.Progress(
             progress.MofNCompleteColumn(),
@@ -19,7 +19,7 @@ class Progress:
             refresh_per_second=2,
         )
         self._task = self._bar.add_task("", total=steps, completed=step)
-        self._on_terminal = sys.stdout.isatty()
+        self._on_terminal = is_shown and sys.stdout.isatty()
         if self._on_terminal:
             self._bar.start()
 

@@ -1,18 +1,21 @@
 """The run folder, and the lock that gives it one writer."""
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
+import shutil
 import socket
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from blankverse.configs.loading import to_yaml
 from blankverse.errors import UserError
-from blankverse.files import make_folder, write_file
+from blankverse.files import absolute, is_remote, make_folder, names_in, read_file, to_path, write_file
+from blankverse.trainer.locks import locked
 from blankverse.trainer.record import Record
 
 logger = logging.getLogger(__name__)
@@ -20,6 +23,8 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _LOCK = ".lock"
+_MARKER = "commit_success.txt"
+_SECONDS_FOR_NFS = 10
 _COPIES = ("config.yaml", "tokenizer.model", "tokenizer.json", "tokenizer_config.json")
 _OURS = {_LOCK, "run.json", "checkpoints"}
 
@@ -30,16 +35,21 @@ class DamagedError(Exception):
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = to_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
+        self.stores = self.path / "stores"
         self._record = self.path / "run.json"
 
     def saved_steps(self) -> list[int]:
-        """A checkpoint has a temporary name until it is whole."""
-        folders = self.checkpoints.iterdir() if self.checkpoints.is_dir() else ()
-        return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+        """Until it is whole, a checkpoint on a disk has a temporary name, and one in a bucket has no marker."""
+        return sorted(
+            int(folder.name)
+            for folder in self._checkpoint_folders()
+            if folder.name.isdecimal()
+            and (not is_remote(folder) or (folder / _MARKER).exists() or _was_committed(folder))
+        )
 
     def newest_readable(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
         failures: list[str] = []
@@ -60,7 +70,7 @@ class RunFolder:
     def logged(self, step: int) -> list[dict[str, float]]:
         """The lines of `metrics.jsonl` up to a step."""
         kept = []
-        for line in self.metrics.read_text("utf-8", "replace").splitlines() if self.metrics.exists() else []:
+        for line in self.metrics.read_bytes().decode(errors="replace").splitlines() if self.metrics.exists() else []:
             with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill cut the line short.
                 figures = json.loads(line)
                 kept += [figures] * (figures["step"] <= step)
@@ -70,13 +80,15 @@ class RunFolder:
         """Of the last log and the last validation up to a step, with the steps that they are from."""
         last: dict[str, float] = {}
         for figures in self.logged(step):
-            last |= figures | {"logged_step": figures["step"]}
+            last |= {name: value for name, value in figures.items() if value is not None} | {
+                "logged_step": figures["step"]
+            }
             last |= {"validation_step": figures["step"]} if "validation_loss" in figures else {}
         return last
 
     def read_record(self) -> Record:
         try:
-            return Record.from_json(json.loads(self._record.read_text("utf-8")))
+            return Record.from_json(json.loads(read_file(self._record)))
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(
                 f"cannot read {self._record} ({error}). Restore it: each checkpoint has a copy, named record/data.json."
@@ -103,44 +115,57 @@ class RunFolder:
                 f"{min(in_the_way)}. Choose another run.dir."
             )
         if _LOCK in names:
-            with self._lock():
+            with locked(self.path / _LOCK, None):
                 pass
 
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Create the folder and hold it. The system frees the lock however the process ends."""
+    def exclusive(self) -> Iterator[str]:
+        """Create the folder and hold it. Yields a mark by which other hosts can tell that they see the same one."""
         make_folder(self.path, "run.dir")
-        with self._lock() as descriptor:
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-            yield
+        mark = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
+        with locked(self.path / _LOCK, mark):
+            yield mark
 
-    @contextlib.contextmanager
-    def _lock(self) -> Iterator[int]:
-        try:
-            descriptor = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise UserError(f"cannot write to run.dir={self.path}: {error.strerror}.") from None
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                holder = os.read(descriptor, 256).decode(errors="replace") or "just starting"
-                raise UserError(
-                    f"another trainer is writing {self.path} ({holder}). Stop it, or choose another run.dir."
-                ) from None
-            except OSError as error:
-                raise UserError(
-                    f"cannot lock run.dir={self.path}: {error.strerror}. Use a file system that has flock."
-                ) from None
-            yield descriptor
-        finally:
-            os.close(descriptor)
+    def shows(self, mark: str) -> bool:
+        for _ in range(_SECONDS_FOR_NFS):
+            with contextlib.suppress(OSError):
+                if (self.path / _LOCK).read_text().startswith(mark):
+                    return True
+            time.sleep(1)
+        return False
+
+    def set_aside(self, step: int) -> None:
+        aside = self.path / "damaged" / f"{step}-{uuid.uuid4().hex[:8]}"
+        make_folder(aside.parent, "run.dir")
+        options = {"recursive": True} if is_remote(aside) else {}
+        (self.checkpoints / str(step)).rename(aside, **options)
+
+    def clear_unfinished(self) -> None:
+        """Not by Orbax's own clean-up, which takes a copied checkpoint that lacks its marker for an unfinished one."""
+        for folder in self._checkpoint_folders():
+            if not is_remote(folder):
+                if ".orbax-checkpoint-tmp" in folder.name:
+                    shutil.rmtree(folder)
+            elif folder.name.isdecimal() and not (folder / _MARKER).exists():
+                if _was_committed(folder):
+                    write_file(folder / _MARKER, "")
+                else:
+                    folder.rmdir()  # In a bucket, with all that is in it.
+
+    def _checkpoint_folders(self) -> list[Path]:
+        return [self.checkpoints / name for name in names_in(self.checkpoints)]
+
+
+def _was_committed(checkpoint: Path) -> bool:
+    try:
+        return bool(json.loads(read_file(checkpoint / "_CHECKPOINT_METADATA")).get("commit_timestamp_nsecs"))
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def as_checkpoint(path: Path) -> tuple[RunFolder, int] | None:
     """The run and the step, if the path is one checkpoint's folder."""
-    path = path.resolve()
+    path = absolute(path)
     return (
         (RunFolder(path.parent.parent), int(path.name))
         if path.name.isdecimal() and (path / "record").is_dir()

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 import tensorstore
 
+from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.errors import UserError, first_cause
 from blankverse.models.weights import Shapes, Weights, module_of, padded_vocab
 from blankverse.trainer.record import Record
@@ -22,7 +23,7 @@ class SavedStep:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = self._guarded(lambda: Record.from_json(json.loads((path / "record/data.json").read_bytes())))
-        self._store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{(path / 'params').resolve()}/"}}
+        self._store = {"driver": "ocdbt", "base": Folder(str(path / "params")).spec()}
 
     def weights(self, wanted: Shapes) -> Weights:
         """The wanted modules that the checkpoint holds."""
@@ -51,6 +52,7 @@ class SavedStep:
     def _open(self, name: str) -> tensorstore.TensorStore:
         # By default, a chunk that is not there reads as zeros.
         spec = {"driver": "zarr3", "kvstore": self._store | {"path": f"{name}/"}, "fill_missing_data_reads": False}
+        spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}  # A checkpoint never changes.
         return self._guarded(lambda: tensorstore.open(spec, read=True).result())
 
     def _guarded(self, read: Callable[[], Result]) -> Result:

@@ -11,6 +11,7 @@ from blankverse.configs.model import CONTEXT_KEYS, ModelConfig, differences, spe
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
+from blankverse.files import is_remote, to_path
 from blankverse.huggingface.reading import Published
 from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
@@ -104,14 +105,14 @@ class Source:
 
 def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) -> Result:
     """Do `work` on a model. If no step is named and a run's latest proves damaged, do it on the one before."""
-    path = Path(name).expanduser()
+    path = to_path(name)
     if step is None and (checkpoint := as_checkpoint(path)):
         folder, step = checkpoint
         return folder.newest_readable([step], lambda step: work(_saved(str(name), folder, path, step)))[1]
     folder = RunFolder(path)
     steps = folder.saved_steps()
     if not steps:
-        if path.is_dir() and not (path / "config.json").exists():
+        if is_remote(path) or (path.is_dir() and not (path / "config.json").exists()):
             raise UserError(f"{name} has no checkpoint and no config.json. Name a run or a Hugging Face folder.")
         if step is not None:
             raise UserError(f"--step picks a checkpoint of a run, and {name} is not a run that has any.")

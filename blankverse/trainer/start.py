@@ -1,5 +1,6 @@
 """Starting or resuming a run. Whatever can be refused is refused before the run folder is touched."""
 
+import contextlib
 import logging
 import math
 import signal
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import jax
 
+import blankverse
+from blankverse.configs.loading import flatten
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.cache import cache_folder
@@ -19,6 +22,9 @@ from blankverse.models.attention.self_check import check_backend
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.branching import find_parent
 from blankverse.trainer.checkpoints import restore_latest
+from blankverse.trainer.cluster import allotted_gpus
+from blankverse.trainer.dashboards import check_dashboards
+from blankverse.trainer.hosts import Hosts, joined
 from blankverse.trainer.importing import describe_import, place_weights
 from blankverse.trainer.inputs import Inputs, describe_data, open_inputs, resumed_record
 from blankverse.trainer.loop import Loop
@@ -32,6 +38,8 @@ from blankverse.trainer.step import State, Steps
 from blankverse.trainer.throughput import Meter, peak_flops, positions_a_row
 
 logger = logging.getLogger(__name__)
+
+_SHARE_THE_FOLDER = "Put run.dir on a shared disk or at gs://."
 
 
 @dataclass(frozen=True)
@@ -55,33 +63,63 @@ class _Beginning:
 
 
 def train(objective: Objective) -> TrainResult:
+    check_dashboards(objective.config.log)
+    with joined(objective.config.cluster) as hosts:
+        return _train(objective, hosts)
+
+
+def _train(objective: Objective, hosts: Hosts) -> TrainResult:
     config = objective.config
     folder = RunFolder(config.run.dir)
+    hosts.enter("checking the hosts")
+    _check_hosts(config, hosts)
     mesh = build_mesh(config)
-    folder.check_usable()
+    hosts.from_leader(folder.check_usable)
     seen_steps = folder.saved_steps()
-    resumed = resumed_record(objective)
-    parent = find_parent(objective) if resumed is None else None
-    inputs = open_inputs(objective, resumed, parent)
+    hosts.require_same("the run folder", {"its checkpoints": seen_steps}, _SHARE_THE_FOLDER)
+    resumed = resumed_record(objective, seen_steps)
+    parent = find_parent(objective, hosts.from_leader) if resumed is None else None
+    hosts.enter("preparing the data")
+    inputs = open_inputs(objective, resumed, parent, hosts)
     steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
+    hosts.enter("reading the weights to start from")
     beginning = _Beginning(lambda: steps.initialize(config.run.seed))
     if parent is not None:
-        state = parent.restore(steps.abstract_state)
+        state = parent.restore(steps.abstract_state, hosts)
         beginning = _Beginning(lambda: state, parent.record.base_model, parent.record.counters)
     elif config.model.init_from is not None and resumed is None:
         beginning = using(config.model.init_from, None, lambda source: _import(source, steps, inputs))
 
-    with stop_requests() as stop:
-        use_compilation_cache(config)
+    with stop_requests() as stop, contextlib.ExitStack() as held:
+        hosts.enter("compiling")
+        # Only host 0 writes the cache, and GPUs tune their kernels together: all must find a step, or none.
+        if hosts.count == 1 or config.run.cache_dir is not None or jax.default_backend() != "gpu":
+            use_compilation_cache(config)
         _ = steps.lowered_update  # Tracing makes every choice of attention, and compiles nothing.
         check_attention(steps.attention)
         _describe(steps, inputs)
-        with folder.exclusive():
-            if folder.saved_steps() != seen_steps:
-                raise UserError(f"another trainer wrote to {folder.path} while this one was starting. Try again.")
-            loop = _begin(steps, inputs, folder, beginning)
-            metrics = loop.run(stop)
-    return TrainResult(folder.path, loop.step, metrics, stop.by if loop.step < config.train.steps else None)
+        hosts.enter("taking the run folder")
+        mark = hosts.from_leader(lambda: held.enter_context(folder.exclusive()))
+        hosts.require_same("the run folder", {"whether the lock shows": folder.shows(mark)}, _SHARE_THE_FOLDER)
+        if hosts.from_leader(lambda: folder.clear_unfinished() or folder.saved_steps()) != seen_steps:  # type: ignore[func-returns-value]
+            raise UserError(f"another trainer wrote to {folder.path} while this one was starting. Try again.")
+        loop = _begin(steps, inputs, folder, seen_steps, beginning, hosts)
+        metrics, stopped_by = loop.run(stop)
+    return TrainResult(folder.path, loop.step, metrics, stopped_by if loop.step < config.train.steps else None)
+
+
+def _check_hosts(config: Config, hosts: Hosts) -> None:
+    settings = flatten(config.model_dump(mode="json", exclude={"cluster": {"host"}, "run": {"cache_dir"}}))
+    versions = {"blankverse's version": blankverse.__version__, "JAX's version": jax.__version__}
+    hosts.require_same("the config", settings | versions, "Start every host with the same command and packages.")
+    expected = config.cluster.devices or allotted_gpus()
+    if expected not in (None, jax.device_count()):
+        source = "cluster.devices" if config.cluster.devices else "Slurm's allocation"
+        raise UserError(
+            f"the job has {jax.device_count()} {jax.default_backend()} device(s) on {hosts.count} host(s), and "
+            f"{source} says {expected}. Check the drivers, that JAX's accelerator extra is installed, and each "
+            "task's visible devices; or set cluster.devices."
+        )
 
 
 def _import(source: Source, steps: Steps, inputs: Inputs) -> _Beginning:
@@ -93,16 +131,22 @@ def _import(source: Source, steps: Steps, inputs: Inputs) -> _Beginning:
     return _Beginning(lambda: steps.initialize(steps.config.run.seed, params), source.base_model)
 
 
-def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, beginning: _Beginning) -> Loop:
-    config, origin = steps.config, inputs.loader.mixture.origin
+def _begin(
+    steps: Steps, inputs: Inputs, folder: RunFolder, saved_steps: list[int], beginning: _Beginning, hosts: Hosts
+) -> Loop:
+    # Without this process's place in its job, so that the stored config can start the next job too.
+    cluster = steps.config.cluster.model_copy(update=dict.fromkeys(("coordinator", "hosts", "host")))
+    config, origin = steps.config.model_copy(update={"cluster": cluster}), inputs.loader.mixture.origin
     record = Record(config, inputs.tokenizer, inputs.loader.source_keys, origin)
-    if folder.saved_steps():
-        step, state, saved = restore_latest(folder, steps.abstract_state)
+    if saved_steps:
+        hosts.enter("reading a checkpoint")
+        step, state, saved = restore_latest(folder, saved_steps, steps.abstract_state, hosts)
         logger.info("Resuming %s from step %d", folder.path, step)
         if config.train.steps > saved.config.train.steps > 0:
             logger.info(describe_extension(saved.schedule, record.schedule, step))
         record, saved_step = replace(saved, config=config), step
     else:
+        hosts.enter("initialising the weights")
         logger.info("Starting %s", folder.path)
         if config.run.branch_from is not None:
             logger.info(
@@ -111,13 +155,16 @@ def _begin(steps: Steps, inputs: Inputs, folder: RunFolder, beginning: _Beginnin
             )
         step, state, saved_step = origin.step, beginning.state(), None
         record = replace(record, counters=beginning.counters, base_model=beginning.base_model)
-    folder.write_record(record)
+    hosts.from_leader(lambda: folder.write_record(record))
+    hosts.enter("compiling")
     if step < config.train.steps:
         _ = steps.update  # Compiled here, so that the first step's time is a step's.
+        if inputs.loader.validation_windows:
+            _ = steps.evaluate  # And a validation is not taken for a stall.
     # The backward pass costs twice the forward one. Recomputation and padding are not useful work.
     flops_a_token = 3 * steps.model.flops(inputs.host.fields) / max(1, positions_a_row(inputs.host.fields))
     meter = Meter(flops_a_token, peak_flops(steps.mesh, steps.dtype, config.log.peak_tflops))
-    return Loop(steps, inputs.loader, folder, meter, record, jax.block_until_ready(state), step, saved_step)
+    return Loop(steps, inputs.loader, hosts, folder, meter, record, jax.block_until_ready(state), step, saved_step)
 
 
 def use_compilation_cache(config: Config) -> None:

@@ -122,7 +122,11 @@ class Steps:
         gradient, sums = self.gradient(state.params, batch)
         direction, optimizer = self._optimizer.update(gradient, state.optimizer, state.params)
         params = jax.tree.map(lambda value, step: value - learning_rate * step, state.params, direction)
-        return State(params, optimizer), Outcome(sums, optax.tree.norm(gradient))
+        updated, norm = State(params, optimizer), optax.tree.norm(gradient)
+        if self.config.train.max_skipped_steps:
+            is_finite = jnp.isfinite(norm + sum(term.total for term in sums.terms.values()))
+            updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
+        return updated, Outcome(sums, norm)
 
     def _evaluate(self, params: Params, batch: Batch) -> Sums:
         sums = jax.lax.map(lambda rows: self._sums(params, rows, training=False), self._microbatches(batch))

@@ -41,10 +41,15 @@ def positions_a_row(fields: Mapping[str, Field]) -> int:
     return sum(field.shape[0] for name, field in fields.items() if _is_segments(name))
 
 
+def rated_tflops(device_kind: str) -> float:
+    """0 if it is not known."""
+    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_kind), 0)
+
+
 def peak_flops(mesh: Mesh, dtype: np.dtype, configured_tflops: float | None) -> float:
     """Of the whole mesh."""
-    device = mesh.devices.flat[0]
-    tflops = configured_tflops or next((peak for name, peak in _PEAK_TFLOPS.items() if name in device.device_kind), 0)
+    device = mesh.local_devices[0]
+    tflops = configured_tflops or rated_tflops(device.device_kind)
     if tflops:
         return tflops * 1e12 * mesh.size
     # A CPU's virtual devices share its cores.
@@ -73,10 +78,12 @@ class Meter:
     def restart(self) -> None:
         self._start, self._steps, self._tokens, self._waited = time.perf_counter(), 0, 0, 0.0
 
-    def add_step(self, tokens: int, input_wait: float) -> None:
+    def add_step(self, input_wait: float) -> None:
         self._steps += 1
-        self._tokens += tokens
         self._waited += input_wait
+
+    def add_tokens(self, tokens: int) -> None:
+        self._tokens += tokens
 
     def read(self) -> dict[str, float]:
         seconds = time.perf_counter() - self._start

@@ -121,7 +121,10 @@ def test_any_override_gives_a_config_or_a_user_error(key, value):
         ("data.stages.9.web=1", "data.stages.9.web is not a source"),
         ("data.stages.0.web=1", "data.stages.0=0: should be greater than 0"),
         ("optimizer.schedule=cooldown", "set run.branch_from"),
-        ("run.dir=s3://bucket/run", "not a URL"),
+        ("run.dir=s3://bucket/run", "only on a disk or in a folder of a gs:// bucket"),
+        ("run.cache_dir=gs://bucket/cache", "not a URL"),
+        ("cluster.hosts=2", "go together"),
+        ("cluster={coordinator: 'a:1', hosts: 2, host: 2}", "must be under cluster.hosts=2"),
     ],
 )
 def test_a_mistake_is_named_with_the_way_out(override, message):

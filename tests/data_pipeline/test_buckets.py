@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 
 import boto3
 import pyarrow
@@ -17,7 +16,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 import blankverse
 from blankverse.errors import UserError
 from tests.data_pipeline.support import TEXTS, corpus_of, read, write_megatron
-from tests.support import cli, read_metrics, repeatable, word_tokenizer
+from tests.support import cli, read_metrics, repeatable, wait_for_port, word_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -34,17 +33,10 @@ def bucket():
         for name, value in (settings | {"DEFAULT_REGION": "us-east-1"}).items():
             patched.setenv(f"AWS_{name}", value)
         try:
-            while not is_listening(port):
-                assert server.poll() is None
-                time.sleep(0.1)
+            wait_for_port(port, server)
             yield boto3.resource("s3").create_bucket(Bucket="corpora")
         finally:
             server.kill()
-
-
-def is_listening(port):
-    with socket.socket() as client:
-        return client.connect_ex(("127.0.0.1", port)) == 0
 
 
 def test_files_folders_and_globs_are_read_from_a_bucket(bucket, tmp_path):

@@ -193,7 +193,7 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, w
 
     def cached(vocab_size=300):
         tokenizer = cache.cached_tokenizer([corpus_of(path)], vocab_size, [], tmp_path / "cache")
-        store = cache.cached_store(corpus_of(path), tokenizer, tmp_path / "cache")
+        store = cache.cached_store(corpus_of(path), tokenizer, tmp_path / "stores").open()
         return store.fingerprint, [tokenizer.decode(ids) for ids in store]
 
     assert cached() == cached() != cached(vocab_size=275)

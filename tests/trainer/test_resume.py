@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import shutil
+from unittest import mock
 
 import pytest
 from orbax.checkpoint import v1 as ocp
@@ -74,6 +75,14 @@ def test_all_checkpoints_damaged_is_an_error_and_never_a_fresh_start(run, job):
     with pytest.raises(UserError, match=r"step 12 is damaged.*step 8 is damaged.*step 4 is damaged"):
         blankverse.train(job())
     assert snapshot(run) == before
+
+
+@pytest.mark.parametrize("error", [OSError(116, "Stale file handle"), ValueError("UNAVAILABLE: the network")], ids=str)
+def test_a_read_that_may_work_next_time_costs_no_checkpoint(error, run, job, monkeypatch):
+    monkeypatch.setattr(ocp, "load_checkpointables", mock.Mock(side_effect=error))
+    with pytest.raises(blankverse.RunError, match="could not read a checkpoint"):
+        blankverse.train(job())
+    assert RunFolder(run).saved_steps() == [4, 8, 12]
 
 
 def test_a_copy_without_empty_folders_or_markers_loses_nothing(run, job, tmp_path):

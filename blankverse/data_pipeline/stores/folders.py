@@ -13,6 +13,8 @@ import tensorstore
 from blankverse.errors import RunError, UserError, first_cause
 
 MEMORY = "memory://"
+PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED")
+"""How tensorstore begins the errors of a network or a disk that may recover."""
 
 # About a minute in all. The default keeps trying an address that is wrong for a quarter of an hour.
 _RETRIES = {"max_retries": 8, "initial_delay": "0.5s", "max_delay": "16s"}
@@ -36,7 +38,7 @@ class Folder:
         self.is_remote = "://" in self.location and location != MEMORY
         with self._explained("open", ""):
             context = None if location == MEMORY else _context()
-            self.keys = tensorstore.KvStore.open(self._spec(), context=context).result()
+            self.keys = tensorstore.KvStore.open(self.spec(), context=context).result()
 
     def path(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}".removesuffix("/")
@@ -64,7 +66,7 @@ class Folder:
         with self._explained("list", ""):
             return [key.decode() for key in self.keys.list().result()]
 
-    def _spec(self) -> dict[str, Any]:
+    def spec(self) -> dict[str, Any]:
         scheme, is_url, rest = self.location.partition("://")
         if not is_url:
             return {"driver": "file", "path": f"{Path(self.location).expanduser().resolve()}/"}
@@ -90,8 +92,8 @@ class Folder:
             yield
         except (ValueError, OSError) as error:
             cause = first_cause(error)
-            # These two go away without a change to the command.
-            kind = RunError if cause.startswith(("RESOURCE_EXHAUSTED", "UNAVAILABLE")) else UserError
+            # These may go away without a change to the command.
+            kind = RunError if cause.startswith(PASSING_STATUSES) else UserError
             advice = "Check the address, the network and your credentials" if self.is_remote else "Check the disk"
             raise kind(f"cannot {verb} {self.path(name)}: {cause}. {advice}.") from None
 

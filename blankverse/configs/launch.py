@@ -1,0 +1,61 @@
+"""The settings under `launch`, which only `submit` and `plan` read."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from blankverse.configs.settings import Count, CountOrZero, Settings
+
+_VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_SECRET = re.compile(r"(^|_)(TOKEN|PASS|KEY)(_|$)|APIKEY|PASSW|SECRET", re.IGNORECASE)
+_LOGIN_IN_A_URL = re.compile(r"://[^/\s]*:[^/\s]*@")
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:@/-]*$")]
+"""Of something in a cloud. None of these characters means anything to a shell or a command's parser."""
+
+
+class LaunchConfig(Settings):
+    target: str | None = None
+    """The hardware: a TPU slice such as `v6e-256`, or a kind of GPU and their number, such as `h100-16`."""
+    slices: Count = 1
+    """How many such TPU slices."""
+    restarts: CountOrZero = 3
+    """How many faults in a row, with no new checkpoint between them, are followed by a restart."""
+    notice_seconds: Count = 300
+    """The time to save before Slurm's limit, or after Kubernetes has asked a pod to stop."""
+    env: dict[str, str] = {}  # noqa: RUF012
+    """Variables for every host. They are written to files, so a name that suggests a secret is refused."""
+    secrets: tuple[Name, ...] = ()
+    """For `gke`, Secrets whose keys become variables. For `tpu-vm`, Secret Manager secrets named as their variables."""
+    packages: tuple[str, ...] = ()
+    """Import names of your own packages to send to the hosts, besides the objective's."""
+    sbatch: tuple[Annotated[str, Field(pattern="^-")], ...] = ()
+    """More options for `slurm`, such as `[--partition=gpu, --time=24:00:00]`."""
+    image: Name | None = None
+    """For `gke`: a repository to build and push to; or, with a tag or a digest, an image to use as it is."""
+    namespace: Name = "default"
+    """For `gke`."""
+    node_selector: dict[str, str] = {}  # noqa: RUF012
+    """For `gke`: more labels that the nodes must have, such as a reservation's name."""
+    service_account: Name | None = None
+    """For `gke`, a Kubernetes one, and for `tpu-vm`, a Google one. It must reach the buckets."""
+    project: Name | None = None
+    """For `tpu-vm`. Unset: gcloud's."""
+    zone: Name | None = None
+    """For `tpu-vm`."""
+    capacity: Literal["on-demand", "spot", "reserved"] = "on-demand"
+    """For `tpu-vm`; `spot` also for `gke`."""
+
+    @field_validator("env")
+    @classmethod
+    def _holds_no_secret(cls, variables: dict[str, str]) -> dict[str, str]:
+        for name in variables:
+            if not _VARIABLE.fullmatch(name):
+                raise ValueError(f"launch.env has {name!r}, which is not a variable's name")
+            if _SECRET.search(name) or _LOGIN_IN_A_URL.search(variables[name]):
+                raise ValueError(
+                    f"launch.env.{name} looks like a secret, and would be written to files. "
+                    "Local and Slurm jobs inherit your variables; for the others, use launch.secrets"
+                )
+        return variables

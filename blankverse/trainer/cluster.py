@@ -1,0 +1,68 @@
+"""Finding the other hosts of a job. Each kind of cluster is known by its variables, so a laptop asks no network."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from blankverse.configs.schema import ClusterConfig
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """For `jax.distributed.initialize`, which finds the rest."""
+
+
+def detect(config: ClusterConfig, environment: Mapping[str, str] = os.environ) -> Cluster | None:
+    """None for a job of one process."""
+    if config.coordinator is not None:
+        if config.hosts == 1:
+            return None
+        given = {"coordinator_address": config.coordinator, "num_processes": config.hosts, "process_id": config.host}
+        if config.coordinator.startswith(("127.", "localhost:")):
+            given["coordinator_bind_address"] = config.coordinator  # By default it listens on every interface.
+        return Cluster("the settings", given | {"cluster_detection_method": "deactivate"})
+    if _is_tpu_pod(environment):
+        return Cluster("TPU")
+    # The batch script itself has the job's variables but not a step's, and is one process.
+    if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+        return Cluster("Slurm", {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus(environment)})
+    if {"KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX"} <= environment.keys():
+        return Cluster("Kubernetes")
+    return None
+
+
+def allotted_gpus(environment: Mapping[str, str] = os.environ) -> int | None:
+    """What Slurm has given this step, if its nodes are alike."""
+    if "SLURM_GPUS_ON_NODE" not in environment or environment.get("JAX_PLATFORMS") == "cpu":
+        return None
+    return int(environment["SLURM_GPUS_ON_NODE"]) * int(environment.get("SLURM_STEP_NUM_NODES", 1))
+
+
+def _is_tpu_pod(environment: Mapping[str, str]) -> bool:
+    if "tpu" not in (environment.get("JAX_PLATFORMS") or "tpu") or importlib.util.find_spec("libtpu") is None:
+        return False
+    if "TPU_WORKER_HOSTNAMES" in environment:
+        return "," in environment["TPU_WORKER_HOSTNAMES"] or "MEGASCALE_NUM_SLICES" in environment
+    # A TPU VM says how many hosts it has only through its metadata service, which JAX asks.
+    has_chips = any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
+    return has_chips and "TPU_SKIP_MDS_QUERY" not in environment
+
+
+def _slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """This task's share of the GPUs that it can see. Left alone, JAX takes one, even if the task has eight."""
+    visible = len([name for name in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+    if not visible:
+        return None
+    # As in "2(x3),1": two tasks on each of three nodes, and then one.
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", environment["SLURM_STEP_TASKS_PER_NODE"])
+    tasks = [int(count) for count, nodes in groups for _ in range(int(nodes or 1))][int(environment["SLURM_NODEID"])]
+    if visible < max(tasks, int(environment.get("SLURM_GPUS_ON_NODE", 0))):
+        return list(range(visible))  # Slurm has already bound each task to its own.
+    task = int(environment["SLURM_LOCALID"])
+    return list(range(task * visible // tasks, (task + 1) * visible // tasks))

@@ -1,0 +1,147 @@
+"""The hosts of a job, and how they agree. With one host, each method is the plain thing and needs no service."""
+
+import contextlib
+import importlib.util
+import itertools
+import json
+import logging
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+from blankverse.configs.schema import ClusterConfig
+from blankverse.errors import RunError, UserError, first_cause
+from blankverse.trainer.cluster import Cluster, detect
+from blankverse.trainer.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+Result = TypeVar("Result")
+
+_FOREVER_MS = 2**31 - 1  # The watchdog ends a wait that is too long.
+_runs_in_this_process = itertools.count()
+
+
+class Hosts:
+    """Every host must call the methods that exchange values in the same order. The values are those of JSON."""
+
+    def __init__(self, watchdog: Watchdog | None = None, store: Any = None, prefix: str = "") -> None:
+        self.index: int = 0 if store is None else jax.process_index()
+        self.count: int = 1 if store is None else jax.process_count()
+        self._watchdog, self._store, self._prefix, self._round = watchdog, store, prefix, 0
+
+    @property
+    def is_leader(self) -> bool:
+        """The one host that prepares data and writes the log."""
+        return self.index == 0
+
+    def enter(self, phase: str, step: int | None = None) -> None:
+        """Begin a phase, named as in "it failed while ...". One with a step has the shorter time limit."""
+        if self._watchdog is not None:
+            self._watchdog.enter(phase, step)
+
+    def combined(self, value: Value, combine: Callable[[list[Value]], Result]) -> Result:
+        """What the leader makes of every host's value."""
+        if self._store is None:
+            return combine([value])
+        self._round += 1
+        prefix = f"{self._prefix}/{self._round}"
+        self._store.key_value_set(f"{prefix}/{self.index}", json.dumps(value))
+        if not self.is_leader:
+            return self._get(f"{prefix}/result")
+        result = combine([self._get(f"{prefix}/{index}") for index in range(self.count)])
+        self._store.key_value_set(f"{prefix}/result", json.dumps(result))
+        self._store.key_value_delete(f"{self._prefix}/{self._round - 1}/")  # All who are here have read it.
+        return result
+
+    def from_leader(self, work: Callable[[], Result]) -> Result:
+        """The leader does it once all have come this far, and the others wait for the result."""
+        return self.combined(None, lambda _: work())
+
+    def require_same(self, what: str, values: Mapping[str, Any], way_out: str) -> None:
+        def compare(all_values: list[dict[str, Any]]) -> None:
+            first = all_values[0]
+            for index, own in enumerate(all_values):
+                for key in (key for key in first | own if first.get(key) != own.get(key)):
+                    raise UserError(
+                        f"the hosts do not share {what}: {key} is {json.dumps(first.get(key))} on host 0 and "
+                        f"{json.dumps(own.get(key))} on host {index}. {way_out}"
+                    )
+
+        self.combined(dict(values), compare)
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block fails on one of several hosts, every host's process ends, since the others cannot be unwound."""
+        try:
+            yield
+        except BaseException as error:
+            if self._watchdog is not None and self.count > 1:
+                self._watchdog.fail(error)
+            raise
+
+    def _get(self, key: str) -> Any:
+        return json.loads(self._store.blocking_key_value_get(key, _FOREVER_MS))
+
+
+@contextlib.contextmanager
+def joined(config: ClusterConfig) -> Iterator[Hosts]:
+    prefix = f"blankverse/{next(_runs_in_this_process)}"
+    cluster = None if jax.distributed.is_initialized() else detect(config)
+    if cluster is not None:
+        _connect(cluster, config)
+    store, is_coordinator = _coordination()
+    if store is None and config.stall_seconds is None:
+        yield Hosts()
+        return
+    # Before the first use of the devices, which can hang too.
+    watchdog = Watchdog(config, store, f"{prefix}/health", is_coordinator=is_coordinator)
+    watchdog.enter("starting the accelerators", None)
+    watchdog.identify(jax.process_index())
+    hosts, ours = Hosts(watchdog, store, prefix), logging.getLogger("blankverse")
+    level = ours.level
+    if not hosts.is_leader:
+        ours.setLevel(logging.ERROR)
+    if cluster is not None:
+        logger.info("Joined %d hosts, as found from %s", hosts.count, cluster.name)
+    try:
+        with hosts.failing_together():
+            yield hosts
+            hosts.from_leader(lambda: None)
+    finally:
+        watchdog.close()
+        ours.setLevel(level)
+
+
+def _connect(cluster: Cluster, config: ClusterConfig) -> None:
+    if cluster.name == "Kubernetes" and importlib.util.find_spec("kubernetes") is None:
+        raise UserError(
+            "this is an indexed Kubernetes job, and finding its other pods needs `pip install kubernetes`. "
+            "Or set cluster.coordinator, cluster.hosts and cluster.host."
+        )
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        jax.distributed.initialize(
+            **cluster.arguments,
+            initialization_timeout=round(config.join_seconds),
+            heartbeat_timeout_seconds=round(config.silence_seconds),
+            shutdown_timeout_seconds=round(config.silence_seconds),
+        )
+    except (RuntimeError, ValueError) as error:
+        raise RunError(f"it failed while joining the hosts found from {cluster.name}: {first_cause(error)}") from None
+    # JAX takes SIGTERM for its own protocol, which knows no other reason to stop or to save.
+    with contextlib.suppress(ValueError):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
+
+
+def _coordination() -> tuple[Any, bool]:
+    """The coordinator's key-value store if there are several hosts, and whether this one serves it.
+
+    On a TPU that is seldom host 0. JAX has no public name for either; Orbax reaches them in the same way.
+    """
+    from jax._src.distributed import global_state
+
+    return global_state.client if global_state.num_processes > 1 else None, global_state.process_id == 0

@@ -1,0 +1,95 @@
+"""One writer for each run folder. A lock must not outlive its holder, however that ends."""
+
+import contextlib
+import fcntl
+import itertools
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from blankverse.errors import UserError
+from blankverse.files import is_remote
+
+logger = logging.getLogger(__name__)
+
+_RENEWAL_SECONDS = 10.0
+_MISSED_RENEWALS = 3
+
+
+def locked(path: Path, holder: str | None) -> contextlib.AbstractContextManager[None]:
+    """Hold the lock and write `holder` in it. With None, only see that it is free."""
+    return _leased(path, holder) if is_remote(path) else _flocked(path, holder)
+
+
+def _taken(path: Path, holder: str) -> UserError:
+    name = holder.partition("\n")[0] or "just starting"
+    return UserError(f"another trainer is writing {path.parent} ({name}). Stop it, or choose another run.dir.")
+
+
+@contextlib.contextmanager
+def _flocked(path: Path, holder: str | None) -> Iterator[None]:
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UserError(f"cannot write to run.dir={path.parent}: {error.strerror}.") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _taken(path, os.read(descriptor, 256).decode(errors="replace")) from None
+        except OSError as error:
+            raise UserError(
+                f"cannot lock run.dir={path.parent}: {error.strerror}. Use a file system that has flock."
+            ) from None
+        if holder is not None:
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, holder.encode())
+            os.fsync(descriptor)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _leased(path: Path, holder: str | None) -> Iterator[None]:
+    """A bucket has no locks. The holder keeps changing the file, so one that stays the same has been abandoned."""
+    if holder is None:
+        yield
+        return
+    if (found := _content(path)) is not None:
+        logger.info("Waiting to see whether the trainer that last held %s is still alive", path.parent)
+        for _ in range(10 * _MISSED_RENEWALS):
+            time.sleep(_RENEWAL_SECONDS / 10)
+            if (now := _content(path)) is None:
+                break
+            if now != found:
+                raise _taken(path, now)
+    path.write_text(holder)
+    time.sleep(_RENEWAL_SECONDS / 5)  # Of two that write at once, the later stays.
+    if (now := _content(path)) != holder:
+        raise _taken(path, now or "")
+    released = threading.Event()
+
+    def renew() -> None:
+        for count in itertools.takewhile(lambda _: not released.wait(_RENEWAL_SECONDS), itertools.count()):
+            with contextlib.suppress(Exception):  # The client has many types of error, and the next try may work.
+                path.write_text(f"{holder}\n{count}")
+
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewer.join()
+        path.unlink(missing_ok=True)
+
+
+def _content(path: Path) -> str | None:
+    try:
+        return path.read_text()
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,73 @@
+"""One host of a job, with faults built in. Its argument is JSON: the overrides, and a list of runs to make.
+
+A run may have more `overrides`, and a `fault`: on which host, in which phase, at which step, and what happens.
+Each step's rows are saved as the devices hold them, and each run's result is printed.
+"""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import blankverse
+from blankverse.cli.reporting import logged, reported
+from blankverse.data_pipeline.loader import Loader
+from blankverse.trainer import checkpoints, loop, start
+
+PHASES = {
+    "compilation": (start, "check_attention", lambda *_: 0),
+    "reading": (Loader, "batch", lambda self, step, **_: step),
+    "a step": (loop.Loop, "_update", lambda self, batch: self.step + 1),
+    "validation": (loop, "validate", lambda *_: None),
+    "a save": (checkpoints.Saver, "save", lambda self, step, *_: step),
+}
+EFFECTS = {
+    "SIGTERM": lambda: os.kill(os.getpid(), signal.SIGTERM),
+    "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "SIGSTOP": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "hang": lambda: time.sleep(1000),
+    "exception": lambda: 1 / 0,
+}
+fault = {}
+
+
+def arm(phase, owner, name, step_of):
+    original = getattr(owner, name)
+
+    def armed(*args, **options):
+        is_here = fault.get("phase") == phase and fault["host"] == jax.process_index()
+        if is_here and step_of(*args, **options) in (None, fault.get("step", 0)):
+            EFFECTS[fault["effect"]]()
+        if phase == "a step":
+            record(*args)
+        return original(*args, **options)
+
+    setattr(owner, name, armed)
+
+
+def record(running, batch):
+    folder = Path(f"{running.folder.path}-batches")
+    folder.mkdir(exist_ok=True)
+    for shard in batch["inputs"].addressable_shards:
+        np.save(folder / f"{running.step + 1}-{shard.index[0].start or 0}-of-{jax.process_count()}", shard.data)
+
+
+@reported
+def main(job):
+    global fault
+    for phase, target in PHASES.items():
+        arm(phase, *target)
+    for run in job["runs"]:
+        fault = run.get("fault", {})
+        with logged(as_json=True):
+            result = blankverse.train(blankverse.load_config("gpt-tiny", job["overrides"] + run.get("overrides", [])))
+        print(json.dumps([result.step, result.stopped_by]), flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))

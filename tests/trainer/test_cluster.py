@@ -1,0 +1,68 @@
+"""Finding the hosts from a cluster's variables, and laying a mesh over them."""
+
+import importlib.util
+
+import pytest
+
+import blankverse
+from blankverse import UserError
+from blankverse.configs.schema import ClusterConfig
+from blankverse.trainer.cluster import detect
+from blankverse.trainer.mesh_shape import mesh_shape
+
+EIGHT = "0,1,2,3,4,5,6,7"
+SLURM = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NODEID": "1", "SLURM_GPUS_ON_NODE": "8"}
+
+
+@pytest.mark.parametrize(
+    ("tasks", "task", "visible", "gpus"),
+    [
+        ("1(x4)", 0, EIGHT, list(range(8))),
+        ("1,2,1", 1, EIGHT, [4, 5, 6, 7]),
+        ("8(x2)", 5, EIGHT, [5]),
+        ("8(x2)", 5, "5", [0]),
+        ("2(x2)", 1, "4,5,6,7", [0, 1, 2, 3]),
+        ("2(x2)", 1, "", None),
+    ],
+)
+def test_a_slurm_task_takes_its_whole_share_of_the_nodes_gpus(tasks, task, visible, gpus):
+    own = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": str(task), "CUDA_VISIBLE_DEVICES": visible}
+    assert detect(ClusterConfig(), SLURM | own).arguments["local_device_ids"] == gpus
+
+
+@pytest.mark.parametrize(
+    ("environment", "name"),
+    [
+        ({"TPU_SKIP_MDS_QUERY": "1"}, None),
+        ({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "JAX_PLATFORMS": "cpu"}, None),
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, None),
+        ({"TPU_WORKER_HOSTNAMES": "a,b", "JAX_PLATFORMS": "cpu"}, None),
+        ({"TPU_WORKER_HOSTNAMES": "a,b", "KUBERNETES_SERVICE_HOST": "c", "JOB_COMPLETION_INDEX": "1"}, "TPU"),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, "TPU"),
+        ({"KUBERNETES_SERVICE_HOST": "c", "JAX_PLATFORMS": "cuda"}, None),
+        ({"KUBERNETES_SERVICE_HOST": "c", "JOB_COMPLETION_INDEX": "1", "JAX_PLATFORMS": "cuda"}, "Kubernetes"),
+    ],
+)
+def test_a_cluster_is_known_by_its_variables(environment, name, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "libtpu" or None)
+    assert getattr(detect(ClusterConfig(), environment), "name", None) == name
+
+
+def test_an_unexpected_number_of_devices_stops_the_run(job, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match=r"has 8 cpu device.*cluster.devices says 64"):
+        blankverse.train(job("cluster.devices=64"))
+    monkeypatch.delenv("JAX_PLATFORMS")  # JAX has read it by now.
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")
+    with pytest.raises(UserError, match="Slurm's allocation says 4"):
+        blankverse.train(job())
+    assert not (tmp_path / "run").exists()
+
+
+def test_only_data_parallelism_crosses_slices():
+    def shape(*overrides):
+        return list(mesh_shape(blankverse.load_config("llama3-8b", overrides), 256, 4, "").values())
+
+    assert shape() == [4, 64, 1]
+    assert shape("mesh.data=-1", "mesh.fsdp=8", "mesh.tensor=2") == [16, 8, 2]
+    with pytest.raises(UserError, match="cannot span 4 slices"):
+        shape("mesh.data=2", "mesh.fsdp=128")

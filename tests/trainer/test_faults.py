@@ -1,0 +1,109 @@
+"""Faults on one host: steps that are not finite, a full disk, a stall. And the optional views of a run."""
+
+import json
+import os
+import subprocess
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import blankverse
+from blankverse import RunError, UserError
+from blankverse.data_pipeline.loader import Loader
+from blankverse.objectives.causal.device import CausalDevice
+from blankverse.objectives.causal.host import CausalHost
+from blankverse.objectives.device_half import Losses
+from blankverse.trainer.run_folder import RunFolder
+from tests.support import TINY, assert_trees_close, read_metrics, repeatable, short_run
+
+POISON = 9999
+
+
+class PoisonedDevice(CausalDevice):
+    def losses(self, batch, context):
+        loss = super().losses(batch, context).terms["causal"]
+        return Losses({"causal": loss / (batch["row_keys"][0, 0] != POISON)})
+
+
+class PoisonedHost(CausalHost):
+    device_half = f"{__name__}:PoisonedDevice"
+
+
+def test_steps_that_are_not_finite_change_nothing_and_are_counted_up_to_the_bound(job, monkeypatch, caplog):
+    batch = Loader.batch
+
+    def poisoned(self, step, rows):
+        made = batch(self, step, rows)
+        made.arrays["row_keys"][:] = POISON * (step in (2, 5, 10))
+        return made
+
+    def config(allowed):
+        settings = [f"train.max_skipped_steps={allowed}", "checkpoint.every=1", "data.holdout=0"]
+        return job(*settings, objective=f"{__name__}:PoisonedHost")
+
+    monkeypatch.setattr(Loader, "batch", poisoned)
+    with pytest.raises(RunError, match=r"loss is inf at step 10, and train.max_skipped_steps=2 have been skipped"):
+        blankverse.train(config(2))
+    assert "loss is inf at step 5, so it made no update (2 of 2 allowed)" in caplog.text
+    run = blankverse.train(config(3)).run_dir
+    lines = read_metrics(run)
+    assert [line["step"] for line in lines if line["loss"] is None] == [2, 5, 10]
+    assert [line.get("skipped_steps", 0) for line in lines] == [0, 1, 1, 1, 2, 2, 2, 2, 2, 3, 3, 3]
+    before, skipped, after = (blankverse.load(run, step=step).params for step in (4, 5, 6))
+    assert_trees_close(skipped, before, 0)
+    assert all(np.isfinite(value).all() and (value != before[name]).any() for name, value in after.items())
+
+
+def train_in_a_process(corpus, run, *overrides, before=""):
+    arguments = ["blankverse", "train", "gpt-tiny", *TINY, *short_run(corpus, run), *overrides]
+    script = f"import sys\n{before}\nsys.argv = {arguments!r}\nfrom blankverse.cli import main\nmain()"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment, timeout=200)
+
+
+@pytest.mark.slow
+def test_a_disk_that_takes_no_more_leaves_the_only_checkpoint_whole(corpus, job, tmp_path):
+    settings = ["checkpoint.keep=1", "optimizer.schedule=inverse_sqrt"]
+    run = blankverse.train(job(*settings, "train.steps=4")).run_dir
+    params = blankverse.load(run).params
+    # Larger than the log and the record, and smaller than a file of weights.
+    limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))"
+    result = train_in_a_process(corpus, run, *settings, before=limited)
+    assert result.returncode == 1
+    assert "could not write a checkpoint" in result.stderr and "Those before it are whole" in result.stderr
+    assert RunFolder(run).saved_steps() == [4]
+    assert_trees_close(blankverse.load(run).params, params, 0)
+    assert blankverse.train(job(*settings)).step == 12
+
+
+@pytest.mark.slow
+@pytest.mark.wide
+def test_one_host_ends_on_a_stall_if_it_is_given_a_limit(corpus, tmp_path):
+    hang = "import time; from blankverse.trainer import loop; loop.validate = lambda *_: time.sleep(999)"
+    result = train_in_a_process(corpus, tmp_path / "run", "cluster.stall_seconds=3", before=hang)
+    assert result.returncode == 1
+    assert result.stderr == "error: host 0 has been validating at step 6 for over cluster.stall_seconds=3\n"
+
+
+def test_a_profile_window_leaves_a_trace_and_changes_nothing(job, tmp_path):
+    blankverse.train(job("log.profile_from=3", "log.profile_steps=2"))
+    (trace,) = (tmp_path / "run/tensorboard/plugins/profile").glob("*/*.xplane.pb")
+    assert b"jit__update" in trace.read_bytes()
+    plain = blankverse.train(job(name="plain")).run_dir
+    assert repeatable(read_metrics(tmp_path / "run")) == repeatable(read_metrics(plain))
+
+
+def test_weights_and_biases_gets_the_log_under_one_id_across_a_resume(job, monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(UserError, match="pip install wandb"):
+        patched.setattr("importlib.util.find_spec", lambda name: None)
+        blankverse.train(job("log.wandb=team/project"))
+    opened, logged = [], []
+    run = types.SimpleNamespace(log=logged.append, define_metric=lambda *_, **__: None, finish=lambda: None)
+    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **given: opened.append(given) or run))
+    for steps in (4, 12):
+        folder = blankverse.train(job("log.wandb=team/project", f"train.steps={steps}")).run_dir
+    assert json.loads(json.dumps(logged)) == read_metrics(folder)
+    assert len({(one["entity"], one["project"], one["id"], one["resume"]) for one in opened}) == 1
+    assert (opened[0]["entity"], opened[0]["project"]) == ("team", "project")

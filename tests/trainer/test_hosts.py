@@ -1,0 +1,162 @@
+"""Jobs of several real processes on loopback, and the faults that they must survive or end on."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import blankverse
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.inputs import open_inputs
+from blankverse.trainer.run_folder import RunFolder
+from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run, write_corpus
+
+pytestmark = pytest.mark.slow
+
+ON_TWO = ["mesh.fsdp=2"]
+
+
+@pytest.fixture
+def settings(corpus, tmp_path):
+    """A packed mixture of one file and of three uneven ones."""
+    for seed, documents in enumerate([25, 1, 6], 1):
+        write_corpus(tmp_path / f"uneven-{seed}.jsonl", documents, seed)
+    mixture = [f"data.sources.one.files={corpus}", f"data.sources.three.files={tmp_path}/uneven-*.jsonl"]
+    return [*TINY, *short_run(corpus, tmp_path / "run"), "data.files=null", *mixture, "data.stages.7.three=3"]
+
+
+@pytest.fixture
+def run_hosts(settings, tmp_path):
+    """Runs a job until `waited_for` of its hosts have left. Gives their statuses, results and errors."""
+    started = []
+
+    def run(count, runs, each=lambda host: [], waited_for=None):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            cluster = [f"cluster.coordinator=127.0.0.1:{probe.getsockname()[1]}", f"cluster.hosts={count}"]
+        hosts = []
+        for host in range(count):
+            job = {"overrides": [*settings, *cluster, f"cluster.host={host}", *each(host)], "runs": runs}
+            (tmp_path / f"host-{host}").mkdir(exist_ok=True)
+            with (tmp_path / f"host-{host}/errors").open("w") as errors:
+                options = {"cwd": tmp_path / f"host-{host}", "env": os.environ | ONE_QUICK_DEVICE}
+                command = [sys.executable, Path(__file__).with_name("faulty_host.py"), json.dumps(job)]
+                hosts.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, **options))
+        started.extend(hosts)
+        outputs = [host.communicate(timeout=240)[0] for host in hosts[:waited_for]]
+        results = [[json.loads(line) for line in output.splitlines() if line[:2] != "[G"] for output in outputs]
+        errors = [(tmp_path / f"host-{host}/errors").read_text() for host in range(count)]
+        return [host.returncode for host in hosts[:waited_for]], results, errors
+
+    yield run
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def test_a_mixture_goes_from_two_hosts_to_one_and_then_four_with_an_unbroken_runs_batches(
+    run_hosts, settings, tmp_path
+):
+    run, killed = tmp_path / "run", {"host": 1, "phase": "a step", "step": 7, "effect": "SIGKILL"}
+    statuses, _, errors = run_hosts(2, [{"overrides": ON_TWO, "fault": killed}])
+    assert statuses == [1, -signal.SIGKILL], errors
+    assert re.search(r"error: host 0 failed while \w+ at step [67]", errors[0])
+    assert "Tokenizing" in errors[0] and "Tokenizing" not in errors[1] and "loss" not in errors[1]
+
+    stopped = {"host": 0, "phase": "a step", "step": 9, "effect": "SIGTERM"}
+    assert run_hosts(1, [{"fault": stopped}])[1] == [[[9, signal.SIGTERM]]]
+    statuses, results, errors = run_hosts(4, [{"overrides": ["mesh.fsdp=2", "mesh.tensor=2"]}])
+    assert (statuses, results) == ([0] * 4, [[[12, None]]] * 4), errors
+
+    config = blankverse.load_config("gpt-tiny", [*settings, f"run.dir={tmp_path}/unbroken"])
+    loader = open_inputs(Objective.of(config), None).loader
+    for step, hosts in enumerate([2] * 6 + [1] * 3 + [4] * 3, 1):
+        shards = [np.load(path) for path in sorted(Path(f"{run}-batches").glob(f"{step}-*-of-{hosts}.npy"))]
+        np.testing.assert_array_equal(np.concatenate(shards), loader.batch(step).arrays["inputs"])
+    blankverse.train(config)
+    for line, unbroken in zip(*(repeatable(read_metrics(one)) for one in (run, config.run.dir)), strict=True):
+        assert line == pytest.approx(unbroken, abs=1e-4)
+    written_by = {path.name for path in (run / "checkpoints/12/params").glob("ocdbt.process_*")}
+    assert len(written_by) == 4
+    assert blankverse.load_config(run / "config.yaml").cluster.coordinator is None
+
+
+def test_a_signal_to_one_host_in_any_phase_stops_all_at_one_saved_step(run_hosts, tmp_path):
+    def signalled(host, phase, step=0):
+        return {"overrides": ON_TWO, "fault": {"host": host, "phase": phase, "step": step, "effect": "SIGTERM"}}
+
+    unbroken = {"overrides": [*ON_TWO, f"run.dir={tmp_path}/unbroken", "checkpoint.every=null"]}
+    timed = {"overrides": [*ON_TWO, f"run.dir={tmp_path}/timed", "train.steps=2", "checkpoint.every_minutes=1e-9"]}
+    faults = [
+        signalled(1, "compilation"),
+        signalled(0, "a step", 2),
+        signalled(1, "a save", 4),
+        signalled(1, "validation"),
+    ]
+    statuses, results, errors = run_hosts(2, [*faults, {"overrides": ON_TWO}, unbroken, timed])
+    assert statuses == [0, 0], errors
+    assert (
+        results[0]
+        == results[1]
+        == [*([step, signal.SIGTERM] for step in (0, 3, 5, 7)), [12, None], [12, None], [2, None]]
+    )
+    assert RunFolder(tmp_path / "run").saved_steps() == [0, 3, 4, 5, 7, 8, 12]
+    assert RunFolder(tmp_path / "timed").saved_steps() == [1, 2]
+    assert repeatable(read_metrics(tmp_path / "run")) == repeatable(read_metrics(tmp_path / "unbroken"))
+    assert_trees_close(*(blankverse.load(tmp_path / name).params for name in ("run", "unbroken")), 0)
+
+    # Damage that only the second host's read meets.
+    own_files = (tmp_path / "run/checkpoints/12/params/ocdbt.process_1/d").iterdir()
+    os.truncate(max(own_files, key=lambda path: path.stat().st_size), 9)
+    statuses, results, errors = run_hosts(2, [{"overrides": ON_TWO}])
+    assert (statuses, results) == ([0, 0], [[[12, None]]] * 2), errors
+    assert re.search(r"step 12 is damaged .* using step 8", errors[0])
+    assert_trees_close(*(blankverse.load(tmp_path / name).params for name in ("run", "unbroken")), 0)
+
+
+@pytest.mark.parametrize(
+    ("effect", "message"),
+    [
+        ("hang", r"for over cluster.stall_seconds=4.*reading the batch at step 6|reading the batch at step 6 for over"),
+        pytest.param("exception", "host 1 failed while reading the batch at step 6: division", marks=pytest.mark.wide),
+    ],
+    ids=["a stall", "an exception"],
+)
+def test_a_fault_in_one_hosts_reader_ends_every_host_and_names_the_phase(effect, message, run_hosts, tmp_path):
+    fault = {"host": 1, "phase": "reading", "step": 6, "effect": effect}
+    statuses, _, errors = run_hosts(2, [{"overrides": [*ON_TWO, "cluster.stall_seconds=4"], "fault": fault}])
+    assert statuses == [1, 1], errors
+    assert all(re.search(message, text) for text in errors), errors
+    assert time.time() - (tmp_path / "run/metrics.jsonl").stat().st_mtime < 4 + 15
+
+
+@pytest.mark.wide
+def test_a_host_that_freezes_is_named_and_the_other_leaves(run_hosts):
+    fault = {"host": 1, "phase": "a step", "step": 6, "effect": "SIGSTOP"}
+    overrides = [*ON_TWO, "cluster.silence_seconds=8"]
+    (status,), _, errors = run_hosts(2, [{"overrides": overrides, "fault": fault}], waited_for=1)
+    assert status != 0
+    assert "host 1 fell silent while" in errors[0]
+
+
+@pytest.mark.parametrize(
+    ("each", "message"),
+    [
+        (lambda host: [f"run.seed={host}"], "do not share the config: run.seed is 0 on host 0 and 1 on host 1"),
+        (lambda host: ["run.dir=run", "run.cache_dir=../cache"], "do not share the run folder"),
+        pytest.param(lambda host: ["run.cache_dir=cache"], "the hosts do not share cache/", marks=pytest.mark.wide),
+        pytest.param(lambda host: ["cluster.devices=16"], r"has 2 cpu device\(s\) on 2 host", marks=pytest.mark.wide),
+    ],
+    ids=["config", "run folder", "data", "devices"],
+)
+def test_hosts_that_differ_all_leave_with_the_status_of_a_mistake(each, message, run_hosts):
+    statuses, _, errors = run_hosts(2, [{}], each)
+    assert statuses == [2, 2], errors
+    assert all(re.search(message, text) and "Traceback" not in text for text in errors), errors
