@@ -56,7 +56,9 @@ def make_stores(folder: Path, megatron: bool) -> None:
         index.write(struct.pack("<i", 1000))
         end = 0
         for _ in range(1000):
-            lengths = rng.geometric(1 / 1000, whole.documents // 1000)
+            lengths = 2 + rng.geometric(
+                1 / 998, whole.documents // 1000
+            )  # Its zeros pass for a special token at each end.
             pointers = 2 * (end + np.cumsum(lengths) - lengths)
             index.write(pointers.astype("<i8").tobytes())
             end += int(lengths.sum())
