@@ -5,8 +5,11 @@ PYTEST = $(VENV)/bin/pytest --numprocesses 2 --dist worksteal
 # The newer huggingface_hub lists a pytest plug-in that the older one lacks.
 FAMILIES_UNDER_4 = PYTHONPATH=$(VENV)/transformers4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
 	$(addprefix tests/huggingface/test_,families.py reading.py tokenizer.py)
+WITH_LIBTPU = PYTHONPATH=$(abspath $(VENV))/libtpu $(PYTEST) tests/launch/test_plans.py
+BESIDE_SLURM = unshare --net --uts $(VENV)/bin/python tests/launch/slurm_cluster.py \
+	$(VENV)/bin/pytest tests/launch/test_slurm.py
 
-.PHONY: demo test test-slow test-transformers4 test-all lint docs bench
+.PHONY: demo test test-slow test-transformers4 test-tpu test-slurm test-all soak lint docs bench
 
 # Train a small BERT on the built-in corpus and export it. Run again, it resumes.
 demo: $(DEMO_VENV)/.installed
@@ -14,7 +17,7 @@ demo: $(DEMO_VENV)/.installed
 	$(DEMO_VENV)/bin/blankverse export runs/demo --out runs/demo-hf --overwrite
 
 test: $(VENV)/.installed
-	$(PYTEST) -m "not slow and not wide"
+	$(PYTEST) -m "not (slow or wide or tpu or slurm)"
 
 # Real processes, real signals and real checkpoints.
 test-slow: $(VENV)/.installed
@@ -24,9 +27,22 @@ test-slow: $(VENV)/.installed
 test-transformers4: $(VENV)/transformers4/.installed
 	$(FAMILIES_UNDER_4) -m "not wide"
 
-test-all: $(VENV)/transformers4/.installed
-	$(PYTEST)
+# Steps compiled for TPU slices. libtpu is kept off the path of every other test.
+test-tpu: $(VENV)/libtpu/.installed
+	$(WITH_LIBTPU) -m "tpu and not wide"
+
+# As root, with Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
+test-slurm: $(VENV)/.installed
+	$(BESIDE_SLURM) -m "not wide"
+
+test-all: $(VENV)/transformers4/.installed $(VENV)/libtpu/.installed
+	$(PYTEST) -m "not (tpu or slurm)"
 	$(FAMILIES_UNDER_4)
+	$(WITH_LIBTPU) -m tpu
+	$(BESIDE_SLURM)
+
+soak: $(VENV)/.installed
+	$(VENV)/bin/python -m tests.soak
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
@@ -50,6 +66,13 @@ $(VENV)/transformers4/.installed: $(VENV)/.installed
 	rm -rf $(@D)
 	$(VENV)/bin/pip install --quiet --no-deps --target $(@D) "transformers==4.57.*" "tokenizers==0.22.*" \
 		"huggingface_hub==0.36.*" requests urllib3 charset-normalizer
+	touch $@
+
+# The release that the installed JAX asks for.
+$(VENV)/libtpu/.installed: $(VENV)/.installed
+	rm -rf $(@D)
+	$(VENV)/bin/pip install --quiet --no-deps --target $(@D) "$$($(VENV)/bin/python -c \
+		'from importlib.metadata import requires; print(next(r for r in requires("jax") if "libtpu" in r).split(";")[0])')"
 	touch $@
 
 $(DEMO_VENV)/.installed: pyproject.toml

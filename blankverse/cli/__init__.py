@@ -6,7 +6,7 @@ import sys
 import typer
 
 import blankverse
-from blankverse.cli import eval, export, prepare, preview, recipes, tokenizer, train
+from blankverse.cli import eval, export, jobs, plan, prepare, preview, recipes, submit, tokenizer, train
 from blankverse.cli.reporting import reported
 
 app = typer.Typer(
@@ -23,6 +23,11 @@ tokenizer_app = typer.Typer(help="Make a tokenizer.", no_args_is_help=True, rich
 tokenizer_app.command()(reported(tokenizer.train))
 app.add_typer(tokenizer_app, name="tokenizer")
 app.command()(reported(prepare.prepare))
+app.command()(reported(plan.plan))
+app.command()(reported(submit.submit))
+app.command()(reported(jobs.status))
+app.command()(reported(jobs.logs))
+app.command()(reported(jobs.cancel))
 app.command()(reported(export.export))
 app.command("eval")(reported(eval.evaluate))
 

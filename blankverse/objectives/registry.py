@@ -39,6 +39,11 @@ def objectives() -> dict[str, str | type[HostHalf]]:
     return {entry.name: entry.value for entry in installed} | _registered
 
 
+def is_findable(name: str) -> bool:
+    """By another process, in which `register_objective` has not been called."""
+    return isinstance(objectives().get(name, name), str)
+
+
 def all_special_tokens() -> list[str]:
     """Those of every objective, at its default settings."""
     classes = map(host_class_named, objectives())

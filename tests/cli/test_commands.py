@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from blankverse.cli import app
 from blankverse.cli.preview import render
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.objectives.host_half import View
@@ -24,7 +25,9 @@ def test_recipes_are_listed_with_descriptions():
     assert listed["bert-tiny"] in cli("recipes").stdout
 
 
-@pytest.mark.parametrize("command", ["recipes", "train", "preview", "export", "eval", "prepare", "tokenizer train"])
+@pytest.mark.parametrize(
+    "command", [*(one.name or one.callback.__name__ for one in app.registered_commands), "tokenizer train"]
+)
 def test_every_help_has_an_example(command):
     assert f"Example: blankverse {command}" in cli(*command.split(), "--help").stdout
 

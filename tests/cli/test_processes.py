@@ -73,10 +73,8 @@ def has_logged(run, step):
     return lambda: (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n") >= step
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    ["bert-tiny", *(pytest.param(name, marks=pytest.mark.wide) for name in ("gpt-tiny", "t5-tiny", "electra-tiny"))],
-)
+@pytest.mark.wide  # The short soak does this on two hosts.
+@pytest.mark.parametrize("recipe", ["bert-tiny", "gpt-tiny", "t5-tiny", "electra-tiny"])
 def test_a_killed_run_logs_the_losses_of_an_unbroken_one(recipe, launch, tmp_path):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
     assert finish(launch("unbroken", recipe=recipe)) == ""

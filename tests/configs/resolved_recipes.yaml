@@ -74,6 +74,7 @@ defaults:
   train.batch_size: 32
   train.microbatches: 1
   train.z_loss: 0.0
+  train.max_skipped_steps: 0
   optimizer.name: adamw
   optimizer.learning_rate: 0.0003
   optimizer.schedule: cosine
@@ -92,12 +93,36 @@ defaults:
   mesh.data: -1
   mesh.fsdp: 1
   mesh.tensor: 1
+  cluster.coordinator: null
+  cluster.hosts: null
+  cluster.host: null
+  cluster.devices: null
+  cluster.join_seconds: 900
+  cluster.start_seconds: 3600.0
+  cluster.stall_seconds: null
+  cluster.silence_seconds: 60
+  launch.target: null
+  launch.slices: 1
+  launch.restarts: 3
+  launch.notice_seconds: 300
+  launch.secrets: []
+  launch.packages: []
+  launch.sbatch: []
+  launch.image: null
+  launch.namespace: default
+  launch.service_account: null
+  launch.project: null
+  launch.zone: null
+  launch.capacity: on-demand
   checkpoint.every: 1000
   checkpoint.every_minutes: 30.0
   checkpoint.keep: 3
   checkpoint.keep_every: null
   log.every: 10
   log.tensorboard: true
+  log.wandb: null
+  log.profile_from: null
+  log.profile_steps: 5
   log.peak_tflops: null
   eval.every: 1000
   eval.max_rows: 2048
@@ -198,6 +223,40 @@ bert-base:
   optimizer.beta2: 0.999
   optimizer.epsilon: 1.0e-06
   log.every: 100
+bert-large:
+  run.dir: runs/bert-large
+  data.vocab_size: 30522
+  model.preset: bert
+  model.stack: encoder
+  model.width: 1024
+  model.layers: 24
+  model.heads: 16
+  model.norm: layer
+  model.norm_position: post
+  model.norm_epsilon: 1.0e-12
+  model.activation: gelu
+  model.gated: false
+  model.bias: true
+  model.positions: learned
+  model.embedding_norm: true
+  model.segment_types: 2
+  model.tied_head: true
+  model.dropout: 0.1
+  objective.name: mlm
+  objective.rate: 0.15
+  objective.max_predictions: null
+  objective.mask_share: 0.8
+  objective.random_share: 0.1
+  train.steps: 1000000
+  train.batch_size: 256
+  optimizer.learning_rate: 0.0001
+  optimizer.schedule: linear
+  optimizer.warmup: 10000.0
+  optimizer.final_ratio: 0.0
+  optimizer.weight_decay: 0.01
+  optimizer.beta2: 0.999
+  optimizer.epsilon: 1.0e-06
+  log.every: 100
 bert-tiny:
   run.dir: runs/bert-tiny
   data.vocab_size: 4096
@@ -259,6 +318,44 @@ electra-base:
   objective.discriminator_weight: 50.0
   train.steps: 766000
   train.batch_size: 256
+  optimizer.learning_rate: 0.0002
+  optimizer.schedule: linear
+  optimizer.warmup: 10000.0
+  optimizer.final_ratio: 0.0
+  optimizer.weight_decay: 0.01
+  optimizer.beta2: 0.999
+  optimizer.epsilon: 1.0e-06
+  log.every: 100
+electra-large:
+  run.dir: runs/electra-large
+  data.vocab_size: 30522
+  model.preset: electra
+  model.stack: encoder
+  model.width: 1024
+  model.layers: 24
+  model.heads: 16
+  model.norm: layer
+  model.norm_position: post
+  model.norm_epsilon: 1.0e-12
+  model.activation: gelu
+  model.head_activation: gelu
+  model.gated: false
+  model.bias: true
+  model.positions: learned
+  model.embedding_norm: true
+  model.segment_types: 2
+  model.tied_head: true
+  model.dropout: 0.1
+  model.remat: products
+  objective.name: rtd
+  objective.rate: 0.25
+  objective.max_predictions: null
+  objective.mask_share: 0.85
+  objective.random_share: 0.0
+  objective.generator_size: 0.25
+  objective.discriminator_weight: 50.0
+  train.steps: 400000
+  train.batch_size: 2048
   optimizer.learning_rate: 0.0002
   optimizer.schedule: linear
   optimizer.warmup: 10000.0
@@ -345,6 +442,28 @@ gpt2-small:
   optimizer.learning_rate: 0.0006
   optimizer.warmup: 715.0
   log.every: 100
+gpt2-xl:
+  run.dir: runs/gpt2-xl
+  data.vocab_size: 50257
+  data.seq_len: 1024
+  model.preset: gpt2
+  model.width: 1600
+  model.layers: 48
+  model.heads: 25
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.activation: gelu_tanh
+  model.gated: false
+  model.bias: true
+  model.positions: learned
+  model.tied_head: true
+  model.remat: attention
+  train.steps: 300000
+  train.batch_size: 1024
+  optimizer.learning_rate: 0.0002
+  optimizer.warmup: 360.0
+  mesh.fsdp: 8
+  log.every: 100
 llama-tiny:
   run.dir: runs/llama-tiny
   data.vocab_size: 4096
@@ -361,6 +480,173 @@ llama-tiny:
   optimizer.warmup: 0.05
   checkpoint.every: 100
   eval.every: 200
+llama3-70b:
+  run.dir: runs/llama3-70b
+  data.vocab_size: 128256
+  data.seq_len: 8192
+  model.width: 8192
+  model.layers: 80
+  model.heads: 64
+  model.kv_heads: 8
+  model.ffn_width: 28672
+  model.norm_epsilon: 1.0e-05
+  model.rope_theta: 500000.0
+  model.rope_scaling: llama3
+  model.rope_factor: 8.0
+  model.rope_original_positions: 8192
+  model.remat: full
+  train.steps: 500000
+  train.batch_size: 1024
+  optimizer.learning_rate: 0.00015
+  optimizer.warmup: 2000.0
+  mesh.data: 1
+  mesh.fsdp: -1
+llama3-8b:
+  run.dir: runs/llama3-8b
+  data.vocab_size: 128256
+  data.seq_len: 8192
+  model.width: 4096
+  model.layers: 32
+  model.heads: 32
+  model.kv_heads: 8
+  model.ffn_width: 14336
+  model.norm_epsilon: 1.0e-05
+  model.rope_theta: 500000.0
+  model.rope_scaling: llama3
+  model.rope_factor: 8.0
+  model.rope_original_positions: 8192
+  model.remat: full
+  train.steps: 500000
+  train.batch_size: 256
+  optimizer.warmup: 2000.0
+  mesh.data: 1
+  mesh.fsdp: -1
+modernbert-base:
+  run.dir: runs/modernbert-base
+  data.vocab_size: 50368
+  data.seq_len: 1024
+  model.preset: modernbert
+  model.stack: encoder
+  model.layers: 22
+  model.ffn_width: 1152
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.rope_theta: 160000.0
+  model.window: 64
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.remat: products
+  objective.name: mlm
+  objective.rate: 0.3
+  objective.max_predictions: null
+  objective.mask_share: 0.8
+  objective.random_share: 0.1
+  train.steps: 364000
+  train.batch_size: 4608
+  optimizer.learning_rate: 0.0008
+  optimizer.schedule: wsd
+  optimizer.warmup: 640.0
+  optimizer.cooldown: 0.03
+  optimizer.weight_decay: 0.0125
+  optimizer.beta2: 0.98
+  optimizer.epsilon: 1.0e-06
+  log.every: 100
+roberta-large:
+  run.dir: runs/roberta-large
+  data.vocab_size: 50265
+  model.preset: roberta
+  model.stack: encoder
+  model.width: 1024
+  model.layers: 24
+  model.heads: 16
+  model.norm: layer
+  model.norm_position: post
+  model.norm_epsilon: 1.0e-05
+  model.activation: gelu
+  model.head_activation: gelu
+  model.gated: false
+  model.bias: true
+  model.positions: learned
+  model.embedding_norm: true
+  model.segment_types: 1
+  model.tied_head: true
+  model.dropout: 0.1
+  model.remat: products
+  objective.name: mlm
+  objective.rate: 0.15
+  objective.max_predictions: null
+  objective.mask_share: 0.8
+  objective.random_share: 0.1
+  train.steps: 500000
+  train.batch_size: 8192
+  optimizer.learning_rate: 0.0004
+  optimizer.schedule: linear
+  optimizer.warmup: 30000.0
+  optimizer.final_ratio: 0.0
+  optimizer.weight_decay: 0.01
+  optimizer.beta2: 0.98
+  optimizer.epsilon: 1.0e-06
+  optimizer.clip_norm: null
+  log.every: 100
+t5-1.1-base:
+  run.dir: runs/t5-1.1-base
+  data.vocab_size: 32100
+  model.preset: t5-1.1
+  model.stack: encoder-decoder
+  model.ffn_width: 2048
+  model.activation: gelu_tanh
+  model.positions: relative
+  model.scale_attention: false
+  model.init: fan_in
+  objective.name: span
+  objective.density: 0.15
+  objective.mean_span: 3.0
+  objective.sentinels: 100
+  train.steps: 1000000
+  train.batch_size: 2048
+  train.z_loss: 0.0001
+  optimizer.name: adafactor
+  optimizer.learning_rate: 0.01
+  optimizer.schedule: inverse_sqrt
+  optimizer.warmup: 10000.0
+  optimizer.weight_decay: 0.0
+  optimizer.clip_norm: null
+  log.every: 100
+t5-1.1-xxl:
+  run.dir: runs/t5-1.1-xxl
+  data.vocab_size: 32100
+  model.preset: t5-1.1
+  model.stack: encoder-decoder
+  model.width: 4096
+  model.layers: 24
+  model.heads: 64
+  model.head_width: 64
+  model.ffn_width: 10240
+  model.activation: gelu_tanh
+  model.positions: relative
+  model.scale_attention: false
+  model.init: fan_in
+  model.remat: full
+  objective.name: span
+  objective.density: 0.15
+  objective.mean_span: 3.0
+  objective.sentinels: 100
+  train.steps: 1000000
+  train.batch_size: 2048
+  train.z_loss: 0.0001
+  optimizer.name: adafactor
+  optimizer.learning_rate: 0.01
+  optimizer.schedule: inverse_sqrt
+  optimizer.warmup: 10000.0
+  optimizer.weight_decay: 0.0
+  optimizer.clip_norm: null
+  mesh.data: 1
+  mesh.fsdp: -1
+  log.every: 100
 t5-base:
   run.dir: runs/t5-base
   data.vocab_size: 32100

@@ -1,0 +1,89 @@
+"""`blankverse plan`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from blankverse import api
+from blankverse.cli.arguments import AsJson, ConfigName, Overrides
+from blankverse.cli.reporting import logged, print_json
+from blankverse.errors import UserError
+from blankverse.launch.compiling import use_no_hardware
+from blankverse.launch.targets import GIB, Target
+from blankverse.objectives.registry import Objective
+
+if TYPE_CHECKING:
+    from blankverse.launch.planning import Footprint, Plan
+
+
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="T", help="Such as v6e-256, v5p-1024 or h100-16. Default: launch.target.")
+    ] = None,
+    mfu: Annotated[float, typer.Option(min=0.001, max=1, help="The share of the peak to assume for the time.")] = 0.4,
+    as_json: AsJson = False,
+) -> None:
+    """See whether a run fits some hardware and how long it would take, with no accelerator and no data.
+
+    Example: blankverse plan llama3-8b --target v6e-256
+    """
+    objective = Objective.of(api.load_config(config, overrides or ()))
+    launch, steps = objective.config.launch, objective.config.train.steps
+    if (name := target or launch.target) is None:
+        raise UserError("name the hardware, as in --target v6e-256.")
+    hardware = Target.named(name, launch.slices)
+    use_no_hardware(hardware)
+    # The flags that `submit` would set, since they change what is compiled.
+    os.environ.update(
+        {name: value for name, value in (hardware.environment() | launch.env).items() if "LIBTPU" in name}
+    )
+    from blankverse.launch.planning import Planner
+
+    with logged(as_json):
+        result = Planner(objective, hardware).plan(mfu)
+        _show(result, steps, mfu)
+    if as_json:
+        alternative = result.alternative and _described(result.alternative)
+        print_json(
+            {"target": str(hardware), "devices": hardware.devices, "hosts": hardware.hosts}
+            | _described(result.footprint)
+            | {key: getattr(result, key) for key in ("parameters", "replicated", "flops_per_step", "step_seconds")}
+            | {"mfu": mfu, "days": result.step_seconds * steps / 86400, "alternative": alternative}
+        )
+
+
+def _described(footprint: "Footprint") -> dict[str, Any]:
+    layout = footprint.layout
+    mesh = {"data": layout.data, "fsdp": layout.fsdp, "tensor": layout.tensor}
+    keys = ("fits", "argument_bytes", "temp_bytes", "peak_bytes", "is_estimate", "collectives", "attention")
+    return {key: getattr(footprint, key) for key in keys} | {"mesh": mesh, "overrides": layout.overrides()}
+
+
+def _show(result: "Plan", steps: int, mfu: float) -> None:
+    target, own = result.target, result.footprint
+    lines = {
+        "Target": f"{target}: {target.devices} chip(s) of {target.chip.memory_gib:g} GiB on {target.hosts} host(s)",
+        "Model": f"{result.parameters:,} parameters, vocabulary {result.vocab_size:,}",
+        "Layout": " ".join(own.layout.overrides()),
+        "Memory": f"{_memory(own)}: {'it fits' if own.fits else 'it does not fit'}",
+        "Attention": "; ".join(own.attention),
+        "Collectives": ", ".join(f"{one['count']} {kind}" for kind, one in own.collectives.items()),
+        "Step": f"{result.flops_per_step:.3g} FLOPs for {result.tokens_per_step:,} tokens",
+        "Time": f"{result.step_seconds * steps / 86400:,.2f} days for {steps:,} steps at an assumed MFU of {mfu:.0%}",
+        "Replicated": ", ".join(f"{name} ({size / GIB:.2f} GiB a chip)" for name, size in result.replicated.items()),
+    }
+    for title, line in lines.items():
+        if line:
+            print(f"{title:12} {line}")
+    if result.alternative is not None:
+        print(f"\nThese fit, in {_memory(result.alternative)}:\n  {' '.join(result.alternative.layout.overrides())}")
+    elif not own.fits:
+        print("\nNo layout that was tried fits. Use more or larger chips, or lower data.seq_len.")
+
+
+def _memory(footprint: "Footprint") -> str:
+    peak, arguments = footprint.peak_bytes / GIB, footprint.argument_bytes / GIB
+    return f"{'an estimated ' * footprint.is_estimate}{peak:.2f} GiB a chip ({arguments:.2f} of it state and inputs)"

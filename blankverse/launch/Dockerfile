@@ -1,0 +1,11 @@
+# The image of a job on GKE. `blankverse submit --on gke` puts the wheels and requirements.txt beside a copy of it.
+ARG PYTHON=3.12
+FROM python:${PYTHON}-slim
+# First and by themselves, so that a change of code does not install JAX again.
+COPY requirements.txt /job/
+RUN pip install --no-cache-dir --requirement /job/requirements.txt
+COPY *.whl /job/
+RUN pip install --no-cache-dir --requirement /job/requirements.txt /job/*.whl
+# Where GKE mounts NVIDIA's driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+WORKDIR /job

@@ -1,0 +1,1 @@
+"""Planning a job for hardware that is absent, and sending it to a scheduler."""

@@ -1,0 +1,33 @@
+"""What the two back ends for Google Cloud have in common. Their hosts see buckets, and nothing of this machine."""
+
+from pathlib import Path
+
+from blankverse.data_pipeline.cache import cache_folder
+from blankverse.errors import UserError
+from blankverse.files import is_remote
+from blankverse.launch.job import Job
+from blankverse.launch.targets import Target
+
+
+def checked_target(job: Job, backend: str) -> Target:
+    config = job.config
+    if job.target is None:
+        raise UserError(f"--on {backend} needs the hardware. Set launch.target, as in v6e-256.")
+    if not is_remote(job.folder.path):
+        raise UserError(f"the hosts of {backend} cannot reach run.dir={config.run.dir}. Use a folder at gs://.")
+    sets = [*config.data.training_sources().values(), *config.data.validation.values()]
+    addresses = [*(name for one in sets for name in one.files or ()), config.run.branch_from]
+    models = [config.data.tokenizer, config.model.init_from]
+    local = [name for name in addresses if name and not name.startswith(("gs://", "s3://", "hf://"))]
+    local += [name for name in models if name and Path(name).expanduser().exists()]
+    if local:
+        raise UserError(
+            f"the hosts of {backend} cannot reach {local[0]}. Put data and runs in a bucket, and models on the hub; "
+            "a store from `blankverse prepare --out gs://...` brings its tokenizer."
+        )
+    return job.target
+
+
+def staging(job: Job) -> Path:
+    """For the files that a scheduler's command must find on this machine."""
+    return cache_folder(job.config.run.cache_dir).resolve() / "jobs" / job.folder.name

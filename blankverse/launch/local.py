@@ -1,0 +1,60 @@
+"""The `local` back end: processes on this machine, under a supervisor that outlives the command."""
+
+import contextlib
+import os
+import signal
+import sys
+
+from blankverse.errors import UserError
+from blankverse.files import is_remote, json_bytes, read_json
+from blankverse.launch.code import snapshot
+from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission
+from blankverse.trainer.locks import locked
+
+
+class Local(Backend):
+    def describe(self, job: Job) -> Submission:
+        if is_remote(job.folder.path):
+            raise UserError("a local job keeps its process's lock in the run folder. Put run.dir on a disk.")
+        if job.target is not None and (job.target.hosts > 1 or (job.target.is_tpu and job.hosts > 1)):
+            raise UserError(f"launch.target={job.target} cannot be run as {job.hosts} process(es) of one machine.")
+        code, files = snapshot(job.config, job.folder.path)
+        path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+        environment = job.environment() | {"PYTHONPATH": path}
+        # Several processes cannot all take every accelerator: each gets its share of a target's, or else a CPU.
+        environment |= {"JAX_PLATFORMS": "cpu"} if job.hosts > 1 and job.target is None else {}
+        gpus = job.target.devices // job.hosts if job.target is not None and job.hosts > 1 else 0
+        described = {
+            "command": [sys.executable, "-P", *job.train_arguments()],
+            "hosts": job.hosts,
+            "gpus_a_host": gpus,
+            "restarts": job.config.launch.restarts,
+            "grace_seconds": job.config.launch.notice_seconds,
+            "environment": environment,
+        }
+        files[job.folder.path / "local.json"] = json_bytes(described).decode()
+        return Submission(files, [[sys.executable, "-m", "blankverse.launch.supervisor", str(job.folder.run)]])
+
+    def identify(self, output: str) -> tuple[str, list[str]]:
+        return output.strip(), []
+
+    def state(self, record: JobRecord, folder: JobFolder) -> State | None:
+        """By its lock, since a process's number may have been given to another since."""
+        try:
+            with locked(folder.path / "supervisor.lock", None):
+                return None
+        except UserError:
+            processes = folder.path / "processes.json"
+            if not processes.exists():
+                return State("running")
+            started = read_json(processes)
+            return State(
+                "running", f"attempt {started['attempt']}, process(es) {', '.join(map(str, started['hosts']))}"
+            )
+
+    def cancel(self, record: JobRecord, folder: JobFolder) -> None:
+        holder = (folder.path / "supervisor.lock").read_text()
+        if holder != f"{record.id} {os.uname().nodename}":
+            raise UserError(f"the job runs on {holder.partition(' ')[2]}. Cancel it there.")
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(record.id), signal.SIGTERM)

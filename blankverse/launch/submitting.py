@@ -1,0 +1,152 @@
+"""Sending a job to a scheduler, and following it through its run folder."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from blankverse.configs.loading import to_yaml, with_overrides
+from blankverse.configs.schema import STALL_SECONDS
+from blankverse.data_pipeline.locating import locate
+from blankverse.errors import RunError, UserError
+from blankverse.files import make_folder, read_json, write_file
+from blankverse.launch.gke import Gke
+from blankverse.launch.job import ACTIVE, Backend, Job, JobFolder, JobRecord, State, Submission, call
+from blankverse.launch.local import Local
+from blankverse.launch.restarts import PREEMPTED, record_outcome
+from blankverse.launch.slurm import Slurm
+from blankverse.launch.targets import Target
+from blankverse.launch.tpu_vm import TpuVm
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.mesh_shape import mesh_shape
+from blankverse.trainer.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
+
+BACKENDS: dict[str, Backend] = {"local": Local(), "slurm": Slurm(), "gke": Gke(), "tpu-vm": TpuVm()}
+
+_SECONDS_BETWEEN_POLLS = {"local": 0.5, "slurm": 5, "gke": 30, "tpu-vm": 60}
+_FAILED_POLLS, _SECONDS_TO_LEAVE = 10, 600
+
+
+def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job, Submission]:
+    """It reads no data and asks no service."""
+    config, launch = objective.config, objective.config.launch
+    if config.cluster.coordinator is not None:
+        raise UserError("submit tells each host of the others. Leave cluster.coordinator, .hosts and .host out.")
+    target = None if launch.target is None else Target.named(launch.target, launch.slices)
+    settings = [f"cluster.stall_seconds={config.cluster.stall_seconds or STALL_SECONDS}"]
+    if target is not None:
+        if on != "local" and hosts not in (None, target.hosts):
+            raise UserError(f"launch.target={target} has {target.hosts} host(s), not {hosts}. Leave --hosts out.")
+        mesh_shape(config, target.devices, target.slices, f"{target} has {target.devices}. Change the mesh.")
+        settings.append(f"cluster.devices={config.cluster.devices or target.devices}")
+    hosts = hosts or (target.hosts if target else 1)
+    job = Job(with_overrides(config, settings), JobFolder(config.run.dir), hosts, target)
+    submission = BACKENDS[on].describe(job)
+    return job, Submission({job.folder.config: to_yaml(job.config)} | submission.files, submission.commands)
+
+
+def submit(job: Job, submission: Submission, on: str) -> JobRecord:
+    """Whatever a host would refuse at once is refused here, before the queue."""
+    from blankverse.trainer.inputs import data_sets, resumed_record
+
+    folder, run = job.folder, RunFolder(job.folder.run)
+    earlier = JobRecord.read(folder) if folder.record.exists() else None
+    if earlier is not None and (state := status(folder).state).name in ACTIVE:
+        raise UserError(f"{folder.run} has a job that is {state.name}. `blankverse cancel {folder.run}` ends it.")
+    run.check_usable()
+    resumed_record(Objective.of(job.config), run.saved_steps())
+    for files, section in data_sets(job.config.data).values():
+        locate(files, section)
+    if earlier is not None:
+        BACKENDS[earlier.backend].clear(earlier, folder)
+    for path, content in submission.files.items():
+        make_folder(path.parent, "run.dir")
+        write_file(path, content)
+    for path in [folder.outcome, *folder.path.glob("faults-*.json")]:
+        path.unlink(missing_ok=True)
+    backend, output = BACKENDS[on], ""
+    # First, where the name is ours to choose, so that an interrupted command cannot leave a job unrecorded.
+    if known := backend.place(job):
+        JobRecord(on, folder.name, job.hosts, known).write(folder)
+    for command in submission.commands:
+        logger.info("Running %s", " ".join(command[:2]) if on != "local" else "the supervisor")
+        output = str(call(*command))
+    identity, place = backend.identify(output) or (folder.name, known)
+    record = JobRecord(on, identity, job.hosts, place)
+    record.write(folder)
+    return record
+
+
+@dataclass(frozen=True)
+class Status:
+    record: JobRecord
+    state: State
+    exit_status: int | None
+    """None while the job is active."""
+    saved_step: int | None
+    figures: dict[str, Any]
+    """The last that were logged."""
+
+
+def status(folder: JobFolder) -> Status:
+    record, run = JobRecord.read(folder), RunFolder(folder.run)
+    state = BACKENDS[record.backend].state(record, folder)
+    exit_status = None
+    # The job's own word outlasts the scheduler's memory, and says more.
+    if (state is None or state.name not in ACTIVE) and folder.outcome.exists():
+        outcome = read_json(folder.outcome)
+        state, exit_status = State(outcome["state"], outcome["detail"]), outcome["status"]
+    elif folder.outcome.exists() and state is not None:
+        state = State(state.name, f"{state.detail}; it has ended, and still holds its hosts")
+    state = state or State("failed", "it is no longer there, and left no word; see the logs")
+    if exit_status is None and state.name not in ACTIVE:
+        exit_status = {"finished": 0, "failed": 1}.get(state.name, PREEMPTED)
+    return Status(record, state, exit_status, max(run.saved_steps(), default=None), (run.logged(10**18) or [{}])[-1])
+
+
+def logs(folder: JobFolder, host: int | None) -> str:
+    record = JobRecord.read(folder)
+    return BACKENDS[record.backend].logs(record, folder, host)
+
+
+def cancel(folder: JobFolder) -> Status:
+    """The hosts get SIGTERM, and so save first, except on TPU VMs, which are deleted."""
+    before = status(folder)
+    backend = BACKENDS[before.record.backend]
+    if before.state.name not in (*ACTIVE, "preempted"):
+        return before
+    if not folder.outcome.exists():  # Beforehand, or a `submit --wait` could take the end for a preemption.
+        record_outcome(folder, "cancelled", "", PREEMPTED)
+    backend.cancel(before.record, folder)
+    while (state := backend.state(before.record, folder)) is not None and state.name in ACTIVE:
+        time.sleep(1)
+    return status(folder)
+
+
+def follow(folder: JobFolder, host: int | None, show: Callable[[str], None]) -> Status:
+    """Show the log as it grows, until the job is no longer active."""
+    shown, record = "", JobRecord.read(folder)
+    failures, ended_at = 0, math.inf
+    while True:
+        try:
+            now = status(folder)
+            with contextlib.suppress(FileNotFoundError):
+                text = logs(folder, host)
+                show(text.removeprefix(shown))
+                shown = text
+            if now.exit_status is not None:
+                return now
+            ended_at = min(ended_at, time.monotonic() if folder.outcome.exists() else math.inf)
+            if time.monotonic() > ended_at + _SECONDS_TO_LEAVE:
+                return cancel(folder)  # Its hosts could not give themselves back.
+            failures = 0
+        except RunError as error:
+            if (failures := failures + 1) > _FAILED_POLLS:
+                raise
+            logger.warning("%s", error)
+        time.sleep(_SECONDS_BETWEEN_POLLS[record.backend])

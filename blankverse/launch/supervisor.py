@@ -1,0 +1,94 @@
+"""Runs a local job's processes, and again after a fault. It prints its own number and goes on in the background."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from blankverse.files import json_bytes, read_json, write_file
+from blankverse.launch.job import JobFolder
+from blankverse.launch.restarts import FINISHED, MISTAKE, PREEMPTED, record_outcome, should_restart
+from blankverse.trainer.locks import locked
+from blankverse.trainer.signals import StopRequest, stop_requests
+
+_SECONDS_TO_FOLLOW = 5
+"""After one host has failed. A host that is suspended or hung would otherwise never leave."""
+
+
+def supervise(folder: JobFolder, detach: Callable[[], None]) -> None:
+    job = read_json(folder.path / "local.json")
+    folder.logs.mkdir(exist_ok=True)
+    with locked(folder.path / "supervisor.lock", f"{os.getpid()} {os.uname().nodename}"), stop_requests() as stop:
+        detach()
+        for attempt in itertools.count(1):
+            processes = _start(job, folder)
+            try:
+                started = {"attempt": attempt, "hosts": [process.pid for process in processes]}
+                write_file(folder.path / "processes.json", json_bytes(started))
+                status = _wait(processes, stop, job["grace_seconds"])
+            finally:
+                for process in processes:
+                    process.kill()
+                    process.wait()
+            if stop.by is not None and status != FINISHED:
+                return record_outcome(folder, "cancelled", "", PREEMPTED)
+            if not should_restart(folder, status, job["restarts"]):
+                return None
+            with (folder.logs / "host-0.log").open("a") as log:
+                print(f"Restarting after status {status}", file=log)
+    return None
+
+
+def _start(job: dict[str, Any], folder: JobFolder) -> list[subprocess.Popen[bytes]]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        cluster = [f"cluster.coordinator=127.0.0.1:{probe.getsockname()[1]}", f"cluster.hosts={job['hosts']}"]
+    processes = []
+    for host in range(job["hosts"]):
+        gpus = ",".join(map(str, range(host * job["gpus_a_host"], (host + 1) * job["gpus_a_host"])))
+        environment = os.environ | job["environment"] | ({"JAX_LOCAL_DEVICE_IDS": gpus} if gpus else {})
+        with (folder.logs / f"host-{host}.log").open("ab") as log:
+            command = [*job["command"], *cluster, f"cluster.host={host}"]
+            processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+    return processes
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest, grace_seconds: float) -> int:
+    """The status of the job as a whole."""
+    deadline, is_told = float("inf"), False
+    while None in (codes := [process.poll() for process in processes]) and time.monotonic() < deadline:
+        if stop.by is not None and not is_told:
+            is_told, deadline = True, min(deadline, time.monotonic() + grace_seconds)
+            for process in processes:
+                process.terminate()
+        if ended := {code for code in codes if code is not None}:
+            patience = grace_seconds if ended <= {FINISHED, PREEMPTED} else _SECONDS_TO_FOLLOW
+            deadline = min(deadline, time.monotonic() + patience)
+        time.sleep(0.05)
+    # As a shell reports them. A host that was stopped before it could handle signals was preempted all the same.
+    statuses = {128 + signal.SIGKILL if code is None else 128 - code if code < 0 else code for code in codes}
+    return next((status for status in (MISTAKE, PREEMPTED) if status in statuses), max(statuses))
+
+
+def _main(folder: JobFolder) -> None:
+    if os.fork():
+        return
+    os.setsid()
+
+    def detach() -> None:
+        """`submit` waits for these streams to close, and so knows that the lock is held."""
+        print(os.getpid(), flush=True)
+        with contextlib.closing((folder.path / "supervisor.log").open("ab")) as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+
+    supervise(folder, detach)
+
+
+if __name__ == "__main__":
+    _main(JobFolder(sys.argv[1]))

@@ -1,0 +1,132 @@
+"""The hardware that a job can be planned for and sent to."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass
+
+from blankverse.errors import UserError
+
+GIB = 2**30
+
+# These let the weights' gathering and the gradients' reduction overlap with computation.
+_TPU_FLAGS = (
+    "--xla_enable_async_all_gather=true",
+    "--xla_tpu_overlap_compute_collective_tc=true",
+    "--xla_tpu_enable_async_collective_fusion=true",
+    "--xla_tpu_enable_async_collective_fusion_fuse_all_gather=true",
+    "--xla_tpu_enable_async_collective_fusion_multiple_steps=true",
+    "--xla_tpu_enable_data_parallel_all_reduce_opt=true",
+    "--xla_tpu_data_parallel_opt_different_sized_ops=true",
+)
+_GPU_FLAGS = ("--xla_gpu_enable_latency_hiding_scheduler=true",)
+GPU_MEMORY_SHARE = 0.9
+"""What JAX may take. NCCL and the driver need the rest."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    kind: str
+    """As JAX names it."""
+    memory_gib: float
+    gke_label: str
+    runtime: str | None = None
+    """The TPU VM's image. None for a GPU."""
+    axes: int = 0
+    """Of a TPU's torus. Those with three have two cores a chip, which their slices' names count."""
+
+
+_CHIPS = {
+    "v4": Chip("TPU v4", 32, "tpu-v4-podslice", "tpu-ubuntu2204-base", 3),
+    "v5e": Chip("TPU v5e", 16, "tpu-v5-lite-podslice", "v2-alpha-tpuv5-lite", 2),
+    "v5p": Chip("TPU v5", 95, "tpu-v5p-slice", "v2-alpha-tpuv5", 3),
+    "v6e": Chip("TPU v6", 32, "tpu-v6e-slice", "v2-alpha-tpuv6e", 2),
+    "a100": Chip("A100", 80, "nvidia-a100-80gb"),
+    "a100-40gb": Chip("A100", 40, "nvidia-tesla-a100"),
+    "h100": Chip("H100", 80, "nvidia-h100-80gb"),
+    "h200": Chip("H200", 140, "nvidia-h200-141gb"),
+    "b200": Chip("B200", 179, "nvidia-b200"),
+}
+_FLAT_SLICES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16), 256: (16, 16)}
+_PARTS_OF_A_CUBE = {4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}
+_CUBE, _LARGEST_SLICE, _GPUS_A_HOST = 64, 6144, 8
+
+
+@dataclass(frozen=True)
+class Target:
+    family: str
+    size: int
+    """The number in its name."""
+    slices: int
+    topology: tuple[int, ...]
+    """Of one slice; for GPUs, their number."""
+
+    @classmethod
+    def named(cls, name: str, slices: int = 1) -> "Target":
+        match = re.fullmatch(r"([a-z]\w+(?:-40gb)?)(?:-([1-9]\d{0,5}))?", name.lower().replace("v5litepod", "v5e"))
+        if match is None or match[1] not in _CHIPS or (_CHIPS[match[1]].axes and not match[2]):
+            raise UserError(
+                f"{name} is not a target. Give one of {', '.join(_CHIPS)} and a size, as in v6e-256 or h100-8."
+            )
+        family, size = match[1], int(match[2] or _GPUS_A_HOST)
+        topology = _topology(_CHIPS[family], size)
+        if topology is None:
+            sizes = [one for one in range(1, 513) if _topology(_CHIPS[family], one)][:8]
+            raise UserError(f"there is no {name}. The sizes of {family} begin {', '.join(map(str, sizes))}.")
+        if slices > 1 and not _CHIPS[family].axes:
+            raise UserError(f"launch.slices is for TPUs. Name all the GPUs, as in {family}-{size * slices}.")
+        return cls(family, size, slices, topology)
+
+    def __str__(self) -> str:
+        return f"{self.slices} x " * (self.slices > 1) + f"{self.family}-{self.size}"
+
+    @property
+    def chip(self) -> Chip:
+        return _CHIPS[self.family]
+
+    @property
+    def is_tpu(self) -> bool:
+        return self.chip.axes > 0
+
+    @property
+    def devices(self) -> int:
+        return math.prod(self.topology) * self.slices
+
+    @property
+    def devices_a_host(self) -> int:
+        chips = math.prod(self.topology)
+        if not self.is_tpu:
+            return min(chips, _GPUS_A_HOST)
+        return chips if self.chip.axes == 2 and chips <= 8 else 4
+
+    @property
+    def hosts(self) -> int:
+        return self.devices // self.devices_a_host
+
+    @property
+    def shape(self) -> str:
+        return "x".join(map(str, self.topology))
+
+    @property
+    def accelerator_type(self) -> str:
+        """As gcloud and libtpu spell it."""
+        return f"{self.family.replace('v5e', 'v5litepod')}-{self.size}"
+
+    def environment(self) -> dict[str, str]:
+        if not self.is_tpu:
+            return {"XLA_FLAGS": " ".join(_GPU_FLAGS), "XLA_PYTHON_CLIENT_MEM_FRACTION": str(GPU_MEMORY_SHARE)}
+        return {"LIBTPU_INIT_ARGS": " ".join(_TPU_FLAGS)}
+
+
+def _topology(chip: Chip, size: int) -> tuple[int, ...] | None:
+    if not chip.axes:
+        return (size,) if size <= _GPUS_A_HOST or size % _GPUS_A_HOST == 0 else None
+    if chip.axes == 2:
+        return _FLAT_SLICES.get(size)
+    cubes, rest = divmod(size, 2 * _CUBE)
+    if rest or cubes * _CUBE > _LARGEST_SLICE:
+        return _PARTS_OF_A_CUBE.get(size // 2) if size % 2 == 0 else None
+    # Whole cubes of 4 x 4 x 4 chips, stacked as near to a cube as their number allows.
+    sides = [side for side in range(1, cubes + 1) if cubes % side == 0]
+    stacks = (one for one in itertools.combinations_with_replacement(sides, 3) if math.prod(one) == cubes)
+    return tuple(4 * side for side in min(stacks, key=sum))

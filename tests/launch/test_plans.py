@@ -1,0 +1,128 @@
+"""Targets and plans. Those marked `tpu` compile with libtpu, which `make test-tpu` puts on the path."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+from blankverse.errors import UserError
+from blankverse.launch.compiling import collectives
+from blankverse.launch.targets import GIB, Target
+from blankverse.objectives import registry
+from tests.support import PRESET_OF_STACK, cli
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "chips", "hosts"),
+    [
+        ("v4-8", "2x2x1", 4, 1),
+        ("v4-32", "2x2x4", 16, 4),
+        ("v5p-1024", "8x8x8", 512, 128),
+        ("v5p-1920", "4x12x20", 960, 240),
+        ("v5p-12288", "16x16x24", 6144, 1536),
+        ("v5litepod-8", "2x4", 8, 1),
+        ("v6e-256", "16x16", 256, 64),
+        ("H100", "8", 8, 1),
+        ("a100-40gb-64", "64", 64, 8),
+    ],
+)
+def test_a_targets_name_gives_its_published_shape(name, shape, chips, hosts):
+    target = Target.named(name)
+    assert (target.shape, target.devices, target.hosts) == (shape, chips, hosts)
+
+
+@pytest.mark.parametrize("name", ["v6e", "v6e-12", "v4-100", "v3-8", "h100-12", "h100-0", ""])
+def test_a_target_that_does_not_exist_is_refused(name):
+    with pytest.raises(UserError, match=r"is not a target|there is no"):
+        Target.named(name)
+
+
+def planned(*arguments):
+    return json.loads(cli("plan", *arguments, "--json").stdout)
+
+
+def test_a_gpu_plan_is_labelled_an_estimate_and_has_the_closed_forms():
+    plan = planned("llama3-8b", "--target", "h100-64", "--mfu", 0.5)
+    parameters, tokens = 8_030_261_248, 256 * 8192
+    assert (plan["parameters"], plan["is_estimate"], plan["fits"], plan["replicated"]) == (parameters, True, True, {})
+    assert plan["argument_bytes"] == pytest.approx(12 * parameters / 64, rel=0.01)
+    flops = 6 * (parameters - 128256 * 4096) * tokens + 6 * 32 * 4096 * 8192 * tokens
+    assert plan["flops_per_step"] == pytest.approx(flops, rel=1e-3)
+    assert plan["days"] == pytest.approx(500_000 * flops / (0.5 * 64 * 989e12) / 86400, rel=1e-3)
+
+
+def test_a_plan_that_does_not_fit_flags_what_is_replicated_and_offers_overrides_that_do():
+    shown = cli("plan", "llama3-8b", "mesh.data=8", "mesh.fsdp=1", "--target", "h100").stdout
+    assert "an estimated" in shown and "it does not fit" in shown
+    assert "backbone.embeddings.tokens (1.96 GiB a chip)" in shown
+    assert planned("llama3-8b", *shown.splitlines()[-1].split(), "--target", "h100")["fits"]
+    assert planned("llama3-70b", "--target", "a100-40gb")["alternative"] is None
+
+
+def test_collectives_are_counted_from_a_programs_text():
+    program = """
+%all-reduce-scatter.1 (input: f32[8,128]) -> f32[2,128] {
+  %all-reduce.5 = f32[8,128]{1,0} all-reduce(%input), to_apply=%add
+}
+
+ENTRY %main (a: bf16[2,128]) -> f32[] {
+  %all-gather.1 = bf16[8,128]{1,0:T(8,128)(2,1)} all-gather(%a), channel_id=3, dimensions={0}
+  %all-gather.2 = bf16[8,128]{1,0:T(8,128)(2,1)S(1)} all-gather(%a), channel_id=3, dimensions={0}
+  %sum = (f32[], s32[4]{0}) all-reduce(%b, %c), to_apply=%add
+  %other = f32[] add(%all-gather.1, %sum)
+}
+"""
+    assert collectives(program) == {
+        "all-gather": {"count": 1, "bytes": 2048},
+        "all-reduce": {"count": 1, "bytes": 20},
+        "reduce-scatter": {"count": 1, "bytes": 4096},
+    }
+
+
+def compiled(*arguments):
+    """In a process of its own, which must set libtpu's other variables itself."""
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+    command = [sys.executable, "-m", "blankverse", "plan", *arguments, "--json"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout), result.stderr
+
+
+SMALL = ["model.width=256", "model.heads=2", "model.scan=true", "data.seq_len=256", "train.batch_size=32"]
+IN_CI = {"causal": "v6e-16", "mlm": "v4-32", "span": "v5e-16"}
+
+
+@pytest.mark.tpu
+@pytest.mark.parametrize(
+    ("objective", "target"),
+    [
+        pytest.param(objective, target, marks=[pytest.mark.wide] * (IN_CI.get(objective) != target))
+        for objective in registry.objectives()
+        for target in ("v4-32", "v5e-16", "v5p-32", "v6e-16")
+    ],
+)
+def test_every_objectives_step_compiles_for_a_slice(objective, target):
+    preset = PRESET_OF_STACK[registry.host_class_named(objective).stack]
+    mesh = ["mesh.fsdp=4", "mesh.tensor=2", "launch.slices=2" if objective == "causal" else "model.remat=attention"]
+    plan, _ = compiled(
+        "gpt-tiny", f"objective.name={objective}", f"model.preset={preset}", *SMALL, *mesh, "--target", target
+    )
+    assert plan["fits"] and not plan["is_estimate"] and plan["temp_bytes"] > 0
+    assert math.prod(plan["mesh"].values()) == plan["devices"] == (32 if objective == "causal" else 16)
+    assert any(line.endswith("splash") for line in plan["attention"])
+    assert {"all-gather", "all-reduce"} <= plan["collectives"].keys()
+    assert 12 * plan["parameters"] / 8 <= plan["argument_bytes"] < 12 * plan["parameters"]
+
+
+@pytest.mark.tpu
+@pytest.mark.wide
+def test_a_step_that_does_not_fit_gets_overrides_that_compile():
+    job = ["gpt2-xl", "mesh.fsdp=1", "model.remat=none", "train.batch_size=256", "--target", "v5e-16"]
+    plan, log = compiled(*job)
+    assert not plan["fits"] and plan["argument_bytes"] + plan["temp_bytes"] > 16 * GIB and plan["replicated"]
+    assert plan["alternative"]["fits"] and not plan["alternative"]["is_estimate"]
+    assert plan["alternative"]["peak_bytes"] <= 16 * GIB
+    assert 2 <= log.count("Compiling for") <= 4

@@ -1,0 +1,67 @@
+"""A real Slurm on loopback. `make test-slurm` runs this file inside slurm_cluster.py."""
+
+import json
+import subprocess
+import time
+
+import pytest
+
+from blankverse.trainer.run_folder import RunFolder
+from tests.support import ONE_QUICK_DEVICE, TINY, cli, read_metrics, short_run
+
+pytestmark = pytest.mark.slurm
+
+
+def slurm(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def status_when(run, condition):
+    deadline = time.monotonic() + 240
+    while not condition(status := json.loads(cli("status", run, "--json").stdout)):
+        assert status["state"] in ("pending", "running"), (status, cli("logs", run).stdout)
+        assert time.monotonic() < deadline, status
+        time.sleep(0.2)
+    return status
+
+
+@pytest.fixture
+def submit(corpus, tmp_path, monkeypatch):
+    for name, value in ONE_QUICK_DEVICE.items():
+        monkeypatch.setenv(name, value)
+    run = tmp_path / "a run; $(false) 'quoted' %j"
+
+    def send(*settings):
+        job = ["gpt-tiny", *TINY, *short_run(corpus, run), "checkpoint.every=null", "mesh.fsdp=2", *settings]
+        assert cli("submit", *job, "launch.sbatch=[--time=30]", "--on", "slurm", "--hosts", 2).exit_code == 0
+        return run
+
+    yield send
+    cli("cancel", run)
+
+
+def test_two_tasks_are_preempted_requeue_and_finish(submit):
+    run = submit("train.steps=80", "eval.every=null")
+    job = status_when(run, lambda status: status["step"])["id"]
+    slurm("scancel", "--signal=TERM", job)  # As the warning before the time limit is sent.
+    stopped_at = status_when(run, lambda status: status["state"] == "pending")["checkpoint"]
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")  # A requeued job is otherwise held for a while.
+    status_when(run, lambda status: status["state"] == "finished")
+
+    assert "Restarts=1" in slurm("scontrol", "show", "job", job)
+    assert RunFolder(run).saved_steps() == [stopped_at, 80]
+    assert [line["step"] for line in read_metrics(run)] == list(range(1, 81))
+    log = cli("logs", run).stdout
+    assert log.count("Joined 2 hosts, as found from Slurm") == 2 and f"from step {stopped_at}" in log
+
+
+@pytest.mark.wide
+def test_neither_a_mistake_nor_a_cancelled_job_is_requeued(submit):
+    run = submit("cluster.devices=99")
+    failed = status_when(run, lambda status: status["state"] == "failed")
+    assert "Restarts=0" in slurm("scontrol", "show", "job", failed["id"])
+
+    status_when(submit("train.steps=1e6"), lambda status: status["step"])
+    cancelled = json.loads(cli("cancel", run, "--json").stdout)
+    assert (cancelled["state"], cancelled["checkpoint"]) == ("cancelled", cancelled["step"])
+    assert "Restarts=0" in slurm("scontrol", "show", "job", cancelled["id"])
