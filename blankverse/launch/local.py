@@ -54,6 +54,8 @@ class Local(Backend):
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
         holder = (folder.path / "supervisor.lock").read_text()
+        if not holder:  # It has just ended.
+            return
         if holder != f"{record.id} {os.uname().nodename}":
             raise UserError(f"the job runs on {holder.partition(' ')[2]}. Cancel it there.")
         with contextlib.suppress(ProcessLookupError):

@@ -44,11 +44,16 @@ def _flocked(path: Path, holder: str | None) -> Iterator[None]:
             raise UserError(
                 f"cannot lock run.dir={path.parent}: {error.strerror}. Use a file system that has flock."
             ) from None
-        if holder is not None:
+        if holder is None:
+            yield
+            return
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, holder.encode())
+        os.fsync(descriptor)
+        try:
+            yield
+        finally:
             os.ftruncate(descriptor, 0)
-            os.write(descriptor, holder.encode())
-            os.fsync(descriptor)
-        yield
     finally:
         os.close(descriptor)
 

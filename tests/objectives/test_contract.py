@@ -51,7 +51,8 @@ def test_microbatches_and_devices_change_nothing_but_rounding(objective):
 
 def test_each_rows_part_of_a_term_is_the_term_of_that_row_alone(objective):
     rig = Rig(objective)
-    model, batch = rig.steps.blueprint.bind(random_params(rig.steps.blueprint)), rig.batch(uneven_rows(rig))
+    blueprint, batch = rig.steps.blueprint, rig.batch(uneven_rows(rig))
+    model = blueprint.bind(jax.device_put(random_params(blueprint)))
 
     @jax.jit
     def both(batch):
