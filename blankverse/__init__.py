@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from blankverse.api import evaluate, export, load, load_config, train
+    from blankverse.api import evaluate, export, generate, load, load_config, train
     from blankverse.configs.schema import Config
     from blankverse.errors import RunError, UserError
+    from blankverse.inference.request import Generation
     from blankverse.models.backbones import Tokens
     from blankverse.objectives.device_half import DeviceHalf
     from blankverse.objectives.host_half import HostHalf
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
 __all__ = [
     "Config",
     "DeviceHalf",
+    "Generation",
     "HostHalf",
     "RunError",
     "Tokens",
     "UserError",
     "evaluate",
     "export",
+    "generate",
     "load",
     "load_config",
     "register_objective",
@@ -33,6 +36,7 @@ __all__ = [
 _HOMES = {
     "Config": "configs.schema",
     "DeviceHalf": "objectives.device_half",
+    "Generation": "inference.request",
     "HostHalf": "objectives.host_half",
     "RunError": "errors",
     "Tokens": "models.backbones",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from blankverse import hub
-from blankverse.configs.loading import read_config
+from blankverse.configs.loading import from_flags, read_config
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError
+from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
@@ -33,12 +35,12 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 
         return sources.architecture_of(init_from, run_dir)
 
-    return Objective.of(read_config(source, overrides, architecture_of)).config
+    return Objective.of(read_config(source, overrides, architecture_of)).for_training().config
 
 
 def train(config: Config) -> "TrainResult":
     """Train in `config.run.dir`, going on from its latest checkpoint if it has one."""
-    objective = Objective.of(config)
+    objective = Objective.of(config).for_training()
     from blankverse.trainer import start
 
     return start.train(objective)
@@ -106,8 +108,14 @@ def evaluate(
     step: int | None = None,
     stride: int | None = None,
     max_tokens: int | None = None,
+    draws: int | None = None,
 ) -> dict[str, float]:
-    """The `loss` over `tokens` targets, each term, and a causal model's `perplexity` and `bits_per_byte`."""
+    """The `loss` over `tokens` targets, each term, and a causal model's `perplexity` and `bits_per_byte`.
+
+    A diffusion model's `loss` is a bound, from that many `draws` of noise, and comes with its `standard_error`.
+    """
+    if draws is not None and draws < 2:
+        raise UserError("--draws must be at least two, for a standard error.")
     names = [str(name) for name in ([files] if isinstance(files, str | Path) else files)]
     for name, count in (("--data", len(names)), ("--stride", stride), ("--max-tokens", max_tokens)):
         if count is not None and count < 1:
@@ -117,8 +125,49 @@ def evaluate(
 
     settings = list(overrides)
     return using(
-        model, step, lambda source: likelihood.evaluate(source, names, settings, stride=stride, max_tokens=max_tokens)
+        model,
+        step,
+        lambda source: likelihood.evaluate(source, names, settings, stride=stride, max_tokens=max_tokens, draws=draws),
     )
+
+
+def generate(
+    model: "str | Path | TrainedModel",
+    prompt: str | Sequence[str] = "",
+    *,
+    suffix: str | Sequence[str] | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    stop: str | Sequence[str] = (),
+    speculative: bool = False,
+    sampler: Sampler | None = None,
+    steps: int | None = None,
+    block_length: int | None = None,
+    dtype: Precision = "auto",
+    step: int | None = None,
+    on_progress: OnProgress | None = None,
+) -> Any:
+    """A `Generation` for a prompt, or a list of them for a batch. A model from `load` keeps what it has compiled."""
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "speculative": speculative}
+    diffusion = {"sampler": sampler, "steps": steps, "block_length": block_length}
+    request = from_flags(Request, max_new_tokens=max_new_tokens, stop=stop, dtype=dtype, **sampling, **diffusion)
+    prompts = [prompt] if isinstance(prompt, str) else list(prompt)
+    suffixes = [suffix] * len(prompts) if isinstance(suffix, str) else suffix
+    if suffixes is not None and len(suffixes) != len(prompts):
+        raise UserError(f"there are {len(prompts)} prompt(s) and {len(suffixes)} suffixes. Give one, or one for each.")
+    if any(re.search("[\ud800-\udfff]", text) for text in (*prompts, *(suffixes or ()))):
+        raise UserError("the prompt or the suffix has bytes that are not UTF-8. Check the terminal's encoding.")
+    if isinstance(model, str | Path):
+        model = load(model, step=step)
+    elif step is not None:
+        raise UserError("a model that is loaded has its step already. Pass `step` to `load`.")
+    from blankverse.inference.choosing import generator_for
+
+    results: list[Generation] = generator_for(model, dtype)(prompts, suffixes, request, on_progress) if prompts else []
+    return results[0] if isinstance(prompt, str) else results
 
 
 def _bytes(size: int | str) -> int:

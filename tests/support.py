@@ -174,7 +174,7 @@ class Rig:
 
     def gradient_and_sums(self, params, batch):
         with jax.set_mesh(self.steps.mesh):
-            return jax.device_get(jax.jit(self.steps.gradient)(*self.place(params, batch)))
+            return jax.device_get(jax.jit(self.steps.gradient)(*self.place(params, batch), self.steps.weights_at(1)))
 
     def gradient(self, params, batch):
         gradient, sums = self.gradient_and_sums(params, batch)
@@ -184,7 +184,7 @@ class Rig:
         return self.figures(self.steps.evaluate(*self.place(params, batch)))
 
     def figures(self, sums):
-        return figures_of([sums], self.steps.model.weight)
+        return figures_of([sums], self.steps.weights_at(1))
 
 
 def uneven_rows(rig):

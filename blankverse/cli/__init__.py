@@ -6,7 +6,7 @@ import sys
 import typer
 
 import blankverse
-from blankverse.cli import eval, export, jobs, plan, prepare, preview, recipes, submit, tokenizer, train
+from blankverse.cli import eval, export, generate, jobs, plan, prepare, preview, recipes, submit, tokenizer, train
 from blankverse.cli.reporting import reported
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ app.command()(reported(jobs.logs))
 app.command()(reported(jobs.cancel))
 app.command()(reported(export.export))
 app.command("eval")(reported(eval.evaluate))
+app.command()(reported(generate.generate))
 
 
 def _show_version(asked: bool) -> None:

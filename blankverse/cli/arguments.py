@@ -1,13 +1,11 @@
 """Arguments that several commands take."""
 
-import re
 from typing import Annotated
 
 import typer
 
 from blankverse.configs.data import FilesConfig, Format, Sentences, Split
-from blankverse.configs.loading import validate
-from blankverse.errors import UserError
+from blankverse.configs.loading import from_flags
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A recipe's name or a YAML file.")]
 Overrides = Annotated[
@@ -32,7 +30,4 @@ MaxCharacters = Annotated[
 
 
 def files_config(**flags: object) -> FilesConfig:
-    try:
-        return validate(FilesConfig, flags)
-    except UserError as error:
-        raise UserError(re.sub(r"^(\w+)=", r"--\1 ", str(error))) from None
+    return from_flags(FilesConfig, **flags)

@@ -51,6 +51,10 @@ def export(
         print(
             f"Wrote {what} to {result.out} as {result.architecture}, in {len(result.weight_files)} file(s) of {dtype}."
         )
+        if result.extra_heads_file:
+            print(
+                f"Its extra heads are in {result.extra_heads_file}, which blankverse reads and transformers does not."
+            )
         if result.dropped:
             modules = sorted({".".join(name.split(".")[:2]) for name in result.dropped})
             print(f"Left out, as that class has no use for it: {', '.join(modules)}.")

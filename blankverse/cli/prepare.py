@@ -8,6 +8,8 @@ import typer
 
 from blankverse.cli import arguments
 from blankverse.cli.reporting import logged, print_json
+from blankverse.configs.loading import from_flags
+from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
 from blankverse.errors import UserError
 
 
@@ -26,6 +28,16 @@ def prepare(
     encoding: arguments.Encoding = None,
     skip_bad: arguments.SkipBad = False,
     max_characters: arguments.MaxCharacters = None,
+    fim_rate: Annotated[
+        float | None, typer.Option(min=0, max=1, metavar="R", help="Rearrange this share of the documents for FIM.")
+    ] = None,
+    spm_share: Annotated[
+        float | None, typer.Option(min=0, max=1, metavar="S", help="Of those, the share in SPM order. Default: 0.5.")
+    ] = None,
+    spm_layout: Annotated[SpmLayout | None, typer.Option(help="As objective.spm_layout. Default: joined.")] = None,
+    fim_tokens: Annotated[
+        FimFamily | None, typer.Option(help="Whose sentinels are added if the tokenizer has none. Default: starcoder.")
+    ] = None,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Tokenize a corpus into a store that data.files can name. The same command goes on after a kill.
@@ -34,6 +46,7 @@ def prepare(
     """
     reading = {"format": format, "split": split, "sentences": sentences, "text_field": text_field, "encoding": encoding}
     settings = arguments.files_config(files=files, skip_bad=skip_bad or None, max_characters=max_characters, **reading)
+    fim = _fim(sentences, fim_rate=fim_rate, spm_share=spm_share, spm_layout=spm_layout, fim_tokens=fim_tokens)
     number, machines = _shard(shard)
     _check_out(out, files)
     from blankverse.data_pipeline.locating import locate_text
@@ -43,7 +56,7 @@ def prepare(
 
     with logged(as_json):
         folder, corpus = Folder(out), locate_text(settings)
-        preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"))
+        preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"), fim)
         outcome = preparation.run(folder, Shard(number, machines), overwrite=overwrite)
         contents, is_whole = outcome.contents, outcome.manifest is not None
         bytes_per_token = contents.text_bytes / max(contents.tokens, 1)
@@ -56,6 +69,15 @@ def prepare(
     if as_json:
         result = {"out": out, "complete": is_whole, **contents.to_json(), "bytes_per_token": bytes_per_token}
         print_json(result if is_whole else result | {"fingerprint": None})
+
+
+def _fim(sentences: str | None, **flags: object) -> FimSettings | None:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if given and "fim_rate" not in given:
+        raise UserError(f"--{min(given).replace('_', '-')} does nothing without --fim-rate. Give that too.")
+    if given and sentences == "lines":
+        raise UserError("--fim-rate cuts documents at any character, so it cannot keep --sentences lines. Drop one.")
+    return from_flags(FimSettings, **given) if given else None
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -10,15 +10,12 @@ from rich.text import Text
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.reporting import logged, print_json, printable
 from blankverse.data_pipeline.batches import ROW_SOURCES
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
 from blankverse.objectives.registry import Objective
-
-# Corpus text must not be able to steer the terminal.
-_CONTROL_CHARACTERS = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0))}
 
 
 def preview(
@@ -77,7 +74,7 @@ def render(view: View, tokenizer: Tokenizer) -> Text:
         if previous not in (None, segment):
             text.append(" | ", "bold magenta")
         style = "black on yellow" if mark else "cyan" if is_special else ""
-        text.append(tokenizer.spell(token for _, _, token in run).translate(_CONTROL_CHARACTERS), style)
+        text.append(printable(tokenizer.spell(token for _, _, token in run)), style)
         previous = segment
     if padding := len(view.ids) - len(cells):
         text.append(f" (+{padding} padding)", "dim")

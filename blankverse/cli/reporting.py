@@ -51,6 +51,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, default=str))
 
 
+def printable(text: str, but: str = "") -> str:
+    """With control characters spelt out: neither a corpus nor a model may steer the terminal."""
+    codes = (code for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in but)
+    return text.translate({code: repr(chr(code))[1:-1] for code in codes})
+
+
 def exit_status(stopped_by: signal.Signals) -> int:
     return 128 + stopped_by
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -54,6 +55,14 @@ def validate(schema: type[Schema], values: Tree, section: tuple[str, ...] = ()) 
         # A mistyped key is the likeliest cause of whatever else is wrong.
         first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         raise UserError(_explain(first, schema, section)) from None
+
+
+def from_flags(schema: type[Schema], **flags: object) -> Schema:
+    """As `validate`, but a message spells a setting as a command's flag."""
+    try:
+        return validate(schema, flags)
+    except UserError as error:
+        raise UserError(re.sub(r"^(\w+)=", lambda key: f"--{key[1].replace('_', '-')} ", str(error))) from None
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:

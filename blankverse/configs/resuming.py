@@ -38,6 +38,7 @@ _FREE_IN_A_BRANCH = (
     "data.sources.*",
     "data.stages.*",
     "data.holdout",  # For new sources. The sources that go on are held to theirs by their keys.
+    "objective.fim_rates.*",  # A source's own, so it comes and goes with the source.
     "model.dtype",
     "model.*dropout",
     *(f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"),

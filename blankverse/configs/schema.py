@@ -44,7 +44,7 @@ class ObjectiveConfig(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str = "causal"
-    """causal, mlm, nsp, sop, sbo, rtd, plm, span, prefix, ul2, an entry point's name, or `package.module:Class`."""
+    """One of those in [Objectives](objectives.md), an entry point's name, or `package.module:Class`."""
 
 
 class TrainConfig(Settings):

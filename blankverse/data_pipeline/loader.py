@@ -1,6 +1,7 @@
 """The grain pipeline. A batch is a pure function of the seed, the stores and the step, so it has no state."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -56,7 +57,7 @@ class Loader:
             split = start + (_trained_tokens(name, store, sources[name].holdout or 0) if name in sources else 0)
             for windows, first, end in ((self.train_windows, start, split), (self.validation_windows, split, stop)):
                 if first < end:
-                    windows[name] = Windows(self._stream, shape, first, end, start)
+                    windows[name] = Windows(self._stream, shape, first, end, start, name)
             start = stop
         self.source_keys = {
             name: source_key(stores[name], one.num_tokens, by_sentence=shape.sentences)
@@ -82,7 +83,7 @@ class Loader:
             indices = shuffled(cursors[own], len(windows), self._seed)
             places[:, own] = windows.places(indices, cursors[own] // len(windows))
         raw = read_rows(self._stream, self._shape, Places(*places), numbers, sources, self._seed)
-        return finish_batch(self._maker, raw)
+        return finish_batch(self._maker, dataclasses.replace(raw, source_names=self.mixture.names))
 
     def epochs_after(self, step: int) -> dict[str, float]:
         return {name: rows / len(self.train_windows[name]) for name, rows in self.mixture.cursors_after(step).items()}
@@ -112,15 +113,15 @@ def check_windows(windows: Windows, maker: BatchMaker) -> None:
 
 
 def evaluation_batches(
-    windows: Windows, maker: BatchMaker, batch_size: int, max_rows: int, rows: Rows = EVERY_ROW
+    windows: Windows, maker: BatchMaker, batch_size: int, max_rows: int, rows: Rows = EVERY_ROW, draw: int = 0
 ) -> grain.MapDataset:
-    """Each of the first windows once, always corrupted alike. Empty rows fill the last batch."""
+    """Each of the first windows once, corrupted alike for the same `draw`. Empty rows fill the last batch."""
     count = min(len(windows), max_rows)
 
     def read(first: int) -> HostBatch:
         numbers = first + np.arange(batch_size)[rows]
         indices = np.where(numbers < count, numbers, len(windows))
-        return finish_batch(maker, windows.read(indices, numbers, _VALIDATION_SEED))
+        return finish_batch(maker, windows.read(indices, numbers, _VALIDATION_SEED + draw))
 
     return grain.MapDataset.range(0, count, batch_size).map(read)
 

@@ -14,7 +14,7 @@ from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.megatron import open_megatron
 from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Tokenizer
 from blankverse.errors import UserError
 
 
@@ -32,10 +32,16 @@ class Tokenized:
         def open_one(entry: Manifest | str) -> TokenStore:
             if isinstance(entry, str):
                 return open_megatron(entry, tokenizer)
-            if not tokenizer.encodes_like(entry.tokenizer()):
+            own = entry.tokenizer()
+            if not tokenizer.encodes_like(own):
                 raise UserError(
                     f"the store {entry.folder.location} was prepared with another tokenizer than the one in use here. "
                     "Prepare the text again with this one, or use the store's own by naming none."
+                )
+            if entry.fim and any(tokenizer.find(role) != own.find(role) for role in FIM_ROLES):
+                raise UserError(
+                    f"the store {entry.folder.location} holds FIM tokens that the tokenizer in use lacks, or numbers "
+                    "differently. Name no data.tokenizer, or add them with objective.name=fim objective.fim_rate=0."
                 )
             return entry.open()
 

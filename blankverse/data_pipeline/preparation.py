@@ -15,6 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.progress import ReadingProgress
 from blankverse.data_pipeline.readers.corpus import Corpus, Tally, describe_dropped
 from blankverse.data_pipeline.readers.listing import InputFile
@@ -76,10 +77,18 @@ class Outcome:
 
 
 class Preparation:
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer) -> None:
-        self._corpus, self._tokenizer = corpus, tokenizer
-        self._encode = DocumentEncoder(tokenizer, corpus.options.settings.sentences)
-        self._groups = list(self._grouped([tokenizer.fingerprint, FORMAT_VERSION, PART_CHARACTERS]))
+    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, fim: FimSettings | None = None) -> None:
+        self._corpus, self._tokenizer = corpus, tokenizer if fim is None else tokenizer.with_special(fim.sentinels)
+        self._fim = None if fim is None else fim.model_dump(mode="json")
+        encode_all = None if fim is None else Fim(fim, self._tokenizer).checked().encode_documents
+        self._encode = DocumentEncoder(self._tokenizer, corpus.options.settings.sentences, encode_all)
+        recipe: list[object] = [
+            self._tokenizer.fingerprint,
+            FORMAT_VERSION,
+            PART_CHARACTERS,
+            *filter(None, [self._fim]),
+        ]
+        self._groups = list(self._grouped(recipe))
         self._size = sum(group.size for group in self._groups)
         self.inputs = json_hash([group.key for group in self._groups])[:24]
 
@@ -184,7 +193,7 @@ class Preparation:
             if sum(name.endswith(_MARKER) for name in names) > 1:
                 self._join_shards(folder, names, overwrite=False)  # They began at the same moment.
             return Outcome(contents, None)
-        manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents)
+        manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents, self._fim)
         if not contents.documents:
             raise self._corpus.emptiness(contents.dropped)
         if not is_current:

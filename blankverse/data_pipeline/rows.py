@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -74,6 +74,8 @@ class RawRows:
     epochs: Int[np.ndarray, " rows"]
     seed: int
     other_text: OtherText = _no_other_text
+    source_names: Sequence[str] = ("",)
+    """What `sources` counts. Held-out rows have the name of their source or validation set."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -114,6 +116,13 @@ class RawRows:
         """One draw from [0, 1) for each row, such that any consecutive rows cover that range evenly."""
         steps = self.numbers.astype(np.uint64) * np.uint64(GOLDEN_RATIO) + self._key(purpose)[0]
         return (steps >> 11) / 2**53
+
+    def stratified(self, purpose: str, strata: int) -> Float[np.ndarray, " rows"]:
+        """One draw from [0, 1) for each row. Each group of `strata` row numbers has one in each such share of it."""
+        groups, own = np.unique(self.numbers // strata, return_inverse=True)
+        # Shuffled, or a mixture that takes its sources in turn would give each of them a part of the range.
+        orders = dataclasses.replace(self, numbers=groups).uniform(f"{purpose} strata", strata).argsort(axis=1)
+        return (orders[own, self.numbers % strata] + self.uniform(purpose, 1)[:, 0]) / strata
 
     def _key(self, purpose: str) -> np.ndarray:
         return np.random.SeedSequence([self.seed, zlib.crc32(purpose.encode())]).generate_state(2, np.uint64)

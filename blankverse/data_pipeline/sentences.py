@@ -6,7 +6,7 @@ little that every store has sentences, whichever objective it was prepared for.
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,13 +37,19 @@ class Encoded(NamedTuple):
 
 
 class DocumentEncoder:
-    def __init__(self, tokenizer: Tokenizer, sentences: Sentences | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        sentences: Sentences | None,
+        encode_all: Callable[[Sequence[str]], list[Ids]] | None = None,
+    ) -> None:
         self._tokenizer, self._by_line = tokenizer, sentences == "lines"
+        self._encode_all = encode_all or tokenizer.encode_all
 
     def __call__(self, texts: Sequence[str]) -> Encoded:
         if self._by_line:
             return self._from_lines(texts)
-        documents = self._tokenizer.encode_all(texts)
+        documents = self._encode_all(texts)
         return Encoded(documents, self._finder.starts(documents))
 
     @functools.cached_property

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -31,8 +31,10 @@ class Places(NamedTuple):
 class Windows:
     """Those that cover tokens [start, stop) of a stream's store. The last may be partly empty."""
 
-    def __init__(self, stream: Stream, shape: RowShape, start: int, stop: int, source_start: int = 0) -> None:
-        self.stream, self.shape, self.num_tokens = stream, shape, stop - start
+    def __init__(
+        self, stream: Stream, shape: RowShape, start: int, stop: int, source_start: int = 0, name: str = ""
+    ) -> None:
+        self.stream, self.shape, self.num_tokens, self.name = stream, shape, stop - start, name
         self._first_slot, self._end_slot, self._source_slot = map(stream.slot_of, (start, stop, source_start))
         self._stride = shape.width - shape.slack
 
@@ -49,13 +51,19 @@ class Windows:
     def read(self, indices: Rows, numbers: Rows, seed: int) -> RawRows:
         """Windows `indices` as rows `numbers`."""
         sources = np.zeros(len(indices), np.int32)
-        return read_rows(self.stream, self.shape, self.places(indices), numbers, sources, seed)
+        rows = read_rows(self.stream, self.shape, self.places(indices), numbers, sources, seed)
+        return dataclasses.replace(rows, source_names=(self.name,))
 
 
 def read_rows(stream: Stream, shape: RowShape, places: Places, numbers: Rows, sources: Rows, seed: int) -> RawRows:
     rows, documents = _read_sentences(stream, shape, places) if shape.slack else _read(stream, shape.width, *places[:2])
     other_text = functools.partial(_other_text, stream, places, documents)
-    identity = {"numbers": numbers, "sources": sources, "windows": places.windows, "epochs": places.epochs}
+    identity: dict[str, Any] = {
+        "numbers": numbers,
+        "sources": sources,
+        "windows": places.windows,
+        "epochs": places.epochs,
+    }
     return dataclasses.replace(rows, seed=seed, other_text=other_text, **identity)
 
 

@@ -1,6 +1,7 @@
 """A model's loss on a corpus, under the objective that fits it."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import sys
@@ -25,6 +26,8 @@ from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
+from blankverse.evaluation.bound import standard_error
+from blankverse.models.parameters import Params
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.importing import place_weights
@@ -39,6 +42,7 @@ logger = logging.getLogger(__name__)
 # Attention's cost grows with the square of a row, so a long context is used only when it is asked for.
 _LONGEST_BY_DEFAULT = 2048
 _POSITIONS_A_DEVICE = 2048
+_DRAWS = 8
 
 Arrays = dict[str, np.ndarray]
 
@@ -56,7 +60,13 @@ class _Text:
 
 
 def evaluate(
-    source: Source, files: Sequence[str], overrides: Sequence[str], *, stride: int | None, max_tokens: int | None
+    source: Source,
+    files: Sequence[str],
+    overrides: Sequence[str],
+    *,
+    stride: int | None,
+    max_tokens: int | None,
+    draws: int | None,
 ) -> Figures:
     objective = Objective.of(_settings(source, files, overrides))
     config, corpus = objective.config, locate(objective.config.data, "data")
@@ -67,33 +77,56 @@ def evaluate(
     weights = source.weights_for(model)
     dataclasses.replace(source, config=config).require(model, weights)
 
+    bounding = host.bounding()
+    if draws is not None and bounding is None:
+        raise UserError("--draws is for diffusion models that bound the likelihood. Leave it out.")
+
     text = _read(corpus, tokenizer, max_tokens)
-    batches, scored_bytes = _batches(host, text, config.train.batch_size, stride)
+    passes, scored_bytes = _batches(
+        bounding or host, text, config.train.batch_size, stride, draws or _DRAWS if bounding else 1
+    )
     logger.info(f"Scoring {text.tokens:,} tokens in rows of {host.seq_len:,}, as {config.objective.name}")
-    use_compilation_cache(config)
+    use_compilation_cache(config.run.cache_dir)
     _ = steps.evaluate
     check_attention(steps.attention)
     params = place_weights(weights, steps, source.vocab_size)
+    by_pass = [_scored(steps, params, batches) for batches in passes]
+
+    sums = by_pass[0]
+    tokens = (
+        max((sum(int(one.terms[term].divisor) for one in sums) for term in sums[0].terms), default=0) if sums else 0
+    )
+    if not tokens:
+        raise UserError("the text is too short to score. Give more of it.")
+    figures = figures_of(list(itertools.chain(*by_pass)), steps.weights_at(source.step or 1)) | {"tokens": tokens}
+    if not math.isfinite(figures["loss"]):
+        raise RunError(
+            f"the loss of {source.name} is {figures['loss']}. Check its weights, or try model.dtype=float32."
+        )
+    if bounding is not None:
+        figures["standard_error"] = standard_error(by_pass, model.term or next(iter(sums[0].terms)))
+        # Which bytes the answers spell is not known where prompts go unscored.
+        figures |= _as_likelihood(figures["loss"], tokens, text.bytes if tokens == text.tokens else None, "_bound")
+    elif scored_bytes is not None:
+        figures["loss"] = figures[f"{model.term}_loss"] if model.term else figures["loss"]
+        figures |= _as_likelihood(figures["loss"], tokens, scored_bytes)
+    return figures
+
+
+def _scored(steps: Steps, params: Params, batches: Iterable[Arrays]) -> list[Sums]:
     sums: list[Sums] = []
     for batch in progress.track(
         batches, "", console=console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     ):
         sums.append(steps.evaluate(params, place_batch(batch, steps.mesh)))
         jax.block_until_ready(sums[-2:-1])  # The one before, so the device is busy while the next batch is made.
+    return sums
 
-    tokens = (
-        max((sum(int(one.terms[term].divisor) for one in sums) for term in sums[0].terms), default=0) if sums else 0
-    )
-    if not tokens:
-        raise UserError("the text is too short to score. Give more of it.")
-    figures = figures_of(sums, model.weight) | {"tokens": tokens}
-    if not math.isfinite(figures["loss"]):
-        raise RunError(
-            f"the loss of {source.name} is {figures['loss']}. Check its weights, or try model.dtype=float32."
-        )
-    if scored_bytes is not None:
-        figures["perplexity"] = math.exp(min(figures["loss"], math.log(sys.float_info.max)))
-        figures["bits_per_byte"] = figures["loss"] * tokens / (math.log(2) * max(scored_bytes, 1))
+
+def _as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Figures:
+    figures = {f"perplexity{suffix}": math.exp(min(loss, math.log(sys.float_info.max)))}
+    if spelt_bytes is not None:
+        figures[f"bits_per_byte{suffix}"] = loss * tokens / (math.log(2) * max(spelt_bytes, 1))
     return figures
 
 
@@ -140,15 +173,17 @@ def _read(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | No
     return _Text(documents, size, store)
 
 
-def _batches(host: HostHalf, text: _Text, rows: int, stride: int | None) -> tuple[Iterable[Arrays], int | None]:
-    """And the bytes that their targets spell, if the objective gives a text a likelihood."""
+def _batches(
+    host: HostHalf, text: _Text, rows: int, stride: int | None, draws: int
+) -> tuple[list[Iterable[Arrays]], int | None]:
+    """For each draw of noise. And the bytes that their targets spell, if the objective gives a text a likelihood."""
     tokenizer, opening = host.tokenizer, np.array([host.tokenizer[name] for name in host.framing[0]], np.int32)
     sequences = (np.concatenate([opening, ids]) for ids in text.documents)
     batches = host.likelihood_batches(sequences, rows, stride)
     if batches is not None:
         # With nothing before it, a document's first token is given, not predicted.
         given = 0 if len(opening) else sum(len(tokenizer.decode(ids[:1]).encode()) for ids in text.documents)
-        return _with_keys(batches, rows), text.bytes - given
+        return [_with_keys(batches, rows)], text.bytes - given
     if stride is not None:
         raise UserError("--stride is for causal models, which have a sliding window. Leave it out.")
     shape = host.row_shape
@@ -157,7 +192,8 @@ def _batches(host: HostHalf, text: _Text, rows: int, stride: int | None) -> tupl
         check_windows(windows, host)
     except UserError as error:
         raise UserError(f"in the {text.tokens:,} tokens to be scored, {error}") from None
-    return evaluation_batches(windows, host, rows, sys.maxsize).map(lambda batch: batch.arrays), None
+    passes = (evaluation_batches(windows, host, rows, sys.maxsize, draw=draw) for draw in range(draws))
+    return [batches.map(lambda batch: batch.arrays) for batches in passes], None
 
 
 def _with_keys(batches: Iterable[Arrays], rows: int) -> Iterator[Arrays]:

@@ -18,13 +18,12 @@ from blankverse.hub import Repository
 from blankverse.huggingface.families import family_named
 from blankverse.huggingface.families.family import Family, Json, unsupported
 from blankverse.huggingface.table import Entry, entries, run_backward
-from blankverse.huggingface.tensor_files import Stored, list_tensors
+from blankverse.huggingface.tensor_files import FLOATS, Stored, list_tensors
 from blankverse.huggingface.tokenizer import as_qwen2_reads
 from blankverse.models.weights import Shapes, Weights, module_of
 
 logger = logging.getLogger(__name__)
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _OLD_NORM_NAMES = {".weight": ".gamma", ".bias": ".beta"}
 # Constants that older releases saved with the weights.
 _BUFFERS = re.compile(r"\.(attn\.(masked_)?bias|inv_freq|position_ids)$")
@@ -114,7 +113,7 @@ class Published:
                 f"{name}: the tensor {found[0].name} has shape {list(found[0].shape)}, but config.json implies "
                 f"{list(entry.shape)}. Check that they belong together."
             )
-        if found[0].dtype not in _FLOATS:
+        if found[0].dtype not in FLOATS:
             raise UserError(
                 f"{name}: the tensor {found[0].name} is {found[0].dtype}. Use a model that is not quantised."
             )

@@ -7,7 +7,7 @@ from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from blankverse.data_pipeline.tokenizers.json_model import breaking, special_token
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, is_fim_token
 from blankverse.errors import UserError
 
 _SPACE = "▁"
@@ -25,7 +25,9 @@ def convert_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Token
     markers = {tokenizer.spelling(role) for role in ROLES if role != "mask"}
     converted.add_special_tokens(
         [
-            special_token(text, stands_for_words=text not in markers, takes_next_space=prefixed)
+            special_token(text, stands_for_words=False)
+            if is_fim_token(text)
+            else special_token(text, stands_for_words=text not in markers, takes_next_space=prefixed)
             for text in tokenizer.special
         ]
     )

@@ -16,6 +16,7 @@ from blankverse.hub import Repository
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX)
+FLOATS = ("F64", "F32", "F16", "BF16")
 DTYPES = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
 
@@ -35,13 +36,19 @@ def list_tensors(repository: Repository) -> dict[str, Stored]:
     files = repository.fetch([SINGLE]) or _shards(repository)
     tensors: dict[str, Stored] = {}
     for path in files.values():
-        with _open(path) as file:
-            for name in file.offset_keys():
-                if name in tensors:
-                    raise UserError(f"{name} is in both {tensors[name].path} and {path}. Fetch the model again.")
-                part = file.get_slice(name)
-                tensors[name] = Stored(path, name, tuple(part.get_shape()), part.get_dtype())
+        for name, stored in read_header(path)[1].items():
+            if name in tensors:
+                raise UserError(f"{name} is in both {tensors[name].path} and {path}. Fetch the model again.")
+            tensors[name] = stored
     return tensors
+
+
+def read_header(path: Path) -> tuple[dict[str, str], dict[str, Stored]]:
+    """One file's metadata and tensors."""
+    with _open(path) as file:
+        parts = {name: file.get_slice(name) for name in file.offset_keys()}
+        tensors = {name: Stored(path, name, tuple(one.get_shape()), one.get_dtype()) for name, one in parts.items()}
+        return file.metadata() or {}, tensors
 
 
 def _shards(repository: Repository) -> dict[str, Path]:
@@ -81,19 +88,21 @@ def write_tensors(folder: Path, tensors: Mapping[str, Pending], dtype: str, shar
     files = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     files = files if len(files) > 1 else [SINGLE]
     for file, names in zip(files, groups, strict=True):
-        _write_shard(folder / file, {name: tensors[name] for name in names}, DTYPES[dtype])
+        write_file_of_tensors(folder / file, {name: tensors[name] for name in names}, DTYPES[dtype], {"format": "pt"})
     if len(files) > 1:
         homes = {name: file for file, names in zip(files, groups, strict=True) for name in names}
         (folder / INDEX).write_bytes(json_bytes({"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}))
     return files
 
 
-def _write_shard(path: Path, tensors: Mapping[str, Pending], dtype: np.dtype) -> None:
+def write_file_of_tensors(
+    path: Path, tensors: Mapping[str, Pending], dtype: np.dtype, metadata: dict[str, str]
+) -> None:
     path.touch()
     mode = path.stat().st_mode
     arrays = {name: np.ascontiguousarray(tensor.read(), dtype) for name, tensor in tensors.items()}
     try:
-        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
+        safetensors.numpy.save_file(arrays, path, metadata=metadata)
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path.name}: {error}") from None
     path.chmod(mode)  # safetensors makes its file private, whatever the umask.

@@ -70,7 +70,7 @@ def compile_step(steps: "Steps") -> Compiled:
     import jax
 
     try:
-        compiled = steps.update
+        compiled = steps.compiled_update
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise RunError(f"the step does not compile: {first_cause(error)}") from None

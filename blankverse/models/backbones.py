@@ -100,6 +100,24 @@ class Stack(nnx.Module):
         self, x: Hidden, tokens: Tokens, context: Context, cross: Sight | None = None, queries: Columns | None = None
     ) -> Hidden:
         """For XLNet's `queries`, `x` goes on past the row with a state for each."""
+        return self.finish(self.run(self.begin(x), tokens, context, slice(None), cross, queries), context)
+
+    def begin(self, x: Hidden) -> Hidden:
+        return x if self.projection is None else self.projection(x)
+
+    def finish(self, x: Hidden, context: Context) -> Hidden:
+        return x if self.final_norm is None else context.dropout(self.final_norm(x), self.config.ffn_dropout, "output")
+
+    def run(
+        self,
+        x: Hidden,
+        tokens: Tokens,
+        context: Context,
+        layers: slice,
+        cross: Sight | None = None,
+        queries: Columns | None = None,
+    ) -> Hidden:
+        """Some of the blocks, and nothing before or after them."""
         config = self.config
         streams = Streams(tokens.types, tokens.ranks, queries)
         kind: Kind = "full" if not self.causal else "causal" if tokens.in_prefix is None else "prefix"
@@ -117,19 +135,16 @@ class Stack(nnx.Module):
                 streams=streams,
             )
 
-        if self.projection is not None:
-            x = self.projection(x)
-        cycle = _shortest_cycle(config.windowed_layers(self.depth))
-        x = self._run_layers(x, [sight(windowed) for windowed in cycle], cross, context)
-        if self.final_norm is not None:
-            x = context.dropout(self.final_norm(x), config.ffn_dropout, "output")
-        return x
+        pattern = config.windowed_layers(self.depth)[layers]
+        return self._run_layers(x, list(map(sight, _shortest_cycle(pattern))), cross, context, layers) if pattern else x
 
-    def _run_layers(self, x: Hidden, cycle: Sequence[Sight], cross: Sight | None, context: Context) -> Hidden:
+    def _run_layers(
+        self, x: Hidden, cycle: Sequence[Sight], cross: Sight | None, context: Context, chosen: slice
+    ) -> Hidden:
         """A kernel's mask is static, so the scan runs over whole cycles of masks, and the rest is unrolled."""
         weights, structure = jax.tree.flatten(self.layers)
         shared = [weight[0] for weight in weights] if self.config.shared_layers else []
-        layers = (jnp.arange(self.depth), *([] if shared else weights))
+        layers = tuple(array[chosen] for array in (jnp.arange(self.depth), *([] if shared else weights)))
 
         def block(own: Sight, x: Hidden, index: Array, *own_weights: Array) -> Hidden:
             module = jax.tree.unflatten(structure, shared or own_weights)
@@ -152,7 +167,7 @@ class Stack(nnx.Module):
             return unrolled(x, layers)
         if len(cycle) == 1:
             return jax.lax.scan(lambda x, one: (run(cycle[0], x, one, is_loop_body=True), None), x, layers)[0]
-        whole = self.depth - self.depth % len(cycle)
+        whole = len(layers[0]) - len(layers[0]) % len(cycle)
         scanned, rest = zip(*(jnp.split(array, [whole]) for array in layers), strict=True)
         cycles = [array.reshape(-1, len(cycle), *array.shape[1:]) for array in scanned]
         return unrolled(jax.lax.scan(lambda x, one: (unrolled(x, one), None), x, cycles)[0], rest)

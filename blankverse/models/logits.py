@@ -7,8 +7,9 @@ sum, so its gradient is known up to one scalar, and each chunk adds its share wh
 """
 
 import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,9 @@ from blankverse.models.sharding import constrain, local_size, mesh_axes, on_each
 _NEVER = -1e30
 _SAMPLING_BLOCK = 128
 
+Penalty = Callable[[Array], Array]
+"""Of each position's log-normaliser."""
+
 
 class CrossEntropy(NamedTuple):
     """Sums over the scored positions. Only `loss` has a gradient."""
@@ -28,8 +32,12 @@ class CrossEntropy(NamedTuple):
     """Cross-entropy in nats, plus `z_loss`."""
     z_loss: Float[Array, ""]
     correct: Float[Array, ""]
-    by_row: Float[Array, " batch"]
-    """Each row's part of `loss`."""
+    by_position: Float[Array, "batch length"]
+    """Each position's part of `loss`."""
+
+    @property
+    def by_row(self) -> Float[Array, " batch"]:
+        return self.by_position.sum(axis=1)
 
 
 @dataclass(frozen=True)
@@ -52,40 +60,61 @@ class Logits:
         targets: Int[Array, "batch length"],
         weights: Float[Array, "batch length"] | Bool[Array, "batch length"],
         z_loss: float = 0.0,
+        penalty: Penalty = jnp.zeros_like,
     ) -> CrossEntropy:
         """The weighted sum of losses. A position of weight 0 may have any target."""
         arrays = (self.hidden, self.table, self._offsets(), targets, weights.astype(jnp.float32))
-        loss, *tallies = _cross_entropy(*arrays, self.chunk, z_loss)
+        loss, *tallies = _cross_entropy(*arrays, self.chunk, z_loss, penalty)
         return CrossEntropy(loss, *jax.lax.stop_gradient(tallies))
 
+    def shifted(self, by: Float[Array, "#padded_vocab"] | float) -> "Logits":
+        return replace(self, bias=(jnp.zeros(len(self.table)) if self.bias is None else self.bias) + by)
+
+    def only(self, is_allowed: Callable[[Int[Array, " padded_vocab"]], Bool[Array, " padded_vocab"]]) -> "Logits":
+        """With the other ids ruled out of the softmax."""
+        return self.shifted(jnp.where(is_allowed(jnp.arange(len(self.table))), 0.0, _NEVER))
+
+    def map(self, function: Callable[..., Any], *arrays: Array) -> Any:
+        """`function(logits, *values)` at each position, for what is no cross-entropy. Its gradient projects again."""
+        batch, length, _ = self.hidden.shape
+
+        @jax.checkpoint
+        def of_column(inputs: tuple[Array, ...]) -> Any:
+            column, *values = inputs
+            logits = _project(column, self.table.astype(column.dtype), self._offsets())
+            return jax.vmap(function)(constrain(logits, "batch", "vocab"), *values)
+
+        size = _even_chunk(length, max(1, self.chunk // local_size("batch", batch)))
+        by_column = jax.lax.map(of_column, tuple(x.swapaxes(0, 1) for x in (self.hidden, *arrays)), batch_size=size)
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), by_column)
+
     def sample(self, keys: Key[Array, " batch"]) -> Int[Array, "batch length"]:
-        """One draw from each position's softmax, with no gradient.
-
-        It draws a block of the vocabulary and then a token inside it, which is exact and needs a
-        few hundred random numbers for each position instead of one for each token.
-        """
-        hidden, table, offsets = jax.lax.stop_gradient((self.hidden, self.table, self._offsets()))
-        table = table.astype(hidden.dtype)
-        batch, length, _ = hidden.shape
-
-        def draw(key: Array, logits: Float[Array, "blocks block"]) -> Array:
-            first, second = jax.random.split(key)
-            block = jax.random.categorical(first, jax.nn.logsumexp(logits, axis=-1))
-            return block * _SAMPLING_BLOCK + jax.random.categorical(second, logits[block])
-
-        def draw_column(inputs: tuple[Array, Float[Array, "batch width"]]) -> Int[Array, " batch"]:
-            position, column = inputs
-            logits = constrain(_project(column, table, offsets), "batch", "vocab")
-            own_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, position)
-            return jax.vmap(draw)(own_keys, logits.reshape(batch, -1, _SAMPLING_BLOCK))
-
-        columns = _even_chunk(length, max(1, self.chunk // local_size("batch", batch)))
-        return jax.lax.map(draw_column, (jnp.arange(length), hidden.swapaxes(0, 1)), batch_size=columns).T
+        """One draw from each position's softmax."""
+        hidden, table, bias = jax.lax.stop_gradient((self.hidden, self.table, self.bias))
+        fixed = replace(self, hidden=hidden, table=table, bias=bias)
+        return fixed.map(draw_token, keys_at(keys, jnp.arange(hidden.shape[1])))
 
     def _offsets(self) -> Float[Array, " padded_vocab"]:
         """The bias, with the padding ruled out of the softmax."""
         is_token = jnp.arange(len(self.table)) < self.vocab_size
         return jnp.where(is_token, 0.0 if self.bias is None else self.bias, _NEVER).astype(jnp.float32)
+
+
+def keys_at(keys: Key[Array, " batch"], places: Int[Array, "*#batch length"]) -> Key[Array, "batch length"]:
+    places = jnp.broadcast_to(places, (len(keys), places.shape[-1]))
+    return jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(keys, places)
+
+
+def draw_token(logits: Float[Array, " vocab"], key: Key[Array, ""]) -> Int[Array, ""]:
+    """It draws a block of the vocabulary and then a token inside it.
+
+    That needs a few hundred random numbers instead of one for each token. And Gumbel noise in float32, which
+    never picks a choice under about 1e-7, leaves the long tail its share, since each choice is among few.
+    """
+    blocks = jnp.pad(logits, (0, -len(logits) % _SAMPLING_BLOCK), constant_values=_NEVER).reshape(-1, _SAMPLING_BLOCK)
+    first, second = jax.random.split(key)
+    block = jax.random.categorical(first, jax.nn.logsumexp(blocks, axis=-1))
+    return block * _SAMPLING_BLOCK + jax.random.categorical(second, blocks[block])
 
 
 def _project(hidden: Array, table: Array, offsets: Array) -> Array:
@@ -97,32 +126,47 @@ def _even_chunk(count: int, most: int) -> int:
     return -(-count // -(-count // most))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
 def _cross_entropy(
-    hidden: Array, table: Array, offsets: Array, targets: Array, weights: Array, chunk: int, z_loss: float
+    hidden: Array,
+    table: Array,
+    offsets: Array,
+    targets: Array,
+    weights: Array,
+    chunk: int,
+    z_loss: float,
+    penalty: Penalty,
 ) -> tuple[Array, ...]:
     # With nothing to read them, the compiler drops the gradients.
-    return _forward(hidden, table, offsets, targets, weights, chunk, z_loss)[0]
+    return _forward(hidden, table, offsets, targets, weights, chunk, z_loss, penalty)[0]
 
 
 def _forward(
-    hidden: Array, table: Array, offsets: Array, targets: Array, weights: Array, chunk: int, z_loss: float
+    hidden: Array,
+    table: Array,
+    offsets: Array,
+    targets: Array,
+    weights: Array,
+    chunk: int,
+    z_loss: float,
+    penalty: Penalty,
 ) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
     vocab_axes = mesh_axes("vocab", len(table))
     rows, vocab = mesh_axes("batch", len(hidden)) or None, vocab_axes or None
     by_row, by_vocab = PartitionSpec(rows), PartitionSpec(vocab)
     # Each device returns its own share of the table's gradient on a new leading axis. Adding them out here, once,
     # lets the compiler reduce it straight into its shards.
-    sums, d_hidden, d_table, d_offsets = on_each_device(
-        functools.partial(_local_loss, chunk=chunk, z_loss=z_loss, vocab_axes=vocab_axes),
+    scores, d_hidden, d_table, d_offsets = on_each_device(
+        functools.partial(_local_loss, chunk=chunk, z_loss=z_loss, penalty=penalty, vocab_axes=vocab_axes),
         in_specs=(by_row, by_vocab, by_vocab, by_row, by_row),
         out_specs=(by_row, by_row, PartitionSpec(rows, vocab), PartitionSpec(rows, vocab)),
     )(hidden, table.astype(hidden.dtype), offsets, targets, weights)
-    return (*sums.sum(0), sums[:, 0]), (d_hidden, constrain(d_table.sum(0), "vocab", "embed"), d_offsets.sum(0))
+    gradients = d_hidden, constrain(d_table.sum(0), "vocab", "embed"), d_offsets.sum(0)
+    return (*scores.sum(1).sum(0), scores[..., 0]), gradients
 
 
 def _backward(
-    chunk: int, z_loss: float, gradients: tuple[Array, Array, Array], cotangents: tuple[Array, ...]
+    chunk: int, z_loss: float, penalty: Penalty, gradients: tuple[Array, Array, Array], cotangents: tuple[Array, ...]
 ) -> tuple[Array | None, ...]:
     return *((cotangents[0] * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
@@ -139,9 +183,10 @@ def _local_loss(
     *,
     chunk: int,
     z_loss: float,
+    penalty: Penalty,
     vocab_axes: tuple[str, ...],
 ) -> tuple[Array, Array, Array, Array]:
-    """One device's rows against its slice of the vocabulary: each row's sums, and the loss's gradients."""
+    """One device's rows against its slice of the vocabulary: each position's scores, and the loss's gradients."""
     count = targets.size
     size = _even_chunk(count, chunk)
     first_id = jax.lax.axis_index(vocab_axes) * len(table) if vocab_axes else 0
@@ -160,10 +205,12 @@ def _local_loss(
         exps = jnp.exp(logits - top[:, None])
         mass, target_logit = jax.lax.psum((exps.sum(-1), jnp.where(is_target, logits, 0).sum(-1)), vocab_axes)
         log_z = top + jnp.log(mass)
-        penalty = z_loss * jnp.square(log_z)
-        scores = jnp.stack([log_z - target_logit + penalty, penalty, target_logit >= top], -1) * weight[:, None]
+        squared = z_loss * jnp.square(log_z)
+        # Where nothing is scored, nothing keeps the normaliser from making a penalty infinite.
+        extra, extra_slope = jax.jvp(penalty, (jnp.where(weight > 0, log_z, 0),), (jnp.ones_like(log_z),))
+        scores = jnp.stack([log_z - target_logit + squared + extra, squared, target_logit >= top], -1) * weight[:, None]
 
-        slope = weight * (1 + 2 * z_loss * log_z) / mass
+        slope = weight * (1 + 2 * z_loss * log_z + extra_slope) / mass
         d_logits = (exps * slope[:, None] - jnp.where(is_target, weight[:, None], 0)).astype(x.dtype)
         d_x = jnp.einsum("nv,vw->nw", d_logits, table, preferred_element_type=jnp.float32)
         d_table = jnp.einsum("nv,nw->vw", d_logits, x, preferred_element_type=jnp.float32)
@@ -175,5 +222,5 @@ def _local_loss(
         add_chunk, zeros, (chunked(hidden), chunked(targets - first_id), chunked(weights))
     )
     d_hidden = jax.lax.psum(d_hidden.reshape(-1, hidden.shape[-1])[:count], vocab_axes)
-    sums = scores.reshape(-1, 3)[:count].reshape(*targets.shape, 3).sum(1)
-    return sums, d_hidden.reshape(hidden.shape).astype(hidden.dtype), d_table[None], d_offsets[None]
+    scores = scores.reshape(-1, 3)[:count].reshape(*targets.shape, 3)
+    return scores, d_hidden.reshape(hidden.shape).astype(hidden.dtype), d_table[None], d_offsets[None]

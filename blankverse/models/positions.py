@@ -80,13 +80,16 @@ class RelativeBias(nnx.Module):
         shape = (config.relative_buckets, config.heads)
         self.table = parameter(shape, (None, None), "bias", std=initial_std(config, config.width))
 
-    def __call__(self, length: int) -> Float[Array, "heads length length"]:
-        offsets = np.roll(np.arange(-length, length), length)  # 0, 1, ... and then -length, ..., -1
+    def by_offset(self, length: int) -> Float[Array, "heads 2*length"]:
+        """For a key that is 0, 1, ... after its query, and then -length, ..., -1: a negative index is right too."""
+        offsets = np.roll(np.arange(-length, length), length)
         buckets = relative_buckets(
             offsets, self.config.relative_buckets, self.config.relative_max_distance, causal=self.causal
         )
-        by_offset = self.table[...][buckets].T
+        return self.table[...][buckets].T
+
+    def __call__(self, length: int) -> Float[Array, "heads length length"]:
         # Repeating the list and reading it in lines one shorter shifts each line by one. Unlike a gather of
         # length * length entries, that has a dense gradient and needs no scatter.
         line = 2 * length - 1
-        return jnp.tile(by_offset, length)[:, : length * line].reshape(-1, length, line)[..., :length]
+        return jnp.tile(self.by_offset(length), length)[:, : length * line].reshape(-1, length, line)[..., :length]

@@ -57,6 +57,12 @@ class DeviceHalf(nnx.Module, ABC):
     """What `logits` computes, which picks the Hugging Face class of an export. None: it does not export."""
     training_only: ClassVar[tuple[str, ...]] = ()
     """Attributes whose parameters an export leaves behind, unless its class has a place for them."""
+    exported_beside: ClassVar[tuple[str, ...]] = ()
+    """Those of them that it writes to a file of their own, from which we read them back."""
+    export_obstacle: str | None = None
+    """Why this model does not export, though its task does."""
+    term: ClassVar[str | None] = None
+    """The term that is a text's negative log-likelihood or a bound on it, if the loss has others too."""
     caveat: ClassVar[str | None] = None
     """How the exported class would differ from this model. The export then needs `--as-causal`, and its card warns."""
 
@@ -66,6 +72,10 @@ class DeviceHalf(nnx.Module, ABC):
     def weight(self, term: str) -> float:
         """The factor of a term's mean in the loss."""
         return 1.0
+
+    def weight_at(self, term: str, step: int, steps: int) -> float:
+        """That factor at one step of a run. The host computes it, so a schedule compiles nothing."""
+        return self.weight(term)
 
     @abstractmethod
     def counts(self, batch: Batch) -> dict[str, Array]:

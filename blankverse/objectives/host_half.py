@@ -48,6 +48,11 @@ class HostHalf(ABC):
         """Raise `UserError` if the settings cannot work at this length. Runs as the config is loaded."""
 
     @classmethod
+    def named_sources(cls, settings: Any) -> Mapping[str, str]:
+        """Each source or validation set that a setting names, with that setting's key. A run must have them all."""
+        return {}
+
+    @classmethod
     def for_model(cls, model: ModelConfig) -> type["HostHalf"]:
         """The half that trains this model: a twin, if it has one for another stack. May raise `UserError`."""
         return cls
@@ -80,6 +85,10 @@ class HostHalf(ABC):
 
         None if the objective defines no likelihood. `eval` then scores its ordinary batches.
         """
+        return None
+
+    def bounding(self) -> "HostHalf | None":
+        """A half whose batches' loss estimates, with no bias, an upper bound on that. None if there is no bound."""
         return None
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:

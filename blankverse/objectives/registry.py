@@ -28,6 +28,13 @@ _registered: dict[str, str | type[HostHalf]] = {
     "prefix": "blankverse.objectives.prefix.host:PrefixHost",
     "ul2": "blankverse.objectives.ul2.host:Ul2Host",
     "plm": "blankverse.objectives.plm.host:PlmHost",
+    "fim": "blankverse.objectives.fim.host:FimHost",
+    "mtp": "blankverse.objectives.mtp.host:MtpHost",
+    "mdlm": "blankverse.objectives.diffusion.host:MdlmHost",
+    "llada": "blankverse.objectives.diffusion.host:LladaHost",
+    "d3pm": "blankverse.objectives.d3pm.host:D3pmHost",
+    "sedd": "blankverse.objectives.sedd.host:SeddHost",
+    "diffusion-lm": "blankverse.objectives.diffusion_lm.host:DiffusionLmHost",
 }
 
 OBJECTIVE_OF_TASK = {
@@ -91,6 +98,15 @@ class Objective:
         host_class.check(settings, config.data.seq_len)
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(config.model_copy(update={"objective": complete}), host_class, settings)
+
+    def for_training(self) -> "Objective":
+        """Checked against the run's data too. A trained model may be scored on any other."""
+        data = self.config.data
+        for name, key in self.host_class.named_sources(self.settings).items():
+            if name not in (known := data.sources.keys() | data.validation.keys()):
+                way_out = suggest(name, known) if known else "Set data.sources, or leave it out."
+                raise UserError(f"{key} names {name}, which is not a source. {way_out}")
+        return self
 
     @property
     def special_tokens(self) -> list[str]:

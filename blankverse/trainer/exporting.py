@@ -1,26 +1,29 @@
 """From a run to a Hugging Face folder, which appears only once it is whole and, if asked, known to be right."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
 from blankverse.files import staged_folder
+from blankverse.huggingface import extra_heads
 from blankverse.huggingface import verify as verification
 from blankverse.huggingface.card import model_card
 from blankverse.huggingface.families import family_for
-from blankverse.huggingface.tensor_files import DTYPES, INDEX, SINGLE, WEIGHT_FILES
+from blankverse.huggingface.tensor_files import DTYPES, INDEX, SINGLE, WEIGHT_FILES, Pending
 from blankverse.huggingface.writing import write_model, write_tokenizer
+from blankverse.models.parameters import Blueprint
 from blankverse.models.weights import Weights, module_of
-from blankverse.objectives.registry import Objective
+from blankverse.objectives.device_half import DeviceHalf
 from blankverse.trainer.sources import Source
 from blankverse.trainer.trained import TrainedModel
 
 _WRITTEN = (
     *WEIGHT_FILES,
+    extra_heads.FILE,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -29,12 +32,13 @@ _WRITTEN = (
 )
 SUPERSEDED = (
     *WEIGHT_FILES,
+    extra_heads.FILE,
     "pytorch_model*.bin*",
     "chat_template.jinja",
     "special_tokens_map.json",
     "added_tokens.json",
 )
-"""What transformers would read in place of an export's files, if a push left it in the repository."""
+"""What would be read in place of an export's files, if a push left it in the repository."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class ExportResult:
     logit_difference: float | None
     """The largest gap to transformers' logits, if the export was verified."""
     weight_files: tuple[str, ...]
+    extra_heads_file: str | None = None
     pushed_to: str | None = None
 
 
@@ -75,19 +80,24 @@ def export_model(
     as_causal: bool,
 ) -> ExportResult:
     source = whole if part is None else whole.part(part)
-    objective, tokenizer, weights = source.complete()
-    model, device_half = objective.config.sized_model(), objective.device_class
+    objective, _, weights = source.complete()
+    model, device_half = objective.config.sized_model(), objective.device_half(source.vocab_size)
+    if device_half.export_obstacle is not None:
+        raise UserError(f"{source.name} was not exported: {device_half.export_obstacle}")
     if device_half.caveat is not None and not as_causal:
         raise UserError(f"{source.name} was not exported. {device_half.caveat} Pass --as-causal to export it anyway.")
-    tokenizer, framing = _framed(objective, tokenizer, source)
+    tokenizer, framing = source.framed()
     family = family_for(model, device_half.task, tokenizer, set(map(module_of, weights.shapes)))
     left_out = set(device_half.training_only) - {family.second_head and family.second_head.ours}
     kept = {name: shape for name, shape in weights.shapes.items() if module_of(name) not in left_out}
-    dropped = (*(name for name in weights.shapes if name not in kept), *weights.unused)
+    beside = _pending(weights, device_half)
+    dropped = (*(name for name in weights.shapes if name not in kept | beside), *weights.unused)
     weights = Weights(kept, weights.read)
     difference = None
     with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
         files = write_model(draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes)
+        if beside:
+            extra_heads.write_extra_heads(draft, objective.config.objective, beside, dtype)
         write_tokenizer(draft, tokenizer, framing, model)
         facts = whole.config, family, whole.base_model, whole.history, weights.size, device_half.caveat
         card = model_card(out.resolve().name, *facts)
@@ -95,15 +105,21 @@ def export_model(
         if verify:
             verification.verify_tokenizer(draft, tokenizer, framing)
             difference = verification.verify_logits(draft, family, model, tokenizer, _rounded(source, dtype).logits)
-    return ExportResult(out, source.step, family.architecture, dropped, difference, tuple(files))
+    return ExportResult(
+        out, source.step, family.architecture, dropped, difference, tuple(files), extra_heads.FILE if beside else None
+    )
 
 
-def _framed(objective: Objective, tokenizer: Tokenizer, source: Source) -> tuple[Tokenizer, Framing]:
-    """A run's texts are framed as it trained on them. A model that is only converted keeps its own framing."""
-    if source.step is None and tokenizer.framing is not None:
-        return tokenizer, tokenizer.framing
-    tokenizer = source.tokenizer_for(objective)
-    return tokenizer, objective.host_half(tokenizer).framing
+def _pending(weights: Weights, device_half: DeviceHalf) -> dict[str, Pending]:
+    """The parameters that go into a file beside the model."""
+    declarations = Blueprint(device_half).declarations
+
+    def whole(name: str) -> np.ndarray:
+        layers = range(declarations[name].shape[0]) if declarations[name].stacked else [None]
+        return np.stack([weights.read(name, layer) for layer in layers]).reshape(weights.shapes[name])
+
+    names = [name for name in weights.shapes if module_of(name) in device_half.exported_beside]
+    return {name: Pending(weights.shapes[name], functools.partial(whole, name)) for name in names}
 
 
 def _rounded(source: Source, dtype: str) -> TrainedModel:

@@ -42,7 +42,9 @@ Closable = TypeVar("Closable")
 _MOST_SECONDS_QUEUED = 4.0
 
 
-def validate(steps: Steps, loader: Loader, params: Params, progressed: Callable[[], None] = lambda: None) -> Figures:
+def validate(
+    steps: Steps, loader: Loader, params: Params, step: int = 1, progressed: Callable[[], None] = lambda: None
+) -> Figures:
     """Figures for each set of held-out rows, and for the sources' own together, or else for the other sets."""
     rows, sums = HostRows(steps.mesh, loader.batch_size), defaultdict[str, list[Sums]](list)
     for name, batches in loader.validation(steps.config.eval.max_rows, rows.indices).items():
@@ -56,7 +58,7 @@ def validate(steps: Steps, loader: Loader, params: Params, progressed: Callable[
     return {
         named(key, name): value
         for name, batches in (together | sums).items()
-        for key, value in figures_of(batches, steps.model.weight).items()
+        for key, value in figures_of(batches, steps.weights_at(step)).items()
     }
 
 
@@ -84,7 +86,7 @@ class Loop:
         self._counters = Counter(self.record.counters)
         self._uncounted = Counter[str]()
         self._rows = HostRows(self.steps.mesh, self.loader.batch_size)
-        self._source_losses = SourceLosses(self.loader.mixture.names, self.steps.model.weight, self.record.source_sums)
+        self._source_losses = SourceLosses(self.loader.mixture.names, self.record.source_sums)
         self._unchecked: list[Outcome] = []
         self._most_queued = 2
 
@@ -161,7 +163,7 @@ class Loop:
 
     def _update(self, batch: dict[str, Array]) -> None:
         self.step += 1
-        self.state, outcome = self.steps.update(self.state, batch, self._schedule(self.step))
+        self.state, outcome = self.steps.update(self.state, batch, self._schedule(self.step), self.step)
         self._unchecked.append(outcome)
         if len(self._unchecked) > self._most_queued:
             # An old step, with newer ones behind it, so the device does not fall idle.
@@ -171,7 +173,7 @@ class Loop:
         figures = {"step": self.step, **self._check_outcomes(), "learning_rate": self._schedule(self.step)}
         self._count()
         figures |= self.meter.read() | self._counters
-        figures |= self._source_losses.take()
+        figures |= self._source_losses.take(self.steps.weights_at(self.step))
         figures |= {named("epoch", name): epochs for name, epochs in self.loader.epochs_after(self.step).items()}
         self._most_queued = max(2, int(_MOST_SECONDS_QUEUED / figures["step_seconds"]))
         return figures
@@ -179,7 +181,7 @@ class Loop:
     def _validated(self) -> Figures:
         progressed = functools.partial(self.hosts.enter, "validating", self.step)
         progressed()
-        held_out = validate(self.steps, self.loader, self.state.params, progressed)
+        held_out = validate(self.steps, self.loader, self.state.params, self.step, progressed)
         for key in (named("loss", name) for name in self.loader.validation_windows):
             if not math.isfinite(held_out[key]):
                 raise self._diverged(f"the validation {key} is {held_out[key]} after step {self.step}")
@@ -190,7 +192,7 @@ class Loop:
         outcomes, self._unchecked = jax.device_get(self._unchecked), []
         figures: Figures = {}
         for step, outcome in enumerate(outcomes, self.step - len(outcomes) + 1):
-            figures = figures_of([outcome.sums], self.steps.model.weight) | {"grad_norm": float(outcome.grad_norm)}
+            figures = figures_of([outcome.sums], self.steps.weights_at(step)) | {"grad_norm": float(outcome.grad_norm)}
             if bad := next((name for name in ("loss", "grad_norm") if not math.isfinite(figures[name])), None):
                 self._skip(f"{bad} is {figures[bad]} at step {step}")
             else:

@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ Figures = dict[str, float]
 _SECONDS_BETWEEN_UPLOADS = 60
 
 
-def figures_of(batches: Sequence[Sums], weight: Callable[[str], float]) -> Figures:
+def figures_of(batches: Sequence[Sums], weights: Mapping[str, float]) -> Figures:
     """Add the batches' sums and counts, and only then divide."""
     parts = jax.device_get([(one.terms, one.metrics) for one in batches])
     sums = jax.tree.map(lambda *values: sum(map(float, values)), *parts)
@@ -29,26 +29,24 @@ def figures_of(batches: Sequence[Sums], weight: Callable[[str], float]) -> Figur
         {name: total / count if count else 0.0 for name, (total, count) in part.items() if count or "/" not in name}
         for part in sums
     )
-    loss = sum(weight(name) * mean for name, mean in terms.items())
+    loss = sum(weights[name] * mean for name, mean in terms.items())
     return {"loss": loss} | {f"{name}_loss": mean for name, mean in terms.items()} | metrics
 
 
 class SourceLosses:
     """Each source's loss over all the steps since the last log, since one batch may have no row of a small source."""
 
-    def __init__(self, names: Sequence[str], weight: Callable[[str], float], sums: SourceSums) -> None:
-        self._names, self._weight, self.sums = names, weight, dict(sums)
+    def __init__(self, names: Sequence[str], sums: SourceSums) -> None:
+        self._names, self.sums = names, dict(sums)
 
     def add(self, batch: Sums) -> None:
         for term, ratio in batch.by_source.items():
             self.sums[term] = (np.array(ratio, np.float64) + self.sums.get(term, 0.0)).tolist()
 
-    def take(self) -> Figures:
+    def take(self, weights: Mapping[str, float]) -> Figures:
         sums, self.sums = self.sums, {}
         return {
-            named("loss", name): sum(
-                self._weight(term) * total[at] / count[at] for term, (total, count) in sums.items()
-            )
+            named("loss", name): sum(weights[term] * total[at] / count[at] for term, (total, count) in sums.items())
             for at, name in enumerate(self._names)
             if sums and all(count[at] for _, count in sums.values())
         }

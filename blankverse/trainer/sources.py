@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from blankverse.configs.data import DataConfig
 from blankverse.configs.model import CONTEXT_KEYS, ModelConfig, differences, spell
 from blankverse.configs.schema import Config, ObjectiveConfig
-from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
 from blankverse.files import is_remote, to_path
+from blankverse.huggingface.extra_heads import ExtraHeads
 from blankverse.huggingface.reading import Published
 from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, objectives
 from blankverse.trainer.run_folder import RunFolder, as_checkpoint
 from blankverse.trainer.saved_step import SavedStep
 
@@ -63,6 +64,14 @@ class Source:
                 "those that the objective needs. Train them first, with model.init_from."
             )
         return tokenizer
+
+    def framed(self) -> tuple[Tokenizer, Framing]:
+        """A run's texts are framed as it trained on them. A Hugging Face model keeps its own framing."""
+        tokenizer, objective = self._own_tokenizer(), Objective.of(self.config)
+        if self.step is None and tokenizer.framing is not None:
+            return tokenizer, tokenizer.framing
+        tokenizer = self.tokenizer_for(objective)
+        return tokenizer, objective.host_half(tokenizer).framing
 
     def _own_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -158,12 +167,12 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
 
 def _published(name: str) -> Source:
     published = Published.open(name)
-    model = published.model
-    config = Config(
-        model=model,
-        objective=ObjectiveConfig(name=published.objective or OBJECTIVE_OF_TASK[published.family.task]),
-        data=DataConfig(seq_len=max(4, min(model.max_positions or 512, 512))),
-    )
-    return Source(
-        name, config, published.tokenizer(), model.vocab_size(0), published.weights, published.repository.hub_name
-    )
+    model, extra = published.model, ExtraHeads.find(published.repository, objectives())
+    usual = ObjectiveConfig(name=published.objective or OBJECTIVE_OF_TASK[published.family.task])
+    data = DataConfig(seq_len=max(4, min(model.max_positions or 512, 512)))
+    config = Config(model=model, objective=extra.objective if extra else usual, data=data)
+
+    def weights(wanted: Shapes) -> Weights:
+        return extra.added_to(published.weights(wanted), wanted) if extra else published.weights(wanted)
+
+    return Source(name, config, published.tokenizer(), model.vocab_size(0), weights, published.repository.hub_name)

@@ -94,7 +94,7 @@ def _train(objective: Objective, hosts: Hosts) -> TrainResult:
         hosts.enter("compiling")
         # Only host 0 writes the cache, and GPUs tune their kernels together: all must find a step, or none.
         if hosts.count == 1 or config.run.cache_dir is not None or jax.default_backend() != "gpu":
-            use_compilation_cache(config)
+            use_compilation_cache(config.run.cache_dir)
         _ = steps.lowered_update  # Tracing makes every choice of attention, and compiles nothing.
         check_attention(steps.attention)
         _describe(steps, inputs)
@@ -158,7 +158,7 @@ def _begin(
     hosts.from_leader(lambda: folder.write_record(record))
     hosts.enter("compiling")
     if step < config.train.steps:
-        _ = steps.update  # Compiled here, so that the first step's time is a step's.
+        _ = steps.compiled_update  # Compiled here, so that the first step's time is a step's.
         if inputs.loader.validation_windows:
             _ = steps.evaluate  # And a validation is not taken for a stall.
     # The backward pass costs twice the forward one. Recomputation and padding are not useful work.
@@ -167,9 +167,9 @@ def _begin(
     return Loop(steps, inputs.loader, hosts, folder, meter, record, jax.block_until_ready(state), step, saved_step)
 
 
-def use_compilation_cache(config: Config) -> None:
+def use_compilation_cache(cache_dir: str | None) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder(config.run.cache_dir) / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder(cache_dir) / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
@@ -195,6 +195,8 @@ def _describe(steps: Steps, inputs: Inputs) -> None:
         if size % mesh.shape[axis]:
             logger.warning(f"mesh.{axis} does not divide model.{key}={size}, so each device holds all of that axis")
     try:
+        if steps.model.export_obstacle is not None:
+            raise UserError(steps.model.export_obstacle)
         family_for(config.sized_model(), steps.model.task, inputs.tokenizer)
     except UserError as error:
         logger.warning("This run will train but not export: %s", error)

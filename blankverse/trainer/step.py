@@ -71,6 +71,7 @@ class Steps:
             name: jax.ShapeDtypeStruct((rows, *field.shape), field.dtype, sharding=row_sharding(mesh, rows))
             for name, field in fields.items()
         }
+        self._terms = list(jax.eval_shape(model.counts, self._abstract_batch))
 
     def initialize(self, seed: int, given: Params | None = None) -> State:
         """Draw the parameters that are not `given`. Each device draws its own shards, the same on any mesh."""
@@ -79,16 +80,23 @@ class Steps:
         )
         return initialize(self.blueprint.keys(seed), given or {})
 
-    @functools.cached_property
-    def lowered_update(self) -> jax.stages.Lowered:
-        """(state, batch, learning rate) -> (state, outcome). The old state's memory becomes the new one's."""
-        update = jax.jit(self._update, donate_argnums=0, out_shardings=(self._shardings, self._replicated))
-        rate = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._replicated)
-        with jax.set_mesh(self.mesh):
-            return update.lower(self.abstract_state, self._abstract_batch, rate)
+    def weights_at(self, step: int) -> dict[str, float]:
+        """Each term's factor in the loss."""
+        return {name: float(self.model.weight_at(name, step, self.config.train.steps)) for name in self._terms}
+
+    def update(self, state: State, batch: Batch, learning_rate: float, step: int = 1) -> tuple[State, Outcome]:
+        """The old state's memory becomes the new one's."""
+        return self.compiled_update(state, batch, learning_rate, self.weights_at(step))
 
     @functools.cached_property
-    def update(self) -> jax.stages.Compiled:
+    def lowered_update(self) -> jax.stages.Lowered:
+        update = jax.jit(self._update, donate_argnums=0, out_shardings=(self._shardings, self._replicated))
+        scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._replicated)
+        with jax.set_mesh(self.mesh):
+            return update.lower(self.abstract_state, self._abstract_batch, scalar, dict.fromkeys(self._terms, scalar))
+
+    @functools.cached_property
+    def compiled_update(self) -> jax.stages.Compiled:
         """Compiled ahead of time: an input of another shape or layout is an error, not a second compilation."""
         return self.lowered_update.compile(self._compiler_options)
 
@@ -99,13 +107,13 @@ class Steps:
             evaluate = jax.jit(self._evaluate, out_shardings=self._replicated)
             return evaluate.lower(self.abstract_state.params, self._abstract_batch).compile()
 
-    def gradient(self, params: Params, batch: Batch) -> tuple[Params, Sums]:
+    def gradient(self, params: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, Sums]:
         """The counts come first, from the whole batch, so each micro-batch's gradient is simply added."""
         counts = self.model.counts(batch)
 
         def loss(params: Params, rows: Batch) -> tuple[Scalar, Sums]:
             sums = self._sums(params, rows, training=True)
-            shares = (self.model.weight(name) * _divide(term.total, counts[name]) for name, term in sums.terms.items())
+            shares = (weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items())
             return functools.reduce(jnp.add, shares), sums
 
         def accumulate(total: Params, rows: Batch) -> tuple[Params, Sums]:
@@ -118,8 +126,10 @@ class Steps:
         gradient, sums = jax.lax.scan(accumulate, self._like_params(zeros), self._microbatches(batch))
         return gradient, _total(sums)
 
-    def _update(self, state: State, batch: Batch, learning_rate: Scalar) -> tuple[State, Outcome]:
-        gradient, sums = self.gradient(state.params, batch)
+    def _update(
+        self, state: State, batch: Batch, learning_rate: Scalar, weights: Mapping[str, Scalar]
+    ) -> tuple[State, Outcome]:
+        gradient, sums = self.gradient(state.params, batch, weights)
         direction, optimizer = self._optimizer.update(gradient, state.optimizer, state.params)
         params = jax.tree.map(lambda value, step: value - learning_rate * step, state.params, direction)
         updated, norm = State(params, optimizer), optax.tree.norm(gradient)

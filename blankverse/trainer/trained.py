@@ -1,7 +1,7 @@
 """A trained model in host memory."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from blankverse.objectives.registry import Objective
 from blankverse.trainer.sources import Source
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TrainedModel:
     config: Config
     tokenizer: Tokenizer
@@ -25,13 +25,14 @@ class TrainedModel:
     step: int | None
     """None for a Hugging Face model."""
     vocab_size: int
+    source: Source = field(repr=False)
 
     @classmethod
     def of(cls, source: Source) -> "TrainedModel":
         objective, tokenizer, weights = source.complete()
         declarations = Blueprint(objective.device_half(source.vocab_size)).declarations
         params = {name: weights.whole(name, declarations[name], source.vocab_size) for name in weights.shapes}
-        return cls(objective.config, tokenizer, params, source.step, source.vocab_size)
+        return cls(objective.config, tokenizer, params, source.step, source.vocab_size, source)
 
     def logits(self, *inputs: Tokens) -> Array:
         """In float32, with no dropout. An encoder-decoder takes a source and a target."""

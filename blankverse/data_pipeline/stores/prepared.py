@@ -143,6 +143,8 @@ class Manifest:
     """A hash of all that went into it. It also names the table of parts and the copy of the tokenizer."""
     vocab_size: int
     contents: Contents
+    fim: dict[str, Any] | None = None
+    """The settings under which its documents were rearranged, if they were. It then holds FIM's special tokens."""
 
     @classmethod
     def find(cls, folder: Folder) -> "Manifest | None":
@@ -153,7 +155,7 @@ class Manifest:
             stored = json.loads(content)
             if stored["format_version"] > FORMAT_VERSION:
                 raise UserError(f"the store {folder.location} was written by a newer blankverse. Upgrade to read it.")
-            return cls(folder, stored["inputs"], stored["vocab_size"], Contents.from_json(stored))
+            return cls(folder, stored["inputs"], stored["vocab_size"], Contents.from_json(stored), stored.get("fim"))
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(folder.path(MANIFEST), f"it cannot be read ({error})") from None
 
@@ -171,7 +173,12 @@ class Manifest:
         self._checked(table)
         self.folder.write(self.table_file, table.tobytes())
         self.folder.write(self.tokenizer_file, json_bytes(tokenizer.to_json()))
-        described = {"format_version": FORMAT_VERSION, "inputs": self.inputs, "vocab_size": self.vocab_size}
+        described: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "inputs": self.inputs,
+            "vocab_size": self.vocab_size,
+        }
+        described |= {"fim": self.fim} if self.fim else {}
         self.folder.write(MANIFEST, json_bytes(described | self.contents.to_json()))
 
     def tokenizer(self) -> Tokenizer:

@@ -10,8 +10,12 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, models, pre_tokenizers
 
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Ids, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Ids, Tokenizer, is_fim_token, spellings_of
 from blankverse.files import json_bytes
+
+_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+# Byte-level BPE writes a visible byte as its Latin-1 character, and the others as the characters from U+0100 on.
+_BYTE_OF_SIGN = dict(enumerate((byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()), 256))
 
 
 class JsonTokenizer(Tokenizer):
@@ -67,7 +71,7 @@ class JsonTokenizer(Tokenizer):
         before, after = self.framing
         # What the model knows under another name serves better than a token that it has never seen.
         stand_ins = {"bos": ("<|endoftext|>", self.roles.get("eos")), "cls": before[:1], "sep": after[-1:]}
-        candidates = (self.roles.get(name), *ROLES.get(name, (name,)), *stand_ins.get(name, ()))
+        candidates = (self.roles.get(name), *spellings_of(name), *stand_ins.get(name, ()))
         return next((text for text in candidates if text in self.special), None)
 
     def with_special(self, names: Iterable[str]) -> Self:
@@ -76,9 +80,10 @@ class JsonTokenizer(Tokenizer):
             return self
         pipeline, roles = self.pipeline(), dict(self.roles)
         for name in missing:
-            spellings = ROLES.get(name, (name,))
+            spellings = spellings_of(name)
             text = next((text for text in spellings if pipeline.token_to_id(text) is not None), spellings[0])
-            pipeline.add_special_tokens([special_token(text, stands_for_words=name == "mask" or name not in ROLES)])
+            is_marker = is_fim_token(name) or (name in ROLES and name != "mask")
+            pipeline.add_special_tokens([special_token(text, stands_for_words=not is_marker)])
             roles |= {name: text} if name in ROLES else {}
         return self.prepared(pipeline, roles, self.settings)
 
@@ -115,6 +120,24 @@ class JsonTokenizer(Tokenizer):
         lead, *spelt = self._pipeline.decode_batch([word + ids for ids in ([], *texts)], skip_special_tokens=False)
         return [text.removeprefix(lead) for text in spelt]
 
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        added, is_byte_level = self._pipeline.get_added_tokens_decoder(), self.is_byte_level()
+
+        def spelt(piece: str) -> bytes:
+            if is_byte_level:
+                return piece.translate(_BYTE_OF_SIGN).encode("latin-1", "replace")
+            return bytes.fromhex(piece[3:5]) if _BYTE_PIECE.fullmatch(piece) else piece.replace("▁", " ").encode()
+
+        return [piece.encode() if index in added else spelt(piece) for index, piece in enumerate(self.pieces())]
+
+    @functools.cached_property
+    def continuing(self) -> Tokenizer:
+        described = json.loads(self.text)
+        steps = {key: _adding_no_space(described[key]) for key in ("normalizer", "pre_tokenizer")}
+        changed = described | steps
+        return self if changed == described else type(self)(json.dumps(changed), self.roles, self.settings)
+
     def files(self) -> dict[str, bytes]:
         roles = {f"{role}_token": self.roles.get(role) for role in ROLES}
         return {"tokenizer.json": self.text.encode(), "tokenizer_config.json": json_bytes(roles | self.settings)}
@@ -125,6 +148,17 @@ class JsonTokenizer(Tokenizer):
     def is_byte_level(self) -> bool:
         steps = json.dumps(json.loads(self.text)["pre_tokenizer"])
         return isinstance(self._pipeline.model, models.BPE) and '"ByteLevel"' in steps
+
+
+def _adding_no_space(step: Any) -> Any:
+    if isinstance(step, list):
+        return list(map(_adding_no_space, step))
+    if not isinstance(step, dict):
+        return step
+    if step.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    silenced = {"add_prefix_space": False, "prepend_scheme": "never"}
+    return {key: silenced.get(key, _adding_no_space(value)) for key, value in step.items()}
 
 
 def special_token(text: str, *, stands_for_words: bool, takes_next_space: bool = False) -> AddedToken:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Ids, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer, spellings_of
 
 Piece = ModelProto.SentencePiece
 
@@ -40,14 +40,14 @@ class SentencePieceTokenizer(Tokenizer):
     def spelling(self, name: str) -> str | None:
         spec = self.proto.trainer_spec
         own = [getattr(spec, f"{name}_piece")] if name in ("pad", "unk", "bos", "eos") else []
-        return next((text for text in (*own, *ROLES.get(name, (name,))) if text in self.special), None)
+        return next((text for text in (*own, *spellings_of(name)) if text in self.special), None)
 
     def with_special(self, names: Iterable[str]) -> Self:
         proto = ModelProto.FromString(self.model)
         pieces = {piece.piece: piece for piece in proto.pieces}
         for name in dict.fromkeys(names):
             if self.spelling(name) is None:
-                spellings = ROLES.get(name, (name,))
+                spellings = spellings_of(name)
                 present = [pieces[text] for text in spellings if text in pieces]
                 # A user-defined piece keeps its id, but text that spells it no longer matches it.
                 piece = present[0] if present else proto.pieces.add(piece=spellings[0], score=0.0)
@@ -55,19 +55,24 @@ class SentencePieceTokenizer(Tokenizer):
         return type(self)(proto.SerializeToString())
 
     def spell(self, ids: Iterable[int]) -> str:
-        spelt = b""
-        for index in ids:
-            piece = self.proto.pieces[index]
-            is_byte = piece.type == Piece.BYTE
-            spelt += bytes.fromhex(piece.piece[3:5]) if is_byte else piece.piece.replace(_SPACE, " ").encode()
-        return spelt.decode(errors="backslashreplace")
+        return b"".join(self.token_bytes[index] for index in ids).decode(errors="backslashreplace")
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        return [
+            bytes.fromhex(piece.piece[3:5]) if piece.type == Piece.BYTE else piece.piece.replace(_SPACE, " ").encode()
+            for piece in self.proto.pieces
+        ]
+
+    @functools.cached_property
+    def continuing(self) -> Tokenizer:
+        proto = ModelProto.FromString(self.model)
+        proto.normalizer_spec.add_dummy_prefix = False
+        return type(self)(proto.SerializeToString()) if self.proto.normalizer_spec.add_dummy_prefix else self
 
     @functools.cached_property
     def spellings(self) -> list[str]:
-        return [
-            self.spell([index]) if text.startswith("<0x") else text.replace(_SPACE, " ")
-            for index, text in enumerate(self.pieces())
-        ]
+        return [piece.decode(errors="backslashreplace") for piece in self.token_bytes]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._processor.decode([int(index) for index in ids])

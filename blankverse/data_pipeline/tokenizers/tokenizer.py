@@ -23,6 +23,21 @@ ROLES = {
     "mask": ("[MASK]", "<mask>"),
 }
 
+FIM_ROLES = ("fim_prefix", "fim_suffix", "fim_middle", "fim_end")
+FIM_SPELLINGS = {
+    "starcoder": ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    "qwen": ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    "deepseek": ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"),
+    "code-llama": ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"),
+}
+"""Of those roles, in order. Without the last, a middle ends in EOS."""
+
+_FIM_SYNONYMS = {
+    role: tuple(family[at] for family in FIM_SPELLINGS.values() if at < len(family))
+    for at, role in enumerate(FIM_ROLES)
+}
+_FIM_SYNONYMS |= {text: (text, *others) for others in _FIM_SYNONYMS.values() for text in others}
+
 Ids = Int[np.ndarray, " tokens"]
 Framing = tuple[Sequence[str], Sequence[str]]
 """The special tokens before a text and after it."""
@@ -33,6 +48,15 @@ CHARACTERS_A_CALL = 2**18 * (os.cpu_count() or 1)
 _CHUNK_CHARACTERS = 4096
 _SPACE_BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
 _PROBE = "The 12 Quick naïve Привет 日本語 foxes don't  jump,\n\n\tover 3.14 (A b) ﬁne ١٢٣ 🙂 dogs."
+
+
+def spellings_of(name: str) -> tuple[str, ...]:
+    """What serves for a role or a spelling, best first. Any family's FIM token serves for another's."""
+    return ROLES.get(name) or _FIM_SYNONYMS.get(name) or (name,)
+
+
+def is_fim_token(name: str) -> bool:
+    return name in _FIM_SYNONYMS
 
 
 def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
@@ -88,6 +112,16 @@ class Tokenizer(ABC):
     @abstractmethod
     def spellings(self) -> list[str]:
         """What `spell` gives for each id, with a space before any that cannot continue a word."""
+
+    @functools.cached_property
+    @abstractmethod
+    def token_bytes(self) -> list[bytes]:
+        """The UTF-8 that each id stands for, which may be part of a character."""
+
+    @functools.cached_property
+    @abstractmethod
+    def continuing(self) -> "Tokenizer":
+        """For the rest of a text: the same, but it puts no space before what it encodes."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from blankverse.configs.model import ModelConfig
@@ -13,10 +14,10 @@ from blankverse.models.backbones import Decoder, Tokens
 from blankverse.models.context import Context
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.logits import Logits
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, softmax_losses, tokens_of
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, softmax_losses, tokens_of
 
 
-def _scored(batch: Batch) -> Bool[Array, "batch length"]:
+def scored_positions(batch: Batch) -> Bool[Array, "batch length"]:
     return (batch["segments"] > 0) & (batch["targets"] != NO_TOKEN)
 
 
@@ -29,12 +30,19 @@ class CausalDevice(DeviceHalf):
         self.head = VocabularyHead(model, vocab_size)
 
     def counts(self, batch: Batch) -> dict[str, Array]:
-        return {self.term: _scored(batch).sum()}
+        return {self.term: scored_positions(batch).sum()}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
-        scored = _scored(batch)
-        sums = self._predict(tokens_of(batch), context).cross_entropy(batch["targets"], scored, context.z_loss)
-        return softmax_losses(self.term, sums, scored.sum(), context)
+        return self.next_token_losses(self._predict(tokens_of(batch), context), batch, context)
+
+    def next_token_losses(self, logits: Logits, batch: Batch, context: Context) -> Losses:
+        scored = scored_positions(batch)
+        sums = logits.cross_entropy(batch["targets"], scored, context.z_loss)
+        losses = softmax_losses(self.term, sums, scored.sum(), context)
+        if "in_middle" not in batch:
+            return losses
+        middles = Ratio(jnp.sum(sums.by_position, where=batch["in_middle"]), batch["in_middle"].sum())
+        return losses | Losses({}, {f"{self.term}_loss/middle": middles})
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
         return self._predict(inputs[0], context).dense()

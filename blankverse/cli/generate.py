@@ -1,0 +1,108 @@
+"""`blankverse generate`."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from blankverse import api
+from blankverse.cli.arguments import AsJson, Model, Step
+from blankverse.cli.reporting import logged, print_json, printable
+from blankverse.inference.request import Generation, Precision, Progress, Sampler
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="It may have masks or sentinels. Repeat it for a batch.")
+    ] = None,
+    suffix: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Infill between the prompt and this.")
+    ] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(metavar="N", help="Default: 64.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="0 is greedy. Default: 0; with top-k, top-p or diffusion, 1.")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Sample from the likeliest that add up to P.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same text.")] = 0,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this. It may be repeated.")] = None,
+    speculative: Annotated[bool, typer.Option("--speculative", help="Draft from an mtp model's extra heads.")] = False,
+    sampler: Annotated[Sampler | None, typer.Option(help="Diffusion: which masks a step reveals.")] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Diffusion: its steps. Default: one a token.")] = None,
+    block_length: Annotated[
+        int | None, typer.Option(metavar="N", help="Diffusion: finish N tokens at a time, from the left.")
+    ] = None,
+    dtype: Annotated[Precision, typer.Option(help="auto: bfloat16 on an accelerator.")] = "auto",
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Continue a prompt, infill, or fill a prompt's blanks.
+
+    Example: blankverse generate openai-community/gpt2 --prompt 'Call me' --temperature 0.8
+    """
+    prompts = prompt or [""]
+    with logged(as_json), contextlib.closing(_Display(prompts)) as display:
+        results = api.generate(
+            model,
+            prompts,
+            suffix=suffix[0] if suffix and len(suffix) == 1 else suffix,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop or (),
+            speculative=speculative,
+            sampler=sampler,
+            steps=steps,
+            block_length=block_length,
+            dtype=dtype,
+            step=step,
+            on_progress=None if as_json else display.show,
+        )
+    if as_json:
+        described = list(map(_described, results))
+        return print_json(described[0] if len(described) == 1 else described)
+    for number, result in enumerate(results, 1):
+        print(f"--- {number}\n" * (len(results) > 1) + _safe(result.text[display.printed :]), flush=True)
+        if speculative:
+            kept = f"{result.accepted:,} of {result.drafted:,} drafted tokens accepted ({result.acceptance or 0:.0%})"
+            print(f"{kept}; {result.tokens_per_pass:.2f} tokens a pass", file=sys.stderr)
+    return None
+
+
+def _described(result: Generation) -> dict[str, Any]:
+    return dataclasses.asdict(result) | {"tokens_per_pass": result.tokens_per_pass, "acceptance": result.acceptance}
+
+
+def _safe(text: str) -> str:
+    return printable(text, but="\n\t\r") if sys.stdout.isatty() else text
+
+
+class _Display:
+    """One text that only grows is printed as it comes. Others are redrawn in place, if there is a terminal."""
+
+    def __init__(self, prompts: Sequence[str]) -> None:
+        self.printed, self._texts = 0, [""] * len(prompts)
+        self._live = Live(console=Console(stderr=True), transient=True, refresh_per_second=20, redirect_stdout=False)
+
+    def show(self, progress: Progress) -> None:
+        if len(self._texts) == 1 and not progress.is_draft:
+            print(_safe(progress.text[self.printed :]), end="", flush=True)
+            self.printed = max(self.printed, len(progress.text))
+        elif self._live.console.is_terminal:
+            self._texts[progress.row] = printable(progress.text.replace("\r", ""), but="\n\t")
+            self._live.update(Text("\n\n".join(self._texts)))
+            self._live.start(refresh=True)
+
+    def close(self) -> None:
+        self._live.stop()

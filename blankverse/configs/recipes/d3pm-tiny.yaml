@@ -1,0 +1,3 @@
+# D3PM with absorbing noise, on a small ModernBERT; about two minutes on two cores
+extends: mdlm-tiny
+objective: {name: d3pm}

@@ -1,0 +1,104 @@
+"""Fill in the middle: a text is cut at two characters, and its middle is moved to the end.
+
+Cuts between tokens would never teach a model to finish a word, so each part is tokenized on its own. The sentinels go
+in as ids. `prepare` does this to whole documents, and the `fim` objective to what a row holds of each.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Float
+
+from blankverse.configs.settings import Settings, Share
+from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS, Ids, Tokenizer
+from blankverse.errors import UserError
+
+SpmLayout = Literal["joined", "split"]
+FimFamily = Literal["starcoder", "code-llama", "deepseek", "qwen"]
+Layout = Literal["psm", SpmLayout]
+
+DRAWS = 4
+"""For each text: whether it is rearranged, its order, and its two cuts."""
+
+_AWKWARD = "if Ab_c:\r\n\t  return  x \n\n"
+
+
+class FimSettings(Settings):
+    fim_rate: Share | None = 0.5
+    """The chance that a text is rearranged. At 0 the tokenizer still gets the sentinels, and at `null` it does not."""
+    spm_share: Share = 0.5
+    """The chance that its suffix then comes first (SPM), and not its prefix (PSM)."""
+    spm_layout: SpmLayout = "joined"
+    """PRE SUF suffix MID prefix middle, or if `split`, SUF suffix PRE prefix MID middle."""
+    fim_tokens: FimFamily = "starcoder"
+    """Whose sentinels are added to a tokenizer that has none of the four families'."""
+
+    @property
+    def sentinels(self) -> tuple[str, ...]:
+        return () if self.fim_rate is None else FIM_SPELLINGS[self.fim_tokens]
+
+
+class Parts(NamedTuple):
+    prefix: Ids
+    middle: Ids
+    suffix: Ids
+    layout: Layout
+
+
+class Fim:
+    def __init__(self, settings: FimSettings, tokenizer: Tokenizer) -> None:
+        self._settings, self._tokenizer = settings, tokenizer
+        *sentinels, end = map(tokenizer.find, FIM_ROLES)
+        if None in sentinels:
+            raise UserError("the tokenizer has no FIM tokens. Start a run that adds them, with model.init_from.")
+        self._sentinels = np.array(sentinels, np.int32)[:, None]
+        self.own_end = np.array([] if end is None else [end], np.int32)
+        """The token that ends a middle, unless that is EOS."""
+
+    def checked(self) -> Self:
+        (ids,) = self._tokenizer.continuing.encode_all([_AWKWARD])
+        if (spelt := b"".join(self._tokenizer.token_bytes[index] for index in ids)) != _AWKWARD.encode():
+            raise UserError(
+                f"FIM needs a tokenizer that keeps every character, and this one turns {_AWKWARD!r} into "
+                f"{spelt.decode(errors='replace')!r}. Use another; `blankverse tokenizer train` makes one."
+            )
+        return self
+
+    def cut(self, texts: Sequence[str], draws: Float[np.ndarray, "texts 4"]) -> list[Parts]:
+        """No part gains a space, so that their tokens spell the text."""
+        sizes = np.fromiter(map(len, texts), np.int64, len(texts))
+        cuts = np.sort((draws[:, 2:] * (sizes[:, None] + 1)).astype(np.int64)).tolist()
+        parts = [part for text, (a, b) in zip(texts, cuts, strict=True) for part in (text[:a], text[a:b], text[b:])]
+        ids, spm = self._tokenizer.continuing.encode_all(parts), self._settings.spm_layout
+        layouts: list[Layout] = [
+            spm if is_spm else "psm" for is_spm in (draws[:, 1] < self._settings.spm_share).tolist()
+        ]
+        return list(map(Parts, ids[::3], ids[1::3], ids[2::3], layouts))
+
+    def arranged(self, parts: Parts) -> list[Ids]:
+        """All but the end token. The middle is last."""
+        (pre, suf, mid), (prefix, middle, suffix, layout) = self._sentinels, parts
+        if layout == "psm":
+            return [pre, prefix, suf, suffix, mid, middle]
+        if layout == "split":
+            return [suf, suffix, pre, prefix, mid, middle]
+        return [pre, suf, suffix, mid, prefix, middle]
+
+    def prompt(self, prefix: str, suffix: str) -> Ids:
+        """What comes before a middle: in PSM order, unless training had none of that."""
+        layout: Layout = "psm" if self._settings.spm_share < 1 else self._settings.spm_layout
+        before, after = self._tokenizer.encode(prefix), self._tokenizer.continuing.encode(suffix)
+        return np.concatenate(self.arranged(Parts(before, before[:0], after, layout)))
+
+    def encode_documents(self, texts: Sequence[str]) -> list[Ids]:
+        """A document's draws are a hash of its text, so they do not depend on the machine or the part that has it."""
+        digests = b"".join(hashlib.sha256(text.encode()).digest() for text in texts)
+        draws = (np.frombuffer(digests, "<u8").reshape(-1, DRAWS) >> 11) / 2**53
+        is_cut = draws[:, 0] < (self._settings.fim_rate or 0)
+        whole = iter(self._tokenizer.encode_all([text for text, cut in zip(texts, is_cut, strict=True) if not cut]))
+        # The space that SentencePiece puts before a document.
+        lead = self._tokenizer.token_bytes[self._tokenizer.encode("a")[0]].decode().removesuffix("a")
+        parts = iter(self.cut([lead + text for text, cut in zip(texts, is_cut, strict=True) if cut], draws[is_cut]))
+        return [np.concatenate([*self.arranged(next(parts)), self.own_end]) if cut else next(whole) for cut in is_cut]

@@ -1,0 +1,140 @@
+"""The samplers in which any token may change until the last step: uniform D3PM's and Diffusion-LM's.
+
+Each jumps between evenly spaced steps of the training schedule, by the exact posterior given the predicted clean text.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Key
+
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.inference.placed import Placed
+from blankverse.inference.sampling import Sampling, row_keys
+from blankverse.models.backbones import Tokens
+from blankverse.models.logits import Logits, draw_token, keys_at
+from blankverse.objectives.d3pm.device import blurred
+from blankverse.objectives.diffusion.schedules import SCHEDULES
+
+
+class Jump(NamedTuple):
+    level: float
+    """Of noise."""
+    next_level: float
+    rate: float
+    """The noise that leads from the second back to the first."""
+
+
+class Denoiser(ABC):
+    samples_by_default: bool
+    """Otherwise the noise alone makes samples differ, and each prediction is the likeliest."""
+
+    def __init__(self, placed: Placed, is_ordinary: Bool[np.ndarray, " padded_vocab"], tokenizer: Tokenizer) -> None:
+        self._placed, self._is_ordinary, self._tokenizer = placed, is_ordinary, tokenizer
+        self._settings, self._jitted = placed.blueprint.module.settings, jax.jit(self._step)
+
+    def denoise(
+        self, tokens: Tokens, is_free: np.ndarray, steps: int, sampling: Sampling, seed: int
+    ) -> Iterator[np.ndarray]:
+        """The rows after each pass. Only the free tokens change."""
+        levels = self.levels()
+        levels = levels[np.linspace(len(levels) - 1, 0, min(steps + 1, len(levels))).round().astype(int)]
+        state = self.noise(row_keys(np.uint32(seed), jnp.zeros(len(is_free), int)), is_free.shape[1])  # type: ignore[arg-type]
+        for step, (level, next_level) in enumerate(itertools.pairwise(levels.tolist()), 1):
+            jump = Jump(level, next_level, (level - next_level) / (1 - next_level))
+            state, ids = self._jitted(
+                self._placed.params, state, tokens, is_free, jump, sampling, np.uint32(seed), step
+            )
+            yield np.where(is_free, ids, tokens.ids)
+
+    def _step(
+        self,
+        params: Any,
+        state: Array,
+        tokens: Tokens,
+        is_free: Array,
+        jump: Jump,
+        sampling: Sampling,
+        seed: Array,
+        step: Array,
+    ) -> tuple[Array, Array]:
+        keys = keys_at(row_keys(seed, jnp.full(len(state), step)), jnp.arange(state.shape[1]))
+        return self.jumped(self._placed.bind(params), state, tokens, is_free, jump, sampling, keys)
+
+    def ordinary(self, logits: Logits) -> Logits:
+        return logits.only(lambda _: jnp.asarray(self._is_ordinary))
+
+    @abstractmethod
+    def levels(self) -> Float[np.ndarray, " timesteps+1"]:
+        """From 0."""
+
+    @abstractmethod
+    def noise(self, keys: Key[Array, " batch"], length: int) -> Array: ...
+
+    @abstractmethod
+    def jumped(
+        self, model: Any, state: Array, tokens: Tokens, is_free: Array, jump: Jump, sampling: Sampling, keys: Array
+    ) -> tuple[Array, Array]:
+        """The next state, and the tokens that it stands for."""
+
+
+class UniformDenoiser(Denoiser):
+    samples_by_default = True
+
+    def levels(self) -> np.ndarray:
+        return SCHEDULES[self._settings.schedule].level(np.linspace(0, 1, self._settings.timesteps + 1))
+
+    def noise(self, keys: Array, length: int) -> Array:
+        return jax.vmap(lambda key: jax.random.randint(key, (length,), 0, len(self._tokenizer)))(keys)
+
+    def jumped(
+        self, model: Any, state: Array, tokens: Tokens, is_free: Array, jump: Jump, sampling: Sampling, keys: Array
+    ) -> tuple[Array, Array]:
+        noisy = tokens._replace(ids=jnp.where(is_free, state, tokens.ids))
+        hidden = model.hidden(noisy, jnp.full(len(state), jump.level), self._placed.context)
+
+        def step_back(logits: Array, token: Array, key: Array) -> Array:
+            return draw_token(uniform_posterior(sampling.log_chances(logits), token, jump, len(self._tokenizer)), key)
+
+        ids = self.ordinary(model.head(hidden, model.backbone.embeddings)).map(step_back, state, keys)
+        return ids, ids
+
+
+def uniform_posterior(clean: Float[Array, " vocab"], noisy: Array, jump: Jump, classes: int) -> Float[Array, " vocab"]:
+    """The log-chances of the token before, up to a constant, from those of the clean token."""
+    ids = jnp.arange(len(clean))
+    before = jnp.where(jump.next_level > 0, blurred(clean, jnp.asarray(jump.next_level), classes), clean)
+    return jnp.where(ids < classes, before + jnp.log(jump.rate / classes + (1 - jump.rate) * (ids == noisy)), -jnp.inf)
+
+
+class GaussianDenoiser(Denoiser):
+    samples_by_default = False
+
+    def levels(self) -> np.ndarray:
+        return np.append(0, self._settings.levels)
+
+    def noise(self, keys: Array, length: int) -> Array:
+        return jax.vmap(lambda key: jax.random.normal(key, (length, self._settings.vector_width)))(keys)
+
+    def jumped(
+        self, model: Any, state: Array, tokens: Tokens, is_free: Array, jump: Jump, sampling: Sampling, keys: Array
+    ) -> tuple[Array, Array]:
+        table, (level, next_level, rate) = model.vectors.tokens[...].astype(jnp.float32), jump
+        given_noise, noise, rounding = jax.vmap(jax.vmap(lambda key: tuple(jax.random.split(key, 3))))(keys)
+        normal = jax.vmap(jax.vmap(lambda key: jax.random.normal(key, state.shape[2:])))
+        # The network has only ever seen rows with one level of noise, so the given words get it too.
+        given = jnp.sqrt(1 - level) * table[tokens.ids] + jnp.sqrt(level) * normal(given_noise)
+        state = jnp.where(is_free[..., None], state, given)
+        is_word = (tokens.positions > 0) & (tokens.positions < tokens.segments.sum(axis=1, keepdims=True) - 1)
+        blank = tokens._replace(ids=jnp.where(is_word, self._tokenizer["mask"], tokens.ids))
+        clean = model.denoised(blank, state, is_word, jnp.full(len(state), level), self._placed.context)
+        ids = self.ordinary(model.vectors.rounded(clean)).map(sampling.choose, rounding)
+        # The paper's clamping, once the prediction is more than the mean of all words.
+        clean = jnp.where(level < 0.5, table[ids], clean)
+        mean = (jnp.sqrt(1 - next_level) * rate * clean + jnp.sqrt(1 - rate) * next_level * state) / level
+        return mean + jnp.sqrt(rate * next_level / level) * normal(noise), ids

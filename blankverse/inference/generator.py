@@ -1,0 +1,54 @@
+"""What generating with any model needs: its weights on the device, its tokenizer and its context."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from blankverse.errors import UserError
+from blankverse.inference.placed import Placed
+from blankverse.inference.request import Finish, Generation, OnProgress, Precision, Request
+from blankverse.inference.texts import Texts
+from blankverse.models.parameters import Blueprint
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.trained import TrainedModel
+
+logger = logging.getLogger(__name__)
+
+_NEW_TOKENS = 64
+_RELATIVE_CONTEXT = 8192
+"""T5's positions have no end, but its attention scores need the square of this in memory."""
+
+
+class Generator(ABC):
+    """It keeps what it has compiled."""
+
+    def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
+        self.name, self.is_run, self.vocab_size = trained.source.name, trained.step is not None, trained.vocab_size
+        self.objective, self.texts = Objective.of(trained.config), Texts(*trained.source.framed())
+        self.placed = Placed(Blueprint(self.objective.device_half(trained.vocab_size)), trained.params, dtype)
+        model = trained.config.sized_model()
+        self._context = max(model.max_positions or 0, _RELATIVE_CONTEXT * (model.positions == "relative"))
+        self.prepare()
+
+    @abstractmethod
+    def prepare(self) -> None: ...
+
+    @abstractmethod
+    def __call__(
+        self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
+    ) -> list[Generation]: ...
+
+    def check_fits(self, given: int, new: int = 0) -> None:
+        if given + new > self._context:
+            raise UserError(
+                f"the prompt is too long: it has {given:,} tokens, and the context of {self.name} is {self._context:,}"
+                f"{', which must hold the new ones too' * bool(new)}. Shorten it."
+            )
+
+    def limit(self, given: int, request: Request) -> tuple[int, Finish]:
+        """The most tokens to add to that many, and what sets that limit."""
+        self.check_fits(given, 1)
+        room, wanted = self._context - given, request.max_new_tokens
+        if wanted is not None and wanted > room:
+            logger.warning(f"the context of {self._context:,} tokens has room for {room:,} new ones, not {wanted:,}")
+        return (room, "context") if room < (wanted or _NEW_TOKENS) else (wanted or _NEW_TOKENS, "length")

@@ -1,0 +1,115 @@
+"""Generating with a decoder, a prefix decoder or an encoder-decoder."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from blankverse.data_pipeline.fim import Fim, FimSettings
+from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Ids
+from blankverse.errors import UserError
+from blankverse.inference.decoding import Decoder
+from blankverse.inference.generator import Generator
+from blankverse.inference.request import Generation, OnProgress, Progress, Request
+from blankverse.inference.sampling import Sampling
+from blankverse.inference.texts import Completion
+from blankverse.objectives.fim.host import RowFimSettings
+from blankverse.objectives.mtp.device import MtpDevice
+
+logger = logging.getLogger(__name__)
+
+
+class LeftToRight(Generator):
+    def prepare(self) -> None:
+        self._is_paired = self.objective.config.model.stack == "encoder-decoder"
+        is_prefix_decoder = (
+            "in_prefix" in self.objective.host_half(self.texts.tokenizer).fields if self.is_run else False
+        )
+        self._decoder = Decoder(self.placed, reads_both_ways=is_prefix_decoder)
+
+    def __call__(
+        self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
+    ) -> list[Generation]:
+        request.refuse("sampler", "steps", "block_length", since=f"{self.name} is no diffusion model")
+        if request.speculative and not isinstance(self.placed.blueprint.module, MtpDevice):
+            raise UserError(
+                f"--speculative drafts from extra heads, and {self.name} has none. Leave it out, or train some with "
+                "objective.name=mtp, which can start from a decoder in model.init_from."
+            )
+        texts, ends = self.texts, self._end_tokens()
+        if suffixes is None:
+            rows = [np.concatenate([texts.opening, texts.parsed(prompt), texts.closing]) for prompt in prompts]
+        else:
+            rows, ends = self._infilling(prompts, suffixes, ends)
+        sources, rows = (rows, [self._only("pad")] * len(rows)) if self._is_paired else (None, rows)
+        rows = [row if len(row) else self._only("bos") for row in rows]
+        for source in sources or ():
+            self.check_fits(len(source))
+        limits = [self.limit(len(row), request) for row in rows]
+        completions = [
+            Completion(texts, ends, request.stop, limit, continues=bool(prompt) and not self._is_paired)
+            for prompt, limit in zip(prompts, limits, strict=True)
+        ]
+        has_blanks = [suffixes is None and texts.sentinel_fills(prompt, []) is not None for prompt in prompts]
+
+        passes, drafted, accepted = np.zeros((3, len(rows)), int)
+        most, sampling = max(count for count, _ in limits), Sampling.of(request)
+        for tokens, counts in self._decoder.rounds(
+            rows, sources, most, sampling, request.seed, drafts=request.speculative
+        ):
+            for row in [row for row, one in enumerate(completions) if one.finish is None]:
+                completions[row].add(tokens[row, : counts[row]].tolist())
+                passes[row] += 1
+                drafted[row] += tokens.shape[1] - 1
+                accepted[row] += counts[row] - 1
+                if on_progress is not None:
+                    on_progress(
+                        Progress(row, self._text(prompts[row], completions[row], has_blanks[row])[0], has_blanks[row])
+                    )
+            if all(one.finish for one in completions):
+                break
+        results = []
+        for row, one in enumerate(completions):
+            text, fills = self._text(prompts[row], one, has_blanks[row])
+            counted = int(passes[row]), fills, int(drafted[row]), int(accepted[row])
+            results.append(Generation(text, one.ids, one.finish or "length", *counted))
+        return results
+
+    def _text(self, prompt: str, completion: Completion, has_blanks: bool) -> tuple[str, list[str] | None]:
+        fills = self.texts.sentinel_fills(prompt, completion.ids) if has_blanks else None
+        return (
+            (completion.text, None)
+            if fills is None
+            else (self.texts.filled(prompt, fills), list(map(str.strip, fills)))
+        )
+
+    def _only(self, role: str) -> Ids:
+        if (index := self.texts.tokenizer.find(role)) is None:
+            raise UserError(f"{self.name} has no {role} token to begin with. Give a prompt, and check its tokenizer.")
+        return np.array([index], np.int32)
+
+    def _end_tokens(self) -> set[int]:
+        tokenizer = self.texts.tokenizer
+        listed = tokenizer.settings.get("stop_token_ids") if isinstance(tokenizer, JsonTokenizer) else None
+        return {index for index in (*(listed or ()), tokenizer.find("eos")) if index is not None}
+
+    def _infilling(self, prompts: Sequence[str], suffixes: Sequence[str], ends: set[int]) -> tuple[list[Ids], set[int]]:
+        if self._is_paired:
+            raise UserError(
+                f"--suffix is not for an encoder-decoder such as {self.name}. Put <extra_id_0> in the prompt."
+            )
+        # Some tokenizers have the sentinels without calling them special.
+        own, settings = self.texts.tokenizer, self.objective.settings
+        tokenizer = own.with_special(FIM_ROLES[:3])
+        if len(tokenizer) > len(own):
+            raise UserError(
+                f"--suffix needs FIM tokens, and {self.name} has none. Leave it out, or train with objective.name=fim, "
+                "which can start from a decoder in model.init_from."
+            )
+        if self.is_run and not (isinstance(settings, RowFimSettings) and settings.rearranges):
+            logger.warning("%s can infill only if it learnt to from its token store or its model.init_from", self.name)
+        fim = Fim(settings if isinstance(settings, FimSettings) else FimSettings(), tokenizer)
+        start = [] if tokenizer.find("bos") is None else [self._only("bos")]
+        rows = [np.concatenate([*start, fim.prompt(*pair)]) for pair in zip(prompts, suffixes, strict=True)]
+        return rows, ends | {index for role in FIM_ROLES if (index := tokenizer.find(role)) is not None}

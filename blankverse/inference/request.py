@@ -1,0 +1,78 @@
+"""What `generate` is asked, and what it answers. It imports no JAX."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import pydantic
+
+from blankverse.configs.settings import Count, CountOrZero, NonNegative, Settings
+from blankverse.errors import UserError
+
+Sampler = Literal["ancestral", "confidence", "random"]
+Precision = Literal["auto", "float32", "bfloat16"]
+Finish = Literal["end", "stop", "length", "context", "filled"]
+
+
+class Request(Settings):
+    max_new_tokens: Count | None = None
+    temperature: NonNegative | None = None
+    top_k: Annotated[Count, pydantic.Field(lt=2**31)] | None = None
+    top_p: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
+    seed: Annotated[CountOrZero, pydantic.Field(lt=2**32)] = 0
+    stop: tuple[Annotated[str, pydantic.Field(min_length=1)], ...] = ()
+    speculative: bool = False
+    sampler: Sampler | None = None
+    steps: Annotated[Count, pydantic.Field(le=100_000)] | None = None
+    block_length: Count | None = None
+    dtype: Precision = "auto"
+
+    @pydantic.field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else stop
+
+    def given(self, *names: str) -> list[str]:
+        """Those of the options that are set, as flags."""
+        return [f"--{name.replace('_', '-')}" for name in names if getattr(self, name)]
+
+    def refuse(self, *names: str, since: str) -> None:
+        if flags := self.given(*names):
+            raise UserError(f"{flags[0]} has no use here, since {since}. Leave it out.")
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    """What was generated; or the prompt with its blanks filled, if it had any."""
+    token_ids: list[int]
+    """The new tokens, with the one that ended them."""
+    finish: Finish
+    """An end token, a stop string, `max_new_tokens`, the model's context, or no blank left."""
+    passes: int
+    """Through the model."""
+    fills: list[str] | None = None
+    """What went into each mask or sentinel of the prompt."""
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def tokens_per_pass(self) -> float:
+        return len(self.token_ids) / self.passes
+
+    @property
+    def acceptance(self) -> float | None:
+        """The share of the drafted tokens that was kept."""
+        return self.accepted / self.drafted if self.drafted else None
+
+
+class Progress(NamedTuple):
+    row: int
+    """Which prompt it is of."""
+    text: str
+    """All of it so far."""
+    is_draft: bool
+    """Any of it may still change. Otherwise it only grows."""
+
+
+OnProgress = Callable[[Progress], None]

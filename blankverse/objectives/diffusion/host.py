@@ -1,0 +1,202 @@
+"""Each text lies between CLS and SEP, which stay clean. Each row draws a time, and with it how much is noise.
+
+The loss is divided by all the tokens that could have been noise. So a row in which none is masked still counts, and
+none is forced on it: either shortcut would bias the bound.
+"""
+
+import bisect
+import dataclasses
+import itertools
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import numpy as np
+import pydantic
+from jaxtyping import Bool, Float
+
+from blankverse.configs.settings import Count, NonNegative, Settings, Share, share_or_count
+from blankverse.data_pipeline.batches import Field, HostBatch
+from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing
+from blankverse.errors import UserError
+from blankverse.objectives.diffusion.schedules import SCHEDULES, ScheduleName
+from blankverse.objectives.host_half import HostHalf, View
+from blankverse.objectives.packing import Rows, frame, positions_of
+
+Flags = Bool[np.ndarray, "rows length"]
+PerRow = Float[np.ndarray, " rows"]
+Arrays = dict[str, np.ndarray]
+
+
+class DiffusionSettings(Settings):
+    strata: Count = 32
+    """Each group of this many rows has one time in each such share of the range. Best: the batch size. 1: none."""
+    short_share: Share = 0.0
+    """The chance that a row is cut to a uniform length, so that the model learns short ones too."""
+
+
+class DiscreteSettings(DiffusionSettings):
+    schedule: ScheduleName = "linear"
+    """The share of noise at time t: t, 1 - cos(πt/2), or t²."""
+    prompt_length: NonNegative = 0.0
+    """The start of each text that stays clean and is not scored: a share if under 1, else a number of tokens."""
+    prompt_end: Annotated[str, pydantic.Field(min_length=1)] | None = None
+    """Or else that prompt is the document up to and with the first occurrence of this text."""
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if self.prompt_length and self.prompt_end is not None:
+            raise ValueError("objective.prompt_length and objective.prompt_end are both set; keep one")
+        return self
+
+
+class MdlmSettings(DiscreteSettings):
+    estimator: Literal["time", "count"] = "time"
+    """Mask each token with a drawn chance, or mask a drawn number of them, which has less variance and no schedule."""
+    min_time: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.001
+    """Times are drawn from here to 1, which bounds a token's weight."""
+
+
+class LladaSettings(MdlmSettings):
+    strata: Count = 1
+    """LLaDA's times are independent."""
+    short_share: Share = 0.01
+    """And one row in a hundred is short."""
+
+
+class DiffusionHost(HostHalf):
+    stack = "encoder"
+    settings_schema: ClassVar[type[DiffusionSettings]]
+
+    @classmethod
+    def special_tokens(cls, settings: DiffusionSettings) -> Sequence[str]:
+        return ("cls", "sep", "mask")
+
+    @property
+    def framing(self) -> Framing:
+        return ("cls",), ("sep",)
+
+    @property
+    def row_shape(self) -> RowShape:
+        return RowShape(self.seq_len - 2, gap=2)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        row = dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((self.seq_len,)))
+        return {
+            **row,
+            "scored": Field((self.seq_len,), "bool"),
+            "noise_level": Field((), "float32"),
+            **self.noise_fields,
+        }
+
+    @property
+    @abstractmethod
+    def noise_fields(self) -> Mapping[str, Field]: ...
+
+    @abstractmethod
+    def noised(self, rows: RawRows, ids: Rows, scored: Flags, draws: PerRow) -> Mapping[str, Any]:
+        """`inputs`, `noise_level` and the noise fields, each in any form that broadcasts. `draws` give the times."""
+
+    def make_batch(self, rows: RawRows) -> HostBatch:
+        kept = self._shortened(rows)
+        ids, segments, is_text = frame(kept, self.tokenizer["cls"], self.tokenizer["sep"], self.filler)
+        positions, scored = positions_of(segments), is_text.copy()
+        if (prompts := self.prompt_lengths(kept)) is not None:
+            scored[is_text] = positions[is_text] > np.repeat(prompts, kept.texts().lengths)
+        arrays = {"segments": segments, "positions": positions, "targets": ids, "scored": scored}
+        for name, value in self.noised(rows, ids, scored, rows.stratified("times", self.settings.strata)).items():
+            arrays[name] = np.full((len(rows), *self.fields[name].shape), value, self.fields[name].dtype)
+        dropped = int(np.count_nonzero(rows.is_text) - np.count_nonzero(is_text))
+        return HostBatch(arrays, {"dropped_tokens": dropped} if self.settings.short_share else {})
+
+    def prompt_lengths(self, rows: RawRows) -> list[int] | None:
+        """For each text, the tokens that stay clean."""
+        return None
+
+    def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
+        is_noise = row["inputs"] != row["targets"]
+        return {name: View(row[name], row["segments"], is_noise) for name in ("inputs", "targets")}
+
+    def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
+        return {"noise": f"{row['noise_level']:.1%}"}
+
+    def _shortened(self, rows: RawRows) -> RawRows:
+        if not self.settings.short_share:
+            return rows
+        width, (chance, length) = self.row_shape.width, rows.uniform("short", 2).T[..., None]
+        is_cut = (chance < self.settings.short_share) & (np.arange(width) > length * width)
+        return dataclasses.replace(rows, tokens=np.where(is_cut, NO_TOKEN, rows.tokens))
+
+
+class DiscreteHost(DiffusionHost):
+    settings: DiscreteSettings
+    for_the_bound: ClassVar[Mapping[str, Any]]
+    """The settings under which the loss is that."""
+
+    def check_sample(self, rows: RawRows) -> None:
+        end, lengths = self.settings.prompt_end, rows.texts().lengths
+        prompts = self.prompt_lengths(rows)
+        if prompts is not None and not (np.less(prompts, lengths) & np.greater(prompts, 0)).any():
+            setting = f"prompt_end={end!r}" if end else f"prompt_length={self.settings.prompt_length:g}"
+            raise UserError(
+                f"objective.{setting} divides no text into a prompt and an answer. Check it and the corpus."
+            )
+        super().check_sample(rows)
+
+    def bounding(self) -> HostHalf:
+        settings = self.settings.model_copy(update={"short_share": 0.0, **self.for_the_bound})
+        return type(self)(settings, self.tokenizer, self.seq_len)
+
+    def prompt_lengths(self, rows: RawRows) -> list[int] | None:
+        share, end = self.settings.prompt_length, self.settings.prompt_end
+        if end is None:
+            return [share_or_count(share, length) for length in rows.texts().lengths.tolist()] if share else None
+        lengths = []
+        for row, column, length in zip(*rows.texts(), strict=True):
+            spelt = [self.tokenizer.spellings[index] for index in rows.tokens[row, column : column + length].tolist()]
+            if (found := "".join(spelt).find(end)) >= 0:
+                lengths.append(bisect.bisect_left(list(itertools.accumulate(map(len, spelt))), found + len(end)) + 1)
+            else:
+                # The start of a document is still its prompt, and what goes on from an earlier row is taken for answer.
+                lengths.append(length if column or rows.previous[row] == NO_TOKEN else 0)
+        return lengths
+
+
+class MdlmHost(DiscreteHost):
+    """MASK is never predicted, and one token in a thousand survives to the end of time."""
+
+    settings_schema: ClassVar[type[MdlmSettings]] = MdlmSettings
+    device_half = "blankverse.objectives.diffusion.device:MdlmDevice"
+    settings: MdlmSettings
+    for_the_bound: ClassVar[Mapping[str, Any]] = {"estimator": "count"}
+    reaches_pure_noise: ClassVar[bool] = False
+
+    @property
+    def noise_fields(self) -> Mapping[str, Field]:
+        return {"weights": Field((self.seq_len,), "float32"), "mask_id": Field(())}
+
+    def noised(self, rows: RawRows, ids: Rows, scored: Flags, draws: PerRow) -> Mapping[str, Any]:
+        settings, mask = self.settings, self.tokenizer["mask"]
+        chances = np.where(scored, rows.uniform("masks", self.seq_len), np.inf)
+        if settings.estimator == "count":
+            # The kth lowest chance has just the law of the level, given that k tokens are masked.
+            maskable = scored.sum(axis=1)
+            counts = 1 + (draws * maskable).astype(np.intp)
+            levels, weights = np.minimum(np.sort(chances)[np.arange(len(rows)), counts - 1], 1), maskable / counts
+        else:
+            times, schedule = settings.min_time + (1 - settings.min_time) * draws, SCHEDULES[settings.schedule]
+            levels = schedule.level(times) * (1 if self.reaches_pure_noise else 1 - settings.min_time)
+            weights = schedule.weight(times)
+        masked = chances <= levels[:, None]
+        inputs = np.where(masked, mask, ids)
+        return {"inputs": inputs, "noise_level": levels, "weights": masked * weights[:, None], "mask_id": mask}
+
+
+class LladaHost(MdlmHost):
+    """MASK is one of the classes, and time runs until everything is masked."""
+
+    settings_schema = LladaSettings
+    device_half = "blankverse.objectives.diffusion.device:LladaDevice"
+    reaches_pure_noise = True

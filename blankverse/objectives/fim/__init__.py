@@ -1,0 +1,1 @@
+"""Causal LM on texts whose middles are moved to their ends."""

@@ -1,0 +1,7 @@
+"""The batch says all that differs from causal LM."""
+
+from blankverse.objectives.causal.device import CausalDevice
+
+
+class FimDevice(CausalDevice):
+    term = "fim"

@@ -1,0 +1,1 @@
+"""SEDD: masked diffusion whose network predicts ratios of probabilities."""
