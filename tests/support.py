@@ -23,6 +23,7 @@ from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.stores.prepared import store_in_memory
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import is_fim_token
 from blankverse.objectives import registry
 from blankverse.trainer.mesh import build_mesh, place_batch
 from blankverse.trainer.metrics import figures_of
@@ -33,6 +34,8 @@ VARIANTS = {
     "prefix decoder": ["prefix", "model.preset=gpt2"],
     "ul2 decoder": ["ul2", "model.preset=gpt2"],
     "disentangled rtd": ["rtd", "objective.sharing=disentangled"],
+    "sequential mtp with fim": ["mtp", "objective.heads=sequential", "objective.depth=2", "objective.fim_rate=0.6"],
+    "uniform d3pm": ["d3pm", "objective.transition=uniform", "objective.clean_weight=0.01"],
 }
 """Settings that give an objective another device half, or other parameters."""
 TINY = ["model.width=32", "model.heads=4", "model.layers=2", "model.scan=true", "data.seq_len=32", "train.batch_size=8"]
@@ -85,12 +88,13 @@ def write_corpus(path, documents=30, seed=0, sentence=None):
 
 
 def word_tokenizer(special=(), pad="<pad>"):
-    """Id 0 is a word. `pad` spells the padding token; None leaves it out."""
+    """Id 0 is a word. `pad` spells the padding token; None leaves it out. For FIM, each word is one character."""
+    is_cut = any(map(is_fim_token, special))
     proto = ModelProto()
     proto.trainer_spec.model_type = proto.trainer_spec.BPE
     proto.trainer_spec.pad_piece = pad or "<none>"
     for index in range(WORDS):
-        proto.pieces.add(piece=f"▁w{index}", score=-index)
+        proto.pieces.add(piece=chr(0x4E00 + index) if is_cut else f"▁w{index}", score=-index)
     proto.pieces.add(piece="<unk>", type=Piece.UNKNOWN)
     for text in dict.fromkeys(["</s>", pad or "</s>"]):
         proto.pieces.add(piece=text, type=Piece.CONTROL)

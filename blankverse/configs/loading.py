@@ -62,7 +62,7 @@ def from_flags(schema: type[Schema], **flags: object) -> Schema:
     try:
         return validate(schema, flags)
     except UserError as error:
-        raise UserError(re.sub(r"^(\w+)=", lambda key: f"--{key[1].replace('_', '-')} ", str(error))) from None
+        raise UserError(re.sub(r"^(\w+)(\.\d+)?=", lambda key: f"--{key[1].replace('_', '-')} ", str(error))) from None
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:

@@ -58,11 +58,10 @@ class Fim:
         """The token that ends a middle, unless that is EOS."""
 
     def checked(self) -> Self:
-        (ids,) = self._tokenizer.continuing.encode_all([_AWKWARD])
-        if (spelt := b"".join(self._tokenizer.token_bytes[index] for index in ids)) != _AWKWARD.encode():
+        if (spelt := self._spelt(self._tokenizer.continuing.encode(_AWKWARD))) != _AWKWARD:
             raise UserError(
                 f"FIM needs a tokenizer that keeps every character, and this one turns {_AWKWARD!r} into "
-                f"{spelt.decode(errors='replace')!r}. Use another; `blankverse tokenizer train` makes one."
+                f"{spelt!r}. Use another; `blankverse tokenizer train` makes one."
             )
         return self
 
@@ -98,7 +97,14 @@ class Fim:
         draws = (np.frombuffer(digests, "<u8").reshape(-1, DRAWS) >> 11) / 2**53
         is_cut = draws[:, 0] < (self._settings.fim_rate or 0)
         whole = iter(self._tokenizer.encode_all([text for text, cut in zip(texts, is_cut, strict=True) if not cut]))
-        # The space that SentencePiece puts before a document.
-        lead = self._tokenizer.token_bytes[self._tokenizer.encode("a")[0]].decode().removesuffix("a")
-        parts = iter(self.cut([lead + text for text, cut in zip(texts, is_cut, strict=True) if cut], draws[is_cut]))
+        leads = {is_spaced: self._lead(" " * is_spaced + "a") for is_spaced in (False, True)}
+        chosen = [leads[text.startswith(" ")] + text for text, cut in zip(texts, is_cut, strict=True) if cut]
+        parts = iter(self.cut(chosen, draws[is_cut]))
         return [np.concatenate([*self.arranged(next(parts)), self.own_end]) if cut else next(whole) for cut in is_cut]
+
+    def _lead(self, start: str) -> str:
+        """The space that some tokenizers put before a document, and of those some only if it has none."""
+        return self._spelt(self._tokenizer.encode(start)).removesuffix(start)
+
+    def _spelt(self, ids: Ids) -> str:
+        return b"".join(self._tokenizer.token_bytes[index] for index in ids).decode(errors="replace")

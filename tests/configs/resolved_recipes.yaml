@@ -506,6 +506,143 @@ bert-tiny:
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
   eval.every: 200
+d3pm-lm1b:
+  run.dir: runs/d3pm-lm1b
+  data.vocab_size: 8192
+  data.seq_len: 128
+  model.preset: modernbert
+  model.stack: encoder
+  model.ffn_width: 2048
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.dropout: 0.1
+  objective.name: d3pm
+  objective.strata: 512
+  objective.short_share: 0.0
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.transition: absorbing
+  objective.timesteps: 1000
+  objective.clean_weight: null
+  objective.time_input: true
+  train.steps: 500000
+  train.batch_size: 512
+  optimizer.learning_rate: 0.0002
+  optimizer.schedule: inverse_sqrt
+  optimizer.warmup: 10000.0
+  optimizer.final_ratio: 1.0
+  optimizer.weight_decay: 0.0
+  optimizer.beta2: 0.999
+  log.every: 100
+d3pm-tiny:
+  run.dir: runs/d3pm-tiny
+  data.vocab_size: 4096
+  data.seq_len: 64
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.ffn_width: 192
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 8
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.init_std: 0.06
+  model.scan: false
+  objective.name: d3pm
+  objective.strata: 32
+  objective.short_share: 0.0
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.transition: absorbing
+  objective.timesteps: 1000
+  objective.clean_weight: null
+  objective.time_input: true
+  train.steps: 700
+  optimizer.learning_rate: 0.002
+  optimizer.schedule: wsd
+  optimizer.warmup: 0.07
+  optimizer.cooldown: 0.2
+  optimizer.weight_decay: 0.01
+  checkpoint.every: 100
+  eval.every: 200
+diffusion-lm-base:
+  run.dir: runs/diffusion-lm-base
+  data.vocab_size: 11000
+  data.seq_len: 64
+  model.preset: bert
+  model.stack: encoder
+  model.norm: layer
+  model.norm_position: post
+  model.norm_epsilon: 1.0e-12
+  model.activation: gelu
+  model.gated: false
+  model.bias: true
+  model.positions: learned
+  model.embedding_norm: true
+  model.segment_types: 2
+  model.tied_head: true
+  model.dropout: 0.1
+  objective.name: diffusion-lm
+  objective.strata: 64
+  objective.short_share: 0.0
+  objective.vector_width: 128
+  objective.timesteps: 2000
+  train.steps: 800000
+  train.batch_size: 64
+  optimizer.learning_rate: 0.0001
+  optimizer.schedule: linear
+  optimizer.warmup: 0.0
+  optimizer.final_ratio: 0.0
+  optimizer.weight_decay: 0.0
+  optimizer.beta2: 0.999
+  log.every: 100
+diffusion-lm-tiny:
+  run.dir: runs/diffusion-lm-tiny
+  data.vocab_size: 4096
+  data.seq_len: 64
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.ffn_width: 192
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 8
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.init_std: 0.06
+  model.scan: false
+  objective.name: diffusion-lm
+  objective.strata: 32
+  objective.short_share: 0.0
+  objective.vector_width: 16
+  objective.timesteps: 2000
+  optimizer.learning_rate: 0.002
+  optimizer.schedule: wsd
+  optimizer.warmup: 0.07
+  optimizer.cooldown: 0.2
+  optimizer.weight_decay: 0.01
+  checkpoint.every: 100
+  eval.every: 200
 electra-base:
   run.dir: runs/electra-base
   data.vocab_size: 30522
@@ -644,6 +781,46 @@ electra-tiny:
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
   eval.every: 200
+fim-7b:
+  run.dir: runs/fim-7b
+  data.seq_len: 4096
+  model.width: 4096
+  model.layers: 32
+  model.heads: 32
+  model.ffn_width: 11008
+  model.remat: full
+  objective.name: fim
+  objective.fim_rate: 0.5
+  objective.spm_share: 0.0
+  objective.spm_layout: joined
+  objective.fim_tokens: deepseek
+  train.steps: 212000
+  train.batch_size: 2304
+  optimizer.learning_rate: 0.00042
+  optimizer.warmup: 2000.0
+  mesh.data: 1
+  mesh.fsdp: -1
+fim-tiny:
+  run.dir: runs/fim-tiny
+  data.vocab_size: 4096
+  data.seq_len: 128
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.kv_heads: 2
+  model.ffn_width: 384
+  model.scan: false
+  objective.name: fim
+  objective.fim_rate: 0.5
+  objective.spm_share: 0.5
+  objective.spm_layout: joined
+  objective.fim_tokens: starcoder
+  train.steps: 800
+  train.batch_size: 16
+  optimizer.learning_rate: 0.003
+  optimizer.warmup: 0.05
+  checkpoint.every: 100
+  eval.every: 200
 gpt-tiny:
   run.dir: runs/gpt-tiny
   data.vocab_size: 4096
@@ -705,6 +882,78 @@ gpt2-xl:
   optimizer.warmup: 360.0
   mesh.fsdp: 8
   log.every: 100
+llada-8b:
+  run.dir: runs/llada-8b
+  data.vocab_size: 126464
+  data.seq_len: 4096
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 4096
+  model.layers: 32
+  model.heads: 32
+  model.ffn_width: 12288
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.rope_theta: 500000.0
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.remat: full
+  objective.name: llada
+  objective.strata: 1
+  objective.short_share: 0.01
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.estimator: time
+  objective.min_time: 0.001
+  train.steps: 440000
+  train.batch_size: 1280
+  optimizer.learning_rate: 0.0004
+  optimizer.schedule: wsd
+  optimizer.warmup: 2000.0
+  optimizer.cooldown: 0.48
+  optimizer.final_ratio: 0.025
+  mesh.data: 1
+  mesh.fsdp: -1
+llada-tiny:
+  run.dir: runs/llada-tiny
+  data.vocab_size: 4096
+  data.seq_len: 64
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.ffn_width: 192
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 8
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.init_std: 0.06
+  model.scan: false
+  objective.name: llada
+  objective.strata: 1
+  objective.short_share: 0.01
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.estimator: time
+  objective.min_time: 0.001
+  train.steps: 700
+  optimizer.learning_rate: 0.002
+  optimizer.schedule: wsd
+  optimizer.warmup: 0.07
+  optimizer.cooldown: 0.2
+  optimizer.weight_decay: 0.01
+  checkpoint.every: 100
+  eval.every: 200
 llama-tiny:
   run.dir: runs/llama-tiny
   data.vocab_size: 4096
@@ -762,6 +1011,74 @@ llama3-8b:
   optimizer.warmup: 2000.0
   mesh.data: 1
   mesh.fsdp: -1
+mdlm-small:
+  run.dir: runs/mdlm-small
+  data.vocab_size: 50258
+  data.seq_len: 1024
+  model.preset: modernbert
+  model.stack: encoder
+  model.ffn_width: 2048
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.dropout: 0.1
+  objective.name: mdlm
+  objective.strata: 512
+  objective.short_share: 0.0
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.estimator: time
+  objective.min_time: 0.001
+  train.steps: 1000000
+  train.batch_size: 512
+  optimizer.schedule: linear
+  optimizer.warmup: 2500.0
+  optimizer.final_ratio: 1.0
+  optimizer.weight_decay: 0.0
+  optimizer.beta2: 0.999
+  log.every: 100
+mdlm-tiny:
+  run.dir: runs/mdlm-tiny
+  data.vocab_size: 4096
+  data.seq_len: 64
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.ffn_width: 192
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 8
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.init_std: 0.06
+  model.scan: false
+  objective.name: mdlm
+  objective.strata: 32
+  objective.short_share: 0.0
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.estimator: time
+  objective.min_time: 0.001
+  train.steps: 700
+  optimizer.learning_rate: 0.002
+  optimizer.schedule: wsd
+  optimizer.warmup: 0.07
+  optimizer.cooldown: 0.2
+  optimizer.weight_decay: 0.01
+  checkpoint.every: 100
+  eval.every: 200
 modernbert-base:
   run.dir: runs/modernbert-base
   data.vocab_size: 50368
@@ -843,6 +1160,82 @@ modernbert-tiny:
   optimizer.warmup: 0.07
   optimizer.cooldown: 0.2
   optimizer.weight_decay: 0.01
+  checkpoint.every: 100
+  eval.every: 200
+mtp-7b:
+  run.dir: runs/mtp-7b
+  data.seq_len: 4096
+  model.width: 4096
+  model.layers: 29
+  model.heads: 32
+  model.ffn_width: 11008
+  model.remat: full
+  objective.name: mtp
+  objective.fim_rate: null
+  objective.spm_share: 0.5
+  objective.spm_layout: joined
+  objective.fim_tokens: starcoder
+  objective.heads: parallel
+  objective.depth: 3
+  objective.weight: null
+  objective.final_weight: null
+  objective.weight_until: null
+  train.steps: 136240
+  train.batch_size: 1792
+  optimizer.warmup: 2000.0
+  optimizer.final_ratio: 0.03
+  mesh.data: 1
+  mesh.fsdp: -1
+mtp-deepseek-tiny:
+  run.dir: runs/mtp-deepseek-tiny
+  data.vocab_size: 2048
+  data.seq_len: 128
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.kv_heads: 2
+  model.ffn_width: 384
+  model.scan: false
+  objective.name: mtp
+  objective.fim_rate: null
+  objective.spm_share: 0.5
+  objective.spm_layout: joined
+  objective.fim_tokens: starcoder
+  objective.heads: sequential
+  objective.depth: 1
+  objective.weight: 0.3
+  objective.final_weight: 0.1
+  objective.weight_until: 0.675
+  train.steps: 600
+  train.batch_size: 16
+  optimizer.learning_rate: 0.003
+  optimizer.warmup: 0.05
+  checkpoint.every: 100
+  eval.every: 200
+mtp-tiny:
+  run.dir: runs/mtp-tiny
+  data.vocab_size: 2048
+  data.seq_len: 128
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.kv_heads: 2
+  model.ffn_width: 384
+  model.scan: false
+  objective.name: mtp
+  objective.fim_rate: null
+  objective.spm_share: 0.5
+  objective.spm_layout: joined
+  objective.fim_tokens: starcoder
+  objective.heads: parallel
+  objective.depth: 3
+  objective.weight: null
+  objective.final_weight: null
+  objective.weight_until: null
+  train.steps: 700
+  train.batch_size: 8
+  optimizer.learning_rate: 0.003
+  optimizer.warmup: 0.05
   checkpoint.every: 100
   eval.every: 200
 prefix-base:
@@ -1020,6 +1413,76 @@ roberta-tiny:
   objective.sentence_slack: null
   objective.short_share: 0.1
   train.batch_size: 64
+  optimizer.learning_rate: 0.002
+  optimizer.schedule: wsd
+  optimizer.warmup: 0.07
+  optimizer.cooldown: 0.2
+  optimizer.weight_decay: 0.01
+  checkpoint.every: 100
+  eval.every: 200
+sedd-small:
+  run.dir: runs/sedd-small
+  data.vocab_size: 50258
+  data.seq_len: 1024
+  model.preset: modernbert
+  model.stack: encoder
+  model.ffn_width: 2048
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.dropout: 0.1
+  objective.name: sedd
+  objective.strata: 512
+  objective.short_share: 0.0
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.estimator: time
+  objective.min_time: 0.001
+  objective.time_input: true
+  train.steps: 400000
+  train.batch_size: 512
+  optimizer.schedule: linear
+  optimizer.warmup: 2500.0
+  optimizer.final_ratio: 1.0
+  optimizer.weight_decay: 0.0
+  optimizer.beta2: 0.999
+  log.every: 100
+sedd-tiny:
+  run.dir: runs/sedd-tiny
+  data.vocab_size: 4096
+  data.seq_len: 64
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.ffn_width: 192
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 8
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.init_std: 0.06
+  model.scan: false
+  objective.name: sedd
+  objective.strata: 32
+  objective.short_share: 0.0
+  objective.schedule: linear
+  objective.prompt_length: 0.0
+  objective.prompt_end: null
+  objective.estimator: time
+  objective.min_time: 0.001
+  objective.time_input: true
+  train.steps: 700
   optimizer.learning_rate: 0.002
   optimizer.schedule: wsd
   optimizer.warmup: 0.07

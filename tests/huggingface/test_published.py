@@ -92,6 +92,34 @@ def test_it_imports_matches_transformers_and_exports_back(name, tmp_path, corpus
         assert ids == ours.tokenizer.encode(text).tolist(), repr(text[:80])
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "openai-community/gpt2",
+        *(
+            pytest.param(name, marks=pytest.mark.wide)
+            for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small")
+        ),
+    ],
+)
+def test_greedy_output_is_that_of_transformers(name):
+    folder, is_paired = downloaded(name), "t5" in name
+    kind = transformers.AutoModelForSeq2SeqLM if is_paired else transformers.AutoModelForCausalLM
+    theirs, tokenizer = (
+        kind.from_pretrained(folder, dtype=torch.float32),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    prompts = ["Translate to German: The ships came home one by one.", "def area(radius):\n", BOOK[:1500]]
+    prompts += ["<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"] * ("Smol" in name)
+    for prompt, ours in zip(prompts, blankverse.generate(folder, prompts, max_new_tokens=32), strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        expected = theirs.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()
+        assert ours.token_ids == expected[1 if is_paired else inputs["input_ids"].shape[1] :]
+        assert ours.text == tokenizer.decode(
+            ours.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+
 @pytest.mark.wide
 @pytest.mark.skipif("BROWN" not in os.environ, reason="set BROWN to a file of every tenth document, a sentence a line")
 def test_the_published_bert_tells_our_pairs_apart():

@@ -35,7 +35,19 @@ DROPOUT = ["model.dropout=0.1", "model.ffn_dropout=0.1", "model.attention_dropou
 
 EVERY = [*sorted(registry.objectives()), *VARIANTS]
 # Each of these compiles little that another does not.
-TWINS = {"sop", "prefix", "ul2 decoder", "disentangled rtd"}
+TWINS = {
+    "sop",
+    "prefix",
+    "ul2 decoder",
+    "disentangled rtd",
+    "fim",
+    "mtp",
+    "llada",
+    "sedd",
+    "d3pm",
+    "uniform d3pm",
+    "diffusion-lm",
+}
 
 
 def each_objective(wide):
@@ -150,6 +162,11 @@ COUNTS_BY_HAND = {
     "prefix decoder": {"prefix": (21 - 11) + (5 - 3) + (8 - 4)},
     "ul2": {"ul2": (10 + 3 + 1) + (2 + 1 + 1) + (4 + 1 + 1)},  # the third denoiser: half, in spans of three
     "ul2 decoder": {"ul2": (10 + 3 + 1) + (2 + 1 + 1) + (4 + 1 + 1)},
+    "fim": {"fim": 21 + 5 + 8},  # a draw of a half is not under the rate
+    "mtp": {"causal": 34, "depth1": 34 - 3, "depth2": 34 - 6, "depth3": 34 - 9},
+    "sequential mtp with fim": {"causal": 24 + 8 + 11, "depth1": 43 - 3, "depth2": 43 - 6},
+    **{name: {name.split()[-1]: 20 + 4 + 7} for name in ("mdlm", "llada", "sedd", "d3pm", "uniform d3pm")},
+    "diffusion-lm": {"diffusion_lm": 20 + 4 + 7},
 }
 
 

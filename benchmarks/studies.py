@@ -1,0 +1,54 @@
+"""What the studies share: each trains its models once, in a folder in which a second call finds them."""
+
+import argparse
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import blankverse
+from blankverse.objectives.registry import Objective
+
+if TYPE_CHECKING:
+    from blankverse.trainer.trained import TrainedModel
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--runs", type=Path, default=Path("runs/studies"), help="where the models are kept")
+    parser.add_argument("--train-only", action="store_true")
+    return parser
+
+
+def trained(folder: Path, recipe: str, *settings: str) -> "TrainedModel":
+    logging.getLogger("blankverse").setLevel(logging.ERROR)
+    blankverse.train(blankverse.load_config(recipe, [*settings, f"run.dir={folder}", "eval.every=null"]))
+    return blankverse.load(folder)
+
+
+def held_out(model: "TrainedModel") -> list[np.ndarray]:
+    """The ids of each document that the run validates on, or of that part of it."""
+    from blankverse.trainer.inputs import open_inputs
+
+    loader = open_inputs(Objective.of(model.config), None).loader
+    documents, left = [], loader.validation_windows[""].num_tokens
+    for ids in reversed(list(loader.stores[""])):
+        documents += [ids[-left:]] * (left > 0)
+        left -= len(ids)
+    return documents[::-1]
+
+
+def token_losses(model: "TrainedModel", rows: list[np.ndarray], length: int) -> list[np.ndarray]:
+    """A causal model's loss on each token of each row but the first."""
+    import jax
+
+    losses = []
+    for first in range(0, len(rows), 8):
+        ids, segments = np.zeros((2, 8, length), np.int32)
+        for at, row in enumerate(some := rows[first : first + 8]):
+            ids[at, : len(row)], segments[at, : len(row)] = row, 1
+        logits = model.logits(blankverse.Tokens(ids, segments, np.arange(length) * segments))
+        chosen = np.take_along_axis(np.asarray(jax.nn.log_softmax(logits[:, :-1])), ids[:, 1:, None], axis=2)
+        losses += [-chosen[at, : len(row) - 1, 0] for at, row in enumerate(some)]
+    return losses

@@ -1,0 +1,6 @@
+# D3PM with absorbing noise, at the size and row length of its LM1B model
+extends: mdlm-small
+objective: {name: d3pm, strata: 512}
+data: {vocab_size: 8192, seq_len: 128}
+train: {steps: 500000}
+optimizer: {learning_rate: 2.0e-4, warmup: 10000, schedule: inverse_sqrt}

@@ -1,0 +1,17 @@
+"""Models with random weights, as `load` would give them, with no files."""
+
+from blankverse.models.weights import Weights
+from blankverse.trainer.sources import Source
+from blankverse.trainer.trained import TrainedModel
+from tests.support import Rig, random_params
+
+
+def random_model(objective, *overrides, change=lambda params, tokenizer: None):
+    rig = Rig(objective, *overrides)
+    params = random_params(rig.steps.blueprint)
+    change(params, rig.tokenizer)
+
+    def weights(shapes):
+        return Weights(shapes, lambda name, layer: params[name][slice(shapes[name][0]) if layer is None else layer])
+
+    return TrainedModel.of(Source("the model", rig.config, rig.tokenizer, len(rig.tokenizer), weights, step=1))

@@ -1,0 +1,165 @@
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import blankverse
+from blankverse import Tokens
+from blankverse.inference import decoding
+from blankverse.inference.sampling import Sampling
+from blankverse.inference.texts import Completion, Texts
+from tests.huggingface.support import BOOK, PARTS, json_tokenizer, publish
+from tests.inference.support import random_model
+from tests.support import cli
+
+PROMPTS = [BOOK[:60], "a", BOOK[5000:5030]]
+
+
+@functools.cache
+def byte_level():
+    return Texts(json_tokenizer("byte-level"), ((), ()))
+
+
+def published(folder, name):
+    theirs = publish(folder, name)
+    return theirs, transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    publish(folder, "gpt2")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gpt2", "qwen2", "t5", *(pytest.param(name, marks=pytest.mark.wide) for name in ("llama", "qwen3", "t5 1.1"))],
+)
+def test_a_batch_of_greedy_outputs_is_what_transformers_gives_each_alone(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", 8)
+    theirs, _ = published(tmp_path, name)
+    model, prompts = blankverse.load(tmp_path), PROMPTS
+    for prompt, ours in zip(prompts, blankverse.generate(model, prompts, max_new_tokens=14), strict=True):
+        ids = torch.tensor([[*model.tokenizer.encode(prompt), *[model.tokenizer["eos"]] * ("t5" in name)]])
+        expected = theirs.generate(ids, max_new_tokens=14, do_sample=False, eos_token_id=model.tokenizer["eos"])
+        assert ours.token_ids == expected[0, 1 if "t5" in name else ids.shape[1] :].tolist()
+        assert ours.passes == len(ours.token_ids)
+
+
+@pytest.mark.parametrize("objective", ["prefix decoder", pytest.param("ul2 decoder", marks=pytest.mark.wide)])
+def test_a_prefix_decoder_reads_its_prompt_both_ways(objective, monkeypatch):
+    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", 2)
+    model, words = random_model(objective, "model.preset=llama"), [5, 6, 7, 8, 9]
+    monkeypatch.setattr(Texts, "parsed", lambda *_: np.array(words))
+    new = blankverse.generate(model, "five words", max_new_tokens=10).token_ids
+    prompt = [model.tokenizer["bos"], *words, *[model.tokenizer["eos"]] * (objective == "ul2 decoder")]
+    ids, places = np.array([prompt + new]), np.arange(len(prompt) + len(new))[None]
+    both_ways, causal = (
+        model.logits(Tokens(ids, np.ones_like(ids), places, in_prefix=places < size))[0, len(prompt) - 1 : -1]
+        .argmax(-1)
+        .tolist()
+        for size in (len(prompt), 1)
+    )
+    assert new == both_ways != causal
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(0.7), Sampling(1.3, 5), Sampling(1.0, None, 0.6), Sampling(0.8, 20, 0.9), Sampling(1.0, 999, 1.0)],
+)
+def test_temperature_top_k_and_top_p_are_those_of_transformers(sampling):
+    logits = np.random.default_rng(0).normal(0, 2, (40, 300)).astype(np.float32)
+    expected = transformers.TemperatureLogitsWarper(sampling.temperature)(None, torch.tensor(logits))
+    for value, warper in (
+        (sampling.top_k, transformers.TopKLogitsWarper),
+        (sampling.top_p, transformers.TopPLogitsWarper),
+    ):
+        expected = expected if value is None else warper(value)(None, expected)
+    chances = expected.softmax(-1).numpy()
+    np.testing.assert_allclose(np.exp(jax.jit(jax.vmap(sampling.log_chances))(logits)), chances, atol=1e-6)
+    if sampling.top_k == 20:
+        draws = jax.jit(jax.vmap(sampling.choose, (None, 0)))(logits[0], jax.random.split(jax.random.key(0), 4000))
+        np.testing.assert_allclose(np.bincount(draws, minlength=300) / 4000, chances[0], atol=0.025)
+
+
+def test_a_seed_gives_the_same_text_streamed_or_not_and_a_stop_string_ends_it(gpt2):
+    model, seen, options = blankverse.load(gpt2), [], {"max_new_tokens": 30, "temperature": 2.0}
+    first, second = blankverse.generate(model, ["the"] * 2, **options, on_progress=seen.append)
+    assert (
+        first.token_ids != second.token_ids != blankverse.generate(model, ["the"] * 2, **options, seed=1)[1].token_ids
+    )
+    streamed = [one.text for one in seen if one.row == 0]
+    assert streamed[-1] == first.text and all(map(str.startswith, streamed[1:], streamed))
+
+    stop = first.text[20:26]
+    stopped, other = blankverse.generate(model, ["the"] * 2, **options, stop=stop)
+    assert (stopped.text, stopped.finish, other) == (first.text[: first.text.index(stop)], "stop", second)
+    flags = ["generate", gpt2, "--prompt", "the", "--max-new-tokens", 30, "--temperature", 2]
+    assert json.loads(cli(*flags, "--json").stdout)["token_ids"] == first.token_ids
+    assert cli(*flags).stdout_bytes.decode() == first.text + "\n"
+
+
+@given(
+    st.lists(st.sampled_from(PARTS), max_size=10).map("".join),
+    st.lists(st.sampled_from(["the ob", "🙂", "\n\t", "=="])),
+)
+def test_what_is_streamed_is_never_taken_back(text, stops):
+    texts = byte_level()
+    ids = texts.tokenizer.encode(text).tolist()
+    completion, shown = Completion(texts, (), stops, (len(ids), "length"), continues=True), []
+    for index in ids:
+        completion.add([index])
+        shown.append(completion.text)
+    assert all(map(str.startswith, shown[1:], shown)) and text.startswith(completion.text)
+    assert not any(stop in completion.text for stop in stops)
+    assert completion.text == text or any(text[len(completion.text) :].startswith(stop) for stop in stops)
+
+
+def test_sentinels_are_filled_by_name():
+    texts, prompt = Texts(json_tokenizer("unigram"), ((), ("eos",))), "The <extra_id_1> is <extra_id_0>. <extra_id_7>"
+    target = texts.parsed("<extra_id_0> an object <extra_id_1> class <extra_id_2> more </s>").tolist()
+    assert texts.filled(prompt, texts.sentinel_fills(prompt, target)) == "The class is an object."
+
+
+def test_an_encoder_fills_each_mask_as_transformers_does(tmp_path):
+    theirs, tokenizer = published(tmp_path, "bert")
+    prompt = "The [MASK] of a class is its [MASK]."
+    ids = torch.tensor([tokenizer(prompt)["input_ids"]])
+    logits = theirs(ids).logits[0, ids[0] == tokenizer.convert_tokens_to_ids("[MASK]"), 5 : len(tokenizer)]
+    result = blankverse.generate(tmp_path, prompt)
+    assert result.token_ids == (5 + logits.argmax(-1)).tolist() and result.passes == 1
+    assert result.text.replace(" ", "") == prompt.replace("[MASK]", "{}").format(*result.fills).replace(" ", "")
+    assert "needs a [MASK] for each token" in cli("generate", tmp_path, "--prompt", "The class").stderr
+
+
+def test_it_stops_at_the_end_of_the_context_and_says_so(gpt2):
+    result = cli("generate", gpt2, "--prompt", "the", "--max-new-tokens", 100, "--json")
+    assert "room for 44 new ones" in result.stderr
+    assert (json.loads(result.stdout)["finish"], len(json.loads(result.stdout)["token_ids"])) == ("context", 44)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt", BOOK[:900]], "the prompt is too long"),
+        (["--suffix", "x"], "--suffix needs FIM tokens"),
+        (["--speculative"], "--speculative drafts from extra heads"),
+        (["--steps", 4], "--steps has no use here"),
+        (["--top-p", 1.5], "--top-p 1.5: should be less than or equal to 1"),
+        (["--temperature", "nan"], "--temperature nan: should be a finite number"),
+        (["--max-new-tokens", 0], "--max-new-tokens 0: should be greater than 0"),
+        (["--stop", ""], "--stop"),
+        (["--prompt", "a", "--suffix", "b", "--suffix", "c"], "1 prompt(s) and 2 suffixes"),
+        (["--prompt", "caf\udce9"], "not UTF-8"),
+    ],
+)
+def test_a_mistake_gets_one_clear_message(flags, message, gpt2):
+    result = cli("generate", gpt2, *flags)
+    assert (result.exit_code, result.stdout) == (2, "") and message in result.stderr
