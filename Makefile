@@ -57,6 +57,8 @@ bench: $(VENV)/.installed
 	$(VENV)/bin/python benchmarks/versus_transformers.py
 	$(VENV)/bin/python benchmarks/input_pipeline.py
 	$(VENV)/bin/python benchmarks/masking.py
+	$(VENV)/bin/python benchmarks/fim_speed.py
+	$(VENV)/bin/python benchmarks/generation.py
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import logging
 import math
+import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,6 @@ from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
-from blankverse.evaluation.bound import standard_error
 from blankverse.models.parameters import Params
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
@@ -79,7 +79,9 @@ def evaluate(
 
     bounding = host.bounding()
     if draws is not None and bounding is None:
-        raise UserError("--draws is for diffusion models that bound the likelihood. Leave it out.")
+        raise UserError(
+            "--draws is for diffusion models that bound the likelihood. Leave it out, or set objective.name=mdlm."
+        )
 
     text = _read(corpus, tokenizer, max_tokens)
     passes, scored_bytes = _batches(
@@ -92,19 +94,20 @@ def evaluate(
     params = place_weights(weights, steps, source.vocab_size)
     by_pass = [_scored(steps, params, batches) for batches in passes]
 
-    sums = by_pass[0]
+    sums, weights = by_pass[0], steps.weights_at(source.step or 1)
     tokens = (
         max((sum(int(one.terms[term].divisor) for one in sums) for term in sums[0].terms), default=0) if sums else 0
     )
     if not tokens:
         raise UserError("the text is too short to score. Give more of it.")
-    figures = figures_of(list(itertools.chain(*by_pass)), steps.weights_at(source.step or 1)) | {"tokens": tokens}
+    figures = figures_of(list(itertools.chain(*by_pass)), weights) | {"tokens": tokens}
     if not math.isfinite(figures["loss"]):
         raise RunError(
             f"the loss of {source.name} is {figures['loss']}. Check its weights, or try model.dtype=float32."
         )
     if bounding is not None:
-        figures["standard_error"] = standard_error(by_pass, model.term or next(iter(sums[0].terms)))
+        estimates = [figures_of(one, weights)["loss"] for one in by_pass]
+        figures["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
         # Which bytes the answers spell is not known where prompts go unscored.
         figures |= _as_likelihood(figures["loss"], tokens, text.bytes if tokens == text.tokens else None, "_bound")
     elif scored_bytes is not None:

@@ -36,19 +36,17 @@ def list_tensors(repository: Repository) -> dict[str, Stored]:
     files = repository.fetch([SINGLE]) or _shards(repository)
     tensors: dict[str, Stored] = {}
     for path in files.values():
-        for name, stored in read_header(path)[1].items():
+        for name, stored in read_header(path).items():
             if name in tensors:
                 raise UserError(f"{name} is in both {tensors[name].path} and {path}. Fetch the model again.")
             tensors[name] = stored
     return tensors
 
 
-def read_header(path: Path) -> tuple[dict[str, str], dict[str, Stored]]:
-    """One file's metadata and tensors."""
+def read_header(path: Path) -> dict[str, Stored]:
     with _open(path) as file:
         parts = {name: file.get_slice(name) for name in file.offset_keys()}
-        tensors = {name: Stored(path, name, tuple(one.get_shape()), one.get_dtype()) for name, one in parts.items()}
-        return file.metadata() or {}, tensors
+        return {name: Stored(path, name, tuple(one.get_shape()), one.get_dtype()) for name, one in parts.items()}
 
 
 def _shards(repository: Repository) -> dict[str, Path]:
@@ -88,21 +86,19 @@ def write_tensors(folder: Path, tensors: Mapping[str, Pending], dtype: str, shar
     files = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
     files = files if len(files) > 1 else [SINGLE]
     for file, names in zip(files, groups, strict=True):
-        write_file_of_tensors(folder / file, {name: tensors[name] for name in names}, DTYPES[dtype], {"format": "pt"})
+        write_file_of_tensors(folder / file, {name: tensors[name] for name in names}, DTYPES[dtype])
     if len(files) > 1:
         homes = {name: file for file, names in zip(files, groups, strict=True) for name in names}
         (folder / INDEX).write_bytes(json_bytes({"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}))
     return files
 
 
-def write_file_of_tensors(
-    path: Path, tensors: Mapping[str, Pending], dtype: np.dtype, metadata: dict[str, str]
-) -> None:
+def write_file_of_tensors(path: Path, tensors: Mapping[str, Pending], dtype: np.dtype) -> None:
     path.touch()
     mode = path.stat().st_mode
     arrays = {name: np.ascontiguousarray(tensor.read(), dtype) for name, tensor in tensors.items()}
     try:
-        safetensors.numpy.save_file(arrays, path, metadata=metadata)
+        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path.name}: {error}") from None
     path.chmod(mode)  # safetensors makes its file private, whatever the umask.

@@ -1,6 +1,5 @@
 """Generating with an encoder: filling a prompt's masks, or diffusing a stretch of masks after it."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -49,19 +48,21 @@ class AllAtOnce(Generator):
         ]
         tokens = tokens_of_rows([ids for ids, _ in laid_out])
         is_free, passes = np.asarray((tokens.ids == self._mask) & (tokens.segments > 0)), 0
+        finishes = [finish for _, finish in laid_out]
         for ids in self._passes(tokens, is_free, request, diffuses):
-            passes += 1
-            for row, (prompt, (_, finish)) in enumerate(zip(prompts, laid_out, strict=True) if on_progress else ()):
-                on_progress(Progress(row, self._draft(prompt, ids[row, is_free[row]].tolist(), finish), True))  # type: ignore[misc]
-        return [
-            dataclasses.replace(self._result(prompt, ids[row, is_free[row]].tolist(), finish, request), passes=passes)
-            for row, (prompt, (_, finish)) in enumerate(zip(prompts, laid_out, strict=True))
-        ]
+            passes, new = passes + 1, [own[free].tolist() for own, free in zip(ids, is_free, strict=True)]
+            if on_progress is not None:
+                for row, text in enumerate(map(self._draft, prompts, new, finishes)):
+                    on_progress(Progress(row, text, is_draft=True))
+        return [self._result(*row, request, passes) for row in zip(prompts, new, finishes, strict=True)]
 
     def _row(self, prompt: str, suffix: str | None, request: Request, diffuses: bool) -> tuple[Ids, Finish]:
-        texts, spelling = self.texts, self.texts.tokenizer.spelling("mask")
+        texts, spelling = self.texts, self.texts.mask
         before = np.concatenate([texts.opening, texts.parsed(prompt)])
-        after = np.concatenate([texts.tokenizer.continuing.encode(suffix or ""), texts.closing])
+        # As it reads after a token, and not at the start of a text.
+        after = np.concatenate([texts.parsed(f"{spelling}{suffix or ''}")[1:], texts.closing])
+        if self._mask in after:
+            raise UserError(f"--suffix has a {spelling}. To fill masks, give the whole text as the prompt.")
         if self._mask in before:
             if suffix is not None:
                 raise UserError(
@@ -91,21 +92,22 @@ class AllAtOnce(Generator):
             plan(np.flatnonzero(own), sampler, steps, request.block_length, np.random.default_rng([request.seed, row]))
             for row, own in enumerate(is_free)
         ]
-        propose = self._proposer.on(tokens, Sampling.of(request, by_default=diffuses), request.seed)
+        # Training's level of noise is a share of what may be masked.
+        has_prompt = getattr(self.objective.settings, "has_prompt", False)
+        maskable = is_free.sum(axis=1) if has_prompt else np.asarray(tokens.segments).sum(axis=1) - 2
+        propose = self._proposer.on(tokens, maskable, Sampling.of(request, by_default=diffuses), request.seed)
         return unmask(propose, np.asarray(tokens.ids), is_free, plans)
 
     def _draft(self, prompt: str, ids: list[int], finish: Finish) -> str:
-        spellings = self.texts.tokenizer.spellings
-        pieces = [_SHOWN_MASK if index == self._mask else spellings[index] for index in ids]
-        return (
-            self.texts.filled(prompt, pieces, spellings[self._mask].strip()) if finish == "filled" else "".join(pieces)
-        )
+        def spelt(ids: list[int]) -> str:
+            return self.texts.decoded(ids).replace(str(self.texts.mask), _SHOWN_MASK)
 
-    def _result(self, prompt: str, ids: list[int], finish: Finish, request: Request) -> Generation:
+        return self.texts.with_masks_filled(prompt, ids, spelt)[0] if finish == "filled" else spelt(ids)
+
+    def _result(self, prompt: str, ids: list[int], finish: Finish, request: Request, passes: int) -> Generation:
         if finish == "filled":
-            fills = [self.texts.decoded([index]) for index in ids]
-            text = self.texts.filled(prompt, fills, self.texts.tokenizer.spelling("mask"))
-            return Generation(text, ids, finish, 0, list(map(str.strip, fills)))
+            text, fills = self.texts.with_masks_filled(prompt, ids, self.texts.decoded)
+            return Generation(text, ids, finish, passes, list(map(str.strip, fills)))
         completion = Completion(self.texts, (), request.stop, (len(ids), finish), continues=bool(prompt))
         completion.add(ids)
-        return Generation(completion.text, completion.ids, completion.finish or finish, 0)
+        return Generation(completion.text, completion.ids, completion.finish or finish, passes)

@@ -28,6 +28,8 @@ class Generator(ABC):
         self.placed = Placed(Blueprint(self.objective.device_half(trained.vocab_size)), trained.params, dtype)
         model = trained.config.sized_model()
         self._context = max(model.max_positions or 0, _RELATIVE_CONTEXT * (model.positions == "relative"))
+        # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
+        self._trained_on = trained.config.data.seq_len if self.is_run and not model.init_from else self._context
         self.prepare()
 
     @abstractmethod
@@ -41,9 +43,11 @@ class Generator(ABC):
     def check_fits(self, given: int, new: int = 0) -> None:
         if given + new > self._context:
             raise UserError(
-                f"the prompt is too long: it has {given:,} tokens, and the context of {self.name} is {self._context:,}"
-                f"{', which must hold the new ones too' * bool(new)}. Shorten it."
+                f"the prompt is too long: with any suffix it has {given:,} tokens, and the context of {self.name} is "
+                f"{self._context:,}{', which must hold the new ones too' * bool(new)}. Shorten it."
             )
+        if given + new > self._trained_on:
+            logger.warning(f"the prompt has {given:,} tokens, and {self.name} trained on rows of {self._trained_on:,}")
 
     def limit(self, given: int, request: Request) -> tuple[int, Finish]:
         """The most tokens to add to that many, and what sets that limit."""

@@ -14,8 +14,8 @@ from blankverse.inference.generator import Generator
 from blankverse.inference.request import Generation, OnProgress, Progress, Request
 from blankverse.inference.sampling import Sampling
 from blankverse.inference.texts import Completion
+from blankverse.models.weights import module_of
 from blankverse.objectives.fim.host import RowFimSettings
-from blankverse.objectives.mtp.device import MtpDevice
 
 logger = logging.getLogger(__name__)
 
@@ -31,12 +31,7 @@ class LeftToRight(Generator):
     def __call__(
         self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
     ) -> list[Generation]:
-        request.refuse("sampler", "steps", "block_length", since=f"{self.name} is no diffusion model")
-        if request.speculative and not isinstance(self.placed.blueprint.module, MtpDevice):
-            raise UserError(
-                f"--speculative drafts from extra heads, and {self.name} has none. Leave it out, or train some with "
-                "objective.name=mtp, which can start from a decoder in model.init_from."
-            )
+        self._check(prompts, request)
         texts, ends = self.texts, self._end_tokens()
         if suffixes is None:
             rows = [np.concatenate([texts.opening, texts.parsed(prompt), texts.closing]) for prompt in prompts]
@@ -51,7 +46,6 @@ class LeftToRight(Generator):
             Completion(texts, ends, request.stop, limit, continues=bool(prompt) and not self._is_paired)
             for prompt, limit in zip(prompts, limits, strict=True)
         ]
-        has_blanks = [suffixes is None and texts.sentinel_fills(prompt, []) is not None for prompt in prompts]
 
         passes, drafted, accepted = np.zeros((3, len(rows)), int)
         most, sampling = max(count for count, _ in limits), Sampling.of(request)
@@ -64,25 +58,38 @@ class LeftToRight(Generator):
                 drafted[row] += tokens.shape[1] - 1
                 accepted[row] += counts[row] - 1
                 if on_progress is not None:
-                    on_progress(
-                        Progress(row, self._text(prompts[row], completions[row], has_blanks[row])[0], has_blanks[row])
-                    )
+                    is_draft = bool(texts.sentinels_in(prompts[row]))
+                    on_progress(Progress(row, self._text(prompts[row], completions[row])[0], is_draft))
             if all(one.finish for one in completions):
                 break
         results = []
         for row, one in enumerate(completions):
-            text, fills = self._text(prompts[row], one, has_blanks[row])
+            (text, fills), blanks = self._text(prompts[row], one), texts.sentinels_in(prompts[row])
+            if len(fills or ()) < len(blanks):
+                logger.warning(f"the model filled {len(fills or ())} of the prompt's {len(blanks)} sentinel(s)")
             counted = int(passes[row]), fills, int(drafted[row]), int(accepted[row])
             results.append(Generation(text, one.ids, one.finish or "length", *counted))
         return results
 
-    def _text(self, prompt: str, completion: Completion, has_blanks: bool) -> tuple[str, list[str] | None]:
-        fills = self.texts.sentinel_fills(prompt, completion.ids) if has_blanks else None
-        return (
-            (completion.text, None)
-            if fills is None
-            else (self.texts.filled(prompt, fills), list(map(str.strip, fills)))
-        )
+    def _check(self, prompts: Sequence[str], request: Request) -> None:
+        request.refuse("sampler", "steps", "block_length", since=f"{self.name} is no diffusion model")
+        if any(map(self.texts.sentinels_in, prompts)):
+            request.refuse("stop", since="the prompt has sentinels to fill")
+        if request.speculative and not any(module_of(name) == "extra_heads" for name in self.placed.params):
+            raise UserError(
+                f"--speculative drafts from extra heads, and {self.name} has none. Leave it out, or train some with "
+                "objective.name=mtp, which can start from a decoder in model.init_from."
+            )
+        modes = tuple(dict.fromkeys(getattr(self.objective.settings, "modes", ())))
+        if modes and not all(prompt.startswith(modes) for prompt in prompts):
+            logger.warning(f"{self.name} was trained on inputs that begin with {' or '.join(modes)}")
+
+    def _text(self, prompt: str, completion: Completion) -> tuple[str, list[str] | None]:
+        """The prompt with its sentinels filled, if the model has answered any. Otherwise what it has written."""
+        blanks = self.texts.sentinels_in(prompt)
+        spans = self.texts.sentinel_fills(completion.ids) if blanks else {}
+        fills = [spans[text].strip() for text in blanks if text in spans]
+        return (self.texts.with_sentinels_filled(prompt, spans), fills) if fills else (completion.text, None)
 
     def _only(self, role: str) -> Ids:
         if (index := self.texts.tokenizer.find(role)) is None:

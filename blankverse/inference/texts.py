@@ -1,57 +1,91 @@
 """From prompts to ids, and from new ids to text."""
 
 import functools
+import itertools
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import tokenizers
 
+from blankverse.data_pipeline.tokenizers.json_model import special_token
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.inference.request import Finish
 
-_SENTINEL = re.compile(r"\s*(<extra_id_\d+>)")
+_SENTINEL = re.compile(r" ?(<extra_id_\d+>)")
 _UNFINISHED = "\ufffd"
 
 
 class Texts:
     def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
         self.tokenizer, self._framing, self._word = tokenizer, framing, tokenizer.encode("a").tolist()
+        self.mask, self._special = (
+            tokenizer.spelling("mask"),
+            {index: text for text, index in tokenizer.special.items()},
+        )
         self.opening, self.closing = (np.array([tokenizer[name] for name in names], np.int32) for names in framing)
 
     def parsed(self, prompt: str) -> Ids:
         """Unlike a corpus, a prompt may spell special tokens. They are read as an exported tokenizer reads them."""
         if not any(spelling in prompt for spelling in self.tokenizer.special):
             return self.tokenizer.encode(prompt)
+        prompt = prompt if self.mask is None else prompt.replace(f" {self.mask}", self.mask)
         return np.array(self._exported.encode(prompt, add_special_tokens=False).ids, np.int32)
 
     def decoded(self, ids: Iterable[int], *, continues: bool = True) -> str:
-        """A text that `continues` another keeps its first space. A model may have more ids than its tokenizer."""
-        lead, decode = self._word * continues, self.tokenizer.decode
-        return decode([*lead, *(index for index in ids if index < len(self.tokenizer))]).removeprefix(decode(lead))
+        """With special tokens spelt out. A text that `continues` another keeps its first space."""
+        text, decode = "", self.tokenizer.decode
+        known = (index for index in ids if index < len(self.tokenizer))  # A model may have more ids.
+        for is_special, run in itertools.groupby(known, self._special.__contains__):
+            if is_special:
+                text += "".join(self._special[index] for index in run)
+            else:
+                lead = self._word * (continues or bool(text))
+                text += decode([*lead, *run]).removeprefix(decode(lead))
+        return text
 
-    def sentinel_fills(self, prompt: str, ids: Sequence[int]) -> list[str] | None:
-        """A target gives each sentinel and then what it stood for. None if the prompt has no sentinel."""
-        sentinels = {index: text for text, index in self.tokenizer.special.items() if _SENTINEL.fullmatch(text)}
+    def sentinels_in(self, prompt: str) -> list[str]:
+        return [text for text in _SENTINEL.findall(prompt) if text in self.tokenizer.special]
+
+    def sentinel_fills(self, target: Sequence[int]) -> dict[str, str]:
+        """A target gives each sentinel and then what it stood for."""
         spans: dict[str, list[int]] = {}
         span: list[int] = []
-        for index in ids:
-            if index in sentinels:
-                spans.setdefault(sentinels[index], span := [])
+        for index in target:
+            if index in self._special:
+                spans.setdefault(self._special[index], span := [])
             else:
                 span.append(index)
-        wanted = _SENTINEL.findall(prompt)
-        return [self.decoded(spans.get(text, [])) for text in wanted] if wanted and sentinels else None
+        return {text: self.decoded(span) for text, span in spans.items()}
 
-    def filled(self, prompt: str, fills: Sequence[str], blank: str | None = None) -> str:
-        """With its sentinels replaced, or else each `blank`. A fill brings its own space."""
-        pattern, remaining = _SENTINEL if blank is None else re.compile(rf" ?{re.escape(blank)}"), iter(fills)
-        return pattern.sub(lambda found: next(remaining) if found.start() else next(remaining).lstrip(" "), prompt)
+    def with_sentinels_filled(self, prompt: str, fills: Mapping[str, str]) -> str:
+        """One that has no fill stays."""
+        return _SENTINEL.sub(lambda found: _fitted(found, fills.get(found[1], found[0])), prompt)
+
+    def with_masks_filled(
+        self, prompt: str, ids: Sequence[int], spelt: Callable[[list[int]], str]
+    ) -> tuple[str, list[str]]:
+        """And the fills. Neighbouring masks are one blank, since a character may take several tokens."""
+        remaining, fills, mask = iter(ids), [], str(self.mask)
+
+        def fill(found: re.Match[str]) -> str:
+            fills.append(spelt(list(itertools.islice(remaining, found[0].count(mask)))))
+            return _fitted(found, fills[-1])
+
+        return re.sub(rf"( ?{re.escape(mask)})+", fill, prompt), fills
 
     @functools.cached_property
     def _exported(self) -> tokenizers.Tokenizer:
-        return convert_tokenizer(self.tokenizer, self._framing)
+        pipeline = convert_tokenizer(self.tokenizer, self._framing)
+        # Its mask would take all the whitespace before it, and so hide a line's break and indent from the model.
+        pipeline.add_special_tokens([special_token(text, stands_for_words=False) for text in filter(None, [self.mask])])
+        return pipeline
+
+
+def _fitted(blank: re.Match[str], fill: str) -> str:
+    """A fill brings its own space, which the start of a text does not need."""
+    return fill if blank.start() else fill.lstrip(" ")
 
 
 class Completion:

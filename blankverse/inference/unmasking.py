@@ -77,19 +77,26 @@ class Proposer:
     def __init__(self, placed: Placed, is_ordinary: Bool[np.ndarray, " padded_vocab"], mask: int) -> None:
         self._placed, self._is_ordinary, self._mask, self._jitted = placed, is_ordinary, mask, jax.jit(self._propose)
 
-    def on(self, tokens: Tokens, sampling: Sampling, seed: int) -> Propose:
+    def on(self, tokens: Tokens, maskable: np.ndarray, sampling: Sampling, seed: int) -> Propose:
         def propose(ids: Rows, columns: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
-            inputs = (tokens._replace(ids=ids), columns, step, sampling, np.uint32(seed))  # type: ignore[arg-type]
+            inputs = (tokens._replace(ids=ids), maskable, columns, step, sampling, np.uint32(seed))  # type: ignore[arg-type]
             return jax.device_get(self._jitted(self._placed.params, *inputs))
 
         return propose
 
     def _propose(
-        self, params: Params, tokens: Tokens, columns: Array, step: Array, sampling: Sampling, seed: Array
+        self,
+        params: Params,
+        tokens: Tokens,
+        maskable: Array,
+        columns: Array,
+        step: Array,
+        sampling: Sampling,
+        seed: Array,
     ) -> tuple[Int[Array, "batch columns"], Float[Array, "batch columns"]]:
         model, context, real = self._placed.bind(params), self._placed.context, tokens.segments > 0
         # The time is read off the row, so that it is right under any sampler and with any prompt.
-        levels = jnp.sum(tokens.ids == self._mask, axis=1, where=real) / jnp.maximum(real.sum(axis=1) - 2, 1)
+        levels = jnp.sum(tokens.ids == self._mask, axis=1, where=real) / jnp.maximum(maskable, 1)
         hidden = (
             model.hidden(tokens, levels, context) if isinstance(model, MdlmDevice) else model.backbone(tokens, context)
         )

@@ -57,8 +57,10 @@ class DeviceHalf(nnx.Module, ABC):
     """What `logits` computes, which picks the Hugging Face class of an export. None: it does not export."""
     training_only: ClassVar[tuple[str, ...]] = ()
     """Attributes whose parameters an export leaves behind, unless its class has a place for them."""
+    exports_settings: ClassVar[bool] = False
+    """An export names the objective and its settings, and is read back as a model of it."""
     exported_beside: ClassVar[tuple[str, ...]] = ()
-    """Those of them that it writes to a file of their own, from which we read them back."""
+    """With that: those of `training_only` that go into a file of their own, and so come back too."""
     export_obstacle: str | None = None
     """Why this model does not export, though its task does."""
     term: ClassVar[str | None] = None

@@ -9,7 +9,7 @@ import numpy as np
 
 from blankverse.errors import UserError
 from blankverse.files import staged_folder
-from blankverse.huggingface import extra_heads
+from blankverse.huggingface import extras
 from blankverse.huggingface import verify as verification
 from blankverse.huggingface.card import model_card
 from blankverse.huggingface.families import family_for
@@ -23,7 +23,8 @@ from blankverse.trainer.trained import TrainedModel
 
 _WRITTEN = (
     *WEIGHT_FILES,
-    extra_heads.FILE,
+    extras.OBJECTIVE,
+    extras.HEADS,
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -32,7 +33,8 @@ _WRITTEN = (
 )
 SUPERSEDED = (
     *WEIGHT_FILES,
-    extra_heads.FILE,
+    extras.OBJECTIVE,
+    extras.HEADS,
     "pytorch_model*.bin*",
     "chat_template.jinja",
     "special_tokens_map.json",
@@ -96,8 +98,8 @@ def export_model(
     difference = None
     with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
         files = write_model(draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes)
-        if beside:
-            extra_heads.write_extra_heads(draft, objective.config.objective, beside, dtype)
+        if device_half.exports_settings and ":" not in objective.config.objective.name:
+            extras.write_extras(draft, objective.config.objective, beside, dtype)
         write_tokenizer(draft, tokenizer, framing, model)
         facts = whole.config, family, whole.base_model, whole.history, weights.size, device_half.caveat
         card = model_card(out.resolve().name, *facts)
@@ -106,7 +108,7 @@ def export_model(
             verification.verify_tokenizer(draft, tokenizer, framing)
             difference = verification.verify_logits(draft, family, model, tokenizer, _rounded(source, dtype).logits)
     return ExportResult(
-        out, source.step, family.architecture, dropped, difference, tuple(files), extra_heads.FILE if beside else None
+        out, source.step, family.architecture, dropped, difference, tuple(files), extras.HEADS if beside else None
     )
 
 

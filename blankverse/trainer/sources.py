@@ -12,7 +12,7 @@ from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
 from blankverse.files import is_remote, to_path
-from blankverse.huggingface.extra_heads import ExtraHeads
+from blankverse.huggingface.extras import Extras
 from blankverse.huggingface.reading import Published
 from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, objectives
@@ -47,6 +47,10 @@ class Source:
         own = Objective.of(self.config).device_half(self.vocab_size)
         if type(own) is not type(model) and (own.task is None or own.task != model.task):
             shapes = {name: shape for name, shape in shapes.items() if module_of(name) == "backbone"}
+        for module in model.exported_beside:  # Heads of another kind or number may have some of the same names.
+            theirs = unpadded_shapes(Blueprint(own).declarations, self.vocab_size)
+            if any(module_of(name) == module for name, _ in shapes.items() ^ theirs.items()):
+                shapes = {name: shape for name, shape in shapes.items() if module_of(name) != module}
         addends = {name: addend for name, addend in own.addends().items() if name in shapes and addend not in shapes}
         return self.open_weights(shapes | {addend: shapes[name] for name, addend in addends.items()}).folded(addends)
 
@@ -167,10 +171,16 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
 
 def _published(name: str) -> Source:
     published = Published.open(name)
-    model, extra = published.model, ExtraHeads.find(published.repository, objectives())
+    model, extra = published.model, Extras.find(published.repository, objectives())
     usual = ObjectiveConfig(name=published.objective or OBJECTIVE_OF_TASK[published.family.task])
     data = DataConfig(seq_len=max(4, min(model.max_positions or 512, 512)))
     config = Config(model=model, objective=extra.objective if extra else usual, data=data)
+
+    if extra is not None:
+        try:
+            Objective.of(config)
+        except UserError as error:
+            raise extra.refusal(error) from None
 
     def weights(wanted: Shapes) -> Weights:
         return extra.added_to(published.weights(wanted), wanted) if extra else published.weights(wanted)

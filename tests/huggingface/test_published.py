@@ -116,7 +116,7 @@ def test_greedy_output_is_that_of_transformers(name):
         expected = theirs.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()
         assert ours.token_ids == expected[1 if is_paired else inputs["input_ids"].shape[1] :]
         assert ours.text == tokenizer.decode(
-            ours.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            ours.token_ids[: -1 if ours.finish == "end" else None], clean_up_tokenization_spaces=False
         )
 
 

@@ -122,10 +122,24 @@ def test_what_is_streamed_is_never_taken_back(text, stops):
     assert completion.text == text or any(text[len(completion.text) :].startswith(stop) for stop in stops)
 
 
-def test_sentinels_are_filled_by_name():
-    texts, prompt = Texts(json_tokenizer("unigram"), ((), ("eos",))), "The <extra_id_1> is <extra_id_0>. <extra_id_7>"
+def test_sentinels_are_filled_by_name_and_one_with_no_answer_stays():
+    texts, prompt = Texts(json_tokenizer("unigram"), ((), ("eos",))), "The <extra_id_1> is\n<extra_id_0>. <extra_id_7>"
     target = texts.parsed("<extra_id_0> an object <extra_id_1> class <extra_id_2> more </s>").tolist()
-    assert texts.filled(prompt, texts.sentinel_fills(prompt, target)) == "The class is an object."
+    assert texts.with_sentinels_filled(prompt, texts.sentinel_fills(target)) == "The class is\n an object. <extra_id_7>"
+    assert texts.decoded(target[:-1], continues=False) == "<extra_id_0> an object<extra_id_1> class<extra_id_2> more"
+
+
+def test_a_mask_takes_one_space_and_neighbouring_masks_spell_one_character():
+    tokenizer = json_tokenizer("byte-level").with_special(["mask"])
+    texts, ids = Texts(tokenizer, ((), ())), tokenizer.encode("日").tolist()
+    prompt = f"if x:\n    {'[MASK]' * len(ids)} y"
+    assert len(ids) > 1
+    assert texts.parsed(prompt).tolist() == [
+        *tokenizer.encode("if x:\n   "),
+        *[tokenizer["mask"]] * len(ids),
+        *tokenizer.encode(" y"),
+    ]
+    assert texts.with_masks_filled(prompt, ids, texts.decoded) == ("if x:\n   日 y", ["日"])
 
 
 def test_an_encoder_fills_each_mask_as_transformers_does(tmp_path):

@@ -112,7 +112,9 @@ def test_it_continues_and_infills_with_words_alone_and_shows_each_step(objective
     model, seen = random_model(objective, change=fond_of_masks), []
     ids = {"[MASK]": model.tokenizer["mask"]}
     monkeypatch.setattr(
-        Texts, "parsed", lambda _, text: np.array([ids.get(word, 7) for word in text.split()], np.int32)
+        Texts,
+        "parsed",
+        lambda _, text: np.array([ids.get(word, 7) for word in text.replace("]", "] ").split()], np.int32),
     )
     unmasks = objective not in ("uniform d3pm", "diffusion-lm")
     options = {"steps": 3, "sampler": "confidence" if unmasks else None}

@@ -129,6 +129,8 @@ def test_a_prompt_stays_clean_and_the_divisor_is_the_answer(setting, clean):
     np.testing.assert_array_equal(arrays["scored"], np.tile(np.pad(is_answer, (0, 8)), (8, 1)))
     is_noise = arrays["inputs"] != arrays["targets"]
     assert is_noise.any() and not (is_noise & ~arrays["scored"]).any()
+    counters = rig.host.make_batch(raw_rows(rig.host.row_shape, [[np.arange(8), np.arange(20, 32)]])).counters
+    assert counters == {"unanswered_texts": clean.count(12)}
     with pytest.raises(UserError, match="divides no text"):
         rig.host.check_sample(raw_rows(rig.host.row_shape, [[np.arange(20, 21)]]))
 
@@ -231,3 +233,4 @@ def test_it_starts_from_an_imported_encoder_and_a_masked_model_exports(recipe, r
         )
     result = cli("export", run, "--out", tmp_path / "out", "--verify", "--json")
     assert refusal in result.stderr if refusal else json.loads(result.stdout)["architecture"] == "BertForMaskedLM"
+    assert refusal or blankverse.load(tmp_path / "out").config.objective == blankverse.load(run).config.objective

@@ -5,7 +5,6 @@ import math
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 import torch
 import transformers
 
@@ -14,7 +13,7 @@ from blankverse import UserError
 from blankverse.huggingface.families import family_for
 from blankverse.huggingface.writing import write_model
 from blankverse.models.weights import Weights, unpadded_shapes
-from tests.support import Rig, cli, random_documents, random_params, read_metrics, uneven_rows, write_corpus
+from tests.support import Rig, cli, random_documents, random_params, read_metrics, short_run, uneven_rows, write_corpus
 
 LLAMA = ["model.preset=llama", "objective.depth=3"]
 kinds = pytest.mark.parametrize("heads", ["parallel", "sequential"])
@@ -137,16 +136,30 @@ def test_the_trunk_exports_as_a_causal_model_and_the_heads_come_back(run, corpus
     answer = cli("generate", tmp_path / "out", "--prompt", "the sh", "--suffix", " north", "--speculative", "--json")
     assert json.loads(answer.stdout)["drafted"] > 0
 
-    path = tmp_path / "out/extra_heads.safetensors"
-    tensors, header = safetensors.numpy.load_file(path), safetensors.safe_open(path, "numpy").metadata()
-    for changed, own, message in [
-        ({"format_version": "2"}, tensors, "newer blankverse"),
-        ({"objective": '{"name": "os:system"}'}, tensors, "not installed"),
-        ({"objective": "{"}, tensors, "does not say what its heads are"),
-        ({}, dict(list(tensors.items())[1:]), "has no tensor extra_heads"),
+    assert (
+        "no weights for the extra_heads"
+        in cli("eval", tmp_path / "out", "--data", corpus, "objective.heads=parallel").stderr
+    )
+    deeper = [
+        *short_run(corpus, tmp_path / "deeper"),
+        f"model.init_from={tmp_path / 'out'}",
+        "data.seq_len=32",
+        "train.steps=0",
+    ]
+    assert "Initialised, as it has none: extra_heads.0" in cli("train", "mtp-tiny", *deeper).stdout
+
+    heads, described = tmp_path / "out/extra_heads.safetensors", tmp_path / "out/blankverse.json"
+    stored = json.loads(described.read_text())
+    for changed, message in [
+        ({"format_version": 2}, "newer blankverse"),
+        ({"objective": {"name": "os:system"}}, "not installed"),
+        ({"objective": 3}, "does not describe an objective"),
+        ({"objective": {"name": "mdlm"}}, "does not fit its model"),
+        ({"objective": stored["objective"] | {"depth": 2}}, "has no tensor extra_heads.1"),
     ]:
-        safetensors.numpy.save_file(own, path, header | changed)
+        described.write_text(json.dumps(stored | changed))
         with pytest.raises(UserError, match=message):
             blankverse.load(tmp_path / "out")
-    path.unlink()
+    described.write_text(json.dumps(stored))
+    heads.unlink()
     assert "--speculative drafts from extra heads" in cli("generate", tmp_path / "out", "--speculative").stderr

@@ -1,3 +1,3 @@
-# Fill in the middle on a small Llama; about two minutes on two cores
+# Fill in the middle on a small Llama and the built-in source code; about two minutes on two cores
 extends: llama-tiny
 objective: {name: fim}

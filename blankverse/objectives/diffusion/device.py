@@ -42,6 +42,7 @@ class Clock(nnx.Module):
 
 class MdlmDevice(DeviceHalf):
     task = "masked-lm"
+    exports_settings = True
     term: ClassVar[str] = "mdlm"
 
     def __init__(self, settings: Settings, model: ModelConfig, vocab_size: int) -> None:

@@ -7,6 +7,7 @@ none is forced on it: either shortcut would bias the bound.
 import bisect
 import dataclasses
 import itertools
+import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -23,6 +24,8 @@ from blankverse.errors import UserError
 from blankverse.objectives.diffusion.schedules import SCHEDULES, ScheduleName
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.packing import Rows, frame, positions_of
+
+logger = logging.getLogger(__name__)
 
 Flags = Bool[np.ndarray, "rows length"]
 PerRow = Float[np.ndarray, " rows"]
@@ -49,6 +52,10 @@ class DiscreteSettings(DiffusionSettings):
         if self.prompt_length and self.prompt_end is not None:
             raise ValueError("objective.prompt_length and objective.prompt_end are both set; keep one")
         return self
+
+    @property
+    def has_prompt(self) -> bool:
+        return bool(self.prompt_length or self.prompt_end)
 
 
 class MdlmSettings(DiscreteSettings):
@@ -102,14 +109,17 @@ class DiffusionHost(HostHalf):
     def make_batch(self, rows: RawRows) -> HostBatch:
         kept = self._shortened(rows)
         ids, segments, is_text = frame(kept, self.tokenizer["cls"], self.tokenizer["sep"], self.filler)
-        positions, scored = positions_of(segments), is_text.copy()
+        positions, scored, counters = positions_of(segments), is_text.copy(), {}
+        if self.settings.short_share:
+            counters["dropped_tokens"] = int(np.count_nonzero(rows.is_text) - np.count_nonzero(is_text))
         if (prompts := self.prompt_lengths(kept)) is not None:
-            scored[is_text] = positions[is_text] > np.repeat(prompts, kept.texts().lengths)
+            lengths = kept.texts().lengths
+            scored[is_text] = positions[is_text] > np.repeat(prompts, lengths)
+            counters["unanswered_texts"] = int(np.count_nonzero(lengths <= prompts))
         arrays = {"segments": segments, "positions": positions, "targets": ids, "scored": scored}
         for name, value in self.noised(rows, ids, scored, rows.stratified("times", self.settings.strata)).items():
             arrays[name] = np.full((len(rows), *self.fields[name].shape), value, self.fields[name].dtype)
-        dropped = int(np.count_nonzero(rows.is_text) - np.count_nonzero(is_text))
-        return HostBatch(arrays, {"dropped_tokens": dropped} if self.settings.short_share else {})
+        return HostBatch(arrays, counters)
 
     def prompt_lengths(self, rows: RawRows) -> list[int] | None:
         """For each text, the tokens that stay clean."""
@@ -136,13 +146,13 @@ class DiscreteHost(DiffusionHost):
     """The settings under which the loss is that."""
 
     def check_sample(self, rows: RawRows) -> None:
-        end, lengths = self.settings.prompt_end, rows.texts().lengths
-        prompts = self.prompt_lengths(rows)
-        if prompts is not None and not (np.less(prompts, lengths) & np.greater(prompts, 0)).any():
+        if (prompts := self.prompt_lengths(rows)) is not None:
+            end, has_answer = self.settings.prompt_end, rows.texts().lengths > prompts
             setting = f"prompt_end={end!r}" if end else f"prompt_length={self.settings.prompt_length:g}"
-            raise UserError(
-                f"objective.{setting} divides no text into a prompt and an answer. Check it and the corpus."
-            )
+            if not (has_answer & np.greater(prompts, 0)).any():
+                raise UserError(f"objective.{setting} divides no text into a prompt and an answer. Check the corpus.")
+            if has_answer.mean() < 0.5:
+                logger.warning(f"objective.{setting} leaves {1 - has_answer.mean():.0%} of texts with nothing to score")
         super().check_sample(rows)
 
     def bounding(self) -> HostHalf:

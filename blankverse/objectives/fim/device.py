@@ -5,3 +5,4 @@ from blankverse.objectives.causal.device import CausalDevice
 
 class FimDevice(CausalDevice):
     term = "fim"
+    exports_settings = True

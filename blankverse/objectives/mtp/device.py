@@ -46,6 +46,7 @@ class ExtraHead(nnx.Module):
 
 
 class MtpDevice(CausalDevice):
+    exports_settings = True
     training_only = exported_beside = ("extra_heads",)
 
     def __init__(self, settings: MtpSettings, model: ModelConfig, vocab_size: int) -> None:

@@ -1,0 +1,75 @@
+"""What a Hugging Face class has no place for, in files beside the model that transformers passes over.
+
+One names the objective, where the class alone would make a diffusion model a masked LM, or lose FIM's layout.
+The other holds extra heads, under our own names.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from blankverse.configs.schema import ObjectiveConfig
+from blankverse.errors import UserError
+from blankverse.files import json_bytes, read_json
+from blankverse.hub import Repository
+from blankverse.huggingface.tensor_files import DTYPES, FLOATS, Pending, read_header, write_file_of_tensors
+from blankverse.models.weights import Shapes, Weights, module_of
+
+OBJECTIVE, HEADS = "blankverse.json", "extra_heads.safetensors"
+FORMAT_VERSION = 1
+
+_WAY_OUT = f"Fetch it again, or delete {OBJECTIVE} to use the model as transformers does."
+
+
+def write_extras(folder: Path, objective: ObjectiveConfig, heads: Mapping[str, Pending], dtype: str) -> None:
+    described = {"format_version": FORMAT_VERSION, "objective": objective.model_dump(mode="json")}
+    (folder / OBJECTIVE).write_bytes(json_bytes(described))
+    if heads:
+        write_file_of_tensors(folder / HEADS, heads, DTYPES[dtype])
+
+
+@dataclass(frozen=True)
+class Extras:
+    path: Path
+    objective: ObjectiveConfig
+    heads: Path | None
+
+    @classmethod
+    def find(cls, repository: Repository, objectives: Collection[str]) -> "Extras | None":
+        """They may name one of `objectives`, and never a module to import."""
+        # With a file that is there, since the hub warns if it has none of those asked for.
+        files = repository.fetch(["config.json", OBJECTIVE, HEADS])
+        if (path := files.get(OBJECTIVE)) is None:
+            return None
+        stored = read_json(path)
+        try:
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{path} was written by a newer blankverse. Upgrade to read it.")
+            objective = ObjectiveConfig.model_validate(stored["objective"])
+        except (KeyError, TypeError, ValueError):
+            raise UserError(f"{path} does not describe an objective. {_WAY_OUT}") from None
+        if objective.name not in objectives:
+            raise UserError(f"{path} names an objective that is not installed, {objective.name}. {_WAY_OUT}")
+        return cls(path, objective, files.get(HEADS))
+
+    def refusal(self, reason: object) -> UserError:
+        return UserError(f"{self.path} does not fit its model ({reason}) {_WAY_OUT}")
+
+    def added_to(self, weights: Weights, wanted: Shapes) -> Weights:
+        """The wanted modules that the file of heads holds, and that the model's own files do not."""
+        tensors = read_header(self.heads) if self.heads else {}
+        modules = set(map(module_of, tensors)) - set(map(module_of, weights.shapes))
+        shapes = {name: shape for name, shape in wanted.items() if module_of(name) in modules}
+        for name, shape in shapes.items():
+            if (stored := tensors.get(name)) is None or stored.shape != shape or stored.dtype not in FLOATS:
+                raise UserError(f"{self.heads} has no tensor {name} of shape {list(shape)}. {_WAY_OUT}")
+
+        def read(name: str, layer: int | None) -> np.ndarray:
+            return (
+                tensors[name].read()[... if layer is None else layer] if name in shapes else weights.read(name, layer)
+            )
+
+        unused = (name for name in tensors if name not in shapes)
+        return Weights({**weights.shapes, **shapes}, read, (*weights.unused, *unused))
