@@ -101,8 +101,8 @@ class _Display:
             self.printed = max(self.printed, len(progress.text))
         elif self._live.console.is_terminal:
             self._texts[progress.row] = printable(progress.text.replace("\r", ""), but="\n\t")
-            self._live.update(Text("\n\n".join(self._texts)))
-            self._live.start(refresh=True)
+            self._live.start()
+            self._live.update(Text("\n\n".join(self._texts)), refresh=len(self._texts) == 1)
 
     def close(self) -> None:
         self._live.stop()

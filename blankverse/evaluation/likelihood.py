@@ -94,19 +94,19 @@ def evaluate(
     params = place_weights(weights, steps, source.vocab_size)
     by_pass = [_scored(steps, params, batches) for batches in passes]
 
-    sums, weights = by_pass[0], steps.weights_at(source.step or 1)
+    sums, factors = by_pass[0], steps.weights_at(source.step or 1)
     tokens = (
         max((sum(int(one.terms[term].divisor) for one in sums) for term in sums[0].terms), default=0) if sums else 0
     )
     if not tokens:
         raise UserError("the text is too short to score. Give more of it.")
-    figures = figures_of(list(itertools.chain(*by_pass)), weights) | {"tokens": tokens}
+    figures = figures_of(list(itertools.chain(*by_pass)), factors) | {"tokens": tokens}
     if not math.isfinite(figures["loss"]):
         raise RunError(
             f"the loss of {source.name} is {figures['loss']}. Check its weights, or try model.dtype=float32."
         )
     if bounding is not None:
-        estimates = [figures_of(one, weights)["loss"] for one in by_pass]
+        estimates = [figures_of(one, factors)["loss"] for one in by_pass]
         figures["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
         # Which bytes the answers spell is not known where prompts go unscored.
         figures |= _as_likelihood(figures["loss"], tokens, text.bytes if tokens == text.tokens else None, "_bound")

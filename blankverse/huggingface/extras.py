@@ -51,7 +51,7 @@ class Extras:
         except (KeyError, TypeError, ValueError):
             raise UserError(f"{path} does not describe an objective. {_WAY_OUT}") from None
         if objective.name not in objectives:
-            raise UserError(f"{path} names an objective that is not installed, {objective.name}. {_WAY_OUT}")
+            raise UserError(f"{path} names an objective that is not installed, {objective.name!r}. {_WAY_OUT}")
         return cls(path, objective, files.get(HEADS))
 
     def refusal(self, reason: object) -> UserError:
