@@ -75,18 +75,14 @@ class Decoder:
 
     def _initial(self, params: Params, ids: Array, lengths: Array, tokens: Tokens | None, drafts: bool) -> _State:
         model, context, (rows, slots) = self._placed.bind(params), self._context, ids.shape
-        cache, source = empty_cache(model.backbone.decoder, rows, slots, context), None
+        stack, source = model.backbone.decoder, None
+        cache = empty_cache(stack, rows, slots, context)
         if tokens is not None:
             states = model.backbone.encoder(model.backbone.embeddings(tokens, context), tokens, context)
             source = Source(tokens.segments.sum(axis=1))
             # A pass over padding, of which only the encoder's keys and values are kept.
-            x, nowhere = (
-                jnp.zeros((rows, 1, model.backbone.decoder.config.embedding_size), context.dtype),
-                jnp.full((rows, 1), -1),
-            )
-            cache = run_cached(
-                model.backbone.decoder, x, nowhere, cache, context, source=source._replace(states=states)
-            ).cache
+            x, nowhere = jnp.zeros((rows, 1, stack.config.embedding_size), context.dtype), jnp.full((rows, 1), -1)
+            cache = run_cached(stack, x, nowhere, cache, context, source=source._replace(states=states)).cache
         return _State(ids, lengths + 1, cache, source, Drafter.empty(model, rows, slots, context) if drafts else None)
 
     def _read_chunk(
