@@ -128,7 +128,7 @@ class ModelConfig(Settings):
     """How a learned position table starts. From sinusoids, an encoder finds its neighbours far sooner."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of computation; weights stay in float32. `auto`: bfloat16 on accelerators."""
-    attention: Literal["auto", "xla", "splash", "cudnn"] = "auto"
+    attention: Literal["auto", "xla", "splash", "cudnn", "cudnn-packed"] = "auto"
     """The attention back end. `auto`: the platform's kernel wherever it can run."""
     scan: bool = True
     """Compile one block and loop over it, instead of unrolling the stack."""

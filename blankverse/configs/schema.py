@@ -54,6 +54,8 @@ class TrainConfig(Settings):
     """Rows in an update, over all devices and micro-batches."""
     microbatches: Count = 1
     """Passes that an update is split into, to save memory. The gradient is the same."""
+    isolate_documents: bool = True
+    """`false` lets a causal decoder's tokens see the earlier documents of their row, as GPT's do. Not in validation."""
     z_loss: NonNegative = 0.0
     """Weight of the squared log-normaliser that is added to every softmax loss in training."""
     max_skipped_steps: CountOrZero = 0
@@ -61,8 +63,8 @@ class TrainConfig(Settings):
 
 
 class OptimizerConfig(Settings):
-    name: Literal["adamw", "adafactor", "lamb"] = "adamw"
-    """Adafactor has no momentum, and its steps are relative to each tensor's size. LAMB's are AdamW's, made so."""
+    name: Literal["adamw", "adafactor", "lamb", "muon"] = "adamw"
+    """See [Optimizers](training.md#optimizers)."""
     learning_rate: NonNegative = 3e-4
     """The peak of the schedule."""
     schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "cooldown"] = "cosine"
@@ -87,6 +89,10 @@ class OptimizerConfig(Settings):
     """Decay of AdamW's second moment."""
     epsilon: Positive = 1e-8
     """Added to AdamW's denominator."""
+    muon_momentum: Rate = 0.95
+    """Muon's momentum, in Nesterov's form."""
+    muon_size: Positive = 0.2
+    """The root mean square of Muon's steps, before the learning rate. AdamW's are about 0.2."""
     clip_norm: Positive | None = 1.0
     """The largest global gradient norm. `null`: no clipping."""
 
@@ -194,6 +200,8 @@ class Config(Settings):
         if self.optimizer.schedule == "cooldown" and self.run.branch_from is None:
             raise ValueError("optimizer.schedule=cooldown ends a branch; set run.branch_from, or use wsd")
         model = self.model
+        if not self.train.isolate_documents and model.stack != "decoder":
+            raise ValueError(f"train.isolate_documents=false is for a causal decoder, and this is an {model.stack}")
         if not self.train.steps and model.init_from is None:
             raise ValueError("train.steps=0: should be greater than 0, unless there is a model.init_from to import")
         if model.positions == "learned" and (model.max_positions or self.data.seq_len) < self.data.seq_len:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
 from blankverse.configs.model import ModelConfig
@@ -15,9 +16,10 @@ from blankverse.models.attention.masks import Kind, Mask
 from blankverse.models.block import Block, Hidden, Sight
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear, Norm
+from blankverse.models.lookup import look_up
 from blankverse.models.parameters import Mean, parameter, stack
 from blankverse.models.positions import RelativeBias, rotation, sinusoids
-from blankverse.models.sharding import constrain
+from blankverse.models.sharding import constrain, gathered
 from blankverse.models.two_streams import Columns, Streams
 from blankverse.models.weights import padded_vocab
 
@@ -69,16 +71,18 @@ class Embeddings(nnx.Module):
         self.types = table(config.segment_types) if config.segment_types else None
         self.norm = Norm(config, width) if config.embedding_norm else None
 
+    def of_ids(self, ids: Int[Array, "batch length"], dtype: DTypeLike) -> Hidden:
+        """The tokens' own vectors, in float32."""
+        return look_up(self.tokens[...], ids, dtype, "vocab")
+
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:
-        # Gathered in float32: the gradient adds up a frequent token's rows, which bfloat16 would lose.
-        x = self.tokens[...][tokens.ids]
+        x = self.of_ids(tokens.ids, context.dtype)
         if self.positions is not None:
-            x += self.positions[...][tokens.positions + self.config.position_offset]
+            x += look_up(self.positions[...], tokens.positions + self.config.position_offset, context.dtype)
         if self.types is not None:
+            types = gathered(self.types[...], jnp.float32, None, "embed")
             # RoBERTa has one row for both texts of a pair.
-            x += self.types[...][
-                0 if tokens.types is None else jnp.minimum(tokens.types, self.config.segment_types - 1)
-            ]
+            x += types[0 if tokens.types is None else jnp.minimum(tokens.types, len(types) - 1)]
         if self.norm is not None:
             x = self.norm(x)
         x = constrain(x.astype(context.dtype), "batch", None, None)
@@ -127,7 +131,7 @@ class Stack(nnx.Module):
         def sight(windowed: bool) -> Sight:
             window, theta = (config.window, config.window_rope_theta) if windowed else (None, None)
             return Sight(
-                Mask(kind, tokens.segments, tokens.segments, window, tokens.in_prefix),
+                Mask(kind, tokens.segments, tokens.segments, window, tokens.in_prefix, context.is_packed),
                 rotation(tokens.positions, config, theta or config.rope_theta)
                 if config.positions == "rotary"
                 else None,

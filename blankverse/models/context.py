@@ -26,6 +26,8 @@ class Context:
     z_loss: float = 0.0
     salt: UInt32[Array, ""] | int = 0
     """A hash of the scopes that the pass is in."""
+    is_packed: bool = True
+    """False promises one segment in each row, which spares a kernel its mask."""
 
     def within(self, scope: str | Int[Array, ""]) -> "Context":
         """The context of a named part, or of a numbered layer, whose draws differ from every other's."""

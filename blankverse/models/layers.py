@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from blankverse.configs.model import ModelConfig
 from blankverse.models.context import Context
 from blankverse.models.parameters import Role, parameter
-from blankverse.models.sharding import constrain
+from blankverse.models.sharding import constrain, gathered
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -36,12 +36,14 @@ class Linear(nnx.Module):
         role: Role = "matrix",
         bias: bool | None = None,
     ) -> None:
+        self.axes = axes
         self.kernel = parameter(shape, axes, role, std=gain * initial_std(config, shape[0]))
         self.bias = parameter(shape[1:], (None,), "bias") if (config.bias if bias is None else bias) else None
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        kernel = gathered(self.kernel[...], x.dtype, *self.axes)
         # As a plain matrix, so that the kernel's gradient is one product with no transposed copy before it.
-        y = (x.reshape(-1, x.shape[-1]) @ self.kernel[...].astype(x.dtype)).reshape(*x.shape[:-1], -1)
+        y = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + self.bias[...].astype(x.dtype)
 
 

@@ -16,10 +16,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, Key
 
-from blankverse.models.sharding import constrain, local_size, mesh_axes, on_each_device
+from blankverse.models.sharding import constrain, gathered, local_size, mesh_axes, on_each_device, total_of_shares
 
 _NEVER = -1e30
 _SAMPLING_BLOCK = 128
+# Up to this many chunks, the table's gradient is kept in the step's precision, which halves a large step's largest
+# array. Adding it up over a ring of as many devices rounds as often.
+_MOST_ROUNDINGS = 16
 
 Penalty = Callable[[Array], Array]
 """Of each position's log-normaliser."""
@@ -153,21 +156,24 @@ def _forward(
 ) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
     vocab_axes = mesh_axes("vocab", len(table))
     rows, vocab = mesh_axes("batch", len(hidden)) or None, vocab_axes or None
-    by_row, by_vocab = PartitionSpec(rows), PartitionSpec(vocab)
-    # Each device returns its own share of the table's gradient on a new leading axis. Adding them out here, once,
-    # lets the compiler reduce it straight into its shards.
-    scores, d_hidden, d_table, d_offsets = on_each_device(
+    by_row = PartitionSpec(rows)
+    # Turned while it is still in shards. A device would turn the gathered table in a copy, and its gradient too.
+    kernel = gathered(constrain(table.astype(hidden.dtype).T, "embed", "vocab"), hidden.dtype, "embed", "vocab")
+    # Each device returns its own share of the table's gradient, on a new leading axis.
+    scores, d_hidden, d_kernel, d_offsets = on_each_device(
         functools.partial(_local_loss, chunk=chunk, z_loss=z_loss, penalty=penalty, vocab_axes=vocab_axes),
-        in_specs=(by_row, by_vocab, by_vocab, by_row, by_row),
-        out_specs=(by_row, by_row, PartitionSpec(rows, vocab), PartitionSpec(rows, vocab)),
-    )(hidden, table.astype(hidden.dtype), offsets, targets, weights)
-    gradients = d_hidden, constrain(d_table.sum(0), "vocab", "embed"), d_offsets.sum(0)
+        in_specs=(by_row, PartitionSpec(None, vocab), PartitionSpec(vocab), by_row, by_row),
+        out_specs=(by_row, by_row, PartitionSpec(rows, None, vocab), PartitionSpec(rows, vocab)),
+    )(hidden, kernel, offsets, targets, weights)
+    gradients = d_hidden, total_of_shares(d_kernel, "embed", "vocab").T, d_offsets.sum(0)
     return (*scores.sum(1).sum(0), scores[..., 0]), gradients
 
 
 def _backward(
     chunk: int, z_loss: float, penalty: Penalty, gradients: tuple[Array, Array, Array], cotangents: tuple[Array, ...]
 ) -> tuple[Array | None, ...]:
+    # Or the compiler puts off the table's reduction, and keeps a whole gradient through the backward pass.
+    gradients = jax.lax.optimization_barrier(gradients)
     return *((cotangents[0] * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
 
@@ -176,7 +182,7 @@ _cross_entropy.defvjp(_forward, _backward)
 
 def _local_loss(
     hidden: Float[Array, "batch length width"],
-    table: Float[Array, "vocab width"],
+    kernel: Float[Array, "width vocab"],
     offsets: Float[Array, " vocab"],
     targets: Int[Array, "batch length"],
     weights: Float[Array, "batch length"],
@@ -189,7 +195,7 @@ def _local_loss(
     """One device's rows against its slice of the vocabulary: each position's scores, and the loss's gradients."""
     count = targets.size
     size = _even_chunk(count, chunk)
-    first_id = jax.lax.axis_index(vocab_axes) * len(table) if vocab_axes else 0
+    first_id = jax.lax.axis_index(vocab_axes) * len(offsets) if vocab_axes else 0
 
     def chunked(x: Array) -> Array:
         x = x.reshape(count, *x.shape[2:])
@@ -199,8 +205,8 @@ def _local_loss(
         totals: tuple[Array, ...], inputs: tuple[Array, ...]
     ) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
         x, target, weight = inputs
-        logits = _project(x, table, offsets)
-        is_target = jnp.arange(len(table)) == target[:, None]
+        logits = jnp.matmul(x, kernel, preferred_element_type=jnp.float32) + offsets
+        is_target = jnp.arange(len(offsets)) == target[:, None]
         top = jax.lax.pmax(logits.max(-1), vocab_axes)
         exps = jnp.exp(logits - top[:, None])
         mass, target_logit = jax.lax.psum((exps.sum(-1), jnp.where(is_target, logits, 0).sum(-1)), vocab_axes)
@@ -212,15 +218,21 @@ def _local_loss(
 
         slope = weight * (1 + 2 * z_loss * log_z + extra_slope) / mass
         d_logits = (exps * slope[:, None] - jnp.where(is_target, weight[:, None], 0)).astype(x.dtype)
-        d_x = jnp.einsum("nv,vw->nw", d_logits, table, preferred_element_type=jnp.float32)
-        d_table = jnp.einsum("nv,nw->vw", d_logits, x, preferred_element_type=jnp.float32)
-        shares = (d_table, d_logits.sum(0, dtype=jnp.float32))
-        return jax.tree.map(jnp.add, totals, shares), (scores, d_x)
+        d_x = jnp.einsum("nv,wv->nw", d_logits, kernel, preferred_element_type=jnp.float32)
+        d_kernel = jnp.matmul(x.T, d_logits, preferred_element_type=jnp.float32)
+        shares = (d_kernel, d_logits.sum(0, dtype=jnp.float32))
+        return jax.tree.map(lambda total, share: (total + share).astype(total.dtype), totals, shares), (scores, d_x)
 
-    zeros: tuple[Array, ...] = (jnp.zeros(table.shape), jnp.zeros(offsets.shape))
-    (d_table, d_offsets), (scores, d_hidden) = jax.lax.scan(
+    total_type = kernel.dtype if count <= _MOST_ROUNDINGS * size else jnp.float32
+    zeros: tuple[Array, ...] = (jnp.zeros(kernel.shape, total_type), jnp.zeros(offsets.shape))
+    (d_kernel, d_offsets), (scores, d_hidden) = jax.lax.scan(
         add_chunk, zeros, (chunked(hidden), chunked(targets - first_id), chunked(weights))
     )
     d_hidden = jax.lax.psum(d_hidden.reshape(-1, hidden.shape[-1])[:count], vocab_axes)
     scores = scores.reshape(-1, 3)[:count].reshape(*targets.shape, 3)
-    return scores, d_hidden.reshape(hidden.shape).astype(hidden.dtype), d_table[None], d_offsets[None]
+    return (
+        scores,
+        d_hidden.reshape(hidden.shape).astype(hidden.dtype),
+        d_kernel.astype(kernel.dtype)[None],
+        d_offsets[None],
+    )

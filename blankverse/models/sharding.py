@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
-from jaxtyping import Array
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
 MESH_AXES = ("data", "fsdp", "tensor")
 
@@ -28,7 +30,7 @@ def mesh_axes(logical: str | None, size: int, mesh: Mesh | AbstractMesh | None =
     return axes if size % math.prod(sizes[axis] for axis in axes) == 0 else ()
 
 
-def local_size(logical: str, size: int) -> int:
+def local_size(logical: str | None, size: int) -> int:
     """How much of a dimension each device of the current mesh holds."""
     sizes = jax.sharding.get_abstract_mesh().shape
     return size // math.prod(sizes[axis] for axis in mesh_axes(logical, size))
@@ -43,6 +45,27 @@ def constrain(x: Array, *axes: str | None) -> Array:
     if jax.sharding.get_abstract_mesh().size <= 1:
         return x
     return jax.lax.with_sharding_constraint(x, partition(axes, x.shape))
+
+
+def gathered(weight: Array, dtype: DTypeLike, *axes: str | None) -> Array:
+    """A weight as a product uses it: rounded before it travels, and gathered once for the product and its gradient."""
+    return constrain(weight.astype(dtype), *(None if axis == "embed" else axis for axis in axes))
+
+
+def total_of_shares(shares: Float[Array, "devices rows columns"], *axes: str | None) -> Float[Array, "rows columns"]:
+    """A table's gradient from each device's share. It is reduced in the shares' precision, straight into its shards."""
+    shape = shares.shape[1:]
+    layout = partition(axes, shape)
+    if any(layout):
+        # A TPU scatters only what it can halve into small pieces. It would all-reduce other sizes, at twice the cost.
+        extra = (
+            0 if split else -size % 2 ** max(0, size.bit_length() - 3)
+            for size, split in zip(shape, layout, strict=True)
+        )
+        shares = jnp.pad(shares, [(0, 0), *((0, size) for size in extra)])
+    total = jax.lax.reduce_sum(shares, (0,))
+    total = jax.lax.with_sharding_constraint(total, layout) if any(layout) else total
+    return total[: shape[0], : shape[1]].astype(jnp.float32)
 
 
 def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -5,15 +5,23 @@ from typing import Any
 
 import jax
 import optax
+from jax.typing import DTypeLike
 
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.models.parameters import Declaration, Params
+from blankverse.trainer.muon import orthogonalize
 
 
-def build_optimizer(config: OptimizerConfig, declarations: Mapping[str, Declaration]) -> optax.GradientTransformation:
-    if config.name != "adafactor":
-        moments = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-    else:
+def build_optimizer(
+    config: OptimizerConfig, declarations: Mapping[str, Declaration], dtype: DTypeLike = "float32"
+) -> optax.GradientTransformation:
+    """`dtype` is the precision of Muon's products. All state is in float32."""
+    moments = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
+    if config.name == "muon":
+        momentum = optax.trace(config.muon_momentum, nesterov=True)
+        muon = optax.named_chain(("momentum", momentum), ("step", orthogonalize(declarations, config.muon_size, dtype)))
+        moments = _by_role(declarations, muon, moments)
+    elif config.name == "adafactor":
         adafactor = optax.named_chain(
             ("factored", optax.scale_by_factored_rms()),
             ("clip", optax.clip_by_block_rms(1.0)),
@@ -32,6 +40,26 @@ def build_optimizer(config: OptimizerConfig, declarations: Mapping[str, Declarat
         ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
         *trust,
     )
+
+
+def _by_role(
+    declarations: Mapping[str, Declaration],
+    matrices: optax.GradientTransformation,
+    others: optax.GradientTransformation,
+) -> optax.GradientTransformation:
+    parts = {"matrices": matrices, "others": others}
+
+    def own(part: str, tree: Params) -> Params:
+        return {name: x for name, x in tree.items() if (declarations[name].role == "matrix") == (part == "matrices")}
+
+    def init(params: Params) -> dict[str, Any]:
+        return {part: inner.init(own(part, params)) for part, inner in parts.items()}
+
+    def update(updates: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
+        pairs = {part: inner.update(own(part, updates), state[part]) for part, inner in parts.items()}
+        return pairs["matrices"][0] | pairs["others"][0], {part: pair[1] for part, pair in pairs.items()}
+
+    return optax.GradientTransformation(init, update)
 
 
 def _trust_ratio(declarations: Mapping[str, Declaration]) -> optax.GradientTransformation:

@@ -12,6 +12,7 @@ from jaxtyping import Array, UInt32
 
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
+from blankverse.errors import UserError
 from blankverse.models.attention.dispatch import Attention
 from blankverse.models.context import Context
 from blankverse.models.parameters import Blueprint, Params
@@ -60,7 +61,7 @@ class Steps:
         self.dtype = jnp.dtype(automatic if config.model.dtype == "auto" else config.model.dtype)
         self.attention = attention or Attention(config.model.attention, platform)
         self.blueprint = Blueprint(model)
-        self._optimizer = build_optimizer(config.optimizer, self.blueprint.declarations)
+        self._optimizer = build_optimizer(config.optimizer, self.blueprint.declarations, self.dtype)
 
         self._compiler_options = _CPU_OPTIONS if platform == "cpu" else None
         self._replicated = NamedSharding(mesh, PartitionSpec())
@@ -109,6 +110,7 @@ class Steps:
 
     def gradient(self, params: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, Sums]:
         """The counts come first, from the whole batch, so each micro-batch's gradient is simply added."""
+        batch = batch if self.config.train.isolate_documents else _as_one_text(batch)
         counts = self.model.counts(batch)
 
         def loss(params: Params, rows: Batch) -> tuple[Scalar, Sums]:
@@ -144,7 +146,8 @@ class Steps:
 
     def _sums(self, params: Params, rows: Batch, *, training: bool) -> Sums:
         z_loss = self.config.train.z_loss if training else 0.0
-        context = Context(self.dtype, self.attention, rows[ROW_KEYS], training, z_loss)
+        is_packed = self.config.train.isolate_documents or not training
+        context = Context(self.dtype, self.attention, rows[ROW_KEYS], training, z_loss, is_packed=is_packed)
         losses, counts = self.blueprint.bind(params).losses(rows, context), self.model.counts(rows)
         terms = {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}
         return Sums(terms, losses.metrics, self._by_source(losses, rows) if training else {})
@@ -185,6 +188,13 @@ class Steps:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         return State(params, jax.tree.map_with_path(place, jax.eval_shape(self._optimizer.init, params)))  # type: ignore[arg-type]
+
+
+def _as_one_text(batch: Batch) -> Batch:
+    if "in_prefix" in batch or not {"segments", "positions"} <= batch.keys():
+        raise UserError("train.isolate_documents=false is for a causal decoder, which this objective's is not")
+    segments = jnp.minimum(batch["segments"], 1)
+    return {**batch, "segments": segments, "positions": segments * jnp.arange(segments.shape[1])}
 
 
 def _total(microbatches: Sums) -> Sums:

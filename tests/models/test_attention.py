@@ -10,6 +10,7 @@ from jax.sharding import AxisType
 from blankverse.errors import RunError, UserError
 from blankverse.models.attention.backend import Case
 from blankverse.models.attention.cudnn import Cudnn
+from blankverse.models.attention.cudnn_packed import MOST_SEGMENTS, CudnnPacked
 from blankverse.models.attention.dispatch import Attention
 from blankverse.models.attention.masks import Mask
 from blankverse.models.attention.self_check import check_backend
@@ -18,9 +19,17 @@ from blankverse.models.attention.xla import Xla
 from blankverse.models.dropout import Dropout
 from blankverse.models.sharding import MESH_AXES
 from blankverse.objectives.packing import positions_of
+from tests.support import assert_trees_close
 
 CASE = Case("causal", None, 128, 128, 4, 2, 16, "bfloat16", has_bias=False, has_dropout=False)
-BACKENDS = {"xla": Xla(), "splash": Splash(interpret=True), "cudnn": Cudnn(interpret=True)}
+BACKENDS = {
+    "xla": Xla(),
+    "splash": Splash(interpret=True),
+    "cudnn": Cudnn(interpret=True),
+    "cudnn-packed": CudnnPacked(interpret=True),
+}
+CANNOT = {"xla": (), "splash": ("dropout", "bias"), "cudnn": ("dropout",)}
+CANNOT["cudnn-packed"] = ("dropout", "bias", "prefix", "full window")
 # kind, window, queries, keys, bias
 USES = {
     "causal": ("causal", None, 150, 150, False),
@@ -30,6 +39,7 @@ USES = {
     "prefix": ("prefix", None, 150, 150, False),
     "cross": ("full", None, 30, 150, False),
     "bias": ("full", None, 40, 40, True),
+    "window in one text": ("causal", 9, 40, 40, False),
 }
 
 
@@ -69,12 +79,7 @@ def run(backend, arrays, mask, cotangent, dropout=None):
 
 @pytest.mark.parametrize(
     ("backend", "use"),
-    [
-        (backend, use)
-        for backend in BACKENDS
-        for use in [*USES, "dropout"]
-        if backend == "xla" or use not in ("dropout", "bias" * (backend == "splash"))
-    ],
+    [(backend, use) for backend in BACKENDS for use in [*USES, "dropout"] if use not in CANNOT[backend]],
 )
 def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, use):
     kind, window, queries, keys, has_bias = USES["bias" if use == "dropout" else use]
@@ -83,6 +88,8 @@ def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, u
     shapes |= {"bias": (4, queries, keys)} if has_bias else {}
     arrays = {name: rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
     mask = Mask(kind, segments(queries), segments(keys), window, prefixes(keys) if kind == "prefix" else None)
+    if "one text" in use:
+        mask = Mask(kind, *[np.minimum(segments(keys), 1)] * 2, window, is_packed=False)
     real = mask.query_segments > 0
     cotangent = rng.normal(size=shapes["query"]).astype(np.float32) * real[..., None, None]
     dropout = Dropout(0.25, jax.random.split(jax.random.key(0), (2, 4))) if use == "dropout" else None
@@ -112,6 +119,43 @@ def test_a_padding_query_with_no_keys_poisons_nothing(backend):
     assert not any(gradient.any() for gradient in gradients.values())
 
 
+@pytest.mark.parametrize(("is_packed", "kind"), [(True, "causal"), (False, "causal"), (False, "full")])
+def test_cudnn_gets_a_mask_only_where_causality_is_not_enough(monkeypatch, is_packed, kind):
+    calls, x, ones = [], jnp.ones((1, 8, 2, 16)), jnp.ones((1, 8), int)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *_, **options: calls.append(options) or x)
+    Cudnn()(x, x, x, Mask(kind, ones, ones, is_packed=is_packed), None, None)
+    assert (calls[0]["mask"] is None) == (kind == "causal" and not is_packed)
+
+
+def test_packed_cudnn_is_right_for_too_many_documents_and_for_one_that_a_side_lacks():
+    rng, length = np.random.default_rng(0), 2 * MOST_SEGMENTS + 2
+    arrays = {name: rng.normal(size=(2, length, 2, 16)).astype(np.float32) for name in ("query", "key", "value")}
+    queries, keys = (np.stack([np.arange(length) // 2 + 1, np.repeat(ids, 22)]) for ids in ([1, 3, 0], [1, 2, 3]))
+    cotangent = rng.normal(size=(2, length, 2, 16)).astype(np.float32) * (queries > 0)[..., None, None]
+    (output, actual), (right, expected) = (
+        run(BACKENDS[name], arrays, Mask("full", queries, keys), cotangent) for name in ("cudnn-packed", "xla")
+    )
+    np.testing.assert_allclose(output[queries > 0], right[queries > 0], atol=1e-5)
+    assert_trees_close(actual, expected, 1e-5)
+
+
+def test_jaxs_private_cudnn_call_reads_our_places_as_we_mean_them(monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo as private
+
+    def kernel(query, key, value, bias, *places_and_more):
+        handed.extend(private._fix_seqlen_offsets(*places_and_more[:4], query, key))
+        assert private.MaskType.PADDING_CAUSAL in places_and_more[6:]
+        return query
+
+    monkeypatch.setattr(private, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(private, "_dot_product_attention", kernel)
+    handed, x = [], jnp.ones((2, 6, 2, 8), jnp.bfloat16)
+    ids = jnp.array([[1, 1, 2, 2, 2, 0], [1, 1, 1, 1, 1, 1]])
+    CudnnPacked()._packed(x, x, x, Mask("causal", ids, ids))
+    lengths, _, offsets, _ = (array.ravel()[:4].tolist() for array in handed)
+    assert (lengths, offsets) == ([2, 3, 6, 0], [0, 2 * 16, 6 * 16, 12 * 16])
+
+
 @pytest.mark.parametrize(
     ("platform", "change", "backend", "reason"),
     [
@@ -132,7 +176,13 @@ def test_the_automatic_choice_and_its_reason(platform, change, backend, reason):
 
 
 @pytest.mark.parametrize(
-    ("name", "platform", "change"), [("splash", "cpu", {}), ("cudnn", "tpu", {}), ("splash", "tpu", {"has_bias": True})]
+    ("name", "platform", "change"),
+    [
+        ("splash", "cpu", {}),
+        ("cudnn", "tpu", {}),
+        ("splash", "tpu", {"has_bias": True}),
+        ("cudnn-packed", "gpu", {"kind": "full", "window": 4}),
+    ],
 )
 def test_a_back_end_asked_for_by_name_never_falls_back(name, platform, change):
     with pytest.raises(UserError, match=f"model.attention={name}"):
@@ -140,7 +190,8 @@ def test_a_back_end_asked_for_by_name_never_falls_back(name, platform, change):
 
 
 @pytest.mark.parametrize(
-    ("backend", "change"), [("splash", {"window": 20}), ("cudnn", {"has_bias": True, "kind": "full"})]
+    ("backend", "change"),
+    [("splash", {"window": 20}), ("cudnn", {"has_bias": True, "kind": "full"}), ("cudnn-packed", {})],
 )
 def test_the_self_check_passes_a_sound_kernel_in_bfloat16(backend, change):
     assert 0 < check_backend(BACKENDS[backend], dataclasses.replace(CASE, **change)) < 0.015

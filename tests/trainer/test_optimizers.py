@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.models.parameters import Declaration
+from blankverse.models.sharding import MESH_AXES
+from blankverse.trainer.muon import orthogonalize
 from blankverse.trainer.optimizers import build_optimizer
 from blankverse.trainer.schedule import Schedule, describe_extension
 
@@ -74,6 +76,44 @@ def test_adafactor_treats_each_layer_of_a_stack_as_its_own_tensor():
     config = OptimizerConfig(name="adafactor", learning_rate=0.1, weight_decay=0, clip_norm=None)
     for name, value in optimize(config).items():
         np.testing.assert_allclose(value, np.array(params[name]), atol=1e-5)
+
+
+def test_muon_matches_pytorchs_on_each_layer_and_leaves_the_other_roles_to_adamw():
+    settings = {"learning_rate": 0.01, "weight_decay": 0.2, "clip_norm": None}
+    actual, adamw = (optimize(OptimizerConfig(name=name, **settings)) for name in ("muon", "adamw"))
+    for name in ("scale", "table"):
+        np.testing.assert_array_equal(actual[name], adamw[name])
+    layers = [torch.tensor(layer, requires_grad=True) for layer in draw(0)["kernel"]]
+    oracle = torch.optim.Muon(layers, lr=0.01, weight_decay=0.2, adjust_lr_fn="match_rms_adamw")
+    for step in range(1, 5):
+        for layer, gradient in zip(layers, draw(step)["kernel"], strict=True):
+            layer.grad = torch.tensor(gradient)
+        oracle.step()
+    for ours, theirs, start in zip(actual["kernel"], layers, draw(0)["kernel"] * (1 - 0.01 * 0.2) ** 4, strict=True):
+        # PyTorch iterates in bfloat16.
+        assert np.linalg.norm(ours - theirs.detach().numpy()) < 0.03 * np.linalg.norm(ours - start)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 4, 1), (2, 2, 2)])
+def test_muons_step_is_its_polynomial_of_the_singular_values_on_any_mesh(sizes):
+    declared = {
+        "wide": Declaration((3, 8, 12), (None, "embed", "ffn"), "matrix", stacked=True),
+        "twin": Declaration((8, 12), ("embed", "ffn"), "matrix"),
+        "tall": Declaration((9, 12, 8), (None, "ffn", "embed"), "matrix", stacked=True),
+        "odd": Declaration((5, 7), ("embed", "heads"), "matrix"),
+    }
+    rng = np.random.default_rng(0)
+    momenta = {name: rng.normal(size=one.shape).astype(np.float32) * 1e-9 for name, one in declared.items()}
+    momenta["wide"][1] = 0
+    with jax.set_mesh(jax.make_mesh(sizes, MESH_AXES, (jax.sharding.AxisType.Auto,) * 3)):
+        steps, _ = jax.jit(orthogonalize(declared, 0.5, "float32").update)(momenta, ())
+    for name, momentum in momenta.items():
+        left, values, right = np.linalg.svd(momentum.astype(np.float64), full_matrices=False)
+        values /= np.linalg.norm(values, axis=-1, keepdims=True) + 1e-300
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        expected = 0.5 * max(momentum.shape[-2:]) ** 0.5 * (left * values[..., None, :]) @ right
+        np.testing.assert_allclose(steps[name], expected, atol=1e-4, err_msg=name)
 
 
 def schedule(name, steps=110, **settings):

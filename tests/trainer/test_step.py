@@ -34,7 +34,7 @@ def test_initial_values_follow_their_declarations_and_the_seed():
     assert np.abs(np.corrcoef(draws) - np.eye(4)).max() < 0.15
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "adafactor"])
+@pytest.mark.parametrize("optimizer", ["adamw", "adafactor", "muon"])
 def test_an_update_donates_the_state_and_gives_the_same_result_on_a_mesh(optimizer):
     def updated(rig):
         state = rig.steps.initialize(0)
@@ -53,6 +53,24 @@ def test_z_loss_is_added_in_training_and_left_out_of_validation():
     assert training["causal_z_loss"] == pytest.approx(0.01 * uniform**2, rel=1e-5)
     assert training["loss"] == pytest.approx(uniform + 0.01 * uniform**2, rel=1e-5)
     assert rig.evaluate(zeros, batch)["loss"] == pytest.approx(uniform, rel=1e-5)
+
+
+def test_documents_that_are_not_isolated_train_as_one_text_and_validate_apart():
+    joined = Rig("causal", "train.isolate_documents=false", attention=Attention("auto", "gpu", interpret=True))
+    apart = Rig("causal")
+    params, batch = random_params(apart.steps.blueprint), apart.batch(uneven_rows(apart))
+    is_real = (batch["segments"] > 0).astype(np.int32)
+    one_text = batch | {"segments": is_real, "positions": is_real * np.arange(32, dtype=np.int32)}
+    for actual, expected in zip(joined.gradient(params, batch), apart.gradient(params, one_text), strict=True):
+        assert_trees_close(actual, expected, 1e-5)
+    assert [case.is_packed for case in joined.steps.attention.choices] == [False]
+    assert_trees_close(joined.evaluate(params, batch), apart.evaluate(params, batch), 1e-5)
+
+
+@pytest.mark.parametrize("objective", ["mlm", "span", "prefix decoder"])
+def test_only_a_causal_decoder_can_see_across_documents(objective):
+    with pytest.raises(UserError, match="is for a causal decoder"):
+        _ = Rig(objective, "train.isolate_documents=false").steps.lowered_update
 
 
 def _meshes():

@@ -30,10 +30,11 @@ class Case:
     dtype: str
     has_bias: bool
     has_dropout: bool
+    is_packed: bool = True
 
     def __str__(self) -> str:
         extras = [f"window {self.window}"] * (self.window is not None)
-        extras += ["bias"] * self.has_bias + ["dropout"] * self.has_dropout
+        extras += ["bias"] * self.has_bias + ["dropout"] * self.has_dropout + ["one text a row"] * (not self.is_packed)
         return ", ".join([f"{self.kind} {self.queries}x{self.keys}", f"{self.heads} head(s)", *extras])
 
 

@@ -1,6 +1,6 @@
 """cuDNN's flash attention for NVIDIA GPUs, through JAX's public call.
 
-That call has no segment ids, so packed rows need a dense mask. It is built on the device.
+That call has no segment ids, so keeping documents apart takes a dense mask. It is built on the device.
 """
 
 from dataclasses import dataclass
@@ -38,13 +38,15 @@ class Cudnn:
         return checkpoint_name(run_sharded(self._on_device, query, key, value, mask, bias, None), "attention")
 
     def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, _: None) -> Queries:
+        is_plain = bias is None and not mask.needs_segments  # cuDNN has no window beside a mask or a bias.
         return jax.nn.dot_product_attention(
             query,
             key,
             value,
             bias=None if bias is None else bias[None].astype(query.dtype),
-            mask=mask.dense()[:, None],
+            mask=None if is_plain else mask.dense()[:, None],
             scale=1.0,
-            is_causal=mask.kind == "causal",  # The mask says so too, but this lets the kernel skip blocks.
+            is_causal=mask.kind == "causal",  # Even beside a mask, since it lets the kernel skip blocks.
+            local_window_size=(mask.window, 0) if is_plain and mask.window is not None else None,
             implementation="xla" if self.interpret else "cudnn",
         )

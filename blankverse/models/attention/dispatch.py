@@ -5,6 +5,7 @@ from typing import NamedTuple
 from blankverse.errors import UserError
 from blankverse.models.attention.backend import Backend, Bias, Case, Keys, Queries
 from blankverse.models.attention.cudnn import Cudnn
+from blankverse.models.attention.cudnn_packed import CudnnPacked
 from blankverse.models.attention.masks import Mask
 from blankverse.models.attention.splash import Splash
 from blankverse.models.attention.xla import Xla
@@ -27,6 +28,7 @@ class Attention:
             "xla": Xla(),
             "splash": Splash(interpret),
             "cudnn": Cudnn(interpret),
+            "cudnn-packed": CudnnPacked(interpret),
         }
         self.choices: dict[Case, Choice] = {}
 
@@ -44,6 +46,7 @@ class Attention:
             dtype=query.dtype.name,
             has_bias=bias is not None,
             has_dropout=dropout is not None,
+            is_packed=mask.is_packed,
         )
         self.choices[case] = self.choose(case)
         return self.choices[case].backend(query, key, value, mask, bias, dropout)

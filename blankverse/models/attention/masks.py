@@ -25,6 +25,12 @@ class Mask:
     """The greatest distance between a query and a key that it sees."""
     in_prefix: Bool[Array, "batch keys"] | None = None
     """A `prefix` mask is causal, except that every query of a segment sees these, its first keys."""
+    is_packed: bool = field(default=True, metadata={"static": True})
+    """False if each row is known to be one segment and then padding."""
+
+    @property
+    def needs_segments(self) -> bool:
+        return self.is_packed or self.kind != "causal"
 
     def dense(self) -> Bool[Array, "batch queries keys"]:
         allowed = self.query_segments[:, :, None] == self.key_segments[:, None, :]

@@ -42,10 +42,10 @@ def check_backend(backend: Backend, case: Case) -> float:
     return float(max(errors.values()))
 
 
-def _packed(length: int) -> Array:
-    """Two rows: three documents and padding, and one whole document."""
-    share = np.arange(length) / length
-    return jnp.array([np.select([share < 0.2, share < 0.65, share < 0.9], [1, 2, 3]), np.ones(length)], jnp.int32)
+def _segments(length: int, is_packed: bool) -> Array:
+    """Two rows: three documents (or one) and padding, and one whole document."""
+    share, ids = np.arange(length) / length, [1, 2, 3] if is_packed else [1, 1, 1]
+    return jnp.array([np.select([share < 0.2, share < 0.65, share < 0.9], ids), np.ones(length)], jnp.int32)
 
 
 def _outputs(backend: Backend, case: Case, dtype: str) -> dict[str, np.ndarray]:
@@ -71,8 +71,8 @@ def _outputs(backend: Backend, case: Case, dtype: str) -> dict[str, np.ndarray]:
         output, pull_back = jax.vjp(attend, inputs)
         return {"output": output} | {f"{name} gradient": value for name, value in pull_back(cotangent)[0].items()}
 
-    segments, columns = _packed(case.keys), jnp.arange(case.keys)
+    segments, columns = _segments(case.keys, case.is_packed), jnp.arange(case.keys)
     origins = jax.lax.cummax(columns * (jnp.diff(segments, prepend=0) != 0), axis=1)
     in_prefix = columns - origins < case.keys // 8 if case.kind == "prefix" else None
-    mask = Mask(case.kind, _packed(case.queries), segments, case.window, in_prefix)
+    mask = Mask(case.kind, _segments(case.queries, case.is_packed), segments, case.window, in_prefix, case.is_packed)
     return {name: np.asarray(value, np.float32) for name, value in run(inputs, mask, draw(*queries)).items()}

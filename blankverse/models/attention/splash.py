@@ -68,7 +68,9 @@ class Splash:
             residual_checkpoint_name="attention",
             interpret=self.interpret,
         )
-        segments = splash.SegmentIds(_pad(mask.query_segments), _pad(mask.key_segments))
+        segments = (
+            splash.SegmentIds(_pad(mask.query_segments), _pad(mask.key_segments)) if mask.needs_segments else None
+        )
         return jax.vmap(kernel)(query, key, value, segments).swapaxes(1, 2)[:, :length]
 
 

@@ -30,7 +30,7 @@ class Join(nnx.Module):
         self.projection = Linear(model, (model.width + model.embedding_size, model.width), (None, "embed"), bias=False)
 
     def __call__(self, state: Hidden, ids: Int[Array, "batch length"], embeddings: Embeddings) -> Hidden:
-        token = self.token_norm(embeddings.tokens[...][ids]).astype(state.dtype)
+        token = self.token_norm(embeddings.of_ids(ids, state.dtype)).astype(state.dtype)
         return self.projection(jnp.concatenate([self.state_norm(state), token], axis=-1))
 
 

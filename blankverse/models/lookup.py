@@ -1,0 +1,52 @@
+"""Reading rows of a table whose columns are spread over the devices.
+
+Left alone, the compiler has each device read its few columns for every token of the global batch, and then
+exchange them. On 256 chips that is a gather and a scatter of two million slivers each. Here the table travels, as
+every other weight does, and a device reads whole rows for its own tokens alone.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from blankverse.models.sharding import constrain, gathered, local_size, mesh_axes, on_each_device, total_of_shares
+
+
+def look_up(
+    table: Float[Array, "rows width"], ids: Int[Array, "batch length"], dtype: DTypeLike, axis: str | None = None
+) -> Float[Array, "batch length width"]:
+    """In float32, with the precision of `dtype`. `axis` is the logical axis of the table's rows."""
+    return _look_up(table, ids, jnp.dtype(dtype), axis, len(table))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
+def _look_up(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size: int) -> Array:
+    is_spread = mesh_axes("embed", table.shape[1])
+    rows = gathered(table, dtype, axis, "embed")[ids] if is_spread else table[ids].astype(dtype)
+    return constrain(rows, "batch", None, None).astype(jnp.float32)
+
+
+def _forward(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size: int) -> tuple[Array, Array]:
+    return _look_up(table, ids, dtype, axis, size), ids
+
+
+def _backward(dtype: jnp.dtype, axis: str | None, size: int, ids: Array, d_rows: Array) -> tuple[Array, None]:
+    batch_axes, table_axes = mesh_axes("batch", len(ids)), mesh_axes(axis, size)
+    own = local_size(axis, size)
+
+    def share(ids: Array, d_rows: Array) -> Array:
+        ids -= jax.lax.axis_index(table_axes) * own if table_axes else 0
+        # Added up in float32: bfloat16 would lose most of a frequent token's rows.
+        total = jnp.zeros((own, d_rows.shape[-1])).at[ids].add(d_rows, mode="drop", wrap_negative_indices=False)
+        return total.astype(dtype)[None]
+
+    by_row = PartitionSpec(batch_axes or None)
+    shares = on_each_device(share, (by_row, by_row), PartitionSpec(*by_row, table_axes or None))(ids, d_rows)
+    return total_of_shares(shares, axis, "embed"), None
+
+
+_look_up.defvjp(_forward, _backward)
