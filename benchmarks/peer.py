@@ -1,7 +1,7 @@
 """Train a transformers model for a few steps, and print each step's seconds as JSON.
 
-It gets its fastest eager settings (SDPA where the model has it, fused AdamW) and its easiest input: rows of
-random ids, made beforehand, with no padding and no mask to keep documents apart.
+It gets its fastest settings (SDPA where the model has it, fused AdamW, ModernBERT's head on masked positions alone) and
+its easiest input: rows of random ids, made beforehand, with no padding and no mask to keep documents apart.
 """
 
 import json
@@ -25,17 +25,26 @@ def make_batch(job: dict, vocab_size: int) -> dict[str, torch.Tensor]:
 
 def main() -> None:
     job = json.loads(sys.argv[1])
+    on_gpu = job.get("on_gpu", False)
+    device = torch.device("cuda" if on_gpu else "cpu")
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**job["config"], use_cache=False)
-    model = getattr(transformers, job["auto_class"]).from_config(config).train()
+    config = transformers.AutoConfig.for_model(**job["config"], use_cache=False, sparse_prediction=True)
+    with device:
+        model = getattr(transformers, job["auto_class"]).from_config(config).train()
+        batches = [make_batch(job, config.vocab_size) for _ in range(job["steps"])]
+    forward = torch.compile(model) if job.get("compile") else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
     seconds = []
-    for batch in [make_batch(job, config.vocab_size) for _ in range(job["steps"])]:
+    for batch in batches:
         start = time.perf_counter()
-        model(**batch).loss.backward()
+        with torch.autocast(device.type, torch.bfloat16, enabled=on_gpu):
+            loss = forward(**batch).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        if on_gpu:
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     print(json.dumps({"seconds": seconds, "parameters": model.num_parameters()}))
 

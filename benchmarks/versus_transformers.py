@@ -19,8 +19,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-
 WARMUP_STEPS = 2
 
 
@@ -64,17 +62,27 @@ def print_peer_job(recipe: str, overrides: list[str]) -> None:
     print(json.dumps(job))
 
 
-def time_ours(recipe: str, overrides: list[str]) -> Measurement:
+def peer_job(recipe: str, overrides: list[str]) -> dict:
+    # In a process of its own: a child's peak memory starts from its parent's.
+    return json.loads(run(__file__, recipe, "--peer-job", "--set", *overrides)[0])
+
+
+def train(recipe: str, overrides: list[str]) -> tuple[dict[str, float], int]:
+    """The median of each logged figure after the warm-up, and the peak memory."""
     with tempfile.TemporaryDirectory() as folder:
-        _, peak = run("-m", "blankverse", "train", recipe, *overrides, "log.every=1", f"run.dir={folder}")
+        _, peak = run("-m", "blankverse", "train", recipe, "log.every=1", *overrides, f"run.dir={folder}")
         logged = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
-        return Measurement(
-            statistics.median(line["step_seconds"] for line in logged if line["step"] > WARMUP_STEPS), peak
-        )
+    warm = [line for line in logged if line["step"] > WARMUP_STEPS]
+    return {key: statistics.median(line[key] for line in warm) for key in warm[0]}, peak
 
 
-def time_peer(job: str) -> Measurement:
-    output, peak = run(str(Path(__file__).with_name("peer.py")), job)
+def time_ours(recipe: str, overrides: list[str]) -> Measurement:
+    figures, peak = train(recipe, overrides)
+    return Measurement(figures["step_seconds"], peak)
+
+
+def time_peer(job: dict) -> Measurement:
+    output, peak = run(str(Path(__file__).with_name("peer.py")), json.dumps(job))
     return Measurement(statistics.median(json.loads(output)["seconds"][WARMUP_STEPS:]), peak)
 
 
@@ -107,14 +115,14 @@ def main() -> None:
     parser.add_argument("--set", nargs="*", default=[], dest="overrides", metavar="KEY=VALUE")
     parser.add_argument("--peer-job", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cpu"
     if arguments.peer_job:
         print_peer_job(arguments.recipes[0], arguments.overrides)
         return
     print(describe_machine(), f"median of {arguments.pairs} pairs (lowest to highest)\n", sep="; ")
     print("| Recipe | blankverse | transformers | Speed | Peak memory |\n|---|---|---|---|---|", flush=True)
     for recipe in arguments.recipes:
-        # In a process of its own: a child's peak memory starts from its parent's.
-        job, _ = run(__file__, recipe, "--peer-job", "--set", *arguments.overrides)
+        job = peer_job(recipe, arguments.overrides)
         pairs = [(time_ours(recipe, arguments.overrides), time_peer(job)) for _ in range(arguments.pairs)]
         print(report(recipe, pairs), flush=True)
 

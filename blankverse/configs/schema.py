@@ -64,7 +64,7 @@ class TrainConfig(Settings):
 
 class OptimizerConfig(Settings):
     name: Literal["adamw", "adafactor", "lamb", "muon"] = "adamw"
-    """See [Optimizers](training.md#optimizers)."""
+    """See [Optimizers](runs.md#optimizers)."""
     learning_rate: NonNegative = 3e-4
     """The peak of the schedule."""
     schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "cooldown"] = "cosine"

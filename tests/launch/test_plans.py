@@ -115,6 +115,31 @@ def test_every_objectives_step_compiles_for_a_slice(objective, target):
 
 
 @pytest.mark.tpu
+@pytest.mark.parametrize(
+    ("chips", "width", "vocab", "padded", "length"),
+    [(16, 1024, 16_000, 16_384, 256), pytest.param(256, 4096, 128_256, 131_072, 8192, marks=pytest.mark.wide)],
+)
+def test_llamas_step_gathers_in_bfloat16_scatters_its_gradients_and_moves_nothing_else(
+    chips, width, vocab, padded, length
+):
+    shape = [
+        f"model.width={width}",
+        f"model.ffn_width={width * 7 // 2}",
+        f"model.heads={width // 128}",
+        f"model.kv_heads={width // 512}",
+    ]
+    job = [f"data.vocab_size={vocab}", f"data.seq_len={length}", f"train.batch_size={chips}"]
+    plan, _ = compiled("llama3-8b", *shape, *job, "--target", f"v6e-{chips}")
+    found, block = plan["collectives"], 13 * width**2
+    assert found.keys() == {"all-gather", "reduce-scatter", "all-reduce"}
+    # A block's seven matrices come once on the way forward and once on the way back, and each of two tables once.
+    assert found["all-gather"] == {"count": 16, "bytes": 2 * (2 * block + 2 * vocab * width)}
+    assert found["reduce-scatter"] == {"count": 9, "bytes": 2 * (block + 2 * padded * width) // chips}
+    assert found["all-reduce"]["bytes"] < 4 * 4 * width  # Three norms' gradients, and scalars.
+    assert plan["argument_bytes"] + plan["temp_bytes"] < 6.5 * GIB
+
+
+@pytest.mark.tpu
 @pytest.mark.wide
 def test_a_step_that_does_not_fit_gets_overrides_that_compile():
     job = ["gpt2-xl", "mesh.fsdp=1", "model.remat=none", "train.batch_size=256", "--target", "v5e-16"]
