@@ -55,7 +55,7 @@ class TrainConfig(Settings):
     microbatches: Count = 1
     """Passes that an update is split into, to save memory. The gradient is the same."""
     isolate_documents: bool = True
-    """`false` lets a causal decoder's tokens see the earlier documents of their row, as GPT's do. Not in validation."""
+    """`false` trains a causal decoder on each row as one text, as GPT does. Validation still keeps documents apart."""
     z_loss: NonNegative = 0.0
     """Weight of the squared log-normaliser that is added to every softmax loss in training."""
     max_skipped_steps: CountOrZero = 0

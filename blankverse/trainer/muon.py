@@ -21,7 +21,8 @@ from blankverse.models.sharding import Axes, mesh_axes, on_each_device, partitio
 
 # An odd polynomial that lifts small values fast. Five rounds leave all but the least between about 0.7 and 1.2.
 _COEFFICIENTS, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
-_LEAST_NORM = 1e-20
+# Far above the values whose squares vanish: a norm that came out too small would make the rounds diverge.
+_LEAST_NORM = 1e-12
 
 Matrices = Float[Array, "matrices inputs outputs"]
 
@@ -43,7 +44,7 @@ def orthogonalize(
                 steps[name] = size * math.sqrt(max(shape)) * own.reshape(momenta[name].shape).astype(jnp.float32)
         return steps
 
-    return optax.stateless(update)  # type: ignore[arg-type]
+    return optax.stateless(update)
 
 
 def _of_norm_one(x: Matrices) -> Matrices:

@@ -175,7 +175,10 @@ def use_compilation_cache(cache_dir: str | None) -> None:
 
 def check_attention(attention: Attention) -> None:
     for case, (backend, reason) in attention.choices.items():
-        checked = "" if backend.name == "xla" else f"; within {check_backend(backend, case):.2%} of XLA"
+        # Validation keeps documents apart, even if training does not.
+        uses = [case] if case.is_packed else [case, replace(case, is_packed=True)]
+        errors = [check_backend(backend, use) for use in uses if backend.name != "xla"]
+        checked = f"; within {max(errors):.2%} of XLA" if errors else ""
         logger.info("Attention (%s): %s, %s%s", case, backend.name, reason, checked)
 
 

@@ -75,6 +75,7 @@ defaults:
   train.steps: 1000
   train.batch_size: 32
   train.microbatches: 1
+  train.isolate_documents: true
   train.z_loss: 0.0
   train.max_skipped_steps: 0
   optimizer.name: adamw
@@ -91,6 +92,8 @@ defaults:
   optimizer.beta1: 0.9
   optimizer.beta2: 0.95
   optimizer.epsilon: 1.0e-08
+  optimizer.muon_momentum: 0.95
+  optimizer.muon_size: 0.2
   optimizer.clip_norm: 1.0
   mesh.data: -1
   mesh.fsdp: 1
@@ -1206,7 +1209,7 @@ mtp-deepseek-tiny:
   objective.weight: 0.3
   objective.final_weight: 0.1
   objective.weight_until: 0.675
-  train.steps: 600
+  train.steps: 520
   train.batch_size: 16
   optimizer.learning_rate: 0.003
   optimizer.warmup: 0.05
@@ -1232,7 +1235,7 @@ mtp-tiny:
   objective.weight: null
   objective.final_weight: null
   objective.weight_until: null
-  train.steps: 700
+  train.steps: 560
   train.batch_size: 8
   optimizer.learning_rate: 0.003
   optimizer.warmup: 0.05

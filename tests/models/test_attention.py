@@ -1,4 +1,5 @@
 import dataclasses
+import types
 
 import jax
 import jax.numpy as jnp
@@ -144,6 +145,7 @@ def test_jaxs_private_cudnn_call_reads_our_places_as_we_mean_them(monkeypatch):
 
     def kernel(query, key, value, bias, *places_and_more):
         handed.extend(private._fix_seqlen_offsets(*places_and_more[:4], query, key))
+        assert key.shape[2] * key.shape[3] == 16  # The stride that the keys' offsets are given.
         assert private.MaskType.PADDING_CAUSAL in places_and_more[6:]
         return query
 
@@ -151,9 +153,15 @@ def test_jaxs_private_cudnn_call_reads_our_places_as_we_mean_them(monkeypatch):
     monkeypatch.setattr(private, "_dot_product_attention", kernel)
     handed, x = [], jnp.ones((2, 6, 2, 8), jnp.bfloat16)
     ids = jnp.array([[1, 1, 2, 2, 2, 0], [1, 1, 1, 1, 1, 1]])
-    CudnnPacked()._packed(x, x, x, Mask("causal", ids, ids))
-    lengths, _, offsets, _ = (array.ravel()[:4].tolist() for array in handed)
-    assert (lengths, offsets) == ([2, 3, 6, 0], [0, 2 * 16, 6 * 16, 12 * 16])
+    CudnnPacked()._packed(x, x[:, :, :1], x[:, :, :1], Mask("causal", ids, ids))
+    lengths, offsets = [2, 3, 6, 0], [0, 2 * 16, 6 * 16, 12 * 16]
+    assert [array.ravel()[:4].tolist() for array in handed] == [lengths, lengths, offsets, offsets]
+
+
+def test_packed_cudnn_is_refused_on_a_gpu_before_hopper(monkeypatch):
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability="8.0")])
+    with pytest.raises(UserError, match="needs Hopper"):
+        Attention("cudnn-packed", "gpu").choose(CASE)
 
 
 @pytest.mark.parametrize(

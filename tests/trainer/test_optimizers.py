@@ -116,6 +116,13 @@ def test_muons_step_is_its_polynomial_of_the_singular_values_on_any_mesh(sizes):
         np.testing.assert_allclose(steps[name], expected, atol=1e-4, err_msg=name)
 
 
+def test_a_momentum_that_dies_away_never_gives_muon_a_large_step():
+    momenta = np.logspace(-30, 0, 61, dtype=np.float32)[:, None, None] * np.ones((16, 16), np.float32)
+    declared = {"kernel": Declaration(momenta.shape, (None,) * 3, "matrix", stacked=True)}
+    steps, _ = orthogonalize(declared, 1, "float32").update({"kernel": momenta}, ())
+    assert np.abs(steps["kernel"]).max() < 1.3 * 16**0.5 / 16
+
+
 def schedule(name, steps=110, **settings):
     return Schedule(OptimizerConfig(schedule=name, learning_rate=2, **({"warmup": 10} | settings)), steps)
 

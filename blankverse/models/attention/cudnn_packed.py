@@ -3,6 +3,7 @@
 JAX has this only in a private module, which may change in any release. So it is never chosen unasked.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from blankverse.models.attention.masks import Mask
 # The kernel sets memory aside for this many documents in each row, each as long as the row.
 MOST_SEGMENTS = 32
 _UNUSED = -1
+_HOPPER = 9.0
 
 
 class Places(NamedTuple):
@@ -35,12 +37,13 @@ class CudnnPacked(Cudnn):
             return "takes no additive bias (model.positions=relative)"
         if case.kind == "prefix" or (case.kind == "full" and case.window is not None):
             return "has no prefixes, and no window that looks ahead (model.window)"
-        return super().obstacle(case, platform)
+        capability = getattr(jax.local_devices()[0], "compute_capability", _HOPPER) if platform == "gpu" else _HOPPER
+        return super().obstacle(case, platform) or ("needs Hopper or later" if float(capability) < _HOPPER else None)
 
     def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, _: None) -> Queries:
         fits = jnp.maximum(mask.query_segments.max(), mask.key_segments.max()) <= MOST_SEGMENTS
         # Recomputed, or every step would keep room for its mask until the backward pass.
-        masked = jax.checkpoint(lambda *arrays: Cudnn._on_device(self, *arrays, None, None))
+        masked = jax.checkpoint(functools.partial(super()._on_device, bias=None, _=None))
         return jax.lax.cond(fits, self._packed, masked, query, key, value, mask)
 
     def _packed(self, query: Queries, key: Keys, value: Keys, mask: Mask) -> Queries:
@@ -74,7 +77,9 @@ def _without_strays(mask: Mask) -> Mask:
 def _kernel(query: Queries, key: Keys, value: Keys, queries: Places, keys: Places, mask: Mask) -> Queries:
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
-    return dot_product_attention(  # type: ignore[no-any-return]
+    # JAX turns the keys' offsets into addresses by the queries' number of heads, so the two must be equal.
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    return dot_product_attention(
         query,
         key,
         value,
