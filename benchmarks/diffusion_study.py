@@ -59,6 +59,7 @@ def measured(model: "TrainedModel", judge: "TrainedModel", **options: Any) -> Po
 
 def plot(curves: dict[str, list[Point]], real: tuple[float, float], path: Path) -> None:
     import matplotlib.pyplot as plt
+    from matplotlib.ticker import LogLocator
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "fixed", "font.size": 9}
     figure, grid = plt.subplots(2, 2, figsize=(8, 5), sharex="col", sharey="row", layout="constrained")
@@ -71,8 +72,10 @@ def plot(curves: dict[str, list[Point]], real: tuple[float, float], path: Path) 
             axes.set_xscale("log")
     grid[0, 0].set(yscale="log", ylabel="perplexity under GPT-2")
     grid[1, 0].set(ylabel="entropy of a sample, nats", xlabel="steps", xticks=STEPS, xticklabels=STEPS)
-    grid[1, 0].tick_params(which="minor", labelbottom=False, bottom=False)
     grid[1, 1].set(xlabel="tokens a second")
+    grid[1, 1].xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:,.0f}")
+    for axes in grid.flat:
+        axes.xaxis.minorticks_off()
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5, frameon=False)
     figure.savefig(path, metadata={"Date": None})
 

@@ -157,15 +157,17 @@ def _forward(
     vocab_axes = mesh_axes("vocab", len(table))
     rows, vocab = mesh_axes("batch", len(hidden)) or None, vocab_axes or None
     by_row = PartitionSpec(rows)
-    # Turned while it is still in shards. A device would turn the gathered table in a copy, and its gradient too.
-    kernel = gathered(constrain(table.astype(hidden.dtype).T, "embed", "vocab"), hidden.dtype, "embed", "vocab")
+    # A table in shards is turned before it is gathered. A TPU would turn the whole one in a copy, and its gradient too.
+    order, axes = ((1, 0), ("embed", "vocab")) if mesh_axes("embed", table.shape[1]) else ((0, 1), ("vocab", "embed"))
+    kernel = gathered(constrain(table.astype(hidden.dtype).transpose(order), *axes), hidden.dtype, *axes)
+    split, letters = [(vocab, None)[side] for side in order], "".join("vw"[side] for side in order)
     # Each device returns its own share of the table's gradient, on a new leading axis.
     scores, d_hidden, d_kernel, d_offsets = on_each_device(
-        functools.partial(_local_loss, chunk=chunk, z_loss=z_loss, penalty=penalty, vocab_axes=vocab_axes),
-        in_specs=(by_row, PartitionSpec(None, vocab), PartitionSpec(vocab), by_row, by_row),
-        out_specs=(by_row, by_row, PartitionSpec(rows, None, vocab), PartitionSpec(rows, vocab)),
+        functools.partial(_local_loss, letters, chunk=chunk, z_loss=z_loss, penalty=penalty, vocab_axes=vocab_axes),
+        in_specs=(by_row, PartitionSpec(*split), PartitionSpec(vocab), by_row, by_row),
+        out_specs=(by_row, by_row, PartitionSpec(rows, *split), PartitionSpec(rows, vocab)),
     )(hidden, kernel, offsets, targets, weights)
-    gradients = d_hidden, total_of_shares(d_kernel, "embed", "vocab").T, d_offsets.sum(0)
+    gradients = d_hidden, total_of_shares(d_kernel, *axes).transpose(order), d_offsets.sum(0)
     return (*scores.sum(1).sum(0), scores[..., 0]), gradients
 
 
@@ -181,8 +183,9 @@ _cross_entropy.defvjp(_forward, _backward)
 
 
 def _local_loss(
+    letters: str,
     hidden: Float[Array, "batch length width"],
-    kernel: Float[Array, "width vocab"],
+    kernel: Array,
     offsets: Float[Array, " vocab"],
     targets: Int[Array, "batch length"],
     weights: Float[Array, "batch length"],
@@ -192,7 +195,10 @@ def _local_loss(
     penalty: Penalty,
     vocab_axes: tuple[str, ...],
 ) -> tuple[Array, Array, Array, Array]:
-    """One device's rows against its slice of the vocabulary: each position's scores, and the loss's gradients."""
+    """One device's rows against its slice of the vocabulary: each position's scores, and the loss's gradients.
+
+    `letters` names the kernel's axes in their order: `v` for the vocabulary and `w` for the width.
+    """
     count = targets.size
     size = _even_chunk(count, chunk)
     first_id = jax.lax.axis_index(vocab_axes) * len(offsets) if vocab_axes else 0
@@ -205,7 +211,7 @@ def _local_loss(
         totals: tuple[Array, ...], inputs: tuple[Array, ...]
     ) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
         x, target, weight = inputs
-        logits = jnp.matmul(x, kernel, preferred_element_type=jnp.float32) + offsets
+        logits = jnp.einsum(f"nw,{letters}->nv", x, kernel, preferred_element_type=jnp.float32) + offsets
         is_target = jnp.arange(len(offsets)) == target[:, None]
         top = jax.lax.pmax(logits.max(-1), vocab_axes)
         exps = jnp.exp(logits - top[:, None])
@@ -218,8 +224,8 @@ def _local_loss(
 
         slope = weight * (1 + 2 * z_loss * log_z + extra_slope) / mass
         d_logits = (exps * slope[:, None] - jnp.where(is_target, weight[:, None], 0)).astype(x.dtype)
-        d_x = jnp.einsum("nv,wv->nw", d_logits, kernel, preferred_element_type=jnp.float32)
-        d_kernel = jnp.matmul(x.T, d_logits, preferred_element_type=jnp.float32)
+        d_x = jnp.einsum(f"nv,{letters}->nw", d_logits, kernel, preferred_element_type=jnp.float32)
+        d_kernel = jnp.einsum(f"nv,nw->{letters}", d_logits, x, preferred_element_type=jnp.float32)
         shares = (d_kernel, d_logits.sum(0, dtype=jnp.float32))
         return jax.tree.map(lambda total, share: (total + share).astype(total.dtype), totals, shares), (scores, d_x)
 
