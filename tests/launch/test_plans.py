@@ -6,13 +6,15 @@ import os
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from blankverse.errors import UserError
 from blankverse.launch.compiling import collectives
 from blankverse.launch.targets import GIB, Target
+from blankverse.models.attention.dispatch import Attention
 from blankverse.objectives import registry
-from tests.support import VARIANTS, cli, objective_settings
+from tests.support import VARIANTS, Rig, cli, objective_settings
 
 
 @pytest.mark.parametrize(
@@ -93,6 +95,21 @@ def compiled(*arguments):
 
 SMALL = ["model.width=256", "model.heads=2", "model.scan=true", "data.seq_len=256", "train.batch_size=32"]
 IN_CI = {"causal": "v6e-16", "mlm": "v4-32", "span": "v5e-16"}
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [pytest.param(one, marks=[pytest.mark.wide] * (one not in IN_CI)) for one in (*registry.objectives(), *VARIANTS)],
+)
+def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
+    """This needs no libtpu. It finds what JAX or Pallas refuses, but not what the compiler does."""
+    settings = [*SMALL, "mesh.fsdp=4", "mesh.tensor=2", "model.dtype=bfloat16"]
+    rig = Rig(objective, *settings, devices=8, attention=Attention("auto", "tpu"))
+    steps, batch = rig.steps, rig.batch([])
+    with jax.set_mesh(steps.mesh):
+        traced = jax.jit(steps.gradient).trace(steps.abstract_state.params, batch, steps.weights_at(1))
+        program = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert ("tpu_custom_call" in program) == (objective != "plm")
 
 
 @pytest.mark.tpu
