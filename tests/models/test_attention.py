@@ -1,4 +1,5 @@
 import dataclasses
+import re
 import types
 
 import jax
@@ -9,6 +10,7 @@ import torch
 from jax.sharding import AxisType
 
 from blankverse.errors import RunError, UserError
+from blankverse.models.attention import xla
 from blankverse.models.attention.backend import Case
 from blankverse.models.attention.cudnn import Cudnn
 from blankverse.models.attention.cudnn_packed import MOST_SEGMENTS, CudnnPacked
@@ -109,6 +111,33 @@ def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, u
     np.testing.assert_allclose(output[real], expected.detach().numpy()[real], atol=1e-5)
     for name, tensor in tensors.items():
         np.testing.assert_allclose(gradients[name], tensor.grad, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("use", "keys_read"),
+    [
+        ("causal", [37, 75, 112, 150]),
+        ("causal window", [37, 9 + 38, 9 + 37, 9 + 38]),
+        ("full window", [42 + 9, 9 + 43 + 9, 9 + 43]),
+        ("prefix", [150]),
+    ],
+)
+def test_xla_skips_the_blocks_that_the_mask_empties_and_gives_the_same(monkeypatch, use, keys_read):
+    kind, window, queries, keys, _ = USES[use]
+    rng = np.random.default_rng(0)
+    shapes = {"query": (2, queries, 4, 8), "key": (2, keys, 2, 8), "value": (2, keys, 2, 8), "bias": (4, queries, keys)}
+    arrays = {name: rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
+    in_prefix = positions_of(segments(keys)) < 70 if kind == "prefix" else None
+    mask = Mask(kind, segments(queries), segments(keys), window, in_prefix)
+    cotangent = rng.normal(size=shapes["query"]).astype(np.float32)
+
+    whole, expected = run(Xla(), arrays, mask, cotangent)
+    monkeypatch.setattr(xla, "_LEAST_BLOCK", 35)
+    output, gradients = run(Xla(), arrays, mask, cotangent)
+    np.testing.assert_allclose(output, whole, atol=1e-5)
+    assert_trees_close(gradients, expected, 1e-5)
+    program = jax.make_jaxpr(lambda: Xla()(arrays["query"], arrays["key"], arrays["value"], mask, None, None))()
+    assert list(map(int, re.findall(r"(\d+)\] = exp ", str(program)))) == keys_read
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -2,15 +2,18 @@
 
 It takes one key head at a time and recomputes that head's weights in the backward pass. So the scores of only
 one head exist at once, not those of every head of every layer, and on a CPU they stay in the cache.
+A long row's queries go in blocks, each against only the keys that it can reach.
 """
 
 import functools
+import itertools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from blankverse.models.attention.backend import Bias, Case, Keys, Queries, run_sharded
 from blankverse.models.attention.masks import Mask
@@ -19,6 +22,8 @@ from blankverse.models.dropout import Dropout
 # Finite, so that a padding query with no keys gives a harmless mean and not NaN.
 _BLOCKED = -1e30
 _FEW_ROWS = 16
+# Smaller blocks lose more to their number than they skip, and each one is compiled.
+_LEAST_BLOCK, _MOST_BLOCKS = 512, 8
 
 
 class Xla:
@@ -50,6 +55,36 @@ class _Head(NamedTuple):
         return weights if self.dropout is None else self.dropout(weights)
 
 
+@dataclass(frozen=True)
+class _Block:
+    """Some queries, and the keys outside which the mask allows them nothing."""
+
+    queries: tuple[int, int]
+    keys: tuple[int, int]
+
+    def of(self, heads: _Head) -> _Head:
+        queries, keys = slice(*self.queries), slice(*self.keys)
+        bias = None if heads.bias is None else heads.bias[..., queries, keys]
+        return _Head(
+            heads.query[..., queries, :], heads.key[..., keys, :], heads.value[..., keys, :], bias, heads.dropout
+        )
+
+    def allowed(self, mask: Mask) -> Bool[Array, "batch 1 queries keys"]:
+        return mask.dense()[:, None, slice(*self.queries), slice(*self.keys)]
+
+
+def _blocks(mask: Mask, has_dropout: bool) -> list[_Block]:
+    queries, keys = mask.query_segments.shape[1], mask.key_segments.shape[1]
+    behind = queries if mask.window is None else mask.window
+    ahead = 0 if mask.kind == "causal" else keys if mask.window is None else mask.window
+    count = min(queries // _LEAST_BLOCK, _MOST_BLOCKS)
+    # Dropout draws a head's whole square at once.
+    if count < 2 or has_dropout or queries != keys or min(behind, ahead) >= keys:
+        return [_Block((0, queries), (0, keys))]
+    edges = itertools.pairwise(queries * index // count for index in range(count + 1))
+    return [_Block((first, end), (max(0, first - behind), min(keys, end + ahead))) for first, end in edges]
+
+
 def _on_device(
     query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
 ) -> Queries:
@@ -59,16 +94,18 @@ def _on_device(
     heads = _Head(
         query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), None if bias is None else bias[None], dropout
     )
-    return _attend(jax.tree.map(by_key_head, heads), mask).transpose(1, 3, 0, 2, 4).reshape(query.shape)
+    heads = jax.tree.map(by_key_head, heads)
+    mixed = [_attend(block, block.of(heads), mask) for block in _blocks(mask, dropout is not None)]
+    return jnp.concatenate(mixed, axis=3).transpose(1, 3, 0, 2, 4).reshape(query.shape)
 
 
-@jax.custom_vjp
-def _attend(heads: _Head, mask: Mask) -> Array:
-    return _forward(heads, mask)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(block: _Block, heads: _Head, mask: Mask) -> Array:
+    return _forward(block, heads, mask)[0]
 
 
-def _forward(heads: _Head, mask: Mask) -> tuple[Array, tuple[_Head, Mask, Array, Array]]:
-    allowed = mask.dense()[:, None]
+def _forward(block: _Block, heads: _Head, mask: Mask) -> tuple[Array, tuple[_Head, Mask, Array, Array]]:
+    allowed = block.allowed(mask)
 
     def attend(head: _Head) -> tuple[Array, Array]:
         scores = jnp.where(allowed, head.scores(), _BLOCKED)
@@ -84,9 +121,9 @@ def _forward(heads: _Head, mask: Mask) -> tuple[Array, tuple[_Head, Mask, Array,
     return mixed, (heads, mask, mixed, log_mass)
 
 
-def _backward(saved: tuple[_Head, Mask, Array, Array], d_mixed: Array) -> tuple[_Head, None]:
+def _backward(block: _Block, saved: tuple[_Head, Mask, Array, Array], d_mixed: Array) -> tuple[_Head, None]:
     heads, mask, mixed, log_mass = saved
-    allowed = mask.dense()[:, None]
+    allowed = block.allowed(mask)
 
     def differentiate(inputs: tuple[_Head, Array, Array, Array]) -> _Head:
         head, d_mixed, log_mass, baseline = inputs
@@ -120,7 +157,14 @@ def _to_keys(
     """Sum over queries, transposing the small operand and the result but never the square one."""
     batch, _, _, keys = weights.shape
     x = x.reshape(batch, -1, x.shape[-1]).swapaxes(1, 2)
-    return _product("bdn,bnk->bdk", x, weights.reshape(batch, -1, keys)).swapaxes(1, 2)[:, None]
+    turned = _product("bdn,bnk->bdk", _kept_on_cpu(x), weights.reshape(batch, -1, keys))
+    return _kept_on_cpu(turned).swapaxes(1, 2)[:, None]
+
+
+def _kept_on_cpu(x: Array) -> Array:
+    """Or the compiler folds the transposes into the product, which is the CPU's slow kind."""
+    kept: Array = jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+    return kept
 
 
 def _product(equation: str, left: Array, right: Array) -> Array:
