@@ -54,7 +54,8 @@ docs: $(VENV)/.installed
 	$(VENV)/bin/python docs/write_settings.py
 
 bench: $(VENV)/.installed
-	$(VENV)/bin/python benchmarks/versus_transformers.py
+	$(VENV)/bin/python benchmarks/versus_peers.py
+	$(VENV)/bin/python benchmarks/overheads.py
 	$(VENV)/bin/python benchmarks/input_pipeline.py
 	$(VENV)/bin/python benchmarks/masking.py
 	$(VENV)/bin/python benchmarks/fim_speed.py

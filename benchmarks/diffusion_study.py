@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from measuring import describe_machine
 from studies import held_out, parser, token_losses, trained
-from versus_transformers import describe_machine
 
 import blankverse
 

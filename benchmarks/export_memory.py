@@ -9,7 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from versus_transformers import describe_machine, run
+from measuring import describe_machine, run
 
 MODEL = {"width": 2048, "layers": 16, "heads": 32, "kv_heads": 8, "ffn_width": 8192, "tied_head": "true"}
 JOB = ["model.min_vocab_size=128256", "model.scan=true", "optimizer.name=adafactor", "data.holdout=0"]

@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable
 from unittest import mock
 
-from input_pipeline import ROWS, VOCABULARY, spread
-from versus_transformers import describe_machine, run
+from input_pipeline import ROWS, VOCABULARY
+from measuring import describe_machine, run, spread
 
 
 def seconds(work: Callable[[], object], times: int = 3) -> float:

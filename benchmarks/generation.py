@@ -13,8 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
-from input_pipeline import spread
-from versus_transformers import describe_machine
+from measuring import describe_machine, spread
 
 MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"]
 STORY = (

@@ -13,7 +13,8 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from versus_transformers import describe_machine, peer_job, time_peer, train
+from measuring import describe_machine, train
+from versus_peers import peer_job, time_transformers
 
 USES = {
     "packed": {"kind": "full"},
@@ -92,7 +93,8 @@ def main() -> None:
     for name, settings in (ISOLATED if arguments.isolated else MODELS).items():
         recipe, *overrides = f"{settings} {COMMON} {TOY * arguments.toy}".split() + arguments.overrides
         ours, _ = train(recipe, overrides)
-        peer = time_peer(peer_job(recipe, overrides) | {"compile": True, "on_gpu": not arguments.toy}).step_seconds
+        job = peer_job(recipe, overrides) | {"compile": True, "on_gpu": not arguments.toy}
+        peer = time_transformers(job).step_seconds
         cells = [name, f"{ours['tokens_per_second']:,.0f}", f"{ours['mfu']:.0%}"]
         cells += [f"{1000 * seconds:,.1f} ms" for seconds in (ours["step_seconds"], peer)]
         print(f"| {' | '.join(cells)} | {peer / ours['step_seconds']:.2f}x |", flush=True)

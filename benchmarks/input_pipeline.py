@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from versus_transformers import describe_machine, run
+from measuring import describe_machine, run, spread
 
 VOCABULARY, ROWS, LENGTH = 32_000, 256, 512
 SECONDS_A_TRIAL = 1.0
@@ -98,10 +98,6 @@ def collators(store: Path, folder: Path) -> Iterator[Callable[[], int]]:
     forms = (list(ids), [{"input_ids": row, "special_tokens_mask": special[0]} for row in ids])
     yield max((lambda rows=rows: collator(rows)["input_ids"].size for rows in forms), key=tokens_a_second)
     yield lambda: collator.numpy_mask_tokens(ids.copy(), special)[0].size
-
-
-def spread(values: list[float], unit: str = "") -> str:
-    return f"{statistics.median(values):.2f}{unit} ({min(values):.2f} to {max(values):.2f})"
 
 
 def report_loader(store: Path, title: str, pairs: int) -> None:

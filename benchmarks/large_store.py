@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from versus_transformers import describe_machine, run
+from measuring import describe_machine, run
 
 PARTS, DOCUMENTS, TOKENS = 250_000, 4000, 4_000_000
 STEP = 1_000_000

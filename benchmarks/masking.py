@@ -14,8 +14,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from input_pipeline import LENGTH, ROWS, VOCABULARY, loader_of, spread, tokens_a_second, write_corpus
-from versus_transformers import describe_machine, run
+from input_pipeline import LENGTH, ROWS, VOCABULARY, loader_of, tokens_a_second, write_corpus
+from measuring import describe_machine, run, spread
 
 OURS = {
     "whole words": ("whole-word", ["objective.masking=word"]),

@@ -8,9 +8,8 @@ Each of 24 held-out prompts of 48 tokens is continued alone for 64, with drafts 
 import statistics
 import time
 
-from input_pipeline import spread
+from measuring import describe_machine, spread
 from studies import held_out, parser, trained
-from versus_transformers import describe_machine
 
 import blankverse
 

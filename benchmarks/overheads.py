@@ -1,0 +1,96 @@
+"""What a run spends outside its steps: starting, compiling and saving.
+
+python benchmarks/overheads.py [--trials 3] [--parts start compile save]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from measuring import describe_machine, logged_steps, spread
+
+TINY_RECIPES = ("gpt-tiny", "bert-tiny", "t5-tiny")
+DEPTHS = (2, 8, 32)
+SAVE_EVERY = 4
+
+
+def seconds_to_first_step(recipe: str, cache: str) -> float:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
+        command = [sys.executable, "-m", "blankverse", "train", recipe, f"run.dir={folder}", f"run.cache_dir={cache}"]
+        log, began = Path(folder) / "metrics.jsonl", time.perf_counter()
+        with subprocess.Popen(command, stdout=output, stderr=output) as process:
+            while not (log.exists() and log.stat().st_size):
+                if process.poll() is not None:
+                    output.seek(0)
+                    sys.exit(output.read())
+                time.sleep(0.05)
+            seconds = time.perf_counter() - began
+            process.kill()
+    return seconds
+
+
+def report_start(trials: int) -> None:
+    """Cold, it also trains a tokenizer and prepares the built-in corpus."""
+    print("\n| Seconds to the first step's end | Cold | Warm |\n|---|---|---|")
+    for recipe in TINY_RECIPES:
+        pairs = []
+        for _ in range(trials):
+            with tempfile.TemporaryDirectory() as cache:
+                pairs.append([seconds_to_first_step(recipe, cache) for _ in ("cold", "warm")])
+        print(f"| `{recipe}` | {' | '.join(spread(list(side)) for side in zip(*pairs, strict=True))} |", flush=True)
+
+
+def seconds_to_compile(*settings: str) -> float:
+    import jax
+
+    import blankverse
+    from blankverse.data_pipeline.batches import batch_fields
+    from blankverse.objectives.registry import Objective
+    from blankverse.trainer.inputs import open_inputs
+    from blankverse.trainer.mesh import build_mesh
+    from blankverse.trainer.step import Steps
+
+    objective = Objective.of(blankverse.load_config("bench-causal", list(settings)))
+    inputs, mesh = open_inputs(objective, None), build_mesh(objective.config)
+    jax.clear_caches()
+    began = time.perf_counter()
+    steps = Steps(objective.config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
+    _ = steps.compiled_update
+    return time.perf_counter() - began
+
+
+def report_compile(trials: int) -> None:
+    print(f"\n| Seconds to trace and compile | {' | '.join(f'{depth} layers' for depth in DEPTHS)} |\n{'|---' * 4}|")
+    for scan in ("model.scan=true", "model.scan=false"):
+        cells = (spread([seconds_to_compile(scan, f"model.layers={depth}") for _ in range(trials)]) for depth in DEPTHS)
+        print(f"| `{scan}` | {' | '.join(cells)} |", flush=True)
+
+
+def report_save(trials: int) -> None:
+    """A save is timed as part of the next step, which also shares the cores with its writing."""
+    steps = SAVE_EVERY * (trials + 1) - 1
+    lines, _ = logged_steps("bench-causal", [f"checkpoint.every={SAVE_EVERY}", f"train.steps={steps}"])
+    usual = statistics.median(line["step_seconds"] for line in lines if line["step"] % SAVE_EVERY != 1)
+    stalls = [line["step_seconds"] / usual - 1 for line in lines if line["step"] % SAVE_EVERY == 1]
+    print(f"\nA save of `bench-causal` costs {spread(stalls)} steps of {usual:.2f} s")
+
+
+def main() -> None:
+    parts = {"start": report_start, "save": report_save, "compile": report_compile}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--trials", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    print(describe_machine(("jax", "orbax-checkpoint")))
+    for part in arguments.parts:
+        parts[part](arguments.trials)
+
+
+if __name__ == "__main__":
+    main()
