@@ -163,8 +163,9 @@ def _begin(
             _ = steps.evaluate  # And a validation is not taken for a stall.
     # The backward pass costs twice the forward one. Recomputation and padding are not useful work.
     flops_a_token = 3 * steps.model.flops(inputs.host.fields) / max(1, positions_a_row(inputs.host.fields))
+    jax.block_until_ready(state)  # Or a timed peak would share the device with the initialisation.
     meter = Meter(flops_a_token, peak_flops(steps.mesh, steps.dtype, config.log.peak_tflops))
-    return Loop(steps, inputs.loader, hosts, folder, meter, record, jax.block_until_ready(state), step, saved_step)
+    return Loop(steps, inputs.loader, hosts, folder, meter, record, state, step, saved_step)
 
 
 def use_compilation_cache(cache_dir: str | None) -> None:
