@@ -277,7 +277,7 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
     assert_trees_close(results[0][0], results[1][0], 1e-5)
 
 
-@compiling
+@compiling_much
 def test_resuming_is_exact_and_the_step_is_traced_once(objective, job, tmp_path, monkeypatch):
     # A decoder's UL2 row holds the least text, and the run must pass the end of an epoch.
     settings = [*DROPOUT, *["data.holdout=0.4"] * (objective == "ul2 decoder")]
