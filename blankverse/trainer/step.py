@@ -63,7 +63,7 @@ class Steps:
         self.blueprint = Blueprint(model)
         self._optimizer = build_optimizer(config.optimizer, self.blueprint.declarations, self.dtype)
 
-        # On several devices, JAX 0.11 then lets a collective race those inside a loop, and the step can deadlock.
+        # With these options, JAX 0.11 lets a collective race those inside a loop, so several devices can deadlock.
         self._compiler_options = _CPU_OPTIONS if platform == "cpu" and mesh.size == 1 else None
         self._replicated = NamedSharding(mesh, PartitionSpec())
         self.abstract_state = self._abstract_state()
