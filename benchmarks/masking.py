@@ -39,7 +39,7 @@ def ours(store: Path, settings: list[str]) -> tuple[Callable[[], int], Callable[
 
     config = blankverse.load_config("bench-mlm", [f"data.files={store}", *settings])
     inputs = open_inputs(Objective.of(config), None)
-    rows = inputs.loader.train_windows[""].read(np.arange(ROWS), np.arange(ROWS), 0)
+    rows = inputs.loader.train_rows[""].read(np.arange(ROWS), np.arange(ROWS), 0)
     from_store = loader_of("bench-mlm", store, *settings)
     return lambda: int((finish_batch(inputs.host, rows).arrays["segments"] > 0).sum()), from_store
 

@@ -32,7 +32,7 @@ def held_out(model: "TrainedModel") -> list[np.ndarray]:
     from blankverse.trainer.inputs import open_inputs
 
     loader = open_inputs(Objective.of(model.config), None).loader
-    documents, left = [], loader.validation_windows[""].num_tokens
+    documents, left = [], loader.validation_rows[""].num_tokens
     for ids in reversed(list(loader.stores[""])):
         documents += [ids[-left:]] * (left > 0)
         left -= len(ids)

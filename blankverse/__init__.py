@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from blankverse.api import evaluate, export, generate, load, load_config, train
+    from blankverse.api import evaluate, export, finetune, generate, load, load_config, train
     from blankverse.configs.schema import Config
     from blankverse.errors import RunError, UserError
     from blankverse.inference.request import Generation
@@ -25,6 +25,7 @@ __all__ = [
     "UserError",
     "evaluate",
     "export",
+    "finetune",
     "generate",
     "load",
     "load_config",

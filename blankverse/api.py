@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -10,13 +11,16 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from blankverse import hub
-from blankverse.configs.loading import from_flags, read_config
+from blankverse.configs.finetuning import Files, first_settings, names_of
+from blankverse.configs.loading import from_flags, read_config, with_overrides
 from blankverse.configs.schema import Config
-from blankverse.errors import UserError
+from blankverse.errors import UserError, suggest
 from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
-from blankverse.objectives.registry import Objective
+from blankverse.objectives.registry import TASKS, Objective
+from blankverse.objectives.task_host import TaskHost
 
 if TYPE_CHECKING:
+    from blankverse.evaluation.finetuning import FinetuneResult, Finetuning
     from blankverse.trainer.exporting import ExportResult
     from blankverse.trainer.start import TrainResult
     from blankverse.trainer.trained import TrainedModel
@@ -29,13 +33,13 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 
     A `model.init_from` is opened, and downloaded if need be, for its architecture.
     """
+    return Objective.of(read_config(source, overrides, _architecture_of)).for_training().config
 
-    def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
-        from blankverse.trainer import sources
 
-        return sources.architecture_of(init_from, run_dir)
+def _architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
+    from blankverse.trainer import sources
 
-    return Objective.of(read_config(source, overrides, architecture_of)).for_training().config
+    return sources.architecture_of(init_from, run_dir)
 
 
 def train(config: Config) -> "TrainResult":
@@ -46,8 +50,48 @@ def train(config: Config) -> "TrainResult":
     return start.train(objective)
 
 
+def finetune(
+    model: str | Path,
+    task: str,
+    train: Files,
+    dev: Files | None,
+    out: str | Path,
+    overrides: Iterable[str] = (),
+    *,
+    epochs: float = 3,
+    batch_size: int = 32,
+    export: bool = True,
+) -> "FinetuneResult":
+    """Train on labelled files in the run folder `out`, and then score and export the best step.
+
+    `batch_size` counts examples, which are packed into rows. With no `dev`, a tenth of `train` is held out.
+    """
+    return plan_finetuning(model, task, train, dev, out, overrides, epochs, batch_size).run(export=export)
+
+
+def plan_finetuning(
+    model: str | Path,
+    task: str,
+    train: Files,
+    dev: Files | None,
+    out: str | Path,
+    overrides: Iterable[str],
+    epochs: float,
+    batch_size: int,
+) -> "Finetuning":
+    if not (0 < epochs < math.inf and batch_size > 0):
+        raise UserError("--epochs and --batch-size must be above 0.")
+    settings = list(overrides)
+    config = read_config(None, [*first_settings(model, task, train, dev, out), *settings], _architecture_of)
+    if not issubclass(Objective.host_class_of(config), TaskHost):
+        raise UserError(f"{config.objective.name} is no task for labelled files. {suggest(task, TASKS)}")
+    from blankverse.evaluation.finetuning import Finetuning
+
+    return Finetuning.planned(config, settings, epochs=epochs, batch_size=batch_size)
+
+
 def load(model: str | Path, *, step: int | None = None) -> "TrainedModel":
-    """A Hugging Face model, or the model at a kept step of a run; by default the latest."""
+    """A Hugging Face model, or the model at a kept step of a run; by default its best, or else the latest."""
     from blankverse.trainer.sources import using
     from blankverse.trainer.trained import TrainedModel
 
@@ -102,33 +146,49 @@ def export(
 
 def evaluate(
     model: str | Path,
-    files: str | Path | Sequence[str | Path],
+    files: Files,
     overrides: Iterable[str] = (),
     *,
     step: int | None = None,
     stride: int | None = None,
     max_tokens: int | None = None,
     draws: int | None = None,
+    pseudo: bool = False,
+    predictions: str | Path | None = None,
 ) -> dict[str, float]:
     """The `loss` over `tokens` targets, each term, and a causal model's `perplexity` and `bits_per_byte`.
 
     A diffusion model's `loss` is a bound, from that many `draws` of noise, and comes with its `standard_error`.
+    `pseudo` masks each token in turn. A fine-tuned model gets its task's scores, and can write its `predictions`.
     """
     if draws is not None and draws < 2:
         raise UserError("--draws must be at least two, for a standard error.")
-    names = [str(name) for name in ([files] if isinstance(files, str | Path) else files)]
+    names = names_of(files)
     for name, count in (("--data", len(names)), ("--stride", stride), ("--max-tokens", max_tokens)):
         if count is not None and count < 1:
             raise UserError(f"{name} must be at least one.")
-    from blankverse.evaluation import likelihood
-    from blankverse.trainer.sources import using
+    from blankverse.evaluation import likelihood, tasks
+    from blankverse.trainer.sources import Source, using
 
     settings = list(overrides)
-    return using(
-        model,
-        step,
-        lambda source: likelihood.evaluate(source, names, settings, stride=stride, max_tokens=max_tokens, draws=draws),
-    )
+
+    def refuse(since: str, **flags: object) -> None:
+        if given := next((name for name, value in flags.items() if value), None):
+            raise UserError(f"--{given.replace('_', '-')} has no use here, since {since}. Leave it out.")
+
+    def of(source: Source) -> dict[str, float]:
+        if Objective.of(
+            with_overrides(source.config, [one for one in settings if one.startswith("objective.")])
+        ).is_task:
+            refuse(f"{model} is fine-tuned", stride=stride, max_tokens=max_tokens, draws=draws, pseudo=pseudo)
+            return tasks.evaluate(source, names, settings, predictions)
+        refuse(f"{model} was not fine-tuned by blankverse", predictions=predictions)
+        if pseudo:
+            refuse("--pseudo scores every token once", stride=stride, draws=draws)
+            return likelihood.evaluate_pseudo(source, names, settings, max_tokens)
+        return likelihood.evaluate(source, names, settings, stride=stride, max_tokens=max_tokens, draws=draws)
+
+    return using(model, step, of)
 
 
 def generate(

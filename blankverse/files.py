@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -82,6 +82,15 @@ def make_folder(path: Path, setting: str) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot create {path}: {error.strerror}. Choose another {setting}.") from None
+
+
+def check_writable(path: Path, setting: str, beside: Iterable[str] = ()) -> None:
+    """Before the work that is to fill a file. It may replace an older one, but none of the inputs `beside` it."""
+    if path.is_dir() or any(absolute(path) == absolute(to_path(name)) for name in beside):
+        raise UserError(
+            f"{setting} {path} is {'a folder' if path.is_dir() else 'one of the inputs'}. Name another file."
+        )
+    make_folder(path.parent, setting)
 
 
 @contextlib.contextmanager

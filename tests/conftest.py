@@ -9,7 +9,7 @@ import hypothesis
 import jax
 import pytest
 
-from blankverse.evaluation import likelihood
+from blankverse.evaluation import running
 from blankverse.trainer import mesh, start
 from tests import support
 
@@ -48,7 +48,7 @@ def use_devices(monkeypatch):
     """`train` and `eval` see one of the eight virtual devices, until a test asks for more."""
 
     def use(count):
-        for module in (start, likelihood):
+        for module in (start, running):
             monkeypatch.setattr(module, "build_mesh", functools.partial(mesh.build_mesh, devices=jax.devices()[:count]))
 
     use(1)

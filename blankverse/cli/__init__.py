@@ -6,7 +6,20 @@ import sys
 import typer
 
 import blankverse
-from blankverse.cli import eval, export, generate, jobs, plan, prepare, preview, recipes, submit, tokenizer, train
+from blankverse.cli import (
+    eval,
+    export,
+    finetune,
+    generate,
+    jobs,
+    plan,
+    prepare,
+    preview,
+    recipes,
+    submit,
+    tokenizer,
+    train,
+)
 from blankverse.cli.reporting import reported
 
 app = typer.Typer(
@@ -31,6 +44,7 @@ app.command()(reported(jobs.cancel))
 app.command()(reported(export.export))
 app.command("eval")(reported(eval.evaluate))
 app.command()(reported(generate.generate))
+app.command()(reported(finetune.finetune))
 
 
 def _show_version(asked: bool) -> None:

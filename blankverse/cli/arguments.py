@@ -1,5 +1,7 @@
 """Arguments that several commands take."""
 
+import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,13 +9,17 @@ import typer
 from blankverse.configs.data import FilesConfig, Format, Sentences, Split
 from blankverse.configs.loading import from_flags
 
+_OVERRIDE = re.compile(r"\w+(\.[\w-]+)+=.*", re.DOTALL)
+
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A recipe's name or a YAML file.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings that replace the config's.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Write one JSON value to standard output, and nothing else.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub name.")]
-Step = Annotated[int | None, typer.Option(metavar="N", help="A kept step of a run. Default: the latest.")]
+Step = Annotated[
+    int | None, typer.Option(metavar="N", help="A kept step of a run. Default: its best, or else the latest.")
+]
 
 Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Files, folders, globs or URLs of text.")]
 FileFormat = Annotated[Format | None, typer.Option(help="How every file is read. Default: by its extension.")]
@@ -31,3 +37,9 @@ MaxCharacters = Annotated[
 
 def files_config(**flags: object) -> FilesConfig:
     return from_flags(FilesConfig, **flags)
+
+
+def without_overrides(words: list[str] | None) -> tuple[list[str], list[str]]:
+    """Files and settings. An option takes one word, so the rest of a glob that the shell expanded comes among these."""
+    overrides = [word for word in words or () if _OVERRIDE.fullmatch(word) and not Path(word).exists()]
+    return [word for word in words or () if word not in overrides], overrides

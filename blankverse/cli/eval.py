@@ -1,16 +1,12 @@
 """`blankverse eval`."""
 
-import re
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, Model, Step
-from blankverse.cli.reporting import logged, print_json
-
-_OVERRIDE = re.compile(r"\w+(\.\w+)+=.*", re.DOTALL)
+from blankverse.cli.arguments import AsJson, Model, Step, without_overrides
+from blankverse.cli.reporting import logged, print_figures, print_json
 
 
 def evaluate(
@@ -29,19 +25,22 @@ def evaluate(
     draws: Annotated[
         int | None, typer.Option(metavar="N", help="Draws of noise for a diffusion model's bound. Default: 8.")
     ] = None,
+    pseudo: Annotated[bool, typer.Option("--pseudo", help="A masked LM's pseudo-perplexity.")] = False,
+    predictions: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write a fine-tuned model's answers. The data needs no labels.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model's loss on text, and a causal model's perplexity or a diffusion model's bound on it.
+    """Measure a model's loss and perplexity on text, or a fine-tuned model's scores on labelled files.
 
     Example: blankverse eval openai-community/gpt2 --data books/*.txt
     """
-    # An option takes one word, so the other files of a glob that the shell expanded arrive among the settings.
-    overrides = [word for word in rest or () if _OVERRIDE.fullmatch(word) and not Path(word).exists()]
-    files = [*data, *(word for word in rest or () if word not in overrides)]
+    more, overrides = without_overrides(rest)
+    files = [*data, *more]
     with logged(as_json):
-        figures = api.evaluate(model, files, overrides, step=step, stride=stride, max_tokens=max_tokens, draws=draws)
-        for name, value in figures.items():
-            print(f"{name:{max(map(len, figures))}}  {value:{',' if isinstance(value, int) else ',.4f'}}")
+        limits = {"step": step, "stride": stride, "max_tokens": max_tokens, "draws": draws}
+        figures = api.evaluate(model, files, overrides, pseudo=pseudo, predictions=predictions, **limits)
+        print_figures(figures)
         if "standard_error" in figures:
             print("This loss is an upper bound on the negative log-likelihood, estimated with that standard error.")
     if as_json:

@@ -52,7 +52,7 @@ def preview(
         return
     console, total = Console(highlight=False, soft_wrap=True), objective.config.train.batch_size
     for row in range(min(rows, total)):
-        source = loader.mixture.names[batch.arrays[ROW_SOURCES][row]] if step else next(iter(loader.validation_windows))
+        source = loader.mixture.names[batch.arrays[ROW_SOURCES][row]] if step else next(iter(loader.validation_rows))
         title = f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}"
         console.print(title + f", from {source}" * bool(source), style="bold")
         own = {name: array[row] for name, array in batch.arrays.items()}

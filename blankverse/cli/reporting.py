@@ -6,7 +6,7 @@ import json
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec
 
 import typer
@@ -49,6 +49,11 @@ def logged(as_json: bool) -> Iterator[None]:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, default=str))
+
+
+def print_figures(figures: Mapping[str, float]) -> None:
+    for name, value in figures.items():
+        print(f"{name:{max(map(len, figures))}}  {value:{',' if isinstance(value, int) else ',.4f'}}")
 
 
 def printable(text: str, but: str = "") -> str:

@@ -17,6 +17,10 @@ UNNAMED = ""
 _NAME = re.compile(r"[\w-]+")
 
 
+def section_of(source: str) -> str:
+    return "data" if source == UNNAMED else f"data.sources.{source}"
+
+
 class FilesConfig(Settings):
     """Files, and how to read them."""
 

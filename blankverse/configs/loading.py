@@ -28,13 +28,15 @@ def recipes() -> dict[str, str]:
     return {path.stem: path.read_text("utf-8").splitlines()[0].removeprefix("# ") for path in paths}
 
 
-def read_config(source: str | Path, overrides: Iterable[str], architecture_of: Callable[[str, str], Tree]) -> Config:
+def read_config(
+    source: str | Path | None, overrides: Iterable[str], architecture_of: Callable[[str, str], Tree]
+) -> Config:
     """Everything is checked but the objective's own settings, whose schema this package cannot see.
 
     `architecture_of(model.init_from, run.dir)` gives the model's settings where the config is silent.
     """
-    path = _locate(str(source), Path())
-    tree = _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_parents(path, ()))
+    path = None if source is None else _locate(str(source), Path())
+    tree = {} if path is None else _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_parents(path, ()))
     tree = _extend(tree, _parse_overrides(overrides))
     init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
     if init_from and isinstance(init_from, str):

@@ -221,6 +221,11 @@ class ModelConfig(Settings):
         return self.embedding_projection or self.embedding_size != self.width
 
     @property
+    def task_head(self) -> str:
+        """What follows the dense layer of a head for fine-tuning."""
+        return {"modernbert": "normed", "electra": "gelu"}.get(self.preset, "tanh")
+
+    @property
     def rope_blend(self) -> tuple[float, float]:
         return self.rope_turns or (1.0, 32.0 if self.rope_scaling == "yarn" else 4.0)
 

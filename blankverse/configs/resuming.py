@@ -15,7 +15,8 @@ _FREE = (
     "mesh.*",
     "cluster.*",
     "launch.*",
-    "checkpoint.*",
+    "checkpoint.every*",
+    "checkpoint.keep*",
     "log.*",
     "eval.*",
     "data.validation.*",
@@ -34,6 +35,7 @@ _FREE = (
 _FREE_IN_A_BRANCH = (
     *_FREE,
     "run.branch_from",
+    "checkpoint.best",
     "train.*",
     "data.sources.*",
     "data.stages.*",

@@ -93,6 +93,8 @@ class OptimizerConfig(Settings):
     """Muon's momentum, in Nesterov's form."""
     muon_size: Positive = 0.2
     """The root mean square of Muon's steps, before the learning rate. AdamW's are about 0.2."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each block's rate is this times that of the one above it. Heads have the full rate, and embeddings the least."""
     clip_norm: Positive | None = 1.0
     """The largest global gradient norm. `null`: no clipping."""
 
@@ -151,6 +153,8 @@ class CheckpointConfig(Settings):
     """How many of the latest checkpoints are kept. `null`: all."""
     keep_every: Count | None = None
     """Also save multiples of this step, and keep them for good."""
+    best: Annotated[str, Field(pattern="^validation_")] | None = None
+    """A figure such as `validation_loss`. The step with its best value is kept, and is the one that commands use."""
 
 
 class LogConfig(Settings):
@@ -172,7 +176,7 @@ class EvalConfig(Settings):
     every: Count | None = 1000
     """Steps between validations. The last step is always validated."""
     max_rows: Count = 2048
-    """The most rows that a validation reads of each set."""
+    """The most rows that a validation reads of each set of text. Labelled sets are read whole."""
 
 
 class Config(Settings):

@@ -1,6 +1,6 @@
 """What the loader asks of an objective's host half, and the batch that it gets back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -24,12 +24,14 @@ class HostBatch:
     """Tallies to add up in the log, such as `dropped_tokens`."""
 
 
-class BatchMaker(Protocol):
-    @property
-    def row_shape(self) -> RowShape: ...
-
+class HasFields(Protocol):
     @property
     def fields(self) -> Mapping[str, Field]: ...
+
+
+class BatchMaker(HasFields, Protocol):
+    @property
+    def row_shape(self) -> RowShape: ...
 
     def make_batch(self, rows: RawRows) -> HostBatch: ...
 
@@ -42,7 +44,11 @@ ROW_SOURCES = "row_sources"
 """And the other: each row's source, counted in order of name."""
 
 
-def batch_fields(maker: BatchMaker) -> dict[str, Field]:
+def is_segments(name: str) -> bool:
+    return name == "segments" or name.endswith("_segments")
+
+
+def batch_fields(maker: HasFields) -> dict[str, Field]:
     return {**maker.fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
 
 
@@ -56,5 +62,9 @@ def finish_batch(maker: BatchMaker, rows: RawRows) -> HostBatch:
             raise TypeError(
                 f"{type(maker).__name__} declares field {name!r} as {declared.get(name)} but made {made.get(name)}"
             )
-    keys = (rows.uniform(ROW_KEYS, 2) * 2**32).astype(np.uint32)
-    return HostBatch(batch.arrays | {ROW_KEYS: keys, ROW_SOURCES: rows.sources}, batch.counters)
+    return with_row_fields(batch, rows.uniform, rows.sources)
+
+
+def with_row_fields(batch: HostBatch, uniform: Callable[[str, int], np.ndarray], sources: np.ndarray) -> HostBatch:
+    keys = (uniform(ROW_KEYS, 2) * 2**32).astype(np.uint32)
+    return HostBatch(batch.arrays | {ROW_KEYS: keys, ROW_SOURCES: sources}, batch.counters)

@@ -3,7 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import TypeVar
 
 import grain
@@ -24,15 +25,64 @@ Rows = slice | np.ndarray
 EVERY_ROW = slice(None)
 
 # The same for every run, so that their validation losses can be compared.
-_VALIDATION_SEED = 0
+VALIDATION_SEED = 0
 _SAMPLED_ROWS = 64
 _THREADS_FOR_A_DISK, _THREADS_FOR_A_BUCKET = 2, 8
 
 
-class Loader:
+class RowLoader(ABC):
+    """`rows`, wherever it is taken, picks the rows of each global batch that one host reads."""
+
+    batch_size: int
+    mixture: Mixture
+    source_keys: dict[str, str]
+    train_rows: Mapping[str, Sized]
+    validation_rows: Mapping[str, Sized]
+    """By name: what is held out of each source, and the other sets."""
+
+    @property
+    @abstractmethod
+    def fingerprints(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
+        """The batch of an update. Steps count from 1."""
+
+    @abstractmethod
+    def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]: ...
+
+    @abstractmethod
+    def describe(self, name: str) -> str: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Let the objective refuse data that it cannot use."""
+
+    def scores(self, outputs: Mapping[str, Sequence[dict[str, np.ndarray]]]) -> dict[str, float]:
+        """Figures that are no sums, from the model's outputs for each batch of some validation sets."""
+        return {}
+
+    def epochs_after(self, step: int) -> dict[str, float]:
+        return {name: rows / len(self.train_rows[name]) for name, rows in self.mixture.cursors_after(step).items()}
+
+    def training(self, first_step: int, last_step: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
+        return grain.MapDataset.range(first_step, last_step + 1).map(functools.partial(self.batch, rows=rows))
+
+    @contextlib.contextmanager
+    def prefetched(self, batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
+        """Iterate in order, while other threads build the next batches and `place` them on the devices."""
+        options = grain.ReadOptions(num_threads=self._threads, prefetch_buffer_size=2 * self._threads)
+        with contextlib.closing(iter(batches.map(place).to_iter_dataset(options))) as iterator:
+            yield iterator
+
+    @property
+    def _threads(self) -> int:
+        return _THREADS_FOR_A_DISK
+
+
+class Loader(RowLoader):
     """Training batches from the heads of the sources, and validation batches from their tails and the other sets.
 
-    `stores` has both by name. `rows`, wherever it is taken, picks the rows of each global batch that one host reads.
+    `stores` has both by name.
     """
 
     def __init__(
@@ -49,67 +99,67 @@ class Loader:
         # One stream for all, so that a batch's reads are under way together, whatever sources they are from.
         self._shape = shape = maker.row_shape
         self._stream = Stream(TokenStore.joined(list(stores.values())), shape.gap, sentences=shape.sentences)
-        self.train_windows: dict[str, Windows] = {}
-        self.validation_windows: dict[str, Windows] = {}
+        self.train_rows: dict[str, Windows] = {}
+        self.validation_rows: dict[str, Windows] = {}
         sources, start = data.training_sources(), 0
         for name, store in stores.items():
             stop = start + store.num_tokens
             split = start + (_trained_tokens(name, store, sources[name].holdout or 0) if name in sources else 0)
-            for windows, first, end in ((self.train_windows, start, split), (self.validation_windows, split, stop)):
+            for windows, first, end in ((self.train_rows, start, split), (self.validation_rows, split, stop)):
                 if first < end:
                     windows[name] = Windows(self._stream, shape, first, end, start, name)
             start = stop
         self.source_keys = {
             name: source_key(stores[name], one.num_tokens, by_sentence=shape.sentences)
-            for name, one in self.train_windows.items()
+            for name, one in self.train_rows.items()
         }
         self.mixture = Mixture(data, self.source_keys, batch_size, origin or Origin())
 
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: store.fingerprint for name, store in self.stores.items()}
+
     def check(self) -> None:
-        """Let the objective refuse text that it cannot use. A held-out tail is judged with the rest of its source."""
-        for name, windows in (self.validation_windows | self.train_windows).items():
+        """A held-out tail is judged with the rest of its source."""
+        for name, windows in (self.validation_rows | self.train_rows).items():
             try:
                 check_windows(windows, self._maker)
             except UserError as error:
                 raise error if name == UNNAMED else UserError(f"in the data named {name}, {error}") from None
 
     def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
-        """The batch of an update. Steps count from 1."""
         numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
         sources, cursors = self.mixture.locate(numbers)
         places = np.empty((len(Places._fields), len(numbers)), np.int64)
         for source in np.unique(sources):
-            windows, own = self.train_windows[self.mixture.names[source]], sources == source
+            windows, own = self.train_rows[self.mixture.names[source]], sources == source
             indices = shuffled(cursors[own], len(windows), self._seed)
             places[:, own] = windows.places(indices, cursors[own] // len(windows))
         raw = read_rows(self._stream, self._shape, Places(*places), numbers, sources, self._seed)
         return finish_batch(self._maker, dataclasses.replace(raw, source_names=self.mixture.names))
 
-    def epochs_after(self, step: int) -> dict[str, float]:
-        return {name: rows / len(self.train_windows[name]) for name, rows in self.mixture.cursors_after(step).items()}
-
-    def training(self, first_step: int, last_step: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
-        return grain.MapDataset.range(first_step, last_step + 1).map(functools.partial(self.batch, rows=rows))
-
     def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]:
         return {
             name: evaluation_batches(windows, self._maker, self.batch_size, max_rows, rows)
-            for name, windows in self.validation_windows.items()
+            for name, windows in self.validation_rows.items()
         }
 
-    @contextlib.contextmanager
-    def prefetched(self, batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
-        """Iterate in order, while other threads build the next batches and `place` them on the devices."""
+    def describe(self, name: str) -> str:
+        held_out = self.validation_rows[name].num_tokens if name in self.validation_rows else 0
+        line = f"{self.stores[name].num_documents:,} document(s), {held_out:,} tokens held out"
+        if windows := self.train_rows.get(name):
+            line += f", {windows.num_tokens:,} in {len(windows):,} rows to train on"
+        return line
+
+    @property
+    def _threads(self) -> int:
         is_remote = any(store.pair(0).folder.is_remote for store in self.stores.values())
-        threads = _THREADS_FOR_A_BUCKET if is_remote else _THREADS_FOR_A_DISK
-        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-        with contextlib.closing(iter(batches.map(place).to_iter_dataset(options))) as iterator:
-            yield iterator
+        return _THREADS_FOR_A_BUCKET if is_remote else _THREADS_FOR_A_DISK
 
 
 def check_windows(windows: Windows, maker: BatchMaker) -> None:
     indices = np.unique(np.linspace(0, len(windows) - 1, _SAMPLED_ROWS).astype(np.int64))
-    maker.check_sample(windows.read(indices, np.arange(len(indices)), _VALIDATION_SEED))
+    maker.check_sample(windows.read(indices, np.arange(len(indices)), VALIDATION_SEED))
 
 
 def evaluation_batches(
@@ -121,7 +171,7 @@ def evaluation_batches(
     def read(first: int) -> HostBatch:
         numbers = first + np.arange(batch_size)[rows]
         indices = np.where(numbers < count, numbers, len(windows))
-        return finish_batch(maker, windows.read(indices, numbers, _VALIDATION_SEED + draw))
+        return finish_batch(maker, windows.read(indices, numbers, VALIDATION_SEED + draw))
 
     return grain.MapDataset.range(0, count, batch_size).map(read)
 

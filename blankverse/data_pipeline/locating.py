@@ -79,6 +79,15 @@ def locate_text(settings: FilesConfig) -> Corpus:
     return found
 
 
+def locate_labelled(settings: FilesConfig, section: str) -> Corpus:
+    found = None if settings.files is None else locate(settings, section)
+    if not isinstance(found, Corpus):
+        raise UserError(
+            f"a task reads labelled examples, and neither tokens nor the built-in corpus. Set {section}.files."
+        )
+    return found
+
+
 def _listed(pattern: str, options: Options) -> list[InputFile]:
     # Megatron's own settings name a pair without its extensions.
     files = list_files(pattern, stop_at=MANIFEST) or list_files(f"{pattern}.idx", stop_at=MANIFEST)

@@ -100,21 +100,12 @@ class RawRows:
         return dataclasses.replace(self, numbers=self.windows * epochs + turn, epochs=turn)
 
     def uniform(self, purpose: str, count: int) -> Float[np.ndarray, "rows count"]:
-        """Draws from [0, 1) that depend only on the seed, `purpose`, `count` and each row's number.
-
-        Philox is a counter-based generator, so it can jump straight to a row, and rows with consecutive
-        numbers take one call.
-        """
-        key, blocks = self._key(purpose), -(-count // 4)  # One step of the counter gives four draws.
-        draws = np.empty((len(self), 4 * blocks))
-        for start, stop in _consecutive_runs(self.numbers):
-            bits = np.random.Philox(key=key, counter=int(self.numbers[start]) * blocks)
-            np.random.Generator(bits).random(out=draws[start:stop])
-        return draws[:, :count]
+        """Draws from [0, 1) that depend only on the seed, `purpose`, `count` and each row's number."""
+        return row_draws(self.seed, self.numbers, purpose, count)
 
     def spread(self, purpose: str) -> Float[np.ndarray, " rows"]:
         """One draw from [0, 1) for each row, such that any consecutive rows cover that range evenly."""
-        steps = self.numbers.astype(np.uint64) * np.uint64(GOLDEN_RATIO) + self._key(purpose)[0]
+        steps = self.numbers.astype(np.uint64) * np.uint64(GOLDEN_RATIO) + _key(self.seed, purpose)[0]
         return (steps >> 11) / 2**53
 
     def stratified(self, purpose: str, strata: int) -> Float[np.ndarray, " rows"]:
@@ -124,8 +115,21 @@ class RawRows:
         orders = dataclasses.replace(self, numbers=groups).uniform(f"{purpose} strata", strata).argsort(axis=1)
         return (orders[own, self.numbers % strata] + self.uniform(purpose, 1)[:, 0]) / strata
 
-    def _key(self, purpose: str) -> np.ndarray:
-        return np.random.SeedSequence([self.seed, zlib.crc32(purpose.encode())]).generate_state(2, np.uint64)
+
+def row_draws(
+    seed: int, numbers: Int[np.ndarray, " rows"], purpose: str, count: int
+) -> Float[np.ndarray, "rows count"]:
+    """Philox is a counter-based generator, so it can jump straight to a row, and consecutive rows take one call."""
+    key, blocks = _key(seed, purpose), -(-count // 4)  # One step of the counter gives four draws.
+    draws = np.empty((len(numbers), 4 * blocks))
+    for start, stop in _consecutive_runs(numbers):
+        bits = np.random.Philox(key=key, counter=int(numbers[start]) * blocks)
+        np.random.Generator(bits).random(out=draws[start:stop])
+    return draws[:, :count]
+
+
+def _key(seed: int, purpose: str) -> np.ndarray:
+    return np.random.SeedSequence([seed, zlib.crc32(purpose.encode())]).generate_state(2, np.uint64)
 
 
 def _consecutive_runs(numbers: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,5 @@
 """A model's loss on a corpus, under the objective that fits it."""
 
-import dataclasses
 import itertools
 import logging
 import math
@@ -9,16 +8,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import jax
 import numpy as np
-from rich import console, progress
 
-from blankverse.configs.data import DataConfig
-from blankverse.configs.loading import with_overrides
-from blankverse.configs.schema import Config, MeshConfig, TrainConfig
-from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, batch_fields
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
 from blankverse.data_pipeline.locating import Tokenized, locate
+from blankverse.data_pipeline.pieces import Arrays
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.sentences import DocumentEncoder, Marks
 from blankverse.data_pipeline.stores.prepared import store_in_memory
@@ -27,24 +21,16 @@ from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
-from blankverse.models.parameters import Params
+from blankverse.evaluation.running import Runner, running_config
+from blankverse.evaluation.scoring import Scorer
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.importing import place_weights
-from blankverse.trainer.mesh import build_mesh, place_batch
 from blankverse.trainer.metrics import Figures, figures_of
 from blankverse.trainer.sources import Source
-from blankverse.trainer.start import check_attention, use_compilation_cache
-from blankverse.trainer.step import Steps, Sums
 
 logger = logging.getLogger(__name__)
 
-# Attention's cost grows with the square of a row, so a long context is used only when it is asked for.
-_LONGEST_BY_DEFAULT = 2048
-_POSITIONS_A_DEVICE = 2048
 _DRAWS = 8
-
-Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -68,14 +54,12 @@ def evaluate(
     max_tokens: int | None,
     draws: int | None,
 ) -> Figures:
-    objective = Objective.of(_settings(source, files, overrides))
+    objective = Objective.of(running_config(source, files, overrides))
     config, corpus = objective.config, locate(objective.config.data, "data")
-    source.check_architecture(config.model)
     tokenizer = source.tokenizer_for(objective)
     host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
-    steps = Steps(config, model, batch_fields(host), build_mesh(config))
-    weights = source.weights_for(model)
-    dataclasses.replace(source, config=config).require(model, weights)
+    assert isinstance(host, HostHalf)
+    runner = Runner(source, config, model)
 
     bounding = host.bounding()
     if draws is not None and bounding is None:
@@ -88,11 +72,8 @@ def evaluate(
         bounding or host, text, config.train.batch_size, stride, draws or _DRAWS if bounding else 1
     )
     logger.info(f"Scoring {text.tokens:,} tokens in rows of {host.seq_len:,}, as {config.objective.name}")
-    use_compilation_cache(config.run.cache_dir)
-    _ = steps.evaluate
-    check_attention(steps.attention)
-    params = place_weights(weights, steps, source.vocab_size)
-    by_pass = [_scored(steps, params, batches) for batches in passes]
+    steps = runner.steps(host.fields)
+    by_pass = [list(runner.over(steps, steps.evaluate, batches)) for batches in passes]
 
     sums, factors = by_pass[0], steps.weights_at(source.step or 1)
     tokens = (
@@ -116,14 +97,17 @@ def evaluate(
     return figures
 
 
-def _scored(steps: Steps, params: Params, batches: Iterable[Arrays]) -> list[Sums]:
-    sums: list[Sums] = []
-    for batch in progress.track(
-        batches, "", console=console.Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
-    ):
-        sums.append(steps.evaluate(params, place_batch(batch, steps.mesh)))
-        jax.block_until_ready(sums[-2:-1])  # The one before, so the device is busy while the next batch is made.
-    return sums
+def evaluate_pseudo(source: Source, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None) -> Figures:
+    """Each token is masked in turn, and predicted from the rest of its row (Salazar et al., 2020)."""
+    config = running_config(source, files, overrides)
+    corpus, scorer = locate(config.data, "data"), Scorer(source, config)
+    if not scorer.is_masked:
+        raise UserError(f"--pseudo is for a masked LM. Leave it out, and {source.name} is scored by its own objective.")
+    text, size = _read(corpus, scorer.tokenizer, max_tokens), scorer.room
+    windows = [part for ids in text.documents for part in np.array_split(ids, -(-len(ids) // size))]
+    logger.info(f"Scoring {text.tokens:,} tokens, each in a pass over up to {max(map(len, windows)):,}")
+    loss = -sum(score.log_chance for score in scorer.scores([(ids[:0], ids) for ids in windows])) / text.tokens
+    return {"loss": loss, "tokens": text.tokens, "pseudo_perplexity": _as_likelihood(loss, 0, None)["perplexity"]}
 
 
 def _as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Figures:
@@ -131,19 +115,6 @@ def _as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: st
     if spelt_bytes is not None:
         figures[f"bits_per_byte{suffix}"] = loss * tokens / (math.log(2) * max(spelt_bytes, 1))
     return figures
-
-
-def _settings(source: Source, files: Sequence[str], overrides: Sequence[str]) -> Config:
-    """A run and its export get the same: only the model and the objective are the source's."""
-    trained = source.config
-    model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
-    # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
-    context = (model.max_positions or 0) if model.init_from else 0
-    seq_len = max(trained.data.seq_len, min(context, _LONGEST_BY_DEFAULT))
-    data = DataConfig(files=tuple(files), seq_len=seq_len)
-    base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
-    rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
-    return with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
 
 
 def _read(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> _Text:
@@ -186,7 +157,7 @@ def _batches(
     if batches is not None:
         # With nothing before it, a document's first token is given, not predicted.
         given = 0 if len(opening) else sum(len(tokenizer.decode(ids[:1]).encode()) for ids in text.documents)
-        return [_with_keys(batches, rows)], text.bytes - given
+        return [batches], text.bytes - given
     if stride is not None:
         raise UserError("--stride is for causal models, which have a sliding window. Leave it out.")
     shape = host.row_shape
@@ -197,8 +168,3 @@ def _batches(
         raise UserError(f"in the {text.tokens:,} tokens to be scored, {error}") from None
     passes = (evaluation_batches(windows, host, rows, sys.maxsize, draw=draw) for draw in range(draws))
     return [batches.map(lambda batch: batch.arrays) for batches in passes], None
-
-
-def _with_keys(batches: Iterable[Arrays], rows: int) -> Iterator[Arrays]:
-    added = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
-    return (arrays | added for arrays in batches)

@@ -8,8 +8,14 @@ import blankverse
 from blankverse.configs.schema import Config
 from blankverse.huggingface.families.family import Family
 
-_PIPELINES = {"causal-lm": "text-generation", "masked-lm": "fill-mask"}
-_FINAL = ("loss", "accuracy", "precision", "recall")
+_PIPELINES = {
+    "causal-lm": "text-generation",
+    "masked-lm": "fill-mask",
+    "sequence-classification": "text-classification",
+    "token-classification": "token-classification",
+    "question-answering": "question-answering",
+}
+_FINAL = ("loss", "accuracy", "precision", "recall", "f1", "matthews", "pearson", "spearman", "exact_match")
 
 
 def model_card(

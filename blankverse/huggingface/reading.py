@@ -15,7 +15,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.files import read_json
 from blankverse.hub import Repository
-from blankverse.huggingface.families import family_named
+from blankverse.huggingface.families import TASK_FAMILIES, family_named
 from blankverse.huggingface.families.family import Family, Json, unsupported
 from blankverse.huggingface.table import Entry, entries, run_backward
 from blankverse.huggingface.tensor_files import FLOATS, Stored, list_tensors
@@ -57,6 +57,11 @@ class Published:
         is_used = self.family.architecture in str(self.config.get("architectures"))
         return self.family.second_head.objective if self.family.second_head and is_used else None
 
+    def as_class_for(self, task: str | None) -> "Published":
+        """With the head of that task, if it is one of fine-tuning."""
+        own = (one for one in TASK_FAMILIES if (one.model_type, one.task) == (self.family.model_type, task))
+        return dataclasses.replace(self, family=next(own, self.family))
+
     def tokenizer(self) -> Tokenizer | None:
         tokenizer = find_tokenizer(self.repository)
         if tokenizer is not None and self.family.model_type == "qwen2":
@@ -78,7 +83,7 @@ class Published:
         found = {entry: self._find(entry) for entry in table}
         held = {"backbone"}
         # A fine-tuned model's head may have the names of a pretraining one.
-        if not _FINE_TUNED.search(str(self.config.get("architectures"))):
+        if self.family in TASK_FAMILIES or not _FINE_TUNED.search(str(self.config.get("architectures"))):
             held |= {module_of(entry.rule.ours[0]) for entry in table if found[entry]}
         table = [entry for entry in table if module_of(entry.rule.ours[0]) in held]
         for entry in table:
@@ -158,4 +163,5 @@ def _has_own_head(tensors: Mapping[str, Stored], family: Family) -> bool:
 def _lookup(tensors: Mapping[str, Stored], family: Family, name: str) -> Stored | None:
     names = [name, *(name.replace(f"LayerNorm{new}", f"LayerNorm{old}") for new, old in _OLD_NORM_NAMES.items())]
     names += [one.removeprefix(f"{family.prefix}.") for one in names]
+    names += [f"transformer.{one}" for one in names]  # Where the classes for some tasks keep their backbone.
     return next((tensors[one] for one in names if one in tensors), None)

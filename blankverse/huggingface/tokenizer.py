@@ -13,7 +13,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Template, Tokenizer
 from blankverse.huggingface.sentencepiece import convert_sentencepiece
 
 _QWEN2_WORDS = (
@@ -28,17 +28,17 @@ def convert_tokenizer(tokenizer: Tokenizer, framing: Framing) -> tokenizers.Toke
     else:
         assert isinstance(tokenizer, JsonTokenizer)
         converted = tokenizer.pipeline()
-    opening, closing = (tuple(str(tokenizer.spelling(name)) for name in names) for names in framing)
-    if tokenizer.framing != (opening, closing):
-        # XLNet's CLS comes once, at the very end, and is a text of its own.
-        last = [f"{closing[-1]}:2"] if tuple(framing[1]) == ("sep", "cls") else []
-        each = closing[: len(closing) - len(last)]
-        converted.post_processor = processors.TemplateProcessing(
-            single=[*opening, "$A", *each, *last],
-            pair=[*opening, "$A", *each, *(f"{piece}:1" for piece in ("$B", *each)), *last],
-            special_tokens=[(text, tokenizer.special[text]) for text in dict.fromkeys(opening + closing)],
-        )
+        if tokenizer.frames_as(framing):
+            return converted
+    single, pair = (tokenizer.template(framing, is_pair=is_pair) for is_pair in (False, True))
+    special = [(text, tokenizer.special[text]) for text in dict.fromkeys(text for text, _ in pair if text)]
+    converted.post_processor = processors.TemplateProcessing(_spelt(single), _spelt(pair), special)
     return converted
+
+
+def _spelt(template: Template) -> list[str]:
+    texts = iter(("$A", "$B"))
+    return [f"{part or next(texts)}:{kind}" for part, kind in template]
 
 
 def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_types: bool) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from blankverse.configs.model import ModelConfig
-from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Template, Tokenizer
 from blankverse.errors import RunError, UserError
 from blankverse.huggingface.families.family import Family
 from blankverse.models.backbones import Tokens
@@ -60,16 +60,8 @@ def verify_logits(
 ) -> float:
     """Compare logits on a padded batch, and return the largest difference."""
     import torch
-    import transformers
 
-    transformers.utils.logging.disable_progress_bar()
-    theirs, report = getattr(transformers, family.auto_class).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    if problems := {kind: sorted(names) for kind, names in report.items() if names}:
-        raise RunError(f"transformers does not load the export cleanly: {problems}")
-
-    length = min(model.max_positions or _MAX_LENGTH, _MAX_LENGTH)
+    theirs, length = _loaded(folder, family), min(model.max_positions or _MAX_LENGTH, _MAX_LENGTH)
     inputs = {"": _padded(tokenizer, _TEXTS[:4], length)}
     if model.stack == "encoder-decoder":
         inputs["decoder_"] = _padded(tokenizer, _TEXTS[3::-1], length - 1)
@@ -88,8 +80,67 @@ def verify_logits(
         arguments["perm_mask"] = torch.tensor(ranks[:, :, None] <= ranks[:, None]).float()
         arguments["target_mapping"] = torch.eye(length).expand(len(ranks), -1, -1)
     with torch.no_grad():
-        expected = theirs.eval()(**arguments)[0].numpy()[real]  # With two heads, it has no `logits`.
-    difference = float(np.abs(np.asarray(ours(*inputs.values()))[real] - expected).max())
+        expected = theirs(**arguments)[0].numpy()[real]  # With two heads, it has no `logits`.
+    return _difference(np.asarray(ours(*inputs.values()))[real], expected)
+
+
+def verify_scores(
+    folder: Path, family: Family, model: ModelConfig, tokenizer: Tokenizer, ours: Callable[..., Any], framing: Framing
+) -> float:
+    """The same for a task's class, on pairs of texts that each side frames and pads in its own way."""
+    import torch
+    import transformers
+
+    template, words = tokenizer.template(framing, is_pair=True), _TEXTS[0].split()
+    pairs = [(" ".join(words[:size]), " ".join(words[size : 2 * size + 1])) for size in range(1, 9)]
+    rows = [_framed(tokenizer, template, pair) for pair in pairs]
+    fitting = [at for at, row in enumerate(rows) if row.shape[1] <= (model.max_positions or _MAX_LENGTH)] or [0]
+    length = rows[fitting[-1]].shape[1]
+    ids, types, segments = np.stack([np.pad(rows[at], ((0, 0), (0, length - rows[at].shape[1]))) for at in fitting], 1)
+    arguments = transformers.AutoTokenizer.from_pretrained(folder)(
+        *zip(*(pairs[at] for at in fitting), strict=True), padding=True, return_tensors="pt"
+    )
+    is_real = arguments["attention_mask"].numpy() > 0
+    if not np.array_equal(arguments["input_ids"].numpy()[is_real], ids[segments > 0]):
+        raise RunError("the exported tokenizer puts a pair of texts together in another way.")
+    with torch.no_grad():
+        answer = _loaded(folder, family)(**arguments)
+    expected = (
+        answer.logits if "logits" in answer else torch.stack([answer.start_logits, answer.end_logits], -1)
+    ).numpy()
+
+    tokens = Tokens(*map(jnp.asarray, (ids, segments, np.arange(length) * segments, types)))
+    shifted = tokens._replace(ids=jnp.roll(tokens.ids, 1, axis=1).at[:, 0].set(tokenizer["pad"]))
+    scores = np.asarray(ours(tokens, shifted))
+    if expected.ndim == 3:
+        return _difference(scores[segments > 0], expected[is_real])
+    is_first = model.stack == "encoder" and model.positions != "transformer-xl"
+    return _difference(scores[np.arange(len(ids)), 0 if is_first else segments.sum(axis=1) - 1], expected)
+
+
+def _framed(tokenizer: Tokenizer, template: Template, pair: Sequence[str]) -> np.ndarray:
+    """Its ids, their types, and ones."""
+    texts = iter(tokenizer.encode_all(pair))
+    return np.transpose(
+        [(index, kind, 1) for part, kind in template for index in (next(texts) if part is None else [tokenizer[part]])]
+    )
+
+
+def _loaded(folder: Path, family: Family) -> Any:
+    import torch
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    theirs, report = getattr(transformers, family.auto_class).from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    if problems := {kind: sorted(names) for kind, names in report.items() if names}:
+        raise RunError(f"transformers does not load the export cleanly: {problems}")
+    return theirs.eval()
+
+
+def _difference(ours: np.ndarray, expected: np.ndarray) -> float:
+    difference = float(np.abs(ours - expected).max())
     if not difference <= TOLERANCE * (1 + max(0.0, float(np.abs(expected).max()) - 10)):
         raise RunError(f"the export's logits differ from the trained model's by {difference:.1e}.")
     return difference

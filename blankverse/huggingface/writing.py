@@ -1,6 +1,7 @@
 """Writing a model as a folder that transformers loads."""
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,14 @@ def write_model(
     *,
     dtype: str = "float32",
     shard_bytes: int = SHARD_BYTES,
+    labels: Sequence[str] = (),
 ) -> list[str]:
     """Returns the names of the weight files."""
     config = model_config(family, model, tokenizer, dtype) | {"vocab_size": weights.shapes[TOKENS][0]}
+    if labels:
+        config |= {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
     (folder / "config.json").write_bytes(json_bytes(config))
-    if model.stack != "encoder":
+    if model.stack != "encoder" and not labels:
         (folder / "generation_config.json").write_bytes(json_bytes(_generation_config(model, tokenizer)))
     recast = family.recast(model, tokenizer)
     weights = recast_weights(weights, model, recast)

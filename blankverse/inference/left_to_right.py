@@ -19,6 +19,8 @@ from blankverse.objectives.fim.host import RowFimSettings
 
 logger = logging.getLogger(__name__)
 
+_ROWS_AT_A_TIME = 32
+
 
 class LeftToRight(Generator):
     def prepare(self) -> None:
@@ -70,6 +72,25 @@ class LeftToRight(Generator):
             counted = int(passes[row]), fills, int(drafted[row]), int(accepted[row])
             results.append(Generation(text, one.ids, one.finish or "length", *counted))
         return results
+
+    def greedy(self, prompts: Sequence[Ids], most: int) -> list[str]:
+        """The likeliest answer to each of many prompts that are already framed."""
+        order, answers = np.argsort(list(map(len, prompts))), [""] * len(prompts)
+        for first in range(0, len(order), _ROWS_AT_A_TIME):
+            chosen = np.resize(order[first : first + _ROWS_AT_A_TIME], _ROWS_AT_A_TIME).tolist()
+            rows = [prompts[at] for at in chosen]
+            sources, rows = (rows, [self._only("pad")] * len(rows)) if self._is_paired else (None, rows)
+            completions = [
+                Completion(self.texts, self._end_tokens(), (), (most, "length"), continues=False) for _ in rows
+            ]
+            for tokens, _ in self._decoder.rounds(rows, sources, most, Sampling(), 0, drafts=False):
+                for completion, own in zip(completions, tokens.tolist(), strict=True):
+                    completion.add(own)
+                if all(one.finish for one in completions):
+                    break
+            for at, completion in zip(chosen, completions, strict=True):
+                answers[at] = completion.text
+        return answers
 
     def _check(self, prompts: Sequence[str], request: Request) -> None:
         request.refuse("sampler", "steps", "block_length", since=f"{self.name} is no diffusion model")

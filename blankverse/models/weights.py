@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -48,6 +48,11 @@ class Weights:
 
         shapes = {name: shape for name, shape in self.shapes.items() if name not in addends.values()}
         return Weights(shapes, read, self.unused)
+
+    def without(self, names: Collection[str]) -> "Weights":
+        return Weights(
+            {name: shape for name, shape in self.shapes.items() if name not in names}, self.read, self.unused
+        )
 
     def whole(self, name: str, declared: "Declaration", vocab_size: int) -> np.ndarray:
         return np.stack(list(self.layers(name, declared, vocab_size))).reshape(declared.shape)

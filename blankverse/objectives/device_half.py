@@ -32,9 +32,11 @@ class Losses:
     """For the log alone. One named `figure/part` is left out of a step that has none of that part."""
     by_row: dict[str, Float[Array, " batch"]] = field(default_factory=dict)
     """Each row's part of each term. Without it, the log has no loss for each source of a mixture."""
+    outputs: dict[str, Float[Array, "batch ..."]] = field(default_factory=dict)
+    """What a task's host half makes its predictions from."""
 
     def __or__(self, other: "Losses") -> "Losses":
-        return Losses(self.terms | other.terms, self.metrics | other.metrics, self.by_row | other.by_row)
+        return Losses(**{name: own | getattr(other, name) for name, own in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,10 @@ class DeviceHalf(nnx.Module, ABC):
 
     task: ClassVar[str | None] = None
     """What `logits` computes, which picks the Hugging Face class of an export. None: it does not export."""
+    head_task: ClassVar[str | None] = None
+    """What its `head` computes, if that is not `task`. A model with such a head can lend it."""
+    labels: tuple[str, ...] = ()
+    """The names of the outputs of a task's head."""
     training_only: ClassVar[tuple[str, ...]] = ()
     """Attributes whose parameters an export leaves behind, unless its class has a place for them."""
     exports_settings: ClassVar[bool] = False

@@ -23,8 +23,8 @@ class View(NamedTuple):
     """Tokens to highlight."""
 
 
-class HostHalf(ABC):
-    """Turns raw rows into a batch. It keeps nothing between calls and draws only from `RawRows.uniform`."""
+class Host(ABC):
+    """What the host halves of pretraining objectives and of tasks have in common."""
 
     settings_schema: ClassVar[type[Settings]] = Settings
     """The keys under `objective`."""
@@ -53,13 +53,9 @@ class HostHalf(ABC):
         return {}
 
     @classmethod
-    def for_model(cls, model: ModelConfig) -> type["HostHalf"]:
+    def for_model(cls, model: ModelConfig) -> type["Host"]:
         """The half that trains this model: a twin, if it has one for another stack. May raise `UserError`."""
         return cls
-
-    def check_sample(self, rows: RawRows) -> None:
-        """Raise `UserError` if the tokenizer, or a corpus of such rows, cannot serve. Runs before the first step."""
-        self.make_batch(rows)
 
     @property
     def framing(self) -> Framing:
@@ -68,12 +64,28 @@ class HostHalf(ABC):
 
     @property
     @abstractmethod
-    def row_shape(self) -> RowShape: ...
+    def fields(self) -> Mapping[str, Field]:
+        """The arrays of a batch. Those named `segments` or `*_segments` count its real tokens."""
+
+    def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
+        """What `preview` shows of one row of a batch."""
+        return {"inputs": View(row["inputs"], row["segments"])}
+
+    def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
+        """And what it says of that row in words."""
+        return {}
+
+
+class HostHalf(Host):
+    """Turns raw rows into a batch. It keeps nothing between calls and draws only from `RawRows.uniform`."""
 
     @property
     @abstractmethod
-    def fields(self) -> Mapping[str, Field]:
-        """The arrays of a batch. Those named `segments` or `*_segments` count its real tokens."""
+    def row_shape(self) -> RowShape: ...
+
+    def check_sample(self, rows: RawRows) -> None:
+        """Raise `UserError` if the tokenizer, or a corpus of such rows, cannot serve. Runs before the first step."""
+        self.make_batch(rows)
 
     @abstractmethod
     def make_batch(self, rows: RawRows) -> HostBatch: ...
@@ -90,11 +102,3 @@ class HostHalf(ABC):
     def bounding(self) -> "HostHalf | None":
         """A half whose batches' loss estimates, with no bias, an upper bound on that. None if there is no bound."""
         return None
-
-    def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
-        """What `preview` shows of one row of a batch."""
-        return {"inputs": View(row["inputs"], row["segments"])}
-
-    def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
-        """And what it says of that row in words."""
-        return {}

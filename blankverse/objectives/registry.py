@@ -5,12 +5,14 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from blankverse.configs.data import section_of
 from blankverse.configs.loading import validate
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError, suggest
-from blankverse.objectives.host_half import HostHalf
+from blankverse.objectives.host_half import Host, HostHalf
+from blankverse.objectives.task_host import TaskHost
 
 if TYPE_CHECKING:
     from blankverse.objectives.device_half import DeviceHalf
@@ -37,6 +39,15 @@ _registered: dict[str, str | type[HostHalf]] = {
     "diffusion-lm": "blankverse.objectives.diffusion_lm.host:DiffusionLmHost",
 }
 
+TASKS = {
+    "classify": "blankverse.objectives.classify.host:ClassifyHost",
+    "regress": "blankverse.objectives.classify.host:RegressHost",
+    "tag": "blankverse.objectives.tag.host:TagHost",
+    "qa": "blankverse.objectives.qa.host:QaHost",
+    "text2text": "blankverse.objectives.text2text.host:Text2TextHost",
+}
+"""The objectives that read labelled examples."""
+
 OBJECTIVE_OF_TASK = {
     "causal-lm": "causal",
     "masked-lm": "mlm",
@@ -49,11 +60,12 @@ OBJECTIVE_OF_TASK = {
 
 def register_objective(name: str, host_half: type[HostHalf]) -> None:
     """Name an objective in this process. An entry point or an import path also works in every other."""
-    if _registered.setdefault(name, host_half) is not host_half:
+    if name in TASKS or _registered.setdefault(name, host_half) is not host_half:
         raise UserError(f"an objective named {name} is already registered. Choose another name.")
 
 
 def objectives() -> dict[str, str | type[HostHalf]]:
+    """Those that read text."""
     installed = importlib.metadata.entry_points(group=_ENTRY_POINTS)
     return {entry.name: entry.value for entry in installed} | _registered
 
@@ -77,13 +89,12 @@ class Objective:
 
     config: Config
     """With the objective's defaults filled in, so that a stored run does not depend on them."""
-    host_class: type[HostHalf]
+    host_class: type[Host]
     settings: Settings
 
     @classmethod
     def of(cls, config: Config) -> "Objective":
-        name = config.objective.name
-        host_class = host_class_named(name).for_model(config.model)
+        name, host_class = config.objective.name, cls.host_class_of(config)
         settings = validate(host_class.settings_schema, config.objective.model_extra or {}, ("objective",))
         if config.model.stack != host_class.stack:
             init_from = config.model.init_from
@@ -99,20 +110,34 @@ class Objective:
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(config.model_copy(update={"objective": complete}), host_class, settings)
 
+    @staticmethod
+    def host_class_of(config: Config) -> type[Host]:
+        return host_class_named(config.objective.name).for_model(config.model)
+
+    @property
+    def is_task(self) -> bool:
+        return issubclass(self.host_class, TaskHost)
+
     def for_training(self) -> "Objective":
-        """Checked against the run's data too. A trained model may be scored on any other."""
+        """Checked against the run's data too, and with what a task finds there, such as its labels."""
         data = self.config.data
         for name, key in self.host_class.named_sources(self.settings).items():
             if name not in (known := data.sources.keys() | data.validation.keys()):
                 way_out = suggest(name, known) if known else "Set data.sources, or leave it out."
                 raise UserError(f"{key} names {name}, which is not a source. {way_out}")
-        return self
+        if not issubclass(task := self.host_class, TaskHost):
+            return self
+        sources = [(files, section_of(name)) for name, files in data.training_sources().items()]
+        found = task.found_in(self.settings, lambda: [one for own in sources for one in task.read(self.settings, *own)])
+        return Objective.of(
+            self.config.model_copy(update={"objective": self.config.objective.model_copy(update=found)})
+        )
 
     @property
     def special_tokens(self) -> list[str]:
         return list(self.host_class.special_tokens(self.settings))
 
-    def host_half(self, tokenizer: Tokenizer) -> HostHalf:
+    def host_half(self, tokenizer: Tokenizer) -> Host:
         return self.host_class(self.settings, tokenizer, self.config.data.seq_len)
 
     @property
@@ -124,12 +149,12 @@ class Objective:
         return self.device_class(self.settings, model, model.vocab_size(tokens))
 
 
-def host_class_named(name: str) -> type[HostHalf]:
-    found = name if ":" in name else _registered.get(name) or objectives().get(name)
+def host_class_named(name: str) -> type[Host]:
+    found = name if ":" in name else (_registered | TASKS).get(name) or objectives().get(name)
     if found is None:
-        raise UserError(f"objective.name={name} is not an objective. {suggest(name, objectives())}")
+        raise UserError(f"objective.name={name} is not an objective. {suggest(name, objectives() | TASKS)}")
     host_class = _import(found) if isinstance(found, str) else found
-    if not (isinstance(host_class, type) and issubclass(host_class, HostHalf)):
+    if not (isinstance(host_class, type) and issubclass(host_class, HostHalf | TaskHost)):
         raise UserError(f"objective.name={name} must name a subclass of blankverse's HostHalf.")
     return host_class
 

@@ -5,7 +5,8 @@ import gc
 import io
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -26,13 +27,23 @@ Loaded = TypeVar("Loaded")
 _CLIENTS = ("gcsfs", "google.", "aiohttp", "requests", "urllib3")
 
 
+@dataclass
+class _KeepBest:
+    """One of Orbax's preservation policies."""
+
+    step: int | None = None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        return [checkpoint.step == self.step for checkpoint in checkpoints]
+
+
 class Saver:
     """Writes in the background, and deletes an old checkpoint only once a newer one is whole."""
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
-        self._config, self._folder = config, folder
+        self._config, self._folder, self._best = config, folder, _KeepBest()
         policies = ocp.training.preservation_policies
-        kept = [policies.PreserveAll() if config.keep is None else policies.LatestN(config.keep)]
+        kept = [policies.PreserveAll() if config.keep is None else policies.LatestN(config.keep), self._best]
         if config.keep_every is not None:
             kept.append(policies.EveryNSteps(config.keep_every))
         self._checkpointer = ocp.training.Checkpointer(
@@ -54,6 +65,7 @@ class Saver:
     def save(self, step: int, state: State, record: Record) -> None:
         """Returns once the state has left the devices, after which it may be donated."""
         parts = {"params": state.params, "optimizer": _by_name(state.optimizer), "record": record.to_json()}
+        self._best.step = record.best and record.best.step
         self._guarded(lambda: self._checkpointer.save_checkpointables_async(step, parts, force=True))
         self._last_time = time.monotonic()
 

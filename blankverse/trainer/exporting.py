@@ -97,7 +97,10 @@ def export_model(
     weights = Weights(kept, weights.read)
     difference = None
     with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
-        files = write_model(draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes)
+        labels = device_half.labels
+        files = write_model(
+            draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes, labels=labels
+        )
         if device_half.exports_settings and ":" not in objective.config.objective.name:
             extras.write_extras(draft, objective.config.objective, beside, dtype)
         write_tokenizer(draft, tokenizer, framing, model)
@@ -106,7 +109,10 @@ def export_model(
         (draft / "README.md").write_text(card, "utf-8")
         if verify:
             verification.verify_tokenizer(draft, tokenizer, framing)
-            difference = verification.verify_logits(draft, family, model, tokenizer, _rounded(source, dtype).logits)
+            judge = (
+                functools.partial(verification.verify_scores, framing=framing) if labels else verification.verify_logits
+            )
+            difference = judge(draft, family, model, tokenizer, _rounded(source, dtype).logits)
     return ExportResult(
         out, source.step, family.architecture, dropped, difference, tuple(files), extras.HEADS if beside else None
     )

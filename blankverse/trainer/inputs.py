@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig
+from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, section_of
 from blankverse.configs.resuming import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_store, cached_tokenizer
-from blankverse.data_pipeline.loader import Loader
+from blankverse.data_pipeline.examples import ExampleLoader
+from blankverse.data_pipeline.loader import Loader, RowLoader
 from blankverse.data_pipeline.locating import Tokenized, locate
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.stores.folders import Folder
@@ -19,8 +20,9 @@ from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer, tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.objectives.host_half import HostHalf
+from blankverse.objectives.host_half import Host, HostHalf
 from blankverse.objectives.registry import Objective
+from blankverse.objectives.task_host import TaskHost
 from blankverse.trainer.branching import Parent
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
@@ -35,8 +37,8 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Inputs:
     tokenizer: Tokenizer
-    host: HostHalf
-    loader: Loader
+    host: Host
+    loader: RowLoader
 
 
 def resumed_record(objective: Objective, saved_steps: list[int]) -> Record | None:
@@ -61,7 +63,9 @@ def open_inputs(
     objective: Objective, resumed: Record | None, parent: Parent | None = None, hosts: "Hosts | None" = None
 ) -> Inputs:
     config, data = objective.config, objective.config.data
-    earlier = resumed or (parent.record if parent else None)
+    earlier, sets = resumed or (parent.record if parent else None), data_sets(data)
+    origin = resumed.origin if resumed else parent.origin if parent else None
+    order: dict[str, Any] = {"batch_size": config.train.batch_size, "seed": config.run.seed, "origin": origin}
     if hosts is None or hosts.count == 1:
         tokenizer, prepared = _prepare(objective, earlier, is_shared=False)
     else:
@@ -72,12 +76,15 @@ def open_inputs(
 
         stored_tokenizer, prepared = hosts.from_leader(prepare)
         tokenizer = tokenizer_from_json(stored_tokenizer)
-    host, sets = objective.host_half(tokenizer), data_sets(data)
-    stores = {name: _open(prepared.get(name), files, section, tokenizer) for name, (files, section) in sets.items()}
-    origin = resumed.origin if resumed else parent.origin if parent else None
-    loader = Loader(data, stores, host, batch_size=config.train.batch_size, seed=config.run.seed, origin=origin)
+    host = objective.host_half(tokenizer)
+    loader: RowLoader
+    if isinstance(host, TaskHost):
+        loader = ExampleLoader(data, _examples(host, data), host, **order)
+    else:
+        assert isinstance(host, HostHalf)
+        loader = Loader(data, {name: _open(prepared.get(name), *sets[name], tokenizer) for name in sets}, host, **order)
     if hosts is not None:
-        fingerprints = {f"{sets[name][1]}.files": store.fingerprint for name, store in stores.items()}
+        fingerprints = {f"{sets[name][1]}.files": own for name, own in loader.fingerprints.items()}
         hosts.require_same("the data", fingerprints, "Put it on a shared disk or in a bucket.")
     _check_sources(config, loader.source_keys, resumed)
     if parent is not None:
@@ -86,15 +93,34 @@ def open_inputs(
     return Inputs(tokenizer, host, loader)
 
 
+def examples_of(objective: Objective) -> tuple[TaskHost[Any], ExampleLoader]:
+    """A task's data, before its sizes are settled. A run that has begun lends its tokenizer, and is held to nothing."""
+    folder, config = RunFolder(objective.config.run.dir), objective.config
+    tokenizer, _ = _prepare(objective, folder.read_record() if folder.saved_steps() else None, is_shared=False)
+    host = objective.host_half(tokenizer.with_special(objective.special_tokens))
+    assert isinstance(host, TaskHost)
+    return host, ExampleLoader(config.data, _examples(host, config.data), host, batch_size=1, seed=0)
+
+
+def _examples(host: TaskHost[Any], data: DataConfig) -> dict[str, list[Any]]:
+    return {name: host.read(host.settings, *own) for name, own in data_sets(data).items()}
+
+
 def data_sets(data: DataConfig) -> dict[str, tuple[FilesConfig, str]]:
     """The sources and then the validation sets, each with its place in the config."""
-    sources = {name: (source, _section(name)) for name, source in data.training_sources().items()}
+    sources = {name: (source, section_of(name)) for name, source in data.training_sources().items()}
     return {**sources, **{name: (files, f"data.validation.{name}") for name, files in data.validation_sets().items()}}
 
 
 def _prepare(objective: Objective, earlier: Record | None, *, is_shared: bool) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and where the tokens are of each set that was given as text."""
     config, cache = objective.config, cache_folder(objective.config.run.cache_dir)
+    if objective.is_task:
+        if not (earlier or config.model.init_from or config.data.tokenizer):
+            raise UserError(
+                f"{config.objective.name} is a task for a trained model. Set model.init_from, or data.tokenizer."
+            )
+        return _tokenizer(objective, earlier, {}, cache), {}
     # Every path is checked before any text is read.
     found = {name: locate(files, section) for name, (files, section) in data_sets(config.data).items()}
     tokenizer = _tokenizer(objective, earlier, {name: found[name] for name in config.data.training_sources()}, cache)
@@ -122,19 +148,13 @@ def describe_data(config: Config, inputs: Inputs) -> None:
     before, after = loader.mixture.cursors_after(first), loader.mixture.cursors_after(last)
     epochs, rows = loader.epochs_after(last), max(last - first, 1) * loader.batch_size
     logger.info(f"Vocabulary: {len(inputs.tokenizer):,} tokens")
-    for name, store in loader.stores.items():
-        held_out = loader.validation_windows[name].num_tokens if name in loader.validation_windows else 0
-        line = f"{store.num_documents:,} document(s), {held_out:,} tokens held out"
-        if windows := loader.train_windows.get(name):
-            line += f", {windows.num_tokens:,} in {len(windows):,} rows to train on"
+    for name in data_sets(config.data):
+        line = loader.describe(name)
+        if name in loader.train_rows:
             line += f"; {(after[name] - before[name]) / rows:.1%} of the run's rows" * (name != UNNAMED)
             line += f", from its row {before[name]:,}" * (first > 0)
             line += f"; {epochs[name]:.3g} epochs by the end"
         logger.info("%s: %s", "Data" if name == UNNAMED else f"Data ({name})", line)
-
-
-def _section(source: str) -> str:
-    return "data" if source == UNNAMED else f"data.sources.{source}"
 
 
 def _check_sources(config: Config, keys: Mapping[str, str], resumed: Record | None) -> None:
@@ -145,7 +165,7 @@ def _check_sources(config: Config, keys: Mapping[str, str], resumed: Record | No
         if resumed is not None and key != resumed.sources[name]:
             before, now = (_files(one.data, name) for one in (resumed.config, config))
             raise UserError(
-                f"{config.run.dir} was trained on other text than {_section(name)}.files now gives (then: {before}; "
+                f"{config.run.dir} was trained on other text than {section_of(name)}.files now gives (then: {before}; "
                 f"now: {now}). Restore the files to resume it, or choose another run.dir to start a new run."
             )
 

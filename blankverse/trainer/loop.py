@@ -18,8 +18,8 @@ from jaxtyping import Array
 
 from blankverse.configs.data import UNNAMED
 from blankverse.data_pipeline.batches import HostBatch
-from blankverse.data_pipeline.loader import Loader
-from blankverse.errors import RunError
+from blankverse.data_pipeline.loader import RowLoader
+from blankverse.errors import RunError, suggest
 from blankverse.models.parameters import Params
 from blankverse.trainer.checkpoints import Saver
 from blankverse.trainer.hosts import Hosts
@@ -27,7 +27,7 @@ from blankverse.trainer.mesh import HostRows
 from blankverse.trainer.metrics import Figures, MetricsLog, SourceLosses, figures_of, named
 from blankverse.trainer.profiling import ProfileWindow
 from blankverse.trainer.progress import Progress
-from blankverse.trainer.record import Record
+from blankverse.trainer.record import Best, Record
 from blankverse.trainer.requests import Ballot, Requests
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.signals import StopRequest
@@ -43,7 +43,7 @@ _MOST_SECONDS_QUEUED = 4.0
 
 
 def validate(
-    steps: Steps, loader: Loader, params: Params, step: int = 1, progressed: Callable[[], None] = lambda: None
+    steps: Steps, loader: RowLoader, params: Params, step: int = 1, progressed: Callable[[], None] = lambda: None
 ) -> Figures:
     """Figures for each set of held-out rows, and for the sources' own together, or else for the other sets."""
     rows, sums = HostRows(steps.mesh, loader.batch_size), defaultdict[str, list[Sums]](list)
@@ -51,15 +51,18 @@ def validate(
         with loader.prefetched(batches, lambda batch: rows.place(batch.arrays)) as placed:
             for batch in placed:
                 sums[name].append(steps.evaluate(params, batch))
-                jax.block_until_ready(sums[name][-2:-1])
+                sums[name][-2:-1] = jax.device_get(sums[name][-2:-1])  # The one before, so the device stays busy.
                 progressed()
-    tails = [name for name in sums if name in loader.train_windows]
-    together = {UNNAMED: [batch for name in tails or sums for batch in sums[name]]} if sums else {}
-    return {
-        named(key, name): value
-        for name, batches in (together | sums).items()
-        for key, value in figures_of(batches, steps.weights_at(step)).items()
-    }
+    tails = [name for name in sums if name in loader.train_rows]
+    groups = ({UNNAMED: tails or list(sums)} if sums else {}) | {name: [name] for name in sums}
+
+    @functools.cache
+    def figures(*names: str) -> Figures:
+        batches = [batch for name in names for batch in sums[name]]
+        outputs = {name: jax.device_get([batch.outputs for batch in sums[name]]) for name in names}
+        return figures_of(batches, steps.weights_at(step)) | (loader.scores(outputs) if batches[0].outputs else {})
+
+    return {named(key, group): value for group, names in groups.items() for key, value in figures(*names).items()}
 
 
 @jax.jit
@@ -70,7 +73,7 @@ def _all_finite(state: State) -> Array:
 @dataclass
 class Loop:
     steps: Steps
-    loader: Loader
+    loader: RowLoader
     hosts: Hosts
     folder: RunFolder
     meter: Meter
@@ -101,7 +104,7 @@ class Loop:
             log = closing(MetricsLog(self.folder, self.step, config)) if hosts.is_leader else None
             profile = closing(ProfileWindow(config.log, self.folder.tensorboard)) if hosts.is_leader else None
             saver = closing(Saver(self.folder, config.checkpoint))
-            progress = closing(Progress(self.step, last, is_shown=hosts.is_leader))
+            progress = closing(Progress(self.step, last, config.checkpoint.best, is_shown=hosts.is_leader))
             training = self.loader.training(self.step + 1, last, self._rows.indices)
             batches = stack.enter_context(self.loader.prefetched(training, self._place))
             stack.enter_context(hosts.failing_together())  # Before those are closed, which would wait for the others.
@@ -128,15 +131,17 @@ class Loop:
                 if validating or self.step == self.record.origin.step + 1 or self._is_multiple_of(config.log.every):
                     latest = self._figures()
                     if validating:
-                        if requests.stop is not None:
-                            self._save(saver, log)  # The notice may run out first, and a line of the log costs less.
+                        # The notice may run out first, and a line of the log costs less, unless it picks the best step.
+                        if requests.stop is not None and config.checkpoint.best is None:
+                            self._save(saver, log)
                         latest |= self._validated()
+                        self._note_best(latest)
                     self.meter.restart()
                     progress.show(latest)
                     if log is not None:
                         log.write(latest)
                 # After the log, so that a kill between the two cannot leave a saved step unlogged.
-                if requests.save or saver.is_due(self.step):
+                if requests.save or saver.is_due(self.step) or self._is_best():
                     self._save(saver, log)
                 requests = requests if ballot is not None else Requests(stop.by)
             self._save(saver, log)
@@ -182,10 +187,24 @@ class Loop:
         progressed = functools.partial(self.hosts.enter, "validating", self.step)
         progressed()
         held_out = validate(self.steps, self.loader, self.state.params, self.step, progressed)
-        for key in (named("loss", name) for name in self.loader.validation_windows):
+        for key in (named("loss", name) for name in self.loader.validation_rows):
             if not math.isfinite(held_out[key]):
                 raise self._diverged(f"the validation {key} is {held_out[key]} after step {self.step}")
         return {f"validation_{name}": value for name, value in held_out.items()}
+
+    def _note_best(self, figures: Figures) -> None:
+        if (name := self._config.checkpoint.best) is None:
+            return
+        if name not in figures:
+            known = [key for key in figures if key.startswith("validation_")]
+            logger.warning(
+                "checkpoint.best=%s is not measured, so no step is kept for it. %s", name, suggest(name, known)
+            )
+        elif self.record.best is None or self.record.best.is_beaten_by(name, figures[name]):
+            self.record = dataclasses.replace(self.record, best=Best(self.step, figures[name]))
+
+    def _is_best(self) -> bool:
+        return self.record.best is not None and self.record.best.step == self.step
 
     def _check_outcomes(self) -> Figures:
         """Wait for the queued steps, deal with any that is not finite, and return the last one's figures."""
@@ -197,6 +216,9 @@ class Loop:
                 self._skip(f"{bad} is {figures[bad]} at step {step}")
             else:
                 self._source_losses.add(outcome.sums)
+                self._counters["scored_tokens"] += max(
+                    round(float(term.divisor)) for term in outcome.sums.terms.values()
+                )
         return figures
 
     def _skip(self, what: str) -> None:

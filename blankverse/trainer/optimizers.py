@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.typing import DTypeLike
 
@@ -39,7 +40,29 @@ def build_optimizer(
         (config.name, moments),
         ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
         *trust,
+        *[("layers", _slower_further_down(config.layer_decay, declarations))] * (config.layer_decay < 1),
     )
+
+
+def _slower_further_down(decay: float, declarations: Mapping[str, Declaration]) -> optax.GradientTransformation:
+    """An encoder's blocks lie under its decoder's. What is in a stack but in no block goes with its nearer end."""
+    stacks = [f"backbone.{name}." for name in ("decoder", "encoder")]
+    depths = [
+        max((one.shape[0] for name, one in declarations.items() if one.stacked and name.startswith(stack)), default=0)
+        for stack in stacks
+    ]
+
+    def levels_down(name: str) -> int | np.ndarray:
+        at = next((at for at, stack in enumerate(stacks) if name.startswith(stack)), None)
+        if at is None:
+            return sum(depths) + 1 if name.startswith("backbone.") else 0
+        above, declared = sum(depths[:at]), declarations[name]
+        if not declared.stacked:
+            return above if "final_norm" in name else above + depths[at] + 1
+        return above + np.arange(depths[at], 0, -1).reshape(-1, *[1] * (len(declared.shape) - 1))
+
+    factors = {name: np.asarray(decay ** levels_down(name), np.float32) for name in declarations}
+    return optax.stateless(lambda updates, _: {name: factors[name] * update for name, update in updates.items()})
 
 
 def _by_role(

@@ -9,8 +9,8 @@ logger = logging.getLogger(__name__)
 
 
 class Progress:
-    def __init__(self, step: int, steps: int, *, is_shown: bool) -> None:
-        self._steps = steps
+    def __init__(self, step: int, steps: int, watched: str | None, *, is_shown: bool) -> None:
+        self._steps, self._watched = steps, watched or ""
         self._bar = progress.Progress(
             progress.MofNCompleteColumn(),
             progress.BarColumn(bar_width=None),
@@ -31,6 +31,8 @@ class Progress:
         self._bar.update(self._task, description=summary)
         if "validation_loss" in figures:
             summary += f"  validation loss {figures['validation_loss']:.4f}"
+            if self._watched in figures.keys() - {"validation_loss"}:
+                summary += f"  {self._watched.removeprefix('validation_')} {figures[self._watched]:.4f}"
         elif self._on_terminal:
             return
         logger.info("step %d/%d  %s", figures["step"], self._steps, summary)

@@ -1,7 +1,7 @@
 """What identifies a run. The run folder holds a copy, and so does every checkpoint."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from blankverse.configs.loading import validate
 from blankverse.configs.schema import Config
@@ -17,6 +17,17 @@ SourceSums = dict[str, list[list[float]]]
 """For each term, each source's total and each source's count over the steps that are not yet logged."""
 
 
+class Best(NamedTuple):
+    """The validation so far with the best value of `checkpoint.best`."""
+
+    step: int
+    value: float
+
+    def is_beaten_by(self, figure: str, value: float) -> bool:
+        is_cost = figure.partition("/")[0].endswith(("loss", "error"))
+        return value < self.value if is_cost else value > self.value
+
+
 @dataclass(frozen=True)
 class Record:
     config: Config
@@ -29,6 +40,7 @@ class Record:
     source_sums: SourceSums = field(default_factory=dict)
     base_model: str | None = None
     """The model on the hub that the run descends from."""
+    best: Best | None = None
 
     @property
     def schedule(self) -> Schedule:
@@ -48,6 +60,7 @@ class Record:
             "counters": dict(self.counters),
             "source_sums": self.source_sums,
             "base_model": self.base_model,
+            "best": self.best and self.best._asdict(),
             "tokenizer": self.tokenizer.to_json(),
         }
 
@@ -67,4 +80,5 @@ class Record:
             stored["counters"],
             stored["source_sums"],
             stored["base_model"],
+            Best(**best) if (best := stored.get("best")) else None,
         )

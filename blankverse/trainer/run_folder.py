@@ -51,6 +51,14 @@ class RunFolder:
             and (not is_remote(folder) or (folder / _MARKER).exists() or _was_committed(folder))
         )
 
+    def best_step(self, steps: list[int]) -> int | None:
+        """By the newest record that can be read, if that step is still among `steps`."""
+        for step in reversed(steps):
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                best = json.loads(read_file(self.checkpoints / str(step) / "record/data.json"))["best"]
+                return best["step"] if best and best["step"] in steps else None
+        return None
+
     def newest_readable(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
         failures: list[str] = []
         for step in reversed(steps):

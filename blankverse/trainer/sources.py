@@ -15,7 +15,7 @@ from blankverse.files import is_remote, to_path
 from blankverse.huggingface.extras import Extras
 from blankverse.huggingface.reading import Published
 from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, objectives
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, objectives
 from blankverse.trainer.run_folder import RunFolder, as_checkpoint
 from blankverse.trainer.saved_step import SavedStep
 
@@ -45,14 +45,23 @@ class Source:
 
         shapes = unpadded_shapes(Blueprint(model).declarations, self.vocab_size)
         own = Objective.of(self.config).device_half(self.vocab_size)
-        if type(own) is not type(model) and (own.task is None or own.task != model.task):
-            shapes = {name: shape for name, shape in shapes.items() if module_of(name) == "backbone"}
+        theirs = unpadded_shapes(Blueprint(own).declarations, self.vocab_size)
+        is_alike = type(own) is type(model) or (own.task is not None and own.task == model.task)
+        if not is_alike or own.labels != model.labels:
+            kept = {"backbone", *["head"] * ((model.head_task or "") == (own.head_task or own.task))}
+            shapes = {name: shape for name, shape in shapes.items() if module_of(name) in kept}
+        if any(name.startswith("backbone.decoder.") and name not in theirs for name in shapes):
+            raise UserError(
+                f"{self.name} has lost its decoder to a task that needs none. Use the model that it came from."
+            )
         for module in model.exported_beside:  # Heads of another kind or number may have some of the same names.
-            theirs = unpadded_shapes(Blueprint(own).declarations, self.vocab_size)
             if any(module_of(name) == module for name, _ in shapes.items() ^ theirs.items()):
                 shapes = {name: shape for name, shape in shapes.items() if module_of(name) != module}
         addends = {name: addend for name, addend in own.addends().items() if name in shapes and addend not in shapes}
-        return self.open_weights(shapes | {addend: shapes[name] for name, addend in addends.items()}).folded(addends)
+        # A backbone is opened whole, though a model may use its encoder alone.
+        spare = {name: shape for name, shape in theirs.items() if module_of(name) == "backbone" and name not in shapes}
+        weights = self.open_weights(shapes | spare | {addend: shapes[name] for name, addend in addends.items()})
+        return weights.without(spare).folded(addends)
 
     def check_architecture(self, model: ModelConfig) -> None:
         own = {key: value for key, value in differences(model, self.config.model).items() if key not in CONTEXT_KEYS}
@@ -118,7 +127,7 @@ class Source:
 
 
 def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) -> Result:
-    """Do `work` on a model. If no step is named and a run's latest proves damaged, do it on the one before."""
+    """Do `work` on a model. Unless a step is named, a run's is its best, or else the latest that proves readable."""
     path = to_path(name)
     if step is None and (checkpoint := as_checkpoint(path)):
         folder, step = checkpoint
@@ -133,8 +142,9 @@ def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) 
         return work(_published(str(name)))
     if step is not None and step not in steps:
         raise UserError(f"{name} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+    best = folder.best_step(steps) if step is None else None
     return folder.newest_readable(
-        steps if step is None else [step],
+        sorted(steps, key=lambda one: one == best) if step is None else [step],
         lambda step: work(_saved(str(name), folder, folder.checkpoints / str(step), step)),
     )[1]
 
@@ -171,7 +181,7 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
 
 def _published(name: str) -> Source:
     published = Published.open(name)
-    model, extra = published.model, Extras.find(published.repository, objectives())
+    model, extra = published.model, Extras.find(published.repository, objectives() | TASKS)
     usual = ObjectiveConfig(name=published.objective or OBJECTIVE_OF_TASK[published.family.task])
     data = DataConfig(seq_len=max(4, min(model.max_positions or 512, 512)))
     config = Config(model=model, objective=extra.objective if extra else usual, data=data)
@@ -183,6 +193,8 @@ def _published(name: str) -> Source:
             raise extra.refusal(error) from None
 
     def weights(wanted: Shapes) -> Weights:
-        return extra.added_to(published.weights(wanted), wanted) if extra else published.weights(wanted)
+        if extra is None:
+            return published.weights(wanted)
+        return extra.added_to(published.as_class_for(Objective.of(config).device_class.task).weights(wanted), wanted)
 
     return Source(name, config, published.tokenizer(), model.vocab_size(0), weights, published.repository.hub_name)

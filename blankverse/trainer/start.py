@@ -144,7 +144,8 @@ def _begin(
         logger.info("Resuming %s from step %d", folder.path, step)
         if config.train.steps > saved.config.train.steps > 0:
             logger.info(describe_extension(saved.schedule, record.schedule, step))
-        record, saved_step = replace(saved, config=config), step
+        best = saved.best if saved.best and saved.best.step in saved_steps else None
+        record, saved_step = replace(saved, config=config, best=best), step
     else:
         hosts.enter("initialising the weights")
         logger.info("Starting %s", folder.path)
@@ -159,7 +160,7 @@ def _begin(
     hosts.enter("compiling")
     if step < config.train.steps:
         _ = steps.compiled_update  # Compiled here, so that the first step's time is a step's.
-        if inputs.loader.validation_windows:
+        if inputs.loader.validation_rows:
             _ = steps.evaluate  # And a validation is not taken for a stall.
     # The backward pass costs twice the forward one. Recomputation and padding are not useful work.
     flops_a_token = 3 * steps.model.flops(inputs.host.fields) / max(1, positions_a_row(inputs.host.fields))

@@ -1,7 +1,7 @@
 """The jitted functions of a run: initialise, update and evaluate. None of them knows the objective."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +37,8 @@ class Sums(NamedTuple):
     metrics: dict[str, Ratio]
     by_source: dict[str, Ratio]
     """In a mixture, each term again with an element for each source."""
+    outputs: dict[str, Array]
+    """From `evaluate` alone. These are not sums: each has the batch's rows."""
 
 
 class Outcome(NamedTuple):
@@ -73,7 +75,10 @@ class Steps:
             name: jax.ShapeDtypeStruct((rows, *field.shape), field.dtype, sharding=row_sharding(mesh, rows))
             for name, field in fields.items()
         }
-        self._terms = list(jax.eval_shape(model.counts, self._abstract_batch))
+
+    @functools.cached_property
+    def _terms(self) -> list[str]:
+        return list(jax.eval_shape(self.model.counts, self._abstract_batch))
 
     def initialize(self, seed: int, given: Params | None = None) -> State:
         """Draw the parameters that are not `given`. Each device draws its own shards, the same on any mesh."""
@@ -105,9 +110,20 @@ class Steps:
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
         """(params, batch) -> sums, with no dropout and no z-loss."""
+        return self._compiled_forward(self._evaluate)
+
+    def forward(self, function: Callable[[Any, Batch, Context], Any]) -> jax.stages.Compiled:
+        """(params, batch) -> what `function` makes of the model and the batch, on every host."""
+
+        def forward(params: Params, batch: Batch) -> Any:
+            return function(self.blueprint.bind(params), batch, Context(self.dtype, self.attention))
+
+        return self._compiled_forward(forward)
+
+    def _compiled_forward(self, function: Callable[[Params, Batch], Any]) -> jax.stages.Compiled:
         with jax.set_mesh(self.mesh):
-            evaluate = jax.jit(self._evaluate, out_shardings=self._replicated)
-            return evaluate.lower(self.abstract_state.params, self._abstract_batch).compile()
+            jitted = jax.jit(function, out_shardings=self._replicated)
+            return jitted.lower(self.abstract_state.params, self._abstract_batch).compile()
 
     def gradient(self, params: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, Sums]:
         """The counts come first, from the whole batch, so each micro-batch's gradient is simply added."""
@@ -143,7 +159,8 @@ class Steps:
 
     def _evaluate(self, params: Params, batch: Batch) -> Sums:
         sums = jax.lax.map(lambda rows: self._sums(params, rows, training=False), self._microbatches(batch))
-        return _total(sums)
+        outputs = {name: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for name, x in sums.outputs.items()}
+        return _total(sums)._replace(outputs=outputs)
 
     def _sums(self, params: Params, rows: Batch, *, training: bool) -> Sums:
         z_loss = self.config.train.z_loss if training else 0.0
@@ -151,7 +168,9 @@ class Steps:
         context = Context(self.dtype, self.attention, rows[ROW_KEYS], training, z_loss, is_packed=is_packed)
         losses, counts = self.blueprint.bind(params).losses(rows, context), self.model.counts(rows)
         terms = {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}
-        return Sums(terms, losses.metrics, self._by_source(losses, rows) if training else {})
+        if training:
+            return Sums(terms, losses.metrics, self._by_source(losses, rows), {})
+        return Sums(terms, losses.metrics, {}, losses.outputs)
 
     def _by_source(self, losses: Losses, rows: Batch) -> dict[str, Ratio]:
         if not self.config.data.sources or losses.by_row.keys() != losses.terms.keys():

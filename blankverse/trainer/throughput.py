@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from blankverse.data_pipeline.batches import Field
+from blankverse.data_pipeline.batches import Field, is_segments
 
 # Dense bfloat16 TFLOP/s of one JAX device, from the makers' data sheets. The first name found is used.
 _PEAK_TFLOPS = {
@@ -29,16 +29,12 @@ _PEAK_TFLOPS = {
 }
 
 
-def _is_segments(name: str) -> bool:
-    return name == "segments" or name.endswith("_segments")
-
-
 def real_tokens(arrays: Mapping[str, np.ndarray]) -> int:
-    return sum(int(np.count_nonzero(array)) for name, array in arrays.items() if _is_segments(name))
+    return sum(int(np.count_nonzero(array)) for name, array in arrays.items() if is_segments(name))
 
 
 def positions_a_row(fields: Mapping[str, Field]) -> int:
-    return sum(field.shape[0] for name, field in fields.items() if _is_segments(name))
+    return sum(field.shape[0] for name, field in fields.items() if is_segments(name))
 
 
 def rated_tflops(device_kind: str) -> float:

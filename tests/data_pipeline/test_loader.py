@@ -171,7 +171,7 @@ def test_packing_fills_99_in_100_positions_and_drops_no_token(objective, text, m
     """704 tokens are five and a half rows."""
     lengths = np.random.default_rng(0).geometric(1 / mean_length, 100_000 // mean_length)
     documents = np.split(np.arange(lengths.sum()) + 1000, np.cumsum(lengths)[:-1])
-    rows = len(Rig(objective, "data.seq_len=128").loader(documents).train_windows[""])
+    rows = len(Rig(objective, "data.seq_len=128").loader(documents).train_rows[""])
     epoch = Rig(objective, "data.seq_len=128", f"train.batch_size={rows}").loader(documents).batch(1).arrays
     seen = epoch[text].copy()
     if objective == "mlm":

@@ -96,5 +96,5 @@ def test_new_weights_neither_repeat_nor_skip_a_row():
     batches = [(parent if step <= 6 else branch).batch(step).arrays for step in range(1, 50)]
     targets, sources = (np.concatenate([batch[name] for batch in batches]) for name in ("targets", "row_sources"))
     for source, (name, size) in enumerate({"a": 900, "b": 400, "c": 100}.items()):
-        epoch = targets[sources == source][: len(branch.train_windows[name])]
+        epoch = targets[sources == source][: len(branch.train_rows[name])]
         assert np.sort(epoch[epoch >= 1000]).tolist() == (np.arange(size) + 1000 * (source + 1)).tolist()

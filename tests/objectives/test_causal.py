@@ -27,7 +27,7 @@ def test_a_row_by_hand():
 def test_an_epoch_predicts_every_token_once_from_the_one_before_it(lengths):
     documents = random_documents(lengths)
     loader, seen = RIG.loader(documents), Counter()
-    for step in range(1, len(loader.train_windows[""]) + 1):
+    for step in range(1, len(loader.train_rows[""]) + 1):
         batch = loader.batch(step).arrays
         real = batch["segments"] > 0
         seen.update(zip(batch["inputs"][real], batch["targets"][real], strict=True))

@@ -201,7 +201,7 @@ def test_eval_calls_it_a_bound_and_its_standard_error_is_the_spread_of_its_draws
     settings = ["objective.name=mdlm", "train.batch_size=8"]
     runs = []
     for seed in range(0, 48, 4):
-        monkeypatch.setattr("blankverse.data_pipeline.loader._VALIDATION_SEED", seed)
+        monkeypatch.setattr("blankverse.data_pipeline.loader.VALIDATION_SEED", seed)
         runs.append(blankverse.evaluate(tmp_path / "bert", corpus, settings, draws=4, max_tokens=1200))
     spread, error = np.std([one["loss"] for one in runs], ddof=1), np.mean([one["standard_error"] for one in runs])
     assert 0.55 < spread / error < 1.6

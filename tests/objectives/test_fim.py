@@ -138,7 +138,7 @@ def test_cuts_are_uniform_and_every_place_in_a_row_has_the_rate():
 @given(st.lists(st.integers(1, 70), min_size=1, max_size=30), st.integers(0, 99))
 def test_trimming_is_counted_and_spares_the_end_of_a_middle(lengths, seed):
     rig = Rig("fim", "objective.fim_rate=0.8")
-    windows = rig.loader([np.arange(length) for length in lengths]).train_windows[""]
+    windows = rig.loader([np.arange(length) for length in lengths]).train_rows[""]
     rows = windows.read(np.arange(len(windows)), np.arange(len(windows)), seed)
     batch = rig.host.make_batch(rows)
     kept = 0

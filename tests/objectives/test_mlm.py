@@ -67,7 +67,7 @@ RIG = Rig("mlm", "data.seq_len=9", "train.batch_size=1")
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8))
 def test_every_token_appears_once_an_epoch_between_cls_and_sep(lengths):
     documents = random_documents(lengths)
-    windows = RIG.loader(documents).train_windows[""]
+    windows = RIG.loader(documents).train_rows[""]
     indices = np.arange(len(windows))
     rows = windows.read(indices, indices, 0)
     batch = RIG.host.make_batch(rows).arrays

@@ -35,7 +35,7 @@ def sides(rig, arrays):
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=20))
 def test_the_two_sides_rebuild_the_text_and_what_is_lost_is_counted(name, lengths):
     rig, documents = RIGS[name], random_documents(lengths)
-    windows = rig.loader(documents).train_windows[""]
+    windows = rig.loader(documents).train_rows[""]
     indices = np.arange(len(windows))
     batch, texts = rig.host.make_batch(windows.read(indices, indices, 0)), []
     for row, source, target in sides(rig, batch.arrays):

@@ -36,7 +36,7 @@ class Corpus:
 
     def epoch(self, rig, held_out=0):
         loader = self.loader(rig, abs(held_out))
-        windows = (loader.validation_windows if held_out > 0 else loader.train_windows)[""]
+        windows = (loader.validation_rows if held_out > 0 else loader.train_rows)[""]
         indices = np.arange(len(windows))
         return rig.host.make_batch(windows.read(indices, indices, 0))
 

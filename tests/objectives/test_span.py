@@ -157,7 +157,7 @@ RIGS = [
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=30), st.sampled_from(RIGS))
 def test_every_token_is_either_in_a_row_or_counted_as_dropped(lengths, rig):
-    windows = rig.loader(random_documents(lengths)).train_windows[""]
+    windows = rig.loader(random_documents(lengths)).train_rows[""]
     indices = np.arange(len(windows))
     rows = windows.read(indices, indices, 0)
     batch, kept = rig.host.make_batch(rows), 0

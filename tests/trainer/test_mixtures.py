@@ -68,7 +68,7 @@ def test_the_log_has_each_sources_epochs_and_loss_and_each_sets_validation(paren
     assert list(logged) == [1, 3, 6, 9, 12]
     for since, step in zip([0, *logged], logged, strict=False):
         for index, name in enumerate(["pair", "store", "text"]):
-            assert logged[step][f"epoch/{name}"] == (sources[:step] == index).sum() / len(loader.train_windows[name])
+            assert logged[step][f"epoch/{name}"] == (sources[:step] == index).sum() / len(loader.train_rows[name])
             assert (f"loss/{name}" in logged[step]) == (sources[since:step] == index).any()
     assert np.bincount(sources[8:].ravel(), minlength=3).tolist() == [16, 16, 0]
 
@@ -121,7 +121,7 @@ def test_a_branch_cools_down_from_where_the_rate_stood_and_each_source_goes_on(p
     loader = open_inputs(Objective.of(config), None).loader
     for old, new, rows in (("text", "renamed", 8), ("store", "store", 16), (None, "new", 8)):
         gained = after[-1][f"epoch/{new}"] - before.get(f"epoch/{old}", 0)
-        assert gained * len(loader.train_windows[new]) == pytest.approx(rows)
+        assert gained * len(loader.train_rows[new]) == pytest.approx(rows)
     assert after[0]["tokens"] > before["tokens"]
 
 

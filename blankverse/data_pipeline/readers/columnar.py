@@ -1,8 +1,8 @@
-"""Parquet and Arrow. Only the text's column is decoded, a batch of rows at a time."""
+"""Parquet and Arrow. For a corpus, only the text's column is decoded, a batch of rows at a time."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import pyarrow
 import pyarrow.ipc
@@ -35,13 +35,28 @@ def read_parquet(file: IO[bytes], fields: FieldChooser) -> Documents:
 
 
 def read_arrow(file: IO[bytes], fields: FieldChooser) -> Documents:
+    with _reading("Arrow"):
+        schema, batches = _open_arrow(file)
+        yield from _texts(batches, _text_field(schema, fields), 1, fields)
+
+
+def whole_records(file: IO[bytes], kind: str) -> Iterator[tuple[int, dict[str, Any] | Fault]]:
+    """Every column of each row, with the row's number."""
+    with _reading(kind.capitalize()):
+        batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024) if kind == "parquet" else _open_arrow(file)[1]
+        for number, row in enumerate((batch.slice(at, 1) for batch in batches for at in range(len(batch))), 1):
+            try:
+                yield number, row.to_pylist()[0]
+            except UnicodeDecodeError:
+                yield number, Fault("it is not valid UTF-8", f"row {number}")
+
+
+def _open_arrow(file: IO[bytes]) -> tuple[pyarrow.Schema, Iterable[pyarrow.RecordBatch]]:
     """Both the file format, which is Feather's, and the stream format, which `datasets` writes."""
     is_file_format = file.read(6) == b"ARROW1"
     file.seek(0)
-    with _reading("Arrow"):
-        reader = pyarrow.ipc.open_file(file) if is_file_format else pyarrow.ipc.open_stream(file)
-        batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader
-        yield from _texts(batches, _text_field(reader.schema, fields), 1, fields)
+    reader = pyarrow.ipc.open_file(file) if is_file_format else pyarrow.ipc.open_stream(file)
+    return reader.schema, map(reader.get_batch, range(reader.num_record_batches)) if is_file_format else reader
 
 
 def _text_field(schema: pyarrow.Schema, fields: FieldChooser) -> str:

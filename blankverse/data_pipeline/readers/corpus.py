@@ -6,15 +6,15 @@ import shutil
 import sysconfig
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, NotText, Options
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
-from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, UNKNOWN, compression_of, formats_of
-from blankverse.data_pipeline.readers.json_records import looks_like_json_lines, read_json, read_json_lines
+from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, TABLES, UNKNOWN, compression_of, formats_of
+from blankverse.data_pipeline.readers.json_records import json_records
 from blankverse.data_pipeline.readers.listing import NOT_A_FILE, InputFile, list_files
 from blankverse.data_pipeline.readers.plain_text import read_code, read_prose
 from blankverse.data_pipeline.readers.streams import Text, blocks
@@ -29,6 +29,10 @@ _READERS_VERSION = 1
 _FAULTS_SHOWN = 5
 _REFERENCE = "python-reference"
 _NOT_LIBRARY = {"test", "tests", "site-packages", "dist-packages", "idlelib", "lib2to3", "encodings", "pydoc_data"}
+
+Item = TypeVar("Item")
+FileReader = Callable[[InputFile, IO[bytes], str], Iterator[Item | Fault]]
+"""Given a file, its bytes as they are stored, and its format."""
 
 DROPPED = {
     "empty_documents": "empty document(s)",
@@ -108,15 +112,25 @@ class Corpus:
 
     def read(self, tally: Tally) -> Iterator[str]:
         """The documents that hold any text."""
+
+        def documents(file: InputFile, stored: IO[bytes], kind: str) -> Documents:
+            return _documents(file, stored, kind, FieldChooser(self.options, tally.text_fields.add))
+
+        for document in self.items(documents, tally):
+            if document and not document.isspace():
+                yield document
+            else:
+                tally.dropped["empty_documents"] += 1
+
+    def items(self, read: FileReader[Item], tally: Tally) -> Iterator[Item]:
+        """What `read` finds in each file. Its faults end the reading, or are left out and counted."""
         for file, kind in self.formats.items():
             try:
-                for document in self._read_file(file, kind, tally):
-                    if isinstance(document, Fault):
-                        self._skip(document, file, "bad_records", tally)
-                    elif document and not document.isspace():
-                        yield document
+                for item in self._read_file(file, kind, read, tally):
+                    if isinstance(item, Fault):
+                        self._skip(item, file, "bad_records", tally)
                     else:
-                        tally.dropped["empty_documents"] += 1
+                        yield item
             except Fault as fault:
                 # A .txt that is full of NULs is more likely UTF-16 than a picture.
                 if isinstance(fault, NotText) and not file.named and kind in (BINARY, UNKNOWN, "code"):
@@ -146,59 +160,58 @@ class Corpus:
         if tally.faults <= _FAULTS_SHOWN:
             logger.warning("Skipped %s.", fault.describe(file.name))
 
-    def _read_file(self, file: InputFile, kind: str, tally: Tally) -> Documents:
+    def _read_file(self, file: InputFile, kind: str, read: FileReader[Item], tally: Tally) -> Iterator[Item | Fault]:
         if kind == COMPANION:
             tally.dropped["companion_files"] += 1
         elif file.version == NOT_A_FILE:
             raise Fault("it is a broken link, a pipe or a device", way_out="Name regular files")
         elif kind == BINARY:
             raise NotText("this kind of file cannot be read", way_out="Unpack it or convert it to text")
-        elif kind == _REFERENCE:
-            from pydoc_data.topics import topics
-
-            yield from topics.values()
         else:
             with file.open() as tally.current:
                 try:
-                    yield from _documents(file, tally.current, kind, FieldChooser(self.options, tally.text_fields.add))
+                    yield from read(file, tally.current, kind)
                 finally:
                     tally.current = None
 
 
 def _documents(file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser) -> Documents:
-    compression = compression_of(file.name)
-    if kind in ("parquet", "arrow", "array-record"):
+    if kind == _REFERENCE:
+        from pydoc_data.topics import topics
+
+        yield from topics.values()
+    elif kind in ("parquet", "arrow", "array-record"):
         # Here, since pyarrow takes a moment and some memory to load.
         from blankverse.data_pipeline.readers import array_records, columnar
 
-        # Pandas' users write .parquet.gzip for a file whose pages are compressed.
-        compression = None if stored.read(4) == b"PAR1" else compression
-        stored.seek(0)
-        needs_copy = compression is not None or (kind == "array-record" and file.filesystem is not None)
-        with _on_disk(stored, compression) if needs_copy else contextlib.nullcontext(stored) as seekable:
-            if kind == "array-record":
-                yield from array_records.read_array_record(seekable.name if needs_copy else file.address, fields)
+        needs_path = kind == "array-record"
+        with unpacked(file, stored, needs_path=needs_path) as seekable:
+            if needs_path:
+                yield from array_records.read_array_record(
+                    file.address if seekable is stored else seekable.name, fields
+                )
             else:
                 yield from (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(seekable, fields)
-        return
-    text = Text(
-        blocks(stored, compression),
-        fields.options,
-        keep_line_ends=kind == "code",
-        is_surely_text=kind not in (UNKNOWN, "code"),
-    )
-    if kind == "jsonl" or (kind == UNKNOWN and looks_like_json_lines(text.head)):
-        yield from read_json_lines(text, fields)
-    elif kind == "json":
-        yield from read_json(text, fields)
-    elif kind in ("csv", "tsv", "plain-tsv"):
-        yield from read_table(text, fields, kind)
     else:
-        yield from read_code(text) if kind == "code" else read_prose(text)
+        content, is_surely_text = blocks(stored, compression_of(file.name)), kind not in (UNKNOWN, "code")
+        text = Text(content, fields.options, keep_line_ends=kind == "code", is_surely_text=is_surely_text)
+        if (records := json_records(text, kind)) is not None:
+            yield from fields.texts(records, "line")
+        elif kind in TABLES:
+            yield from read_table(text, fields, kind)
+        else:
+            yield from read_code(text) if kind == "code" else read_prose(text)
 
 
 @contextlib.contextmanager
-def _on_disk(stored: IO[bytes], compression: str | None) -> Iterator[IO[bytes]]:
+def unpacked(file: InputFile, stored: IO[bytes], *, needs_path: bool = False) -> Iterator[IO[bytes]]:
+    """For a format that is read out of order: the file itself if it will do, or else a copy on disk."""
+    # Pandas' users write .parquet.gzip for a file whose pages are compressed.
+    compression = None if stored.read(4) == b"PAR1" else compression_of(file.name)
+    stored.seek(0)
+    if compression is None and not (needs_path and file.filesystem is not None):
+        yield stored
+        return
     with tempfile.NamedTemporaryFile() as copy:
         if compression is None:
             shutil.copyfileobj(stored, copy)

@@ -66,7 +66,7 @@ class FieldChooser:
                     record = Fault(f"{field!r} is {shown}, not text", f"{unit} {number}")
             elif not isinstance(record, str | Fault):
                 record = Fault('expected an object, such as {"text": "..."}', f"{unit} {number}")
-            if isinstance(record, str) and not _can_be_encoded(record):
+            if isinstance(record, str) and not can_be_encoded(record):
                 record = Fault("the text holds half of a surrogate pair", f"{unit} {number}")
             yield record
 
@@ -81,7 +81,7 @@ class FieldChooser:
         return self.choose(record, not_numbers, place, by_elimination=all_text)
 
 
-def _can_be_encoded(text: str) -> bool:
+def can_be_encoded(text: str) -> bool:
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:

@@ -13,6 +13,7 @@ logger = logging.getLogger(__name__)
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bzip2", ".xz": "xz"}
 
 UNKNOWN, BINARY, COMPANION = "unknown", "binary", "companion"
+TABLES = ("csv", "tsv", "plain-tsv")
 
 _RECORDS = {
     "jsonl": "jsonl ndjson jsonlines",

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from blankverse.data_pipeline.readers.faults import Fault
-from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
+from blankverse.data_pipeline.readers.formats import UNKNOWN
 from blankverse.data_pipeline.readers.streams import Text
 
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -16,13 +16,11 @@ _DECODER = json.JSONDecoder()
 Records = Iterator[tuple[int, Any]]
 
 
-def read_json_lines(text: Text, fields: FieldChooser) -> Documents:
-    return fields.texts(_lines(text), "line")
-
-
-def read_json(text: Text, fields: FieldChooser) -> Documents:
-    """C4 and many others are JSON Lines under this name."""
-    return fields.texts(_lines(text) if looks_like_json_lines(text.head) else _Scanner(text).records(), "line")
+def json_records(text: Text, kind: str) -> Records | None:
+    """Each with its line. None if the file is not JSON. C4 and many others are JSON Lines under the name of JSON."""
+    if kind == "jsonl" or (kind in ("json", UNKNOWN) and looks_like_json_lines(text.head)):
+        return _lines(text)
+    return _Scanner(text).records() if kind == "json" else None
 
 
 def looks_like_json_lines(head: str) -> bool:

@@ -2,7 +2,8 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
 from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, plain
@@ -12,17 +13,39 @@ from blankverse.data_pipeline.readers.table_layout import Layout, find_header, i
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 5000, 2**22
 
 
+class Table(NamedTuple):
+    layout: Layout
+    first_rows: list[list[str]]
+    rows: Iterator[tuple[int, list[str] | Fault]]
+    """All below the header, each with the line on which it starts."""
+
+
 def read_table(text: Text, fields: FieldChooser, kind: str) -> Documents:
-    lines, options = text.lines(), text.options
-    sample = _sample(lines, options)
-    texts = [line if isinstance(line, str) else "" for _, line in sample]
-    layout = find_header(texts, ",;\t|" if kind == "csv" else "\t,;|", fields.by_name)
-    if layout is None:
+    table = open_table(text, kind, fields.by_name)
+    if table is None:
         yield ""
         return
+    column = _text_column(table.layout, table.first_rows, fields)
+    yield from (row if isinstance(row, Fault) else row[column] for _, row in table.rows)
+
+
+def open_table(text: Text, kind: str, names_text: Callable[[Collection[str]], object]) -> Table | None:
+    """None if it is empty. `names_text` says whether some names are those of a header that the caller can use."""
+    lines = text.lines()
+    sample = _sample(lines, text.options)
+    texts = [line if isinstance(line, str) else "" for _, line in sample]
+    layout = find_header(texts, ",;\t|" if kind == "csv" else "\t,;|", names_text)
+    if layout is None:
+        return None
     quoting = uses_quotes(layout, texts) if kind == "tsv" else kind == "csv"
     layout = layout._replace(quoted=quoting is not False)
-    column = _text_column(layout, layout.rows(texts[layout.at + 1 :]), fields)
+    rows = _whole_rows(itertools.chain(sample[layout.at + 1 :], lines), layout, text.options, kind, quoting)
+    return Table(layout, layout.rows(texts[layout.at + 1 :]), rows)
+
+
+def _whole_rows(
+    lines: Iterator[Piece], layout: Layout, options: Options, kind: str, quoting: bool | None
+) -> Iterator[tuple[int, list[str] | Fault]]:
     width, header = len(layout.names), [plain(name) for name in layout.names]
     as_text, as_cells = (options.spell("format", name) for name in ("plain-tsv", "csv"))
     way_out = "Mend it"
@@ -30,19 +53,19 @@ def read_table(text: Text, fields: FieldChooser, kind: str) -> Documents:
         way_out += (
             f", or set {as_text} if quotes are text" if layout.quoted else f", or set {as_cells} if cells are quoted"
         )
-    for number, row in _rows(itertools.chain(sample[layout.at + 1 :], lines), layout, options, way_out):
+    for number, row in _rows(lines, layout, options, way_out):
         if isinstance(row, Fault):
-            yield row
+            yield number, row
         elif not (joined := "".join(row)).strip():
             continue
         elif quoting is None and "\n" in joined:
             choice = f"Set {as_cells} if it does, or {as_text} if quotes are text"
             raise Ambiguity("a quote seems to join several lines", f"line {number}", way_out=choice)
         elif len(row) < width or "".join(row[width:]).strip():
-            yield Fault(f"it has {len(row)} columns, and the header {width}", f"line {number}", way_out=way_out)
+            yield number, Fault(f"it has {len(row)} columns, and the header {width}", f"line {number}", way_out=way_out)
         # Joined files repeat their header.
-        elif width == 1 or len(row[column]) > 99 or [plain(cell.lstrip("\ufeff")) for cell in row[:width]] != header:
-            yield row[column]
+        elif width == 1 or len(joined) > 99 * width or [plain(cell.lstrip("\ufeff")) for cell in row[:width]] != header:
+            yield number, row
 
 
 def _sample(lines: Iterator[Piece], options: Options) -> list[Piece]:

@@ -10,7 +10,16 @@ import numpy as np
 import tokenizers
 from tokenizers import AddedToken, Regex, models, pre_tokenizers
 
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Ids, Tokenizer, is_fim_token, spellings_of
+from blankverse.data_pipeline.tokenizers.tokenizer import (
+    ROLES,
+    Framing,
+    Ids,
+    Offsets,
+    Template,
+    Tokenizer,
+    is_fim_token,
+    spellings_of,
+)
 from blankverse.files import json_bytes
 
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
@@ -67,6 +76,20 @@ class JsonTokenizer(Tokenizer):
         start = next((at for at, added in enumerate(framed.special_tokens_mask) if not added), 0)
         return tuple(framed.tokens[:start]), tuple(framed.tokens[start + len(bare) :])
 
+    def frames_as(self, framing: Framing) -> bool:
+        return self.framing == tuple(tuple(map(self.spelling, names)) for names in framing)
+
+    def template(self, framing: Framing, *, is_pair: bool) -> Template:
+        """A file that frames a text in that way has its own rule for a pair."""
+        if not self.frames_as(framing):
+            return super().template(framing, is_pair=is_pair)
+        texts = [self._pipeline.encode("a", add_special_tokens=False) for _ in range(1 + is_pair)]
+        for text in texts:
+            text.truncate(1)
+        framed = self._pipeline.post_process(*texts)
+        parts = zip(framed.tokens, framed.special_tokens_mask, framed.type_ids, strict=True)
+        return [(token if is_added else None, kind) for token, is_added, kind in parts]
+
     def spelling(self, name: str) -> str | None:
         before, after = self.framing
         # What the model knows under another name serves better than a token that it has never seen.
@@ -93,6 +116,10 @@ class JsonTokenizer(Tokenizer):
     def _encode_whole(self, texts: list[str]) -> list[Ids]:
         encoded = self._pipeline.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(one.ids, np.int32) for one in encoded]
+
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[Ids, Offsets]]:
+        encoded = self._pipeline.encode_batch(texts, add_special_tokens=False)
+        return [(np.array(one.ids, np.int32), np.array(one.offsets, np.intp).reshape(-1, 2)) for one in encoded]
 
     def _joins_words(self) -> bool:
         # Added tokens are matched before the text is split into words.

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Iterable
 from typing import Any, Self
 
+import numpy as np
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer, spellings_of
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Offsets, Tokenizer, spellings_of
 
 Piece = ModelProto.SentencePiece
 
@@ -82,3 +83,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _encode_whole(self, texts: list[str]) -> list[Ids]:
         return self._processor.encode(texts, return_type="numpy")
+
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[Ids, Offsets]]:
+        encoded = self._processor.encode(texts, return_type="offset_mapping") if texts else []
+        return [(np.array(one["ids"], np.int32), np.array(one["offsets"], np.intp).reshape(-1, 2)) for one in encoded]

@@ -41,6 +41,10 @@ _FIM_SYNONYMS |= {text: (text, *others) for others in _FIM_SYNONYMS.values() for
 Ids = Int[np.ndarray, " tokens"]
 Framing = tuple[Sequence[str], Sequence[str]]
 """The special tokens before a text and after it."""
+Offsets = Int[np.ndarray, "tokens 2"]
+"""The character at which each token starts, and the one after its last."""
+Template = list[tuple[str | None, int]]
+"""For each part of an input, a special token's spelling or None for the next text; and its segment type."""
 
 CHARACTERS_A_CALL = 2**18 * (os.cpu_count() or 1)
 """Enough to keep every core busy. A library's working memory is many times the text that it is given."""
@@ -101,6 +105,9 @@ class Tokenizer(ABC):
         """Encode on all cores, and add no special tokens."""
 
     @abstractmethod
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[Ids, Offsets]]: ...
+
+    @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
         """The text of the ordinary tokens."""
 
@@ -135,6 +142,14 @@ class Tokenizer(ABC):
     def framing(self) -> Framing | None:
         """What the tokenizer's own file puts round a text. None if its format cannot say."""
         return None
+
+    def template(self, framing: Framing, *, is_pair: bool) -> Template:
+        """How an input is put together, in training and by an exported tokenizer alike."""
+        opening, closing = ([str(self.spelling(name)) for name in names] for names in framing)
+        # Of two closing tokens, as in XLNet, the last comes once, at the very end, and is a text of its own.
+        each, last = closing[:1], closing[1:]
+        texts = [(part, kind) for kind in range(1 + is_pair) for part in (None, *each)]
+        return [*((part, 0) for part in opening), *texts, *((part, 2) for part in last)]
 
     @property
     def fingerprint(self) -> str:

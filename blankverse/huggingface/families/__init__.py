@@ -19,6 +19,7 @@ from blankverse.huggingface.families.gpt2 import Gpt2
 from blankverse.huggingface.families.llama import Llama, Qwen2, Qwen3
 from blankverse.huggingface.families.modernbert import ModernBert
 from blankverse.huggingface.families.t5 import T5
+from blankverse.huggingface.families.tasks import task_families
 from blankverse.huggingface.families.xlnet import XLNet
 
 FAMILIES: tuple[Family, ...] = (
@@ -37,6 +38,7 @@ FAMILIES: tuple[Family, ...] = (
     Qwen3(),
     T5(),
 )
+TASK_FAMILIES = task_families(FAMILIES)
 
 
 def family_for(model: ModelConfig, task: str | None, tokenizer: Tokenizer, modules: Collection[str] = ()) -> Family:
@@ -46,7 +48,7 @@ def family_for(model: ModelConfig, task: str | None, tokenizer: Tokenizer, modul
     """
     candidates = [
         family
-        for family in FAMILIES
+        for family in (*FAMILIES, *TASK_FAMILIES)
         if family.task == task and (family.second_head is None or family.second_head.ours in modules)
     ]
     if not candidates:

@@ -43,12 +43,12 @@ class SecondHead(NamedTuple):
 class Family(ABC):
     """It expresses a model if the config that it writes reads back as that model. No list of limits can go stale."""
 
-    model_type: ClassVar[str]
-    architecture: ClassVar[str]
-    auto_class: ClassVar[str]
-    task: ClassVar[str]
+    model_type: str
+    architecture: str
+    auto_class: str
+    task: str
     """Matches `DeviceHalf.task`."""
-    prefix: ClassVar[str]
+    prefix: str
     """What a file saved from the bare backbone leaves off its names."""
     embeddings: ClassVar[tuple[str, ...]]
     """The names of the token embeddings."""

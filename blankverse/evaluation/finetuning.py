@@ -1,0 +1,140 @@
+"""Fine-tuning is an ordinary run. This chooses its settings, and scores and exports its best step."""
+
+import contextlib
+import logging
+import math
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from blankverse.configs.loading import with_overrides
+from blankverse.configs.model import ModelConfig
+from blankverse.configs.schema import Config
+from blankverse.data_pipeline.examples import ExampleLoader
+from blankverse.data_pipeline.pieces import packed
+from blankverse.errors import UserError
+from blankverse.evaluation.tasks import judge
+from blankverse.files import is_remote, json_bytes, write_file
+from blankverse.huggingface.writing import SHARD_BYTES
+from blankverse.objectives.registry import Objective
+from blankverse.objectives.task_host import TaskHost
+from blankverse.trainer import start
+from blankverse.trainer.exporting import check_destination, export_model
+from blankverse.trainer.inputs import examples_of
+from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.sources import Source, using
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+SCORES, PREDICTIONS, EXPORT = "scores.json", "predictions.jsonl", "export"
+
+_FEWEST_VALIDATIONS = 4
+
+
+@dataclass(frozen=True)
+class Finetuning:
+    objective: Objective
+    held_out: Sequence[Any]
+
+    @classmethod
+    def planned(cls, config: Config, overrides: Sequence[str], *, epochs: float, batch_size: int) -> "Finetuning":
+        """`config` has the model, the task and the files. `overrides` outrank whatever is chosen here."""
+
+        def chosen(settings: dict[str, Any]) -> Objective:
+            spelt = [f"{key}={value}" for key, value in settings.items()]
+            return Objective.of(with_overrides(with_overrides(config, spelt), overrides))
+
+        task = Objective.host_class_of(config)
+        assert issubclass(task, TaskHost)
+        longest = min(task.longest_row, config.model.max_positions or task.longest_row)
+        config = (widest := chosen({"data.seq_len": longest, **_rates(config.model)}).for_training()).config
+        with _quiet():  # The run reads the files again, and says then what it leaves out.
+            host, loader = examples_of(widest)
+        if not loader.validation_rows:
+            raise UserError("no example is held out, so no step could be called the best. Give --dev.")
+        sets = [*loader.train_rows.values(), *loader.validation_rows.values()]
+        config = (fitted := chosen(host.fitted([piece for own in sets for piece in own.pieces]))).config
+        fields = fitted.host_half(host.tokenizer).fields
+        settings = _schedule(config, loader, fields, epochs, batch_size, _given(overrides, config))
+        objective = chosen(settings | {"checkpoint.best": f"validation_{host.main_figure(host.settings)}"})
+        return cls(objective, [example for own in loader.validation_rows.values() for example in own.examples])
+
+    def run(self, *, export: bool) -> "FinetuneResult":
+        folder = RunFolder(self.objective.config.run.dir).path
+        if export and is_remote(folder):
+            raise UserError("an export is written to a disk. Pass --no-export, and use `blankverse export` afterwards.")
+        if export:
+            check_destination(folder / EXPORT, folder, overwrite=True)
+        trained = start.train(self.objective)
+        if trained.stopped_by is not None:
+            return FinetuneResult(folder, trained.step, {}, None, None, trained.stopped_by)
+        return using(folder, None, lambda source: self._finish(source, folder, export))
+
+    def _finish(self, source: Source, folder: Path, export: bool) -> "FinetuneResult":
+        judged = judge(source, (), (), self.held_out)
+        judged.write_predictions(folder / PREDICTIONS)
+        out = _exported(source, folder / EXPORT) if export else None
+        write_file(
+            folder / SCORES, json_bytes({"format_version": FORMAT_VERSION, "step": source.step, **judged.figures})
+        )
+        return FinetuneResult(folder, source.step or 0, judged.figures, folder / PREDICTIONS, out, None)
+
+
+@dataclass(frozen=True)
+class FinetuneResult:
+    run_dir: Path
+    step: int
+    """The best one, or the one at which it was stopped."""
+    scores: dict[str, float]
+    predictions: Path | None
+    export: Path | None
+    stopped_by: signal.Signals | None
+
+
+def _rates(model: ModelConfig) -> dict[str, Any]:
+    """ELECTRA's for its three sizes, continued to any. T5's weights are larger, and so are its steps."""
+    depth = model.layers + model.num_decoder_layers * (model.stack == "encoder-decoder")
+    return {
+        "optimizer.learning_rate": float(f"{0.077 / model.width * (3 if model.init == 'fan_in' else 1):.1e}"),
+        "optimizer.layer_decay": max(0.8, round(0.06 ** (1 / (depth + 1)), 2)),
+    }
+
+
+def _given(overrides: Sequence[str], config: Config) -> dict[str, int]:
+    keys = {override.partition("=")[0] for override in overrides}
+    return {key: getattr(config.train, key) for key in ("steps", "batch_size") if f"train.{key}" in keys}
+
+
+def _schedule(
+    config: Config, loader: ExampleLoader, fields: Any, epochs: float, batch_size: int, given: dict[str, int]
+) -> dict[str, int]:
+    pieces = [piece for own in loader.train_rows.values() for piece in own.pieces]
+    rows = sum(1 for _ in packed(pieces, fields))
+    parts = max(1, jax.device_count() // max(config.mesh.tensor, 1)) * config.train.microbatches
+    batch = given.get("batch_size") or parts * max(1, round(batch_size * rows / len(pieces) / parts))
+    steps = given.get("steps") or math.ceil(epochs * rows / batch)
+    every = math.ceil(steps / max(_FEWEST_VALIDATIONS, round(steps * batch / rows)))
+    return {"train.batch_size": batch, "train.steps": steps, "eval.every": every, "checkpoint.every": every}
+
+
+def _exported(source: Source, out: Path) -> Path | None:
+    options: dict[str, Any] = {"part": None, "dtype": "float32", "verify": False, "as_causal": False}
+    try:
+        return export_model(source, out, shard_bytes=SHARD_BYTES, overwrite=True, **options).out
+    except UserError as error:
+        logger.warning("It was not exported: %s", error)
+        return None
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)

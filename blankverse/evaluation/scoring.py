@@ -1,0 +1,138 @@
+"""How likely a model finds a continuation, given a context. A masked LM gives its pseudo-likelihood."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.data_pipeline.batches import Field
+from blankverse.data_pipeline.pieces import Arrays, Piece, sequence, sequence_fields
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids
+from blankverse.errors import UserError
+from blankverse.evaluation.running import Runner, row_length
+from blankverse.models.context import Context
+from blankverse.objectives.device_half import Batch, at_columns, tokens_of
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
+from blankverse.trainer.sources import Source
+
+logger = logging.getLogger(__name__)
+
+_SENTINEL = "<extra_id_0>"
+_FEWEST_TARGETS = 16
+
+
+class Score(NamedTuple):
+    log_chance: float
+    is_greedy: bool
+    """Each of its tokens was the likeliest."""
+
+
+class Scorer:
+    def __init__(self, source: Source, config: Config) -> None:
+        own = Objective.of(source.config)
+        model = own.device_half(source.vocab_size)
+        if model.task not in ("causal-lm", "masked-lm", "seq2seq-lm"):
+            raise UserError(f"{source.name} gives no token a chance. Use a causal, a masked or a text-to-text model.")
+        if model.caveat is not None:
+            logger.warning("%s is scored from left to right, though it was trained to read both ways", source.name)
+        plain = config.model_copy(update={"objective": ObjectiveConfig(name=OBJECTIVE_OF_TASK[model.task])})
+        self._runner = Runner(source, plain, Objective.of(plain).device_half(source.vocab_size))
+        self.tokenizer, framing = source.framed()
+        self._opening, self._closing = (
+            np.array([self.tokenizer[name] for name in names], np.int32) for names in framing
+        )
+        self._stack, self._length = config.model.stack, config.data.seq_len
+        # A model that has only ever filled gaps is asked for the continuation as one.
+        fills_gaps = source.step is not None and _SENTINEL in own.special_tokens
+        self._gap = np.array([self.tokenizer.find(_SENTINEL)] * fills_gaps, np.int32)
+
+    @property
+    def is_masked(self) -> bool:
+        return self._stack == "encoder"
+
+    @property
+    def room(self) -> int:
+        """The most tokens in a continuation. A context that does not fit with it loses its start."""
+        return self._length - len(self._opening) - len(self._closing) - len(self._gap)
+
+    def split(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
+        """Where one model reads both, they are encoded as one text. A token that spans the join is the second's."""
+        if self._stack == "encoder-decoder":
+            ids = self.tokenizer.encode_all([text.strip() for pair in pairs for text in pair])
+            return list(zip(ids[::2], ids[1::2], strict=True))
+        encoded = self.tokenizer.encode_with_offsets(["".join(pair) for pair in pairs])
+        cuts = [
+            np.count_nonzero(own[:, 1] <= len(pair[0].rstrip())) * bool(pair[0])
+            for pair, (_, own) in zip(pairs, encoded, strict=True)
+        ]
+        return [(ids[:cut], ids[cut:]) for (ids, _), cut in zip(encoded, cuts, strict=True)]
+
+    def scores(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[Score]:
+        if (longest := max((len(ids) for _, ids in pairs), default=0)) > self.room:
+            raise UserError(
+                f"a continuation has {longest:,} tokens, and a row holds {self.room:,}. Raise data.seq_len."
+            )
+        totals, is_greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
+        if longest:
+            for piece, outputs in self._runner.answers(_chances, self._pieces(pairs), self._fields(pairs), "targets"):
+                totals[piece.example] += outputs["log_chances"].sum(dtype=float)
+                is_greedy[piece.example] &= outputs["is_likeliest"].all()
+        return list(map(Score, totals.tolist(), is_greedy.tolist()))
+
+    def _fields(self, pairs: Sequence[tuple[Ids, Ids]]) -> Mapping[str, Field]:
+        """The head runs on the scored positions alone, so a row has room for about its share of those."""
+        sizes = np.array([[len(piece.arrays[name]) for name in ("inputs", "targets")] for piece in self._pieces(pairs)])
+        length = row_length(int(sizes[:, 0].max()), self._length)
+        wanted = max(sizes[:, 1].max() + len(self._gap), min(length, length * sizes[:, 1].sum() // sizes[:, 0].sum()))
+        targets = min(self._length, max(_FEWEST_TARGETS, 1 << int(wanted).bit_length()))
+        scored = targets if self._stack == "encoder-decoder" else length
+        fields = sequence_fields(length) | {
+            "targets": Field((min(targets, scored),)),
+            "scored": Field((scored,), "bool"),
+        }
+        return fields | (sequence_fields(targets, "decoder_") if self._stack == "encoder-decoder" else {})
+
+    def _pieces(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[Piece]:
+        make = {"decoder": self._following, "encoder": self._masked, "encoder-decoder": self._answering}[self._stack]
+        return (Piece(arrays, at) for at, pair in enumerate(pairs) if len(pair[1]) for arrays in make(*pair))
+
+    def _following(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
+        start = self._opening if len(self._opening) or len(context) else [self.tokenizer.find("bos") or 0]
+        ids = np.concatenate([start, _last(context, self.room - len(targets) + 1), targets[:-1]])
+        yield sequence(ids) | {"targets": targets, "scored": np.arange(len(ids)) >= len(ids) - len(targets)}
+
+    def _masked(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
+        before = np.concatenate([self._opening, _last(context, self.room - len(targets))])
+        ids = np.concatenate([before, targets, self._closing])
+        for at in range(len(targets)):
+            scored = np.arange(len(ids)) == len(before) + at
+            yield sequence(np.where(scored, self.tokenizer["mask"], ids)) | {
+                "targets": targets[at, None],
+                "scored": scored,
+            }
+
+    def _answering(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
+        source = np.concatenate([self._opening, _last(context, self.room), self._gap, self._closing])
+        ids = np.concatenate([[self.tokenizer["pad"]], self._gap, targets[:-1]])
+        scored = np.arange(len(ids)) >= len(self._gap)
+        yield sequence(source) | sequence(ids, "decoder_") | {"targets": targets, "scored": scored}
+
+
+def _last(ids: Ids, count: int) -> Ids:
+    return ids[max(0, len(ids) - count) :]
+
+
+def _chances(model: Any, batch: Batch, context: Context) -> dict[str, Array]:
+    sides = [tokens_of(batch, prefix) for prefix in ("", "decoder_") if f"{prefix}inputs" in batch]
+    columns = jnp.argsort(~batch["scored"], axis=1, stable=True)[:, : batch["targets"].shape[1]]
+    logits = model.head(at_columns(model.backbone(*sides, context), columns), model.backbone.embeddings)
+
+    def of_target(logits: Array, target: Array) -> dict[str, Array]:
+        return {"log_chances": jax.nn.log_softmax(logits)[target], "is_likeliest": logits.argmax() == target}
+
+    return logits.map(of_target, batch["targets"])

@@ -1,0 +1,128 @@
+"""A sentence is its words joined by spaces, and each word's tag is read at its first token."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blankverse.configs.settings import Settings
+from blankverse.data_pipeline.batches import Field
+from blankverse.data_pipeline.pieces import Answer, Piece
+from blankverse.data_pipeline.readers.conll import WORD_LINES
+from blankverse.data_pipeline.readers.labelled import Record, shown
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Offsets
+from blankverse.objectives.host_half import View
+from blankverse.objectives.labels import Labels, label_of, sorted_labels
+from blankverse.objectives.tag.scores import marks_entities, tag_scores
+from blankverse.objectives.task_host import TaskHost
+
+_WORD_FIELDS, _TAG_FIELDS = ("tokens", "words"), ("tags", "ner_tags", "labels")
+
+
+class TagSettings(Settings):
+    label: str | None = None
+    """In JSON or Parquet, the field of the tags. Unset: `tags`, `ner_tags` or `labels`."""
+    labels: Labels | None = None
+    """The tags, in order. Files may give them by number. Unset: those in the training files, sorted."""
+
+
+class Sentence(NamedTuple):
+    words: list[str]
+    tags: list[str] | None
+
+
+class TagHost(TaskHost[Sentence]):
+    settings_schema = TagSettings
+    device_half = "blankverse.objectives.tag.device:TagDevice"
+    known_fields = _WORD_FIELDS + _TAG_FIELDS
+    by_word = True
+
+    @classmethod
+    def frame(cls) -> Framing:
+        return (("bos",), ()) if cls.layout == "decoder" else super().frame()
+
+    @classmethod
+    def parse(cls, settings: TagSettings, record: Record, *, is_labelled: bool) -> Iterator[Sentence]:
+        def listed(names: Sequence[str], setting: str | None = None) -> list[Any]:
+            if not isinstance(values := record.value(names, setting), list) or not values:
+                raise record.fault(f"{record.find(names)!r} is {shown(values)}, not a list with an entry for each word")
+            return values
+
+        words = [record.as_text(word, "a word") for word in listed(_WORD_FIELDS)]
+        names = [settings.label] if settings.label else _TAG_FIELDS
+        if not is_labelled and record.find(names) is None:
+            yield Sentence(words, None)
+            return
+        if len(tags := listed(names, "objective.label")) != len(words):
+            raise record.fault(f"it has {len(words)} words and {len(tags)} tags")
+        places = [replace(record, place=f"line {line}") for line in record.fields.get(WORD_LINES, ())]
+        places = places or [record] * len(tags)
+        yield Sentence(words, [label_of(tag, settings.labels, own) for tag, own in zip(tags, places, strict=True)])
+
+    @classmethod
+    def found_in(cls, settings: TagSettings, examples: Callable[[], list[Sentence]]) -> dict[str, Any]:
+        return {} if settings.labels else {"labels": sorted_labels(tag for one in examples() for tag in one.tags or ())}
+
+    @classmethod
+    def main_figure(cls, settings: TagSettings) -> str:
+        return "f1" if marks_entities(settings.labels or ()) else "accuracy"
+
+    @property
+    def input_fields(self) -> dict[str, Field]:
+        return {name: field for name, field in super().input_fields.items() if name != "decoder_inputs"}
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return self.input_fields | {"targets": Field((self.seq_len,)), "scored": Field((self.seq_len,), "bool")}
+
+    def pieces(self, examples: Sequence[Sentence]) -> list[Piece]:
+        """A sentence that no row can hold is cut into several, between words. Each notes its words and columns."""
+        encoded = self.tokenizer.encode_with_offsets([" ".join(sentence.words) for sentence in examples])
+        pieces, room = list[Piece](), self.room(1)
+        for number, (sentence, (ids, offsets)) in enumerate(zip(examples, encoded, strict=True)):
+            words, firsts = _first_tokens(sentence.words, offsets)
+            classes = np.array([self.settings.labels.index(tag) for tag in sentence.tags or ()], np.int32)
+            start = 0
+            while not pieces or pieces[-1].example < number or start < len(ids):
+                breaks = firsts[(start < firsts) & (firsts <= start + room)]
+                stop = breaks[-1] if len(breaks) and start + room < len(ids) else start + room
+                arrays, (offset,), _ = self.framed(ids[start:stop])
+                is_own = (start <= firsts) & (firsts < stop)
+                columns, targets = firsts[is_own] - start + offset, np.full_like(arrays["inputs"], -1)
+                targets[columns] = classes[words[is_own]] if len(classes) else -1
+                arrays |= {"targets": np.maximum(targets, 0), "scored": targets >= 0}
+                pieces.append(Piece(arrays, number, (words[is_own], columns)))
+                start = stop
+        return pieces
+
+    def predictions(self, examples: Sequence[Sentence], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+        labels, predictions = self.settings.labels, []
+        for sentence, own in zip(examples, answers, strict=True):
+            # A word that the tokenizer drops is still marked.
+            classes = np.full(len(sentence.words), labels.index("O") if "O" in labels else 0)
+            for piece, outputs in own:
+                words, columns = piece.notes
+                classes[words] = outputs["scores"][columns].argmax(-1)
+            predicted = [labels[index] for index in classes]
+            predictions.append({"prediction": predicted, "words": sentence.words, "label": sentence.tags})
+        return predictions
+
+    def scores(self, examples: Sequence[Sentence], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        pairs = [(one["label"], one["prediction"]) for one in predictions if one["label"]]
+        return tag_scores(pairs, with_entities=marks_entities(self.settings.labels)) if pairs else {}
+
+    def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
+        is_marked = row["scored"] & (np.array(self.settings.labels)[row["targets"]] != "O")
+        return {"inputs": View(row["inputs"], row["segments"], is_marked)}
+
+    def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
+        return {"tags": " ".join(self.settings.labels[index] for index in row["targets"][row["scored"]])}
+
+
+def _first_tokens(words: Sequence[str], offsets: Offsets) -> tuple[np.ndarray, np.ndarray]:
+    """The words that have a token, and the first of each."""
+    ends = np.cumsum([len(word) + 1 for word in words]) - 1
+    firsts = np.searchsorted(offsets[:, 1], ends - list(map(len, words)), "right")
+    has_one = np.append(offsets[:, 0], ends[-1])[firsts] < ends
+    return np.flatnonzero(has_one), firsts[has_one]

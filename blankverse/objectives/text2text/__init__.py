@@ -1,0 +1,1 @@
+"""A target text for each source text."""

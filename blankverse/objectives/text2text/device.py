@@ -1,0 +1,12 @@
+"""The batch says all that differs from span corruption and from causal LM."""
+
+from blankverse.objectives.causal.device import CausalDevice
+from blankverse.objectives.span.device import SpanDevice
+
+
+class Text2TextDevice(SpanDevice):
+    term = "text2text"
+
+
+class Text2TextDecoderDevice(CausalDevice):
+    term = "text2text"
