@@ -4,7 +4,7 @@ DEMO_VENV ?= .venv-demo
 PYTEST = $(VENV)/bin/pytest --numprocesses 2 --dist worksteal
 # The newer huggingface_hub lists a pytest plug-in that the older one lacks.
 FAMILIES_UNDER_4 = PYTHONPATH=$(VENV)/transformers4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
-	$(addprefix tests/huggingface/test_,families.py reading.py tokenizer.py)
+	$(addprefix tests/huggingface/test_,families.py reading.py tasks.py tokenizer.py)
 WITH_LIBTPU = PYTHONPATH=$(abspath $(VENV))/libtpu $(PYTEST) tests/launch/test_plans.py
 BESIDE_SLURM = unshare --net --uts $(VENV)/bin/python tests/launch/slurm_cluster.py \
 	$(VENV)/bin/pytest tests/launch/test_slurm.py
@@ -35,7 +35,7 @@ test-tpu: $(VENV)/libtpu/.installed
 test-slurm: $(VENV)/.installed
 	$(BESIDE_SLURM) -m "not wide"
 
-test-all: $(VENV)/transformers4/.installed $(VENV)/libtpu/.installed
+test-all: $(VENV)/.lm-eval $(VENV)/transformers4/.installed $(VENV)/libtpu/.installed
 	$(PYTEST) -m "not (tpu or slurm)"
 	$(FAMILIES_UNDER_4)
 	$(WITH_LIBTPU) -m tpu
@@ -70,6 +70,11 @@ $(VENV)/transformers4/.installed: $(VENV)/.installed
 	rm -rf $(@D)
 	$(VENV)/bin/pip install --quiet --no-deps --target $(@D) "transformers==4.57.*" "tokenizers==0.22.*" \
 		"huggingface_hub==0.36.*" requests urllib3 charset-normalizer
+	touch $@
+
+# The harness needs accelerate for the model of its own that ours is held against.
+$(VENV)/.lm-eval: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet --editable ".[lm-eval]" accelerate
 	touch $@
 
 # The release that the installed JAX asks for.

@@ -84,6 +84,11 @@ def make_folder(path: Path, setting: str) -> None:
         raise UserError(f"cannot create {path}: {error.strerror}. Choose another {setting}.") from None
 
 
+def check_unused(folder: Path, setting: str) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} already exists. Delete it, or choose another {setting}.")
+
+
 def check_writable(path: Path, setting: str, beside: Iterable[str] = ()) -> None:
     """Before the work that is to fill a file. It may replace an older one, but none of the inputs `beside` it."""
     if path.is_dir() or any(absolute(path) == absolute(to_path(name)) for name in beside):

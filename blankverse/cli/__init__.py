@@ -7,8 +7,11 @@ import typer
 
 import blankverse
 from blankverse.cli import (
+    choose,
+    compare,
     eval,
     export,
+    features,
     finetune,
     generate,
     jobs,
@@ -16,6 +19,7 @@ from blankverse.cli import (
     prepare,
     preview,
     recipes,
+    report,
     submit,
     tokenizer,
     train,
@@ -45,6 +49,11 @@ app.command()(reported(export.export))
 app.command("eval")(reported(eval.evaluate))
 app.command()(reported(generate.generate))
 app.command()(reported(finetune.finetune))
+app.command()(reported(features.embed))
+app.command()(reported(features.probe))
+app.command()(reported(choose.choose))
+app.command()(reported(compare.compare))
+app.command()(reported(report.report))
 
 
 def _show_version(asked: bool) -> None:

@@ -20,6 +20,7 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a Hug
 Step = Annotated[
     int | None, typer.Option(metavar="N", help="A kept step of a run. Default: its best, or else the latest.")
 ]
+Data = Annotated[list[str], typer.Option(metavar="FILES...", help="Files, folders or globs to read.")]
 
 Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Files, folders, globs or URLs of text.")]
 FileFormat = Annotated[Format | None, typer.Option(help="How every file is read. Default: by its extension.")]

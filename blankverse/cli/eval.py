@@ -5,13 +5,13 @@ from typing import Annotated
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, Model, Step, without_overrides
+from blankverse.cli.arguments import AsJson, Data, Model, Step, without_overrides
 from blankverse.cli.reporting import logged, print_figures, print_json
 
 
 def evaluate(
     model: Model,
-    data: Annotated[list[str], typer.Option(metavar="FILES...", help="Files, folders or globs to score.")],
+    data: Data,
     rest: Annotated[
         list[str] | None,
         typer.Argument(metavar="[KEY=VALUE]...", help="Settings such as data.seq_len, data.text_field or mesh.fsdp."),

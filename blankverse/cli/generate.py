@@ -13,7 +13,8 @@ from rich.text import Text
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, Step
-from blankverse.cli.reporting import logged, print_json, printable
+from blankverse.cli.reporting import logged, print_json
+from blankverse.display import printable
 from blankverse.inference.request import Generation, Precision, Progress, Sampler
 
 

@@ -1,21 +1,21 @@
 """`blankverse preview`."""
 
-import itertools
+from collections.abc import Iterable
 from typing import Annotated
 
-import numpy as np
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides
-from blankverse.cli.reporting import logged, print_json, printable
+from blankverse.cli.reporting import logged, print_json
 from blankverse.data_pipeline.batches import ROW_SOURCES
-from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.display import printable
 from blankverse.errors import UserError
-from blankverse.objectives.host_half import View
 from blankverse.objectives.registry import Objective
+
+_STYLES = {"text": "", "marked": "black on yellow", "special": "cyan", "boundary": "bold magenta", "padding": "dim"}
 
 
 def preview(
@@ -56,26 +56,10 @@ def preview(
         title = f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}"
         console.print(title + f", from {source}" * bool(source), style="bold")
         own = {name: array[row] for name, array in batch.arrays.items()}
-        views = {name: render(view, inputs.tokenizer) for name, view in inputs.host.views(own).items()}
-        for name, line in (views | inputs.host.notes(own)).items():
-            console.print(Text.assemble((f"{name:>8}  ", "dim"), line))
+        for name, runs in inputs.host.shown(own).items():
+            console.print(Text.assemble((f"{name:>8}  ", "dim"), render(runs)))
         console.print()
 
 
-def render(view: View, tokenizer: Tokenizer) -> Text:
-    """Special tokens in cyan, marked ones on yellow, a bar between documents and a count for padding."""
-    special = set(tokenizer.special.values())
-    marked = np.zeros(len(view.ids), bool) if view.marked is None else view.marked
-    text, previous = Text(), None
-    cells = [
-        (segment, mark, token) for segment, mark, token in zip(view.segments, marked, view.ids, strict=True) if segment
-    ]
-    for (segment, mark, is_special), run in itertools.groupby(cells, lambda cell: (*cell[:2], cell[2] in special)):
-        if previous not in (None, segment):
-            text.append(" | ", "bold magenta")
-        style = "black on yellow" if mark else "cyan" if is_special else ""
-        text.append(printable(tokenizer.spell(token for _, _, token in run)), style)
-        previous = segment
-    if padding := len(view.ids) - len(cells):
-        text.append(f" (+{padding} padding)", "dim")
-    return text
+def render(runs: Iterable[tuple[str, str]]) -> Text:
+    return Text.assemble(*((printable(text), _STYLES[kind]) for kind, text in runs))

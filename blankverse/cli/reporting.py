@@ -56,12 +56,6 @@ def print_figures(figures: Mapping[str, float]) -> None:
         print(f"{name:{max(map(len, figures))}}  {value:{',' if isinstance(value, int) else ',.4f'}}")
 
 
-def printable(text: str, but: str = "") -> str:
-    """With control characters spelt out: neither a corpus nor a model may steer the terminal."""
-    codes = (code for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in but)
-    return text.translate({code: repr(chr(code))[1:-1] for code in codes})
-
-
 def exit_status(stopped_by: signal.Signals) -> int:
     return 128 + stopped_by
 

@@ -150,7 +150,7 @@ def _locate(source: str, folder: Path) -> Path:
 def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Tree:
     if absolute(path) in children:
         raise UserError(f"{path} extends itself. Remove one `extends:` from the circle.")
-    tree = _read_yaml(path)
+    tree = read_yaml(path)
     parent = tree.pop("extends", None)
     if parent is None:
         return tree
@@ -176,7 +176,7 @@ for _tag in ("bool", "int", "float", "timestamp"):
     _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
 
 
-def _read_yaml(path: Path) -> Tree:
+def read_yaml(path: Path) -> Tree:
     try:
         tree = yaml.load(read_file(path), _TextLoader)
     except OSError as error:

@@ -71,9 +71,9 @@ def locate(settings: FilesConfig, section: str | None) -> Corpus | Tokenized:
     return Tokenized([_manifest(name) if name.endswith(MANIFEST) else name for name in entries])
 
 
-def locate_text(settings: FilesConfig) -> Corpus:
+def locate_text(settings: FilesConfig, section: str | None = None) -> Corpus:
     """For the commands that take text alone."""
-    found = locate(settings, None)
+    found = locate(settings, section)
     if isinstance(found, Tokenized):
         raise UserError("FILES names tokens, and this command reads text. A run reads them in place: set data.files.")
     return found

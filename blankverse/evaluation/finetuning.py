@@ -40,6 +40,7 @@ _FEWEST_VALIDATIONS = 4
 class Finetuning:
     objective: Objective
     held_out: Sequence[Any]
+    main_figure: str
 
     @classmethod
     def planned(cls, config: Config, overrides: Sequence[str], *, epochs: float, batch_size: int) -> "Finetuning":
@@ -61,8 +62,9 @@ class Finetuning:
         config = (fitted := chosen(host.fitted([piece for own in sets for piece in own.pieces]))).config
         fields = fitted.host_half(host.tokenizer).fields
         settings = _schedule(config, loader, fields, epochs, batch_size, _given(overrides, config))
-        objective = chosen(settings | {"checkpoint.best": f"validation_{host.main_figure(host.settings)}"})
-        return cls(objective, [example for own in loader.validation_rows.values() for example in own.examples])
+        held_out = [example for own in loader.validation_rows.values() for example in own.examples]
+        figure = host.main_figure(host.settings)
+        return cls(chosen(settings | {"checkpoint.best": f"validation_{figure}"}), held_out, figure)
 
     def run(self, *, export: bool) -> "FinetuneResult":
         folder = RunFolder(self.objective.config.run.dir).path

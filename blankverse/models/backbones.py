@@ -106,6 +106,13 @@ class Stack(nnx.Module):
         """For XLNet's `queries`, `x` goes on past the row with a state for each."""
         return self.finish(self.run(self.begin(x), tokens, context, slice(None), cross, queries), context)
 
+    def every_state(self, x: Hidden, tokens: Tokens, context: Context) -> list[Hidden]:
+        """The first block's input and each block's output. The last is the stack's own output."""
+        states = [self.begin(x)]
+        for layer in range(self.depth):
+            states.append(self.run(states[-1], tokens, context, slice(layer, layer + 1)))
+        return [*states[:-1], self.finish(states[-1], context)]
+
     def begin(self, x: Hidden) -> Hidden:
         return x if self.projection is None else self.projection(x)
 

@@ -1,5 +1,6 @@
 """The half of an objective that runs inside the input pipeline. It imports no JAX."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -21,6 +22,20 @@ class View(NamedTuple):
     segments: Int[np.ndarray, " length"]
     marked: Bool[np.ndarray, " length"] | None = None
     """Tokens to highlight."""
+
+    def runs(self, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
+        """Each with its kind: text, marked, special, a boundary between documents, or a count of the padding."""
+        is_special = np.isin(self.ids, list(tokenizer.special.values()))
+        kinds = np.where(
+            False if self.marked is None else self.marked, "marked", np.where(is_special, "special", "text")
+        )
+        real = np.flatnonzero(self.segments)
+        for number, (_, document) in enumerate(itertools.groupby(real, self.segments.__getitem__)):
+            yield from [("boundary", " | ")] * (number > 0)
+            for kind, columns in itertools.groupby(document, kinds.__getitem__):
+                yield str(kind), tokenizer.spell(self.ids[list(columns)])
+        if padding := len(self.ids) - len(real):
+            yield "padding", f" (+{padding} padding)"
 
 
 class Host(ABC):
@@ -74,6 +89,11 @@ class Host(ABC):
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
         """And what it says of that row in words."""
         return {}
+
+    def shown(self, row: Mapping[str, np.ndarray]) -> dict[str, list[tuple[str, str]]]:
+        """Both, as runs of text."""
+        views = {name: list(view.runs(self.tokenizer)) for name, view in self.views(row).items()}
+        return views | {name: [("text", note)] for name, note in self.notes(row).items()}
 
 
 class HostHalf(Host):

@@ -23,6 +23,7 @@ TEXT_FIELDS = ("sentence", "text", "content")
 LABEL_FIELDS = ("label", "gold_label", "score", "is_duplicate", "quality", "labels", "target", "class", "category")
 KNOWN_FIELDS = (*(name for pair in PAIR_FIELDS for name in pair), *TEXT_FIELDS, *LABEL_FIELDS)
 
+_FIELD = re.compile(r"\{([^{}]+)\}")
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
 
 
@@ -46,7 +47,19 @@ def text_fields(record: Record, setting: str) -> Sequence[str]:
     return [found] if isinstance(found, str) else found
 
 
-def label_of(value: Any, labels: Sequence[str] | None, record: Record) -> str:
+def filled_in(template: str, record: Record, setting: str) -> str:
+    def text(field: re.Match[str]) -> str:
+        value = record.value([field[1]], setting)
+        return record.as_text(str(value) if isinstance(value, int | float) else value, repr(field[1]))
+
+    if not _FIELD.search(template):
+        raise UserError(f"{setting} names no field, so every example would be the same. Put one in braces.")
+    return _FIELD.sub(text, template)
+
+
+def label_of(
+    value: Any, labels: Sequence[str] | None, record: Record, way_out: str = "Mend it, or set objective.labels"
+) -> str:
     """Where the labels are words, a file may give each by its number."""
     if isinstance(value, bool):
         value = str(value).lower()
@@ -62,7 +75,7 @@ def label_of(value: Any, labels: Sequence[str] | None, record: Record) -> str:
     if _NUMBER.fullmatch(label) and float(label) in range(len(labels)) and not any(map(_NUMBER.fullmatch, labels)):
         return labels[int(float(label))]
     known = ", ".join(labels[:20]) + ", ..." * (len(labels) > 20)
-    raise record.fault(f"unknown label {shown(label)} (the labels are: {known})", "Mend it, or set objective.labels")
+    raise record.fault(f"unknown label {shown(label)} (the labels are: {known})", way_out)
 
 
 def sorted_labels(found: Iterable[str]) -> list[str]:

@@ -15,7 +15,7 @@ from blankverse.data_pipeline.locating import locate_labelled
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
 from blankverse.data_pipeline.readers.faults import Fault
 from blankverse.data_pipeline.readers.labelled import Record, read_labelled
-from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Template
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.objectives.host_half import Host
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,12 @@ class TaskHost(Host, Generic[Example]):
     """Its plain files have a word on each line."""
     longest_row: ClassVar[int] = 512
     """What `finetune` allows by default."""
+
+    def __init__(self, settings: Any, tokenizer: Tokenizer, seq_len: int, framing: Framing | None = None) -> None:
+        """`framing` replaces the task's own."""
+        super().__init__(settings, tokenizer, seq_len)
+        self._templates = [tokenizer.template(framing or self.framing, is_pair=is_pair) for is_pair in (False, True)]
+        self._input_names = list(self.input_fields)
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type["TaskHost[Any]"]:
@@ -133,14 +139,6 @@ class TaskHost(Host, Generic[Example]):
     def warn_of_cuts(self, cut: int, total: int, what: str, setting: str = "data.seq_len") -> None:
         if cut:
             logger.warning(f"{cut:,} of {total:,} {what} are too long, and lose their ends. See {setting}")
-
-    @functools.cached_property
-    def _input_names(self) -> list[str]:
-        return list(self.input_fields)
-
-    @functools.cached_property
-    def _templates(self) -> list[Template]:
-        return [self.tokenizer.template(self.framing, is_pair=is_pair) for is_pair in (False, True)]
 
 
 @functools.cache

@@ -93,11 +93,19 @@ def open_inputs(
     return Inputs(tokenizer, host, loader)
 
 
+def tokenizer_of(objective: Objective) -> Tokenizer:
+    """The one that a run has, or would begin with."""
+    config, folder = objective.config, RunFolder(objective.config.run.dir)
+    if folder.saved_steps():
+        return folder.read_record().tokenizer.with_special(objective.special_tokens)
+    names = () if objective.is_task else config.data.training_sources()
+    sources = {name: locate(*data_sets(config.data)[name]) for name in names}
+    return _tokenizer(objective, None, sources, cache_folder(config.run.cache_dir))
+
+
 def examples_of(objective: Objective) -> tuple[TaskHost[Any], ExampleLoader]:
-    """A task's data, before its sizes are settled. A run that has begun lends its tokenizer, and is held to nothing."""
-    folder, config = RunFolder(objective.config.run.dir), objective.config
-    tokenizer, _ = _prepare(objective, folder.read_record() if folder.saved_steps() else None, is_shared=False)
-    host = objective.host_half(tokenizer.with_special(objective.special_tokens))
+    """A task's data, before its sizes are settled."""
+    config, host = objective.config, objective.host_half(tokenizer_of(objective))
     assert isinstance(host, TaskHost)
     return host, ExampleLoader(config.data, _examples(host, config.data), host, batch_size=1, seed=0)
 

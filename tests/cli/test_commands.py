@@ -77,7 +77,7 @@ def test_a_preview_is_coloured_and_keeps_control_characters_from_the_terminal():
     tokenizer = train_tokenizer(["the ship"], 300, ["mask"])
     text = tokenizer.encode("é\x1b[2J\n")
     ids = np.array([tokenizer["bos"], *text, tokenizer["mask"], 0, 0])
-    shown = render(View(ids, np.array([1] * (1 + len(text)) + [2, 0, 0]), ids == tokenizer["mask"]), tokenizer)
+    shown = render(View(ids, np.array([1] * (1 + len(text)) + [2, 0, 0]), ids == tokenizer["mask"]).runs(tokenizer))
     assert shown.plain == "<s>é\\x1b[2J\\n | [MASK] (+2 padding)"
     styles = {shown.plain[span.start : span.end]: span.style for span in shown.spans}
     assert (styles["<s>"], styles["[MASK]"]) == ("cyan", "black on yellow")

@@ -163,3 +163,24 @@ def test_a_longer_run_is_told_what_happens_to_its_schedule():
     assert "warm-up ends at step 21 instead of 11" in describe_extension(
         schedule("wsd", warmup=0.1), schedule("wsd", 210, warmup=0.1), 50
     )
+
+
+def test_layer_decay_slows_each_block_by_its_distance_from_the_head():
+    levels = {
+        "task_head.output.kernel": 0,
+        "backbone.decoder.final_norm.scale": 0,
+        "backbone.decoder.layers.ffn.up.kernel": [2, 1],
+        "backbone.encoder.final_norm.scale": 2,
+        "backbone.encoder.layers.ffn.up.kernel": [5, 4, 3],
+        "backbone.encoder.relative_bias.table": 6,
+        "backbone.embeddings.tokens": 6,
+    }
+    declared = {
+        name: Declaration((np.size(own), 3), (None, None), "matrix", stacked="layers" in name)
+        for name, own in levels.items()
+    }
+    ones = {name: np.ones(one.shape, np.float32) for name, one in declared.items()}
+    optimizers = (build_optimizer(OptimizerConfig(layer_decay=decay), declared) for decay in (1, 0.5))
+    plain, decayed = (optimizer.update(ones, optimizer.init(ones), ones)[0] for optimizer in optimizers)
+    for name, own in levels.items():
+        np.testing.assert_allclose(decayed[name], plain[name] * 0.5 ** np.reshape(own, (-1, 1)), err_msg=name)

@@ -1,6 +1,5 @@
 """An encoder-decoder reads the source and writes the target. A decoder reads both, and is scored on the target."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +14,12 @@ from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
-from blankverse.objectives.labels import KNOWN_FIELDS, LABEL_FIELDS, Labels, label_of, text_fields
+from blankverse.objectives.labels import KNOWN_FIELDS, LABEL_FIELDS, Labels, filled_in, label_of, text_fields
 from blankverse.objectives.qa.squad import word_f1
 from blankverse.objectives.task_host import TaskHost
 
 _SOURCES = ("source", "input", "inputs", "prompt", "document", "article")
 _TARGETS = ("target", "output", "targets", "completion", "summary", "highlights", "answer", *LABEL_FIELDS)
-_FIELD = re.compile(r"\{([^{}]+)\}")
 _ROOM_FOR_TARGETS = 1.5
 """Times their mean share of a row, so that it is the sources that fill it."""
 
@@ -67,23 +65,17 @@ class Text2TextHost(TaskHost[Pair]):
 
     @classmethod
     def check(cls, settings: Text2TextSettings, seq_len: int) -> None:
-        if settings.template is not None and not _FIELD.search(settings.template):
-            raise UserError("objective.template names no field, so every source would be the same. Put one in braces.")
         if cls.stack == "decoder" and (settings.target_len or 0) > seq_len - 2:
             raise UserError("objective.target_len leaves no room for a source in a decoder's row. Raise data.seq_len.")
 
     @classmethod
     def parse(cls, settings: Text2TextSettings, record: Record, *, is_labelled: bool) -> Iterator[Pair]:
-        def text(name: str) -> str:
-            value = record.value([name], "objective.template")
-            return record.as_text(str(value) if isinstance(value, int | float) else value, repr(name))
-
         if settings.template is not None:
-            source = _FIELD.sub(lambda field: text(field[1]), settings.template)
+            source = filled_in(settings.template, record, "objective.template")
         else:
             is_plain = record.find(_SOURCES) is not None and record.find(["sentence"]) is None
             fields = [str(record.find(_SOURCES))] if is_plain else text_fields(record, "objective.template")
-            source = " ".join(f"{name}: " * (len(fields) > 1) + text(name) for name in fields)
+            source = " ".join(f"{name}: " * (len(fields) > 1) + record.text([name]) for name in fields)
         names = [settings.label] if settings.label else _TARGETS
         if not is_labelled and record.find(names) is None:
             yield Pair(source, None)

@@ -1,0 +1,12 @@
+# Does seeing both sides beat predicting every token? (Devlin et al., 2019, table 5)
+extends: bert-tiny
+settings:
+  # With RoPE, a small encoder finds its neighbours at once, so a short study compares more than the wait for that.
+  model: {positions: rotary}
+  data: {seq_len: 64}
+  train: {batch_size: 32}
+  eval: {every: null}
+arms:
+  mlm: {}
+  causal: {objective: {name: causal}, model: {stack: decoder}}
+flops: 7e12

@@ -1,0 +1,120 @@
+"""Multiple choice with no training: the answer is the continuation that the model finds likeliest."""
+
+import functools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blankverse.configs.data import FilesConfig
+from blankverse.data_pipeline.locating import locate_labelled
+from blankverse.data_pipeline.readers.labelled import Record, read_labelled, shown
+from blankverse.errors import UserError
+from blankverse.evaluation.running import running_config
+from blankverse.evaluation.scoring import Scorer
+from blankverse.evaluation.tasks import Judged
+from blankverse.objectives.labels import KNOWN_FIELDS, LABEL_FIELDS, filled_in, label_of
+from blankverse.trainer.sources import Source
+
+_PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
+_CHOICES, _ANSWERS = ("choices", "endings", "options"), ("answer", "answerKey", "gold", *LABEL_FIELDS)
+
+
+class Wording(NamedTuple):
+    template: str | None
+    choices: Sequence[str]
+    """For every question, each as TEXT or LABEL=TEXT. If there are none, the files have each question's own."""
+
+
+class _Question(NamedTuple):
+    prompt: str
+    choices: list[str]
+    answer: int
+
+
+def choose(
+    source: Source,
+    files: Sequence[str],
+    overrides: Sequence[str],
+    wording: Wording,
+    *,
+    shots: int,
+    shots_from: Sequence[str],
+    seed: int,
+) -> Judged:
+    """Each question has its own draw of `shots` solved ones before it, which never includes itself."""
+    if len(wording.choices) == 1:
+        raise UserError("one --choice is no choice. Give one for each label.")
+    config = running_config(source, files, overrides)
+    questions = _read(config.data, wording)
+    solved = _read(config.data.model_copy(update={"files": tuple(shots_from)}), wording) if shots_from else questions
+    if shots >= len(solved) + bool(shots_from):
+        raise UserError(f"--shots {shots} needs more than the {len(solved)} questions there are. Lower it.")
+    pairs, rng = [], random.Random(seed)
+    for question in questions:
+        drawn = [one for one in rng.sample(solved, min(shots + 1, len(solved))) if one.prompt != question.prompt][
+            :shots
+        ]
+        context = "".join(f"{one.prompt} {one.choices[one.answer]}\n\n" for one in drawn) + question.prompt
+        pairs += [(context, f" {choice}") for choice in question.choices]
+    scorer = Scorer(source, config)
+    scores, predictions = iter(scorer.scores(scorer.split(pairs))), list[dict[str, Any]]()
+    for prompt, choices, answer in questions:
+        chances = [next(scores).log_chance for _ in choices]
+        picks = {
+            "prediction": np.argmax(chances),
+            "by_character": np.argmax(np.divide(chances, list(map(len, choices)))),
+        }
+        own = {name: choices[at] for name, at in (picks | {"label": answer}).items()}
+        predictions.append(own | {"log_chances": chances, "prompt": prompt})
+    accuracy, by_character = (
+        sum(one[name] == one["label"] for one in predictions) / len(questions)
+        for name in ("prediction", "by_character")
+    )
+    figures = {
+        "accuracy": accuracy,
+        "standard_error": math.sqrt(accuracy * (1 - accuracy) / max(len(questions) - 1, 1)),
+        "accuracy_by_character": by_character,
+        "chance": sum(1 / len(question.choices) for question in questions) / len(questions),
+    }
+    return Judged(figures | {"examples": len(questions)}, predictions)
+
+
+def _read(files: FilesConfig, wording: Wording) -> list[_Question]:
+    parse = functools.partial(_parsed, wording)
+    return read_labelled(locate_labelled(files, "data"), parse, (*_PROMPTS, *_ANSWERS, *KNOWN_FIELDS), by_word=False)
+
+
+def _parsed(wording: Wording, record: Record) -> Iterator[_Question]:
+    prompt = (
+        filled_in(wording.template, record, "--template") if wording.template else record.text(_PROMPTS, "--template")
+    )
+    if wording.choices:
+        labels, choices = (
+            [one.partition("=")[0] for one in wording.choices],
+            [one.split("=", 1)[-1] for one in wording.choices],
+        )
+    else:
+        labels, choices = _own_choices(record)
+    choices = [record.as_text(choice, "a choice").strip() for choice in choices]
+    if len(choices) < 2 or not all(choices):
+        raise record.fault("it needs at least two choices, none of them empty")
+    answer = record.value(_ANSWERS)
+    if answer in choices and answer not in labels:
+        yield _Question(prompt.rstrip(), choices, choices.index(answer))
+    else:
+        way_out = "Mend it, or give --choice LABEL=TEXT for each label"
+        yield _Question(prompt.rstrip(), choices, labels.index(label_of(answer, labels, record, way_out)))
+
+
+def _own_choices(record: Record) -> tuple[list[str], list[Any]]:
+    """A list, which is lettered from A; or lists of labels and of texts, as in ARC."""
+    given = record.value(_CHOICES, "--choice")
+    if isinstance(given, list):
+        return [chr(ord("A") + at) for at in range(len(given))], given
+    labels, texts = (given.get(key) if isinstance(given, dict) else None for key in ("label", "text"))
+    if not (isinstance(labels, list) and isinstance(texts, list) and len(labels) == len(texts)):
+        raise record.fault(f"its choices are {shown(given)}, not a list")
+    return list(map(str, labels)), texts

@@ -1,0 +1,1 @@
+"""Training several configs to the same compute, and saying what differs."""

@@ -1,0 +1,205 @@
+"""What a study has found, as it is stored and as tables."""
+
+import functools
+import string
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from blankverse.display import Table, rounded
+from blankverse.errors import UserError
+from blankverse.evaluation.comparison.scaling import Fit, Point, can_fit, fit_law
+from blankverse.evaluation.comparison.statistics import Estimate, difference, mean_of, significant
+from blankverse.files import json_bytes, read_json, write_file
+
+FORMAT_VERSION = 1
+RESULTS = "results.json"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    arm: str
+    budget: float
+    seed: int
+    run: str
+    """Within the study's folder."""
+    flops: float
+    steps: int
+    parameters: int
+    tokens_read: int
+    tokens_scored: int
+    seconds: float
+    """In training steps."""
+    loss: float | None
+    yardstick: str
+    scores: dict[str, float]
+    """By task or cross-test, and figure."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    figure: str
+    budget: float
+    arm: str
+    baseline: str
+    estimate: Estimate
+    is_significant: bool
+
+
+@dataclass(frozen=True)
+class Results:
+    outcomes: Sequence[Outcome]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Results":
+        stored = read_json(path := folder / RESULTS)
+        try:
+            if stored["format_version"] > FORMAT_VERSION:
+                raise UserError(f"{path} was written by a newer blankverse. Upgrade to read it.")
+            return cls(
+                pydantic.TypeAdapter(pydantic.conlist(Outcome, min_length=1)).validate_python(stored["outcomes"])
+            )
+        except (KeyError, TypeError, ValueError):
+            raise UserError(f"{path} is damaged. Run the same `blankverse compare` again, which rewrites it.") from None
+
+    def write(self, folder: Path) -> None:
+        stored = {"format_version": FORMAT_VERSION, "outcomes": list(map(asdict, self.outcomes))}
+        write_file(folder / RESULTS, json_bytes(stored))
+
+    @functools.cached_property
+    def cells(self) -> dict[tuple[float, str], list[Outcome]]:
+        """The seeds of each budget and arm."""
+        cells = defaultdict(list)
+        for outcome in self.outcomes:
+            cells[outcome.budget, outcome.arm].append(outcome)
+        return dict(cells)
+
+    @functools.cached_property
+    def letters(self) -> dict[str, str]:
+        """A name for each yardstick."""
+        yardsticks = dict.fromkeys(outcome.yardstick for outcome in self.outcomes)
+        return {one: string.ascii_uppercase[at % 26] * (at // 26 + 1) for at, one in enumerate(yardsticks)}
+
+    def figures(self, outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
+        """Each over the seeds. A loss is named by its yardstick, so it meets only those that measure the same."""
+        figures = defaultdict(list)
+        for outcome in outcomes:
+            own = {} if outcome.loss is None else {f"loss {self.letters[outcome.yardstick]}": outcome.loss}
+            for name, value in (outcome.scores | own).items():
+                figures[name].append(value)
+        return dict(figures)
+
+    @functools.cached_property
+    def differences(self) -> list[Difference]:
+        """Of each arm from the first that has the same figure at the same budget."""
+        firsts: dict[tuple[float, str], tuple[str, list[float]]] = {}
+        found = []
+        for (budget, arm), outcomes in self.cells.items():
+            for name, values in self.figures(outcomes).items():
+                baseline, others = firsts.setdefault((budget, name), (arm, values))
+                found += [(name, budget, arm, baseline, difference(values, others))] * (baseline != arm)
+        verdicts = significant([1.0 if one[-1].p_value is None else one[-1].p_value for one in found])
+        return [Difference(*one, verdict) for one, verdict in zip(found, verdicts, strict=True)]
+
+    @functools.cached_property
+    def fits(self) -> dict[str, Fit]:
+        """For each yardstick that has enough sizes and budgets."""
+        points = {letter: self.points(letter) for letter in self.letters.values()}
+        return {letter: fit_law(own) for letter, own in points.items() if can_fit(own)}
+
+    def points(self, letter: str) -> list[Point]:
+        own = (one for one in self.outcomes if self.letters[one.yardstick] == letter)
+        return [Point(one.parameters, one.tokens_read, one.flops, one.loss) for one in own if one.loss]
+
+    def to_json(self) -> dict[str, Any]:
+        means = [
+            {"budget": budget, "arm": arm, "figure": name, **mean_of(values)._asdict()}
+            for (budget, arm), outcomes in self.cells.items()
+            for name, values in self.figures(outcomes).items()
+        ]
+        differences = [asdict(one) | {"estimate": one.estimate._asdict()} for one in self.differences]
+        laws = {
+            letter: {name: fit.interval(name) for name in ("floor", "a", "b", "alpha", "beta", "growth")}
+            | {"best_size": {budget: fit.interval("best_size", budget) for budget in self._budgets()}}
+            for letter, fit in self.fits.items()
+        }
+        return {"outcomes": list(map(asdict, self.outcomes)), "means": means, "differences": differences, "laws": laws}
+
+    def tables(self) -> list[Table]:
+        laws = [table for letter, fit in self.fits.items() for table in self._law(letter, fit)]
+        return [table for table in (self._means(), self._differences(), self._costs(), *laws) if table.rows]
+
+    def _budgets(self) -> list[float]:
+        budgets = sorted({outcome.budget for outcome in self.outcomes})
+        return [*budgets, 10 * budgets[-1]]
+
+    def _means(self) -> Table:
+        names = list(dict.fromkeys(name for outcome in self.outcomes for name in outcome.scores))
+        rows = []
+        for (budget, arm), outcomes in self.cells.items():
+            figures, letter = self.figures(outcomes), self.letters[outcomes[0].yardstick]
+            scores = [_spelt(mean_of(figures[name])) if name in figures else "" for name in names]
+            loss = f"{letter}: {_spelt(mean_of(own))}" if (own := figures.get(f"loss {letter}")) else ""
+            rows.append([arm, f"{budget:g}", str(len(outcomes)), *scores, loss])
+        note = "Means over seeds, with 95% intervals."
+        note += " Losses with different letters measure different things, and are not compared." * (
+            len(self.letters) > 1
+        )
+        return Table("Results", ["Arm", "FLOPs", "Seeds", *names, "Held-out loss"], rows, note)
+
+    def _differences(self) -> Table:
+        def verdict(one: Difference) -> str:
+            if one.estimate.p_value is None:
+                return "these seeds cannot tell"
+            is_better = (one.estimate.mean < 0) == ("loss" in one.figure.split())
+            return ("better" if is_better else "worse") if one.is_significant else "no significant difference"
+
+        rows = [
+            [one.arm, one.baseline, f"{one.budget:g}", one.figure, _spelt(one.estimate, "+"), verdict(one)]
+            for one in self.differences
+        ]
+        note = "Welch's intervals. Verdicts allow for the number of rows, by Holm's rule."
+        return Table("Differences", ["Arm", "Against", "FLOPs", "Figure", "Difference", "Verdict"], rows, note)
+
+    def _costs(self) -> Table:
+        columns: dict[str, Callable[[float], str]] = {
+            "flops": "{:.3g}".format,
+            "parameters": rounded,
+            "steps": "{:,.0f}".format,
+            "tokens_read": rounded,
+            "tokens_scored": rounded,
+            "seconds": "{:,.0f}".format,
+        }
+        rows = [
+            [arm, *(spell(float(np.mean([getattr(one, name) for one in own]))) for name, spell in columns.items())]
+            for (_, arm), own in self.cells.items()
+        ]
+        header = ["Arm", "FLOPs spent", *(name.replace("_", " ").capitalize() for name in list(columns)[1:])]
+        return Table("What a run cost", header, rows)
+
+    def _law(self, letter: str, fit: Fit) -> list[Table]:
+        names = {"floor": "E", "alpha": "alpha", "beta": "beta", "growth": "power of compute in the best size"}
+        rows = [[label, "{:.3f} ({:.3f} to {:.3f})".format(*fit.interval(name))] for name, label in names.items()]
+        law, sizes = fit.law, [point.parameters for point in self.points(letter)]
+        note = (
+            f"With A = {law.a:.3g} and B = {law.b:.3g}; it misses a run by {fit.error:.1%}. Intervals are by bootstrap."
+        )
+        best = []
+        for budget in self._budgets():
+            size, *bounds = fit.interval("best_size", budget)
+            is_known = min(sizes) <= size <= max(sizes) and budget < self._budgets()[-1]
+            cells = "{} ({} to {})".format(*map(rounded, (size, *bounds))), rounded(float(law.tokens(size, budget)))
+            best.append([f"{budget:g}", *cells, f"{law.loss(size, budget):.3f}", "" if is_known else "extrapolated"])
+        return [
+            Table(f"Loss {letter} = E + A / parameters^alpha + B / tokens^beta", ["", "Fitted"], rows, note),
+            Table(f"The compute-optimal size for loss {letter}", ["FLOPs", "Parameters", "Tokens", "Loss", ""], best),
+        ]
+
+
+def _spelt(estimate: Estimate, sign: str = "") -> str:
+    return f"{estimate.mean:{sign}.3f}" + ("" if estimate.margin is None else f" ± {estimate.margin:.3f}")

@@ -1,0 +1,105 @@
+"""The runs of a study: each arm, at each budget, with each seed. All have one corpus and one tokenizer."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from blankverse.configs.loading import flatten, with_overrides
+from blankverse.configs.schema import Config
+from blankverse.configs.study import Study
+from blankverse.data_pipeline.cache import cache_folder, cached_tokenizer
+from blankverse.data_pipeline.locating import locate
+from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.errors import UserError
+from blankverse.files import absolute, is_remote, json_hash, staged_folder, write_file
+from blankverse.models.parameters import Blueprint
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.inputs import data_sets, tokenizer_of
+
+_FEWEST_STEPS = 10
+_NOT_THE_TEXT = {"data.seq_len", "data.vocab_size", "data.tokenizer"}
+_SET_BY_THE_STUDY = ("train.steps", "run.seed", "run.dir")
+
+
+@dataclass(frozen=True)
+class Trial:
+    arm: str
+    budget: float
+    objective: Objective
+    flops: float
+    """What its whole number of steps comes to."""
+    parameters: int
+    yardstick: str
+    """The same for two trials whose losses measure the same thing."""
+
+    @property
+    def config(self) -> Config:
+        return self.objective.config
+
+
+def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Trial]:
+    """A seed's runs come before the next seed's, so that an interrupted study is even."""
+    objectives = {arm: Objective.of(config) for arm, config in arms.items()}
+    _check_alike(objectives)
+    shared = _shared_tokenizer(objectives, out)
+    trials = []
+    for arm, config in arms.items():
+        objective = Objective.of(with_overrides(config, [*shared, f"run.dir={out}"]))  # Never a run of its own.
+        tokenizer = tokenizer_of(objective)
+        model, fields = objective.device_half(len(tokenizer)), objective.host_half(tokenizer).fields
+        a_step = 3 * model.flops(fields) * config.train.batch_size  # The backward pass costs twice the forward one.
+        size = sum(math.prod(one.shape) for one in Blueprint(model).declarations.values())
+        for budget in study.flops:
+            if (steps := round(budget / a_step)) < _FEWEST_STEPS:
+                raise UserError(
+                    f"--flops {budget:g} is only {steps} step(s) of {arm}, which takes {a_step:.3g} for each. "
+                    "Raise it, or lower train.batch_size."
+                )
+            for seed in range(study.seeds):
+                folder = absolute(out) / "runs" / f"{arm}-{budget:g}".replace("+", "") / f"seed-{seed}"
+                settings = [
+                    f"{key}={value}" for key, value in zip(_SET_BY_THE_STUDY, (steps, seed, folder), strict=True)
+                ]
+                own = Objective.of(with_overrides(objective.config, settings))
+                trials.append(Trial(arm, budget, own, steps * a_step, size, yardstick(own.config, tokenizer)))
+    return sorted(trials, key=lambda trial: (trial.config.run.seed, trial.budget))
+
+
+def yardstick(config: Config, tokenizer: Tokenizer) -> str:
+    """A validation loss depends on the objective and its settings, the tokens, the rows, and what a position sees."""
+    data = config.data.model_dump(mode="json", exclude={"tokenizer", "vocab_size"})
+    measured = config.objective.model_dump(mode="json"), config.model.stack, config.eval.max_rows
+    return json_hash([*measured, data, tokenizer.fingerprint])[:12]
+
+
+def _check_alike(objectives: Mapping[str, Objective]) -> None:
+    texts = {arm: flatten(one.config.data.model_dump(mode="json"), "data.") for arm, one in objectives.items()}
+    first = next(iter(texts))
+    for arm, objective in objectives.items():
+        if objective.is_task or objective.config.run.branch_from is not None:
+            raise UserError(f"{arm} is a task or a branch, and a study pretrains from step 0. Tasks go in --task.")
+        keys = sorted((texts[arm].keys() | texts[first].keys()) - _NOT_THE_TEXT)
+        if key := next((key for key in keys if texts[arm].get(key) != texts[first].get(key)), None):
+            raise UserError(f"{first} and {arm} differ in {key}, and must read the same documents. Set it for all.")
+
+
+def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[str]:
+    """Left to itself, each arm would train one that has room for its own special tokens, and so other words."""
+    configs = [objective.config for objective in objectives.values()]
+    data = configs[0].data
+    if any(one.data.tokenizer or one.model.init_from or one.data.vocab_size != data.vocab_size for one in configs):
+        return []
+    corpora = [locate(*data_sets(data)[name]) for name in data.training_sources()]
+    if not all(isinstance(corpus, Corpus) for corpus in corpora):
+        return []
+    if is_remote(out):
+        raise UserError("a study in a bucket cannot keep its own tokenizer. Set data.tokenizer.")
+    special = list(dict.fromkeys(name for objective in objectives.values() for name in objective.special_tokens))
+    if not (folder := absolute(out) / "tokenizer").exists():
+        tokenizer = cached_tokenizer(corpora, data.vocab_size, special, cache_folder(configs[0].run.cache_dir))  # type: ignore[arg-type]
+        with staged_folder(folder, "--out") as draft:
+            for name, content in tokenizer.files().items():
+                write_file(draft / name, content)
+    return [f"data.tokenizer={folder}"]

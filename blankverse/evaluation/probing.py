@@ -1,0 +1,107 @@
+"""What a linear model can read from each layer of a frozen one."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from blankverse.configs.schema import Config
+from blankverse.data_pipeline.pieces import Answer, Piece
+from blankverse.evaluation import plots
+from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, Layers, Pooling, hidden_states, pooled
+from blankverse.evaluation.linear import fit_linear, fit_mix
+from blankverse.evaluation.running import running_config
+from blankverse.files import check_unused, json_bytes, staged_folder
+from blankverse.objectives.registry import Objective
+from blankverse.objectives.task_host import TaskHost
+from blankverse.trainer.sources import Source
+
+logger = logging.getLogger(__name__)
+
+_VECTORS_FOR_THE_MIX = 10_000
+
+
+@dataclass(frozen=True)
+class _Frozen:
+    examples: Sequence[Any]
+    pieces: list[Piece]
+    states: np.ndarray
+    """By layer, on disk: one for each target."""
+    targets: np.ndarray
+
+    def features(self, layers: Layers) -> np.ndarray:
+        chunks = (self.states[layers.chosen, first : first + 4096] for first in range(0, len(self.targets), 4096))
+        return np.concatenate([layers.combined(chunk.swapaxes(0, 1)) for chunk in chunks])
+
+    def scores(self, host: TaskHost[Any], by_target: np.ndarray) -> dict[str, float]:
+        answers: list[list[Answer]] = [[] for _ in self.examples]
+        first = 0
+        for piece in self.pieces:
+            scored = piece.arrays["scored"]
+            own = np.zeros((len(scored), by_target.shape[1]))
+            own[scored], first = by_target[first : first + scored.sum()], first + scored.sum()
+            answers[piece.example].append(Answer(piece, {"scores": own}))
+        return host.scores(self.examples, host.predictions(self.examples, answers))
+
+
+def probe(
+    source: Source,
+    task: str,
+    train: Sequence[str],
+    dev: Sequence[str],
+    overrides: Sequence[str],
+    out: Path,
+    pooling: Pooling,
+    l2: float,
+) -> dict[str, Any]:
+    """Each layer, the last four joined, and a learned mix of all. `pooling` is for tasks with one answer to a text."""
+    check_unused(out, "--out")
+    config = running_config(source, train, [f"objective.name={task}", *overrides])
+    objective = Objective.of(config).for_training()
+    tokenizer, framing = source.framed()  # A frozen model has never seen the tokens that fine-tuning may add.
+    assert issubclass(objective.host_class, TaskHost)
+    host = objective.host_class(objective.settings, tokenizer, config.data.seq_len, framing)
+    sets = (
+        host.read(host.settings, config.data.model_copy(update={"files": tuple(own)}), "data") for own in (train, dev)
+    )
+    every = Layers(tuple(range(config.model.layers + 1)))
+    outputs, figure = len(objective.device_half(source.vocab_size).labels), host.main_figure(host.settings)
+    with staged_folder(out, "--out") as draft, tempfile.TemporaryFile(dir=draft) as file:
+        known, tested = _frozen(source, config, host, list(sets), None if host.by_word else pooling, file)
+        some = np.sort(np.random.default_rng(0).permutation(len(known.targets))[:_VECTORS_FOR_THE_MIX])
+        mix = fit_mix(known.states[:, some].swapaxes(0, 1), known.targets[some], outputs, l2)
+        choices = {str(layer): Layers((layer,)) for layer in every.chosen}
+        choices |= {"last4": Layers(every.chosen[-4:]), "mix": Layers(every.chosen, mix)}
+        scores = {}
+        for name, layers in choices.items():
+            model = fit_linear(known.features(layers), known.targets, outputs, l2)
+            scores[name] = tested.scores(host, model(tested.features(layers)))
+            logger.info("%-6s %s %.4f", name, figure, scores[name][figure])
+        result = {"model": source.name, "task": task, "figure": figure, "scores": scores, "mix": mix}
+        (draft / PROBE_FILE).write_bytes(json_bytes({"format_version": PROBE_VERSION, **result}))
+        (draft / "probe.svg").write_bytes(
+            plots.by_layer(source.name, figure, {name: own[figure] for name, own in scores.items()})
+        )
+    return result
+
+
+def _frozen(
+    source: Source, config: Config, host: TaskHost[Any], sets: list[list[Any]], pooling: Pooling | None, file: IO[bytes]
+) -> list[_Frozen]:
+    by_set = [host.pieces(examples) for examples in sets]
+    pieces = [piece for own in by_set for piece in own]
+    targets = [piece.arrays["targets"][piece.arrays["scored"]] for piece in pieces]
+    firsts, depth = np.cumsum([0, *map(len, targets)]), config.model.layers + 1
+    logger.info(f"Reading {depth} layers' states for {firsts[-1]:,} targets")
+    states = np.memmap(file, np.float32, "w+", shape=(depth, firsts[-1], config.model.width))
+    numbered = [Piece(piece.arrays, at) for at, piece in enumerate(pieces)]
+    for piece, own in hidden_states(source, config, numbered, Layers(tuple(range(depth)))):
+        chosen = pooled(own, pooling) if pooling else own[piece.arrays["scored"]]
+        states[:, firsts[piece.example] : firsts[piece.example + 1]] = chosen.swapaxes(0, 1)
+    every_target = np.concatenate(targets).astype(host.fields["targets"].dtype)
+    parts = slice(firsts[len(by_set[0])]), slice(firsts[len(by_set[0])], None)
+    return [_Frozen(sets[at], by_set[at], states[:, part], every_target[part]) for at, part in enumerate(parts)]

@@ -1,0 +1,140 @@
+"""Labelled files as they are published, and as people spoil them."""
+
+import gzip
+import json
+
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from blankverse import UserError
+from blankverse.configs.data import FilesConfig
+from blankverse.objectives.registry import host_class_named
+
+A, B = 'He said "no', "It rained, then."
+GLUE = {
+    "CoLA": ("classify", f"gj04\t1\t\t{A}\ngj04\t0\t*\t{B}\n", [([A], "1"), ([B], "0")]),
+    "SST-2": ("classify", f"sentence\tlabel\n{A}\t1\n", [([A], "1")]),
+    "MRPC": ("classify", f"\ufeffQuality\t#1 ID\t#2 ID\t#1 String\t#2 String\n1\t7\t8\t{A}\t{B}\n", [([A, B], "1")]),
+    "QQP": ("classify", f"id\tqid1\tqid2\tquestion1\tquestion2\tis_duplicate\n0\t1\t2\t{A}\t{B}\t0\n", [([A, B], "0")]),
+    "STS-B": ("regress", f"index\tgenre\tsentence1\tsentence2\tscore\n0\tnews\t{A}\t{B}\t3.800\n", [([A, B], 3.8)]),
+    "MNLI": (
+        "classify",
+        f"index\tsentence1_parse\tsentence1\tsentence2\tlabel1\tgold_label\n0\t(S)\t{A}\t{B}\tneutral\tentailment\n",
+        [([A, B], "entailment")],
+    ),
+    "QNLI": ("classify", f"index\tquestion\tsentence\tlabel\n0\t{A}\t{B}\tentailment\n", [([A, B], "entailment")]),
+}
+PASSAGE = "Ahab sailed north. Ahab sank."
+
+
+def read(task, path, *, is_labelled=True, files=None, **settings):
+    host = host_class_named(task)
+    files = FilesConfig(files=str(path), **files or {})
+    return host.read(host.settings_schema(**settings), files, "data", is_labelled=is_labelled)
+
+
+def written(folder, name, content):
+    (folder / name).write_text(content, "utf-8", newline="")
+    return folder / name
+
+
+def squad(*questions):
+    return json.dumps({"version": "2.0", "data": [{"paragraphs": [{"context": PASSAGE, "qas": questions}]}]})
+
+
+def asked(number, *answers):
+    answers = [{"answer_start": start, "text": text} for start, text in answers]
+    return {"id": f"q{number}", "question": "Who?", "answers": answers}
+
+
+@pytest.mark.parametrize("name", GLUE)
+def test_each_of_glues_layouts_is_read_with_no_settings(name, tmp_path):
+    task, content, expected = GLUE[name]
+    assert read(task, written(tmp_path, "train.tsv", content)) == expected
+
+
+def test_every_format_gives_the_same_examples(tmp_path):
+    records = [
+        {"idx": 0, "premise": "café", "hypothesis": B, "label": 1},
+        {"idx": 1, "premise": A, "hypothesis": "", "label": 0},
+    ]
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, records)).encode()))
+    (tmp_path / "b.json").write_text(json.dumps(records, indent=1))
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "c.parquet")
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(records), tmp_path / "d.arrow")
+    sheet = f'My labels\r\n\r\nPremise;Hypothesis;Label \r\ncafé;{B};1.0\r\n"He said ""no";;0\r\n'
+    (tmp_path / "e.csv").write_bytes(sheet.encode("utf-16"))
+    assert read("classify", tmp_path, labels=["no", "yes"]) == [(["café", B], "yes"), ([A, ""], "no")] * 5
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "#\tO\nNew York\tB-LOC\n\t\nGo\tO\n",
+        "-DOCSTART- -X- -X- O\r\n\r\n# SYM O O\r\nYork NNP I-NP B-LOC\r\n\r\n\r\nGo VB I-VP O",
+        "# id = 1\n1\t#\t_\tO\t_\t_\t_\t_\t_\t_\n2-3\tx\t_\t_\t_\t_\t_\t_\t_\t_\n2\tYork\t_\tB-LOC\t_\t_\t_\t_\t_\t_\n\n"
+        "1\tGo\t_\tO\t_\t_\t_\t_\t_\t_\n",
+        '{"tokens": ["#", "York"], "ner_tags": [0, 1]}\n{"tokens": ["Go"], "ner_tags": [0]}\n',
+    ],
+    ids=["tabs", "2003", "universal", "json"],
+)
+def test_sentences_are_read_from_each_kind_of_conll(content, tmp_path):
+    first, second = read("tag", written(tmp_path, "train.conll", content), labels=["O", "B-LOC"])
+    assert (first.words[0], first.words[1][-4:], first.tags) == ("#", "York", ["O", "B-LOC"])
+    assert second == (["Go"], ["O"])
+
+
+def test_squad_is_read_nested_or_flat(tmp_path):
+    nested = written(tmp_path, "a.json", squad(asked(1, (18, " Ahab")), asked(2)))
+    flat = [
+        {"id": f"q{number}", "question": "Who?", "context": PASSAGE, "answers": {"text": texts, "answer_start": starts}}
+        for number, texts, starts in ((1, ["Ahab"], [19]), (2, [], []))
+    ]
+    expected = [("q1", "Who?", PASSAGE, [(19, "Ahab")]), ("q2", "Who?", PASSAGE, [])]
+    assert read("qa", nested) == read("qa", written(tmp_path, "b.json", json.dumps(flat))) == expected
+
+
+MISTAKES = {
+    "unknown label": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\tmaybe\n", r'a.tsv, line 3: unknown label "maybe"'),
+    "no label": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\t-\n", r"a.tsv, line 3: it has no label"),
+    "short row": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\n", r"a.tsv, line 3: it has 1 columns"),
+    "missing column": (
+        "classify",
+        "a.jsonl",
+        '{"text": "x", "label": "no"}\n{"text": "y", "mood": "no"}\n',
+        r"a.jsonl, line 2: no field 'label'.*it has: text, mood.*objective.label",
+    ),
+    "half a pair": (
+        "classify",
+        "a.jsonl",
+        '{"text": "x", "label": "no"}\n{"premise": "y", "text": "z", "label": "no"}\n',
+        r"a.jsonl, line 2: no field 'hypothesis'",
+    ),
+    "no number": ("regress", "a.csv", "text,score\nx,1\ny,nan\n", r'a.csv, line 3: the label "nan" is not a number'),
+    "unknown tag": ("tag", "a.txt", "x yes\n\ny no\nz B-X\n", r'a.txt, line 4: unknown label "B-X"'),
+    "missing tag": ("tag", "a.txt", "x yes\n\ny no\nz\n", r"a.txt, line 4: it has 1 column"),
+    "answer elsewhere": (
+        "qa",
+        "a.json",
+        squad(asked(1), asked(2, (0, "Ishmael"))),
+        r'a.json, line 1, article 1, paragraph 1, question 2 \(id "q2"\): the answer "Ishmael" is not in its passage',
+    ),
+    "answer misplaced": ("qa", "a.json", squad(asked(1), asked(2, (99, "sank"))), r'"q2".*not at character 99.* at 24'),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_names_its_file_and_row_or_is_skipped_on_request(mistake, tmp_path):
+    task, name, content, message = MISTAKES[mistake]
+    path, settings = written(tmp_path, name, content), {"labels": ["no", "yes"]} if task in ("classify", "tag") else {}
+    with pytest.raises(UserError, match=message):
+        read(task, path, **settings)
+    assert len(read(task, path, files={"skip_bad": True}, **settings)) == 1
+
+
+def test_a_test_set_needs_no_labels(tmp_path):
+    written(tmp_path, "a.tsv", "index\tsentence\n0\tx\n")
+    written(tmp_path, "b.jsonl", '{"sentence": "y", "label": -1}\n')
+    assert read("classify", tmp_path, is_labelled=False, labels=["0", "1"]) == [(["x"], None), (["y"], None)]
