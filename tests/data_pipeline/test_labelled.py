@@ -74,8 +74,7 @@ def test_every_format_gives_the_same_examples(tmp_path):
     [
         "#\tO\nNew York\tB-LOC\n\t\nGo\tO\n",
         "-DOCSTART- -X- -X- O\r\n\r\n# SYM O O\r\nYork NNP I-NP B-LOC\r\n\r\n\r\nGo VB I-VP O",
-        "# id = 1\n1\t#\t_\tO\t_\t_\t_\t_\t_\t_\n2-3\tx\t_\t_\t_\t_\t_\t_\t_\t_\n2\tYork\t_\tB-LOC\t_\t_\t_\t_\t_\t_\n\n"
-        "1\tGo\t_\tO\t_\t_\t_\t_\t_\t_\n",
+        "# id = 1\n1\t#\t_\tO*\n2-3\tx\t_\t_*\n2\tYork\t_\tB-LOC*\n\n1\tGo\t_\tO*\n".replace("*", "\t_" * 6),
         '{"tokens": ["#", "York"], "ner_tags": [0, 1]}\n{"tokens": ["Go"], "ner_tags": [0]}\n',
     ],
     ids=["tabs", "2003", "universal", "json"],
