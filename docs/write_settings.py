@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.schema import Config
-from blankverse.objectives.registry import host_class_named, objectives
+from blankverse.objectives.registry import TASKS, host_class_named, objectives
 
 HEADING = """# Settings
 
@@ -37,7 +37,7 @@ def table(title: str, section: str, fields: dict[str, FieldInfo], lead: str = ""
 def objective_tables() -> list[str]:
     """One for each schema, without what it shares with an earlier objective's."""
     names: dict[type[BaseModel], list[str]] = {}
-    for name in objectives():
+    for name in objectives() | TASKS:
         names.setdefault(host_class_named(name).settings_schema, []).append(name)
     tables = []
     for at, (schema, own) in enumerate(names.items()):

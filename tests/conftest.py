@@ -1,5 +1,6 @@
 import functools
 import os
+from unittest import mock
 
 # Before anything imports JAX or transformers: stay on the CPU and off the network.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1", JAX_NUM_CPU_DEVICES="8")
@@ -15,6 +16,8 @@ from tests import support
 
 # Compiling takes far longer than running models this small. The slow tests' processes are fully optimised.
 jax.config.update("jax_disable_most_optimizations", True)
+with mock.patch.dict(os.environ, support.QUICK_COMPILER):
+    jax.jit(lambda: 0)()  # XLA reads its flags once, so neither libtpu nor another process need see them.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -39,7 +39,9 @@ VARIANTS = {
 }
 """Settings that give an objective another device half, or other parameters."""
 TINY = ["model.width=32", "model.heads=4", "model.layers=2", "model.scan=true", "data.seq_len=32", "train.batch_size=8"]
-ONE_QUICK_DEVICE = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+QUICK_COMPILER = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__ < (0, 11) else {}
+"""XLA's older emitters compile in under half the time. Later releases have lost them."""
+ONE_QUICK_DEVICE = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **QUICK_COMPILER}
 """For a process that stands for a host."""
 WORDS = 90
 """In `word_tokenizer`, ids under this are ordinary."""

@@ -44,7 +44,7 @@ class ObjectiveConfig(Settings):
     model_config = ConfigDict(extra="allow")
 
     name: str = "causal"
-    """One of those in [Objectives](objectives.md), an entry point's name, or `package.module:Class`."""
+    """An [objective](objectives.md), a [task](finetuning.md), an entry point's name, or `package.module:Class`."""
 
 
 class TrainConfig(Settings):

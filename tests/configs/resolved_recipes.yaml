@@ -94,6 +94,7 @@ defaults:
   optimizer.epsilon: 1.0e-08
   optimizer.muon_momentum: 0.95
   optimizer.muon_size: 0.2
+  optimizer.layer_decay: 1.0
   optimizer.clip_norm: 1.0
   mesh.data: -1
   mesh.fsdp: 1
@@ -123,6 +124,7 @@ defaults:
   checkpoint.every_minutes: 30.0
   checkpoint.keep: 3
   checkpoint.keep_every: null
+  checkpoint.best: null
   log.every: 10
   log.tensorboard: true
   log.wandb: null

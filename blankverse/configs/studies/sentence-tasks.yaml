@@ -2,8 +2,8 @@
 extends: bert-tiny
 settings:
   model: {positions: rotary}
-  data: {seq_len: 64}
-  train: {batch_size: 32}
+  data: {seq_len: 128}  # SOP leaves out the sentences that a row's edges cut, which is much of a shorter one.
+  train: {batch_size: 16}
   eval: {every: null}
 arms:
   none: {objective: {format: segment-pair}}
