@@ -5,6 +5,7 @@ from unittest import mock
 # Before anything imports JAX or transformers: stay on the CPU and off the network.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", HF_HUB_OFFLINE="1", JAX_NUM_CPU_DEVICES="8")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(OMP_NUM_THREADS="1")  # Each worker has one core, on which PyTorch's other threads would only spin.
 
 import hypothesis
 import jax

@@ -1,6 +1,7 @@
 """The settings that `finetune` starts from, before it has seen the model or the examples."""
 
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +18,7 @@ _DEFAULTS = {
     "optimizer.epsilon": 1e-6,
     "checkpoint.keep": 1,
     "data.seq_len": 4,  # Any model has that many positions.
-    "train.batch_size": 2**10 * 3**2 * 5 * 7,  # And any likely number of micro-batches divides this.
+    "train.batch_size": math.lcm(2**12, *range(1, 65)),  # And any likely number of micro-batches divides this.
 }
 
 

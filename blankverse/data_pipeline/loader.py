@@ -19,6 +19,7 @@ from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.windows import Places, Windows, read_rows
 from blankverse.errors import UserError
+from blankverse.files import json_hash
 
 Item = TypeVar("Item")
 Rows = slice | np.ndarray
@@ -43,6 +44,10 @@ class RowLoader(ABC):
     @property
     @abstractmethod
     def fingerprints(self) -> dict[str, str]: ...
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return json_hash(sorted(self.fingerprints.items()))[:16]
 
     @abstractmethod
     def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:

@@ -88,9 +88,11 @@ def _read(files: FilesConfig, wording: Wording) -> list[_Question]:
 
 
 def _parsed(wording: Wording, record: Record) -> Iterator[_Question]:
-    prompt = (
-        filled_in(wording.template, record, "--template") if wording.template else record.text(_PROMPTS, "--template")
-    )
+    if wording.template:
+        prompt = filled_in(wording.template, record, "--template")
+    else:
+        record.require_one_of([["question"], ["context", "passage", "sentence", "text"]], "--template")
+        prompt = record.text(_PROMPTS, "--template")
     if wording.choices:
         labels, choices = (
             [one.partition("=")[0] for one in wording.choices],
@@ -106,7 +108,7 @@ def _parsed(wording: Wording, record: Record) -> Iterator[_Question]:
         yield _Question(prompt.rstrip(), choices, choices.index(answer))
     else:
         way_out = "Mend it, or give --choice LABEL=TEXT for each label"
-        yield _Question(prompt.rstrip(), choices, labels.index(label_of(answer, labels, record, way_out)))
+        yield _Question(prompt.rstrip(), choices, labels.index(label_of(answer, record, labels, way_out=way_out)))
 
 
 def _own_choices(record: Record) -> tuple[list[str], list[Any]]:

@@ -14,8 +14,7 @@ import jax
 from blankverse.configs.loading import with_overrides
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.examples import ExampleLoader
-from blankverse.data_pipeline.pieces import packed
+from blankverse.data_pipeline.examples import ExampleSet
 from blankverse.errors import UserError
 from blankverse.evaluation.tasks import judge
 from blankverse.files import is_remote, json_bytes, write_file
@@ -60,8 +59,11 @@ class Finetuning:
             raise UserError("no example is held out, so no step could be called the best. Give --dev.")
         sets = [*loader.train_rows.values(), *loader.validation_rows.values()]
         config = (fitted := chosen(host.fitted([piece for own in sets for piece in own.pieces]))).config
-        fields = fitted.host_half(host.tokenizer).fields
-        settings = _schedule(config, loader, fields, epochs, batch_size, _given(overrides, config))
+        with _quiet():
+            final = fitted.host_half(host.tokenizer)
+            assert isinstance(final, TaskHost)
+            training = [ExampleSet.of(final, own.examples) for own in loader.train_rows.values()]
+        settings = _schedule(config, training, epochs, batch_size, _given(overrides, config))
         held_out = [example for own in loader.validation_rows.values() for example in own.examples]
         figure = host.main_figure(host.settings)
         return cls(chosen(settings | {"checkpoint.best": f"validation_{figure}"}), held_out, figure)
@@ -113,12 +115,11 @@ def _given(overrides: Sequence[str], config: Config) -> dict[str, int]:
 
 
 def _schedule(
-    config: Config, loader: ExampleLoader, fields: Any, epochs: float, batch_size: int, given: dict[str, int]
+    config: Config, training: Sequence[ExampleSet], epochs: float, batch_size: int, given: dict[str, int]
 ) -> dict[str, int]:
-    pieces = [piece for own in loader.train_rows.values() for piece in own.pieces]
-    rows = sum(1 for _ in packed(pieces, fields))
+    rows, pieces = sum(map(len, training)), sum(len(own.pieces) for own in training)
     parts = max(1, jax.device_count() // max(config.mesh.tensor, 1)) * config.train.microbatches
-    batch = given.get("batch_size") or parts * max(1, round(batch_size * rows / len(pieces) / parts))
+    batch = given.get("batch_size") or parts * max(1, round(batch_size * rows / pieces / parts))
     steps = given.get("steps") or math.ceil(epochs * rows / batch)
     every = math.ceil(steps / max(_FEWEST_VALIDATIONS, round(steps * batch / rows)))
     return {"train.batch_size": batch, "train.steps": steps, "eval.every": every, "checkpoint.every": every}

@@ -3,13 +3,13 @@
 import logging
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from blankverse.configs.schema import Config
+from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.evaluation import plots
 from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, Layers, Pooling, hidden_states, pooled
@@ -60,7 +60,10 @@ def probe(
 ) -> dict[str, Any]:
     """Each layer, the last four joined, and a learned mix of all. `pooling` is for tasks with one answer to a text."""
     check_unused(out, "--out")
-    config = running_config(source, train, [f"objective.name={task}", *overrides])
+    fresh = source.config.model_copy(
+        update={"objective": ObjectiveConfig(name=task)}
+    )  # Not a fine-tuned model's labels.
+    config = running_config(replace(source, config=fresh), train, overrides)
     objective = Objective.of(config).for_training()
     tokenizer, framing = source.framed()  # A frozen model has never seen the tokens that fine-tuning may add.
     assert issubclass(objective.host_class, TaskHost)

@@ -1,4 +1,4 @@
-"""Running a trained model forward on this host's devices. A run and its export are treated alike."""
+"""Running a trained model forward on this host's devices."""
 
 import dataclasses
 import functools

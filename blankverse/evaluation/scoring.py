@@ -103,7 +103,7 @@ class Scorer:
 
     def _following(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
         start = self._opening if len(self._opening) or len(context) else [self.tokenizer.find("bos") or 0]
-        ids = np.concatenate([start, _last(context, self.room - len(targets) + 1), targets[:-1]])
+        ids = np.concatenate([start, _last(context, self.room - len(targets) + 1), self._closing, targets[:-1]])
         yield sequence(ids) | {"targets": targets, "scored": np.arange(len(ids)) >= len(ids) - len(targets)}
 
     def _masked(self, context: Ids, targets: Ids) -> Iterator[Arrays]:

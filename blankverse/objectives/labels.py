@@ -24,6 +24,7 @@ LABEL_FIELDS = ("label", "gold_label", "score", "is_duplicate", "quality", "labe
 KNOWN_FIELDS = (*(name for pair in PAIR_FIELDS for name in pair), *TEXT_FIELDS, *LABEL_FIELDS)
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
+_AS_FLOAT = re.compile(r"-?\d+(\.\d+|(\.\d+)?e[-+]\d\d?)", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
 
 
@@ -33,6 +34,14 @@ def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
     return labels
 
 
+def _as_typed(template: Any) -> Any:
+    """A template that is one field and no more reads as YAML's mapping."""
+    return (
+        f"{{{next(iter(template))}}}" if isinstance(template, dict) and list(template.values()) == [None] else template
+    )
+
+
+Template = Annotated[str, pydantic.BeforeValidator(_as_typed)]
 Labels = Annotated[tuple[str, ...], pydantic.AfterValidator(_distinct)]
 
 
@@ -57,10 +66,20 @@ def filled_in(template: str, record: Record, setting: str) -> str:
     return _FIELD.sub(text, template)
 
 
+def is_hidden(value: Any, labels: Sequence[str] | None) -> bool:
+    """As a test set hides its labels."""
+    return str(value) in {"-1", "", "None"} - set(labels or ())
+
+
 def label_of(
-    value: Any, labels: Sequence[str] | None, record: Record, way_out: str = "Mend it, or set objective.labels"
+    value: Any,
+    record: Record,
+    labels: Sequence[str] | None,
+    *,
+    numbered: bool = True,
+    way_out: str = "Mend it, or set objective.labels",
 ) -> str:
-    """Where the labels are words, a file may give each by its number."""
+    """Where the labels are words and are `numbered`, a file may give each by its place."""
     if isinstance(value, bool):
         value = str(value).lower()
     elif isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
@@ -68,11 +87,14 @@ def label_of(
     elif isinstance(value, float):
         raise record.fault(f"the label {value} is no class", "For a score, use the task regress")
     label = "" if value is None else record.as_text(value, "the label").strip()
+    if label not in (labels or ()) and _AS_FLOAT.fullmatch(label) and float(label).is_integer():
+        label = str(int(float(label)))  # As pandas writes a column that has a gap.
     if label in ("", "-") and label not in (labels or ()):
         raise record.fault(f"it has no label, but {shown(value)}")
     if labels is None or label in labels:
         return label
-    if _NUMBER.fullmatch(label) and float(label) in range(len(labels)) and not any(map(_NUMBER.fullmatch, labels)):
+    is_place = _NUMBER.fullmatch(label) and float(label) in range(len(labels))
+    if numbered and is_place and not any(map(_NUMBER.fullmatch, labels)):
         return labels[int(float(label))]
     known = ", ".join(labels[:20]) + ", ..." * (len(labels) > 20)
     raise record.fault(f"unknown label {shown(label)} (the labels are: {known})", way_out)

@@ -16,6 +16,7 @@ from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, seq
 from blankverse.data_pipeline.readers.faults import Fault
 from blankverse.data_pipeline.readers.labelled import Record, read_labelled
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
+from blankverse.errors import UserError
 from blankverse.objectives.host_half import Host
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ class TaskHost(Host, Generic[Example]):
         """`framing` replaces the task's own."""
         super().__init__(settings, tokenizer, seq_len)
         self._templates = [tokenizer.template(framing or self.framing, is_pair=is_pair) for is_pair in (False, True)]
+        if self.room(2) < 2:
+            raise UserError(f"data.seq_len={seq_len} leaves no room for text between the special tokens. Raise it.")
         self._input_names = list(self.input_fields)
 
     @classmethod

@@ -22,6 +22,8 @@ class Best(NamedTuple):
 
     step: int
     value: float
+    held_out: str = ""
+    """A hash of the data. Values on other data cannot be held against it."""
 
     def is_beaten_by(self, figure: str, value: float) -> bool:
         is_cost = figure.partition("/")[0].endswith(("loss", "error"))

@@ -144,7 +144,10 @@ def _begin(
         logger.info("Resuming %s from step %d", folder.path, step)
         if config.train.steps > saved.config.train.steps > 0:
             logger.info(describe_extension(saved.schedule, record.schedule, step))
-        best = saved.best if saved.best and saved.best.step in saved_steps else None
+        best = saved.best
+        if best is not None and (best.step not in saved_steps or best.held_out != inputs.loader.identity):
+            logger.info("The best step so far is gone, or was judged on other data, so the search begins again")
+            best = None
         record, saved_step = replace(saved, config=config, best=best), step
     else:
         hosts.enter("initialising the weights")

@@ -76,8 +76,9 @@ def test_every_format_gives_the_same_examples(tmp_path):
         "-DOCSTART- -X- -X- O\r\n\r\n# SYM O O\r\nYork NNP I-NP B-LOC\r\n\r\n\r\nGo VB I-VP O",
         "# id = 1\n1\t#\t_\tO*\n2-3\tx\t_\t_*\n2\tYork\t_\tB-LOC*\n\n1\tGo\t_\tO*\n".replace("*", "\t_" * 6),
         '{"tokens": ["#", "York"], "ner_tags": [0, 1]}\n{"tokens": ["Go"], "ner_tags": [0]}\n',
+        "id token pos tag\n# sent_id = 1\n1 # SYM O\n2 York NNP B-LOC\n\n1 Go VB O\n",
     ],
-    ids=["tabs", "2003", "universal", "json"],
+    ids=["tabs", "2003", "universal", "json", "numbered"],
 )
 def test_sentences_are_read_from_each_kind_of_conll(content, tmp_path):
     first, second = read("tag", written(tmp_path, "train.conll", content), labels=["O", "B-LOC"])
@@ -112,6 +113,7 @@ MISTAKES = {
         r"a.jsonl, line 2: no field 'hypothesis'",
     ),
     "no number": ("regress", "a.csv", "text,score\nx,1\ny,nan\n", r'a.csv, line 3: the label "nan" is not a number'),
+    "thousands": ("regress", "a.tsv", "text\tscore\nx\t1,5\ny\t1,250\n", r"a.tsv, line 3: the comma in 1,250"),
     "unknown tag": ("tag", "a.txt", "x yes\n\ny no\nz B-X\n", r'a.txt, line 4: unknown label "B-X"'),
     "missing tag": ("tag", "a.txt", "x yes\n\ny no\nz\n", r"a.txt, line 4: it has 1 column"),
     "answer elsewhere": (
@@ -137,3 +139,26 @@ def test_a_test_set_needs_no_labels(tmp_path):
     written(tmp_path, "a.tsv", "index\tsentence\n0\tx\n")
     written(tmp_path, "b.jsonl", '{"sentence": "y", "label": -1}\n')
     assert read("classify", tmp_path, is_labelled=False, labels=["0", "1"]) == [(["x"], None), (["y"], None)]
+    assert read("text2text", tmp_path, is_labelled=False, labels=["no", "yes"]) == [("x", None), ("y", None)]
+
+
+def test_numbers_are_not_taken_for_labels_whose_order_was_never_given(tmp_path):
+    host = host_class_named("classify")
+    found = host.found_in(
+        host.settings_schema(), lambda: read("classify", written(tmp_path, "a.tsv", "text\tlabel\nx\tyes\ny\tno\n"))
+    )
+    with pytest.raises(UserError, match=r'b.tsv, line 2: unknown label "0"'):
+        read("classify", written(tmp_path, "b.tsv", "text\tlabel\nx\t0\n"), **found)
+
+
+@pytest.mark.parametrize("other", ["text", "instruction", "premise"])
+def test_a_source_is_not_guessed_among_several_fields(other, tmp_path):
+    path = written(tmp_path, "a.jsonl", json.dumps({"source": "reuters", other: "x", "summary": "y"}))
+    with pytest.raises(UserError, match=f"whether to read 'source' or '{other}'.*objective.template"):
+        read("text2text", path, files={"skip_bad": True})
+    assert read("text2text", path, template={other: None}) == [("x", "y")]
+
+
+def test_a_whole_number_is_one_label_however_it_is_written(tmp_path):
+    path = written(tmp_path, "a.tsv", "text\tlabel\nw\t1\nx\t1.0\ny\t1.000E+00\nz\t007\n")
+    assert [example.label for example in read("classify", path)] == ["1", "1", "1", "007"]

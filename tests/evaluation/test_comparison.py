@@ -14,7 +14,7 @@ from blankverse.configs.study import read_study, studies
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.evaluation.comparison import conducting
 from blankverse.evaluation.comparison.results import Outcome, Results
-from blankverse.evaluation.comparison.scaling import Point, fit_law
+from blankverse.evaluation.comparison.scaling import Point, can_fit, fit_law
 from blankverse.evaluation.comparison.statistics import difference, mean_of, significant
 from blankverse.objectives.registry import Objective
 from blankverse.trainer import start
@@ -69,13 +69,37 @@ def test_its_intervals_are_narrow_and_hold_the_truth_despite_noise_and_a_diverge
     assert np.mean(held) > 0.85
 
 
+def test_one_budget_gives_no_law_however_many_sizes_and_seeds():
+    points = chinchilla(np.random.default_rng(0), 0)
+    assert can_fit(points[:14])
+    assert not can_fit([one._replace(tokens=one.tokens + seed) for one in points[:7] for seed in range(3)])
+
+
+def test_a_cross_test_is_refused_for_arms_whose_rows_differ(corpus, tmp_path):
+    arms = {f"rows-{length}": {"data": {"seq_len": length}} for length in (32, 64)}
+    (tmp_path / "a.yaml").write_text(
+        json.dumps({"extends": "bert-tiny", "arms": arms, "cross_tests": {"mlm": {"name": "mlm"}}})
+    )
+    result = cli(
+        "compare",
+        tmp_path / "a.yaml",
+        f"data.files={corpus}",
+        "data.vocab_size=420",
+        "--flops",
+        1e12,
+        "--out",
+        tmp_path / "out",
+    )
+    assert "would not measure the same thing in rows-32 and rows-64" in result.stderr
+
+
 def test_intervals_are_students_and_welchs_and_verdicts_follow_holm():
     one, other = [0.71, 0.74, 0.69], [0.60, 0.68, 0.52, 0.61]
     assert mean_of(one).margin == pytest.approx(np.ptp(scipy.stats.ttest_1samp(one, 0).confidence_interval()) / 2)
     expected = scipy.stats.ttest_ind(one, other, equal_var=False)
     interval = expected.confidence_interval()
     assert difference(one, other) == pytest.approx((np.mean(interval), np.ptp(interval) / 2, expected.pvalue))
-    assert difference([0.5, 0.5], [0.4, 0.4]).p_value is difference([0.5], other).p_value is None
+    assert difference([279 / 408] * 3, [129 / 408] * 3).p_value is difference([0.5], other).p_value is None
     assert significant([0.04, 0.001, 0.03, 0.016]) == [False, True, False, True]
 
 
@@ -168,6 +192,10 @@ def test_a_study_goes_on_after_a_stop_and_is_reported(prose, tmp_path, monkeypat
         words in Parsed(tmp_path / "out/report.html").text for words in ("moods accuracy", "Tokens scored", "[MASK]")
     )
     assert "other settings" in cli(*command, "optimizer.learning_rate=1").stderr
+    assert (
+        "trained on other text"
+        in cli(*command, f"data.files={tmp_path / 'moods/train.jsonl'}", "data.text_field=sentence2").stderr
+    )
 
 
 @pytest.mark.slow

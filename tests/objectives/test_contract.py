@@ -245,7 +245,7 @@ def test_a_planted_pattern_is_learned(objective):
         assert after[term] < min(before[term], math.log(8)) / 2, term
 
 
-@pytest.mark.parametrize("scan", ["true", "false"])
+@pytest.mark.parametrize("scan", ["true", pytest.param("false", marks=pytest.mark.wide)])
 @compiling_much
 def test_weight_decay_shrinks_the_documented_roles(objective, scan):
     rig = Rig(objective, f"model.scan={scan}")

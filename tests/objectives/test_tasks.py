@@ -191,7 +191,8 @@ def test_an_epoch_has_each_example_once_in_full_rows_however_hosts_split_it(host
 
     assert Counter(first + held_out) == Counter(second + held_out) == Counter(range(400))
     assert first != second
-    assert held_out == list(range(9, 400, 10))
+    assert len(held_out) == 40
+    assert {label % 2 for label in held_out} == {label // 200 for label in held_out} == {0, 1}
     assert np.mean(arrays["segments"] > 0) > 0.92
     assert len({tuple(key) for key in arrays["row_keys"].reshape(-1, 2)}) == 4 * rows
     assert_trees_close(loader.batch(3, np.array([1, 3])).arrays, {name: x[1::2] for name, x in batches[2].items()}, 0)

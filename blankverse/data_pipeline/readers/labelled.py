@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 
 from blankverse.data_pipeline.readers.conll import WORD_LINES, conll_records
@@ -29,6 +29,8 @@ class Record:
     fields: Mapping[str, Any]
     place: str
     """In its file."""
+    used: set[str] = field(default_factory=set)
+    """Gathers the names of the fields that are read."""
 
     def fault(self, cause: str, way_out: str = "Mend it") -> Fault:
         return Fault(cause, self.place, way_out=way_out)
@@ -41,6 +43,7 @@ class Record:
     def value(self, names: Sequence[str], setting: str | None = None) -> Any:
         if (name := self.find(names)) is None:
             raise self.lacking(f"no field {' or '.join(map(repr, names[:3]))}", setting)
+        self.used.add(name)
         return self.fields[name]
 
     def text(self, names: Sequence[str], setting: str | None = None) -> str:
@@ -52,6 +55,12 @@ class Record:
         if not can_be_encoded(value):
             raise self.fault(f"{what} holds half of a surrogate pair")
         return value
+
+    def require_one_of(self, groups: Sequence[Sequence[str]], setting: str) -> None:
+        """Where it has fields of several groups, a guess could train on the wrong one."""
+        if len(found := list(filter(None, map(self.find, groups)))) > 1:
+            cause = f"cannot tell whether to read {' or '.join(map(repr, found))}, or both"
+            raise Ambiguity(cause, self.place, way_out=f"Set {setting}, with fields in braces")
 
     def lacking(self, what: str, setting: str | None) -> Fault:
         listed = ", ".join(name[:40] for name in list(self.fields)[:20] if name != WORD_LINES) or "none"
@@ -77,14 +86,15 @@ def read_labelled(
                 yield fields if isinstance(fields, Fault) else Fault("expected an object", f"{unit} {number}")
                 continue
             try:
-                yield from parse(Record(fields, f"{unit} {number}"))
+                yield from parse(Record(fields, f"{unit} {number}", used))
             except Fault as fault:
                 yield fault
 
-    tally = Tally()
+    tally, used = Tally(), set[str]()
     found = list(corpus.items(examples, tally))
     if not found:
         raise corpus.emptiness(tally.dropped)
+    logger.info(f"Read {len(found):,} example(s), from the fields {', '.join(sorted(used))}")
     if left_out := describe_dropped(tally.dropped):
         logger.info("Left out: %s", left_out)
     return found
@@ -115,7 +125,8 @@ def _table_records(text: Text, kind: str, known: set[str]) -> Numbered:
     if table is None:
         return
     names: Sequence[str] = table.layout.names
-    if len(names) == len(_COLA) and names[1] in ("0", "1"):  # The one file of GLUE that has no header.
+    # The one file of GLUE that has no header.
+    if len(names) == len(_COLA) and names[1] in ("0", "1") and not names[2].strip("*?"):
         first = text.head.split("\n")[table.layout.at].split(table.layout.separator)
         yield table.layout.at + 1, dict(zip(names := _COLA, first, strict=False))
     for number, row in table.rows:

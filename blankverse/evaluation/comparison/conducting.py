@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from blankverse.configs.data import DataConfig
+from blankverse.configs.data import DataConfig, FilesConfig
 from blankverse.configs.finetuning import first_settings
 from blankverse.configs.loading import Tree, read_config, with_overrides
 from blankverse.configs.schema import Config, MeshConfig, ObjectiveConfig
 from blankverse.configs.study import Downstream, Study, as_overrides
+from blankverse.data_pipeline.locating import locate_labelled
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation.comparison.results import FORMAT_VERSION, Outcome, Results
-from blankverse.evaluation.comparison.trials import Trial, plan_trials
+from blankverse.evaluation.comparison.trials import Trial, plan_trials, yardstick
 from blankverse.evaluation.finetuning import Finetuning
 from blankverse.evaluation.running import Runner
 from blankverse.files import json_bytes, json_hash, make_folder, read_json, write_file
@@ -56,13 +57,15 @@ def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
                 _check_task(task, arms[arm], read_files=len(arms) == 1)
         except UserError as error:
             raise UserError(f"in the arm {arm}, {error}") from None
-    for name, test in study.cross_tests.items():
-        refusals = [_refusal(config, test) for config in arms.values()]
-        if all(refusals):
-            raise UserError(f"the cross-test {name} fits no arm: {refusals[0]}")
     trials = plan_trials(study, arms, out)
+    for name, test in study.cross_tests.items():
+        _check_cross_test(name, test, trials)
+    begun = {}
     for trial in trials:
-        resumed_record(trial.objective, RunFolder(trial.config.run.dir).saved_steps())
+        if record := resumed_record(trial.objective, RunFolder(trial.config.run.dir).saved_steps()):
+            begun[trial.arm] = trial.objective, record
+    for objective, record in begun.values():
+        open_inputs(objective, record)  # A finished run is not resumed, so nothing else would notice other text.
     return trials
 
 
@@ -90,6 +93,18 @@ def _check_task(task: Downstream, arm: Config, *, read_files: bool) -> None:
     objective = Objective.of(with_overrides(bare, [*settings, *as_overrides(task.settings)]))
     if read_files and issubclass(host := objective.host_class, TaskHost):
         host.read(objective.for_training().settings, objective.config.data.validation_sets()["dev"], "data")
+
+
+def _check_cross_test(name: str, test: Tree, trials: Sequence[Trial]) -> None:
+    fitting = [trial for trial in trials if _refusal(trial.config, test) is None]
+    if not fitting:
+        raise UserError(f"the cross-test {name} fits no arm: {_refusal(trials[0].config, test)}")
+    arms = {yardstick(_tested(trial.config, test).config, trial.tokenizer): trial.arm for trial in fitting}
+    if len(arms) > 1:
+        raise UserError(
+            f"the cross-test {name} would not measure the same thing in {' and '.join(arms.values())}, which differ in "
+            "their tokenizers, rows or stacks. Leave it out, and judge them by --task."
+        )
 
 
 def _tested(config: Config, test: Tree) -> Objective:
@@ -132,7 +147,7 @@ def _outcome(study: Study, trial: Trial) -> Outcome:
         for name, test in study.cross_tests.items()
     }
     tasks = {
-        name: _remembered(folder.path, name, task.model_dump(), functools.partial(_downstream, trial, task))
+        name: _remembered(folder.path, name, _identity(task), functools.partial(_downstream, trial, task))
         for name, task in study.tasks.items()
     }
     return Outcome(
@@ -147,9 +162,15 @@ def _outcome(study: Study, trial: Trial) -> Outcome:
         tokens_scored=int(lines[-1]["scored_tokens"]),
         seconds=seconds,
         loss=lines[-1].get("validation_loss"),
-        yardstick=trial.yardstick,
+        yardstick=yardstick(config, trial.tokenizer),
         scores={f"{name} {key}": value for name, figures in (tasks | tests).items() for key, value in figures.items()},
     )
+
+
+def _identity(task: Downstream) -> dict[str, Any]:
+    """It changes when a file does."""
+    files = (locate_labelled(FilesConfig(files=(name,)), "data").signature() for name in (task.train, task.dev))
+    return task.model_dump() | {"files": list(files)}
 
 
 def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Callable[[Path], Figures]) -> Figures:

@@ -63,9 +63,10 @@ class Fit:
 
 
 def can_fit(points: Sequence[Point]) -> bool:
-    """Five unknowns need more than five runs, and each exponent three values."""
-    sizes, lengths = ({point[at] for point in points} for at in (0, 1))
-    return len(sizes) >= 3 and len(lengths) >= 3 and len({point[:2] for point in points}) >= 6
+    """Five unknowns need more than five kinds of run. At one budget, a model's size would also fix its tokens."""
+    kinds, sizes = {(point.parameters, point.flops) for point in points}, {point.parameters for point in points}
+    budgets = [point.flops for point in points]
+    return len(sizes) >= 3 and len(kinds) >= 6 and max(budgets) > 1.2 * min(budgets)
 
 
 def fit_law(points: Sequence[Point]) -> Fit:

@@ -27,11 +27,11 @@ def mean_of(values: Sequence[float]) -> Estimate:
 def difference(values: Sequence[float], baseline: Sequence[float]) -> Estimate:
     """By Welch's test, which lets the two vary by different amounts."""
     gap, sides = float(np.mean(values) - np.mean(baseline)), (values, baseline)
-    if min(map(len, sides)) < 2:
+    # Seeds may all agree because each has learned only the commonest class.
+    if min(map(len, sides)) < 2 or not any(map(np.ptp, sides)):
         return Estimate(gap, None)
     variances = [np.var(side, ddof=1) / len(side) for side in sides]
-    if not (error := math.sqrt(sum(variances))):
-        return Estimate(gap, None)  # As when every seed has learned only the commonest class.
+    error = math.sqrt(sum(variances))
     freedom = error**4 / sum(variance**2 / (len(side) - 1) for variance, side in zip(variances, sides, strict=True))
     margin, p_value = stats.t.ppf(1 - LEVEL / 2, freedom) * error, 2 * stats.t.sf(abs(gap) / error, freedom)
     return Estimate(gap, float(margin), float(p_value))

@@ -1,5 +1,6 @@
 """The runs of a study: each arm, at each budget, with each seed. All have one corpus and one tokenizer."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from blankverse.models.parameters import Blueprint
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import data_sets, tokenizer_of
 
+logger = logging.getLogger(__name__)
+
 _FEWEST_STEPS = 10
 _NOT_THE_TEXT = {"data.seq_len", "data.vocab_size", "data.tokenizer"}
 _SET_BY_THE_STUDY = ("train.steps", "run.seed", "run.dir")
@@ -31,8 +34,7 @@ class Trial:
     flops: float
     """What its whole number of steps comes to."""
     parameters: int
-    yardstick: str
-    """The same for two trials whose losses measure the same thing."""
+    tokenizer: Tokenizer
 
     @property
     def config(self) -> Config:
@@ -63,7 +65,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Tri
                     f"{key}={value}" for key, value in zip(_SET_BY_THE_STUDY, (steps, seed, folder), strict=True)
                 ]
                 own = Objective.of(with_overrides(objective.config, settings))
-                trials.append(Trial(arm, budget, own, steps * a_step, size, yardstick(own.config, tokenizer)))
+                trials.append(Trial(arm, budget, own, steps * a_step, size, tokenizer))
     return sorted(trials, key=lambda trial: (trial.config.run.seed, trial.budget))
 
 
@@ -71,7 +73,8 @@ def yardstick(config: Config, tokenizer: Tokenizer) -> str:
     """A validation loss depends on the objective and its settings, the tokens, the rows, and what a position sees."""
     data = config.data.model_dump(mode="json", exclude={"tokenizer", "vocab_size"})
     measured = config.objective.model_dump(mode="json"), config.model.stack, config.eval.max_rows
-    return json_hash([*measured, data, tokenizer.fingerprint])[:12]
+    pieces = tokenizer.pieces()
+    return json_hash([*measured, data, [pieces[index] for index in tokenizer.ordinary_ids]])[:12]
 
 
 def _check_alike(objectives: Mapping[str, Objective]) -> None:
@@ -89,7 +92,10 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
     """Left to itself, each arm would train one that has room for its own special tokens, and so other words."""
     configs = [objective.config for objective in objectives.values()]
     data = configs[0].data
-    if any(one.data.tokenizer or one.model.init_from or one.data.vocab_size != data.vocab_size for one in configs):
+    if any(one.data.tokenizer or one.model.init_from for one in configs):
+        return []
+    if any(one.data.vocab_size != data.vocab_size for one in configs):
+        logger.warning("the arms differ in data.vocab_size, so each has its own tokenizer. Set it for all to share one")
         return []
     corpora = [locate(*data_sets(data)[name]) for name in data.training_sources()]
     if not all(isinstance(corpus, Corpus) for corpus in corpora):

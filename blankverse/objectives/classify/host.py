@@ -1,8 +1,11 @@
 """The answer is read at CLS, or at the last token where only that one sees all the others."""
 
 import contextlib
+import logging
 import math
+import re
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -16,10 +19,21 @@ from blankverse.data_pipeline.readers.labelled import Record, shown
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.objectives.classify.scores import class_scores, number_scores
-from blankverse.objectives.labels import KNOWN_FIELDS, LABEL_FIELDS, Labels, label_of, sorted_labels, text_fields
+from blankverse.objectives.labels import (
+    KNOWN_FIELDS,
+    LABEL_FIELDS,
+    Labels,
+    is_hidden,
+    label_of,
+    sorted_labels,
+    text_fields,
+)
 from blankverse.objectives.task_host import TaskHost
 
+logger = logging.getLogger(__name__)
+
 _MANY_CLASSES = 20
+_THOUSANDS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
 
 
 class RegressSettings(Settings):
@@ -38,7 +52,9 @@ class RegressSettings(Settings):
 
 class ClassifySettings(RegressSettings):
     labels: Labels | None = None
-    """The classes, in order. Files may give them by number. Unset: those in the training files, sorted."""
+    """The classes, in order. Unset: those in the training files, sorted."""
+    numbered: bool = True
+    """Files may give a label by its place in `labels`. It is turned off when those are found, in an order of ours."""
 
 
 class Labelled(NamedTuple):
@@ -55,6 +71,8 @@ class _SummaryHost(TaskHost[Labelled]):
         texts = [
             record.text([name], "objective.texts") for name in settings.texts or text_fields(record, "objective.texts")
         ]
+        if is_labelled and not "".join(texts).strip():
+            raise record.fault("its text is empty")
         names = [settings.label] if settings.label else LABEL_FIELDS
         if not is_labelled and record.find(names) is None:
             yield Labelled(texts, None)
@@ -94,20 +112,27 @@ class ClassifyHost(_SummaryHost):
 
     @classmethod
     def answer(cls, settings: ClassifySettings, value: Any, record: Record, is_needed: bool) -> str | None:
-        is_hidden = str(value) in {"-1", "", "None"} - set(settings.labels or ())  # As in GLUE's test sets.
-        return None if is_hidden and not is_needed else label_of(value, settings.labels, record)
+        if not is_needed and is_hidden(value, settings.labels):
+            return None
+        return label_of(value, record, settings.labels, numbered=settings.numbered)
 
     @classmethod
     def found_in(cls, settings: ClassifySettings, examples: Callable[[], list[Labelled]]) -> dict[str, Any]:
         if settings.labels is not None:
             return {}
         labels = sorted_labels(found := [example.label for example in examples()])
-        if len(labels) > _MANY_CLASSES and (len(labels) > len(found) / 2 or all("." in label for label in labels)):
+        if len(labels) > _MANY_CLASSES and (
+            len(labels) > len(found) / 2 or any(re.fullmatch(r"[-\d]+\.\d+", label) for label in labels)
+        ):
             raise UserError(
                 f"the training files have {len(labels):,} labels for {len(found):,} examples, such as {labels[1]!r}. "
                 "For a score, use the task regress; or name the field with objective.label, or list objective.labels."
             )
-        return {"labels": labels}
+        if lone := [label for label, count in Counter(found).items() if count == 1]:
+            logger.warning(
+                f"{len(lone)} label(s) have one example each, such as {lone[0]!r}. Check that they are meant"
+            )
+        return {"labels": labels, "numbered": False}
 
     @classmethod
     def main_figure(cls, settings: ClassifySettings) -> str:
@@ -140,6 +165,8 @@ class RegressHost(_SummaryHost):
 
     @classmethod
     def answer(cls, settings: RegressSettings, value: Any, record: Record, is_needed: bool) -> float | None:
+        if _THOUSANDS.fullmatch(str(value)):
+            raise record.fault(f"the comma in {value} may mark thousands or decimals", "Write the number without it")
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             # A spreadsheet may write a decimal comma.
             if math.isfinite(number := float(value.replace(",", ".") if isinstance(value, str) else value)):
@@ -163,7 +190,9 @@ class RegressHost(_SummaryHost):
 
     def scores(self, examples: Sequence[Labelled], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         pairs = [(one["label"], one["prediction"]) for one in predictions if one["label"] is not None]
-        return number_scores(*np.transpose(pairs)) if pairs else {}
+        return (
+            number_scores(*np.transpose(pairs)) if any(label != -1 for label, _ in pairs) else {}
+        )  # Or they are hidden.
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
         return {"labels": " | ".join(f"{value:g}" for value in row["targets"][row["scored"]])}

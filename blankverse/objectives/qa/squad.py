@@ -44,7 +44,7 @@ def _flattened(record: Record) -> Iterator[Record]:
         raise record.fault(f"{field!r} is not a list of objects")
     for number, entry in enumerate(entries, 1):
         place = f"{record.place}, {unit} {number}" + f" (id {shown(entry.get('id'))})" * ("id" in entry)
-        yield from _flattened(Record(inherited | entry, place))
+        yield from _flattened(Record(inherited | entry, place, record.used))
 
 
 def _question(record: Record, is_labelled: bool) -> Question:
@@ -59,6 +59,8 @@ def _question(record: Record, is_labelled: bool) -> Question:
 def _answers(record: Record) -> list[tuple[Any, Any]]:
     given = record.value(["answers"])
     try:
+        if isinstance(given, dict) and isinstance(given["text"], str):
+            given = [given]
         if isinstance(given, dict):
             return list(zip(given.get("answer_start") or [None] * len(given["text"]), given["text"], strict=True))
         return [(answer.get("answer_start"), answer["text"]) for answer in given]
@@ -72,6 +74,7 @@ def _located(start: Any, text: Any, context: str, record: Record) -> tuple[int, 
     if text not in context:
         raise record.fault(f"the answer {shown(text)} is not in its passage")
     start = context.index(text) if start is None else start
+    start = int(float(start)) if re.fullmatch(r"\d{1,9}(\.0)?", str(start)) else start
     if type(start) is not int or start < 0 or not context.startswith(text, start):
         raise record.fault(
             f"the answer {shown(text)} is not at character {shown(start)} of its passage",

@@ -1,5 +1,6 @@
 """A sentence is its words joined by spaces, and each word's tag is read at its first token."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,9 +13,10 @@ from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.data_pipeline.readers.conll import WORD_LINES
 from blankverse.data_pipeline.readers.labelled import Record, shown
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Offsets
+from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
 from blankverse.objectives.labels import Labels, label_of, sorted_labels
-from blankverse.objectives.tag.scores import marks_entities, tag_scores
+from blankverse.objectives.tag.scores import marks_entities, stray_tags, tag_scores
 from blankverse.objectives.task_host import TaskHost
 
 _WORD_FIELDS, _TAG_FIELDS = ("tokens", "words"), ("tags", "ner_tags", "labels")
@@ -24,7 +26,9 @@ class TagSettings(Settings):
     label: str | None = None
     """In JSON or Parquet, the field of the tags. Unset: `tags`, `ner_tags` or `labels`."""
     labels: Labels | None = None
-    """The tags, in order. Files may give them by number. Unset: those in the training files, sorted."""
+    """The tags, in order. Unset: those in the training files, sorted."""
+    numbered: bool = True
+    """Files may give a label by its place in `labels`. It is turned off when those are found, in an order of ours."""
 
 
 class Sentence(NamedTuple):
@@ -58,11 +62,17 @@ class TagHost(TaskHost[Sentence]):
             raise record.fault(f"it has {len(words)} words and {len(tags)} tags")
         places = [replace(record, place=f"line {line}") for line in record.fields.get(WORD_LINES, ())]
         places = places or [record] * len(tags)
-        yield Sentence(words, [label_of(tag, settings.labels, own) for tag, own in zip(tags, places, strict=True)])
+        known = functools.partial(label_of, labels=settings.labels, numbered=settings.numbered)
+        yield Sentence(words, list(map(known, tags, places)))
 
     @classmethod
     def found_in(cls, settings: TagSettings, examples: Callable[[], list[Sentence]]) -> dict[str, Any]:
-        return {} if settings.labels else {"labels": sorted_labels(tag for one in examples() for tag in one.tags or ())}
+        if settings.labels:
+            return {}
+        labels = sorted_labels(tag for one in examples() for tag in one.tags or ())
+        if stray := stray_tags(labels):
+            raise UserError(f"the tag {stray[0]!r} marks no entity, as others do. Mend it, or list objective.labels.")
+        return {"labels": labels, "numbered": False}
 
     @classmethod
     def main_figure(cls, settings: TagSettings) -> str:

@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-_ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
+_ENTITY_TAG = re.compile(r"O|[BIMESLU]([-_].+)?")
 
 
 def marks_entities(labels: Iterable[str]) -> bool:
     """As parts of speech do not."""
     return all(map(_ENTITY_TAG.fullmatch, labels))
+
+
+def stray_tags(labels: Sequence[str]) -> list[str]:
+    """Those that keep a set of entity tags from being one."""
+    return [tag for tag in labels if not marks_entities([tag])] if any(tag[:2] == "B-" for tag in labels) else []
 
 
 def tag_scores(sentences: Sequence[tuple[Sequence[str], Sequence[str]]], *, with_entities: bool) -> dict[str, float]:
@@ -26,10 +31,10 @@ def tag_scores(sentences: Sequence[tuple[Sequence[str], Sequence[str]]], *, with
 
 
 def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """Each one's type, first word and end, in IOB1, IOB2, IOBES or BILOU. An I that follows no B begins one."""
+    """Each one's type, first word and end, in IOB1, IOB2, BIOES, BMES or BILOU. An I with no B begins one."""
     current, start = None, 0
     for at, tag in enumerate([*tags, "O"]):
-        place, _, kind = tag.partition("-")
+        place, kind = tag[0], tag[2:]
         if current is not None and (place in "OBSU" or kind != current or tags[at - 1][0] in "ESLU"):
             yield current, start, at
             current = None

@@ -6,7 +6,9 @@ from blankverse.objectives.span.device import SpanDevice
 
 class Text2TextDevice(SpanDevice):
     term = "text2text"
+    exports_settings = True
 
 
 class Text2TextDecoderDevice(CausalDevice):
     term = "text2text"
+    exports_settings = True

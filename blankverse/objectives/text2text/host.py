@@ -14,18 +14,30 @@ from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
-from blankverse.objectives.labels import KNOWN_FIELDS, LABEL_FIELDS, Labels, filled_in, label_of, text_fields
+from blankverse.objectives.labels import (
+    KNOWN_FIELDS,
+    LABEL_FIELDS,
+    PAIR_FIELDS,
+    TEXT_FIELDS,
+    Labels,
+    Template,
+    filled_in,
+    is_hidden,
+    label_of,
+    text_fields,
+)
 from blankverse.objectives.qa.squad import word_f1
 from blankverse.objectives.task_host import TaskHost
 
 _SOURCES = ("source", "input", "inputs", "prompt", "document", "article")
 _TARGETS = ("target", "output", "targets", "completion", "summary", "highlights", "answer", *LABEL_FIELDS)
+_PAIRED = [first for first, _ in PAIR_FIELDS]
 _ROOM_FOR_TARGETS = 1.5
 """Times their mean share of a row, so that it is the sources that fill it."""
 
 
 class Text2TextSettings(Settings):
-    template: str | None = None
+    template: Template | None = None
     """The source, with fields in braces: `sst2 sentence: {sentence}`. Unset: the field or pair with a usual name."""
     label: str | None = None
     """The field of the target. Unset: `target`, `output`, `summary`, `label` or another usual one."""
@@ -73,16 +85,19 @@ class Text2TextHost(TaskHost[Pair]):
         if settings.template is not None:
             source = filled_in(settings.template, record, "objective.template")
         else:
-            is_plain = record.find(_SOURCES) is not None and record.find(["sentence"]) is None
-            fields = [str(record.find(_SOURCES))] if is_plain else text_fields(record, "objective.template")
+            record.require_one_of([_SOURCES, ["instruction"], [*TEXT_FIELDS, *_PAIRED]], "objective.template")
+            plain = record.find([*_SOURCES, "instruction"])
+            fields = [plain] if plain else text_fields(record, "objective.template")
             source = " ".join(f"{name}: " * (len(fields) > 1) + record.text([name]) for name in fields)
         names = [settings.label] if settings.label else _TARGETS
-        if not is_labelled and record.find(names) is None:
+        if not source.strip():
+            raise record.fault("its source is empty")
+        if not is_labelled and (record.find(names) is None or is_hidden(record.value(names), settings.labels)):
             yield Pair(source, None)
             return
         value = record.value(names, "objective.label")
         is_text = isinstance(value, str | float) and not settings.labels
-        target = record.as_text(str(value), "the target") if is_text else label_of(value, settings.labels, record)
+        target = record.as_text(str(value), "the target") if is_text else label_of(value, record, settings.labels)
         yield Pair(source, target.strip())
 
     @classmethod
@@ -134,7 +149,9 @@ class Text2TextHost(TaskHost[Pair]):
         targets = [int(np.count_nonzero(piece.arrays["targets"] != NO_TOKEN)) for piece in pieces]
         longest = self.settings.target_len or min(self.longest_answer, -(-max(targets) // 8) * 8)
         if self.stack == "decoder":
-            return {"data.seq_len": self.row_for(max(sources) + longest), "objective.target_len": longest}
+            was_cut = max(sources) + self.longest_answer > self.seq_len
+            length = self.seq_len if was_cut else self.row_for(max(sources) + longest)
+            return {"data.seq_len": length, "objective.target_len": longest}
         length = self.row_for(max(sources))
         share = min(length, 8 * int(_ROOM_FOR_TARGETS * length * sum(targets) / sum(sources) / 8 + 1))
         return {"data.seq_len": length, "objective.target_len": max(longest, share)}
