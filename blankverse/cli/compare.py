@@ -47,6 +47,7 @@ def compare(
         )
     study, folder = read_study(sources, flops=flops or (), seeds=seeds, tasks=task or ()), to_path(out)
     from blankverse.evaluation.comparison import conducting
+    from blankverse.evaluation.comparison.judging import StoppedError
     from blankverse.evaluation.report import report
 
     with logged(as_json):
@@ -58,7 +59,7 @@ def compare(
         print(Table(f"{study.seeds} seed(s) of:", ["Arm", "FLOPs", "Parameters", "Steps"], rows).as_text(), end="\n\n")
         try:
             results = None if dry_run else conducting.conduct(study, trials, folder, on, hosts)
-        except conducting.StoppedError as stop:
+        except StoppedError as stop:
             print(f"Stopped by {stop.by.name}. The same command goes on from there.")
             raise typer.Exit(exit_status(stop.by)) from None
         if results is not None:

@@ -83,9 +83,8 @@ class Finetuning:
         judged = judge(source, (), (), self.held_out)
         judged.write_predictions(folder / PREDICTIONS)
         out = _exported(source, folder / EXPORT) if export else None
-        write_file(
-            folder / SCORES, json_bytes({"format_version": FORMAT_VERSION, "step": source.step, **judged.figures})
-        )
+        scores = {"format_version": FORMAT_VERSION, "step": source.step, **judged.figures}
+        write_file(folder / SCORES, json_bytes(scores))
         return FinetuneResult(folder, source.step or 0, judged.figures, folder / PREDICTIONS, out, None)
 
 
@@ -101,7 +100,7 @@ class FinetuneResult:
 
 
 def _rates(model: ModelConfig) -> dict[str, Any]:
-    """ELECTRA's for its three sizes, continued to any. T5's weights are larger, and so are its steps."""
+    """Near ELECTRA's for its three sizes, and continued to any. T5's weights are larger, and so are its steps."""
     depth = model.layers + model.num_decoder_layers * (model.stack == "encoder-decoder")
     return {
         "optimizer.learning_rate": float(f"{0.077 / model.width * (3 if model.init == 'fan_in' else 1):.1e}"),
