@@ -1,7 +1,6 @@
 """The functions of the Python API. Each imports JAX only once it has work for it."""
 
 import dataclasses
-import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pydantic
 
 from blankverse import hub
+from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.configs.finetuning import Files, first_settings, names_of
 from blankverse.configs.loading import from_flags, read_config, with_overrides
 from blankverse.configs.schema import Config
@@ -20,6 +20,7 @@ from blankverse.objectives.registry import TASKS, Objective
 from blankverse.objectives.task_host import TaskHost
 
 if TYPE_CHECKING:
+    from blankverse.baselines.ngram.model import Ngrams
     from blankverse.evaluation.finetuning import FinetuneResult, Finetuning
     from blankverse.trainer.exporting import ExportResult
     from blankverse.trainer.start import TrainResult
@@ -33,7 +34,8 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 
     A `model.init_from` is opened, and downloaded if need be, for its architecture.
     """
-    return Objective.of(read_config(source, overrides, _architecture_of)).for_training().config
+    config = read_config(source, overrides, _architecture_of)
+    return (Baseline.of(config) if is_baseline(config) else Objective.of(config).for_training()).config
 
 
 def _architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
@@ -44,6 +46,11 @@ def _architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
 
 def train(config: Config) -> "TrainResult":
     """Train in `config.run.dir`, going on from its latest checkpoint if it has one."""
+    if is_baseline(config):
+        baseline = Baseline.of(config)
+        from blankverse.baselines import using as baselines
+
+        return baselines.train(baseline)
     objective = Objective.of(config).for_training()
     from blankverse.trainer import start
 
@@ -90,12 +97,15 @@ def plan_finetuning(
     return Finetuning.planned(config, settings, epochs=epochs, batch_size=batch_size)
 
 
-def load(model: str | Path, *, step: int | None = None) -> "TrainedModel":
-    """A Hugging Face model, or the model at a kept step of a run; by default its best, or else the latest."""
-    from blankverse.trainer.sources import using
-    from blankverse.trainer.trained import TrainedModel
+def load(model: str | Path, *, step: int | None = None) -> Any:
+    """A Hugging Face model, or the model at a kept step of a run; by default its best, or else the latest.
 
-    return using(model, step, TrainedModel.of)
+    It is a `TrainedModel`; or from a baseline's run, `Ngrams` or `WordVectors`.
+    """
+    from blankverse.baselines.using import opened
+    from blankverse.trainer.sources import using
+
+    return using(model, step, opened)
 
 
 def export(
@@ -118,24 +128,25 @@ def export(
     shard_bytes = _bytes(shard_size)
     if push is not None:
         hub.check_repository_name(push)
+    from blankverse.baselines import using as baselines
     from blankverse.huggingface.verify import require_transformers
     from blankverse.trainer.exporting import SUPERSEDED, check_destination, export_model
-    from blankverse.trainer.sources import using
+    from blankverse.trainer.sources import Source, using
 
     out = Path(out).expanduser()
-    check_destination(out, model, overwrite=overwrite)
-    if verify:
-        require_transformers()
-    write = functools.partial(
-        export_model,
-        out=out,
-        part=part,
-        dtype=_DTYPE_NAMES[dtype],
-        shard_bytes=shard_bytes,
-        verify=verify,
-        overwrite=overwrite,
-        as_causal=as_causal,
-    )
+    flags: dict[str, Any] = {"part": part, "verify": verify, "as_causal": as_causal}
+
+    def write(source: Source) -> "ExportResult":
+        if baselines.has_own_format(source):
+            _refuse(f"{model} has no class in transformers", **flags, push=push, dtype=_DTYPE_NAMES[dtype] != "float32")
+            return baselines.export(source, out, overwrite=overwrite)
+        check_destination(out, model, overwrite=overwrite)
+        if verify:
+            require_transformers()
+        return export_model(
+            source, out, dtype=_DTYPE_NAMES[dtype], shard_bytes=shard_bytes, overwrite=overwrite, **flags
+        )
+
     result = using(model, step, write)
     if push is None:
         return result
@@ -155,11 +166,15 @@ def evaluate(
     draws: int | None = None,
     pseudo: bool = False,
     predictions: str | Path | None = None,
+    interpolate: str | Path | None = None,
+    weight: float | None = None,
+    analogies: bool = False,
 ) -> dict[str, float]:
     """The `loss` over `tokens` targets, each term, and a causal model's `perplexity` and `bits_per_byte`.
 
     A diffusion model's `loss` is a bound, from that many `draws` of noise, and comes with its `standard_error`.
     `pseudo` masks each token in turn. A fine-tuned model gets its task's scores, and can write its `predictions`.
+    `interpolate` names a second model, whose chances get that `weight`. `analogies` are for word vectors.
     """
     if draws is not None and draws < 2:
         raise UserError("--draws must be at least two, for a standard error.")
@@ -167,24 +182,38 @@ def evaluate(
     for name, count in (("--data", len(names)), ("--stride", stride), ("--max-tokens", max_tokens)):
         if count is not None and count < 1:
             raise UserError(f"{name} must be at least one.")
-    from blankverse.evaluation import likelihood, tasks
+    if weight is not None and (interpolate is None or not 0 <= weight <= 1):
+        raise UserError("--weight is the share of the model in --interpolate, from 0 to 1.")
+    from blankverse.baselines.using import has_ngrams
+    from blankverse.evaluation import baselines, likelihood, tasks
     from blankverse.trainer.sources import Source, using
 
     settings = list(overrides)
 
-    def refuse(since: str, **flags: object) -> None:
-        if given := next((name for name, value in flags.items() if value), None):
-            raise UserError(f"--{given.replace('_', '-')} has no use here, since {since}. Leave it out.")
-
     def of(source: Source) -> dict[str, float]:
+        if analogies or interpolate is not None or is_baseline(source.config):
+            _refuse("a baseline is scored", stride=stride, draws=draws, pseudo=pseudo, predictions=predictions)
+            if analogies:
+                _refuse("the files are analogies", max_tokens=max_tokens, interpolate=interpolate)
+                return baselines.analogies(source, names, settings)
+            if interpolate is not None:
+                shares = (0.5, 0.5) if weight is None else (1 - weight, weight)
+                return using(
+                    interpolate,
+                    None,
+                    lambda other: baselines.perplexity([source, other], shares, names, settings, max_tokens),
+                )
+            if has_ngrams(source):
+                return baselines.perplexity([source], [1], names, settings, max_tokens)
+            return baselines.word2vec_loss(source, names, settings, max_tokens)
         if Objective.of(
             with_overrides(source.config, [one for one in settings if one.startswith("objective.")])
         ).is_task:
-            refuse(f"{model} is fine-tuned", stride=stride, max_tokens=max_tokens, draws=draws, pseudo=pseudo)
+            _refuse(f"{model} is fine-tuned", stride=stride, max_tokens=max_tokens, draws=draws, pseudo=pseudo)
             return tasks.evaluate(source, names, settings, predictions)
-        refuse(f"{model} was not fine-tuned by blankverse", predictions=predictions)
+        _refuse(f"{model} was not fine-tuned by blankverse", predictions=predictions)
         if pseudo:
-            refuse("--pseudo scores every token once", stride=stride, draws=draws)
+            _refuse("--pseudo scores every token once", stride=stride, draws=draws)
             return likelihood.evaluate_pseudo(source, names, settings, max_tokens)
         return likelihood.evaluate(source, names, settings, stride=stride, max_tokens=max_tokens, draws=draws)
 
@@ -192,7 +221,7 @@ def evaluate(
 
 
 def generate(
-    model: "str | Path | TrainedModel",
+    model: "str | Path | TrainedModel | Ngrams",
     prompt: str | Sequence[str] = "",
     *,
     suffix: str | Sequence[str] | None = None,
@@ -220,14 +249,18 @@ def generate(
         raise UserError(f"there are {len(prompts)} prompt(s) and {len(suffixes)} suffixes. Give one, or one for each.")
     if any(re.search("[\ud800-\udfff]", text) for text in (*prompts, *(suffixes or ()))):
         raise UserError("the prompt or the suffix has bytes that are not UTF-8. Check the terminal's encoding.")
-    if isinstance(model, str | Path):
-        model = load(model, step=step)
-    elif step is not None:
+    if step is not None and not isinstance(model, str | Path):
         raise UserError("a model that is loaded has its step already. Pass `step` to `load`.")
     from blankverse.inference.choosing import generator_for
 
-    results: list[Generation] = generator_for(model, dtype)(prompts, suffixes, request, on_progress) if prompts else []
+    loaded = load(model, step=step) if isinstance(model, str | Path) else model
+    results: list[Generation] = generator_for(loaded, dtype)(prompts, suffixes, request, on_progress) if prompts else []
     return results[0] if isinstance(prompt, str) else results
+
+
+def _refuse(since: str, **flags: object) -> None:
+    if given := next((name for name, value in flags.items() if value), None):
+        raise UserError(f"--{given.replace('_', '-')} has no use here, since {since}. Leave it out.")
 
 
 def _bytes(size: int | str) -> int:

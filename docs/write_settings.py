@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from blankverse.configs.baselines import BASELINES
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.schema import Config
 from blankverse.objectives.registry import TASKS, host_class_named, objectives
@@ -39,6 +40,8 @@ def objective_tables() -> list[str]:
     names: dict[type[BaseModel], list[str]] = {}
     for name in objectives() | TASKS:
         names.setdefault(host_class_named(name).settings_schema, []).append(name)
+    for name, schema in BASELINES.items():
+        names.setdefault(schema, []).append(name)
     tables = []
     for at, (schema, own) in enumerate(names.items()):
         fields, lead = schema.model_fields, ""

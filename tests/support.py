@@ -24,21 +24,29 @@ from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.stores.prepared import store_in_memory
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import is_fim_token
+from blankverse.models.spelling import spelling_table
 from blankverse.objectives import registry
 from blankverse.trainer.mesh import build_mesh, place_batch
 from blankverse.trainer.metrics import figures_of
 from blankverse.trainer.step import Steps
 
-PRESET_OF_STACK = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5"}
+PRESET_OF_STACK = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5", "window": "nplm", "lstm": "elmo"}
 VARIANTS = {
     "prefix decoder": ["prefix", "model.preset=gpt2"],
     "ul2 decoder": ["ul2", "model.preset=gpt2"],
     "disentangled rtd": ["rtd", "objective.sharing=disentangled"],
     "sequential mtp with fim": ["mtp", "objective.heads=sequential", "objective.depth=2", "objective.fim_rate=0.6"],
     "uniform d3pm": ["d3pm", "objective.transition=uniform", "objective.clean_weight=0.01"],
+    "direct nplm": ["nplm", "objective.direct=true"],
+    "sampled elmo": ["elmo", "objective.samples=24"],
 }
 """Settings that give an objective another device half, or other parameters."""
 TINY = ["model.width=32", "model.heads=4", "model.layers=2", "model.scan=true", "data.seq_len=32", "train.batch_size=8"]
+SMALL_NETWORKS = {
+    "nplm": ["model.heads=12", "model.layers=12", "model.ffn_width=null", "model.tied_head=false"],
+    "elmo": ["model.heads=12", "model.tied_head=false", "model.filters=[8,8,16]", "model.word_bytes=6"],
+}
+"""They outrank any other settings, and put back the defaults of those that only a Transformer has."""
 QUICK_COMPILER = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__ < (0, 11) else {}
 """XLA's older emitters compile in under half the time. Later releases have lost them."""
 ONE_QUICK_DEVICE = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **QUICK_COMPILER}
@@ -54,8 +62,14 @@ def objective_settings(objective):
     return [f"objective.name={name}", f"model.preset={preset}", *own]
 
 
+def uses_a_back_end(objective):
+    """XLNet's attention is its own."""
+    return objective.split()[-1] not in ("plm", *SMALL_NETWORKS)
+
+
 def tiny_config(objective, *overrides):
-    return blankverse.load_config("gpt-tiny", [*objective_settings(objective), *TINY, *overrides])
+    own = SMALL_NETWORKS.get(objective.split()[-1], [])
+    return blankverse.load_config("gpt-tiny", [*objective_settings(objective), *TINY, *overrides, *own])
 
 
 def cli(*arguments):
@@ -164,6 +178,16 @@ class Rig:
         mesh = build_mesh(self.config, jax.devices()[: self._devices])
         model = self.objective.device_half(len(self.tokenizer))
         return Steps(self.config, model, batch_fields(self.host), mesh, self._attention)
+
+    def random_params(self):
+        return random_params(self.steps.blueprint) | self._spellings()
+
+    def initial_state(self):
+        return self.steps.initialize(0, self._spellings())
+
+    def _spellings(self):
+        declared = self.steps.blueprint.declarations.items()
+        return {name: spelling_table(self.tokenizer, one.shape) for name, one in declared if one.role == "spelling"}
 
     def batch(self, rows, **options):
         """Empty rows fill the batch."""

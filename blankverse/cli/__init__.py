@@ -15,9 +15,11 @@ from blankverse.cli import (
     finetune,
     generate,
     jobs,
+    neighbours,
     plan,
     prepare,
     preview,
+    reading,
     recipes,
     report,
     submit,
@@ -54,6 +56,10 @@ app.command()(reported(features.probe))
 app.command()(reported(choose.choose))
 app.command()(reported(compare.compare))
 app.command()(reported(report.report))
+app.command()(reported(reading.ladder))
+app.command()(reported(reading.guess))
+app.command()(reported(reading.cloze))
+app.command()(reported(neighbours.neighbours))
 
 
 def _show_version(asked: bool) -> None:

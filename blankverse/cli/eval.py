@@ -1,6 +1,6 @@
 """`blankverse eval`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -29,6 +29,12 @@ def evaluate(
     predictions: Annotated[
         str | None, typer.Option(metavar="FILE", help="Write a fine-tuned model's answers. The data needs no labels.")
     ] = None,
+    interpolate: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Mix each token's chance with this model's, such as a trigram's."),
+    ] = None,
+    weight: Annotated[float | None, typer.Option(metavar="W", help="That model's share. Default: 0.5.")] = None,
+    analogies: Annotated[bool, typer.Option("--analogies", help="The files are analogies, for word vectors.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Measure a model's loss and perplexity on text, or a fine-tuned model's scores on labelled files.
@@ -38,8 +44,9 @@ def evaluate(
     more, overrides = without_overrides(rest)
     files = [*data, *more]
     with logged(as_json):
-        limits = {"step": step, "stride": stride, "max_tokens": max_tokens, "draws": draws}
-        figures = api.evaluate(model, files, overrides, pseudo=pseudo, predictions=predictions, **limits)
+        limits: dict[str, Any] = {"step": step, "stride": stride, "max_tokens": max_tokens, "draws": draws}
+        baselines: dict[str, Any] = {"interpolate": interpolate, "weight": weight, "analogies": analogies}
+        figures = api.evaluate(model, files, overrides, pseudo=pseudo, predictions=predictions, **limits, **baselines)
         print_figures(figures)
         if "standard_error" in figures:
             print("This loss is an upper bound on the negative log-likelihood, estimated with that standard error.")

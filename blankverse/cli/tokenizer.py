@@ -1,25 +1,27 @@
 """`blankverse tokenizer train`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, cast
 
 import typer
 
 from blankverse.cli import arguments
 from blankverse.cli.reporting import logged, print_json
+from blankverse.configs.data import Kind, NewTokenizer, Subwords
 from blankverse.errors import UserError
 from blankverse.files import staged_folder, write_file
 from blankverse.objectives.registry import all_special_tokens
+
+_SAMPLE_FOR_THE_REPORT = 10**6
 
 
 def train(
     files: arguments.Files,
     vocab_size: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens, special ones included.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
-    kind: Annotated[
-        Literal["bpe", "unigram", "byte-bpe", "wordpiece"], typer.Option(help="The first two are SentencePiece's.")
-    ] = "bpe",
-    lowercase: Annotated[bool, typer.Option("--lowercase", help="For wordpiece: an uncased tokenizer.")] = False,
+    kind: Annotated[Kind, typer.Option(help="The first two are SentencePiece's. letters is a to z and space.")] = "bpe",
+    lowercase: Annotated[bool, typer.Option("--lowercase", help="For wordpiece, words and characters.")] = False,
+    min_count: Annotated[int, typer.Option(min=1, metavar="N", help="Rarer words or characters are unknown.")] = 1,
     special: Annotated[
         list[str] | None, typer.Option(metavar="TOKEN", help="Another special token. Give it once for each.")
     ] = None,
@@ -43,21 +45,25 @@ def train(
     out = out.expanduser()
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise UserError(f"{out} already exists, and a store or a run may depend on it. Choose another --out.")
-    if lowercase and kind != "wordpiece":
-        raise UserError(f"--lowercase is for --kind wordpiece; {kind} keeps text as it is. Leave it out.")
+    new = NewTokenizer(vocab_size=vocab_size, kind=kind, min_count=min_count, lowercase=lowercase)
+    if unused := new.misfit() or ("sample" if sample and not new.has_subwords else None):
+        raise UserError(f"--kind {kind} has no use for --{unused.replace('_', '-')}. Leave it out.")
     if short := [text for text in special or () if len(text) < 2 or len(text.split()) != 1]:
         raise UserError(f"--special {short[0]!r} is not a token. Give two or more characters and no space.")
+    from blankverse.data_pipeline.cache import make_tokenizer
     from blankverse.data_pipeline.locating import locate_text
     from blankverse.data_pipeline.tokenizers.sampling import sample_passages
-    from blankverse.data_pipeline.tokenizers.training import check_room, train_tokenizer
+    from blankverse.data_pipeline.tokenizers.training import check_room
 
     wanted = [*(special or ()), *all_special_tokens()]
-    check_room(vocab_size, wanted, kind)
+    if new.has_subwords:
+        check_room(vocab_size, wanted, cast(Subwords, kind))
     with logged(as_json), staged_folder(out.resolve(), "--out") as draft:
-        passages = sample_passages([locate_text(settings)], vocab_size, sample)
+        corpus = locate_text(settings)
+        passages = sample_passages([corpus], vocab_size, sample if new.has_subwords else _SAMPLE_FOR_THE_REPORT)
         characters = sum(map(len, passages))
-        print(f"Training {kind} on {characters:,} characters", flush=True)
-        tokenizer = train_tokenizer(passages, vocab_size, wanted, kind=kind, lowercase=lowercase)
+        print(f"Training {kind} on {characters:,} characters" if new.has_subwords else f"Counting {kind}", flush=True)
+        tokenizer = make_tokenizer([corpus], new, wanted, ("--vocab-size ", "--min-count "), passages)
         for name, content in tokenizer.files().items():
             write_file(draft / name, content)
         tokens = sum(map(len, tokenizer.encode_all(passages)))

@@ -1,7 +1,7 @@
 """The settings under `data`: which files, how to read them, and how to mix them."""
 
 import re
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import Field, field_validator, model_validator
 
@@ -10,6 +10,9 @@ from blankverse.configs.settings import Count, NonNegative, Settings
 Format = Literal["text", "code", "jsonl", "json", "csv", "tsv", "plain-tsv", "parquet", "arrow", "array-record"]
 Split = Literal["file", "paragraph", "line"]
 Sentences = Literal["find", "lines"]
+Subwords = Literal["bpe", "unigram", "byte-bpe", "wordpiece"]
+Vocabulary = Literal["words", "words-and-marks", "words-or-bytes", "characters", "letters"]
+Kind = Literal[Subwords, Vocabulary]
 
 UNNAMED = ""
 """The name of the one source of a run that sets `data.files`."""
@@ -65,14 +68,35 @@ class SourceConfig(FilesConfig):
     """Unset: `data.holdout`."""
 
 
+class NewTokenizer(Settings):
+    """What a tokenizer is made from, besides its corpus."""
+
+    vocab_size: Count = 32_000
+    """The most tokens that a tokenizer trained on first use may have, special ones included."""
+    kind: Kind = "bpe"
+    """That tokenizer's [kind](data.md#tokenizers)."""
+    min_count: Count = 1
+    """In a vocabulary of words or characters, those seen fewer times are unknown."""
+    lowercase: bool = False
+    """Lower-case the text first. For `wordpiece`, words and characters."""
+
+    @property
+    def has_subwords(self) -> bool:
+        return self.kind in get_args(Subwords)
+
+    def misfit(self) -> str | None:
+        """A setting that this kind has no use for."""
+        if self.min_count > 1 and (self.has_subwords or self.kind == "letters"):
+            return "min_count"
+        return "lowercase" if self.lowercase and self.has_subwords and self.kind != "wordpiece" else None
+
+
 Named = TypeVar("Named", bound=FilesConfig)
 
 
-class DataConfig(FilesConfig):
+class DataConfig(NewTokenizer, FilesConfig):
     tokenizer: str | None = None
     """A SentencePiece model, a `tokenizer.json`, a folder or a hub name. Unset: a model's, a store's, or a new one."""
-    vocab_size: Count = 32_000
-    """The most tokens that a tokenizer trained on first use may have, special ones included."""
     seq_len: Annotated[Count, Field(ge=4)] = 512
     """Positions in a row; for an encoder-decoder, in its input."""
     holdout: NonNegative = 0.005
@@ -111,6 +135,16 @@ class DataConfig(FilesConfig):
             if not any(self.weights_at(step).values()):
                 raise ValueError(f"every source has weight 0 from step {step}; raise one")
         return self
+
+    @model_validator(mode="after")
+    def _tokenizer_can_be_made(self) -> Self:
+        if key := self.misfit():
+            default = str(NewTokenizer.model_fields[key].default).lower()
+            raise ValueError(f"data.kind={self.kind} has no use for data.{key}; set data.{key}={default}")
+        return self
+
+    def new_tokenizer(self) -> NewTokenizer:
+        return NewTokenizer(**{key: getattr(self, key) for key in NewTokenizer.model_fields})
 
     def training_sources(self) -> dict[str, SourceConfig]:
         """In order of name, which the order in a file cannot change, and with what they inherit filled in."""

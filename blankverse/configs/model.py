@@ -22,14 +22,29 @@ _WINDOW_KEYS = ("global_every", "global_first", "window_rope_theta")
 CONTEXT_KEYS = frozenset({"rope_theta", "rope_scaling", *_ROPE_SCALING_KEYS, "window", *_WINDOW_KEYS})
 """These change how far a model sees, and no parameter's shape."""
 
+_LSTM_KEYS = ("filters", "word_bytes")
+_ANY_STACKS = (
+    "preset",
+    "stack",
+    "width",
+    "embedding_width",
+    "min_vocab_size",
+    "max_positions",
+    "bias",
+    "init",
+    "init_std",
+)
+_KEYS_OF_STACK = {"window": (*_ANY_STACKS, "window"), "lstm": (*_ANY_STACKS, "layers", "ffn_width", *_LSTM_KEYS)}
+"""All the architecture that a network has, if it is no Transformer."""
+
 
 class ModelConfig(Settings):
     init_from: Annotated[str, Field(min_length=1)] | None = None
     """A hub name, a Hugging Face folder or a run to start from. It brings the architecture and the tokenizer."""
     preset: str = "llama"
     """The family whose settings fill the keys left out."""
-    stack: Literal["encoder", "decoder", "encoder-decoder"] = "decoder"
-    """Bidirectional, causal, or one of each joined by cross-attention."""
+    stack: Literal["encoder", "decoder", "encoder-decoder", "window", "lstm"] = "decoder"
+    """Bidirectional, causal, or one of each joined by cross-attention; or a [baseline's](baselines.md) network."""
     width: Count = 768
     """Width of the residual stream."""
     layers: Count = 12
@@ -114,6 +129,10 @@ class ModelConfig(Settings):
     """Use the token embeddings as the output projection."""
     scale_output: bool = False
     """Divide the final states by the root of the width, as T5 1.0 does."""
+    filters: Annotated[tuple[Count, ...], Field(min_length=1)] = (32, 32, 64, 128, 256, 512, 1024)
+    """For `lstm`: how many filters read one byte of a word at a time, how many two, and so on."""
+    word_bytes: Count = 48
+    """For `lstm`: the most bytes of a word that are read."""
     dropout: Rate = 0.0
     """Dropout on embeddings and residual branches."""
     ffn_dropout: Rate = 0.0
@@ -152,7 +171,18 @@ class ModelConfig(Settings):
         return preset
 
     @model_validator(mode="after")
+    def _each_key_is_its_stacks(self) -> Self:
+        foreign = _LSTM_KEYS if self.is_transformer else self.architecture().keys() - _KEYS_OF_STACK[self.stack]
+        if changed := [key for key in foreign if getattr(self, key) != type(self).model_fields[key].default]:
+            raise ValueError(f"model.stack={self.stack} has no use for model.{min(changed)}; leave it out")
+        if self.stack == "lstm" and (self.width % 2 or len(self.filters) > self.word_bytes):
+            raise ValueError("an lstm needs an even model.width, and no more model.filters than model.word_bytes")
+        return self
+
+    @model_validator(mode="after")
     def _shapes_fit(self) -> Self:
+        if not self.is_transformer:
+            return self
         if self.head_width is None and self.width % self.heads:
             raise ValueError(
                 f"model.heads={self.heads} does not divide model.width={self.width}; "
@@ -191,6 +221,10 @@ class ModelConfig(Settings):
         if self.attention not in ("auto", "xla"):
             raise ValueError(f"model.attention={self.attention} cannot run model.positions=transformer-xl; use auto")
         return self
+
+    @property
+    def is_transformer(self) -> bool:
+        return self.stack not in _KEYS_OF_STACK
 
     @property
     def num_decoder_layers(self) -> int:
@@ -247,6 +281,10 @@ class ModelConfig(Settings):
 
     def computation(self) -> dict[str, Any]:
         """The settings that decide the logits, spelt out. Two models with the same compute the same."""
+        if not self.is_transformer:
+            sizes = self.architecture() | {"embedding_width": self.embedding_size, "ffn_width": self.ffn_size}
+            idle = {"preset", "init", "init_std", "min_vocab_size", "max_positions"}
+            return {key: sizes[key] for key in _KEYS_OF_STACK[self.stack] if key not in idle}
         settings = self.architecture() | {
             "decoder_layers": self.num_decoder_layers,
             "kv_heads": self.num_kv_heads,
@@ -262,7 +300,7 @@ class ModelConfig(Settings):
         rotary, pattern = self.positions == "rotary", self.windowed_layers(max(self.layers, self.num_decoder_layers))
         settings |= (global_layers(pattern) or {}) if any(pattern) else {"window": None}
         idle_unless = {
-            ("preset", "init", "init_std", "init_positions", "min_vocab_size"): False,
+            ("preset", "init", "init_std", "init_positions", "min_vocab_size", *_LSTM_KEYS): False,
             ("decoder_layers",): self.stack == "encoder-decoder",
             ("head_activation", "head_dense"): self.stack == "encoder",
             ("head_activation",): self.head_dense,

@@ -1,11 +1,14 @@
 """Tokenizers and token stores that a run makes on first use, and then finds again by what went into them."""
 
 import errno
+import itertools
 import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.stores.folders import Folder
@@ -14,6 +17,7 @@ from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.sampling import sample_passages
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from blankverse.files import json_hash, staged_folder, write_file
 
 logger = logging.getLogger(__name__)
@@ -24,12 +28,28 @@ def cache_folder(configured: str | None) -> Path:
     return Path(configured or os.environ.get("BLANKVERSE_CACHE") or default).expanduser()
 
 
-def cached_tokenizer(corpora: Sequence[Corpus], vocab_size: int, special: Sequence[str], cache: Path) -> Tokenizer:
-    inputs = [[corpus.signature() for corpus in corpora], vocab_size, list(special)]
+def make_tokenizer(
+    corpora: Sequence[Corpus],
+    wanted: NewTokenizer,
+    special: Sequence[str],
+    options: tuple[str, str] = ("data.vocab_size=", "data.min_count="),
+    sample: Sequence[str] = (),
+) -> Tokenizer:
+    """Subwords are learned from a sample, and whole words or characters are counted everywhere."""
+    kind: Any = wanted.kind
+    if wanted.has_subwords:
+        passages = sample or sample_passages(corpora, wanted.vocab_size)
+        return train_tokenizer(passages, wanted.vocab_size, special, options[0], kind=kind, lowercase=wanted.lowercase)
+    rules: dict[str, Any] = {"min_count": wanted.min_count, "lowercase": wanted.lowercase, "options": options}
+    return count_vocabulary(itertools.chain(*corpora), kind, wanted.vocab_size, special, **rules)
+
+
+def cached_tokenizer(corpora: Sequence[Corpus], wanted: NewTokenizer, special: Sequence[str], cache: Path) -> Tokenizer:
+    inputs = [[corpus.signature() for corpus in corpora], wanted.model_dump(), list(special)]
     folder = cache / "tokenizers" / json_hash(inputs)[:24]
     if not folder.exists():
-        logger.info("Training a tokenizer of up to %s tokens", f"{vocab_size:,}")
-        tokenizer = train_tokenizer(sample_passages(corpora, vocab_size), vocab_size, special, "data.vocab_size=")
+        logger.info("Training a tokenizer of up to %s tokens", f"{wanted.vocab_size:,}")
+        tokenizer = make_tokenizer(corpora, wanted, special)
         try:
             with staged_folder(folder, "run.cache_dir") as draft:
                 for name, content in tokenizer.files().items():

@@ -109,7 +109,7 @@ class Loader(RowLoader):
         sources, start = data.training_sources(), 0
         for name, store in stores.items():
             stop = start + store.num_tokens
-            split = start + (_trained_tokens(name, store, sources[name].holdout or 0) if name in sources else 0)
+            split = start + (trained_tokens(name, store, sources[name].holdout or 0) if name in sources else 0)
             for windows, first, end in ((self.train_rows, start, split), (self.validation_rows, split, stop)):
                 if first < end:
                     windows[name] = Windows(self._stream, shape, first, end, start, name)
@@ -181,7 +181,7 @@ def evaluation_batches(
     return grain.MapDataset.range(0, count, batch_size).map(read)
 
 
-def _trained_tokens(name: str, store: TokenStore, holdout: float) -> int:
+def trained_tokens(name: str, store: TokenStore, holdout: float) -> int:
     trained = store.num_tokens - share_or_count(holdout, store.num_tokens)
     if trained <= 0:
         key, what = ("data", "the corpus") if name == UNNAMED else (f"data.sources.{name}", "the source")

@@ -23,9 +23,9 @@ def embed(
 ) -> dict[str, Any]:
     """A text that is longer than a row is read a row at a time. With no `pooling`, each of its tokens has a vector."""
     check_unused(out, "--out")
-    config = running_config(source, files, overrides)
+    config = running_config(source, files, ["data.split=line", *overrides])
     chosen, (tokenizer, framing) = Layers.named(layers, config.model.layers), source.framed()
-    texts = list(locate_text(config.data.model_copy(update={"split": config.data.split or "line"}), "data"))
+    texts = list(locate_text(config.data, "data"))
     encoded, template = tokenizer.encode_with_offsets(texts), tokenizer.template(framing, is_pair=False)
     room, opening = config.data.seq_len - len(template) + 1, len(framing[0])
 

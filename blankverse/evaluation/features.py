@@ -20,6 +20,7 @@ from blankverse.evaluation.running import Runner, row_length
 from blankverse.files import read_json
 from blankverse.models.backbones import Decoder, Encoder
 from blankverse.models.context import Context
+from blankverse.models.lstm import BiLstm
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, tokens_of
 from blankverse.trainer.sources import Source
 
@@ -83,7 +84,9 @@ def hidden_states(
 
 class _Backbone(DeviceHalf):
     def __init__(self, settings: Any, model: ModelConfig, vocab_size: int) -> None:
-        self.backbone = (Decoder if model.stack == "decoder" else Encoder)(model, vocab_size)
+        if model.stack == "window":
+            raise UserError("Bengio's network has no layers of states to read. `export` gives its word vectors.")
+        self.backbone = {"decoder": Decoder, "lstm": BiLstm}.get(model.stack, Encoder)(model, vocab_size)
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {}
@@ -96,9 +99,7 @@ class _Backbone(DeviceHalf):
 
 
 def _states(layers: Iterable[int], model: Any, batch: Batch, context: Context) -> dict[str, Array]:
-    backbone, tokens = model.backbone, tokens_of(batch)
-    stack = backbone.decoder if isinstance(backbone, Decoder) else backbone.encoder
-    states = stack.every_state(backbone.embeddings(tokens, context), tokens, context)
+    states = model.backbone.every_state(tokens_of(batch), context)
     return {"states": jnp.stack([states[layer] for layer in layers], axis=2).astype(jnp.float32)}
 
 

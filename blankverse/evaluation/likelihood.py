@@ -34,9 +34,11 @@ _DRAWS = 8
 
 
 @dataclass(frozen=True)
-class _Text:
+class Text:
     documents: list[Ids]
     bytes: int
+    unknown: int
+    """Tokens that stand for any rare text, and so do not account for its bytes."""
     store: Callable[[], TokenStore]
     """One that begins with the documents, and has their sentences."""
 
@@ -67,7 +69,7 @@ def evaluate(
             "--draws is for diffusion models that bound the likelihood. Leave it out, or set objective.name=mdlm."
         )
 
-    text = _read(corpus, tokenizer, max_tokens)
+    text = read_text(corpus, tokenizer, max_tokens)
     passes, scored_bytes = _batches(
         bounding or host, text, config.train.batch_size, stride, draws or _DRAWS if bounding else 1
     )
@@ -90,10 +92,10 @@ def evaluate(
         estimates = [figures_of(one, factors)["loss"] for one in by_pass]
         figures["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
         # Which bytes the answers spell is not known where prompts go unscored.
-        figures |= _as_likelihood(figures["loss"], tokens, text.bytes if tokens == text.tokens else None, "_bound")
+        figures |= as_likelihood(figures["loss"], tokens, text.bytes if tokens == text.tokens else None, "_bound")
     elif scored_bytes is not None:
         figures["loss"] = figures[f"{model.term}_loss"] if model.term else figures["loss"]
-        figures |= _as_likelihood(figures["loss"], tokens, scored_bytes)
+        figures |= as_likelihood(figures["loss"], tokens, None if text.unknown else scored_bytes)
     return figures
 
 
@@ -103,21 +105,21 @@ def evaluate_pseudo(source: Source, files: Sequence[str], overrides: Sequence[st
     corpus, scorer = locate(config.data, "data"), Scorer(source, config)
     if not scorer.is_masked:
         raise UserError(f"--pseudo is for a masked LM. Leave it out, and {source.name} is scored by its own objective.")
-    text, size = _read(corpus, scorer.tokenizer, max_tokens), scorer.room
+    text, size = read_text(corpus, scorer.tokenizer, max_tokens), scorer.room
     windows = [part for ids in text.documents for part in np.array_split(ids, -(-len(ids) // size))]
     logger.info(f"Scoring {text.tokens:,} tokens, each in a pass over up to {max(map(len, windows)):,}")
     loss = -sum(score.log_chance for score in scorer.scores([(ids[:0], ids) for ids in windows])) / text.tokens
-    return {"loss": loss, "tokens": text.tokens, "pseudo_perplexity": _as_likelihood(loss, 0, None)["perplexity"]}
+    return {"loss": loss, "tokens": text.tokens, "pseudo_perplexity": as_likelihood(loss, 0, None)["perplexity"]}
 
 
-def _as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Figures:
+def as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Figures:
     figures = {f"perplexity{suffix}": math.exp(min(loss, math.log(sys.float_info.max)))}
     if spelt_bytes is not None:
         figures[f"bits_per_byte{suffix}"] = loss * tokens / (math.log(2) * max(spelt_bytes, 1))
     return figures
 
 
-def _read(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> _Text:
+def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> Text:
     documents: list[Ids] = []
     sentence_starts: list[Marks] = []
     size, left = 0, max_tokens or sys.maxsize
@@ -144,11 +146,12 @@ def _read(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | No
             break
     if not documents:
         raise UserError("the tokenizer finds no tokens in the text. Check --data.")
-    return _Text(documents, size, store)
+    unknown = tokenizer.find("unk")
+    return Text(documents, size, sum(int(np.count_nonzero(ids == unknown)) for ids in documents), store)
 
 
 def _batches(
-    host: HostHalf, text: _Text, rows: int, stride: int | None, draws: int
+    host: HostHalf, text: Text, rows: int, stride: int | None, draws: int
 ) -> tuple[list[Iterable[Arrays]], int | None]:
     """For each draw of noise. And the bytes that their targets spell, if the objective gives a text a likelihood."""
     tokenizer, opening = host.tokenizer, np.array([host.tokenizer[name] for name in host.framing[0]], np.int32)

@@ -43,6 +43,15 @@ def by_layer(title: str, figure: str, scores: Mapping[str, float]) -> bytes:
     return svg.getvalue()
 
 
+def bars(title: str, values: Mapping[str, float]) -> bytes:
+    with _chart(title, "") as (axes, svg):
+        drawn = axes.barh(range(len(values)), list(values.values()), tick_label=list(map(printable, values)))
+        axes.bar_label(drawn, fmt="%.2f", padding=3)
+        axes.invert_yaxis()
+        axes.grid(visible=False)
+    return svg.getvalue()
+
+
 def curves(
     title: str, lines: Mapping[str, Sequence[Line]], marks: Mapping[str, Sequence[Line]], colours: Sequence[str]
 ) -> bytes:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from blankverse.configs.baselines import is_baseline
 from blankverse.configs.loading import flatten
 from blankverse.display import Table, rounded
 from blankverse.errors import RunError, UserError
@@ -128,7 +129,7 @@ def _throughput(page: Page, groups: Groups) -> None:
             rounded(runs[0].last("tokens")),
             f"{median(runs, 'step_seconds'):.3g}",
             rounded(median(runs, "tokens_per_second")),
-            f"{median(runs, 'mfu'):.0%}",
+            f"{median(runs, 'mfu'):.0%}".replace("nan%", ""),
         ]
         for name, runs in groups.items()
     ]
@@ -155,8 +156,10 @@ def _samples(page: Page, groups: Groups) -> None:
     page.heading("What the models saw")
     page.note("The first rows of the first step. Yellow is corrupted or scored, blue is a special token.")
     for alike in _by_yardstick(groups):
-        page.heading(", ".join(alike), 3)
         record = next(iter(alike.values()))[0].record
+        if is_baseline(record.config):
+            continue
+        page.heading(", ".join(alike), 3)
         try:
             inputs = open_inputs(Objective.of(record.config), record)
         except (UserError, RunError) as error:

@@ -38,13 +38,13 @@ _SHORTEST_ROW = 128
 def running_config(
     source: Source, files: Sequence[str], overrides: Sequence[str], seq_len: int | None = None
 ) -> Config:
-    """Only the model and the objective are the source's."""
+    """Only the model, the objective and what a document is are the source's."""
     trained = source.config
     model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
     # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
     context = (model.max_positions or 0) if model.init_from else 0
     seq_len = seq_len or max(trained.data.seq_len, min(context, _LONGEST_BY_DEFAULT))
-    data = DataConfig(files=tuple(files) or None, seq_len=seq_len)
+    data = DataConfig(files=tuple(files) or None, seq_len=seq_len, split=trained.data.split)
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
     rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
     config = with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)

@@ -16,6 +16,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.evaluation.running import Runner, row_length
 from blankverse.models.context import Context
+from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, at_columns, tokens_of
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 from blankverse.trainer.sources import Source
@@ -32,6 +33,13 @@ class Score(NamedTuple):
     """Each of its tokens was the likeliest."""
 
 
+def plain_runner(source: Source, config: Config) -> Runner:
+    """With the one head that the source's task has, whatever others it trained beside that."""
+    task = Objective.of(source.config).device_half(source.vocab_size).task
+    plain = config.model_copy(update={"objective": ObjectiveConfig(name=OBJECTIVE_OF_TASK[str(task)])})
+    return Runner(source, plain, Objective.of(plain).device_half(source.vocab_size))
+
+
 class Scorer:
     def __init__(self, source: Source, config: Config) -> None:
         own = Objective.of(source.config)
@@ -40,8 +48,7 @@ class Scorer:
             raise UserError(f"{source.name} gives no token a chance. Use a causal, a masked or a text-to-text model.")
         if model.caveat is not None:
             logger.warning("%s is scored from left to right, though it was trained to read both ways", source.name)
-        plain = config.model_copy(update={"objective": ObjectiveConfig(name=OBJECTIVE_OF_TASK[model.task])})
-        self._runner = Runner(source, plain, Objective.of(plain).device_half(source.vocab_size))
+        self._runner = plain_runner(source, config)
         self.tokenizer, framing = source.framed()
         self._opening, self._closing = (
             np.array([self.tokenizer[name] for name in names], np.int32) for names in framing
@@ -127,12 +134,15 @@ def _last(ids: Ids, count: int) -> Ids:
     return ids[max(0, len(ids) - count) :]
 
 
-def _chances(model: Any, batch: Batch, context: Context) -> dict[str, Array]:
+def scored_logits(model: Any, batch: Batch, context: Context) -> Logits:
+    """At the `scored` positions, one for each of the `targets`."""
     sides = [tokens_of(batch, prefix) for prefix in ("", "decoder_") if f"{prefix}inputs" in batch]
     columns = jnp.argsort(~batch["scored"], axis=1, stable=True)[:, : batch["targets"].shape[1]]
-    logits = model.head(at_columns(model.backbone(*sides, context), columns), model.backbone.embeddings)
+    return model.head(at_columns(model.backbone(*sides, context), columns), model.backbone.embeddings)
 
+
+def _chances(model: Any, batch: Batch, context: Context) -> dict[str, Array]:
     def of_target(logits: Array, target: Array) -> dict[str, Array]:
         return {"log_chances": jax.nn.log_softmax(logits)[target], "is_likeliest": logits.argmax() == target}
 
-    return logits.map(of_target, batch["targets"])
+    return scored_logits(model, batch, context).map(of_target, batch["targets"])

@@ -2,19 +2,26 @@
 
 import weakref
 
+from blankverse.baselines.ngram.model import Ngrams
+from blankverse.baselines.word2vec.vectors import WordVectors
 from blankverse.errors import UserError
 from blankverse.inference.all_at_once import AllAtOnce
 from blankverse.inference.generator import Generator
 from blankverse.inference.left_to_right import LeftToRight
 from blankverse.inference.request import Precision
+from blankverse.inference.stepwise import Stepwise
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.start import use_compilation_cache
 from blankverse.trainer.trained import TrainedModel
 
-_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Generator]]()
+_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Generator | Stepwise]]()
 
 
-def generator_for(trained: TrainedModel, dtype: Precision) -> Generator:
+def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision) -> Generator | Stepwise:
+    if isinstance(trained, WordVectors):
+        raise UserError("word vectors write no text. `blankverse neighbours` gives the words that are near one.")
+    if isinstance(trained, Ngrams):
+        return Stepwise.of_ngrams(trained)
     if Objective.of(trained.config).device_half(trained.vocab_size).labels:
         raise UserError(
             f"{trained.source.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
@@ -23,5 +30,7 @@ def generator_for(trained: TrainedModel, dtype: Precision) -> Generator:
     own = _generators.setdefault(trained, {})
     if dtype not in own:
         use_compilation_cache(None)
-        own[dtype] = (AllAtOnce if trained.config.model.stack == "encoder" else LeftToRight)(trained, dtype)
+        model = trained.config.model
+        transformer = AllAtOnce if model.stack == "encoder" else LeftToRight
+        own[dtype] = (transformer if model.is_transformer else Stepwise.of_network)(trained, dtype)
     return own[dtype]

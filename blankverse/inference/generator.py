@@ -14,7 +14,7 @@ from blankverse.trainer.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
 
-_NEW_TOKENS = 64
+NEW_TOKENS = 64
 _RELATIVE_CONTEXT = 8192
 """T5's positions have no end, but its attention scores need the square of this in memory."""
 
@@ -55,4 +55,4 @@ class Generator(ABC):
         room, wanted = self._context - given, request.max_new_tokens
         if wanted is not None and wanted > room:
             logger.warning(f"the context of {self._context:,} tokens has room for {room:,} new ones, not {wanted:,}")
-        return (room, "context") if room < (wanted or _NEW_TOKENS) else (wanted or _NEW_TOKENS, "length")
+        return (room, "context") if room < (wanted or NEW_TOKENS) else (wanted or NEW_TOKENS, "length")

@@ -20,10 +20,14 @@ _UNFINISHED = "\ufffd"
 class Texts:
     def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
         self.tokenizer, self._framing, self._word = tokenizer, framing, tokenizer.encode("a").tolist()
+        if self._word == [tokenizer.find("unk")]:  # A vocabulary of whole words may lack it.
+            self._word = tokenizer.ordinary_ids[:1].tolist()
         self.mask, self._special = (
             tokenizer.spelling("mask"),
             {index: text for text, index in tokenizer.special.items()},
         )
+        if tokenizer.has_whole_words:
+            self._special[tokenizer["unk"]] = f" {tokenizer.spelling('unk')}"
         self.opening, self.closing = (np.array([tokenizer[name] for name in names], np.int32) for names in framing)
 
     def parsed(self, prompt: str) -> Ids:
@@ -43,7 +47,7 @@ class Texts:
             else:
                 lead = self._word * (continues or bool(text))
                 text += decode([*lead, *run]).removeprefix(decode(lead))
-        return text
+        return text if continues or not self.tokenizer.has_whole_words else text.removeprefix(" ")
 
     def sentinels_in(self, prompt: str) -> list[str]:
         return [text for text in _SENTINEL.findall(prompt) if text in self.tokenizer.special]

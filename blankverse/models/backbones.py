@@ -216,6 +216,9 @@ class Encoder(nnx.Module):
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:
         return self.encoder(self.embeddings(tokens, context), tokens, context)
 
+    def every_state(self, tokens: Tokens, context: Context) -> list[Hidden]:
+        return self.encoder.every_state(self.embeddings(tokens, context), tokens, context)
+
     def query_states(self, tokens: Tokens, columns: Columns, context: Context) -> Hidden:
         """XLNet's second stream at those columns. It sees only the tokens of a lower rank than theirs."""
         assert self.query is not None
@@ -232,6 +235,9 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:
         return self.decoder(self.embeddings(tokens, context), tokens, context)
+
+    def every_state(self, tokens: Tokens, context: Context) -> list[Hidden]:
+        return self.decoder.every_state(self.embeddings(tokens, context), tokens, context)
 
 
 class EncoderDecoder(nnx.Module):

@@ -40,6 +40,21 @@ class VocabularyHead(nnx.Module):
         return 2 * positions * self.config.embedding_size * (self.vocab_size + dense)
 
 
+class PlainHead(nnx.Module):
+    """A table of its own and a bias, for states of any width."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, width: int) -> None:
+        self.vocab_size, self.width, self.chunk, rows = vocab_size, width, config.loss_chunk, padded_vocab(vocab_size)
+        self.table = parameter((rows, width), ("vocab", "embed"), "head", std=initial_std(config, width))
+        self.bias = parameter((rows,), ("vocab",), "bias")
+
+    def __call__(self, x: Float[Array, "batch length width"]) -> Logits:
+        return Logits(x, self.table[...], self.bias[...], self.vocab_size, self.chunk)
+
+    def flops(self, positions: int) -> float:
+        return 2 * positions * self.width * self.vocab_size
+
+
 class BinaryHead(nnx.Module):
     """One logit for each position."""
 

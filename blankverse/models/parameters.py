@@ -20,7 +20,8 @@ from jaxtyping import Array, UInt32
 
 from blankverse.models.sharding import partition
 
-Role = Literal["embedding", "matrix", "head", "norm", "bias"]
+Role = Literal["embedding", "matrix", "head", "norm", "bias", "spelling"]
+"""A `spelling` is filled from the tokenizer, and never trained."""
 Params = dict[str, Array]
 Mean = float | Callable[[tuple[int, ...]], Array]
 """A number, or a function from a parameter's shape to an array."""

@@ -13,7 +13,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
-from blankverse.models.logits import CrossEntropy
+from blankverse.models.logits import CrossEntropy, Logits
 
 Batch = Mapping[str, Array]
 Scalar = Float[Array, ""]
@@ -105,6 +105,10 @@ class DeviceHalf(nnx.Module, ABC):
 
     def logits(self, *inputs: Tokens, context: Context) -> Array:
         """What the exported model computes from clean inputs: one `Tokens`, or a source and a target."""
+        raise NotImplementedError
+
+    def next_token_logits(self, tokens: Tokens, context: Context) -> Logits:
+        """For a model that reads from left to right."""
         raise NotImplementedError
 
 

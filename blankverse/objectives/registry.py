@@ -5,6 +5,7 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from blankverse.configs.baselines import BASELINES
 from blankverse.configs.data import section_of
 from blankverse.configs.loading import validate
 from blankverse.configs.schema import Config, ObjectiveConfig
@@ -37,6 +38,8 @@ _registered: dict[str, str | type[HostHalf]] = {
     "d3pm": "blankverse.objectives.d3pm.host:D3pmHost",
     "sedd": "blankverse.objectives.sedd.host:SeddHost",
     "diffusion-lm": "blankverse.objectives.diffusion_lm.host:DiffusionLmHost",
+    "nplm": "blankverse.objectives.nplm.host:NplmHost",
+    "elmo": "blankverse.objectives.elmo.host:ElmoHost",
 }
 
 TASKS = {
@@ -60,7 +63,7 @@ OBJECTIVE_OF_TASK = {
 
 def register_objective(name: str, host_half: type[HostHalf]) -> None:
     """Name an objective in this process. An entry point or an import path also works in every other."""
-    if name in TASKS or _registered.setdefault(name, host_half) is not host_half:
+    if name in TASKS or name in BASELINES or _registered.setdefault(name, host_half) is not host_half:
         raise UserError(f"an objective named {name} is already registered. Choose another name.")
 
 
@@ -150,9 +153,13 @@ class Objective:
 
 
 def host_class_named(name: str) -> type[Host]:
+    if name in BASELINES:
+        raise UserError(f"this needs a neural language model, and {name} is a baseline with a loop of its own.")
     found = name if ":" in name else (_registered | TASKS).get(name) or objectives().get(name)
     if found is None:
-        raise UserError(f"objective.name={name} is not an objective. {suggest(name, objectives() | TASKS)}")
+        raise UserError(
+            f"objective.name={name} is not an objective. {suggest(name, [*objectives(), *TASKS, *BASELINES])}"
+        )
     host_class = _import(found) if isinstance(found, str) else found
     if not (isinstance(host_class, type) and issubclass(host_class, HostHalf | TaskHost)):
         raise UserError(f"objective.name={name} must name a subclass of blankverse's HostHalf.")

@@ -22,7 +22,7 @@ from blankverse.objectives.host_half import Host
 logger = logging.getLogger(__name__)
 
 Example = TypeVar("Example")
-Layout = Literal["encoder", "xlnet", "decoder", "encoder-decoder"]
+Layout = Literal["encoder", "xlnet", "decoder", "encoder-decoder", "lstm"]
 
 _FRAMING: dict[Layout, Framing] = {
     "encoder": (("cls",), ("sep",)),
@@ -30,6 +30,7 @@ _FRAMING: dict[Layout, Framing] = {
     # GPT-1's start, delimiter and extract tokens. By spelling, since BOS would otherwise stand in for CLS.
     "decoder": (("bos",), ("<sep>", "<cls>")),
     "encoder-decoder": ((), ("eos",)),
+    "lstm": (("bos",), ("eos",)),
 }
 _LEAST_ROW = 128
 
@@ -62,6 +63,8 @@ class TaskHost(Host, Generic[Example]):
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type["TaskHost[Any]"]:
+        if model.stack == "window":
+            raise UserError("Bengio's network sees only a few words at once, and has no states for a task to read.")
         return _for_layout(cls, "xlnet" if model.positions == "transformer-xl" else model.stack, model.stack)
 
     @classmethod
@@ -136,7 +139,7 @@ class TaskHost(Host, Generic[Example]):
         # An encoder-decoder answers from its decoder, which reads the input again.
         arrays["decoder_inputs"] = np.append(self.filler, ids[:-1])
         starts = [sum(lengths[:at]) for at, (text, _) in enumerate(template) if text is None]
-        summary = 0 if self.layout == "encoder" else len(ids) - 1
+        summary = 0 if self.layout in ("encoder", "lstm") else len(ids) - 1
         return Input({name: arrays[name] for name in self._input_names}, starts, summary)
 
     def warn_of_cuts(self, cut: int, total: int, what: str, setting: str = "data.seq_len") -> None:

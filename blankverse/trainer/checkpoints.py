@@ -65,6 +65,7 @@ class Saver:
     def save(self, step: int, state: State, record: Record) -> None:
         """Returns once the state has left the devices, after which it may be donated."""
         parts = {"params": state.params, "optimizer": _by_name(state.optimizer), "record": record.to_json()}
+        parts = {name: part for name, part in parts.items() if part}  # Orbax refuses an empty one.
         self._best.step = record.best and record.best.step
         self._guarded(lambda: self._checkpointer.save_checkpointables_async(step, parts, force=True))
         self._last_time = time.monotonic()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, section_of
 from blankverse.configs.resuming import check_resumable
 from blankverse.configs.schema import Config
@@ -46,7 +47,8 @@ def resumed_record(objective: Objective, saved_steps: list[int]) -> Record | Non
     if not saved_steps:
         return None
     record = RunFolder(objective.config.run.dir).read_record()
-    check_resumable(Objective.of(record.config).config, objective.config, saved_steps[-1])
+    saved = record.config if is_baseline(record.config) else Objective.of(record.config).config
+    check_resumable(saved, objective.config, saved_steps[-1])
     return record
 
 
@@ -86,11 +88,17 @@ def open_inputs(
     if hosts is not None:
         fingerprints = {f"{sets[name][1]}.files": own for name, own in loader.fingerprints.items()}
         hosts.require_same("the data", fingerprints, "Put it on a shared disk or in a bucket.")
-    _check_sources(config, loader.source_keys, resumed)
+    check_sources(config, loader.source_keys, resumed)
     if parent is not None:
         parent.check_sources(loader.source_keys)
     loader.check()
     return Inputs(tokenizer, host, loader)
+
+
+def open_stores(baseline: Baseline, earlier: Record | None) -> tuple[Tokenizer, dict[str, TokenStore]]:
+    tokenizer, prepared = _prepare(baseline, earlier, is_shared=False)
+    sets = data_sets(baseline.config.data)
+    return tokenizer, {name: _open(prepared.get(name), *sets[name], tokenizer) for name in sets}
 
 
 def tokenizer_of(objective: Objective) -> Tokenizer:
@@ -120,7 +128,9 @@ def data_sets(data: DataConfig) -> dict[str, tuple[FilesConfig, str]]:
     return {**sources, **{name: (files, f"data.validation.{name}") for name, files in data.validation_sets().items()}}
 
 
-def _prepare(objective: Objective, earlier: Record | None, *, is_shared: bool) -> tuple[Tokenizer, dict[str, str]]:
+def _prepare(
+    objective: Objective | Baseline, earlier: Record | None, *, is_shared: bool
+) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and where the tokens are of each set that was given as text."""
     config, cache = objective.config, cache_folder(objective.config.run.cache_dir)
     if objective.is_task:
@@ -165,7 +175,7 @@ def describe_data(config: Config, inputs: Inputs) -> None:
         logger.info("%s: %s", "Data" if name == UNNAMED else f"Data ({name})", line)
 
 
-def _check_sources(config: Config, keys: Mapping[str, str], resumed: Record | None) -> None:
+def check_sources(config: Config, keys: Mapping[str, str], resumed: Record | None) -> None:
     for name, key in keys.items():
         twin = next(other for other in keys if keys[other] == key)
         if twin != name:
@@ -183,7 +193,7 @@ def _files(data: DataConfig, source: str) -> str:
 
 
 def _tokenizer(
-    objective: Objective, earlier: Record | None, sources: Mapping[str, Corpus | Tokenized], cache: Path
+    objective: Objective | Baseline, earlier: Record | None, sources: Mapping[str, Corpus | Tokenized], cache: Path
 ) -> Tokenizer:
     config = objective.config
     named = config.data.tokenizer
@@ -203,14 +213,14 @@ def _tokenizer(
         return read_tokenizer(named).with_special(objective.special_tokens)
     corpora = [found for found in sources.values() if isinstance(found, Corpus)]
     if len(corpora) == len(sources):
-        return cached_tokenizer(corpora, config.data.vocab_size, objective.special_tokens, cache)
+        return cached_tokenizer(corpora, config.data.new_tokenizer(), objective.special_tokens, cache)
     stored = (found.tokenizer() for found in sources.values() if isinstance(found, Tokenized))
     if (tokenizer := next(filter(None, stored), None)) is None:
         raise UserError("Megatron files do not say which tokenizer made them. Name it with data.tokenizer.")
     return tokenizer.with_special(objective.special_tokens)
 
 
-def _inherited_tokenizer(objective: Objective, source: Source) -> Tokenizer:
+def _inherited_tokenizer(objective: Objective | Baseline, source: Source) -> Tokenizer:
     source.check_architecture(objective.config.model)
     named = objective.config.data.tokenizer
     given = None if named is None else read_tokenizer(named)

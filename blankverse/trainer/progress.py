@@ -27,7 +27,8 @@ class Progress:
         self._bar.advance(self._task)
 
     def show(self, figures: dict[str, float]) -> None:
-        summary = f"loss {figures['loss']:.4f}  {figures['tokens_per_second']:,.0f} tokens/s  MFU {figures['mfu']:.0%}"
+        summary = f"loss {figures['loss']:.4f}  {figures['tokens_per_second']:,.0f} tokens/s"
+        summary += f"  MFU {figures['mfu']:.0%}" if "mfu" in figures else ""
         self._bar.update(self._task, description=summary)
         if "validation_loss" in figures:
             summary += f"  validation loss {figures['validation_loss']:.4f}"

@@ -27,10 +27,7 @@ class SavedStep:
 
     def weights(self, wanted: Shapes) -> Weights:
         """The wanted modules that the checkpoint holds."""
-        keys = self._guarded(lambda: tensorstore.KvStore.open(self._store).result().list().result())
-        stored = [key.decode().removesuffix("/zarr.json") for key in keys if key.endswith(b"/zarr.json")]
-        if not stored:
-            raise DamagedError("it has no parameters")
+        stored = self._names()
         held = {"backbone", *map(module_of, stored)}
         shapes = {name: shape for name, shape in wanted.items() if module_of(name) in held}
         if missing := [name for name in shapes if name not in stored]:
@@ -48,6 +45,17 @@ class SavedStep:
             return self._guarded(lambda: part.read().result())
 
         return Weights(shapes, read, tuple(name for name in stored if name not in shapes))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All of them, as they were saved."""
+        return {name: self._guarded(self._open(name).read().result) for name in self._names()}
+
+    def _names(self) -> list[str]:
+        keys = self._guarded(lambda: tensorstore.KvStore.open(self._store).result().list().result())
+        names = [key.decode().removesuffix("/zarr.json") for key in keys if key.endswith(b"/zarr.json")]
+        if not names:
+            raise DamagedError("it has no parameters")
+        return names
 
     def _open(self, name: str) -> tensorstore.TensorStore:
         # By default, a chunk that is not there reads as zeros.

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
+from blankverse.configs.baselines import is_baseline
 from blankverse.configs.data import DataConfig
 from blankverse.configs.model import CONTEXT_KEYS, ModelConfig, differences, spell
 from blankverse.configs.schema import Config, ObjectiveConfig
@@ -38,6 +41,8 @@ class Source:
     step: int | None = None
     history: Mapping[str, float] = field(default_factory=dict)
     """A run's counts, and its last figures up to `step`."""
+    arrays: Callable[[], dict[str, np.ndarray]] = dict
+    """Everything in a run's checkpoint, which is how a baseline is read."""
 
     def weights_for(self, model: "DeviceHalf") -> Weights:
         """Those that fit `model`, which has this architecture. Another task's head does not, whatever its names."""
@@ -165,7 +170,7 @@ def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
 def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
     saved = SavedStep(path)
     config, tokenizer = saved.record.config, saved.record.tokenizer
-    config = config.model_copy(update={"model": config.sized_model()})
+    config = config if is_baseline(config) else config.model_copy(update={"model": config.sized_model()})
     history = folder.last_figures(step) | saved.record.counters | {"step": step}
     return Source(
         name,
@@ -176,6 +181,7 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
         saved.record.base_model,
         step,
         history,
+        saved.arrays,
     )
 
 

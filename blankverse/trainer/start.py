@@ -19,6 +19,9 @@ from blankverse.errors import UserError
 from blankverse.huggingface.families import family_for
 from blankverse.models.attention.dispatch import Attention
 from blankverse.models.attention.self_check import check_backend
+from blankverse.models.parameters import Params
+from blankverse.models.spelling import spelling_table
+from blankverse.models.weights import Weights
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.branching import find_parent
 from blankverse.trainer.checkpoints import restore_latest
@@ -83,7 +86,7 @@ def _train(objective: Objective, hosts: Hosts) -> TrainResult:
     inputs = open_inputs(objective, resumed, parent, hosts)
     steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
     hosts.enter("reading the weights to start from")
-    beginning = _Beginning(lambda: steps.initialize(config.run.seed))
+    beginning = _Beginning(lambda: steps.initialize(config.run.seed, _spellings(steps, inputs)))
     if parent is not None:
         state = parent.restore(steps.abstract_state, hosts)
         beginning = _Beginning(lambda: state, parent.record.base_model, parent.record.counters)
@@ -128,7 +131,19 @@ def _import(source: Source, steps: Steps, inputs: Inputs) -> _Beginning:
         raise UserError(f"{source.name} has model.min_vocab_size={source.vocab_size}. Leave that setting out.")
     params = place_weights(weights, steps, vocab_size)
     describe_import(source, weights, steps, vocab_size)
-    return _Beginning(lambda: steps.initialize(steps.config.run.seed, params), source.base_model)
+    return _Beginning(
+        lambda: steps.initialize(steps.config.run.seed, params | _spellings(steps, inputs)), source.base_model
+    )
+
+
+def _spellings(steps: Steps, inputs: Inputs) -> Params:
+    tables = {
+        name: spelling_table(inputs.tokenizer, one.shape)
+        for name, one in steps.blueprint.declarations.items()
+        if one.role == "spelling"
+    }
+    weights = Weights({name: table.shape for name, table in tables.items()}, lambda name, _: tables[name])
+    return place_weights(weights, steps, len(inputs.tokenizer))
 
 
 def _begin(
@@ -189,13 +204,15 @@ def check_attention(attention: Attention) -> None:
 
 def _describe(steps: Steps, inputs: Inputs) -> None:
     config, mesh = steps.config, steps.mesh
-    size = sum(math.prod(declared.shape) for declared in steps.blueprint.declarations.values())
+    size = sum(math.prod(one.shape) for one in steps.blueprint.declarations.values() if one.role != "spelling")
     logger.info(
         f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {config.objective.name}"
     )
     describe_data(config, inputs)
     shape = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     logger.info(f"Mesh: {shape}, on {mesh.size} {mesh.devices.flat[0].device_kind} device(s)")
+    if not config.model.is_transformer:
+        return
     for key, size, axis in (
         ("kv_heads", config.model.num_kv_heads, "tensor"),
         ("width", config.model.width, "fsdp"),

@@ -11,8 +11,11 @@ defaults:
   data.encoding: null
   data.skip_bad: null
   data.max_characters: null
-  data.tokenizer: null
   data.vocab_size: 32000
+  data.kind: bpe
+  data.min_count: 1
+  data.lowercase: false
+  data.tokenizer: null
   data.seq_len: 512
   data.holdout: 0.005
   model.init_from: null
@@ -60,6 +63,15 @@ defaults:
   model.segment_types: 0
   model.tied_head: false
   model.scale_output: false
+  model.filters:
+  - 32
+  - 32
+  - 64
+  - 128
+  - 256
+  - 512
+  - 1024
+  model.word_bytes: 48
   model.dropout: 0.0
   model.ffn_dropout: 0.0
   model.attention_dropout: 0.0
@@ -511,6 +523,50 @@ bert-tiny:
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
   eval.every: 200
+cbow-news:
+  run.dir: runs/cbow-news
+  data.vocab_size: 1000000
+  data.kind: words
+  data.seq_len: 1000
+  data.holdout: 100000.0
+  objective.name: cbow
+  objective.width: 300
+  objective.window: 4
+  objective.dynamic_window: false
+  objective.output: hierarchical
+  objective.negatives: 5
+  objective.subsample: 0.0
+  objective.epochs: null
+  train.steps: 73400
+  optimizer.learning_rate: 0.025
+  optimizer.schedule: linear
+  optimizer.warmup: 0.0
+  optimizer.final_ratio: 0.0001
+  checkpoint.every: 10000
+  log.every: 100
+  eval.every: 10000
+cbow-tiny:
+  run.dir: runs/cbow-tiny
+  data.vocab_size: 1000000
+  data.kind: words-and-marks
+  data.min_count: 5
+  data.lowercase: true
+  data.seq_len: 1000
+  objective.name: cbow
+  objective.width: 100
+  objective.window: 5
+  objective.dynamic_window: true
+  objective.output: negative
+  objective.negatives: 5
+  objective.subsample: 0.001
+  objective.epochs: null
+  train.steps: 400
+  optimizer.learning_rate: 0.05
+  optimizer.schedule: linear
+  optimizer.warmup: 0.0
+  optimizer.final_ratio: 0.0001
+  checkpoint.every: 200
+  eval.every: 100
 d3pm-lm1b:
   run.dir: runs/d3pm-lm1b
   data.vocab_size: 8192
@@ -786,6 +842,60 @@ electra-tiny:
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
   eval.every: 200
+elmo-original:
+  run.dir: runs/elmo-original
+  data.split: line
+  data.vocab_size: 793471
+  data.kind: words-or-bytes
+  data.min_count: 3
+  data.seq_len: 128
+  model.preset: elmo
+  model.stack: lstm
+  model.width: 1024
+  model.layers: 2
+  model.embedding_width: 16
+  model.gated: false
+  model.bias: true
+  model.dropout: 0.1
+  model.init: fan_in
+  objective.name: elmo
+  objective.samples: 8192
+  train.steps: 500000
+  train.batch_size: 128
+  optimizer.learning_rate: 0.001
+  optimizer.warmup: 2000.0
+  optimizer.weight_decay: 0.0
+  optimizer.clip_norm: 10.0
+  log.every: 100
+elmo-tiny:
+  run.dir: runs/elmo-tiny
+  data.split: line
+  data.vocab_size: 4096
+  data.kind: words-or-bytes
+  data.seq_len: 64
+  model.preset: elmo
+  model.stack: lstm
+  model.width: 128
+  model.layers: 2
+  model.ffn_width: 256
+  model.embedding_width: 16
+  model.gated: false
+  model.bias: true
+  model.filters:
+  - 16
+  - 32
+  - 48
+  - 32
+  model.word_bytes: 14
+  model.init: fan_in
+  objective.name: elmo
+  objective.samples: null
+  train.steps: 500
+  train.batch_size: 16
+  optimizer.learning_rate: 0.004
+  optimizer.warmup: 0.05
+  checkpoint.every: 100
+  eval.every: 250
 fim-7b:
   run.dir: runs/fim-7b
   data.seq_len: 4096
@@ -1243,6 +1353,73 @@ mtp-tiny:
   optimizer.warmup: 0.05
   checkpoint.every: 100
   eval.every: 200
+ngram-kneser-ney:
+  run.dir: runs/ngram-kneser-ney
+  data.split: line
+  data.vocab_size: 10000000
+  data.kind: words
+  objective.name: ngram
+  objective.order: 5
+  objective.smoothing: modified-kneser-ney
+  objective.discount: 0.75
+  objective.k: 1.0
+ngram-tiny:
+  run.dir: runs/ngram-tiny
+  data.split: line
+  data.vocab_size: 1000000
+  data.kind: words-and-marks
+  data.min_count: 2
+  objective.name: ngram
+  objective.order: 3
+  objective.smoothing: modified-kneser-ney
+  objective.discount: 0.75
+  objective.k: 1.0
+nplm-brown:
+  run.dir: runs/nplm-brown
+  data.split: line
+  data.kind: words
+  data.min_count: 4
+  data.seq_len: 128
+  data.holdout: 0.0
+  model.preset: nplm
+  model.stack: window
+  model.width: 100
+  model.embedding_width: 30
+  model.gated: false
+  model.bias: true
+  model.window: 4
+  model.init: fan_in
+  objective.name: nplm
+  objective.direct: false
+  train.steps: 4000
+  train.batch_size: 8
+  optimizer.learning_rate: 0.006
+  optimizer.schedule: linear
+  optimizer.warmup: 0.02
+  optimizer.final_ratio: 0.0
+  log.every: 100
+nplm-tiny:
+  run.dir: runs/nplm-tiny
+  data.split: line
+  data.vocab_size: 4096
+  data.kind: words-and-marks
+  data.seq_len: 128
+  model.preset: nplm
+  model.stack: window
+  model.width: 100
+  model.embedding_width: 30
+  model.gated: false
+  model.bias: true
+  model.window: 4
+  model.init: fan_in
+  objective.name: nplm
+  objective.direct: false
+  train.steps: 1500
+  train.batch_size: 16
+  optimizer.learning_rate: 0.006
+  optimizer.warmup: 0.02
+  checkpoint.every: 500
+  eval.every: 500
 prefix-base:
   run.dir: runs/prefix-base
   data.vocab_size: 32100
@@ -1495,6 +1672,51 @@ sedd-tiny:
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
   eval.every: 200
+skipgram-news:
+  run.dir: runs/skipgram-news
+  data.vocab_size: 1000000
+  data.kind: words
+  data.min_count: 5
+  data.seq_len: 1000
+  data.holdout: 100000.0
+  objective.name: skipgram
+  objective.width: 300
+  objective.window: 5
+  objective.dynamic_window: true
+  objective.output: negative
+  objective.negatives: 15
+  objective.subsample: 1.0e-05
+  objective.epochs: null
+  train.steps: 31250
+  optimizer.learning_rate: 0.025
+  optimizer.schedule: linear
+  optimizer.warmup: 0.0
+  optimizer.final_ratio: 0.0001
+  checkpoint.every: 10000
+  log.every: 100
+  eval.every: 10000
+skipgram-tiny:
+  run.dir: runs/skipgram-tiny
+  data.vocab_size: 1000000
+  data.kind: words-and-marks
+  data.min_count: 5
+  data.lowercase: true
+  data.seq_len: 1000
+  objective.name: skipgram
+  objective.width: 100
+  objective.window: 5
+  objective.dynamic_window: true
+  objective.output: negative
+  objective.negatives: 5
+  objective.subsample: 0.001
+  objective.epochs: null
+  train.steps: 400
+  optimizer.learning_rate: 0.025
+  optimizer.schedule: linear
+  optimizer.warmup: 0.0
+  optimizer.final_ratio: 0.0001
+  checkpoint.every: 200
+  eval.every: 100
 spanbert-large:
   run.dir: runs/spanbert-large
   data.vocab_size: 28996

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse import Config, UserError, load_config
+from blankverse.configs.baselines import BASELINES
 from blankverse.configs.loading import flatten, recipes, to_yaml
 from blankverse.configs.resuming import check_resumable
 from blankverse.objectives.registry import objectives
@@ -30,7 +31,11 @@ def test_resolved_recipes_match_their_golden_dump():
 def test_every_objective_has_a_tiny_recipe_and_a_paper_scale_one():
     tiny = {load_config(name).objective.name for name in recipes() if name.endswith("-tiny")}
     large = {config.objective.name for config in map(load_config, recipes()) if config.train.steps > 100_000}
-    assert tiny == large == set(objectives())
+    # These papers' runs were short, or had no steps at all.
+    short = {
+        load_config(name).objective.name for name in ("nplm-brown", "ngram-kneser-ney", "cbow-news", "skipgram-news")
+    }
+    assert tiny == large | short == {*objectives(), *BASELINES}
 
 
 @pytest.mark.parametrize("recipe", recipes())

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline import cache, preparation
 from blankverse.data_pipeline.preparation import Preparation, Shard
 from blankverse.data_pipeline.readers.listing import InputFile
@@ -192,7 +193,9 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, w
     path.write_text("the ship sat on the mat")
 
     def cached(vocab_size=300):
-        tokenizer = cache.cached_tokenizer([corpus_of(path)], vocab_size, [], tmp_path / "cache")
+        tokenizer = cache.cached_tokenizer(
+            [corpus_of(path)], NewTokenizer(vocab_size=vocab_size), [], tmp_path / "cache"
+        )
         store = cache.cached_store(corpus_of(path), tokenizer, tmp_path / "stores").open()
         return store.fingerprint, [tokenizer.decode(ids) for ids in store]
 
@@ -203,11 +206,14 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, w
 
 
 def test_losing_a_race_to_train_a_tokenizer_is_no_error(files, tmp_path, monkeypatch):
-    def train_while_another_finishes(*arguments):
-        monkeypatch.setattr(cache, "train_tokenizer", lambda *_: TOKENIZER)
-        cache.cached_tokenizer([corpus_of(files)], 400, [], tmp_path / "cache")
-        return train_tokenizer(*arguments)
+    def train_while_another_finishes(*arguments, **options):
+        monkeypatch.setattr(cache, "train_tokenizer", lambda *_, **__: TOKENIZER)
+        cache.cached_tokenizer([corpus_of(files)], NewTokenizer(vocab_size=400), [], tmp_path / "cache")
+        return train_tokenizer(*arguments, **options)
 
     monkeypatch.setattr(cache, "train_tokenizer", train_while_another_finishes)
-    assert cache.cached_tokenizer([corpus_of(files)], 400, [], tmp_path / "cache").model == TOKENIZER.model
+    assert (
+        cache.cached_tokenizer([corpus_of(files)], NewTokenizer(vocab_size=400), [], tmp_path / "cache").model
+        == TOKENIZER.model
+    )
     assert len(list((tmp_path / "cache/tokenizers").iterdir())) == 1

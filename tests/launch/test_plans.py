@@ -14,7 +14,7 @@ from blankverse.launch.compiling import collectives
 from blankverse.launch.targets import GIB, Target
 from blankverse.models.attention.dispatch import Attention
 from blankverse.objectives import registry
-from tests.support import VARIANTS, Rig, cli, objective_settings
+from tests.support import SMALL_NETWORKS, VARIANTS, Rig, cli, objective_settings, uses_a_back_end
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
     with jax.set_mesh(steps.mesh):
         traced = jax.jit(steps.gradient).trace(steps.abstract_state.params, batch, steps.weights_at(1))
         program = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert ("tpu_custom_call" in program) == (objective != "plm")
+    assert ("tpu_custom_call" in program) == uses_a_back_end(objective)
 
 
 @pytest.mark.tpu
@@ -123,10 +123,11 @@ def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
 )
 def test_every_objectives_step_compiles_for_a_slice(objective, target):
     mesh = ["mesh.fsdp=4", "mesh.tensor=2", "launch.slices=2" if objective == "causal" else "model.remat=attention"]
-    plan, _ = compiled("gpt-tiny", *objective_settings(objective), *SMALL, *mesh, "--target", target)
+    own = SMALL_NETWORKS.get(objective.split()[-1], [])
+    plan, _ = compiled("gpt-tiny", *objective_settings(objective), *SMALL, *mesh, *own, "--target", target)
     assert plan["fits"] and not plan["is_estimate"] and plan["temp_bytes"] > 0
     assert math.prod(plan["mesh"].values()) == plan["devices"] == (32 if objective == "causal" else 16)
-    assert any(line.endswith("splash") for line in plan["attention"]) == (objective != "plm")
+    assert any(line.endswith("splash") for line in plan["attention"]) == uses_a_back_end(objective)
     assert {"all-gather", "all-reduce"} <= plan["collectives"].keys()
     assert 12 * plan["parameters"] / 8 <= plan["argument_bytes"] < 12 * plan["parameters"]
 

@@ -22,12 +22,12 @@ from tests.support import (
     Rig,
     assert_trees_close,
     random_documents,
-    random_params,
     read_metrics,
     repeatable,
     rewind,
     tiny_config,
     uneven_rows,
+    uses_a_back_end,
 )
 
 DROPOUT = ["model.dropout=0.1", "model.ffn_dropout=0.1", "model.attention_dropout=0.1"]
@@ -47,6 +47,10 @@ TWINS = {
     "d3pm",
     "uniform d3pm",
     "diffusion-lm",
+    "nplm",
+    "direct nplm",
+    "elmo",
+    "sampled elmo",
 }
 
 
@@ -65,7 +69,7 @@ def test_microbatches_and_devices_change_nothing_but_rounding(objective):
     settings = [*DROPOUT, "train.z_loss=1e-3"]
     whole = Rig(objective, *settings)
     split = Rig(objective, *settings, "train.microbatches=4", "mesh.fsdp=2", "mesh.tensor=2", devices=4)
-    params, batch = random_params(whole.steps.blueprint), whole.batch(uneven_rows(whole))
+    params, batch = whole.random_params(), whole.batch(uneven_rows(whole))
 
     expected_gradient, expected = whole.gradient(params, batch)
     gradient, figures = split.gradient(params, batch)
@@ -78,7 +82,7 @@ def test_microbatches_and_devices_change_nothing_but_rounding(objective):
 def test_each_rows_part_of_a_term_is_the_term_of_that_row_alone(objective):
     rig = Rig(objective)
     blueprint, batch = rig.steps.blueprint, rig.batch(uneven_rows(rig))
-    model = blueprint.bind(jax.device_put(random_params(blueprint)))
+    model = blueprint.bind(jax.device_put(rig.random_params()))
 
     @jax.jit
     def both(batch):
@@ -109,14 +113,14 @@ def test_packed_documents_do_not_see_each_other(objective, platform):
 
     blueprint, inputs = rig.steps.blueprint, [variants(side) for side in sides]
     forward = jax.jit(lambda params: blueprint.bind(params).logits(*inputs, context=Context(attention=attention)))
-    packed, changed, alone = np.asarray(forward(random_params(blueprint)))
+    packed, changed, alone = np.asarray(forward(rig.random_params()))
 
     first, second = (inputs[-1].segments[0] == segment for segment in (1, 2))
     assert np.abs(changed[first] - packed[first]).max() > 1e-2
     np.testing.assert_array_equal(changed[second], packed[second])
     np.testing.assert_allclose(alone[: second.sum()], packed[second], atol=2e-5)
     used = {choice.backend.name for choice in attention.choices.values()}
-    assert objective == "plm" or {"cpu": "xla", "tpu": "splash", "gpu": "cudnn"}[platform] in used
+    assert not uses_a_back_end(objective) or {"cpu": "xla", "tpu": "splash", "gpu": "cudnn"}[platform] in used
 
 
 def without_chance(objective):
@@ -167,6 +171,8 @@ COUNTS_BY_HAND = {
     "sequential mtp with fim": {"causal": 24 + 8 + 11, "depth1": 43 - 3, "depth2": 43 - 6},
     **{name: {name.split()[-1]: 20 + 4 + 7} for name in ("mdlm", "llada", "sedd", "d3pm", "uniform d3pm")},
     "diffusion-lm": {"diffusion_lm": 20 + 4 + 7},
+    **{name: {"nplm": 21 + 5 + 8} for name in ("nplm", "direct nplm")},
+    **{name: {"forward": 21 + 5 + 8, "backward": 21 + 5 + 8} for name in ("elmo", "sampled elmo")},
 }
 
 
@@ -184,7 +190,7 @@ def test_padding_is_not_guessed_from_an_id(objective, pad, monkeypatch):
 @compiling
 def test_the_ids_in_padding_do_not_matter(objective):
     rig = Rig(objective)
-    params, batch = random_params(rig.steps.blueprint), rig.batch(uneven_rows(rig))
+    params, batch = rig.random_params(), rig.batch(uneven_rows(rig))
     scribbled = dict(batch)
     for name in (name for name in batch if name.endswith("inputs")):
         scribbled[name] = np.where(batch[name.replace("inputs", "segments")] > 0, batch[name], 7)
@@ -195,7 +201,8 @@ def _presets():
     """Every preset under the plainest objective that trains it, and the others on their usual preset."""
     plainest = {"encoder": "mlm", "decoder": "causal", "encoder-decoder": "span"}
     for preset, settings in PRESETS.items():
-        yield {"electra": "rtd", "xlnet": "plm"}.get(preset, plainest[settings["stack"]]), preset
+        if settings["stack"] in plainest:
+            yield {"electra": "rtd", "xlnet": "plm"}.get(preset, plainest[settings["stack"]]), preset
     for name in sorted(set(EVERY) - {"rtd", "plm", *plainest.values()}):
         yield pytest.param(name, tiny_config(name).model.preset, marks=pytest.mark.wide)
 
@@ -217,10 +224,10 @@ def test_the_first_loss_is_near_uniform(name, preset, width, tied):
 @compiling
 def test_every_parameter_gets_a_gradient(objective):
     rig = Rig(objective, *DROPOUT, "train.z_loss=1e-3")
-    gradient, _ = rig.gradient(random_params(rig.steps.blueprint), rig.batch(uneven_rows(rig)))
+    gradient, _ = rig.gradient(rig.random_params(), rig.batch(uneven_rows(rig)))
     for name, value in gradient.items():
         # A softmax ignores what is added to all its scores, so the keys' bias has none by right.
-        if not name.endswith("key.bias"):
+        if not name.endswith(("key.bias", ".spellings")):
             layers = value if rig.steps.blueprint.declarations[name].stacked else [value]
             assert min(np.abs(layer).max() for layer in layers) > 1e-6, name
 
@@ -234,7 +241,7 @@ def test_a_planted_pattern_is_learned(objective):
     if objective in ("nsp", "sop"):  # Two sentences, of which only the second has words over 7.
         documents = [np.repeat([index % 8, index % 8 + 8], 4) for index in range(1500)]
     loader = rig.loader(documents, holdout=2400)
-    state = rig.steps.initialize(0)
+    state = rig.initial_state()
     before = validate(rig.steps, loader, state.params)
     for step in range(1, 301):
         state, _ = rig.steps.update(
@@ -249,14 +256,14 @@ def test_a_planted_pattern_is_learned(objective):
 @compiling_much
 def test_weight_decay_shrinks_the_documented_roles(objective, scan):
     rig = Rig(objective, f"model.scan={scan}")
-    params = random_params(rig.steps.blueprint)
+    params = rig.random_params()
     placed, no_targets = rig.place(params, rig.batch([]))
     state, outcome = rig.steps.update(rig.steps.initialize(0)._replace(params=placed), no_targets, 0.5)
 
     assert outcome.grad_norm == 0
     assert rig.figures(outcome.sums)["loss"] == 0
     for name, value in state.params.items():
-        decays = name.endswith((".kernel", ".tokens", ".positions", ".types", ".query", "head.table"))
+        decays = name.endswith((".kernel", ".tokens", ".positions", ".types", ".query", ".symbols", "head.table"))
         np.testing.assert_allclose(value, params[name] * (1 - 0.5 * 0.1 * decays), rtol=1e-6, err_msg=name)
 
 
@@ -267,7 +274,7 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
     for batch_size in (4, 8):
         rig = Rig(objective, f"train.batch_size={batch_size}")
         loader = rig.loader(documents, holdout=sum(map(len, documents[1:])), seed=batch_size)
-        params, _ = rig.place(random_params(rig.steps.blueprint), rig.batch([]))
+        params, _ = rig.place(rig.random_params(), rig.batch([]))
         first, second = (validate(rig.steps, loader, params) for _ in range(2))
         assert first == second
         counts = [rig.steps.model.counts(batch.arrays) for batch in loader.validation(1000)[""]]
@@ -322,12 +329,13 @@ def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objectiv
         Rig(objective, *DROPOUT, "train.z_loss=1e-3"),
         Rig(objective, *DROPOUT, "train.z_loss=1e-3", "model.dtype=bfloat16"),
     )
-    params, batch = jax.device_get(exact.steps.initialize(0).params), exact.batch(uneven_rows(exact))
+    params, batch = jax.device_get(exact.initial_state().params), exact.batch(uneven_rows(exact))
     (expected, expected_figures), (gradient, figures) = exact.gradient(params, batch), half.gradient(params, batch)
 
     assert {value.dtype.name for value in gradient.values()} == {"float32"}
-    # XLNet's attention is its own, and no back end's.
-    assert {case.dtype for case in half.steps.attention.choices} == (set() if objective == "plm" else {"bfloat16"})
+    assert {case.dtype for case in half.steps.attention.choices} == (
+        {"bfloat16"} if uses_a_back_end(objective) else set()
+    )
     assert figures["loss"] != expected_figures["loss"]
     assert figures["loss"] == pytest.approx(expected_figures["loss"], rel=1e-2)
     one, other = (np.concatenate([tree[name].ravel() for name in params]) for tree in (gradient, expected))

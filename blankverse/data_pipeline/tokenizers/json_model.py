@@ -52,7 +52,8 @@ class JsonTokenizer(Tokenizer):
             for (text, index), ids in zip(tokenizer.special.items(), encoded, strict=True)
             if index in ids and len(text) > 1 and (text != tokenizer.spelling("unk") or len(ids) <= 2)
         ]
-        if not matched:
+        # Among whole words, a corpus's own <unk> is one unknown word, and breaking it would make two.
+        if not matched or (matched == [tokenizer.spelling("unk")] and isinstance(pipeline.model, models.WordLevel)):
             return tokenizer
         guard = breaking(matched, pipeline.get_vocab().keys() - tokenizer.special.keys())
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [pipeline.pre_tokenizer]), guard])
@@ -75,6 +76,12 @@ class JsonTokenizer(Tokenizer):
         framed = self._pipeline.post_process(bare)
         start = next((at for at, added in enumerate(framed.special_tokens_mask) if not added), 0)
         return tuple(framed.tokens[:start]), tuple(framed.tokens[start + len(bare) :])
+
+    @property
+    def has_whole_words(self) -> bool:
+        model = self._pipeline.model
+        is_spelt = isinstance(model, models.BPE) and model.ignore_merges and model.byte_fallback
+        return self.spelling("unk") is not None and (isinstance(model, models.WordLevel) or is_spelt)
 
     def frames_as(self, framing: Framing) -> bool:
         return self.framing == tuple(tuple(map(self.spelling, names)) for names in framing)

@@ -143,6 +143,11 @@ class Tokenizer(ABC):
         """What the tokenizer's own file puts round a text. None if its format cannot say."""
         return None
 
+    @property
+    def has_whole_words(self) -> bool:
+        """Whether its unknown token stands for a whole word."""
+        return False
+
     def template(self, framing: Framing, *, is_pair: bool) -> Template:
         """How an input is put together, in training and by an exported tokenizer alike."""
         opening, closing = ([str(self.spelling(name)) for name in names] for names in framing)

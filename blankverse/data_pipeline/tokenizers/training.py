@@ -1,19 +1,17 @@
-"""Training a tokenizer. All but WordPiece fall back on bytes and normalise nothing, so they lose no text."""
+"""Learning subwords. All but WordPiece fall back on bytes and normalise nothing, so they lose no text."""
 
 import io
 from collections.abc import Sequence
-from typing import Literal
 
 import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
+from blankverse.configs.data import Subwords
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-
-Kind = Literal["bpe", "unigram", "byte-bpe", "wordpiece"]
 
 # The special tokens that each kind has as its first ids. The others come last.
 _SENTENCEPIECE_ROLES = {"pad": "<pad>", "eos": "</s>", "unk": "<unk>", "bos": "<s>"}
@@ -31,7 +29,7 @@ def train_tokenizer(
     special_tokens: Sequence[str],
     size_option: str = "--vocab-size ",
     *,
-    kind: Kind = "bpe",
+    kind: Subwords = "bpe",
     lowercase: bool = False,
 ) -> Tokenizer:
     """A tokenizer of at most `vocab_size` tokens, the special ones included."""
@@ -50,7 +48,9 @@ def train_tokenizer(
     raise UserError(f"{size_option}{vocab_size} cannot hold the corpus's common characters. Raise it.")
 
 
-def check_room(vocab_size: int, special_tokens: Sequence[str], kind: Kind, size_option: str = "--vocab-size ") -> None:
+def check_room(
+    vocab_size: int, special_tokens: Sequence[str], kind: Subwords, size_option: str = "--vocab-size "
+) -> None:
     reserved = 256 + len(_FIRST_ROLES[kind]) + _added(special_tokens, kind)
     if vocab_size <= reserved + 1:
         raise UserError(
@@ -59,12 +59,12 @@ def check_room(vocab_size: int, special_tokens: Sequence[str], kind: Kind, size_
         )
 
 
-def _added(special_tokens: Sequence[str], kind: Kind) -> int:
+def _added(special_tokens: Sequence[str], kind: Subwords) -> int:
     roles = _FIRST_ROLES[kind]
     return len(set(special_tokens) - {*roles, *roles.values()})
 
 
-def _sentencepiece(passages: Sequence[str], vocab_size: int, kind: Kind, coverage: float) -> Tokenizer:
+def _sentencepiece(passages: Sequence[str], vocab_size: int, kind: Subwords, coverage: float) -> Tokenizer:
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(passages),
@@ -87,7 +87,7 @@ def _sentencepiece(passages: Sequence[str], vocab_size: int, kind: Kind, coverag
     return SentencePieceTokenizer(model.getvalue())
 
 
-def _pipeline(passages: Sequence[str], vocab_size: int, kind: Kind, lowercase: bool) -> tokenizers.Tokenizer:
+def _pipeline(passages: Sequence[str], vocab_size: int, kind: Subwords, lowercase: bool) -> tokenizers.Tokenizer:
     roles = _FIRST_ROLES[kind]
     options = {"vocab_size": vocab_size, "special_tokens": list(roles.values()), "show_progress": False}
     if kind == "byte-bpe":

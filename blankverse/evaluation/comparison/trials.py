@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from blankverse.configs.data import NewTokenizer
 from blankverse.configs.loading import flatten, with_overrides
 from blankverse.configs.schema import Config
 from blankverse.configs.study import Study
@@ -22,7 +23,7 @@ from blankverse.trainer.inputs import data_sets, tokenizer_of
 logger = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 10
-_NOT_THE_TEXT = {"data.seq_len", "data.vocab_size", "data.tokenizer"}
+_NOT_THE_TEXT = {f"data.{key}" for key in ("seq_len", "tokenizer", *NewTokenizer.model_fields)}
 _SET_BY_THE_STUDY = ("train.steps", "run.seed", "run.dir")
 
 
@@ -71,7 +72,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Tri
 
 def yardstick(config: Config, tokenizer: Tokenizer) -> str:
     """A validation loss depends on the objective and its settings, the tokens, the rows, and what a position sees."""
-    data = config.data.model_dump(mode="json", exclude={"tokenizer", "vocab_size"})
+    data = config.data.model_dump(mode="json", exclude={"tokenizer", *NewTokenizer.model_fields})
     measured = config.objective.model_dump(mode="json"), config.model.stack, config.eval.max_rows
     pieces = tokenizer.pieces()
     return json_hash([*measured, data, [pieces[index] for index in tokenizer.ordinary_ids]])[:12]
@@ -94,8 +95,8 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
     data = configs[0].data
     if any(one.data.tokenizer or one.model.init_from for one in configs):
         return []
-    if any(one.data.vocab_size != data.vocab_size for one in configs):
-        logger.warning("the arms differ in data.vocab_size, so each has its own tokenizer. Set it for all to share one")
+    if any(one.data.new_tokenizer() != data.new_tokenizer() for one in configs):
+        logger.warning("the arms differ in data.vocab_size or data.kind, so each has its own tokenizer")
         return []
     corpora = [locate(*data_sets(data)[name]) for name in data.training_sources()]
     if not all(isinstance(corpus, Corpus) for corpus in corpora):
@@ -104,7 +105,7 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
         raise UserError("a study in a bucket cannot keep its own tokenizer. Set data.tokenizer.")
     special = list(dict.fromkeys(name for objective in objectives.values() for name in objective.special_tokens))
     if not (folder := absolute(out) / "tokenizer").exists():
-        tokenizer = cached_tokenizer(corpora, data.vocab_size, special, cache_folder(configs[0].run.cache_dir))  # type: ignore[arg-type]
+        tokenizer = cached_tokenizer(corpora, data.new_tokenizer(), special, cache_folder(configs[0].run.cache_dir))  # type: ignore[arg-type]
         with staged_folder(folder, "--out") as draft:
             for name, content in tokenizer.files().items():
                 write_file(draft / name, content)

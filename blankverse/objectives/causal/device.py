@@ -21,19 +21,14 @@ def scored_positions(batch: Batch) -> Bool[Array, "batch length"]:
     return (batch["segments"] > 0) & (batch["targets"] != NO_TOKEN)
 
 
-class CausalDevice(DeviceHalf):
-    task = "causal-lm"
-    term: ClassVar[str] = "causal"
-
-    def __init__(self, settings: Settings, model: ModelConfig, vocab_size: int) -> None:
-        self.backbone = Decoder(model, vocab_size)
-        self.head = VocabularyHead(model, vocab_size)
+class NextTokenDevice(DeviceHalf):
+    term: ClassVar[str]
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {self.term: scored_positions(batch).sum()}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
-        return self.next_token_losses(self._predict(tokens_of(batch), context), batch, context)
+        return self.next_token_losses(self.next_token_logits(tokens_of(batch), context), batch, context)
 
     def next_token_losses(self, logits: Logits, batch: Batch, context: Context) -> Losses:
         scored = scored_positions(batch)
@@ -45,11 +40,20 @@ class CausalDevice(DeviceHalf):
         return losses | Losses({}, {f"{self.term}_loss/middle": middles})
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
-        return self._predict(inputs[0], context).dense()
+        return self.next_token_logits(inputs[0], context).dense()
+
+
+class CausalDevice(NextTokenDevice):
+    task = "causal-lm"
+    term = "causal"
+
+    def __init__(self, settings: Settings, model: ModelConfig, vocab_size: int) -> None:
+        self.backbone = Decoder(model, vocab_size)
+        self.head = VocabularyHead(model, vocab_size)
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,) = fields["inputs"].shape
         return self.backbone.decoder.flops(length) + self.head.flops(length)
 
-    def _predict(self, tokens: Tokens, context: Context) -> Logits:
+    def next_token_logits(self, tokens: Tokens, context: Context) -> Logits:
         return self.head(self.backbone(tokens, context), self.backbone.embeddings)

@@ -1,0 +1,58 @@
+"""`train` for an n-gram model. Its run has one step."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+
+from blankverse.baselines.ngram.counting import fit
+from blankverse.baselines.ngram.model import Ngrams, framed
+from blankverse.baselines.runs import Documents, Run
+from blankverse.configs.baselines import Baseline
+from blankverse.configs.data import UNNAMED
+from blankverse.errors import UserError
+from blankverse.trainer.checkpoints import Saver
+from blankverse.trainer.metrics import Figures, MetricsLog, named
+from blankverse.trainer.start import TrainResult
+from blankverse.trainer.step import State
+
+logger = logging.getLogger(__name__)
+
+_MOST_TOKENS = 2**30
+_TOKENS_FOR_THE_LOSS = 2**17
+
+
+def train(baseline: Baseline) -> TrainResult:
+    config, run = baseline.config, Run.open(baseline)
+    if run.trained > _MOST_TOKENS:
+        raise UserError(f"n-grams are counted in memory, on up to {_MOST_TOKENS:,} tokens. Give fewer data.files.")
+    with run.held(config) as saved, contextlib.closing(MetricsLog(run.folder, int(bool(saved)), config)) as log:
+        if saved is None:
+            began, source = time.perf_counter(), run.stores[UNNAMED]
+            model = fit(
+                framed(*Documents.read(source, 0, run.trained), run.tokenizer), run.tokenizer, baseline.settings
+            )
+            seconds, sizes = time.perf_counter() - began, [len(order.keys) - 1 for order in model.orders]
+            figures = {"step": 1, "step_seconds": seconds, "tokens": run.trained, "ngrams": sum(sizes)}
+            figures |= {"tokens_per_second": run.trained / seconds} | _losses(model, run)
+            counted = ", ".join(f"{size:,} {n}-grams" for n, size in enumerate(sizes, 1))
+            logger.info(f"Counted {counted} in {seconds:.1f} s")
+            if "validation_loss" in figures:
+                logger.info(f"Held-out perplexity: {math.exp(figures['validation_loss']):,.2f}")
+            log.write(figures)
+            record = dataclasses.replace(run.record(config), counters={"tokens": run.trained})
+            with contextlib.closing(Saver(run.folder, config.checkpoint)) as saver:
+                saver.save(1, State(model.arrays(), {}), record)  # type: ignore[arg-type]
+    return TrainResult(run.folder.path, 1, log.latest, None)
+
+
+def _losses(model: Ngrams, run: Run) -> Figures:
+    stretches = {"loss": (UNNAMED, 0, min(run.trained, _TOKENS_FOR_THE_LOSS))}
+    for name, store in run.stores.items():
+        stretches[named("validation_loss", name)] = name, run.trained * (name == UNNAMED), store.num_tokens
+    return {
+        key: float(-model.log_chances(framed(*Documents.read(run.stores[name], start, stop), run.tokenizer)).mean())
+        for key, (name, start, stop) in stretches.items()
+        if start < stop
+    }

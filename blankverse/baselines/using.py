@@ -1,0 +1,76 @@
+"""A baseline's run: training it, opening it and exporting it."""
+
+from pathlib import Path
+
+from blankverse.baselines.networks import SETTINGS, TENSORS, write_network
+from blankverse.baselines.ngram.arpa import write_arpa
+from blankverse.baselines.ngram.model import Ngrams
+from blankverse.baselines.word2vec.vectors import WordVectors
+from blankverse.configs.baselines import Baseline, is_baseline
+from blankverse.errors import UserError
+from blankverse.files import staged_folder, write_file
+from blankverse.trainer.exporting import ExportResult
+from blankverse.trainer.sources import Source
+from blankverse.trainer.start import TrainResult
+from blankverse.trainer.trained import TrainedModel
+
+_ARPA, _TEXT, _BINARY = "model.arpa", "vectors.txt", "vectors.bin"
+_MODELS = {_ARPA, _TEXT, _BINARY, TENSORS}
+_WRITTEN = {*_MODELS, SETTINGS, "tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
+
+
+def train(baseline: Baseline) -> TrainResult:
+    from blankverse.baselines.ngram import fitting as ngram
+    from blankverse.baselines.word2vec import fitting as word2vec
+
+    return (ngram if baseline.counts_ngrams else word2vec).train(baseline)
+
+
+def has_ngrams(source: Source) -> bool:
+    return is_baseline(source.config) and Baseline.of(source.config).counts_ngrams
+
+
+def ngrams_of(source: Source) -> Ngrams:
+    if not has_ngrams(source) or source.tokenizer is None:
+        way_out = " `blankverse neighbours` reads word vectors." * is_baseline(source.config)
+        raise UserError(f"{source.name} is a {source.config.objective.name} model, and not n-grams.{way_out}")
+    return Ngrams.from_arrays(source.arrays(), Baseline.of(source.config).settings.order, source.tokenizer)
+
+
+def vectors_of(source: Source) -> WordVectors:
+    if not is_baseline(source.config) or has_ngrams(source) or source.tokenizer is None:
+        raise UserError(f"{source.name} has no word vectors. Name a run of cbow or skipgram.")
+    return WordVectors.from_arrays(source.arrays(), source.tokenizer)
+
+
+def opened(source: Source) -> TrainedModel | Ngrams | WordVectors:
+    if not is_baseline(source.config):
+        return TrainedModel.of(source)
+    return ngrams_of(source) if has_ngrams(source) else vectors_of(source)
+
+
+def has_own_format(source: Source) -> bool:
+    return is_baseline(source.config) or not source.config.model.is_transformer
+
+
+def export(source: Source, out: Path, *, overwrite: bool) -> ExportResult:
+    """The tokenizer goes with it, since a reader must split and case its text in the same way."""
+    names = {path.name for path in out.iterdir()} if out.is_dir() else set()
+    if out.is_file() or names - _WRITTEN or (names and not names & _MODELS):
+        raise UserError(f"{out} already exists and is not an exported baseline. Choose another --out.")
+    if names and not overwrite:
+        raise UserError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
+    assert source.tokenizer is not None
+    with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
+        for name, content in source.tokenizer.files().items():
+            write_file(draft / name, content)
+        if not is_baseline(source.config):
+            write_network(source, draft)
+            return ExportResult(out, source.step, "plain tensors", (), None, (TENSORS,))
+        if has_ngrams(source):
+            write_arpa(ngrams_of(source), draft / _ARPA)
+            return ExportResult(out, source.step, "ARPA", (), None, (_ARPA,))
+        vectors = vectors_of(source)
+        vectors.write(draft / _TEXT, binary=False)
+        vectors.write(draft / _BINARY, binary=True)
+        return ExportResult(out, source.step, "word2vec's text and binary formats", (), None, (_TEXT, _BINARY))

@@ -1,0 +1,1 @@
+"""CBOW and skip-gram (Mikolov et al., 2013)."""

@@ -1,0 +1,170 @@
+"""`train` for word2vec. Its batches come from the trainer's loader, so it resumes as exactly as any run."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from blankverse.baselines.runs import Documents, Run, Saved
+from blankverse.baselines.word2vec.batches import Centres
+from blankverse.baselines.word2vec.descent import Tables, descend
+from blankverse.baselines.word2vec.huffman import huffman_paths
+from blankverse.configs.baselines import Baseline
+from blankverse.configs.data import UNNAMED
+from blankverse.configs.resuming import check_resumable
+from blankverse.configs.schema import Config
+from blankverse.data_pipeline.batches import HostBatch
+from blankverse.data_pipeline.loader import Loader
+from blankverse.errors import RunError, UserError
+from blankverse.trainer.checkpoints import Saver
+from blankverse.trainer.metrics import Figures, MetricsLog, named
+from blankverse.trainer.progress import Progress
+from blankverse.trainer.schedule import Schedule, describe_extension
+from blankverse.trainer.signals import StopRequest, stop_requests
+from blankverse.trainer.start import TrainResult, use_compilation_cache
+from blankverse.trainer.step import State
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_A_READ = 2**24
+
+
+class Word2Vec:
+    """The two tables, and what the words' counts decide: the tree, the noise and the subsampling."""
+
+    def __init__(self, baseline: Baseline, counts: Int[np.ndarray, " words"], arrays: Mapping[str, np.ndarray]) -> None:
+        config, settings = baseline.config, baseline.settings
+        self.counts, self.centres = counts, Centres(settings, counts, config.data.seq_len)
+        self._paths = jax.device_put(huffman_paths(counts)) if settings.output == "hierarchical" else None
+        self._window, self._averages = settings.window, config.objective.name == "cbow"
+        self._tables = Tables.initial(len(counts), settings.width, config.run.seed)
+        if arrays:
+            self._tables = Tables(*(jax.numpy.array(arrays[name]) for name in Tables._fields))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: np.array(table) for name, table in self._tables._asdict().items()} | {"counts": self.counts}
+
+    def learn(self, batch: HostBatch, rate: float) -> np.ndarray:
+        """Returns the sum of the losses and their number."""
+        arrays = {name: batch.arrays[name] for name in self.centres.fields}
+        self._tables, sums = descend(
+            self._tables, arrays, rate, self._paths, window=self._window, averages=self._averages
+        )
+        return np.array(sums, float)
+
+    def sums(self, batches: Iterable[HostBatch]) -> np.ndarray:
+        return sum((self.learn(batch, 0.0) for batch in batches), np.zeros(2))
+
+
+def on_the_host() -> contextlib.AbstractContextManager[object]:
+    """A long chain of tiny products is slower on an accelerator."""
+    return jax.default_device(jax.local_devices(backend="cpu")[0])
+
+
+def train(baseline: Baseline) -> TrainResult:
+    run, config = Run.open(baseline), baseline.config
+    use_compilation_cache(config.run.cache_dir)
+    with on_the_host():
+        counts = _counts(run)
+        centres = Centres(baseline.settings, counts, config.data.seq_len)
+        loader = Loader(config.data, run.stores, centres, batch_size=config.train.batch_size, seed=config.run.seed)
+        if (epochs := baseline.settings.epochs) is not None:
+            steps = math.ceil(epochs * len(loader.train_rows[UNNAMED]) / loader.batch_size)
+            config = config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+        if run.earlier is not None:
+            check_resumable(run.earlier.config, config, run.saved_steps[-1])
+        logger.info(
+            f"Model: {config.objective.name}, {np.count_nonzero(counts):,} words; {config.train.steps:,} steps, "
+            f"{loader.epochs_after(config.train.steps)[UNNAMED]:.3g} epochs"
+        )
+        with stop_requests() as stop, run.held(config) as saved:
+            loop = _Loop(run, config, Word2Vec(baseline, counts, saved.arrays if saved else {}), loader, saved)
+            latest = loop.run(stop)
+    return TrainResult(run.folder.path, loop.step, latest, stop.by if loop.step < config.train.steps else None)
+
+
+def _counts(run: Run) -> Int[np.ndarray, " words"]:
+    counts, store = np.zeros(len(run.tokenizer), np.int64), run.stores[UNNAMED]
+    for start in range(0, run.trained, _TOKENS_A_READ):
+        ids = Documents.read(store, start, min(start + _TOKENS_A_READ, run.trained)).ids
+        counts += np.bincount(ids, minlength=len(counts))
+    counts[list(run.tokenizer.special.values())] = 0
+    if np.count_nonzero(counts) < 2:
+        raise UserError(
+            f"the text to train on has {np.count_nonzero(counts)} known word(s), and word2vec needs two. "
+            "Lower data.min_count, or give more text."
+        )
+    return counts
+
+
+class _Loop:
+    def __init__(self, run: Run, config: Config, model: Word2Vec, loader: Loader, saved: Saved | None) -> None:
+        self._run, self._config, self._model, self._loader = run, config, model, loader
+        self._schedule = Schedule(config.optimizer, config.train.steps)
+        self.step = self._saved_step = saved.step if saved else 0
+        self._counters = Counter(saved.record.counters if saved else {})
+        if saved is not None and config.train.steps > saved.record.config.train.steps:
+            logger.info(describe_extension(saved.record.schedule, self._schedule, saved.step))
+
+    def run(self, stop: StopRequest) -> Figures:
+        config, last, folder = self._config, self._config.train.steps, self._run.folder
+        with (
+            contextlib.closing(MetricsLog(folder, self.step, config)) as log,
+            contextlib.closing(Saver(folder, config.checkpoint)) as saver,
+            contextlib.closing(Progress(self.step, last, None, is_shown=True)) as progress,
+            self._loader.prefetched(self._loader.training(self.step + 1, last), lambda batch: batch) as batches,
+        ):
+            since = time.perf_counter(), self.step, self._counters["tokens"]
+            while self.step < last and stop.by is None:
+                self.step, batch = self.step + 1, next(batches)
+                total, count = self._model.learn(batch, self._schedule(self.step))
+                if not math.isfinite(total):
+                    raise RunError(
+                        f"the loss is {total} at step {self.step}, so the run has stopped. "
+                        "Try a lower optimizer.learning_rate in a new run.dir."
+                    )
+                self._counters.update(batch.counters)
+                progress.advance()
+                validating = self.step == last or self.step % (config.eval.every or last) == 0
+                if validating or self.step == 1 or self.step % config.log.every == 0:
+                    figures = self._figures(total / max(count, 1), *since) | (self._validated() if validating else {})
+                    progress.show(figures)
+                    log.write(figures)
+                    since = time.perf_counter(), self.step, self._counters["tokens"]
+                saver.check()
+                if saver.is_due(self.step) or saver.is_overdue():
+                    self._save(saver, log)
+            self._save(saver, log)
+            return log.latest
+
+    def _figures(self, loss: float, began: float, step: int, tokens: int) -> Figures:
+        seconds = time.perf_counter() - began
+        return {
+            "step": self.step,
+            "loss": loss,
+            "learning_rate": self._schedule(self.step),
+            "step_seconds": seconds / (self.step - step),
+            "tokens_per_second": (self._counters["tokens"] - tokens) / seconds,
+            "epoch": self._loader.epochs_after(self.step)[UNNAMED],
+            **self._counters,
+        }
+
+    def _validated(self) -> Figures:
+        sums = {
+            name: self._model.sums(own) for name, own in self._loader.validation(self._config.eval.max_rows).items()
+        }
+        return {named("validation_loss", name): total / count for name, (total, count) in sums.items() if count}
+
+    def _save(self, saver: Saver, log: MetricsLog) -> None:
+        if self._saved_step != self.step:
+            log.flush()
+            record = dataclasses.replace(self._run.record(self._config), counters=dict(self._counters))
+            saver.save(self.step, State(self._model.arrays(), {}), record)  # type: ignore[arg-type]
+            self._saved_step = self.step

@@ -1,0 +1,163 @@
+"""`blankverse ladder`, `blankverse guess` and `blankverse cloze`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from blankverse.cli.arguments import (
+    AsJson,
+    Data,
+    Encoding,
+    Files,
+    Model,
+    Overrides,
+    Step,
+    files_config,
+    without_overrides,
+)
+from blankverse.cli.reporting import logged, print_json
+from blankverse.configs.loading import from_flags
+from blankverse.display import Table, printable
+from blankverse.errors import UserError
+from blankverse.files import check_writable, write_file
+
+Alphabet = Annotated[
+    Literal["letters", "characters"], typer.Option(help="Shannon's 26 letters and space, or the text as it is.")
+]
+HeldOut = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Characters at the end to score. Default: a tenth, up to 20,000.")
+]
+
+_SHANNONS_CONTEXT = 100
+
+
+def ladder(
+    files: Files,
+    model: Annotated[
+        list[str] | None, typer.Option("--model", metavar="MODEL", help="A causal or n-gram model. Repeat it for more.")
+    ] = None,
+    alphabet: Alphabet = "letters",
+    held_out: HeldOut = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw the ladder.")] = None,
+    encoding: Encoding = None,
+    as_json: AsJson = False,
+) -> None:
+    """Give a text's bits a character under uniform, unigram, bigram and trigram models, and under yours.
+
+    Example: blankverse ladder 'books/*.txt' --model openai-community/gpt2 --plot ladder.svg
+    """
+    from blankverse.evaluation import plots
+    from blankverse.evaluation.reading.ladder import Text, as_table, climb
+
+    names, overrides = without_overrides(files)
+    if plot is not None:
+        if plot.suffix.lower() != ".svg":
+            raise UserError(f"--plot {plot} is to be an SVG file. End its name in .svg.")
+        check_writable(plot, "--plot", beside=names)
+    with logged(as_json):
+        text = Text.read(files_config(files=names, encoding=encoding), alphabet, held_out)
+        rungs = climb(text, model or (), overrides)
+        print(as_table(rungs, text).as_text())
+        if plot is not None:
+            write_file(plot, plots.bars("bits a character", {rung.name: rung.bits for rung in rungs}))
+    if as_json:
+        sizes = {"characters": len(text.whole), "held_out": len(text.held_out)}
+        print_json(sizes | {"rungs": [rung._asdict() for rung in rungs]})
+
+
+def guess(
+    files: Files,
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Of characters. Default: you.")] = None,
+    alphabet: Alphabet = "letters",
+    held_out: HeldOut = None,
+    rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Characters for a person to guess.")] = 100,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the places that a person is shown.")] = 0,
+    encoding: Encoding = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play Shannon's game: guess each next character until it is right. The counts bound the text's entropy.
+
+    Example: blankverse guess book.txt
+    """
+    import numpy as np
+
+    from blankverse.evaluation.reading.ladder import Text, game_of
+    from blankverse.evaluation.reading.shannon import Game, played
+    from blankverse.trainer.sources import using
+
+    names, overrides = without_overrides(files)
+    with logged(as_json):
+        text = Text.read(files_config(files=names, encoding=encoding), alphabet, held_out)
+        if model is not None:
+            game = using(model, None, lambda source: game_of(source, text, overrides))
+        else:
+            print("Type the next character until it is right. Ctrl-D ends the game.")
+            first, person = (
+                min(_SHANNONS_CONTEXT, len(text.whole) // 2),
+                _Person(set(text.whole), alphabet == "letters"),
+            )
+            places = np.random.default_rng(seed).integers(first, len(text.whole), rounds)
+            if not (guesses := list(played(text.whole, places, _SHANNONS_CONTEXT, person.guess))):
+                raise UserError("no character was guessed, so there are no bounds. Play on, or name a --model.")
+            game = Game.of(np.array(guesses))
+        rows = [[str(tries), f"{share:.1%}"] for tries, share in enumerate(game.shares, 1) if share]
+        bounds = f"Between {game.lower:.2f} and {game.upper:.2f} bits a character, from {game.characters:,} characters."
+        print("\n" * (model is None) + Table("", ["Found at guess", "Share"], rows, bounds).as_text())
+    if as_json:
+        print_json(game._asdict())
+
+
+class _Person:
+    def __init__(self, symbols: set[str], lowercase: bool) -> None:
+        self._symbols, self._lowercase = symbols, lowercase
+
+    def guess(self, before: str, wrong: str) -> str:
+        """A key that the text does not have is no guess."""
+        print(f" no ({printable(wrong[-1])})" if wrong else f"\n{printable(before)}_", end="", flush=True)
+        while key := self._key():
+            if (key := key.lower() if self._lowercase else key) in self._symbols:
+                return key
+        return ""
+
+    def _key(self) -> str:
+        try:
+            return typer.getchar()[:1].replace("\r", "\n") if sys.stdin.isatty() else sys.stdin.read(1)
+        except EOFError:
+            return ""
+
+
+def cloze(
+    model: Model,
+    data: Data,
+    rest: Overrides = None,
+    every: Annotated[int, typer.Option(metavar="N", help="Delete every Nth word.")] = 5,
+    offset: Annotated[
+        int | None, typer.Option(metavar="K", help="One set of deletions, from 0. Default: all N in turn.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Delete as many words, but at random.")] = None,
+    pieces: Annotated[int, typer.Option(metavar="N", help="The most tokens in an answer.")] = 3,
+    max_words: Annotated[int, typer.Option(metavar="N", help="Read only so many of each passage.")] = 500,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score passages by the deleted words that a masked model restores, beside Flesch and Dale-Chall.
+
+    Example: blankverse cloze google-bert/bert-base-uncased --data passages/*.txt
+    """
+    from blankverse.evaluation.reading import cloze as taylor
+    from blankverse.trainer.sources import using
+
+    more, overrides = without_overrides(rest)
+    procedure = from_flags(taylor.Procedure, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)
+    with logged(as_json):
+        passages = using(model, step, lambda source: taylor.cloze(source, [*data, *more], overrides, procedure))
+        rows = [
+            [one.name, f"{one.words:,}", f"{one.cloze:.1f}%", f"{one.flesch:.1f}", f"{one.dale_chall:.1f}"]
+            for one in passages
+        ]
+        note = "Higher is easier, except in Dale-Chall. Both formulas are for English."
+        print(Table("", ["Passage", "Words", "Cloze", "Flesch", "Dale-Chall"], rows, note).as_text())
+    if as_json:
+        print_json([one._asdict() for one in passages])

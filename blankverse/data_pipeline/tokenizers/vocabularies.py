@@ -1,0 +1,113 @@
+"""Vocabularies of whole words or of characters. They are counted on all of a corpus, and what is rare is unknown."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import tokenizers
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from blankverse.configs.data import Vocabulary
+from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Tokenizer, in_batches
+from blankverse.errors import UserError
+
+LETTERS = " abcdefghijklmnopqrstuvwxyz"
+"""Shannon's 27 symbols."""
+
+_UNKNOWN = ROLES["unk"][0]
+_FIRST_ROLES = {role: ROLES[role][0] for role in ("unk", "bos", "eos")}
+_SPACE = "\u2581"
+_BYTES = (_SPACE, *(f"<0x{byte:02X}>" for byte in range(256)))
+# A word keeps the apostrophes and hyphens inside it. Any other mark stands alone.
+_WORD_OR_MARK = r"\w+(?:['\u2019-]\w+)*|\S"
+
+
+def to_letters() -> normalizers.Normalizer:
+    """Accents and apostrophes go, and any run of other marks is one space."""
+    dropped, others = Regex(r"[\p{M}'\u2019]"), Regex("[^a-z]+")
+    steps = [normalizers.NFKD(), normalizers.Lowercase(), normalizers.Replace(dropped, "")]
+    return normalizers.Sequence([*steps, normalizers.Replace(others, " ")])
+
+
+def count_vocabulary(
+    texts: Iterable[str],
+    kind: Vocabulary,
+    vocab_size: int,
+    special_tokens: Sequence[str],
+    *,
+    min_count: int = 1,
+    lowercase: bool = False,
+    options: tuple[str, str] = ("--vocab-size ", "--min-count "),
+) -> Tokenizer:
+    """The commonest first, and at most `vocab_size` with the special tokens."""
+    has_words = kind.startswith("words")
+    pipeline = tokenizers.Tokenizer(models.BPE())
+    pipeline.normalizer = to_letters() if kind == "letters" else normalizers.Lowercase() if lowercase else None
+    if kind == "words":
+        pipeline.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    elif has_words:
+        pipeline.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD_OR_MARK), "removed", invert=True)
+    else:
+        pipeline.decoder = decoders.Fuse()
+
+    room = vocab_size - len(_FIRST_ROLES) - len(set(special_tokens) - {*_FIRST_ROLES, *_FIRST_ROLES.values()})
+    room -= len(_BYTES) * (kind == "words-or-bytes")
+    if room < (len(LETTERS) if kind == "letters" else 1):
+        raise UserError(
+            f"{options[0]}{vocab_size} is too small: bytes and special tokens take {vocab_size - room}. Raise it."
+        )
+    if kind == "letters":
+        kept = list(LETTERS)
+    else:
+        counts = _counts(pipeline, texts)
+        # Text that spells a special token is an unknown word, so that no objective's token can come from a corpus.
+        for spelling in (*special_tokens, *(text for spellings in ROLES.values() for text in spellings)):
+            if spelling not in ROLES:
+                counts.pop(spelling, None)
+        kept = sorted((one for one in counts if counts[one] >= min_count), key=lambda one: (-counts[one], one))[:room]
+        if not kept:
+            unit, most = "word" if has_words else "character", max(counts.values(), default=0)
+            raise UserError(
+                f"the vocabulary is empty: the commonest {unit} occurs {most:,} time(s), under "
+                f"{options[1]}{min_count}. Lower that, or give more text."
+            )
+    if kind == "words-or-bytes":
+        _spell_the_rest(pipeline, kept)
+    else:
+        ids = {piece: index for index, piece in enumerate([_UNKNOWN, *kept])}
+        # With no merges, BPE reads a character at a time, far faster than a splitter would.
+        pipeline.model = models.WordLevel(ids, _UNKNOWN) if has_words else models.BPE(ids, [], unk_token=_UNKNOWN)
+    pipeline.add_special_tokens(list(_FIRST_ROLES.values()))
+    return JsonTokenizer.prepared(pipeline, _FIRST_ROLES, {}).with_special(special_tokens)
+
+
+def _spell_the_rest(pipeline: tokenizers.Tokenizer, words: Sequence[str]) -> None:
+    """Any other word is a space and then its bytes."""
+    pieces = dict.fromkeys([_UNKNOWN, *(_SPACE + word for word in words if _SPACE not in word), *_BYTES])
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    pipeline.model = models.BPE(ids, [], unk_token=_UNKNOWN, byte_fallback=True, ignore_merges=True)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pipeline.pre_tokenizer, pre_tokenizers.Metaspace(split=False)])
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    pipeline.decoder = decoders.Sequence(steps)
+
+
+def _counts(pipeline: tokenizers.Tokenizer, texts: Iterable[str]) -> Counter[str]:
+    def pieces(text: str) -> Iterable[str]:
+        text = text if pipeline.normalizer is None else pipeline.normalizer.normalize_str(text)
+        return (
+            text
+            if pipeline.pre_tokenizer is None
+            else [one for one, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
+        )
+
+    # The library is slow for each character, so it sees each distinct stretch once.
+    stretches: Counter[str] = Counter()
+    for batch in in_batches(texts):
+        stretches.update(
+            "".join(batch) if pipeline.pre_tokenizer is None else " ".join(batch).replace("\n", " ").split(" ")
+        )
+    counts: Counter[str] = Counter()
+    for stretch, count in stretches.items():
+        for piece in pieces(stretch):
+            counts[piece] += count
+    return counts

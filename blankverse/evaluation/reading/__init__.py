@@ -1,0 +1,1 @@
+"""How predictable a text is: Shannon's entropies and game, Taylor's cloze, and readability formulas."""

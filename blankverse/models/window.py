@@ -1,0 +1,35 @@
+"""Bengio's network (2003): the last few words' vectors, end to end, and one hidden layer."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from blankverse.configs.model import ModelConfig
+from blankverse.models.backbones import Tokens
+from blankverse.models.context import Context
+from blankverse.models.layers import Linear
+from blankverse.models.lookup import look_up
+from blankverse.models.parameters import parameter
+from blankverse.models.weights import padded_vocab
+
+
+class Window(nnx.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        self.config, self.words = config, config.window or 1
+        shape = padded_vocab(vocab_size), config.embedding_size
+        self.tokens = parameter(shape, ("vocab", "embed"), "embedding", std=config.init_std)
+        self.hidden = Linear(config, (self.words * config.embedding_size, config.width), (None, "embed"))
+
+    def __call__(self, tokens: Tokens, context: Context) -> tuple[Array, Float[Array, "batch length width"]]:
+        """The joined vectors, the nearest first, and the hidden layer. Before a segment's start there are zeros."""
+        vectors, length = look_up(self.tokens[...], tokens.ids, context.dtype, "vocab"), tokens.ids.shape[1]
+        padded = jnp.pad(vectors.astype(context.dtype), ((0, 0), (self.words, 0), (0, 0)))
+        earlier = [
+            padded[:, self.words - back :][:, :length] * (tokens.positions >= back)[..., None]
+            for back in range(self.words)
+        ]
+        joined = context.dropout(jnp.concatenate(earlier, axis=-1), self.config.dropout, "embeddings")
+        return joined, context.dropout(jnp.tanh(self.hidden(joined)), self.config.dropout, "hidden")
+
+    def flops(self, length: int) -> float:
+        return 2 * length * self.words * self.config.embedding_size * self.config.width

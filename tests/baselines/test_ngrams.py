@@ -1,0 +1,186 @@
+import functools
+import json
+import math
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import blankverse
+from blankverse.baselines.ngram.arpa import write_arpa
+from blankverse.baselines.ngram.counting import fit
+from blankverse.baselines.ngram.model import framed
+from blankverse.configs.baselines import NgramSettings
+from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
+from tests.support import cli, snapshot
+
+SMOOTHINGS = ["modified-kneser-ney", "kneser-ney", "add-k"]
+
+
+def text_of(lines, tokenizer):
+    documents = tokenizer.encode_all(lines)
+    return framed(np.concatenate(documents), list(map(len, documents)), tokenizer)
+
+
+def fitted(lines, kind="words", **settings):
+    tokenizer = count_vocabulary(lines, kind, 10_000, ["mask"])
+    return fit(text_of(lines, tokenizer), tokenizer, NgramSettings(**settings))
+
+
+def zipfian(lines, seed):
+    rng, words = random.Random(seed), [f"w{rank}" for rank in range(300)]
+    weights = [1 / (1 + rank) ** 1.3 for rank in range(300)]
+    return [" ".join(rng.choices(words, weights, k=rng.randint(1, 12))) for _ in range(lines)]
+
+
+def by_the_book(lines, order, smoothing):
+    """Chen and Goodman's definitions, an n-gram at a time."""
+    sentences = [("<s>", *line.split(), "</s>") for line in lines]
+    seen = Counter(one[at : at + n] for one in sentences for n in range(1, order + 1) for at in range(len(one) - n + 1))
+    del seen["<s>",]
+    size, preceded = 1 + sum(len(gram) == 1 for gram in seen), Counter(gram[1:] for gram in seen)
+    counts = {gram: seen[gram] if len(gram) == order or gram[0] == "<s>" else preceded[gram] for gram in seen}
+
+    @functools.cache
+    def discounts(length):
+        n = Counter(count for gram, count in counts.items() if len(gram) == length)
+        if smoothing == "kneser-ney":
+            return [0, 0.75, 0.75, 0.75]
+        return [0, *(j - (j + 1) * n[1] / (n[1] + 2 * n[2]) * n[j + 1] / n[j] for j in (1, 2, 3))]
+
+    def chance(history, word):
+        followers = {gram[-1]: count for gram, count in counts.items() if gram[:-1] == history}
+        total = sum(followers.values())
+        if smoothing == "add-k":
+            return (followers.get(word, 0) + 1) / (total + size)
+        lower = chance(history[1:], word) if history else 1 / size
+        taken = {one: discounts(len(history) + 1)[min(count, 3)] for one, count in followers.items()}
+        return (followers.get(word, 0) - taken.get(word, 0) + sum(taken.values()) * lower) / total if total else lower
+
+    return chance
+
+
+def test_the_worked_bigrams():
+    """With <unk>, which never occurs, the vocabulary has four words."""
+    add_one, kneser_ney = (fitted(["a b", "a b", "b b"], order=2, smoothing=one) for one in ("add-k", "kneser-ney"))
+    a, b = add_one.tokenizer.encode("a b")
+    ids = [a, b, add_one.tokenizer["eos"], add_one.tokenizer["unk"]]
+    np.testing.assert_allclose(np.exp(add_one.next_log_chances([b]))[ids], np.array([1, 2, 4, 1]) / 8, rtol=1e-6)
+    continuation = (np.array([0.25, 2.25, 0.25, 0]) + 3 * 0.75 / 4) / 5
+    expected = (np.array([0, 0.25, 2.25, 0]) + 2 * 0.75 * continuation) / 4
+    np.testing.assert_allclose(np.exp(kneser_ney.next_log_chances([b]))[ids], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("order", [1, 2, 4])
+@pytest.mark.parametrize("smoothing", SMOOTHINGS)
+def test_chances_follow_the_definitions(smoothing, order, caplog):
+    lines, unseen = zipfian(400, 0), [*zipfian(6, 1), "w0 never w1"]
+    model, chance = fitted(lines, order=order, smoothing=smoothing), by_the_book(lines, order, smoothing)
+    sentences = [("<s>", *line.split(), "</s>") for line in unseen]
+    expected = [chance(one[max(0, at - order + 1) : at], one[at]) for one in sentences for at in range(1, len(one))]
+    np.testing.assert_allclose(np.exp(model.log_chances(text_of(unseen, model.tokenizer))), expected, rtol=1e-5)
+    assert not caplog.records
+
+
+@given(
+    st.lists(st.text("abc ", min_size=1, max_size=12), min_size=1, max_size=8),
+    st.text("abcd ", max_size=7),
+    st.integers(1, 6),
+    st.sampled_from(SMOOTHINGS),
+)
+def test_every_conditional_sums_to_one_and_is_the_one_that_scores(lines, text, order, smoothing):
+    model = fitted(lines, "characters", order=order, smoothing=smoothing)
+    ids = [*model.tokenizer.encode(text), model.tokenizer["eos"]]
+    each = np.array([model.next_log_chances(ids[:at]) for at in range(len(ids))])
+    np.testing.assert_allclose(np.exp(each).sum(1), 1, rtol=1e-5)
+    np.testing.assert_allclose(
+        each[range(len(ids)), ids], model.log_chances(text_of([text], model.tokenizer)), atol=1e-5
+    )
+
+
+def test_a_corpus_too_small_for_discounts_says_what_it_uses(caplog):
+    model = fitted(["b b", "b b"], order=2)
+    assert "no discounts for 2-grams" in caplog.text and "Using 0.5, 1.0, 1.5" in caplog.text
+    b = model.tokenizer.encode("b")
+    lower = np.exp(model.orders[0].log_chances[b[0]])
+    assert np.exp(model.next_log_chances(b)[b[0]]) == pytest.approx((1 + (1 + 1) * lower) / 4)
+
+
+def arpa_scorer(path):
+    """The format's own rule, in base 10."""
+    header, *sections, _ = path.read_text().split("\n\n")
+    entries = [[line.split("\t") for line in section.splitlines()[1:]] for section in sections]
+    assert header.splitlines()[1:] == [f"ngram {n}={len(own)}" for n, own in enumerate(entries, 1)]
+    table = {tuple(one[1].split(" ")): (float(one[0]), float([*one, 0][2])) for own in entries for one in own}
+
+    def word(gram):
+        return table[gram][0] if gram in table else table.get(gram[:-1], (0, 0))[1] + word(gram[1:])
+
+    def sentence(line):
+        words = ("<s>", *(one if (one,) in table else "<unk>" for one in line.split()), "</s>")
+        return sum(word(words[: at + 1]) for at in range(1, len(words)))
+
+    return sentence
+
+
+def kenlm_scorer(path):
+    import kenlm
+
+    return kenlm.Model(str(path)).score
+
+
+@pytest.mark.parametrize("scorer", [arpa_scorer, pytest.param(kenlm_scorer, marks=pytest.mark.wide)])
+@pytest.mark.parametrize(("smoothing", "order"), [*((one, 4) for one in SMOOTHINGS), ("kneser-ney", 1)])
+def test_an_arpa_file_scores_as_the_model_does(scorer, smoothing, order, tmp_path):
+    model = fitted(zipfian(400, 0), order=order, smoothing=smoothing)
+    write_arpa(model, tmp_path / "model.arpa")
+    score = scorer(tmp_path / "model.arpa")
+    for line in [*zipfian(30, 1), "w0 never w1"]:
+        expected = model.log_chances(text_of([line], model.tokenizer)).sum() / math.log(10)
+        assert score(line) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_space_is_spelt_by_its_code(tmp_path):
+    model = fitted(["ab ba", "a\tb"], "characters", order=3)
+    write_arpa(model, tmp_path / "model.arpa")
+    expected = model.log_chances(text_of(["a b\t"], model.tokenizer)).sum() / math.log(10)
+    assert arpa_scorer(tmp_path / "model.arpa")("a <U+0020> b <U+0009>") == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
+    lines, unseen, run = [*zipfian(400, 0), *["once upon a time"] * 9], [*zipfian(6, 1), "w0 never"], tmp_path / "run"
+    for name, own in (("train", lines), ("test", unseen)):
+        (tmp_path / f"{name}.txt").write_text("\n".join(own))
+    command = ["train", "ngram-kneser-ney", f"data.files={tmp_path}/train.txt", f"run.dir={run}", "data.holdout=0"]
+    assert cli(*command, "objective.order=3").exit_code == 0
+    before = snapshot(run / "checkpoints")
+    assert cli(*command, "objective.order=3").exit_code == 0
+    assert "objective.order: 3 -> 5" in cli(*command).stderr
+    assert snapshot(run / "checkpoints") == before
+
+    figures = json.loads(cli("eval", run, "--data", tmp_path / "test.txt", "--json").stdout)
+    chance, sentences = by_the_book(lines, 3, SMOOTHINGS[0]), [("<s>", *one.split(), "</s>") for one in unseen]
+    logs = [math.log(chance(one[max(0, at - 2) : at], one[at])) for one in sentences for at in range(1, len(one))]
+    assert (figures["tokens"], figures["perplexity"]) == (len(logs), pytest.approx(math.exp(-np.mean(logs)), rel=1e-5))
+    assert figures["unknown_tokens"] >= 1 and "bits_per_byte" not in figures
+
+    written = blankverse.generate(run, "once upon")
+    assert (written.text, written.finish) == (" a time", "end")
+    assert cli("export", run, "--out", tmp_path / "out").exit_code == 0
+    assert sum(map(arpa_scorer(tmp_path / "out/model.arpa"), unseen)) == pytest.approx(sum(logs) / math.log(10))
+    for mistake, message in (
+        (["export", run, "--out", tmp_path / "out"], "--overwrite"),
+        (["export", run, "--out", tmp_path, "--overwrite"], "is not an exported baseline"),
+        (["export", run, "--out", tmp_path / "new", "--verify"], "--verify has no use"),
+        (["neighbours", run, "w0"], "has no word vectors"),
+        (["preview", "ngram-tiny"], "ngram is a baseline"),
+        (["train", "ngram-tiny", "model.width=24"], "has no use for model.width"),
+        (["train", "ngram-tiny", "objective.k=2"], "is for objective.smoothing=add-k"),
+        ([*command, f"run.dir={tmp_path}/new", "data.min_count=9999"], "vocabulary is empty"),
+    ):
+        result = cli(*mistake)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert not (tmp_path / "new").exists()

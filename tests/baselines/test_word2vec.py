@@ -1,0 +1,149 @@
+import json
+import math
+import random
+
+import numpy as np
+import pytest
+from gensim.models import KeyedVectors
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import expit
+
+import blankverse
+from blankverse.baselines.word2vec.batches import Centres, keep_chances
+from blankverse.baselines.word2vec.descent import Tables, descend
+from blankverse.baselines.word2vec.huffman import huffman_paths
+from blankverse.configs.baselines import Word2VecSettings
+from tests.support import cli, raw_rows, read_metrics, repeatable, rewind
+
+COUNTS = np.array([0, 40, 20, 10, 10, 5, 3, 1])
+
+
+def batch_of(documents, seq_len=40, **settings):
+    centres = Centres(Word2VecSettings(**{"subsample": 0, **settings}), COUNTS, seq_len)
+    return centres.make_batch(raw_rows(centres.row_shape, documents)).arrays
+
+
+def one_at_a_time(tables, batch, rate, paths, averages, block):
+    """The C code's loop, with the updates held back until the end of each block of centres."""
+    ids, segments, radii = (batch[name].ravel() for name in ("ids", "segments", "radii"))
+    (inputs, outputs), losses = (np.array(one, float) for one in tables), []
+    for at in np.flatnonzero(segments):
+        if at % block == 0:
+            old_inputs, old_outputs = inputs.copy(), outputs.copy()
+        reach = range(max(0, at - radii[at]), min(len(ids), at + radii[at] + 1))
+        near = [ids[other] for other in reach if other != at and segments[other] == segments[at]]
+        targets = [(ids[at], 1), *((one, 0) for one in batch["noise"].reshape(len(ids), -1)[at] if one != ids[at])]
+        if paths is not None:
+            targets = [(node, sign > 0) for node, sign in zip(*(one[ids[at]] for one in paths), strict=True) if sign]
+        for words in [near] * bool(near) if averages else [[one] for one in near]:
+            hidden, loss = old_inputs[words].mean(0), 0
+            for row, label in targets:
+                chance = expit(hidden @ old_outputs[row])
+                loss -= math.log(chance if label else 1 - chance)
+                outputs[row] += rate * (label - chance) * hidden
+                np.add.at(inputs, words, rate * (label - chance) * old_outputs[row])
+            losses.append(loss)
+    return inputs, outputs, [sum(losses), len(losses)]
+
+
+@pytest.mark.parametrize("output", ["negative", "hierarchical"])
+@pytest.mark.parametrize("averages", [True, False], ids=["cbow", "skipgram"])
+def test_a_step_is_the_c_codes(averages, output):
+    rng = np.random.default_rng(0)
+    rows = [[rng.integers(0, 8, length) for length in row] for row in ([17, 1, 22], [9], [40])]
+    batch, paths = batch_of(rows, window=3, output=output), huffman_paths(COUNTS) if output == "hierarchical" else None
+    tables = Tables(*rng.normal(0, 0.5, (2, 9, 6)).astype(np.float32))
+    *expected, expected_sums = one_at_a_time(tables, batch, 0.05, paths, averages, block=4)
+    updated, sums = descend(tables, batch, 0.05, paths, window=3, averages=averages, block=4)
+    np.testing.assert_allclose(updated, expected, atol=1e-5)
+    np.testing.assert_allclose(sums, expected_sums, rtol=1e-5)
+    assert np.array_equal(updated.inputs[8], tables.inputs[8])
+
+
+@given(st.lists(st.integers(0, 50), min_size=2, max_size=30).filter(lambda counts: np.count_nonzero(counts) > 1))
+def test_the_trees_chances_sum_to_one_and_its_codes_are_shortest(counts):
+    counts, rng = np.array(counts), np.random.default_rng(0)
+    nodes, signs = huffman_paths(counts)
+    chances = np.where(signs, expit(signs * rng.normal(size=len(counts))[nodes]), 1).prod(1)
+    assert chances[counts > 0].sum() == pytest.approx(1)
+    # Huffman's cost is the sum of what is merged.
+    left, cost = sorted(counts[counts > 0]), 0
+    while len(left) > 1:
+        cost, left = cost + sum(left[:2]), sorted([sum(left[:2]), *left[2:]])
+    assert counts @ np.abs(signs).sum(1) == cost
+
+
+def test_subsampling_windows_and_noise_have_their_distributions():
+    assert keep_chances(np.array([100, 899, 1, 0]), 1e-3)[[0, 2, 3]] == pytest.approx([0.11, 1, 0])
+    batch = batch_of([[np.arange(8).repeat(2500)]] * 4, 20_000, subsample=0.02)
+    kept = batch["segments"] > 0
+    np.testing.assert_allclose(np.bincount(batch["ids"][kept]) / 10_000, keep_chances(COUNTS, 0.02), atol=0.02)
+    used = [np.mean(batch["radii"][kept] >= distance) for distance in range(1, 7)]
+    np.testing.assert_allclose(used, [1, 0.8, 0.6, 0.4, 0.2, 0], atol=0.01)
+    noise = np.bincount(batch["noise"][kept].ravel())
+    np.testing.assert_allclose(noise / noise.sum(), COUNTS**0.75 / (COUNTS**0.75).sum(), atol=0.004)
+    assert noise[0] == 0
+    assert set(batch_of([[np.ones(40, int)]], dynamic_window=False)["radii"].ravel()) == {5}
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A word such as k2r0 has the neighbours of its kind and those of its rank, so analogies hold."""
+    folder, rng = tmp_path_factory.mktemp("word2vec"), random.Random(0)
+    pairs = [(rng.randrange(4), rng.randrange(3)) for _ in range(6000)]
+    (folder / "text.txt").write_text("".join(f"kind{k} k{k}r{r} rank{r}\n" for k, r in pairs))
+    settings = [f"data.files={folder}/text.txt", "data.split=line", "data.holdout=0.1", "objective.width=12"]
+    settings += ["objective.subsample=0", "objective.epochs=4", "train.batch_size=4", "log.every=1"]
+    settings += ["checkpoint.every=5", "checkpoint.keep=null"]
+    assert cli("train", "skipgram-tiny", *settings, f"run.dir={folder}/run").exit_code == 0
+    return folder / "run", settings
+
+
+def test_a_run_learns_and_resumes_exactly(trained, tmp_path):
+    run, settings = trained
+    unbroken = read_metrics(run)
+    assert unbroken[-1]["epoch"] == 4 and unbroken[-1]["tokens"] == 4 * 16_200
+    assert unbroken[-1]["validation_loss"] < 0.6 * 6 * math.log(2)
+    assert unbroken[0]["learning_rate"] == 0.025 == pytest.approx(1e4 * unbroken[-1]["learning_rate"])
+    rewind(run, tmp_path / "resumed", step=10)
+    assert "from step 10" in cli("train", "skipgram-tiny", *settings, f"run.dir={tmp_path}/resumed").stdout
+    assert repeatable(read_metrics(tmp_path / "resumed")) == repeatable(unbroken)
+    assert np.array_equal(blankverse.load(tmp_path / "resumed").vectors, blankverse.load(run).vectors)
+    assert blankverse.evaluate(run, run.parent / "text.txt")["loss"] == pytest.approx(unbroken[-1]["loss"], rel=0.05)
+
+
+def test_gensim_reads_both_exports_and_finds_the_same_neighbours_and_analogies(trained, tmp_path):
+    run, questions = trained[0], tmp_path / "questions.txt"
+    assert cli("export", run, "--out", tmp_path / "out").exit_code == 0
+    ours = blankverse.load(run)
+    for name, binary in (("vectors.txt", False), ("vectors.bin", True)):
+        theirs = KeyedVectors.load_word2vec_format(tmp_path / "out" / name, binary=binary)
+        assert theirs.index_to_key == ours.words and np.array_equal(theirs.vectors, ours.vectors)
+    nearest = json.loads(cli("neighbours", run, "K0r1", "k1r0", "--minus", "k0r0", "--json").stdout)
+    assert nearest == pytest.approx(dict(theirs.most_similar(["k0r1", "k1r0"], ["k0r0"])), abs=1e-5)
+    assert next(iter(nearest)) == "k1r1"
+
+    rng = random.Random(0)
+    true = [f"k{a}r0 K{a}R2 k{b}r0 k{b}r2" for a in range(4) for b in range(4) if a != b]
+    others = [" ".join(rng.sample(ours.words, 4)) for _ in range(200)]
+    questions.write_text("\n".join([": true", *true, ": others", *others, "k0r0 k0r1 k1r0 unheard"]))
+    figures = json.loads(cli("eval", run, "--data", questions, "--analogies", "--json").stdout)
+    assert figures["accuracy"] == pytest.approx(theirs.evaluate_word_analogies(questions)[0])
+    assert (figures["accuracy/true"], figures["questions"], figures["left_out"]) == (1, 212, 1)
+
+
+def test_mistakes_are_named(trained, tmp_path):
+    (run, settings), bad = trained, tmp_path / "bad.txt"
+    bad.write_text(": one\na b c d\n\na b c\n")
+    for command, message in (
+        (["neighbours", run, "rank7"], "rank7 is not among the model's 19 words. Did you mean rank"),
+        (["neighbours", run, "zzz"], "rarer than data.min_count"),
+        (["eval", run, "--data", bad, "--analogies"], "bad.txt, line 4: an analogy has four words"),
+        (["eval", run, "--data", bad], "no two known words"),
+        (["generate", run], "word vectors write no text"),
+        (["train", "cbow-tiny", *settings, f"run.dir={run}"], "holds a run with other settings"),
+        (["train", "cbow-tiny", "optimizer.weight_decay=0"], "has no use for optimizer.weight_decay"),
+    ):
+        result = cli(*command)
+        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
