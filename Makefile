@@ -35,7 +35,7 @@ test-tpu: $(VENV)/libtpu/.installed
 test-slurm: $(VENV)/.installed
 	$(BESIDE_SLURM) -m "not wide"
 
-test-all: $(VENV)/.lm-eval $(VENV)/transformers4/.installed $(VENV)/libtpu/.installed
+test-all: $(VENV)/.lm-eval $(VENV)/.kenlm $(VENV)/transformers4/.installed $(VENV)/libtpu/.installed
 	$(PYTEST) -m "not (tpu or slurm)"
 	$(FAMILIES_UNDER_4)
 	$(WITH_LIBTPU) -m tpu
@@ -75,6 +75,11 @@ $(VENV)/transformers4/.installed: $(VENV)/.installed
 # The harness needs accelerate for the model of its own that ours is held against.
 $(VENV)/.lm-eval: $(VENV)/.installed
 	$(VENV)/bin/pip install --quiet --editable ".[lm-eval]" accelerate
+	touch $@
+
+# Built from source, so it needs a C++ compiler.
+$(VENV)/.kenlm: $(VENV)/.installed
+	$(VENV)/bin/pip install --quiet kenlm
 	touch $@
 
 # The release that the installed JAX asks for.

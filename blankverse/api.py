@@ -134,6 +134,10 @@ def export(
     from blankverse.trainer.sources import Source, using
 
     out = Path(out).expanduser()
+    if not baselines.is_export(out):  # Before a download.
+        check_destination(out, model, overwrite=overwrite)
+    if verify:
+        require_transformers()
     flags: dict[str, Any] = {"part": part, "verify": verify, "as_causal": as_causal}
 
     def write(source: Source) -> "ExportResult":
@@ -141,8 +145,6 @@ def export(
             _refuse(f"{model} has no class in transformers", **flags, push=push, dtype=_DTYPE_NAMES[dtype] != "float32")
             return baselines.export(source, out, overwrite=overwrite)
         check_destination(out, model, overwrite=overwrite)
-        if verify:
-            require_transformers()
         return export_model(
             source, out, dtype=_DTYPE_NAMES[dtype], shard_bytes=shard_bytes, overwrite=overwrite, **flags
         )
@@ -186,6 +188,7 @@ def evaluate(
         raise UserError("--weight is the share of the model in --interpolate, from 0 to 1.")
     from blankverse.baselines.using import has_ngrams
     from blankverse.evaluation import baselines, likelihood, tasks
+    from blankverse.evaluation.chances import Reader
     from blankverse.trainer.sources import Source, using
 
     settings = list(overrides)
@@ -196,15 +199,11 @@ def evaluate(
             if analogies:
                 _refuse("the files are analogies", max_tokens=max_tokens, interpolate=interpolate)
                 return baselines.analogies(source, names, settings)
-            if interpolate is not None:
-                shares = (0.5, 0.5) if weight is None else (1 - weight, weight)
-                return using(
-                    interpolate,
-                    None,
-                    lambda other: baselines.perplexity([source, other], shares, names, settings, max_tokens),
+            if interpolate is not None or has_ngrams(source):
+                other = None if interpolate is None else using(interpolate, None, lambda one: Reader(one, settings))
+                return baselines.perplexity(
+                    source, names, settings, max_tokens, other, 0.5 if weight is None else weight
                 )
-            if has_ngrams(source):
-                return baselines.perplexity([source], [1], names, settings, max_tokens)
             return baselines.word2vec_loss(source, names, settings, max_tokens)
         if Objective.of(
             with_overrides(source.config, [one for one in settings if one.startswith("objective.")])

@@ -8,7 +8,7 @@ from blankverse.baselines.ngram.model import Ngrams
 from blankverse.baselines.word2vec.vectors import WordVectors
 from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.errors import UserError
-from blankverse.files import staged_folder, write_file
+from blankverse.files import check_unused, staged_folder, write_file
 from blankverse.trainer.exporting import ExportResult
 from blankverse.trainer.sources import Source
 from blankverse.trainer.start import TrainResult
@@ -53,12 +53,16 @@ def has_own_format(source: Source) -> bool:
     return is_baseline(source.config) or not source.config.model.is_transformer
 
 
+def is_export(folder: Path) -> bool:
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    return names <= _WRITTEN and bool(names & _MODELS)
+
+
 def export(source: Source, out: Path, *, overwrite: bool) -> ExportResult:
     """The tokenizer goes with it, since a reader must split and case its text in the same way."""
-    names = {path.name for path in out.iterdir()} if out.is_dir() else set()
-    if out.is_file() or names - _WRITTEN or (names and not names & _MODELS):
-        raise UserError(f"{out} already exists and is not an exported baseline. Choose another --out.")
-    if names and not overwrite:
+    if not is_export(out):
+        check_unused(out, "--out")
+    elif not overwrite:
         raise UserError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
     assert source.tokenizer is not None
     with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:

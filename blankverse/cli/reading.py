@@ -9,12 +9,9 @@ import typer
 from blankverse.cli.arguments import (
     AsJson,
     Data,
-    Encoding,
-    Files,
     Model,
     Overrides,
     Step,
-    files_config,
     without_overrides,
 )
 from blankverse.cli.reporting import logged, print_json
@@ -26,6 +23,9 @@ from blankverse.files import check_writable, write_file
 Alphabet = Annotated[
     Literal["letters", "characters"], typer.Option(help="Shannon's 26 letters and space, or the text as it is.")
 ]
+Texts = Annotated[
+    list[str], typer.Argument(metavar="FILES... [KEY=VALUE]...", help="Text, and settings such as data.encoding.")
+]
 HeldOut = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Characters at the end to score. Default: a tenth, up to 20,000.")
 ]
@@ -34,14 +34,13 @@ _SHANNONS_CONTEXT = 100
 
 
 def ladder(
-    files: Files,
+    files: Texts,
     model: Annotated[
         list[str] | None, typer.Option("--model", metavar="MODEL", help="A causal or n-gram model. Repeat it for more.")
     ] = None,
     alphabet: Alphabet = "letters",
     held_out: HeldOut = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw the ladder.")] = None,
-    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Give a text's bits a character under uniform, unigram, bigram and trigram models, and under yours.
@@ -57,8 +56,8 @@ def ladder(
             raise UserError(f"--plot {plot} is to be an SVG file. End its name in .svg.")
         check_writable(plot, "--plot", beside=names)
     with logged(as_json):
-        text = Text.read(files_config(files=names, encoding=encoding), alphabet, held_out)
-        rungs = climb(text, model or (), overrides)
+        text = Text.read(names, overrides, alphabet, held_out)
+        rungs = climb(text, model or ())
         print(as_table(rungs, text).as_text())
         if plot is not None:
             write_file(plot, plots.bars("bits a character", {rung.name: rung.bits for rung in rungs}))
@@ -68,13 +67,12 @@ def ladder(
 
 
 def guess(
-    files: Files,
+    files: Texts,
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Of characters. Default: you.")] = None,
     alphabet: Alphabet = "letters",
     held_out: HeldOut = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Characters for a person to guess.")] = 100,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the places that a person is shown.")] = 0,
-    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Play Shannon's game: guess each next character until it is right. The counts bound the text's entropy.
@@ -89,9 +87,9 @@ def guess(
 
     names, overrides = without_overrides(files)
     with logged(as_json):
-        text = Text.read(files_config(files=names, encoding=encoding), alphabet, held_out)
+        text = Text.read(names, overrides, alphabet, held_out)
         if model is not None:
-            game = using(model, None, lambda source: game_of(source, text, overrides))
+            game = using(model, None, lambda source: game_of(source, text))
         else:
             print("Type the next character until it is right. Ctrl-D ends the game.")
             first, person = (

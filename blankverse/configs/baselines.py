@@ -47,6 +47,12 @@ class Word2VecSettings(Settings):
     epochs: Positive | None = None
     """Passes over the corpus. If set, it outranks `train.steps`."""
 
+    @model_validator(mode="after")
+    def _each_is_used(self) -> Self:
+        if self.output == "hierarchical" and self.negatives != type(self).model_fields["negatives"].default:
+            raise ValueError("objective.negatives is for objective.output=negative; set that, or leave it out")
+        return self
+
 
 BASELINES: dict[str, type[Settings]] = {"ngram": NgramSettings, "cbow": Word2VecSettings, "skipgram": Word2VecSettings}
 
@@ -73,6 +79,7 @@ class Baseline:
         usual = _SCHEDULE | {"learning_rate": _RATES[name]} if name in _RATES else {}
         refuse_unused(config, _NEVER_USED, but=[f"optimizer.{key}" for key in usual])
         unset = [f"optimizer.{key}={usual[key]}" for key in usual.keys() - config.optimizer.model_fields_set]
+        unset += ["train.steps=1"] * (name == "ngram")  # Counting is one step, however many are asked for.
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(with_overrides(config, unset).model_copy(update={"objective": complete}), settings)
 

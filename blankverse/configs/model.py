@@ -175,6 +175,8 @@ class ModelConfig(Settings):
         foreign = _LSTM_KEYS if self.is_transformer else self.architecture().keys() - _KEYS_OF_STACK[self.stack]
         if changed := [key for key in foreign if getattr(self, key) != type(self).model_fields[key].default]:
             raise ValueError(f"model.stack={self.stack} has no use for model.{min(changed)}; leave it out")
+        if self.stack == "window" and self.window is None:
+            raise ValueError("model.stack=window needs model.window, the number of words that it sees")
         if self.stack == "lstm" and (self.width % 2 or len(self.filters) > self.word_bytes):
             raise ValueError("an lstm needs an even model.width, and no more model.filters than model.word_bytes")
         return self

@@ -6,73 +6,65 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import logsumexp
 
 from blankverse.baselines.using import vectors_of
 from blankverse.baselines.word2vec.fitting import Word2Vec, on_the_host
 from blankverse.configs.baselines import Baseline
-from blankverse.configs.data import DataConfig, FilesConfig
-from blankverse.configs.loading import with_overrides
-from blankverse.configs.schema import Config
+from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.loader import evaluation_batches
 from blankverse.data_pipeline.locating import locate, locate_text
 from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import UserError
 from blankverse.evaluation.chances import Reader
 from blankverse.evaluation.likelihood import as_likelihood, read_text
+from blankverse.evaluation.running import data_like, file_settings
 from blankverse.trainer.metrics import Figures, named
 from blankverse.trainer.sources import Source
 
 
-def _reading(source: Source, files: Sequence[str], overrides: Sequence[str]) -> FilesConfig:
-    data = DataConfig(files=tuple(files), split=source.config.data.split, sentences=source.config.data.sentences)
-    return with_overrides(Config(data=data), [one for one in overrides if one.startswith("data.")]).data
-
-
-def _only_data(overrides: Sequence[str]) -> None:
-    if other := next((one for one in overrides if not one.startswith("data.")), None):
-        raise UserError(f"{other} has no use here: only the settings that read files do. Leave it out.")
+def _files(source: Source, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
+    return file_settings(data_like(source, files), overrides)
 
 
 def perplexity(
-    sources: Sequence[Source],
-    weights: Sequence[float],
+    source: Source,
     files: Sequence[str],
     overrides: Sequence[str],
     max_tokens: int | None,
+    other: Reader | None,
+    weight: float,
 ) -> Figures:
-    """Of the models' weighted mean chance for each token, and for each document's EOS."""
-    if len(sources) == 1:
-        _only_data(overrides)
-    corpus = locate(_reading(sources[0], files, overrides), "data")
-    readers = [Reader(source, overrides) for source in sources]
-    tokenizer = readers[0].tokenizer
-    for source, other in zip(sources[1:], (one.tokenizer for one in readers[1:]), strict=True):
-        if not (tokenizer.encodes_like(other) and other.encodes_like(tokenizer) and other["eos"] == tokenizer["eos"]):
-            raise UserError(
-                f"{source.name} has another vocabulary than {sources[0].name}, so their chances cannot be mixed. "
-                f"Train it with data.tokenizer={sources[0].name}."
-            )
+    """Of each token and each document's EOS. With an `other` model, that has the `weight` in each chance."""
+    own = overrides if other is None else [one for one in overrides if one.startswith("data.")]
+    corpus, first = locate(_files(source, files, own), "data"), Reader(source, overrides)
+    tokenizer, readers = first.tokenizer, [first, *filter(None, [other])]
+    if other is not None and not _are_alike(tokenizer, other.tokenizer):
+        raise UserError(
+            f"{other.name} has another vocabulary than {source.name}, so their chances cannot be mixed. "
+            f"Train it with data.tokenizer={source.name}."
+        )
     text = read_text(corpus, tokenizer, max_tokens)
     documents = [np.append(ids, tokenizer["eos"]) for ids in text.documents]
     each = np.stack([reader.log_chances(documents) for reader in readers])
-    with np.errstate(divide="ignore"):
-        loss, tokens = float(-np.logaddexp.reduce(each + np.log(weights)[:, None]).mean()), each.shape[1]
+    shares = np.array([1.0] if other is None else [1 - weight, weight])
+    loss, tokens = float(-logsumexp(each, axis=0, b=shares[:, None]).mean()), each.shape[1]
     figures = {"loss": loss, "tokens": tokens, "unknown_tokens": text.unknown}
-    figures |= as_likelihood(loss, tokens, None if text.unknown else text.bytes)
-    if len(sources) > 1:
-        figures |= {
-            named("perplexity", one.name): math.exp(-own.mean()) for one, own in zip(sources, each, strict=True)
-        }
-    return figures
+    alone = {named("perplexity", one.name): math.exp(-logs.mean()) for one, logs in zip(readers, each, strict=True)}
+    return figures | as_likelihood(loss, tokens, text.bytes if text.is_spelt else None) | (alone if other else {})
+
+
+def _are_alike(one: Tokenizer, other: Tokenizer) -> bool:
+    return one.encodes_like(other) and other.encodes_like(one) and one["eos"] == other["eos"]
 
 
 def word2vec_loss(source: Source, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None) -> Figures:
     """With the windows, subsampling and noise of training, drawn from a fixed seed."""
-    _only_data(overrides)
     assert source.tokenizer is not None
     text, arrays = (
-        read_text(locate(_reading(source, files, overrides), "data"), source.tokenizer, max_tokens),
+        read_text(locate(_files(source, files, overrides), "data"), source.tokenizer, max_tokens),
         source.arrays(),
     )
     with on_the_host():
@@ -88,8 +80,7 @@ def word2vec_loss(source: Source, files: Sequence[str], overrides: Sequence[str]
 
 def analogies(source: Source, files: Sequence[str], overrides: Sequence[str]) -> Figures:
     """A line has four words, or a colon and the name of a section. Questions with an unknown word are left out."""
-    _only_data(overrides)
-    vectors, settings = vectors_of(source), _reading(source, files, overrides)
+    vectors, settings = vectors_of(source), _files(source, files, overrides)
     corpus = locate_text(settings.model_copy(update={"format": "code"}), "data")
     sections, section = defaultdict[str, list[list[str]]](list), ""
     for file in corpus.formats:

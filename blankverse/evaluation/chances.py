@@ -34,13 +34,14 @@ class Reader:
     """Each document is read after a BOS."""
 
     def __init__(self, source: Source, overrides: Sequence[str] = ()) -> None:
+        self.name = source.name
         self._ngrams = ngrams_of(source) if is_baseline(source.config) else None
         if self._ngrams is not None:
             self.tokenizer = self._ngrams.tokenizer
             return
         config = running_config(source, (), overrides)
         model = Objective.of(config).device_half(source.vocab_size)
-        if model.task != "causal-lm" and config.objective.name != "nplm":
+        if model.task != "causal-lm" and config.model.stack != "window":
             raise UserError(f"{source.name} gives no text a chance from left to right. Use a causal model or n-grams.")
         self._runner = plain_runner(source, config) if model.task else Runner(source, config, model)
         self.tokenizer = source.tokenizer_for(Objective.of(self._runner.config))

@@ -73,7 +73,7 @@ class Finetuning:
         folder = RunFolder(self.objective.config.run.dir).path
         if export and is_remote(folder):
             raise UserError("an export is written to a disk. Pass --no-export, and use `blankverse export` afterwards.")
-        if export and self.objective.config.model.is_transformer:
+        if export and not baselines.is_export(folder / EXPORT):
             check_destination(folder / EXPORT, folder, overwrite=True)
         trained = start.train(self.objective)
         if trained.stopped_by is not None:
@@ -127,9 +127,9 @@ def _schedule(
 
 def _exported(source: Source, out: Path) -> Path | None:
     options: dict[str, Any] = {"part": None, "dtype": "float32", "verify": False, "as_causal": False}
-    if baselines.has_own_format(source):
-        return baselines.export(source, out, overwrite=True).out
     try:
+        if baselines.has_own_format(source):
+            return baselines.export(source, out, overwrite=True).out
         return export_model(source, out, shard_bytes=SHARD_BYTES, overwrite=True, **options).out
     except UserError as error:
         logger.warning("It was not exported: %s", error)

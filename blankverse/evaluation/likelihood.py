@@ -31,6 +31,7 @@ from blankverse.trainer.sources import Source
 logger = logging.getLogger(__name__)
 
 _DRAWS = 8
+_DOCUMENTS_A_CALL = 256
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Text:
     documents: list[Ids]
     bytes: int
     unknown: int
-    """Tokens that stand for any rare text, and so do not account for its bytes."""
+    is_spelt: bool
+    """The tokens lose nothing but spacing, so their bits are the bytes'."""
     store: Callable[[], TokenStore]
     """One that begins with the documents, and has their sentences."""
 
@@ -92,10 +94,11 @@ def evaluate(
         estimates = [figures_of(one, factors)["loss"] for one in by_pass]
         figures["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
         # Which bytes the answers spell is not known where prompts go unscored.
-        figures |= as_likelihood(figures["loss"], tokens, text.bytes if tokens == text.tokens else None, "_bound")
+        spelt = text.bytes if text.is_spelt and tokens == text.tokens else None
+        figures |= as_likelihood(figures["loss"], tokens, spelt, "_bound")
     elif scored_bytes is not None:
         figures["loss"] = figures[f"{model.term}_loss"] if model.term else figures["loss"]
-        figures |= as_likelihood(figures["loss"], tokens, None if text.unknown else scored_bytes)
+        figures |= as_likelihood(figures["loss"], tokens, scored_bytes if text.is_spelt else None)
     return figures
 
 
@@ -122,14 +125,16 @@ def as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str
 def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> Text:
     documents: list[Ids] = []
     sentence_starts: list[Marks] = []
-    size, left = 0, max_tokens or sys.maxsize
+    size, left, is_spelt = 0, max_tokens or sys.maxsize, True
 
     def encoded(corpus: Corpus) -> Iterator[tuple[str, Ids]]:
         encode = DocumentEncoder(tokenizer, corpus.options.settings.sentences)
-        for text in corpus:
-            (ids,), starts = encode([text])
+        texts = iter(corpus)
+        # With a limit, no more is read than is scored.
+        while batch := list(itertools.islice(texts, 1 if max_tokens else _DOCUMENTS_A_CALL)):
+            own, starts = encode(batch)
             sentence_starts.append(starts[:left])
-            yield text, ids
+            yield from zip(batch, own, strict=True)
 
     def store() -> TokenStore:
         if isinstance(corpus, Tokenized):
@@ -138,6 +143,7 @@ def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int 
 
     both = encoded(corpus) if isinstance(corpus, Corpus) else ((tokenizer.decode(ids), ids) for ids in store())
     for text, ids in both:
+        is_spelt = is_spelt and "".join(tokenizer.decode(ids).split()) == "".join(text.split())
         if len(ids):
             documents.append(ids[:left])
             size += len((text if len(ids) <= left else tokenizer.decode(ids[:left])).encode())
@@ -147,7 +153,7 @@ def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int 
     if not documents:
         raise UserError("the tokenizer finds no tokens in the text. Check --data.")
     unknown = tokenizer.find("unk")
-    return Text(documents, size, sum(int(np.count_nonzero(ids == unknown)) for ids in documents), store)
+    return Text(documents, size, sum(int(np.count_nonzero(ids == unknown)) for ids in documents), is_spelt, store)
 
 
 def _batches(

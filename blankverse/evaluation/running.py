@@ -12,11 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from rich import console, progress
 
+from blankverse.configs.baselines import is_baseline
 from blankverse.configs.data import DataConfig
 from blankverse.configs.loading import with_overrides
 from blankverse.configs.schema import Config, MeshConfig, TrainConfig
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
+from blankverse.errors import UserError
 from blankverse.models.context import Context
 from blankverse.models.parameters import Params
 from blankverse.objectives.device_half import Batch, DeviceHalf
@@ -38,18 +40,33 @@ _SHORTEST_ROW = 128
 def running_config(
     source: Source, files: Sequence[str], overrides: Sequence[str], seq_len: int | None = None
 ) -> Config:
-    """Only the model, the objective and what a document is are the source's."""
+    """Only the model and the objective are the source's."""
     trained = source.config
     model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
     # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
     context = (model.max_positions or 0) if model.init_from else 0
     seq_len = seq_len or max(trained.data.seq_len, min(context, _LONGEST_BY_DEFAULT))
-    data = DataConfig(files=tuple(files) or None, seq_len=seq_len, split=trained.data.split)
+    data = data_like(source, files).model_copy(update={"seq_len": seq_len})
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
     rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
     config = with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
     source.check_architecture(config.model)
     return config
+
+
+def data_like(source: Source, files: Sequence[str]) -> DataConfig:
+    """A baseline's documents are often single sentences, and it would score a whole file as one very badly."""
+    trained = source.config
+    is_modern = trained.model.is_transformer and not is_baseline(trained)
+    layout = {} if is_modern else trained.data.model_dump(include={"split", "sentences"})
+    return DataConfig(files=tuple(files) or None, **layout)
+
+
+def file_settings(data: DataConfig, overrides: Sequence[str]) -> DataConfig:
+    """For a command that has no other settings."""
+    if other := next((one for one in overrides if not one.startswith("data.")), None):
+        raise UserError(f"{other} has no use here: only the settings that read files do. Leave it out.")
+    return with_overrides(Config(data=data), overrides).data
 
 
 def row_length(longest: int, limit: int) -> int:

@@ -161,8 +161,14 @@ def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
         model = folder.read_record().config.model
         if model.init_from == init_from:
             return model.architecture()
+
+    def of(source: Source) -> dict[str, Any]:
+        if is_baseline(source.config):
+            raise UserError(f"{init_from} is a {source.config.objective.name} run, and has no weights for a network.")
+        return source.config.model.architecture()
+
     try:
-        return using(init_from, None, lambda source: source.config.model.architecture())
+        return using(init_from, None, of)
     except UserError as error:
         raise UserError(f"model.init_from: {error}") from None
 

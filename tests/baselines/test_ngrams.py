@@ -173,9 +173,10 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
     assert sum(map(arpa_scorer(tmp_path / "out/model.arpa"), unseen)) == pytest.approx(sum(logs) / math.log(10))
     for mistake, message in (
         (["export", run, "--out", tmp_path / "out"], "--overwrite"),
-        (["export", run, "--out", tmp_path, "--overwrite"], "is not an exported baseline"),
+        (["export", run, "--out", tmp_path, "--overwrite"], "is not an exported model"),
         (["export", run, "--out", tmp_path / "new", "--verify"], "--verify has no use"),
         (["neighbours", run, "w0"], "has no word vectors"),
+        (["train", "bert-tiny", f"model.init_from={run}"], "has no weights for a network"),
         (["preview", "ngram-tiny"], "ngram is a baseline"),
         (["train", "ngram-tiny", "model.width=24"], "has no use for model.width"),
         (["train", "ngram-tiny", "objective.k=2"], "is for objective.smoothing=add-k"),

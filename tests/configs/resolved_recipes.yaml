@@ -525,6 +525,7 @@ bert-tiny:
   eval.every: 200
 cbow-news:
   run.dir: runs/cbow-news
+  data.split: line
   data.vocab_size: 1000000
   data.kind: words
   data.seq_len: 1000
@@ -1363,6 +1364,7 @@ ngram-kneser-ney:
   objective.smoothing: modified-kneser-ney
   objective.discount: 0.75
   objective.k: 1.0
+  train.steps: 1
 ngram-tiny:
   run.dir: runs/ngram-tiny
   data.split: line
@@ -1374,6 +1376,7 @@ ngram-tiny:
   objective.smoothing: modified-kneser-ney
   objective.discount: 0.75
   objective.k: 1.0
+  train.steps: 1
 nplm-brown:
   run.dir: runs/nplm-brown
   data.split: line
@@ -1674,6 +1677,7 @@ sedd-tiny:
   eval.every: 200
 skipgram-news:
   run.dir: runs/skipgram-news
+  data.split: line
   data.vocab_size: 1000000
   data.kind: words
   data.min_count: 5

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from blankverse.cli import app
-from blankverse.evaluation.reading.cloze import Procedure
+from blankverse.evaluation.reading.cloze import Procedure, word_spans
 from blankverse.evaluation.reading.formulas import Counts, is_familiar
 from blankverse.evaluation.reading.shannon import Game, entropies, played
 from tests.support import cli
@@ -61,6 +61,9 @@ def test_the_ladder_reaches_a_known_sources_entropy(markov, tmp_path):
     assert [rung["counted"] for rung in result["rungs"][:4]] == pytest.approx(expected, abs=0.01)
     assert [rung["bits"] for rung in result["rungs"]] == pytest.approx([*expected, 0.8113], abs=0.03)
     assert "trigram" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
+    assert "may have trained on" in cli("ladder", markov[0], "--model", markov[1], "--held-out", 5000).stderr
+    assert "may have trained on" not in cli("ladder", markov[0], "--model", markov[1]).stderr
+    assert "bits_per_byte" not in cli("eval", markov[1], "--data", markov[0]).stdout  # It has lost the capitals.
     assert "cannot spell this text" in cli("ladder", markov[0], "--model", markov[1], "--alphabet", "characters").stderr
 
 
@@ -80,6 +83,11 @@ def test_the_formulas_and_their_counts_need_no_network(monkeypatch):
     assert Counts.of("The dogs were running home.\nThey chased a quantum rabbit!") == (5, 1.3, 10)
     assert all(map(is_familiar, ["babies", "stopped", "baking", "boy's", "happier", "12"]))
     assert not any(map(is_familiar, ["sediment", "ontologies", "ing"]))
+
+
+def test_a_word_keeps_its_marks_and_a_contraction_is_passed_over():
+    text = "हिन्दी भाषा, 'don't' nai\u0308ve 日本 x2"
+    assert [text[start:stop] for start, stop in word_spans(text)] == ["हिन्दी", "भाषा", "nai\u0308ve", "日", "本", "x2"]
 
 
 @pytest.mark.parametrize("seed", [None, 3])

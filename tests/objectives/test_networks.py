@@ -100,6 +100,8 @@ def test_elmos_targets_are_words_and_a_rows_cut_is_none():
     )
     assert forward == ["the <unk> cat - - </s> - cat the cat - -"] * 2
     assert backward == [f"- {first} the - - <unk> cat - <s> cat the cat" for first in ("<s>", "-")]
+    with pytest.raises(blankverse.UserError, match="predicts whole words"):
+        host.check_sample(raw_rows(host.row_shape, [[tokenizer.encode("ox ox ox")]]))
 
 
 def test_the_sampled_softmax_estimates_the_full_one():

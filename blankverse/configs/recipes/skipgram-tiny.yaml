@@ -1,3 +1,3 @@
-# Skip-gram word vectors with word2vec's defaults; about a minute on two cores
+# Skip-gram word vectors from 13M words, or from as many passes as objective.epochs says
 extends: cbow-tiny
 objective: {name: skipgram}

@@ -6,6 +6,7 @@ once with one mask in every blank, once with two, and so on, and a blank gets th
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +31,19 @@ from blankverse.objectives.device_half import Batch
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.sources import Source
 
-_WORD = re.compile(r"[^\W_]+")
+_UNSPACED = re.compile("[\u3041-\u30ff\u3400-\u9fff]")
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """A contraction is left out: WordPiece takes it for three words, so no answer could restore it."""
+
+    def kind(character: str) -> str:
+        if unicodedata.category(character)[0] in "LMN":
+            return "c" if _UNSPACED.match(character) else "w"
+        return "'" if character in "'\u2019" else " "
+
+    found = re.finditer(r"c|w+(?:'w+)*", "".join(map(kind, text)))
+    return [one.span() for one in found if "'" not in one[0]]
 
 
 class Procedure(Settings):
@@ -72,10 +85,10 @@ def cloze(source: Source, files: Sequence[str], overrides: Sequence[str], proced
     config = running_config(source, files, ["data.split=file", *overrides])
     corpus, texts = locate_text(config.data, "data"), {}
     for file in corpus.formats:
-        documents = list(filter(_WORD.search, corpus.subset([file])))
+        documents = list(filter(word_spans, corpus.subset([file])))
         for number, text in enumerate(documents, 1):
-            beyond = next(itertools.islice(_WORD.finditer(text), procedure.max_words, None), None)
-            texts[file.name + f" #{number}" * (len(documents) > 1)] = text[: beyond and beyond.start()]
+            beyond = word_spans(text)[procedure.max_words :]
+            texts[file.name + f" #{number}" * (len(documents) > 1)] = text[: beyond[0][0]] if beyond else text
     if not texts:
         raise UserError("the files have no words. Check --data.")
     restored = _Reader(source, config, procedure).restored(list(texts.values()))
@@ -83,7 +96,7 @@ def cloze(source: Source, files: Sequence[str], overrides: Sequence[str], proced
     for (name, text), own in zip(texts.items(), restored, strict=True):
         if not own:
             raise UserError(f"{name} is too short to have a blank. Give more words, or leave --offset out.")
-        counts, words = Counts.of(text), len(_WORD.findall(text))
+        counts, words = Counts.of(text), len(word_spans(text))
         passages.append(Passage(name, words, len(own), 100 * sum(own) / len(own), counts.flesch, counts.dale_chall))
     return passages
 
@@ -100,9 +113,10 @@ class _Reader:
             raise UserError(f"--pieces {procedure.pieces} is more than a row holds. Lower it.")
         words, ordinary = Words(self._tokenizer), self._tokenizer.ordinary_ids
         self._opens = words.starts(np.arange(len(self._tokenizer))[:, None])[:, 0]
+        is_wordy = np.array([bool(word_spans(text)) for text in self._tokenizer.spellings])
         # Tokens that continue a word, and tokens that open one.
         self._allowed = np.zeros((2, len(self._tokenizer)), bool)
-        self._allowed[self._opens[ordinary].astype(int), ordinary] = words.has_letters[ordinary]
+        self._allowed[self._opens[ordinary].astype(int), ordinary] = is_wordy[ordinary]
 
     def restored(self, texts: Sequence[str]) -> list[list[bool]]:
         """For each text, whether each of its blanks was."""
@@ -124,7 +138,7 @@ class _Reader:
 
     def _pieces(self, number: int, text: str) -> Iterator[Piece]:
         ((ids, offsets),) = self._tokenizer.encode_with_offsets([text])
-        spans = np.array([found.span() for found in _WORD.finditer(text)])
+        spans = np.array(word_spans(text))
         firsts, stops = (
             np.searchsorted(offsets[:, 1], spans[:, 0], "right"),
             np.searchsorted(offsets[:, 0], spans[:, 1]),

@@ -1,5 +1,6 @@
 """Bits a character of one text under ever better models."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +11,21 @@ import numpy as np
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.configs.baselines import NgramSettings
-from blankverse.configs.data import FilesConfig
+from blankverse.configs.data import DataConfig
+from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.locating import locate_text
+from blankverse.data_pipeline.readers.listing import list_files
+from blankverse.data_pipeline.stores.prepared import MANIFEST
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary, to_letters
 from blankverse.display import Table
 from blankverse.errors import UserError
 from blankverse.evaluation.chances import Reader
 from blankverse.evaluation.reading.shannon import Game, entropies
+from blankverse.evaluation.running import file_settings
 from blankverse.trainer.sources import Source, using
+
+logger = logging.getLogger(__name__)
 
 Alphabet = Literal["letters", "characters"]
 
@@ -33,10 +40,13 @@ class Text:
     alphabet: Alphabet
     held_out: str
     """Its end, on which the models are scored."""
+    last_file: str
 
     @classmethod
-    def read(cls, files: FilesConfig, alphabet: Alphabet, held_out: int | None) -> "Text":
-        documents = locate_text(files)
+    def read(cls, files: Sequence[str], overrides: Sequence[str], alphabet: Alphabet, held_out: int | None) -> "Text":
+        if not files:
+            raise UserError("no file is named. Give the text before any KEY=VALUE.")
+        documents = locate_text(file_settings(DataConfig(files=tuple(files)), overrides), "data")
         if alphabet == "letters":
             # A line at a time, since the library's memory is many times its text.
             letters = to_letters().normalize_str
@@ -50,17 +60,33 @@ class Text:
             raise UserError(f"the text has {len(whole):,} {alphabet}, which is too few. {way_out}.")
         if held_out is not None and held_out >= len(whole):
             raise UserError(f"--held-out {held_out} is not under the text's {len(whole):,} {alphabet}. Lower it.")
-        return cls(whole, alphabet, whole[-(held_out or min(_HELD_OUT, len(whole) // 10)) :])
+        return cls(
+            whole, alphabet, whole[-(held_out or min(_HELD_OUT, len(whole) // 10)) :], list(documents.formats)[-1].name
+        )
 
-    def spelt_by(self, reader: Reader, name: str) -> Ids:
+    def spelt_by(self, reader: Reader, source: Source) -> Ids:
         """Bits are a character's only if the tokens lose none of them."""
         ids = reader.tokenizer.encode(self.held_out)
         if reader.tokenizer.decode(ids).lstrip(" ") != self.held_out.lstrip(" "):
             raise UserError(
-                f"{name} cannot spell this text: its tokens lose or change some of it. "
+                f"{source.name} cannot spell this text: its tokens lose or change some of it. "
                 "Use a model of characters or of bytes, or the --alphabet that it was trained on."
             )
+        if source.step is not None and self._may_have_trained(source.config.data, len(ids)):
+            logger.warning(
+                f"{source.name} may have trained on the {len(ids):,} tokens that are scored, which would flatter it. "
+                "Train it with that many in data.holdout, or lower --held-out"
+            )
         return ids
+
+    def _may_have_trained(self, data: DataConfig, tokens: int) -> bool:
+        for own in data.training_sources().values():
+            named = [file.name for pattern in own.files or () for file in list_files(pattern, stop_at=MANIFEST)]
+            # Its source is taken to be about as long as this text.
+            held_out = share_or_count(own.holdout or 0, tokens * len(self.whole) // len(self.held_out))
+            if self.last_file in named and (named[-1] != self.last_file or held_out < tokens):
+                return True
+        return False
 
 
 class Rung(NamedTuple):
@@ -71,15 +97,19 @@ class Rung(NamedTuple):
     """Shannon's F, from the counts of the whole text."""
 
 
-def climb(text: Text, models: Sequence[str], overrides: Sequence[str]) -> list[Rung]:
+def climb(text: Text, models: Sequence[str]) -> list[Rung]:
     def of_model(source: Source) -> Rung:
-        reader = Reader(source, overrides)
-        return Rung(source.name, _bits(reader.log_chances([text.spelt_by(reader, source.name)]), text))
+        reader = Reader(source)
+        return Rung(source.name, _bits(reader.log_chances([text.spelt_by(reader, source)]), text))
 
     others = [using(name, None, of_model) for name in models]
     tokenizer = count_vocabulary([text.whole], text.alphabet, _ALL_OF_UNICODE, ())
-    ids, size, cut = tokenizer.encode(text.whole), len(tokenizer.ordinary_ids), len(text.whole) - len(text.held_out)
-    counted = entropies(np.searchsorted(tokenizer.ordinary_ids, ids), size, len(_NAMES) - 1)
+    ordinary, cut = tokenizer.ordinary_ids, len(text.whole) - len(text.held_out)
+    # Each token is one character, so a table is enough, and many times as fast as the tokenizer.
+    places = np.zeros(_ALL_OF_UNICODE, np.int32)
+    places[_codes(tokenizer.decode(ordinary))] = np.arange(len(ordinary))
+    symbols = places[_codes(text.whole)]
+    ids, counted = ordinary[symbols], entropies(symbols, len(ordinary), len(_NAMES) - 1)
     before, after = (framed(part, [len(part)], tokenizer, ends=False) for part in (ids[:cut], ids[cut:]))
     fitted = (
         fit(before, tokenizer, NgramSettings(order=order, smoothing="kneser-ney")) for order in range(1, len(_NAMES))
@@ -94,15 +124,19 @@ def as_table(rungs: Sequence[Rung], text: Text) -> Table:
     return Table("Bits a character", header, rows)
 
 
-def game_of(source: Source, text: Text, overrides: Sequence[str]) -> Game:
-    reader = Reader(source, overrides)
+def game_of(source: Source, text: Text) -> Game:
+    reader = Reader(source)
     tokenizer = reader.tokenizer
     if any(len(tokenizer.spell([index])) != 1 for index in tokenizer.ordinary_ids):
         raise UserError(
             f"the game is to guess characters, and {source.name} has longer tokens. "
             "Train a model with data.kind=letters, or use `blankverse ladder`."
         )
-    return Game.of(reader.ranks(text.spelt_by(reader, source.name)))
+    return Game.of(reader.ranks(text.spelt_by(reader, source)))
+
+
+def _codes(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 def _bits(log_chances: np.ndarray, text: Text) -> float:

@@ -10,6 +10,7 @@ from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.data_pipeline.tokenizers.words import Words
+from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.packing import frame, positions_of
 
@@ -39,6 +40,14 @@ class ElmoHost(HostHalf):
     @property
     def fields(self) -> Mapping[str, Field]:
         return dict.fromkeys(("inputs", "segments", "positions", "forward", "backward"), Field((self.seq_len,)))
+
+    def check_sample(self, rows: RawRows) -> None:
+        targets, unknown = self.make_batch(rows).arrays["forward"], self.tokenizer["unk"]
+        if unknown == self.tokenizer["eos"] or 2 * np.sum(targets == unknown) > np.sum(targets != NO_TOKEN):
+            raise UserError(
+                "elmo predicts whole words, and this tokenizer has no token for most of them, or none for an unknown "
+                "one. Set data.kind=words-or-bytes, with a large enough data.vocab_size."
+            )
 
     def make_batch(self, rows: RawRows) -> HostBatch:
         ids, segments, is_text = frame(rows, self.tokenizer["bos"], self.tokenizer["eos"], self.filler)
