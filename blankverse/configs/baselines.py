@@ -77,7 +77,8 @@ class Baseline:
         name = config.objective.name
         settings = validate(BASELINES[name], config.objective.model_extra or {}, ("objective",))
         usual = _SCHEDULE | {"learning_rate": _RATES[name]} if name in _RATES else {}
-        refuse_unused(config, _NEVER_USED, but=[f"optimizer.{key}" for key in usual])
+        unused = _NEVER_USED + ("train.batch_size", "data.seq_len") * (name == "ngram")
+        refuse_unused(config, unused, but=[f"optimizer.{key}" for key in usual])
         unset = [f"optimizer.{key}={usual[key]}" for key in usual.keys() - config.optimizer.model_fields_set]
         unset += ["train.steps=1"] * (name == "ngram")  # Counting is one step, however many are asked for.
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))

@@ -172,7 +172,8 @@ class ModelConfig(Settings):
 
     @model_validator(mode="after")
     def _each_key_is_its_stacks(self) -> Self:
-        foreign = _LSTM_KEYS if self.is_transformer else self.architecture().keys() - _KEYS_OF_STACK[self.stack]
+        every_key = {*self.architecture(), "ffn_dropout", "attention_dropout"}
+        foreign = _LSTM_KEYS if self.is_transformer else every_key - set(_KEYS_OF_STACK[self.stack])
         if changed := [key for key in foreign if getattr(self, key) != type(self).model_fields[key].default]:
             raise ValueError(f"model.stack={self.stack} has no use for model.{min(changed)}; leave it out")
         if self.stack == "window" and self.window is None:

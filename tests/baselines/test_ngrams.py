@@ -179,6 +179,7 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
         (["train", "bert-tiny", f"model.init_from={run}"], "has no weights for a network"),
         (["preview", "ngram-tiny"], "ngram is a baseline"),
         (["train", "ngram-tiny", "model.width=24"], "has no use for model.width"),
+        (["train", "ngram-tiny", "data.seq_len=24"], "has no use for data.seq_len"),
         (["train", "ngram-tiny", "objective.k=2"], "is for objective.smoothing=add-k"),
         ([*command, f"run.dir={tmp_path}/new", "data.min_count=9999"], "vocabulary is empty"),
     ):

@@ -117,6 +117,7 @@ def test_the_sampled_softmax_estimates_the_full_one():
 def test_a_transformers_settings_and_objectives_are_refused():
     for overrides, message in (
         (["model.heads=4"], "model.stack=window has no use for model.heads"),
+        (["model.ffn_dropout=0.1"], "model.stack=window has no use for model.ffn_dropout"),
         (["objective.name=causal"], "needs model.stack=decoder"),
     ):
         with pytest.raises(blankverse.UserError, match=message):
