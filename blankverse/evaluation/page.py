@@ -22,7 +22,7 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem 1.2rem .25rem 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eaeef2; }
 th, .note { color: #57606a; font-size: .9rem; }
 .note { margin: .4rem 0; }
-img { width: 34rem; max-width: 100%; }
+img { width: 34rem; max-width: 100%; margin-top: .8rem; vertical-align: top; }
 dl { display: grid; grid-template-columns: 5rem 1fr; gap: .3rem; margin: .4rem 0; }
 dt { color: #57606a; }
 dd { margin: 0; font: 13px/1.6 ui-monospace, monospace; white-space: pre-wrap; overflow-wrap: anywhere; }

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,11 @@ _STYLE: dict[Any, Any] = {
     "legend.fontsize": 9,
 }
 _MOST_POINTS = 500
+_INCHES = (5.6, 3.4)
+_LETTERS_ACROSS, _INCHES_A_LINE = 78, 0.2
+"""Of a legend's text."""
+_COLOURS = [matplotlib.colormaps["tab20"](at) for at in (*range(0, 20, 2), *range(1, 20, 2))]
+"""The usual ten, and then their tints."""
 
 
 def by_layer(title: str, figure: str, scores: Mapping[str, float]) -> bytes:
@@ -59,13 +65,13 @@ def curves(
     with _chart(title, "tokens read") as (axes, svg):
         legend = {}
         for name, own in lines.items():
-            colour = f"C{colours.index(name) % 10}"
+            colour = _COLOURS[colours.index(name) % len(_COLOURS)]
             for line in own:
                 (legend[printable(name)],) = axes.plot(*map(_thinned, line), color=colour, linewidth=1.1, alpha=0.8)
             for line in marks.get(name, ()):
                 axes.plot(*line, "o", color=colour, markersize=4, markeredgecolor="white", markeredgewidth=0.5)
         axes.xaxis.set_major_formatter(lambda value, _: rounded(value))
-        axes.legend(legend.values(), legend.keys(), ncols=1 + len(legend) // 7)
+        _legend_below(axes.figure, legend)
     return svg.getvalue()
 
 
@@ -87,6 +93,13 @@ def scaling(title: str, points: Sequence[Point], budgets: Sequence[float], law: 
     return svg.getvalue()
 
 
+def _legend_below(figure: Figure, lines: Mapping[str, Any]) -> None:
+    """The figure grows to hold it, since a sweep has more names than would fit among its curves."""
+    columns = max(1, _LETTERS_ACROSS // (max(map(len, lines)) + 7))
+    figure.set_figheight(_INCHES[1] + _INCHES_A_LINE * math.ceil(len(lines) / columns))
+    figure.legend(lines.values(), lines.keys(), ncols=columns, loc="outside lower left", columnspacing=1)
+
+
 def _thinned(values: Sequence[float]) -> np.ndarray:
     return np.array(
         [part.mean() for part in np.array_split(np.array(values, float), min(len(values), _MOST_POINTS) or 1)]
@@ -96,6 +109,6 @@ def _thinned(values: Sequence[float]) -> np.ndarray:
 @contextlib.contextmanager
 def _chart(title: str, across: str, up: str = "") -> Iterator[tuple[Any, io.BytesIO]]:
     with matplotlib.rc_context(_STYLE):
-        figure, svg = Figure((5.6, 3.4), layout="constrained"), io.BytesIO()
+        figure, svg = Figure(_INCHES, layout="constrained"), io.BytesIO()
         yield figure.add_subplot(title=printable(title), xlabel=across, ylabel=up), svg
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
