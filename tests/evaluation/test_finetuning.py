@@ -84,6 +84,8 @@ def test_each_stack_learns_each_task(name, task, tmp_path):
     publish(tmp_path / name, name)
     train, _ = write_task(tmp_path, task, (400, 0))
     settings = [*QUICKLY, "train.batch_size=8", "data.seq_len=32"]
+    if task == "regress":  # With two scores, Spearman's is at its highest long before the values are right.
+        settings.append("checkpoint.best=validation_pearson")
     result = blankverse.finetune(tmp_path / name, task, train, None, tmp_path / "run", settings, epochs=10)
     assert result.scores["examples"] == 40
     assert result.scores[MAIN[task]] > 0.9
