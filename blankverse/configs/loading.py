@@ -77,7 +77,7 @@ def _locate(source: str, folder: Path) -> Path:
     if source.startswith("gs://"):
         return to_path(source)
     path = folder / Path(source).expanduser()
-    if source in recipes() and not path.is_file():
+    if not path.is_file() and any(recipe.name == f"{source}.yaml" for recipe in _RECIPES.iterdir()):
         return _RECIPES / f"{source}.yaml"
     if path.is_file():
         return path

@@ -11,7 +11,6 @@ import numpy as np
 from blankverse.configs.data import FilesConfig
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.locating import locate_labelled
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
 from blankverse.data_pipeline.readers.faults import Fault
 from blankverse.data_pipeline.readers.labelled import Record, read_labelled
@@ -84,6 +83,8 @@ class TaskHost(Host, Generic[Example]):
     @classmethod
     def read(cls, settings: Any, files: FilesConfig, section: str, *, is_labelled: bool = True) -> list[Example]:
         """If the files need not be labelled, an example may lack its answer."""
+        from blankverse.data_pipeline.locating import locate_labelled  # It imports tensorstore, which takes seconds.
+
         parse = functools.partial(cls.parse, settings, is_labelled=is_labelled)
         return read_labelled(locate_labelled(files, section), parse, cls.known_fields, by_word=cls.by_word)
 
