@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 DEMO_VENV ?= .venv-demo
+# Python compiles the few modules that are imported, and keeps them. pip would compile them all, for minutes.
+PIP_INSTALL = $(VENV)/bin/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST = $(VENV)/bin/pytest --numprocesses 2 --dist worksteal
 # The newer huggingface_hub lists a pytest plug-in that the older one lacks.
 FAMILIES_UNDER_4 = PYTHONPATH=$(VENV)/transformers4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
@@ -19,7 +22,7 @@ demo: $(DEMO_VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST) -m "not (slow or wide or tpu or slurm)"
 
-# Real processes, real signals and real checkpoints.
+# Real processes, real signals, real checkpoints and longer training.
 test-slow: $(VENV)/.installed
 	$(PYTEST) -m "slow and not wide"
 
@@ -66,33 +69,33 @@ bench: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --editable ".[test]"
+	$(PIP_INSTALL) --editable ".[test]"
 	touch $@
 
 $(VENV)/transformers4/.installed: $(VENV)/.installed
 	rm -rf $(@D)
-	$(VENV)/bin/pip install --quiet --no-deps --target $(@D) "transformers==4.57.*" "tokenizers==0.22.*" \
+	$(PIP_INSTALL) --no-deps --target $(@D) "transformers==4.57.*" "tokenizers==0.22.*" \
 		"huggingface_hub==0.36.*" requests urllib3 charset-normalizer
 	touch $@
 
 # The harness needs accelerate for the model of its own that ours is held against.
 $(VENV)/.lm-eval: $(VENV)/.installed
-	$(VENV)/bin/pip install --quiet --editable ".[lm-eval]" accelerate
+	$(PIP_INSTALL) --editable ".[lm-eval]" accelerate
 	touch $@
 
 # Built from source, so it needs a C++ compiler.
 $(VENV)/.kenlm: $(VENV)/.installed
-	$(VENV)/bin/pip install --quiet kenlm
+	$(PIP_INSTALL) kenlm
 	touch $@
 
 # The release that the installed JAX asks for.
 $(VENV)/libtpu/.installed: $(VENV)/.installed
 	rm -rf $(@D)
-	$(VENV)/bin/pip install --quiet --no-deps --target $(@D) "$$($(VENV)/bin/python -c \
+	$(PIP_INSTALL) --no-deps --target $(@D) "$$($(VENV)/bin/python -c \
 		'from importlib.metadata import requires; print(next(r for r in requires("jax") if "libtpu" in r).split(";")[0])')"
 	touch $@
 
 $(DEMO_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(DEMO_VENV)
-	$(DEMO_VENV)/bin/pip install --quiet --editable .
+	$(DEMO_VENV)/bin/pip install --quiet --no-compile --editable .
 	touch $@

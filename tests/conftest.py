@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import os
@@ -17,8 +18,9 @@ import blankverse
 from blankverse.evaluation import running
 from blankverse.trainer import mesh, start
 from tests import support
+from tests.shared_steps import SharedSteps
 
-# Compiling takes far longer than running models this small. The slow tests' processes are fully optimised.
+# Compiling takes far longer than running models this small.
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 with mock.patch.dict(os.environ, support.QUICK_COMPILER):
@@ -69,6 +71,18 @@ def use_devices(monkeypatch):
     return use
 
 
+@pytest.fixture(autouse=True)
+def shared_steps(monkeypatch):
+    for module in (start, running):
+        monkeypatch.setattr(module, "Steps", SharedSteps)
+
+
+@pytest.fixture
+def own_steps(monkeypatch):
+    """For a test that patches what is traced or compiled. It gets no other test's steps, and leaves them none."""
+    monkeypatch.setattr(SharedSteps, "built", [])
+
+
 @pytest.fixture
 def job(corpus, prose, tmp_path):
     """Makes the config of a short run in this test's folder."""
@@ -82,17 +96,24 @@ def job(corpus, prose, tmp_path):
 
 @pytest.fixture(scope="session")
 def first_runs(tmp_path_factory):
-    return tmp_path_factory.mktemp("finished")
+    """Above the workers' own folders."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "finished"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture
 def finished(job, first_runs, tmp_path):
-    """Gives this test a copy of `job`'s run, with checkpoints at steps 4, 8 and 12. A worker trains each once."""
+    """Gives this test a copy of `job`'s run, with checkpoints at steps 4, 8 and 12. The first to ask trains it."""
 
     def copy(objective="causal", name="run"):
         if not (first_runs / objective).exists():
-            trained = blankverse.train(job(f"run.dir={first_runs}/{objective}.draft", objective=objective))
-            trained.run_dir.rename(first_runs / objective)
+            draft = blankverse.train(
+                job(f"run.dir={first_runs}/{objective}-{os.getpid()}", objective=objective)
+            ).run_dir
+            with contextlib.suppress(OSError):  # The other worker's was done sooner.
+                draft.rename(first_runs / objective)
         return shutil.copytree(first_runs / objective, tmp_path / name)
 
     return copy

@@ -49,8 +49,10 @@ SMALL_NETWORKS = {
     "elmo": [*_NO_TRANSFORMER, "model.filters=[8,8,16]", "model.word_bytes=6"],
 }
 """They outrank any other settings, and put back the defaults of those that only a Transformer has."""
-QUICK_COMPILER = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"} if jax.__version_info__ < (0, 11) else {}
-"""XLA's older emitters compile in under half the time. Later releases have lost them."""
+_OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+"""They compile in under half the time. Later releases have lost them."""
+QUICK_COMPILER = {"XLA_FLAGS": f"--xla_cpu_parallel_codegen_split_count=1 {_OLDER_EMITTERS}"}
+"""Splitting a program for many cores only costs time on one."""
 ONE_QUICK_DEVICE = {"JAX_NUM_CPU_DEVICES": "1", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **QUICK_COMPILER}
 """For a process that stands for a host."""
 WORDS = 90

@@ -98,6 +98,7 @@ def test_a_preview_is_coloured_and_keeps_control_characters_from_the_terminal():
         ("run.dir={folder}/project", "would overwrite its config.yaml"),
     ],
 )
+@pytest.mark.usefixtures("own_steps")
 def test_a_mistake_gets_one_message_before_compiling_and_changes_nothing(
     override, message, settings, tmp_path, use_devices, monkeypatch
 ):

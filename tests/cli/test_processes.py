@@ -1,5 +1,6 @@
 """The installed command in processes of its own, with real signals."""
 
+import functools
 import os
 import pty
 import signal
@@ -12,7 +13,7 @@ import pytest
 
 import blankverse
 from blankverse.trainer.run_folder import RunFolder
-from tests.support import TINY, assert_trees_close, read_metrics, repeatable, short_run
+from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,7 @@ LONGER = [
 def launch(corpus, tmp_path):
     started = []
 
-    def start(name, *overrides, recipe="bert-tiny", devices=1, **options):
+    def start(name, *overrides, recipe="bert-tiny", variables=ONE_QUICK_DEVICE, **options):
         command = [
             sys.executable,
             "-m",
@@ -42,11 +43,7 @@ def launch(corpus, tmp_path):
             *overrides,
         ]
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE} | options
-        started.append(
-            subprocess.Popen(
-                command, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "TERM": "xterm"}, text=True, **options
-            )
-        )
+        started.append(subprocess.Popen(command, env=os.environ | variables | {"TERM": "xterm"}, text=True, **options))
         return started[-1]
 
     yield start
@@ -77,13 +74,14 @@ def has_logged(run, step):
 @pytest.mark.parametrize("recipe", ["bert-tiny", "gpt-tiny", "t5-tiny", "electra-tiny"])
 def test_a_killed_run_logs_the_losses_of_an_unbroken_one(recipe, launch, tmp_path):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
-    assert finish(launch("unbroken", recipe=recipe)) == ""
+    launch = functools.partial(launch, recipe=recipe, variables={"JAX_NUM_CPU_DEVICES": "1"})  # Fully optimised.
+    assert finish(launch("unbroken")) == ""
 
     def is_saving():
         return has_logged(run, 100)() and any(Path(run).glob("checkpoints/*tmp*"))
 
     for moment in (has_logged(run, 50), is_saving):
-        process = launch("run", recipe=recipe)
+        process = launch("run")
         wait_until(process, moment)
         process.kill()
         finish(process, -signal.SIGKILL)
@@ -91,8 +89,8 @@ def test_a_killed_run_logs_the_losses_of_an_unbroken_one(recipe, launch, tmp_pat
     (tmp_path / "four").mkdir()
     subprocess.run(["cp", "-r", f"{run}/.", tmp_path / "four"], check=True)
 
-    finish(launch("run", recipe=recipe))
-    finish(launch("four", "mesh.fsdp=2", "mesh.tensor=2", recipe=recipe, devices=4))
+    finish(launch("run"))
+    finish(launch("four", "mesh.fsdp=2", "mesh.tensor=2", variables={"JAX_NUM_CPU_DEVICES": "4"}))
 
     assert repeatable(read_metrics(run)) == repeatable(read_metrics(unbroken))
     assert_trees_close(blankverse.load(run).params, blankverse.load(unbroken).params, 0)
@@ -115,7 +113,7 @@ def test_a_signal_saves_the_step_that_the_run_had_reached(number, launch, tmp_pa
 
 def test_a_terminal_gets_a_progress_bar(launch):
     ours, theirs = pty.openpty()
-    process = launch("run", stdout=theirs)
+    process = launch("run", "train.steps=24", stdout=theirs)
     os.close(theirs)
     shown = b""
     while b"Finished" not in shown:
@@ -123,8 +121,8 @@ def test_a_terminal_gets_a_progress_bar(launch):
     finish(process)
     os.close(ours)
     assert "━" in shown.decode()
-    assert "240/240" in shown.decode()
-    assert "step 7/240" not in shown.decode()
+    assert "24/24" in shown.decode()
+    assert "step 7/24" not in shown.decode()
 
 
 @pytest.mark.parametrize(
@@ -137,7 +135,7 @@ def test_help_and_config_errors_do_not_import_jax(arguments):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == (2 if "train" in arguments else 0)
     assert "pydantic" in imported
-    assert not imported & {"jax", "flax", "grain", "torch"}
+    assert not imported & {"jax", "flax", "grain", "tensorstore", "torch"}
 
 
 def test_training_and_exporting_import_no_pytorch_and_fill_the_compilation_cache(corpus, tmp_path):
@@ -148,5 +146,5 @@ def test_training_and_exporting_import_no_pytorch_and_fill_the_compilation_cache
         "blankverse.export(run, run.parent / 'out')\n"
         "assert not {'torch', 'transformers', 'tensorflow'} & set(sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"})
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | ONE_QUICK_DEVICE)
     assert any((tmp_path / "cache/compiled").glob("jit__update-*"))

@@ -172,6 +172,7 @@ def test_every_head_and_generator_is_paid_for(corpus, tmp_path):
     assert mtp < 0.8 * causal
 
 
+@pytest.mark.slow
 def test_a_study_goes_on_after_a_stop_and_is_reported(prose, tmp_path, monkeypatch):
     write_task(tmp_path / "moods", "classify", (60, 20))
     study = {"extends": "bert-tiny", "arms": {"mlm": None}, "flops": 6e8, "seeds": 2}

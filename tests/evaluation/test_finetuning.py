@@ -82,6 +82,7 @@ def test_a_classifier_learns_and_its_best_step_predicts_the_same_in_transformers
         if task != "text2text" or name in ("gpt2", "t5")
     ],
 )
+@pytest.mark.slow
 def test_each_stack_learns_each_task(name, task, tmp_path):
     publish(tmp_path / name, name)
     train, _ = write_task(tmp_path, task, (400, 0))

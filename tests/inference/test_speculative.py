@@ -96,6 +96,7 @@ def test_greedy_output_is_the_plain_one_and_the_drafts_are_those_of_no_cache(hea
 
 
 @kinds
+@pytest.mark.slow
 def test_sampled_output_has_the_models_own_distribution(heads):
     model, length, count = model_of_few_words(heads), 4, 3000
     outcomes = np.array(list(itertools.product(range(FEW), repeat=length)))

@@ -8,7 +8,7 @@ import pytest
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import should_restart
 from tests.soak import soak
-from tests.support import TINY, cli, short_run
+from tests.support import ONE_QUICK_DEVICE, TINY, cli, short_run
 
 
 def test_only_faults_in_a_row_count_and_a_finished_run_or_a_mistake_is_not_restarted(tmp_path):
@@ -35,7 +35,8 @@ def test_a_job_runs_the_code_that_was_submitted_and_is_followed_and_cancelled(co
     package.parent.mkdir()
     package.write_text("from blankverse.objectives.causal.host import CausalHost\nclass Mine(CausalHost): ...\n")
     monkeypatch.syspath_prepend(package.parent)
-    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    for name, value in ONE_QUICK_DEVICE.items():
+        monkeypatch.setenv(name, value)
     job = ["gpt-tiny", *TINY, *short_run(corpus, run), "objective.name=my_objective:Mine", "--on", "local"]
 
     def status():

@@ -19,9 +19,9 @@ WIDE = pytest.mark.wide
     ("scan", "remat"),
     [
         ("false", "none"),
-        ("true", "full"),
+        pytest.param("true", "full", marks=WIDE),
         pytest.param("true", "products", marks=WIDE),
-        ("false", "attention"),
+        pytest.param("false", "attention", marks=WIDE),
         pytest.param("true", "attention", marks=WIDE),
         pytest.param("false", "full", marks=WIDE),
         pytest.param("false", "products", marks=WIDE),
@@ -84,7 +84,7 @@ def test_dropout_has_its_rate_and_differs_by_row_layer_and_site():
 def test_each_dropout_setting_acts_in_training_only(key):
     rig = Rig("causal", f"model.{key}=0.3")
     params, batch = random_params(rig.steps.blueprint), rig.batch(uneven_rows(rig))
-    without = Rig("causal").evaluate(params, batch)["loss"]
+    without = shared_rig("causal").evaluate(params, batch)["loss"]
     assert rig.evaluate(params, batch)["loss"] == without
     assert abs(rig.gradient(params, batch)[1]["loss"] - without) > 1e-3
 
@@ -101,7 +101,10 @@ def test_a_parameter_with_no_declaration_is_refused():
         Blueprint(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
 
 
-@pytest.mark.parametrize("settings", ["preset=modernbert window=3 global_every=2", "preset=albert embedding_width=16"])
+@pytest.mark.parametrize(
+    "settings",
+    ["preset=modernbert window=3 global_every=2", pytest.param("preset=albert embedding_width=16", marks=WIDE)],
+)
 def test_cycles_of_masks_and_shared_layers_scan_as_they_unroll(settings):
     common = ["model.layers=5", "model.dropout=0.1", *(f"model.{one}" for one in settings.split())]
     scanned, unrolled = Rig("mlm", *common, "model.remat=full"), Rig("mlm", *common, "model.scan=false")

@@ -61,13 +61,16 @@ def each_objective(wide):
     return pytest.mark.parametrize("objective", cases)
 
 
+def only(*objectives):
+    return each_objective(wide=set(EVERY) - {*objectives})
+
+
 on_the_host_alone, compiling = each_objective(wide=()), each_objective(wide=TWINS)
 # For checks of what all objectives share, `make test` takes one of each stack, and ELECTRA's two.
-compiling_much = each_objective(wide=set(EVERY) - {*PLAINEST.values(), "rtd"})
-running_long = each_objective(wide=set(EVERY) - {*PLAINEST.values()})
+compiling_much, of_each_stack = only(*PLAINEST.values(), "rtd"), only(*PLAINEST.values())
 
 
-@each_objective(wide=TWINS | {"ul2", "prefix decoder"})
+@only("causal", "rtd", "span")
 def test_microbatches_and_devices_change_nothing_but_rounding(objective):
     whole = shared_rig(objective, *NOISY)
     split = Rig(objective, *NOISY, "train.microbatches=4", "mesh.fsdp=2", "mesh.tensor=2", devices=4)
@@ -191,7 +194,7 @@ def test_padding_is_not_guessed_from_an_id(objective, pad, monkeypatch):
 
 @compiling
 def test_the_ids_in_padding_do_not_matter(objective):
-    rig = Rig(objective)
+    rig = shared_rig(objective)
     params, batch = rig.random_params(), rig.batch(uneven_rows(rig))
     scribbled = dict(batch)
     for name in (name for name in batch if name.endswith("inputs")):
@@ -208,7 +211,7 @@ def _presets():
         yield pytest.param(name, tiny_config(name).model.preset, marks=pytest.mark.wide)
 
 
-@pytest.mark.parametrize("tied", ["true", "false"])
+@pytest.mark.parametrize("tied", ["true", pytest.param("false", marks=pytest.mark.wide)])
 @pytest.mark.parametrize("width", [pytest.param(32, marks=pytest.mark.wide), 1024])
 @pytest.mark.parametrize(("name", "preset"), list(_presets()))
 def test_the_first_loss_is_near_uniform(name, preset, width, tied):
@@ -233,11 +236,13 @@ def test_every_parameter_gets_a_gradient(objective):
             assert min(np.abs(layer).max() for layer in layers) > 1e-6, name
 
 
-@running_long
+@pytest.mark.slow
+@of_each_stack
 def test_a_planted_pattern_is_learned(objective):
     """Each document repeats one of 8 words, so a model that ignores context can do no better than ln 8."""
     # Order shows only in a product of a word and its place, which small weights are slow to find.
-    rig = Rig(objective, "model.width=64", *["model.init_std=0.1"] * (objective == "sop"))
+    own = ["model.init_std=0.1"] * (objective == "sop") + ["model.ffn_width=32"] * (objective in PLAINEST.values())
+    rig = Rig(objective, "model.width=64", *own)
     documents = [np.full(300, index % 8) for index in range(40)]
     if objective in ("nsp", "sop"):  # Two sentences, of which only the second has words over 7.
         documents = [np.repeat([index % 8, index % 8 + 8], 4) for index in range(1500)]
@@ -253,7 +258,7 @@ def test_a_planted_pattern_is_learned(objective):
 
 
 @pytest.mark.parametrize("scan", ["true", pytest.param("false", marks=pytest.mark.wide)])
-@compiling_much
+@only("mlm")
 def test_weight_decay_shrinks_the_documented_roles(objective, scan):
     rig = Rig(objective, f"model.scan={scan}")
     params = rig.random_params()
@@ -272,7 +277,7 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
     documents = random_documents([50, *range(5, 57, 4)])
     results = []
     for batch_size in (4, 8):
-        rig = Rig(objective, f"train.batch_size={batch_size}")
+        rig = shared_rig(objective, *["train.batch_size=4"] * (batch_size == 4))
         loader = rig.loader(documents, holdout=sum(map(len, documents[1:])), seed=batch_size)
         params, _ = rig.place(rig.random_params(), rig.batch([]))
         first, second = (validate(rig.steps, loader, params, 1) for _ in range(2))
@@ -284,7 +289,8 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
     assert_trees_close(results[0][0], results[1][0], 1e-5)
 
 
-@running_long
+@only("mlm")
+@pytest.mark.usefixtures("own_steps")
 def test_resuming_is_exact_and_the_step_is_traced_once(objective, job, tmp_path, monkeypatch):
     # A decoder's UL2 row holds the least text, and the run must pass the end of an epoch.
     settings = [*DROPOUT, *["data.holdout=0.4"] * (objective == "ul2 decoder")]
@@ -323,7 +329,7 @@ def test_a_batch_is_the_same_however_hosts_split_it(objective):
     assert_trees_close(loader.batch(3, slice(1, None, 2)).arrays, {name: whole[name][1::2] for name in whole}, 0)
 
 
-@running_long
+@of_each_stack
 def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objective):
     exact, half = shared_rig(objective, *NOISY), Rig(objective, *NOISY, "model.dtype=bfloat16")
     params, batch = jax.device_get(exact.initial_state().params), exact.batch(uneven_rows(exact))

@@ -196,6 +196,7 @@ def test_diffusion_lm_has_the_square_root_schedule_and_a_closed_form_when_it_pre
     assert figures["loss"] == pytest.approx(64 / 128 + levels[0], abs=0.003) and figures["rounding_error"] < 1e-6
 
 
+@pytest.mark.slow
 def test_eval_calls_it_a_bound_and_its_standard_error_is_the_spread_of_its_draws(corpus, tmp_path, monkeypatch):
     publish(tmp_path / "bert", "bert")
     settings = ["objective.name=mdlm", "train.batch_size=8"]
@@ -215,10 +216,13 @@ def test_eval_calls_it_a_bound_and_its_standard_error_is_the_spread_of_its_draws
     ("recipe", "refusal"),
     [
         ("mdlm-tiny", None),
-        ("sedd-tiny", "objective.time_input=true"),
         *(
             pytest.param(*case, marks=pytest.mark.wide)
-            for case in [("llada-tiny", None), ("diffusion-lm-tiny", "no Hugging Face class")]
+            for case in [
+                ("sedd-tiny", "objective.time_input=true"),
+                ("llada-tiny", None),
+                ("diffusion-lm-tiny", "no Hugging Face class"),
+            ]
         ),
     ],
 )

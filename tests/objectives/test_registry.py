@@ -61,6 +61,7 @@ def test_a_package_cannot_take_a_built_in_name_in_silence(installed_plugin, capl
     assert "objective.name=my_objective:Host" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_manuals_objective_learns_and_exports(job, tmp_path, monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/extending.md").read_text(), re.S)
     assert code.count("\n") < 60

@@ -173,6 +173,7 @@ def test_bfloat16_shards_have_an_index_and_hold_the_rounded_weights(run, tmp_pat
     }
 
 
+@pytest.mark.slow
 def test_an_export_holds_about_one_shard_and_not_the_model(job, tmp_path):
     run = blankverse.train(job("model.width=128", "model.layers=16", "train.steps=1")).run_dir
     blankverse.export(run, tmp_path / "warm")
@@ -285,7 +286,7 @@ def test_a_bad_option_is_refused(options, message, tmp_path):
         ("nsp", "BertForPreTraining", set()),
         pytest.param("sop", "BertForPreTraining", set(), marks=pytest.mark.wide),
         pytest.param("sbo", "BertForMaskedLM", {"boundary"}, marks=pytest.mark.wide),
-        ("plm", "XLNetLMHeadModel", set()),
+        pytest.param("plm", "XLNetLMHeadModel", set(), marks=pytest.mark.wide),
         pytest.param("ul2", "T5ForConditionalGeneration", set(), marks=pytest.mark.wide),
         pytest.param("prefix", "T5ForConditionalGeneration", set(), marks=pytest.mark.wide),
     ],
@@ -319,6 +320,7 @@ def test_a_class_with_no_place_for_the_sentence_head_leaves_it_out(job, tmp_path
     assert result.architecture == "RobertaForMaskedLM" and "pair_head.pooler.kernel" in result.dropped
 
 
+@pytest.mark.slow
 def test_a_prefix_decoder_exports_only_when_asked_and_its_card_warns(job, tmp_path):
     run = blankverse.train(job(objective="prefix decoder")).run_dir
     with pytest.raises(UserError, match=r"prefix decoder.*--as-causal"):
@@ -328,6 +330,7 @@ def test_a_prefix_decoder_exports_only_when_asked_and_its_card_warns(job, tmp_pa
     assert "**Warning.** This is a prefix decoder" in (tmp_path / "out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_disentangled_discriminator_leaves_with_its_offsets_added_and_its_generator_without(job, tmp_path):
     run = blankverse.train(job(objective="disentangled rtd")).run_dir
     saved = ocp.load(run / "checkpoints/12", checkpointable_name="params")

@@ -16,7 +16,7 @@ from blankverse.objectives.causal.device import CausalDevice
 from blankverse.objectives.causal.host import CausalHost
 from blankverse.objectives.device_half import Losses
 from blankverse.trainer.run_folder import RunFolder
-from tests.support import TINY, assert_trees_close, read_metrics, repeatable, short_run
+from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run
 
 POISON = 9999
 
@@ -59,7 +59,7 @@ def test_steps_that_are_not_finite_change_nothing_and_are_counted_up_to_the_boun
 def train_in_a_process(corpus, run, *overrides, before=""):
     arguments = ["blankverse", "train", "gpt-tiny", *TINY, *short_run(corpus, run), *overrides]
     script = f"import sys\n{before}\nsys.argv = {arguments!r}\nfrom blankverse.cli import main\nmain()"
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    environment = os.environ | ONE_QUICK_DEVICE
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment, timeout=200)
 
 

@@ -74,6 +74,7 @@ def test_tensors_land_in_their_shards(source, continued, use_devices, monkeypatc
         pytest.param("t5 1.1", "t5-tiny", marks=pytest.mark.wide),
     ],
 )
+@pytest.mark.slow
 def test_it_trains_on_resumes_without_its_source_and_exports(name, recipe, source, continued, tmp_path):
     theirs = publish(source, name)
     before = blankverse.train(continued(recipe, "optimizer.learning_rate=1e-2")).metrics
@@ -160,6 +161,7 @@ def test_a_model_with_no_tokenizer_takes_the_one_that_is_named(source, continued
         ("bert-tiny", "run.seed=0", "needs model.stack=encoder, but it is decoder (model.init_from="),
     ],
 )
+@pytest.mark.usefixtures("own_steps")
 def test_a_mistake_is_refused_before_compiling_and_makes_no_run(
     recipe, override, message, source, continued, tmp_path, monkeypatch
 ):

@@ -155,6 +155,8 @@ def test_a_folder_of_other_things_is_not_overwritten(job, tmp_path):
     assert [path.read_text() for path in (tmp_path / "run").iterdir()] == ["precious"]
 
 
+@pytest.mark.usefixtures("own_steps")
+@pytest.mark.slow
 def test_a_chosen_kernel_is_checked_and_logged_before_training(job, monkeypatch, caplog):
     monkeypatch.setattr(step, "Attention", lambda *_: Attention("auto", "tpu", interpret=True))
     with caplog.at_level(logging.INFO, "blankverse"):
@@ -163,6 +165,7 @@ def test_a_chosen_kernel_is_checked_and_logged_before_training(job, monkeypatch,
     assert "splash, the default on a TPU; within 0.00% of XLA" in caplog.text
 
 
+@pytest.mark.usefixtures("own_steps")
 def test_a_kernel_that_only_validation_takes_is_checked_too(job, monkeypatch):
     monkeypatch.setattr(step, "Attention", lambda *_: Attention("auto", "tpu", interpret=True))
     monkeypatch.setattr(compiling, "check_backend", mock.Mock(side_effect=RunError("the kernel is wrong")))

@@ -5,13 +5,13 @@ import pytest
 from blankverse.errors import UserError
 from blankverse.models.attention.dispatch import Attention
 from blankverse.trainer.mesh import build_mesh, place_batch
-from tests.support import Rig, assert_trees_close, random_params, tiny_config, uneven_rows
+from tests.support import Rig, assert_trees_close, random_params, shared_rig, tiny_config, uneven_rows
 
 SHARDED = ["mesh.data=2", "mesh.fsdp=2", "mesh.tensor=2"]
 
 
 def test_state_is_born_sharded_with_the_same_values_as_on_one_device():
-    state, alone = Rig("causal", *SHARDED, devices=8).steps.initialize(3), Rig("causal").steps.initialize(3)
+    state, alone = Rig("causal", *SHARDED, devices=8).steps.initialize(3), shared_rig("causal").steps.initialize(3)
     assert_trees_close(state.params, alone.params, 0)
     moments = state.optimizer["adamw"]
     for name in (
@@ -24,7 +24,7 @@ def test_state_is_born_sharded_with_the_same_values_as_on_one_device():
 
 
 def test_initial_values_follow_their_declarations_and_the_seed():
-    steps = Rig("causal").steps
+    steps = shared_rig("causal").steps
     params, other = steps.initialize(0).params, steps.initialize(1).params
     for name, declared in steps.blueprint.declarations.items():
         assert np.std(params[name]) == pytest.approx(declared.std, rel=0.1)
@@ -34,7 +34,9 @@ def test_initial_values_follow_their_declarations_and_the_seed():
     assert np.abs(np.corrcoef(draws) - np.eye(4)).max() < 0.15
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", pytest.param("adafactor", marks=pytest.mark.wide), "muon"])
+@pytest.mark.parametrize(
+    "optimizer", ["adamw", *(pytest.param(name, marks=pytest.mark.wide) for name in ("adafactor", "muon"))]
+)
 def test_an_update_donates_the_state_and_gives_the_same_result_on_a_mesh(optimizer):
     def updated(rig):
         state = rig.steps.initialize(0)
@@ -57,7 +59,7 @@ def test_z_loss_is_added_in_training_and_left_out_of_validation():
 
 def test_documents_that_are_not_isolated_train_as_one_text_and_validate_apart():
     joined = Rig("causal", "train.isolate_documents=false", attention=Attention("auto", "gpu", interpret=True))
-    apart = Rig("causal")
+    apart = shared_rig("causal")
     params, batch = random_params(apart.steps.blueprint), apart.batch(uneven_rows(apart))
     is_real = (batch["segments"] > 0).astype(np.int32)
     one_text = batch | {"segments": is_real, "positions": is_real * np.arange(32, dtype=np.int32)}
