@@ -100,7 +100,9 @@ def test_a_killed_run_logs_the_losses_of_an_unbroken_one(recipe, launch, tmp_pat
     assert on_four == pytest.approx(on_one, abs=1e-4)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.wide)], ids=lambda number: number.name
+)
 def test_a_signal_saves_the_step_that_the_run_had_reached(number, launch, tmp_path):
     run, endless = tmp_path / "run", ["train.steps=1e6", "checkpoint.every=null"]
     process = launch("run", *endless)

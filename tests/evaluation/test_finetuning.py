@@ -35,6 +35,7 @@ def classify(folder, *more, out="run"):
     return cli("finetune", folder / "bert", "--task", "classify", *files, *settings, "--json", *more)
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_and_its_best_step_predicts_the_same_in_transformers_and_resumes_exactly(tuned):
     result, lines = json.loads(classify(tuned).stdout), read_metrics(tuned / "run")
     best = max((line for line in lines if "validation_accuracy" in line), key=lambda line: line["validation_accuracy"])

@@ -56,7 +56,10 @@ def test_a_run_exports_verifies_and_works_in_transformers(objective, finished, t
         assert tokenizer.convert_tokens_to_ids("<extra_id_0>") == len(tokenizer) - 1
 
 
-@pytest.mark.parametrize(("objective", "setting"), [("mlm", "objective.rate=0.4"), ("span", "objective.density=0.3")])
+@pytest.mark.parametrize(
+    ("objective", "setting"),
+    [("mlm", "objective.rate=0.4"), pytest.param("span", "objective.density=0.3", marks=pytest.mark.wide)],
+)
 def test_an_export_and_its_own_export_are_scored_with_the_runs_settings(objective, setting, job, corpus, tmp_path):
     run = blankverse.train(job(setting, "train.steps=1", objective=objective)).run_dir
     out = blankverse.export(blankverse.export(run, tmp_path / "first").out, tmp_path / "out").out

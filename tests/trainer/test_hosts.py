@@ -150,7 +150,11 @@ def test_a_host_that_freezes_is_named_and_the_other_leaves(run_hosts):
     ("each", "message"),
     [
         (lambda host: [f"run.seed={host}"], "do not share the config: run.seed is 0 on host 0 and 1 on host 1"),
-        (lambda host: ["run.dir=run", "run.cache_dir=../cache"], "do not share the run folder"),
+        pytest.param(
+            lambda host: ["run.dir=run", "run.cache_dir=../cache"],
+            "do not share the run folder",
+            marks=pytest.mark.wide,
+        ),
         pytest.param(lambda host: ["run.cache_dir=cache"], "the hosts do not share cache/", marks=pytest.mark.wide),
         pytest.param(lambda host: ["cluster.devices=16"], r"has 2 cpu device\(s\) on 2 host", marks=pytest.mark.wide),
     ],

@@ -105,6 +105,7 @@ def test_a_copy_without_empty_folders_or_markers_loses_nothing(run, job, tmp_pat
     assert repeatable(read_metrics(copy)) == repeatable(read_metrics(run))
 
 
+@pytest.mark.slow
 def test_saved_on_eight_devices_it_resumes_on_two_and_loads_on_one(run, job, tmp_path, use_devices):
     use_devices(8)
     blankverse.train(job("mesh.fsdp=2", "mesh.tensor=2", name="eight"))
