@@ -14,8 +14,10 @@ from tests.huggingface.support import BOOK, awkward_strings, both_logits, stored
 
 pytestmark = pytest.mark.slow
 
+# By its commit, so that `name@revision` too is tried on a real hub.
+BERT = "google-bert/bert-base-uncased@86b5e0934494bd15c9632b12f734a8a67f723594"
 ONE_OF_EACH_STACK = {
-    "google-bert/bert-base-uncased": "bert-tiny",
+    BERT: "bert-tiny",
     "openai-community/gpt2": "gpt-tiny",
     "google-t5/t5-small": "t5-tiny",
 }
@@ -123,5 +125,5 @@ def test_greedy_output_is_that_of_transformers(name):
 @pytest.mark.wide
 @pytest.mark.skipif("BROWN" not in os.environ, reason="set BROWN to a file of every tenth document, a sentence a line")
 def test_the_published_bert_tells_our_pairs_apart():
-    model, settings = downloaded("google-bert/bert-base-uncased"), ["objective.name=nsp", "data.sentences=lines"]
+    model, settings = downloaded(BERT), ["objective.name=nsp", "data.sentences=lines"]
     assert blankverse.evaluate(model, os.environ["BROWN"], settings)["nsp_accuracy"] > 0.85
