@@ -14,7 +14,7 @@ from tests.huggingface.support import BOOK, awkward_strings, both_logits, stored
 
 pytestmark = pytest.mark.slow
 
-# By its commit, so that `name@revision` too is tried on a real hub.
+# By its commit, since a mirror may fail to list the files of `main`. It also tries `name@revision` on a real hub.
 BERT = "google-bert/bert-base-uncased@86b5e0934494bd15c9632b12f734a8a67f723594"
 ONE_OF_EACH_STACK = {
     BERT: "bert-tiny",
