@@ -1,12 +1,16 @@
 """Files and folders that appear whole or not at all, whenever the process is killed, and JSON in and out."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import logging
 import os
 import re
 import shutil
+import signal
+import sys
+import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -103,13 +107,33 @@ def check_unused(folder: Path, setting: str) -> None:
         raise UserError(f"{folder} already exists. Delete it, or choose another {setting}.")
 
 
-def check_writable(path: Path, setting: str, beside: Iterable[str] = ()) -> None:
-    """Before the work that is to fill a file. It may replace an older one, but none of the inputs `beside` it."""
-    if path.is_dir() or any(absolute(path) == absolute(to_path(name)) for name in beside):
-        raise UserError(
-            f"{setting} {path} is {'a folder' if path.is_dir() else 'one of the inputs'}. Name another file."
-        )
+def check_writable(path: Path, setting: str, signature: str, inputs: Iterable[str] = ()) -> None:
+    """Check an output file before the work that fills it.
+
+    An existing file is replaced only if it is empty or an earlier output, which the pattern `signature` finds in its
+    first bytes.
+    """
+    check_outside(path, setting, inputs)
+    if path.is_dir():
+        raise UserError(f"{setting} {path} is a folder. Name a file.")
+    if path.exists() and not (path.is_file() and _is_output(path, signature)):
+        raise UserError(f"{setting} {path} exists, and blankverse did not write it. Delete it, or name another file.")
     make_folder(path.parent, setting)
+
+
+def _is_output(path: Path, signature: str) -> bool:
+    with path.open("rb") as file:
+        head = file.read(2**20)
+    return not head or re.match(signature.encode(), head, re.DOTALL) is not None
+
+
+def check_outside(path: Path, setting: str, inputs: Iterable[str]) -> None:
+    """Refuse an output that one of the input files, folders or globs covers."""
+    around = [absolute(path), *absolute(path).parents]
+    for name in inputs:
+        pattern = absolute(to_path(name))
+        if any(one == pattern or one.match(str(pattern)) for one in around):
+            raise UserError(f"{setting} {path} is among the inputs, {name}. Write it somewhere else.")
 
 
 @contextlib.contextmanager
@@ -117,19 +141,65 @@ def staged_folder(path: Path, setting: str, *, replace: bool = False) -> Iterato
     """Yield a draft folder that becomes `path` if the block succeeds; otherwise leave no trace."""
     new_parents = [parent for parent in path.parents if not parent.exists()]
     draft, old = _sibling(path, "partial"), _sibling(path, "old")
-    make_folder(draft, setting)
+    _clear_abandoned(path)
+    with _unwinding_on_sigterm():
+        try:
+            make_folder(draft, setting)
+            with _held(draft):
+                yield draft
+                if replace and path.exists():
+                    path.rename(old)
+                draft.rename(path)
+        except BaseException:
+            if old.exists() and not path.exists():
+                old.rename(path)
+            shutil.rmtree(draft, ignore_errors=True)
+            for parent in new_parents:
+                with contextlib.suppress(OSError):
+                    parent.rmdir()
+            raise
+        finally:
+            if path.exists():
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def _clear_abandoned(path: Path) -> None:
+    """Delete the drafts of `path` that a killed process left."""
+    is_draft = re.compile(rf"\.{re.escape(path.name)}\.partial-[0-9a-f]{{8}}").fullmatch
+    for name in filter(is_draft, names_in(path.parent)):
+        # An empty one may be so new that its writer does not hold it yet.
+        with contextlib.suppress(OSError), _held(draft := path.with_name(name)) as is_held:
+            if is_held and any(draft.iterdir()):
+                shutil.rmtree(draft.rename(_sibling(path, "partial")))
+
+
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[bool]:
+    """Try to lock a folder until the block or the process ends, and yield whether that worked."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        yield draft
-        if replace and path.exists():
-            path.rename(old)
-        draft.rename(path)
-    except BaseException:
-        shutil.rmtree(draft, ignore_errors=True)
-        for parent in new_parents:
-            with contextlib.suppress(OSError):
-                parent.rmdir()
-        raise
-    shutil.rmtree(old, ignore_errors=True)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            is_held = False
+        else:
+            is_held = True
+        yield is_held
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Raise `SystemExit` on a SIGTERM, which by default ends the process without any clean-up."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def read_json(path: Path) -> dict[str, Any]:

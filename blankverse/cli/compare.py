@@ -48,6 +48,7 @@ def compare(
     from blankverse.evaluation.comparison import conducting
     from blankverse.evaluation.comparison.judging import StoppedError
     from blankverse.evaluation.comparison.tables import tables_of
+    from blankverse.evaluation.comparison.trials import REPORT
     from blankverse.evaluation.report import report
 
     with logged(as_json):
@@ -63,7 +64,7 @@ def compare(
             print_stop(stop.by)
             raise typer.Exit(exit_status(stop.by)) from None
         if results is not None:
-            report([out], folder / "report.html")
-            print("", *(table.as_text() for table in tables_of(results)), f"See {folder / 'report.html'}", sep="\n\n")
+            report([out], folder / REPORT)
+            print("", *(table.as_text() for table in tables_of(results)), f"See {folder / REPORT}", sep="\n\n")
     if as_json:
         print_json(results.to_json() if results else [one.config.model_dump(mode="json") for one in trials])

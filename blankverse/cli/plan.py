@@ -37,7 +37,7 @@ def plan(
     if estimate:
         refuse_flags("--estimate compiles nothing", hlo=hlo)
     if hlo is not None:
-        check_writable(hlo, "--hlo", beside=[config])
+        check_writable(hlo, "--hlo", "HloModule jit__update", [config])
     compiles = not estimate and (hardware.is_tpu or hlo is not None or has_compiler(hardware))
     use_no_hardware(hardware, compiles, launch.env)
     from blankverse.launch.planning import Planner

@@ -49,7 +49,7 @@ def ladder(
     if plot is not None:
         if plot.suffix.lower() != ".svg":
             raise UserError(f"--plot {plot} is to be an SVG file. End its name in .svg.")
-        check_writable(plot, "--plot", beside=names)
+        check_writable(plot, "--plot", plots.SIGNATURE, names)
     with logged(as_json):
         text = Text.read(names, overrides, alphabet, held_out)
         rungs = climb(text, model or ())

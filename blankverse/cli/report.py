@@ -12,7 +12,7 @@ from blankverse.files import to_path
 def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or folders of `compare`.")],
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
-    samples: Annotated[bool, typer.Option(help="Show rows of the runs' data, which must be within reach.")] = True,
+    samples: Annotated[bool, typer.Option(help="Include rows of the runs' training text.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write one self-contained page: curves, throughput, settings that differ, sample rows and comparisons.

@@ -63,12 +63,6 @@ class Hosts:
         self._store.key_value_delete(f"{self._prefix}/{self._round - 1}/")  # All who are here have read it.
         return json.loads(result)  # So that the leader has the same types as the others.
 
-    def alone(self) -> "Hosts":
-        """Return this host under its own number, for work in which it must not wait for the others."""
-        host = Hosts(self._watchdog)
-        host.index = self.index
-        return host
-
     def from_leader(self, work: Callable[[], Result]) -> Result:
         """The leader does it once all have come this far, and the others wait for the result."""
         return self.combined(None, lambda _: work())

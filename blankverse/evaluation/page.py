@@ -2,6 +2,7 @@
 
 import base64
 import html
+import re
 from collections.abc import Iterable, Sequence
 
 from blankverse.display import Table, printable
@@ -33,6 +34,10 @@ dd span { unicode-bidi: isolate; }
 .padding { color: #6e7781; }
 </style>
 """
+
+
+SIGNATURE = re.escape(_HEAD.partition("<style>")[0])
+"""The start of a page's file."""
 
 
 class Page:

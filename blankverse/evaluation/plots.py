@@ -16,6 +16,9 @@ from blankverse.evaluation.comparison.scaling import Law, Point
 
 Line = tuple[Sequence[float], Sequence[float]]
 
+SIGNATURE = r"<\?xml .*<dc:title>blankverse</dc:title>"
+"""The start of a chart's file."""
+
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "blankverse",
@@ -111,4 +114,4 @@ def _chart(title: str, across: str, up: str = "") -> Iterator[tuple[Any, io.Byte
     with matplotlib.rc_context(_STYLE):
         figure, svg = Figure(_INCHES, layout="constrained"), io.BytesIO()
         yield figure.add_subplot(title=printable(title), xlabel=across, ylabel=up), svg
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": "blankverse"})

@@ -16,7 +16,7 @@ from blankverse.evaluation import plots
 from blankverse.evaluation.comparison.results import RESULTS, Results
 from blankverse.evaluation.comparison.tables import tables_of
 from blankverse.evaluation.comparison.trials import yardstick
-from blankverse.evaluation.page import Page
+from blankverse.evaluation.page import SIGNATURE, Page
 from blankverse.files import check_writable, to_path, write_file
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import open_inputs
@@ -56,7 +56,7 @@ Groups = Mapping[str, Sequence[_Run]]
 """Runs by name. Those of one name differ only in their seeds."""
 
 
-def report(folders: Sequence[str], out: Path, *, samples: bool = True) -> None:
+def report(folders: Sequence[str], out: Path, *, samples: bool = False) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is to be a web page. End its name in .html.")
     paths = list(dict.fromkeys(map(to_path, folders)))
@@ -73,7 +73,7 @@ def report(folders: Sequence[str], out: Path, *, samples: bool = True) -> None:
         for (budget, arm), outcomes in results.cells.items():
             label = f"{name}/" * (len(paths) > 1) + arm + f" at {budget:g}" * has_budgets
             groups[label] = [_Run.at(path / outcome.run) for outcome in outcomes]
-    check_writable(out, "--out")
+    check_writable(out, "--out", SIGNATURE)
     _curves(page, groups)
     _throughput(page, groups)
     _settings(page, groups)

@@ -4,13 +4,15 @@ import contextlib
 import gc
 import io
 import logging
+import os
+import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 from etils import epath
@@ -20,9 +22,14 @@ from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError, first_cause
 from blankverse.files import absolute, is_remote
+from blankverse.trainer.checksums import Checksums, checksums, verify
 from blankverse.trainer.damage import DamagedError, diagnosing
 from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RECORD_IN_CHECKPOINT, RunFolder, read_record
+from blankverse.trainer.record_file import read_checkpoint_record, stored_record
+from blankverse.trainer.retention import Retention
+from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.run_paths import check_run_path
+from blankverse.trainer.saved_step import SavedStep
 from blankverse.trainer.step import State
 
 Loaded = TypeVar("Loaded")
@@ -30,31 +37,20 @@ Loaded = TypeVar("Loaded")
 _ABANDONED_READ_SECONDS = 0.5
 
 
-@dataclass
-class _KeepBest:
-    """One of Orbax's preservation policies."""
-
-    step: int | None = None
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step == self.step for checkpoint in checkpoints]
-
-
 class Saver:
-    """Writes in the background, and deletes an old checkpoint only once a newer one is whole."""
+    """Writes checkpoints in the background, and deletes an old one only after a newer one has been read back."""
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
-        self._config, self._folder, self._best = config, folder, _KeepBest()
-        policies = ocp.training.preservation_policies
-        kept = [policies.PreserveAll() if config.keep is None else policies.LatestN(config.keep), self._best]
-        if config.keep_every is not None:
-            kept.append(policies.EveryNSteps(config.keep_every))
+        self._config, self._folder, self._retention = config, folder, Retention(folder, config)
+        logging.getLogger("absl").addFilter(_is_not_a_failed_write)
         self._checkpointer = ocp.training.Checkpointer(
             _orbax_path(folder.checkpoints),
             context=_context(),
             save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(1),
-            preservation_policy=policies.AnyPreservationPolicy(kept),
+            preservation_policy=ocp.training.preservation_policies.PreserveAll(),
         )
+        self._background = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:
@@ -67,37 +63,74 @@ class Saver:
 
     def save(self, step: int, state: State, record: Record) -> None:
         """Returns once the state has left the devices, after which it may be donated."""
-        parts = {"params": state.params, "optimizer": _by_name(state.optimizer), "record": record.to_json()}
-        parts = {name: part for name, part in parts.items() if part}  # Orbax refuses an empty one.
-        self._best.step = record.best and record.best.step
-        self._guarded(lambda: self._checkpointer.save_checkpointables_async(step, parts, force=True))
+        self._wait()
+        trees = {name: tree for name, tree in _trees(state).items() if tree}  # Orbax refuses an empty one.
+        sums = {name: checksums(tree) for name, tree in trees.items()}
+        with self._explained():
+            write = self._checkpointer.save_checkpointables_async(
+                step, trees | {"record": stored_record(record, sums)}, force=True
+            )
+        self._pending = self._background.submit(self._finish, write, step, record.best and record.best.step)
         self._last_time = time.monotonic()
 
     def check(self) -> None:
         """Raise the error of a write that has failed in the background, instead of at the next save."""
-        if not self._checkpointer.is_saving_in_progress():
-            self._guarded(self._checkpointer.wait)
+        if self._pending is not None and self._pending.done():
+            self._wait()
 
     def close(self) -> None:
-        self._guarded(self._checkpointer.close)
+        with self._background:
+            self._wait()
+        with self._explained():
+            self._checkpointer.close()
 
-    def _guarded(self, write: Callable[[], Any]) -> None:
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            with self._explained():
+                pending.result()
+
+    def _finish(self, write: Any, step: int, best_step: int | None) -> None:
+        write.result()
+        if jax.process_index() == 0:  # The host on which Orbax commits a checkpoint.
+            SavedStep(self._folder.checkpoints / str(step)).check_index()
+            self._retention.prune(best_step)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            write()
-        except (OSError, ValueError) as error:
+            yield
+        except (OSError, ValueError, DamagedError) as error:
+            if jax.process_count() == 1:  # Other hosts may still be writing.
+                with contextlib.suppress(OSError, RunError):
+                    self._folder.clear_unfinished()
+            number = re.search(r"os_error_code='(\d+)'", str(error))
             raise RunError(
-                f"could not write a checkpoint to {self._folder.checkpoints}: {first_cause(error)}. "
-                "Those before it are whole; mend the cause and run the same command again."
+                f"could not write a checkpoint to {self._folder.checkpoints}: "
+                f"{os.strerror(int(number[1])) if number else first_cause(error)}. "
+                "Those before it are whole; fix the cause and run the same command again."
             ) from error
 
 
 def restore(checkpoint: Path, abstract: State, hosts: Hosts) -> tuple[State, Record]:
-    """Load a checkpoint with the shardings of `abstract`. Damage in one host's shards raises on every host."""
-    loaded, damage = _quietly(lambda: _load(absolute(checkpoint), abstract, hosts))
-    if damage := hosts.combined(damage, lambda reports: next(filter(None, reports), None)):
-        raise DamagedError(damage)
-    assert loaded is not None
-    return loaded
+    """Load and verify a checkpoint, with the shardings of `abstract`. Damage that one host finds raises on all."""
+
+    def agreed(read: Callable[[], Loaded]) -> Loaded:
+        loaded, damage = _quietly(read)
+        if damage := hosts.combined(damage, lambda reports: next(filter(None, reports), None)):
+            raise DamagedError(damage)
+        return cast(Loaded, loaded)
+
+    def read() -> tuple[Record, dict[str, Checksums] | None, State]:
+        with diagnosing(absolute(checkpoint)):
+            record, stored = read_checkpoint_record(checkpoint)
+        return record, stored, load_state(checkpoint, abstract, hosts)
+
+    record, stored, state = agreed(read)
+    if stored is not None:
+        found = {name: checksums(tree) for name, tree in _trees(state).items()}
+        agreed(lambda: [verify(sums, stored.get(name, {})) for name, sums in found.items()])
+    return state, record
 
 
 def restore_latest(folder: RunFolder, steps: list[int], abstract: State, hosts: Hosts) -> tuple[int, State, Record]:
@@ -109,17 +142,21 @@ def restore_latest(folder: RunFolder, steps: list[int], abstract: State, hosts: 
     return step, state, record
 
 
-def _load(checkpoint: Path, abstract: State, hosts: Hosts) -> tuple[State, Record]:
-    like, context = {"params": abstract.params, "optimizer": _by_name(abstract.optimizer)}, _context()
+def load_state(checkpoint: Path, abstract: State, hosts: Hosts) -> State:
+    """Load this host's shards, without verifying them or waiting for any other host."""
+    check_run_path(checkpoint, "the run")
+    like, context = _trees(abstract), _context()
     # Each host loads as if alone, since Orbax would leave the others at its barrier if this host's read failed.
     # Its barriers go by the process id of `jax.distributed`, which `hosts.index` is and `jax.process_index()` is not.
     context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
-    with diagnosing(checkpoint):
-        record = read_record(checkpoint / RECORD_IN_CHECKPOINT)
-    with diagnosing(checkpoint, like), context:
+    with diagnosing(absolute(checkpoint), like), context:
         parts = ocp.load_checkpointables(_orbax_path(checkpoint), like)
     leaves = [parts["optimizer"][name] for name in like["optimizer"]]
-    return State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves)), record
+    return State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves))
+
+
+def _trees(state: State) -> dict[str, dict[str, Any]]:
+    return {"params": state.params, "optimizer": _by_name(state.optimizer)}
 
 
 def _orbax_path(path: Path) -> str:
@@ -175,6 +212,11 @@ def _is_not_an_abandoned_read(record: logging.LogRecord) -> bool:
     frames = traceback.walk_tb(record.exc_info[2] if record.exc_info else None)
     is_from_orbax = any(frame.f_globals.get("__name__", "").startswith("orbax.") for frame, _ in frames)
     return not (is_from_orbax and "never retrieved" in record.getMessage())
+
+
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    """Filter out the traceback that each of Orbax's threads logs before it passes the same error on to `Saver`."""
+    return not (record.exc_info and "orbax" in Path(record.pathname).parts)
 
 
 def _by_name(tree: Any) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -27,6 +28,11 @@ class TakenError(UserError):
 def locked(path: Path, holder: str | None) -> contextlib.AbstractContextManager[None]:
     """Hold the lock and write `holder` in it. With None, only see that it is free."""
     return _leased(path, holder) if is_remote(path) else _flocked(path, holder)
+
+
+def is_lock(path: Path) -> bool:
+    """Whether a file is empty or names a holder, so that taking it as a lock loses nothing."""
+    return (is_remote(path) or path.is_file()) and re.match(r"$|process \d+ on ", _content(path) or "") is not None
 
 
 def _taken(path: Path, holder: str) -> TakenError:

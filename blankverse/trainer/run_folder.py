@@ -1,6 +1,5 @@
 """The run folder, and the lock that gives it one writer."""
 
-import binascii
 import contextlib
 import json
 import logging
@@ -9,29 +8,25 @@ import shutil
 import socket
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from google.protobuf.message import DecodeError
-
 from blankverse.configs.loading import to_yaml
 from blankverse.errors import RunError, UserError
-from blankverse.files import absolute, check_version, is_remote, make_folder, names_in, read_file, to_path, write_file
+from blankverse.files import absolute, is_remote, make_folder, names_in, read_file, to_path, write_file
 from blankverse.trainer.damage import DamagedError, read_stored_json
-from blankverse.trainer.locks import locked
-from blankverse.trainer.record import FORMAT_VERSION, Record
+from blankverse.trainer.locks import is_lock, locked
+from blankverse.trainer.record import Record
+from blankverse.trainer.record_file import RECORD_IN_CHECKPOINT, RECORD_KEYS, read_record, stored_record
+from blankverse.trainer.run_paths import check_run_path
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-RECORD_IN_CHECKPOINT = "record/data.json"
-
-# Every record has had these. A key that is added later must be optional, so its absence is not damage.
-_RECORD_KEYS = ("config", "tokenizer", "sources", "origin", "counters", "source_sums", "base_model", "best")
 _LOCK = ".lock"
-_MARKER = "commit_success.txt"
+_MARKER, _METADATA, _UNFINISHED = "commit_success.txt", "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
 _SECONDS_FOR_NFS = 10
 _COPIES = ("config.yaml", "tokenizer.model", "tokenizer.json", "tokenizer_config.json")
 
@@ -57,10 +52,13 @@ class RunFolder:
     def best_step(self, steps: list[int]) -> int | None:
         """By the newest record that can be read, if that step is still among `steps`."""
         for step in reversed(steps):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                best = json.loads(read_file(self.checkpoints / str(step) / RECORD_IN_CHECKPOINT))["best"]
-                return best["step"] if best and best["step"] in steps else None
+            with contextlib.suppress(DamagedError):
+                best = self.checkpoint_record(step).best
+                return best.step if best and best.step in steps else None
         return None
+
+    def checkpoint_record(self, step: int) -> Record:
+        return read_record(self.checkpoints / str(step) / RECORD_IN_CHECKPOINT)
 
     def newest_readable(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
         failures: list[str] = []
@@ -113,30 +111,46 @@ class RunFolder:
             ) from error
 
     def write_record(self, record: Record) -> None:
-        write_file(self._record, json.dumps(record.to_json(), indent=2))
+        with contextlib.suppress(DamagedError):  # An earlier start, with no checkpoint, may have had another tokenizer.
+            for stale in read_record(self._record).tokenizer.files().keys() - record.tokenizer.files().keys():
+                (self.path / stale).unlink(missing_ok=True)
+        write_file(self._record, json.dumps(stored_record(record), indent=2))
         # Copies that a user can name. The run itself reads only the record.
-        for stale in {*_COPIES[1:]} - record.tokenizer.files().keys():
-            (self.path / stale).unlink(missing_ok=True)
         write_file(self.path / "config.yaml", to_yaml(record.config))
         record.tokenizer.write(self.path)
 
-    def check_usable(self) -> None:
-        """Refuse, with no change on disk, a folder that holds something else or that a trainer is writing."""
-        if not self.path.exists():
-            return
-        if not self.path.is_dir():
-            raise UserError(f"run.dir={self.path} is a file. Name a folder.")
-        names = {child.name for child in self.path.iterdir()}
-        in_the_way = names & {*_COPIES, self.metrics.name, self.tensorboard.name}
-        has_checkpoint = any(as_checkpoint(folder) for folder in self._checkpoint_folders())
-        if in_the_way and not (names & {_LOCK, self._record.name} or has_checkpoint):
+    def check_usable(self, setting: str = "run.dir", outputs: Collection[str] = ()) -> None:
+        """Refuse, with no change on disk, a folder that a trainer is writing or in which a run would destroy a file.
+
+        `outputs` are further names that the caller will write in it.
+        """
+        check_run_path(self.path, setting)
+        if not is_remote(self.path) and self.path.exists() and not self.path.is_dir():
+            raise UserError(f"{setting}={self.path} is a file. Name a folder.")
+        names = set(names_in(self.path))
+        if (foreign := self._foreign(names, outputs)) is not None:
             raise UserError(
-                f"run.dir={self.path} is not a run folder, and training would overwrite its "
-                f"{min(in_the_way)}. Choose another run.dir."
+                f"{setting}={self.path} is not a run folder, and training would overwrite its {foreign}. "
+                f"Choose another {setting}."
             )
         if _LOCK in names:
             with locked(self.path / _LOCK, None):
                 pass
+
+    def _foreign(self, names: set[str], outputs: Collection[str]) -> str | None:
+        """Return the name of a file or folder that a run would replace or delete, and that is not a run's."""
+        if _LOCK in names and not is_lock(self.path / _LOCK):
+            return _LOCK
+        folders = [one for one in self._checkpoint_folders() if one.name.isdecimal()]
+        if self._has_record() or any(map(as_checkpoint, folders)):
+            return None
+        in_the_way = names & {self._record.name, *_COPIES, self.metrics.name, self.tensorboard.name, *outputs}
+        return min(in_the_way | {f"checkpoints/{one.name}" for one in folders}, default=None)
+
+    def _has_record(self) -> bool:
+        with contextlib.suppress(DamagedError):
+            return bool(read_stored_json(self._record, ["format_version", *RECORD_KEYS]))
+        return False
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[str]:
@@ -161,6 +175,18 @@ class RunFolder:
             options = {"recursive": True} if is_remote(aside) else {}
             (self.checkpoints / str(step)).rename(aside, **options)
 
+    def delete_checkpoint(self, step: int) -> None:
+        """Mark it as unfinished first, so that a kill cannot leave part of one that passes for a checkpoint."""
+        folder = self.checkpoints / str(step)
+        if is_remote(folder):
+            for name in (_METADATA, _MARKER):
+                (folder / name).unlink(missing_ok=True)
+            cast(Any, folder).rmdir(recursive=True)
+        elif folder.is_symlink():
+            folder.unlink()
+        else:
+            shutil.rmtree(folder.rename(folder.with_name(f"{step}{_UNFINISHED}")))
+
     def take_over(self, seen_steps: list[int]) -> None:
         """For the lock's holder, who saw those checkpoints before it had the lock."""
         self.clear_unfinished()
@@ -171,7 +197,7 @@ class RunFolder:
         """Not by Orbax's own clean-up, which takes a copied checkpoint that lacks its marker for an unfinished one."""
         for folder in self._checkpoint_folders():
             if not is_remote(folder):
-                if ".orbax-checkpoint-tmp" in folder.name:
+                if _UNFINISHED in folder.name:
                     shutil.rmtree(folder)
             elif folder.name.isdecimal() and not (folder / _MARKER).exists():
                 if _was_committed(folder):
@@ -183,21 +209,9 @@ class RunFolder:
         return [self.checkpoints / name for name in names_in(self.checkpoints)]
 
 
-def read_record(path: Path) -> Record:
-    """Read a run's record or a checkpoint's copy of it. Raise `DamagedError` if the file is missing or corrupt."""
-    stored = read_stored_json(path, ["format_version"])
-    check_version(stored, FORMAT_VERSION, path)  # First, since a later format may have other keys.
-    if missing := [key for key in _RECORD_KEYS if key not in stored]:
-        raise DamagedError(f"{path.parent.name}/{path.name} has no {missing[0]}")
-    try:
-        return Record.from_json(stored, path)
-    except (binascii.Error, DecodeError):  # Only the SentencePiece model is stored as base64 and protobuf.
-        raise DamagedError(f"the tokenizer in {path.parent.name}/{path.name} is corrupt") from None
-
-
 def _was_committed(checkpoint: Path) -> bool:
     try:
-        return bool(json.loads(read_file(checkpoint / "_CHECKPOINT_METADATA")).get("commit_timestamp_nsecs"))
+        return bool(json.loads(read_file(checkpoint / _METADATA)).get("commit_timestamp_nsecs"))
     except (FileNotFoundError, ValueError):
         return False
 

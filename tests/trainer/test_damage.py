@@ -16,7 +16,7 @@ from orbax.checkpoint import v1 as ocp
 from blankverse import RunError, UserError
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
-from blankverse.trainer import checkpoints, run_folder
+from blankverse.trainer import checkpoints, record_file
 from blankverse.trainer.checkpoints import Saver, restore
 from blankverse.trainer.damage import DamagedError
 from blankverse.trainer.record import Record
@@ -36,6 +36,7 @@ HARMS = {
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
     "garbled": lambda path: path.write_bytes(random.Random(0).randbytes(path.stat().st_size)),
 }
+VERSION_1 = {"format_version": 1, "sha256": None}
 ARRAY_FILES = ["manifest.ocdbt", "d/*", "ocdbt.process_0/d/*"]
 
 
@@ -113,8 +114,15 @@ def test_a_missing_folder_is_damage(name, checkpoint):
     [
         (lambda record: [], DamagedError, "has no format_version"),
         (lambda record: {"format_version": 1}, DamagedError, "has no config"),
-        (lambda record: record | {"tokenizer": {"sentencepiece": "A"}}, DamagedError, "tokenizer .* is corrupt"),
-        (lambda record: record | {"tokenizer": {"sentencepiece": "////"}}, DamagedError, "tokenizer .* is corrupt"),
+        (lambda record: record | {"counters": {"tokens": 1}}, DamagedError, "does not match its checksum"),
+        (lambda record: record | {"format_version": 1}, DamagedError, "does not match its checksum"),
+        (lambda record: record | {"sha256": None}, DamagedError, "does not match its checksum"),
+        (
+            lambda record: record | VERSION_1 | {"tokenizer": {"sentencepiece": "A"}},
+            DamagedError,
+            "tokenizer .* corrupt",
+        ),
+        (lambda record: record | VERSION_1 | {"tokenizer": {"sentencepiece": "////"}}, DamagedError, "is corrupt"),
         (lambda record: {"format_version": 99}, UserError, "newer blankverse"),
     ],
 )
@@ -165,6 +173,6 @@ def test_only_a_damaged_run_record_is_a_mistake_that_ends_the_job(tmp_path, monk
     with pytest.raises(UserError, match=r"is not valid JSON.*Restore it"):
         RunFolder(tmp_path).read_record()
     for error, raised in ((OSError(116, "Stale file handle"), OSError), (KeyError("a bug"), RunError)):
-        monkeypatch.setattr(run_folder, "read_stored_json", mock.Mock(side_effect=error))
+        monkeypatch.setattr(record_file, "read_stored_json", mock.Mock(side_effect=error))
         with pytest.raises(raised):
             RunFolder(tmp_path).read_record()

@@ -70,11 +70,11 @@ def test_a_disk_that_takes_no_more_leaves_the_only_checkpoint_whole(corpus, job,
     params = blankverse.load(run).params
     # Larger than the log and the record, and smaller than a file of weights.
     limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))"
-    # JAX would leave its compiled steps cut short, for other tests to find.
-    limited += "; import jax; jax.config.update('jax_enable_compilation_cache', False)"
     result = train_in_a_process(corpus, run, *settings, before=limited)
     assert result.returncode == 1
-    assert "could not write a checkpoint" in result.stderr and "Those before it are whole" in result.stderr
+    (message,) = result.stderr.splitlines()
+    assert "could not write a checkpoint" in message and "File too large" in message
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["4"]
     assert RunFolder(run).saved_steps() == [4]
     assert_trees_close(blankverse.load(run).params, params, 0)
     assert blankverse.train(job(*settings)).step == 12

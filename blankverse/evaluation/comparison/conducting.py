@@ -12,7 +12,7 @@ from blankverse.configs.study import Study
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation.comparison.judging import StoppedError, check_cross_test, check_task, scores_of
 from blankverse.evaluation.comparison.results import Outcome, Results
-from blankverse.evaluation.comparison.trials import Trial, plan_trials, yardstick
+from blankverse.evaluation.comparison.trials import Trial, check_study_folder, plan_trials, yardstick
 from blankverse.launch import submitting
 from blankverse.launch.job import ACTIVE, JobFolder
 from blankverse.objectives.registry import Objective
@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
     """Whatever can be refused is refused here, before the first run."""
+    check_study_folder(out)
     arms = {}
     for arm in study.arms:
         source, settings = study.source_of(arm)

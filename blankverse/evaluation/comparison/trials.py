@@ -15,13 +15,19 @@ from blankverse.data_pipeline.locating import locate
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.files import absolute, is_remote, json_hash, names_in, staged_folder
+from blankverse.evaluation.comparison.results import RESULTS
+from blankverse.evaluation.page import SIGNATURE
+from blankverse.files import absolute, check_writable, is_remote, json_hash, names_in, staged_folder
 from blankverse.models.parameters import Blueprint
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import data_sets, tokenizer_of
+from blankverse.trainer.run_paths import check_run_path
 
 logger = logging.getLogger(__name__)
 
+REPORT = "report.html"
+
+_TOKENIZER, _MARKER = "tokenizer", ".study"
 _FEWEST_STEPS = 10
 _NOT_THE_TEXT = {f"data.{key}" for key in ("seq_len", "tokenizer", *NewTokenizer.model_fields)}
 _SET_BY_THE_STUDY = ("train.steps", "run.seed", "run.dir")
@@ -40,6 +46,22 @@ class Trial:
     @property
     def config(self) -> Config:
         return self.objective.config
+
+
+def check_study_folder(out: Path) -> None:
+    """Refuse a folder in which a study would replace a file that no study wrote."""
+    check_run_path(out, "--out")
+    names = set(names_in(out))
+    if REPORT in names:
+        check_writable(out / REPORT, "the study's report", SIGNATURE)
+    if _TOKENIZER in names and (out / _TOKENIZER / _MARKER).exists():
+        names.remove(_TOKENIZER)
+    if (foreign := names & {_TOKENIZER, RESULTS}) and not _has_begun(out):
+        raise UserError(f"--out {out} is not a study, and one would replace its {min(foreign)}. Choose another --out.")
+
+
+def _has_begun(out: Path) -> bool:
+    return any("run.json" in names_in(out / "runs" / name / "seed-0") for name in names_in(out / "runs"))
 
 
 def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Trial]:
@@ -105,8 +127,9 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
         raise UserError("a study in a bucket cannot keep its own tokenizer. Set data.tokenizer.")
     special = list(dict.fromkeys(name for objective in objectives.values() for name in objective.special_tokens))
     # Until a run has begun, it may be a dry run's, of other text.
-    if not ((folder := absolute(out) / "tokenizer").exists() and names_in(out / "runs")):
+    if not ((folder := absolute(out) / _TOKENIZER).exists() and _has_begun(out)):
         tokenizer = cached_tokenizer(corpora, data.new_tokenizer(), special, cache_folder(configs[0].run.cache_dir))  # type: ignore[arg-type]
         with staged_folder(folder, "--out", replace=True) as draft:
             tokenizer.write(draft)
+            (draft / _MARKER).touch()
     return [f"data.tokenizer={folder}"]

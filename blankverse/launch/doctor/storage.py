@@ -14,6 +14,7 @@ from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.distributed.hosts import Hosts
 from blankverse.files import absolute, is_remote, make_folder, read_file, to_path, write_file
 from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.run_paths import check_run_path
 
 
 @contextlib.contextmanager
@@ -41,6 +42,7 @@ def _remove(path: Path, parents: list[Path]) -> None:
 def check_run_folder(folder: RunFolder, hosts: Hosts) -> str:
     """Have each host write a file, and then read the next host's."""
     try:
+        check_run_path(folder.path, "run.dir")
         make_folder(folder.path, "run.dir")
         write_file(folder.path / f"host-{hosts.index}", "")
     finally:

@@ -23,7 +23,7 @@ from blankverse.launch.doctor.checks import CheckError
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import HostRows, build_mesh
-from blankverse.trainer.checkpoints import Saver, restore
+from blankverse.trainer.checkpoints import Saver, load_state
 from blankverse.trainer.metrics import figures_of
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
@@ -75,8 +75,7 @@ class TinyRun:
         return "every host wrote its shards of a checkpoint"
 
     def check_restore(self, folder: RunFolder, hosts: Hosts) -> str:
-        # Alone, so that a host that fails leaves no other waiting for it.
-        restored, _ = restore(folder.checkpoints / str(_STEPS), self._steps.abstract_state, hosts.alone())
+        restored = load_state(folder.checkpoints / str(_STEPS), self._steps.abstract_state, hosts)
         if not _are_identical(self._first_result[0], restored):
             raise RunError("the restored state differs from the one that was saved")
         return "the restored state has the bits that were saved"
