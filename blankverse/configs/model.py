@@ -91,6 +91,8 @@ class ModelConfig(Settings):
     """Rows of the learned table, and the context length that an export states. Unset: `data.seq_len`."""
     position_offset: CountOrZero = 0
     """Unused rows before the learned table's first position, which RoBERTa's checkpoints have."""
+    position_skips_pad_id: bool = False
+    """As in RoBERTa, a token whose id is `position_offset - 1` takes that row of the table, and is not counted."""
     rope_theta: Positive = 10_000.0
     """Base of the rotary frequencies."""
     rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"

@@ -20,7 +20,7 @@ from blankverse.models.block import Block, Hidden, Layer, Sight
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear, Norm, broadcast_cast
 from blankverse.models.parameters import Mean, parameter, stack
-from blankverse.models.positions import RelativeBias, rotation, sinusoids
+from blankverse.models.positions import RelativeBias, position_rows, rotation, sinusoids
 from blankverse.models.two_streams import Columns, Streams
 from blankverse.models.weights import padded_vocab
 from blankverse.parallel.sharding import constrain, gathered
@@ -80,7 +80,8 @@ class Embeddings(nnx.Module):
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:
         x = self.of_ids(tokens.ids, context.dtype)
         if self.positions is not None:
-            x += look_up(self.positions[...], tokens.positions + self.config.position_offset, context.dtype)
+            rows = position_rows(tokens.ids, tokens.segments, tokens.positions, self.config)
+            x += look_up(self.positions[...], rows, context.dtype)
         if self.types is not None:
             types = self.types[...]
             if tokens.types is None:

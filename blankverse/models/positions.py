@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -21,6 +22,23 @@ def sinusoids(shape: tuple[int, ...], size: float) -> Float[Array, "positions wi
     periods = np.geomspace(4, 2 * length, -(-width // 2), dtype=np.float32)
     angles = 2 * np.pi * jnp.arange(length)[:, None] / periods
     return size * math.sqrt(2) * jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)[:, :width]
+
+
+def position_rows(
+    ids: Int[Array, "batch length"],
+    segments: Int[Array, "batch length"],
+    positions: Int[Array, "batch length"],
+    config: ModelConfig,
+) -> Int[Array, "batch length"]:
+    """Return each token's row in the learned position table."""
+    rows, pad_id = positions + config.position_offset, config.position_offset - 1
+    if not config.position_skips_pad_id:
+        return rows
+    # A checkpoint's config may give the padding id to a real token, such as <s>, and it was trained that way.
+    is_skipped = ids == pad_id
+    skipped = jnp.cumsum(is_skipped, axis=1) - is_skipped
+    is_start = segments != jnp.roll(segments, 1, axis=1)
+    return jnp.where(is_skipped, pad_id, rows - skipped + jax.lax.cummax(skipped * is_start, axis=1))
 
 
 def rotation(positions: Int[Array, "batch length"], config: ModelConfig, theta: float) -> Rotation:
