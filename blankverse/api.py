@@ -14,8 +14,7 @@ from blankverse import hub
 from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.configs.checking import from_flags
 from blankverse.configs.finetuning import Files, first_settings, names_of
-from blankverse.configs.idle import idle_among
-from blankverse.configs.loading import own_keys, read_config
+from blankverse.configs.loading import read_config
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError, refuse_flags, suggest
 from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
@@ -40,11 +39,10 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 
     A `model.init_from` is opened, and downloaded if need be, for its architecture.
     """
-    config = read_config(source, settings := list(overrides), _architecture_of)
+    config = read_config(source, overrides, _architecture_of)
     checked = Baseline.of(config) if is_baseline(config) else Objective.of(config).for_training()
     warn_if_shadowed(config.objective.name)
-    for sentence in idle_among(own_keys(source, settings), checked.config, checked.settings.idle()):
-        logger.warning(sentence)
+    checked.config.check_effects(checked.settings)
     return checked.config
 
 
@@ -99,9 +97,10 @@ def plan_finetuning(
     if not (0 < epochs < math.inf and batch_size > 0):
         raise UserError("--epochs or --batch-size is not above 0. Raise it.")
     settings = list(overrides)
-    config = read_config(None, [*first_settings(model, task, train, dev, out), *settings], _architecture_of)
+    config = read_config(None, settings, _architecture_of, first_settings(model, task, train, dev, out))
     if not issubclass(Objective.host_class_of(config), TaskHost):
         raise UserError(f"{config.objective.name} is no task for labelled files. {suggest(task, TASKS)}")
+    Objective.of(config).config.check_effects(Objective.of(config).settings)
     configure_runtime()  # Planning counts the devices, which starts their runtime.
     from blankverse.evaluation.finetuning import Finetuning
 

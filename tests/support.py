@@ -10,6 +10,7 @@ import shutil
 import socket
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -44,12 +45,7 @@ VARIANTS = {
 }
 """Settings that give an objective another device half, or other parameters."""
 TINY = ["model.width=32", "model.heads=4", "model.layers=2", "model.scan=true", "data.seq_len=32", "train.batch_size=8"]
-_NO_TRANSFORMER = ["model.heads=12", "model.tied_head=false", "model.attention_dropout=0", "model.ffn_dropout=0"]
-SMALL_NETWORKS = {
-    "nplm": [*_NO_TRANSFORMER, "model.layers=12", "model.ffn_width=null"],
-    "elmo": [*_NO_TRANSFORMER, "model.filters=[8,8,16]", "model.word_bytes=6"],
-}
-"""They outrank any other settings, and put back the defaults of those that only a Transformer has."""
+SMALL_NETWORKS = {"nplm": [], "elmo": ["model.filters=[8,8,16]", "model.word_bytes=6"]}
 _OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 """They compile in under half the time. Later releases have lost them."""
 QUICK_COMPILER = {"XLA_FLAGS": f"--xla_cpu_parallel_codegen_split_count=1 {_OLDER_EMITTERS}"}
@@ -77,9 +73,15 @@ def emulated(platform, requested="auto"):
     return Attention(Backends(requested, platform, interpret=True))
 
 
+def unchecked_config(recipe, overrides):
+    """As `load_config`, but a setting may be without effect, so that tests can share theirs across models."""
+    with mock.patch.object(blankverse.Config, "check_effects"):
+        return blankverse.load_config(recipe, overrides)
+
+
 def tiny_config(objective, *overrides):
     own = SMALL_NETWORKS.get(objective.split()[-1], [])
-    return blankverse.load_config("gpt-tiny", [*objective_settings(objective), *TINY, *overrides, *own])
+    return unchecked_config("gpt-tiny", [*objective_settings(objective), *TINY, *overrides, *own])
 
 
 def cli(*arguments):

@@ -33,6 +33,7 @@ def choose(
     Example: blankverse choose runs/gpt --data dev.tsv --template '{sentence} It was' --choice bad --choice good
     """
     from blankverse.evaluation import choices
+    from blankverse.evaluation.tasks import PREDICTIONS_SIGNATURE
     from blankverse.trainer.opening import using
     from blankverse.trainer.sources import Source
 
@@ -43,7 +44,7 @@ def choose(
         raise UserError(f"{more[0]} could belong to --data or to --shots-from. Quote each glob, or repeat the flag.")
     files, wording = [*data, *more], choices.Wording(template, choice or ())
     if predictions is not None:
-        check_writable(to_path(predictions), "--predictions", beside=[*files, *(shots_from or ())])
+        check_writable(to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, [*files, *(shots_from or ())])
 
     def answered(source: Source) -> dict[str, float]:
         judged = choices.choose(source, files, overrides, wording, shots=shots, shots_from=shots_from or (), seed=seed)

@@ -36,7 +36,9 @@ def preview(
 
     with logged(as_json):
         record = previewed_record(objective)
-        inputs = open_inputs(objective, record, None if record else find_parent(objective))
+        parent = None if record else find_parent(objective)
+        earlier = record or (parent.record if parent else None)
+        inputs = open_inputs(objective.continuing(earlier.config if earlier else None), record, parent)
     loader, first = inputs.loader, inputs.loader.mixture.origin.step + 1
     step = first if step is None else step
     if 0 < step < first:

@@ -10,7 +10,9 @@ import typer
 from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, objective_of
 from blankverse.cli.jobs import described, show_status
 from blankverse.cli.reporting import logged, print_json
+from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
+from blankverse.configs.loading import keys_of
 
 if TYPE_CHECKING:
     from blankverse.launch.job import Submission
@@ -31,10 +33,13 @@ def submit(
     Example: blankverse submit llama3-8b --target h100-64 'launch.sbatch=[--time=24:00:00]' --on slurm
     """
     objective = objective_of(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
+    refuse_unread(objective.config, keys_of(overrides or ()), f"submit --on {on}", "training", on)
     from blankverse.launch import submitting
 
     job, submission = submitting.describe_job(objective, on, hosts)
     if dry_run:
+        with logged(as_json=True):
+            submitting.check_data(job.config)
         return _show(submission, as_json)
     with logged(as_json):
         while True:

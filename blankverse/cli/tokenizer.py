@@ -45,7 +45,7 @@ def train(
     out = out.expanduser()
     check_unused(out, "--out")
     new = NewTokenizer(vocab_size=vocab_size, kind=kind, min_count=min_count, lowercase=lowercase)
-    if unused := new.misfit() or ("sample" if sample and not new.has_subwords else None):
+    if unused := new.unused() or ("sample" if sample and not new.has_subwords else None):
         refuse_flags(f"--kind is {kind}", **{unused: True})
     if short := [text for text in special or () if len(text) < 2 or len(text.split()) != 1]:
         raise UserError(f"--special {short[0]!r} is not a token. Give two or more characters and no space.")

@@ -7,6 +7,8 @@ import typer
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides
 from blankverse.cli.reporting import exit_status, logged, print_json, print_stop
+from blankverse.configs.effects import refuse_unread
+from blankverse.configs.loading import keys_of
 
 
 def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -15,7 +17,9 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = Fal
     Example: blankverse train bert-tiny 'data.files=books/*.txt' run.dir=runs/bert
     """
     with logged(as_json):
-        result = api.train(api.load_config(config, overrides or ()))
+        loaded = api.load_config(config, overrides or ())
+        refuse_unread(loaded, keys_of(overrides or ()), "train", "training")
+        result = api.train(loaded)
         if result.stopped_by is None:
             print(f"Finished at step {result.step}. Next: blankverse export {result.run_dir} --out DIR")
         else:

@@ -1,11 +1,14 @@
 """The settings under `data`: which files, how to read them, and how to mix them."""
 
 import re
+from types import SimpleNamespace
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import Field, field_validator, model_validator
 
+from blankverse.configs.effects import TRAINING, Needs, only, unless
 from blankverse.configs.settings import Count, CountOrZero, NonNegative, Settings
+from blankverse.errors import UserError
 
 Format = Literal["text", "code", "jsonl", "json", "csv", "tsv", "plain-tsv", "parquet", "arrow", "array-record"]
 Split = Literal["file", "paragraph", "line"]
@@ -19,6 +22,17 @@ UNNAMED = ""
 
 _NAME = re.compile(r"[\w-]+")
 
+_HAS_FILES = Needs(
+    "data.files", lambda config: bool(config.data.files or config.data.sources or config.data.validation)
+)
+_HAS_NO_FILES = Needs("data.files", lambda config: not (config.data.files or config.data.sources))
+_IS_A_MIXTURE = Needs("data.sources", lambda config: len(config.data.sources) > 1)
+_SHARES_A_HOLDOUT = Needs(
+    "data.sources",
+    lambda config: None in [one.holdout for one in config.data.sources.values()] or not config.data.sources,
+)
+_UNNAMED_TOKENIZER, _NO_MODEL = only("data.tokenizer", None), only("model.init_from", None)
+
 
 def section_of(source: str) -> str:
     return "data" if source == UNNAMED else f"data.sources.{source}"
@@ -28,20 +42,20 @@ class FilesConfig(Settings):
     """Files, and how to read them."""
 
     files: tuple[str, ...] | None = None
-    """Paths, folders, globs or URLs: of text, of prepared stores or of Megatron pairs. Unset: the built-in corpus."""
-    format: Format | None = None
+    """Paths, folders, globs or URLs: of text, of prepared stores or of Megatron pairs."""
+    format: Annotated[Format | None, _HAS_FILES] = None
     """How every file is read. Unset: by its extension."""
-    split: Split | None = None
+    split: Annotated[Split | None, _HAS_FILES] = None
     """What a document is in plain text. Unset: the file, or the paragraph if `sentences` is `lines`."""
-    sentences: Sentences | None = None
+    sentences: Annotated[Sentences | None, _HAS_FILES] = None
     """Where a document's sentences begin: `lines` says that it has one a line. Unset: they are found."""
-    text_field: str | None = None
+    text_field: Annotated[str | None, _HAS_FILES] = None
     """The field or column that holds the text. Unset: found, if it is obvious."""
-    encoding: str | None = None
+    encoding: Annotated[str | None, _HAS_FILES] = None
     """The encoding of files that are not UTF-8 and have no byte-order mark."""
-    skip_bad: bool | None = None
+    skip_bad: Annotated[bool | None, _HAS_FILES] = None
     """Leave out and count bad records, and the rest of a damaged file. Unset: stop at the first."""
-    max_characters: Count | None = None
+    max_characters: Annotated[Count | None, _HAS_FILES] = None
     """The longest record that is read. Unset: 100 million."""
 
     @field_validator("files", mode="before")
@@ -62,7 +76,7 @@ class FilesConfig(Settings):
 
 
 class SourceConfig(FilesConfig):
-    weight: NonNegative = 1.0
+    weight: Annotated[NonNegative, _IS_A_MIXTURE] = 1.0
     """Its share of the rows is its weight over the sum of all."""
     holdout: NonNegative | None = None
     """Unset: `data.holdout`."""
@@ -71,47 +85,60 @@ class SourceConfig(FilesConfig):
 class NewTokenizer(Settings):
     """What a tokenizer is made from, besides its corpus."""
 
-    vocab_size: Count = 32_000
+    vocab_size: Annotated[Count, _UNNAMED_TOKENIZER, _NO_MODEL, TRAINING] = 32_000
     """The most tokens that a tokenizer trained on first use may have, special ones included."""
-    kind: Kind = "bpe"
+    kind: Annotated[Kind, _UNNAMED_TOKENIZER, _NO_MODEL, TRAINING] = "bpe"
     """That tokenizer's [kind](data.md#tokenizers)."""
-    min_count: Count = 1
+    min_count: Annotated[
+        Count,
+        _UNNAMED_TOKENIZER,
+        _NO_MODEL,
+        only("data.kind", "words", "words-and-marks", "words-or-bytes", "characters"),
+        TRAINING,
+    ] = 1
     """In a vocabulary of words or characters, those seen fewer times are unknown."""
-    lowercase: bool = False
+    lowercase: Annotated[
+        bool, _UNNAMED_TOKENIZER, _NO_MODEL, unless("data.kind", "bpe", "unigram", "byte-bpe", "letters"), TRAINING
+    ] = False
     """Lower-case the text first. For `wordpiece`, words and characters."""
 
     @property
     def has_subwords(self) -> bool:
         return self.kind in get_args(Subwords)
 
-    def misfit(self) -> str | None:
-        """A setting that this kind has no use for."""
-        if self.min_count > 1 and (self.has_subwords or self.kind == "letters"):
-            return "min_count"
-        return "lowercase" if self.lowercase and self.has_subwords and self.kind != "wordpiece" else None
+    def unused(self) -> str | None:
+        """Return a setting that is not at its default, and has no effect on this kind."""
+        alone = SimpleNamespace(data=DataConfig(**self.model_dump()), model=SimpleNamespace(init_from=None))
+        for name, field in NewTokenizer.model_fields.items():
+            needs = [mark for mark in field.metadata if isinstance(mark, Needs)]
+            if getattr(self, name) != field.default and not all(one.holds(alone) for one in needs):
+                return name
+        return None
 
 
 Named = TypeVar("Named", bound=FilesConfig)
 
 
 class DataConfig(NewTokenizer, FilesConfig):
-    tokenizer: str | None = None
+    built_in_corpus: Annotated[bool, _HAS_NO_FILES, TRAINING] = False
+    """With no files, train on the source of Python's standard library. The tiny and benchmark recipes set this."""
+    tokenizer: Annotated[str | None, TRAINING] = None
     """A SentencePiece model, a `tokenizer.json`, a folder or a hub name. Unset: a model's, a store's, or a new one."""
     seq_len: Annotated[Count, Field(ge=4)] = 512
     """Positions in a row; for an encoder-decoder, in its input."""
-    holdout: NonNegative = 0.005
+    holdout: Annotated[NonNegative, _SHARES_A_HOLDOUT, TRAINING] = 0.005
     """The end of each source that is kept for validation: a share if under 1, else a number of tokens."""
-    block_rows: Count | None = None
+    block_rows: Annotated[Count | None, TRAINING] = None
     """The most rows in a [block of the shuffle](data.md#the-order-of-rows); 1 is a full shuffle. Unset: by size."""
-    open_blocks: Annotated[Count, Field(ge=16)] = 8192
+    open_blocks: Annotated[Count, Field(ge=16), unless("data.block_rows", 1), TRAINING] = 8192
     """How many of a source's blocks are open at a time. Consecutive rows are taken from them in turn."""
-    read_ahead_mib: CountOrZero | None = None
+    read_ahead_mib: Annotated[CountOrZero | None, TRAINING] = None
     """The memory in which each host process caches tokens. Unset: 1,024 for each source, and at most 8,192."""
-    sources: dict[str, SourceConfig] = {}  # noqa: RUF012
+    sources: Annotated[dict[str, SourceConfig], TRAINING] = {}  # noqa: RUF012
     """A mixture, in place of `files`. Each name has `files`, `weight`, `holdout` and any key that reads files."""
-    stages: dict[Count, dict[str, NonNegative]] = {}  # noqa: RUF012
+    stages: Annotated[dict[Count, dict[str, NonNegative]], _IS_A_MIXTURE, TRAINING] = {}  # noqa: RUF012
     """For a step, the sources' weights from that step on. Sources that it leaves out keep theirs."""
-    validation: dict[str, FilesConfig] = {}  # noqa: RUF012
+    validation: Annotated[dict[str, FilesConfig], TRAINING] = {}  # noqa: RUF012
     """More validation sets. Each name has `files` and any key that reads files."""
 
     @field_validator("sources", "stages", "validation", mode="before")
@@ -142,17 +169,18 @@ class DataConfig(NewTokenizer, FilesConfig):
                 raise ValueError(f"every source has weight 0 from step {step}. Raise one")
         return self
 
-    @model_validator(mode="after")
-    def _tokenizer_can_be_made(self) -> Self:
-        if key := self.misfit():
-            default = str(NewTokenizer.model_fields[key].default).lower()
-            raise ValueError(f"data.kind={self.kind} has no use for data.{key}. Set data.{key}={default}")
-        return self
-
     @property
     def read_ahead_bytes(self) -> int:
         usual = 1024 * min(len(self.sources) or 1, 8)
         return 2**20 * (usual if self.read_ahead_mib is None else self.read_ahead_mib)
+
+    def require_files(self) -> None:
+        if not (self.files or self.sources or self.built_in_corpus):
+            raise UserError("there is no data to train on. Set data.files, as in 'data.files=corpus/*.jsonl'.")
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation) or any(source.holdout for source in self.training_sources().values())
 
     def new_tokenizer(self) -> NewTokenizer:
         return NewTokenizer(**{key: getattr(self, key) for key in NewTokenizer.model_fields})

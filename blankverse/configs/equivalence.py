@@ -4,48 +4,35 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from blankverse.configs.model import KEYS_OF_STACK, LSTM_KEYS, ModelConfig
+from blankverse.configs.effects import disabled_by
+from blankverse.configs.model import ModelConfig
+from blankverse.configs.schema import Config
 
-_ROPE_SCALING_KEYS = ("rope_factor", "rope_original_positions", "rope_turns")
-_WINDOW_KEYS = ("global_every", "global_first", "window_rope_theta")
-CONTEXT_KEYS = frozenset({"rope_theta", "rope_scaling", *_ROPE_SCALING_KEYS, "window", *_WINDOW_KEYS})
-"""These change how far a model sees, and no parameter's shape."""
+_NOT_IN_THE_FORWARD_PASS = ("preset", "init", "init_std", "init_positions", "min_vocab_size")
 
 
 def computation(model: ModelConfig) -> dict[str, Any]:
-    """The settings that decide the logits, spelt out. Two models with the same compute the same."""
-    if not model.is_transformer:
-        sizes = model.architecture() | {"embedding_width": model.embedding_size, "ffn_width": model.ffn_size}
-        idle = {"preset", "init", "init_std", "min_vocab_size", "max_positions"}
-        return {key: sizes[key] for key in KEYS_OF_STACK[model.stack] if key not in idle}
+    """The settings that decide the logits, spelled out. Two models with the same compute the same."""
+    pattern = model.window_pattern
+    if model.is_transformer:
+        model = model.model_copy(update=(global_layers(pattern) or {}) if any(pattern) else {"window": None})
     settings = model.architecture() | {
         "decoder_layers": model.num_decoder_layers,
         "kv_heads": model.num_kv_heads,
         "head_width": model.head_size,
         "ffn_width": model.ffn_size,
         "embedding_width": model.embedding_size,
-        "embedding_projection": model.projects_embeddings,
         "attention_bias": model.attention_biases,
         "head_activation": model.head_activation or model.activation,
         "rope_turns": model.rope_blend,
         "window_rope_theta": model.window_rope_theta or model.rope_theta,
     }
-    rotary, pattern = model.positions == "rotary", model.windowed_layers(max(model.layers, model.num_decoder_layers))
-    settings |= (global_layers(pattern) or {}) if any(pattern) else {"window": None}
-    idle_unless = {
-        ("preset", "init", "init_std", "init_positions", "min_vocab_size", *LSTM_KEYS): False,
-        ("decoder_layers",): model.stack == "encoder-decoder",
-        ("head_activation", "head_dense"): model.stack == "encoder",
-        ("head_activation",): model.head_dense,
-        ("max_positions", "position_offset"): model.positions == "learned",
-        ("relative_buckets", "relative_max_distance"): model.positions == "relative",
-        ("rope_theta", "rope_scaling", "window_rope_theta"): rotary,
-        _ROPE_SCALING_KEYS: rotary and model.rope_scaling != "none",
-        ("rope_original_positions", "rope_turns"): model.rope_scaling != "linear",
-        _WINDOW_KEYS: any(pattern),
+    # Without a table of positions, `max_positions` only states a context length.
+    left_out = {*_NOT_IN_THE_FORWARD_PASS, *(() if model.positions == "learned" else ("max_positions",))}
+    config = Config.model_construct(model=model)
+    return {
+        key: value for key, value in settings.items() if key not in left_out and not disabled_by(config, f"model.{key}")
     }
-    idle = {key for keys, needed in idle_unless.items() if not needed for key in keys}
-    return {key: value for key, value in settings.items() if key not in idle}
 
 
 def global_layers(windowed: tuple[bool, ...]) -> dict[str, Any] | None:
@@ -62,6 +49,8 @@ def differences(model: ModelConfig, other: ModelConfig) -> dict[str, Any]:
     """The settings, with the values of `other`, in which two models compute differently."""
     ours, theirs = computation(model), computation(other)
     changed = {key: theirs[key] for key in theirs if key in ours and ours[key] != theirs[key]}
+    # A setting that only one of them reads says nothing more, unless it is all that differs.
+    changed = changed or {key: getattr(other, key) for key in sorted(ours.keys() ^ theirs.keys())}
     # A setting that was left to follow another is no news once that other is named.
     named = {key: value for key, value in changed.items() if getattr(model, key) != getattr(other, key)}
     return named or changed

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ import yaml
 from pydantic import ValidationError
 
 from blankverse.configs.checking import Tree, flatten, validate
-from blankverse.configs.model import RUN_KEYS
-from blankverse.configs.schema import Config
+from blankverse.configs.defaults import continued_learning_rate, fitted_warmup, with_values
+from blankverse.configs.equivalence import differences, spell
+from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig
+from blankverse.configs.schema import Config, Layer, LayerKind
 from blankverse.errors import UserError, suggest
 from blankverse.files import absolute, read_file, to_path
 
 _RECIPES = Path(__file__).with_name("recipes")
+_PATHS = ("run.dir", "run.cache_dir", "run.branch_from", "model.init_from", "data.tokenizer")
 
 
 def recipes() -> dict[str, str]:
@@ -26,30 +30,52 @@ def recipes() -> dict[str, str]:
 
 
 def read_config(
-    source: str | Path | None, overrides: Iterable[str], architecture_of: Callable[[str, str], Tree]
+    source: str | Path | None,
+    overrides: Iterable[str],
+    architecture_of: Callable[[str, str], Tree],
+    defaults: Iterable[str] = (),
 ) -> Config:
-    """Everything is checked but the objective's own settings, whose schema this package cannot see.
+    """Read a config, and check all but the objective's own settings, whose schema this package cannot see.
 
-    `architecture_of(model.init_from, run.dir)` gives the model's settings where the config is silent.
+    `architecture_of(model.init_from, run.dir)` gives the model's settings where the config is silent. `defaults` are
+    overrides that a command supplies, which rank like a recipe's values.
     """
-    path = None if source is None else _locate(str(source), Path())
-    tree = {} if path is None else _merge({"run": {"dir": f"runs/{path.stem}"}}, _read_with_parents(path, ()))
-    if path is not None and path.name == "config.yaml" and (path.parent / "run.json").exists():
-        tree = _merge(tree, {"run": {"dir": str(path.parent)}})  # A run may have been moved or copied since it began.
-    tree = _extend(tree, _parse_overrides(overrides))
+    merged = _Merged().extended(_parse_overrides(defaults), "recipe")
+    if source is not None:
+        path = _locate(str(source), Path())
+        merged = _read_with_parents(path, merged.extended({"run": {"dir": f"runs/{path.stem}"}}, "recipe"), ())
+        if path.name == "config.yaml" and (path.parent / "run.json").exists():
+            # A run may have been moved or copied since it began.
+            merged = merged.extended({"run": {"dir": str(path.parent)}}, "stored")
+    merged = merged.extended(_parse_overrides(overrides), "user")
+    tree = merged.tree
     init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
     if init_from and isinstance(init_from, str):
         _refuse_unknown_keys(tree)  # Before a download.
         tree = _merge({"model": architecture_of(init_from, str(run_dir))}, tree)
-    return validate(Config, tree)
+    config = validate(Config, tree).with_layers(merged.layers)
+    if merged.replaced_model is not None:
+        _check_context_is_clear(config, validate(ModelConfig, merged.replaced_model, ("model",)))
+    if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
+        config = with_values(config, {"optimizer.learning_rate": continued_learning_rate(config)})
+    if config.is_inherited("optimizer.warmup") and fitted_warmup(config) != config.optimizer.warmup:
+        config = with_values(config, {"optimizer.warmup": fitted_warmup(config)})
+    return config
 
 
-def own_keys(source: str | Path, overrides: Iterable[str]) -> list[str]:
-    """Those that the user has set: in overrides, or in a file of their own that extends another."""
-    path, given = _locate(str(source), Path()), _parse_overrides(overrides)
-    # A branch that is asked for on the command line inherits the file, which its parent still needs whole.
-    tree = {} if path.parent == _RECIPES or "run.branch_from" in flatten(given) else read_yaml(path)
-    return list(flatten(_merge(tree if "extends" in tree else {}, given)))
+def _check_context_is_clear(config: Config, stored: ModelConfig) -> None:
+    """A stored config does not say whether its context settings were the user's, or those of its own base model."""
+    keys = {key for key in CONTEXT_KEYS if f"model.{key}" not in config.given}
+    theirs = config.model.model_copy(update=stored.model_dump(include=keys))
+    if changed := differences(config.model, theirs):
+        raise UserError(
+            f"the stored config has {spell(changed)}, and model.init_from={config.model.init_from} has "
+            f"{spell(config.model.model_dump(include=set(changed)))}. Give the values that you want as overrides."
+        )
+
+
+def keys_of(overrides: Iterable[str]) -> list[str]:
+    return list(flatten(_parse_overrides(overrides)))
 
 
 def as_overrides(settings: Tree, section: str = "") -> list[str]:
@@ -58,7 +84,10 @@ def as_overrides(settings: Tree, section: str = "") -> list[str]:
 
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
-    return validate(Config, _extend(config.model_dump(mode="json"), _parse_overrides(overrides)))
+    tree = config.model_dump(mode="json")
+    layers = dict.fromkeys(flatten(tree), Layer("stored")) if config.layers is None else config.layers
+    merged = _Merged(tree, layers).extended(_parse_overrides(overrides), "user")
+    return validate(Config, merged.tree).with_layers(merged.layers)
 
 
 def to_yaml(config: Config) -> str:
@@ -86,14 +115,18 @@ def _locate(source: str, folder: Path) -> Path:
     raise UserError(f"{source} is neither a recipe nor a file. {suggest(source, recipes())}")
 
 
-def _read_with_parents(path: Path, children: tuple[Path, ...]) -> Tree:
+def _read_with_parents(path: Path, base: "_Merged", children: tuple[Path, ...]) -> "_Merged":
     if absolute(path) in children:
         raise UserError(f"{path} extends itself. Remove one `extends:` from the circle.")
     tree = read_yaml(path)
-    parent = tree.pop("extends", None)
-    if parent is None:
-        return tree
-    return _extend(_read_with_parents(_locate(str(parent), path.parent), (*children, absolute(path))), tree)
+    if (parent := tree.pop("extends", None)) is not None:
+        base = _read_with_parents(_locate(str(parent), path.parent), base, (*children, absolute(path)))
+    return base.extended(tree, "recipe" if path.parent == _RECIPES else "stored" if is_resolved(tree) else "user")
+
+
+def is_resolved(tree: Tree) -> bool:
+    """Whether a file is a run's config.yaml or a copy of one. Nobody spells out all of these by hand."""
+    return {"cluster.coordinator", "cluster.join_seconds", "launch.notice_seconds"} <= flatten(tree).keys()
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -150,7 +183,7 @@ def _parse_override(override: str) -> Tree:
             "Quote a glob so that the shell leaves it whole: 'data.files=books/*.txt'."
         )
     value: Any = text
-    if text == "null" or text.startswith(("[", "{")):
+    if text == "null" or (text.startswith(("[", "{")) and key not in _PATHS):
         with contextlib.suppress(yaml.YAMLError):  # Then it is a glob, such as [ab]*.txt.
             value = yaml.load(text, _TextLoader)
     return _nest(key, value)
@@ -169,16 +202,40 @@ def _merge(base: Tree, changes: Tree) -> Tree:
     return merged
 
 
-def _extend(base: Tree, changes: Tree) -> Tree:
-    """Merge, except that one objective's or one model's settings are not handed on to another."""
-    old, new = flatten(base), flatten(changes)
+@dataclass(frozen=True)
+class _Merged:
+    """The layers of a config so far, and which layer set each key."""
 
-    def is_replaced(key: str) -> bool:
-        return bool(new.get(key)) and new[key] != old.get(key)
+    tree: Tree = field(default_factory=dict)
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    replaced_model: Tree | None = None
+    """The model of a stored config whose `model.init_from` has been replaced."""
 
-    if is_replaced("objective.name") and old.get("objective.name"):
-        base = base | {"objective": {}}
-    if is_replaced("model.init_from"):
-        kept = {key: old[f"model.{key}"] for key in RUN_KEYS if f"model.{key}" in old}
-        base = _merge(base | {"model": kept}, {"data": {"tokenizer": None}})
-    return _merge(base, changes)
+    def extended(self, changes: Tree, kind: LayerKind) -> "_Merged":
+        """Merge, except that one objective's or one model's settings are not handed on to another."""
+        base, old, new = self, flatten(self.tree), flatten(changes)
+
+        def is_replaced(key: str) -> bool:
+            return bool(new.get(key)) and new[key] != old.get(key)
+
+        if is_replaced("objective.name") and old.get("objective.name"):
+            base = replace(base, tree=base.tree | {"objective": {}})
+        if is_replaced("model.init_from"):
+            base = base._for_another_model()
+        layer = Layer(kind, 1 + max((one.rank for one in self.layers.values()), default=0))
+        tree, layers = _merge(base.tree, changes), {**base.layers, **dict.fromkeys(new, layer)}
+        # Sections that were dropped take their keys with them. Defaults that were filled in have no layer.
+        return _Merged(tree, {key: layers[key] for key in flatten(tree) if key in layers}, base.replaced_model)
+
+    def _for_another_model(self) -> "_Merged":
+        """Drop the architecture and the tokenizer, but keep the user's own model settings if they set the context."""
+        model = self.tree["model"] if isinstance(self.tree.get("model"), dict) else {}
+        kinds = {key: layer.kind for key, layer in self.layers.items()}
+        own = {key for key in model if kinds.get(f"model.{key}") == "user"}
+        kept = RUN_KEYS | (own if own & {*CONTEXT_KEYS, "max_positions"} else set())
+        tree = self.tree | {"model": {key: model[key] for key in model if key in kept}}
+        layers, was_continued = dict(self.layers), bool(model.get("init_from"))
+        if kinds.get("optimizer.learning_rate") == "stored" and not was_continued:
+            del layers["optimizer.learning_rate"]  # It was for random weights, like a recipe's.
+        stored_model = model if kinds.get("model.width") == "stored" and was_continued else None
+        return _Merged(_merge(tree, {"data": {"tokenizer": None}}), layers, stored_model)

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from blankverse.configs.effects import TRAINING, Needs, only, unless
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, expecting
 from blankverse.errors import suggest
@@ -18,24 +19,25 @@ RUN_KEYS = frozenset(
 )
 """How a run trains a model. The other keys are its architecture, which `init_from` brings."""
 
-LSTM_KEYS = ("filters", "word_bytes")
-_ANY_STACKS = (
-    "preset",
-    "stack",
-    "width",
-    "embedding_width",
-    "min_vocab_size",
-    "max_positions",
-    "bias",
-    "init",
-    "init_std",
+CONTEXT_KEYS = frozenset(
+    {"rope_theta", "rope_scaling", "rope_factor", "rope_original_positions", "rope_turns"}
+    | {"window", "global_every", "global_first", "window_rope_theta"}
 )
-KEYS_OF_STACK = {"window": (*_ANY_STACKS, "window"), "lstm": (*_ANY_STACKS, "layers", "ffn_width", *LSTM_KEYS)}
-"""All the architecture that a network has, if it is no Transformer."""
+"""These change how far a model attends, and no parameter's shape."""
+
+_TRANSFORMER = unless("model.stack", "window", "lstm")
+_LAYERED, _LSTM = unless("model.stack", "window"), only("model.stack", "lstm")
+_LEARNED, _ROTARY, _RELATIVE = (only("model.positions", kind) for kind in ("learned", "rotary", "relative"))
+_BLENDED, _WINDOWED = only("model.rope_scaling", "llama3", "yarn"), unless("model.window", None)
+_DENSE_HEAD = Needs("model.stack", lambda config: config.model.has_dense_head)
+_SAME_WIDTH = Needs("model.embedding_width", lambda config: config.model.embedding_size == config.model.width)
+_NORMAL_DRAWS = Needs("model.init", lambda config: config.model.reads_init_std)
+_USED_THETA = Needs("model.window_rope_theta", lambda config: config.model.reads_rope_theta)
+_USED_WINDOW = Needs("model.global_first", lambda config: config.model.reads_window)
 
 
 class ModelConfig(Settings):
-    init_from: Annotated[str, Field(min_length=1)] | None = None
+    init_from: Annotated[Annotated[str, Field(min_length=1)] | None, TRAINING] = None
     """A hub name, a Hugging Face folder or a run to start from. It brings the architecture and the tokenizer."""
     preset: str = "llama"
     """The family whose settings fill the keys left out."""
@@ -43,113 +45,117 @@ class ModelConfig(Settings):
     """Bidirectional, causal, or one of each joined by cross-attention; or a [baseline's](baselines.md) network."""
     width: Count = 768
     """Width of the residual stream."""
-    layers: Count = 12
+    layers: Annotated[Count, _LAYERED] = 12
     """Blocks in the stack; for an encoder-decoder, in the encoder."""
-    decoder_layers: Count | None = None
+    decoder_layers: Annotated[Count | None, only("model.stack", "encoder-decoder")] = None
     """Blocks in an encoder-decoder's decoder. Unset: `layers`."""
-    shared_layers: bool = False
+    shared_layers: Annotated[bool, _TRANSFORMER] = False
     """All blocks of a stack use the same parameters, as in ALBERT."""
-    heads: Count = 12
+    heads: Annotated[Count, _TRANSFORMER] = 12
     """Query heads."""
-    kv_heads: Count | None = None
+    kv_heads: Annotated[Count | None, _TRANSFORMER] = None
     """Key and value heads, each shared by a group of query heads. Unset: `heads`."""
-    head_width: Count | None = None
+    head_width: Annotated[Count | None, _TRANSFORMER] = None
     """Width of one head. Unset: `width / heads`."""
-    ffn_width: Count | None = None
+    ffn_width: Annotated[Count | None, _LAYERED] = None
     """Inner width of the feed-forward. Unset: `4 * width`."""
     embedding_width: Count | None = None
     """Width of the embeddings, which are projected if it is not `width`. Unset: `width`."""
-    embedding_projection: bool = False
+    embedding_projection: Annotated[bool, _TRANSFORMER, _SAME_WIDTH] = False
     """Project the embeddings even if they have the model's width."""
     min_vocab_size: Count | None = None
     """The model predicts at least this many classes, however few tokens the tokenizer has."""
-    norm: Literal["layer", "rms"] = "rms"
+    norm: Annotated[Literal["layer", "rms"], _TRANSFORMER] = "rms"
     """LayerNorm or RMSNorm."""
-    norm_position: Literal["pre", "post"] = "pre"
+    norm_position: Annotated[Literal["pre", "post"], _TRANSFORMER] = "pre"
     """Normalise each branch's input (and the stack's output), or each residual sum."""
-    norm_epsilon: Positive = 1e-6
+    norm_epsilon: Annotated[Positive, _TRANSFORMER] = 1e-6
     """Added to the variance."""
-    first_norm: bool = True
+    first_norm: Annotated[bool, _TRANSFORMER] = True
     """In a pre-norm stack, normalise the first block's attention input too. ModernBERT does not."""
-    qk_norm: bool = False
+    qk_norm: Annotated[bool, _TRANSFORMER] = False
     """Normalise each head's queries and keys, before RoPE."""
-    activation: Activation = "silu"
+    activation: Annotated[Activation, _TRANSFORMER] = "silu"
     """`gelu` is the exact form."""
-    head_activation: Activation | None = None
+    head_activation: Annotated[Activation | None, _TRANSFORMER, _DENSE_HEAD] = None
     """The activation inside the vocabulary head. Unset: `activation`."""
-    head_dense: bool = True
+    head_dense: Annotated[bool, only("model.stack", "encoder")] = True
     """An encoder's vocabulary head begins with a dense layer and a norm. XLNet's does not."""
-    gated: bool = False
+    gated: Annotated[bool, _TRANSFORMER] = False
     """Multiply the activation by a second projection (SwiGLU, GeGLU)."""
     bias: bool = False
     """Biases in projections and LayerNorms."""
-    attention_bias: Literal["none", "qkv", "all"] | None = None
+    attention_bias: Annotated[Literal["none", "qkv", "all"] | None, _TRANSFORMER] = None
     """Biases in attention: `none`, `qkv` for all but the output projection, or `all`. Unset: as `bias`."""
-    positions: Literal["learned", "rotary", "relative", "transformer-xl"] = "rotary"
+    positions: Annotated[Literal["learned", "rotary", "relative", "transformer-xl"], _TRANSFORMER] = "rotary"
     """A learned table, RoPE, T5's bucketed bias, or XLNet's attention to distances and segments."""
-    max_positions: Count | None = None
+    max_positions: Annotated[Count | None, _TRANSFORMER] = None
     """Rows of the learned table, and the context length that an export states. Unset: `data.seq_len`."""
-    position_offset: CountOrZero = 0
+    position_offset: Annotated[CountOrZero, _TRANSFORMER, _LEARNED] = 0
     """Unused rows before the learned table's first position, which RoBERTa's checkpoints have."""
-    position_skips_pad_id: bool = False
+    position_skips_pad_id: Annotated[bool, _TRANSFORMER, _LEARNED] = False
     """As in RoBERTa, a token whose id is `position_offset - 1` takes that row of the table, and is not counted."""
-    rope_theta: Positive = 10_000.0
+    rope_theta: Annotated[Positive, _TRANSFORMER, _ROTARY, _USED_THETA] = 10_000.0
     """Base of the rotary frequencies."""
-    rope_scaling: Literal["none", "linear", "llama3", "yarn"] = "none"
+    rope_scaling: Annotated[
+        Literal["none", "linear", "llama3", "yarn"], _TRANSFORMER, _ROTARY, unless("model.rope_factor", 1)
+    ] = "none"
     """Stretch RoPE to a longer context: all frequencies, or the low ones alone by Llama 3's or YaRN's rule."""
-    rope_factor: Annotated[float, Field(ge=1)] = 1.0
+    rope_factor: Annotated[float, Field(ge=1), _TRANSFORMER, _ROTARY, unless("model.rope_scaling", "none")] = 1.0
     """What the stretched frequencies are divided by."""
-    rope_original_positions: Count | None = None
+    rope_original_positions: Annotated[Count | None, _TRANSFORMER, _ROTARY, _BLENDED] = None
     """For `llama3` and `yarn`: the context length before stretching."""
-    rope_turns: tuple[Positive, Positive] | None = None
+    rope_turns: Annotated[tuple[Positive, Positive] | None, _TRANSFORMER, _ROTARY, _BLENDED] = None
     """Waves that turn less often in that context are stretched, more often kept. Unset: [1, 4], or [1, 32] for YaRN."""
-    relative_buckets: Annotated[Count, Field(ge=4)] = 32
+    relative_buckets: Annotated[Count, Field(ge=4), _TRANSFORMER, _RELATIVE] = 32
     """Buckets of the relative bias."""
-    relative_max_distance: Count = 128
+    relative_max_distance: Annotated[Count, _TRANSFORMER, _RELATIVE] = 128
     """The distance from which all keys share the last bucket."""
-    window: Count | None = None
+    window: Annotated[Count | None, unless("model.stack", "lstm"), _USED_WINDOW] = None
     """Self-attention reaches keys at most this far from the query. Unset: no limit."""
-    global_every: Count | None = None
+    global_every: Annotated[Count | None, _TRANSFORMER, _WINDOWED] = None
     """Blocks 0, n, 2n and so on ignore the window."""
-    global_first: CountOrZero = 0
+    global_first: Annotated[CountOrZero, _TRANSFORMER, _WINDOWED] = 0
     """This many blocks at the start ignore the window."""
-    window_rope_theta: Positive | None = None
+    window_rope_theta: Annotated[Positive | None, _TRANSFORMER, _ROTARY, _WINDOWED] = None
     """Base of the rotary frequencies in blocks that keep to the window. Unset: `rope_theta`."""
-    scale_attention: bool = True
+    scale_attention: Annotated[bool, _TRANSFORMER] = True
     """Divide attention scores by the root of the head width."""
-    scale_by_layer: bool = False
+    scale_by_layer: Annotated[bool, _TRANSFORMER] = False
     """Also divide them by the block's number, counted from 1."""
-    embedding_norm: bool = False
+    embedding_norm: Annotated[bool, _TRANSFORMER] = False
     """Normalise the summed embeddings."""
-    segment_types: CountOrZero = 0
+    segment_types: Annotated[CountOrZero, _TRANSFORMER] = 0
     """Rows of BERT's sentence A/B table."""
-    tied_head: bool = False
+    tied_head: Annotated[bool, _TRANSFORMER] = False
     """Use the token embeddings as the output projection."""
-    scale_output: bool = False
+    scale_output: Annotated[bool, _TRANSFORMER] = False
     """Divide the final states by the root of the width, as T5 1.0 does."""
-    filters: Annotated[tuple[Count, ...], Field(min_length=1)] = (32, 32, 64, 128, 256, 512, 1024)
+    filters: Annotated[tuple[Count, ...], Field(min_length=1), _LSTM] = (32, 32, 64, 128, 256, 512, 1024)
     """For `lstm`: how many filters read one byte of a word at a time, how many two, and so on."""
-    word_bytes: Count = 48
+    word_bytes: Annotated[Count, _LSTM] = 48
     """For `lstm`: the most bytes of a word that are read."""
-    dropout: Rate = 0.0
+    dropout: Annotated[Rate, TRAINING] = 0.0
     """Dropout on embeddings and residual branches."""
-    ffn_dropout: Rate = 0.0
+    ffn_dropout: Annotated[Rate, _TRANSFORMER, TRAINING] = 0.0
     """Dropout inside the feed-forward and after the final norm, where T5 has it."""
-    attention_dropout: Rate = 0.0
+    attention_dropout: Annotated[Rate, _TRANSFORMER, TRAINING] = 0.0
     """Dropout on attention weights. The `xla` and `triton` back ends have it."""
-    init: Literal["normal", "fan_in"] = "normal"
+    init: Annotated[Literal["normal", "fan_in"], TRAINING] = "normal"
     """Draw weights with deviation `init_std`, or scaled by fan-in as T5 does."""
-    init_std: Positive = 0.02
+    init_std: Annotated[Positive, _NORMAL_DRAWS, TRAINING] = 0.02
     """See `init`."""
-    init_positions: Literal["normal", "sinusoidal"] = "normal"
+    init_positions: Annotated[
+        Literal["normal", "sinusoidal"], _TRANSFORMER, _LEARNED, only("model.init_from", None), TRAINING
+    ] = "normal"
     """How a learned position table starts. From sinusoids, an encoder finds its neighbours far sooner."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of computation; weights stay in float32. `auto`: bfloat16 on accelerators."""
-    attention: Literal["auto", "xla", "splash", "triton", "cudnn", "cudnn-packed"] = "auto"
+    attention: Annotated[Literal["auto", "xla", "splash", "triton", "cudnn", "cudnn-packed"], _TRANSFORMER] = "auto"
     """The [attention back end](accelerators.md#attention). `auto`: the fastest correct one, measured at start-up."""
-    scan: Annotated[Literal["auto"] | bool, expecting("auto, true or false")] = "auto"
+    scan: Annotated[Literal["auto"] | bool, expecting("auto, true or false"), _TRANSFORMER] = "auto"
     """Compile one block and loop over it, instead of unrolling the stack. `auto`: whichever is faster."""
-    remat: Literal["auto", Remat] = "auto"
+    remat: Annotated[Literal["auto", Remat], _LAYERED, TRAINING] = "auto"
     """[What a block recomputes](accelerators.md#remat-and-scan) in the backward pass. `auto`: the fastest that fits."""
     loss_chunk: Annotated[Literal["auto"] | Count, expecting("auto or a whole number above 0")] = "auto"
     """Positions on each device whose logits exist at one time. `auto`: 1,024, or on a GPU up to 2 GiB of logits."""
@@ -169,11 +175,7 @@ class ModelConfig(Settings):
         return preset
 
     @model_validator(mode="after")
-    def _each_key_is_its_stacks(self) -> Self:
-        every_key = {*self.architecture(), "ffn_dropout", "attention_dropout"}
-        foreign = LSTM_KEYS if self.is_transformer else every_key - set(KEYS_OF_STACK[self.stack])
-        if changed := [key for key in foreign if getattr(self, key) != type(self).model_fields[key].default]:
-            raise ValueError(f"model.stack={self.stack} has no use for model.{min(changed)}. Leave it out")
+    def _baselines_have_what_they_need(self) -> Self:
         if self.stack == "window" and self.window is None:
             raise ValueError("model.stack=window needs model.window, the number of words that it sees")
         if self.stack == "lstm" and (self.width % 2 or len(self.filters) > self.word_bytes):
@@ -195,16 +197,12 @@ class ModelConfig(Settings):
             raise ValueError(f"rotary positions need an even model.head_width, not {self.head_size}")
         if self.relative_max_distance <= self.relative_buckets // 2:
             raise ValueError("model.relative_max_distance must be over half of model.relative_buckets")
-        if self.decoder_layers is not None and self.stack != "encoder-decoder":
-            raise ValueError("model.decoder_layers is for an encoder-decoder. Set model.layers")
         return self
 
     @model_validator(mode="after")
     def _options_have_what_they_need(self) -> Self:
         if self.rope_scaling in ("llama3", "yarn") and self.rope_original_positions is None:
             raise ValueError(f"model.rope_scaling={self.rope_scaling} needs model.rope_original_positions")
-        if self.rope_scaling == "none" and self.rope_factor != 1:
-            raise ValueError("model.rope_factor does nothing without model.rope_scaling. Set that too")
         if self.rope_blend[0] >= self.rope_blend[1]:
             raise ValueError("model.rope_turns must rise, as in [1, 4]")
         if not self.first_norm and self.norm_position == "post":
@@ -225,11 +223,11 @@ class ModelConfig(Settings):
 
     @property
     def is_transformer(self) -> bool:
-        return self.stack not in KEYS_OF_STACK
+        return self.stack not in ("window", "lstm")
 
     @property
     def num_decoder_layers(self) -> int:
-        return self.decoder_layers or self.layers
+        return (self.stack == "encoder-decoder" and self.decoder_layers) or self.layers
 
     @property
     def total_layers(self) -> int:
@@ -271,6 +269,29 @@ class ModelConfig(Settings):
     @property
     def rope_blend(self) -> tuple[float, float]:
         return self.rope_turns or (1.0, 32.0 if self.rope_scaling == "yarn" else 4.0)
+
+    @property
+    def has_dense_head(self) -> bool:
+        """Whether the vocabulary head, or a fine-tuning head, has a dense layer with `head_activation`."""
+        is_transformed = (self.stack == "encoder" and self.head_dense) or self.embedding_size != self.width
+        return is_transformed or self.task_head == "normed"
+
+    @property
+    def reads_init_std(self) -> bool:
+        return self.init == "normal" or self.positions == "transformer-xl" or not self.is_transformer
+
+    @property
+    def reads_rope_theta(self) -> bool:
+        return self.window_rope_theta is None or not all(self.window_pattern)
+
+    @property
+    def reads_window(self) -> bool:
+        return self.stack == "window" or self.window is None or any(self.window_pattern)
+
+    @property
+    def window_pattern(self) -> tuple[bool, ...]:
+        """Whether each layer of the deeper stack keeps to the window."""
+        return self.windowed_layers(max(self.layers, self.num_decoder_layers))
 
     def windowed_layers(self, depth: int) -> tuple[bool, ...]:
         """Whether each layer of a stack keeps to the window."""

@@ -6,7 +6,10 @@ from fnmatch import fnmatchcase
 
 from blankverse.configs.checking import flatten
 from blankverse.configs.data import FilesConfig
+from blankverse.configs.defaults import with_stored_defaults
+from blankverse.configs.effects import disabled_by
 from blankverse.configs.schema import Config, OptimizerConfig
+from blankverse.configs.settings import Settings
 from blankverse.errors import UserError
 
 # These change where, how fast or how visibly a run computes, and its result only by rounding.
@@ -30,6 +33,7 @@ _FREE = (
     "model.loss_chunk",
     # Files may move. Their tokens may not change, which fingerprints check.
     "data.tokenizer",
+    "data.built_in_corpus",
     *(f"data.{source}{key}" for source in ("", "sources.*.") for key in FilesConfig.model_fields),
 )
 
@@ -48,15 +52,18 @@ _FREE_IN_A_BRANCH = (
 )
 
 
-def check_resumable(saved: Config, given: Config, step: int, but: Iterable[str] = ()) -> None:
+def check_resumable(
+    saved: Config, given: Config, step: int, objective: Settings | None = None, but: Iterable[str] = ()
+) -> None:
     """Refuse a config that would turn the run that is saved at `step` into a different one."""
     free = [
         *_FREE,
         *but,
         *(f"data.stages.{first}.*" for first in saved.data.stages | given.data.stages if first > step),
     ]
-    free += ["train.steps"] * (given.train.steps > saved.train.steps)
-    if changes := _changes(saved, given, free):
+    if given.train.steps > saved.train.steps:
+        free.append("train.steps")
+    if changes := _changes(saved, given, free, objective):
         raise UserError(
             f"{given.run.dir} holds a run with other settings:\n{changes}\n"
             "Restore them to resume it, or choose another run.dir to start a new run; "
@@ -64,9 +71,9 @@ def check_resumable(saved: Config, given: Config, step: int, but: Iterable[str] 
         )
 
 
-def check_branchable(parent: Config, given: Config, step: int, by_source: Iterable[str]) -> None:
+def check_branchable(parent: Config, given: Config, step: int, objective: Settings, by_source: Iterable[str]) -> None:
     """The objective's settings that are `by_source` come and go with their sources."""
-    if changes := _changes(parent, given, [*_FREE_IN_A_BRANCH, *(f"{key}.*" for key in by_source)]):
+    if changes := _changes(parent, given, [*_FREE_IN_A_BRANCH, *(f"{key}.*" for key in by_source)], objective):
         raise UserError(
             f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"
             "Restore them, or take the weights alone with model.init_from."
@@ -81,10 +88,19 @@ def check_branchable(parent: Config, given: Config, step: int, by_source: Iterab
             )
 
 
-def _changes(old: Config, new: Config, free: list[str]) -> str:
+def _changes(old: Config, new: Config, free: list[str], objective: Settings | None) -> str:
+    new = with_stored_defaults(new, old, objective)
     before, now = (flatten(config.model_dump(mode="json")) for config in (old, new))
+    keys = [key for key in before | now if not any(fnmatchcase(key, pattern) for pattern in free)]
+
+    def matters(key: str) -> bool:
+        # Where the objectives differ, that is the change to report, and neither schema fits both.
+        schema = objective if old.objective.name == new.objective.name else None
+        causes = [disabled_by(config, key, schema) for config in (old, new)]
+        return not (all(causes) or "data.tokenizer" in causes)
+
     return "\n".join(
         f"  {key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}"
-        for key in before | now
-        if before.get(key) != now.get(key) and not any(fnmatchcase(key, pattern) for pattern in free)
+        for key in keys
+        if before.get(key) != now.get(key) and matters(key)
     )

@@ -1,26 +1,52 @@
 """Every setting of a run. docs/settings.md is generated from the descriptions here."""
 
 import re
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from blankverse.configs.data import DataConfig
+from blankverse.configs.effects import (
+    TRAINING,
+    Needs,
+    Remembered,
+    disabled_by,
+    only,
+    refuse_ineffective,
+    unless,
+    used_by,
+)
 from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count, CountOrZero, NonNegative, Positive, Rate, Settings, Share, matching
 
 STALL_SECONDS = 600.0
 
+Role = Literal["embedding", "matrix", "head", "norm", "bias"]
+LayerKind = Literal["recipe", "stored", "user"]
+
+_ADAM, _MUON = unless("optimizer.name", "adafactor"), only("optimizer.name", "muon")
+_HAS_A_PEAK = unless("optimizer.schedule", "cooldown")
+_VALIDATES = Needs("data.holdout", lambda config: config.data.has_validation)
+
+
+class Layer(NamedTuple):
+    """Where a value came from: a recipe, a run's resolved config, or the user's own file or override."""
+
+    kind: LayerKind
+    rank: int = 0
+    """A later layer has a higher rank."""
+
 
 class RunConfig(Settings):
-    dir: Annotated[str, Field(min_length=1)] = "runs/default"
+    dir: Annotated[str, Field(min_length=1), TRAINING] = "runs/default"
     """The run folder, on a disk or at `gs://`. A loaded config that names none gets `runs/` and the config's name."""
     seed: CountOrZero = 0
     """Seeds the weights, the order of rows, corruption and dropout."""
     cache_dir: str | None = None
     """Holds token stores and compiled steps. Unset: `$BLANKVERSE_CACHE`, else `~/.cache/blankverse`."""
-    branch_from: str | None = None
+    branch_from: Annotated[str | None, TRAINING] = None
     """A run, or `RUN/checkpoints/STEP`, to go on from: its weights, optimizer, step and place in each source."""
 
     @field_validator("dir", "branch_from")
@@ -48,50 +74,46 @@ class ObjectiveConfig(Settings):
 
 
 class TrainConfig(Settings):
-    steps: CountOrZero = 1000
+    steps: Annotated[CountOrZero, TRAINING] = 1000
     """Updates to make. It may be raised when resuming. 0 only imports `model.init_from`."""
     batch_size: Count = 32
     """Rows in an update, over all devices and micro-batches."""
     microbatches: Count = 1
     """Passes that an update is split into, to save memory. The gradient is the same."""
-    isolate_documents: bool = True
+    isolate_documents: Annotated[bool, TRAINING] = True
     """`false` trains a causal decoder on each row as one text, as GPT does. Validation still keeps documents apart."""
-    z_loss: NonNegative = 0.0
+    z_loss: Annotated[NonNegative, TRAINING] = 0.0
     """Weight of the squared log-normaliser that is added in training to a softmax over the vocabulary."""
-    max_skipped_steps: CountOrZero = 0
+    max_skipped_steps: Annotated[CountOrZero, TRAINING] = 0
     """How many steps of the run may make no update because their loss or gradient is not finite."""
 
 
 class OptimizerConfig(Settings):
     name: Literal["adamw", "adafactor", "lamb", "muon"] = "adamw"
     """See [Optimizers](runs.md#optimizers)."""
-    learning_rate: NonNegative = 3e-4
-    """The peak of the schedule."""
+    learning_rate: Annotated[NonNegative, _HAS_A_PEAK, Remembered()] = 3e-4
+    """The peak of the schedule. With `model.init_from`, a recipe's is [lowered](configuration.md#derived-defaults)."""
     schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "cooldown"] = "cosine"
     """After the warm-up. `wsd` holds the peak, then falls linearly. `cooldown` falls linearly from a branch's start."""
-    warmup: NonNegative = 0.01
+    warmup: Annotated[NonNegative, _HAS_A_PEAK, Remembered()] = 0.01
     """Length of the linear warm-up: a share of `train.steps` if under 1, else a number of steps."""
-    cooldown: NonNegative = 0.1
+    cooldown: Annotated[NonNegative, only("optimizer.schedule", "wsd")] = 0.1
     """Length of the fall in `wsd`, counted like `warmup`."""
-    final_ratio: Share = 0.1
+    final_ratio: Annotated[Share, unless("optimizer.schedule", "inverse_sqrt")] = 0.1
     """Where cosine, linear and wsd end, as a share of the peak; and cooldown, as a share of its start."""
-    weight_decay: NonNegative = 0.1
+    weight_decay: Annotated[NonNegative, unless("optimizer.decay_roles", ())] = 0.1
     """Decoupled decay, multiplied by the learning rate."""
-    decay_roles: tuple[Literal["embedding", "matrix", "head", "norm", "bias"], ...] = (
-        "embedding",
-        "matrix",
-        "head",
-    )
+    decay_roles: Annotated[tuple[Role, ...], unless("optimizer.weight_decay", 0)] = ("embedding", "matrix", "head")
     """The roles of the parameters that decay."""
-    beta1: Rate = 0.9
+    beta1: Annotated[Rate, _ADAM] = 0.9
     """AdamW's momentum."""
-    beta2: Rate = 0.95
+    beta2: Annotated[Rate, _ADAM] = 0.95
     """Decay of AdamW's second moment."""
-    epsilon: Positive = 1e-8
+    epsilon: Annotated[Positive, _ADAM] = 1e-8
     """Added to AdamW's denominator."""
-    muon_momentum: Rate = 0.95
+    muon_momentum: Annotated[Rate, _MUON] = 0.95
     """Muon's momentum, in Nesterov's form."""
-    muon_size: Positive = 0.2
+    muon_size: Annotated[Positive, _MUON] = 0.2
     """The root mean square of Muon's steps, before the learning rate. AdamW's are about 0.2."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Each block's rate is this times that of the one above it. Heads have the full rate, and embeddings the least."""
@@ -149,11 +171,13 @@ class CheckpointConfig(Settings):
     """Steps between checkpoints. The last step, and a stop on a signal, are always saved."""
     every_minutes: Positive | None = 30.0
     """Also save when this long has passed since the last checkpoint."""
-    keep: Count | None = 3
+    keep: Annotated[Count | None, Remembered()] = 3
     """How many of the latest checkpoints are kept. `null`: all."""
-    keep_every: Count | None = None
+    keep_every: Annotated[Count | None, Remembered()] = None
     """Also save multiples of this step, and keep them for good."""
-    best: Annotated[str, matching("validation_.*", "Name a figure such as validation_loss")] | None = None
+    best: Annotated[
+        Annotated[str, matching("validation_.*", "Name a figure such as validation_loss")] | None, _VALIDATES
+    ] = None
     """A figure such as `validation_loss`. The step with its best value is kept, and is the one that commands use."""
 
 
@@ -166,7 +190,7 @@ class LogConfig(Settings):
     """Also log to this Weights & Biases `PROJECT` or `TEAM/PROJECT`. The key comes from `WANDB_API_KEY`."""
     profile_from: Count | None = None
     """The first step of a trace of host 0, which goes in the run folder's `tensorboard/`."""
-    profile_steps: Count = 5
+    profile_steps: Annotated[Count, unless("log.profile_from", None)] = 5
     """The steps in that trace."""
     peak_tflops: Positive | None = None
     """One device's peak, for MFU. Unset: the maker's figure, or else a timed matrix product."""
@@ -187,13 +211,44 @@ class Config(Settings):
     model: ModelConfig = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: Annotated[OptimizerConfig, TRAINING] = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
-    cluster: ClusterConfig = ClusterConfig()
-    launch: LaunchConfig = LaunchConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    log: LogConfig = LogConfig()
-    eval: EvalConfig = EvalConfig()
+    cluster: Annotated[ClusterConfig, TRAINING] = ClusterConfig()
+    launch: Annotated[LaunchConfig, used_by("plan", "local", "slurm", "gke", "tpu-vm")] = LaunchConfig()
+    checkpoint: Annotated[CheckpointConfig, TRAINING] = CheckpointConfig()
+    log: Annotated[LogConfig, TRAINING] = LogConfig()
+    eval: Annotated[EvalConfig, _VALIDATES, TRAINING] = EvalConfig()
+
+    _layers: Mapping[str, Layer] | None = PrivateAttr(None)
+
+    def __eq__(self, other: object) -> bool:
+        """Compare the settings, wherever they came from."""
+        return isinstance(other, Config) and self.__dict__ == other.__dict__
+
+    def with_layers(self, layers: Mapping[str, Layer]) -> Self:
+        """Record which layer set each key. A config that was built in Python has no such record."""
+        config = self.model_copy()
+        config._layers = layers
+        return config
+
+    @property
+    def layers(self) -> Mapping[str, Layer] | None:
+        return self._layers
+
+    @property
+    def given(self) -> list[str]:
+        """The keys that the user set, in an override or in a file of their own."""
+        return [key for key, layer in (self._layers or {}).items() if layer.kind == "user"]
+
+    def check_effects(self, objective: Settings) -> None:
+        """Refuse a setting of the user's that has no effect, unless a later file or override switched it off."""
+        ranks = {key: layer.rank for key, layer in (self._layers or {}).items()}
+        keys = [key for key in self.given if ranks.get(disabled_by(self, key, objective) or key, 0) <= ranks[key]]
+        refuse_ineffective(self, keys, objective)
+
+    def is_inherited(self, key: str) -> bool:
+        """Whether a key has a recipe's value or a default."""
+        return self._layers is not None and self._layers.get(key, Layer("recipe")).kind == "recipe"
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -2,8 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
 
@@ -59,6 +59,9 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
-    def idle(self) -> Mapping[str, bool]:
-        """For each of its keys that the others can leave without effect, whether they do."""
-        return {}
+    ignores: ClassVar[tuple[str, ...]] = ()
+    """For an objective's settings: patterns of the keys in other sections that have no effect with this objective."""
+
+    def for_batch_size(self, batch_size: int) -> Self:
+        """For an objective's settings: fill in the defaults that follow from `train.batch_size`."""
+        return self

@@ -6,11 +6,12 @@ in as ids. `prepare` does this to whole documents, and the `fim` objective to wh
 
 import hashlib
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Float
 
+from blankverse.configs.effects import unless
 from blankverse.configs.settings import Settings, Share
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS, Ids, Tokenizer
 from blankverse.errors import UserError
@@ -28,11 +29,11 @@ _AWKWARD = "if Ab_c:\r\n\t  return  x \n\n"
 class FimSettings(Settings):
     fim_rate: Share | None = 0.5
     """The chance that a text is rearranged. At 0 the tokenizer still gets the sentinels, and at `null` it does not."""
-    spm_share: Share = 0.5
+    spm_share: Annotated[Share, unless("objective.fim_rate", None)] = 0.5
     """The chance that its suffix then comes first (SPM), and not its prefix (PSM)."""
-    spm_layout: SpmLayout = "joined"
+    spm_layout: Annotated[SpmLayout, unless("objective.fim_rate", None), unless("objective.spm_share", 0)] = "joined"
     """PRE SUF suffix MID prefix middle, or if `split`, SUF suffix PRE prefix MID middle."""
-    fim_tokens: FimFamily = "starcoder"
+    fim_tokens: Annotated[FimFamily, unless("objective.fim_rate", None)] = "starcoder"
     """Whose sentinels are added to a tokenizer that has none of the four families'."""
 
     @property

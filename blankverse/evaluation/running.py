@@ -14,7 +14,8 @@ from rich import console, progress
 
 from blankverse.configs.baselines import is_baseline
 from blankverse.configs.data import DataConfig
-from blankverse.configs.loading import with_overrides
+from blankverse.configs.effects import refuse_ineffective, refuse_unread
+from blankverse.configs.loading import keys_of, with_overrides
 from blankverse.configs.schema import Config, MeshConfig, TrainConfig
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
@@ -51,7 +52,9 @@ def running_config(
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
     rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
     config = with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
+    refuse_unread(config, keys_of(overrides), "a trained model's scores", "scoring")
     source.check_architecture(config.model)
+    refuse_ineffective(config, [key for key in keys_of(overrides) if key.startswith("model.")])
     return config
 
 
@@ -67,7 +70,9 @@ def file_settings(data: DataConfig, overrides: Sequence[str]) -> DataConfig:
     """For a command that has no other settings."""
     if other := next((one for one in overrides if not one.startswith("data.")), None):
         raise UserError(f"{other} has no use here: only the settings that read files do. Leave it out.")
-    return with_overrides(Config(data=data), overrides).data
+    config = with_overrides(Config(data=data), overrides)
+    refuse_unread(config, keys_of(overrides), "the reading of files", "scoring")
+    return config.data
 
 
 def row_length(longest: int, limit: int) -> int:

@@ -21,6 +21,9 @@ from blankverse.trainer.metrics import Figures, figures_of
 from blankverse.trainer.sources import Source
 from blankverse.trainer.trained import TrainedModel
 
+PREDICTIONS_SIGNATURE = r'\{"prediction": [^\n]*"label": [^\n]*\}\n'
+"""The first line of a file of predictions."""
+
 
 @dataclass(frozen=True)
 class Judged:
@@ -35,7 +38,7 @@ class Judged:
 
 def evaluate(source: Source, files: Sequence[str], overrides: Sequence[str], predictions: str | Path | None) -> Figures:
     if predictions is not None:
-        check_writable(predictions := to_path(predictions), "--predictions", beside=files)
+        check_writable(predictions := to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, files)
     judged = judge(source, files, overrides)
     if predictions is not None:
         judged.write_predictions(predictions)

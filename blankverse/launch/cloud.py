@@ -1,5 +1,6 @@
 """What the two back ends for Google Cloud have in common. Their hosts see buckets, and nothing of this machine."""
 
+import os
 from pathlib import Path
 
 from blankverse.configs.schema import Config
@@ -10,6 +11,22 @@ from blankverse.launch.job import Job
 from blankverse.launch.targets import Target
 
 _SPOT_CHECKPOINT_MINUTES = 5
+# For each kind of address, the variables and the file in which its client looks for credentials or an endpoint.
+_CREDENTIALS = {
+    "gs": (
+        "GOOGLE_APPLICATION_CREDENTIALS STORAGE_EMULATOR_HOST",
+        "~/.config/gcloud/application_default_credentials.json",
+    ),
+    "s3": ("AWS_ACCESS_KEY_ID AWS_PROFILE", "~/.aws/credentials"),
+    "hf": ("HF_TOKEN", "~/.cache/huggingface/token"),
+}
+
+
+def is_set_up_for(address: str) -> bool:
+    """Whether a path is local, or this machine has credentials for its service. No request is made."""
+    if (known := _CREDENTIALS.get(address.partition("://")[0] if "://" in address else "")) is None:
+        return True
+    return any(map(os.environ.get, known[0].split())) or Path(known[1]).expanduser().exists()
 
 
 def checked_target(job: Job, backend: str) -> Target:

@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import io
+import os
 import re
 import sys
 import zipfile
@@ -42,6 +43,8 @@ def snapshot(config: Config, folder: Path) -> tuple[Path, dict[Path, str | bytes
 
     A job that waits in a queue, or restarts, then runs the code that was submitted and not that of later edits.
     """
+    if os.pathsep in str(folder):
+        raise UserError(f"{folder} is to go on the hosts' PYTHONPATH, so it cannot contain a colon. Change run.dir.")
     packed = wheels(config)
     root, archives = folder / f"code-{digest_of(packed)}", [zipfile.ZipFile(io.BytesIO(one)) for one in packed.values()]
     return root, {root / name: archive.read(name) for archive in archives for name in archive.namelist()}

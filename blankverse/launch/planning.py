@@ -10,6 +10,7 @@ from blankverse.configs.loading import with_overrides
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.errors import RunError, UserError
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.launch.collectives import collectives
 from blankverse.launch.compiling import absent_devices, compute_capability
@@ -18,6 +19,7 @@ from blankverse.models.parameters import Blueprint
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import build_mesh
 from blankverse.parallel.mesh_shape import mesh_shape
+from blankverse.parallel.sharding import check_parameters_divide
 from blankverse.parallel.xla_flags import GPU_MEMORY_FRACTION
 from blankverse.trainer.layouts import HEADROOM, REMAT_COSTS, candidate_layouts, choose_layout
 from blankverse.trainer.memory import Layout, MemoryEstimator, compile_step
@@ -88,6 +90,7 @@ class Planner:
         config, target, estimator = self._objective.config, self._target, self._estimator
         seen = f"{target} has {target.devices}. Change the mesh."
         mesh = mesh_shape(config, target.devices, target.slices, seen)
+        check_parameters_divide(estimator.declarations, mesh)
 
         def required_bytes(layout: Layout) -> float:
             footprint = self._measure(layout)
@@ -180,11 +183,18 @@ class Planner:
         ]
         found = [
             layout._replace(microbatches=microbatches)
-            for mesh in meshes
+            for mesh in filter(self._divides, meshes)
             for layout in candidate_layouts(config, mesh, self._backends.platform, self._tokens)
             for microbatches in _divisors(batch * mesh["tensor"] // target.devices)
         ]
         return sorted(found, key=_slowdown)
+
+    def _divides(self, mesh: dict[str, int]) -> bool:
+        try:
+            check_parameters_divide(self._estimator.declarations, mesh)
+        except UserError:
+            return False
+        return True
 
 
 def _slowdown(layout: Layout) -> float:
@@ -199,10 +209,15 @@ def _divisors(number: int) -> list[int]:
 
 
 def _tokens(objective: Objective) -> int:
-    """A tokenizer that is at hand gives the exact number. One on the hub is not fetched."""
+    """Return the length of the tokenizer that the config names, or else the size that a new one may reach."""
     config = objective.config
-    if config.data.tokenizer is not None and Path(config.data.tokenizer).expanduser().exists():
-        return len(read_tokenizer(config.data.tokenizer).with_special(objective.special_tokens))
+    if (named := config.data.tokenizer) is not None:
+        try:
+            return len(read_tokenizer(named).with_special(objective.special_tokens))
+        except (UserError, RunError):
+            if Path(named).expanduser().exists():
+                raise
+            logger.info(f"{named} is out of reach from here, so the plan is for {config.data.vocab_size:,} tokens")
     if config.model.init_from is None:
         return config.data.vocab_size
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from blankverse.configs.loading import to_yaml, with_overrides
-from blankverse.configs.schema import STALL_SECONDS
+from blankverse.configs.loading import is_resolved, read_yaml, to_yaml, with_overrides
+from blankverse.configs.schema import STALL_SECONDS, Config
 from blankverse.data_pipeline.locating import locate
 from blankverse.errors import RunError, UserError
-from blankverse.files import make_folder, read_json, write_file
+from blankverse.files import make_folder, names_in, read_json, write_file
 from blankverse.launch import cloud
 from blankverse.launch.gke import Gke
 from blankverse.launch.job import ACTIVE, Backend, Job, JobFolder, JobRecord, State, Submission, call
@@ -24,6 +24,7 @@ from blankverse.launch.tpu_vm import TpuVm
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh_shape import mesh_shape
 from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.run_paths import check_run_path
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +51,29 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
         settings.append(f"cluster.devices={config.cluster.devices or target.devices}")
     hosts = hosts or (target.hosts if target else 1)
     job = Job(with_overrides(config, settings), JobFolder(config.run.dir), hosts, target)
+    check_run_path(job.folder.run, "run.dir")
     submission = BACKENDS[on].describe(job)
     return job, Submission({job.folder.config: to_yaml(job.config)} | submission.files, submission.commands)
+
+
+def check_data(config: Config) -> None:
+    """Check the data's paths for a dry run. A bucket is listed only if this machine is set up to reach one."""
+    from blankverse.trainer.inputs import data_sets
+
+    config.data.require_files()
+    for files, section in data_sets(config.data).values():
+        names = files.files or ()
+        if unchecked := [name for name in names if not cloud.is_set_up_for(name)]:
+            logger.info("Not checked, for lack of credentials on this machine: %s", ", ".join(unchecked))
+        if checked := tuple(name for name in names if name not in unchecked):
+            locate(files.model_copy(update={"files": checked}), section)
+
+
+def _check_job_folder(folder: JobFolder) -> None:
+    names = names_in(folder.path)
+    is_ours = folder.config.name in names and is_resolved(read_yaml(folder.config))
+    if names and not is_ours:
+        raise UserError(f"{folder.path} was not written by `submit`, which would overwrite it. Choose another run.dir.")
 
 
 def submit(job: Job, submission: Submission, on: str) -> JobRecord:
@@ -65,16 +87,25 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     if earlier is not None and (state := status(folder).state).name in ACTIVE:
         raise UserError(f"{folder.run} has a job that is {state.name}. `blankverse cancel {folder.run}` ends it.")
     run.check_usable()
+    _check_job_folder(folder)
     objective, named = Objective.of(job.config), job.config.data.tokenizer
-    if resumed_record(objective, run.saved_steps()) is None:
-        find_parent(objective)
+    if (continued := resumed_record(objective, run.saved_steps())) is None:
+        parent = find_parent(objective)
+        continued = parent.record if parent else None
         if named is not None:
             read_tokenizer(named)
+    if continued is None:
+        job.config.data.require_files()
     for files, section in data_sets(job.config.data).values():
         locate(files, section)
+    # The hosts read a resolved config, in which a default cannot be told from the user's own value.
+    config = objective.continuing(continued.config if continued else None).config
     if settings := BACKENDS[on].cluster_settings(job):
         logger.info("For this cluster: %s", " ".join(settings))
-        job, submission = describe_job(Objective.of(with_overrides(job.config, settings)), on, None)
+    if settings or config != job.config:
+        job, submission = describe_job(
+            Objective.of(with_overrides(config, settings)), on, None if settings else job.hosts
+        )
     if earlier is not None:
         BACKENDS[earlier.backend].clear(earlier, folder)
     for path, content in submission.files.items():

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from blankverse.configs.baselines import BASELINES
 from blankverse.configs.checking import validate
 from blankverse.configs.data import section_of
+from blankverse.configs.defaults import with_stored_defaults
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Tokenizer
@@ -114,6 +115,7 @@ class Objective:
     def of(cls, config: Config) -> "Objective":
         name, host_class = config.objective.name, cls.host_class_of(config)
         settings = validate(host_class.settings_schema, config.objective.model_extra or {}, ("objective",))
+        settings = settings.for_batch_size(config.train.batch_size)
         if config.model.stack != host_class.stack:
             init_from = config.model.init_from
             raise UserError(
@@ -152,6 +154,10 @@ class Objective:
         return Objective.of(
             self.config.model_copy(update={"objective": self.config.objective.model_copy(update=found)})
         )
+
+    def continuing(self, stored: Config | None) -> "Objective":
+        """With the remembered settings of the run that this one resumes or branches from, if there is one."""
+        return self if stored is None else Objective.of(with_stored_defaults(self.config, stored, self.settings))
 
     @property
     def special_tokens(self) -> list[str]:

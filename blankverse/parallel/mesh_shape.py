@@ -1,7 +1,9 @@
 """The sizes of the mesh's axes on some number of devices. It needs no JAX, so `submit` can check them."""
 
 import math
+from collections.abc import Mapping
 
+from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError
 
@@ -25,7 +27,27 @@ def mesh_shape(config: Config, devices: int, slices: int, seen: str) -> dict[str
             f"train.batch_size={batch} cannot be split over mesh.data={sizes['data']} x mesh.fsdp={sizes['fsdp']} "
             f"x train.microbatches={microbatches}. {_remedy(config, replicas, sizes['tensor'], slices)}"
         )
+    if undivided := undivided_dimension(config.model, sizes):
+        axis, key, size = undivided
+        raise UserError(
+            f"mesh.{axis}={sizes[axis]} does not divide model.{key}={size}. Use a mesh.{axis} that does, such as "
+            f"{math.gcd(size, sizes[axis])}, and give the other devices to mesh.data."
+        )
     return sizes
+
+
+def undivided_dimension(model: ModelConfig, sizes: Mapping[str, int]) -> tuple[str, str, int] | None:
+    """Return a mesh axis that does not divide a dimension which it shards, with that dimension's key and size.
+
+    Key and value heads may be fewer than the tensor axis, and are then replicated.
+    """
+    dimensions = [
+        ("fsdp", "width", model.width),
+        ("fsdp", "embedding_width", model.embedding_size),
+        ("tensor", "heads", model.heads),
+        ("tensor", "ffn_width", model.ffn_size),
+    ]
+    return next((one for one in dimensions if model.is_transformer and one[2] % sizes[one[0]]), None)
 
 
 def _remedy(config: Config, replicas: int, tensor: int, slices: int) -> str:
@@ -38,7 +60,11 @@ def _remedy(config: Config, replicas: int, tensor: int, slices: int) -> str:
     fitting = next(count for count in range(microbatches, 0, -1) if batch // fewer % count == 0)
     if fewer == replicas:
         return f"Set train.microbatches={fitting}, or change the batch size to {resize}."
-    if fewer % slices == 0 and config.model.is_transformer and config.model.num_kv_heads % wider == 0:
+    model, divides = (
+        config.model,
+        not undivided_dimension(config.model, {"fsdp": fewer // slices or 1, "tensor": wider}),
+    )
+    if fewer % slices == 0 and model.is_transformer and model.num_kv_heads % wider == 0 and divides:
         mesh = f"mesh.data={slices} mesh.fsdp={fewer // slices} mesh.tensor={wider} train.microbatches={fitting}"
         return f"Set {mesh}, or change the batch size to {resize}."
     return f"No mesh of these devices splits it, so use {resize}."

@@ -1,7 +1,7 @@
 """Logical axis names, and the one table that maps them to the mesh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+
+from blankverse.errors import UserError
 
 MESH_AXES = ("data", "fsdp", "tensor")
 
@@ -24,10 +26,23 @@ Axes = Sequence[str | None]
 
 
 def mesh_axes(logical: str | None, size: int, mesh: Mesh | AbstractMesh | None = None) -> tuple[str, ...]:
-    """The mesh axes that split a dimension: none if they do not divide it, so that any model runs anywhere."""
+    """The mesh axes that split a dimension: none if they do not divide it, as with few key and value heads."""
     sizes = (mesh or jax.sharding.get_abstract_mesh()).shape
     axes = tuple(axis for axis in (_RULES[logical] if logical else ()) if sizes.get(axis, 1) > 1)
     return axes if size % math.prod(sizes[axis] for axis in axes) == 0 else ()
+
+
+def check_parameters_divide(declarations: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+    """Refuse a mesh that would replicate a parameter which it is meant to shard, other than for keys and values."""
+    for name, declared in declarations.items():
+        for logical, size in zip(declared.axes, declared.shape, strict=True):
+            is_kv = logical == "heads" and name.endswith((".key.kernel", ".value.kernel"))
+            for axis in _RULES[logical] if logical and not is_kv else ():
+                if size % sizes[axis]:
+                    raise UserError(
+                        f"mesh.{axis}={sizes[axis]} does not divide the dimension of {size} in {name}. "
+                        f"Use a mesh.{axis} that does, and give the other devices to mesh.data."
+                    )
 
 
 def mesh_platform() -> str | None:

@@ -63,7 +63,7 @@ def find_parent(objective: Objective, agreed: Callable[[Callable[[], Any]], Any]
         raise _damaged(checkpoint, damage) from None
     earlier = Objective.of(record.config)
     by_source = (key for one in (earlier, objective) for key in one.host_class.named_sources(one.settings).values())
-    check_branchable(earlier.config, config, step, by_source)
+    check_branchable(earlier.config, config, step, objective.settings, by_source)
     if config.train.steps <= step:
         raise UserError(
             f"train.steps={config.train.steps} counts from the start of the first run, and this one branches at "

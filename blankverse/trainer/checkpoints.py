@@ -1,6 +1,7 @@
 """Checkpoints: plain arrays under our own names, and the run's record. Any mesh can read any of them."""
 
 import contextlib
+import functools
 import gc
 import io
 import logging
@@ -128,8 +129,8 @@ def restore(checkpoint: Path, abstract: State, hosts: Hosts) -> tuple[State, Rec
 
     record, stored, state = agreed(read)
     if stored is not None:
-        found = {name: checksums(tree) for name, tree in _trees(state).items()}
-        agreed(lambda: [verify(sums, stored.get(name, {})) for name, sums in found.items()])
+        for name, tree in _trees(state).items():
+            agreed(functools.partial(verify, checksums(tree), stored.get(name, {})))
     return state, record
 
 

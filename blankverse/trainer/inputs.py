@@ -47,7 +47,7 @@ def resumed_record(objective: Objective, saved_steps: list[int]) -> Record | Non
         return None
     record = RunFolder(objective.config.run.dir).read_record()
     saved = record.config if is_baseline(record.config) else Objective.of(record.config).config
-    check_resumable(saved, objective.config, saved_steps[-1])
+    check_resumable(saved, objective.config, saved_steps[-1], objective.settings)
     return record
 
 
@@ -105,6 +105,8 @@ def tokenizer_of(objective: Objective) -> Tokenizer:
     config, folder = objective.config, RunFolder(objective.config.run.dir)
     if folder.saved_steps():
         return folder.read_record().tokenizer.with_special(objective.special_tokens)
+    if not objective.is_task:
+        config.data.require_files()
     names = () if objective.is_task else config.data.training_sources()
     sources = {name: locate(*data_sets(config.data)[name]) for name in names}
     return choose_tokenizer(objective, None, sources, cache_folder(config.run.cache_dir))
@@ -138,6 +140,8 @@ def _prepare(
                 f"{config.objective.name} is a task for a trained model. Set model.init_from, or data.tokenizer."
             )
         return choose_tokenizer(objective, earlier, {}, cache), {}
+    if earlier is None:
+        config.data.require_files()
     # Every path is checked before any text is read.
     found = {name: locate(files, section) for name, (files, section) in data_sets(config.data).items()}
     tokenizer = choose_tokenizer(

@@ -22,7 +22,7 @@ from blankverse.data_pipeline.loader import RowLoader
 from blankverse.distributed.hosts import Hosts
 from blankverse.distributed.requests import Ballot, Requests
 from blankverse.distributed.signals import StopRequest
-from blankverse.errors import RunError, suggest
+from blankverse.errors import RunError, UserError, suggest
 from blankverse.models.parameters import Params
 from blankverse.parallel.mesh import HostRows
 from blankverse.trainer.checkpoints import Saver
@@ -43,11 +43,16 @@ _MOST_SECONDS_QUEUED = 4.0
 
 
 def validate(
-    steps: Steps, loader: RowLoader, params: Params, step: int, progressed: Callable[[], None] = lambda: None
+    steps: Steps,
+    loader: RowLoader,
+    params: Params,
+    step: int,
+    progressed: Callable[[], None] = lambda: None,
+    max_rows: int | None = None,
 ) -> Figures:
     """Figures for each set of held-out rows, and for the sources' own together, or else for the other sets."""
     rows, sums = HostRows(steps.mesh, loader.batch_size), defaultdict[str, list[Sums]](list)
-    for name, batches in loader.validation(steps.config.eval.max_rows, rows.indices).items():
+    for name, batches in loader.validation(max_rows or steps.config.eval.max_rows, rows.indices).items():
         with loader.prefetched(batches, lambda batch: rows.place(batch.arrays)) as placed:
             for batch in placed:
                 sums[name].append(steps.evaluate(params, batch))
@@ -63,6 +68,13 @@ def validate(
         return figures_of(batches, steps.weights_at(step)) | (loader.scores(outputs) if batches[0].outputs else {})
 
     return {named(key, group): value for group, names in groups.items() for key, value in figures(*names).items()}
+
+
+def check_best_is_measured(steps: Steps, loader: RowLoader, params: Params) -> None:
+    """Refuse a `checkpoint.best` that names no validation metric. Their names are known only by running one."""
+    known = [f"validation_{name}" for name in validate(steps, loader, params, 1, max_rows=1)]
+    if (name := steps.config.checkpoint.best) is not None and name not in known:
+        raise UserError(f"checkpoint.best={name} is not a metric of this run. {suggest(name, known)}")
 
 
 @jax.jit
@@ -193,14 +205,9 @@ class Loop:
         return {f"validation_{name}": value for name, value in held_out.items()}
 
     def _note_best(self, figures: Figures) -> None:
-        if (name := self._config.checkpoint.best) is None:
+        if (name := self._config.checkpoint.best) not in figures:
             return
-        if name not in figures:
-            known = [key for key in figures if key.startswith("validation_")]
-            logger.warning(
-                "checkpoint.best=%s is not measured, so no step is kept for it. %s", name, suggest(name, known)
-            )
-        elif self.record.best is None or self.record.best.is_beaten_by(name, figures[name]):
+        if self.record.best is None or self.record.best.is_beaten_by(name, figures[name]):
             self.record = dataclasses.replace(
                 self.record, best=Best(self.step, figures[name], self.loader.identity(self._config.eval.max_rows))
             )

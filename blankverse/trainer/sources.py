@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from blankverse.configs.equivalence import CONTEXT_KEYS, differences, spell
-from blankverse.configs.model import ModelConfig
+from blankverse.configs.equivalence import differences, spell
+from blankverse.configs.model import CONTEXT_KEYS, ModelConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError

@@ -24,6 +24,7 @@ from blankverse.models.spelling import spelling_table
 from blankverse.models.weights import Weights
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import build_mesh
+from blankverse.parallel.sharding import check_parameters_divide
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer.branching import find_parent
 from blankverse.trainer.checkpoints import restore_latest
@@ -31,11 +32,11 @@ from blankverse.trainer.compiling import use_compilation_cache
 from blankverse.trainer.importing import describe_import, place_weights
 from blankverse.trainer.inputs import Inputs, describe_data, open_inputs, resumed_record
 from blankverse.trainer.loggers import check_loggers
-from blankverse.trainer.loop import Loop
+from blankverse.trainer.loop import Loop, check_best_is_measured
 from blankverse.trainer.opening import using
 from blankverse.trainer.record import Record, Tuning
 from blankverse.trainer.run_folder import RunFolder
-from blankverse.trainer.schedule import Schedule, describe_extension
+from blankverse.trainer.schedule import describe_extension
 from blankverse.trainer.sources import Source
 from blankverse.trainer.step import State, Steps
 from blankverse.trainer.throughput import Meter, peak_flops, positions_a_row
@@ -84,9 +85,13 @@ def _train(objective: Objective, hosts: Hosts) -> TrainResult:
     hosts.require_same("the run folder", {"its checkpoints": seen_steps}, _SHARE_THE_FOLDER)
     resumed = resumed_record(objective, seen_steps)
     parent = find_parent(objective, hosts.from_leader) if resumed is None else None
+    earlier = resumed or (parent.record if parent else None)
+    objective = objective.continuing(earlier.config if earlier else None)
+    config = objective.config
     hosts.enter("preparing the data")
     inputs = open_inputs(objective, resumed, parent, hosts)
     steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
+    check_parameters_divide(steps.blueprint.declarations, mesh.shape)
     hosts.enter("reading the weights to start from")
     beginning = _Beginning(lambda: steps.initialize(config.run.seed, _spellings(steps, inputs)))
     if parent is not None:
@@ -133,6 +138,10 @@ def _import(source: Source, steps: Steps, inputs: Inputs) -> _Beginning:
     weights, vocab_size = source.weights_for(steps.model), steps.config.model.vocab_size(len(inputs.tokenizer))
     if vocab_size < source.vocab_size:
         raise UserError(f"{source.name} has model.min_vocab_size={source.vocab_size}. Leave that setting out.")
+    if weights.shapes.keys() >= steps.blueprint.declarations.keys() and (
+        given := {"model.init", "model.init_std"}.intersection(steps.config.given)
+    ):
+        raise UserError(f"{min(given)} has no effect, since {source.name} has every weight. Leave it out.")
     params = place_weights(weights, steps, vocab_size)
     describe_import(source, weights, steps, vocab_size)
     return _Beginning(
@@ -185,7 +194,11 @@ def _begin(
                 f"It branches from step {origin.step:,} of {config.run.branch_from}. The learning rate goes from "
                 f"{origin.learning_rate:.3g} to {record.schedule(origin.step + 1):.3g} at the next step"
             )
+        elif config.model.init_from is not None and config.train.steps:
+            logger.info(f"The peak learning rate is {config.optimizer.learning_rate:g}")
         step, state, saved_step = origin.step, beginning.state(), None
+        if "checkpoint.best" in config.given and config.checkpoint.best not in (None, "validation_loss"):
+            check_best_is_measured(steps, inputs.loader, state.params)
         record = replace(record, counters=beginning.counters, base_model=beginning.base_model)
     hosts.from_leader(lambda: folder.write_record(record))
     hosts.enter("compiling")
@@ -220,16 +233,8 @@ def _describe(steps: Steps, inputs: Inputs) -> None:
     describe_data(config, inputs)
     shape = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     logger.info(f"Mesh: {shape}, on {mesh.size} {mesh.devices.flat[0].device_kind} device(s)")
-    if (warmup := Schedule(config.optimizer, config.train.steps).warmup) > config.train.steps > 0:
-        logger.warning(f"the run ends within its warm-up of {warmup:,} steps. Lower optimizer.warmup")
     if not config.model.is_transformer:
         return
-    for key, size, axis in (
-        ("kv_heads", config.model.num_kv_heads, "tensor"),
-        ("width", config.model.width, "fsdp"),
-    ):
-        if size % mesh.shape[axis]:
-            logger.warning(f"mesh.{axis} does not divide model.{key}={size}, so each device holds all of that axis")
     try:
         if steps.model.export_obstacle is not None:
             raise UserError(steps.model.export_obstacle)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import jax
 
+from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
@@ -31,6 +32,7 @@ def tune_steps(
 ) -> tuple[Steps, Tuning]:
     """Return the steps for a run that has made `step` updates, and the choices to record. Every host must call it."""
     mesh, fields, tokens = untuned.mesh, batch_fields(inputs.host), len(inputs.tokenizer)
+    _check_remat_works(objective.config, untuned.attention.backends.platform)
     key = hosts.from_leader(lambda: _tuning_key(untuned))
     if recorded is not None and recorded.key != key:
         logger.info("The devices, the packages or the step's settings have changed, so the step is tuned again")
@@ -56,6 +58,21 @@ def tune_steps(
         layout = _fastest_that_fits(layouts, build, estimator, mesh.local_devices[0], hosts)
     labels = {str(spec): choice.backend.label for spec, choice in kernels.items()}
     return build(layout), Tuning(key, layout.remat, layout.scan, layout.loss_chunk, labels)
+
+
+def _check_remat_works(config: Config, platform: str) -> None:
+    model, is_given = config.model, {"model.remat", "model.scan"}.intersection(config.given)
+    if (
+        platform == "cpu"
+        and model.is_transformer
+        and model.remat not in ("auto", "none")
+        and not model.scan
+        and is_given
+    ):
+        raise UserError(
+            f"model.remat={model.remat} has no effect on a CPU with model.scan=false, since the compiler undoes "
+            "recomputation outside a loop. Set model.scan=true."
+        )
 
 
 def _fastest_that_fits(

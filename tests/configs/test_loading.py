@@ -74,7 +74,7 @@ def test_data_files_takes_a_glob_or_a_list(text, files):
     assert load_config("gpt-tiny", [f"data.files={text}"]).data.files == files
 
 
-@given(st.text(min_size=1).filter(lambda text: text != "null" and text[0] not in "[{" and "://" not in text))
+@given(st.text(min_size=1).filter(lambda text: text != "null" and "://" not in text))
 def test_text_stays_text(text):
     assert load_config("gpt-tiny", [f"run.dir={text}"]).run.dir == text
 
@@ -169,15 +169,6 @@ def test_a_dotted_null_in_a_file_counts_and_an_empty_section_does_not(tmp_path):
     (tmp_path / "job.yaml").write_text("extends: bert-tiny\ncheckpoint.keep: null\ntrain:\n")
     config = load_config(tmp_path / "job.yaml")
     assert (config.checkpoint.keep, config.train.steps) == (None, 1000)
-
-
-def test_a_setting_without_effect_is_named_unless_it_is_inherited(tmp_path, caplog):
-    (tmp_path / "job.yaml").write_text("extends: bert-tiny\nobjective: {span_stop: 0.5, rate: 0.2}\n")
-    load_config(tmp_path / "job.yaml", ["optimizer.schedule=cosine", "optimizer.muon_size=1"])
-    assert [message.split()[0] for message in caplog.messages] == ["objective.span_stop", "optimizer.muon_size"]
-    caplog.clear()
-    load_config(tmp_path / "job.yaml", ["run.branch_from=parent", "data.split=line"])
-    assert [message.split()[0] for message in caplog.messages] == ["data.split"]
 
 
 def test_resuming_shows_every_setting_that_would_alter_the_run():

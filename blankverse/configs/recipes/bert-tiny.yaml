@@ -3,7 +3,7 @@ objective: {name: mlm}
 # An encoder predicts from word frequencies alone until its attention finds the neighbours. Short rows, larger
 # weights and sinusoids bring that from thousands of steps down to hundreds.
 model: {preset: bert, width: 128, layers: 2, heads: 4, init_std: 0.06, init_positions: sinusoidal}
-data: {vocab_size: 4096, seq_len: 32}
+data: {built_in_corpus: true, vocab_size: 4096, seq_len: 32}
 train: {steps: 1000, batch_size: 64}
 optimizer: {learning_rate: 2.0e-3, warmup: 0.07, schedule: wsd, cooldown: 0.2, weight_decay: 0.01}
 checkpoint: {every: 100}

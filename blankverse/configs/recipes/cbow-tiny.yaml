@@ -1,6 +1,6 @@
 # CBOW word vectors from 13M words, or from as many passes as objective.epochs says
 objective: {name: cbow}
-data: {kind: words-and-marks, lowercase: true, min_count: 5, vocab_size: 1000000, seq_len: 1000}
+data: {built_in_corpus: true, kind: words-and-marks, lowercase: true, min_count: 5, vocab_size: 1000000, seq_len: 1000}
 train: {steps: 400, batch_size: 32}
 checkpoint: {every: 200}
 eval: {every: 100}

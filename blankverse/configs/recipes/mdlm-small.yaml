@@ -1,5 +1,5 @@
 # Masked diffusion in MDLM's form, at the size and for the steps of its OpenWebText model
-objective: {name: mdlm, strata: 512}
+objective: {name: mdlm}
 model: {preset: modernbert, width: 768, layers: 12, heads: 12, ffn_width: 2048, window: null, rope_theta: 10000, tied_head: false, dropout: 0.1}
 data: {vocab_size: 50258, seq_len: 1024}
 train: {steps: 1000000, batch_size: 512}

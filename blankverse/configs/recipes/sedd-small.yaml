@@ -1,4 +1,4 @@
 # Score entropy with absorbing noise, at the size of SEDD's small model
 extends: mdlm-small
-objective: {name: sedd, strata: 512}
+objective: {name: sedd}
 train: {steps: 400000}

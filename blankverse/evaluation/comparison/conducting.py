@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from blankverse.configs.loading import read_config
+from blankverse.configs.checking import flatten
+from blankverse.configs.effects import disabled_by, refuse_ineffective
+from blankverse.configs.loading import as_overrides, keys_of, read_config
 from blankverse.configs.study import Study
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation.comparison.judging import StoppedError, check_cross_test, check_task, scores_of
@@ -28,17 +30,20 @@ logger = logging.getLogger(__name__)
 def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
     """Whatever can be refused is refused here, before the first run."""
     check_study_folder(out)
-    arms = {}
+    arms, objectives = {}, {}
     for arm in study.arms:
         source, settings = study.source_of(arm)
         try:
-            arms[arm] = (
-                Objective.of(read_config(source, [*settings, *overrides], architecture_of)).for_training().config
-            )
+            objective = Objective.of(read_config(source, [*settings, *overrides], architecture_of)).for_training()
+            arms[arm], objectives[arm] = objective.config, objective
+            refuse_ineffective(objective.config, flatten(study.arms[arm] or {}), objective.settings)
             for task in study.tasks.values():
                 check_task(task, arms[arm], read_files=len(arms) == 1)
         except UserError as error:
             raise UserError(f"in the arm {arm}, {error}") from None
+    for key in keys_of([*as_overrides(study.settings), *overrides]):  # A shared setting need only serve one arm.
+        if all(disabled_by(one.config, key, one.settings) for one in objectives.values()):
+            refuse_ineffective(objective.config, [key], objective.settings)
     trials = plan_trials(study, arms, out)
     for name, test in study.cross_tests.items():
         check_cross_test(name, test, trials)

@@ -105,7 +105,7 @@ def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Call
 def _downstream(trial: Trial, task: Downstream, folder: Path) -> Figures:
     settings = [*_NO_SELECTION, f"run.seed={trial.config.run.seed}", *as_overrides(task.settings)]
     first = first_settings(trial.config.run.dir, task.task, task.train, task.dev, folder)
-    config = read_config(None, [*first, *settings], architecture_of)
+    config = read_config(None, settings, architecture_of, first)
     planned = Finetuning.planned(config, settings, epochs=task.epochs, batch_size=task.batch_size)
     result = planned.run(export=False)
     if result.stopped_by is not None:

@@ -29,7 +29,7 @@ REPORT = "report.html"
 
 _TOKENIZER, _MARKER = "tokenizer", ".study"
 _FEWEST_STEPS = 10
-_NOT_THE_TEXT = {f"data.{key}" for key in ("seq_len", "tokenizer", *NewTokenizer.model_fields)}
+_NOT_THE_TEXT = {f"data.{key}" for key in ("seq_len", "tokenizer", "built_in_corpus", *NewTokenizer.model_fields)}
 _SET_BY_THE_STUDY = ("train.steps", "run.seed", "run.dir")
 
 
@@ -94,7 +94,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Tri
 
 def yardstick(config: Config, tokenizer: Tokenizer) -> str:
     """A validation loss depends on the objective and its settings, the tokens, the rows, and what a position sees."""
-    data = config.data.model_dump(mode="json", exclude={"tokenizer", *NewTokenizer.model_fields})
+    data = config.data.model_dump(mode="json", exclude={"tokenizer", "built_in_corpus", *NewTokenizer.model_fields})
     measured = config.objective.model_dump(mode="json"), config.model.stack, config.eval.max_rows
     pieces = tokenizer.pieces()
     return json_hash([*measured, data, [pieces[index] for index in tokenizer.ordinary_ids]])[:12]
@@ -115,6 +115,8 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
     """Left to itself, each arm would train one that has room for its own special tokens, and so other words."""
     configs = [objective.config for objective in objectives.values()]
     data = configs[0].data
+    if not names_in(out / "runs"):
+        data.require_files()
     if any(one.data.tokenizer or one.model.init_from for one in configs):
         return []
     if any(one.data.new_tokenizer() != data.new_tokenizer() for one in configs):

@@ -16,6 +16,7 @@ import numpy as np
 import pydantic
 from jaxtyping import Bool, Float
 
+from blankverse.configs.effects import Remembered
 from blankverse.configs.settings import Count, NonNegative, Settings, Share, share_or_count
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
@@ -32,10 +33,13 @@ PerRow = Float[np.ndarray, " rows"]
 
 
 class DiffusionSettings(Settings):
-    strata: Count = 32
-    """Each group of this many rows has one time in each such share of the range. Best: the batch size. 1: none."""
+    strata: Annotated[Count | None, Remembered()] = None
+    """Noise levels are stratified within groups of this many rows. Unset: the batch size. 1: no stratification."""
     short_share: Share = 0.0
     """The chance that a row is cut to a uniform length, so that the model learns short ones too."""
+
+    def for_batch_size(self, batch_size: int) -> Self:
+        return self.model_copy(update={"strata": self.strata or batch_size})
 
 
 class DiscreteSettings(DiffusionSettings):

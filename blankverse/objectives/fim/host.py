@@ -40,9 +40,6 @@ class RowFimSettings(FimSettings):
             raise ValueError("objective.fim_rates needs objective.fim_rate, for the other sources. It may be 0")
         return self
 
-    def idle(self) -> Mapping[str, bool]:
-        return dict.fromkeys(("spm_share", "spm_layout", "fim_tokens"), self.fim_rate is None)
-
     @property
     def rearranges(self) -> bool:
         return bool(self.fim_rate) or any(self.fim_rates.values())

@@ -6,26 +6,26 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 import pydantic
 
+from blankverse.configs.effects import only
 from blankverse.configs.settings import Count, Share
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.objectives.diffusion.host import DiscreteHost, DiscreteSettings, Flags, PerRow
-from blankverse.objectives.diffusion.schedules import SCHEDULES
+from blankverse.objectives.diffusion.schedules import SCHEDULES, ScheduleName
 from blankverse.objectives.packing import Rows
 
 
 class MdlmSettings(DiscreteSettings):
+    schedule: Annotated[ScheduleName, only("objective.estimator", "time")] = "linear"
+    """The share of noise at time t: t, 1 - cos(πt/2), or t²."""
     estimator: Literal["time", "count"] = "time"
     """Mask each token with a drawn chance, or mask a drawn number of them, which has less variance and no schedule."""
-    min_time: Annotated[float, pydantic.Field(gt=0, lt=1)] = 0.001
+    min_time: Annotated[float, pydantic.Field(gt=0, lt=1), only("objective.estimator", "time")] = 0.001
     """Times are drawn from here to 1, which bounds a token's weight."""
-
-    def idle(self) -> Mapping[str, bool]:
-        return dict.fromkeys(("schedule", "min_time"), self.estimator == "count")
 
 
 class LladaSettings(MdlmSettings):
-    strata: Count = 1
+    strata: Count | None = 1
     """LLaDA's times are independent."""
     short_share: Share = 0.01
     """And one row in a hundred is short."""

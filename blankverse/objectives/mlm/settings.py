@@ -1,10 +1,10 @@
 """The settings of masked LM, which the objectives that build on it share."""
 
-from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 import pydantic
 
+from blankverse.configs.effects import only, unless
 from blankverse.configs.settings import Count, Settings, Share
 
 Masking = Literal["token", "word", "ngram", "span", "nth-word"]
@@ -15,15 +15,15 @@ Format = Literal["documents", "doc-sentences", "full-sentences", PairFormat]
 class MlmSettings(Settings):
     masking: Masking = "token"
     """What is selected at a time: a token, a word, ALBERT's n-gram, SpanBERT's span, or every nth word."""
-    rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.15
+    rate: Annotated[float, pydantic.Field(gt=0, le=1), unless("objective.masking", "nth-word")] = 0.15
     """The share of a row's tokens that is selected. CLS and SEP count towards it but are never selected."""
     max_predictions: Count | None = None
     """The most positions selected in a row. Unset: no cap; for `nth-word`, twice what is expected."""
-    max_words: Count | None = None
+    max_words: Annotated[Count | None, only("objective.masking", "ngram", "span")] = None
     """The longest n-gram or span. Unset: 3 and 10."""
-    span_stop: Annotated[float, pydantic.Field(gt=0, le=1)] = 0.2
+    span_stop: Annotated[float, pydantic.Field(gt=0, le=1), only("objective.masking", "span")] = 0.2
     """The chance that a span ends after each word."""
-    nth: Count = 5
+    nth: Annotated[Count, only("objective.masking", "nth-word")] = 5
     """For `nth-word`, in place of `rate`."""
     copies: Count | None = None
     """Static masking: each row has this many forms, which it takes in turn. Unset: a new one in each epoch."""
@@ -33,9 +33,9 @@ class MlmSettings(Settings):
     """The chance that it becomes a random ordinary token. Otherwise it stays."""
     format: Format = "documents"
     """How text is laid out: cut anywhere, or in one of RoBERTa's four formats of whole sentences."""
-    sentence_slack: Count | None = None
+    sentence_slack: Annotated[Count | None, unless("objective.format", "documents")] = None
     """The most tokens that move to the next row to keep a sentence whole. Unset: an eighth of a row, up to 48."""
-    short_share: Share = 0.1
+    short_share: Annotated[Share, only("objective.format", "segment-pair")] = 0.1
     """For `segment-pair`: the chance that a text makes two shorter pairs."""
 
     @pydantic.model_validator(mode="after")
@@ -43,21 +43,6 @@ class MlmSettings(Settings):
         if self.mask_share + self.random_share > 1:
             raise ValueError("objective.mask_share and objective.random_share add up to more than 1. Lower one")
         return self
-
-    @pydantic.model_validator(mode="after")
-    def _lengths_have_a_use(self) -> Self:
-        if self.max_words is not None and self.masking not in ("ngram", "span"):
-            raise ValueError("objective.max_words is for objective.masking=ngram or span. Set that too")
-        return self
-
-    def idle(self) -> Mapping[str, bool]:
-        return {
-            "span_stop": self.masking != "span",
-            "nth": self.masking != "nth-word",
-            "rate": self.masking == "nth-word",
-            "sentence_slack": self.format == "documents",
-            "short_share": self.format != "segment-pair",
-        }
 
     @property
     def has_pairs(self) -> bool:

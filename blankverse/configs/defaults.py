@@ -1,0 +1,48 @@
+"""Defaults that follow from other settings, or from the run that is being resumed."""
+
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any
+
+from blankverse.configs.checking import flatten
+from blankverse.configs.effects import Remembered, marks_of
+from blankverse.configs.schema import Config
+from blankverse.configs.settings import Settings
+
+
+def continued_learning_rate(config: Config) -> float:
+    """Return a peak rate that is safe for pretrained weights, given a config whose rate is for random ones.
+
+    The steps of Adam and Muon have a fixed size, which must fall as the width grows. Those of Adafactor and LAMB are
+    relative to each tensor.
+    """
+    is_relative = config.optimizer.name in ("adafactor", "lamb")
+    rate = min(config.optimizer.learning_rate / 10, 1e-3 if is_relative else 0.04 / config.model.width)
+    return float(f"{rate:.1e}")
+
+
+def fitted_warmup(config: Config) -> float:
+    """Return a recipe's warm-up, cut to a tenth of the run if it is a number of steps."""
+    warmup = config.optimizer.warmup
+    return float(min(warmup, config.train.steps // 10)) if warmup >= 1 and config.train.steps else warmup
+
+
+def with_stored_defaults(config: Config, stored: Config, objective: Settings | None = None) -> Config:
+    """Take from a run's stored config each remembered setting that the user has not given."""
+    before, now = (flatten(one.model_dump(mode="json")) for one in (stored, config))
+    kept = {
+        key: before[key]
+        for key in now
+        if before.get(key, now[key]) != now[key]
+        and config.is_inherited(key)
+        and marks_of(Remembered, config, key, objective)
+    }
+    return with_values(config, kept)
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Replace settings by values that are known to be valid. They do not count as the user's."""
+    for key, value in values.items():
+        section, name = key.split(".")
+        config = config.model_copy(update={section: attrgetter(section)(config).model_copy(update={name: value})})
+    return config

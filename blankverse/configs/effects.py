@@ -1,0 +1,109 @@
+"""When a setting has an effect. Each field of the schema says so in its annotation, and one with none is refused."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from operator import attrgetter
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from blankverse.configs.settings import Settings
+from blankverse.errors import UserError
+
+Mark = TypeVar("Mark")
+Use = Literal["training", "scoring", "plan", "local", "slurm", "gke", "tpu-vm"]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """Marks a setting, or a group of them, that has an effect only if `holds` is true of the whole config."""
+
+    key: str
+    """The setting that the condition depends on most, which an error names."""
+    holds: Callable[[Any], bool]
+
+
+def only(key: str, *values: object) -> Needs:
+    return Needs(key, lambda config: attrgetter(key)(config) in values)
+
+
+def unless(key: str, *values: object) -> Needs:
+    return Needs(key, lambda config: attrgetter(key)(config) not in values)
+
+
+@dataclass(frozen=True)
+class UsedBy:
+    """Marks a setting, or a group of them, that only some commands or schedulers read."""
+
+    uses: tuple[Use, ...]
+
+
+def used_by(*uses: Use) -> UsedBy:
+    return UsedBy(uses)
+
+
+TRAINING = used_by("training")
+
+
+@dataclass(frozen=True)
+class Remembered:
+    """Marks a setting that a resumed run or a branch takes from the stored run, unless the user gives it again."""
+
+
+def fields_along(config: BaseModel, key: str, objective: Settings | None = None) -> Iterator[FieldInfo]:
+    """Yield the field of each group that a dotted key is in, and then its own."""
+    node: Any = config
+    for name in key.split("."):
+        if isinstance(node, BaseModel) and name in type(node).model_fields:
+            yield type(node).model_fields[name]
+            node = objective if node is config and name == "objective" else getattr(node, name)
+        else:
+            node = _child(node, name)
+
+
+def marks_of(kind: type[Mark], config: BaseModel, key: str, objective: Settings | None = None) -> list[Mark]:
+    return [one for field in fields_along(config, key, objective) for one in field.metadata if isinstance(one, kind)]
+
+
+def disabled_by(config: BaseModel, key: str, objective: Settings | None = None) -> str | None:
+    """Return the setting that leaves `key` without effect, if there is one. `objective` is that section, checked."""
+    if objective is not None and is_ignored(key, objective):
+        return "objective.name"
+    return next((needs.key for needs in marks_of(Needs, config, key, objective) if not needs.holds(config)), None)
+
+
+def is_ignored(key: str, objective: Settings) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in objective.ignores)
+
+
+def is_default(config: BaseModel, key: str, objective: Settings | None = None) -> bool:
+    node: Any = config
+    for name in key.split("."):
+        node = objective if node is config and name == "objective" else _child(node, name)
+    # Null also removes an entry from a group whose entries the user names.
+    return node is None or any(node == field.default for field in list(fields_along(config, key, objective))[-1:])
+
+
+def _child(node: Any, name: str) -> Any:
+    if isinstance(node, dict):
+        return {str(key): value for key, value in node.items()}.get(name)
+    return getattr(node, name, None)
+
+
+def refuse_ineffective(config: BaseModel, keys: Iterable[str], objective: Settings | None = None) -> None:
+    """Raise `UserError` if one of those keys has no effect. A key's default value asks for nothing, so it may stay."""
+    for key in keys:
+        if (cause := disabled_by(config, key, objective)) and not is_default(config, key, objective):
+            value = attrgetter(cause)(config)
+            spelled = value if isinstance(value, str) else json.dumps(value, default=BaseModel.model_dump)
+            raise UserError(f"{key} has no effect with {cause}={spelled}. Leave it out, or change {cause}.")
+
+
+def refuse_unread(config: BaseModel, keys: Iterable[str], command: str, *uses: Use) -> None:
+    """Raise `UserError` if one of those keys is for another command. Pass only overrides: a file may serve several."""
+    for key in keys:
+        if any(set(mark.uses).isdisjoint(uses) for mark in marks_of(UsedBy, config, key)):
+            raise UserError(f"{key} has no effect on {command}. Leave it out.")
