@@ -33,13 +33,16 @@ def finetune(
     """
     with logged(as_json or dry_run):
         planned = api.plan_finetuning(model, task, train, dev, out, overrides or (), epochs, batch_size)
-        if not dry_run:
+        if dry_run:
+            planned.describe_files()
+        else:
             result = planned.run(export=export)
             if result.stopped_by is not None:
                 print_stop(result.stopped_by, result.step)
             else:
                 print(f"The best step is {result.step}. Its predictions are in {result.predictions}")
-                print(f"It is exported to {result.export}\n" * (result.export is not None), end="")
+                if result.export is not None:
+                    print(f"It is exported to {result.export}")
                 print_figures(result.scores)
     if dry_run:
         config = planned.objective.config

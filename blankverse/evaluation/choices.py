@@ -10,13 +10,22 @@ import numpy as np
 
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.locating import locate_labelled
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
-from blankverse.data_pipeline.readers.labelled import Record, read_labelled, shown
+from blankverse.data_pipeline.readers.faults import DATA_FLAG, Ambiguity
+from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, find_name, read_labelled, shown
 from blankverse.errors import UserError
 from blankverse.evaluation.running import running_config
 from blankverse.evaluation.scoring import Scorer
 from blankverse.evaluation.tasks import Judged
-from blankverse.objectives.labels import KNOWN_FIELDS, LABEL_FIELDS, filled_in, label_of
+from blankverse.objectives.columns import (
+    KNOWN_FIELDS,
+    LABEL_FIELDS,
+    filled_in,
+    select_label,
+    select_texts,
+    selection,
+    template_fields,
+)
+from blankverse.objectives.labels import ClassSettings, holds_classes, is_total, label_of, label_value, note_missing
 from blankverse.trainer.sources import Source
 
 _PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
@@ -27,6 +36,10 @@ class Wording(NamedTuple):
     template: str | None
     choices: Sequence[str]
     """For every question, each as TEXT or LABEL=TEXT. If there are none, the files have each question's own."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(one.partition("=")[0] for one in self.choices)
 
 
 class _Question(NamedTuple):
@@ -84,40 +97,54 @@ def choose(
 
 
 def _read(files: FilesConfig, wording: Wording) -> list[_Question]:
-    parse = functools.partial(_parsed, wording)
-    return read_labelled(locate_labelled(files, DATA_FLAG), parse, (*_PROMPTS, *_ANSWERS, *KNOWN_FIELDS), by_word=False)
+    select, parse = functools.partial(_selected, wording), functools.partial(_parsed, wording)
+    known = (*_PROMPTS, *_ANSWERS, *KNOWN_FIELDS)
+    return read_labelled(locate_labelled(files, DATA_FLAG), select, parse, known, by_word=False)
 
 
-def _parsed(wording: Wording, record: Record) -> Iterator[_Question]:
-    if wording.template:
-        prompt = filled_in(wording.template, record, "--template")
-    else:
-        record.require_one_of([["question"], ["context", "passage", "sentence", "text"]], "--template")
-        prompt = record.text(_PROMPTS, "--template")
+def _selected(wording: Wording, columns: Columns) -> Selection:
+    texts: Sequence[str] = template_fields(wording.template, "--template") if wording.template else ()
+    if not texts and {"ctx", "endings"} <= columns.values.keys():  # HellaSwag also has the parts of its context.
+        texts = ["ctx"]
+    fits = functools.partial(holds_classes, columns, ClassSettings.model_construct(labels=wording.labels or None))
+    given, way_out = find_name(["answer"], columns.values), "Name its field `answer`"
+    label = select_label(columns, given, [*texts, *_CHOICES], fits, usual=_ANSWERS, is_needed=True, way_out=way_out)
+    if not texts:
+        way_out = "Set --template, with fields in braces"
+        if len(texts := select_texts(columns, label, way_out, _PROMPTS)) > 1:
+            raise Ambiguity(f"its prompt has two parts, {texts[0]!r} and {texts[1]!r}", way_out=way_out)
+    return selection(columns, texts, label)
+
+
+def _parsed(wording: Wording, record: Record, fields: Selection) -> Iterator[_Question]:
+    if is_total(record, fields, wording.labels):
+        return
+    prompt = filled_in(wording.template, record, "--template") if wording.template else record.text(fields.texts)
     if wording.choices:
-        labels, choices = (
-            [one.partition("=")[0] for one in wording.choices],
-            [one.split("=", 1)[-1] for one in wording.choices],
-        )
+        labels, choices = wording.labels, [one.split("=", 1)[-1] for one in wording.choices]
     else:
         labels, choices = _own_choices(record)
     choices = [record.as_text(choice, "a choice").strip() for choice in choices]
     if len(choices) < 2 or not all(choices):
         raise record.fault("it needs at least two choices, none of them empty")
-    answer = record.value(_ANSWERS)
+    answer = label_value(record, fields, is_needed=True)
     if answer in choices and answer not in labels:
         yield _Question(prompt.rstrip(), choices, choices.index(answer))
+        return
+    way_out = "Mend it, or give --choice LABEL=TEXT for each label"
+    label = label_of(answer, record, ClassSettings.model_construct(labels=labels), fields.class_names, way_out=way_out)
+    if label is None:
+        note_missing(answer, record, is_left_out=True)
     else:
-        way_out = "Mend it, or give --choice LABEL=TEXT for each label"
-        yield _Question(prompt.rstrip(), choices, labels.index(label_of(answer, record, labels, way_out=way_out)))
+        yield _Question(prompt.rstrip(), choices, labels.index(label))
 
 
-def _own_choices(record: Record) -> tuple[list[str], list[Any]]:
-    """A list, which is lettered from A; or lists of labels and of texts, as in ARC."""
+def _own_choices(record: Record) -> tuple[tuple[str, ...], list[Any]]:
+    """Read a list, which is lettered from A; or lists of labels and of texts, as in ARC."""
     given = record.value(_CHOICES, "--choice")
     if isinstance(given, list):
-        return [chr(ord("A") + at) for at in range(len(given))], given
+        return tuple(chr(ord("A") + at) for at in range(len(given))), given
     labels, texts = (given.get(key) if isinstance(given, dict) else None for key in ("label", "text"))
     if not (isinstance(labels, list) and isinstance(texts, list) and len(labels) == len(texts)):
         raise record.fault(f"its choices are {shown(given)}, not a list")
-    return list(map(str, labels)), texts
+    return tuple(map(str, labels)), texts

@@ -24,7 +24,7 @@ from blankverse.objectives.registry import Objective
 from blankverse.objectives.task_host import TaskHost
 from blankverse.trainer import start
 from blankverse.trainer.exporting import check_destination, export_model
-from blankverse.trainer.inputs import examples_of
+from blankverse.trainer.inputs import data_sets, examples_of
 from blankverse.trainer.opening import using
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.sources import Source
@@ -35,6 +35,7 @@ FORMAT_VERSION = 1
 SCORES, PREDICTIONS, EXPORT = "scores.json", "predictions.jsonl", "export"
 
 _FEWEST_VALIDATIONS = 4
+_FOUND_IN_THE_FILES = {"labels", "numbered", "missing", "unanswerable"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,20 @@ class Finetuning:
     @classmethod
     def planned(cls, config: Config, overrides: Sequence[str], *, epochs: float, batch_size: int) -> "Finetuning":
         """`config` has the model, the task and the files. `overrides` outrank whatever is chosen here."""
+        if not (stored := _stored_settings(config)):
+            return cls._planned(config, overrides, epochs, batch_size, is_new=True)
+        try:
+            return cls._planned(config, [*as_overrides(stored), *overrides], epochs, batch_size, is_new=False)
+        except UserError as error:
+            raise UserError(
+                f"{error} This command resumes the run in {config.run.dir}, with its labels and its batch size. "
+                "For a new run, choose another --out."
+            ) from None
 
+    @classmethod
+    def _planned(
+        cls, config: Config, overrides: Sequence[str], epochs: float, batch_size: int, *, is_new: bool
+    ) -> "Finetuning":
         def chosen(settings: dict[str, Any]) -> Objective:
             return Objective.of(with_overrides(with_overrides(config, as_overrides(settings)), overrides))
 
@@ -54,8 +68,9 @@ class Finetuning:
         assert issubclass(task, TaskHost)
         context = config.model.max_positions if config.model.is_transformer else None  # An LSTM has no positions.
         longest = min(task.longest_row, context or task.longest_row)
+        widest = chosen({"data.seq_len": longest, **_rates(config.model)})
         with unlogged():  # The run reads the files again, and says then what it leaves out.
-            config = (widest := chosen({"data.seq_len": longest, **_rates(config.model)}).for_training()).config
+            config = (widest := widest.for_training() if is_new else widest).config
             host, loader = examples_of(widest)
         if not loader.validation_rows:
             raise UserError("no example is held out, so no step could be called the best. Give --dev.")
@@ -69,6 +84,13 @@ class Finetuning:
         held_out = [example for own in loader.validation_rows.values() for example in own.examples]
         settings |= {"checkpoint.best": f"validation_{host.main_figure(host.settings)}"}
         return cls(chosen(settings), held_out, host.reported_figure(host.settings))
+
+    def describe_files(self) -> None:
+        """Log what is read from each file, as the run does when it starts."""
+        task = self.objective.host_class
+        assert issubclass(task, TaskHost)
+        for files, section in data_sets(self.objective.config.data).values():
+            task.read(self.objective.settings, files, section)
 
     def run(self, *, export: bool) -> "FinetuneResult":
         folder = RunFolder(self.objective.config.run.dir).path
@@ -99,6 +121,19 @@ class FinetuneResult:
     predictions: Path | None
     export: Path | None
     stopped_by: signal.Signals | None
+
+
+def _stored_settings(config: Config) -> dict[str, Any]:
+    """Return the settings that a run to be resumed derived from its files and its number of devices."""
+    folder = RunFolder(config.run.dir)
+    if not folder.saved_steps() or (stored := folder.read_record().config).objective.name != config.objective.name:
+        return {}
+    rows = stored.train.batch_size
+    logger.info(
+        f"The run in {folder.path} keeps its batch of {rows:,} row(s), whatever --batch-size and the devices are"
+    )
+    found = stored.objective.model_dump(mode="json", include=_FOUND_IN_THE_FILES)
+    return {"train.batch_size": rows, "objective": found}
 
 
 def _rates(model: ModelConfig) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
 from blankverse.data_pipeline.readers.faults import Fault
-from blankverse.data_pipeline.readers.labelled import Record, read_labelled
+from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, read_labelled
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import Host
@@ -85,12 +85,19 @@ class TaskHost(Host, Generic[Example]):
         """If the files need not be labelled, an example may lack its answer."""
         from blankverse.data_pipeline.locating import locate_labelled  # It imports tensorstore, which takes seconds.
 
+        select = functools.partial(cls.select, settings, is_labelled=is_labelled)
         parse = functools.partial(cls.parse, settings, is_labelled=is_labelled)
-        return read_labelled(locate_labelled(files, section), parse, cls.known_fields, by_word=cls.by_word)
+        return read_labelled(locate_labelled(files, section), select, parse, cls.known_fields, by_word=cls.by_word)
 
     @classmethod
     @abstractmethod
-    def parse(cls, settings: Any, record: Record, *, is_labelled: bool) -> Iterator[Example | Fault]: ...
+    def select(cls, settings: Any, columns: Columns, *, is_labelled: bool) -> Selection:
+        """Choose the fields to read from one file."""
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, settings: Any, record: Record, fields: Selection, *, is_labelled: bool) -> Iterator[Example | Fault]:
+        """Yield a record's examples. If the files must be labelled, one with no label is left out and noted."""
 
     @classmethod
     def found_in(cls, settings: Any, examples: Callable[[], list[Example]]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Parquet and Arrow. For a corpus, only the text's column is decoded, a batch of rows at a time."""
 
 import contextlib
+import json
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 import pyarrow
 import pyarrow.ipc
@@ -10,6 +11,7 @@ import pyarrow.parquet
 
 from blankverse.data_pipeline.readers.faults import Fault
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
+from blankverse.data_pipeline.readers.json_records import Records
 from blankverse.errors import first_cause
 
 _BATCH_BYTES, _BATCH_ROWS = 2**21, 1024
@@ -40,15 +42,34 @@ def read_arrow(file: IO[bytes], fields: FieldChooser) -> Documents:
         yield from _texts(batches, _text_field(schema, fields), 1, fields)
 
 
-def whole_records(file: IO[bytes], kind: str) -> Iterator[tuple[int, dict[str, Any] | Fault]]:
-    """Every column of each row, with the row's number."""
+def whole_records(file: IO[bytes], kind: str, class_names: dict[str, tuple[str, ...]]) -> Records:
+    """Yield every column of each row, with the row's number, and add the file's class names to `class_names`."""
     with _reading(kind.capitalize()):
-        batches = pyarrow.parquet.ParquetFile(file).iter_batches(1024) if kind == "parquet" else _open_arrow(file)[1]
+        if kind == "parquet":
+            parquet = pyarrow.parquet.ParquetFile(file)
+            schema, batches = parquet.schema_arrow, parquet.iter_batches(_BATCH_ROWS)
+        else:
+            schema, batches = _open_arrow(file)
+        class_names |= _class_names(schema)
         for number, row in enumerate((batch.slice(at, 1) for batch in batches for at in range(len(batch))), 1):
             try:
                 yield number, row.to_pylist()[0]
             except UnicodeDecodeError:
                 yield number, Fault("it is not valid UTF-8", f"row {number}")
+
+
+def _class_names(schema: pyarrow.Schema) -> dict[str, tuple[str, ...]]:
+    """Read the names of each `ClassLabel` column, or list of them, from the metadata that `datasets` writes."""
+    stored, found = (schema.metadata or {}).get(b"huggingface"), {}
+    try:
+        features = json.loads(stored)["info"].get("features", {}) if stored else {}
+        for column, feature in features.items():
+            item = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if isinstance(item, dict) and item.get("_type") == "ClassLabel" and item.get("names"):
+                found[column] = tuple(map(str, item["names"]))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise Fault("its `huggingface` metadata is damaged", way_out="Fetch it again") from None
+    return found
 
 
 def _open_arrow(file: IO[bytes]) -> tuple[pyarrow.Schema, Iterable[pyarrow.RecordBatch]]:

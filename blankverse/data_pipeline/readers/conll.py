@@ -1,77 +1,97 @@
-"""CoNLL files: a word on each line with its tag in the last column, and a blank line between sentences."""
+"""CoNLL files: a word and its tags on each line, and a blank line between sentences."""
 
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import Fault, split_off
+from blankverse.data_pipeline.readers.fields import plain
 from blankverse.data_pipeline.readers.streams import Piece, Text
 
 WORD_LINES = "word lines"
 """The field of a sentence that has each word's line in the file."""
 
-_SAMPLE_LINES = 200
 _METADATA = re.compile(r"# ?[\w.]+ = ")
-_HEADINGS = {
-    "id",
-    "word",
-    "words",
-    "token",
-    "tokens",
-    "form",
-    "tag",
-    "tags",
-    "label",
-    "labels",
-    "ner",
-    "ner_tags",
-    "pos",
-}
-_UNIVERSAL_COLUMNS, _UNIVERSAL_WORD, _UNIVERSAL_TAG = 10, 1, 3
+_WORD_HEADINGS = {"word", "words", "token", "tokens", "form"}
+_HEADINGS = {"id", "tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "upos", *_WORD_HEADINGS}
+_UNIVERSAL = ("id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_CONLL_2003 = ("tokens", "pos_tags", "chunk_tags", "ner_tags")
+_NOT_A_WORD = re.compile(r"\d+[-.]\d+")
+
+_Sentence = dict[int, list[str]]
+"""The cells of each line, by the line's number."""
 
 
 def conll_records(text: Text) -> Iterator[tuple[int, dict[str, Any] | Fault]]:
-    """Each sentence, with its first line. CoNLL-U gives its universal parts of speech, and one column no tags."""
-    lines = text.lines()
-    sample = list(itertools.islice(lines, _SAMPLE_LINES))
-    filled = [line for _, line in sample if isinstance(line, str) and line.strip()]
+    """Yield each sentence with its first line. Its fields are `tokens` and each other column, by name or number."""
+    lines, rest = split_off(text.lines(), None)
+    filled = [line.strip() for _, line in lines if isinstance(line, str) and line.strip()]
+    filled = [line for line in filled if not line.startswith(("#", "-DOCSTART-"))]
     # Where tabs separate the columns, a word may hold a space.
-    separator = "\t" if any("\t" in line.strip() for line in filled) else None
-    widths = Counter(len(line.strip().split(separator)) for line in filled if not line.startswith("#"))
+    separator = "\t" if 2 * sum("\t" in line for line in filled) >= max(len(filled), 1) else None
+    widths = Counter(len(line.split(separator)) for line in filled)
     width = max(widths, key=widths.__getitem__, default=1)
-    for is_blank, group in itertools.groupby(itertools.chain(sample, lines), lambda piece: not str(piece[1]).strip()):
-        if not is_blank and (sentence := _sentence(list(group), separator, width)) is not None:
-            yield sentence
+    groups = (list(group) for is_blank, group in itertools.groupby(lines, _is_blank) if not is_blank)
+    sentences = [(group[0][0], _sentence(group, separator, width)) for group in groups]
+    readable = [sentence for _, sentence in sentences if isinstance(sentence, dict) and sentence]
+    names = _take_header(readable) or _column_names(readable, width)
+    for line, sentence in sentences:
+        if isinstance(sentence, Fault):
+            yield line, sentence
+        # CoNLL-U's "1-2" spans two words, and its "1.1" is an elided one.
+        elif words := {at: row for at, row in sentence.items() if not _is_not_a_word(row, names)}:
+            columns = dict(zip(names, map(list, zip(*words.values(), strict=True)), strict=True))
+            yield min(words), columns | {WORD_LINES: list(words)}
+    next(rest, None)  # Raises the fault that ended the reading, if one did.
 
 
-def _sentence(lines: list[Piece], separator: str | None, width: int) -> tuple[int, dict[str, Any] | Fault] | None:
-    rows: dict[int, list[str]] = {}
+def _is_blank(line: Piece) -> bool:
+    return not str(line[1]).strip()
+
+
+def _is_not_a_word(row: list[str], names: Sequence[str]) -> bool:
+    return names[0] == "id" and _NOT_A_WORD.fullmatch(row[0]) is not None
+
+
+def _sentence(lines: list[Piece], separator: str | None, width: int) -> _Sentence | Fault:
+    rows: _Sentence = {}
     for number, line in lines:
         if isinstance(line, Fault):
-            return number, line
+            return line
         cells = [cell.strip() for cell in line.lstrip("\ufeff").strip(" \t").split(separator)]
         # A word may be a hash sign too, but then its line has the columns of any other.
-        is_comment = line.startswith("#") and (len(cells) != width or _METADATA.match(line))
-        is_header = number == 1 and cells[0].lower() in _HEADINGS and cells[-1].lower() in _HEADINGS
-        if cells[0].startswith("-DOCSTART-") or is_header or (is_comment and not rows):
+        is_comment = line.startswith("#") and len(cells) != width and not rows
+        if is_comment or _METADATA.match(line) or cells[0].startswith("-DOCSTART-"):
             continue
         if len(cells) != width:
-            return number, Fault(f"it has {len(cells)} column(s), and most lines {width}", f"line {number}")
+            return Fault(f"it has {len(cells)} column(s), and most lines {width}", f"line {number}")
         rows[number] = cells
-    if width == _UNIVERSAL_COLUMNS and all(cells[0][:1].isdecimal() for cells in rows.values()):
-        words = {number: cells for number, cells in rows.items() if cells[0].isdecimal()}  # Not "1-2" or "1.1".
-        rows = {number: [cells[_UNIVERSAL_WORD], cells[_UNIVERSAL_TAG]] for number, cells in words.items()}
-    elif width > 2 and _is_count([cells[0] for cells in rows.values()], [cells[1] for cells in rows.values()]):
-        rows = {number: cells[1:] for number, cells in rows.items()}
-    if not rows:
-        return None
-    tags = {"tags": [cells[-1] for cells in rows.values()]} if width > 1 else {}
-    return min(rows), {"tokens": [cells[0] for cells in rows.values()], **tags, WORD_LINES: list(rows)}
+    return rows
 
 
-def _is_count(first: list[str], second: list[str]) -> bool:
-    """Whether the first column numbers the words. A sentence of the one word "1" has its part of speech next."""
-    counts = ([str(number) for number in range(start, start + len(first))] for start in (0, 1))
-    return first in counts and second != ["CD"]
+def _take_header(sentences: list[_Sentence]) -> Sequence[str]:
+    """Remove the first line and return its names, if it is a header."""
+    if not sentences:
+        return ()
+    line, cells = next(iter(sentences[0].items()))
+    names = list(map(plain, cells))
+    word = next((at for at, name in enumerate(names) if name in _WORD_HEADINGS), None)
+    if word is None or len(set(names)) < len(names) or len(_HEADINGS.intersection(names)) < min(2, len(names)):
+        return ()
+    del sentences[0][line]
+    return [*names[:word], "tokens", *names[word + 1 :]]
+
+
+def _column_names(sentences: list[_Sentence], width: int) -> Sequence[str]:
+    rows = [row for sentence in sentences for row in sentence.values() if not _NOT_A_WORD.fullmatch(row[0])]
+    numbers = [int(row[0]) if row[0].isdecimal() and len(row[0]) < 10 else -2 for row in rows]
+    counted = sum(number in (0, 1, before + 1) for before, number in itertools.pairwise([0, *numbers]))
+    is_numbered = width > 1 and 2 * counted > len(rows)
+    if is_numbered and width == len(_UNIVERSAL):
+        return _UNIVERSAL
+    if not is_numbered and width == len(_CONLL_2003) and any(row[2] in ("B-NP", "I-NP") for row in rows):
+        return _CONLL_2003
+    first = ["id", "tokens"] if is_numbered else ["tokens"]
+    return [*first, *map(str, range(len(first) + 1, width + 1))]

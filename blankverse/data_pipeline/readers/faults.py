@@ -1,6 +1,9 @@
 """What can be wrong with a file, and how a message names the option that settles it."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from blankverse.configs.data import FilesConfig
 
@@ -8,6 +11,8 @@ DATA_FLAG = "--data"
 """The section of a command that takes its files by this flag, and the other settings as `data.KEY=VALUE`."""
 
 _MOST_CHARACTERS = 100_000_000  # Twenty times the King James Bible.
+
+Item = TypeVar("Item")
 
 
 class Fault(Exception):
@@ -29,6 +34,21 @@ class NotText(Fault):
     """A picture, a program or the like, which a folder may well hold."""
 
 
+def split_off(items: Iterator[Item], count: int | None) -> tuple[list[Item], Iterator[Item]]:
+    """Return the first `count` items, or all, and the rest. The rest raises any fault that ended the reading."""
+
+    def failing(fault: Fault) -> Iterator[Item]:
+        yield from ()
+        raise fault
+
+    first: list[Item] = []
+    try:
+        first.extend(itertools.islice(items, count))
+    except Fault as fault:
+        return first, failing(fault)
+    return first, items
+
+
 @dataclass(frozen=True)
 class Options:
     settings: FilesConfig
@@ -48,10 +68,11 @@ class Options:
         if self.section == DATA_FLAG:
             return DATA_FLAG if key == "files" else Options(self.settings, "data").spell(key, value)
         if self.section is not None:
-            return f"{self.section}.{key}" + f"={value}" * (value is not None)
+            return f"{self.section}.{key}" if value is None else f"{self.section}.{key}={value}"
         if key == "files":
             return "FILES"
-        return f"--{key.replace('_', '-')}" + f" {value}" * (value not in (None, "true"))
+        flag = f"--{key.replace('_', '-')}"
+        return flag if value in (None, "true") else f"{flag} {value}"
 
     def too_long(self, place: str | None, other_way: str = "Mend it") -> Fault:
         way_out = f"{other_way}, or raise {self.spell('max_characters')}"

@@ -8,7 +8,12 @@ from typing import Any
 from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options
 
 _USUAL = ("content", "contents", "raw_content", "body", "sentence")
-_NEVER_TEXT = re.compile(r"(.*[_ -])?(id|uid|uuid|url|path|name|title|source|date|timestamp|label|lang|language|hash)")
+_NEVER_TEXT = re.compile(r"(.*[_ -])?(name|title|source|label|lang|language)")
+# Pandas writes its index with no name, reads that back as "Unnamed: 0", and stores it as "__index_level_0__".
+_METADATA = re.compile(
+    r"|unnamed: \d+|__index_level_\d+__|#|(\S+[_ -])?"
+    r"(q?id\d?|idx|index|g?u?uid|url|path|hash|date|time|timestamp|created_at|split)"
+)
 
 Documents = Iterator[str | Fault]
 
@@ -17,41 +22,65 @@ def plain(name: str) -> str:
     return name.strip().casefold()
 
 
+def is_metadata(name: str) -> bool:
+    """Say whether a field is named like an index, an identifier, an address or a date."""
+    return _METADATA.fullmatch(plain(re.sub("(?<=[a-z])(?=I[dD]$)", "_", name))) is not None
+
+
+def text_names(names: Collection[str], options: Options) -> list[str]:
+    """Return the names that match `text_field`, or if that is unset, those that text usually has."""
+    asked = options.settings.text_field
+    if asked is not None:
+        return [name for name in names if name == asked] or [name for name in names if plain(name) == plain(asked)]
+    return [name for name in names if plain(name) == "text"] or [name for name in names if plain(name) in _USUAL]
+
+
 class FieldChooser:
-    """Chooses once for each file, and tells `chosen` of it."""
+    """Chooses the text field of one file, and reports it to `chosen`."""
 
     def __init__(self, options: Options, chosen: Callable[[str], None]) -> None:
         self.options, self._chosen = options, chosen
 
     def by_name(self, names: Collection[str]) -> list[str]:
-        """Those that the user named, or else that are called what text usually is."""
-        asked = self.options.settings.text_field
-        if asked is not None:
-            return [name for name in names if name == asked] or [name for name in names if plain(name) == plain(asked)]
-        return [name for name in names if plain(name) == "text"] or [name for name in names if plain(name) in _USUAL]
+        return text_names(names, self.options)
+
+    def is_final(self, field: str) -> bool:
+        """Say whether the choice holds whatever the other fields of later records contain."""
+        return self.options.settings.text_field is not None or plain(field) == "text"
 
     def choose(
         self, names: Collection[str], not_numbers: Collection[str], place: str | None, *, by_elimination: bool = True
     ) -> str:
-        """A field is also obvious if all the others hold numbers."""
+        """Return the field with the given or a usual name, or else the only one that is not a number or metadata."""
         asked, found = self.options.settings.text_field, self.by_name(names)
         if asked is None:
             found = [name for name in found if name in not_numbers or plain(name) == "text"]
-            if not found and by_elimination and len(not_numbers) == 1:
-                found = [name for name in not_numbers if not _NEVER_TEXT.fullmatch(plain(name))]
+            others = [
+                name
+                for name in not_numbers
+                if not is_metadata(name) and plain(name) not in ("label", "lang", "language")
+            ]
+            if not found and by_elimination and len(others) == 1 and not _NEVER_TEXT.fullmatch(plain(others[0])):
+                found = others
         if len(found) != 1:
             raise self._unknown(names, None if found else asked, place, Ambiguity)
         self._chosen(found[0])
         return found[0]
+
+    def confirm(self, field: str, names: Collection[str], not_numbers: Collection[str], place: str) -> None:
+        """Refuse the file if a later record, which has text in more fields, overturns the choice."""
+        if plain(self.choose(names, not_numbers, place)) != plain(field):
+            raise self._unknown(names, None, place, Ambiguity)
 
     def _unknown(self, names: Collection[str], missing: str | None, place: str | None, kind: type[Fault]) -> Fault:
         cause = "cannot tell which field is the text" if missing is None else f"no field {missing!r}"
         listed = ", ".join(name[:40] for name in list(names)[:20]) or "none"
         return kind(f"{cause} (it has: {listed})", place, way_out=f"Set {self.options.spell('text_field')}")
 
-    def texts(self, records: Iterable[tuple[int, Any]], unit: str) -> Documents:
+    def texts(self, records: Iterable[tuple[int | str, Any]], unit: str) -> Documents:
         """Of numbered records, each an object, a bare string or a fault."""
         field: str | None = None
+        is_final, checked = False, set[str]()
         for number, record in records:
             if isinstance(record, dict):
                 if field not in record:
@@ -59,7 +88,10 @@ class FieldChooser:
                     if isinstance(found, Fault):
                         yield found
                         continue
-                    field = found
+                    field, is_final = found, self.is_final(found)
+                if not is_final and not checked.issuperset(not_numbers := _not_numbers(record)):
+                    self.confirm(field, record, {field, *not_numbers}, f"{unit} {number}")
+                    checked.update(not_numbers)
                 record = record[field]
                 if not isinstance(record, str):
                     shown = json.dumps(record, default=repr)[:40]
@@ -76,9 +108,14 @@ class FieldChooser:
             return next(respelt, None) or self._unknown(record, earlier, place, Fault)
         if self.options.settings.text_field is not None and not self.by_name(record):
             return self._unknown(record, self.options.settings.text_field, place, Fault)
-        not_numbers = [name for name, value in record.items() if not isinstance(value, int | float)]
+        not_numbers = _not_numbers(record)
         all_text = all(isinstance(record[name], str) for name in not_numbers)
+        not_numbers += [name for name in self.by_name(record) if record[name] is None]
         return self.choose(record, not_numbers, place, by_elimination=all_text)
+
+
+def _not_numbers(record: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in record.items() if not isinstance(value, int | float | None)]
 
 
 def can_be_encoded(text: str) -> bool:

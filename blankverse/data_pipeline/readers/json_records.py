@@ -1,26 +1,52 @@
-"""JSON Lines, and JSON arrays of any size."""
+"""JSON Lines, JSON arrays of any size, and files that are one JSON object."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import Fault, split_off
+from blankverse.data_pipeline.readers.fields import text_names
 from blankverse.data_pipeline.readers.formats import UNKNOWN
+from blankverse.data_pipeline.readers.json_tables import KnownNames, records_in
 from blankverse.data_pipeline.readers.streams import Text
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LONGEST_WORD = 16
 _DECODER = json.JSONDecoder()
 
-Records = Iterator[tuple[int, Any]]
+Records = Iterator[tuple[int | str, Any]]
+"""Each with its line, and its number too if one object holds them all."""
 
 
-def json_records(text: Text, kind: str) -> Records | None:
-    """Each with its line. None if the file is not JSON. C4 and many others are JSON Lines under the name of JSON."""
-    if kind == "jsonl" or (kind in ("json", UNKNOWN) and looks_like_json_lines(text.head)):
+def json_records(text: Text, kind: str, knows: KnownNames | None = None, *, by_word: bool = False) -> Records | None:
+    """Return the file's records, or None if it is not JSON. By default, the known fields are those of a corpus."""
+    if kind == "jsonl":
         return _lines(text)
-    return _Scanner(text).records() if kind == "json" else None
+    # C4 and many others are JSON Lines under the name of JSON.
+    if kind in ("json", UNKNOWN) and looks_like_json_lines(text.head):
+        records = _lines(text)
+    elif kind == "json":
+        records = _Scanner(text).records()
+    else:
+        return None
+    if not text.head.lstrip().startswith("{"):
+        # The rows of pandas' `values` orient have no names, so their columns are numbered.
+        return ((line, _numbered(value) if isinstance(value, list) else value) for line, value in records)
+    return _unwrapped(records, knows or (lambda names: text_names(names, text.options)), by_word)
+
+
+def _numbered(row: list[Any]) -> dict[str, Any]:
+    return {str(column): value for column, value in enumerate(row)}
+
+
+def _unwrapped(records: Records, knows: KnownNames, by_word: bool) -> Records:
+    """Yield the records inside an object that is the whole file, and any other records as they are."""
+    first, rest = split_off(records, 2)
+    if len(first) == 1 and isinstance(first[0][1], dict) and (inner := records_in(first[0][1], knows, by_word=by_word)):
+        first = [(f"{first[0][0]}, record {number}", record) for number, record in enumerate(inner, 1)]
+    yield from first
+    yield from rest
 
 
 def looks_like_json_lines(head: str) -> bool:
@@ -37,7 +63,8 @@ def _lines(text: Text) -> Records:
                 yield number, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 way_out = "Make each line one object"
-                way_out += f", or set {text.options.spell('format', 'json')}" * (line in ("[", "{") or line[:2] == "[{")
+                if line in ("[", "{") or line.startswith("[{"):
+                    way_out += f", or set {text.options.spell('format', 'json')}"
                 yield number, _invalid(error, number, way_out)
 
 

@@ -1,4 +1,4 @@
-"""How a table was written, judged from its first lines: which is the header, what separates cells, and the quoting."""
+"""Which line of a table is its header, and what separates its cells."""
 
 import contextlib
 import csv
@@ -27,12 +27,23 @@ class Layout(NamedTuple):
         quote = '"' if self.quoted else None
         return csv.reader(lines, delimiter=self.separator, quotechar=quote, skipinitialspace=self.spaced, strict=True)
 
+    def fits(self, row: list[str]) -> bool:
+        """Say whether a row has a cell for each column, and none after them but empty ones."""
+        width = len(self.names)
+        return len(row) == width or (len(row) > width and (self.has_votes or len(_trimmed(row)) <= width))
+
+    @property
+    def has_votes(self) -> bool:
+        """Say whether it is GLUE's SNLI, whose rows have one to five annotators' labels before the gold label."""
+        return self.names[-2:] == ["label1", "gold_label"]
+
     def rows(self, lines: Sequence[str]) -> list[list[str]]:
-        """Those that are not blank, up to any error."""
+        """Parse the rows that are not blank, up to any error."""
         rows: list[list[str]] = []
         with contextlib.suppress(csv.Error):
             for row in self.reader(f"{line}\n" for line in lines):
-                rows += [row] * bool("".join(row).strip())
+                if "".join(row).strip():
+                    rows.append(row)
         return rows
 
 
@@ -52,9 +63,9 @@ def find_header(
         return None
 
     def fit(layout: Layout) -> float:
-        below, width = lines[layout.at + 1 :][:_LINES_COMPARED], len(layout.names)
+        below = lines[layout.at + 1 :][:_LINES_COMPARED]
         readings = [layout._replace(quoted=quoted).rows(below) for quoted in (True, False)]
-        shares = (sum(len(_trimmed(row)) <= width <= len(row) for row in rows) / len(rows) for rows in readings if rows)
+        shares = (sum(map(layout.fits, rows)) / len(rows) for rows in readings if rows)
         return max(shares, default=1.0)
 
     def best_reading(at: int) -> Layout:
@@ -71,24 +82,6 @@ def find_header(
     # A sentence with commas, or headings over groups of columns, can be as wide as the table.
     is_title = (first.spaced or "" in first.names[1:]) and names_text(below.names) and not names_text(first.names)
     return below if is_title or fit(first) < 0.5 else first
-
-
-def uses_quotes(layout: Layout, lines: Sequence[str]) -> bool | None:
-    """Pandas and Excel quote a TSV's cells as in CSV; GLUE and most scripts do not. None if the lines do not show."""
-    below = lines[layout.at + 1 :]
-    sample, separator = "".join(f"{line}\n" for line in below), re.escape(layout.separator)
-    if lines[layout.at].startswith('"'):
-        return True
-    if '"' not in sample:
-        return None
-    # A writer that quotes leaves no quote bare. The sample may end inside a cell.
-    opened = '"(?:[^"]++|"")*+'
-    if not re.fullmatch(f'(?:(?:{opened}"|[^"{separator}\n]*+)[{separator}\n])*+(?:{opened})?', sample):
-        return False
-    # And it quotes only a cell that needs it: one that holds a quote, a separator or a line end.
-    literal, width = layout._replace(quoted=False).rows(below), len(layout.names)
-    spans_lines = width == 1 and len(layout.rows(below)) < len(literal)
-    return '""' in sample or spans_lines or any(len(row) != width for row in literal)
 
 
 def _as_header(line: str, at: int, separator: str) -> Layout:

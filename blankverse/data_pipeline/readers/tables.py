@@ -2,22 +2,26 @@
 
 import csv
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options
-from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, plain
+from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options, split_off
+from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, is_metadata, plain
 from blankverse.data_pipeline.readers.streams import Piece, Text
-from blankverse.data_pipeline.readers.table_layout import Layout, find_header, is_number, uses_quotes
+from blankverse.data_pipeline.readers.table_layout import Layout, find_header, is_number
+from blankverse.data_pipeline.readers.table_quoting import sections
 
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 5000, 2**22
+_ROWS_TO_CHOOSE_BY = 200
+
+Rows = Iterator[tuple[int, list[str] | Fault]]
+"""Each with the line on which it starts."""
 
 
 class Table(NamedTuple):
     layout: Layout
-    first_rows: list[list[str]]
-    rows: Iterator[tuple[int, list[str] | Fault]]
-    """All below the header, each with the line on which it starts."""
+    header: str
+    rows: Rows
 
 
 def read_table(text: Text, fields: FieldChooser, kind: str) -> Documents:
@@ -25,8 +29,21 @@ def read_table(text: Text, fields: FieldChooser, kind: str) -> Documents:
     if table is None:
         yield ""
         return
-    column = _text_column(table.layout, table.first_rows, fields)
-    yield from (row if isinstance(row, Fault) else row[column] for _, row in table.rows)
+    names, (first_rows, rest) = table.layout.names, split_off(table.rows, _ROWS_TO_CHOOSE_BY)
+    columns = zip(*(row[: len(names)] for _, row in first_rows if isinstance(row, list)), strict=True)
+    numbers = {at for at, cells in enumerate(columns) if all(map(is_number, cells))}
+    column = _text_column(table.layout, numbers, fields)
+    # A column that began with numbers may go on with text.
+    watched = set() if fields.is_final(names[column]) else numbers
+    for number, row in itertools.chain(first_rows, rest):
+        if isinstance(row, Fault):
+            yield row
+            continue
+        if watched and (changed := {at for at in watched if not is_number(row[at])}):
+            watched -= changed
+            not_numbers = [name for at, name in enumerate(names) if at not in watched]
+            fields.confirm(names[column], names, not_numbers, f"line {number}")
+        yield row[column]
 
 
 def open_table(text: Text, kind: str, names_text: Callable[[Collection[str]], object]) -> Table | None:
@@ -37,32 +54,27 @@ def open_table(text: Text, kind: str, names_text: Callable[[Collection[str]], ob
     layout = find_header(texts, ",;\t|" if kind == "csv" else "\t,;|", names_text)
     if layout is None:
         return None
-    quoting = uses_quotes(layout, texts) if kind == "tsv" else kind == "csv"
-    layout = layout._replace(quoted=quoting is not False)
-    rows = _whole_rows(itertools.chain(sample[layout.at + 1 :], lines), layout, text.options, kind, quoting)
-    return Table(layout, layout.rows(texts[layout.at + 1 :]), rows)
+    header, below = texts[layout.at], itertools.chain(sample[layout.at + 1 :], lines)
+    parts: Iterable[tuple[Layout, Iterator[Piece]]] = [(layout._replace(quoted=kind != "plain-tsv"), below)]
+    if kind == "tsv" and not header.startswith('"'):
+        parts = sections(below, layout, text.options)
+    return Table(layout, header, (row for own, part in parts for row in _whole_rows(part, own, text.options, kind)))
 
 
-def _whole_rows(
-    lines: Iterator[Piece], layout: Layout, options: Options, kind: str, quoting: bool | None
-) -> Iterator[tuple[int, list[str] | Fault]]:
+def _whole_rows(lines: Iterator[Piece], layout: Layout, options: Options, kind: str) -> Rows:
     width, header = len(layout.names), [plain(name) for name in layout.names]
-    as_text, as_cells = (options.spell("format", name) for name in ("plain-tsv", "csv"))
     way_out = "Mend it"
-    if kind == "tsv":
-        way_out += (
-            f", or set {as_text} if quotes are text" if layout.quoted else f", or set {as_cells} if cells are quoted"
-        )
+    if kind == "tsv" and layout.quoted:
+        way_out += f", or set {options.spell('format', 'plain-tsv')} if quotes are text"
     for number, row in _rows(lines, layout, options, way_out):
         if isinstance(row, Fault):
             yield number, row
         elif not (joined := "".join(row)).strip():
             continue
-        elif quoting is None and "\n" in joined:
-            choice = f"Set {as_cells} if it does, or {as_text} if quotes are text"
-            raise Ambiguity("a quote seems to join several lines", f"line {number}", way_out=choice)
-        elif len(row) < width or "".join(row[width:]).strip():
+        elif not layout.fits(row):
             yield number, Fault(f"it has {len(row)} columns, and the header {width}", f"line {number}", way_out=way_out)
+        elif len(row) > width and layout.has_votes:
+            yield number, [*row[: width - 1], next(filter(str.strip, reversed(row[width - 1 :])), "")]
         # Joined files repeat their header.
         elif width == 1 or len(joined) > 99 * width or [plain(cell.lstrip("\ufeff")) for cell in row[:width]] != header:
             yield number, row
@@ -79,13 +91,11 @@ def _sample(lines: Iterator[Piece], options: Options) -> list[Piece]:
     return sample
 
 
-def _text_column(layout: Layout, rows: list[list[str]], fields: FieldChooser) -> int:
+def _text_column(layout: Layout, numbers: set[int], fields: FieldChooser) -> int:
     names = layout.names
-    columns = zip(*(row for row in rows if len(row) >= len(names)), strict=False)
-    numbers = [name for name, cells in zip(names, columns, strict=False) if all(map(is_number, cells))]
-    not_numbers = [name for name in names if name not in numbers]
-    # Only a word above a column of numbers shows that the line is a header at all, and not the first document.
-    is_header = not all(map(is_number, numbers))
+    not_numbers = [name for at, name in enumerate(names) if at not in numbers]
+    # Only a word above numbers, or a name such as an index has, shows that the line is not the first document.
+    is_header = any(not is_number(names[at]) for at in numbers) or (is_metadata(names[0]) and " " not in names[0])
     try:
         return names.index(fields.choose(names, not_numbers, f"line {layout.at + 1}", by_elimination=is_header))
     except Ambiguity as ambiguity:
@@ -95,10 +105,7 @@ def _text_column(layout: Layout, rows: list[list[str]], fields: FieldChooser) ->
         raise
 
 
-def _rows(
-    lines: Iterator[Piece], layout: Layout, options: Options, way_out: str
-) -> Iterator[tuple[int, list[str] | Fault]]:
-    """Each with the line on which it starts."""
+def _rows(lines: Iterator[Piece], layout: Layout, options: Options, way_out: str) -> Rows:
     start = size = 0
     spoilt: Fault | None = None
 

@@ -1,6 +1,8 @@
 """The answer is read at CLS, or at the last token where only that one sees all the others."""
 
 import contextlib
+import difflib
+import functools
 import logging
 import math
 import re
@@ -12,35 +14,42 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import numpy as np
 import pydantic
 
-from blankverse.configs.settings import NonNegative, Settings
+from blankverse.configs.data import FilesConfig
+from blankverse.configs.settings import NonNegative
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
-from blankverse.data_pipeline.readers.labelled import Record, shown
+from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, find_name, shown
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
+from blankverse.display import printable
 from blankverse.errors import UserError
 from blankverse.objectives.classify.scores import class_scores, number_scores
+from blankverse.objectives.columns import KNOWN_FIELDS, LABEL_FIELDS, select_label, select_texts, selection
 from blankverse.objectives.labels import (
-    KNOWN_FIELDS,
-    LABEL_FIELDS,
-    Labels,
-    is_hidden,
+    MANY_CLASSES,
+    SENTINELS,
+    ClassSettings,
+    LabelSettings,
+    found_classes,
+    holds_classes,
+    is_missing,
+    is_numeric,
+    is_total,
     label_of,
-    sorted_labels,
-    text_fields,
+    label_value,
+    note_missing,
+    spelling,
+    unclear_placeholder,
 )
 from blankverse.objectives.task_host import TaskHost
 
 logger = logging.getLogger(__name__)
 
-_MANY_CLASSES = 20
 _THOUSANDS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
 
 
-class RegressSettings(Settings):
+class RegressSettings(LabelSettings):
     texts: Annotated[tuple[str, ...], pydantic.Field(min_length=1, max_length=2)] | None = None
-    """The field of the text, or the two of a pair. Unset: found, if they have GLUE's names or other usual ones."""
-    label: str | None = None
-    """The field of the answer. Unset: found in the same way."""
+    """The field of the text, or the two of a pair. Unset: found, if only one reading is possible."""
     lm_weight: NonNegative = 0.5
     """For a decoder: the weight of the causal loss on the same tokens, as in GPT-1."""
 
@@ -50,11 +59,8 @@ class RegressSettings(Settings):
         return (texts,) if isinstance(texts, str) else texts
 
 
-class ClassifySettings(RegressSettings):
-    labels: Labels | None = None
-    """The classes, in order. Unset: those in the training files, sorted."""
-    numbered: bool = True
-    """Files may give a label by its place in `labels`. It is turned off when those are found, in an order of ours."""
+class ClassifySettings(ClassSettings, RegressSettings):
+    pass
 
 
 class Labelled(NamedTuple):
@@ -67,21 +73,39 @@ class _SummaryHost(TaskHost[Labelled]):
     target_type: ClassVar[str]
 
     @classmethod
-    def parse(cls, settings: RegressSettings, record: Record, *, is_labelled: bool) -> Iterator[Labelled]:
-        texts = [
-            record.text([name], "objective.texts") for name in settings.texts or text_fields(record, "objective.texts")
-        ]
+    def select(cls, settings: RegressSettings, columns: Columns, *, is_labelled: bool) -> Selection:
+        fits, usual = functools.partial(cls.holds_labels, columns, settings), cls.label_fields(columns)
+        label = select_label(columns, settings.label, settings.texts or (), fits, usual=usual, is_needed=is_labelled)
+        way_out = "Set objective.texts to one field, or to a pair as in 'objective.texts=[a,b]'"
+        return selection(columns, settings.texts or select_texts(columns, label, way_out), label)
+
+    @classmethod
+    def parse(
+        cls, settings: RegressSettings, record: Record, fields: Selection, *, is_labelled: bool
+    ) -> Iterator[Labelled]:
+        if is_total(record, fields, getattr(settings, "labels", None)):
+            return
+        value = label_value(record, fields, is_needed=is_labelled)
+        if (label := cls.answer(settings, value, record, fields)) is None and fields.label is not None:
+            note_missing(value, record, is_left_out=is_labelled)
+            if is_labelled:
+                return
+        texts = [record.text([name], "objective.texts") for name in fields.texts]
         if is_labelled and not "".join(texts).strip():
             raise record.fault("its text is empty")
-        names = [settings.label] if settings.label else LABEL_FIELDS
-        if not is_labelled and record.find(names) is None:
-            yield Labelled(texts, None)
-        else:
-            yield Labelled(texts, cls.answer(settings, record.value(names, "objective.label"), record, is_labelled))
+        yield Labelled(texts, label)
+
+    @classmethod
+    def label_fields(cls, columns: Columns) -> Sequence[str]:
+        return LABEL_FIELDS
 
     @classmethod
     @abstractmethod
-    def answer(cls, settings: Any, value: Any, record: Record, is_needed: bool) -> Any: ...
+    def holds_labels(cls, columns: Columns, settings: Any, name: str) -> bool: ...
+
+    @classmethod
+    @abstractmethod
+    def answer(cls, settings: Any, value: Any, record: Record, fields: Selection) -> Any: ...
 
     @abstractmethod
     def target(self, label: Any) -> float: ...
@@ -111,28 +135,31 @@ class ClassifyHost(_SummaryHost):
     target_type = "int32"
 
     @classmethod
-    def answer(cls, settings: ClassifySettings, value: Any, record: Record, is_needed: bool) -> str | None:
-        if not is_needed and is_hidden(value, settings.labels):
-            return None
-        return label_of(value, record, settings.labels, numbered=settings.numbered)
+    def read(cls, settings: Any, files: FilesConfig, section: str, *, is_labelled: bool = True) -> list[Labelled]:
+        examples = super().read(settings, files, section, is_labelled=is_labelled)
+        counts = Counter(example.label for example in examples)
+        if settings.labels and len(settings.labels) <= MANY_CLASSES and set(counts) != {None}:
+            logger.info(printable(f"Labels: {', '.join(f'{name} ({counts[name]:,})' for name in settings.labels)}"))
+        return examples
+
+    @classmethod
+    def holds_labels(cls, columns: Columns, settings: ClassifySettings, name: str) -> bool:
+        return not any(isinstance(value, list) for value in columns.values[name]) and holds_classes(
+            columns, settings, name
+        )
+
+    @classmethod
+    def answer(cls, settings: ClassifySettings, value: Any, record: Record, fields: Selection) -> str | None:
+        return label_of(value, record, settings, fields.class_names)
 
     @classmethod
     def found_in(cls, settings: ClassifySettings, examples: Callable[[], list[Labelled]]) -> dict[str, Any]:
         if settings.labels is not None:
             return {}
-        labels = sorted_labels(found := [example.label for example in examples()])
-        if len(labels) > _MANY_CLASSES and (
-            len(labels) > len(found) / 2 or any(re.fullmatch(r"[-\d]+\.\d+", label) for label in labels)
-        ):
-            raise UserError(
-                f"the training files have {len(labels):,} labels for {len(found):,} examples, such as {labels[1]!r}. "
-                "For a score, use the task regress; or name the field with objective.label, or list objective.labels."
-            )
-        if lone := [label for label, count in Counter(found).items() if count == 1]:
-            logger.warning(
-                f"{len(lone)} label(s) have one example each, such as {lone[0]!r}. Check that they are meant"
-            )
-        return {"labels": labels, "numbered": False}
+        found = found_classes(given := [example.label for example in examples()], settings)
+        if not found["numbered"]:
+            _check_classes(found["labels"], Counter(given))
+        return found
 
     @classmethod
     def main_figure(cls, settings: ClassifySettings) -> str:
@@ -164,16 +191,36 @@ class RegressHost(_SummaryHost):
     target_type = "float32"
 
     @classmethod
-    def answer(cls, settings: RegressSettings, value: Any, record: Record, is_needed: bool) -> float | None:
+    def label_fields(cls, columns: Columns) -> Sequence[str]:
+        """Count `score` among them in STS-B, and beside `label`, where either may be meant."""
+        return (*LABEL_FIELDS, "score") if find_name(["sentence1", *LABEL_FIELDS], columns.values) else LABEL_FIELDS
+
+    @classmethod
+    def holds_labels(cls, columns: Columns, settings: RegressSettings, name: str) -> bool:
+        values = [value for value in columns.values[name] if not is_missing(spelling(value), settings)]
+        return 2 * sum(_number(value) is not None for value in values) > len(values)
+
+    @classmethod
+    def answer(cls, settings: RegressSettings, value: Any, record: Record, fields: Selection) -> float | None:
+        number = _number(value)
+        # A number such as -1 is a score, unless the settings or the file's classes say otherwise.
+        is_score = number is not None and settings.missing is None and not fields.class_names
+        if not is_score and is_missing(spelling(value), settings):
+            return None
         if _THOUSANDS.fullmatch(str(value)):
             raise record.fault(f"the comma in {value} may mark thousands or decimals", "Write the number without it")
-        with contextlib.suppress(TypeError, ValueError, OverflowError):
-            # A spreadsheet may write a decimal comma.
-            if math.isfinite(number := float(value.replace(",", ".") if isinstance(value, str) else value)):
-                return number
-        if is_needed or value not in (None, ""):
+        if number is None:
             raise record.fault(f"the label {shown(value)} is not a number", "For classes, use the task classify")
-        return None
+        return number
+
+    @classmethod
+    def found_in(cls, settings: RegressSettings, examples: Callable[[], list[Labelled]]) -> dict[str, Any]:
+        """Find nothing, but refuse scores whose only negative value is one that often means no score."""
+        counts = Counter(example.label for example in examples()) if settings.missing is None else Counter()
+        negative = [spelling(score) for score in counts if score < 0]
+        if len(negative) == 1 and negative[0] in SENTINELS and set(counts) not in ({-1, 1}, {-1, 0, 1}):
+            raise unclear_placeholder(negative[0], counts[min(counts)])
+        return {}
 
     @classmethod
     def main_figure(cls, settings: RegressSettings) -> str:
@@ -196,6 +243,34 @@ class RegressHost(_SummaryHost):
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
         return {"labels": " | ".join(f"{value:g}" for value in row["targets"][row["scored"]])}
+
+
+def _number(value: Any) -> float | None:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        # A spreadsheet may write a decimal comma and a typographic minus.
+        number = float(value.replace(",", ".").replace("\u2212", "-") if isinstance(value, str) else value)
+        return number if math.isfinite(number) else None
+    return None
+
+
+def _check_classes(labels: Sequence[str], counts: Counter[str]) -> None:
+    """Refuse labels that are scores or texts, and a label of one example that looks like a slip."""
+    if len(labels) > MANY_CLASSES:
+        if len(labels) > counts.total() / 2 or any(is_numeric(label) and "." in label for label in labels):
+            raise UserError(
+                f"the training files have {len(labels):,} labels for {counts.total():,} examples, such as "
+                f"{labels[1]!r}. For a score, use the task regress; or name the field with objective.label, or list "
+                "objective.labels."
+            )
+        return
+    common = [label for label in labels if counts[label] > 1]
+    for lone in (label for label in labels if counts[label] == 1 and len(common) > 1):
+        is_misspelt = not re.search(r"\d", lone) and difflib.get_close_matches(lone, common, cutoff=0.85)
+        if is_misspelt or is_numeric(lone) not in map(is_numeric, common):
+            raise UserError(
+                f"one training example has the label {lone!r}, beside {', '.join(common)}. "
+                "Mend it; or list it in objective.missing to leave it out, or in objective.labels if it is a class."
+            )
 
 
 def _shortened(texts: list[Ids], room: int) -> list[Ids]:

@@ -12,8 +12,9 @@ from blankverse.configs.settings import Count, CountOrZero, Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.data_pipeline.readers.faults import Fault
-from blankverse.data_pipeline.readers.labelled import Record
+from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, find_name
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
+from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
 from blankverse.objectives.qa.squad import Question, answer_scores, questions
 from blankverse.objectives.task_host import TaskHost
@@ -44,12 +45,23 @@ class QaHost(TaskHost[Question]):
     longest_row = 384
 
     @classmethod
-    def parse(cls, settings: QaSettings, record: Record, *, is_labelled: bool) -> Iterator[Question | Fault]:
+    def select(cls, settings: QaSettings, columns: Columns, *, is_labelled: bool) -> Selection:
+        return Selection(["question", find_name(["context", "passage"], columns.values) or "context"], "answers")
+
+    @classmethod
+    def parse(
+        cls, settings: QaSettings, record: Record, fields: Selection, *, is_labelled: bool
+    ) -> Iterator[Question | Fault]:
         return questions(record, is_labelled=is_labelled)
 
     @classmethod
     def found_in(cls, settings: QaSettings, examples: Callable[[], list[Question]]) -> dict[str, Any]:
-        return {} if settings.unanswerable is not None else {"unanswerable": not all(one.answers for one in examples())}
+        if settings.unanswerable is not None:
+            return {}
+        answered = [bool(one.answers) for one in examples()]
+        if not any(answered):
+            raise UserError("no training question has an answer, so there is nothing to learn. Check the files.")
+        return {"unanswerable": not all(answered)}
 
     @classmethod
     def main_figure(cls, settings: QaSettings) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from blankverse.data_pipeline.readers.faults import Fault
 from blankverse.data_pipeline.readers.labelled import Record, shown
+from blankverse.objectives.labels import note_missing
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -24,9 +25,14 @@ class Question(NamedTuple):
 def questions(record: Record, *, is_labelled: bool) -> Iterator[Question | Fault]:
     for own in _flattened(record):
         try:
-            yield _question(own, is_labelled)
+            question = _question(own, is_labelled)
         except Fault as fault:
             yield fault
+            continue
+        if question.answers is None and own.find(["answers"]):
+            note_missing(own.value(["answers"]), own, is_left_out=is_labelled)
+        if question.answers is not None or not is_labelled:
+            yield question
 
 
 def _flattened(record: Record) -> Iterator[Record]:
@@ -43,16 +49,18 @@ def _flattened(record: Record) -> Iterator[Record]:
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise record.fault(f"{field!r} is not a list of objects")
     for number, entry in enumerate(entries, 1):
-        place = f"{record.place}, {unit} {number}" + f" (id {shown(entry.get('id'))})" * ("id" in entry)
-        yield from _flattened(Record(inherited | entry, place, record.used))
+        place = f"{record.place}, {unit} {number}" + (f" (id {shown(entry['id'])})" if "id" in entry else "")
+        yield from _flattened(Record(inherited | entry, place, record.notes))
 
 
 def _question(record: Record, is_labelled: bool) -> Question:
     question, context = record.text(["question"]), record.text(["context", "passage"])
     if not context.strip():
         raise record.fault("its passage is empty")
-    has_answers = is_labelled or record.find(["answers"]) is not None
+    has_answers = (is_labelled or record.find(["answers"])) and record.value(["answers"]) is not None
     answers = [_located(*one, context, record) for one in _answers(record)] if has_answers else None
+    if not answers and record.fields.get("is_impossible") is False:
+        answers = None
     return Question(str(record.fields.get("id", record.place)), question.strip(), context, answers)
 
 

@@ -1,34 +1,33 @@
 """A sentence is its words joined by spaces, and each word's tag is read at its first token."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.data_pipeline.readers.conll import WORD_LINES
-from blankverse.data_pipeline.readers.labelled import Record, shown
+from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, find_name, shown
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Offsets
 from blankverse.errors import UserError
+from blankverse.objectives.columns import select_label, selection
 from blankverse.objectives.host_half import View
-from blankverse.objectives.labels import Labels, label_of, sorted_labels
+from blankverse.objectives.labels import (
+    ClassSettings,
+    found_classes,
+    holds_classes,
+    label_key,
+    label_of,
+    label_value,
+    note_missing,
+)
 from blankverse.objectives.tag.scores import marks_entities, stray_tags, tag_scores
 from blankverse.objectives.task_host import TaskHost
 
-_WORD_FIELDS, _TAG_FIELDS = ("tokens", "words"), ("tags", "ner_tags", "labels")
-
-
-class TagSettings(Settings):
-    label: str | None = None
-    """In JSON or Parquet, the field of the tags. Unset: `tags`, `ner_tags` or `labels`."""
-    labels: Labels | None = None
-    """The tags, in order. Unset: those in the training files, sorted."""
-    numbered: bool = True
-    """Files may give a label by its place in `labels`. It is turned off when those are found, in an order of ours."""
+_WORD_FIELDS = ("tokens", "words")
+_TAG_FIELDS = ("tags", "tag", "ner_tags", "ner", "labels", "label", "upos")
 
 
 class Sentence(NamedTuple):
@@ -37,7 +36,7 @@ class Sentence(NamedTuple):
 
 
 class TagHost(TaskHost[Sentence]):
-    settings_schema = TagSettings
+    settings_schema = ClassSettings
     device_half = "blankverse.objectives.tag.device:TagDevice"
     known_fields = _WORD_FIELDS + _TAG_FIELDS
     by_word = True
@@ -47,35 +46,63 @@ class TagHost(TaskHost[Sentence]):
         return (("bos",), ()) if cls.layout == "decoder" else super().frame()
 
     @classmethod
-    def parse(cls, settings: TagSettings, record: Record, *, is_labelled: bool) -> Iterator[Sentence]:
-        def listed(names: Sequence[str], setting: str | None = None) -> list[Any]:
-            if not isinstance(values := record.value(names, setting), list) or not values:
-                raise record.fault(f"{record.find(names)!r} is {shown(values)}, not a list with an entry for each word")
+    def select(cls, settings: ClassSettings, columns: Columns, *, is_labelled: bool) -> Selection:
+        def holds_tags(name: str) -> bool:
+            return any(isinstance(value, list) for value in columns.values[name]) and holds_classes(
+                columns, settings, name
+            )
+
+        words = [find_name(_WORD_FIELDS, columns.values) or _WORD_FIELDS[0]]
+        label = select_label(columns, settings.label, words, holds_tags, usual=_TAG_FIELDS, is_needed=is_labelled)
+        return selection(columns, words, label)
+
+    @classmethod
+    def parse(
+        cls, settings: ClassSettings, record: Record, fields: Selection, *, is_labelled: bool
+    ) -> Iterator[Sentence]:
+        def listed(name: str | None, values: Any) -> list[Any]:
+            if not isinstance(values, list) or not values:
+                raise record.fault(f"{name!r} is {shown(values)}, not a list with an entry for each word")
             return values
 
-        words = [record.as_text(word, "a word") for word in listed(_WORD_FIELDS)]
-        names = [settings.label] if settings.label else _TAG_FIELDS
-        if not is_labelled and record.find(names) is None:
-            yield Sentence(words, None)
-            return
-        if len(tags := listed(names, "objective.label")) != len(words):
-            raise record.fault(f"it has {len(words)} words and {len(tags)} tags")
+        words = [record.as_text(word, "a word") for word in listed(fields.texts[0], record.value(fields.texts))]
+        given = label_value(record, fields, is_needed=is_labelled)
+        values = [None] * len(words) if given is None else listed(fields.label, given)
+        if len(values) != len(words):
+            raise record.fault(f"it has {len(words)} words and {len(values)} tags")
         places = [replace(record, place=f"line {line}") for line in record.fields.get(WORD_LINES, ())]
-        places = places or [record] * len(tags)
-        known = functools.partial(label_of, labels=settings.labels, numbered=settings.numbered)
-        yield Sentence(words, list(map(known, tags, places)))
+        places = places or [record] * len(words)
+        tags = [label_of(*own, settings, fields.class_names) for own in zip(values, places, strict=True)]
+        if None not in tags:
+            yield Sentence(words, list(filter(None, tags)))
+        elif any(tags):
+            at = tags.index(None)
+            cause = f"the word {shown(words[at])} has no tag, but {shown(values[at])}"
+            raise places[at].fault(cause, "Mend it, or set 'objective.missing=[]' if that is a tag")
+        else:
+            if fields.label is not None:
+                note_missing(values[0], record, is_left_out=is_labelled)
+            if not is_labelled:
+                yield Sentence(words, None)
 
     @classmethod
-    def found_in(cls, settings: TagSettings, examples: Callable[[], list[Sentence]]) -> dict[str, Any]:
+    def found_in(cls, settings: ClassSettings, examples: Callable[[], list[Sentence]]) -> dict[str, Any]:
         if settings.labels:
             return {}
-        labels = sorted_labels(tag for one in examples() for tag in one.tags or ())
-        if stray := stray_tags(labels):
+        found = found_classes(tags := [tag for one in examples() for tag in one.tags or ()], settings)
+        if stray := stray_tags(found["labels"]):
             raise UserError(f"the tag {stray[0]!r} marks no entity, as others do. Mend it, or list objective.labels.")
-        return {"labels": labels, "numbered": False}
+        # In some sets of parts of speech, case matters.
+        merged = {label_key(tag): tag for tag in found["labels"] if not marks_entities(found["labels"])}
+        for tag in sorted(set(tags)):
+            if (other := merged.get(label_key(tag), tag)) != tag:
+                raise UserError(
+                    f"the tags {other!r} and {tag!r} may be one or two. Mend them, or list objective.labels."
+                )
+        return found
 
     @classmethod
-    def main_figure(cls, settings: TagSettings) -> str:
+    def main_figure(cls, settings: ClassSettings) -> str:
         return "f1" if marks_entities(settings.labels or ()) else "accuracy"
 
     @property

@@ -1,48 +1,57 @@
 """An encoder-decoder reads the source and writes the target. A decoder reads both, and is scored on the target."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from blankverse.configs.model import ModelConfig
-from blankverse.configs.settings import Count, Settings
+from blankverse.configs.settings import Count
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece, sequence, sequence_fields
-from blankverse.data_pipeline.readers.labelled import Record
+from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, find_name, listed
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError
-from blankverse.objectives.host_half import View
-from blankverse.objectives.labels import (
+from blankverse.objectives.columns import (
     KNOWN_FIELDS,
     LABEL_FIELDS,
-    PAIR_FIELDS,
-    TEXT_FIELDS,
-    Labels,
+    LIKELY_LABEL_FIELDS,
     Template,
     filled_in,
-    is_hidden,
+    select_label,
+    select_texts,
+    selection,
+    template_fields,
+)
+from blankverse.objectives.host_half import View
+from blankverse.objectives.labels import (
+    MANY_CLASSES,
+    ClassSettings,
+    NamedClass,
+    found_classes,
+    is_missing,
+    is_total,
     label_of,
-    text_fields,
+    label_value,
+    note_missing,
+    spelling,
 )
 from blankverse.objectives.qa.squad import word_f1
 from blankverse.objectives.task_host import TaskHost
 
-_SOURCES = ("source", "input", "inputs", "prompt", "document", "article")
+_SOURCES = ("source", "input", "inputs", "prompt", "document", "article", "instruction")
 _TARGETS = ("target", "output", "targets", "completion", "summary", "highlights", "answer", *LABEL_FIELDS)
-_PAIRED = [first for first, _ in PAIR_FIELDS]
+_NO_TEXT = ("NA", "N/A", "#N/A", "<NA>", "NaN", "\\N")
+"""The placeholders that are not also answers, as -1 and None are."""
 _ROOM_FOR_TARGETS = 1.5
 """Times their mean share of a row, so that it is the sources that fill it."""
 
 
-class Text2TextSettings(Settings):
+class Text2TextSettings(ClassSettings):
     template: Template | None = None
-    """The source, with fields in braces: `sst2 sentence: {sentence}`. Unset: the field or pair with a usual name."""
-    label: str | None = None
-    """The field of the target. Unset: `target`, `output`, `summary`, `label` or another usual one."""
-    labels: Labels | None = None
-    """Words for the targets, where files give classes by number."""
+    """The source, with fields in braces: `sst2 sentence: {sentence}`. Unset: found, as for `classify`."""
     target_len: Count | None = None
     """The most tokens in a target, and in an encoder-decoder's row of them. Unset: half of `data.seq_len`."""
 
@@ -81,29 +90,53 @@ class Text2TextHost(TaskHost[Pair]):
             raise UserError("objective.target_len leaves no room for a source in a decoder's row. Raise data.seq_len.")
 
     @classmethod
-    def parse(cls, settings: Text2TextSettings, record: Record, *, is_labelled: bool) -> Iterator[Pair]:
+    def select(cls, settings: Text2TextSettings, columns: Columns, *, is_labelled: bool) -> Selection:
+        texts = template_fields(settings.template, "objective.template") if settings.template is not None else []
+        # Any field could be a free-text target, so one with no usual name is never taken by elimination.
+        is_named = settings.label or find_name([*_TARGETS, *LIKELY_LABEL_FIELDS], columns.values)
+        if not is_named and is_labelled:
+            raise Fault(f"no field is named 'target' (it has: {listed(columns.values)})", way_out="Set objective.label")
+        label, taken = None, texts or _SOURCES
+        if is_named:
+            label = select_label(columns, settings.label, taken, lambda _: True, usual=_TARGETS, is_needed=is_labelled)
+        way_out = "Set objective.template, with fields in braces"
+        return selection(columns, texts or select_texts(columns, label, way_out, _SOURCES), label)
+
+    @classmethod
+    def parse(
+        cls, settings: Text2TextSettings, record: Record, fields: Selection, *, is_labelled: bool
+    ) -> Iterator[Pair]:
+        if is_total(record, fields, settings.labels):
+            return
+        value = label_value(record, fields, is_needed=is_labelled)
+        if (target := _target(value, record, settings, fields)) is None and fields.label is not None:
+            note_missing(value, record, is_left_out=is_labelled)
+            if is_labelled:
+                return
         if settings.template is not None:
             source = filled_in(settings.template, record, "objective.template")
+        elif len(fields.texts) == 1:
+            source = record.text(fields.texts)
         else:
-            record.require_one_of([_SOURCES, ["instruction"], [*TEXT_FIELDS, *_PAIRED]], "objective.template")
-            plain = record.find([*_SOURCES, "instruction"])
-            fields = [plain] if plain else text_fields(record, "objective.template")
-            source = " ".join(f"{name}: " * (len(fields) > 1) + record.text([name]) for name in fields)
-        names = [settings.label] if settings.label else _TARGETS
+            source = " ".join(f"{name}: {record.text([name])}" for name in fields.texts)
         if not source.strip():
             raise record.fault("its source is empty")
-        if not is_labelled and (record.find(names) is None or cls._is_hidden(record.value(names), settings)):
-            yield Pair(source, None)
-            return
-        value = record.value(names, "objective.label")
-        is_text = isinstance(value, str | float) and not settings.labels
-        target = record.as_text(str(value), "the target") if is_text else label_of(value, record, settings.labels)
-        yield Pair(source, target.strip())
+        yield Pair(source, target)
 
-    @staticmethod
-    def _is_hidden(target: Any, settings: Text2TextSettings) -> bool:
-        """In free text, -1 and None are answers like any other."""
-        return is_hidden(target, settings.labels) if settings.labels else target in (None, "")
+    @classmethod
+    def found_in(cls, settings: Text2TextSettings, examples: Callable[[], list[Pair]]) -> dict[str, Any]:
+        """Find the labels of targets that are classes and need respelling, or else the placeholders in free text."""
+        if settings.labels is not None:
+            return {}
+        targets = [example.target for example in examples() if example.target]
+        distinct = set(targets)
+        if any(isinstance(target, NamedClass) for target in targets):
+            return found_classes(targets, settings)
+        if 1 < len(distinct) <= min(MANY_CLASSES, len(targets) / 2):
+            found = found_classes(targets, settings)
+            return {} if set(found["labels"]) == distinct else found
+        placeholders = sorted(distinct.intersection(_NO_TEXT))
+        return {"missing": placeholders} if placeholders and settings.missing is None else {}
 
     @classmethod
     def main_figure(cls, settings: Text2TextSettings) -> str:
@@ -180,6 +213,15 @@ class Text2TextHost(TaskHost[Pair]):
         segments = row.get("decoder_segments", row["segments"])
         scored = (row["targets"] != NO_TOKEN) & (segments > 0)
         return super().views(row) | {"targets": View(row["targets"][scored], segments[scored])}
+
+
+def _target(value: Any, record: Record, settings: Text2TextSettings, fields: Selection) -> str | None:
+    if settings.labels or fields.class_names or not isinstance(value, str | float):
+        return label_of(value, record, settings, fields.class_names)
+    text = record.as_text(str(value), "the target").strip()
+    if not text and settings.missing == ():
+        return text
+    return None if is_missing(spelling(value), settings, ()) else text
 
 
 class Text2TextDecoderHost(Text2TextHost):

@@ -1,0 +1,105 @@
+"""Whether the quotes in a TSV enclose cells, as pandas and Excel write them, or are text, as in GLUE."""
+
+import pickle
+import re
+import tempfile
+from collections.abc import Iterator
+
+from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options
+from blankverse.data_pipeline.readers.streams import Piece
+from blankverse.data_pipeline.readers.table_layout import Layout
+
+_SPOOL_BYTES = 2**24
+_OPENED = '"(?:[^"]++|"")*+'
+_QUOTED = re.compile(f'{_OPENED}(?:"|$)')
+
+
+def sections(lines: Iterator[Piece], layout: Layout, options: Options) -> Iterator[tuple[Layout, Iterator[Piece]]]:
+    """Yield the lines before the first quote and then the rest, each with the layout by which to read them.
+
+    The rest waits in a temporary file until all of it has been seen, so the reading depends on the whole file.
+    """
+    evidence, first_quoted = _Evidence(layout, options), list[Piece]()
+
+    def until_quote() -> Iterator[Piece]:
+        for piece in lines:
+            evidence.add(*piece)
+            if isinstance(piece[1], str) and '"' in piece[1]:
+                first_quoted.append(piece)
+                return
+            yield piece
+
+    yield layout._replace(quoted=False), until_quote()
+    if not first_quoted:
+        return
+    with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+        pickle.dump(first_quoted[0], spool)
+        count, damage = 1, None
+        try:
+            for piece in lines:
+                evidence.add(*piece)
+                pickle.dump(piece, spool)
+                count += 1
+        except Fault as fault:  # The rows before the damage are still good.
+            damage = fault
+        spool.seek(0)
+        yield layout._replace(quoted=evidence.is_quoted()), (pickle.load(spool) for _ in range(count))
+    if damage is not None:
+        raise damage
+
+
+class _Evidence:
+    """Counts the rows that only a quoting writer would produce, and those that no quoting writer would."""
+
+    def __init__(self, layout: Layout, options: Options) -> None:
+        self._layout, self._options = layout, options
+        separator = re.escape(layout.separator)
+        cell = f'(?:{_OPENED}"|[^"{separator}]*+)'
+        cells = f"(?:{cell}{separator}{' *' if layout.spaced else ''})*+"
+        self._closed, self._open = re.compile(cells + cell), re.compile(cells + _OPENED)
+        self._counts, self._first_lines = {"quoted": 0, "bare": 0}, dict[str, int]()
+        self._quotes_follow_commas = True
+        # Of the row that is being read.
+        self._start, self._size, self._needs_quotes = 0, 0, False
+
+    def add(self, number: int, line: str | Fault) -> None:
+        if isinstance(line, Fault):
+            return
+        if not self._start and '"' not in line:
+            self._quotes_follow_commas &= "," not in line
+            return
+        text = f'"{line}' if self._start else line
+        self._start, self._size = self._start or number, self._size + len(line) + 1
+        quoted = _QUOTED.findall(text)
+        self._needs_quotes |= (
+            any('""' in cell[1:-1] for cell in quoted)
+            or not self._layout.fits(line.split(self._layout.separator))
+            or (len(self._layout.names) == 1 and (number > self._start or line == '""'))
+        )
+        self._quotes_follow_commas &= all("," in cell for cell in quoted) and "," not in _QUOTED.sub("", text)
+        if self._closed.fullmatch(text):
+            self._end_row("quoted" if self._needs_quotes else None)
+        elif self._size > self._options.limit or not self._open.fullmatch(text):
+            self._end_row("bare")
+
+    def is_quoted(self) -> bool:
+        if self._start:
+            self._end_row("bare")
+        quoted, bare = self._counts["quoted"], self._counts["bare"]
+        if not bare:
+            # Excel also quotes each cell that holds a comma.
+            return quoted > 0 or self._quotes_follow_commas
+        if bare > quoted:
+            return False
+        as_cells, as_text = (self._options.spell("format", name) for name in ("csv", "plain-tsv"))
+        raise Ambiguity(
+            f"its quotes are text, but those of line {self._first_lines['quoted']} enclose a cell",
+            f"line {self._first_lines['bare']}",
+            way_out=f"Set {as_cells} if cells are quoted, or {as_text} if quotes are text",
+        )
+
+    def _end_row(self, kind: str | None) -> None:
+        if kind is not None:
+            self._counts[kind] += 1
+            self._first_lines.setdefault(kind, self._start)
+        self._start, self._size, self._needs_quotes = 0, 0, False
