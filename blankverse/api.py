@@ -124,7 +124,7 @@ def export(
     out: str | Path,
     *,
     step: int | None = None,
-    verify: bool = False,
+    verify: bool | None = None,
     overwrite: bool = False,
     dtype: str = "float32",
     shard_size: int | str = "2GB",
@@ -133,7 +133,11 @@ def export(
     public: bool = False,
     as_causal: bool = False,
 ) -> "ExportResult":
-    """Write a folder that transformers loads. `verify` compares its logits and token ids with the model's."""
+    """Write a folder that transformers loads.
+
+    Its token ids and logits are verified if PyTorch and transformers are installed and the model fits in memory.
+    `verify=True` insists on that, and `verify=False` skips it.
+    """
     if dtype not in _DTYPE_NAMES:
         raise UserError(f"--dtype {dtype} is not offered. Choose float32 or bfloat16.")
     shard_bytes = _bytes(shard_size)
@@ -142,16 +146,19 @@ def export(
     else:
         hub.check_repository_name(push)
     from blankverse.baselines import using as baselines
-    from blankverse.huggingface.verify import require_transformers
-    from blankverse.trainer.exporting import SUPERSEDED, check_destination, export_model
+    from blankverse.huggingface.manifest import replaceable_files
+    from blankverse.trainer.exporting import check_destination, export_model
     from blankverse.trainer.opening import using
     from blankverse.trainer.sources import Source
+    from blankverse.trainer.verifying import missing_packages
 
     out = Path(out).expanduser()
-    if not baselines.is_export(out):  # Before a download.
-        check_destination(out, model, overwrite=overwrite)
-    if verify:
-        require_transformers()
+    check_destination(out, model, overwrite=overwrite)
+    if verify and (missing := missing_packages()):
+        raise UserError(
+            "--verify compares the export with transformers, which is not fully installed. "
+            f"Run `pip install {missing}`, or export without --verify."
+        )
     flags: dict[str, Any] = {"part": part, "verify": verify, "as_causal": as_causal}
 
     def write(source: Source) -> "ExportResult":
@@ -160,17 +167,17 @@ def export(
                 f"{model} has no class in transformers", **flags, push=push, dtype=_DTYPE_NAMES[dtype] != "float32"
             )
             return baselines.export(source, out, overwrite=overwrite)
-        check_destination(out, model, overwrite=overwrite)
-        return export_model(
+        replacing = None if push is None else replaceable_files(push)
+        result = export_model(
             source, out, dtype=_DTYPE_NAMES[dtype], shard_bytes=shard_bytes, overwrite=overwrite, **flags
         )
+        if push is None or replacing is None:
+            return result
+        message = "Export from blankverse" if result.step is None else f"Export from blankverse, step {result.step}"
+        address = hub.upload(out, push, private=not public, message=message, replacing=replacing)
+        return dataclasses.replace(result, pushed_to=address)
 
-    result = using(model, step, write)
-    if push is None:
-        return result
-    message = "Export from blankverse" + f", step {result.step}" * (result.step is not None)
-    address = hub.upload(out, push, private=not public, message=message, replacing=SUPERSEDED)
-    return dataclasses.replace(result, pushed_to=address)
+    return using(model, step, write)
 
 
 def evaluate(

@@ -15,8 +15,14 @@ def export(
     model: Model,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
     step: Step = None,
-    verify: Annotated[bool, typer.Option("--verify", help="Compare logits and token ids with transformers.")] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export in DIR.")] = False,
+    verify: Annotated[
+        bool | None,
+        typer.Option(
+            "--verify/--no-verify",
+            help="Compare token ids and logits with transformers. Default: if it is installed and the model fits.",
+        ),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an unchanged export in DIR.")] = False,
     dtype: Annotated[str, typer.Option(metavar="TYPE", help="float32 or bfloat16.")] = "float32",
     shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most in one file of weights.")] = "2GB",
     part: Annotated[
@@ -31,7 +37,7 @@ def export(
 ) -> None:
     """Write a model and its tokenizer as a Hugging Face folder.
 
-    Example: blankverse export runs/bert --out bert-hf --verify
+    Example: blankverse export runs/bert --out bert-hf
     """
     with logged(as_json):
         result = api.export(
@@ -58,8 +64,10 @@ def export(
         if result.dropped:
             modules = sorted({".".join(name.split(".")[:2]) for name in result.dropped})
             print(f"Left out, as that class has no use for it: {', '.join(modules)}.")
-        if result.logit_difference is not None:
-            print(f"Verified with transformers: the same token ids, and logits within {result.logit_difference:.1e}.")
+        for finding in result.verified:
+            print(f"Verified: {finding}.")
+        for omission in result.not_verified:
+            print(f"Not verified: {omission}.")
         if result.pushed_to is not None:
             print(f"Pushed to {result.pushed_to}")
     if as_json:

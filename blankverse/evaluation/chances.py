@@ -19,7 +19,7 @@ from blankverse.evaluation.running import Runner, running_config
 from blankverse.evaluation.scoring import plain_runner
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch, tokens_of
-from blankverse.objectives.registry import Objective
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 from blankverse.objectives.sliding import batches_of, windows
 from blankverse.trainer.sources import Source
 
@@ -41,9 +41,11 @@ class Reader:
             return
         config = running_config(source, (), overrides)
         model = Objective.of(config).device_half(source.vocab_size)
-        if not model.reads_left_to_right:
+        if not model.reads_left_to_right or source.is_prefix_decoder:
             raise UserError(f"{source.name} gives no text a chance from left to right. Use a causal model or n-grams.")
-        self._runner = plain_runner(source, config) if model.task else Runner(source, config, model)
+        self._runner = (
+            plain_runner(source, config) if model.task in OBJECTIVE_OF_TASK else Runner(source, config, model)
+        )
         self.tokenizer = source.tokenizer_for(Objective.of(self._runner.config))
 
     def log_chances(self, documents: Sequence[Ids]) -> Float[np.ndarray, " tokens"]:

@@ -17,6 +17,7 @@ from blankverse.files import read_json
 from blankverse.hub import Repository
 from blankverse.huggingface.families import TASK_FAMILIES, family_named
 from blankverse.huggingface.families.family import Family, Json
+from blankverse.huggingface.inheritance import BASE_MODEL
 from blankverse.huggingface.table import Entry, entries, run_backward
 from blankverse.huggingface.tensor_files import FLOATS, Stored, list_tensors
 from blankverse.huggingface.tokenizer import as_qwen2_reads
@@ -62,11 +63,20 @@ class Published:
         own = (one for one in TASK_FAMILIES if (one.model_type, one.task) == (self.family.model_type, task))
         return dataclasses.replace(self, family=next(own, self.family))
 
-    def tokenizer(self) -> Tokenizer | None:
-        tokenizer = find_tokenizer(self.repository)
-        if tokenizer is not None and self.family.model_type == "qwen2":
-            return as_qwen2_reads(tokenizer) or tokenizer
-        return tokenizer
+    def tokenizer(self, defaults: Json) -> Tokenizer | None:
+        """Return its tokenizer, if it has one, with the model's `defaults` among its settings."""
+        if (tokenizer := find_tokenizer(self.repository)) is None:
+            return None
+        if self.family.model_type == "qwen2":
+            tokenizer = as_qwen2_reads(tokenizer) or tokenizer
+        start = defaults[BASE_MODEL]["generation"].get("decoder_start_token_id")
+        for given in (self.config.get("decoder_start_token_id"), start):
+            if self.model.stack == "encoder-decoder" and given not in (None, tokenizer.find("pad")):
+                raise UserError(
+                    f"cannot import {self.repository.name}: it sets decoder_start_token_id={given}, and blankverse "
+                    f"starts a decoder with the tokenizer's padding token ({tokenizer.find('pad')}). Use another model."
+                )
+        return tokenizer.with_settings(defaults)
 
     def weights(self, wanted: Shapes) -> Weights:
         """The wanted modules that the files hold. A head may be absent, but only as a whole."""

@@ -14,6 +14,7 @@ from tokenizers import Regex, normalizers, pre_tokenizers, processors
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Template, Tokenizer
+from blankverse.huggingface.inheritance import BASE_MODEL
 from blankverse.huggingface.sentencepiece import convert_sentencepiece
 
 _QWEN2_WORDS = (
@@ -42,19 +43,30 @@ def _spelt(template: Template) -> list[str]:
 
 
 def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_types: bool) -> dict[str, Any]:
+    """Return the content of tokenizer_config.json."""
     if isinstance(tokenizer, JsonTokenizer):
-        named, handed_on = tokenizer.roles, tokenizer.settings
+        own = tokenizer.roles
     else:
-        named, handed_on = {role: text for role in ROLES if (text := tokenizer.spelling(role))}, {}
-    return {
+        own = {role: text for role in ROLES if (text := tokenizer.spelling(role))}
+    options = {key: value for key, value in tokenizer.settings.items() if key not in ("stop_token_ids", BASE_MODEL)}
+    named = {key: options.pop(key) for key in list(options) if key.endswith("_token")}
+    named |= {f"{role}_token": text for role, text in own.items()}
+    roles = {f"{role}_token": named.pop(f"{role}_token", None) for role in ROLES}
+    config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
-        **{f"{role}_token": named.get(role) for role in ROLES},
-        "additional_special_tokens": [text for text in tokenizer.special if text not in named.values()],
+        **roles,
+        "additional_special_tokens": [text for text in tokenizer.special if text not in roles.values()],
         "model_input_names": ["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
-        "model_max_length": max_length,
         "clean_up_tokenization_spaces": False,
-        **{key: value for key, value in handed_on.items() if key != "stop_token_ids"},
+        **options,
+        "model_max_length": max_length,
     }
+    if named:
+        config["extra_special_tokens"] = named
+    # transformers 4 would otherwise turn this off in the pipeline.
+    if isinstance(tokenizer, JsonTokenizer) and getattr(tokenizer.pipeline().pre_tokenizer, "add_prefix_space", False):
+        config["add_prefix_space"] = True
+    return config
 
 
 def as_qwen2_reads(tokenizer: Tokenizer) -> Tokenizer | None:

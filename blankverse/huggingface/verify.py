@@ -1,16 +1,16 @@
-"""Holding an exported folder against the model that was trained, with transformers as the judge."""
+"""Comparing an exported folder, as transformers loads it, with the trained model and with the model it came from."""
 
-import importlib.util
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from blankverse.configs.model import ModelConfig
-from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Template, Tokenizer
-from blankverse.errors import RunError, UserError
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
+from blankverse.errors import RunError, first_line
+from blankverse.huggingface.families import TASK_FAMILIES
 from blankverse.huggingface.families.family import Family
 from blankverse.models.backbones import Tokens
 
@@ -21,133 +21,209 @@ Rounding grows with them: GPT-2's reach 300, where transformers itself is 1.5e-3
 """
 
 _MAX_LENGTH = 256
-_TEXTS = (
-    "It was late in the year, and the ships that had left in spring were coming home one by one. " * 20,
-    "def area(radius):\n\treturn 3.14159 * radius ** 2  # roughly\r\n",
-    "  two leading spaces,   three inside and one after ",
+_ORDINARY_TEXTS = (
+    "It was late in the year, and the ships that had left in spring were coming home one by one. " * 19 + "The End.",
+    "def area(radius):\n\treturn 3.14159 * radius ** 2  # roughly",
     "naïve café, Straße, Ελληνικά, русский, 日本語, हिन्दी, 🙂👍🏽",
-    "Text that spells [MASK], <s>, </s>, <extra_id_0> and <0x41> is only text.",
+    "Who's there?",
+)
+_AWKWARD_TEXTS = (
+    "  two leading spaces,   three inside and one after ",
+    "Text that spells [MASK], <s>, </s>, <extra_id_0> and <0x41> is only text.\r\n",
     "a",
     "\n\n",
 )
+MOST_POSITIONS = len(_ORDINARY_TEXTS) * _MAX_LENGTH
+"""The most positions at which logits are compared."""
 
 
-def require_transformers() -> None:
-    missing = [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]
-    if missing:
-        raise UserError(
-            "--verify compares the export with transformers, which is not fully installed. "
-            f"Run `pip install {' '.join(missing)}`, or export without --verify."
+class Verifier:
+    """The exported tokenizer turns real text into one padded batch, on which every model is run."""
+
+    def __init__(
+        self, folder: Path, family: Family, model: ModelConfig, tokenizer: Tokenizer, framing: Framing
+    ) -> None:
+        self._folder, self._family, self._model = folder, family, model
+        self._ours, self._framing, self._theirs = tokenizer, framing, _load_tokenizer(folder)
+        self._is_task, self._is_xlnet = family in TASK_FAMILIES, model.positions == "transformer-xl"
+        self._check_tokenizer()
+        self._arguments: dict[str, np.ndarray] = {}
+        self._inputs = self._make_batch()
+        self._logits: list[np.ndarray] = []
+        self._generation: dict[str, Any] = {}
+
+    def compare_with_trained(self, heads: Callable[..., Sequence[Any]]) -> float:
+        """Return the largest difference from the logits that `heads` gives, one array for each head."""
+        first, *others = map(np.asarray, heads(*self._inputs))
+        last = self._inputs[-1]
+        if self._family.task == "sequence-classification":
+            is_first = self._model.stack == "encoder" and not self._is_xlnet
+            first = first[np.arange(len(first)), 0 if is_first else last.segments.sum(axis=1) - 1]
+        else:
+            first = first[(last.segments if last.ranks is None else last.ranks) > 0]
+        exported, report = _load_model(self._folder, self._family)
+        if problems := {kind: sorted(names) for kind, names in report.items() if names}:
+            raise RunError(f"transformers does not load the export cleanly: {problems}.")
+        self._logits, self._generation = self._run(exported), _generation_settings(exported)
+        return _difference([first, *others], self._logits, "the trained model's")
+
+    def compare_with_source(self, folder: Path, dtype: str) -> float:
+        """Return the largest difference from a source model's logits. Call it after `compare_with_trained`."""
+        import torch
+
+        source = _load_model(folder, self._family)[0]
+        for parameter in source.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype)).float()  # Rounded as the export's are.
+        for key, value in _generation_settings(source).items():
+            if self._generation.get(key) != value:
+                raise RunError(f"the export generates with {key}={self._generation.get(key)}, its source with {value}.")
+        expected = self._run(source)
+        # The objective may have added special tokens, and so logits.
+        exported = [own[..., : other.shape[-1]] for own, other in zip(self._logits, expected, strict=True)]
+        return _difference(exported, expected, "the source model's")
+
+    def compare_tokenizer_with_source(self, folder: Path, *, with_framing: bool) -> None:
+        source = _load_tokenizer(folder)
+        for text in _ORDINARY_TEXTS:
+            own, other = (one(text, add_special_tokens=with_framing)["input_ids"] for one in (self._theirs, source))
+            if own != other:
+                raise RunError(f"the exported tokenizer and the source model's give other ids for {text[:60]!r}.")
+        for name in ("chat_template", "padding_side", "truncation_side"):
+            if getattr(self._theirs, name) != getattr(source, name) and not (self._is_task and name == "padding_side"):
+                raise RunError(f"the exported tokenizer and the source model's differ in their {name}.")
+
+    @property
+    def largest_id(self) -> int:
+        return max(int(tokens.ids.max()) for tokens in self._inputs)
+
+    def _check_tokenizer(self) -> None:
+        for text in (*_ORDINARY_TEXTS, *_AWKWARD_TEXTS):
+            if self._theirs(text, split_special_tokens=True)["input_ids"] != self._framed([text])[0].tolist():
+                raise RunError(f"the exported tokenizer gives other ids for {text[:60]!r}.")
+        for spelling, index in self._ours.special.items():
+            if self._theirs(spelling, add_special_tokens=False, split_special_tokens=False)["input_ids"] != [index]:
+                raise RunError(f"the exported tokenizer does not read {spelling} as token {index}.")
+
+    def _make_batch(self) -> list[Tokens]:
+        """Return our inputs, and keep the same batch as transformers' arguments."""
+        limit = min(self._model.max_positions or _MAX_LENGTH, _MAX_LENGTH)
+        is_pair = self._is_task or self._is_xlnet or self._model.segment_types > 1
+        examples = zip(_ORDINARY_TEXTS, _ORDINARY_TEXTS[::-1], strict=True)
+        fitted = [self._shortened(texts if is_pair else texts[:1], limit) for texts in examples]
+        ours, theirs = [self._framed(texts) for texts in fitted], [self._theirs(*texts) for texts in fitted]
+        if [row[0].tolist() for row in ours] != [row["input_ids"] for row in theirs]:
+            raise RunError("the exported tokenizer puts a pair of texts together in another way.")
+
+        pad, length = self._theirs.pad_token_id or 0, min(limit, max(row.shape[1] for row in ours))
+        is_left = self._is_task and self._theirs.padding_side == "left"
+        for name in theirs[0]:
+            filler = pad if name == "input_ids" else 0
+            self._arguments[name] = _padded([row[name] for row in theirs], length, filler, is_left=is_left)
+        ids, types, segments = (_padded([row[part] for row in ours], length, 0) for part in range(3))
+        tokens = Tokens(ids, segments, np.arange(length) * segments, types)  # type: ignore[arg-type]
+        if self._model.stack == "encoder-decoder":
+            shifted = np.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=pad)
+            if self._is_task:  # These classes shift the input themselves.
+                return [tokens, tokens._replace(ids=shifted)]  # type: ignore[arg-type]
+            self._arguments |= {"decoder_input_ids": shifted[::-1], "decoder_attention_mask": segments[::-1]}
+            return [tokens, Tokens(shifted[::-1], segments[::-1], tokens.positions[::-1])]  # type: ignore[arg-type]
+        if self._is_xlnet and not self._is_task:
+            # Every token is predicted, in an order in which the first is context for all and so has itself to see.
+            ranks = np.append(0, 1 + np.random.default_rng(0).permutation(length - 1)) * segments
+            self._arguments["perm_mask"] = (ranks[:, :, None] <= ranks[:, None]).astype(np.float32)
+            self._arguments["target_mapping"] = np.tile(np.eye(length, dtype=np.float32), (len(ranks), 1, 1))
+            return [tokens._replace(ranks=ranks)]
+        return [tokens]
+
+    def _framed(self, texts: Sequence[str]) -> np.ndarray:
+        """Return three rows: the ids that training gives one text or a pair, their types, and ones."""
+        tokenizer, encoded = self._ours, iter(self._ours.encode_all(texts))
+        template = tokenizer.template(self._framing, is_pair=len(texts) > 1)
+        columns = [
+            (index, kind, 1)
+            for part, kind in template
+            for index in (next(encoded) if part is None else [tokenizer[part]])
+        ]
+        return np.array(columns, np.int32).reshape(-1, 3).T
+
+    def _shortened(self, texts: Sequence[str], limit: int) -> Sequence[str]:
+        while self._framed(texts).shape[1] > limit and (longest := max(map(len, texts))) > 1:
+            texts = [text[: longest * 3 // 4] for text in texts]
+        return texts
+
+    def _run(self, model: Any) -> list[np.ndarray]:
+        """Return each head's logits, at the positions that are not padding."""
+        import torch
+
+        arguments = {name: torch.tensor(value.copy()) for name, value in self._arguments.items()}
+        with torch.no_grad():
+            outputs = [value.numpy() for name, value in model(**arguments).items() if name.endswith("logits")]
+        first, *others = [np.stack(outputs, -1)] if self._family.task == "question-answering" else outputs
+        if self._family.task == "sequence-classification":
+            return [first]
+        ranks = self._inputs[0].ranks
+        real = self._arguments.get("decoder_attention_mask", self._arguments["attention_mask"])
+        return [first[np.asarray(real if ranks is None else ranks) > 0], *others]
+
+
+def _padded(rows: Sequence[Any], length: int, filler: int, *, is_left: bool = False) -> np.ndarray:
+    batch = np.full((len(rows), length), filler, np.int64)
+    for padded, row in zip(batch, rows, strict=True):
+        size = min(len(row), length)
+        padded[slice(length - size, None) if is_left else slice(size)] = row[:size]
+    return batch
+
+
+@contextlib.contextmanager
+def _loading(folder: Path) -> Iterator[Any]:
+    """Yield transformers with its reports and progress bars off, and turn its errors into one message."""
+    import transformers
+
+    log = transformers.utils.logging
+    verbosity, has_bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield transformers
+    except Exception as error:  # Its errors share no type.
+        raise RunError(f"transformers cannot load {folder} ({first_line(error)}).") from None
+    finally:
+        log.set_verbosity(verbosity)
+        if has_bars:
+            log.enable_progress_bar()
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    with _loading(folder) as transformers:
+        return transformers.AutoTokenizer.from_pretrained(folder, model_max_length=10**9, trust_remote_code=False)
+
+
+def _load_model(folder: Path, family: Family) -> tuple[Any, dict[str, Any]]:
+    import torch
+
+    with _loading(folder) as transformers:
+        model, report = getattr(transformers, family.auto_class).from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True, use_safetensors=True, trust_remote_code=False
         )
+    return model.eval(), report
 
 
-def verify_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing) -> None:
-    """Compare ids, special tokens included."""
-    import transformers
-
-    theirs = transformers.AutoTokenizer.from_pretrained(folder, model_max_length=10**9)
-    before, after = ([tokenizer[name] for name in names] for names in framing)
-    for text in _TEXTS:
-        if theirs(text, split_special_tokens=True)["input_ids"] != [*before, *tokenizer.encode(text), *after]:
-            raise RunError(f"the exported tokenizer gives other ids for {text[:60]!r}.")
-    for spelling, index in tokenizer.special.items():
-        if theirs(spelling, add_special_tokens=False)["input_ids"] != [index]:
-            raise RunError(f"the exported tokenizer does not read {spelling} as token {index}.")
+def _generation_settings(model: Any) -> dict[str, Any]:
+    settings = model.generation_config.to_diff_dict() if model.can_generate() else {}
+    # The last two come from the model's own config where there is no generation_config.json.
+    metadata = ("_from_model_config", "transformers_version", "output_attentions", "output_hidden_states")
+    return {
+        key: value for key, value in settings.items() if key not in metadata and (key, value) != ("use_cache", True)
+    }
 
 
-def verify_logits(
-    folder: Path, family: Family, model: ModelConfig, tokenizer: Tokenizer, ours: Callable[..., Any]
-) -> float:
-    """Compare logits on a padded batch, and return the largest difference."""
-    import torch
-
-    theirs, length = _loaded(folder, family), min(model.max_positions or _MAX_LENGTH, _MAX_LENGTH)
-    inputs = {"": _padded(tokenizer, _TEXTS[:4], length)}
-    if model.stack == "encoder-decoder":
-        inputs["decoder_"] = _padded(tokenizer, _TEXTS[3::-1], length - 1)
-    arguments = {}
-    for prefix, tokens in inputs.items():
-        arguments[f"{prefix}input_ids"] = torch.tensor(np.asarray(tokens.ids)).long()
-        arguments[f"{prefix}attention_mask"] = torch.tensor(np.asarray(tokens.segments)).long()
-    real = np.asarray(tokens.segments) > 0
-    if model.segment_types > 1 or model.positions == "transformer-xl":
-        inputs[""] = tokens = tokens._replace(types=(tokens.positions > length // 3).astype(jnp.int32))
-        arguments["token_type_ids"] = torch.tensor(np.asarray(tokens.types)).long()
-    if model.positions == "transformer-xl":
-        # Every token is predicted, in an order in which the first is context for all and so has itself to see.
-        ranks = np.append(0, 1 + np.random.default_rng(0).permutation(length - 1)) * real
-        inputs[""], real = tokens._replace(ranks=jnp.asarray(ranks)), ranks > 0
-        arguments["perm_mask"] = torch.tensor(ranks[:, :, None] <= ranks[:, None]).float()
-        arguments["target_mapping"] = torch.eye(length).expand(len(ranks), -1, -1)
-    with torch.no_grad():
-        expected = theirs(**arguments)[0].numpy()[real]  # With two heads, it has no `logits`.
-    return _difference(np.asarray(ours(*inputs.values()))[real], expected)
-
-
-def verify_scores(
-    folder: Path, family: Family, model: ModelConfig, tokenizer: Tokenizer, ours: Callable[..., Any], framing: Framing
-) -> float:
-    """The same for a task's class, on pairs of texts that each side frames and pads in its own way."""
-    import torch
-    import transformers
-
-    template, words = tokenizer.template(framing, is_pair=True), _TEXTS[0].split()
-    pairs = [(" ".join(words[:size]), " ".join(words[size : 2 * size + 1])) for size in range(1, 9)]
-    rows = [_framed(tokenizer, template, pair) for pair in pairs]
-    fitting = [at for at, row in enumerate(rows) if row.shape[1] <= (model.max_positions or _MAX_LENGTH)] or [0]
-    length = rows[fitting[-1]].shape[1]
-    ids, types, segments = np.stack([np.pad(rows[at], ((0, 0), (0, length - rows[at].shape[1]))) for at in fitting], 1)
-    arguments = transformers.AutoTokenizer.from_pretrained(folder)(
-        *zip(*(pairs[at] for at in fitting), strict=True), padding=True, return_tensors="pt"
-    )
-    is_real = arguments["attention_mask"].numpy() > 0
-    if not np.array_equal(arguments["input_ids"].numpy()[is_real], ids[segments > 0]):
-        raise RunError("the exported tokenizer puts a pair of texts together in another way.")
-    with torch.no_grad():
-        answer = _loaded(folder, family)(**arguments)
-    expected = (
-        answer.logits if "logits" in answer else torch.stack([answer.start_logits, answer.end_logits], -1)
-    ).numpy()
-
-    tokens = Tokens(*map(jnp.asarray, (ids, segments, np.arange(length) * segments, types)))
-    shifted = tokens._replace(ids=jnp.roll(tokens.ids, 1, axis=1).at[:, 0].set(tokenizer["pad"]))
-    scores = np.asarray(ours(tokens, shifted))
-    if expected.ndim == 3:
-        return _difference(scores[segments > 0], expected[is_real])
-    is_first = model.stack == "encoder" and model.positions != "transformer-xl"
-    return _difference(scores[np.arange(len(ids)), 0 if is_first else segments.sum(axis=1) - 1], expected)
-
-
-def _framed(tokenizer: Tokenizer, template: Template, pair: Sequence[str]) -> np.ndarray:
-    """Its ids, their types, and ones."""
-    texts = iter(tokenizer.encode_all(pair))
-    return np.transpose(
-        [(index, kind, 1) for part, kind in template for index in (next(texts) if part is None else [tokenizer[part]])]
-    )
-
-
-def _loaded(folder: Path, family: Family) -> Any:
-    import torch
-    import transformers
-
-    transformers.utils.logging.disable_progress_bar()
-    theirs, report = getattr(transformers, family.auto_class).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    if problems := {kind: sorted(names) for kind, names in report.items() if names}:
-        raise RunError(f"transformers does not load the export cleanly: {problems}")
-    return theirs.eval()
-
-
-def _difference(ours: np.ndarray, expected: np.ndarray) -> float:
-    difference = float(np.abs(ours - expected).max())
-    if not difference <= TOLERANCE * (1 + max(0.0, float(np.abs(expected).max()) - 10)):
-        raise RunError(f"the export's logits differ from the trained model's by {difference:.1e}.")
-    return difference
-
-
-def _padded(tokenizer: Tokenizer, texts: Sequence[str], length: int) -> Tokens:
-    ids, segments = np.zeros((2, len(texts), length), np.int32)
-    for row, encoded in enumerate(tokenizer.encode_all(texts)):
-        ids[row, : len(encoded)], segments[row, : len(encoded)] = encoded[:length], 1
-    return Tokens(jnp.asarray(ids), jnp.asarray(segments), jnp.arange(length) * segments)
+def _difference(heads: Sequence[np.ndarray], expected_heads: Sequence[np.ndarray], whose: str) -> float:
+    largest = 0.0
+    for logits, expected in zip(heads, expected_heads, strict=True):
+        if logits.shape != expected.shape:
+            raise RunError(f"the export's logits and {whose} have the shapes {expected.shape} and {logits.shape}.")
+        difference = float(np.abs(logits - expected).max())
+        if not difference <= TOLERANCE * (1 + max(0.0, float(np.abs(expected).max()) - 10)):
+            raise RunError(f"the export's logits differ from {whose} by {difference:.1e}.")
+        largest = max(largest, difference)
+    return largest

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from blankverse.configs.model import ModelConfig
-from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.files import json_bytes
+from blankverse.huggingface import inheritance
 from blankverse.huggingface.families.family import Family
 from blankverse.huggingface.recasting import recast_weights
 from blankverse.huggingface.table import TOKENS, entries
@@ -17,6 +17,8 @@ from blankverse.huggingface.tokenizer import convert_tokenizer, tokenizer_config
 from blankverse.models.weights import Weights
 
 SHARD_BYTES = 2 * 10**9
+
+_GENERATING_TASKS = ("causal-lm", "seq2seq-lm", "permutation-lm")
 
 
 def model_config(family: Family, model: ModelConfig, tokenizer: Tokenizer, dtype: str = "float32") -> dict[str, Any]:
@@ -43,14 +45,20 @@ def write_model(
     dtype: str = "float32",
     shard_bytes: int = SHARD_BYTES,
     labels: Sequence[str] = (),
+    is_trained: bool = True,
 ) -> list[str]:
     """Returns the names of the weight files."""
     config = model_config(family, model, tokenizer, dtype) | {"vocab_size": weights.shapes[TOKENS][0]}
     if labels:
         config |= {"id2label": dict(enumerate(labels)), "label2id": {label: at for at, label in enumerate(labels)}}
+    else:
+        config |= inheritance.pipeline_defaults(tokenizer)
     (folder / "config.json").write_bytes(json_bytes(config))
-    if model.stack != "encoder" and not labels:
-        (folder / "generation_config.json").write_bytes(json_bytes(_generation_config(model, tokenizer)))
+    if family.task in _GENERATING_TASKS:
+        generation = inheritance.generation_config(tokenizer, is_trained=is_trained)
+        if model.stack == "encoder-decoder":
+            generation["decoder_start_token_id"] = config["decoder_start_token_id"]
+        (folder / "generation_config.json").write_bytes(json_bytes(generation))
     recast = family.recast(model, tokenizer)
     weights = recast_weights(weights, model, recast)
     tensors = {
@@ -61,11 +69,15 @@ def write_model(
     return write_tensors(folder, tensors, dtype, shard_bytes)
 
 
-def write_tokenizer(folder: Path, tokenizer: Tokenizer, framing: Framing, model: ModelConfig) -> None:
+def write_tokenizer(
+    folder: Path, tokenizer: Tokenizer, framing: Framing, model: ModelConfig, *, is_task: bool = False
+) -> None:
     (folder / "tokenizer.json").write_text(convert_tokenizer(tokenizer, framing).to_str(pretty=True), "utf-8")
-    is_xlnet = model.positions == "transformer-xl"
-    config = tokenizer_config(tokenizer, model.max_positions, token_types=model.segment_types > 1 or is_xlnet)
-    config |= {"padding_side": "left"} if is_xlnet else {}  # Its classifiers read the last position.
+    is_xlnet, max_length = model.positions == "transformer-xl", inheritance.max_length(tokenizer, model)
+    config = tokenizer_config(tokenizer, max_length, token_types=model.segment_types > 1 or is_xlnet)
+    if is_xlnet or is_task:
+        # XLNet's classifiers read the last position. Other classes count positions from the start of the row.
+        config["padding_side"] = "left" if is_xlnet else "right"
     (folder / "tokenizer_config.json").write_bytes(json_bytes(config))
 
 
@@ -73,14 +85,3 @@ def _generation_ids(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     if model.stack != "encoder-decoder":
         return {}
     return {"bos_token_id": None, "decoder_start_token_id": tokenizer.find("pad")}
-
-
-def _generation_config(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    ids = {f"{role}_token_id": tokenizer.find(role) for role in ("pad", "bos", "eos")} | _generation_ids(
-        model, tokenizer
-    )
-    # A chat model also stops at the end of a turn.
-    if isinstance(tokenizer, JsonTokenizer) and (stops := tokenizer.settings.get("stop_token_ids")):
-        stops = [index for index in dict.fromkeys([*stops, ids["eos_token_id"]]) if index is not None]
-        ids["eos_token_id"] = stops[0] if len(stops) == 1 else stops
-    return {key: value for key, value in ids.items() if value is not None}

@@ -54,8 +54,12 @@ class Decoder:
         seed: int,
         *,
         drafts: bool,
+        forced: Sequence[int] | int = 0,
     ) -> Iterator[Round]:
-        """Until each row has `most` new tokens. Shapes are rounded up, so that few are ever compiled."""
+        """Until each row has `most` new tokens. Shapes are rounded up, so that few are ever compiled.
+
+        The last `forced` tokens of a prompt begin its answer, so a prefix decoder reads them from left to right.
+        """
         params, lengths = self._placed.params, np.array(list(map(len, prompts)), np.int32)
         longest, spare = int(lengths.max()), self._placed.blueprint.module.settings.depth if drafts else 0
         slots = power_of_two(max(longest + most + spare, _FEWEST_SLOTS))
@@ -64,8 +68,9 @@ class Decoder:
         size = 1 if sources is not None else rounded_up(longest)
         size = size if self._reads_both_ways else min(size, _LONGEST_CHUNK)
         drawing = jax.device_put((sampling, np.uint32(seed)))
+        prefix_lengths = lengths - np.array(forced, np.int32) if self._reads_both_ways else None
         for start in range(0, longest, size):
-            state, pending = self._read(params, state, start, *drawing, size=size)
+            state, pending = self._read(params, state, start, prefix_lengths, *drawing, size=size)
         for _ in range(most - 1):
             # The next round is under way while the caller looks at this one.
             state, following = self._advance(params, state, *drawing)
@@ -86,12 +91,19 @@ class Decoder:
         return _State(ids, lengths + 1, cache, source, Drafter.empty(model, rows, slots, context) if drafts else None)
 
     def _read_chunk(
-        self, params: Params, state: _State, start: Array, sampling: Sampling, seed: Array, size: int
+        self,
+        params: Params,
+        state: _State,
+        start: Array,
+        prefix_lengths: Array | None,
+        sampling: Sampling,
+        seed: Array,
+        size: int,
     ) -> tuple[_State, Round]:
         """Part of the prompts. A row whose prompt ends in it gets its first token."""
         model, ends = self._placed.bind(params), state.lengths[:, None] - 1
         positions = jnp.broadcast_to(start + jnp.arange(size), (len(ends), size))
-        state, passed = self._passed(model, state, positions, ends[:, 0] if self._reads_both_ways else None)
+        state, passed = self._passed(model, state, positions, prefix_lengths)
         logits = model.head(take(passed.output, ends - 1 - start), model.backbone.embeddings).dense()
         chosen = jax.vmap(sampling.choose)(logits[:, 0], row_keys(seed, ends[:, 0]))
         first = jnp.where((start < ends) & (ends <= start + size), chosen[:, None], take(state.ids, ends))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from blankverse.data_pipeline.fim import Fim
-from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Ids
+from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, SENTINEL, Ids
 from blankverse.errors import UserError
 from blankverse.inference.decoding import Decoder
 from blankverse.inference.generator import Generator
+from blankverse.inference.prompts import PromptFormat
 from blankverse.inference.request import Generation, OnProgress, Progress, Request
 from blankverse.inference.sampling import Sampling
 from blankverse.inference.texts import Completion
@@ -24,34 +24,44 @@ _ROWS_AT_A_TIME = 32
 class LeftToRight(Generator):
     def prepare(self) -> None:
         self._is_paired = self.objective.config.model.stack == "encoder-decoder"
-        is_prefix_decoder = (
-            "in_prefix" in self.objective.host_half(self.texts.tokenizer).fields if self.is_run else False
-        )
-        self._decoder = Decoder(self.placed, reads_both_ways=is_prefix_decoder)
+        self.source.check_standard()
+        self._format = PromptFormat(self.source)
+        self._decoder = Decoder(self.placed, reads_both_ways=self.source.is_prefix_decoder)
 
     def __call__(
         self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
     ) -> list[Generation]:
         self._check(prompts, request)
         texts, ends = self.texts, self._end_tokens()
+        fills_spans = [bool(texts.sentinels_in(prompt)) for prompt in prompts]
+        gaps = [self._format.gap[: 0 if fills or suffixes else None] for fills in fills_spans]
         if suffixes is None:
-            rows = [np.concatenate([texts.opening, texts.parsed(prompt), texts.closing]) for prompt in prompts]
+            parsed = zip(map(texts.parsed, prompts), fills_spans, strict=True)
+            rows = [self._format.framed(ids, has_sentinels=fills) for ids, fills in parsed]
         else:
             rows, ends = self._infilling(prompts, suffixes, ends)
         sources, rows = (rows, [self._only("pad")] * len(rows)) if self._is_paired else (None, rows)
-        rows = [row if len(row) else self._only("bos") for row in rows]
+        rows = [np.append(row if len(row) else self._only("bos"), gap) for row, gap in zip(rows, gaps, strict=True)]
         for source in sources or ():
             self.check_fits(len(source))
         limits = [self.limit(len(row), request) for row in rows]
+        # A continuation that stands for a sentinel ends at the next one.
+        sentinels = {index for text, index in texts.tokenizer.special.items() if SENTINEL.fullmatch(text)}
         completions = [
-            Completion(texts, ends, request.stop, limit, continues=bool(prompt) and not self._is_paired)
-            for prompt, limit in zip(prompts, limits, strict=True)
+            Completion(
+                texts,
+                ends | sentinels if len(gap) else ends,
+                request.stop,
+                limit,
+                continues=bool(prompt) and self._format.answer_continues,
+            )
+            for prompt, gap, limit in zip(prompts, gaps, limits, strict=True)
         ]
 
         passes, drafted, accepted = np.zeros((3, len(rows)), int)
         most, sampling = max(count for count, _ in limits), Sampling.of(request)
         for tokens, counts in self._decoder.rounds(
-            rows, sources, most, sampling, request.seed, drafts=request.speculative
+            rows, sources, most, sampling, request.seed, drafts=request.speculative, forced=list(map(len, gaps))
         ):
             for row in [row for row, one in enumerate(completions) if one.finish is None]:
                 completions[row].add(tokens[row, : counts[row]].tolist())
@@ -59,8 +69,7 @@ class LeftToRight(Generator):
                 drafted[row] += tokens.shape[1] - 1
                 accepted[row] += counts[row] - 1
                 if on_progress is not None:
-                    is_draft = bool(texts.sentinels_in(prompts[row]))
-                    on_progress(Progress(row, self._text(prompts[row], completions[row])[0], is_draft))
+                    on_progress(Progress(row, self._text(prompts[row], completions[row])[0], fills_spans[row]))
             if all(one.finish for one in completions):
                 break
         results = []
@@ -100,9 +109,6 @@ class LeftToRight(Generator):
                 f"--speculative drafts from extra heads, and {self.name} has none. Leave it out, or train some with "
                 "objective.name=mtp, which can start from a decoder in model.init_from."
             )
-        modes = tuple(self.objective.host_class.prompt_openings(self.objective.settings))
-        if modes and not all(prompt.startswith(modes) for prompt in prompts):
-            logger.warning(f"{self.name} was trained on inputs that begin with {' or '.join(modes)}")
 
     def _text(self, prompt: str, completion: Completion) -> tuple[str, list[str] | None]:
         """The prompt with its sentinels filled, if the model has answered any. Otherwise what it has written."""
@@ -118,8 +124,8 @@ class LeftToRight(Generator):
 
     def _end_tokens(self) -> set[int]:
         tokenizer = self.texts.tokenizer
-        listed = tokenizer.settings.get("stop_token_ids") if isinstance(tokenizer, JsonTokenizer) else None
-        return {index for index in (*(listed or ()), tokenizer.find("eos")) if index is not None}
+        listed = tokenizer.settings.get("stop_token_ids", ())
+        return {index for index in (*listed, tokenizer.find("eos")) if index is not None}
 
     def _infilling(self, prompts: Sequence[str], suffixes: Sequence[str], ends: set[int]) -> tuple[list[Ids], set[int]]:
         if self._is_paired:

@@ -58,7 +58,7 @@ class DeviceHalf(nnx.Module, ABC):
     """Its `backbone`, its heads, and the losses of a batch. Any other objective can start from that backbone."""
 
     task: ClassVar[str | None] = None
-    """What `logits` computes, which picks the Hugging Face class of an export. None: it does not export."""
+    """What `logits` computes. It picks the Hugging Face class of an export, if there is one for that task."""
     head_task: ClassVar[str | None] = None
     """What its `head` computes, if that is not `task`. A model with such a head can lend it."""
     labels: tuple[str, ...] = ()
@@ -68,13 +68,11 @@ class DeviceHalf(nnx.Module, ABC):
     exports_settings: ClassVar[bool] = False
     """An export names the objective and its settings, and is read back as a model of it."""
     exported_beside: ClassVar[tuple[str, ...]] = ()
-    """With that: those of `training_only` that go into a file of their own, and so come back too."""
+    """Those of `training_only` that an export keeps in a file of their own, as it does any undeclared head."""
     export_obstacle: str | None = None
     """Why this model does not export, though its task does."""
     term: ClassVar[str | None] = None
     """The term that is a text's negative log-likelihood or a bound on it, if the loss has others too."""
-    caveat: ClassVar[str | None] = None
-    """How the exported class would differ from this model. The export then needs `--as-causal`, and its card warns."""
     reads_left_to_right: ClassVar[bool] = False
     """`next_token_logits` is the whole model, and so gives a text's likelihood."""
     noise: Noise | None = None

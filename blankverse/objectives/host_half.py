@@ -85,6 +85,11 @@ class Host(ABC):
         return ()
 
     @classmethod
+    def default_opening(cls, settings: Any, *, has_sentinels: bool) -> str | None:
+        """The one of those that a prompt gets if it begins with none. Without sentinels, it is to be continued."""
+        return next(iter(cls.prompt_openings(settings)), None)
+
+    @classmethod
     def infilling(cls, settings: Any) -> Infilling:
         return Infilling(FimSettings(), is_trained=False)
 

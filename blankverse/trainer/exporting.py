@@ -1,50 +1,33 @@
-"""From a run to a Hugging Face folder, which appears only once it is whole and, if asked, known to be right."""
+"""From a run to a Hugging Face folder, which appears only once it is complete and has passed verification."""
 
-import dataclasses
+import contextlib
 import functools
-import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from blankverse.errors import UserError
+from blankverse.configs.schema import Config
+from blankverse.errors import RunError, UserError
 from blankverse.files import staged_folder
-from blankverse.huggingface import extras
-from blankverse.huggingface import verify as verification
+from blankverse.huggingface import extras, manifest
 from blankverse.huggingface.card import model_card
 from blankverse.huggingface.families import family_for
-from blankverse.huggingface.tensor_files import DTYPES, INDEX, SINGLE, WEIGHT_FILES, Pending
+from blankverse.huggingface.families.family import Family
+from blankverse.huggingface.tensor_files import Pending
 from blankverse.huggingface.writing import write_model, write_tokenizer
 from blankverse.models.parameters import Blueprint
 from blankverse.models.weights import Weights, module_of
 from blankverse.objectives.device_half import DeviceHalf
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, host_class_named, objectives
 from blankverse.trainer.sources import Source
-from blankverse.trainer.trained import TrainedModel
+from blankverse.trainer.verifying import Verification, reason_to_skip, verify_export
 
-logger = logging.getLogger(__name__)
-
-_WRITTEN = (
-    *WEIGHT_FILES,
-    extras.OBJECTIVE,
-    extras.HEADS,
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "README.md",
+_PREFIX_CAVEAT = (
+    "This is a prefix decoder: it was trained to read its prompt in both directions. A causal class reads the "
+    "prompt from left to right, and so predicts differently, unless it is given a prefix attention mask."
 )
-SUPERSEDED = (
-    *WEIGHT_FILES,
-    extras.OBJECTIVE,
-    extras.HEADS,
-    "pytorch_model*.bin*",
-    "chat_template.jinja",
-    "special_tokens_map.json",
-    "added_tokens.json",
-)
-"""What would be read in place of an export's files, if a push left it in the repository."""
 
 
 @dataclass(frozen=True)
@@ -59,19 +42,30 @@ class ExportResult:
     weight_files: tuple[str, ...]
     extra_heads_file: str | None = None
     pushed_to: str | None = None
+    verified: tuple[str, ...] = ()
+    """What verification established."""
+    not_verified: tuple[str, ...] = ()
+    """What it left out, and why."""
 
 
 def check_destination(out: Path, model: str | Path, *, overwrite: bool) -> None:
+    """Refuse `out` unless it is new, empty, or an unchanged export that may be replaced."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if not (out / "config.json").is_file() or not any((out / name).is_file() for name in (SINGLE, INDEX)):
-        raise UserError(f"{out} already exists and is not an exported model. Choose another --out.")
-    if Path(model).expanduser().resolve().is_relative_to(out.resolve()):
+    if (out / "config.json").is_file() and Path(model).expanduser().resolve().is_relative_to(out.resolve()):
         raise UserError(f"--out {out} would replace the model that is being exported. Choose another.")
-    if others := [path.name for path in out.iterdir() if not any(map(path.match, _WRITTEN))]:
-        raise UserError(f"{out} already exists, and replacing it would lose its {min(others)}. Choose another --out.")
+    manifest.check_folder(out)
     if not overwrite:
         raise UserError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
+
+
+@contextlib.contextmanager
+def staged_export(out: Path, model: str | Path, *, overwrite: bool) -> Iterator[Path]:
+    """Yield a draft folder that becomes `out`, with a manifest of its files, if the block succeeds."""
+    with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
+        yield draft
+        manifest.write_manifest(draft)
+        check_destination(out, model, overwrite=overwrite)  # It may have changed while the draft was written.
 
 
 def export_model(
@@ -81,71 +75,101 @@ def export_model(
     part: str | None,
     dtype: str,
     shard_bytes: int,
-    verify: bool,
+    verify: bool | None,
     overwrite: bool,
     as_causal: bool,
 ) -> ExportResult:
+    """Write a model as a Hugging Face folder. With `verify=None`, it is verified if that is possible here."""
     source = whole if part is None else whole.part(part)
     objective, _, weights = source.complete()
     model, device_half = objective.config.sized_model(), source.model
     if device_half.export_obstacle is not None:
         raise UserError(f"{source.name} was not exported: {device_half.export_obstacle}")
-    if device_half.caveat is not None and not as_causal:
-        raise UserError(f"{source.name} was not exported. {device_half.caveat} Pass --as-causal to export it anyway.")
     tokenizer, framing = source.framed()
     family = family_for(model, device_half.task, tokenizer, set(map(module_of, weights.shapes)))
-    left_out = set(device_half.training_only) - {family.second_head and family.second_head.ours}
-    kept = {name: shape for name, shape in weights.shapes.items() if module_of(name) not in left_out}
-    name = objective.config.objective.name
-    # A class that holds the whole model still would not say at what rate it masks, or which sentence task it learned.
-    is_whole = not left_out and (family.second_head is not None or name in OBJECTIVE_OF_TASK.values())
-    has_extras = device_half.exports_settings or (is_whole and not source.objective_is_guessed)
-    if has_extras and ":" in name:
-        has_extras = False
-        logger.warning("%s is left out of the export, with any heads of its own. Name it by an entry point", name)
-    beside = _pending(weights, device_half) if has_extras else {}
-    dropped = (*(name for name in weights.shapes if name not in kept | beside), *weights.unused)
-    weights = Weights(kept, weights.read)
-    difference = None
-    with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
-        labels = device_half.labels
+    source.check_standard()
+    caveat = _PREFIX_CAVEAT if source.is_prefix_decoder else None
+    if caveat is not None and not as_causal:
+        raise UserError(f"{source.name} was not exported. {caveat} Pass --as-causal to export it anyway.")
+    kept = _class_weights(source, family, weights)
+    beside = _pending(weights, device_half, set(device_half.exported_beside) | source.extra_modules)
+    described = _described(source, objective, family, has_heads=bool(beside))
+    dropped = (*(name for name in weights.shapes if name not in {*kept.shapes, *beside}), *weights.unused)
+    skipped = reason_to_skip(verify, family, weights.size, source.vocab_size)
+    with staged_export(out, whole.name, overwrite=overwrite) as draft:
+        labels, options = device_half.labels, {"is_trained": bool(source.step)}
         files = write_model(
-            draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes, labels=labels
+            draft, family, model, kept, tokenizer, dtype=dtype, shard_bytes=shard_bytes, labels=labels, **options
         )
-        if has_extras:
-            extras.write_extras(draft, objective.config, beside, dtype)
-        write_tokenizer(draft, tokenizer, framing, model)
-        facts = whole.config, family, whole.base_model, whole.history, weights.size, device_half.caveat
-        card = model_card(out.resolve().name, *facts)
-        (draft / "README.md").write_text(card, "utf-8")
-        if verify:
-            verification.verify_tokenizer(draft, tokenizer, framing)
-            judge = (
-                functools.partial(verification.verify_scores, framing=framing) if labels else verification.verify_logits
+        if described is not None:
+            extras.write_extras(draft, described, beside, dtype)
+        write_tokenizer(draft, tokenizer, framing, model, is_task=bool(labels))
+        facts = whole.config, family, whole.base_model, whole.history, kept.size, caveat
+        (draft / "README.md").write_text(model_card(out.resolve().name, *facts), "utf-8", "replace")
+        try:
+            checked = (
+                verify_export(draft, source, family, dtype, kept.shapes, beside)
+                if skipped is None
+                else Verification(not_verified=(f"the export, as {skipped}",))
             )
-            difference = judge(draft, family, model, tokenizer, _rounded(source, dtype).logits)
+        except RunError as error:
+            raise RunError(f"{error} Nothing was written. To inspect the export, pass --no-verify.") from None
+    heads_file = extras.HEADS if beside else None
     return ExportResult(
-        out, source.step, family.architecture, dropped, difference, tuple(files), extras.HEADS if beside else None
+        out,
+        source.step,
+        family.architecture,
+        dropped,
+        weight_files=tuple(files),
+        extra_heads_file=heads_file,
+        **vars(checked),
     )
 
 
-def _pending(weights: Weights, device_half: DeviceHalf) -> dict[str, Pending]:
-    """The parameters that go into a file beside the model."""
+def _class_weights(source: Source, family: Family, weights: Weights) -> Weights:
+    """Return the weights that the class has a place for, which must be all that it needs."""
+    left_out = (set(source.model.training_only) | source.extra_modules) - {
+        family.second_head and family.second_head.ours
+    }
+    kept = weights.without([name for name in weights.shapes if module_of(name) in left_out])
+    needed = {name for rule in family.table(source.config.sized_model()) for name in rule.ours}
+    if unmatched := sorted(needed ^ kept.shapes.keys()):
+        raise UserError(
+            f"{source.name} was not exported: its parameters are not those of {family.architecture}, which its task "
+            f"{family.task!r} selects. Only one of them has {unmatched[0]}. Use it through blankverse."
+        )
+    return kept
+
+
+def _described(source: Source, objective: Objective, family: Family, *, has_heads: bool) -> Config | None:
+    """Return the config whose objective the export names, or None if it is a plain model of its class."""
+    name, model = objective.config.objective.name, source.model
+    # A class that holds the whole model still would not say at what rate it masks, or which sentence task it learned.
+    is_whole = family.second_head is not None or (name in OBJECTIVE_OF_TASK.values() and not model.training_only)
+    if not (has_heads or model.exports_settings or (is_whole and not source.objective_is_guessed)):
+        return None
+    # Reading a model never imports a module that its files name, so an import path cannot be written.
+    known = (other for other, found in (objectives() | TASKS).items() if found in (name, host_class_named(name)))
+    if ":" not in name or (name := next(known, "")):
+        named = objective.config.objective.model_copy(update={"name": name})
+        return objective.config.model_copy(update={"objective": named})
+    if has_heads:
+        path = objective.config.objective.name
+        raise UserError(
+            f"{source.name} was not exported: its extra heads could not be read back, as {path} has no entry point. "
+            f'Add `NAME = "{path}"` to its package\'s entry points in the group blankverse.objectives. '
+            "Or, to leave the heads out, list them in its training_only and not in exported_beside."
+        )
+    return None
+
+
+def _pending(weights: Weights, device_half: DeviceHalf, modules: set[str]) -> dict[str, Pending]:
+    """Return the parameters of the `modules` that go into a file beside the model."""
     declarations = Blueprint(device_half).declarations
 
     def whole(name: str) -> np.ndarray:
         layers = range(declarations[name].shape[0]) if declarations[name].stacked else [None]
         return np.stack([weights.read(name, layer) for layer in layers]).reshape(weights.shapes[name])
 
-    names = [name for name in weights.shapes if module_of(name) in device_half.exported_beside]
+    names = [name for name in weights.shapes if module_of(name) in modules]
     return {name: Pending(weights.shapes[name], functools.partial(whole, name)) for name in names}
-
-
-def _rounded(source: Source, dtype: str) -> TrainedModel:
-    """With the weights as the export stores them, so that rounding is not taken for a fault."""
-    trained = TrainedModel.of(source)
-    params = {
-        name: value.astype(DTYPES[dtype], copy=False).astype(np.float32, copy=False)
-        for name, value in trained.params.items()
-    }
-    return dataclasses.replace(trained, params=params)

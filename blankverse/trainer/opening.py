@@ -10,6 +10,7 @@ from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.errors import UserError
 from blankverse.files import is_remote, to_path
 from blankverse.huggingface.extras import Extras
+from blankverse.huggingface.inheritance import read_defaults
 from blankverse.huggingface.reading import Published
 from blankverse.models.weights import Shapes, Weights
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, objectives
@@ -98,5 +99,15 @@ def _published(name: str) -> Source:
             return published.weights(wanted)
         return extra.added_to(published.as_class_for(Objective.of(config).device_class.task).weights(wanted), wanted)
 
-    tokenizer, hub_name = published.tokenizer(), published.repository.hub_name
-    return Source(name, config, tokenizer, model.vocab_size(0), weights, hub_name, objective_is_guessed=extra is None)
+    repository, defaults = published.repository, read_defaults(published.repository, model)
+    return Source(
+        name,
+        config,
+        published.tokenizer(defaults),
+        model.vocab_size(0),
+        weights,
+        repository.hub_name,
+        objective_is_guessed=extra is None,
+        folder=repository.folder,
+        defaults=defaults,
+    )

@@ -4,20 +4,26 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from blankverse.configs.equivalence import CONTEXT_KEYS, differences, spell
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
+from blankverse.huggingface.families import KNOWN_TASKS
 from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
     from blankverse.objectives.device_half import DeviceHalf
+
+_STANDARD_MODULES = {"backbone", "head", "task_head"}
+_NEEDED_MASKS = {"encoder": {"full"}, "encoder-decoder": {"full", "causal"}}
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,54 @@ class Source:
     """Everything in a run's checkpoint, which is how a baseline is read."""
     objective_is_guessed: bool = False
     """From a Hugging Face model's head, since none of its files names one."""
+    folder: Path | None = None
+    """Where a Hugging Face model's files are."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """A Hugging Face model's generation defaults, as settings of its tokenizer."""
 
     @functools.cached_property
     def model(self) -> "DeviceHalf":
         """Its declarations, with no values."""
         return Objective.of(self.config).device_half(self.vocab_size)
+
+    @functools.cached_property
+    def extra_modules(self) -> set[str]:
+        """The model's attributes that have parameters, are not standard, and are not declared `training_only`."""
+        from blankverse.models.parameters import Blueprint
+
+        modules = set(map(module_of, Blueprint(self.model).declarations))
+        return modules - _STANDARD_MODULES - set(self.model.training_only)
+
+    @functools.cached_property
+    def _mask_kinds(self) -> frozenset[str]:
+        from blankverse.objectives.tracing import mask_kinds
+
+        objective = Objective.of(self.config)
+        host = objective.host_half(self._own_tokenizer().with_special(objective.special_tokens))
+        return mask_kinds(self.model, batch_fields(host), self.config.train.batch_size)
+
+    @property
+    def is_prefix_decoder(self) -> bool:
+        """Whether it is a decoder that was trained with some bidirectional attention."""
+        return self.config.model.stack == "decoder" and not self.objective_is_guessed and self._mask_kinds != {"causal"}
+
+    def check_standard(self) -> None:
+        """Refuse a model that its backbone and head, with the usual attention masks, would not compute."""
+        from blankverse.objectives.tracing import modules_in_logits
+
+        model, name = self.config.model, f"{self.name} is no standard {self.config.model.stack}"
+        sides = 2 if model.stack == "encoder-decoder" else 1
+        if self.extra_modules and (others := modules_in_logits(self.model, sides) & self.extra_modules):
+            raise UserError(
+                f"{name}: its logits depend on its {min(others)}. Use `blankverse eval` or `blankverse.load`."
+            )
+        # XLNet has an attention module of its own, and a T5 that tags has lost its decoder.
+        is_traced = model.positions != "transformer-xl" and not (self.objective_is_guessed or self.model.labels)
+        if is_traced and (needed := _NEEDED_MASKS.get(model.stack)) and not needed <= self._mask_kinds:
+            raise UserError(
+                f"{name}: it was trained with no {min(needed - self._mask_kinds)} attention mask. "
+                "Use `blankverse eval` or `blankverse.load`."
+            )
 
     def weights_for(self, model: "DeviceHalf") -> Weights:
         """Those that fit `model`, which has this architecture. Another task's head does not, whatever its names."""
@@ -52,14 +101,14 @@ class Source:
         theirs = unpadded_shapes(Blueprint(own).declarations, self.vocab_size)
         is_alike = type(own) is type(model) or (own.task is not None and own.task == model.task)
         if not is_alike or own.labels != model.labels:
-            wanted = model.head_task or model.task
-            kept = {"backbone", *["head"] * (wanted is not None and wanted == (own.head_task or own.task))}
+            kept = {"backbone", "head"} if _share_a_head(own, model) else {"backbone"}
             shapes = {name: shape for name, shape in shapes.items() if module_of(name) in kept}
         if any(name.startswith("backbone.decoder.") and name not in theirs for name in shapes):
             raise UserError(
                 f"{self.name} has lost its decoder to a task that needs none. Use the model that it came from."
             )
-        for module in model.exported_beside:  # Heads of another kind or number may have some of the same names.
+        # Heads of another kind or number may have some of the same names.
+        for module in set(map(module_of, shapes)) - {"backbone"}:
             if any(module_of(name) == module for name, _ in shapes.items() ^ theirs.items()):
                 shapes = {name: shape for name, shape in shapes.items() if module_of(name) != module}
         addends = {name: addend for name, addend in own.addends().items() if name in shapes and addend not in shapes}
@@ -129,3 +178,11 @@ class Source:
 
         config = self.config.model_copy(update={"model": part.model, "objective": ObjectiveConfig(name=part.objective)})
         return dataclasses.replace(self, config=config, open_weights=renamed)
+
+
+def _share_a_head(one: "DeviceHalf", other: "DeviceHalf") -> bool:
+    """Whether the `head` of one serves the other. Where a task is unknown, the heads' classes decide."""
+    tasks = {model.head_task or model.task for model in (one, other)}
+    if tasks <= set(KNOWN_TASKS):
+        return len(tasks) == 1
+    return type(getattr(one, "head", None)) is type(getattr(other, "head", None))

@@ -51,7 +51,7 @@ def _inherited_tokenizer(objective: Objective | Baseline, source: Source) -> Tok
     source.check_architecture(objective.config.model)
     named = objective.config.data.tokenizer
     given = None if named is None else read_tokenizer(named)
-    own = source.tokenizer or given
+    own = source.tokenizer or (given and given.with_settings(source.defaults))
     if own is None:
         raise UserError(f"model.init_from: {source.name} has no tokenizer. Name its own with data.tokenizer.")
     if given is not None and given.fingerprint != own.fingerprint:

@@ -1,7 +1,9 @@
 """A trained model in host memory."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,16 +37,24 @@ class TrainedModel:
 
     def logits(self, *inputs: Tokens) -> Array:
         """In float32, with no dropout. An encoder-decoder takes a source and a target."""
+        return self.heads(inputs, None)[0]
+
+    def heads(self, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
+        """Return `logits`, and then those of the attribute `pair_head`, which reads each row's first state."""
         with jax.default_matmul_precision("highest"):
-            return self._logits(self.params, *inputs)
+            return self._heads(self.params, inputs, pair_head)
 
     @functools.cached_property
-    def _logits(self) -> jax.stages.Wrapped:
+    def _heads(self) -> jax.stages.Wrapped:
         blueprint = Blueprint(self.source.model)
 
-        def logits(params: Params, *inputs: Tokens) -> Array:
+        def heads(params: Params, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
             # What serves training alone may be absent, and is never read.
             absent = {name: jnp.zeros(one.shape) for name, one in blueprint.declarations.items() if name not in params}
-            return blueprint.bind(params | absent).logits(*inputs, context=Context())
+            model: Any = blueprint.bind(params | absent)
+            logits = model.logits(*inputs, context=Context())
+            if pair_head is None:
+                return [logits]
+            return [logits, getattr(model, pair_head)(model.backbone(*inputs, Context())[:, :1])[:, 0]]
 
-        return jax.jit(logits)
+        return jax.jit(heads, static_argnames="pair_head")

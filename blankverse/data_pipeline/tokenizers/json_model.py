@@ -31,7 +31,6 @@ class JsonTokenizer(Tokenizer):
     def __init__(self, text: str, roles: Mapping[str, str], settings: Mapping[str, Any]) -> None:
         self.text, self.roles = text, dict(roles)
         self.settings = dict(settings)
-        """What training does not use but an export hands on, such as a chat template."""
         self._pipeline = self.pipeline()
         self._pipeline.encode_special_tokens = True
         added = sorted(self._pipeline.get_added_tokens_decoder().items())
@@ -174,7 +173,7 @@ class JsonTokenizer(Tokenizer):
 
     def files(self) -> dict[str, bytes]:
         roles = {f"{role}_token": self.roles.get(role) for role in ROLES}
-        return {"tokenizer.json": self.text.encode(), "tokenizer_config.json": json_bytes(roles | self.settings)}
+        return {"tokenizer.json": self.text.encode(), "tokenizer_config.json": json_bytes({**self.settings, **roles})}
 
     def to_json(self) -> dict[str, Any]:
         return {"json": self.text, "roles": self.roles, "settings": self.settings}

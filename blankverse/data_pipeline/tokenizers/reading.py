@@ -1,7 +1,6 @@
 """A tokenizer from a file, a folder, the hub or a run's record."""
 
 import base64
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,26 @@ from blankverse.errors import UserError
 from blankverse.files import read_json
 from blankverse.hub import Repository
 
-logger = logging.getLogger(__name__)
-
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.txt", "vocab.json")
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
 _OTHERS = ("merges.txt", "added_tokens.json", "chat_template.jinja", "generation_config.json", "config.json")
-_HANDED_ON = ("chat_template", "clean_up_tokenization_spaces", "padding_side", "stop_token_ids")
+_NAMED_TEMPLATES = "additional_chat_templates"
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# The options of every tokenizer class in transformers. A family's own options are already part of the pipeline.
+_PASSED_ON = (
+    "chat_control_tokens",
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    "model_max_length",
+    "padding_side",
+    "response_schema",
+    "response_template",
+    "sanitize_control_tokens",
+    "split_special_tokens",
+    "stop_token_ids",
+    "truncation_side",
+)
 
 # What these families' tokenizer classes assume, and their files therefore leave unsaid.
 _END = "<|endoftext|>"
@@ -30,11 +43,18 @@ _FAMILY_ROLES = {
     "roberta": {"cls": "<s>", "sep": "</s>"},
     "gpt2": {"bos": _END, "unk": _END},
 }
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 def tokenizer_from_json(stored: Mapping[str, Any]) -> Tokenizer:
     if "sentencepiece" in stored:
-        return SentencePieceTokenizer(base64.b64decode(stored["sentencepiece"]))
+        return SentencePieceTokenizer(base64.b64decode(stored["sentencepiece"])).with_settings(
+            stored.get("settings", {})
+        )
     return JsonTokenizer(stored["json"], stored["roles"], stored["settings"])
 
 
@@ -44,7 +64,7 @@ def read_tokenizer(name: str | Path, option: str = "data.tokenizer") -> Tokenize
         if path.is_file() or path.suffix.lower() in (".model", ".json"):
             if path.suffix.lower() != ".json":
                 return _sentencepiece(path)
-            beside = Repository(str(path.parent)).fetch([*_SETTINGS, *_OTHERS]) if path.name == "tokenizer.json" else {}
+            beside = _fetch(Repository(str(path.parent))) if path.name == "tokenizer.json" else {}
             return _json(beside | {"tokenizer.json": path})
         tokenizer = find_tokenizer(Repository(str(name)))
         if tokenizer is None:
@@ -54,8 +74,12 @@ def read_tokenizer(name: str | Path, option: str = "data.tokenizer") -> Tokenize
     return tokenizer
 
 
+def _fetch(repository: Repository) -> dict[str, Path]:
+    return repository.fetch([*_VOCABULARIES, *_SETTINGS, *_OTHERS], patterns=[f"{_NAMED_TEMPLATES}/*.jinja"])
+
+
 def find_tokenizer(repository: Repository) -> Tokenizer | None:
-    files = repository.fetch([*_VOCABULARIES, *_SETTINGS, *_OTHERS])
+    files = _fetch(repository)
     best = next((name for name in _VOCABULARIES if name in files), None)
     if best is None:
         return None
@@ -70,9 +94,7 @@ def find_tokenizer(repository: Repository) -> Tokenizer | None:
             f"{repository.name} has tokens or rules beyond its {best}, and no tokenizer.json. "
             "Load its tokenizer with transformers and save it with save_pretrained, which writes one."
         )
-    if "chat_template" in settings:
-        logger.warning("%s has no tokenizer.json, so its chat template is not handed on", repository.name)
-    return tokenizer
+    return tokenizer.with_settings(_passed_on(settings))
 
 
 def _sentencepiece(path: Path) -> Tokenizer:
@@ -93,11 +115,40 @@ def _content(files: Mapping[str, Path], name: str) -> dict[str, Any]:
 
 def _settings(files: Mapping[str, Path]) -> dict[str, Any]:
     settings = {key: value for name in _SETTINGS for key, value in _content(files, name).items()}
-    if "chat_template.jinja" in files:
-        settings["chat_template"] = files["chat_template.jinja"].read_text("utf-8", "replace")
-    if (stops := _content(files, "generation_config.json").get("eos_token_id")) is not None:
+    paths = {"default": files["chat_template.jinja"]} if "chat_template.jinja" in files else {}
+    paths |= {path.stem: path for name, path in files.items() if name.startswith(_NAMED_TEMPLATES)}
+    templates = [{"name": name, "template": path.read_text("utf-8", "replace")} for name, path in paths.items()]
+    if templates:
+        settings["chat_template"] = templates[0]["template"] if list(paths) == ["default"] else templates
+    generation = _content(files, "generation_config.json" if "generation_config.json" in files else "config.json")
+    if (stops := generation.get("eos_token_id")) is not None:
         settings["stop_token_ids"] = stops if isinstance(stops, list) else [stops]
+    if "LlamaTokenizer" in str(settings.get("tokenizer_class")):
+        settings.setdefault("padding_side", "left")  # The default of that class, and not of the generic one.
     return settings
+
+
+def _token_text(token: Any) -> str | None:
+    """Files give a token as its text, or as an object with its options."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the tokens that a chat template can use by name, such as `eot_token`."""
+    extra = settings.get("extra_special_tokens")
+    named = {**settings, **(extra if isinstance(extra, dict) else {})}
+    return {key: text for key, token in named.items() if key.endswith("_token") and (text := _token_text(token))}
+
+
+def _listed_tokens(settings: Mapping[str, Any]) -> list[str]:
+    lists = (settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    tokens = (token for one in lists if isinstance(one, list) for token in one)
+    return [*filter(None, map(_token_text, tokens)), *_named_tokens(settings).values()]
+
+
+def _passed_on(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: settings[key] for key in _PASSED_ON if key in settings} | _named_tokens(settings)
 
 
 def _added_tokens(files: Mapping[str, Path], settings: Mapping[str, Any]) -> list[tuple[int, tokenizers.AddedToken]]:
@@ -117,6 +168,8 @@ def _added_tokens(files: Mapping[str, Path], settings: Mapping[str, Any]) -> lis
 def _json(files: Mapping[str, Path]) -> Tokenizer:
     settings, model = _settings(files), _content(files, "config.json")
     pipeline = _pipeline(files, settings)
+    if settings.get("tokenizer_class") not in _GENERIC_CLASSES:
+        _apply_class_options(pipeline, settings)
     roles = _roles(pipeline, settings, model)
     for index, token in _added_tokens(files, settings):
         if pipeline.token_to_id(token.content) is None:
@@ -129,10 +182,23 @@ def _json(files: Mapping[str, Path]) -> Tokenizer:
     marked = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
     unmarked = [text for text in dict.fromkeys(roles.values()) if text not in marked]
     pipeline.add_special_tokens([special_token(text, stands_for_words=text == roles.get("mask")) for text in unmarked])
+    added = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    listed = [text for text in _listed_tokens(settings) if text not in added and pipeline.token_to_id(text) is not None]
+    pipeline.add_special_tokens([special_token(text, stands_for_words=False) for text in listed])
     # In some T5 files a prompt's sentinel leaves the space before it as a token, which training never shows.
     sentinels = sorted(filter(SENTINEL.fullmatch, marked))
     pipeline.add_special_tokens([special_token(text, stands_for_words=True) for text in sentinels])
-    return JsonTokenizer.prepared(pipeline, roles, {key: settings[key] for key in _HANDED_ON if key in settings})
+    return JsonTokenizer.prepared(pipeline, roles, _passed_on(settings))
+
+
+def _apply_class_options(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+    """In a family's tokenizer class, these options of tokenizer_config.json override tokenizer.json."""
+    if isinstance(pipeline.normalizer, tokenizers.normalizers.BertNormalizer):
+        for key, attribute in _BERT_OPTIONS.items():
+            if isinstance(settings.get(key), bool):
+                setattr(pipeline.normalizer, attribute, settings[key])
+    if isinstance(pipeline.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
+        pipeline.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
 
 
 def _pipeline(files: Mapping[str, Path], settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
@@ -156,15 +222,13 @@ def _roles(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any], model: M
     """A role's token is the one that the files name, or else the one that the family or custom would."""
     special = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
     assumed, roles = _FAMILY_ROLES.get(str(model.get("model_type")), {}), {}
-    assumes_nothing = settings.get("tokenizer_class") in ("PreTrainedTokenizerFast", "TokenizersBackend")
+    assumes_nothing = settings.get("tokenizer_class") in _GENERIC_CLASSES
     for role, spellings in ROLES.items():
         candidates = [assumed[role], *spellings] if role in assumed else spellings
         # Without a file that marks them, special tokens are known only by being in the vocabulary.
         usual = (
             text for text in candidates if text in special or (not special and pipeline.token_to_id(text) is not None)
         )
-        named = settings.get(f"{role}_token", None if assumes_nothing else next(usual, None))
-        named = named.get("content") if isinstance(named, dict) else named
-        if isinstance(named, str) and named:
+        if named := _token_text(settings.get(f"{role}_token", None if assumes_nothing else next(usual, None))):
             roles[role] = named
     return roles

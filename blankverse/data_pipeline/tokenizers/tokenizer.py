@@ -1,12 +1,13 @@
 """What the rest of the product knows of a tokenizer."""
 
+import copy
 import functools
 import hashlib
 import itertools
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -96,6 +97,14 @@ class Tokenizer(ABC):
 
     special: dict[str, int]
     """The id of each special token's spelling."""
+    settings: Mapping[str, Any] = {}
+    """What training does not use but an export passes on, such as chat templates and sampling defaults."""
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Return a copy that has these settings as well."""
+        other = copy.copy(self)
+        other.settings = {**self.settings, **settings}
+        return other
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -174,7 +183,10 @@ class Tokenizer(ABC):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(b"".join(self.files().values())).hexdigest()
+        """A hash of what decides the ids, which the settings do not."""
+        bare = copy.copy(self)
+        bare.settings = {}
+        return hashlib.sha256(b"".join(bare.files().values())).hexdigest()
 
     @functools.cached_property
     def ordinary_ids(self) -> Int[np.ndarray, " ordinary"]:

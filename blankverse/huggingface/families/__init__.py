@@ -40,6 +40,7 @@ FAMILIES: tuple[Family, ...] = (
     T5(),
 )
 TASK_FAMILIES = task_families(FAMILIES)
+KNOWN_TASKS = tuple(sorted({family.task for family in (*FAMILIES, *TASK_FAMILIES)}))
 
 
 def family_for(model: ModelConfig, task: str | None, tokenizer: Tokenizer, modules: Collection[str] = ()) -> Family:
@@ -53,7 +54,10 @@ def family_for(model: ModelConfig, task: str | None, tokenizer: Tokenizer, modul
         if family.task == task and (family.second_head is None or family.second_head.ours in modules)
     ]
     if not candidates:
-        raise UserError("no Hugging Face class computes this objective's model. Use it through blankverse.")
+        raise UserError(
+            f"no Hugging Face class computes this objective's model, whose task is {task!r}. "
+            f"Use it through blankverse, or give its device half one of the tasks {', '.join(KNOWN_TASKS)}."
+        )
     candidates.sort(key=lambda family: (not model.preset.startswith(family.model_type), family.second_head is None))
     for family in candidates:
         if family.obstacle(model, tokenizer) is None:

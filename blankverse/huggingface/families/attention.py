@@ -1,5 +1,6 @@
 """RoPE and sliding windows in config.json, which several families spell alike."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,6 @@ from blankverse.configs.model import ModelConfig
 from blankverse.huggingface.families.family import Json, check_assumptions, unsupported
 
 _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
-_ASSUMED = {"partial_rotary_factor": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
 
 
 def write_rope(model: ModelConfig) -> dict[str, Any]:
@@ -23,24 +23,53 @@ def write_rope(model: ModelConfig) -> dict[str, Any]:
 
 
 def read_rope(config: Json) -> dict[str, Any]:
+    """Read the RoPE settings in the form of either transformers 4 or 5."""
     rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
+    kind = rope_type(rope)
     if kind not in ("default", "linear", *_TURNS):
         raise unsupported("rope_type", kind)
-    check_assumptions(rope, _ASSUMED)
+    check_assumptions(rope, {"partial_rotary_factor": 1})
     settings = {"rope_theta": rope.get("rope_theta", 10_000.0)}
     if kind != "default":
         settings |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
     if kind in _TURNS:
-        original = rope.get("original_max_position_embeddings") or rope.get("max_position_embeddings")
+        name = "original_max_position_embeddings"
+        original = config.get(name) or rope.get(name) or rope.get("max_position_embeddings")
         turns = (rope.get(name) or default for name, default in zip(_TURNS[kind], (1.0, 32.0), strict=True))
         settings |= {"rope_original_positions": original, "rope_turns": tuple(turns)}
+    if kind == "yarn":
+        settings["rope_factor"] = rope.get("factor") or rope.get("max_position_embeddings", 0) / original
+        _check_yarn(rope, settings["rope_factor"])
     return settings
+
+
+def rope_type(rope: Json) -> str:
+    return rope.get("rope_type") or rope.get("type") or "default"
+
+
+def _check_yarn(rope: Json, factor: float) -> None:
+    """Refuse options that depart from the YaRN paper. They are judged by their effect, however they are spelled."""
+    if not rope.get("truncate", True):
+        raise unsupported("truncate", rope["truncate"])
+
+    def scale(weight: float = 1.0) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.get("attention_factor") is not None:
+        key, given = "attention_factor", rope["attention_factor"]
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        key, given = "mscale_all_dim", scale(rope["mscale"]) / scale(rope["mscale_all_dim"])
+    else:
+        return
+    if not math.isclose(given, scale(), rel_tol=1e-6):
+        raise unsupported(key, rope[key])
 
 
 def read_layer_types(config: Json, usual: Sequence[bool], window: int | None) -> dict[str, Any]:
     """`usual` says which layers keep to the window if the file has no list of them."""
     types = config.get("layer_types")
+    if not set(types or ()) <= {"full_attention", "sliding_attention"}:
+        raise unsupported("layer_types", types)
     windowed = tuple(usual if types is None else (one == "sliding_attention" for one in types))
     if window is None or not any(windowed):
         return {"window": None, "global_every": None}

@@ -108,15 +108,17 @@ class Roberta(_Encoder):
 
     def read(self, config: Json) -> dict[str, Any]:
         settings, offset = super().read(config), config.get("pad_token_id", 1) + 1
-        return settings | {"position_offset": offset, "max_positions": settings["max_positions"] - offset}
+        rows = settings["max_positions"] - offset
+        return settings | {"position_offset": offset, "position_skips_pad_id": True, "max_positions": rows}
 
     def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
-        if model.init_from and model.position_offset:
+        if model.position_skips_pad_id:
             return model
-        return model.model_copy(update={"position_offset": tokenizer["pad"] + 1})
+        # The class always skips one id, so give it the one that no text contains.
+        return model.model_copy(update={"position_offset": tokenizer["pad"] + 1, "position_skips_pad_id": True})
 
     def obstacle(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
-        if tokenizer.find("pad") is None and not (model.init_from and model.position_offset):
+        if tokenizer.find("pad") is None and not model.position_skips_pad_id:
             return "a data.tokenizer with a padding token"
         return super().obstacle(model, tokenizer)
 
@@ -131,7 +133,11 @@ class Albert(_Encoder):
         "head.dense": "predictions.dense",
         "head.norm": "predictions.LayerNorm",
     }
-    keys = _FACTORED_KEYS | {"activation": Key("hidden_act", "gelu_new")}
+    keys = _FACTORED_KEYS | {
+        "activation": Key("hidden_act", "gelu_new"),
+        "dropout": Key("hidden_dropout_prob", 0.0),
+        "attention_dropout": Key("attention_probs_dropout_prob", 0.0),
+    }
     assumes: ClassVar[Json] = {**_Encoder.assumes, "num_hidden_groups": 1, "inner_group_num": 1}
     projection = "encoder.embedding_hidden_mapping_in"
     layers = "encoder.albert_layer_groups.{layer}.albert_layers.0"

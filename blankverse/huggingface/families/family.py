@@ -21,6 +21,7 @@ _ACTIVATIONS = {theirs: ours for ours, theirs in ACTIVATION_NAMES.items()} | {
     "gelu_pytorch_tanh": "gelu_tanh",
     "swish": "silu",
 }
+_ASSUMED_BY_ALL: Json = {"per_layer_config": {}, "pruned_heads": {}, "tie_encoder_decoder": False}
 
 
 class Key(NamedTuple):
@@ -83,7 +84,7 @@ class Family(ABC):
 
     def read(self, config: Json) -> dict[str, Any]:
         """Our settings, where they are not the preset's."""
-        check_assumptions(config, self.assumes)
+        check_assumptions(config, {**_ASSUMED_BY_ALL, **self.assumes})
         settings: dict[str, Any] = {"preset": self.model_type}
         for ours, key in self.keys.items():
             value = config.get(key.name, key.default)

@@ -32,6 +32,7 @@ class _LlamaLike(Family):
     embeddings = ("model.embed_tokens.weight",)
     head = "lm_head.weight"
     keys = _KEYS
+    assumes: ClassVar[Json] = {"is_causal": True}
 
     def body(self, model: ModelConfig) -> list[Rule]:
         layer = [
@@ -79,7 +80,7 @@ class EuroBert(_LlamaLike):
     auto_class = "AutoModelForMaskedLM"
     task = "masked-lm"
     more_token_roles = ("mask",)
-    assumes: ClassVar[Json] = {"classifier_pooling": "bos"}
+    assumes: ClassVar[Json] = {"is_causal": False}
     keys = Llama.keys | {
         "max_positions": Key("max_position_embeddings", 8192),
         "norm_epsilon": Key("rms_norm_eps", 1e-5),
@@ -105,6 +106,10 @@ class _Qwen(_LlamaLike):
     """Layers from `max_window_layers` on keep to a window, whose size counts the query itself."""
 
     heads_divide_width = False
+    keys = _KEYS | {
+        "kv_heads": Key("num_key_value_heads", 32),
+        "max_positions": Key("max_position_embeddings", 32_768),
+    }
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         return super().write(model) | {
@@ -139,4 +144,4 @@ class Qwen2(_Qwen):
 class Qwen3(_Qwen):
     model_type = "qwen3"
     architecture = "Qwen3ForCausalLM"
-    keys = _KEYS | {"head_width": Key("head_dim", 128)}
+    keys = _Qwen.keys | {"head_width": Key("head_dim", 128)}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from blankverse.configs.model import ModelConfig
-from blankverse.huggingface.families.attention import read_layer_types
+from blankverse.huggingface.families.attention import read_layer_types, rope_type
 from blankverse.huggingface.families.family import Family, Json, Key, unsupported
 from blankverse.huggingface.table import Rule, linear, norm, same, under
 
@@ -24,7 +24,7 @@ class ModernBert(Family):
     prefix = "model"
     embeddings = ("model.embeddings.tok_embeddings.weight",)
     head = "decoder.weight"
-    assumes: ClassVar[Json] = {"decoder_bias": True, "rope_scaling": None}
+    assumes: ClassVar[Json] = {"decoder_bias": True}
     keys: ClassVar[Mapping[str, Key]] = {
         "width": Key("hidden_size"),
         "layers": Key("num_hidden_layers"),
@@ -78,9 +78,9 @@ class ModernBert(Family):
             if config.get(name, False) != settings["bias"]:
                 raise unsupported(f"mlp_bias={str(settings['bias']).lower()} with {name}", config.get(name, False))
         for kind, (ours, theirs, default) in _THETAS.items():
-            rope = (config.get("rope_parameters") or {}).get(kind) or {}
-            if rope.get("rope_type", "default") != "default":
-                raise unsupported("rope_type", rope["rope_type"])
+            rope = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(config.get("rope_scaling") or {})}
+            if rope_type(rope) != "default":
+                raise unsupported("rope_type", rope_type(rope))
             settings[ours] = rope.get("rope_theta", config.get(theirs, default))
         every = config.get("global_attn_every_n_layers", 3)
         usual = [layer % every > 0 for layer in range(settings["layers"])]

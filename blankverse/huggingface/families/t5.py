@@ -74,8 +74,8 @@ class T5(Family):
         }
 
     def read(self, config: Json) -> dict[str, Any]:
-        check_assumptions(config, {"decoder_start_token_id": config.get("pad_token_id", 0)})
         settings, feed_forward = super().read(config), config.get("feed_forward_proj", "relu")
+        check_assumptions(config, {"is_gated_act": feed_forward.startswith("gated-"), "is_encoder_decoder": True})
         # "gated-gelu" means the tanh form, which leaves no name for the exact one.
         activation = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-")
         return settings | {

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from blankverse.configs.model import ModelConfig
-from blankverse.huggingface.families.family import Family, Json, Key
+from blankverse.huggingface.families.family import Family, Json, Key, unsupported
 from blankverse.huggingface.table import Rule, linear, norm, same, under
 
 _BY_HEAD = {
@@ -30,7 +30,7 @@ class XLNet(Family):
     prefix = "transformer"
     embeddings = ("transformer.word_embedding.weight",)
     head = "lm_loss.weight"
-    assumes: ClassVar[Json] = {"attn_type": "bi", "bi_data": False, "clamp_len": -1}
+    assumes: ClassVar[Json] = {"attn_type": "bi", "bi_data": False}
     keys: ClassVar[Mapping[str, Key]] = {
         "width": Key("d_model"),
         "layers": Key("n_layer"),
@@ -62,3 +62,8 @@ class XLNet(Family):
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         return super().write(model) | {"d_head": model.width // model.heads, "mem_len": None}
+
+    def read(self, config: Json) -> dict[str, Any]:
+        if (config.get("clamp_len") or 0) > 0:
+            raise unsupported("clamp_len", config["clamp_len"])
+        return super().read(config)

@@ -11,7 +11,3 @@ class PrefixDevice(SpanDevice):
 
 class PrefixDecoderDevice(CausalDevice):
     term = "prefix"
-    caveat = (
-        "This is a prefix decoder: it was trained to read its prompt in both directions. A causal class reads the "
-        "prompt from left to right, and so predicts differently, unless it is given a prefix attention mask."
-    )

@@ -75,6 +75,12 @@ class Ul2Host(SpanHost):
     def for_model(cls, model: ModelConfig) -> type[HostHalf]:
         return Ul2DecoderHost if model.stack == "decoder" and cls is Ul2Host else cls
 
+    @classmethod
+    def default_opening(cls, settings: Ul2Settings, *, has_sentinels: bool) -> str | None:
+        # A continuation is the task of mode S, and failing that is most like the long spans of mode X.
+        preferred = (_MODE_TOKENS[mode] for mode in ("RXS" if has_sentinels else "SXR"))
+        return next((token for token in preferred if token in settings.modes), None)
+
     @property
     def fields(self) -> Mapping[str, Field]:
         return {**super().fields, "denoisers": Field(())}
