@@ -1,6 +1,8 @@
 """`blankverse export`."""
 
 import dataclasses
+import itertools
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -62,7 +64,8 @@ def export(
                 f"Its extra heads are in {result.extra_heads_file}, which blankverse reads and transformers does not."
             )
         if result.dropped:
-            modules = sorted({".".join(name.split(".")[:2]) for name in result.dropped})
+            groups = itertools.groupby(sorted(result.dropped), lambda name: name.split(".")[:2])
+            modules = [".".join(os.path.commonprefix([name.split(".") for name in names])) for _, names in groups]
             print(f"Left out, as that class has no use for it: {', '.join(modules)}.")
         for finding in result.verified:
             print(f"Verified: {finding}.")

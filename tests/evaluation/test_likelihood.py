@@ -77,7 +77,7 @@ def test_a_run_and_its_export_score_the_same_on_any_batch_size_and_mesh(
     objective, finished, corpus, tmp_path, use_devices
 ):
     run = finished(objective)
-    blankverse.export(run, tmp_path / "out")
+    blankverse.export(run, tmp_path / "out", verify=False)
     figures = blankverse.evaluate(run, corpus, ["train.batch_size=8"])
     assert ("perplexity" in figures) == ("bits_per_byte" in figures) == (objective == "causal")
     assert figures["loss"] < blankverse.evaluate(run, corpus, ["train.batch_size=8"], step=4)["loss"]

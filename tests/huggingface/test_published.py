@@ -41,12 +41,12 @@ NOT_EXPORTED = (
 
 def downloaded(name):
     """Its folder in the cache. Other tests are kept off the network, so a process of its own fetches it."""
-    files = ["*.json", "*.txt", "*.model", "model.safetensors"]
+    files = '["model.safetensors"], ["*.json", "*.txt", "*.model", "*.jinja"]'
     script = f"import blankverse.hub as hub; print(hub.Repository({name!r}).fetch({files})['model.safetensors'].parent)"
     fetch = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True
     )
-    if "the hub does not give it" in fetch.stderr:
+    if "the hub does not" in fetch.stderr:
         pytest.skip(f"{name} cannot be downloaded here, so only random weights test its family")
     assert fetch.returncode == 0, fetch.stderr
     return fetch.stdout.strip()
@@ -63,7 +63,7 @@ def test_it_imports_matches_transformers_and_exports_back(name, tmp_path, corpus
         f"run.dir={tmp_path / 'run'}",
     ]
     run = blankverse.train(blankverse.load_config((ONE_OF_EACH_STACK | OTHERS)[name], settings)).run_dir
-    architecture = blankverse.export(run, tmp_path / "out").architecture
+    architecture = blankverse.export(run, tmp_path / "out", verify=False).architecture
 
     original, exported = (transformers.AutoTokenizer.from_pretrained(one) for one in (folder, tmp_path / "out"))
     ours, theirs = (

@@ -145,3 +145,12 @@ def test_a_sentencepiece_model_that_is_not_the_whole_tokenizer_is_refused(name, 
     (tmp_path / name).write_text(content)
     with pytest.raises(UserError, match=r"tokens or rules beyond its spiece\.model"):
         read_tokenizer(tmp_path)
+
+
+def test_a_bare_sentencepiece_model_keeps_its_chat_template_through_a_record(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(given_tokenizer().model)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}!")
+    stored = tokenizer_from_json(read_tokenizer(tmp_path).with_special(["<new>"]).to_json())
+    (tmp_path / "out").mkdir()
+    chat = [{"role": "user", "content": "hi"}]
+    assert export(stored, tmp_path / "out").apply_chat_template(chat, tokenize=False) == "hi!"

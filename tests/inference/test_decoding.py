@@ -53,16 +53,18 @@ def test_a_batch_of_greedy_outputs_is_what_transformers_gives_each_alone(name, t
         assert ours.passes == len(ours.token_ids)
 
 
-@pytest.mark.parametrize("objective", ["prefix decoder", pytest.param("ul2 decoder", marks=pytest.mark.wide)])
+@pytest.mark.parametrize("objective", ["prefix decoder", "ul2 decoder"])
 def test_a_prefix_decoder_reads_its_prompt_both_ways(objective, monkeypatch):
     monkeypatch.setattr(decoding, "_LONGEST_CHUNK", 2)
     model, words = random_model(objective, "model.preset=llama"), [5, 6, 7, 8, 9]
     monkeypatch.setattr(Texts, "parsed", lambda *_: np.array(words))
     new = blankverse.generate(model, "five words", max_new_tokens=10).token_ids
-    prompt = [model.tokenizer["bos"], *words, *[model.tokenizer["eos"]] * (objective == "ul2 decoder")]
-    ids, places = np.array([prompt + new]), np.arange(len(prompt) + len(new))[None]
+    bos, eos, mode, gap = (model.tokenizer.find(name) for name in ("bos", "eos", "[S2S]", "<extra_id_0>"))
+    prompt, forced = ([bos, mode, *words, gap, eos], [gap]) if objective == "ul2 decoder" else ([bos, *words], [])
+    ids = np.array([prompt + forced + new])
+    places = np.arange(ids.shape[1])[None]
     both_ways, causal = (
-        model.logits(Tokens(ids, np.ones_like(ids), places, in_prefix=places < size))[0, len(prompt) - 1 : -1]
+        model.logits(Tokens(ids, np.ones_like(ids), places, in_prefix=places < size))[0, -len(new) - 1 : -1]
         .argmax(-1)
         .tolist()
         for size in (len(prompt), 1)

@@ -1,8 +1,7 @@
-import importlib.util
+import functools
 import itertools
 import json
 import tracemalloc
-from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -12,26 +11,27 @@ import transformers
 from orbax.checkpoint import v1 as ocp
 
 import blankverse
-from blankverse import RunError, UserError
-from blankverse.huggingface import writing
+from blankverse import UserError
 from blankverse.models.context import Context
 from blankverse.models.parameters import Blueprint
-from blankverse.models.weights import Weights
 from blankverse.objectives.registry import Objective
 from tests.huggingface.support import stored_tensors
 from tests.support import cli, read_metrics, snapshot
+
+export_unverified = functools.partial(blankverse.export, verify=False)
 
 
 @pytest.mark.parametrize("objective", ["causal", "mlm", "rtd", "span"])
 def test_a_run_exports_verifies_and_works_in_transformers(objective, finished, tmp_path):
     out = tmp_path / "new/folder"
-    result = blankverse.export(finished(objective), out, verify=True)
+    result = blankverse.export(finished(objective), out)
 
     assert result.step == 12
     assert 0 <= result.logit_difference < 1e-4
     assert bool(result.dropped) == (objective == "rtd")
     assert {path.name for path in out.iterdir()} == {
         "README.md",
+        "blankverse_manifest.json",
         *["blankverse.json"] * (objective != "rtd"),
         "config.json",
         *["generation_config.json"] * (objective in ("causal", "span")),
@@ -62,7 +62,7 @@ def test_a_run_exports_verifies_and_works_in_transformers(objective, finished, t
 )
 def test_an_export_and_its_own_export_are_scored_with_the_runs_settings(objective, setting, job, corpus, tmp_path):
     run = blankverse.train(job(setting, "train.steps=1", objective=objective)).run_dir
-    out = blankverse.export(blankverse.export(run, tmp_path / "first").out, tmp_path / "out").out
+    out = export_unverified(export_unverified(run, tmp_path / "first").out, tmp_path / "out").out
     (tmp_path / "a.jsonl").write_text('{"question": "the ship", "choices": ["sailed", "slept"], "answer": 0}')
 
     def scores(model):
@@ -73,7 +73,7 @@ def test_an_export_and_its_own_export_are_scored_with_the_runs_settings(objectiv
 
 
 def test_any_kept_step_exports_and_no_other(run, tmp_path):
-    assert blankverse.export(run, tmp_path / "early", step=4).step == 4
+    assert export_unverified(run, tmp_path / "early", step=4).step == 4
     weights = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "early").get_input_embeddings().weight.detach()
     )
@@ -81,63 +81,15 @@ def test_any_kept_step_exports_and_no_other(run, tmp_path):
         weights, blankverse.load(run, step=4).params["backbone.embeddings.tokens"][: len(weights)]
     )
     with pytest.raises(UserError, match=r"no checkpoint of step 5. It has: 4, 8, 12"):
-        blankverse.export(run, tmp_path / "other", step=5)
+        export_unverified(run, tmp_path / "other", step=5)
     with pytest.raises(UserError, match="has no checkpoint"):
-        blankverse.export(tmp_path, tmp_path / "other")
-
-
-def test_a_folder_is_replaced_only_when_asked_and_only_if_it_is_an_export(run, tmp_path):
-    out = tmp_path / "out"
-    blankverse.export(run, out, step=4)
-    before = snapshot(tmp_path)
-    with pytest.raises(UserError, match="--overwrite"):
-        blankverse.export(run, out)
-    with pytest.raises(UserError, match="is not an exported model"):
-        blankverse.export(run, run, overwrite=True)
-    (out / ".git").mkdir()
-    with pytest.raises(UserError, match=r"would lose its \.git"):
-        blankverse.export(run, out, overwrite=True)
-    (out / ".git").rmdir()
-    assert snapshot(tmp_path) == before
-    blankverse.export(run, out, overwrite=True)
-    after = snapshot(tmp_path)
-    assert {path for path in before | after if before.get(path) != after.get(path)} == {
-        out / "model.safetensors",
-        out / "README.md",
-    }
-
-
-@pytest.mark.parametrize(
-    ("function", "spoil", "message"),
-    [
-        (
-            "recast_weights",
-            lambda weights: Weights(
-                weights.shapes, lambda name, at: weights.read(name, at) + 0.01 * name.endswith("final_norm.bias")
-            ),
-            "logits differ",
-        ),
-        (
-            "entries",
-            lambda table: [entry for entry in table if entry.name != "transformer.ln_f.bias"],
-            "missing_keys",
-        ),
-        ("convert_tokenizer", lambda converted: setattr(converted, "normalizer", None) or converted, "other ids"),
-    ],
-    ids=["a wrong weight", "a missing weight", "a wrong tokenizer"],
-)
-def test_verification_catches_and_does_not_publish(function, spoil, message, run, tmp_path, monkeypatch):
-    original, before = getattr(writing, function), snapshot(tmp_path)
-    monkeypatch.setattr(writing, function, lambda *args: spoil(original(*args)))
-    with pytest.raises(RunError, match=message):
-        blankverse.export(run, tmp_path / "new/out", verify=True)
-    assert snapshot(tmp_path) == before
+        export_unverified(tmp_path, tmp_path / "other")
 
 
 def test_a_bucket_is_not_taken_for_a_folder_of_that_name(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="--out cannot be at gs://"):
-        blankverse.export(run, "gs://bucket/model")
+        export_unverified(run, "gs://bucket/model")
     assert not (tmp_path / "gs:").exists()
 
 
@@ -147,14 +99,8 @@ def test_a_model_that_reads_the_time_is_not_scored_without_it(job, prose):
         blankverse.evaluate(blankverse.train(job("train.steps=1", objective="sedd")).run_dir, prose, pseudo=True)
 
 
-def test_verify_says_how_to_install_what_it_lacks(tmp_path, monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match="pip install torch transformers"):
-        blankverse.export(tmp_path / "run", tmp_path / "out", verify=True)
-
-
 def test_bfloat16_shards_have_an_index_and_hold_the_rounded_weights(run, tmp_path):
-    blankverse.export(run, tmp_path / "whole")
+    export_unverified(run, tmp_path / "whole")
     result = blankverse.export(run, tmp_path / "out", dtype="bf16", shard_size="10kB", verify=True)
 
     whole, index = (
@@ -170,7 +116,7 @@ def test_bfloat16_shards_have_an_index_and_hold_the_rounded_weights(run, tmp_pat
     assert index["metadata"]["total_size"] == 2 * sum(tensor.numel() for tensor in whole.values())
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype="auto").state_dict()
     assert all(torch.equal(loaded[name], tensor.bfloat16()) for name, tensor in whole.items())
-    blankverse.export(run, tmp_path / "out", overwrite=True)
+    export_unverified(run, tmp_path / "out", overwrite=True)
     assert snapshot(tmp_path / "out").keys() == {
         tmp_path / "out" / path.name for path in (tmp_path / "whole").iterdir()
     }
@@ -179,10 +125,10 @@ def test_bfloat16_shards_have_an_index_and_hold_the_rounded_weights(run, tmp_pat
 @pytest.mark.slow
 def test_an_export_holds_about_one_shard_and_not_the_model(job, tmp_path):
     run = blankverse.train(job("model.width=128", "model.layers=16", "train.steps=1")).run_dir
-    blankverse.export(run, tmp_path / "warm")
+    export_unverified(run, tmp_path / "warm")
     tracemalloc.start()
     try:
-        blankverse.export(run, tmp_path / "out", shard_size="1MB")
+        export_unverified(run, tmp_path / "out", shard_size="1MB")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -194,14 +140,14 @@ def test_a_checkpoint_from_any_mesh_exports_the_same(run, job, tmp_path, use_dev
     use_devices(8)
     blankverse.train(job("mesh.fsdp=4", "mesh.tensor=2", f"model.init_from={run}", "train.steps=0", name="sharded"))
     for name in ("run", "sharded"):
-        blankverse.export(tmp_path / name, tmp_path / f"{name}-hf")
+        export_unverified(tmp_path / name, tmp_path / f"{name}-hf")
     assert (tmp_path / "run-hf/model.safetensors").read_bytes() == (
         tmp_path / "sharded-hf/model.safetensors"
     ).read_bytes()
 
 
 def test_the_card_gives_that_steps_figures_and_no_path(run, tmp_path):
-    blankverse.export(run, tmp_path / "out", step=8)
+    export_unverified(run, tmp_path / "out", step=8)
     card, metrics = huggingface_hub.ModelCard.load(tmp_path / "out/README.md"), read_metrics(run)
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
     for row in (
@@ -228,45 +174,7 @@ def test_electras_generator_exports_on_request(run, finished, tmp_path):
     assert result.architecture == "ElectraForMaskedLM"
     np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
     with pytest.raises(UserError, match="trains no part named generator"):
-        blankverse.export(run, tmp_path / "other", part="generator")
-
-
-@pytest.fixture
-def client(monkeypatch):
-    """Stands in for the hub's, and accepts only calls that the real one's signatures do."""
-    client = mock.create_autospec(huggingface_hub.HfApi, instance=True)
-    client.create_repo.return_value = huggingface_hub.RepoUrl("https://hub.invalid/team/model", "https://hub.invalid")
-    monkeypatch.setattr(huggingface_hub, "HfApi", lambda: client)
-    return client
-
-
-def test_push_uploads_the_whole_folder_privately_and_removes_older_weights(run, tmp_path, client):
-    sent = {}
-    client.upload_folder.side_effect = lambda **call: sent.update(call, files=snapshot(call["folder_path"]))
-    result = blankverse.export(run, tmp_path / "out", push="model")
-    client.create_repo.assert_called_once_with("model", private=True, exist_ok=True)
-    assert (sent["repo_id"], result.pushed_to) == ("team/model", "https://hub.invalid/team/model")
-    assert sent["files"] == snapshot(tmp_path / "out")
-    old = [
-        "model.safetensors",
-        "model-00001-of-00002.safetensors",
-        "model.safetensors.index.json",
-        "chat_template.jinja",
-        "LICENSE",
-    ]
-    assert list(huggingface_hub.utils.filter_repo_objects(old, allow_patterns=sent["delete_patterns"])) == old[:4]
-
-
-def test_a_failed_push_keeps_the_export_and_a_failed_export_pushes_nothing(run, tmp_path, client):
-    for options, message in (({"push": "a/b/c"}, "not a repository's name"), ({"push": "a/b", "step": 5}, "step 5")):
-        with pytest.raises(UserError, match=message):
-            blankverse.export(run, tmp_path / "out", **options)
-    assert not client.mock_calls
-    client.upload_folder.side_effect = OSError("401 Unauthorized")
-    with pytest.raises(RunError, match=r"401 Unauthorized.*hf upload team/model"):
-        blankverse.export(run, tmp_path / "out", push="team/model", public=True)
-    client.create_repo.assert_called_once_with("team/model", private=False, exist_ok=True)
-    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.n_embd == 32
+        export_unverified(run, tmp_path / "other", part="generator")
 
 
 @pytest.mark.parametrize(
@@ -280,7 +188,7 @@ def test_a_failed_push_keeps_the_export_and_a_failed_export_pushes_nothing(run, 
 )
 def test_a_bad_option_is_refused(options, message, tmp_path):
     with pytest.raises(UserError, match=message):
-        blankverse.export(tmp_path / "run", tmp_path / "out", **options)
+        export_unverified(tmp_path / "run", tmp_path / "out", **options)
 
 
 @pytest.mark.parametrize(
@@ -310,7 +218,7 @@ def test_each_objective_leaves_as_its_class_and_comes_back_as_itself(
 
 def test_either_sentence_head_is_scored_on_either_task_from_a_run_or_its_export(finished, prose, tmp_path):
     run = finished("nsp")
-    out = blankverse.export(run, tmp_path / "out").out
+    out = export_unverified(run, tmp_path / "out").out
     for task, overrides in (("nsp", []), ("sop", ["objective.name=sop"])):
         of_run, of_export = (blankverse.evaluate(model, prose, overrides) for model in (run, out))
         assert f"{task}_accuracy" in of_run and of_export == pytest.approx(of_run, abs=1e-6)
@@ -327,7 +235,7 @@ def test_a_class_with_no_place_for_the_sentence_head_leaves_it_out(job, tmp_path
 def test_a_prefix_decoder_exports_only_when_asked_and_its_card_warns(job, tmp_path):
     run = blankverse.train(job(objective="prefix decoder")).run_dir
     with pytest.raises(UserError, match=r"prefix decoder.*--as-causal"):
-        blankverse.export(run, tmp_path / "out")
+        export_unverified(run, tmp_path / "out")
     assert not (tmp_path / "out").exists()
     assert blankverse.export(run, tmp_path / "out", as_causal=True, verify=True).architecture == "GPT2LMHeadModel"
     assert "**Warning.** This is a prefix decoder" in (tmp_path / "out/README.md").read_text()

@@ -6,6 +6,7 @@ from typing import Any
 
 from blankverse.configs.equivalence import global_layers
 from blankverse.configs.model import ModelConfig
+from blankverse.errors import UserError
 from blankverse.huggingface.families.family import Json, check_assumptions, unsupported
 
 _TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
@@ -24,7 +25,8 @@ def write_rope(model: ModelConfig) -> dict[str, Any]:
 
 def read_rope(config: Json) -> dict[str, Any]:
     """Read the RoPE settings in the form of either transformers 4 or 5."""
-    rope = {**config, **(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+    parameters = config.get("rope_parameters") or {}
+    rope = {**config, **(config.get("rope_scaling") or parameters)}
     kind = rope_type(rope)
     if kind not in ("default", "linear", *_TURNS):
         raise unsupported("rope_type", kind)
@@ -40,6 +42,8 @@ def read_rope(config: Json) -> dict[str, Any]:
     if kind == "yarn":
         settings["rope_factor"] = rope.get("factor") or rope.get("max_position_embeddings", 0) / original
         _check_yarn(rope, settings["rope_factor"])
+    if parameters.get("rope_theta", settings["rope_theta"]) != settings["rope_theta"]:
+        raise UserError("rope_scaling hides the rope_theta in rope_parameters from transformers. Merge the two.")
     return settings
 
 

@@ -84,7 +84,9 @@ class Family(ABC):
 
     def read(self, config: Json) -> dict[str, Any]:
         """Our settings, where they are not the preset's."""
-        check_assumptions(config, {**_ASSUMED_BY_ALL, **self.assumes})
+        # transformers 5 applies `is_causal` to every layer, so no value of it suits an encoder-decoder.
+        is_causal = {"causal-lm": True, "seq2seq-lm": None}.get(self.task, False)
+        check_assumptions(config, {**_ASSUMED_BY_ALL, "is_causal": is_causal, **self.assumes})
         settings: dict[str, Any] = {"preset": self.model_type}
         for ours, key in self.keys.items():
             value = config.get(key.name, key.default)

@@ -25,7 +25,7 @@ class Gpt2(Family):
     prefix = "transformer"
     embeddings = ("transformer.wte.weight",)
     head = "lm_head.weight"
-    assumes: ClassVar[Json] = {"add_cross_attention": False, "is_causal": True}
+    assumes: ClassVar[Json] = {"add_cross_attention": False}
     keys: ClassVar[Mapping[str, Key]] = {
         "width": Key("n_embd"),
         "layers": Key("n_layer"),

@@ -1,6 +1,6 @@
 """Llama, and Qwen2, Qwen3 and EuroBERT, which keep its names."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
@@ -32,7 +32,6 @@ class _LlamaLike(Family):
     embeddings = ("model.embed_tokens.weight",)
     head = "lm_head.weight"
     keys = _KEYS
-    assumes: ClassVar[Json] = {"is_causal": True}
 
     def body(self, model: ModelConfig) -> list[Rule]:
         layer = [
@@ -80,7 +79,6 @@ class EuroBert(_LlamaLike):
     auto_class = "AutoModelForMaskedLM"
     task = "masked-lm"
     more_token_roles = ("mask",)
-    assumes: ClassVar[Json] = {"is_causal": False}
     keys = Llama.keys | {
         "max_positions": Key("max_position_embeddings", 8192),
         "norm_epsilon": Key("rms_norm_eps", 1e-5),

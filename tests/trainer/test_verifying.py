@@ -1,0 +1,135 @@
+"""Verification runs when it can, says what it covered, and catches a fault on either side of the round trip."""
+
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import blankverse
+from blankverse import RunError, Tokens, UserError
+from blankverse.huggingface import reading, writing
+from blankverse.huggingface.families.bert import Roberta
+from blankverse.models.weights import Weights
+from blankverse.trainer import verifying
+from tests.huggingface.support import edit_config, publish
+from tests.support import cli, short_run, snapshot
+
+
+def shifted(parameter):
+    """Return a function that adds to one of some weights."""
+
+    def spoil(weights):
+        def read(name, layer):
+            return weights.read(name, layer) + 0.01 * name.endswith(parameter)
+
+        return Weights(weights.shapes, read)
+
+    return spoil
+
+
+def without_normalizer(converted):
+    converted.normalizer = None
+    return converted
+
+
+def spoil_result(monkeypatch, owner, function, spoil):
+    original = getattr(owner, function)
+    monkeypatch.setattr(owner, function, lambda *args: spoil(original(*args)))
+
+
+def imported(source, corpus, folder, recipe, *overrides):
+    settings = [*short_run(corpus, folder), f"model.init_from={source}", "data.seq_len=32", "train.steps=0"]
+    return blankverse.train(blankverse.load_config(recipe, [*settings, "model.scan=true", *overrides])).run_dir
+
+
+@pytest.mark.parametrize(
+    ("objective", "function", "spoil", "message"),
+    [
+        ("causal", "recast_weights", shifted("final_norm.bias"), "logits differ"),
+        ("nsp", "recast_weights", shifted("pair_head.output.bias"), "logits differ"),
+        ("causal", "entries", lambda table: [one for one in table if "ln_f.bias" not in one.name], "missing_keys"),
+        ("causal", "convert_tokenizer", without_normalizer, "other ids"),
+    ],
+    ids=["a wrong weight", "a wrong sentence head", "a missing weight", "a wrong tokenizer"],
+)
+def test_a_wrong_export_is_not_written(objective, function, spoil, message, finished, tmp_path, monkeypatch):
+    run = finished(objective)
+    before = snapshot(tmp_path)
+    spoil_result(monkeypatch, writing, function, spoil)
+    with pytest.raises(RunError, match=message):
+        blankverse.export(run, tmp_path / "new/out")
+    assert snapshot(tmp_path) == before
+
+
+def test_a_wrong_import_is_caught_in_a_model_and_in_a_run_of_no_steps(corpus, tmp_path, monkeypatch):
+    publish(tmp_path / "base", "llama")
+    spoil_result(monkeypatch, reading, "run_backward", shifted("final_norm.scale"))
+    for model in (tmp_path / "base", imported(tmp_path / "base", corpus, tmp_path / "run", "gpt-tiny")):
+        with pytest.raises(RunError, match="differ from the source model's"):
+            blankverse.export(model, tmp_path / "out")
+
+
+def test_an_import_with_another_context_is_not_compared_with_its_source(corpus, tmp_path):
+    publish(tmp_path / "base", "llama")
+    run = imported(tmp_path / "base", corpus, tmp_path / "run", "gpt-tiny", "model.rope_theta=70")
+    assert "a setting, token or head is new" in blankverse.export(run, tmp_path / "out").not_verified[-1]
+
+
+@pytest.fixture
+def roberta(tmp_path):
+    """Its config gives the padding id to the token that begins every text."""
+    publish(tmp_path / "base", "roberta")
+    edit_config(tmp_path / "base", pad_token_id=2)
+    return tmp_path / "base"
+
+
+def test_a_roberta_whose_config_pads_with_a_real_token_keeps_its_logits(roberta, corpus, tmp_path):
+    run = imported(roberta, corpus, tmp_path / "run", "roberta-tiny")
+    out = blankverse.export(run, tmp_path / "out", verify=False).out
+    ids = transformers.AutoTokenizer.from_pretrained(out)("The object is a class.", return_tensors="pt").input_ids
+    ours = blankverse.load(run).logits(Tokens(ids.numpy(), np.ones(ids.shape, int), np.arange(ids.shape[1])[None]))
+    assert ids[0, 0] == 2
+    for folder in (roberta, out):
+        with torch.no_grad():
+            expected = transformers.AutoModelForMaskedLM.from_pretrained(folder)(ids).logits
+        np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
+
+
+def test_a_run_that_counted_that_token_exports_as_it_was_trained(roberta, corpus, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        spoil_result(patch, Roberta, "read", lambda settings: settings | {"position_skips_pad_id": False})
+        run = imported(roberta, corpus, tmp_path / "run", "roberta-tiny")
+    assert blankverse.export(run, tmp_path / "out").logit_difference < 1e-4
+
+
+def test_without_the_packages_an_export_says_so_and_verify_refuses(run, tmp_path, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "torch" else find_spec(name))
+    with pytest.raises(UserError, match="pip install torch`"):
+        blankverse.export(run, tmp_path / "out", verify=True)
+    assert (
+        "Not verified: the export, as it needs `pip install torch`"
+        in cli("export", run, "--out", tmp_path / "out").stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"), [([], "GB of memory"), (["--no-verify"], "--no-verify was given"), (["--verify"], "Verified: ")]
+)
+def test_without_the_memory_only_verify_insists(flags, said, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(verifying, "available_memory", lambda: 10**6)
+    output = cli("export", run, "--out", tmp_path / "out", *flags).stdout
+    assert said in output and ("Not verified: " in output) == (flags != ["--verify"])
+
+
+@pytest.mark.parametrize(
+    ("line", "limit"), [("0::/job/step", "job/memory.max"), ("4:memory:/job/step", "memory/job/memory.limit_in_bytes")]
+)
+def test_the_limit_of_a_control_group_bounds_the_available_memory(line, limit, tmp_path):
+    files = {"proc/self/cgroup": f"{line}\n", "sys/fs/cgroup/memory.max": "max\n"}
+    for name, text in (files | {f"sys/fs/cgroup/{limit}": "1000\n"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert verifying.available_memory(tmp_path) == 0 < verifying.available_memory(tmp_path / "no groups")
