@@ -21,6 +21,7 @@ _ACTIVATIONS = {theirs: ours for ours, theirs in ACTIVATION_NAMES.items()} | {
     "gelu_pytorch_tanh": "gelu_tanh",
     "swish": "silu",
 }
+_ASSUMED_BY_ALL: Json = {"per_layer_config": {}, "pruned_heads": {}, "tie_encoder_decoder": False}
 
 
 class Key(NamedTuple):
@@ -83,7 +84,9 @@ class Family(ABC):
 
     def read(self, config: Json) -> dict[str, Any]:
         """Our settings, where they are not the preset's."""
-        check_assumptions(config, self.assumes)
+        # transformers 5 applies `is_causal` to every layer, so no value of it suits an encoder-decoder.
+        is_causal = {"causal-lm": True, "seq2seq-lm": None}.get(self.task, False)
+        check_assumptions(config, {**_ASSUMED_BY_ALL, "is_causal": is_causal, **self.assumes})
         settings: dict[str, Any] = {"preset": self.model_type}
         for ours, key in self.keys.items():
             value = config.get(key.name, key.default)
