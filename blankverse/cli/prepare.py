@@ -1,6 +1,7 @@
 """`blankverse prepare`."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
@@ -48,7 +49,8 @@ def prepare(
     settings = arguments.files_config(files=files, skip_bad=skip_bad or None, max_characters=max_characters, **reading)
     fim = _fim(sentences, fim_rate=fim_rate, spm_share=spm_share, spm_layout=spm_layout, fim_tokens=fim_tokens)
     number, machines = _shard(shard)
-    _check_out(out, files)
+    if not out or ("://" not in out and Path(out).expanduser().is_file()):
+        raise UserError(f"--out {out} is not a folder. Name one.")
     from blankverse.data_pipeline.locating import locate_text
     from blankverse.data_pipeline.preparation import Preparation, Shard
     from blankverse.data_pipeline.stores.folders import Folder
@@ -68,6 +70,7 @@ def prepare(
             print(f"Shard {shard} is done. So far: {counts}. The last shard to finish completes the store.")
     if as_json:
         result = {"out": out, "complete": is_whole, **contents.to_json(), "bytes_per_token": bytes_per_token}
+        result |= {"dropped": +contents.dropped + Counter(corpus.left_out.values()), "left_out": corpus.left_out}
         print_json(result if is_whole else result | {"fingerprint": None})
 
 
@@ -86,16 +89,3 @@ def _shard(text: str) -> tuple[int, int]:
     if match is None or not int(match[1]) <= int(match[2]) > 0:
         raise UserError(f"--shard {text} is not a share. Give I/N with I at most N, such as 3/8.")
     return int(match[1]) % int(match[2]), int(match[2])
-
-
-def _check_out(out: str, files: list[str]) -> None:
-    def resolved(name: str) -> Path:
-        return Path(name) if "://" in name else Path(name).expanduser().resolve()
-
-    if not out or resolved(out).is_file():
-        raise UserError(f"--out {out} is not a folder. Name one.")
-    around = [resolved(out), *resolved(out).parents]
-    if inside := [
-        name for name in files if any(one == resolved(name) or one.match(str(resolved(name))) for one in around)
-    ]:
-        raise UserError(f"--out {out} is inside {inside[0]}, and would become part of the corpus. Choose another.")

@@ -1,5 +1,6 @@
 """Tokenizers and token stores that a run makes on first use, and then finds again by what went into them."""
 
+import contextlib
 import errno
 import logging
 import os
@@ -14,7 +15,8 @@ from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.data_pipeline.tokenizers.making import make_tokenizer
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.files import json_hash, staged_folder
+from blankverse.errors import UserError
+from blankverse.files import json_hash, names_in, staged_folder
 
 logger = logging.getLogger(__name__)
 
@@ -47,3 +49,18 @@ def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
     manifest = Manifest.find(folder) or preparation.run(folder).manifest
     assert manifest is not None
     return manifest
+
+
+def find_store(shelf: Path, source_key: str) -> Manifest | None:
+    """Find a cached store by the tokens and sentences that a run trained on, whichever release made it."""
+    fingerprint, _, *sentences = source_key.split(":")
+    for name in sorted(names_in(shelf)):
+        with contextlib.suppress(UserError):  # A damaged store of another run.
+            manifest = Manifest.find(Folder(str(shelf / name)))
+            if (
+                manifest
+                and manifest.contents.fingerprint == fingerprint
+                and sentences in ([], [str(manifest.contents.sentences)])
+            ):
+                return manifest
+    return None

@@ -1,21 +1,24 @@
 """What a list of files turns out to be: text that is still to be tokenized, or tokens."""
 
+import logging
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from blankverse.configs.data import FilesConfig
-from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.readers.corpus import Corpus, name_left_out
 from blankverse.data_pipeline.readers.faults import Options
-from blankverse.data_pipeline.readers.formats import is_companion
 from blankverse.data_pipeline.readers.listing import InputFile, is_url, list_files
-from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.selection import holding_tokens, read_manifest, regroup_expanded_glob, select_files
 from blankverse.data_pipeline.stores.megatron import open_megatron
-from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest
+from blankverse.data_pipeline.stores.prepared import MANIFEST, Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Tokenizer
 from blankverse.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,21 +57,32 @@ def locate(settings: FilesConfig, section: str | None) -> Corpus | Tokenized:
     options = Options(settings, section)
     if settings.files is None:
         return Corpus.built_in(options)
-    listings = [_listed(pattern, options) for pattern in settings.files]
-    files = list({file.address: file for files in listings for file in files}.values())
-    tokenized = _holding_tokens(files)
+    listings = {pattern: _listed(pattern, options) for pattern in settings.files}
+    if section is None:
+        listings = regroup_expanded_glob(listings)
+    found: dict[str, tuple[InputFile, str]] = {}
+    left_out: dict[str, str] = {}
+    for pattern, listed in listings.items():
+        formats, others = select_files(pattern, listed, options)
+        left_out |= others
+        # A file that several folders or globs name is read once, where it first comes.
+        for file, kind in formats.items():
+            found.setdefault(file.address, (file, kind))
+    formats = dict(found.values())
+    names = {file.name for file in formats}
+    left_out = {name: reason for name, reason in left_out.items() if name not in names}
+    for line in name_left_out(left_out):
+        logger.info("Left out %s", line)
+    tokenized = dict.fromkeys(file.name for file in holding_tokens(list(formats)))
     if not tokenized:
-        return Corpus.of(listings, options)
-    # Megatron leaves .npy files of its own beside a pair.
-    names = {file.name for file in tokenized}
-    others = (file for file in files if not is_companion(file) and not file.name.endswith(".npy"))
-    if text := next((file for file in others if file.name not in names), None):
+        return Corpus(formats, options, left_out)
+    if text := next((file for file in formats if file.name not in tokenized), None):
         raise UserError(
-            f"{options.spell('files')} names both tokens ({tokenized[0].name}) and another file ({text.name}). "
+            f"{options.spell('files')} names both tokens ({next(iter(tokenized))}) and another file ({text.name}). "
             "Name one kind alone, as the glob *.idx does; data.sources mixes them."
         )
-    entries = dict.fromkeys(file.name[:-4] + ".idx" if file.name.endswith(".bin") else file.name for file in tokenized)
-    return Tokenized([_manifest(name) if name.endswith(MANIFEST) else name for name in entries])
+    entries = dict.fromkeys(name[:-4] + ".idx" if name.endswith(".bin") else name for name in tokenized)
+    return Tokenized([read_manifest(name) if name.endswith(MANIFEST) else name for name in entries])
 
 
 def locate_text(settings: FilesConfig, section: str | None = None) -> Corpus:
@@ -96,38 +110,11 @@ def _listed(pattern: str, options: Options) -> list[InputFile]:
     # Megatron's own settings name a pair without its extensions.
     files = list_files(pattern, stop_at=MANIFEST) or list_files(f"{pattern}.idx", stop_at=MANIFEST)
     if not files:
-        problem = "holds no files" if Path(pattern).expanduser().is_dir() else "matches no file"
+        is_folder = Path(os.path.expanduser(pattern)).is_dir()  # noqa: PTH111
+        problem = "holds no files" if is_folder else "matches no file"
         origin = "" if is_url(pattern) else f" (from {Path.cwd()})"
         raise UserError(f"{options.spell('files')}: {pattern} {problem}{origin}. Check the path.")
-    for file in files:
-        store, inside, _ = f"/{file.name}".rpartition(f"/{PARTS}/")
-        if inside:
-            raise UserError(
-                f"{store[1:] or '.'} is not a finished store, or the glob reaches into it. Name the store's folder; "
-                "if it is unfinished, run the same `blankverse prepare` again, on every shard."
-            )
     # A .bin is half of a pair if its .idx is beside it, though the glob may have matched only the first.
     if all(file.name.endswith(".bin") for file in files):
         files += [index for file in files for index in list_files(f"{file.name[:-4]}.idx", stop_at=MANIFEST)]
     return files
-
-
-def _holding_tokens(files: list[InputFile]) -> list[InputFile]:
-    names = {file.name for file in files}
-    has_no_text = all(name.endswith((".idx", ".bin", MANIFEST)) for name in names)
-
-    def holds_tokens(name: str) -> bool:
-        stem, _, extension = name.rpartition(".")
-        if extension == "idx":
-            return has_no_text or f"{stem}.bin" in names
-        return name.rpartition("/")[2] == MANIFEST or (extension == "bin" and f"{stem}.idx" in names)
-
-    return [file for file in files if holds_tokens(file.name)]
-
-
-def _manifest(name: str) -> Manifest:
-    folder = Folder(name.removesuffix(MANIFEST).removesuffix("/") or ".")
-    manifest = Manifest.find(folder)
-    if manifest is None:
-        raise UserError(f"cannot read {name}. Check that it is still there.")
-    return manifest

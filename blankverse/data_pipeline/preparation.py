@@ -10,15 +10,18 @@ import contextlib
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.progress import ReadingProgress
 from blankverse.data_pipeline.readers.corpus import Corpus, Tally, describe_dropped
 from blankverse.data_pipeline.readers.listing import InputFile
+from blankverse.data_pipeline.readers.long_text import LONGEST_STRING, Document, chunks_of
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.sentences import DocumentEncoder, Encoded
 from blankverse.data_pipeline.stores.folders import Folder, damaged
@@ -81,11 +84,13 @@ class Preparation:
         self._corpus, self._tokenizer = corpus, tokenizer if fim is None else tokenizer.with_special(fim.sentinels)
         self._fim = None if fim is None else fim.model_dump(mode="json")
         encode_all = None if fim is None else Fim(fim, self._tokenizer).checked().encode_documents
-        self._encode = DocumentEncoder(self._tokenizer, corpus.options.settings.sentences, encode_all)
+        sentences = corpus.options.settings.sentences
+        self._encode = DocumentEncoder(self._tokenizer, sentences, encode_all, is_code=corpus.is_code)
         recipe: list[object] = [
             self._tokenizer.fingerprint,
             FORMAT_VERSION,
             PART_CHARACTERS,
+            corpus.is_code,
             *filter(None, [self._fim]),
         ]
         self._groups = list(self._grouped(recipe))
@@ -101,7 +106,7 @@ class Preparation:
         if old is not None and old.inputs != self.inputs:
             raise UserError(
                 f"{folder.location} holds a store of other files, options or another tokenizer, or the files have "
-                "changed since. Choose another --out, or pass --overwrite."
+                "changed since, or an earlier release made it. Choose another --out, or pass --overwrite."
             )
         done = _read_receipts(folder, names, {})
         groups = [group for group in self._groups if self._has_work(group, shard, done)]
@@ -160,7 +165,7 @@ class Preparation:
                 documents = group.corpus.read(tally)
                 for index in itertools.count():
                     texts = _PartTexts(documents)
-                    batches = progress.following(in_batches(texts), lambda: tally.bytes_read)
+                    batches = progress.following(_batches(texts), lambda: tally.bytes_read)
                     if (group.key, index) in done or self._owner(group, index, shard.machines) != shard.number:
                         collections.deque(batches, maxlen=0)
                     else:
@@ -174,15 +179,23 @@ class Preparation:
                     if texts.is_last:
                         break
 
-    def _tokenized(self, batches: Iterator[list[str]], submit: Callable[..., Future[Encoded]]) -> PartWriter:
+    def _tokenized(self, batches: Iterator[list[str] | Document], submit: Callable[..., Future[Encoded]]) -> PartWriter:
         part = PartWriter(len(self._tokenizer))
         pending: collections.deque[Future[Encoded]] = collections.deque()
-        for batch in batches:
-            pending.append(submit(self._encode, batch))
-            if len(pending) > 2:
+
+        def collect(leaving: int = 0) -> None:
+            while len(pending) > leaving:
                 part.add(*pending.popleft().result())
-        for future in pending:
-            part.add(*future.result())
+
+        for batch in batches:
+            if isinstance(batch, list):
+                pending.append(submit(self._encode, batch))
+                collect(leaving=2)
+            else:
+                collect()
+                ids, starts = map(np.concatenate, zip(*self._encode.in_blocks(batch), strict=True))
+                part.add([ids], starts)
+        collect()
         return part
 
     def _finish(self, folder: Folder, names: list[str], done: Receipts, *, is_current: bool) -> Outcome:
@@ -213,18 +226,28 @@ class Preparation:
 class _PartTexts:
     """The next part's worth of a group's documents."""
 
-    def __init__(self, documents: Iterator[str]) -> None:
+    def __init__(self, documents: Iterator[Document]) -> None:
         self._documents, self.bytes, self.is_last = documents, 0, False
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Document]:
         size = 0
         for text in self._documents:
             yield text
-            self.bytes += len(text) if text.isascii() else len(text.encode())
+            for chunk in chunks_of(text) if len(text) > LONGEST_STRING else [str(text)]:
+                self.bytes += len(chunk) if chunk.isascii() else len(chunk.encode())
             size += len(text) + _DOCUMENT_OVERHEAD
             if size >= PART_CHARACTERS:
                 return
         self.is_last = True
+
+
+def _batches(documents: Iterable[Document]) -> Iterator[list[str] | Document]:
+    """Yield lists of short documents, and each long document by itself."""
+    for is_long, group in itertools.groupby(documents, lambda document: len(document) > LONGEST_STRING):
+        if is_long:
+            yield from group
+        else:
+            yield from in_batches(map(str, group))
 
 
 def _finished(group: _Group, done: Receipts) -> list[Receipt]:

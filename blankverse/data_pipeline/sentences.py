@@ -5,22 +5,34 @@ little that every store has sentences, whichever objective it was prepared for.
 """
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from blankverse.configs.data import Sentences
+from blankverse.data_pipeline.readers.long_text import Document, chunks_of, stripped
+from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.data_pipeline.tokenizers.words import Words
 
 Marks = Bool[np.ndarray, " tokens"]
 Places = Int[np.ndarray, " places"]
+Verdicts = Bool[np.ndarray, " places"]
+Runs = Int[np.ndarray, "places length"]
+"""The last few tokens up to each stop."""
 
-_WIDE_STOPS = "\u3002\uff01\uff1f"
-_STOPS = f".!?…\u061f\u0964{_WIDE_STOPS}"
+_WIDE_STOPS = "\u3002\uff01\uff1f\uff0e\uff61"
+# Greek, Armenian, Arabic, Urdu, Devanagari, Tibetan, Burmese, Ethiopic, Khmer and Mongolian.
+_STOPS_OF_SCRIPTS = "\u037e\u0589\u061f\u06d4\u0964\u0965\u0f0d\u104b\u1362\u1367\u17d4\u1803"
+_STOPS = f".!?…{_STOPS_OF_SCRIPTS}{_WIDE_STOPS}"
+_STOP_CODES = [int.from_bytes(stop.encode()) for stop in _STOPS if not stop.isascii()]
+_FRAGMENT = re.compile(rb"[\x80-\xbf]{1,2}")
+"""The end of a character whose first bytes are in an earlier token."""
 _CLOSERS = ")]}\u2019”»\u300d\u300f\uff09"
 _ENDING = re.compile(rf"[{_STOPS}][{re.escape(_CLOSERS)}\"'_*\s]*$")
 # A straight quote after a space opens the next sentence.
@@ -28,6 +40,10 @@ _TRAILING = re.compile(rf"\s*([{_STOPS}{re.escape(_CLOSERS)}]|'')[{_STOPS}{re.es
 _ABBREVIATIONS = "Mr Mrs Ms Dr Prof St Mt Sr Rev Gen Gov Sen Rep Col Capt Lt Sgt Fig vs cf viz"
 _LONGEST_ABBREVIATION = 6
 """In tokens."""
+_CASE_WINDOW = 1024
+"""The tokens on each side of a stop that show whether its text capitalises sentences."""
+_FEWEST_STOPS = 8
+_BLOCK_TOKENS, _MARGIN_TOKENS = 2**18, 2 * _CASE_WINDOW
 
 
 class Encoded(NamedTuple):
@@ -42,9 +58,11 @@ class DocumentEncoder:
         tokenizer: Tokenizer,
         sentences: Sentences | None,
         encode_all: Callable[[Sequence[str]], list[Ids]] | None = None,
+        *,
+        is_code: bool = False,
     ) -> None:
-        self._tokenizer, self._by_line = tokenizer, sentences == "lines"
-        self._encode_all = encode_all or tokenizer.encode_all
+        self._tokenizer, self._by_line, self._is_code = tokenizer, sentences == "lines", is_code
+        self._encode_all, self._rearranges = encode_all or tokenizer.encode_all, encode_all is not None
 
     def __call__(self, texts: Sequence[str]) -> Encoded:
         if self._by_line:
@@ -52,9 +70,19 @@ class DocumentEncoder:
         documents = self._encode_all(texts)
         return Encoded(documents, self._finder.starts(documents))
 
+    def in_blocks(self, document: Document) -> Iterator[tuple[Ids, Marks]]:
+        """Yield the ids and sentence starts of one document, in bounded memory however long it is."""
+        if self._rearranges:
+            (ids,), starts = self([str(document)])
+            return iter([(ids, starts)])
+        if self._by_line:
+            lines = _lines(document, self._tokenizer.space_before_a_word)
+            return ((ids, np.arange(len(ids)) < is_first) for ids, is_first in encode_chunked(self._tokenizer, lines))
+        return self._finder.in_blocks(ids for ids, _ in encode_chunked(self._tokenizer, [chunks_of(document)]))
+
     @functools.cached_property
     def _finder(self) -> "SentenceFinder":
-        return SentenceFinder(self._tokenizer)
+        return SentenceFinder(self._tokenizer, is_code=self._is_code)
 
     def _from_lines(self, texts: Sequence[str]) -> Encoded:
         """The line breaks are layout, and become spaces."""
@@ -68,71 +96,137 @@ class DocumentEncoder:
 class SentenceFinder:
     """A sentence begins after a full stop, a question mark or the like, after a blank line, and on an indented line.
 
-    A stop does not count after an initial or a common English title, inside a number, or before a small letter.
+    A stop does not count after an initial or a common English title, inside a number, or before a small letter in
+    source code or in text that capitalises its sentences.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        spellings, self._words = tokenizer.spellings, Words(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, *, is_code: bool = False) -> None:
+        spellings, self._words, self._is_code = tokenizer.spellings, Words(tokenizer), is_code
         bare = [text.strip() for text in spellings]
         has_capitals = not np.array_equal(tokenizer.encode("The"), tokenizer.encode("the"))
         self._ends = np.array([_ENDING.search(text) is not None for text in spellings])
         self._trails = np.array([_TRAILING.fullmatch(text) is not None for text in spellings])
-        self._goes_on = np.array([text[:1] in ",;:" or (has_capitals and text[0].islower()) for text in bare])
+        self._goes_on = np.array([text[:1] in ",;:" for text in bare])
+        self._is_small = np.array([has_capitals and text[:1].islower() for text in bare])
+        self._is_capital = np.array([text[:1].isupper() for text in bare])
+        self._has_small = np.array([any(map(str.islower, text)) for text in bare])
+        self._has_ellipsis = np.array([".." in text or "…" in text for text in spellings])
+        self._has_point = np.array(["." in text for text in spellings]) & ~self._has_ellipsis
         self._runs_on = np.array([text[-1:] == "," or text[-1:].isalpha() for text in bare])
         self._is_quote = np.array([text in ('"', "'") for text in spellings])
         self._ends_blank = np.array([text[-1:].isspace() for text in spellings])
         self._is_point = np.array([text == "." for text in bare])
         self._is_number = np.array([text.isdigit() for text in bare])
-        self._is_initial = np.array([len(text) == 1 and text.isalpha() and text not in "Ii" for text in bare])
+        self._is_initial = np.array([_is_initial(text) for text in bare])
         self._is_space = np.array([set(text) == {" "} for text in spellings])
         self._line_breaks = np.array([text.count("\n") for text in spellings]).clip(max=2).astype(np.int8)
         self._indents = np.array([text.rpartition("\n")[2][:1] in (" ", "\t") for text in spellings])
         self._needs_no_space = np.array([text[-1:] in tuple(_WIDE_STOPS) for text in bare])
-        # A word has other tokens where no space comes before it.
-        words, lead = [f"{word}." for word in _ABBREVIATIONS.split()], len(tokenizer.encode("("))
-        titles = tokenizer.encode_all([tokenizer.space_before_a_word + word for word in words])
-        titles += [ids[lead:] for ids in tokenizer.encode_all([f"({word}" for word in words])]
-        self._titles = [
-            [self._key(ids[None])[0] for ids in titles if len(ids) == length]
-            for length in range(1, _LONGEST_ABBREVIATION + 1)
-        ]
+        self._tails = np.array([int.from_bytes(piece[-3:]) for piece in tokenizer.token_bytes])
+        self._sizes = np.array([len(piece) for piece in tokenizer.token_bytes])
+        self._is_fragment = np.array([_FRAGMENT.fullmatch(piece) is not None for piece in tokenizer.token_bytes])
+        words = _ABBREVIATIONS.split()
+        self._titles = self._keys(tokenizer, [f"{word}." for word in words])
+        self._lower_titles = self._keys(tokenizer, [word.lower() + stop for word in words for stop in (".", " .")])
 
     def starts(self, documents: Sequence[Ids]) -> Marks:
         """No rule looks across a document's edge, or a store would depend on how its documents were batched."""
         ids, starts = _joined(documents), first_tokens(documents)
+        edges = np.append(np.flatnonzero(starts), len(ids))
         # Where the text goes on after each token, past any spaces and closing marks.
         trails = self._trails.take(ids)
         trails[1:] &= ~(self._is_quote.take(ids[1:]) & self._ends_blank.take(ids[:-1]))
         solid = np.flatnonzero(~trails | starts)
         last = solid[-1] if len(solid) else 0
-        stops, breaks = (np.flatnonzero(table.take(ids[:last])) for table in (self._ends, self._line_breaks))
+        ends, needs_no_space = self._stop_tokens(ids, starts)
+        stops, breaks = np.flatnonzero(ends[:last]), np.flatnonzero(self._line_breaks.take(ids[:last]))
         stops, breaks = stops[~starts[stops]], breaks[~starts[breaks]]
         after_stops, after_breaks = (solid[np.searchsorted(solid, places, "right")] for places in (stops, breaks))
 
         opens = self._words.starts(ids) | starts
         opens[1:] |= self._is_space.take(ids[:-1])
-        is_end = opens[after_stops] | self._needs_no_space[ids[stops]]
-        is_end &= ~self._goes_on[ids[after_stops]] & ~self._is_false_stop(ids, starts, opens, stops)
+        floors = edges[np.searchsorted(edges, stops) - 1]
+        runs = ids[np.maximum(stops[:, None] - np.arange(_LONGEST_ABBREVIATION)[::-1], floors[:, None])]
+        is_end = (opens[after_stops] | needs_no_space[stops]) & ~starts[after_stops] & ~self._goes_on[ids[after_stops]]
+        is_end &= ~self._is_false_stop(runs, opens[stops - 1], ids[stops + 1])
+        stops, after_stops, runs = stops[is_end], after_stops[is_end], runs[is_end]
+        is_end = ~self._is_small[ids[after_stops]]
+        if not self._is_code:
+            is_uncased = self._is_uncased(ids, edges, opens, after_stops, self._has_point[runs[:, -1]])
+            is_end |= is_uncased & ~self._ends_in(runs, self._lower_titles) & ~self._is_ellipsis(runs)
         blank_lines = np.bincount(after_breaks, self._line_breaks[ids[breaks]])[after_breaks] > 1
         is_indented = self._indents[ids[breaks]] | self._indents[ids[breaks + 1]]
-        is_indented &= ~(self._runs_on[ids[breaks - 1]] & self._goes_on[ids[after_breaks]])  # Prose, wrapped.
+        goes_on = self._goes_on[ids[after_breaks]] | self._is_small[ids[after_breaks]]
+        is_indented &= ~(self._runs_on[ids[breaks - 1]] & goes_on)  # Prose, wrapped.
         found = np.append(after_stops[is_end], after_breaks[blank_lines | is_indented])
         found = found[~starts[found]]
         starts[found - self._is_space[ids[found - 1]]] = True
         return starts
 
-    def _is_false_stop(self, ids: Ids, starts: Marks, opens: Marks, stops: Places) -> Bool[np.ndarray, " places"]:
-        documents = np.flatnonzero(starts)
-        floors = documents[np.searchsorted(documents, stops) - 1]
-        runs = ids[np.maximum(stops[:, None] - np.arange(_LONGEST_ABBREVIATION)[::-1], floors[:, None])]
-        is_false = self._is_initial[runs[:, -2]] & (opens[stops - 1] | self._is_point[runs[:, -3]])
-        is_false |= self._is_number[runs[:, -2]] & self._is_number[ids[stops + 1]]
-        is_false &= self._is_point[runs[:, -1]]
-        for length, titles in enumerate(self._titles, 1):
-            is_false |= np.isin(self._key(runs[:, -length:]), titles)
-        return is_false
+    def in_blocks(self, parts: Iterable[Ids]) -> Iterator[tuple[Ids, Marks]]:
+        """Do what `starts` does for one document that arrives in parts. Each block is judged with a margin round it."""
+        held, margin = _joined([]), 0
+        for part in parts:
+            held = np.concatenate([held, part])
+            while len(held) >= (stop := margin + _BLOCK_TOKENS) + _MARGIN_TOKENS:
+                yield held[margin:stop], self.starts([held[: stop + _MARGIN_TOKENS]])[margin:stop]
+                held, margin = held[stop - _MARGIN_TOKENS :], _MARGIN_TOKENS
+        yield held[margin:], self.starts([held])[margin:]
 
-    def _key(self, runs: Int[np.ndarray, "runs length"]) -> Int[np.ndarray, " runs"]:
+    def _stop_tokens(self, ids: Ids, starts: Marks) -> tuple[Marks, Marks]:
+        """Mark the tokens that end in a stop, and those whose stop needs no space. A stop's bytes may span three."""
+        ends, needs_no_space = self._ends.take(ids), self._needs_no_space.take(ids)
+        places = np.flatnonzero(self._is_fragment.take(ids) & ~starts)
+        tails, sizes = self._tails[ids[places]], self._sizes[ids[places]]
+        for before in (places - 1, places - 2 + starts[places - 1]):
+            tails |= self._tails[ids[before]] << 8 * sizes.clip(max=3) & 0xFFFFFF
+            sizes += self._sizes[ids[before]]
+        ends[places] = np.isin(tails, _STOP_CODES) | np.isin(tails & 0xFFFF, _STOP_CODES)
+        needs_no_space[places] = np.isin(tails, _STOP_CODES[-len(_WIDE_STOPS) :])
+        return ends, needs_no_space
+
+    def _is_uncased(self, ids: Ids, edges: Places, opens: Marks, openings: Places, after_points: Verdicts) -> Verdicts:
+        """For each possible start of a sentence, whether the text round it begins sentences with small letters.
+
+        Lower-cased text has no capitalised word, though it may have placeholders such as N. Truecased and informal
+        text capitalises names, but most of its stops are followed by small letters.
+        """
+        document = np.searchsorted(edges, openings, "right")
+        first = np.maximum(openings - _CASE_WINDOW, edges[document - 1])
+        stop = np.minimum(openings + _CASE_WINDOW, edges[document])
+
+        def nearby(places: Places) -> Places:
+            return np.searchsorted(places, stop) - np.searchsorted(places, first)
+
+        is_capitalised = self._has_small.take(ids)
+        is_capitalised[:-1] |= is_capitalised[1:] & ~opens[1:]
+        capitalised = nearby(np.flatnonzero(is_capitalised & self._is_capital.take(ids)))
+        votes = openings[after_points]
+        small, capital = (nearby(votes[table[ids[votes]]]) for table in (self._is_small, self._is_capital))
+        return (capitalised == 0) | ((small >= _FEWEST_STOPS) & (small > capital))
+
+    def _is_ellipsis(self, runs: Runs) -> Verdicts:
+        return self._has_ellipsis[runs[:, -1]] | (self._has_point[runs[:, -1]] & self._is_point[runs[:, -2]])
+
+    def _is_false_stop(self, runs: Runs, opens_before: Verdicts, following: Ids) -> Verdicts:
+        is_false = self._is_initial[runs[:, -2]] & (opens_before | self._is_point[runs[:, -3]])
+        is_false |= self._is_number[runs[:, -2]] & self._is_number[following]
+        return (is_false & self._is_point[runs[:, -1]]) | self._ends_in(runs, self._titles)
+
+    def _keys(self, tokenizer: Tokenizer, words: Sequence[str]) -> list[list[int]]:
+        """Hash the tokens of some words, grouped by their number. A word has other tokens after a bracket."""
+        lead = len(tokenizer.encode("("))
+        encoded = tokenizer.encode_all([tokenizer.space_before_a_word + word for word in words])
+        encoded += [ids[lead:] for ids in tokenizer.encode_all([f"({word}" for word in words])]
+        return [
+            [self._key(ids[None])[0] for ids in encoded if len(ids) == length]
+            for length in range(1, _LONGEST_ABBREVIATION + 1)
+        ]
+
+    def _ends_in(self, runs: Runs, keys: list[list[int]]) -> Verdicts:
+        return np.any([np.isin(self._key(runs[:, -length:]), own) for length, own in enumerate(keys, 1)], axis=0)
+
+    def _key(self, runs: Runs) -> Places:
         """A hash, which may overflow."""
         return runs @ np.int64(1_000_003) ** np.arange(runs.shape[1])
 
@@ -143,6 +237,28 @@ def first_tokens(texts: Sequence[Ids]) -> Marks:
     marks = np.zeros(lengths.sum(), bool)
     marks[(np.cumsum(lengths) - lengths)[lengths > 0]] = True
     return marks
+
+
+def _is_initial(text: str) -> bool:
+    # One wide character is a whole word of Chinese or Korean.
+    return len(text) == 1 and text.isalpha() and text not in "Ii" and unicodedata.east_asian_width(text) != "W"
+
+
+def _lines(document: Document, space: str) -> Iterator[Iterable[str]]:
+    """Yield the chunks of each line that holds text, stripped, and with `space` before all lines but the first."""
+
+    def numbered() -> Iterator[tuple[int, str]]:
+        number = 0
+        for chunk in chunks_of(document):
+            yield from enumerate(chunk.split("\n"), number)
+            number += chunk.count("\n")
+
+    lead = ""
+    for _, parts in itertools.groupby(numbered(), lambda part: part[0]):
+        line = stripped(text for _, text in parts)
+        if first := next(line, None):
+            yield itertools.chain([lead + first], line)
+            lead = space
 
 
 def _joined(texts: Sequence[Ids]) -> Ids:

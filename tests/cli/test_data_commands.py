@@ -10,7 +10,7 @@ import pytest
 
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.objectives import registry
-from tests.data_pipeline.support import read
+from tests.data_pipeline.support import read, write
 from tests.support import cli, snapshot, tiny_config, write_corpus
 
 
@@ -59,10 +59,23 @@ def test_prepare_reports_what_it_kept_and_dropped_and_a_run_reads_the_store(toke
     assert cli("preview", "t5-tiny", f"data.files={tmp_path}/store", "--json").stdout == from_text.stdout != ""
 
 
+@pytest.mark.parametrize("files", [["."], ["*"], ["b.txt", "a.txt", "README.md", "a.txt~"]])
+def test_prepare_names_what_it_leaves_out_and_may_write_beside_its_corpus(files, tokenizer, tmp_path, monkeypatch):
+    """The last is what a shell makes of a glob."""
+    write(tmp_path, {"a.txt": "the ship", "b.txt": "a whale", "README.md": "Read me", "a.txt~": "the shi"})
+    monkeypatch.chdir(tmp_path)
+    options = ["--tokenizer", tokenizer, "--out", "store"]
+    first = json.loads(cli("prepare", *files, *options, "--json").stdout)
+    assert (first["documents"], first["dropped"]) == (2, {"companion_files": 1, "temporary_files": 1})
+    assert first["left_out"] == {"README.md": "companion_files", "a.txt~": "temporary_files"}
+    again = cli("prepare", *files, *["store"] * (len(files) > 1), *options).stdout
+    assert "blankverse: store\n" in again and "has 2 document(s)" in again and "Tokenizing" not in again
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("prepare {bad} --tokenizer {tokenizer} --out {out}", "not valid utf-8. Name the encoding, as in --encoding"),
+        ("prepare {bad} --tokenizer {tokenizer} --out {out}", "name that with --encoding windows-1252"),
         ("prepare {empty} --tokenizer {tokenizer} --out {out}", "the corpus is empty"),
         ("prepare {good} --tokenizer {bad} --out {out}", "--tokenizer: "),
         ("prepare {good} --tokenizer {tokenizer} --out {out} --shard 3/2", "--shard 3/2 is not a share"),
@@ -70,7 +83,7 @@ def test_prepare_reports_what_it_kept_and_dropped_and_a_run_reads_the_store(toke
         ("prepare {good} --tokenizer {tokenizer} --out {out} --text-field body", "no field 'body'"),
         ("prepare {good} --tokenizer {tokenizer} --out {bad}", "is not a folder"),
         ("prepare {good} --tokenizer {tokenizer} --out hf://a/b", "Use a disk, gs:// or s3://"),
-        ("prepare {folder} --tokenizer {tokenizer} --out {out}", "would become part of the corpus"),
+        ("prepare {good} --tokenizer {tokenizer} --out {folder}", "is not a token store"),
         ("tokenizer train {bad} --vocab-size 500 --out {out}", "bad.txt, line 1"),
         ("tokenizer train {good} --vocab-size 300 --out {out}", "--vocab-size 300 leaves no room"),
         ("tokenizer train {good} --vocab-size 500 --out {tokenizer}", "already exists"),

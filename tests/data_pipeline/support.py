@@ -11,6 +11,7 @@ from blankverse.data_pipeline.locating import locate
 from blankverse.data_pipeline.readers.corpus import Tally
 
 TEXTS = ['Call me Ishmael.\n\nSome "years"; ago,\tnever mind', "naïve 日本語 \u2028 🙂", " spaced "]
+ODD_NAMES = ["a[1]b", "a\\b", "a*b", "a?b", "a#b", "a%20b", "a b", "a::b", "~ab"]
 
 
 class RawMaker:
@@ -38,7 +39,13 @@ def read(*files, **settings):
 
 def read_counting(*files, **settings):
     tally = Tally()
-    return list(corpus_of(*files, **settings).read(tally)), dict(tally.dropped)
+    return list(map(str, corpus_of(*files, **settings).read(tally))), dict(tally.dropped)
+
+
+def write(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def write_megatron(prefix, documents=(), dtype="<u2", lengths=None):

@@ -15,7 +15,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 import blankverse
 from blankverse.errors import UserError
-from tests.data_pipeline.support import TEXTS, corpus_of, read, write_megatron
+from tests.data_pipeline.support import ODD_NAMES, TEXTS, corpus_of, read, write_megatron
 from tests.support import cli, read_metrics, repeatable, wait_for_port, word_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -63,6 +63,18 @@ def test_files_folders_and_globs_are_read_from_a_bucket(bucket, tmp_path):
     for missing in ("s3://corpora/nothing", "s3://no-such-bucket/text"):
         with pytest.raises(UserError, match=missing):
             read(missing)
+
+
+@pytest.mark.parametrize("name", ODD_NAMES)
+def test_any_name_in_a_bucket_is_taken_literally_and_a_run_beside_the_text_is_left_out(bucket, name):
+    top = f"odd-{ODD_NAMES.index(name)}"
+    run = {f"run/{one}": b"x" for one in ("run.json", "config.yaml", "checkpoints/1/commit_success.txt")}
+    for key, content in ({f"{name}/{name}.txt": b"ours", "a1b/a1b.txt": b"other"} | run).items():
+        bucket.put_object(Key=f"{top}/{key}", Body=content)
+    for pattern in (name, f"{name}/", f"{name}/{name}.txt", f"{name}/*.txt"):
+        assert read(f"s3://corpora/{top}/{pattern}") == ["ours"]
+    for pattern in ("", "/**/*.txt"):
+        assert sorted(read(f"s3://corpora/{top}{pattern}")) == ["other", "ours"]
 
 
 def test_a_run_reads_from_a_bucket_the_store_that_two_machines_wrote_there(bucket, corpus, job, tmp_path):

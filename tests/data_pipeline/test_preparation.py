@@ -2,12 +2,15 @@ import gzip
 import json
 import os
 
+import numpy as np
 import pytest
 
 from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline import cache, preparation
+from blankverse.data_pipeline.mixture import source_key
 from blankverse.data_pipeline.preparation import Preparation, Shard
 from blankverse.data_pipeline.readers.listing import InputFile
+from blankverse.data_pipeline.sentences import SentenceFinder
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import PartWriter
 from blankverse.data_pipeline.tokenizers import making
@@ -204,6 +207,19 @@ def test_the_cache_is_reused_until_the_text_or_the_tokenizer_changes(tmp_path, w
     assert len(written) == 2
     change_in_place(path)
     assert cached()[1] == ["the grey sat on the mat"]
+
+
+def test_a_store_of_other_rules_is_not_reused_but_a_run_can_find_it_by_its_tokens(files, tmp_path, monkeypatch):
+    shelf = tmp_path / "stores"
+    with monkeypatch.context() as patched:
+        patched.setattr("blankverse.data_pipeline.readers.corpus._READERS_VERSION", 1)
+        patched.setattr(SentenceFinder, "starts", lambda _, documents: np.concatenate(documents) >= 0)
+        old = cache.cached_store(corpus_of(files), TOKENIZER, shelf)
+    new = cache.cached_store(corpus_of(files), TOKENIZER, shelf)
+    assert old.contents.fingerprint == new.contents.fingerprint and old.contents.sentences != new.contents.sentences
+    for manifest in (old, new):
+        assert cache.find_store(shelf, source_key(manifest.open(), 9, by_sentence=True)).inputs == manifest.inputs
+    assert cache.find_store(shelf, f"{0:064x}:9") is None
 
 
 def test_losing_a_race_to_train_a_tokenizer_is_no_error(files, tmp_path, monkeypatch):

@@ -15,11 +15,12 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.configs.data import DataConfig
+from blankverse.configs.data import DataConfig, FilesConfig
 from blankverse.data_pipeline.locating import locate
-from blankverse.data_pipeline.readers import streams
+from blankverse.data_pipeline.readers import long_text, streams
+from blankverse.data_pipeline.readers.faults import Options
 from blankverse.errors import RunError, UserError
-from tests.data_pipeline.support import TEXTS, read, read_counting
+from tests.data_pipeline.support import TEXTS, read, read_counting, write
 
 RECORDS = [{"id": 1, "text": text} for text in TEXTS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -29,7 +30,6 @@ SAVED_AS = {
     "byte-order mark": lambda text: codecs.BOM_UTF8 + text.encode(),
     "UTF-16": lambda text: text.encode("utf-16"),
     "big-endian UTF-16": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
-    "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "no final newline": lambda text: text.rstrip("\n").encode(),
@@ -66,6 +66,7 @@ def in_small_blocks(tmp_path_factory):
         path.write_bytes(content.encode())
         with pytest.MonkeyPatch.context() as patched:
             patched.setattr(streams, "_BLOCK", block)
+            patched.setattr(long_text, "LONGEST_STRING", block)
             return read_counting(path, **settings)[0]
 
     return read_so
@@ -84,18 +85,14 @@ def test_json_gives_back_any_text(in_small_blocks, texts, escaped, block):
 @given(st.lists(st.sampled_from(["", " ", "\t", "a", " é b "])), st.sampled_from(["\n", "\r\n"]), st.integers(4, 12))
 def test_paragraphs_and_lines_do_not_depend_on_where_reads_end(in_small_blocks, lines, line_end, block):
     paragraphs = "\n".join(line if line.strip() else "" for line in lines).split("\n\n")
+    filled = [at for at, line in enumerate(lines) if line.strip()]
     expected = {
+        "file": ["\n".join(lines[filled[0] : filled[-1] + 1])] if filled else [],
         "line": [line for line in lines if line.strip()],
         "paragraph": [text.strip("\n") for text in paragraphs if text.strip()],
     }
     for split, documents in expected.items():
         assert in_small_blocks("any.txt", line_end.join(lines), block, split=split) == documents
-
-
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def test_globs_folders_and_lists_give_each_file_once_in_a_fixed_order(tmp_path):
@@ -116,12 +113,12 @@ def test_a_source_tree_is_read_to_the_byte_without_its_binaries(tmp_path):
 
 def test_a_data_set_is_not_taken_for_a_source_tree_and_its_metadata_is_left_out(tmp_path):
     write(tmp_path, {"a.py": "a", "b.py": "b", "data.json": LINES, "README.md": "Read me", "dataset_info.json": "{}"})
-    assert read_counting(tmp_path) == (["a", "b", *TEXTS], {"companion_files": 2})
+    assert read_counting(tmp_path) == (TEXTS, {"companion_files": 4})
 
 
 def test_one_script_does_not_change_how_the_files_beside_it_are_read(tmp_path):
     write(tmp_path, {"get.sh": "a", "wiki_00": LINES, "cache-0123456789abcdef.arrow": "", "x.jsonl": '"x"'})
-    assert read_counting(tmp_path) == (["a", *TEXTS, "x"], {"companion_files": 1})
+    assert read_counting(tmp_path) == ([*TEXTS, "x"], {"companion_files": 2})
     write(tmp_path / "europarl", {"en.cs": "b\nc\n", "en.pt": "d\ne\n"})
     assert read(tmp_path / "europarl", split="line") == ["b", "c", "d", "e"]
     write(tmp_path, {"settings.json": '{"a": "b", "c": "d"}'})
@@ -129,10 +126,21 @@ def test_one_script_does_not_change_how_the_files_beside_it_are_read(tmp_path):
         read(tmp_path)
 
 
-def test_an_encoding_for_old_files_leaves_the_utf_8_ones_beside_them_whole(tmp_path):
-    text = "plain\n" * 50_000 + "café"
-    write(tmp_path, {"new.txt": text, "old.txt": text.encode("latin-1")})
-    assert read(tmp_path, encoding="latin-1") == [text, text]
+@pytest.mark.parametrize(
+    ("name", "codec", "text"),
+    [
+        *((name, "cp1252", "\u201ccafé\u201d costs €5…") for name in ("latin-1", "ISO-8859-1", "ascii", "cp1252")),
+        ("x-sjis", "cp932", "日本語①"),
+        ("utf-16-le", "utf-16-le", "naïve"),
+        ("cp437", "cp437", "░ café"),
+        ("iso-2022-kr", "iso2022_kr", "한국어"),
+    ],
+)
+def test_an_encoding_is_named_as_on_the_web_or_in_python_and_a_byte_order_mark_overrides_it(name, codec, text):
+    options = Options(FilesConfig().model_copy(update={"encoding": name}), "data")
+    for content in (text.encode(codec), text.encode("utf-8-sig"), text.encode("utf-16")):
+        single_bytes = (bytes([byte]) for byte in content)
+        assert "".join(streams.Text(single_bytes, options, keep_line_ends=True, is_surely_text=True).chunks) == text
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
@@ -154,7 +162,7 @@ def test_latin_1_is_refused_by_line_until_it_is_named(tmp_path):
     text = "plain\n" * 50_000 + "café"
     (tmp_path / "book.txt").write_bytes(text.encode("latin-1"))
     for split in ("file", "paragraph", "line"):
-        with pytest.raises(UserError, match=r"book.txt, line 50001: not valid utf-8.*data.encoding=latin-1"):
+        with pytest.raises(UserError, match=r"book.txt, line 50001: not valid utf-8.*data.encoding=windows-1252"):
             read(tmp_path, split=split)
     assert read(tmp_path, encoding="latin-1") == [text]
 
@@ -194,7 +202,8 @@ def test_the_text_field_is_found_only_when_it_is_obvious(record, field, tmp_path
         ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 4: not valid JSON .the array is cut short"),
         ("a.json", b'[\n"a",\n"\xe9"]', "a.json, line 3: not valid utf-8"),
         ("a.txt", "", "the corpus is empty: .*a.txt holds no text"),
-        ("a.txt", "P\0K\0", "a.txt: it holds NUL bytes.*data.encoding=utf-16-le"),
+        ("a.txt", "P\0K\0", "a.txt: it holds NUL bytes.*data.encoding=utf-16le"),
+        ("a.txt", "text".encode("utf-32"), "a.txt: it holds NUL bytes.*UTF-32.*Convert it to UTF-8"),
         ("a.jsonl.gz", "plain", "a.jsonl.gz, line 1: not a sound gzip archive"),
         ("a.jsonl.gz", "", "the gzip archive is empty"),
         ("a.tar.gz", "x", "this kind of file cannot be read. Unpack it"),

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import blankverse
+from blankverse.data_pipeline import sentences as finding
 from blankverse.data_pipeline.rows import RowShape
 from blankverse.data_pipeline.sentences import DocumentEncoder
 from blankverse.data_pipeline.stores.megatron import open_megatron
@@ -65,6 +66,57 @@ def test_quotes_stay_with_their_sentences_and_layout_ends_them(kind):
         "    y",
     ]
     assert sentences_of(tokenizer, "".join(expected)) == squeezed(expected)
+
+
+LOWER = ["it cost 3.50 at the shop of mr. smith.", "was that much?", "not for j. c. cole!", "so it goes."]
+WITHOUT_CAPITALS = {
+    "lower-cased": LOWER,
+    "tokenized": ["it cost 3.50 at mr . smith 's ( a shop ) .", "was that much ?", "so it goes ."],
+    "with placeholders": ["it rose N points .", "N were sold to <UNK> .", "so it goes ."],
+    "truecased": ["they met Smith in Paris .", "it was dark .", "Cole was not ."] * 6,
+}
+
+
+@pytest.mark.parametrize("form", WITHOUT_CAPITALS)
+@pytest.mark.parametrize("separator", [" ", "\n"])
+def test_sentences_are_found_in_text_that_does_not_capitalise_them(tokenizer, form, separator):
+    text = separator.join(WITHOUT_CAPITALS[form])
+    assert sentences_of(tokenizer, text) == [sentences_of(tokenizer, one, "lines")[0] for one in WITHOUT_CAPITALS[form]]
+
+
+def test_a_small_letter_continues_a_sentence_in_cased_text_and_in_code():
+    tokenizer, code = json_tokenizer("byte-level"), "from . import a. b"
+    assert len(sentences_of(tokenizer, "Add approx. ten figs, pears etc. and stir. Then wait.")) == 2
+    assert len(sentences_of(tokenizer, "well... stir it. then wait.")) == 2
+    assert DocumentEncoder(tokenizer, None, is_code=True)([code]).sentence_starts.sum() == 1
+
+
+SCRIPTS = {
+    "Chinese": ["今天下雨。", "你来吗\uff1f", "好\uff01", "走吧\uff0e", "再见"],
+    "Hindi": ["यह घर है। ", "वह कहाँ है? ", "ठीक॥ ", "चलो"],
+    "Urdu": ["یہ گھر ہے\u06d4 ", "وہ کہاں ہے؟ ", "چلو"],
+    "Amharic": ["ይህ ቤት ነው። ", "የት ነው፧ ", "እሺ"],
+    "Georgian": ["ეს სახლია. ", "სად არის? ", "კარგი"],
+    "Korean": ["비가 온다. ", "잘 가. ", "좋아"],
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+@pytest.mark.parametrize("kind", ["bpe", "byte-bpe"])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_sentences_are_found_in_scripts_without_case_even_if_their_stops_are_bytes(script, kind, is_known):
+    text = "".join(SCRIPTS[script])
+    tokenizer = train_tokenizer(["The ship"] + [*text, *text] * is_known, 300, (), kind=kind)
+    assert sentences_of(tokenizer, text) == squeezed(SCRIPTS[script])
+
+
+@pytest.mark.parametrize("how", [None, "lines"])
+def test_a_long_document_gets_the_same_tokens_and_sentences_block_by_block(tokenizer, how, monkeypatch):
+    monkeypatch.setattr(finding, "_BLOCK_TOKENS", 3000)
+    text, encode = BOOK[:40_000] + BOOK[:40_000].lower(), DocumentEncoder(tokenizer, how)
+    blocks, ((ids,), starts) = list(encode.in_blocks(text)), encode([text])
+    assert len(blocks) > 5
+    assert [np.concatenate(one).tolist() for one in zip(*blocks, strict=True)] == [ids.tolist(), starts.tolist()]
 
 
 def test_lines_are_taken_as_they_are_and_read_as_running_text(tokenizer):

@@ -191,6 +191,7 @@ def test_short_pairs_are_made_as_often_as_asked():
         ("nsp", [[9]] * 99, "100% of the text is alone"),
         ("sop", [[9]] * 99, "100% of the text is alone"),
         ("sop", [[300] * 9] * 9, "raise data.seq_len"),
+        ("nsp", [[5] * 600, [3000]] * 4, "of the text has no sentence boundaries"),
     ],
 )
 def test_a_corpus_that_would_make_no_real_pairs_is_refused(task, documents, reason):

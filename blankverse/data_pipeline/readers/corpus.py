@@ -1,25 +1,33 @@
 """A corpus: files in a fixed order, how to read them, and a count of whatever reading leaves out."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, TypeVar
+
+import webencodings
 
 from blankverse.data_pipeline.readers import built_in
 from blankverse.data_pipeline.readers.documents import documents_in
 from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, NotText, Options
-from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
-from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, UNKNOWN, formats_of
+from blankverse.data_pipeline.readers.fields import FieldChooser
+from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, MARKUP, OUTPUT, STRAY_MARKUP, TEMPORARY, UNKNOWN
 from blankverse.data_pipeline.readers.listing import NOT_A_FILE, InputFile
+from blankverse.data_pipeline.readers.long_text import Document
+from blankverse.data_pipeline.readers.outputs import is_output_or_config
+from blankverse.data_pipeline.readers.streams import OtherFormat
 from blankverse.errors import UserError
 from blankverse.files import json_hash
 
 logger = logging.getLogger(__name__)
 
 # Part of every signature. Raise it when the same file comes to give other documents or sentences.
-_READERS_VERSION = 1
-_FAULTS_SHOWN = 5
+_READERS_VERSION = 2
+_RECORDS_SHOWN, _FILES_SHOWN = 5, 20
+_HEAD_BYTES = 4096
+_POINTER = re.compile(r"version https://(git-lfs|hawser)\.github\.com/spec/v1\s|(/|(\.\./)*\.git/)annex/objects/")
 
 Item = TypeVar("Item")
 FileReader = Callable[[InputFile, IO[bytes], str], Iterator[Item | Fault]]
@@ -29,13 +37,24 @@ DROPPED = {
     "empty_documents": "empty document(s)",
     "bad_records": "bad record(s)",
     "damaged_files": "damaged file(s), from the fault on",
-    "binary_files": "file(s) that are not text",
-    "companion_files": "README, licence or metadata file(s)",
+    BINARY: "file(s) that are not plain text",
+    COMPANION: "README, licence, checksum, script or metadata file(s)",
+    TEMPORARY: "backup, log, temporary or system file(s)",
+    STRAY_MARKUP: "markup or settings file(s)",
+    OUTPUT: "config(s) or output(s) of blankverse",
 }
 
 
 def describe_dropped(dropped: Mapping[str, int]) -> str:
     return "; ".join(f"{dropped[reason]:,} {words}" for reason, words in DROPPED.items() if dropped.get(reason))
+
+
+def name_left_out(left_out: Mapping[str, str]) -> Iterator[str]:
+    """Describe the files that were left out of a listing, with one line for each reason."""
+    for reason, words in DROPPED.items():
+        if names := [name for name, own in left_out.items() if own == reason]:
+            more = ", ..." if len(names) > _FILES_SHOWN else ""
+            yield f"{len(names):,} {words}: {', '.join(names[:_FILES_SHOWN])}{more}"
 
 
 @dataclass
@@ -44,7 +63,7 @@ class Tally:
 
     dropped: Counter[str] = field(default_factory=Counter)
     text_fields: set[str] = field(default_factory=set)
-    faults: int = 0
+    skipped_records: int = 0
     finished_bytes: int = 0
     current: IO[bytes] | None = None
 
@@ -58,15 +77,8 @@ class Tally:
 class Corpus:
     formats: Mapping[InputFile, str]
     options: Options
-
-    @classmethod
-    def of(cls, listings: Iterable[Sequence[InputFile]], options: Options) -> "Corpus":
-        """A file that several folders or globs name is read once, where it first comes."""
-        found: dict[str, tuple[InputFile, str]] = {}
-        for files in listings:
-            for file, kind in zip(files, formats_of(files, options.settings), strict=True):
-                found.setdefault(file.address, (file, kind))
-        return cls(dict(found.values()), options)
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The files that were listed and are not read, with the reason for each. They do not affect the signature."""
 
     @classmethod
     def built_in(cls, options: Options) -> "Corpus":
@@ -75,6 +87,10 @@ class Corpus:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.formats)
+
+    @property
+    def is_code(self) -> bool:
+        return set(self.formats.values()) <= {"code", built_in.REFERENCE}
 
     def subset(self, files: Iterable[InputFile]) -> "Corpus":
         return Corpus({file: self.formats[file] for file in files}, self.options)
@@ -88,7 +104,10 @@ class Corpus:
         return json_hash([_READERS_VERSION, settings, self.options.limit, files])
 
     def __iter__(self) -> Iterator[str]:
-        """The documents. Finding none is an error."""
+        return map(str, self.documents())
+
+    def documents(self) -> Iterator[Document]:
+        """Yield the documents without loading long ones into memory. Finding none is an error."""
         tally, empty = Tally(), True
         for document in self.read(tally):
             empty = False
@@ -98,10 +117,10 @@ class Corpus:
         if left_out := describe_dropped(tally.dropped):
             logger.info("Left out: %s", left_out)
 
-    def read(self, tally: Tally) -> Iterator[str]:
+    def read(self, tally: Tally) -> Iterator[Document]:
         """The documents that hold any text."""
 
-        def documents(file: InputFile, stored: IO[bytes], kind: str) -> Documents:
+        def documents(file: InputFile, stored: IO[bytes], kind: str) -> Iterator[Document | Fault]:
             return documents_in(file, stored, kind, FieldChooser(self.options, tally.text_fields.add))
 
         for document in self.items(documents, tally):
@@ -112,6 +131,7 @@ class Corpus:
 
     def items(self, read: FileReader[Item], tally: Tally) -> Iterator[Item]:
         """What `read` finds in each file. Its faults end the reading, or are left out and counted."""
+        tally.dropped.update(self.left_out.values())
         for file, kind in self.formats.items():
             try:
                 for item in self._read_file(file, kind, read, tally):
@@ -121,8 +141,10 @@ class Corpus:
                         yield item
             except Fault as fault:
                 # A .txt that is full of NULs is more likely UTF-16 than a picture.
-                if isinstance(fault, NotText) and not file.named and kind in (BINARY, UNKNOWN, "code"):
-                    tally.dropped["binary_files"] += 1
+                is_binary = isinstance(fault, NotText) and kind in (UNKNOWN, MARKUP, "code")
+                if not file.named and (is_binary or (isinstance(fault, OtherFormat) and kind == "text")):
+                    logger.info("Left out %s.", fault.describe(file.name))
+                    tally.dropped[BINARY] += 1
                 else:
                     self._skip(fault, file, "damaged_files", tally)
             tally.finished_bytes += file.size
@@ -144,20 +166,28 @@ class Corpus:
                 f"{fault.describe(file.name)}. To leave out and count such input, set {skipping}."
             ) from None
         tally.dropped[reason] += 1
-        tally.faults += 1
-        if tally.faults <= _FAULTS_SHOWN:
+        tally.skipped_records += reason == "bad_records"
+        if reason != "bad_records" or tally.skipped_records <= _RECORDS_SHOWN:
             logger.warning("Skipped %s.", fault.describe(file.name))
 
     def _read_file(self, file: InputFile, kind: str, read: FileReader[Item], tally: Tally) -> Iterator[Item | Fault]:
-        if kind == COMPANION:
-            tally.dropped["companion_files"] += 1
-        elif file.version == NOT_A_FILE:
+        if file.version == NOT_A_FILE:
             raise Fault("it is a broken link, a pipe or a device", way_out="Name regular files")
-        elif kind == BINARY:
+        if kind == BINARY:
             raise NotText("this kind of file cannot be read", way_out="Unpack it or convert it to text")
-        else:
-            with file.open() as tally.current:
-                try:
+        with file.open() as tally.current:
+            try:
+                head, _ = webencodings.decode(tally.current.read(_HEAD_BYTES), "utf-8")
+                tally.current.seek(0)
+                if _POINTER.match(head):
+                    raise Fault(
+                        "it is a Git LFS or git-annex pointer, and its content was never downloaded",
+                        way_out="Run `git lfs pull` or `git annex get`",
+                    )
+                if not file.named and is_output_or_config(head):
+                    logger.info("Left out %s", *name_left_out({file.name: OUTPUT}))
+                    tally.dropped[OUTPUT] += 1
+                else:
                     yield from read(file, tally.current, kind)
-                finally:
-                    tally.current = None
+            finally:
+                tally.current = None

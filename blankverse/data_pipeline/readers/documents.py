@@ -1,22 +1,28 @@
 """The documents in one file, by the reader that its format has."""
 
 import contextlib
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from typing import IO
 
 from blankverse.data_pipeline.readers import built_in
-from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
-from blankverse.data_pipeline.readers.formats import TABLES, UNKNOWN, compression_of
+from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.fields import FieldChooser
+from blankverse.data_pipeline.readers.formats import MARKUP, TABLES, UNKNOWN, compression_of
 from blankverse.data_pipeline.readers.json_records import json_records
 from blankverse.data_pipeline.readers.listing import InputFile
+from blankverse.data_pipeline.readers.long_text import Document
 from blankverse.data_pipeline.readers.plain_text import read_code, read_prose
-from blankverse.data_pipeline.readers.streams import Text, blocks
+from blankverse.data_pipeline.readers.streams import OtherFormat, Text, blocks
 from blankverse.data_pipeline.readers.tables import read_table
 
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_MARKUP = re.compile(r"\s*<(!doctype html|html[ >]|\?xml )", re.IGNORECASE)
 
-def documents_in(file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser) -> Documents:
+
+def documents_in(file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser) -> Iterator[Document | Fault]:
     if kind == built_in.REFERENCE:
         yield from built_in.reference()
     elif kind in ("parquet", "arrow", "array-record"):
@@ -32,14 +38,34 @@ def documents_in(file: InputFile, stored: IO[bytes], kind: str, fields: FieldCho
             else:
                 yield from (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(seekable, fields)
     else:
-        content, is_surely_text = blocks(stored, compression_of(file.name)), kind not in (UNKNOWN, "code")
+        content, is_surely_text = blocks(stored, compression_of(file.name)), kind not in (UNKNOWN, MARKUP, "code")
         text = Text(content, fields.options, keep_line_ends=kind == "code", is_surely_text=is_surely_text)
-        if (records := json_records(text, kind)) is not None:
+        if kind in ("text", UNKNOWN) and fields.options.settings.format is None:
+            yield from _read_by_content(text, fields)
+        elif (records := json_records(text, kind)) is not None:
             yield from fields.texts(records, "line")
         elif kind in TABLES:
             yield from read_table(text, fields, kind)
         else:
             yield from read_code(text) if kind == "code" else read_prose(text)
+
+
+def _read_by_content(text: Text, fields: FieldChooser) -> Iterator[Document | Fault]:
+    """Read a file whose name suggests prose, though exports and downloads give such names to JSON and HTML too."""
+    as_prose = f", or set {fields.options.spell('format', 'text')} to read it as it is"
+    if _MARKUP.match(text.head):
+        raise OtherFormat("it is HTML or XML, not plain text", way_out=f"Extract its text{as_prose}")
+    if not _JSON.match(text.head):
+        yield from read_prose(text)
+        return
+    try:
+        for document in fields.texts(json_records(text, "json") or (), "line"):
+            if isinstance(document, Fault):
+                document.way_out += as_prose
+            yield document
+    except Fault as fault:
+        fault.way_out += as_prose
+        raise
 
 
 @contextlib.contextmanager

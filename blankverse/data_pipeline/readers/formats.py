@@ -1,8 +1,8 @@
-"""What a file's name, and the files beside it, say of its format."""
+"""What a file's name, and the files beside it, say of its format, and of whether it is part of the corpus."""
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from blankverse.configs.data import FilesConfig
@@ -12,7 +12,15 @@ logger = logging.getLogger(__name__)
 
 COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bzip2", ".xz": "xz"}
 
-UNKNOWN, BINARY, COMPANION = "unknown", "binary", "companion"
+UNKNOWN, MARKUP = "unknown", "markup"
+# The kinds of file that are left out of a folder or a glob. Their names are also keys in `prepare --json`.
+BINARY, COMPANION, TEMPORARY, STRAY_MARKUP, OUTPUT = LEFT_OUT = (
+    "binary_files",
+    "companion_files",
+    "temporary_files",
+    "markup_files",
+    "output_files",
+)
 TABLES = ("csv", "tsv", "plain-tsv")
 
 _RECORDS = {
@@ -31,44 +39,84 @@ _OTHERS = {
         "kt kts lisp lua m mjs ml mm nim php pl pm proto ps1 py pyi pyx r rb rs s scala scss sh sql svelte swift ts "
         "tsx v vue zig zsh"
     ),
+    MARKUP: "cfg conf htm html ini ipynb lock toml xhtml xml yaml yml",
     BINARY: (
-        "7z bin class dll doc docx epub exe gif h5 ico jar jpeg jpg mp3 mp4 npy npz pdf pkl png pyc rar "
-        "safetensors tar tfrecord tgz ttf wav webp whl woff woff2 xls xlsx zip"
+        "7z bin class dll doc docx eps epub exe gif h5 ico jar jpeg jpg mobi model mp3 mp4 npy npz odt pdf pkl png "
+        "pptx pyc rar rtf safetensors svg tar tbz2 tfrecord tgz ttf txz wav webp whl woff woff2 xls xlsx zip"
     ),
 }
 _FORMAT_OF = {f".{suffix}": name for name, suffixes in (_RECORDS | _OTHERS).items() for suffix in suffixes.split()}
+_ARCHIVE = re.compile(r"\.(7z|rar|tar(\.\w+)?|tbz2|tgz|txz|zip)$")
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
-# What the hub, `datasets`, TFDS and Spark put beside a data set.
-_COMPANIONS = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|features|state)\.json|cache-[0-9a-f]{8}\w*\.arrow|_success"
-)
 _PROJECT_FILES = re.compile(r"(package|package-lock|composer|tsconfig(\.\w+)?)\.json")
+
+# What publishers, the hub, `datasets`, TFDS, Spark and DVC put beside a data set.
+_COMPANIONS = re.compile(
+    r"(read_?me|licen[cs]e|copying)(\.[\w.*]+|-\w+|\*)?|(urls|robots|requirements)\.txt"
+    r"|(authors|changelog|citation|contents|copyright|datasheet|manifest|notice)(\.(txt|md|rst|cff|bib))?"
+    r"|(dataset_infos?|dataset_dict|features|state|stats|meta|croissant)\.json"
+    r"|(manifest|metadata)\.(jsonl?|[ct]sv)|cache-[0-9a-f]{8}\w*\.arrow|_success|_(common_)?metadata"
+    r"|(.*[-_.])?((md5|sha\d+|check)sums?|md5|sha\d+)(\.txt)?|.*\.(crc|dvc|metalink|sig|torrent)"
+)
+# What operating systems, editors, unfinished downloads and running programs leave behind.
+_TEMPORARY = re.compile(
+    r"desktop\.ini|(eh)?thumbs\.db|icon\r|.*zone\.identifier|.*\.(lnk|url|webloc)"
+    r"|.*~|#.*#|~\$.*|.*\.(bak|backup|sw[op]|te?mp)|(.*\..*|\*)\.(old|orig|rej|save|part|partial|download)"
+    r"|.*\.(aria2|crdownload|incomplete|log)|wget-log(\.\d+)?|nohup\.out|slurm-[\d_]+\.out"
+)
+_SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
+_SCRIPTS = (".py", ".sh", ".bash", ".bat", ".ps1", ".r")
+_MOST_BYTES_OF_SCRIPTS = 100_000
+_MOST_MARKUP_A_FILE = 10
 
 
 def compression_of(name: str) -> str | None:
     return COMPRESSIONS.get(PurePosixPath(name).suffix.lower())
 
 
-def formats_of(files: Sequence[InputFile], settings: FilesConfig) -> list[str]:
-    """For the files of one folder or glob, or for one file."""
-    formats, asked = [_by_name(file.name) for file in files], settings.format
-    if asked is None and (settings.split is not None or settings.sentences == "lines"):
-        formats = ["text" if one == "code" else one for one in formats]  # As with europarl.cs and europarl.pl.
-    elif asked is None and settings.text_field is None and len(files) > 1 and _is_source_tree(files, formats):
+def side_kind(path: Sequence[str]) -> str | None:
+    """Return TEMPORARY or COMPANION if the components of a path show that it is no part of a corpus."""
+    name = path[-1].lower() if path else ""
+    if _TEMPORARY.fullmatch(name) or not _SYSTEM_FOLDERS.isdisjoint(path[:-1]):
+        return TEMPORARY
+    return COMPANION if _COMPANIONS.fullmatch(name) else None
+
+
+def formats_of(files: Sequence[InputFile], settings: FilesConfig) -> dict[InputFile, str]:
+    """Give each file of one folder or glob its format, or one of the `LEFT_OUT` kinds."""
+    formats = {file: TEMPORARY if side_kind(file.below) == TEMPORARY else _by_name(file.name) for file in files}
+    readable = {file: one for file, one in formats.items() if one not in LEFT_OUT}
+    asked, has_layout = settings.format, settings.split is not None or settings.sentences == "lines"
+    archives = sum(_ARCHIVE.search(_base(file.name)) is not None for file in files)
+    may_be_code = asked is None and not has_layout and settings.text_field is None and len(readable) > 1
+    if may_be_code and _is_source_tree(readable, archives):
         logger.info("Reading the folder of %s as source code", files[0].name)
         asked = "code"
+    if asked == "code":
+        formats |= {file: BINARY for file, one in readable.items() if one in ("parquet", "arrow", "array-record")}
+    else:
+        formats |= _strays(readable, archives)
     if asked is not None:
-        unreadable = (BINARY, "parquet", "arrow", "array-record") if asked == "code" else (BINARY,)
-        pairs = zip(files, formats, strict=True)
-        formats = [BINARY if one in unreadable and not file.named else asked for file, one in pairs]
-    pairs = zip(files, formats, strict=True)
-    if not any(one in (*_RECORDS, "plain-tsv") for one in formats):
-        return formats
-    return [COMPANION if is_companion(file) else one for file, one in pairs]
+        return {file: one if one in LEFT_OUT and not file.named else asked for file, one in formats.items()}
+    # In a corpus with a layout, europarl.cs and europarl.pl are Czech and Polish.
+    return {file: "text" if one == "code" and has_layout else one for file, one in formats.items()}
 
 
-def is_companion(file: InputFile) -> bool:
-    return not file.named and _COMPANIONS.fullmatch(_base(file.name)) is not None
+def _strays(formats: Mapping[InputFile, str], archives: int) -> dict[InputFile, str]:
+    """Find the documentation, the few scripts and the odd page or settings file that lie beside a corpus."""
+    strays = {file: COMPANION for file in formats if side_kind(file.below)}
+    scripts = {file for file in formats if _base(file.name).endswith(_SCRIPTS) and not file.named}
+    markup = {file for file, one in formats.items() if one == MARKUP and not file.named and file not in strays}
+    others = formats.keys() - strays.keys() - scripts - markup
+    if (others or markup or archives) and _size(scripts) <= _MOST_BYTES_OF_SCRIPTS:
+        strays |= dict.fromkeys(scripts, COMPANION)
+    if others and (len(markup) <= _MOST_MARKUP_A_FILE * len(others) or _size(markup) <= _size(others)):
+        strays |= dict.fromkeys(markup, STRAY_MARKUP)
+    return strays
+
+
+def _size(files: Iterable[InputFile]) -> int:
+    return sum(file.size for file in files)
 
 
 def _base(name: str) -> str:
@@ -83,9 +131,9 @@ def _by_name(name: str) -> str:
     return _FORMAT_OF.get(PurePosixPath(_SHARD_NUMBER.sub("", plain)).suffix, UNKNOWN)
 
 
-def _is_source_tree(files: Sequence[InputFile], formats: Sequence[str]) -> bool:
-    """Then its JSON and CSV files are source too. A data set with a few scripts beside it must not pass for one."""
-    sizes = [
-        file.size if one == "code" else -file.size for file, one in zip(files, formats, strict=True) if one != BINARY
-    ]
-    return sum(sizes) > 0 and formats.count("code") > sum(one in _RECORDS for one in formats)
+def _is_source_tree(formats: Mapping[InputFile, str], archives: int) -> bool:
+    """Whether most of a folder is code, so that its JSON and CSV files are too. A data set's scripts do not count."""
+    # Markup is ignored, since a config or a report may be added while a run is under way.
+    code = [file for file, one in formats.items() if one == "code"]
+    others = [file for file, one in formats.items() if one not in ("code", MARKUP)]
+    return _size(code) > _size(others) and len(code) > archives + sum(one in _RECORDS for one in formats.values())

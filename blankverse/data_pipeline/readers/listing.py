@@ -4,7 +4,7 @@ import contextlib
 import glob
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, cast
@@ -29,9 +29,14 @@ class InputFile:
     size: int
     version: str
     """Changes when the content does."""
-    named: bool
-    """By itself, and not through a folder or a glob."""
+    below: tuple[str, ...]
+    """The components of its name after the folder that was listed, or after a glob's literal prefix."""
     filesystem: Any = field(default=None, compare=False)
+
+    @property
+    def named(self) -> bool:
+        """Whether the user named this file itself, and not a folder or a glob."""
+        return not self.below
 
     @contextlib.contextmanager
     def open(self) -> Iterator[IO[bytes]]:
@@ -72,43 +77,42 @@ def list_files(pattern: str, *, stop_at: str) -> list[InputFile]:
     return sorted(files, key=lambda file: file.name.split("/"))
 
 
+def exists(name: str, filesystem: Any) -> bool:
+    """Whether a path exists on an `InputFile`'s file system."""
+    with _reaching(name):
+        return os.path.lexists(name) if filesystem is None else bool(filesystem.exists(name))
+
+
 def _local(pattern: str, stop_at: str) -> Iterator[InputFile]:
     seen: set[Path] = set()
+    # Unlike Path's, this expanduser accepts a file called ~notes.
+    root, wildcards = _split_glob(os.path.expanduser(pattern), os.path.lexists)  # noqa: PTH111
+    depth = len(Path(root).parts)
 
-    def walk(path: Path, *, named: bool = False) -> Iterator[InputFile]:
+    def walk(path: Path) -> Iterator[InputFile]:
         if path.is_file():
             stat = path.stat()
             # Copying can restore a file's date, but not the time of its last change of status.
-            yield InputFile(
-                str(path), str(path.resolve()), stat.st_size, f"{stat.st_mtime_ns} {stat.st_ctime_ns}", named
-            )
+            version = f"{stat.st_mtime_ns} {stat.st_ctime_ns}"
+            yield InputFile(str(path), str(path.resolve()), stat.st_size, version, path.parts[depth:])
         elif not path.is_dir():
-            yield InputFile(str(path), str(path.absolute()), 0, NOT_A_FILE, named)
+            yield InputFile(str(path), str(path.absolute()), 0, NOT_A_FILE, path.parts[depth:])
         elif path.resolve() not in seen:  # Links can make a circle.
             seen.add(path.resolve())
             for child in [path / stop_at] if (path / stop_at).is_file() else sorted(path.iterdir()):
                 yield from () if child.name.startswith(".") else walk(child)
 
-    path = Path(pattern).expanduser()
-    if os.path.lexists(path):
-        yield from walk(path, named=True)
-        return
     # Path.glob takes neither absolute patterns nor the shell's rule on hidden files.
-    for match in sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207
+    for match in sorted(glob.glob(str(Path(glob.escape(root) + wildcards)), recursive=True)):  # noqa: PTH207
         yield from walk(Path(match))
 
 
 def _remote(url: str, stop_at: str) -> Iterator[InputFile]:
-    scheme = url.partition("://")[0]
+    scheme, _, pattern = url.partition("://")
     if scheme not in _SCHEMES:
         raise UserError(f"cannot read {scheme}:// addresses, as in {url}. Use a disk, gs://, s3:// or hf://.")
-    filesystem, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+    filesystem = fsspec.filesystem(scheme, skip_instance_cache=True)
     filesystem.invalidate_cache()
-
-    def file_of(entry: dict[str, Any], *, named: bool = False) -> InputFile:
-        name = f"{scheme}://{entry['name']}"
-        version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
-        return InputFile(name, name, entry["size"], str(version), named, filesystem)
 
     def info(path: str) -> dict[str, Any] | None:
         try:
@@ -116,20 +120,37 @@ def _remote(url: str, stop_at: str) -> Iterator[InputFile]:
         except FileNotFoundError:
             return None
 
-    exact = None if glob.has_magic(root) else info(root)
-    for path, entry in ({root: exact} if exact else filesystem.glob(root, detail=True)).items():
+    root, wildcards = _split_glob(pattern.rstrip("/"), lambda path: info(path) is not None)
+    exact = None if wildcards else info(root)
+    depth = len((exact["name"] if exact else root).rstrip("/").split("/"))
+
+    def visible(entry: dict[str, Any]) -> Iterator[InputFile]:
+        name, below = f"{scheme}://{entry['name']}", tuple(entry["name"].split("/")[depth:])
+        version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
+        # Consoles stand for a folder with an empty object whose name ends in a slash.
+        if not any(not part or (part.startswith(".") and part not in wildcards.split("/")) for part in below):
+            yield InputFile(name, name, entry["size"], str(version), below, filesystem)
+
+    matches = filesystem.glob(glob.escape(root) + wildcards, detail=True).values() if wildcards else [exact]
+    for entry in filter(None, matches):
+        folder = entry["name"].rstrip("/")
         if entry["type"] == "file":
-            yield from [file_of(entry, named=bool(exact))] * (bool(exact) or not _is_hidden(path, root))
-        elif marker := info(f"{path.rstrip('/')}/{stop_at}"):
-            yield file_of(marker)
+            yield from visible(entry)
+        elif marker := info(f"{folder}/{stop_at}"):
+            yield from visible(marker)
         else:
-            # Consoles stand for a folder with an empty object whose name ends in a slash.
-            found = filesystem.find(path, detail=True).items()
-            yield from (file_of(one) for name, one in found if not name.endswith("/") and not _is_hidden(name, root))
+            for one in filesystem.find(folder, detail=True).values():
+                yield from visible(one)
 
 
-def _is_hidden(path: str, root: str) -> bool:
-    return any(part.startswith(".") and part not in root.split("/") for part in path.split("/"))
+def _split_glob(pattern: str, is_there: Callable[[str], bool]) -> tuple[str, str]:
+    """Split a pattern into its literal prefix and a glob. A path that exists is literal, whatever its characters."""
+    parts = pattern.split("/")
+    for end, part in enumerate(parts, 1):
+        if glob.has_magic(part) and not is_there("/".join(parts[:end])):
+            wildcards = "/".join(parts[end - 1 :])
+            return pattern.removesuffix(wildcards), wildcards
+    return pattern, ""
 
 
 @contextlib.contextmanager

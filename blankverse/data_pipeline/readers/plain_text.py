@@ -1,36 +1,40 @@
 """Prose, whose blank lines at either end mean nothing, and source code, which is kept to the byte."""
 
+import itertools
 import re
+from collections.abc import Callable, Iterator
 
 from blankverse.data_pipeline.readers.faults import Fault
-from blankverse.data_pipeline.readers.fields import Documents
+from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder, chunks_of, stripped
 from blankverse.data_pipeline.readers.streams import Text
 
-_BEFORE_A_BLANK_LINE = re.compile(r"\n[^\S\n]*+(?=\n)")
+_SPLITTERS: dict[str, Callable[[str], list[str]]] = {
+    "file": lambda text: [text],
+    "paragraph": re.compile(r"\n[^\S\n]*+(?=\n)").split,
+    "line": lambda text: text.split("\n"),
+}
 
 
-def read_prose(text: Text) -> Documents:
-    settings = text.options.settings
+def read_prose(text: Text) -> Iterator[Document | Fault]:
+    settings, spell = text.options.settings, text.options.spell
     split = settings.split or ("paragraph" if settings.sentences == "lines" else "file")
-    if split == "file":
-        way_out = f"Set {text.options.spell('split', 'paragraph')} or {text.options.spell('split', 'line')}"
-        pieces = text.pieces(lambda whole: [whole], way_out)
-    else:
-        pieces = text.lines() if split == "line" else text.pieces(_BEFORE_A_BLANK_LINE.split)
-    for _, piece in pieces:
+    way_out = f"Set {spell('split', 'paragraph')} or {spell('split', 'line')}" if split == "file" else "Mend it"
+    for _, piece in text.pieces(_SPLITTERS[split], way_out):
         document = piece if isinstance(piece, Fault) else _trimmed(piece)
         # Between documents, a blank line is layout. An empty file is counted.
         if document or split == "file":
             yield document
 
 
-def read_code(text: Text) -> Documents:
-    return (piece for _, piece in text.pieces(lambda whole: [whole]))
+def read_code(text: Text) -> Iterator[Document | Fault]:
+    return (piece for _, piece in text.pieces(_SPLITTERS["file"]))
 
 
-def _trimmed(text: str) -> str:
-    """Its first and last lines keep their own spaces."""
-    text = text.lstrip("\ufeff")  # Joined files keep their byte-order marks.
-    first, last = len(text) - len(text.lstrip()), len(text.rstrip())
-    end = text.find("\n", last)
-    return text[text.rfind("\n", 0, first) + 1 : end if end >= 0 else None] if last else ""
+def _trimmed(document: Document) -> Document:
+    """Drop blank lines at both ends, and the byte-order mark that joining files leaves at the start."""
+    if isinstance(document, str):
+        text = document.lstrip("\ufeff")
+        return "".join(stripped([text], keep_margins=True)) if "\n" in text or text.isspace() else text
+    chunks = chunks_of(document)
+    first = next(chunks).lstrip("\ufeff")
+    return DocumentBuilder(stripped(itertools.chain([first], chunks), keep_margins=True)).build()

@@ -6,12 +6,17 @@ import gzip
 import io
 import itertools
 import lzma
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO
 
+import webencodings
+
+from blankverse.configs.encodings import encoding_named
 from blankverse.data_pipeline.readers.faults import Fault, NotText, Options
+from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -28,12 +33,11 @@ _OPENERS: dict[str, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     # Archives made with `zstd --long=31`, as Reddit's and other dumps are, need a window over the default limit.
     "zstd": lambda file: zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it begins.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
+# Formats whose first bytes can pass for text.
+_NOT_PLAIN_TEXT = {
+    r"\{\\rtf\d": ("it is RTF, not plain text", "Convert it to plain text"),
+    r"%PDF-\d|%!PS": ("it is PDF or PostScript, not plain text", "Extract its text"),
+    r"(?s).{,256}\0ustar[\0 ]": ("it is a tar archive", "Unpack it"),
 }
 
 # No decoded text holds this, so it can stand for bad bytes until their record, and so their line, is known.
@@ -42,6 +46,10 @@ codecs.register_error("blankverse.mark", lambda error: (_BAD_BYTES, error.end))
 
 Piece = tuple[int, str | Fault]
 """The line on which it starts, and the text."""
+
+
+class OtherFormat(NotText):
+    """A file whose first bytes show a format that is not read, whatever its name says."""
 
 
 def blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
@@ -67,80 +75,83 @@ def blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
 
 
 class Text:
-    """A file's text, to be read once. A byte-order mark outranks the `encoding` option, and so does valid UTF-8."""
+    """A file's text, to be read once. A byte-order mark overrides the `encoding` option."""
 
     def __init__(
         self, content: Iterator[bytes], options: Options, *, keep_line_ends: bool, is_surely_text: bool
     ) -> None:
-        self.options, self.encoding, self._line = options, options.settings.encoding or "utf-8", 1
+        self.options, self.encoding = options, options.settings.encoding or "utf-8"
         chunks = self._decode(content, keep_line_ends)
         self.head = next(chunks, "")
         """The first few thousand characters."""
         self.chunks = itertools.chain([self.head], chunks)
+        for opening, (cause, way_out) in _NOT_PLAIN_TEXT.items():
+            if re.match(opening, self.head):
+                raise OtherFormat(cause, way_out=way_out)
         # Old exports leave a stray NUL here and there.
         if self.head.count("\0") > (len(self.head) // 50 if is_surely_text else 0):
-            way_out = f"If it is UTF-16, set {options.spell('encoding', 'utf-16-le')}"
-            raise NotText("it holds NUL bytes, so it is not text or lacks its byte-order mark", way_out=way_out)
+            way_out = f"Convert it to UTF-8, or if it is UTF-16, set {options.spell('encoding', 'utf-16le')}"
+            raise NotText("it holds NUL bytes, as binary files, UTF-32 and unmarked UTF-16 do", way_out=way_out)
 
-    def pieces(self, split: Callable[[str], list[str]], way_out: str = "Mend it") -> Iterator[Piece]:
-        """The text between separators. Each separator holds one line end, and begins with it."""
-        held: list[str] = []
+    def pieces(
+        self, split: Callable[[str], list[str]], way_out: str = "Mend it"
+    ) -> Iterator[tuple[int, Document | Fault]]:
+        """Yield the text between separators, with its first line. A separator begins with its only line end."""
         limit = self.options.limit
-        line, size, line_ends, carried = 1, 0, 0, ""
+        line = first_line = 1
+        size, carried, is_bad = 0, "", False
+        held: DocumentBuilder | None = None
         for chunk in itertools.chain(self.chunks, [None]):
-            *finished, rest = split(carried + chunk) if chunk is not None else [*split(carried), ""]
-            for piece in finished:
-                if size + len(piece) <= limit:
-                    yield line, self.checked("".join([*held, piece]) if held else piece, line)
-                elif size <= limit:
-                    yield line, self.options.too_long(f"line {line}", way_out)
-                line += line_ends + piece.count("\n") + 1
-                held, size, line_ends = [], 0, 0
+            parts = split(carried + (chunk or ""))
             # A separator may begin in this chunk and end in the next.
-            cut = rest.rfind("\n", -_LONGEST_BLANK_LINE)
-            rest, carried = (rest[:cut], rest[cut:]) if cut >= 0 and rest[cut:].isspace() else (rest, "")
-            if size <= limit < size + len(rest):
-                yield line, self.options.too_long(f"line {line}", way_out)
-            size, line_ends = size + len(rest), line_ends + rest.count("\n")
-            if size <= limit:
-                held.append(rest)
+            last, cut, carried = parts[-1], parts[-1].rfind("\n", -_LONGEST_BLANK_LINE), ""
+            if chunk is not None and cut >= 0 and last[cut:].isspace():
+                parts[-1], carried = last[:cut], last[cut:]
+            finished = len(parts) - (chunk is not None)
+            for number, part in enumerate(parts):
+                size += len(part)
+                if not is_bad:
+                    found = self.checked(part, line)
+                    if size > limit:
+                        found = self.options.too_long(f"line {first_line}", way_out)
+                    is_bad = isinstance(found, Fault)
+                    if is_bad or (held is None and number < finished):
+                        yield first_line, found
+                    else:
+                        held = held or DocumentBuilder()
+                        held.add(part)
+                        if number < finished:
+                            yield first_line, held.build()
+                line += part.count("\n")
+                if number < finished:
+                    line = first_line = line + 1
+                    size, is_bad, held = 0, False, None
 
     def lines(self) -> Iterator[Piece]:
-        return self.pieces(lambda text: text.split("\n"))
+        for number, line in self.pieces(lambda text: text.split("\n")):
+            yield number, line if isinstance(line, Fault) else str(line)
 
     def checked(self, text: str, line: int) -> str | Fault:
         """The text, unless there were bad bytes in it."""
         at = text.find(_BAD_BYTES)
         if at < 0:
             return text
-        way_out = f"Name the encoding, as in {self.options.spell('encoding', 'latin-1')}, or convert the file to UTF-8"
+        naming = self.options.spell("encoding", "windows-1252" if self.encoding == "utf-8" else None)
+        way_out = f"Convert it to UTF-8, or if all the files share another encoding, name that with {naming}"
         line += text.count("\n", 0, at)
-        return Fault(f"not valid {self.encoding.removesuffix('-sig')}", f"line {line}", way_out=way_out)
+        return Fault(f"not valid {self.encoding}", f"line {line}", way_out=way_out)
 
     def _decode(self, content: Iterator[bytes], keep_line_ends: bool) -> Iterator[str]:
+        line, line_ends = 1, io.IncrementalNewlineDecoder(None, not keep_line_ends)
         try:
-            first = next(content, b"")
-            marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if first.startswith(mark))
-            self.encoding = next(marked, self.encoding)
-            decoder, line_ends = _decoder(self.encoding), io.IncrementalNewlineDecoder(None, not keep_line_ends)
-            # An encoding is named for the old files of a folder, and would garble the UTF-8 ones beside them.
-            may_be_utf_8 = not codecs.lookup(self.encoding).name.startswith("utf")
-            for block in itertools.chain([first], content):
-                if may_be_utf_8 and not block.isascii():
-                    may_be_utf_8, trial = False, _decoder("utf-8").decode(block)
-                    if _BAD_BYTES not in trial and not trial.isascii():
-                        self.encoding, decoder = "utf-8", _decoder("utf-8")
-                chunk = line_ends.decode(decoder.decode(block))
-                self._line += chunk.count("\n")
+            chunks, encoding = webencodings.iter_decode(content, encoding_named(self.encoding), "blankverse.mark")
+            self.encoding = encoding.name
+            for chunk in map(line_ends.decode, chunks):
+                line += chunk.count("\n")
                 yield chunk
-            yield line_ends.decode(decoder.decode(b"", final=True), final=True)
+            yield line_ends.decode("", final=True)
         except Fault as fault:
-            fault.place = f"line {self._line}"
+            fault.place = f"line {line}"
             raise
-        except UnicodeError:
-            way_out = f"Name the byte order, as in {self.options.spell('encoding', 'utf-16-le')}"
-            raise Fault(f"not valid {self.encoding}", "line 1", way_out=way_out) from None
-
-
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    return codecs.getincrementaldecoder(encoding)("blankverse.mark")
+        except UnicodeError as error:  # Python's UTF-32 codec bypasses the error handler if there is no mark.
+            raise Fault(f"not valid {self.encoding} ({error})", way_out="Convert it to UTF-8") from None

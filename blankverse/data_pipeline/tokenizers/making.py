@@ -1,6 +1,5 @@
 """A new tokenizer of any kind."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,4 +24,5 @@ def make_tokenizer(
         passages = sample or sample_passages(corpora, wanted.vocab_size)
         return train_tokenizer(passages, wanted.vocab_size, special, options[0], kind=kind, lowercase=wanted.lowercase)
     rules: dict[str, Any] = {"min_count": wanted.min_count, "lowercase": wanted.lowercase, "options": options}
-    return count_vocabulary(itertools.chain(*corpora), kind, wanted.vocab_size, special, **rules)
+    documents = (document for corpus in corpora for document in corpus.documents())
+    return count_vocabulary(documents, kind, wanted.vocab_size, special, **rules)

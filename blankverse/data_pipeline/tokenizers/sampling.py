@@ -5,6 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 
 from blankverse.data_pipeline.readers.corpus import Corpus, Tally
+from blankverse.data_pipeline.readers.long_text import Document, chunks_of
 
 _PASSAGE_CHARACTERS = 2000
 _CHARACTERS_A_TOKEN = 1000
@@ -19,8 +20,7 @@ def sample_passages(corpora: Sequence[Corpus], vocab_size: int, characters: int 
     kept: list[tuple[float, str]] = []
     for corpus in corpora:
         for document in _some_documents(corpus, _READ_FOR_EACH_KEPT * characters):
-            for start in range(0, len(document), size):
-                passage = document[start : start + size]
+            for passage in chunks_of(document, size):
                 heapq.heappush(kept, (rng.random(), passage))
                 room -= len(passage)
                 while room < 0:
@@ -28,10 +28,10 @@ def sample_passages(corpora: Sequence[Corpus], vocab_size: int, characters: int 
     return [passage for _, passage in kept]
 
 
-def _some_documents(corpus: Corpus, budget: int) -> Iterator[str]:
+def _some_documents(corpus: Corpus, budget: int) -> Iterator[Document]:
     """All of a corpus that is within the budget. Of a larger one, the beginnings of files in a random order."""
     if corpus.size <= budget:
-        yield from corpus
+        yield from corpus.documents()
         return
     files, tally, left = list(corpus.formats), Tally(), budget
     random.Random(0).shuffle(files)

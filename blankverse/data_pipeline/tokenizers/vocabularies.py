@@ -1,14 +1,15 @@
 """Vocabularies of whole words or of characters. They are counted on all of a corpus, and what is rare is unknown."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from blankverse.configs.data import Vocabulary
+from blankverse.data_pipeline.readers.long_text import Document, chunks_of
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Tokenizer, in_batches
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Tokenizer
 from blankverse.errors import UserError
 
 LETTERS = " abcdefghijklmnopqrstuvwxyz"
@@ -20,6 +21,8 @@ _SPACE = "\u2581"
 _BYTES = (_SPACE, *(f"<0x{byte:02X}>" for byte in range(256)))
 # A word keeps the apostrophes and hyphens inside it. Any other mark stands alone.
 _WORD_OR_MARK = r"\w+(?:['\u2019-]\w+)*|\S"
+_COUNTER_BYTES, _COUNTER_BYTES_A_TOKEN, _BYTES_AN_ENTRY = 2**27, 2**10, 100
+_LONGEST_WORD, _CHARACTERS_A_CHECK = 2**16, 2**20
 
 
 def to_letters() -> normalizers.Normalizer:
@@ -30,7 +33,7 @@ def to_letters() -> normalizers.Normalizer:
 
 
 def count_vocabulary(
-    texts: Iterable[str],
+    texts: Iterable[Document],
     kind: Vocabulary,
     vocab_size: int,
     special_tokens: Sequence[str],
@@ -59,7 +62,7 @@ def count_vocabulary(
     if kind == "letters":
         kept = list(LETTERS)
     else:
-        counts = _counts(pipeline, texts)
+        counts = _counts(pipeline, texts, max(_COUNTER_BYTES, _COUNTER_BYTES_A_TOKEN * vocab_size))
         # Text that spells a special token is an unknown word, so that no objective's token can come from a corpus.
         for spelling in (*special_tokens, *(text for spellings in ROLES.values() for text in spellings)):
             if spelling not in ROLES:
@@ -91,7 +94,9 @@ def _spell_the_rest(pipeline: tokenizers.Tokenizer, words: Sequence[str]) -> Non
     pipeline.decoder = decoders.Sequence(steps)
 
 
-def _counts(pipeline: tokenizers.Tokenizer, texts: Iterable[str]) -> Counter[str]:
+def _counts(pipeline: tokenizers.Tokenizer, documents: Iterable[Document], most_bytes: int) -> Counter[str]:
+    """Count words or characters. Whenever the counts outgrow `most_bytes`, drop the rarest, as word2vec does."""
+
     def pieces(text: str) -> Iterable[str]:
         text = text if pipeline.normalizer is None else pipeline.normalizer.normalize_str(text)
         return (
@@ -100,14 +105,40 @@ def _counts(pipeline: tokenizers.Tokenizer, texts: Iterable[str]) -> Counter[str
             else [one for one, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
         )
 
-    # The library is slow for each character, so it sees each distinct stretch once.
-    stretches: Counter[str] = Counter()
-    for batch in in_batches(texts):
-        stretches.update(
-            "".join(batch) if pipeline.pre_tokenizer is None else " ".join(batch).replace("\n", " ").split(" ")
-        )
     counts: Counter[str] = Counter()
-    for stretch, count in stretches.items():
-        for piece in pieces(stretch):
-            counts[piece] += count
+    for stretches in _stretches(documents, by_word=pipeline.pre_tokenizer is not None):
+        for stretch, count in stretches.items():
+            for piece in pieces(stretch):
+                counts[piece] += count
+        while _bytes_of(counts) > most_bytes:
+            counts = Counter(dict(counts.most_common(len(counts) // 2)))
     return counts
+
+
+def _stretches(documents: Iterable[Document], *, by_word: bool) -> Iterator[Counter[str]]:
+    """Count characters, or what lies between spaces, so that the slow library seldom sees one of them twice."""
+    stretches: Counter[str] = Counter()
+    unchecked = 0
+    for text in (text for document in documents for text in _cut_between_words(document)):
+        stretches.update(text.replace("\n", " ").split(" ") if by_word else text)
+        if (unchecked := unchecked + len(text)) > _CHARACTERS_A_CHECK:
+            unchecked = 0
+            if _bytes_of(stretches) > _COUNTER_BYTES // 4:
+                yield stretches
+                stretches = Counter()
+    yield stretches
+
+
+def _cut_between_words(document: Document) -> Iterator[str]:
+    rest = ""
+    for chunk in chunks_of(document, _LONGEST_WORD):
+        if rest:
+            cut = max(rest.rfind(" "), rest.rfind("\n")) + 1 or len(rest)
+            yield rest[:cut]
+            rest = rest[cut:]
+        rest += chunk
+    yield rest
+
+
+def _bytes_of(counts: Counter[str]) -> int:
+    return _BYTES_AN_ENTRY * len(counts) + 2 * sum(map(len, counts))

@@ -21,7 +21,7 @@ from blankverse.objectives.packing import Framed, Rows, listed, pack, ranges
 SPECIAL_TOKENS = 3
 SHORTEST = SPECIAL_TOKENS + 2
 
-_SEARCHED = 256
+SEARCHED = 256
 """Tokens of other text, beyond a row's width, in which to look for sentences of the right length."""
 
 
@@ -153,7 +153,7 @@ class PairMaker:
             return
         asking, segments = np.array([(pair.row, pair.segment) for pair in pairs]).T
         draws = np.array([pair.draws.elsewhere for pair in pairs])
-        other = rows.other_text(asking, segments, draws, self.length + _SEARCHED)
+        other = rows.other_text(asking, segments, draws, self.length + SEARCHED)
         for pair, tokens, is_text, opens in zip(pairs, other.tokens, other.is_text, other.sentence_starts, strict=True):
             pair.second = tokens[self._nearest(is_text, opens, pair)]
 

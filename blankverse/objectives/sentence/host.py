@@ -11,11 +11,12 @@ from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.errors import UserError
 from blankverse.objectives.mlm.host import MlmHost
-from blankverse.objectives.mlm.pairs import SHORTEST, PairMaker
+from blankverse.objectives.mlm.pairs import SEARCHED, SHORTEST, PairMaker
 from blankverse.objectives.mlm.settings import MlmSettings, PairFormat
 from blankverse.objectives.packing import Framed
 
 _LEAST_IN_PAIRS = 0.25
+_MOST_WITHOUT_BOUNDARIES = 0.2
 
 
 class SentenceSettings(MlmSettings):
@@ -36,16 +37,28 @@ class _SentenceHost(MlmHost):
     def check_sample(self, rows: RawRows) -> None:
         texts = rows.texts()
         if self.negatives == "elsewhere" or self.settings.lone_sentences == "negative":
-            rows.other_text(texts.rows[:1], rows.segments[texts.rows[:1], texts.columns[:1]], np.zeros(1), 1)
+            self._check_negatives(rows)
         counted = rows.sentence_starts.cumsum(axis=1)
         has_two = counted[texts.rows, texts.columns + texts.lengths - 1] > counted[texts.rows, texts.columns]
         if (share := np.average(has_two, weights=texts.lengths)) < _LEAST_IN_PAIRS:
             raise UserError(
                 f"the objective needs pairs of sentences, and {1 - share:.0%} of the text is alone in its document or "
-                "its row. If each document is one sentence, join them. If stops and capitals do not show sentences, "
+                "its row. If each document is one sentence, join them. If stops do not show sentences, "
                 "give one a line, with data.sentences=lines. If they are long, raise data.seq_len."
             )
         super().check_sample(rows)
+
+    def _check_negatives(self, rows: RawRows) -> None:
+        """Refuse text in which a B from elsewhere would often begin inside a sentence, and so reveal its label."""
+        texts = rows.texts()
+        _, firsts = np.unique(texts.rows, return_index=True)
+        asking, draws = texts.rows[firsts], np.linspace(0, 1, len(firsts), endpoint=False)
+        other = rows.other_text(asking, rows.segments[asking, texts.columns[firsts]], draws, self.seq_len + SEARCHED)
+        if (share := 1 - other.sentence_starts.any(axis=1).mean()) > _MOST_WITHOUT_BOUNDARIES:
+            raise UserError(
+                f"the objective needs sentences, and about {share:.0%} of the text has no sentence boundaries. "
+                "Leave that text out, or give it a sentence a line, with data.sentences=lines."
+            )
 
     @property
     def fields(self) -> Mapping[str, Field]:

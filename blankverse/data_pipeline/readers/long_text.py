@@ -1,0 +1,78 @@
+"""Documents that are too long to hold in memory, which are kept in a temporary file and read in chunks."""
+
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+
+LONGEST_STRING = 2**20
+"""The most characters of a plain-text document that are held in memory."""
+
+_CHUNK_CHARACTERS = 2**16
+
+
+class LongText:
+    """A text in a temporary file. Use `chunks_of` to read it."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115
+        self.length = 0
+        weakref.finalize(self, self.file.close)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __str__(self) -> str:
+        return "".join(chunks_of(self))
+
+    def isspace(self) -> bool:
+        return all(chunk.isspace() for chunk in chunks_of(self))
+
+
+Document = str | LongText
+
+
+class DocumentBuilder:
+    """Joins chunks into a string, or into a `LongText` once they exceed `LONGEST_STRING`."""
+
+    def __init__(self, chunks: Iterable[str] = ()) -> None:
+        self._chunks: list[str] = []
+        self._length = 0
+        self._long: LongText | None = None
+        for chunk in chunks:
+            self.add(chunk)
+
+    def add(self, chunk: str) -> None:
+        self._chunks.append(chunk)
+        self._length += len(chunk)
+        if self._length > LONGEST_STRING:
+            self._long = self._long or LongText()
+            self._long.file.writelines(self._chunks)
+            self._long.length, self._chunks = self._length, []
+
+    def build(self) -> Document:
+        return self._long or "".join(self._chunks)
+
+
+def chunks_of(document: Document, size: int = _CHUNK_CHARACTERS) -> Iterator[str]:
+    """Yield consecutive slices of `size` characters. A `LongText` supports one such pass at a time."""
+    if isinstance(document, str):
+        yield from (document[start : start + size] for start in range(0, len(document), size))
+    else:
+        document.file.seek(0)
+        yield from iter(lambda: document.file.read(size), "")
+
+
+def stripped(chunks: Iterable[str], *, keep_margins: bool = False) -> Iterator[str]:
+    """Strip whitespace from both ends of a chunked text. With `keep_margins`, strip only whole blank lines."""
+    blank, has_begun = "", False
+    for chunk in chunks:
+        if body := chunk.rstrip():
+            text, blank = blank + body, chunk[len(body) :]
+            if not has_begun:
+                first = len(text) - len(text.lstrip())
+                text, has_begun = text[text.rfind("\n", 0, first) + 1 if keep_margins else first :], True
+            yield text
+        else:
+            blank += chunk
+    if has_begun and keep_margins:
+        yield blank.partition("\n")[0]

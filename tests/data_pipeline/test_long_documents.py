@@ -1,0 +1,102 @@
+"""A long document gives the tokens that it would give whole, in memory that does not depend on its length."""
+
+import random
+import tracemalloc
+from collections import Counter
+
+import numpy as np
+import pytest
+import tokenizers
+
+from blankverse.configs.data import NewTokenizer
+from blankverse.data_pipeline import preparation
+from blankverse.data_pipeline.preparation import Preparation
+from blankverse.data_pipeline.readers import long_text
+from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.tokenizers import chunking, vocabularies
+from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
+from blankverse.data_pipeline.tokenizers.making import make_tokenizer
+from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from tests.data_pipeline.support import corpus_of, write
+from tests.huggingface.support import BOOK, json_tokenizer
+
+
+def chinese(characters, seed=0):
+    rng = random.Random(seed)
+    words = ["".join(chr(0x4E00 + rng.randrange(60)) for _ in range(rng.randint(1, 3))) for _ in range(200)]
+    return "".join(rng.choices([*words, *["。", "\uff0c", "。\n", "2024"] * 8], k=characters))[:characters]
+
+
+TEXT = chinese(20_000) + BOOK[:9000] + chinese(9000).replace("。", "").replace("\uff0c", "").replace("\n", "")
+
+
+def joining_words():
+    """It also puts a space before a text, and strips its ends."""
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
+    steps = tokenizers.normalizers
+    pipeline.normalizer = steps.Sequence([steps.Strip(), steps.Prepend(" ")])
+    pipeline.train_from_iterator(TEXT.splitlines(), tokenizers.trainers.BpeTrainer(vocab_size=900, show_progress=False))
+    return JsonTokenizer(pipeline.to_str(), {}, {})
+
+
+def tokenizer_of(kind):
+    if kind in ("bpe", "unigram", "byte-bpe", "wordpiece"):
+        return train_tokenizer(TEXT.splitlines(), 700, (), kind=kind)
+    if kind in ("T5", "joining words"):
+        return json_tokenizer("unigram") if kind == "T5" else joining_words()
+    return vocabularies.count_vocabulary([TEXT], kind, 700, (), min_count=2)
+
+
+KINDS = "bpe,unigram,byte-bpe,wordpiece,words,words-and-marks,words-or-bytes,characters,letters,T5,joining words"
+
+
+@pytest.mark.parametrize("kind", KINDS.split(","))
+def test_text_without_spaces_is_encoded_in_windows_as_the_library_encodes_it_whole(kind, monkeypatch):
+    tokenizer, sizes = tokenizer_of(kind), []
+    encode = tokenizer._encode_whole
+    (whole,) = encode([TEXT])
+    monkeypatch.setattr(chunking, "_WINDOW_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenizer, "_encode_whole", lambda texts: sizes.extend(map(len, texts)) or encode(texts))
+    windows = chunking.encode_chunked(tokenizer, [long_text.chunks_of(TEXT, 777)])
+    assert np.concatenate([ids for ids, _ in windows]).tolist() == whole.tolist()
+    assert max(sizes) < 2500
+
+
+@pytest.mark.parametrize("settings", [{}, {"sentences": "lines", "split": "file"}, {"split": "paragraph"}])
+def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, tmp_path, monkeypatch):
+    write(tmp_path / "text", {"a.txt": "Short.", "b.txt": f"\ufeff\n \n{TEXT}\n\n{TEXT} \n\n", "c.txt": "So. Short."})
+    tokenizer, stores = tokenizer_of("bpe"), []
+    for longest in (10**6, 5000):
+        for module in (long_text, preparation):
+            monkeypatch.setattr(module, "LONGEST_STRING", longest)
+        Preparation(corpus_of(tmp_path / "text", **settings), tokenizer).run(Folder(f"{tmp_path}/{longest}"))
+        stores.append({path.name: path.read_bytes() for path in tmp_path.glob(f"{longest}/**/*.*")})
+    assert stores[0] == stores[1] and len(stores[0]) > 5
+
+
+@pytest.mark.parametrize("kind", ["bpe", "words", "characters"])
+def test_training_a_tokenizer_takes_no_more_memory_for_a_longer_document(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(long_text, "LONGEST_STRING", 10_000)
+    for name in ("_COUNTER_BYTES", "_CHARACTERS_A_CHECK"):
+        monkeypatch.setattr(vocabularies, name, 50_000)
+    peaks = []
+    for characters in (400_000, 1_200_000):
+        write(tmp_path, {"a.txt": chinese(characters)})
+        corpus = corpus_of(tmp_path)
+        tracemalloc.start()
+        make_tokenizer([corpus], NewTokenizer(vocab_size=350, kind=kind), ())
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 400_000
+
+
+def test_words_are_counted_across_chunks_and_the_common_ones_survive_pruning(monkeypatch):
+    rng = random.Random(0)
+    words = [f"w{int(rng.paretovariate(0.5))}" for _ in range(20_000)]
+    for name, value in {"_LONGEST_WORD": 50, "_CHARACTERS_A_CHECK": 500, "_COUNTER_BYTES": 5000}.items():
+        monkeypatch.setattr(vocabularies, name, value)
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
+    pipeline.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    assert vocabularies._counts(pipeline, [" ".join(words)], 10**9) == Counter(words)
+    pruned = vocabularies._counts(pipeline, [" ".join(words)], 20_000)
+    assert len(pruned) < 200 < len(set(words)) and pruned.most_common(20) == Counter(words).most_common(20)
