@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from blankverse.configs.baselines import Baseline
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.resuming import check_resumable
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.loader import trained_tokens
-from blankverse.data_pipeline.mixture import Origin, source_key
+from blankverse.data_pipeline.holdout import Split, count_tokens, split_sources
+from blankverse.data_pipeline.mixture import Origin, TokenRanges
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
@@ -31,13 +31,20 @@ class Documents(NamedTuple):
     ids: Ids
     """End to end."""
     lengths: Int[np.ndarray, " documents"]
+    is_ended: Bool[np.ndarray, " documents"]
+    """False for a document that a range's end cuts short."""
 
     @classmethod
-    def read(cls, store: TokenStore, start: int, stop: int) -> "Documents":
-        """One that reaches past those tokens is cut."""
-        found = Stream(store, gap=0).read(np.array([start]), np.array([stop]))
-        lengths = np.minimum(found.stops, stop) - np.maximum(found.starts, start)
-        return cls(found.tokens, lengths[lengths > 0])
+    def read(cls, store: TokenStore, ranges: TokenRanges) -> "Documents":
+        """Read the part of each document that lies in each range of tokens."""
+        starts, stops = np.array(ranges).T
+        found = Stream(store, gap=0).read(starts, stops)
+        starts, stops = starts[found.stretch], stops[found.stretch]
+        lengths = np.minimum(found.stops, stops) - np.maximum(found.starts, starts)
+        return cls(found.tokens, lengths[lengths > 0], (found.stops <= stops)[lengths > 0])
+
+    def each(self) -> list[Ids]:
+        return np.split(self.ids, np.cumsum(self.lengths)[:-1])
 
 
 class Saved(NamedTuple):
@@ -53,8 +60,7 @@ class Run:
     earlier: Record | None
     tokenizer: Tokenizer
     stores: Mapping[str, TokenStore]
-    trained: int
-    """The tokens of the source that come before those held out."""
+    split: Split
     origin: Origin
 
     @classmethod
@@ -69,20 +75,23 @@ class Run:
             # The steps are checked later, since they may follow from the size of the corpus.
             check_resumable(earlier.config, config, saved_steps[-1], but=("train.steps", "objective.epochs"))
         tokenizer, stores = open_stores(baseline, earlier)
-        trained = trained_tokens(UNNAMED, stores[UNNAMED], config.data.holdout)
-        run = cls(folder, saved_steps, earlier, tokenizer, stores, trained, earlier.origin if earlier else Origin())
-        check_sources(config, run.record(config).sources, earlier)
+        splits, origin = split_sources(config.data, stores, earlier.origin if earlier else Origin())
+        run = cls(folder, saved_steps, earlier, tokenizer, stores, splits[UNNAMED], origin)
+        check_sources(config, run.record(config).sources, origin, earlier)
         store = stores[UNNAMED]
         logger.info(f"Vocabulary: {len(tokenizer):,} tokens")
         logger.info(
-            f"Data: {store.num_documents:,} document(s), {store.num_tokens - trained:,} tokens held out, "
-            f"{trained:,} to train on"
+            f"Data: {store.num_documents:,} document(s), {store.num_tokens - run.trained:,} tokens held out, "
+            f"{run.trained:,} to train on"
         )
         return run
 
+    @property
+    def trained(self) -> int:
+        return count_tokens(self.split.trained)
+
     def record(self, config: Config) -> Record:
-        key = source_key(self.stores[UNNAMED], self.trained, by_sentence=False)
-        return Record(config, self.tokenizer, {UNNAMED: key}, self.origin)
+        return Record(config, self.tokenizer, {UNNAMED: self.split.key}, self.origin)
 
     @contextlib.contextmanager
     def held(self, config: Config) -> Iterator[Saved | None]:

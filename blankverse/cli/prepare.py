@@ -20,7 +20,9 @@ def prepare(
     shard: Annotated[
         str, typer.Option(metavar="I/N", help="Do the Ith of N machines' shares. Count from 0 or from 1.")
     ] = "0/1",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a store of other inputs in DIR.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a store of other inputs in DIR, or rebuild its damaged parts.")
+    ] = False,
     format: arguments.FileFormat = None,
     split: arguments.TextSplit = None,
     sentences: arguments.SentenceLayout = None,

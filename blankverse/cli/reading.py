@@ -22,7 +22,8 @@ Texts = Annotated[
     list[str], typer.Argument(metavar="FILES... [KEY=VALUE]...", help="Text, and settings such as data.encoding.")
 ]
 HeldOut = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Characters at the end to score. Default: a tenth, up to 20,000.")
+    int | None,
+    typer.Option(min=1, metavar="N", help="Characters to score, of a run's holdout or the end. Default: up to 20,000."),
 ]
 
 _SHANNONS_CONTEXT = 100
@@ -51,13 +52,13 @@ def ladder(
             raise UserError(f"--plot {plot} is to be an SVG file. End its name in .svg.")
         check_writable(plot, "--plot", beside=names)
     with logged(as_json):
-        text = Text.read(names, overrides, alphabet, held_out)
+        text = Text.read(names, overrides, alphabet, held_out, model or ())
         rungs = climb(text, model or ())
         print(as_table(rungs, text).as_text())
         if plot is not None:
             write_file(plot, plots.bars("bits a character", {rung.name: rung.bits for rung in rungs}))
     if as_json:
-        sizes = {"characters": len(text.whole), "held_out": len(text.held_out)}
+        sizes = {"characters": len(text.whole), "held_out": text.num_scored}
         print_json(sizes | {"rungs": [rung._asdict() for rung in rungs]})
 
 
@@ -86,7 +87,7 @@ def guess(
     else:
         refuse_flags("a model guesses all that --held-out gives", rounds=rounds, seed=seed)
     with logged(as_json):
-        text = Text.read(names, overrides, alphabet, held_out)
+        text = Text.read(names, overrides, alphabet, held_out, [] if model is None else [model])
         if model is not None:
             game = using(model, None, lambda source: game_of(source, text))
         else:

@@ -100,7 +100,7 @@ class DataConfig(NewTokenizer, FilesConfig):
     seq_len: Annotated[Count, Field(ge=4)] = 512
     """Positions in a row; for an encoder-decoder, in its input."""
     holdout: NonNegative = 0.005
-    """The end of each source that is kept for validation: a share if under 1, else a number of tokens."""
+    """What is held out of each source, from all through it: a share if under 1, else a number of tokens."""
     block_rows: Count | None = None
     """The most rows in a [block of the shuffle](data.md#the-order-of-rows); 1 is a full shuffle. Unset: by size."""
     open_blocks: Annotated[Count, Field(ge=16)] = 8192

@@ -9,7 +9,7 @@ from pathlib import Path
 from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.data_pipeline.tokenizers.making import make_tokenizer
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
@@ -44,6 +44,12 @@ def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
     """Processes that make the same store at once write the same files, each of them atomically."""
     preparation = Preparation(corpus, tokenizer)
     folder = Folder(str(shelf / preparation.inputs))
-    manifest = Manifest.find(folder) or preparation.run(folder).manifest
+    try:
+        if manifest := Manifest.find(folder):
+            manifest.open()
+            return manifest
+    except DamagedStoreError as damage:
+        logger.info("%s. Rebuilding it from the text", damage.finding)
+    manifest = preparation.run(folder, overwrite=True).manifest
     assert manifest is not None
     return manifest

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import math
 from abc import ABC, abstractmethod
@@ -14,12 +15,14 @@ import grain
 import numpy as np
 
 from blankverse.configs.data import UNNAMED, DataConfig, section_of
-from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
+from blankverse.data_pipeline.holdout import split_sources
 from blankverse.data_pipeline.kept_batches import KeptBatches
 from blankverse.data_pipeline.mixture import Mixture, Origin, source_key
 from blankverse.data_pipeline.order import Order
+from blankverse.data_pipeline.ranges import Ranges
 from blankverse.data_pipeline.read_ahead import ChunkCache, Demand, ReadAhead
+from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Reader, Stream
 from blankverse.data_pipeline.windows import Places, Windows, read_rows
@@ -93,7 +96,7 @@ class RowLoader(ABC):
 
 
 class Loader(RowLoader):
-    """Training batches from the heads of the sources, and validation batches from their tails and the other sets.
+    """Training batches from the sources, and validation batches from their held-out ranges and from the other sets.
 
     `stores` has both by name.
     """
@@ -109,24 +112,30 @@ class Loader(RowLoader):
         origin: Origin | None = None,
     ) -> None:
         self.stores, self.batch_size, self._maker, self._seed = stores, batch_size, maker, seed
+        splits, origin = split_sources(data, stores, origin or Origin())
+        self._legacy = {name for name, split in splits.items() if split.key in origin.legacy_sources}
+        if origin.legacy_sources:
+            self._legacy |= stores.keys() - splits.keys()
         # One stream for all, so that a batch's reads are under way together, whatever sources they are from.
+        read = [
+            dataclasses.replace(one, rearranged=()) if name in self._legacy else one for name, one in stores.items()
+        ]
         self._shape = shape = maker.row_shape
-        self._stream = Stream(TokenStore.joined(list(stores.values())), shape.gap, sentences=shape.sentences)
+        self._stream = Stream(TokenStore.joined(read), shape.gap, sentences=shape.sentences)
         self.train_rows: dict[str, Windows] = {}
         self.validation_rows: dict[str, Windows] = {}
-        sources, start = data.training_sources(), 0
-        for name, store in stores.items():
-            stop = start + store.num_tokens
-            split = start + (trained_tokens(name, store, sources[name].holdout or 0) if name in sources else 0)
-            for windows, first, end in ((self.train_rows, start, split), (self.validation_rows, split, stop)):
-                if first < end:
-                    windows[name] = Windows(self._stream, shape, first, end, start, name)
-            start = stop
+        bounds = itertools.pairwise(itertools.accumulate((store.num_tokens for store in read), initial=0))
+        for name, (start, stop) in zip(stores, bounds, strict=True):
+            windows = functools.partial(Windows, self._stream, shape, start, stop, name)
+            if name in splits:
+                self.train_rows[name] = windows(splits[name].trained)
+            if held_out := splits[name].held_out if name in splits else [(0, stop - start)]:
+                self.validation_rows[name] = windows(held_out, is_held_out=True)
+        self._trained_slots = Ranges.joined(one.slots for one in self.train_rows.values())
         self.source_keys = {
             name: source_key(stores[name], one.num_tokens, by_sentence=shape.sentences)
             for name, one in self.train_rows.items()
         }
-        origin = origin or Origin()
         orders = {
             self.source_keys[name]: Order.choose(data, len(one), one.stride) for name, one in self.train_rows.items()
         } | dict(origin.orders)
@@ -140,7 +149,7 @@ class Loader(RowLoader):
         return {name: store.fingerprint for name, store in self.stores.items()}
 
     def check(self) -> None:
-        """A held-out tail is judged with the rest of its source."""
+        """Held-out text is judged with the rest of its source."""
         for name, windows in (self.validation_rows | self.train_rows).items():
             try:
                 check_windows(windows, self._maker)
@@ -176,7 +185,7 @@ class Loader(RowLoader):
             indices = order.indices(cursors[own], len(windows), self._seed)
             places[:, own] = windows.places(indices, cursors[own] // len(windows))
         nearby = functools.partial(self._nearby, sources, cursors) if self._has_blocks else None
-        raw = read_rows(reader, self._shape, Places(*places), numbers, sources, self._seed, nearby)
+        raw = read_rows(reader, self._shape, Places(*places), numbers, sources, self._seed, self._trained_slots, nearby)
         return finish_batch(self._maker, dataclasses.replace(raw, source_names=self.mixture.names))
 
     def _rows_of(self, step: int, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -221,7 +230,8 @@ class Loader(RowLoader):
     def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]:
         sets, positions = {}, np.arange(self.batch_size)[rows].tobytes()
         for name, windows in self.validation_rows.items():
-            sets[name] = evaluation_batches(windows, self._maker, self.batch_size, max_rows, rows)
+            spread = name not in self._legacy
+            sets[name] = evaluation_batches(windows, self._maker, self.batch_size, max_rows, rows, spread=spread)
             if self._is_remote(name):
                 sets[name] = self._held_out.keeping((name, max_rows, positions), sets[name])
         return sets
@@ -249,24 +259,30 @@ def check_windows(windows: Windows, maker: BatchMaker) -> None:
 
 
 def evaluation_batches(
-    windows: Windows, maker: BatchMaker, batch_size: int, max_rows: int, rows: Rows = EVERY_ROW, draw: int = 0
+    windows: Windows,
+    maker: BatchMaker,
+    batch_size: int,
+    max_rows: int,
+    rows: Rows = EVERY_ROW,
+    draw: int = 0,
+    *,
+    spread: bool = False,
 ) -> grain.MapDataset:
-    """Each of the first windows once, corrupted alike for the same `draw`. Empty rows fill the last batch."""
-    count = min(len(windows), max_rows)
+    """Up to `max_rows` windows, each once, corrupted alike for the same `draw`. Empty rows fill the last batch.
+
+    They are taken in order, or if `spread`, so that any number of first rows covers all the windows evenly.
+    """
+    size = len(windows)
+    count, step = min(size, max_rows), _golden_step(size) if spread else 1
 
     def read(first: int) -> HostBatch:
         numbers = first + np.arange(batch_size)[rows]
-        indices = np.where(numbers < count, numbers, len(windows))
+        indices = np.where(numbers < count, numbers * step % size, size)
         return finish_batch(maker, windows.read(indices, numbers, VALIDATION_SEED + draw))
 
     return grain.MapDataset.range(0, count, batch_size).map(read)
 
 
-def trained_tokens(name: str, store: TokenStore, holdout: float) -> int:
-    trained = store.num_tokens - share_or_count(holdout, store.num_tokens)
-    if trained <= 0:
-        key, what = ("data", "the corpus") if name == UNNAMED else (f"data.sources.{name}", "the source")
-        raise UserError(
-            f"{key}.holdout={holdout:g} leaves nothing to train on: {what} has {store.num_tokens:,} tokens. Lower it."
-        )
-    return trained
+def _golden_step(size: int) -> int:
+    """A step near `size` over the golden ratio, whose multiples modulo `size` reach every index."""
+    return next(step for step in itertools.count(size * GOLDEN_RATIO >> 64) if math.gcd(step, size) == 1)

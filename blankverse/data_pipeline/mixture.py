@@ -5,10 +5,10 @@ stretch of rows holds the sources in proportion, to within a few rows, and a sou
 history. When the weights change, each count goes on from where it stood.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -16,6 +16,8 @@ from jaxtyping import Int
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.order import Order
 from blankverse.data_pipeline.stores.store import TokenStore
+
+TokenRanges = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,15 @@ class Origin:
     learning_rate: float = 0.0
     orders: Mapping[str, Order] = field(default_factory=dict)
     """By the same keys, the order that each cursor counts in. It is chosen when a run first opens the source."""
+    holdouts: Mapping[str, TokenRanges] = field(default_factory=dict)
+    """The held-out tokens of each source, chosen likewise. These keys have no count of sentences."""
+    legacy_sources: Sequence[str] = ()
+    """Those keys of the sources that release 0.1.0 began to read. The run keeps that release's batches: it holds out
+    their ends, validates on the first rows of a set, and may rearrange rows that `prepare` has rearranged."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """By fingerprint, the `TokenStore.version` of each source that has one."""
+    store_fim: Mapping[str, Any] | None = None
+    """The FIM settings of a source that `prepare` rearranged. A prompt for a middle must use a layout of theirs."""
 
 
 def source_key(store: TokenStore, trained_tokens: int, *, by_sentence: bool) -> str:
@@ -98,9 +109,8 @@ class Mixture:
     def origin_at(self, step: int, learning_rate: float) -> Origin:
         """For a branch from that step. It keeps the cursors of sources that this run dropped."""
         cursors = dict(zip(self._keys, self.cursors_after(step).values(), strict=True))
-        return Origin(
-            step, self.rows_after(step), {**self.origin.cursors, **cursors}, learning_rate, self.origin.orders
-        )
+        cursors = {**self.origin.cursors, **cursors}
+        return replace(self.origin, step=step, rows=self.rows_after(step), cursors=cursors, learning_rate=learning_rate)
 
     def _counts(self, rows: Int[np.ndarray, " n"]) -> Int[np.ndarray, "sources n"]:
         """How many of that many first rows each source has."""

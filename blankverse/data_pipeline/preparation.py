@@ -9,8 +9,7 @@ import collections
 import contextlib
 import itertools
 import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,18 +20,15 @@ from blankverse.data_pipeline.readers.corpus import Corpus, Tally, describe_drop
 from blankverse.data_pipeline.readers.listing import InputFile
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.sentences import DocumentEncoder, Encoded
-from blankverse.data_pipeline.stores.folders import Folder, damaged
-from blankverse.data_pipeline.stores.pairs import SENTENCES
-from blankverse.data_pipeline.stores.prepared import (
-    FORMAT_VERSION,
-    MANIFEST,
-    PARTS,
-    Contents,
-    Manifest,
-    PartWriter,
-    Receipt,
-    part_name,
+from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.stores.inventory import (
+    Receipts,
+    delete_unused,
+    is_intact,
+    list_store_files,
+    read_receipts,
 )
+from blankverse.data_pipeline.stores.prepared import NAMING_VERSION, PARTS, Contents, Manifest, PartWriter, Receipt
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer, in_batches
 from blankverse.errors import UserError
 from blankverse.files import json_hash
@@ -44,9 +40,6 @@ PART_CHARACTERS = 2**24
 _DOCUMENT_OVERHEAD = 32
 """Counted towards a part's size for each document, which bounds the memory of its index too."""
 _MARKER = ".begun"
-_RECEIPT = re.compile(rf"{PARTS}/[0-9a-f]{{16}}-\d+\.json")
-
-Receipts = Mapping[tuple[int, int], Receipt]
 
 
 class Shard(NamedTuple):
@@ -84,7 +77,7 @@ class Preparation:
         self._encode = DocumentEncoder(self._tokenizer, corpus.options.settings.sentences, encode_all)
         recipe: list[object] = [
             self._tokenizer.fingerprint,
-            FORMAT_VERSION,
+            NAMING_VERSION,
             PART_CHARACTERS,
             *filter(None, [self._fim]),
         ]
@@ -94,16 +87,16 @@ class Preparation:
 
     def run(self, folder: Folder, shard: Shard = EVERYTHING, *, overwrite: bool = False) -> Outcome:
         """Make this shard's missing parts, and the manifest if they were the last. An old store lasts until then."""
-        names = folder.names()
-        if others := [name for name in names if name != MANIFEST and not name.startswith((f"{PARTS}/", "."))]:
-            raise UserError(f"{folder.location} is not a token store: it holds {min(others)}. Choose another --out.")
+        names = list_store_files(folder)
         old = None if overwrite else Manifest.find(folder)
         if old is not None and old.inputs != self.inputs:
             raise UserError(
                 f"{folder.location} holds a store of other files, options or another tokenizer, or the files have "
                 "changed since. Choose another --out, or pass --overwrite."
             )
-        done = _read_receipts(folder, names, {})
+        done = read_receipts(folder, names, {})
+        if overwrite:
+            done = self._without_damaged(folder, shard, done)
         groups = [group for group in self._groups if self._has_work(group, shard, done)]
         if groups:
             if shard.machines > 1:
@@ -111,9 +104,18 @@ class Preparation:
             if kept := sum(len(_finished(group, done)) for group in self._groups):
                 logger.info("Going on from %s finished part(s)", f"{kept:,}")
             self._make_parts(groups, folder, shard, done)
-            names = folder.names()
-            done = _read_receipts(folder, names, done)
-        return self._finish(folder, names, done, is_current=old is not None and not groups)
+            names = list_store_files(folder)
+            done = read_receipts(folder, names, done)
+        return self._finish(folder, names, done, None if groups else old)
+
+    def _without_damaged(self, folder: Folder, shard: Shard, done: Receipts) -> Receipts:
+        """Verify this shard's finished parts, and leave out those that fail, so that they are made again."""
+        groups = {group.key: group for group in self._groups}
+
+        def is_own(key: int, index: int) -> bool:
+            return key in groups and self._owner(groups[key], index, shard.machines) == shard.number
+
+        return {place: one for place, one in done.items() if not is_own(*place) or is_intact(folder, one)}
 
     def _join_shards(self, folder: Folder, names: list[str], *, overwrite: bool) -> None:
         """Shards that disagree on the inputs would each finish, and the store never."""
@@ -185,7 +187,7 @@ class Preparation:
             part.add(*future.result())
         return part
 
-    def _finish(self, folder: Folder, names: list[str], done: Receipts, *, is_current: bool) -> Outcome:
+    def _finish(self, folder: Folder, names: list[str], done: Receipts, current: Manifest | None) -> Outcome:
         receipts, contents = [receipt for group in self._groups for receipt in _finished(group, done)], Contents()
         for receipt in receipts:
             contents.add(receipt.contents)
@@ -196,13 +198,12 @@ class Preparation:
         manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents, self._fim)
         if not contents.documents:
             raise self._corpus.emptiness(contents.dropped)
-        if not is_current:
-            manifest.write(receipts, self._tokenizer)
-            # What an earlier store, or an earlier try at other files, has left.
-            current = {part_name(one.group, one.index) for one in receipts} | {f"{PARTS}/{self.inputs}"}
-            folder.delete([name for name in names if name.startswith(PARTS) and name.rpartition(".")[0] not in current])
+        if current is None:
+            manifest = manifest.write(receipts, self._tokenizer)
+            delete_unused(manifest, receipts, names)
         else:
-            manifest.open()  # Finds a part that was damaged after it was written.
+            manifest = current
+            manifest.open()  # Finds a part that was cut short after it was written.
         if contents.text_fields:
             logger.info("Text field: %s", ", ".join(sorted(contents.text_fields)))
         if left_out := describe_dropped(contents.dropped):
@@ -237,18 +238,3 @@ def _finished(group: _Group, done: Receipts) -> list[Receipt]:
 
 def _is_whole(group: _Group, done: Receipts) -> bool:
     return any(receipt.is_last for receipt in _finished(group, done))
-
-
-def _read_receipts(folder: Folder, names: list[str], known: Receipts) -> Receipts:
-    """A receipt whose part has been deleted does not count."""
-    receipts, present = dict(known), set(names)
-    unread = sorted({name for name in names if _RECEIPT.fullmatch(name)} - {f"{part_name(*key)}.json" for key in known})
-    for name, content in zip(unread, folder.read_all(unread), strict=True):
-        try:
-            receipt = Receipt.from_bytes(content) if content is not None else None
-        except (ValueError, KeyError, TypeError):
-            raise damaged(folder.path(name), "it cannot be read") from None
-        files = {name.replace(".json", suffix) for suffix in (".bin", ".idx", SENTENCES)}
-        if receipt is not None and (files <= present or not receipt.contents.documents):
-            receipts[receipt.group, receipt.index] = receipt
-    return receipts

@@ -167,13 +167,18 @@ class ReadAhead:
 
     def __init__(self, stream: Stream, demands: Sequence[Demand], cache: ChunkCache) -> None:
         """The demands are in the stream's order."""
-        self.gap, self._stream, self._cache = stream.gap, stream, cache
+        self.gap, self.rearranged, self._stream, self._cache = stream.gap, stream.rearranged, stream, cache
         shape, stride = demands[0].windows.shape, demands[0].windows.stride
         plan = plan_chunks(demands, cache.capacity)
         self.uncached = [one.windows.name for one, rows in zip(demands, plan, strict=True) if one.weight and not rows]
-        self._firsts, self._ends = np.array([demand.windows.slots for demand in demands]).T
-        self._chunk_slots = stride * np.array(plan)
-        self._block_slots = np.maximum(stride * np.array([one.order.block_rows for one in demands]), self._chunk_slots)
+        # The arrays have an entry for each range of each source.
+        self._firsts, self._ends = np.concatenate([one.windows.slots.bounds for one in demands]).T
+        counts = [len(one.windows.slots.bounds) for one in demands]
+        self._chunk_slots = stride * np.repeat(plan, counts)
+        block_slots = stride * np.repeat([one.order.block_rows for one in demands], counts)
+        self._block_slots = np.maximum(block_slots, self._chunk_slots)
+        # Blocks count rows from the source's first, so a range lays out its chunks from where that row would be.
+        self._origins = self._firsts - stride * np.concatenate([one.windows.rows_before[:-1] for one in demands])
         # A row's read starts before its window, and one of other text may go on for a few rows after it.
         self._lead = shape.slack + 1
         self._tails = 1 + np.minimum(self._chunk_slots // 8, 2 * shape.width + 512)
@@ -207,11 +212,11 @@ class ReadAhead:
 
     def _chunks_at(self, starts: Slots) -> tuple[Slots, Slots]:
         """The bounds of the chunk in which each read starts. They are empty where the source has no chunks."""
-        sources = np.maximum(np.searchsorted(self._firsts, starts + 1, "right") - 1, 0)
-        first, end = self._firsts[sources], self._ends[sources]
-        block, chunk = self._block_slots[sources], self._chunk_slots[sources]
-        blocks, within = np.divmod(np.minimum(starts + self._lead, end - 1) - first, block)
+        at = np.maximum(np.searchsorted(self._firsts, starts + 1, "right") - 1, 0)
+        end, block, chunk = self._ends[at], self._block_slots[at], self._chunk_slots[at]
+        blocks, within = np.divmod(np.minimum(starts + self._lead, end - 1) - self._origins[at], block)
         begins = within - within % np.maximum(chunk, 1)
-        origins = first + blocks * block
-        ends = np.minimum(origins + np.minimum(begins + chunk, block) + self._tails[sources], end)
-        return np.maximum(origins + begins - self._lead, 0), np.where(chunk > 0, ends, 0)
+        origins = self._origins[at] + blocks * block
+        ends = np.minimum(origins + np.minimum(begins + chunk, block) + self._tails[at], end)
+        begins = np.maximum(origins + begins, self._firsts[at]) - self._lead
+        return np.maximum(begins, 0), np.where(chunk > 0, ends, 0)

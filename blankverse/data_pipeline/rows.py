@@ -76,6 +76,8 @@ class RawRows:
     other_text: OtherText = _no_other_text
     source_names: Sequence[str] = ("",)
     """What `sources` counts. Held-out rows have the name of their source or validation set."""
+    is_rearranged: Bool[np.ndarray, " rows"] | None = None
+    """Which rows come from a store that `prepare` rearranged for FIM. None if no store is such."""
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -8,6 +8,7 @@ and all the searches of a batch go forward together.
 """
 
 import copy
+import functools
 import itertools
 from collections.abc import Generator
 from typing import NamedTuple, Protocol
@@ -15,12 +16,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Bool, Int
 
-from blankverse.data_pipeline.stores.folders import Range, damaged, read_ranges
+from blankverse.data_pipeline.ranges import Ranges
+from blankverse.data_pipeline.stores.checksums import BlockEdges
+from blankverse.data_pipeline.stores.folders import DamagedStoreError, read_ranges
 from blankverse.data_pipeline.stores.pairs import Excerpt, Pair, read_offsets, read_sentence_starts
 from blankverse.data_pipeline.stores.store import TokenStore
 
 _PAGE_DOCUMENTS = 512
-_CACHED_DOCUMENTS = 2**19
+_CACHED_BYTES = 2**23
 _GUESSES_BEFORE_HALVING = 4
 
 Slots = Int[np.ndarray, " _"]
@@ -43,6 +46,9 @@ class Reader(Protocol):
 
     gap: int
 
+    @property
+    def rearranged(self) -> Ranges | None: ...
+
     def read(self, starts: Slots, stops: Slots) -> Stretches: ...
 
 
@@ -59,28 +65,55 @@ class _Found(NamedTuple):
     first_document: int
     bounds: Slots
     """Where it and the next ones start, and where the last ends, in slots of their pair."""
+    blocks: BlockEdges | None
+
+
+class _Page(NamedTuple):
+    slots: Slots
+    """Where its documents start, and then where the next page's first does."""
+    blocks: BlockEdges | None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.slots, *(self.blocks or ())))
+
+    def join(self, later: "_Page") -> "_Page":
+        blocks = self.blocks and later.blocks and self.blocks.join(later.blocks)
+        return _Page(np.concatenate([self.slots, later.slots[1:]]), blocks)
 
 
 class Stream:
     def __init__(self, store: TokenStore, gap: int, *, sentences: bool = False) -> None:
         self.store, self.gap, self._reads_sentences = store, gap, sentences
         self._slots_before = store.tokens_before + gap * store.documents_before
-        self._pages: dict[tuple[int, int], Slots] = {}
-        self._page_documents = _PAGE_DOCUMENTS
+        self._pages: dict[tuple[int, int], _Page] = {}
+        self._page_documents, self._cached_bytes = _PAGE_DOCUMENTS, 0
 
     def with_pages_of(self, documents: int) -> "Stream":
         """The same stream, reading the index that many documents at a time."""
         other = copy.copy(self)
-        other._pages, other._page_documents = {}, documents
+        other._pages, other._page_documents, other._cached_bytes = {}, documents, 0
         return other
 
-    def slot_of(self, token: int) -> int:
-        if token == self.store.num_tokens:
-            return int(self._slots_before[-1])
-        at = int(np.searchsorted(self.store.tokens_before, token, "right")) - 1
-        inside = token - int(self.store.tokens_before[at])
-        (found,) = Stream(self.store, gap=0)._find([_Span(at, self.store.pair(at), inside, inside + 1)])
-        return token + self.gap * (int(self.store.documents_before[at]) + found.first_document)
+    def slots_of(self, tokens: Int[np.ndarray, " _"]) -> Slots:
+        """The slot of each token, or the stream's end for the store's. All the searches go forward together."""
+        ats = np.searchsorted(self.store.tokens_before, tokens, "right") - 1
+        documents, insides = self.store.documents_before[ats], tokens - self.store.tokens_before[ats]
+        sought = np.flatnonzero(tokens < self.store.num_tokens)
+        places = zip(ats[sought].tolist(), insides[sought].tolist(), strict=True)
+        found = self._without_gaps._find([_Span(at, self.store.pair(at), one, one + 1) for at, one in places])
+        documents[sought] += np.array([one.first_document for one in found], np.int64)
+        return tokens + self.gap * documents
+
+    @functools.cached_property
+    def rearranged(self) -> Ranges | None:
+        """The slots of the stores that `prepare` rearranged for FIM."""
+        tokens = [one[:2] for one in self.store.rearranged]
+        return Ranges(self._slots_before[self.store.tokens_before.searchsorted(tokens)]) if tokens else None
+
+    @functools.cached_property
+    def _without_gaps(self) -> "Stream":
+        return Stream(self.store, gap=0)
 
     def read(self, starts: Slots, stops: Slots) -> Stretches:
         """No stretch may be empty."""
@@ -96,8 +129,8 @@ class Stream:
         spans = [_Span(at, pairs[at], begin, end) for at, begin, end in np.stack([ats, begins, ends], 1).tolist()]
         found = self._find(spans)
 
-        entries = np.array([len(bounds) - 1 for _, bounds in found])
-        bounds = np.concatenate([bounds for _, bounds in found]) + np.repeat(origins, entries + 1)
+        entries = np.array([len(one.bounds) - 1 for one in found])
+        bounds = np.concatenate([one.bounds for one in found]) + np.repeat(origins, entries + 1)
         after = np.cumsum(entries + 1)
         documents = np.delete(bounds, after - 1), np.delete(bounds, after - entries - 1)
         return Stretches(*self._tokens(spans, found), np.repeat(stretch, entries), *documents)
@@ -118,39 +151,39 @@ class Stream:
         return each
 
     def _tokens(self, spans: list[_Span], found: list[_Found]) -> tuple[Slots, Bool[np.ndarray, " _"] | None]:
-        ranges: list[Range] = []
-        markers: dict[int, Slots] = {}
-        for (_, pair, begin, end), (first, bounds) in zip(spans, found, strict=True):
+        excerpts: list[Excerpt] = []
+        marked: dict[int, Slots] = {}
+        for (_, pair, begin, end), (first, bounds, blocks) in zip(spans, found, strict=True):
             # Each document before a slot has put its gap into the stream, and its special tokens into the file.
             marks = pair.opening + pair.closing
             shift, last = marks - self.gap, first + len(bounds) - 2
             start = min(begin, bounds.item(1) - self.gap) + first * shift + pair.opening
             stop = min(end, bounds.item(-1) - self.gap) + last * shift + pair.opening
-            if marks and last > first:
-                joins = bounds[1:-1] + np.arange(first + 1, last + 1) * shift - start
-                markers[len(ranges)] = (joins[:, None] + np.arange(-pair.closing, pair.opening)).ravel()
-            ranges.append(pair.ids(start, stop))
+            if marks:
+                # The special tokens at the span's own edges are read too, to be checked.
+                marked[len(excerpts)] = offsets = bounds + np.arange(first, last + 2) * shift
+                start = offsets.item(0) if start == offsets.item(0) + pair.opening else start
+                stop = offsets.item(-1) if stop == offsets.item(-1) - pair.closing else stop
+            excerpts.append(Excerpt(pair, start, stop, range(first, last + 1), blocks))
+
+        ranges = [excerpt.ids for excerpt in excerpts]
+        ids = read_ranges(ranges)
+        markers = {index: excerpts[index].check_markers(ids[index], offsets) for index, offsets in marked.items()}
 
         def joined(pieces: list[np.ndarray]) -> np.ndarray:
             for index, places in markers.items():
                 pieces[index] = np.delete(pieces[index], places)
             return np.concatenate(pieces)
 
-        tokens = joined(ids := read_ranges(ranges))
+        tokens = joined(ids)
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.store.vocab_size:
             self.store.checked(ranges, ids)
-        if not self._reads_sentences:
-            return tokens, None
-        excerpts = [
-            Excerpt(span.pair, stored.start, stored.stop, range(first, first + len(bounds) - 1))
-            for span, stored, (first, bounds) in zip(spans, ranges, found, strict=True)
-        ]
-        return tokens, joined(read_sentence_starts(excerpts))
+        return tokens, joined(read_sentence_starts(excerpts)) if self._reads_sentences else None
 
     def _find(self, spans: list[_Span]) -> list[_Found]:
         """Runs the searches in rounds. Each round reads, all at once, the pages that they are waiting for."""
         found: dict[int, _Found] = {}
-        waiting: list[tuple[int, Generator[int, Slots, _Found], Slots | None]]
+        waiting: list[tuple[int, Generator[int, _Page, _Found], _Page | None]]
         waiting = [(index, self._search(*span), None) for index, span in enumerate(spans)]
         while waiting:
             asking = []
@@ -163,49 +196,48 @@ class Stream:
             waiting = [(index, search, pages[key]) for index, search, key in asking]
         return [found[index] for index in range(len(spans))]
 
-    def _search(self, at: int, pair: Pair, begin: int, end: int) -> Generator[int, Slots, _Found]:
+    def _search(self, at: int, pair: Pair, begin: int, end: int) -> Generator[int, _Page, _Found]:
         """The documents that slots [begin, end) of a pair are in. It yields the number of each page that it lacks."""
         low, high = 0, pair.documents
         low_slot, high_slot = 0, pair.tokens + self.gap * pair.documents
         for attempt in itertools.count():
             if low >= high or not low_slot <= begin < high_slot:
-                raise damaged(pair.folder.path(f"{pair.name}.idx"), "its documents are not in order")
+                raise DamagedStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
             guess = low + (begin - low_slot) * (high - low) // (high_slot - low_slot)
             if attempt >= _GUESSES_BEFORE_HALVING and attempt % 2:
                 guess = (low + high) // 2  # This bounds the search, however uneven the documents are.
             page = guess // self._page_documents
-            slots = yield from self._page(at, page)
-            if begin < slots.item(0):
-                high, high_slot = page * self._page_documents, slots.item(0)
-            elif begin >= slots.item(-1):
-                low, low_slot = (page + 1) * self._page_documents, slots.item(-1)
+            found = yield from self._page(at, page)
+            if begin < found.slots.item(0):
+                high, high_slot = page * self._page_documents, found.slots.item(0)
+            elif begin >= found.slots.item(-1):
+                low, low_slot = (page + 1) * self._page_documents, found.slots.item(-1)
             else:
                 break
         first_document = page * self._page_documents
-        while slots.item(-1) < end:
+        while found.slots.item(-1) < end:
             page += 1
-            slots = np.concatenate([slots, (yield from self._page(at, page))[1:]])
-        left, right = slots.searchsorted(begin, "right") - 1, slots.searchsorted(end)
-        return _Found(first_document + int(left), slots[left : right + 1])
+            found = found.join((yield from self._page(at, page)))
+        left, right = found.slots.searchsorted(begin, "right") - 1, found.slots.searchsorted(end)
+        return _Found(first_document + int(left), found.slots[left : right + 1], found.blocks)
 
-    def _page(self, at: int, page: int) -> Generator[int, Slots, Slots]:
+    def _page(self, at: int, page: int) -> Generator[int, _Page, _Page]:
         cached = self._pages.get((at, page))
         return (yield page) if cached is None else cached
 
-    def _read_pages(self, wanted: dict[tuple[int, int], Pair]) -> dict[tuple[int, int], Slots]:
-        """A page is the slots at which its documents start, and then that of the next page's first."""
+    def _read_pages(self, wanted: dict[tuple[int, int], Pair]) -> dict[tuple[int, int], _Page]:
         documents = [
             (pair, page * self._page_documents, min((page + 1) * self._page_documents, pair.documents))
             for (_, page), pair in wanted.items()
         ]
         pages = {}
-        for key, (pair, start, stop), offsets in zip(wanted, documents, read_offsets(documents), strict=True):
-            marks = pair.opening + pair.closing
-            if (offsets[1:] - offsets[:-1]).min() < marks:
-                cause = "a document lacks the others' special tokens" if marks else "its documents are not in order"
-                raise damaged(pair.folder.path(f"{pair.name}.idx"), cause)
-            pages[key] = offsets + np.arange(start, stop + 1) * (self.gap - marks)
+        for key, (pair, start, stop), (offsets, blocks) in zip(wanted, documents, read_offsets(documents), strict=True):
+            pair.check_lengths(start, offsets)
+            pages[key] = _Page(offsets + np.arange(start, stop + 1) * (self.gap - pair.opening - pair.closing), blocks)
         # Rows are shuffled, so no page is likelier than another to be wanted again.
-        is_full = (len(self._pages) + len(pages)) * self._page_documents > _CACHED_DOCUMENTS
-        self._pages = pages if is_full else self._pages | pages
+        size = sum(page.nbytes for page in pages.values())
+        if self._cached_bytes + size > _CACHED_BYTES:
+            self._pages, self._cached_bytes = pages, size
+        else:
+            self._pages, self._cached_bytes = self._pages | pages, self._cached_bytes + size
         return pages

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from blankverse.data_pipeline.mixture import TokenRanges
 from blankverse.data_pipeline.order import NEIGHBOURS
+from blankverse.data_pipeline.ranges import Ranges
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.stream import Reader, Stream, Stretches
 from blankverse.errors import UserError
@@ -25,41 +27,55 @@ class Places(NamedTuple):
     stops: Rows
     firsts: Rows
     ends: Rows
-    """The bounds of all the windows that the row is one of."""
+    """The bounds of the range of slots that the row is in."""
     source_starts: Rows
-    """Held-out rows may borrow from the text before them, but training rows never from the text after."""
+    source_stops: Rows
     windows: Rows
     epochs: Rows
 
 
 class Windows:
-    """Those that cover tokens [start, stop) of a stream's store. The last may be partly empty."""
+    """The windows of a source, which is tokens [start, stop) of a stream's store.
+
+    They cover the source, or only `ranges` of it, counted from its start. The last window of each range may be partly
+    empty. Nothing outside the ranges is read, unless they are held out: such rows may borrow from the whole source.
+    """
 
     def __init__(
-        self, stream: Stream, shape: RowShape, start: int, stop: int, source_start: int = 0, name: str = ""
+        self,
+        stream: Stream,
+        shape: RowShape,
+        start: int,
+        stop: int,
+        name: str = "",
+        ranges: TokenRanges | None = None,
+        *,
+        is_held_out: bool = False,
     ) -> None:
-        self.stream, self.shape, self.num_tokens, self.name = stream, shape, stop - start, name
-        self._first_slot, self._end_slot, self._source_slot = map(stream.slot_of, (start, stop, source_start))
-        self.stride = shape.width - shape.slack
-
-    @property
-    def slots(self) -> tuple[int, int]:
-        return self._first_slot, self._end_slot
+        tokens = start + np.array([(0, stop - start), *(ranges or [(0, stop - start)])])
+        self.stream, self.shape, self.name, self.stride = stream, shape, name, shape.width - shape.slack
+        self.num_tokens = int(np.diff(tokens[1:]).sum())
+        slots = stream.slots_of(tokens.ravel()).reshape(-1, 2)
+        self._source, self.slots = slots[0], Ranges(slots[1:])
+        self.readable = Ranges(slots[:1]) if is_held_out else self.slots
+        self.rows_before = np.append(0, np.cumsum(-((self.slots.starts - self.slots.stops) // self.stride)))
+        """For each range, and then for the end."""
 
     def __len__(self) -> int:
-        return -(-(self._end_slot - self._first_slot) // self.stride)
+        return int(self.rows_before[-1])
 
     def places(self, indices: Rows, epochs: Rows | int = 0) -> Places:
         """An index past the last window gives no slots."""
-        starts = self._first_slot + indices.astype(np.int64) * self.stride
-        edges = np.minimum([starts, starts + self.stride], self._end_slot)
-        bounds = self._first_slot, self._end_slot, self._source_slot
-        return Places(*np.broadcast_arrays(*edges, *bounds, indices, epochs))
+        at = self.rows_before[:-1].searchsorted(indices, "right") - 1
+        firsts, ends = self.slots.bounds[at].T
+        starts = firsts + (indices - self.rows_before[at]) * self.stride
+        edges = np.minimum([starts, starts + self.stride], ends)
+        return Places(*np.broadcast_arrays(*edges, firsts, ends, *self._source, indices, epochs))
 
     def read(self, indices: Rows, numbers: Rows, seed: int) -> RawRows:
         """Windows `indices` as rows `numbers`."""
         sources = np.zeros(len(indices), np.int32)
-        rows = read_rows(self.stream, self.shape, self.places(indices), numbers, sources, seed)
+        rows = read_rows(self.stream, self.shape, self.places(indices), numbers, sources, seed, self.readable)
         return dataclasses.replace(rows, source_names=(self.name,))
 
 
@@ -70,15 +86,22 @@ def read_rows(
     numbers: Rows,
     sources: Rows,
     seed: int,
+    readable: Ranges | None = None,
     nearby: Nearby | None = None,
 ) -> RawRows:
-    rows, documents = _read_sentences(stream, shape, places) if shape.slack else _read(stream, shape.width, *places[:2])
-    other_text = functools.partial(_other_text, stream, places, documents, nearby, shape.width - shape.slack)
+    """Only `readable` slots reach the objective, whether as text, as the token before a row or as other text."""
+    readable = readable or Ranges(np.array([[0, places.source_stops.max()]]))
+    if shape.slack:
+        rows, documents = _read_sentences(stream, readable, shape, places)
+    else:
+        rows, documents = _read(stream, readable, shape.width, places.starts, places.stops)
+    other_text = functools.partial(_other_text, stream, readable, places, documents, nearby, shape.width - shape.slack)
     identity: dict[str, Any] = {
         "numbers": numbers,
         "sources": sources,
         "windows": places.windows,
         "epochs": places.epochs,
+        "is_rearranged": stream.rearranged and stream.rearranged.overlap(places.starts, places.stops),
     }
     return dataclasses.replace(rows, seed=seed, other_text=other_text, **identity)
 
@@ -92,11 +115,11 @@ class _Documents(NamedTuple):
     stops: Int[np.ndarray, " entries"]
 
 
-def _read_sentences(stream: Reader, shape: RowShape, places: Places) -> tuple[RawRows, _Documents]:
+def _read_sentences(stream: Reader, readable: Ranges, shape: RowShape, places: Places) -> tuple[RawRows, _Documents]:
     """With each edge moved back to the start of its sentence, if that is near. The rows on both sides decide alike."""
     edges, row = np.array(places[:2]), np.arange(len(places.starts))[:, None]
     origins = np.where(edges[0] < edges[1], np.maximum(edges[0] - shape.slack, places.firsts), places.ends)
-    wide, documents = _read(stream, shape.width + 1, origins, np.minimum(edges[1] + 1, places.ends))
+    wide, documents = _read(stream, readable, shape.width + 1, origins, np.minimum(edges[1] + 1, places.ends))
     is_inner, columns = (places.firsts < edges) & (edges < places.ends), edges - origins
     reach = np.maximum(columns[..., None] - np.arange(shape.slack + 1), 0)
     can_cut = (wide.sentence_starts | ~wide.is_text)[row, reach]
@@ -118,6 +141,7 @@ def _read_sentences(stream: Reader, shape: RowShape, places: Places) -> tuple[Ra
 
 def _other_text(
     stream: Reader,
+    readable: Ranges,
     places: Places,
     documents: _Documents,
     nearby: Nearby | None,
@@ -127,8 +151,10 @@ def _other_text(
     draws: Float[np.ndarray, " rows"],
     width: int,
 ) -> RawRows:
-    low, high, entries = places.source_starts[rows], places.ends[rows], documents.firsts[rows] + segments - 1
-    own_start, own_stop = documents.starts[entries], np.minimum(documents.stops[entries], high)
+    # Until the read, slots are numbered among the readable ones.
+    entries = documents.firsts[rows] + segments - 1
+    low, high = map(readable.count_below, (places.source_starts[rows], places.source_stops[rows]))
+    own_start, own_stop = map(readable.count_below, (documents.starts[entries], documents.stops[entries]))
     others = high - low - (own_stop - own_start)
     if not others.all():
         raise UserError(
@@ -142,19 +168,23 @@ def _other_text(
         waiting = np.arange(len(rows))
         for attempt in range(NEIGHBOURS):
             firsts = nearby(rows[waiting], which[waiting] + attempt)
-            waiting, slots = waiting[firsts >= 0], np.minimum(firsts + offsets[waiting], high[waiting] - 1)[firsts >= 0]
+            waiting, firsts = waiting[firsts >= 0], readable.count_below(firsts[firsts >= 0])
+            slots = np.minimum(firsts + offsets[waiting], high[waiting] - 1)
             is_own = (own_start[waiting] <= slots) & (slots < own_stop[waiting])
             skipped = np.where(slots >= own_stop[waiting], (own_stop - own_start)[waiting], 0)
             starts[waiting[~is_own]], waiting = (slots - skipped)[~is_own], waiting[is_own]
             if not len(waiting):
                 break
     is_after = starts >= own_start
-    low, high = np.where(is_after, own_stop, low), np.where(is_after, high, own_start)
-    starts = np.maximum(low, np.minimum(starts + is_after * (own_stop - own_start), high - width))
-    return _read(stream, width, starts, np.minimum(starts + width, high))[0]
+    starts = starts + is_after * (own_stop - own_start)
+    first, end, to_slots = readable.locate(starts)
+    low = np.maximum(first, np.where(is_after, own_stop, low))
+    high = np.minimum(end, np.where(is_after, high, own_start))
+    starts = np.maximum(low, np.minimum(starts, high - width))
+    return _read(stream, readable, width, starts + to_slots, np.minimum(starts + width, high) + to_slots)[0]
 
 
-def _read(stream: Reader, width: int, starts: Rows, stops: Rows) -> tuple[RawRows, _Documents]:
+def _read(stream: Reader, readable: Ranges, width: int, starts: Rows, stops: Rows) -> tuple[RawRows, _Documents]:
     # Column 0 is the slot before the window.
     tokens = np.full((len(starts), width + 1), NO_TOKEN, np.int32)
     segments, sentence_starts = np.zeros_like(tokens), np.zeros(tokens.shape, bool)
@@ -179,7 +209,7 @@ def _read(stream: Reader, width: int, starts: Rows, stops: Rows) -> tuple[RawRow
         tokens.ravel()[is_text] = found.tokens
         if found.sentence_starts is not None:
             sentence_starts.ravel()[is_text] = found.sentence_starts
-    previous = np.where(segments[:, 0] > 0, tokens[:, 0], NO_TOKEN)
+    previous = np.where((segments[:, 0] > 0) & readable.overlap(starts - 1, starts), tokens[:, 0], NO_TOKEN)
     text = tokens[:, 1:], segments[:, 1:], sentence_starts[:, 1:], zeros > 0, previous
     return RawRows(*text, numbers=zeros, sources=zeros, windows=zeros, epochs=zeros, seed=0), documents
 

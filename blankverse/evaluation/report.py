@@ -49,7 +49,8 @@ class _Run:
 
     @property
     def yardstick(self) -> str:
-        return yardstick(self.record.config, self.record.tokenizer)
+        own = yardstick(self.record.config, self.record.tokenizer)
+        return f"{own} of the end" if self.record.origin.legacy_sources else own  # It holds out other text.
 
 
 Groups = Mapping[str, Sequence[_Run]]

@@ -7,11 +7,13 @@ The other holds extra heads, under our own names.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.data_pipeline.fim import FimSettings
 from blankverse.errors import UserError
 from blankverse.files import check_version, json_bytes, read_json
 from blankverse.hub import Repository
@@ -24,11 +26,14 @@ FORMAT_VERSION = 1
 _WAY_OUT = f"Fetch it again, or delete {OBJECTIVE} to use the model as transformers does."
 
 
-def write_extras(folder: Path, config: Config, heads: Mapping[str, Pending], dtype: str) -> None:
+def write_extras(
+    folder: Path, config: Config, heads: Mapping[str, Pending], dtype: str, store_fim: Mapping[str, Any] | None
+) -> None:
     described = {
         "format_version": FORMAT_VERSION,
         "objective": config.objective.model_dump(mode="json"),
         "seq_len": config.data.seq_len,
+        **({"store_fim": store_fim} if store_fim else {}),
     }
     (folder / OBJECTIVE).write_bytes(json_bytes(described))
     if heads:
@@ -42,6 +47,7 @@ class Extras:
     data: DataConfig
     """With the length of row at which those settings held."""
     heads: Path | None
+    store_fim: dict[str, Any] | None
 
     @classmethod
     def find(cls, repository: Repository, objectives: Collection[str]) -> "Extras | None":
@@ -55,11 +61,12 @@ class Extras:
             check_version(stored, FORMAT_VERSION, path)
             objective = ObjectiveConfig.model_validate(stored["objective"])
             data = DataConfig(seq_len=stored["seq_len"])
+            store_fim = FimSettings(**stored["store_fim"]).model_dump() if "store_fim" in stored else None
         except (KeyError, TypeError, ValueError):
             raise UserError(f"{path} does not describe an objective. {_WAY_OUT}") from None
         if objective.name not in objectives:
             raise UserError(f"{path} names an objective that is not installed, {objective.name!r}. {_WAY_OUT}")
-        return cls(path, objective, data, files.get(HEADS))
+        return cls(path, objective, data, files.get(HEADS), store_fim)
 
     def refusal(self, reason: object) -> UserError:
         return UserError(f"{self.path} does not fit its model ({reason}) {_WAY_OUT}")

@@ -25,6 +25,7 @@ class Generator(ABC):
     def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
         self.name, self.is_run, self.vocab_size = trained.source.name, trained.step is not None, trained.vocab_size
         self.objective, self.texts = Objective.of(trained.config), Texts(*trained.source.framed())
+        self.store_fim = trained.source.store_fim
         self.placed = Placed(Blueprint(trained.source.model), trained.params, dtype)
         model = trained.config.sized_model()
         self._context = max(model.max_positions or 0, _RELATIVE_CONTEXT * (model.positions == "relative"))

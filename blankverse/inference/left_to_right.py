@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from blankverse.data_pipeline.fim import Fim
+from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Ids
 from blankverse.errors import UserError
@@ -15,6 +15,7 @@ from blankverse.inference.request import Generation, OnProgress, Progress, Reque
 from blankverse.inference.sampling import Sampling
 from blankverse.inference.texts import Completion
 from blankverse.models.weights import module_of
+from blankverse.objectives.host_half import Infilling
 
 logger = logging.getLogger(__name__)
 
@@ -128,6 +129,8 @@ class LeftToRight(Generator):
             )
         # Some tokenizers have the sentinels without calling them special.
         own, infilling = self.texts.tokenizer, self.objective.host_class.infilling(self.objective.settings)
+        if self.store_fim:
+            infilling = Infilling(FimSettings(**self.store_fim), is_trained=True)
         tokenizer = own.with_special(FIM_ROLES[:3])
         if len(tokenizer) > len(own):
             raise UserError(

@@ -100,6 +100,7 @@ def export_model(
     # A class that holds the whole model still would not say at what rate it masks, or which sentence task it learned.
     is_whole = not left_out and (family.second_head is not None or name in OBJECTIVE_OF_TASK.values())
     has_extras = device_half.exports_settings or (is_whole and not source.objective_is_guessed)
+    has_extras = has_extras or source.store_fim is not None
     if has_extras and ":" in name:
         has_extras = False
         logger.warning("%s is left out of the export, with any heads of its own. Name it by an entry point", name)
@@ -113,7 +114,7 @@ def export_model(
             draft, family, model, weights, tokenizer, dtype=dtype, shard_bytes=shard_bytes, labels=labels
         )
         if has_extras:
-            extras.write_extras(draft, objective.config, beside, dtype)
+            extras.write_extras(draft, objective.config, beside, dtype, source.store_fim)
         write_tokenizer(draft, tokenizer, framing, model)
         facts = whole.config, family, whole.base_model, whole.history, weights.size, device_half.caveat
         card = model_card(out.resolve().name, *facts)

@@ -12,8 +12,10 @@ from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_store
 from blankverse.data_pipeline.examples import ExampleLoader
 from blankverse.data_pipeline.loader import Loader, RowLoader
-from blankverse.data_pipeline.locating import Tokenized, locate
+from blankverse.data_pipeline.locating import Tokenized, locate, locate_text
+from blankverse.data_pipeline.mixture import Origin, fingerprint_in
 from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.repair import open_with_repair
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
@@ -61,11 +63,17 @@ def previewed_record(objective: Objective) -> Record | None:
 
 
 def open_inputs(
-    objective: Objective, resumed: Record | None, parent: Parent | None = None, hosts: "Hosts | None" = None
+    objective: Objective,
+    resumed: Record | None,
+    parent: Parent | None = None,
+    hosts: "Hosts | None" = None,
+    *,
+    origin: Origin | None = None,
 ) -> Inputs:
+    """`origin` is that of a run of another objective, whose held-out text is wanted."""
     config, data = objective.config, objective.config.data
     earlier, sets = resumed or (parent.record if parent else None), data_sets(data)
-    origin = resumed.origin if resumed else parent.origin if parent else None
+    origin = resumed.origin if resumed else parent.origin if parent else origin
     order: dict[str, Any] = {"batch_size": config.train.batch_size, "seed": config.run.seed, "origin": origin}
     if hosts is None or hosts.count == 1:
         tokenizer, prepared = _prepare(objective, earlier, is_shared=False)
@@ -86,8 +94,9 @@ def open_inputs(
         loader = Loader(data, {name: _open(prepared.get(name), *sets[name], tokenizer) for name in sets}, host, **order)
     if hosts is not None:
         fingerprints = {f"{sets[name][1]}.files": own for name, own in loader.fingerprints.items()}
-        hosts.require_same("the data", fingerprints, "Put it on a shared disk or in a bucket.")
-    check_sources(config, loader.source_keys, resumed)
+        versions = {"the sizes and versions of its files": sorted(loader.mixture.origin.versions.items())}
+        hosts.require_same("the data", fingerprints | versions, "Put it on a shared disk or in a bucket.")
+    check_sources(config, loader.source_keys, loader.mixture.origin, resumed)
     if parent is not None:
         parent.check_sources(loader.source_keys)
     loader.check()
@@ -140,13 +149,15 @@ def _prepare(
         return choose_tokenizer(objective, earlier, {}, cache), {}
     # Every path is checked before any text is read.
     found = {name: locate(files, section) for name, (files, section) in data_sets(config.data).items()}
-    tokenizer = choose_tokenizer(
-        objective, earlier, {name: found[name] for name in config.data.training_sources()}, cache
-    )
     corpora = {name: corpus for name, corpus in found.items() if isinstance(corpus, Corpus)}
     # A host's default cache may be its own disk, but every host sees the run folder.
     own = RunFolder(config.run.dir).stores
     shelf = own if corpora and config.run.cache_dir is None and (is_shared or own.is_dir()) else cache / "stores"
+    if corpora:
+        Folder(str(shelf))  # Refuses a path that cannot hold a store.
+    tokenizer = choose_tokenizer(
+        objective, earlier, {name: found[name] for name in config.data.training_sources()}, cache
+    )
     return tokenizer, {name: cached_store(one, tokenizer, shelf).folder.location for name, one in corpora.items()}
 
 
@@ -156,7 +167,7 @@ def _open(prepared: str | None, files: FilesConfig, section: str, tokenizer: Tok
         if isinstance(found, Tokenized):
             return found.open(tokenizer)
     elif manifest := Manifest.find(Folder(prepared)):
-        return manifest.open()
+        return open_with_repair(manifest, lambda: locate_text(files, section), tokenizer)
     where = prepared or f"{section}.files"
     raise UserError(f"the hosts do not share {where}: this one finds no tokens there. Use a shared disk or a bucket.")
 
@@ -176,7 +187,7 @@ def describe_data(config: Config, inputs: Inputs) -> None:
         logger.info("%s: %s", "Data" if name == UNNAMED else f"Data ({name})", line)
 
 
-def check_sources(config: Config, keys: Mapping[str, str], resumed: Record | None) -> None:
+def check_sources(config: Config, keys: Mapping[str, str], origin: Origin, resumed: Record | None) -> None:
     for name, key in keys.items():
         twin = next(other for other in keys if keys[other] == key)
         if twin != name:
@@ -186,6 +197,13 @@ def check_sources(config: Config, keys: Mapping[str, str], resumed: Record | Non
             raise UserError(
                 f"{config.run.dir} was trained on other text than {section_of(name)}.files now gives (then: {before}; "
                 f"now: {now}). Restore the files to resume it, or choose another run.dir to start a new run."
+            )
+        version = origin.versions.get(fingerprint := fingerprint_in(key))
+        if resumed is not None and resumed.origin.versions.get(fingerprint, version) != version:
+            raise UserError(
+                f"the Megatron files in {section_of(name)}.files have another size or version (time of modification) "
+                f"than when {config.run.dir} read them. Restore them to resume it. If they are an exact copy, go on in "
+                f"a new run.dir with run.branch_from={config.run.dir}, which keeps its place."
             )
 
 

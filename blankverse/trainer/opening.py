@@ -77,6 +77,8 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
         step,
         history,
         saved.arrays,
+        record=saved.record,
+        store_fim=saved.record.origin.store_fim,
     )
 
 
@@ -99,4 +101,5 @@ def _published(name: str) -> Source:
         return extra.added_to(published.as_class_for(Objective.of(config).device_class.task).weights(wanted), wanted)
 
     tokenizer, hub_name = published.tokenizer(), published.repository.hub_name
-    return Source(name, config, tokenizer, model.vocab_size(0), weights, hub_name, objective_is_guessed=extra is None)
+    known: dict[str, Any] = {"store_fim": extra.store_fim} if extra else {"objective_is_guessed": True}
+    return Source(name, config, tokenizer, model.vocab_size(0), weights, hub_name, **known)

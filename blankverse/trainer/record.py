@@ -106,4 +106,8 @@ def _origin_of(stored: dict[str, Any]) -> Origin:
         orders = dict.fromkeys([*origin["cursors"], *stored["sources"].values()], Order())
     else:
         orders = {key: Order(**order) for key, order in origin["orders"].items()}
-    return Origin(**origin | {"orders": orders})
+    holdouts = {key: list(map(tuple, ranges)) for key, ranges in origin.get("holdouts", {}).items()}
+    # A record with no ranges holds out the end of each source.
+    began = [":".join(key.split(":")[:2]) for key in [*origin["cursors"], *stored["sources"].values()]]
+    legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(began)))
+    return Origin(**origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
     from blankverse.objectives.device_half import DeviceHalf
+    from blankverse.trainer.record import Record
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Source:
     """Everything in a run's checkpoint, which is how a baseline is read."""
     objective_is_guessed: bool = False
     """From a Hugging Face model's head, since none of its files names one."""
+    record: "Record | None" = None
+    """A run's."""
+    store_fim: Mapping[str, Any] | None = None
+    """The FIM settings of a rearranged store that it trained on."""
 
     @functools.cached_property
     def model(self) -> "DeviceHalf":

@@ -176,7 +176,7 @@ def _begin(
         ):
             logger.info("The best step so far is gone, or was judged on other data, so the search begins again")
             best = None
-        record, saved_step = replace(saved, config=config, best=best, tuning=tuning), step
+        record, saved_step = replace(saved, config=config, origin=origin, best=best, tuning=tuning), step
     else:
         hosts.enter("initialising the weights")
         logger.info("Starting %s", folder.path)

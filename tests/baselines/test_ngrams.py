@@ -15,7 +15,7 @@ from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.configs.baselines import NgramSettings
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
-from tests.support import cli, snapshot
+from tests.support import cli, read_metrics, snapshot
 
 SMOOTHINGS = ["modified-kneser-ney", "kneser-ney", "add-k"]
 
@@ -148,6 +148,20 @@ def test_a_space_is_spelt_by_its_code(tmp_path):
     write_arpa(model, tmp_path / "model.arpa")
     expected = model.log_chances(text_of(["a b\t"], model.tokenizer)).sum() / math.log(10)
     assert arpa_scorer(tmp_path / "model.arpa")("a <U+0020> b <U+0009>") == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_run_counts_all_but_its_held_out_ranges_and_scores_those_with_no_end_at_a_cut(tmp_path):
+    words, run = [f"w{at // 4}" for at in range(4000)], tmp_path / "run"
+    (tmp_path / "train.txt").write_text(" ".join(words))
+    settings = [f"data.files={tmp_path}/train.txt", f"run.dir={run}", "data.holdout=0.2", "objective.order=1"]
+    assert cli("train", "ngram-kneser-ney", *settings, "objective.smoothing=add-k", "objective.k=1").exit_code == 0
+    (ranges,) = json.loads((run / "run.json").read_text())["origin"]["holdouts"].values()
+    held_out = [word for start, stop in ranges for word in words[start:stop]]
+    assert len(held_out) == 800 and len(ranges) > 5
+    counts = Counter(words) - Counter(held_out)
+    total = 3200 + 1 + 1000 + 2  # The words and one EOS, and then one for each word, EOS and the unknown word.
+    expected = -np.mean([math.log((counts[word] + 1) / total) for word in held_out])
+    assert read_metrics(run)[-1]["validation_loss"] == pytest.approx(expected, rel=1e-6)
 
 
 def test_a_run_is_trained_scored_continued_and_exported(tmp_path):

@@ -56,7 +56,7 @@ def test_windows_are_slices_of_the_stream_that_they_never_build(tmp_path_factory
         empty = width - len(cells)
         assert rows.tokens[row].tolist() == [token for token, _ in cells] + [NO_TOKEN] * empty
         assert rows.segments[row].tolist() == [number - cells[0][1] + 1 for _, number in cells] + [0] * empty
-        continues = first and whole[first - 1][1] == cells[0][1]
+        continues = row and whole[first - 1][1] == cells[0][1]
         assert rows.previous[row] == (whole[first - 1][0] if continues else NO_TOKEN)
     assert row == len(windows) - 1
     assert not rows.segments[-1].any()
@@ -98,19 +98,6 @@ def test_the_order_and_the_draws_never_change():
     assert numbered_loader().batch(3).arrays["row_keys"][0].tolist() == [3319368347, 3684040967]
 
 
-def test_held_out_tokens_are_the_tail_and_are_never_trained_on():
-    loader = numbered_loader(holdout=0.25)
-    trained = {
-        token for step in range(1, 11) for token in loader.batch(step).arrays["targets"].ravel() if token >= 1000
-    }
-    held_out = [
-        token for batch in loader.validation(100)[""] for token in batch.arrays["targets"].ravel() if token >= 1000
-    ]
-    assert trained == set(range(1000, 1299))
-    assert held_out == list(range(1299, 1399))
-    assert sum((batch.arrays["segments"][:, 0] > 0).sum() for batch in loader.validation(5)[""]) == 5
-
-
 def test_a_holdout_of_everything_is_refused():
     with pytest.raises(UserError, match=r"data.holdout=500 leaves nothing"):
         numbered_loader(holdout=500)
@@ -139,6 +126,17 @@ def test_step_one_million_takes_as_few_reads_as_step_ten(reads):
         return sum(reads)
 
     assert reads_before(1_000_000) == reads_before(10) < 15
+
+
+def test_opening_takes_as_few_rounds_of_reading_for_many_held_out_ranges_as_for_one(reads):
+    documents = random_documents([40] * 10_000)
+
+    def rounds(holdout):
+        reads.clear()
+        RIG.loader(documents, holdout=holdout)
+        return len(reads)
+
+    assert rounds(0.2) == rounds(9) == 1
 
 
 def test_the_search_is_short_however_uneven_the_documents_are(reads, tmp_path):

@@ -97,7 +97,7 @@ def test_a_machine_opens_only_the_files_of_its_share(tmp_path, monkeypatch):
     assert opened == ["2.jsonl", "3.jsonl"]
 
 
-@pytest.mark.parametrize("writes", [1, 2, 3, 4, 22, 45])
+@pytest.mark.parametrize("writes", [1, 2, 3, 4, 5, 22, 45])
 def test_a_second_try_keeps_the_finished_parts_and_gives_the_same_store(writes, files, tmp_path, written, monkeypatch):
     prepare(files, tmp_path / "whole")
     parts, write, allowed = len(written), Folder.write, iter(range(writes))
@@ -114,7 +114,7 @@ def test_a_second_try_keeps_the_finished_parts_and_gives_the_same_store(writes, 
         texts_in(tmp_path / "store")
     written.clear()
     prepare(files, tmp_path / "store")
-    assert len(written) == parts - writes // 4
+    assert len(written) == parts - writes // 5
     assert content(tmp_path / "store") == content(tmp_path / "whole")
 
 

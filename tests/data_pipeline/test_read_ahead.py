@@ -29,13 +29,15 @@ def test_any_stretch_is_read_from_the_chunks_as_from_the_stream(tmp_path_factory
     store = store_of(documents) if sentences else stored_somehow(documents, data, tmp_path_factory.mktemp("pairs"))
     stream, shape = Stream(store, gap, sentences=sentences), RowShape(width, gap, sentences, slack=int(sentences))
     split = data.draw(st.integers(1, sum(lengths) - 1))
-    sources = [Windows(stream, shape, 0, split), Windows(stream, shape, split, sum(lengths))]
+    edges = sorted(data.draw(st.sets(st.integers(0, split), max_size=6)))
+    ranges = list(zip(edges[::2], edges[1::2], strict=False))
+    sources = [Windows(stream, shape, 0, split, ranges=ranges), Windows(stream, shape, split, sum(lengths))]
     demands = [Demand(one, Order(data.draw(st.integers(1, 7)), 16), 1, 1, 1) for one in sources]
     cache = ChunkCache(data.draw(st.sampled_from([0, 5000, 10**6])))
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(read_ahead, "plan_chunks", lambda *_: [data.draw(st.integers(0, 9)) for _ in demands])
         reader = ReadAhead(stream, demands, cache)
-    starts = np.arange(sources[1].slots[1])
+    starts = np.arange(sources[1].slots.stops[-1])
     for length in (1, width + 2, 30):
         stops = np.minimum(starts + length, len(starts))
         for ours, expected in zip(reader.read(starts, stops), stream.read(starts, stops), strict=True):
@@ -160,7 +162,7 @@ def test_a_host_asks_a_bucket_about_three_times_for_a_block_and_not_for_each_row
     store = bucket.put_store("large", rig.tokenizer, [300, 2000, 700] * 100, parts=10_000)
 
     def batches(first_step, **settings):
-        data = DataConfig(holdout=0, **{"block_rows": 64, "open_blocks": 128} | settings)
+        data = DataConfig(**{"block_rows": 64, "open_blocks": 128} | settings)
         return Loader(data, {"": store}, rig.host, batch_size=128, seed=0).training(first_step, 10**9, rows)
 
     for first_step in (10, 10**6):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_the_fingerprint_does_not_depend_on_where_parts_end(lengths, cut):
     assert total.fingerprint == store_in_memory(documents, WORDS).fingerprint
 
 
-@pytest.mark.parametrize("pattern", ["*.bin", "*.idx", "*.table", "*.tokenizer", "token_store.json"])
+@pytest.mark.parametrize("pattern", ["*.bin", "*.idx", "*.checksums", "*.table", "*.tokenizer", "token_store.json"])
 def test_a_store_with_a_file_cut_short_is_refused_as_it_opens(pattern, tmp_path):
     written(tmp_path, [[1, 2, 3]])
     path = next(tmp_path.rglob(pattern))
@@ -87,7 +88,7 @@ def test_a_newer_store_an_unfinished_one_and_another_tokenizers_are_refused(tmp_
     other.proto.pieces[0].piece = "▁other"
     with pytest.raises(UserError, match="prepared with another tokenizer"):
         corpus_of(tmp_path).open(other)
-    (tmp_path / "token_store.json").write_text(json.dumps({"format_version": 2}))
+    (tmp_path / "token_store.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(UserError, match="newer blankverse"):
         opened(tmp_path)
     (tmp_path / "token_store.json").unlink()
@@ -118,6 +119,35 @@ def test_a_special_token_is_passed_over_only_if_it_ends_every_document(tmp_path)
     assert documents_of(tmp_path) == [[1], [], [2]]
     write_megatron(tmp_path / "a", [[[1, eos]], [[eos, 2]]])
     assert documents_of(tmp_path) == [[1, eos], [eos, 2]]
+
+
+@pytest.mark.parametrize(("edge", "verb"), [(0, "begin"), (-1, "end")])
+def test_a_rare_document_without_the_others_special_token_is_refused_by_any_read_of_that_edge(edge, verb, tmp_path):
+    documents = [[[TOKENIZER["bos"], 1, 2, 3, TOKENIZER["eos"]]] for _ in range(500)]
+    documents[3][0][edge] = 9
+    write_megatron(tmp_path / "a", documents)
+    stream, slot = Stream(opened(tmp_path), gap=1), 3 * 4 + (2 if edge else 0)
+    assert stream.read(np.array([0, 13, 16]), np.array([12, 14, 99])).tokens.max() == 3
+    refusal = rf"a.bin: document 3 \(from 0\) does not {verb} with the id"
+    for start, stop in [(slot, slot + 1), (0, 99)]:
+        with pytest.raises(UserError, match=refusal):
+            stream.read(np.array([start]), np.array([stop]))
+    with pytest.raises(UserError, match=refusal):
+        documents_of(tmp_path)
+
+
+def test_a_pair_has_the_fingerprint_that_release_0_1_0_gave_it(tmp_path):
+    write_megatron(tmp_path / "a", [[[at % 7, at % 5, TOKENIZER["eos"]]] for at in range(200)])
+    assert opened(tmp_path).fingerprint == "b5fd3e6418f7fcdb85a464ceea40f2ed9fce90411b39e54dd58256d7337d1510"
+
+
+@pytest.mark.parametrize("sequences", [1, 300])
+def test_fairseqs_index_is_named_as_such(sequences, tmp_path):
+    np.full(3 * sequences, 2, "<u2").tofile(tmp_path / "a.bin")
+    arrays = np.full(sequences, 3, "<i4").tobytes() + (6 * np.arange(sequences, dtype="<i8")).tobytes()
+    (tmp_path / "a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, 8, sequences) + arrays)
+    with pytest.raises(UserError, match=r"a.idx is in fairseq's format"):
+        opened(tmp_path)
 
 
 def test_a_cut_pair_and_one_of_floats_are_refused(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 import socket
 from collections import Counter
 from xml.etree import ElementTree
@@ -13,8 +14,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from blankverse.cli import app
+from blankverse.errors import UserError
 from blankverse.evaluation.reading.cloze import Procedure, word_spans
 from blankverse.evaluation.reading.formulas import Counts, is_familiar
+from blankverse.evaluation.reading.ladder import Text
 from blankverse.evaluation.reading.shannon import Game, entropies, played
 from tests.support import cli
 
@@ -61,10 +64,26 @@ def test_the_ladder_reaches_a_known_sources_entropy(markov, tmp_path):
     assert [rung["counted"] for rung in result["rungs"][:4]] == pytest.approx(expected, abs=0.01)
     assert [rung["bits"] for rung in result["rungs"]] == pytest.approx([*expected, 0.8113], abs=0.03)
     assert "trigram" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
-    assert "may have trained on" in cli("ladder", markov[0], "--model", markov[1], "--held-out", 5000).stderr
-    assert "may have trained on" not in cli("ladder", markov[0], "--model", markov[1]).stderr
+    assert "trained on all but 4,000" in cli("ladder", markov[0], "--model", markov[1], "--held-out", 5000).stderr
     assert "bits_per_byte" not in cli("eval", markov[1], "--data", markov[0]).stdout  # It has lost the capitals.
     assert "cannot spell this text" in cli("ladder", markov[0], "--model", markov[1], "--alphabet", "characters").stderr
+
+
+def test_the_ladder_scores_only_what_a_run_held_out_even_of_a_copy_of_its_text(markov, tmp_path):
+    (ranges,) = json.loads((markov[1] / "run.json").read_text())["origin"]["holdouts"].values()
+    held_out = {at for bounds in ranges for at in range(*bounds)}
+
+    def scored(*files, count=None):
+        text = Text.read(list(map(str, files)), (), "letters", count, [markov[1]])
+        return set(np.flatnonzero(text.is_scored).tolist())
+
+    assert scored(markov[0]) == scored(shutil.copy(markov[0], tmp_path)) == held_out
+    some = scored(markov[0], count=900)
+    assert len(some) == 900 and some < held_out and max(some) - min(some) > 20_000
+    (tmp_path / "other.txt").write_text("abcd" * 100)
+    assert scored(tmp_path / "other.txt") == set(range(360, 400))
+    with pytest.raises(UserError, match="trained on some of these files"):
+        scored(markov[0], tmp_path / "other.txt")
 
 
 def test_a_model_and_a_person_play_the_game(markov):

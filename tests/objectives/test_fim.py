@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 
@@ -11,8 +12,10 @@ import blankverse
 from blankverse import UserError
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.loader import Loader
+from blankverse.data_pipeline.mixture import Origin
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS
@@ -210,4 +213,36 @@ def test_prepare_rearranges_whole_documents_and_a_run_needs_its_sentinels(corpus
     assert tokenizer.special["<|fim_middle|>"] in np.array(targets)
     run += [f"data.tokenizer={tmp_path / 'tokenizer.json'}"]
     assert "holds FIM tokens that the tokenizer in use lacks" in cli("preview", "gpt-tiny", *run).stderr
-    assert json.loads(cli("preview", "fim-tiny", *run, "objective.fim_rate=0").stdout)["targets"] == targets
+    assert json.loads(cli("preview", "fim-tiny", *run).stdout)["targets"] == targets
+
+
+def test_only_the_rows_of_a_rearranged_store_are_left_alone_except_by_a_run_of_version_1():
+    rig = Rig("fim", "objective.fim_rate=1", "data.holdout=0")
+    plain, other = (store_of([np.full(31 * 9, word)]) for word in (1, 2))
+    rearranged = dataclasses.replace(other, rearranged=[Rearranged(0, other.num_tokens, FimSettings())])
+    stores = {"": TokenStore.joined([plain, rearranged])}
+
+    def cut_words(origin):
+        loader = Loader(rig.config.data, stores, rig.host, batch_size=32, seed=0, origin=origin)
+        targets = loader.training(1, 1)[0].arrays["targets"]
+        return set(targets[(targets == rig.tokenizer["fim_prefix"]).any(axis=1)].ravel()) & {1, 2}
+
+    assert cut_words(None) == {1}
+    assert cut_words(Origin(legacy_sources=[f"{stores[''].fingerprint}:{stores[''].num_tokens}"])) == {1, 2}
+
+    rig = Rig("fim", "data.sources={code: {files: a}}", "objective.fim_rates.code=0.9")
+    with pytest.raises(UserError, match=r"objective.fim_rates.code would have no effect"):
+        Loader(rig.config.data, {"code": rearranged}, rig.host, batch_size=8, seed=0).check()
+
+
+def test_a_run_and_its_export_ask_for_a_middle_in_the_layout_of_the_store(job, corpus, tmp_path, monkeypatch):
+    (tmp_path / "tokenizer.json").write_text(trained_pipeline("byte-level"), "utf-8")
+    layout = ["--fim-rate", 0.5, "--spm-share", 1, "--spm-layout", "split"]
+    cli("prepare", corpus, "--tokenizer", tmp_path / "tokenizer.json", "--out", tmp_path / "store", *layout)
+    run = blankverse.train(job(f"data.files={tmp_path / 'store'}", "train.steps=1", "data.holdout=0")).run_dir
+    prompts, prompt = [], Fim.prompt
+    monkeypatch.setattr(Fim, "prompt", lambda *parts: prompts.append(prompt(*parts)) or prompts[-1])
+    for model in (run, blankverse.export(run, tmp_path / "out").out):
+        blankverse.generate(model, "a", suffix="b", max_new_tokens=1)
+    spelt = [blankverse.load(run).tokenizer.spell(ids) for ids in prompts]
+    assert spelt == ["<fim_suffix>b<fim_prefix>a<fim_middle>"] * 2

@@ -169,11 +169,14 @@ def test_if_lone_sentences_are_negatives_label_one_has_rate_half_of_one_plus_the
     assert np.mean(labels) == pytest.approx((1 + np.mean(unlabelled)) / 2, abs=0.02)
 
 
-def test_training_never_borrows_held_out_text_and_a_tail_in_one_document_borrows_from_the_rest():
+def test_training_never_borrows_held_out_text_and_validation_borrows_from_the_whole_source():
     rig, corpus = Rig("nsp", "objective.negative_share=1"), Corpus([[5] * 30, [5] * 200])
-    assert max(text.max() for texts, _ in examples(rig, corpus.epoch(rig, -500)) for text in texts) < 650
+    (ranges,) = corpus.loader(rig, 500).mixture.origin.holdouts.values()
+    held_out = np.concatenate([np.arange(*bounds) for bounds in ranges])
+    trained = [text for texts, _ in examples(rig, corpus.epoch(rig, -500)) for text in texts]
+    assert not np.isin(np.concatenate(trained), held_out).any()
     borrowed = [texts[1] for texts, label in examples(rig, corpus.epoch(rig, 500)) if label]
-    assert len(borrowed) > 10 and np.concatenate(borrowed).max() < 150
+    assert len(borrowed) > 10 and not np.isin(np.concatenate(borrowed), held_out).all()
 
 
 def test_short_pairs_are_made_as_often_as_asked():

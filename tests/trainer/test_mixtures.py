@@ -10,7 +10,9 @@ import blankverse
 from blankverse import UserError
 from blankverse.data_pipeline.order import Order
 from blankverse.objectives.registry import Objective
+from blankverse.trainer.branching import Parent
 from blankverse.trainer.inputs import open_inputs
+from blankverse.trainer.record import Record
 from tests.data_pipeline.support import write_megatron
 from tests.support import (
     Rig,
@@ -172,6 +174,31 @@ def test_a_branch_previews_its_own_steps_and_warns_of_a_source_with_new_text(par
 def test_megatron_files_alone_need_their_tokenizer_named(job, folder):
     with pytest.raises(UserError, match=r"Name it with data.tokenizer"):
         blankverse.train(job(f"data.files={folder}/pair"))
+
+
+def test_a_run_notices_an_edit_outside_a_pairs_sample_but_lets_the_pair_move(job, folder, tmp_path):
+    def config(name, *overrides):
+        return job(f"data.files={tmp_path / name}", f"data.tokenizer={folder}/tokenizer", *overrides)
+
+    def resume(stored, name):
+        return open_inputs(Objective.of(config(name)), Record.from_json(stored, tmp_path)).loader
+
+    write_megatron(tmp_path / "pair", [[[300] * 2000]])
+    inputs = open_inputs(Objective.of(config("pair")), None)
+    record = Record(config("pair"), inputs.tokenizer, inputs.loader.source_keys, inputs.loader.mixture.origin)
+    stored = json.loads(json.dumps(record.to_json()))
+    for suffix in (".bin", ".idx"):
+        shutil.copy2(tmp_path / f"pair{suffix}", tmp_path / f"moved{suffix}")
+    assert resume(stored, "moved").source_keys == record.sources
+
+    write_megatron(tmp_path / "pair", [[[300] * 1000 + [301] + [300] * 999]])
+    with pytest.raises(UserError, match=r"another size or version.*run.branch_from="):
+        resume(stored, "pair")
+    branch = open_inputs(Objective.of(config("pair")), None, Parent(tmp_path, record, record.origin_at(3))).loader
+    assert branch.mixture.cursors_after(3) == {"": 3 * branch.batch_size}
+    # Release 0.1.0 stored no version.
+    old = stored | {"format_version": 1, "origin": {"step": 0, "rows": 0, "cursors": {}, "learning_rate": 0.0}}
+    assert resume(old, "pair").mixture.origin.versions == branch.mixture.origin.versions != record.origin.versions
 
 
 def test_a_store_evaluates_as_its_text_does(parent, folder):

@@ -11,6 +11,8 @@ from blankverse.baselines.ngram.model import Ngrams, framed
 from blankverse.baselines.runs import Documents, Run
 from blankverse.configs.baselines import Baseline
 from blankverse.configs.data import UNNAMED
+from blankverse.data_pipeline.mixture import TokenRanges
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.trainer.checkpoints import Saver
 from blankverse.trainer.metrics import Figures, MetricsLog, named
@@ -29,10 +31,8 @@ def train(baseline: Baseline) -> TrainResult:
         raise UserError(f"n-grams are counted in memory, on up to {_MOST_TOKENS:,} tokens. Give fewer data.files.")
     with run.held(config) as saved, contextlib.closing(MetricsLog(run.folder, int(bool(saved)), config)) as log:
         if saved is None:
-            began, source = time.perf_counter(), run.stores[UNNAMED]
-            model = fit(
-                framed(*Documents.read(source, 0, run.trained), run.tokenizer), run.tokenizer, baseline.settings
-            )
+            began = time.perf_counter()
+            model = fit(_read_framed(run, UNNAMED, run.split.trained), run.tokenizer, baseline.settings)
             seconds, sizes = time.perf_counter() - began, [len(order.keys) - 1 for order in model.orders]
             figures = {"step": 1, "step_seconds": seconds, "tokens": run.trained, "ngrams": sum(sizes)}
             figures |= {"tokens_per_second": run.trained / seconds} | _losses(model, run)
@@ -48,12 +48,19 @@ def train(baseline: Baseline) -> TrainResult:
     return TrainResult(run.folder.path, 1, log.latest, None)
 
 
+def _read_framed(run: Run, name: str, ranges: TokenRanges) -> Ids:
+    ids, lengths, is_ended = Documents.read(run.stores[name], ranges)
+    return framed(ids, lengths, run.tokenizer, ends=is_ended)
+
+
 def _losses(model: Ngrams, run: Run) -> Figures:
-    stretches = {"loss": (UNNAMED, 0, min(run.trained, _TOKENS_FOR_THE_LOSS))}
+    share = _TOKENS_FOR_THE_LOSS // len(run.split.trained)
+    scored = {"loss": (UNNAMED, [(start, min(stop, start + share)) for start, stop in run.split.trained])}
     for name, store in run.stores.items():
-        stretches[named("validation_loss", name)] = name, run.trained * (name == UNNAMED), store.num_tokens
+        ranges = list(run.split.held_out) if name == UNNAMED else [(0, store.num_tokens)]
+        scored[named("validation_loss", name)] = name, ranges
     return {
-        key: float(-model.log_chances(framed(*Documents.read(run.stores[name], start, stop), run.tokenizer)).mean())
-        for key, (name, start, stop) in stretches.items()
-        if start < stop
+        key: float(-model.log_chances(_read_framed(run, name, ranges)).mean())
+        for key, (name, ranges) in scored.items()
+        if ranges
     }

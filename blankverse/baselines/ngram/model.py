@@ -85,11 +85,15 @@ def histories_of(places: Int[np.ndarray, " tokens"], text: Ids, start: int) -> I
     return np.where(text == start, np.int64(ABSENT), np.roll(places, 1))
 
 
-def framed(ids: Ids, lengths: Sequence[int] | np.ndarray, tokenizer: Tokenizer, *, ends: bool = True) -> Ids:
-    """Documents of those lengths end to end, each after a start and before an EOS."""
+def framed(
+    ids: Ids, lengths: Sequence[int] | np.ndarray, tokenizer: Tokenizer, *, ends: bool | np.ndarray = True
+) -> Ids:
+    """Documents of those lengths end to end, each after a start and, where `ends` is true, before an EOS."""
     stops = np.cumsum(lengths, dtype=np.intp)
-    places, marks = np.stack([stops - lengths, stops], 1), np.array([len(tokenizer), tokenizer["eos"]])
-    return np.insert(ids.astype(np.int32), places[:, : 1 + ends].ravel(), np.tile(marks[: 1 + ends], len(stops)))
+    places, marks = np.stack([stops - lengths, stops], 1), np.tile([len(tokenizer), tokenizer["eos"]], (len(stops), 1))
+    is_marked = np.ones(places.shape, bool)
+    is_marked[:, 1] = ends
+    return np.insert(ids.astype(np.int32), places[is_marked], marks[is_marked])
 
 
 def predicted_ids(tokenizer: Tokenizer) -> Ids:

@@ -101,9 +101,10 @@ def train(baseline: Baseline) -> TrainResult:
 
 def _counts(run: Run) -> Int[np.ndarray, " words"]:
     counts, store = np.zeros(len(run.tokenizer), np.int64), run.stores[UNNAMED]
-    for start in range(0, run.trained, _TOKENS_A_READ):
-        ids = Documents.read(store, start, min(start + _TOKENS_A_READ, run.trained)).ids
-        counts += np.bincount(ids, minlength=len(counts))
+    for first, end in run.split.trained:
+        for start in range(first, end, _TOKENS_A_READ):
+            ids = Documents.read(store, [(start, min(start + _TOKENS_A_READ, end))]).ids
+            counts += np.bincount(ids, minlength=len(counts))
     counts[list(run.tokenizer.special.values())] = 0
     if np.count_nonzero(counts) < 2:
         raise UserError(

@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import fsspec
 import numpy as np
 import tensorstore
 
@@ -18,6 +21,19 @@ PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "UNAUTHENTICA
 
 # About a minute in all. The default keeps trying an address that is wrong for a quarter of an hour.
 _RETRIES = {"max_retries": 8, "initial_delay": "0.5s", "max_delay": "16s"}
+# tensorstore reads a backslash as a slash, keeps that suffix for its locks, and takes only UTF-8.
+_UNUSABLE_IN_A_PATH = re.compile(r"\\|\.__lock/|[\ud800-\udfff]")
+
+
+class DamagedStoreError(UserError):
+    """A file of tokens does not hold what was written to it."""
+
+    def __init__(self, folder: "Folder", name: str, cause: str) -> None:
+        self.folder, self.finding = folder, f"{folder.path(name)} is damaged: {cause}"
+        super().__init__(
+            f"{self.finding}. Copy it again. If `blankverse prepare` made it, the same command with --overwrite "
+            "rebuilds what is damaged."
+        )
 
 
 @functools.cache
@@ -33,8 +49,9 @@ def _context() -> tensorstore.Context:
 class Folder:
     """Opening one neither reads nor creates anything."""
 
-    def __init__(self, location: str) -> None:
-        self.location = location.removeprefix("file://")
+    def __init__(self, location: str, repair: Callable[[DamagedStoreError], None] | None = None) -> None:
+        """`repair` restores the content of damaged files, or raises."""
+        self.location, self.repair = location.removeprefix("file://"), repair
         self.is_remote = "://" in self.location and location != MEMORY
         with self._explained("open", ""):
             context = None if location == MEMORY else _context()
@@ -66,10 +83,26 @@ class Folder:
         with self._explained("list", ""):
             return [key.decode() for key in self.keys.list().result()]
 
+    def stat(self, name: str) -> tuple[int, str]:
+        """Return a file's size and version: its time of modification, or in a bucket its generation or ETag."""
+        with self._explained("read", name):
+            if not self.is_remote:
+                status = Path(self.path(name)).expanduser().stat()
+                return status.st_size, str(status.st_mtime_ns)
+            filesystem, path = fsspec.url_to_fs(self.path(name), skip_instance_cache=True)
+            entry = filesystem.info(path)
+            return entry["size"], str(entry.get("generation") or entry["ETag"])
+
     def spec(self) -> dict[str, Any]:
         scheme, is_url, rest = self.location.partition("://")
         if not is_url:
-            return {"driver": "file", "path": f"{Path(self.location).expanduser().resolve()}/"}
+            path = f"{Path(self.location).expanduser().resolve()}/"
+            if _UNUSABLE_IN_A_PATH.search(path):
+                raise UserError(
+                    f"cannot use the folder {path!r}: its path has a backslash, bytes that are not UTF-8, or a name "
+                    "that ends in .__lock. Rename it, or choose another."
+                )
+            return {"driver": "file", "path": path}
         if self.location == MEMORY:
             return {"driver": "memory"}
         bucket, _, path = rest.partition("/")
@@ -98,6 +131,15 @@ class Folder:
             raise kind(f"cannot {verb} {self.path(name)}: {cause}. {advice}.") from None
 
 
+class Checksum(NamedTuple):
+    """Elements [start, stop) of an array take a CRC-32 from `before` to `after`."""
+
+    start: int
+    stop: int
+    before: int
+    after: int
+
+
 class Range(NamedTuple):
     """Elements [start, stop) of an array that begins `offset` bytes into a file."""
 
@@ -107,33 +149,52 @@ class Range(NamedTuple):
     dtype: np.dtype
     start: int
     stop: int
+    checksum: Checksum | None = None
+    """It covers the range and may be wider. All that it covers is read and verified."""
+
+    @property
+    def byte_range(self) -> slice:
+        start, stop = (self.start, self.stop) if self.checksum is None else self.checksum[:2]
+        return slice(self.offset + start * self.dtype.itemsize, self.offset + stop * self.dtype.itemsize)
 
 
 def read_ranges(ranges: Sequence[Range]) -> list[np.ndarray]:
-    """All are under way at once, and those of one file share its opening."""
+    """Read the ranges concurrently. Damage in a folder that can be repaired is repaired, and the read repeated."""
+    repaired: set[Folder] = set()
+    while True:
+        try:
+            return _read_ranges(ranges)
+        except DamagedStoreError as damage:
+            if damage.folder.repair is None or damage.folder in repaired:
+                raise
+            damage.folder.repair(damage)
+            repaired.add(damage.folder)
+
+
+def _read_ranges(ranges: Sequence[Range]) -> list[np.ndarray]:
+    spans = [one.byte_range if one.start < one.stop else None for one in ranges]
     with tensorstore.Batch() as batch:
         futures = [
-            folder.keys.read(
-                name, byte_range=slice(offset + start * dtype.itemsize, offset + stop * dtype.itemsize), batch=batch
-            )
-            if start < stop
-            else None
-            for folder, name, offset, dtype, start, stop in ranges
+            span and one.folder.keys.read(one.name, byte_range=span, batch=batch)
+            for one, span in zip(ranges, spans, strict=True)
         ]
     arrays = []
     # From the last, which leaves one wait in place of one for each.
-    for future, (folder, name, _, dtype, start, stop) in zip(reversed(futures), reversed(ranges), strict=True):
+    for future, span, one in zip(reversed(futures), reversed(spans), reversed(ranges), strict=True):
+        folder, name, _, dtype, start, stop, checksum = one
+        if future is None or span is None:
+            arrays.append(np.zeros(0, dtype))
+            continue
         try:
-            content = b"" if future is None else future.result().value
+            content = future.result().value
         except (ValueError, OSError) as error:
             if not first_cause(error).startswith("OUT_OF_RANGE"):
                 raise RunError(f"cannot read {folder.path(name)}: {first_cause(error)}.") from None
             content = b""
-        if len(content) != (stop - start) * dtype.itemsize:
-            raise damaged(folder.path(name), "it is missing or cut short")
-        arrays.append(np.frombuffer(content, dtype))
+        if len(content) != span.stop - span.start:
+            raise DamagedStoreError(folder, name, "it is missing or cut short")
+        if checksum is not None and zlib.crc32(content, checksum.before) != checksum.after:
+            raise DamagedStoreError(folder, name, f"bytes {span.start:,} to {span.stop:,} do not match their checksum")
+        skipped = 0 if checksum is None else start - checksum.start
+        arrays.append(np.frombuffer(content, dtype, stop - start, skipped * dtype.itemsize))
     return arrays[::-1]
-
-
-def damaged(path: str, cause: str) -> UserError:
-    return UserError(f"{path} is damaged: {cause}. Copy it again, or delete the store and prepare it again.")

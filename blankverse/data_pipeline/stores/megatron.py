@@ -4,10 +4,11 @@ import hashlib
 
 import numpy as np
 
-from blankverse.data_pipeline.stores.folders import Folder, damaged, read_ranges
+from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder, read_ranges
 from blankverse.data_pipeline.stores.pairs import Pair, open_pair, read_offsets
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.files import json_hash
 
 _SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 64, 256
 
@@ -22,23 +23,27 @@ def open_megatron(index: str, tokenizer: Tokenizer) -> TokenStore:
     """`index` is the .idx file. Special tokens round every document are left out: the objective adds its own."""
     pair = open_index(index)
     sampled = np.unique(np.linspace(0, pair.documents - 1, _SAMPLED_DOCUMENTS).astype(np.int64)).tolist()
-    bounds = [offsets.tolist() for offsets in read_offsets([(pair, at, at + 1) for at in sampled])]
+    bounds = [offsets.tolist() for offsets, _ in read_offsets([(pair, at, at + 1) for at in sampled])]
     if not all(0 <= start <= stop <= pair.stored_tokens for start, stop in bounds):
-        raise damaged(index, "its documents are not in order")
+        raise DamagedStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
     heads = [pair.ids(start, min(stop, start + _SAMPLED_TOKENS)) for start, stop in bounds if start < stop]
     tails = [pair.ids(max(start, stop - _SAMPLED_TOKENS), stop) for start, stop in bounds if start < stop]
     sample = read_ranges(heads + tails)
 
     markers = set(tokenizer.special.values()) - ({tokenizer.find("unk")} - {tokenizer.find("eos")})
 
-    def always_marks(ids: set[int]) -> bool:
-        return len(ids) == 1 and ids <= markers
+    def common_marker(ids: set[int]) -> int | None:
+        return min(ids) if len(ids) == 1 and ids <= markers else None
 
-    closing = always_marks({int(ids[-1]) for ids in sample[len(heads) :]})
-    opening = always_marks({int(ids[0]) if len(ids) > closing else -1 for ids in sample[: len(heads)]})
-    pair = pair._replace(opening=int(opening), closing=int(closing))
-    counts = np.array([0, pair.documents]), np.array([0, pair.tokens])
-    store = TokenStore(lambda _: pair, *counts, len(tokenizer), _fingerprint(pair, bounds, sample), pair.sequences)
+    pair = pair._replace(closing_id=common_marker({int(ids[-1]) for ids in sample[len(heads) :]}))
+    firsts = {int(ids[0]) if len(ids) > pair.closing else -1 for ids in sample[: len(heads)]}
+    pair = pair._replace(opening_id=common_marker(firsts))
+    counts, fingerprint = (
+        (np.array([0, pair.documents]), np.array([0, pair.tokens])),
+        _fingerprint(pair, bounds, sample),
+    )
+    version = json_hash([pair.folder.stat(pair.name + suffix) for suffix in (".bin", ".idx")])[:16]
+    store = TokenStore(lambda _: pair, *counts, len(tokenizer), fingerprint, pair.sequences, version)
     store.checked(heads + tails, sample)
     return store
 

@@ -2,32 +2,39 @@
 
 A store is many small pairs of files, called parts, so that machines can write it side by side, a kill loses little
 and no file is too large for one write to a bucket. Each part has a receipt, written after it. The manifest is written
-last, and makes the folder a store.
+last, and makes the folder a store. Receipts and the manifest hold their own checksums and those of the files that they
+name.
 """
 
 import hashlib
 import itertools
 import json
+import zlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.sentences import Marks, first_tokens
-from blankverse.data_pipeline.stores.folders import MEMORY, Folder, damaged, read_ranges
-from blankverse.data_pipeline.stores.pairs import SENTENCES, Pair, dtype_for, index_of
-from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.data_pipeline.stores.checksums import build_pages
+from blankverse.data_pipeline.stores.folders import MEMORY, DamagedStoreError, Folder, read_ranges
+from blankverse.data_pipeline.stores.pairs import CHECKSUMS, SENTENCES, Pair, dtype_for, index_of
+from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.files import check_version, json_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+NAMING_VERSION = 1
+"""Part of the hash that names a part. It rises only when the same inputs come to give other tokens."""
 MANIFEST, PARTS = "token_store.json", "token_parts"
 
 _TABLE = np.dtype([("group", "<u8"), ("index", "<u8"), ("documents", "<i8"), ("tokens", "<i8")])
+_SUFFIXES = (".bin", ".idx", SENTENCES, CHECKSUMS)
 _CHECKED_PARTS = 16
 _COUNTS = ("documents", "sentences", "tokens", "text_bytes")
 # The documents' hashes are the digits of one number in this base, modulo a prime. Parts' numbers join by a shift.
@@ -81,15 +88,34 @@ class Receipt:
     is_last: bool
     """Of its group."""
     contents: Contents
+    crcs: list[int] | None
+    """The CRC-32 of each of `files`. None in version 1."""
+
+    @property
+    def files(self) -> list[str]:
+        suffixes = _SUFFIXES[:-1] if self.crcs is None else _SUFFIXES
+        return [part_name(self.group, self.index) + suffix for suffix in suffixes if self.contents.documents]
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Receipt":
         stored = json.loads(content)
-        return cls(int(stored["group"], 16), stored["index"], stored["is_last"], Contents.from_json(stored))
+        if "crcs" in stored or "own_crc" in stored:
+            _verify_json(stored)
+        place = int(stored["group"], 16), stored["index"], stored["is_last"]
+        return cls(*place, Contents.from_json(stored), stored.get("crcs"))
 
     def to_bytes(self) -> bytes:
         place = {"group": f"{self.group:016x}", "index": self.index, "is_last": self.is_last}
-        return json_bytes(place | self.contents.to_json())
+        return _json_with_crc(place | self.contents.to_json() | {"crcs": self.crcs})
+
+
+def _json_with_crc(content: dict[str, Any]) -> bytes:
+    return json_bytes(content | {"own_crc": zlib.crc32(json_bytes(content))})
+
+
+def _verify_json(stored: dict[str, Any]) -> None:
+    if stored.pop("own_crc") != zlib.crc32(json_bytes(stored)):
+        raise ValueError("it does not match its checksum")
 
 
 def part_name(group: int, index: int) -> str:
@@ -125,13 +151,15 @@ class PartWriter:
         self._lengths.append(lengths)
 
     def write(self, folder: Folder, group: int, index: int, *, is_last: bool) -> Receipt:
-        name, receipt = part_name(group, index), Receipt(group, index, is_last, self.contents)
+        name, crcs = part_name(group, index), []
         if self.contents.documents:
-            ids, self._ids = b"".join(self._ids), []
-            folder.write(f"{name}.bin", ids)
-            folder.write(f"{name}.idx", index_of(np.concatenate(self._lengths), self._dtype))
-            bits = np.packbits(np.concatenate(self._sentence_starts), bitorder="little")
-            folder.write(name + SENTENCES, bits.tobytes())
+            ids, self._ids, lengths = b"".join(self._ids), [], np.concatenate(self._lengths)
+            bits = np.packbits(np.concatenate(self._sentence_starts), bitorder="little").tobytes()
+            files = ids, index_of(lengths, self._dtype), bits, build_pages(lengths, ids, bits)
+            for suffix, content in zip(_SUFFIXES, files, strict=True):
+                folder.write(name + suffix, content)
+                crcs.append(zlib.crc32(content))
+        receipt = Receipt(group, index, is_last, self.contents, crcs)
         folder.write(f"{name}.json", receipt.to_bytes())
         return receipt
 
@@ -145,6 +173,9 @@ class Manifest:
     contents: Contents
     fim: dict[str, Any] | None = None
     """The settings under which its documents were rearranged, if they were. It then holds FIM's special tokens."""
+    format_version: int = FORMAT_VERSION
+    crcs: dict[str, int] = field(default_factory=dict)
+    """The CRC-32 of the table and of the tokenizer, by file name."""
 
     @classmethod
     def find(cls, folder: Folder) -> "Manifest | None":
@@ -154,9 +185,12 @@ class Manifest:
         try:
             stored = json.loads(content)
             check_version(stored, FORMAT_VERSION, f"the store {folder.location}")
-            return cls(folder, stored["inputs"], stored["vocab_size"], Contents.from_json(stored), stored.get("fim"))
+            if stored["format_version"] != 1 or "own_crc" in stored:
+                _verify_json(stored)
+            described = stored["inputs"], stored["vocab_size"], Contents.from_json(stored), stored.get("fim")
+            return cls(folder, *described, stored["format_version"], stored.get("crcs", {}))
         except (ValueError, KeyError, TypeError) as error:
-            raise damaged(folder.path(MANIFEST), f"it cannot be read ({error})") from None
+            raise DamagedStoreError(folder, MANIFEST, f"it cannot be read ({error})") from None
 
     @property
     def table_file(self) -> str:
@@ -166,49 +200,72 @@ class Manifest:
     def tokenizer_file(self) -> str:
         return f"{PARTS}/{self.inputs}.tokenizer"
 
-    def write(self, receipts: Sequence[Receipt], tokenizer: Tokenizer) -> None:
-        """A damaged part is found first, while any store that this replaces is still whole."""
+    def write(self, receipts: Sequence[Receipt], tokenizer: Tokenizer) -> "Manifest":
+        """Complete the store, and return its manifest as written. It has version 1 if any of its parts has."""
         table = _table(receipts)
-        self._checked(table)
-        self.folder.write(self.table_file, table.tobytes())
-        self.folder.write(self.tokenizer_file, json_bytes(tokenizer.to_json()))
-        described: dict[str, Any] = {
-            "format_version": FORMAT_VERSION,
-            "inputs": self.inputs,
-            "vocab_size": self.vocab_size,
-        }
+        files = {self.table_file: table.tobytes(), self.tokenizer_file: json_bytes(tokenizer.to_json())}
+        version = 1 if any(receipt.crcs is None for receipt in receipts) else FORMAT_VERSION
+        written = replace(self, format_version=version, crcs={name: zlib.crc32(one) for name, one in files.items()})
+        written._checked(table)  # First, while any store that this replaces is still whole.
+        for name, content in files.items():
+            self.folder.write(name, content)
+        described = {name: getattr(written, name) for name in ("format_version", "inputs", "vocab_size", "crcs")}
         described |= {"fim": self.fim} if self.fim else {}
-        self.folder.write(MANIFEST, json_bytes(described | self.contents.to_json()))
+        self.folder.write(MANIFEST, _json_with_crc(described | self.contents.to_json()))
+        return written
 
     def tokenizer(self) -> Tokenizer:
         try:
-            return tokenizer_from_json(json.loads(self.folder.read(self.tokenizer_file) or b""))
+            return tokenizer_from_json(json.loads(self._read(self.tokenizer_file)))
         except (ValueError, KeyError, TypeError):
-            raise damaged(self.folder.path(self.tokenizer_file), "it is missing or cannot be read") from None
+            raise DamagedStoreError(self.folder, self.tokenizer_file, "it is missing or cannot be read") from None
 
     def open(self) -> TokenStore:
-        content = self.folder.read(self.table_file) or b""
+        content = self._read(self.table_file)
         table = np.frombuffer(content, _TABLE, len(content) // _TABLE.itemsize)
         if len(table) < 2 or table[-1].item()[2:] != (self.contents.documents, self.contents.tokens):
-            raise damaged(self.folder.path(self.table_file), "it is missing or cut short")
+            raise DamagedStoreError(self.folder, self.table_file, "it is missing or cut short")
         return self._checked(table)
+
+    def _read(self, name: str) -> bytes:
+        content = self.folder.read(name) or b""
+        if name in self.crcs and zlib.crc32(content) != self.crcs[name]:
+            raise DamagedStoreError(self.folder, name, "it is missing or does not match its checksum")
+        return content
 
     def _checked(self, table: np.ndarray) -> TokenStore:
         """It reads the ends of a few parts, to find a copy that was never finished."""
-        store = _store(self.folder, table, self.vocab_size, self.contents)
-        pairs = [store.pair(at) for at in np.linspace(0, len(table) - 2, _CHECKED_PARTS, dtype=int)]
+        store = self._store(table)
+        pairs = [store.pair(at) for at in np.unique(np.linspace(0, len(table) - 2, _CHECKED_PARTS, dtype=int))]
         read_ranges(
             [one.ids(one.tokens - 1, one.tokens) for one in pairs]
             + [one.sentence_bytes(one.tokens - 1, one.tokens) for one in pairs]
             + [one.first_sequences(one.documents, one.documents + 1) for one in pairs]
+            + [one.pages(one.documents - 1, one.documents) for one in pairs if one.has_checksums]
         )
+        return store
+
+    def _store(self, table: np.ndarray) -> TokenStore:
+        dtype, contents = dtype_for(self.vocab_size), self.contents
+        files: dict[str, Any] = {"has_sentence_file": True, "has_checksums": self.format_version > 1}
+
+        def pair(at: int) -> Pair:
+            (group, index, *before), (_, _, *after) = table[at : at + 2].tolist()
+            documents, tokens = after[0] - before[0], after[1] - before[1]
+            return Pair(self.folder, part_name(group, index), dtype, documents, documents, tokens, **files)
+
+        store = TokenStore(
+            pair, table["documents"], table["tokens"], self.vocab_size, contents.fingerprint, contents.sentences
+        )
+        if self.fim and self.fim["fim_rate"]:
+            return replace(store, rearranged=[Rearranged(0, contents.tokens, FimSettings(**self.fim))])
         return store
 
 
 def store_in_memory(documents: Sequence[Ids], vocab_size: int, sentence_starts: Marks | None = None) -> TokenStore:
     folder, part = Folder(MEMORY), PartWriter(vocab_size)
     part.add(documents, sentence_starts)
-    return _store(folder, _table([part.write(folder, 0, 0, is_last=True)]), vocab_size, part.contents)
+    return Manifest(folder, "", vocab_size, part.contents)._store(_table([part.write(folder, 0, 0, is_last=True)]))
 
 
 def _table(receipts: Sequence[Receipt]) -> np.ndarray:
@@ -218,14 +275,3 @@ def _table(receipts: Sequence[Receipt]) -> np.ndarray:
         rows += [(receipt.group, receipt.index, documents, tokens)] * bool(receipt.contents.documents)
         documents, tokens = documents + receipt.contents.documents, tokens + receipt.contents.tokens
     return np.array([*rows, (0, 0, documents, tokens)], _TABLE)
-
-
-def _store(folder: Folder, table: np.ndarray, vocab_size: int, contents: Contents) -> TokenStore:
-    dtype = dtype_for(vocab_size)
-
-    def pair(at: int) -> Pair:
-        (group, index, *before), (_, _, *after) = table[at : at + 2].tolist()
-        documents, tokens = after[0] - before[0], after[1] - before[1]
-        return Pair(folder, part_name(group, index), dtype, documents, documents, tokens, has_sentence_file=True)
-
-    return TokenStore(pair, table["documents"], table["tokens"], vocab_size, contents.fingerprint, contents.sentences)

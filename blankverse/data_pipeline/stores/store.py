@@ -5,15 +5,25 @@ import hashlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from blankverse.data_pipeline.fim import FimSettings
+from blankverse.data_pipeline.stores.checksums import PAGE_DOCUMENTS
 from blankverse.data_pipeline.stores.folders import Range, read_ranges
-from blankverse.data_pipeline.stores.pairs import Pair, read_offsets
+from blankverse.data_pipeline.stores.pairs import Excerpt, Pair, read_offsets
 from blankverse.errors import UserError
+from blankverse.files import json_hash
 
-_DOCUMENTS_A_READ = 256
+
+class Rearranged(NamedTuple):
+    """Tokens [start, stop) of a store, whose documents `prepare` rearranged for FIM."""
+
+    start: int
+    stop: int
+    settings: FimSettings
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,9 @@ class TokenStore:
     fingerprint: str
     """Of the ids and the documents' boundaries, and of nothing else."""
     num_sentences: int
+    version: str = ""
+    """The sizes and versions of the files of Megatron pairs, whose fingerprint covers only a sample of their tokens."""
+    rearranged: Sequence[Rearranged] = ()
 
     @classmethod
     def joined(cls, stores: Sequence["TokenStore"]) -> "TokenStore":
@@ -40,6 +53,13 @@ class TokenStore:
         def running(counts: Iterator[np.ndarray]) -> np.ndarray:
             return np.cumsum(np.concatenate([[0], *map(np.diff, counts)]))
 
+        firsts = itertools.accumulate((store.num_tokens for store in stores), initial=0)
+        rearranged = [
+            Rearranged(first + start, first + stop, settings)
+            for first, store in zip(firsts, stores, strict=False)
+            for start, stop, settings in store.rearranged
+        ]
+        versions = [store.version for store in stores if store.version]
         return cls(
             pair,
             running(store.documents_before for store in stores),
@@ -47,6 +67,8 @@ class TokenStore:
             max(store.vocab_size for store in stores),
             hashlib.sha256(" ".join(store.fingerprint for store in stores).encode()).hexdigest(),
             sum(store.num_sentences for store in stores),
+            json_hash(versions)[:16] if versions else "",
+            rearranged,
         )
 
     @property
@@ -59,11 +81,15 @@ class TokenStore:
 
     def __iter__(self) -> Iterator[Int[np.ndarray, " tokens"]]:
         for pair in map(self.pair, range(len(self.tokens_before) - 1)):
-            for first in range(0, pair.documents, _DOCUMENTS_A_READ):
-                (offsets,) = read_offsets([(pair, first, min(first + _DOCUMENTS_A_READ, pair.documents))])
-                ranges = [pair.ids(start, stop) for start, stop in itertools.pairwise(offsets.tolist())]
-                for ids in self.checked(ranges, read_ranges(ranges)):
-                    yield ids[pair.opening : len(ids) - pair.closing].astype(np.int32)
+            for first in range(0, pair.documents, PAGE_DOCUMENTS):
+                documents = range(first, min(first + PAGE_DOCUMENTS, pair.documents))
+                ((offsets, blocks),) = read_offsets([(pair, first, documents.stop)])
+                pair.check_lengths(first, offsets)
+                excerpt = Excerpt(pair, offsets.item(0), offsets.item(-1), documents, blocks)
+                (ids,) = self.checked([excerpt.ids], read_ranges([excerpt.ids]))
+                excerpt.check_markers(ids, offsets)
+                for own in np.split(ids, offsets[1:-1] - offsets[0]):
+                    yield own[pair.opening : len(own) - pair.closing].astype(np.int32)
 
     def checked(self, ranges: Sequence[Range], ids: list[np.ndarray]) -> list[np.ndarray]:
         """An id past the embeddings would not fail on the device. It would be read as another."""

@@ -1,32 +1,29 @@
 """Bits a character of one text under ever better models."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Int
 
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.configs.baselines import NgramSettings
 from blankverse.configs.data import DataConfig
-from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.locating import locate_text
-from blankverse.data_pipeline.readers.listing import list_files
-from blankverse.data_pipeline.stores.prepared import MANIFEST
+from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary, to_letters
 from blankverse.display import Table
 from blankverse.errors import UserError
 from blankverse.evaluation.chances import Reader
+from blankverse.evaluation.reading.held_out import held_out_passages
 from blankverse.evaluation.reading.shannon import Game, entropies
 from blankverse.evaluation.running import file_settings
 from blankverse.trainer.opening import using
 from blankverse.trainer.sources import Source
-
-logger = logging.getLogger(__name__)
 
 Alphabet = Literal["letters", "characters"]
 
@@ -39,55 +36,94 @@ _ALL_OF_UNICODE = 2**21
 class Text:
     whole: str
     alphabet: Alphabet
-    held_out: str
-    """Its end, on which the models are scored."""
-    last_file: str
+    is_scored: Bool[np.ndarray, " characters"]
+    """The characters on which the models are scored."""
 
     @classmethod
-    def read(cls, files: Sequence[str], overrides: Sequence[str], alphabet: Alphabet, held_out: int | None) -> "Text":
+    def read(
+        cls,
+        files: Sequence[str],
+        overrides: Sequence[str],
+        alphabet: Alphabet,
+        count: int | None,
+        models: Sequence[str],
+    ) -> "Text":
+        """Score `count` characters: of those that `models` held out if any trained on this text, or else its last."""
         if not files:
             raise UserError("no file is named. Give the text before any KEY=VALUE.")
-        documents = locate_text(file_settings(DataConfig(files=tuple(files)), overrides), "data")
-        if alphabet == "letters":
-            # A line at a time, since the library's memory is many times its text.
-            letters = to_letters().normalize_str
-            whole = " ".join(filter(None, (letters(line).strip() for one in documents for line in one.split("\n"))))
-        else:
-            whole = "\n".join(documents)
+        settings = file_settings(DataConfig(files=tuple(files)), overrides)
+        whole = _in_alphabet(locate_text(settings, "data"), alphabet)
         if len(whole) < _SHORTEST:
             way_out = (
                 "If it is not in the Latin script, pass --alphabet characters" if alphabet == "letters" else "Give more"
             )
             raise UserError(f"the text has {len(whole):,} {alphabet}, which is too few. {way_out}.")
-        if held_out is not None and held_out >= len(whole):
-            raise UserError(f"--held-out {held_out} is not under the text's {len(whole):,} {alphabet}. Lower it.")
-        return cls(
-            whole, alphabet, whole[-(held_out or min(_HELD_OUT, len(whole) // 10)) :], list(documents.formats)[-1].name
-        )
-
-    def spelt_by(self, reader: Reader, source: Source) -> Ids:
-        """Bits are a character's only if the tokens lose none of them."""
-        ids = reader.tokenizer.encode(self.held_out)
-        if reader.tokenizer.decode(ids).lstrip(" ") != self.held_out.lstrip(" "):
-            raise UserError(
-                f"{source.name} cannot spell this text: its tokens lose or change some of it. "
-                "Use a model of characters or of bytes, or the --alphabet that it was trained on."
+        found = {name: using(name, None, lambda source: held_out_passages(source, settings)) for name in models}
+        masks = {name: _find(own, whole, alphabet, name) for name, own in found.items() if own is not None}
+        if not masks:
+            if count is not None and count >= len(whole):
+                raise UserError(f"--held-out {count} is not under the text's {len(whole):,} {alphabet}. Lower it.")
+            return cls(whole, alphabet, _keep(np.ones(len(whole), bool), count or min(_HELD_OUT, len(whole) // 10)))
+        unseen = np.logical_and.reduce(list(masks.values()))
+        if (size := int(unseen.sum())) < (count or 1):
+            way_out = (
+                "Lower --held-out" if size else "Train with one tokenizer and a data.holdout, or give another text"
             )
-        if source.step is not None and self._may_have_trained(source.config.data, len(ids)):
-            logger.warning(
-                f"{source.name} may have trained on the {len(ids):,} tokens that are scored, which would flatter it. "
-                "Train it with that many in data.holdout, or lower --held-out"
-            )
-        return ids
+            raise UserError(f"{' and '.join(masks)} trained on all but {size:,} of the text's {alphabet}. {way_out}.")
+        return cls(whole, alphabet, _keep(unseen, count or _HELD_OUT))
 
-    def _may_have_trained(self, data: DataConfig, tokens: int) -> bool:
-        for own in data.training_sources().values():
-            named = [file.name for pattern in own.files or () for file in list_files(pattern, stop_at=MANIFEST)]
-            # Its source is taken to be about as long as this text.
-            held_out = share_or_count(own.holdout or 0, tokens * len(self.whole) // len(self.held_out))
-            if self.last_file in named and (named[-1] != self.last_file or held_out < tokens):
-                return True
-        return False
+    @property
+    def num_scored(self) -> int:
+        return int(self.is_scored.sum())
+
+    def spelt_by(self, reader: Reader) -> list[Ids]:
+        """Tokenize each scored passage. Bits are a character's only if the tokens lose none of them."""
+        passages = [self.whole[start:stop] for start, stop in _spans(self.is_scored).tolist()]
+        documents = reader.tokenizer.encode_all(passages)
+        for ids, passage in zip(documents, passages, strict=True):
+            if reader.tokenizer.decode(ids).lstrip(" ") != passage.lstrip(" "):
+                raise _cannot_spell(reader.name)
+        return documents
+
+
+def _in_alphabet(documents: Iterable[str], alphabet: Alphabet) -> str:
+    if alphabet == "characters":
+        return "\n".join(documents)
+    # A line at a time, since the library's memory is many times its text.
+    letters = to_letters().normalize_str
+    return " ".join(filter(None, (letters(line).strip() for one in documents for line in one.split("\n"))))
+
+
+def _find(passages: Sequence[str], whole: str, alphabet: Alphabet, model: str) -> Bool[np.ndarray, " characters"]:
+    """Mark the places of passages that a model's tokenizer has decoded, which are in order."""
+    mask, stop = np.zeros(len(whole), bool), 0
+    for passage in (_in_alphabet([one], alphabet) for one in passages):
+        if (start := whole.find(passage, stop)) < 0:
+            raise _cannot_spell(model)
+        stop = start + len(passage)
+        mask[start:stop] = True
+    return mask
+
+
+def _keep(mask: Bool[np.ndarray, " characters"], count: int) -> Bool[np.ndarray, " characters"]:
+    """Keep up to `count` marks: whole spans from all through the text, and the end of one more."""
+    spans, kept = _spans(mask).tolist(), np.zeros_like(mask)
+    for at in sorted(range(len(spans)), key=lambda at: at * GOLDEN_RATIO % 2**64):
+        start, stop = spans[at]
+        taken = min(count, stop - start)
+        kept[stop - taken : stop], count = True, count - taken
+    return kept
+
+
+def _spans(mask: Bool[np.ndarray, " characters"]) -> Int[np.ndarray, "spans 2"]:
+    return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+
+
+def _cannot_spell(model: str) -> UserError:
+    return UserError(
+        f"{model} cannot spell this text: its tokens lose or change some of it. "
+        "Use a model of characters or of bytes, or the --alphabet that it was trained on."
+    )
 
 
 class Rung(NamedTuple):
@@ -101,27 +137,28 @@ class Rung(NamedTuple):
 def climb(text: Text, models: Sequence[str]) -> list[Rung]:
     def of_model(source: Source) -> Rung:
         reader = Reader(source)
-        return Rung(source.name, _bits(reader.log_chances([text.spelt_by(reader, source)]), text))
+        return Rung(source.name, _bits(reader.log_chances(text.spelt_by(reader)), text))
 
     others = [using(name, None, of_model) for name in models]
     tokenizer = count_vocabulary([text.whole], text.alphabet, _ALL_OF_UNICODE, ())
-    ordinary, cut = tokenizer.ordinary_ids, len(text.whole) - len(text.held_out)
+    ordinary = tokenizer.ordinary_ids
     # Each token is one character, so a table is enough, and many times as fast as the tokenizer.
     places = np.zeros(_ALL_OF_UNICODE, np.int32)
     places[_codes(tokenizer.decode(ordinary))] = np.arange(len(ordinary))
     symbols = places[_codes(text.whole)]
     ids, counted = ordinary[symbols], entropies(symbols, len(ordinary), len(_NAMES) - 1)
-    before, after = (framed(part, [len(part)], tokenizer, ends=False) for part in (ids[:cut], ids[cut:]))
+    masks = ~text.is_scored, text.is_scored
+    rest, scored = (framed(ids[mask], np.diff(_spans(mask)).ravel(), tokenizer, ends=False) for mask in masks)
     fitted = (
-        fit(before, tokenizer, NgramSettings(order=order, smoothing="kneser-ney")) for order in range(1, len(_NAMES))
+        fit(rest, tokenizer, NgramSettings(order=order, smoothing="kneser-ney")) for order in range(1, len(_NAMES))
     )
-    bits = [counted[0], *(_bits(model.log_chances(after), text) for model in fitted)]
+    bits = [counted[0], *(_bits(model.log_chances(scored), text) for model in fitted)]
     return [*map(Rung, _NAMES, bits, counted), *others]
 
 
 def as_table(rungs: Sequence[Rung], text: Text) -> Table:
     rows = [[one.name, f"{one.bits:.2f}", "" if one.counted is None else f"{one.counted:.2f}"] for one in rungs]
-    header = ["Model", f"On the last {len(text.held_out):,}", f"Counted on all {len(text.whole):,}"]
+    header = ["Model", f"On {text.num_scored:,} held out", f"Counted on all {len(text.whole):,}"]
     return Table("Bits a character", header, rows)
 
 
@@ -133,7 +170,7 @@ def game_of(source: Source, text: Text) -> Game:
             f"the game is to guess characters, and {source.name} has longer tokens. "
             "Train a model with data.kind=letters, or use `blankverse ladder`."
         )
-    return Game.of(reader.ranks(text.spelt_by(reader, source)))
+    return Game.of(np.concatenate([reader.ranks(ids) for ids in text.spelt_by(reader)]))
 
 
 def _codes(text: str) -> np.ndarray:
@@ -141,4 +178,4 @@ def _codes(text: str) -> np.ndarray:
 
 
 def _bits(log_chances: np.ndarray, text: Text) -> float:
-    return float(-log_chances.sum() / math.log(2) / len(text.held_out))
+    return float(-log_chances.sum() / math.log(2) / text.num_scored)

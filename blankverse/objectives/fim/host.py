@@ -17,6 +17,7 @@ from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import DRAWS, Fim, FimSettings, Parts
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
+from blankverse.errors import UserError
 from blankverse.objectives.causal.host import CausalHost
 from blankverse.objectives.host_half import Infilling, View
 from blankverse.objectives.packing import pack, painted, positions_of, segment_lengths, segment_starts, shift_right
@@ -73,6 +74,12 @@ class FimHost(CausalHost):
         return Infilling(settings, is_trained=settings.rearranges)
 
     def check_sample(self, rows: RawRows) -> None:
+        name = rows.source_names[0]
+        if self.settings.fim_rates.get(name) and rows.is_rearranged is not None and rows.is_rearranged.all():
+            raise UserError(
+                f"objective.fim_rates.{name} would have no effect, since `prepare --fim-rate` has rearranged that "
+                "store already. Leave it out."
+            )
         if self.settings.rearranges:
             self._fim.checked()
         super().check_sample(rows)
@@ -120,10 +127,13 @@ class FimHost(CausalHost):
     def _cut(self, rows: RawRows, row: np.ndarray, columns: np.ndarray, lengths: np.ndarray) -> dict[int, Parts]:
         """The parts of the texts that are chosen, by their places among all."""
         rates = np.array([self.settings.fim_rates.get(name, self.settings.fim_rate) for name in rows.source_names])
+        rates = (
+            rates[rows.sources] if rows.is_rearranged is None else np.where(rows.is_rearranged, 0, rates[rows.sources])
+        )
         draws = rows.uniform("fim", DRAWS * (self.seq_len // 2 + 1)).reshape(len(rows), -1, DRAWS)
         draws = draws[row, rows.segments[row, columns] - 1]
         lengths = lengths - ~rows.is_text[row, columns + lengths - 1]  # Without the place of EOS.
-        chosen = np.flatnonzero((draws[:, 0] < rates[rows.sources[row]]) & (lengths > 0))
+        chosen = np.flatnonzero((draws[:, 0] < rates[row]) & (lengths > 0))
         places = np.stack([chosen, row[chosen], columns[chosen], (columns + lengths)[chosen]], axis=1).tolist()
         decoded = {at: one for at, own, start, stop in places if (one := self._decoded(rows.tokens[own, start:stop]))}
         cut = dict(
@@ -136,7 +146,7 @@ class FimHost(CausalHost):
         return cut
 
     def _decoded(self, ids: Ids) -> _Decoded | None:
-        """None if they are not plain text, as in a store whose documents have been rearranged already."""
+        """None if they are not plain text, as when they include a special token."""
         spelt = self._spelt[ids].tolist()
         start, stop = 0, len(ids)
         while start < stop and b"\x80" <= spelt[start][:1] < b"\xc0":

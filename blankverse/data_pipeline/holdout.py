@@ -1,0 +1,89 @@
+"""Which of a source's tokens are trained on, and which are held out for validation.
+
+The held-out tokens are a stratified sample: the source is cut into equal strata, and each gives one range at a
+pseudo-random place. The ranges depend only on the source's size and on `data.holdout`, so runs with other seeds,
+objectives or row lengths hold out the same text.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from blankverse.configs.data import DataConfig, section_of
+from blankverse.configs.settings import share_or_count
+from blankverse.data_pipeline.mixture import Origin, TokenRanges, source_key
+from blankverse.data_pipeline.shuffle import hashed
+from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.errors import UserError
+
+# Each range costs two look-ups at start-up, and ends in a row that is partly empty.
+_MOST_RANGES = 64
+_TOKENS_A_RANGE_PER_RANGE = 16
+"""Up to `_MOST_RANGES`, the ranges' number and their length grow together: 8 of 128 tokens, or 64 of 1,024."""
+
+
+class Split(NamedTuple):
+    key: str
+    """The source's key, without its count of sentences."""
+    trained: TokenRanges
+    held_out: TokenRanges
+
+    @classmethod
+    def of(cls, name: str, store: TokenStore, holdout: float, origin: Origin) -> "Split":
+        """Split a source as the run at `origin` did, if it has read that source."""
+        total = store.num_tokens
+        trained = total - share_or_count(holdout, total)
+        if trained <= 0:
+            raise UserError(
+                f"{section_of(name)}.holdout={holdout:g} leaves nothing to train on: the "
+                f"{'source' if name else 'corpus'} has {total:,} tokens. Lower it."
+            )
+        key = source_key(store, trained, by_sentence=False)
+        if key in origin.holdouts:
+            held_out = origin.holdouts[key]
+        else:
+            held_out = [(trained, total)] if key in origin.legacy_sources else sample_ranges(total, total - trained)
+        held_out = [(start, stop) for start, stop in held_out if start < stop]
+        return cls(key, complement(held_out, total), held_out)
+
+
+def split_sources(
+    data: DataConfig, stores: Mapping[str, TokenStore], origin: Origin
+) -> tuple[dict[str, Split], Origin]:
+    """Split each source. Also return the origin with all that a resumed run or a branch must know of these stores."""
+    sources = data.training_sources()
+    stores = {name: store for name, store in stores.items() if name in sources}
+    splits = {name: Split.of(name, store, sources[name].holdout or 0, origin) for name, store in stores.items()}
+    fims = (one.settings.model_dump() for store in stores.values() for one in store.rearranged)
+    return splits, replace(
+        origin,
+        holdouts={**origin.holdouts, **{split.key: split.held_out for split in splits.values()}},
+        versions={**origin.versions, **{one.fingerprint: one.version for one in stores.values() if one.version}},
+        store_fim=next(fims, origin.store_fim),
+    )
+
+
+def sample_ranges(total: int, count: int) -> TokenRanges:
+    """Return ranges, in order, that hold `count` of `total` tokens."""
+    strata = min(max(1, math.isqrt(min(count, total - count) // _TOKENS_A_RANGE_PER_RANGE)), _MOST_RANGES)
+    ranges = []
+    # Equal spacing would miss every second file of a corpus whose files have one size.
+    for stratum, draw in enumerate(hashed(np.arange(1, strata + 1), 0).tolist()):
+        (held, next_held), (kept, next_kept) = (
+            (size * stratum // strata, size * (stratum + 1) // strata) for size in (count, total - count)
+        )
+        start = held + kept + (draw * (next_kept - kept) >> 64)
+        ranges.append((start, start + next_held - held))
+    return ranges
+
+
+def complement(ranges: TokenRanges, total: int) -> TokenRanges:
+    edges = [0, *(edge for bounds in ranges for edge in bounds), total]
+    return [(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
+
+
+def count_tokens(ranges: TokenRanges) -> int:
+    return sum(stop - start for start, stop in ranges)

@@ -1,0 +1,93 @@
+"""The file of a part that holds its documents' offsets together with the checksums of their tokens.
+
+Reading tokens always begins with reading offsets, so a checksum that is stored beside them costs a bucket no request.
+The file is a sequence of pages of one size, each for `PAGE_DOCUMENTS` documents. A page divides its tokens into equal
+blocks, and holds the running CRC-32 of the ids and of the sentence bits at each block's edge. Any run of blocks is then
+verified by one call, which starts from the first edge's CRC and must arrive at the last's.
+"""
+
+import functools
+import itertools
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt32
+
+from blankverse.data_pipeline.stores.folders import Checksum
+
+PAGE_DOCUMENTS = 512
+_MEAN_BLOCK_TOKENS = 2048
+_RESIDUE = 0x2144DF1C
+"""The CRC-32 of any bytes that are followed by their own CRC. The CRC of each page starts from it and ends on it."""
+
+
+class BlockEdges(NamedTuple):
+    """The edges of some blocks of a part, in order."""
+
+    tokens: Int[np.ndarray, " edges"]
+    id_crcs: UInt32[np.ndarray, " edges"]
+    sentence_crcs: UInt32[np.ndarray, " edges"]
+
+    @classmethod
+    def from_pages(cls, pages: np.ndarray, tokens: int) -> "BlockEdges":
+        return cls(_edge_tokens(pages, tokens), pages["id_crcs"], pages["sentence_crcs"])._sorted()
+
+    def join(self, later: "BlockEdges") -> "BlockEdges":
+        return BlockEdges(*map(np.append, self, later))._sorted()
+
+    def ids_checksum(self, start: int, stop: int) -> Checksum:
+        """The checksum of the ids in the blocks that hold tokens [start, stop)."""
+        left, right = self.tokens.searchsorted(start, "right") - 1, self.tokens.searchsorted(stop)
+        crcs = self.id_crcs
+        return Checksum(self.tokens.item(left), self.tokens.item(right), crcs.item(left), crcs.item(right))
+
+    def sentences_checksum(self, start: int, stop: int) -> Checksum:
+        """The checksum of those blocks' sentence bits, with its bounds in bytes."""
+        first, last, *crcs = self._replace(id_crcs=self.sentence_crcs).ids_checksum(start, stop)
+        return Checksum(-(-first // 8), -(-last // 8), *crcs)
+
+    def _sorted(self) -> "BlockEdges":
+        order = self.tokens.argsort(axis=None, kind="stable")
+        return BlockEdges(*(array.take(order) for array in self))
+
+
+def page_dtype(documents: int, tokens: int) -> np.dtype:
+    """The layout of a page in a part of that size."""
+    return _page_dtype(-(-tokens // (_MEAN_BLOCK_TOKENS * -(-documents // PAGE_DOCUMENTS))))
+
+
+@functools.lru_cache(4096)
+def _page_dtype(blocks: int) -> np.dtype:
+    crcs = [(name, "<u4", (blocks + 1,)) for name in ("id_crcs", "sentence_crcs")]
+    return np.dtype([("offsets", "<i8", (PAGE_DOCUMENTS + 1,)), *crcs, ("own_crc", "<u4")])
+
+
+def pages_checksum(start: int, stop: int) -> Checksum:
+    return Checksum(start, stop, _RESIDUE, _RESIDUE)
+
+
+def build_pages(lengths: Int[np.ndarray, " documents"], ids: bytes, sentence_bits: bytes) -> bytes:
+    """Return the content of the file. The last page repeats its last offset until it is full."""
+    offsets, tokens = np.append(0, np.cumsum(lengths)), int(lengths.sum())
+    firsts = np.arange(0, len(lengths), PAGE_DOCUMENTS)
+    pages = np.zeros(len(firsts), page_dtype(len(lengths), tokens))
+    pages["offsets"] = offsets.take(firsts[:, None] + np.arange(PAGE_DOCUMENTS + 1), mode="clip")
+    edges = _edge_tokens(pages, tokens)
+    pages["id_crcs"] = _running_crcs(ids, edges * (len(ids) // tokens))
+    pages["sentence_crcs"] = _running_crcs(sentence_bits, -(-edges // 8))
+    pages["own_crc"] = [zlib.crc32(page.tobytes()[:-4], _RESIDUE) for page in pages]
+    return pages.tobytes()
+
+
+def _running_crcs(content: bytes, ends: Int[np.ndarray, "pages edges"]) -> Int[np.ndarray, "pages edges"]:
+    ordered, view, crcs = np.unique(ends), memoryview(content), [0]
+    for start, stop in itertools.pairwise(ordered.tolist()):
+        crcs.append(zlib.crc32(view[start:stop], crcs[-1]))
+    return np.array(crcs)[ordered.searchsorted(ends)]
+
+
+def _edge_tokens(pages: np.ndarray, tokens: int) -> Int[np.ndarray, "pages edges"]:
+    """An edge lies between two bytes of sentence bits, so the blocks of neighbouring pages may overlap by a byte."""
+    first, last, blocks = pages["offsets"][:, :1] // 8, -(-pages["offsets"][:, -1:] // 8), pages["id_crcs"].shape[1] - 1
+    return np.minimum(8 * (first + (last - first) * np.arange(blocks + 1) // blocks), tokens)
