@@ -127,7 +127,7 @@ class DataConfig(NewTokenizer, FilesConfig):
     seq_len: Annotated[Count, Field(ge=4)] = 512
     """Positions in a row; for an encoder-decoder, in its input."""
     holdout: Annotated[NonNegative, _SHARES_A_HOLDOUT, TRAINING] = 0.005
-    """The end of each source that is kept for validation: a share if under 1, else a number of tokens."""
+    """How much of each source is held out, sampled across it: a fraction if under 1, else a number of tokens."""
     block_rows: Annotated[Count | None, TRAINING] = None
     """The most rows in a [block of the shuffle](data.md#the-order-of-rows); 1 is a full shuffle. Unset: by size."""
     open_blocks: Annotated[Count, Field(ge=16), unless("data.block_rows", 1), TRAINING] = 8192

@@ -102,7 +102,7 @@ def export_model(
             draft, family, model, kept, tokenizer, dtype=dtype, shard_bytes=shard_bytes, labels=labels, **options
         )
         if described is not None:
-            extras.write_extras(draft, described, beside, dtype)
+            extras.write_extras(draft, described, beside, dtype, source.store_fim)
         write_tokenizer(draft, tokenizer, framing, model, is_task=bool(labels))
         facts = whole.config, family, whole.base_model, whole.history, kept.size, caveat
         (draft / "README.md").write_text(model_card(out.resolve().name, *facts), "utf-8", "replace")
@@ -146,7 +146,7 @@ def _described(source: Source, objective: Objective, family: Family, *, has_head
     name, model = objective.config.objective.name, source.model
     # A class that holds the whole model still would not say at what rate it masks, or which sentence task it learned.
     is_whole = family.second_head is not None or (name in OBJECTIVE_OF_TASK.values() and not model.training_only)
-    if not (has_heads or model.exports_settings or (is_whole and not source.objective_is_guessed)):
+    if not (has_heads or model.exports_settings or source.store_fim or (is_whole and not source.objective_is_guessed)):
         return None
     # Reading a model never imports a module that its files name, so an import path cannot be written.
     known = (other for other, found in (objectives() | TASKS).items() if found in (name, host_class_named(name)))

@@ -78,6 +78,8 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
         step,
         history,
         saved.arrays,
+        record=saved.record,
+        store_fim=saved.record.origin.store_fim,
     )
 
 
@@ -110,4 +112,5 @@ def _published(name: str) -> Source:
         objective_is_guessed=extra is None,
         folder=repository.folder,
         defaults=defaults,
+        store_fim=extra.store_fim if extra else None,
     )

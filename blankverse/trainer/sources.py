@@ -21,6 +21,7 @@ from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
     from blankverse.objectives.device_half import DeviceHalf
+    from blankverse.trainer.record import Record
 
 _STANDARD_MODULES = {"backbone", "head", "task_head"}
 _NEEDED_MASKS = {"encoder": {"full"}, "encoder-decoder": {"full", "causal"}}
@@ -47,6 +48,10 @@ class Source:
     """Where a Hugging Face model's files are."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """A Hugging Face model's generation defaults, as settings of its tokenizer."""
+    record: "Record | None" = None
+    """A run's."""
+    store_fim: Mapping[str, Any] | None = None
+    """The FIM settings of a rearranged store that it trained on."""
 
     @functools.cached_property
     def model(self) -> "DeviceHalf":
