@@ -91,8 +91,9 @@ class Baseline:
         settings = validate(BASELINES[name], config.objective.model_extra or {}, ("objective",))
         usual = settings.usual
         # Inherited values too, since a neural recipe's learning rate and length would not suit a baseline.
-        keys = flatten(config.model_dump(mode="json"))
-        refuse_ineffective(config, [key for key in keys if is_ignored(key, settings)], settings)
+        values, defaults = (flatten(one.model_dump(mode="json")) for one in (config, Config()))
+        changed = [key for key, value in values.items() if value != defaults.get(key)]
+        refuse_ineffective(config, [key for key in changed if is_ignored(key, settings)], settings)
         unset = [f"optimizer.{key}={usual[key]}" for key in usual.keys() - config.optimizer.model_fields_set]
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(

@@ -79,7 +79,7 @@ class ModelConfig(Settings):
     """`gelu` is the exact form."""
     head_activation: Annotated[Activation | None, _TRANSFORMER, _DENSE_HEAD] = None
     """The activation inside the vocabulary head. Unset: `activation`."""
-    head_dense: Annotated[bool, only("model.stack", "encoder")] = True
+    head_dense: Annotated[bool, only("model.stack", "encoder"), _SAME_WIDTH] = True
     """An encoder's vocabulary head begins with a dense layer and a norm. XLNet's does not."""
     gated: Annotated[bool, _TRANSFORMER] = False
     """Multiply the activation by a second projection (SwiGLU, GeGLU)."""
@@ -278,7 +278,7 @@ class ModelConfig(Settings):
 
     @property
     def reads_init_std(self) -> bool:
-        return self.init == "normal" or self.positions == "transformer-xl" or not self.is_transformer
+        return self.init == "normal" or self.positions == "transformer-xl" or self.stack == "window"
 
     @property
     def reads_rope_theta(self) -> bool:

@@ -62,6 +62,10 @@ class Settings(BaseModel):
     ignores: ClassVar[tuple[str, ...]] = ()
     """For an objective's settings: patterns of the keys in other sections that have no effect with this objective."""
 
+    def ignored(self) -> tuple[str, ...]:
+        """Return `ignores`. An objective overrides this where the patterns depend on its settings."""
+        return self.ignores
+
     def for_batch_size(self, batch_size: int) -> Self:
         """For an objective's settings: fill in the defaults that follow from `train.batch_size`."""
         return self

@@ -15,6 +15,7 @@ defaults:
   data.kind: bpe
   data.min_count: 1
   data.lowercase: false
+  data.built_in_corpus: false
   data.tokenizer: null
   data.seq_len: 512
   data.holdout: 0.005
@@ -49,6 +50,7 @@ defaults:
   model.positions: rotary
   model.max_positions: null
   model.position_offset: 0
+  model.position_skips_pad_id: false
   model.rope_theta: 10000.0
   model.rope_scaling: none
   model.rope_factor: 1.0
@@ -203,6 +205,7 @@ albert-base:
 albert-tiny:
   run.dir: runs/albert-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 40
   model.preset: albert
   model.stack: encoder
@@ -249,6 +252,7 @@ albert-tiny:
   eval.every: 200
 bench-causal:
   run.dir: runs/bench-causal
+  data.built_in_corpus: true
   data.holdout: 0.0
   model.width: 512
   model.layers: 6
@@ -260,6 +264,7 @@ bench-causal:
   log.every: 1
 bench-mlm:
   run.dir: runs/bench-mlm
+  data.built_in_corpus: true
   data.holdout: 0.0
   model.preset: bert
   model.stack: encoder
@@ -296,6 +301,7 @@ bench-mlm:
   log.every: 1
 bench-span:
   run.dir: runs/bench-span
+  data.built_in_corpus: true
   data.holdout: 0.0
   model.preset: t5
   model.stack: encoder-decoder
@@ -445,6 +451,7 @@ bert-nsp-base:
 bert-nsp-tiny:
   run.dir: runs/bert-nsp-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: bert
   model.stack: encoder
@@ -488,6 +495,7 @@ bert-nsp-tiny:
 bert-tiny:
   run.dir: runs/bert-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 32
   model.preset: bert
   model.stack: encoder
@@ -556,6 +564,7 @@ cbow-tiny:
   data.kind: words-and-marks
   data.min_count: 5
   data.lowercase: true
+  data.built_in_corpus: true
   data.seq_len: 1000
   objective.name: cbow
   objective.width: 100
@@ -609,6 +618,7 @@ d3pm-lm1b:
 d3pm-tiny:
   run.dir: runs/d3pm-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: modernbert
   model.stack: encoder
@@ -678,6 +688,7 @@ diffusion-lm-base:
 diffusion-lm-tiny:
   run.dir: runs/diffusion-lm-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: modernbert
   model.stack: encoder
@@ -799,6 +810,7 @@ electra-large:
 electra-tiny:
   run.dir: runs/electra-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 32
   model.preset: electra
   model.stack: encoder
@@ -873,6 +885,7 @@ elmo-tiny:
   data.split: line
   data.vocab_size: 4096
   data.kind: words-or-bytes
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: elmo
   model.stack: lstm
@@ -920,6 +933,7 @@ fim-7b:
 fim-tiny:
   run.dir: runs/fim-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 128
   model.width: 128
   model.layers: 2
@@ -940,6 +954,7 @@ fim-tiny:
 gpt-tiny:
   run.dir: runs/gpt-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 128
   model.preset: gpt2
   model.width: 128
@@ -1029,6 +1044,7 @@ llada-8b:
 llada-tiny:
   run.dir: runs/llada-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: modernbert
   model.stack: encoder
@@ -1065,6 +1081,7 @@ llada-tiny:
 llama-tiny:
   run.dir: runs/llama-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 128
   model.width: 128
   model.layers: 2
@@ -1150,6 +1167,7 @@ mdlm-small:
 mdlm-tiny:
   run.dir: runs/mdlm-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: modernbert
   model.stack: encoder
@@ -1226,6 +1244,7 @@ modernbert-base:
 modernbert-tiny:
   run.dir: runs/modernbert-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: modernbert
   model.stack: encoder
@@ -1290,6 +1309,7 @@ mtp-7b:
 mtp-deepseek-tiny:
   run.dir: runs/mtp-deepseek-tiny
   data.vocab_size: 2048
+  data.built_in_corpus: true
   data.seq_len: 128
   model.width: 128
   model.layers: 2
@@ -1315,6 +1335,7 @@ mtp-deepseek-tiny:
 mtp-tiny:
   run.dir: runs/mtp-tiny
   data.vocab_size: 2048
+  data.built_in_corpus: true
   data.seq_len: 128
   model.width: 128
   model.layers: 2
@@ -1354,6 +1375,7 @@ ngram-tiny:
   data.vocab_size: 1000000
   data.kind: words-and-marks
   data.min_count: 2
+  data.built_in_corpus: true
   objective.name: ngram
   objective.order: 3
   objective.smoothing: modified-kneser-ney
@@ -1389,6 +1411,7 @@ nplm-tiny:
   data.split: line
   data.vocab_size: 4096
   data.kind: words-and-marks
+  data.built_in_corpus: true
   data.seq_len: 128
   model.preset: nplm
   model.stack: window
@@ -1435,6 +1458,7 @@ prefix-base:
 prefix-tiny:
   run.dir: runs/prefix-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 48
   model.preset: t5
   model.stack: encoder-decoder
@@ -1544,6 +1568,7 @@ roberta-large:
 roberta-tiny:
   run.dir: runs/roberta-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 32
   model.preset: roberta
   model.stack: encoder
@@ -1619,6 +1644,7 @@ sedd-small:
 sedd-tiny:
   run.dir: runs/sedd-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: modernbert
   model.stack: encoder
@@ -1683,6 +1709,7 @@ skipgram-tiny:
   data.kind: words-and-marks
   data.min_count: 5
   data.lowercase: true
+  data.built_in_corpus: true
   data.seq_len: 1000
   objective.name: skipgram
   objective.width: 100
@@ -1745,6 +1772,7 @@ spanbert-large:
 spanbert-tiny:
   run.dir: runs/spanbert-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 32
   model.preset: bert
   model.stack: encoder
@@ -1879,6 +1907,7 @@ t5-base:
 t5-tiny:
   run.dir: runs/t5-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: t5
   model.stack: encoder-decoder
@@ -1967,6 +1996,7 @@ ul2-20b:
 ul2-tiny:
   run.dir: runs/ul2-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 64
   model.preset: t5
   model.stack: encoder-decoder
@@ -2057,6 +2087,7 @@ xlnet-large:
 xlnet-tiny:
   run.dir: runs/xlnet-tiny
   data.vocab_size: 4096
+  data.built_in_corpus: true
   data.seq_len: 32
   model.preset: xlnet
   model.stack: encoder

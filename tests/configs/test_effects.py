@@ -39,6 +39,7 @@ SMALL = [
     "data.seq_len=32",
     "train.batch_size=8",
     "data.holdout=0.1",
+    "data.open_blocks=16",
 ]
 CONTEXTS = {name: objective_settings(name) for name in objectives()} | {
     "long llama": [
@@ -68,7 +69,8 @@ COMPUTED = (
     "data.block_rows",
 )
 VALUES = {
-    "model.rope_turns": ["[2,9]"],
+    "model.rope_turns": ["[16,99]"],
+    "model.rope_original_positions": ["9999"],
     "model.filters": ["[4,4]"],
     "model.dtype": ["bfloat16"],
     "model.attention": ["splash"],
@@ -238,9 +240,11 @@ def test_every_other_key_is_read_by_a_run(job, monkeypatch):
     monkeypatch.undo()
     keys = {*flatten(Config().model_dump()), "data.stages", "data.sources", "data.validation"} - CHOICES
     unread = {key for key in keys if not key.startswith((*COMPUTED, "launch.")) and key.split(".")[1] not in read}
-    # The tests of readers, tokenizers and hosts cover these, which a run on one host with a warm cache does not read.
+    # The tests of readers, tokenizers, meshes, hosts and traces cover these, which this small run does not read.
     of_data = {f"data.{name}" for name in FilesConfig.model_fields | NewTokenizer.model_fields}
-    assert unread <= {*of_data, "data.built_in_corpus", "data.validation", "cluster.join_seconds"}
+    of_hosts = {f"cluster.{name}" for name in ("host", "hosts", "join_seconds", "silence_seconds")}
+    others = {"data.built_in_corpus", "data.validation", "mesh.fsdp", "mesh.tensor", "log.profile_steps"}
+    assert unread <= of_data | of_hosts | others
 
 
 LAUNCH = {

@@ -15,6 +15,8 @@ from blankverse.objectives.packing import Rows
 
 
 class DiffusionLmSettings(DiffusionSettings):
+    ignores = ("model.head_activation", "model.head_dense", "model.scale_output", "train.z_loss")
+
     vector_width: Count = 16
     """Of the word vectors that are diffused."""
     timesteps: Annotated[Count, pydantic.Field(ge=2, le=5000)] = 2000

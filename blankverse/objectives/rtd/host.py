@@ -19,6 +19,10 @@ class RtdSettings(MlmSettings):
     sharing: Literal["tied", "disentangled"] = "tied"
     """`disentangled` is DeBERTa-v3's: the discriminator trains only offsets to the generator's embeddings."""
 
+    def ignored(self) -> tuple[str, ...]:
+        # A generator that is narrower than the embeddings needs the dense layer anyway.
+        return () if self.generator_size == 1 else ("model.head_dense",)
+
 
 class RtdHost(MlmHost):
     settings_schema = RtdSettings

@@ -14,7 +14,7 @@ from blankverse.models.backbones import Embeddings
 from blankverse.models.block import Hidden
 from blankverse.models.context import Context
 from blankverse.models.heads import VocabularyHead
-from blankverse.models.layers import Linear, Norm
+from blankverse.models.layers import Linear, Norm, initial_std
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import parameter
 from blankverse.objectives.device_half import Batch, Losses, at_columns, softmax_losses
@@ -26,7 +26,7 @@ class BoundaryHead(nnx.Module):
     def __init__(self, settings: SboSettings, model: ModelConfig, vocab_size: int) -> None:
         self.activation = model.head_activation or model.activation
         shape = (settings.boundary_targets, settings.offset_width)
-        self.positions = parameter(shape, (None, None), "embedding", std=model.init_std)
+        self.positions = parameter(shape, (None, None), "embedding", std=initial_std(model, shape[1]))
         self.dense = Linear(model, (2 * model.width + settings.offset_width, model.width), (None, "embed"))
         self.norm = Norm(model, model.width)
         self.head = VocabularyHead(model, vocab_size)
