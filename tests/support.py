@@ -88,11 +88,11 @@ def cli(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
-def short_run(corpus, folder):
+def short_run(corpus, folder, *, trains_tokenizer=True):
     return [
         f"data.files={corpus}",
         f"run.dir={folder}",
-        "data.vocab_size=420",
+        *(["data.vocab_size=420"] if trains_tokenizer else []),
         "data.holdout=0.2",
         "train.steps=12",
         "checkpoint.every=4",

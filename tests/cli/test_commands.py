@@ -109,6 +109,7 @@ def test_a_mistake_gets_one_message_before_compiling_and_changes_nothing(
     use_devices(4)
     monkeypatch.setattr(jax.stages.Lowered, "compile", None)
     before = snapshot(tmp_path)
+    settings = [one for one in settings if not ("vocab_size" in one and "tokenizer" in override)]
     result = cli("train", "bert-tiny", *settings, f"run.cache_dir={tmp_path}/cache", override.format(folder=tmp_path))
     assert result.exit_code == 2
     assert result.stderr.startswith("error: ")

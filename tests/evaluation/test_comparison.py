@@ -250,7 +250,7 @@ def test_a_sweep_goes_through_a_scheduler_and_gets_a_law(corpus, tmp_path, monke
         (["sentence-task"], "Did you mean sentence-tasks?"),
         (["rtd-vs-mlm", "--task", "classify=."], "one file named train.*"),
         (["rtd-vs-mlm", "--task", "text2text=moods"], "in the arm mlm, text2text needs"),
-        (["rtd-vs-mlm", "--task", "regress=moods"], 'dev.jsonl, line 1: the label "'),
+        (["rtd-vs-mlm", "--task", "regress=moods"], 'train.jsonl, line 1: the label "'),
     ],
 )
 def test_a_study_that_cannot_be_fair_or_finish_never_begins(words, message, tmp_path, monkeypatch):
@@ -269,6 +269,8 @@ def test_a_report_is_one_file_in_which_text_stays_text(job, tmp_path):
     other = blankverse.train(job(*settings, "optimizer.learning_rate=0.5")).run_dir
 
     assert cli("report", one, other, "--out", tmp_path / "page.html").exit_code == 0
+    assert "alert" not in Parsed(tmp_path / "page.html").text
+    assert cli("report", one, other, "--out", tmp_path / "page.html", "--samples").exit_code == 0
 
     page = Parsed(tmp_path / "page.html")
     assert not page.tags & {"script", "b", "link", "iframe"}
@@ -278,5 +280,5 @@ def test_a_report_is_one_file_in_which_text_stays_text(job, tmp_path):
 
     (tmp_path / "hostile.txt").unlink()
     shutil.rmtree(other / "checkpoints")
-    cli("report", other, "--out", tmp_path / "page.html")
+    cli("report", other, "--out", tmp_path / "page.html", "--samples")
     assert "Its data cannot be read from here" in Parsed(tmp_path / "page.html").text

@@ -228,7 +228,8 @@ def test_eval_calls_it_a_bound_and_its_standard_error_is_the_spread_of_its_draws
 )
 def test_it_starts_from_an_imported_encoder_and_a_masked_model_exports(recipe, refusal, corpus, tmp_path):
     publish(tmp_path / "bert", "bert")
-    settings = [*short_run(corpus, tmp_path / "run"), f"model.init_from={tmp_path / 'bert'}", "data.seq_len=32"]
+    settings = short_run(corpus, tmp_path / "run", trains_tokenizer=False)
+    settings += [f"model.init_from={tmp_path / 'bert'}", "data.seq_len=32"]
     run = blankverse.train(blankverse.load_config(recipe, [*settings, "train.steps=0"])).run_dir
     if recipe != "diffusion-lm-tiny":
         tokens = Tokens(np.arange(WORDS, WORDS + 9)[None], np.ones((1, 9), int), np.arange(9)[None])

@@ -141,7 +141,7 @@ def test_the_trunk_exports_as_a_causal_model_and_the_heads_come_back(run, corpus
         in cli("eval", tmp_path / "out", "--data", corpus, "objective.heads=parallel").stderr
     )
     deeper = [
-        *short_run(corpus, tmp_path / "deeper"),
+        *short_run(corpus, tmp_path / "deeper", trains_tokenizer=False),
         f"model.init_from={tmp_path / 'out'}",
         "data.seq_len=32",
         "train.steps=0",

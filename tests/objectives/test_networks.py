@@ -124,13 +124,13 @@ def test_the_sampler_reaches_the_rarest_words_of_a_huge_vocabulary():
 
 def test_a_transformers_settings_and_objectives_are_refused():
     for overrides, message in (
-        (["model.heads=4"], "model.stack=window has no use for model.heads"),
-        (["model.ffn_dropout=0.1"], "model.stack=window has no use for model.ffn_dropout"),
+        (["model.heads=4"], "model.heads has no effect"),
+        (["model.ffn_dropout=0.1"], "model.ffn_dropout has no effect"),
         (["objective.name=causal"], "needs model.stack=decoder"),
     ):
         with pytest.raises(blankverse.UserError, match=message):
             blankverse.load_config("nplm-tiny", overrides)
-    with pytest.raises(blankverse.UserError, match=r"no use for model\.word_bytes"):
+    with pytest.raises(blankverse.UserError, match=r"model\.word_bytes has no effect"):
         Rig("causal", "model.word_bytes=9")
 
 
