@@ -96,6 +96,9 @@ def plan_finetuning(
 ) -> "Finetuning":
     if not (0 < epochs < math.inf and batch_size > 0):
         raise UserError("--epochs or --batch-size is not above 0. Raise it.")
+    from blankverse.trainer.run_folder import RunFolder
+
+    RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
     settings = list(overrides)
     config = read_config(None, settings, _architecture_of, first_settings(model, task, train, dev, out))
     if not issubclass(Objective.host_class_of(config), TaskHost):

@@ -72,7 +72,8 @@ def disabled_by(config: BaseModel, key: str, objective: Settings | None = None) 
     """Return the setting that leaves `key` without effect, if there is one. `objective` is that section, checked."""
     if objective is not None and is_ignored(key, objective):
         return "objective.name"
-    return next((needs.key for needs in marks_of(Needs, config, key, objective) if not needs.holds(config)), None)
+    marks = [*marks_of(Needs, config, key, objective), *(objective.conditions.get(key, ()) if objective else ())]
+    return next((needs.key for needs in marks if not needs.holds(config)), None)
 
 
 def is_ignored(key: str, objective: Settings) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
@@ -61,6 +61,8 @@ class Settings(BaseModel):
 
     ignores: ClassVar[tuple[str, ...]] = ()
     """For an objective's settings: patterns of the keys in other sections that have no effect with this objective."""
+    conditions: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """For an objective's settings: the `Needs` marks that it adds to keys in other sections."""
 
     def for_batch_size(self, batch_size: int) -> Self:
         """For an objective's settings: fill in the defaults that follow from `train.batch_size`."""

@@ -1,7 +1,9 @@
 """Fine-tuning is an ordinary run. This chooses its settings, and scores and exports its best step."""
 
+import contextlib
 import logging
 import math
+import re
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,18 +13,21 @@ from typing import Any
 import jax
 
 from blankverse.baselines import using as baselines
-from blankverse.configs.loading import as_overrides, with_overrides
+from blankverse.configs.defaults import with_values
+from blankverse.configs.effects import refuse_unread
+from blankverse.configs.loading import as_overrides, keys_of, with_overrides
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.examples import ExampleSet
 from blankverse.display import unlogged
 from blankverse.errors import UserError
-from blankverse.evaluation.tasks import judge
-from blankverse.files import is_remote, json_bytes, write_file
+from blankverse.evaluation.tasks import PREDICTIONS_SIGNATURE, judge
+from blankverse.files import check_writable, is_remote, json_bytes, make_folder, names_in, write_file
 from blankverse.huggingface.writing import SHARD_BYTES
 from blankverse.objectives.registry import Objective
 from blankverse.objectives.task_host import TaskHost
 from blankverse.trainer import start
+from blankverse.trainer.damage import DamagedError, read_stored_json
 from blankverse.trainer.exporting import check_destination, export_model
 from blankverse.trainer.inputs import data_sets, examples_of
 from blankverse.trainer.opening import using
@@ -32,8 +37,13 @@ from blankverse.trainer.sources import Source
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-SCORES, PREDICTIONS, EXPORT = "scores.json", "predictions.jsonl", "export"
+SCORES, PREDICTIONS, EXPORT, OPTIONS = "scores.json", "predictions.jsonl", "export", "finetune.json"
 
+_SIGNATURES = {
+    SCORES: r'\{\s*"format_version": \d+,\s*"step": ',
+    PREDICTIONS: PREDICTIONS_SIGNATURE,
+    OPTIONS: r'\{\s*"format_version": \d+,\s*"batch_size": ',
+}
 _FEWEST_VALIDATIONS = 4
 _FOUND_IN_THE_FILES = {"labels", "numbered", "missing", "unanswerable"}
 
@@ -43,26 +53,36 @@ class Finetuning:
     objective: Objective
     held_out: Sequence[Any]
     reported_figure: str
+    batch_size: int
+    """In examples, as it was asked for. The config has it in rows."""
 
     @classmethod
     def planned(cls, config: Config, overrides: Sequence[str], *, epochs: float, batch_size: int) -> "Finetuning":
         """`config` has the model, the task and the files. `overrides` outrank whatever is chosen here."""
-        if not (stored := _stored_settings(config)):
-            return cls._planned(config, overrides, epochs, batch_size, is_new=True)
+        # Null leaves a task's setting to the files, so it must not undo what is found there.
+        overrides = [one for one in overrides if not re.fullmatch(r"objective\.\w+=null", one)]
+        folder = RunFolder(config.run.dir)
+        stored = folder.read_record().config if folder.saved_steps() else None
+        if stored is None or stored.objective.name != config.objective.name:
+            return cls._planned(config, overrides, epochs, batch_size, None)
         try:
-            return cls._planned(config, [*as_overrides(stored), *overrides], epochs, batch_size, is_new=False)
+            if "train.batch_size" not in keys_of(overrides):
+                _check_batch_size(folder.path, batch_size)
+            found = stored.objective.model_dump(mode="json", include=_FOUND_IN_THE_FILES)
+            values = {f"objective.{key}": value for key, value in found.items()}
+            return cls._planned(with_values(config, values), overrides, epochs, batch_size, stored)
         except UserError as error:
             raise UserError(
-                f"{error} This command resumes the run in {config.run.dir}, with its labels and its batch size. "
-                "For a new run, choose another --out."
+                f"{error} This command resumes the run in {config.run.dir}. For a new run, choose another --out."
             ) from None
 
     @classmethod
     def _planned(
-        cls, config: Config, overrides: Sequence[str], epochs: float, batch_size: int, *, is_new: bool
+        cls, config: Config, overrides: Sequence[str], epochs: float, batch_size: int, stored: Config | None
     ) -> "Finetuning":
         def chosen(settings: dict[str, Any]) -> Objective:
-            return Objective.of(with_overrides(with_overrides(config, as_overrides(settings)), overrides))
+            # These are defaults: they do not count as the user's, and a resumed run may remember others.
+            return Objective.of(with_overrides(with_values(config, settings), overrides))
 
         task = Objective.host_class_of(config)
         assert issubclass(task, TaskHost)
@@ -70,7 +90,7 @@ class Finetuning:
         longest = min(task.longest_row, context or task.longest_row)
         widest = chosen({"data.seq_len": longest, **_rates(config.model)})
         with unlogged():  # The run reads the files again, and says then what it leaves out.
-            config = (widest := widest.for_training() if is_new else widest).config
+            config = (widest := widest.for_training() if stored is None else widest).config
             host, loader = examples_of(widest)
         if not loader.validation_rows:
             raise UserError("no example is held out, so no step could be called the best. Give --dev.")
@@ -80,10 +100,11 @@ class Finetuning:
             final = fitted.host_half(host.tokenizer)
             assert isinstance(final, TaskHost)
             training = [ExampleSet.of(final, own.examples) for own in loader.train_rows.values()]
-        settings: dict[str, Any] = _schedule(config, training, epochs, batch_size, _given(overrides, config))
+        given = ({"batch_size": stored.train.batch_size} if stored else {}) | _given(overrides, config)
+        settings: dict[str, Any] = _schedule(config, training, epochs, batch_size, given)
         held_out = [example for own in loader.validation_rows.values() for example in own.examples]
         settings |= {"checkpoint.best": f"validation_{host.main_figure(host.settings)}"}
-        return cls(chosen(settings), held_out, host.reported_figure(host.settings))
+        return cls(chosen(settings), held_out, host.reported_figure(host.settings), batch_size)
 
     def describe_files(self) -> None:
         """Log what is read from each file, as the run does when it starts."""
@@ -93,11 +114,21 @@ class Finetuning:
             task.read(self.objective.settings, files, section)
 
     def run(self, *, export: bool) -> "FinetuneResult":
-        folder = RunFolder(self.objective.config.run.dir).path
+        config = self.objective.config
+        run = RunFolder(config.run.dir)
+        folder = run.path
+        refuse_unread(config, config.given, "finetune without --dry-run", "training")
         if export and is_remote(folder):
             raise UserError("an export is written to a disk. Pass --no-export, and use `blankverse export` afterwards.")
+        run.check_usable("--out", [SCORES, PREDICTIONS, EXPORT] if export else [SCORES, PREDICTIONS])
+        # A user may also have put a file of one of these names in a run's folder.
+        for name in _SIGNATURES.keys() & names_in(folder):
+            check_writable(folder / name, "--out", _SIGNATURES[name])
         if export and not baselines.is_export(folder / EXPORT):
             check_destination(folder / EXPORT, folder, overwrite=True)
+        if not run.saved_steps():
+            make_folder(folder, "--out")
+            write_file(folder / OPTIONS, json_bytes({"format_version": FORMAT_VERSION, "batch_size": self.batch_size}))
         trained = start.train(self.objective)
         if trained.stopped_by is not None:
             return FinetuneResult(folder, trained.step, {}, None, None, trained.stopped_by)
@@ -123,17 +154,12 @@ class FinetuneResult:
     stopped_by: signal.Signals | None
 
 
-def _stored_settings(config: Config) -> dict[str, Any]:
-    """Return the settings that a run to be resumed derived from its files and its number of devices."""
-    folder = RunFolder(config.run.dir)
-    if not folder.saved_steps() or (stored := folder.read_record().config).objective.name != config.objective.name:
-        return {}
-    rows = stored.train.batch_size
-    logger.info(
-        f"The run in {folder.path} keeps its batch of {rows:,} row(s), whatever --batch-size and the devices are"
-    )
-    found = stored.objective.model_dump(mode="json", include=_FOUND_IN_THE_FILES)
-    return {"train.batch_size": rows, "objective": found}
+def _check_batch_size(folder: Path, batch_size: int) -> None:
+    """A resumed run keeps its rows a batch on any devices, so another --batch-size would have no effect."""
+    if OPTIONS in names_in(folder):
+        with contextlib.suppress(DamagedError):  # Then it is not ours, and `run` refuses to replace it.
+            if (before := read_stored_json(folder / OPTIONS, ["batch_size"])["batch_size"]) != batch_size:
+                raise UserError(f"--batch-size is {batch_size}, and the run began with {before}. Restore it.")
 
 
 def _rates(model: ModelConfig) -> dict[str, Any]:
@@ -146,7 +172,7 @@ def _rates(model: ModelConfig) -> dict[str, Any]:
 
 
 def _given(overrides: Sequence[str], config: Config) -> dict[str, int]:
-    keys = {override.partition("=")[0] for override in overrides}
+    keys = keys_of(overrides)
     return {key: getattr(config.train, key) for key in ("steps", "batch_size") if f"train.{key}" in keys}
 
 
@@ -162,7 +188,7 @@ def _schedule(
 
 
 def _exported(source: Source, out: Path) -> Path | None:
-    options: dict[str, Any] = {"part": None, "dtype": "float32", "verify": False, "as_causal": False}
+    options: dict[str, Any] = {"part": None, "dtype": "float32", "verify": None, "as_causal": False}
     try:
         if baselines.has_own_format(source):
             return baselines.export(source, out, overwrite=True).out

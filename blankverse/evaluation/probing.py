@@ -16,6 +16,7 @@ from blankverse.evaluation import plots
 from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, Layers, Pooling, hidden_states, pooled
 from blankverse.evaluation.linear import fit_linear, fit_mix
 from blankverse.evaluation.running import running_config
+from blankverse.evaluation.tasks import check_overrides
 from blankverse.files import check_unused, json_bytes, staged_folder
 from blankverse.objectives.registry import Objective
 from blankverse.objectives.task_host import TaskHost
@@ -65,6 +66,7 @@ def probe(
         update={"objective": ObjectiveConfig(name=task)}
     )  # Not a fine-tuned model's labels.
     config = running_config(replace(source, config=fresh), train, overrides)
+    check_overrides(Objective.of(config), overrides)
     with unlogged():  # The files are read again below.
         objective = Objective.of(config).for_training()
     tokenizer, framing = source.framed()  # A frozen model has never seen the tokens that fine-tuning may add.

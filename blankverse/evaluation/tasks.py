@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from blankverse.configs.effects import UsedBy, marks_of, refuse_ineffective
+from blankverse.configs.loading import keys_of
 from blankverse.data_pipeline.examples import ExampleSet
 from blankverse.data_pipeline.pieces import Answer
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
@@ -47,9 +49,18 @@ def evaluate(source: Source, files: Sequence[str], overrides: Sequence[str], pre
     return judged.figures
 
 
+def check_overrides(objective: Objective, overrides: Sequence[str]) -> None:
+    """Refuse an override that the task does not read, or reads only in training."""
+    refuse_ineffective(objective.config, keys := keys_of(overrides), objective.settings)
+    for key in keys:
+        if any("scoring" not in mark.uses for mark in marks_of(UsedBy, objective.config, key, objective.settings)):
+            raise UserError(f"{key} has no effect on a trained model's scores. Leave it out.")
+
+
 def judge(source: Source, files: Sequence[str], overrides: Sequence[str], examples: Sequence[Any] = ()) -> Judged:
     """On the files, or else on examples that have been read."""
     objective = Objective.of(running_config(source, files, overrides, source.config.data.seq_len))
+    check_overrides(objective, overrides)
     config, host = objective.config, objective.host_half(source.tokenizer_for(objective))
     assert isinstance(host, TaskHost)
     examples = examples or host.read(host.settings, config.data, DATA_FLAG, is_labelled=False)

@@ -10,10 +10,11 @@ from typing import Annotated, Any
 
 import pydantic
 
-from blankverse.configs.settings import Settings
+from blankverse.configs.effects import unless
 from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, shown
 from blankverse.errors import UserError
 from blankverse.objectives.columns import flattened
+from blankverse.objectives.task_host import TaskSettings
 
 MANY_CLASSES = 20
 SENTINELS = ("-1", "-99", "-100", "-999", "-9999")
@@ -34,7 +35,7 @@ def _distinct(labels: tuple[str, ...]) -> tuple[str, ...]:
     return labels
 
 
-class LabelSettings(Settings):
+class LabelSettings(TaskSettings):
     label: str | None = None
     """The field of the label, or in a CoNLL file its column from 1. Unset: found, if only one field can be meant."""
     missing: tuple[str, ...] | None = None
@@ -44,7 +45,7 @@ class LabelSettings(Settings):
 class ClassSettings(LabelSettings):
     labels: Annotated[tuple[str, ...], pydantic.AfterValidator(_distinct)] | None = None
     """The classes, in order. Unset: those in the training files' metadata, or else in their rows, sorted."""
-    numbered: bool = True
+    numbered: Annotated[bool, unless("objective.labels", None)] = True
     """Files may give a label by its index in `labels`. It is turned off when those are found and sorted."""
 
 

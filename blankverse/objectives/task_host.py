@@ -10,6 +10,7 @@ import numpy as np
 
 from blankverse.configs.data import FilesConfig
 from blankverse.configs.model import ModelConfig
+from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
 from blankverse.data_pipeline.readers.faults import Fault
@@ -32,6 +33,21 @@ _FRAMING: dict[Layout, Framing] = {
     "lstm": (("bos",), ("eos",)),
 }
 _LEAST_ROW = 128
+
+VOCABULARY_LOSS_KEYS = ("train.z_loss", "model.loss_chunk")
+"""The settings that only a softmax over the vocabulary reads."""
+
+
+class TaskSettings(Settings):
+    # Examples are records with named fields. They are held in memory, shuffled in full and validated in full.
+    ignores: ClassVar[tuple[str, ...]] = (
+        *("data.block_rows", "data.open_blocks", "data.read_ahead_mib", "eval.max_rows"),
+        *(
+            f"data.{group}{key}"
+            for group in ("", "sources.*.", "validation.*.")
+            for key in ("split", "sentences", "text_field")
+        ),
+    )
 
 
 class Input(NamedTuple):

@@ -83,7 +83,7 @@ class FieldChooser:
         is_final, checked = False, set[str]()
         for number, record in records:
             if isinstance(record, dict):
-                if field not in record:
+                if field is None or field not in record:
                     found = self._field_of(record, field, f"{unit} {number}")
                     if isinstance(found, Fault):
                         yield found

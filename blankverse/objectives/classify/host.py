@@ -15,6 +15,7 @@ import numpy as np
 import pydantic
 
 from blankverse.configs.data import FilesConfig
+from blankverse.configs.effects import TRAINING, only, unless
 from blankverse.configs.settings import NonNegative
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
@@ -40,17 +41,20 @@ from blankverse.objectives.labels import (
     spelling,
     unclear_placeholder,
 )
-from blankverse.objectives.task_host import TaskHost
+from blankverse.objectives.task_host import VOCABULARY_LOSS_KEYS, TaskHost
 
 logger = logging.getLogger(__name__)
 
 _THOUSANDS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
+_DECODER = only("model.stack", "decoder")
 
 
 class RegressSettings(LabelSettings):
+    conditions = dict.fromkeys(VOCABULARY_LOSS_KEYS, (_DECODER, unless("objective.lm_weight", 0)))
+
     texts: Annotated[tuple[str, ...], pydantic.Field(min_length=1, max_length=2)] | None = None
     """The field of the text, or the two of a pair. Unset: found, if only one reading is possible."""
-    lm_weight: NonNegative = 0.5
+    lm_weight: Annotated[NonNegative, _DECODER, TRAINING] = 0.5
     """For a decoder: the weight of the causal loss on the same tokens, as in GPT-1."""
 
     @pydantic.field_validator("texts", mode="before")

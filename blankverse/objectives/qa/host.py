@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blankverse.configs.settings import Count, CountOrZero, Settings
+from blankverse.configs.settings import Count, CountOrZero
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.data_pipeline.readers.faults import Fault
@@ -17,12 +17,14 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import View
 from blankverse.objectives.qa.squad import Question, answer_scores, questions
-from blankverse.objectives.task_host import TaskHost
+from blankverse.objectives.task_host import VOCABULARY_LOSS_KEYS, TaskHost, TaskSettings
 
 _LONGEST_QUESTION = 64
 
 
-class QaSettings(Settings):
+class QaSettings(TaskSettings):
+    ignores = (*TaskSettings.ignores, *VOCABULARY_LOSS_KEYS)
+
     overlap: CountOrZero = 128
     """Tokens that neighbouring windows of a passage share, up to half of a window."""
     max_answer: Count = 30

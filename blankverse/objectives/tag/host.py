@@ -24,10 +24,14 @@ from blankverse.objectives.labels import (
     note_missing,
 )
 from blankverse.objectives.tag.scores import marks_entities, stray_tags, tag_scores
-from blankverse.objectives.task_host import TaskHost
+from blankverse.objectives.task_host import VOCABULARY_LOSS_KEYS, TaskHost
 
 _WORD_FIELDS = ("tokens", "words")
 _TAG_FIELDS = ("tags", "tag", "ner_tags", "ner", "labels", "label", "upos")
+
+
+class TagSettings(ClassSettings):
+    ignores = (*ClassSettings.ignores, *VOCABULARY_LOSS_KEYS)
 
 
 class Sentence(NamedTuple):
@@ -36,7 +40,7 @@ class Sentence(NamedTuple):
 
 
 class TagHost(TaskHost[Sentence]):
-    settings_schema = ClassSettings
+    settings_schema = TagSettings
     device_half = "blankverse.objectives.tag.device:TagDevice"
     known_fields = _WORD_FIELDS + _TAG_FIELDS
     by_word = True
