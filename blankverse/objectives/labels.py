@@ -21,11 +21,12 @@ SENTINELS = ("-1", "-99", "-100", "-999", "-9999")
 """Numbers that data sets use for no label."""
 
 # What R, pandas, spreadsheets, databases and annotators write for no value, as `label_key` gives it.
-_CLASS_OR_PLACEHOLDER = ("none", "unknown", "missing")
+_CLASS_OR_PLACEHOLDER = ("none", "unknown", "missing", "todo")
 _PLACEHOLDERS = frozenset(
-    ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "-", "\u2013", "\u2014", "_", "?", "tbd", "todo")
+    ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "-", "\u2013", "\u2014", "_", "?", "tbd")
 ).union(("unlabeled", "unlabelled", "#value!", "#ref!", "#div/0!"), _CLASS_OR_PLACEHOLDER, SENTINELS)
 _AS_FLOAT = re.compile(r"[-+]?\d+([.,]0{1,2}|\.\d+|(\.\d+)?e[-+]\d\d?)|\+\d+", re.IGNORECASE)
+_CODE = re.compile("[A-Z]{2,4}")
 _NUMBER = re.compile(r"-?\d{1,18}(\.\d+)?")
 
 
@@ -58,8 +59,9 @@ class NamedClass(str):
 
 @functools.lru_cache(2**14)
 def label_key(label: str) -> str:
-    """Return what the spellings of one label share: they may differ in case, and in what joins their words."""
-    return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W\d_])", " ", unicodedata.normalize("NFKC", label).casefold())
+    """Return what the spellings of one label share: all but case, a full stop and what joins their words."""
+    folded = re.sub(r"(?<=[^\W\d_]{2})\.$", "", unicodedata.normalize("NFKC", label).casefold())
+    return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W\d_])", " ", folded)
 
 
 def is_numeric(label: str) -> bool:
@@ -198,14 +200,16 @@ def _is_class(placeholder: str, counts: Counter[str]) -> bool:
     if all(map(is_numeric, others)):
         if placeholder in SENTINELS and (others == ["1"] or any(label.startswith("-") for label in others)):
             return True
-        is_unclear = placeholder == "-1" and bool(others)
+        # The hub marks SNLI's few pairs with no gold label by -1. Beside 0 and 1 alone, it may be a polarity.
+        is_marker = "2" in others and counts[placeholder] < min(counts[label] for label in others)
+        is_unclear = placeholder == "-1" and bool(others) and not is_marker
     elif placeholder == "-" and "+" in others:
         return True
     else:
         # NA is also North America beside EU, and the commonest class in relation extraction.
         is_unclear = placeholder not in SENTINELS and (
             label_key(placeholder) in _CLASS_OR_PLACEHOLDER
-            or _shape(placeholder) in map(_shape, others)
+            or (placeholder == "NA" and any(map(_CODE.fullmatch, others)))
             or counts[placeholder] == max(counts.values())
         )
     if is_unclear:
@@ -218,7 +222,3 @@ def unclear_placeholder(label: str, count: int) -> UserError:
         f"{count:,} training example(s) have the label {label}, which may mean that they have none. "
         f"Set 'objective.missing=[{shown(label)}]' to leave them out, or 'objective.missing=[]' to learn that label."
     )
-
-
-def _shape(label: str) -> list[str]:
-    return [unicodedata.category(character) if character.isalnum() else "" for character in label]

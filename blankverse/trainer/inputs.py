@@ -49,7 +49,8 @@ def resumed_record(objective: Objective, saved_steps: list[int]) -> Record | Non
         return None
     record = RunFolder(objective.config.run.dir).read_record()
     saved = record.config if is_baseline(record.config) else Objective.of(record.config).config
-    check_resumable(saved, objective.config, saved_steps[-1], objective.settings)
+    columns = ("objective.label", "objective.texts") if objective.is_task else ()  # Fingerprints check what they read.
+    check_resumable(saved, objective.config, saved_steps[-1], objective.settings, columns)
     return record
 
 

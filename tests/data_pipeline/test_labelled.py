@@ -98,7 +98,6 @@ def test_squad_is_read_nested_or_flat(tmp_path):
 
 MISTAKES = {
     "unknown label": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\tmaybe\n", r'a.tsv, line 3: unknown label "maybe"'),
-    "no label": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\t-\n", r"a.tsv, line 3: it has no label"),
     "short row": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\n", r"a.tsv, line 3: it has 1 columns"),
     "missing column": (
         "classify",
@@ -109,10 +108,10 @@ MISTAKES = {
     "half a pair": (
         "classify",
         "a.jsonl",
-        '{"text": "x", "label": "no"}\n{"premise": "y", "text": "z", "label": "no"}\n',
+        '{"premise": "x", "hypothesis": "z", "label": "no"}\n{"premise": "y", "label": "no"}\n',
         r"a.jsonl, line 2: no field 'hypothesis'",
     ),
-    "no number": ("regress", "a.csv", "text,score\nx,1\ny,nan\n", r'a.csv, line 3: the label "nan" is not a number'),
+    "no number": ("regress", "a.csv", "text,score\nx,1\ny,inf\n", r'a.csv, line 3: the label "inf" is not a number'),
     "thousands": ("regress", "a.tsv", "text\tscore\nx\t1,5\ny\t1,250\n", r"a.tsv, line 3: the comma in 1,250"),
     "unknown tag": ("tag", "a.txt", "x yes\n\ny no\nz B-X\n", r'a.txt, line 4: unknown label "B-X"'),
     "missing tag": ("tag", "a.txt", "x yes\n\ny no\nz\n", r"a.txt, line 4: it has 1 column"),
@@ -120,7 +119,7 @@ MISTAKES = {
         "qa",
         "a.json",
         squad(asked(1), asked(2, (0, "Ishmael"))),
-        r'a.json, line 1, article 1, paragraph 1, question 2 \(id "q2"\): the answer "Ishmael" is not in its passage',
+        r'a.json, line 1, record 1, paragraph 1, question 2 \(id "q2"\): the answer "Ishmael" is not in its passage',
     ),
     "answer misplaced": ("qa", "a.json", squad(asked(1), asked(2, (99, "sank"))), r'"q2".*not at character 99.* at 24'),
 }

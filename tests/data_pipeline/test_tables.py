@@ -41,6 +41,11 @@ SAVED_AS = {
     "trailing separators": lambda: table([[*row, ""] for row in ROWS]),
     "joined files": lambda: table(ROWS[:2]) + "\ufeff" + table([ROWS[0], *ROWS[2:]]),
     "CRLF inside cells": lambda: table(ROWS, lineterminator="\n").replace("\n", "\r\n"),
+    "pandas' index": lambda: table([["", "review"], *(row[:2] for row in ROWS[1:])]),
+    "pandas' index, saved twice": lambda: table(
+        [["", "Unnamed: 0", "review"], *([row[0], *row[:2]] for row in ROWS[1:])]
+    ),
+    "pandas' index, moved last": lambda: table([["text", ""], *(row[1::-1] for row in ROWS[1:])]),
     "one column": lambda: table([row[1:2] for row in ROWS], delimiter=";"),
     "another name beside numbers": lambda: "Reviews\n" + table([["", "review", "stars"], *ROWS[1:]], delimiter=";"),
 }
@@ -73,6 +78,25 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotes(texts, tmp_path):
     assert read(tmp_path) == texts
 
 
+@pytest.mark.parametrize("before", [0, 6000])
+@pytest.mark.parametrize(
+    ("cells", "texts"),
+    [
+        (['"Quoted"', '"b" c'], None),
+        (['"Quoted"', "b"], None),
+        (['"b', 'c"'], None),
+        (['"a ""b"""', "c"], ['a "b"', "c"]),
+        (['"a\tb"', '"c\nd"'], ["a\tb", "c\nd"]),
+        (['"a, b"', "c"], ["a, b", "c"]),
+    ],
+)
+def test_what_a_tsvs_quotes_mean_does_not_depend_on_where_they_are(cells, texts, before, tmp_path):
+    rows = ["x"] * before + cells[:1] + ["x"] * before + cells[1:]
+    (tmp_path / "a.tsv").write_text("sentence\tlabel\n" + "".join(f"{cell}\t1\n" for cell in rows))
+    first, second = texts or cells
+    assert read(tmp_path) == ["x"] * before + [first] + ["x"] * before + [second]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -82,8 +106,8 @@ def test_a_tsv_that_quotes_nothing_keeps_its_quotes(texts, tmp_path):
         ("a.csv", "question,answer\na,b\n", r"cannot tell which field is the text \(it has: question, answer\)"),
         ("a.tsv", "the first document\t1\nthe second\t0\n", "cannot tell which field is the text"),
         ("a.csv", "the first document\nthe second\n", "if it has no header, data.format=text data.split=line"),
-        ("a.tsv", "id\ttext\n" + "1\ta\n" * 6000 + '2\t"b" c\n', "line 6002.*data.format=plain-tsv"),
-        ("a.tsv", "id\ttext\n" + "1\ta\n" * 6000 + '2\t"b\n3\tc"\n', "line 6002: a quote seems to join"),
+        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"b" c\n', "line 3: .*line 2.*data.format=csv.*data.format=plain-tsv"),
+        ("a.csv", "text,score,\na, b,1\nc, d,1\n", "line 2: it has 3 columns"),
         ("a.csv", "id,text\n", "the corpus is empty"),
         ("a.parquet", "PAR1 and no more", "a.parquet: not a sound Parquet file"),
         ("a.arrow", "nothing of the kind", "a.arrow: not a sound Arrow file"),

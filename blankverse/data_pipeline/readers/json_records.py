@@ -21,10 +21,10 @@ Records = Iterator[tuple[int | str, Any]]
 
 def json_records(text: Text, kind: str, knows: KnownNames | None = None, *, by_word: bool = False) -> Records | None:
     """Return the file's records, or None if it is not JSON. By default, the known fields are those of a corpus."""
-    if kind == "jsonl":
-        return _lines(text)
-    # C4 and many others are JSON Lines under the name of JSON.
-    if kind in ("json", UNKNOWN) and looks_like_json_lines(text.head):
+    # C4 and many others are JSON Lines under the name of JSON, and pandas writes an array whatever the name.
+    if kind == "jsonl" and re.match(r"\s*\[\s*\{", text.head):
+        kind = "json"
+    if kind == "jsonl" or (kind in ("json", UNKNOWN) and looks_like_json_lines(text.head)):
         records = _lines(text)
     elif kind == "json":
         records = _Scanner(text).records()
@@ -32,7 +32,8 @@ def json_records(text: Text, kind: str, knows: KnownNames | None = None, *, by_w
         return None
     if not text.head.lstrip().startswith("{"):
         # The rows of pandas' `values` orient have no names, so their columns are numbered.
-        return ((line, _numbered(value) if isinstance(value, list) else value) for line, value in records)
+        has_rows = kind == "json"
+        return ((line, _numbered(value) if has_rows and isinstance(value, list) else value) for line, value in records)
     return _unwrapped(records, knows or (lambda names: text_names(names, text.options)), by_word)
 
 
@@ -63,7 +64,7 @@ def _lines(text: Text) -> Records:
                 yield number, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
                 way_out = "Make each line one object"
-                if line in ("[", "{") or line.startswith("[{"):
+                if line in ("[", "{"):
                     way_out += f", or set {text.options.spell('format', 'json')}"
                 yield number, _invalid(error, number, way_out)
 

@@ -69,7 +69,7 @@ def find_header(
         return max(shares, default=1.0)
 
     def best_reading(at: int) -> Layout:
-        readings = [_as_header(lines[at], at, separator) for separator in separators]
+        readings = [_with_last_index(_as_header(lines[at], at, separator), lines) for separator in separators]
         return max(readings, key=lambda one: (len(one.names) > 1, bool(names_text(one.names)), fit(one)))
 
     first, *later = map(best_reading, filled[:_TITLE_LINES])
@@ -92,6 +92,15 @@ def _as_header(line: str, at: int, separator: str) -> Layout:
     if len(names) == 1 and not line.rstrip(" ").endswith(separator):
         return Layout(at, names, _NO_SEPARATOR)
     return layout._replace(names=names)
+
+
+def _with_last_index(layout: Layout, lines: Sequence[str]) -> Layout:
+    """Add a last column that has no name and a different whole number in each row, as pandas' index has."""
+    if not lines[layout.at].endswith(layout.separator):
+        return layout
+    extra = [_trimmed(row)[len(layout.names) :] for row in layout.rows(lines[layout.at + 1 :][:_LINES_COMPARED])]
+    numbers = {cells[0] for cells in extra if len(cells) == 1 and cells[0].isdecimal()}
+    return layout._replace(names=[*layout.names, ""]) if 1 < len(extra) == len(numbers) else layout
 
 
 def _trimmed(row: list[str]) -> list[str]:

@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import re
+import unicodedata
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -251,8 +252,9 @@ class RegressHost(_SummaryHost):
 
 def _number(value: Any) -> float | None:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        # A spreadsheet may write a decimal comma and a typographic minus.
-        number = float(value.replace(",", ".").replace("\u2212", "-") if isinstance(value, str) else value)
+        if isinstance(value, str):  # A spreadsheet may write a decimal comma, a typographic minus or wide characters.
+            value = unicodedata.normalize("NFKC", value).replace(",", ".").replace("\u2212", "-")
+        number = float(value)
         return number if math.isfinite(number) else None
     return None
 
