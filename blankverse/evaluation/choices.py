@@ -25,7 +25,7 @@ from blankverse.objectives.columns import (
     selection,
     template_fields,
 )
-from blankverse.objectives.labels import ClassSettings, holds_classes, is_total, label_of, label_value, note_missing
+from blankverse.objectives.labels import ClassSettings, holds_classes, is_total, label_of, note_missing
 from blankverse.trainer.sources import Source
 
 _PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
@@ -127,7 +127,8 @@ def _parsed(wording: Wording, record: Record, fields: Selection) -> Iterator[_Qu
     choices = [record.as_text(choice, "a choice").strip() for choice in choices]
     if len(choices) < 2 or not all(choices):
         raise record.fault("it needs at least two choices, none of them empty")
-    answer = label_value(record, fields, is_needed=True)
+    # A file that joins several data sets has each one's name for the answer.
+    answer = record.value([fields.label or "answer", *_ANSWERS])
     if answer in choices and answer not in labels:
         yield _Question(prompt.rstrip(), choices, choices.index(answer))
         return

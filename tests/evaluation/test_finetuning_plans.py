@@ -156,6 +156,7 @@ def test_another_batch_size_is_refused_on_resume(plan, tmp_path):
 def test_a_resumed_run_may_name_the_columns_that_it_read_and_no_others(plan):
     begin(plan())
     same = plan("objective.label=label", "objective.texts=[sentence1,sentence2]").objective
-    assert open_inputs(same, record := resumed_record(same, [1])).loader.source_keys == record.sources
+    record = resumed_record(same, [1])
+    assert open_inputs(same, record).loader.source_keys == record.sources
     with pytest.raises(UserError, match="other text"):
         open_inputs(plan("objective.texts=[sentence2,sentence1]").objective, record)
