@@ -6,6 +6,7 @@ import functools
 import logging
 import math
 import re
+import unicodedata
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import numpy as np
 import pydantic
 
 from blankverse.configs.data import FilesConfig
+from blankverse.configs.effects import TRAINING, only, unless
 from blankverse.configs.settings import NonNegative
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
@@ -40,17 +42,20 @@ from blankverse.objectives.labels import (
     spelling,
     unclear_placeholder,
 )
-from blankverse.objectives.task_host import TaskHost
+from blankverse.objectives.task_host import VOCABULARY_LOSS_KEYS, TaskHost
 
 logger = logging.getLogger(__name__)
 
 _THOUSANDS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
+_DECODER = only("model.stack", "decoder")
 
 
 class RegressSettings(LabelSettings):
+    conditions = dict.fromkeys(VOCABULARY_LOSS_KEYS, (_DECODER, unless("objective.lm_weight", 0)))
+
     texts: Annotated[tuple[str, ...], pydantic.Field(min_length=1, max_length=2)] | None = None
     """The field of the text, or the two of a pair. Unset: found, if only one reading is possible."""
-    lm_weight: NonNegative = 0.5
+    lm_weight: Annotated[NonNegative, _DECODER, TRAINING] = 0.5
     """For a decoder: the weight of the causal loss on the same tokens, as in GPT-1."""
 
     @pydantic.field_validator("texts", mode="before")
@@ -247,8 +252,9 @@ class RegressHost(_SummaryHost):
 
 def _number(value: Any) -> float | None:
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        # A spreadsheet may write a decimal comma and a typographic minus.
-        number = float(value.replace(",", ".").replace("\u2212", "-") if isinstance(value, str) else value)
+        if isinstance(value, str):  # A spreadsheet may write a decimal comma, a typographic minus or wide characters.
+            value = unicodedata.normalize("NFKC", value).replace(",", ".").replace("\u2212", "-")
+        number = float(value)
         return number if math.isfinite(number) else None
     return None
 
