@@ -77,7 +77,7 @@ def disabled_by(config: BaseModel, key: str, objective: Settings | None = None) 
 
 
 def is_ignored(key: str, objective: Settings) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in objective.ignored())
+    return any(fnmatchcase(key, pattern) for pattern in objective.ignores)
 
 
 def is_default(config: BaseModel, key: str, objective: Settings | None = None) -> bool:

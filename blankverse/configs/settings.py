@@ -64,10 +64,6 @@ class Settings(BaseModel):
     conditions: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """For an objective's settings: the `Needs` marks that it adds to keys in other sections."""
 
-    def ignored(self) -> tuple[str, ...]:
-        """Return `ignores`. An objective overrides this where the patterns depend on its settings."""
-        return self.ignores
-
     def for_batch_size(self, batch_size: int) -> Self:
         """For an objective's settings: fill in the defaults that follow from `train.batch_size`."""
         return self

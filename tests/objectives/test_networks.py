@@ -131,7 +131,7 @@ def test_a_transformers_settings_and_objectives_are_refused():
         with pytest.raises(blankverse.UserError, match=message):
             blankverse.load_config("nplm-tiny", overrides)
     with pytest.raises(blankverse.UserError, match=r"model\.word_bytes has no effect"):
-        Rig("causal", "model.word_bytes=9")
+        blankverse.load_config("gpt-tiny", ["model.word_bytes=9"])
 
 
 def write_lines(path, count=60):

@@ -1,13 +1,17 @@
 """The host's part is masking, with ELECTRA's shares. The replacements are sampled on the device."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
+from blankverse.configs.effects import only
 from blankverse.configs.settings import Positive, Share
 from blankverse.objectives.mlm.host import MlmHost
 from blankverse.objectives.mlm.settings import MlmSettings
 
 
 class RtdSettings(MlmSettings):
+    # A generator that is narrower than the embeddings needs the head's dense layer anyway.
+    conditions: ClassVar = {"model.head_dense": (only("objective.generator_size", 1),)}
+
     mask_share: Share = 0.85
     """The chance that a selected token becomes MASK in the generator's input."""
     random_share: Share = 0.0
@@ -18,10 +22,6 @@ class RtdSettings(MlmSettings):
     """The factor of the discriminator's mean loss."""
     sharing: Literal["tied", "disentangled"] = "tied"
     """`disentangled` is DeBERTa-v3's: the discriminator trains only offsets to the generator's embeddings."""
-
-    def ignored(self) -> tuple[str, ...]:
-        # A generator that is narrower than the embeddings needs the dense layer anyway.
-        return () if self.generator_size == 1 else ("model.head_dense",)
 
 
 class RtdHost(MlmHost):
