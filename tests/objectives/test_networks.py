@@ -21,7 +21,7 @@ from blankverse.models.spelling import spelling_table
 from blankverse.models.weights import unpadded_shapes
 from blankverse.objectives.elmo.device import sampled_cross_entropy, zipf_ids
 from blankverse.objectives.registry import Objective
-from tests.support import Rig, cli, random_params, raw_rows, tiny_config
+from tests.support import cli, random_params, raw_rows, tiny_config
 
 
 def row_of(*documents, length):
