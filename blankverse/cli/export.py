@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -64,8 +63,8 @@ def export(
                 f"Its extra heads are in {result.extra_heads_file}, which blankverse reads and transformers does not."
             )
         if result.dropped:
-            groups = itertools.groupby(sorted(result.dropped), lambda name: name.split(".")[:2])
-            modules = [".".join(os.path.commonprefix([name.split(".") for name in names])) for _, names in groups]
+            groups = itertools.groupby(sorted(name.split(".") for name in result.dropped), lambda path: path[:2])
+            modules = [_common_module(list(paths)) for _, paths in groups]
             print(f"Left out, as that class has no use for it: {', '.join(modules)}.")
         for finding in result.verified:
             print(f"Verified: {finding}.")
@@ -75,3 +74,9 @@ def export(
             print(f"Pushed to {result.pushed_to}")
     if as_json:
         print_json(dataclasses.asdict(result))
+
+
+def _common_module(paths: list[list[str]]) -> str:
+    """Return the dotted name of the innermost module that holds all of those parameters."""
+    shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    return ".".join(parts[0] for parts in shared)

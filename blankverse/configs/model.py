@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from blankverse.configs.effects import TRAINING, Needs, only, unless
+from blankverse.configs.effects import TRAINING, Needs, Remembered, only, unless
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, expecting
 from blankverse.errors import suggest
@@ -29,6 +29,7 @@ _TRANSFORMER = unless("model.stack", "window", "lstm")
 _LAYERED, _LSTM = unless("model.stack", "window"), only("model.stack", "lstm")
 _LEARNED, _ROTARY, _RELATIVE = (only("model.positions", kind) for kind in ("learned", "rotary", "relative"))
 _BLENDED, _WINDOWED = only("model.rope_scaling", "llama3", "yarn"), unless("model.window", None)
+_OFFSET = unless("model.position_offset", 0)
 _DENSE_HEAD = Needs("model.stack", lambda config: config.model.has_dense_head)
 _SAME_WIDTH = Needs("model.embedding_width", lambda config: config.model.embedding_size == config.model.width)
 _NORMAL_DRAWS = Needs("model.init", lambda config: config.model.reads_init_std)
@@ -93,7 +94,7 @@ class ModelConfig(Settings):
     """Rows of the learned table, and the context length that an export states. Unset: `data.seq_len`."""
     position_offset: Annotated[CountOrZero, _TRANSFORMER, _LEARNED] = 0
     """Unused rows before the learned table's first position, which RoBERTa's checkpoints have."""
-    position_skips_pad_id: Annotated[bool, _TRANSFORMER, _LEARNED] = False
+    position_skips_pad_id: Annotated[bool, _TRANSFORMER, _LEARNED, _OFFSET, Remembered()] = False
     """As in RoBERTa, a token whose id is `position_offset - 1` takes that row of the table, and is not counted."""
     rope_theta: Annotated[Positive, _TRANSFORMER, _ROTARY, _USED_THETA] = 10_000.0
     """Base of the rotary frequencies."""

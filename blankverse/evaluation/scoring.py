@@ -1,6 +1,5 @@
 """How likely a model finds a continuation, given a context. A masked LM gives its pseudo-likelihood."""
 
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,13 +14,12 @@ from blankverse.data_pipeline.pieces import Arrays, Piece, sequence, sequence_fi
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.evaluation.running import Runner, row_length
+from blankverse.inference.prompts import PromptFormat
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, at_columns, tokens_of
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 from blankverse.trainer.sources import Source
-
-logger = logging.getLogger(__name__)
 
 _FEWEST_TARGETS = 16
 
@@ -36,25 +34,19 @@ def plain_runner(source: Source, config: Config) -> Runner:
     """With the one head that the source's task has, whatever others it trained beside that."""
     if source.model.export_obstacle is not None:
         raise UserError(f"{source.name} cannot be read as a plain model: {source.model.export_obstacle}")
+    source.check_standard()
     plain = config.model_copy(update={"objective": ObjectiveConfig(name=OBJECTIVE_OF_TASK[str(source.model.task)])})
     return Runner(source, plain, Objective.of(plain).device_half(source.vocab_size))
 
 
 class Scorer:
     def __init__(self, source: Source, config: Config) -> None:
-        model = source.model
-        if model.task not in ("causal-lm", "masked-lm", "seq2seq-lm"):
+        if source.model.task not in ("causal-lm", "masked-lm", "seq2seq-lm"):
             raise UserError(f"{source.name} gives no token a chance. Use a causal, a masked or a text-to-text model.")
-        if model.caveat is not None:
-            logger.warning("%s is scored from left to right, though it was trained to read both ways", source.name)
-        self._runner = plain_runner(source, config)
-        self.tokenizer, framing = source.framed()
-        self._opening, self._closing = (
-            np.array([self.tokenizer[name] for name in names], np.int32) for names in framing
-        )
+        self._runner, self._format = plain_runner(source, config), PromptFormat(source)
+        self.tokenizer, self._gap = self._format.tokenizer, self._format.gap
         self._stack, self._length = config.model.stack, config.data.seq_len
-        gap = None if source.objective_is_guessed else Objective.host_class_of(source.config).gap_token
-        self._gap = np.array([] if gap is None else [self.tokenizer[gap]], np.int32)
+        self._is_prefix_decoder = source.is_prefix_decoder
 
     @property
     def is_masked(self) -> bool:
@@ -63,7 +55,8 @@ class Scorer:
     @property
     def room(self) -> int:
         """The most tokens in a continuation. A context that does not fit with it loses its start."""
-        return self._length - len(self._opening) - len(self._closing) - len(self._gap)
+        room = self._length - len(self._format.framed(np.zeros(0, np.int32)))
+        return room - len(self._gap) if self._stack == "decoder" else room
 
     def split(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
         """Where one model reads both, they are encoded as one text. A token that spans the join is the second's."""
@@ -100,6 +93,8 @@ class Scorer:
             "targets": Field((min(targets, scored),)),
             "scored": Field((scored,), "bool"),
         }
+        if self._is_prefix_decoder:
+            fields["in_prefix"] = Field((length,), "bool")
         return fields | (sequence_fields(targets, "decoder_") if self._stack == "encoder-decoder" else {})
 
     def _pieces(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[Piece]:
@@ -107,22 +102,29 @@ class Scorer:
         return (Piece(arrays, at) for at, pair in enumerate(pairs) if len(pair[1]) for arrays in make(*pair))
 
     def _following(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
-        start = self._opening if len(self._opening) or len(context) else [self.tokenizer.find("bos") or 0]
-        ids = np.concatenate([start, _last(context, self.room - len(targets) + 1), self._closing, targets[:-1]])
-        yield sequence(ids) | {"targets": targets, "scored": np.arange(len(ids)) >= len(ids) - len(targets)}
+        prompt = self._format.framed(_last(context, self.room - len(targets) + 1))
+        if not len(prompt):
+            prompt = np.array([self.tokenizer.find("bos") or 0], np.int32)
+        ids = np.concatenate([prompt, self._gap, targets[:-1]])
+        columns = np.arange(len(ids))
+        yield sequence(ids) | {
+            "targets": targets,
+            "scored": columns >= len(ids) - len(targets),
+            "in_prefix": columns < len(prompt),
+        }
 
     def _masked(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
-        before = np.concatenate([self._opening, _last(context, self.room - len(targets))])
-        ids = np.concatenate([before, targets, self._closing])
+        ids = self._format.framed(np.concatenate([_last(context, self.room - len(targets)), targets]))
+        first = len(ids) - len(self._format.closing) - len(self._gap) - len(targets)
         for at in range(len(targets)):
-            scored = np.arange(len(ids)) == len(before) + at
+            scored = np.arange(len(ids)) == first + at
             yield sequence(np.where(scored, self.tokenizer["mask"], ids)) | {
                 "targets": targets[at, None],
                 "scored": scored,
             }
 
     def _answering(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
-        source = np.concatenate([self._opening, _last(context, self.room), self._gap, self._closing])
+        source = self._format.framed(_last(context, self.room))
         ids = np.concatenate([[self.tokenizer["pad"]], self._gap, targets[:-1]])
         scored = np.arange(len(ids)) >= len(self._gap)
         yield sequence(source) | sequence(ids, "decoder_") | {"targets": targets, "scored": scored}

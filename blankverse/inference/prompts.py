@@ -13,10 +13,10 @@ class PromptFormat:
     """How one model is asked for a continuation, or for the spans that a prompt's sentinels stand for."""
 
     def __init__(self, source: Source) -> None:
-        self.tokenizer, self.framing = source.framed()
+        self.tokenizer, framing = source.framed()
         objective = Objective.of(source.config)
         host, settings = objective.host_class, objective.settings
-        self._opening, self._closing = map(self._ids, self.framing)
+        self._opening, self.closing = map(self._ids, framing)
         self._modes = self._ids(host.prompt_openings(settings))
         self._default_mode = {
             has_sentinels: self._ids([host.default_opening(settings, has_sentinels=has_sentinels)])
@@ -33,7 +33,7 @@ class PromptFormat:
         """Return what the model reads before it answers. A mode token that begins the prompt is kept."""
         mode = prompt[:0] if np.isin(prompt[:1], self._modes).any() else self._default_mode[has_sentinels]
         gap = prompt[:0] if has_sentinels else self.gap
-        return np.concatenate([self._opening, mode, prompt, gap, self._closing]).astype(np.int32)
+        return np.concatenate([self._opening, mode, prompt, gap, self.closing]).astype(np.int32)
 
     def _ids(self, names: Iterable[str | None]) -> Ids:
         return np.array([self.tokenizer[name] for name in names if name is not None], np.int32)

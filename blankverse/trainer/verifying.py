@@ -1,13 +1,14 @@
 """Whether an export can be verified here, and what it is compared with."""
 
 import importlib.util
+import os
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 import numpy as np
-import psutil
 
 from blankverse.configs.equivalence import differences
 from blankverse.errors import RunError, UserError
@@ -42,7 +43,7 @@ def missing_packages() -> str:
 
 
 def reason_to_skip(verify: bool | None, family: Family, parameters: int, vocab_size: int) -> str | None:
-    """Return why the export is not verified, if it is not. With `verify=True` that is an error."""
+    """Return why the export will not be verified, or None. `verify=True` overrides the memory estimate."""
     if verify is False:
         return "--no-verify was given"
     if missing := missing_packages():
@@ -62,14 +63,21 @@ def reason_to_skip(verify: bool | None, family: Family, parameters: int, vocab_s
 
 def available_memory(root: Path = Path("/")) -> int:
     """Return the bytes that this process can still allocate, within the limit of any container or Slurm job."""
-    rooms, groups = [psutil.virtual_memory().available], root / "proc/self/cgroup"
+    if not (root / "proc/meminfo").exists():  # macOS reports only the total.
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    rooms, groups = [_read_size(root / "proc/meminfo", "MemAvailable")], root / "proc/self/cgroup"
     for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controller, group = line.split(":", 2)
         for folder in (Path(group), *Path(group).parents) if controller in _CGROUP_LIMITS else ():
             path = root / "sys/fs/cgroup" / controller / folder.relative_to("/") / _CGROUP_LIMITS[controller]
             if path.exists() and (limit := path.read_text().strip()).isdigit():
-                rooms.append(int(limit) - psutil.Process().memory_info().rss)
+                rooms.append(int(limit) - _read_size(root / "proc/self/status", "VmRSS"))
     return max(min(rooms), 0)
+
+
+def _read_size(path: Path, name: str) -> int:
+    """Return in bytes a size that a file in /proc gives in kB."""
+    return 1024 * int(re.findall(rf"^{name}:\s*(\d+)", path.read_text(), re.MULTILINE)[0])
 
 
 def verify_export(
@@ -79,7 +87,7 @@ def verify_export(
     verifier = Verifier(folder, family, source.config.sized_model(), *source.framed())
     second_head = family.second_head and family.second_head.ours
     # Every accelerator is left to training. The list of platforms may rule the CPU out.
-    cpu = jax.local_devices(backend="cpu")[0] if "cpu" in (jax.config.jax_platforms or "cpu") else None
+    cpu = jax.local_devices(backend="cpu")[0] if "cpu" in (jax.config.values["jax_platforms"] or "cpu") else None
     with jax.default_device(cpu):
         difference = verifier.compare_with_trained(lambda *inputs: _rounded(source, dtype).heads(inputs, second_head))
     heads = "both heads' logits" if second_head else "logits"

@@ -49,6 +49,7 @@ CONTEXTS = {name: objective_settings(name) for name in objectives()} | {
         *("objective.name=mlm", "model.preset=modernbert", "objective.masking=span", "objective.format=segment-pair"),
         *("optimizer.name=adafactor", "optimizer.schedule=inverse_sqrt", "optimizer.weight_decay=0"),
     ],
+    "roberta": ["objective.name=mlm", "model.preset=roberta", "model.position_offset=2"],
     "nth word": [*objective_settings("mlm"), "objective.masking=nth-word"],
     "counted masks": [*objective_settings("mdlm"), "objective.estimator=count"],
 }
@@ -83,7 +84,6 @@ VALUES = {
     "model.max_positions": ["64"],
     "model.kv_heads": ["1"],
     "model.decoder_layers": ["3"],
-    "model.position_skips_pad_id": [],
     "optimizer.decay_roles": ["[norm]"],
     "objective.boundary_targets": ["1"],
     "objective.denoisers": ["[{mode: S, density: 0.5}]"],

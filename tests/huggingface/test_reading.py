@@ -1,7 +1,6 @@
 """Models that transformers made and saved, with random weights and no shape at its default."""
 
 import json
-import os
 import pickle
 import types
 
@@ -198,7 +197,9 @@ def test_from_the_hub_only_json_text_and_safetensors_of_one_commit_are_fetched(t
         return str(tmp_path / "c0ffee")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: os.listdir(tmp_path / "c0ffee"))
+    monkeypatch.setattr(
+        huggingface_hub, "list_repo_files", lambda *_, **__: [path.name for path in (tmp_path / "c0ffee").iterdir()]
+    )
     blankverse.export("team/model@v2", tmp_path / "out", verify=False)
     assert [call[:2] for call in calls] == [("team/model", "v2"), *[("team/model", "c0ffee")] * (len(calls) - 1)]
     assert {name.rpartition(".")[2] for call in calls for name in call[2]} == {

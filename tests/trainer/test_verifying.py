@@ -129,7 +129,10 @@ def test_without_the_memory_only_verify_insists(flags, said, run, tmp_path, monk
 )
 def test_the_limit_of_a_control_group_bounds_the_available_memory(line, limit, tmp_path):
     files = {"proc/self/cgroup": f"{line}\n", "sys/fs/cgroup/memory.max": "max\n"}
-    for name, text in (files | {f"sys/fs/cgroup/{limit}": "1000\n"}).items():
+    files |= {"proc/meminfo": "MemTotal:  90 kB\nMemAvailable:  50 kB\n", "proc/self/status": "VmRSS:\t 2 kB\n"}
+    for name, text in (files | {f"sys/fs/cgroup/{limit}": "10000\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert verifying.available_memory(tmp_path) == 0 < verifying.available_memory(tmp_path / "no groups")
+    assert verifying.available_memory(tmp_path) == 10_000 - 2 * 1024
+    (tmp_path / "sys/fs/cgroup" / limit).write_text("max\n")
+    assert verifying.available_memory(tmp_path) == 50 * 1024
