@@ -15,6 +15,7 @@ import transformers
 
 from blankverse import Tokens
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from tests.support import short_run
 
 BOOK = "\n\n".join(topics.values())[:150_000]
 PARTS = [
@@ -169,3 +170,9 @@ def both_logits(ours, theirs, rows):
         expected = theirs(**{prefix + name: array for prefix in prefixes for name, array in arrays.items()})[0]
     tokens = Tokens(ids, real.astype(np.int32), np.arange(length) * real)
     return np.asarray(ours.logits(*[tokens] * len(prefixes)))[real], expected.numpy()[real]
+
+
+def short_run_from(source, corpus, folder):
+    """The settings of a short run that starts from a model, which brings its own vocabulary."""
+    settings = [one for one in short_run(corpus, folder) if not one.startswith("data.vocab_size=")]
+    return [*settings, f"model.init_from={source}"]

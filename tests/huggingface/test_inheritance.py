@@ -8,9 +8,9 @@ import transformers
 
 import blankverse
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
-from tests.huggingface.support import BOOK, edit_config, json_tokenizer, publish
+from tests.huggingface.support import BOOK, edit_config, json_tokenizer, publish, short_run_from
 from tests.huggingface.test_tokenizer import export as export_tokenizer
-from tests.support import rewind, short_run
+from tests.support import rewind
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 9, "repetition_penalty": 1.3, "max_new_tokens": 12}
 TEMPLATES = {"default": "{{ messages[0].content }}{{ eot_token }}", "tool_use": "{{ tools | length }} tool(s)"}
@@ -55,7 +55,7 @@ def generation_settings(folder):
 
 
 def continued(source, corpus, folder, *overrides):
-    settings = [*short_run(corpus, folder), f"model.init_from={source}", "data.seq_len=32", "train.batch_size=8"]
+    settings = [*short_run_from(source, corpus, folder), "data.seq_len=32", "train.batch_size=8"]
     return blankverse.load_config("gpt-tiny", [*settings, "model.scan=true", "train.steps=5", *overrides])
 
 
@@ -81,7 +81,7 @@ def test_it_all_survives_training_a_resume_without_the_base_and_a_second_run(bas
 
 
 def test_a_borrowed_tokenizer_brings_its_stop_tokens_and_not_its_models_sampling(base, job, tmp_path):
-    run = blankverse.train(job(f"data.tokenizer={base}", "train.steps=0")).run_dir
+    run = blankverse.train(job(f"data.tokenizer={base}", "train.steps=1")).run_dir
     settings = generation_settings(blankverse.export(run, tmp_path / "out", verify=False).out)
     assert settings["eos_token_id"] == [700, 0] and not settings.keys() & SAMPLING.keys()
 

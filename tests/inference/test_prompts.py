@@ -19,12 +19,13 @@ ONLY_S = "objective.denoisers=[{mode: S, density: 0.4}]"
 
 
 def training_row(objective):
-    """Return a batch of one document that ends in a continuation, and the words before and in that."""
-    rig, (words,) = Rig(objective, *([ONLY_S] if "ul2" in objective else [])), random_documents([14])
+    """Return a model, a batch of one document that ends in a continuation, and the words before and in that."""
+    overrides = [ONLY_S] if "ul2" in objective else []
+    rig, (words,) = Rig(objective, *overrides), random_documents([14])
     batch = {name: array[:1] for name, array in rig.batch([[words]]).items()}
     is_target = (batch.get("decoder_segments", batch["segments"]) > 0) & (batch["targets"] != NO_TOKEN)
     is_answer = is_target & ~np.isin(batch["targets"], list(rig.tokenizer.special.values()))
-    return batch, is_answer, *np.split(words, [len(words) - is_answer.sum()])
+    return random_model(objective, *overrides), batch, is_answer, *np.split(words, [len(words) - is_answer.sum()])
 
 
 def logits_of(model, batch):
@@ -34,7 +35,7 @@ def logits_of(model, batch):
 
 @pytest.mark.parametrize("objective", ["ul2", "ul2 decoder", "prefix decoder"])
 def test_a_continuation_is_scored_as_in_a_training_row(objective):
-    model, (batch, is_answer, context, answer) = random_model(objective), training_row(objective)
+    model, batch, is_answer, context, answer = training_row(objective)
     logits = logits_of(model, batch)[is_answer]
     expected = (logits[np.arange(len(answer)), answer] - np.log(np.exp(logits).sum(axis=1))).sum()
     scorer = Scorer(model.source, running_config(model.source, (), ()))
@@ -45,7 +46,7 @@ def test_a_continuation_is_scored_as_in_a_training_row(objective):
 
 @pytest.mark.parametrize("objective", ["ul2", "ul2 decoder"])
 def test_a_prompt_is_continued_as_in_a_training_row(objective, monkeypatch):
-    model, (batch, is_answer, context, _) = random_model(objective), training_row(objective)
+    model, batch, is_answer, context, _ = training_row(objective)
     monkeypatch.setattr(Texts, "parsed", lambda *_: context)
     draws = blankverse.generate(model, ["words"] * 8, max_new_tokens=1, top_k=2, temperature=99)
     assert {one.token_ids[0] for one in draws} == set(np.argsort(logits_of(model, batch)[is_answer][0])[-2:])

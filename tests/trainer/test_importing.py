@@ -13,8 +13,8 @@ import blankverse
 from blankverse import UserError
 from blankverse.trainer import start
 from tests.evaluation.support import write_task
-from tests.huggingface.support import VOCAB_SIZE, edit_tensors, publish, trained_pipeline
-from tests.support import assert_trees_close, read_metrics, repeatable, rewind, short_run, snapshot
+from tests.huggingface.support import VOCAB_SIZE, edit_tensors, publish, short_run_from, trained_pipeline
+from tests.support import assert_trees_close, read_metrics, repeatable, rewind, snapshot
 
 
 @pytest.fixture
@@ -25,13 +25,18 @@ def source(tmp_path):
 @pytest.fixture
 def continued(corpus, source, tmp_path):
     def make(recipe, *overrides, name="run"):
-        common = [*short_run(corpus, tmp_path / name), "data.seq_len=32", "train.batch_size=8", "model.scan=true"]
-        return blankverse.load_config(recipe, [*common, f"model.init_from={source}", *overrides])
+        common = [
+            *short_run_from(source, corpus, tmp_path / name),
+            "data.seq_len=32",
+            "train.batch_size=8",
+            "model.scan=true",
+        ]
+        return blankverse.load_config(recipe, [*common, *overrides])
 
     return make
 
 
-def test_the_architecture_replaces_what_is_inherited_and_yields_to_what_is_set_with_it(source, tmp_path):
+def test_the_architecture_replaces_a_recipes_and_yields_to_the_users_context_settings(source, tmp_path):
     publish(source, "llama")
     (tmp_path / "base.yaml").write_text(
         "extends: gpt-tiny\nmodel: {dropout: 0.2, window: 3, scan: false}\ndata.tokenizer: old.model"
@@ -44,7 +49,7 @@ def test_the_architecture_replaces_what_is_inherited_and_yields_to_what_is_set_w
         36,
         2,
         "llama3",
-        None,
+        3,
     )
     assert (model.rope_theta, model.dropout, model.scan, config.data.tokenizer) == (1e6, 0.2, False, None)
 

@@ -13,8 +13,10 @@ from blankverse.huggingface import reading, writing
 from blankverse.huggingface.families.bert import Roberta
 from blankverse.models.weights import Weights
 from blankverse.trainer import verifying
-from tests.huggingface.support import edit_config, publish
-from tests.support import cli, short_run, snapshot
+from tests.huggingface.support import edit_config, publish, short_run_from
+from tests.support import cli, snapshot
+
+ONE_STEP = ["train.steps=1", "train.batch_size=2"]
 
 
 def shifted(parameter):
@@ -40,7 +42,7 @@ def spoil_result(monkeypatch, owner, function, spoil):
 
 
 def imported(source, corpus, folder, recipe, *overrides):
-    settings = [*short_run(corpus, folder), f"model.init_from={source}", "data.seq_len=32", "train.steps=0"]
+    settings = [*short_run_from(source, corpus, folder), "data.seq_len=32", "train.steps=0"]
     return blankverse.train(blankverse.load_config(recipe, [*settings, "model.scan=true", *overrides])).run_dir
 
 
@@ -97,11 +99,15 @@ def test_a_roberta_whose_config_pads_with_a_real_token_keeps_its_logits(roberta,
         np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 
 
-def test_a_run_that_counted_that_token_exports_as_it_was_trained(roberta, corpus, tmp_path, monkeypatch):
+def test_a_run_that_counted_that_token_exports_and_goes_on_as_it_was_trained(roberta, corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         spoil_result(patch, Roberta, "read", lambda settings: settings | {"position_skips_pad_id": False})
-        run = imported(roberta, corpus, tmp_path / "run", "roberta-tiny")
+        run = imported(roberta, corpus, tmp_path / "run", "roberta-tiny", *ONE_STEP)
     assert blankverse.export(run, tmp_path / "out").logit_difference < 1e-4
+    for name, more in (("branch", [f"run.branch_from={run}"]), ("run", [])):
+        later = imported(roberta, corpus, tmp_path / name, "roberta-tiny", *ONE_STEP, "train.steps=2", *more)
+        model = blankverse.load(later)
+        assert (model.step, model.config.model.position_skips_pad_id) == (2, False)
 
 
 def test_without_the_packages_an_export_says_so_and_verify_refuses(run, tmp_path, monkeypatch):
