@@ -13,7 +13,9 @@ from blankverse.objectives.causal.host import CausalHost
 from blankverse.objectives.mlm.device import MlmDevice
 from blankverse.objectives.mlm.host import MlmHost
 from blankverse.trainer.exporting import export_model
+from blankverse.trainer.sources import Source
 from tests.inference.support import random_model
+from tests.support import Rig
 
 UNTIED = ["model.tied_head=false"]
 
@@ -86,6 +88,14 @@ def plugin(monkeypatch):
 def export(model, out, as_causal=False):
     options = {"part": None, "dtype": "float32", "shard_bytes": 10**9, "verify": False, "overwrite": False}
     return export_model(model.source, out, as_causal=as_causal, **options)
+
+
+@pytest.mark.parametrize("objective", ["fim", "mtp", "mdlm", "sop", "sbo", "plm", "prefix", "prefix decoder"])
+def test_tracing_finds_a_built_in_objective_standard(objective):
+    rig = Rig(objective)
+    source = Source("the model", rig.config, rig.tokenizer, len(rig.tokenizer), None, step=1)
+    source.check_standard()
+    assert source.is_prefix_decoder == objective.endswith("decoder")
 
 
 @pytest.mark.parametrize("device", [PrefixInLoss, FullMask])
