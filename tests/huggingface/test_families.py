@@ -227,7 +227,7 @@ def test_a_sliding_window_matches_mistrals(tmp_path):
         ("mlm", "masked-lm", "head_dense=false", "model.head_dense=true"),
         ("mlm", "masked-lm", "segment_types=0", "model.segment_types=2"),
         ("mlm", "masked-lm", "preset=modernbert first_norm=true", "ModernBertForMaskedLM needs model.first_norm=false"),
-        ("mlm", "masked-lm", "preset=modernbert rope_scaling=linear", "model.rope_scaling=none"),
+        ("mlm", "masked-lm", "preset=modernbert rope_scaling=linear rope_factor=2", "model.rope_scaling=none"),
         ("causal", "causal-lm", "preset=llama norm_position=post", "LlamaForCausalLM needs model.norm_position=pre"),
         ("causal", "causal-lm", "preset=llama shared_layers=true", "model.shared_layers=false"),
         ("causal", "causal-lm", "preset=qwen2 window=4", "data.tokenizer with Qwen2's own rules"),

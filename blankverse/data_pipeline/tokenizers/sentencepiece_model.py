@@ -36,7 +36,8 @@ class SentencePieceTokenizer(Tokenizer):
         return {"tokenizer.model": self.model}
 
     def to_json(self) -> dict[str, Any]:
-        return {"sentencepiece": base64.b64encode(self.model).decode()}
+        stored = {"sentencepiece": base64.b64encode(self.model).decode()}
+        return {**stored, "settings": self.settings} if self.settings else stored
 
     def spelling(self, name: str) -> str | None:
         spec = self.proto.trainer_spec
@@ -53,7 +54,7 @@ class SentencePieceTokenizer(Tokenizer):
                 # A user-defined piece keeps its id, but text that spells it no longer matches it.
                 piece = present[0] if present else proto.pieces.add(piece=spellings[0], score=0.0)
                 piece.type = Piece.CONTROL
-        return type(self)(proto.SerializeToString())
+        return type(self)(proto.SerializeToString()).with_settings(self.settings)
 
     def spell(self, ids: Iterable[int]) -> str:
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="backslashreplace")
