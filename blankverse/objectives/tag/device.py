@@ -1,7 +1,7 @@
 """An encoder-decoder tags with its encoder alone, as transformers' T5 does."""
 
 from blankverse.configs.model import ModelConfig
-from blankverse.objectives.labels import ClassSettings
+from blankverse.objectives.tag.host import TagSettings
 from blankverse.objectives.task_device import TaskDevice
 
 
@@ -9,6 +9,6 @@ class TagDevice(TaskDevice):
     task = "token-classification"
     term = "tag"
 
-    def __init__(self, settings: ClassSettings, model: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, settings: TagSettings, model: ModelConfig, vocab_size: int) -> None:
         self.labels = settings.labels or ()
         self.build(model, vocab_size, len(self.labels), model.stack.removesuffix("-decoder"))
