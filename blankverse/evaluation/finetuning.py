@@ -137,9 +137,9 @@ class Finetuning:
     def _finish(self, source: Source, folder: Path, export: bool) -> "FinetuneResult":
         judged = judge(source, (), as_overrides({"mesh": self.objective.config.mesh.model_dump()}), self.held_out)
         judged.write_predictions(folder / PREDICTIONS)
-        out = _exported(source, folder / EXPORT) if export else None
         scores = {"format_version": FORMAT_VERSION, "step": source.step, **judged.figures}
         write_file(folder / SCORES, json_bytes(scores))
+        out = _exported(source, folder / EXPORT) if export else None
         return FinetuneResult(folder, source.step or 0, judged.figures, folder / PREDICTIONS, out, None)
 
 

@@ -145,7 +145,7 @@ def test_training_and_exporting_import_no_pytorch_and_fill_the_compilation_cache
     script = (
         "import sys, blankverse\n"
         f"run = blankverse.train(blankverse.load_config('gpt-tiny', {overrides!r})).run_dir\n"
-        "blankverse.export(run, run.parent / 'out')\n"
+        "blankverse.export(run, run.parent / 'out', verify=False)\n"
         "assert not {'torch', 'transformers', 'tensorflow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | ONE_QUICK_DEVICE)

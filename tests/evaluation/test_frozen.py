@@ -172,7 +172,7 @@ def test_the_harness_gives_the_same_results_as_for_transformers(tmp_path, monkey
     from blankverse.evaluation.harness import BlankverseLM
 
     publish(tmp_path / "base", "gpt2")
-    folder = str(blankverse.export(tmp_path / "base", tmp_path / "gpt2").out)
+    folder = str(blankverse.export(tmp_path / "base", tmp_path / "gpt2", verify=False).out)
     records = [QUESTIONS[0], QUESTIONS[2] | {"answer": 0}]
     (tmp_path / "q.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     data = {

@@ -174,5 +174,4 @@ def both_logits(ours, theirs, rows):
 
 def short_run_from(source, corpus, folder):
     """The settings of a short run that starts from a model, which brings its own vocabulary."""
-    settings = [one for one in short_run(corpus, folder) if not one.startswith("data.vocab_size=")]
-    return [*settings, f"model.init_from={source}"]
+    return [*short_run(corpus, folder, trains_tokenizer=False), f"model.init_from={source}"]

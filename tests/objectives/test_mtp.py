@@ -128,8 +128,11 @@ def test_the_trunk_exports_as_a_causal_model_and_the_heads_come_back(run, corpus
     assert imported.config.objective == original.config.objective and imported.params.keys() == original.params.keys()
     size = len(original.tokenizer)
     assert all(np.array_equal(imported.params[name][:size], one[:size]) for name, one in original.params.items())
-    assert blankverse.export(tmp_path / "out", tmp_path / "again").extra_heads_file == "extra_heads.safetensors"
-    blankverse.export(run, tmp_path / "again", overwrite=True)
+    assert (
+        blankverse.export(tmp_path / "out", tmp_path / "again", verify=False).extra_heads_file
+        == "extra_heads.safetensors"
+    )
+    blankverse.export(run, tmp_path / "again", overwrite=True, verify=False)
 
     figures = blankverse.evaluate(tmp_path / "out", corpus, max_tokens=100)
     assert math.log(figures["perplexity"]) == pytest.approx(figures["causal_loss"]) == pytest.approx(figures["loss"])

@@ -117,7 +117,7 @@ def test_a_run_in_a_bucket_survives_a_kill_damage_and_failed_uploads_and_exports
     assert files.glob("runs/first/damaged/8-*/record/data.json")
     assert files.glob("runs/first/tensorboard/plugins/profile/*/*.xplane.pb")
     assert not files.exists("runs/first/.lock") and not files.exists("runs/first/checkpoints/12/params/half")
-    finish("export", "gs://runs/first", "--out", tmp_path / "exported")
+    finish("export", "gs://runs/first", "--out", tmp_path / "exported", "--no-verify")
 
     on_disk = blankverse.train(job()).run_dir
     logged = [json.loads(line) for line in files.cat("runs/first/metrics.jsonl").splitlines()]
