@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int
 
 from blankverse.configs.baselines import Baseline
 from blankverse.configs.data import UNNAMED
+from blankverse.configs.defaults import with_stored_defaults
 from blankverse.configs.resuming import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.holdout import Split, count_tokens, split_sources
@@ -55,6 +56,8 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
+    config: Config
+    """With the settings that the run remembers, such as which checkpoints it keeps."""
     folder: RunFolder
     saved_steps: list[int]
     earlier: Record | None
@@ -73,10 +76,12 @@ class Run:
         earlier = folder.read_record() if saved_steps else None
         if earlier is not None:
             # The steps are checked later, since they may follow from the size of the corpus.
-            check_resumable(earlier.config, config, saved_steps[-1], but=("train.steps", "objective.epochs"))
+            free = ("train.steps", "objective.epochs")
+            check_resumable(earlier.config, config, saved_steps[-1], baseline.settings, but=free)
+            config = with_stored_defaults(config, earlier.config, baseline.settings)
         tokenizer, stores = open_stores(baseline, earlier)
         splits, origin = split_sources(config.data, stores, earlier.origin if earlier else Origin())
-        run = cls(folder, saved_steps, earlier, tokenizer, stores, splits[UNNAMED], origin)
+        run = cls(config, folder, saved_steps, earlier, tokenizer, stores, splits[UNNAMED], origin)
         check_sources(config, run.record(config).sources, origin, earlier)
         store = stores[UNNAMED]
         logger.info(f"Vocabulary: {len(tokenizer):,} tokens")

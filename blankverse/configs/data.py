@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 from pydantic import Field, field_validator, model_validator
 
 from blankverse.configs.effects import TRAINING, Needs, only, unless
+from blankverse.configs.encodings import encoding_named
 from blankverse.configs.settings import Count, CountOrZero, NonNegative, Settings
 from blankverse.errors import UserError
 
@@ -69,9 +70,9 @@ class FilesConfig(Settings):
     @classmethod
     def _is_encoding(cls, name: str | None) -> str | None:
         try:
-            "text".encode(name or "utf-8")
+            encoding_named(name or "utf-8")
         except LookupError:
-            raise ValueError("unknown encoding. Try utf-8, latin-1 or cp1252") from None
+            raise ValueError("unknown encoding. Try utf-8, windows-1252, shift_jis or gb18030") from None
         return name
 
 

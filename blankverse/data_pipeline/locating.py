@@ -2,12 +2,13 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from blankverse.configs.data import FilesConfig
+from blankverse.data_pipeline.readers.applicability import READING_SETTINGS, applies_to, is_default
 from blankverse.data_pipeline.readers.corpus import Corpus, name_left_out
 from blankverse.data_pipeline.readers.faults import Options
 from blankverse.data_pipeline.readers.listing import InputFile, is_url, list_files
@@ -19,6 +20,12 @@ from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Tokenizer
 from blankverse.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+_UNUSED_BECAUSE = {
+    "split": "no file is plain text, and a record or a source file is always one document",
+    "text_field": "no file has fields or columns",
+    "encoding": "Parquet, Arrow and ArrayRecord files are always UTF-8",
+}
 
 
 @dataclass(frozen=True)
@@ -52,9 +59,38 @@ class Tokenized:
             return TokenStore.joined(list(pool.map(open_one, self.entries)))
 
 
-def locate(settings: FilesConfig, section: str | None) -> Corpus | Tokenized:
-    """`section` is the group of the config that the settings are in, or None if they are a command's flags."""
+def locate(settings: FilesConfig, section: str | None, given: Collection[str] = ()) -> Corpus | Tokenized:
+    """List the files, and refuse a setting of the user's that none of them uses.
+
+    `section` is the group of the config that the settings are in, and `given` the keys that the user set. With no
+    section they are a command's flags, which are all the user's.
+    """
     options = Options(settings, section)
+    found = _locate(options)
+    for name in READING_SETTINGS:
+        if (section is None or options.spell(name) in given) and not is_default(settings, name):
+            refuse_unused(options.spell(name), name, [found])
+    return found
+
+
+def refuse_unused(key: str, name: str, sets: Sequence[Corpus | Tokenized], *, is_labelled: bool = False) -> None:
+    """Raise `UserError` unless a file in `sets` is read with the setting `name`, which the user spelled `key`."""
+    corpora = [found for found in sets if isinstance(found, Corpus)]
+    if any(applies_to(corpus, name, is_labelled=is_labelled) for corpus in corpora):
+        return
+    if not sets:
+        cause = "every source has its own"
+    elif not corpora:
+        cause = "the files hold tokens already"
+    elif is_labelled and name != "encoding":
+        cause = "the files hold labelled examples"
+    else:
+        cause = _UNUSED_BECAUSE[name]
+    raise UserError(f"{key} has no effect, since {cause}. Leave it out.")
+
+
+def _locate(options: Options) -> Corpus | Tokenized:
+    settings, section = options.settings, options.section
     if settings.files is None:
         return Corpus.built_in(options)
     listings = {pattern: _listed(pattern, options) for pattern in settings.files}
@@ -85,9 +121,9 @@ def locate(settings: FilesConfig, section: str | None) -> Corpus | Tokenized:
     return Tokenized([read_manifest(name) if name.endswith(MANIFEST) else name for name in entries])
 
 
-def locate_text(settings: FilesConfig, section: str | None = None) -> Corpus:
+def locate_text(settings: FilesConfig, section: str | None = None, given: Collection[str] = ()) -> Corpus:
     """For the commands that take text alone."""
-    found = locate(settings, section)
+    found = locate(settings, section, given)
     if isinstance(found, Tokenized):
         files = Options(settings, section).spell("files")
         raise UserError(

@@ -13,6 +13,7 @@ from blankverse.baselines.using import vectors_of
 from blankverse.baselines.word2vec.fitting import Word2Vec, on_the_host
 from blankverse.configs.baselines import Baseline
 from blankverse.configs.data import DataConfig
+from blankverse.configs.loading import keys_of
 from blankverse.data_pipeline.loader import evaluation_batches
 from blankverse.data_pipeline.locating import locate, locate_text
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
@@ -42,7 +43,7 @@ def perplexity(
 ) -> Figures:
     """Of each token and each document's EOS. With an `other` model, that has the `weight` in each chance."""
     own = overrides if other is None else [one for one in overrides if one.startswith("data.")]
-    corpus, first = locate(_files(source, files, own), DATA_FLAG), Reader(source, overrides)
+    corpus, first = locate(_files(source, files, own), DATA_FLAG, keys_of(own)), Reader(source, overrides)
     tokenizer, readers = first.tokenizer, [first, *filter(None, [other])]
     if other is not None and not _are_alike(tokenizer, other.tokenizer):
         raise UserError(
@@ -67,7 +68,9 @@ def word2vec_loss(source: Source, files: Sequence[str], overrides: Sequence[str]
     """With the windows, subsampling and noise of training, drawn from a fixed seed."""
     assert source.tokenizer is not None
     text, arrays = (
-        read_text(locate(_files(source, files, overrides), DATA_FLAG), source.tokenizer, max_tokens),
+        read_text(
+            locate(_files(source, files, overrides), DATA_FLAG, keys_of(overrides)), source.tokenizer, max_tokens
+        ),
         source.arrays(),
     )
     with on_the_host():

@@ -26,6 +26,7 @@ from blankverse.objectives.columns import (
     template_fields,
 )
 from blankverse.objectives.labels import ClassSettings, holds_classes, is_total, label_of, label_value, note_missing
+from blankverse.trainer.inputs import check_labelled_settings
 from blankverse.trainer.sources import Source
 
 _PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
@@ -62,6 +63,7 @@ def choose(
     if len(wording.choices) == 1:
         raise UserError("one --choice is no choice. Give one for each label.")
     config = running_config(source, files, overrides)
+    check_labelled_settings(config)
     questions = _read(config.data, wording)
     solved = _read(config.data.model_copy(update={"files": tuple(shots_from)}), wording) if shots_from else questions
     if shots >= len(solved) + bool(shots_from):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from blankverse.configs.loading import keys_of
 from blankverse.data_pipeline.locating import locate_text
 from blankverse.data_pipeline.pieces import Piece, sequence
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
@@ -26,7 +27,7 @@ def embed(
     check_unused(out, "--out")
     config = running_config(source, files, ["data.split=line", *overrides])
     chosen, (tokenizer, framing) = Layers.named(layers, config.model.layers), source.framed()
-    texts = list(locate_text(config.data, DATA_FLAG))
+    texts = list(locate_text(config.data, DATA_FLAG, keys_of(overrides)))
     encoded, template = tokenizer.encode_with_offsets(texts), tokenizer.template(framing, is_pair=False)
     room, opening = config.data.seq_len - len(template) + 1, len(framing[0])
 

@@ -39,7 +39,7 @@ def evaluate(
     draws: int | None,
 ) -> Figures:
     objective = Objective.of(running_config(source, files, overrides))
-    config, corpus = objective.config, locate(objective.config.data, DATA_FLAG)
+    config, corpus = objective.config, locate(objective.config.data, DATA_FLAG, objective.config.given)
     tokenizer = source.tokenizer_for(objective)
     host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
     assert isinstance(host, HostHalf)
@@ -85,7 +85,7 @@ def evaluate(
 def evaluate_pseudo(source: Source, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None) -> Figures:
     """Each token is masked in turn, and predicted from the rest of its row (Salazar et al., 2020)."""
     config = running_config(source, files, overrides)
-    corpus, scorer = locate(config.data, DATA_FLAG), Scorer(source, config)
+    corpus, scorer = locate(config.data, DATA_FLAG, config.given), Scorer(source, config)
     if not scorer.is_masked:
         raise UserError(f"--pseudo is for a masked LM. Leave it out, and {source.name} is scored by its own objective.")
     text, size = read_text(corpus, scorer.tokenizer, max_tokens), scorer.room

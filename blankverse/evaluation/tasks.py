@@ -17,6 +17,7 @@ from blankverse.files import check_writable, to_path, write_file
 from blankverse.inference.left_to_right import LeftToRight
 from blankverse.objectives.registry import Objective
 from blankverse.objectives.task_host import TaskHost
+from blankverse.trainer.inputs import check_labelled_settings
 from blankverse.trainer.metrics import Figures, figures_of
 from blankverse.trainer.sources import Source
 from blankverse.trainer.trained import TrainedModel
@@ -52,6 +53,7 @@ def judge(source: Source, files: Sequence[str], overrides: Sequence[str], exampl
     objective = Objective.of(running_config(source, files, overrides, source.config.data.seq_len))
     config, host = objective.config, objective.host_half(source.tokenizer_for(objective))
     assert isinstance(host, TaskHost)
+    check_labelled_settings(config)
     examples = examples or host.read(host.settings, config.data, DATA_FLAG, is_labelled=False)
     own, model = ExampleSet.of(host, examples), objective.device_half(source.vocab_size)
     runner = Runner(source, config, model, optional=model.training_only)

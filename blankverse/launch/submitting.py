@@ -80,7 +80,7 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     """Whatever a host would refuse at once is refused here, before the queue."""
     from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
     from blankverse.trainer.branching import find_parent
-    from blankverse.trainer.inputs import data_sets, resumed_record
+    from blankverse.trainer.inputs import locate_data, resumed_record
 
     folder, run = job.folder, RunFolder(job.folder.run)
     earlier = JobRecord.read(folder) if folder.record.exists() else None
@@ -94,10 +94,7 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
         continued = parent.record if parent else None
         if named is not None:
             read_tokenizer(named)
-    if continued is None:
-        job.config.data.require_files()
-    for files, section in data_sets(job.config.data).values():
-        locate(files, section)
+    locate_data(objective, is_new=continued is None)
     # The hosts read a resolved config, in which a default cannot be told from the user's own value.
     config = objective.continuing(continued.config if continued else None).config
     if settings := BACKENDS[on].cluster_settings(job):

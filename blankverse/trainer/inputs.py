@@ -12,8 +12,9 @@ from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_store
 from blankverse.data_pipeline.examples import ExampleLoader
 from blankverse.data_pipeline.loader import Loader, RowLoader
-from blankverse.data_pipeline.locating import Tokenized, locate, locate_text
+from blankverse.data_pipeline.locating import Tokenized, locate, locate_labelled, locate_text
 from blankverse.data_pipeline.mixture import Origin, fingerprint_in
+from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.repair import open_with_repair
 from blankverse.data_pipeline.stores.folders import Folder
@@ -26,6 +27,7 @@ from blankverse.objectives.host_half import Host, HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.objectives.task_host import TaskHost
 from blankverse.trainer.branching import Parent
+from blankverse.trainer.data_settings import check_reading_settings, check_tokenizer_settings
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.tokenizing import choose_tokenizer
@@ -138,6 +140,25 @@ def data_sets(data: DataConfig) -> dict[str, tuple[FilesConfig, str]]:
     return {**sources, **{name: (files, f"data.validation.{name}") for name, files in data.validation_sets().items()}}
 
 
+def locate_data(objective: Objective | Baseline, *, is_new: bool) -> dict[str, Corpus | Tokenized]:
+    """Check every path, and the settings for its files, before any text is read. `is_new`: not resumed or branched."""
+    config, sets = objective.config, data_sets(objective.config.data)
+    if is_new:
+        config.data.require_files()
+    found = {section: locate(files, section) for files, section in sets.values()}
+    check_reading_settings(config, found, is_labelled=objective.is_task)
+    if is_new:
+        check_tokenizer_settings(config, found)
+    return {name: found[section] for name, (_, section) in sets.items()}
+
+
+def check_labelled_settings(config: Config) -> None:
+    """Refuse a reading setting of the user's that none of the files of labelled examples uses."""
+    if any(key.rpartition(".")[2] in READING_SETTINGS for key in config.given):
+        found = {section: locate_labelled(files, section) for files, section in data_sets(config.data).values()}
+        check_reading_settings(config, found, is_labelled=True)
+
+
 def _prepare(
     objective: Objective | Baseline, earlier: Record | None, *, is_shared: bool
 ) -> tuple[Tokenizer, dict[str, str]]:
@@ -148,11 +169,9 @@ def _prepare(
             raise UserError(
                 f"{config.objective.name} is a task for a trained model. Set model.init_from, or data.tokenizer."
             )
+        check_labelled_settings(config)
         return choose_tokenizer(objective, earlier, {}, cache), {}
-    if earlier is None:
-        config.data.require_files()
-    # Every path is checked before any text is read.
-    found = {name: locate(files, section) for name, (files, section) in data_sets(config.data).items()}
+    found = locate_data(objective, is_new=earlier is None)
     corpora = {name: corpus for name, corpus in found.items() if isinstance(corpus, Corpus)}
     # A host's default cache may be its own disk, but every host sees the run folder.
     own = RunFolder(config.run.dir).stores

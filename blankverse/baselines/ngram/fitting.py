@@ -26,7 +26,8 @@ _TOKENS_FOR_THE_LOSS = 2**17
 
 
 def train(baseline: Baseline) -> TrainResult:
-    config, run = baseline.config, Run.open(baseline)
+    run = Run.open(baseline)
+    config = run.config
     if run.trained > _MOST_TOKENS:
         raise UserError(f"n-grams are counted in memory, on up to {_MOST_TOKENS:,} tokens. Give fewer data.files.")
     with run.held(config) as saved, contextlib.closing(MetricsLog(run.folder, int(bool(saved)), config)) as log:

@@ -70,7 +70,8 @@ def on_the_host() -> contextlib.AbstractContextManager[object]:
 
 
 def train(baseline: Baseline) -> TrainResult:
-    run, config = Run.open(baseline), baseline.config
+    run = Run.open(baseline)
+    config = run.config
     use_compilation_cache(config.run.cache_dir)
     with on_the_host():
         counts = _counts(run)
@@ -88,7 +89,9 @@ def train(baseline: Baseline) -> TrainResult:
             steps = math.ceil(epochs * len(loader.train_rows[UNNAMED]) / loader.batch_size)
             config = config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
         if run.earlier is not None:
-            check_resumable(run.earlier.config, config, run.saved_steps[-1], but=["objective.epochs"])
+            check_resumable(
+                run.earlier.config, config, run.saved_steps[-1], baseline.settings, but=["objective.epochs"]
+            )
         logger.info(
             f"Model: {config.objective.name}, {np.count_nonzero(counts):,} words; {config.train.steps:,} steps, "
             f"{loader.epochs_after(config.train.steps)[UNNAMED]:.3g} epochs"

@@ -7,10 +7,11 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
+from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.readers import built_in
 from blankverse.data_pipeline.readers.faults import Fault
 from blankverse.data_pipeline.readers.fields import FieldChooser
-from blankverse.data_pipeline.readers.formats import MARKUP, TABLES, UNKNOWN, compression_of
+from blankverse.data_pipeline.readers.formats import BINARY_RECORDS, MARKUP, TABLES, UNKNOWN, compression_of
 from blankverse.data_pipeline.readers.json_records import json_records
 from blankverse.data_pipeline.readers.listing import InputFile
 from blankverse.data_pipeline.readers.long_text import Document
@@ -25,7 +26,7 @@ _MARKUP = re.compile(r"\s*<(!doctype html|html[ >]|\?xml )", re.IGNORECASE)
 def documents_in(file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser) -> Iterator[Document | Fault]:
     if kind == built_in.REFERENCE:
         yield from built_in.reference()
-    elif kind in ("parquet", "arrow", "array-record"):
+    elif kind in BINARY_RECORDS:
         # Here, since pyarrow takes a moment and some memory to load.
         from blankverse.data_pipeline.readers import array_records, columnar
 
@@ -40,7 +41,7 @@ def documents_in(file: InputFile, stored: IO[bytes], kind: str, fields: FieldCho
     else:
         content, is_surely_text = blocks(stored, compression_of(file.name)), kind not in (UNKNOWN, MARKUP, "code")
         text = Text(content, fields.options, keep_line_ends=kind == "code", is_surely_text=is_surely_text)
-        if kind in ("text", UNKNOWN) and fields.options.settings.format is None:
+        if is_read_by_content(kind, fields.options.settings):
             yield from _read_by_content(text, fields)
         elif (records := json_records(text, kind)) is not None:
             yield from fields.texts(records, "line")
@@ -50,12 +51,20 @@ def documents_in(file: InputFile, stored: IO[bytes], kind: str, fields: FieldCho
             yield from read_code(text) if kind == "code" else read_prose(text)
 
 
+def is_read_by_content(kind: str, settings: FilesConfig) -> bool:
+    return kind in ("text", UNKNOWN) and settings.format is None
+
+
+def begins_like_json(text: Text) -> bool:
+    return _JSON.match(text.head) is not None
+
+
 def _read_by_content(text: Text, fields: FieldChooser) -> Iterator[Document | Fault]:
     """Read a file whose name suggests prose, though exports and downloads give such names to JSON and HTML too."""
     as_prose = f", or set {fields.options.spell('format', 'text')} to read it as it is"
     if _MARKUP.match(text.head):
         raise OtherFormat("it is HTML or XML, not plain text", way_out=f"Extract its text{as_prose}")
-    if not _JSON.match(text.head):
+    if not begins_like_json(text):
         yield from read_prose(text)
         return
     try:

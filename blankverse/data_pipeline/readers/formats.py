@@ -22,6 +22,7 @@ BINARY, COMPANION, TEMPORARY, STRAY_MARKUP, OUTPUT = LEFT_OUT = (
     "output_files",
 )
 TABLES = ("csv", "tsv", "plain-tsv")
+BINARY_RECORDS = ("parquet", "arrow", "array-record")
 
 _RECORDS = {
     "jsonl": "jsonl ndjson jsonlines",
@@ -93,7 +94,7 @@ def formats_of(files: Sequence[InputFile], settings: FilesConfig) -> dict[InputF
         logger.info("Reading the folder of %s as source code", files[0].name)
         asked = "code"
     if asked == "code":
-        formats |= {file: BINARY for file, one in readable.items() if one in ("parquet", "arrow", "array-record")}
+        formats |= {file: BINARY for file, one in readable.items() if one in BINARY_RECORDS}
     else:
         formats |= _strays(readable, archives)
     if asked is not None:

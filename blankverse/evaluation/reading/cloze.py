@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from blankverse.configs.loading import keys_of
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Count, CountOrZero, Settings
 from blankverse.data_pipeline.batches import Field
@@ -83,7 +84,7 @@ def cloze(source: Source, files: Sequence[str], overrides: Sequence[str], proced
     if not (procedure.offset or 0) < procedure.every > 1:
         raise UserError("--every must be at least 2, and --offset under it.")
     config = running_config(source, files, ["data.split=file", *overrides])
-    corpus, texts = locate_text(config.data, DATA_FLAG), {}
+    corpus, texts = locate_text(config.data, DATA_FLAG, keys_of(overrides)), {}
     for file in corpus.formats:
         documents = list(filter(word_spans, corpus.subset([file])))
         for number, text in enumerate(documents, 1):

@@ -12,6 +12,7 @@ from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.configs.baselines import NgramSettings
 from blankverse.configs.data import DataConfig
+from blankverse.configs.loading import keys_of
 from blankverse.data_pipeline.locating import locate_text
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
@@ -52,7 +53,7 @@ class Text:
         if not files:
             raise UserError("no file is named. Give the text before any KEY=VALUE.")
         settings = file_settings(DataConfig(files=tuple(files)), overrides)
-        whole = _in_alphabet(locate_text(settings, "data"), alphabet)
+        whole = _in_alphabet(locate_text(settings, "data", keys_of(overrides)), alphabet)
         if len(whole) < _SHORTEST:
             way_out = (
                 "If it is not in the Latin script, pass --alphabet characters" if alphabet == "letters" else "Give more"

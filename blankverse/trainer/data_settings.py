@@ -1,0 +1,52 @@
+"""Refusing a `data` setting of the user's that has no effect on the files that a run turns out to have."""
+
+from collections.abc import Iterable, Mapping
+
+from blankverse.configs.data import FilesConfig, NewTokenizer, section_of
+from blankverse.configs.effects import is_default as is_schema_default
+from blankverse.configs.schema import Config
+from blankverse.data_pipeline.locating import Tokenized, refuse_unused
+from blankverse.data_pipeline.readers.applicability import READING_SETTINGS, is_default
+from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.errors import UserError
+
+
+def check_reading_settings(config: Config, found: Mapping[str, Corpus | Tokenized], *, is_labelled: bool) -> None:
+    """`found` has the files of each source and validation set, by its section of the config."""
+    data = config.data
+    groups: dict[str, FilesConfig] = {"data": data}
+    groups |= {section_of(name): source for name, source in data.sources.items()}
+    groups |= {f"data.validation.{name}": files for name, files in data.validation.items()}
+    for key in config.given:
+        section, _, name = key.rpartition(".")
+        if section not in groups or name not in READING_SETTINGS or is_default(groups[section], name):
+            continue
+        heirs = [one for one in found if section == "data" and getattr(groups[one], name) is None]
+        readers = [one for one in found if one == section or one in heirs]
+        if not _has_later_files(config, key, readers):
+            refuse_unused(key, name, [found[one] for one in readers], is_labelled=is_labelled)
+
+
+def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | Tokenized]) -> None:
+    """Refuse settings for a new tokenizer in a new run that takes its tokenizer from a store."""
+    if config.data.tokenizer or config.model.init_from:
+        return
+    sources = {section: found[section] for section in map(section_of, config.data.training_sources())}
+    stores = {
+        section: entry
+        for section, own in sources.items()
+        if isinstance(own, Tokenized)
+        for entry in own.entries
+        if isinstance(entry, Manifest)
+    }
+    for key in (f"data.{name}" for name in NewTokenizer.model_fields if stores):
+        if key in config.given and not is_schema_default(config, key) and not _has_later_files(config, key, stores):
+            store = next(iter(stores.values())).folder.location
+            raise UserError(f"{key} has no effect, since the store {store} has its own tokenizer. Leave it out.")
+
+
+def _has_later_files(config: Config, key: str, sections: Iterable[str]) -> bool:
+    """Whether a later file or override replaced the files that the setting was written for, as the schema allows."""
+    ranks = {key: layer.rank for key, layer in (config.layers or {}).items()}
+    return any(ranks.get(f"{section}.files", 0) > ranks[key] for section in sections)
