@@ -39,7 +39,7 @@ def make_stores(folder: Path, megatron: bool) -> None:
 
     (folder / "large" / PARTS_FOLDER).mkdir(parents=True)
     for index in range(PARTS):
-        for suffix in (".bin", ".idx", ".sentences"):
+        for suffix in (".bin", ".idx", ".sentences", ".checksums"):
             Path(f"{folder}/large/{part_name(0, index)}{suffix}").symlink_to(
                 f"{folder}/small/{part_name(0, 0)}{suffix}"
             )

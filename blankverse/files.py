@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import hashlib
+import io
 import json
 import logging
 import os
@@ -14,7 +15,7 @@ import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, cast
 
 from blankverse.errors import RunError, UserError, first_cause
 
@@ -72,16 +73,17 @@ def _sibling(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{purpose}-{uuid.uuid4().hex[:8]}")
 
 
-def write_file(path: Path, content: bytes | str) -> None:
+def write_file(path: Path, content: bytes | str | IO[bytes]) -> None:
     content = content.encode() if isinstance(content, str) else content
+    source = io.BytesIO(content) if isinstance(content, bytes) else content
     if is_remote(path):
         with _reaching(path, "write"):
-            path.write_bytes(content)  # An object appears whole.
+            path.write_bytes(source.read())  # An object appears whole.
         return
     draft = _sibling(path, "partial")
     try:
         with draft.open("wb") as file:
-            file.write(content)
+            shutil.copyfileobj(source, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)

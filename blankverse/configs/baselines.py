@@ -76,6 +76,9 @@ BASELINES: dict[str, type[BaselineSettings]] = {
     "skipgram": SkipgramSettings,
 }
 
+_ONCE_OTHER_DEFAULTS = ("model.remat", "model.scan", "model.loss_chunk")
+"""A stored run may hold their earlier defaults. `Config.check_effects` still refuses a value of the user's."""
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -91,8 +94,9 @@ class Baseline:
         settings = validate(BASELINES[name], config.objective.model_extra or {}, ("objective",))
         usual = settings.usual
         # Inherited values too, since a neural recipe's learning rate and length would not suit a baseline.
-        keys = flatten(config.model_dump(mode="json"))
-        refuse_ineffective(config, [key for key in keys if is_ignored(key, settings)], settings)
+        values, defaults = (flatten(one.model_dump(mode="json")) for one in (config, Config()))
+        changed = [key for key in values if values[key] != defaults.get(key) and is_ignored(key, settings)]
+        refuse_ineffective(config, [key for key in changed if key not in _ONCE_OTHER_DEFAULTS], settings)
         unset = [f"optimizer.{key}={usual[key]}" for key in usual.keys() - config.optimizer.model_fields_set]
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(

@@ -5,14 +5,17 @@ in as ids. `prepare` does this to whole documents, and the `fim` objective to wh
 """
 
 import hashlib
-from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple, Self
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from blankverse.configs.effects import unless
 from blankverse.configs.settings import Settings, Share
+from blankverse.data_pipeline.readers.long_text import Document, chunks_of
+from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS, Ids, Tokenizer
 from blankverse.errors import UserError
 
@@ -24,6 +27,8 @@ DRAWS = 4
 """For each text: whether it is rearranged, its order, and its two cuts."""
 
 _AWKWARD = "if Ab_c:\r\n\t  return  x \n\n"
+
+Part = TypeVar("Part")
 
 
 class FimSettings(Settings):
@@ -69,22 +74,14 @@ class Fim:
     def cut(self, texts: Sequence[str], draws: Float[np.ndarray, "texts 4"]) -> list[Parts]:
         """No part gains a space, so that their tokens spell the text."""
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
-        cuts = np.sort((draws[:, 2:] * (sizes[:, None] + 1)).astype(np.int64)).tolist()
+        cuts, layouts = self._chosen(sizes, draws)
         parts = [part for text, (a, b) in zip(texts, cuts, strict=True) for part in (text[:a], text[a:b], text[b:])]
-        ids, spm = self._tokenizer.continuing.encode_all(parts), self._settings.spm_layout
-        layouts: list[Layout] = [
-            spm if is_spm else "psm" for is_spm in (draws[:, 1] < self._settings.spm_share).tolist()
-        ]
+        ids = self._tokenizer.continuing.encode_all(parts)
         return list(map(Parts, ids[::3], ids[1::3], ids[2::3], layouts))
 
     def arranged(self, parts: Parts) -> list[Ids]:
         """All but the end token. The middle is last."""
-        (pre, suf, mid), (prefix, middle, suffix, layout) = self._sentinels, parts
-        if layout == "psm":
-            return [pre, prefix, suf, suffix, mid, middle]
-        if layout == "split":
-            return [suf, suffix, pre, prefix, mid, middle]
-        return [pre, suf, suffix, mid, prefix, middle]
+        return self._in_order(*parts)
 
     def prompt(self, prefix: str, suffix: str) -> Ids:
         """What comes before a middle: in PSM order, unless training had none of that."""
@@ -94,8 +91,7 @@ class Fim:
 
     def encode_documents(self, texts: Sequence[str]) -> list[Ids]:
         """A document's draws are a hash of its text, so they do not depend on the machine or the part that has it."""
-        digests = b"".join(hashlib.sha256(text.encode()).digest() for text in texts)
-        draws = (np.frombuffer(digests, "<u8").reshape(-1, DRAWS) >> 11) / 2**53
+        draws = _draws_from(hashlib.sha256(text.encode()).digest() for text in texts)
         is_cut = draws[:, 0] < (self._settings.fim_rate or 0)
         whole = iter(self._tokenizer.encode_all([text for text, cut in zip(texts, is_cut, strict=True) if not cut]))
         leads = {is_spaced: self._lead(" " * is_spaced + "a") for is_spaced in (False, True)}
@@ -103,9 +99,56 @@ class Fim:
         parts = iter(self.cut(chosen, draws[is_cut]))
         return [np.concatenate([*self.arranged(next(parts)), self.own_end]) if cut else next(whole) for cut in is_cut]
 
+    def encode_in_blocks(self, document: Document) -> Iterator[Ids]:
+        """Yield the ids that `encode_documents` gives one document, in bounded memory."""
+        hashed = hashlib.sha256()
+        for chunk in chunks_of(document):
+            hashed.update(chunk.encode())
+        draws = _draws_from([hashed.digest()])
+        if draws[0, 0] >= (self._settings.fim_rate or 0):
+            yield from (ids for ids, _ in encode_chunked(self._tokenizer, [chunks_of(document)]))
+            return
+        lead = self._lead(" a" if next(chunks_of(document)).startswith(" ") else "a")
+        size = len(lead) + len(document)
+        ((first, second),), (layout,) = self._chosen(np.array([size]), draws)
+        for part in self._in_order(range(first), range(first, second), range(second, size), layout):
+            if isinstance(part, range):
+                chunks = _characters_in(part, itertools.chain([lead], chunks_of(document)))
+                yield from (ids for ids, _ in encode_chunked(self._tokenizer.continuing, [chunks]))
+            else:
+                yield part
+        yield self.own_end
+
+    def _chosen(
+        self, sizes: Int[np.ndarray, " texts"], draws: Float[np.ndarray, "texts 4"]
+    ) -> tuple[list[list[int]], list[Layout]]:
+        """Return the two cuts and the layout of each text."""
+        cuts = np.sort((draws[:, 2:] * (sizes[:, None] + 1)).astype(np.int64)).tolist()
+        is_spm = (draws[:, 1] < self._settings.spm_share).tolist()
+        return cuts, [self._settings.spm_layout if one else "psm" for one in is_spm]
+
+    def _in_order(self, prefix: Part, middle: Part, suffix: Part, layout: Layout) -> list[Part | Ids]:
+        pre, suf, mid = self._sentinels
+        if layout == "psm":
+            return [pre, prefix, suf, suffix, mid, middle]
+        if layout == "split":
+            return [suf, suffix, pre, prefix, mid, middle]
+        return [pre, suf, suffix, mid, prefix, middle]
+
     def _lead(self, start: str) -> str:
         """The space that some tokenizers put before a document, and of those some only if it has none."""
         return self._spelt(self._tokenizer.encode(start)).removesuffix(start)
 
     def _spelt(self, ids: Ids) -> str:
         return b"".join(self._tokenizer.token_bytes[index] for index in ids).decode(errors="replace")
+
+
+def _draws_from(digests: Iterable[bytes]) -> Float[np.ndarray, "texts 4"]:
+    return (np.frombuffer(b"".join(digests), "<u8").reshape(-1, DRAWS) >> 11) / 2**53
+
+
+def _characters_in(span: range, chunks: Iterable[str]) -> Iterator[str]:
+    start = 0
+    for chunk in chunks:
+        yield chunk[max(span.start - start, 0) : max(span.stop - start, 0)]
+        start += len(chunk)

@@ -14,8 +14,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.progress import ReadingProgress
 from blankverse.data_pipeline.readers.corpus import Corpus, Tally, describe_dropped
@@ -76,9 +74,9 @@ class Preparation:
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, fim: FimSettings | None = None) -> None:
         self._corpus, self._tokenizer = corpus, tokenizer if fim is None else tokenizer.with_special(fim.sentinels)
         self._fim = None if fim is None else fim.model_dump(mode="json")
-        encode_all = None if fim is None else Fim(fim, self._tokenizer).checked().encode_documents
+        rearranger = None if fim is None else Fim(fim, self._tokenizer).checked()
         sentences = corpus.options.settings.sentences
-        self._encode = DocumentEncoder(self._tokenizer, sentences, encode_all, is_code=corpus.is_code)
+        self._encode = DocumentEncoder(self._tokenizer, sentences, rearranger, is_code=corpus.is_code)
         recipe: list[object] = [
             self._tokenizer.fingerprint,
             NAMING_VERSION,
@@ -195,8 +193,7 @@ class Preparation:
                 collect(leaving=2)
             else:
                 collect()
-                ids, starts = map(np.concatenate, zip(*self._encode.in_blocks(batch), strict=True))
-                part.add([ids], starts)
+                part.add_in_blocks(self._encode.in_blocks(batch))
         collect()
         return part
 

@@ -8,13 +8,14 @@ import functools
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from blankverse.configs.data import Sentences
+from blankverse.data_pipeline.fim import Fim
 from blankverse.data_pipeline.readers.long_text import Document, chunks_of, stripped
 from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
@@ -57,12 +58,12 @@ class DocumentEncoder:
         self,
         tokenizer: Tokenizer,
         sentences: Sentences | None,
-        encode_all: Callable[[Sequence[str]], list[Ids]] | None = None,
+        fim: Fim | None = None,
         *,
         is_code: bool = False,
     ) -> None:
         self._tokenizer, self._by_line, self._is_code = tokenizer, sentences == "lines", is_code
-        self._encode_all, self._rearranges = encode_all or tokenizer.encode_all, encode_all is not None
+        self._fim, self._encode_all = fim, tokenizer.encode_all if fim is None else fim.encode_documents
 
     def __call__(self, texts: Sequence[str]) -> Encoded:
         if self._by_line:
@@ -72,9 +73,8 @@ class DocumentEncoder:
 
     def in_blocks(self, document: Document) -> Iterator[tuple[Ids, Marks]]:
         """Yield the ids and sentence starts of one document, in bounded memory however long it is."""
-        if self._rearranges:
-            (ids,), starts = self([str(document)])
-            return iter([(ids, starts)])
+        if self._fim is not None:
+            return self._finder.in_blocks(self._fim.encode_in_blocks(document))
         if self._by_line:
             lines = _lines(document, self._tokenizer.space_before_a_word)
             return ((ids, np.arange(len(ids)) < is_first) for ids, is_first in encode_chunked(self._tokenizer, lines))

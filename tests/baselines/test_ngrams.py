@@ -13,8 +13,9 @@ import blankverse
 from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
-from blankverse.configs.baselines import NgramSettings
+from blankverse.configs.baselines import Baseline, NgramSettings
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
+from blankverse.trainer.record import Record
 from tests.support import cli, read_metrics, snapshot
 
 SMOOTHINGS = ["modified-kneser-ney", "kneser-ney", "add-k"]
@@ -192,11 +193,21 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
         (["neighbours", run, "w0"], "has no word vectors"),
         (["train", "bert-tiny", f"model.init_from={run}"], "has no weights for a network"),
         (["preview", "ngram-tiny"], "ngram is a baseline"),
-        (["train", "ngram-tiny", "model.width=24"], "has no use for model.width"),
-        (["train", "ngram-tiny", "data.seq_len=24"], "has no use for data.seq_len"),
+        (["train", "ngram-tiny", "model.width=24"], "model.width has no effect"),
+        (["train", "ngram-tiny", "model.remat=full"], "model.remat has no effect"),
+        (["train", "ngram-tiny", "data.seq_len=24"], "data.seq_len has no effect"),
         (["train", "ngram-tiny", "objective.k=2"], "is for objective.smoothing=add-k"),
         ([*command, f"run.dir={tmp_path}/new", "data.min_count=9999"], "vocabulary is empty"),
     ):
         result = cli(*mistake)
         assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
     assert not (tmp_path / "new").exists()
+
+
+def test_a_stored_run_opens_though_the_model_settings_that_it_ignores_had_other_defaults(tmp_path):
+    (tmp_path / "train.txt").write_text("\n".join(zipfian(50, 0)))
+    run = tmp_path / "run"
+    blankverse.train(blankverse.load_config("ngram-tiny", [f"data.files={tmp_path}/train.txt", f"run.dir={run}"]))
+    stored = json.loads((run / "run.json").read_text())
+    stored["config"]["model"] |= {"remat": "none", "scan": True, "loss_chunk": 1024}
+    assert Baseline.of(Record.from_json(stored, run).config).counts_ngrams

@@ -16,7 +16,8 @@ from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
 from blankverse.configs.baselines import Word2VecSettings
 from blankverse.data_pipeline.order import Order
-from tests.support import cli, raw_rows, read_metrics, repeatable, rewind
+from blankverse.trainer.run_folder import RunFolder
+from tests.support import cli, raw_rows, read_metrics, repeatable, rewind, snapshot
 
 COUNTS = np.array([0, 40, 20, 10, 10, 5, 3, 1])
 
@@ -118,6 +119,26 @@ def test_a_run_learns_and_resumes_exactly(trained, tmp_path):
     assert blankverse.evaluate(run, run.parent / "text.txt")["loss"] == pytest.approx(unbroken[-1]["loss"], rel=0.05)
 
 
+def test_a_resumed_run_keeps_what_it_was_told_to_keep(trained, tmp_path):
+    def kept(*overrides):
+        settings = [one for one in trained[1] if not one.startswith(("checkpoint.", "objective.epochs"))]
+        config = blankverse.load_config(
+            "cbow-tiny", [*settings, "checkpoint.every=1", f"run.dir={tmp_path}", *overrides]
+        )
+        return RunFolder(blankverse.train(config).run_dir).saved_steps()
+
+    assert kept("train.steps=5", "checkpoint.keep=4", "checkpoint.keep_every=2") == [2, 3, 4, 5]
+    assert kept("train.steps=12") == [2, 4, 6, 8, 9, 10, 11, 12]
+    assert kept("train.steps=15", "checkpoint.keep=1", "checkpoint.keep_every=7") == [2, 4, 6, 7, 8, 10, 12, 14, 15]
+
+
+@pytest.mark.parametrize("recipe", ["cbow-tiny", "ngram-tiny"])
+def test_a_baseline_leaves_another_tools_folder_alone(recipe, trained, tmp_path):
+    (tmp_path / "run.json").write_text('{"tool": "other"}')
+    before, result = snapshot(tmp_path), cli("train", recipe, trained[1][0], f"run.dir={tmp_path}")
+    assert (result.exit_code, "is not a run folder" in result.stderr, snapshot(tmp_path)) == (2, True, before)
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_run_keeps_its_order_when_a_new_one_would_have_blocks(trained, tmp_path, monkeypatch, version):
     run, settings = trained
@@ -125,6 +146,7 @@ def test_a_run_keeps_its_order_when_a_new_one_would_have_blocks(trained, tmp_pat
     stored = json.loads((run / "run.json").read_text()) | {"format_version": version}
     if version == 1:
         del stored["origin"]["orders"]
+        stored["config"]["model"] |= {"remat": "none", "scan": True, "loss_chunk": 1024}
     (tmp_path / "resumed/run.json").write_text(json.dumps(stored))
     monkeypatch.setattr(Order, "choose", lambda *_: Order(2, 16))
     assert cli("train", "skipgram-tiny", *settings, f"run.dir={tmp_path}/resumed").exit_code == 0
@@ -161,7 +183,7 @@ def test_mistakes_are_named(trained, tmp_path):
         (["eval", run, "--data", bad], "no two known words"),
         (["generate", run], "word vectors write no text"),
         (["train", "cbow-tiny", *settings, f"run.dir={run}"], "holds a run with other settings"),
-        (["train", "cbow-tiny", "optimizer.weight_decay=0"], "has no use for optimizer.weight_decay"),
+        (["train", "cbow-tiny", "optimizer.weight_decay=0"], "optimizer.weight_decay has no effect"),
     ):
         result = cli(*command)
         assert (result.exit_code, message in result.stderr) == (2, True), result.stderr

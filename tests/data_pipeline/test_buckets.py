@@ -1,11 +1,14 @@
 """Corpora, stores and Megatron pairs in S3, served by moto on loopback."""
 
 import gzip
+import io
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
+import zlib
 
 import boto3
 import pyarrow
@@ -14,6 +17,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import blankverse
+from blankverse.data_pipeline.stores import folders
 from blankverse.errors import UserError
 from tests.data_pipeline.support import ODD_NAMES, TEXTS, corpus_of, read, write_megatron
 from tests.support import cli, read_metrics, repeatable, wait_for_port, word_tokenizer
@@ -87,8 +91,24 @@ def test_a_run_reads_from_a_bucket_the_store_that_two_machines_wrote_there(bucke
     assert json.loads(remote.stdout)["fingerprint"] == local["fingerprint"]
 
     for name, files in (("local", tmp_path / "store"), ("remote", "s3://corpora/store")):
-        blankverse.train(job(f"data.files={files}", name=name))
+        blankverse.train(job(f"data.files={files}", "data.vocab_size=32000", name=name))
     assert repeatable(read_metrics(tmp_path / "remote")) == repeatable(read_metrics(tmp_path / "local"))
+
+
+def test_a_file_too_large_for_memory_is_streamed_to_a_bucket_whole_or_not_at_all(bucket, monkeypatch):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            if self.tell():
+                raise OSError("the disk failed")
+            return super().read(size)
+
+    monkeypatch.setattr(folders, "_LARGEST_IN_MEMORY", 100_000)
+    folder, content = folders.Folder("s3://corpora/large"), random.Random(0).randbytes(250_000)
+    folder.upload("parts/a.bin", io.BytesIO(content))
+    assert (folder.read("parts/a.bin"), folder.crc("parts/a.bin")) == (content, zlib.crc32(content))
+    with pytest.raises(UserError, match="the disk failed"):
+        folder.upload("parts/b.bin", Failing(content))
+    assert folder.names() == ["parts/a.bin"]
 
 
 def test_a_megatron_pair_is_read_in_place_in_a_bucket_and_a_cut_one_refused(bucket, tmp_path):

@@ -9,9 +9,11 @@ import pytest
 import tokenizers
 
 from blankverse.configs.data import NewTokenizer
-from blankverse.data_pipeline import preparation
+from blankverse.data_pipeline import preparation, sentences
+from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers import long_text
+from blankverse.data_pipeline.stores import folders, prepared
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.tokenizers import chunking, vocabularies
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
@@ -62,16 +64,46 @@ def test_text_without_spaces_is_encoded_in_windows_as_the_library_encodes_it_who
     assert max(sizes) < 2500
 
 
-@pytest.mark.parametrize("settings", [{}, {"sentences": "lines", "split": "file"}, {"split": "paragraph"}])
-def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("settings", "fim"),
+    [
+        ({}, None),
+        ({"sentences": "lines", "split": "file"}, None),
+        ({"split": "paragraph"}, None),
+        ({}, FimSettings(fim_rate=0)),
+        ({}, FimSettings(fim_rate=1, spm_share=0)),
+        ({"split": "paragraph"}, FimSettings(fim_rate=1, spm_share=1, spm_layout="split")),
+    ],
+)
+def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, fim, tmp_path, monkeypatch):
     write(tmp_path / "text", {"a.txt": "Short.", "b.txt": f"\ufeff\n \n{TEXT}\n\n{TEXT} \n\n", "c.txt": "So. Short."})
     tokenizer, stores = tokenizer_of("bpe"), []
     for longest in (10**6, 5000):
         for module in (long_text, preparation):
             monkeypatch.setattr(module, "LONGEST_STRING", longest)
-        Preparation(corpus_of(tmp_path / "text", **settings), tokenizer).run(Folder(f"{tmp_path}/{longest}"))
+        monkeypatch.setattr(folders, "_LARGEST_IN_MEMORY", longest)
+        monkeypatch.setattr(prepared, "_SPOOL_BYTES", longest)
+        Preparation(corpus_of(tmp_path / "text", **settings), tokenizer, fim).run(Folder(f"{tmp_path}/{longest}"))
         stores.append({path.name: path.read_bytes() for path in tmp_path.glob(f"{longest}/**/*.*")})
     assert stores[0] == stores[1] and len(stores[0]) > 5
+
+
+@pytest.mark.parametrize("fim", [None, FimSettings(fim_rate=1)])
+def test_preparing_and_verifying_take_no_more_memory_for_a_longer_document(fim, tmp_path, monkeypatch):
+    sizes = {long_text: "LONGEST_STRING", preparation: "LONGEST_STRING", sentences: "_BLOCK_TOKENS"}
+    sizes |= {prepared: "_SPOOL_BYTES", folders: "_LARGEST_IN_MEMORY"}
+    for module, name in sizes.items():
+        monkeypatch.setattr(module, name, 20_000)
+    monkeypatch.setattr(chunking, "in_batches", lambda texts: ([text] for text in texts))
+    tokenizer, peaks = tokenizer_of("bpe"), []
+    for characters in (1_200_000, 2_400_000):
+        write(tmp_path, {"a.txt": chinese(characters)})
+        job, folder = Preparation(corpus_of(tmp_path / "a.txt"), tokenizer, fim), Folder(f"{tmp_path}/{characters}")
+        tracemalloc.start()
+        assert job.run(folder).contents == job.run(folder, overwrite=True).contents
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 400_000
 
 
 @pytest.mark.parametrize("kind", ["bpe", "words", "characters"])

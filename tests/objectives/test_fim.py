@@ -239,7 +239,9 @@ def test_a_run_and_its_export_ask_for_a_middle_in_the_layout_of_the_store(job, c
     (tmp_path / "tokenizer.json").write_text(trained_pipeline("byte-level"), "utf-8")
     layout = ["--fim-rate", 0.5, "--spm-share", 1, "--spm-layout", "split"]
     cli("prepare", corpus, "--tokenizer", tmp_path / "tokenizer.json", "--out", tmp_path / "store", *layout)
-    run = blankverse.train(job(f"data.files={tmp_path / 'store'}", "train.steps=1", "data.holdout=0")).run_dir
+    run = blankverse.train(
+        job(f"data.files={tmp_path / 'store'}", "data.vocab_size=32000", "train.steps=1", "data.holdout=0")
+    ).run_dir
     prompts, prompt = [], Fim.prompt
     monkeypatch.setattr(Fim, "prompt", lambda *parts: prompts.append(prompt(*parts)) or prompts[-1])
     for model in (run, blankverse.export(run, tmp_path / "out").out):

@@ -51,7 +51,8 @@ def mixed(folder, corpus):
         }
         mixture = ["data.files=null", f"data.sources={json.dumps(sources)}", "data.stages.9={text: 0, pair: 2.9}"]
         others = [f"data.validation.other.files={folder}/other.jsonl", "log.every=3", "optimizer.schedule=inverse_sqrt"]
-        return tiny_config("causal", *short_run(corpus, run), *mixture, *others, *overrides)
+        settings = [one for one in short_run(corpus, run) if not one.startswith("data.vocab_size")]
+        return tiny_config("causal", *settings, *mixture, *others, *overrides)
 
     return config
 

@@ -9,7 +9,7 @@ verified by one call, which starts from the first edge's CRC and must arrive at 
 import functools
 import itertools
 import zlib
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, UInt32
@@ -67,23 +67,34 @@ def pages_checksum(start: int, stop: int) -> Checksum:
     return Checksum(start, stop, _RESIDUE, _RESIDUE)
 
 
-def build_pages(lengths: Int[np.ndarray, " documents"], ids: bytes, sentence_bits: bytes) -> bytes:
+def build_pages(
+    lengths: Int[np.ndarray, " documents"], ids: IO[bytes], id_bytes: int, sentence_bits: IO[bytes]
+) -> bytes:
     """Return the content of the file. The last page repeats its last offset until it is full."""
     offsets, tokens = np.append(0, np.cumsum(lengths)), int(lengths.sum())
     firsts = np.arange(0, len(lengths), PAGE_DOCUMENTS)
     pages = np.zeros(len(firsts), page_dtype(len(lengths), tokens))
     pages["offsets"] = offsets.take(firsts[:, None] + np.arange(PAGE_DOCUMENTS + 1), mode="clip")
     edges = _edge_tokens(pages, tokens)
-    pages["id_crcs"] = _running_crcs(ids, edges * (len(ids) // tokens))
+    pages["id_crcs"] = _running_crcs(ids, edges * id_bytes)
     pages["sentence_crcs"] = _running_crcs(sentence_bits, -(-edges // 8))
     pages["own_crc"] = [zlib.crc32(page.tobytes()[:-4], _RESIDUE) for page in pages]
     return pages.tobytes()
 
 
-def _running_crcs(content: bytes, ends: Int[np.ndarray, "pages edges"]) -> Int[np.ndarray, "pages edges"]:
-    ordered, view, crcs = np.unique(ends), memoryview(content), [0]
+def crc_of(file: IO[bytes]) -> int:
+    file.seek(0)
+    crc = 0
+    while block := file.read(2**20):
+        crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _running_crcs(file: IO[bytes], ends: Int[np.ndarray, "pages edges"]) -> Int[np.ndarray, "pages edges"]:
+    ordered, crcs = np.unique(ends), [0]
+    file.seek(0)
     for start, stop in itertools.pairwise(ordered.tolist()):
-        crcs.append(zlib.crc32(view[start:stop], crcs[-1]))
+        crcs.append(zlib.crc32(file.read(stop - start), crcs[-1]))
     return np.array(crcs)[ordered.searchsorted(ends)]
 
 

@@ -4,21 +4,24 @@ import contextlib
 import functools
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import fsspec
 import numpy as np
 import tensorstore
 
 from blankverse.errors import RunError, UserError, first_cause
+from blankverse.files import write_file
 
 MEMORY = "memory://"
 PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED")
 """How tensorstore begins the errors of a network or a disk that may recover."""
 
+_LARGEST_IN_MEMORY = 2**24
 # About a minute in all. The default keeps trying an address that is wrong for a quarter of an hour.
 _RETRIES = {"max_retries": 8, "initial_delay": "0.5s", "max_delay": "16s"}
 # tensorstore reads a backslash as a slash, keeps that suffix for its locks, and takes only UTF-8.
@@ -72,6 +75,31 @@ class Folder:
     def write(self, name: str, content: bytes) -> None:
         with self._explained("write", name):
             self.keys.write(name, content).result()
+
+    def upload(self, name: str, file: IO[bytes]) -> None:
+        """Write a file's content. tensorstore takes it only from memory, so a large one is streamed in another way."""
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if size <= _LARGEST_IN_MEMORY or self.location == MEMORY:
+            self.write(name, file.read())
+        elif self.is_remote:
+            filesystem, path = fsspec.url_to_fs(self.path(name), skip_instance_cache=True)
+            # The object appears only when its transaction commits.
+            with self._explained("write", name), filesystem.transaction, filesystem.open(path, "wb") as target:
+                shutil.copyfileobj(file, target)
+        else:
+            with self._explained("write", name):
+                path = Path(self.path(name)).expanduser()
+                path.parent.mkdir(parents=True, exist_ok=True)
+                write_file(path, file)
+
+    def crc(self, name: str) -> int:
+        """Return the CRC-32 of a file of any size."""
+        size, crc = self.stat(name)[0], 0
+        for start in range(0, size, _LARGEST_IN_MEMORY):
+            stop = min(start + _LARGEST_IN_MEMORY, size)
+            crc = zlib.crc32(read_ranges([Range(self, name, 0, np.dtype("u1"), start, stop)])[0].data, crc)
+        return crc
 
     def delete(self, names: Sequence[str]) -> None:
         with self._explained("write", ""):

@@ -3,7 +3,6 @@
 import contextlib
 import glob
 import re
-import zlib
 from collections.abc import Mapping, Sequence
 
 from blankverse.data_pipeline.stores.folders import Folder
@@ -51,8 +50,7 @@ def read_receipts(folder: Folder, names: Sequence[str], known: Receipts) -> Rece
 
 def is_intact(folder: Folder, receipt: Receipt) -> bool:
     """Read a whole part and compare it with its checksums. A part of version 1 has none, and does not pass."""
-    crcs = [zlib.crc32(content or b"") for content in folder.read_all(receipt.files)]
-    return crcs == receipt.crcs
+    return receipt.crcs is not None and list(map(folder.crc, receipt.files)) == receipt.crcs
 
 
 def delete_unused(manifest: Manifest, receipts: Sequence[Receipt], names: Sequence[str]) -> None:

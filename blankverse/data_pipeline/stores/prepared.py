@@ -7,19 +7,23 @@ name.
 """
 
 import hashlib
+import io
 import itertools
 import json
+import tempfile
+import weakref
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.sentences import Marks, first_tokens
-from blankverse.data_pipeline.stores.checksums import build_pages
+from blankverse.data_pipeline.stores.checksums import build_pages, crc_of
 from blankverse.data_pipeline.stores.folders import MEMORY, DamagedStoreError, Folder, read_ranges
 from blankverse.data_pipeline.stores.pairs import CHECKSUMS, SENTENCES, Pair, dtype_for, index_of
 from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
@@ -36,6 +40,7 @@ MANIFEST, PARTS = "token_store.json", "token_parts"
 _TABLE = np.dtype([("group", "<u8"), ("index", "<u8"), ("documents", "<i8"), ("tokens", "<i8")])
 _SUFFIXES = (".bin", ".idx", SENTENCES, CHECKSUMS)
 _CHECKED_PARTS = 16
+_SPOOL_BYTES = 2**24
 _COUNTS = ("documents", "sentences", "tokens", "text_bytes")
 # The documents' hashes are the digits of one number in this base, modulo a prime. Parts' numbers join by a shift.
 _PRIME, _BASE = 2**255 - 19, int.from_bytes(hashlib.sha256(b"blankverse").digest()[:31])
@@ -123,45 +128,72 @@ def part_name(group: int, index: int) -> str:
 
 
 class PartWriter:
-    """Gathers one part in memory."""
+    """Gathers one part. Its tokens and sentence bits overflow to temporary files, since a document may be any size."""
 
     def __init__(self, vocab_size: int) -> None:
         self.contents = Contents()
         self._vocab_size, self._dtype = vocab_size, dtype_for(vocab_size)
-        self._ids: list[bytes] = []
+        self._ids, self._bits = (tempfile.SpooledTemporaryFile(_SPOOL_BYTES) for _ in range(2))  # noqa: SIM115
+        for file in (self._ids, self._bits):
+            weakref.finalize(self, file.close)
         self._lengths = [np.zeros(0, np.int64)]
-        self._sentence_starts: list[Marks] = []
+        self._unpacked_marks = np.zeros(0, bool)
 
     def add(self, documents: Sequence[Ids], sentence_starts: Marks | None = None) -> None:
         """Unless it is told otherwise, each document is one sentence."""
         kept = [ids for ids in documents if len(ids)]
         self.contents.dropped["empty_documents"] += len(documents) - len(kept)
-        if not kept:
-            return
-        joined, lengths = np.concatenate(kept), np.fromiter(map(len, kept), np.int64)
-        if joined.min() < 0 or joined.max() >= self._vocab_size:
-            raise UserError(f"the tokenizer gives ids outside its vocabulary of {self._vocab_size:,}. Use another.")
-        content, digest = joined.astype("<i4", copy=False).tobytes(), 0
-        for start, stop in itertools.pairwise([0, *(4 * np.cumsum(lengths)).tolist()]):
-            digest = (digest * _BASE + int.from_bytes(hashlib.sha256(content[start:stop]).digest())) % _PRIME
-        self._sentence_starts.append(first_tokens(kept) if sentence_starts is None else sentence_starts)
-        sentences = int(np.count_nonzero(self._sentence_starts[-1]))
-        self.contents.add(Contents(len(kept), len(joined), digest=digest, sentences=sentences))
-        self._ids.append(joined.astype(self._dtype).tobytes())
-        self._lengths.append(lengths)
+        if kept:
+            content = self._append(
+                np.concatenate(kept), first_tokens(kept) if sentence_starts is None else sentence_starts
+            )
+            lengths = np.fromiter(map(len, kept), np.int64)
+            bounds = itertools.pairwise([0, *(4 * np.cumsum(lengths)).tolist()])
+            self._count(lengths, (hashlib.sha256(content[start:stop]).digest() for start, stop in bounds))
+
+    def add_in_blocks(self, blocks: Iterable[tuple[Ids, Marks]]) -> None:
+        """Add one document, without holding all of it."""
+        hashed, length = hashlib.sha256(), 0
+        for ids, sentence_starts in blocks:
+            hashed.update(self._append(ids, sentence_starts))
+            length += len(ids)
+        if length:
+            self._count(np.array([length]), [hashed.digest()])
+        else:
+            self.contents.dropped["empty_documents"] += 1
 
     def write(self, folder: Folder, group: int, index: int, *, is_last: bool) -> Receipt:
         name, crcs = part_name(group, index), []
         if self.contents.documents:
-            ids, self._ids, lengths = b"".join(self._ids), [], np.concatenate(self._lengths)
-            bits = np.packbits(np.concatenate(self._sentence_starts), bitorder="little").tobytes()
-            files = ids, index_of(lengths, self._dtype), bits, build_pages(lengths, ids, bits)
-            for suffix, content in zip(_SUFFIXES, files, strict=True):
-                folder.write(name + suffix, content)
-                crcs.append(zlib.crc32(content))
+            self._bits.write(np.packbits(self._unpacked_marks, bitorder="little").tobytes())
+            lengths = np.concatenate(self._lengths)
+            pages = build_pages(lengths, self._ids, self._dtype.itemsize, self._bits)
+            files = self._ids, io.BytesIO(index_of(lengths, self._dtype)), self._bits, io.BytesIO(pages)
+            for suffix, file in zip(_SUFFIXES, files, strict=True):
+                with file:
+                    crcs.append(crc_of(file))
+                    folder.upload(name + suffix, file)
         receipt = Receipt(group, index, is_last, self.contents, crcs)
         folder.write(f"{name}.json", receipt.to_bytes())
         return receipt
+
+    def _append(self, ids: Ids, sentence_starts: Marks) -> bytes:
+        """Store tokens, and return them in the form that the fingerprint hashes."""
+        if len(ids) and (ids.min() < 0 or ids.max() >= self._vocab_size):
+            raise UserError(f"the tokenizer gives ids outside its vocabulary of {self._vocab_size:,}. Use another.")
+        self._ids.write(ids.astype(self._dtype).tobytes())
+        marks = np.append(self._unpacked_marks, sentence_starts)
+        whole_bytes, self._unpacked_marks = np.split(marks, [len(marks) // 8 * 8])
+        self._bits.write(np.packbits(whole_bytes, bitorder="little").tobytes())
+        self.contents.sentences += int(np.count_nonzero(sentence_starts))
+        return ids.astype("<i4", copy=False).tobytes()
+
+    def _count(self, lengths: Int[np.ndarray, " documents"], hashes: Iterable[bytes]) -> None:
+        digest = 0
+        for hashed in hashes:
+            digest = (digest * _BASE + int.from_bytes(hashed)) % _PRIME
+        self.contents.add(Contents(len(lengths), int(lengths.sum()), digest=digest))
+        self._lengths.append(lengths)
 
 
 @dataclass(frozen=True)
@@ -272,6 +304,7 @@ def _table(receipts: Sequence[Receipt]) -> np.ndarray:
     """A row for each part, with the documents and tokens before it, and a last row with the totals."""
     rows, documents, tokens = [], 0, 0
     for receipt in receipts:
-        rows += [(receipt.group, receipt.index, documents, tokens)] * bool(receipt.contents.documents)
+        if receipt.contents.documents:
+            rows.append((receipt.group, receipt.index, documents, tokens))
         documents, tokens = documents + receipt.contents.documents, tokens + receipt.contents.tokens
     return np.array([*rows, (0, 0, documents, tokens)], _TABLE)
