@@ -1,9 +1,12 @@
 """The speed of `prepare` and of the loader on one core, each beside its peer in the same run.
 
-    python benchmarks/input_pipeline.py [FILES ...] [--megabytes 10 100] [--pairs 5] [--scratch DIR]
+    python benchmarks/input_pipeline.py [FILES ...] [--megabytes 10 100] [--pairs 5] [--scratch DIR] [--only WHAT]
 
 The files' paragraphs, or those of the built-in corpus, are joined into documents of about 4,000 characters on average,
 and repeated to each size as JSON Lines. The loader is timed on the largest store, and on one of short documents.
+
+`--only checksums` gives the time that verifying a store adds to a batch, as a share of a training step.
+`--only long-document` gives the peak memory of `prepare` on one Chinese document of each size, in millions of characters.
 """
 
 import argparse
@@ -12,15 +15,17 @@ import json
 import os
 import random
 import re
+import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from measuring import describe_machine, run, spread
+from measuring import describe_machine, run, spread, train
 
 VOCABULARY, ROWS, LENGTH = 32_000, 256, 512
+STEP_ROWS = 4
 SECONDS_A_TRIAL = 1.0
 
 
@@ -125,12 +130,72 @@ def report_prepare(corpus: Path, tokenizer: Path, store: Path, pairs: int) -> No
     )
 
 
+def report_checksums(store: Path, title: str, step_seconds: float, pairs: int) -> None:
+    """Compare with the same store read as version 1, which skips the checksums. With no cache, every read is verified."""
+    unchecked = store.with_name(f"{store.name}-unchecked")
+    shutil.copytree(store, unchecked)
+    manifest = json.loads((store / "token_store.json").read_text()) | {"format_version": 1}
+    del manifest["own_crc"]
+    (unchecked / "token_store.json").write_text(json.dumps(manifest))
+    for cache in ("null", "0"):
+        sides = [loader_of("bench-causal", one, f"data.read_ahead_mib={cache}") for one in (store, unchecked)]
+        trials = [[STEP_ROWS * LENGTH / tokens_a_second(side) for side in sides] for _ in range(pairs)]
+        cells = [f"{1e3 * statistics.median(column):.3f} ms" for column in zip(*trials, strict=True)]
+        shares = [100 * (verified - plain) / step_seconds for verified, plain in trials]
+        cells += [f"{statistics.median(shares):.3f}% (at most {max(shares):.3f}%)"]
+        print(f"| {' | '.join([title, 'none' if cache == '0' else 'default', *cells])} |", flush=True)
+
+
+def measure_checksums(folder: Path, size: int, pairs: int) -> None:
+    options = ["--vocab-size", str(VOCABULARY), "--out", str(folder / "tokenizer")]
+    run("-m", "blankverse", "tokenizer", "train", f"{folder}/{size}.jsonl", *options)
+    with (
+        (folder / f"{size}.jsonl").open(encoding="utf-8") as lines,
+        (folder / "one.txt").open("w", encoding="utf-8") as one,
+    ):
+        one.writelines(json.loads(line)["text"] + "\n\n" for line in lines)
+    stores = {"4,000 characters": f"{size}.jsonl", "100 characters": "short.jsonl", "the whole text": "one.txt"}
+    for name in stores.values():
+        options = ["--tokenizer", f"{folder}/tokenizer", "--out", f"{folder}/{name}.store"]
+        run("-m", "blankverse", "prepare", str(folder / name), *options)
+    step_seconds = train("bench-causal", [f"data.files={folder}/one.txt.store", "train.steps=5"])[0]["step_seconds"]
+    print(f"A step of bench-causal, {STEP_ROWS} rows of {LENGTH}, takes {step_seconds:.2f} s. Its rows take:\n")
+    print("| A document has | Cache | Verified | Not verified | Share of the step |\n|---|---|---|---|---|")
+    for title, name in stores.items():
+        report_checksums(folder / f"{name}.store", title, step_seconds, pairs)
+
+
+def write_chinese(path: Path, characters: int) -> None:
+    """Write words of random ideographs at Zipf's frequencies, with no spaces."""
+    rng = random.Random(0)
+    words = ["".join(chr(0x4E00 + rng.randrange(3000)) for _ in range(rng.randint(1, 3))) for _ in range(20_000)]
+    words[:3] = "\uff0c", "\u3002", "\u3002\n"
+    weights = list(itertools.accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    with path.open("w", encoding="utf-8") as file:
+        while characters > 0:
+            characters -= file.write("".join(rng.choices(words, cum_weights=weights, k=10_000))[:characters])
+
+
+def measure_long_document(folder: Path, sizes: list[int]) -> None:
+    write_chinese(folder / "sample.txt", 10**6)
+    run(
+        "-m", "blankverse", "tokenizer", "train", f"{folder}/sample.txt", "--vocab-size", "8000", "--out", f"{folder}/t"
+    )
+    print("| Characters | `prepare` | Peak memory |\n|---|---|---|")
+    for size in sizes:
+        write_chinese(folder / "text.txt", size * 10**6)
+        start, options = time.perf_counter(), ["--tokenizer", f"{folder}/t", "--out", f"{folder}/{size}"]
+        _, peak = run("-m", "blankverse", "prepare", f"{folder}/text.txt", *options)
+        print(f"| {size} million | {time.perf_counter() - start:.0f} s | {peak / 1e6:.0f} MB |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="*")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[10, 100])
     parser.add_argument("--pairs", type=int, default=5, help="for the loader and the smallest size; the others get one")
     parser.add_argument("--scratch", help="where to put the corpora and the stores")
+    parser.add_argument("--only", choices=["checksums", "long-document"], help="another measurement, in place of speed")
     parser.add_argument("--step", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     # Steps get processes of their own, since a child's peak memory starts from its parent's.
@@ -144,6 +209,8 @@ def main() -> None:
     print(describe_machine(("sentencepiece", "tokenizers", "tensorstore", "transformers")), "on one core\n", sep="; ")
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         folder, sizes = Path(scratch), sorted(arguments.megabytes)
+        if arguments.only == "long-document":
+            return measure_long_document(folder, sizes)
         for name, size, mean_characters in [*((size, size, 4000) for size in sizes), ("short", sizes[0], 100)]:
             run(
                 __file__,
@@ -154,6 +221,8 @@ def main() -> None:
                 str(size),
                 str(mean_characters),
             )
+        if arguments.only == "checksums":
+            return measure_checksums(folder, sizes[-1], arguments.pairs)
         print("| Tokenizer | Text | `prepare` | Bare tokenizer | Speed | Peak memory |\n|---|---|---|---|---|---|")
         for kind in ("byte-bpe", "bpe"):
             options = ["--vocab-size", str(VOCABULARY), "--kind", kind, "--out", str(folder / kind)]

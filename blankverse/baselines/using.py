@@ -2,21 +2,18 @@
 
 from pathlib import Path
 
-from blankverse.baselines.networks import SETTINGS, TENSORS, write_network
+from blankverse.baselines.networks import TENSORS, write_network
 from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.ngram.model import Ngrams
 from blankverse.baselines.word2vec.vectors import WordVectors
 from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.errors import UserError
-from blankverse.files import check_unused, staged_folder
-from blankverse.trainer.exporting import ExportResult
+from blankverse.trainer.exporting import ExportResult, staged_export
 from blankverse.trainer.sources import Source
 from blankverse.trainer.start import TrainResult
 from blankverse.trainer.trained import TrainedModel
 
 _ARPA, _TEXT, _BINARY = "model.arpa", "vectors.txt", "vectors.bin"
-_MODELS = {_ARPA, _TEXT, _BINARY, TENSORS}
-_WRITTEN = {*_MODELS, SETTINGS, "tokenizer.json", "tokenizer_config.json", "tokenizer.model"}
 
 
 def train(baseline: Baseline) -> TrainResult:
@@ -32,7 +29,7 @@ def has_ngrams(source: Source) -> bool:
 
 def ngrams_of(source: Source) -> Ngrams:
     if not has_ngrams(source) or source.tokenizer is None:
-        way_out = " `blankverse neighbours` reads word vectors." * is_baseline(source.config)
+        way_out = " `blankverse neighbours` reads word vectors." if is_baseline(source.config) else ""
         raise UserError(f"{source.name} is a {source.config.objective.name} model, and not n-grams.{way_out}")
     return Ngrams.from_arrays(source.arrays(), Baseline.of(source.config).settings.order, source.tokenizer)
 
@@ -53,19 +50,10 @@ def has_own_format(source: Source) -> bool:
     return is_baseline(source.config) or not source.config.model.is_transformer
 
 
-def is_export(folder: Path) -> bool:
-    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-    return names <= _WRITTEN and bool(names & _MODELS)
-
-
 def export(source: Source, out: Path, *, overwrite: bool) -> ExportResult:
     """The tokenizer goes with it, since a reader must split and case its text in the same way."""
-    if not is_export(out):
-        check_unused(out, "--out")
-    elif not overwrite:
-        raise UserError(f"{out} already holds a model. Choose another --out, or pass --overwrite.")
     assert source.tokenizer is not None
-    with staged_folder(out.resolve(), "--out", replace=overwrite) as draft:
+    with staged_export(out, source.name, overwrite=overwrite) as draft:
         source.tokenizer.write(draft)
         if not is_baseline(source.config):
             write_network(source, draft)

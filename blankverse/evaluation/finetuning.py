@@ -96,7 +96,7 @@ class Finetuning:
         folder = RunFolder(self.objective.config.run.dir).path
         if export and is_remote(folder):
             raise UserError("an export is written to a disk. Pass --no-export, and use `blankverse export` afterwards.")
-        if export and not baselines.is_export(folder / EXPORT):
+        if export:
             check_destination(folder / EXPORT, folder, overwrite=True)
         trained = start.train(self.objective)
         if trained.stopped_by is not None:

@@ -204,8 +204,10 @@ def describe_data(config: Config, inputs: Inputs) -> None:
     for name in data_sets(config.data):
         line = loader.describe(name)
         if name in loader.train_rows:
-            line += f"; {(after[name] - before[name]) / rows:.1%} of the run's rows" * (name != UNNAMED)
-            line += f", from its row {before[name]:,}" * (first > 0)
+            if name != UNNAMED:
+                line += f"; {(after[name] - before[name]) / rows:.1%} of the run's rows"
+            if first > 0:
+                line += f", from its row {before[name]:,}"
             line += f"; {epochs[name]:.3g} epochs by the end"
         logger.info("%s: %s", "Data" if name == UNNAMED else f"Data ({name})", line)
 

@@ -16,6 +16,7 @@ from blankverse.baselines.ngram.model import framed
 from blankverse.configs.baselines import Baseline, NgramSettings
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from blankverse.trainer.record import Record
+from tests.data_pipeline.support import corpus_of
 from tests.support import cli, read_metrics, snapshot
 
 SMOOTHINGS = ["modified-kneser-ney", "kneser-ney", "add-k"]
@@ -186,6 +187,8 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
     assert (written.text, written.finish) == (" a time", "end")
     assert cli("export", run, "--out", tmp_path / "out").exit_code == 0
     assert sum(map(arpa_scorer(tmp_path / "out/model.arpa"), unseen)) == pytest.approx(sum(logs) / math.log(10))
+    assert cli("export", run, "--out", tmp_path / "out", "--overwrite").exit_code == 0
+    assert list(corpus_of(tmp_path).formats) == list(corpus_of(tmp_path / "*.txt").formats)
     for mistake, message in (
         (["export", run, "--out", tmp_path / "out"], "--overwrite"),
         (["export", run, "--out", tmp_path, "--overwrite"], "is not an exported model"),
@@ -196,7 +199,7 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
         (["train", "ngram-tiny", "model.width=24"], "model.width has no effect"),
         (["train", "ngram-tiny", "model.remat=full"], "model.remat has no effect"),
         (["train", "ngram-tiny", "data.seq_len=24"], "data.seq_len has no effect"),
-        (["train", "ngram-tiny", "objective.k=2"], "is for objective.smoothing=add-k"),
+        (["train", "ngram-tiny", "objective.k=2"], "objective.k has no effect"),
         ([*command, f"run.dir={tmp_path}/new", "data.min_count=9999"], "vocabulary is empty"),
     ):
         result = cli(*mistake)

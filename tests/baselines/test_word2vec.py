@@ -129,7 +129,7 @@ def test_a_resumed_run_keeps_what_it_was_told_to_keep(trained, tmp_path):
 
     assert kept("train.steps=5", "checkpoint.keep=4", "checkpoint.keep_every=2") == [2, 3, 4, 5]
     assert kept("train.steps=12") == [2, 4, 6, 8, 9, 10, 11, 12]
-    assert kept("train.steps=15", "checkpoint.keep=1", "checkpoint.keep_every=7") == [2, 4, 6, 7, 8, 10, 12, 14, 15]
+    assert kept("train.steps=15", "checkpoint.keep=1", "checkpoint.keep_every=7") == [2, 4, 6, 8, 10, 12, 14, 15]
 
 
 @pytest.mark.parametrize("recipe", ["cbow-tiny", "ngram-tiny"])
@@ -145,7 +145,7 @@ def test_a_run_keeps_its_order_when_a_new_one_would_have_blocks(trained, tmp_pat
     rewind(run, tmp_path / "resumed", step=10)
     stored = json.loads((run / "run.json").read_text()) | {"format_version": version}
     if version == 1:
-        del stored["origin"]["orders"]
+        del stored["origin"]["orders"], stored["sha256"]
         stored["config"]["model"] |= {"remat": "none", "scan": True, "loss_chunk": 1024}
     (tmp_path / "resumed/run.json").write_text(json.dumps(stored))
     monkeypatch.setattr(Order, "choose", lambda *_: Order(2, 16))

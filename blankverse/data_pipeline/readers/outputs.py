@@ -11,12 +11,12 @@ from blankverse.data_pipeline.readers.listing import InputFile
 _LAYOUTS = {
     "run.json config.yaml": (
         "run.json config.yaml metrics.jsonl checkpoints damaged tensorboard stores judged "
-        "scores.json predictions.jsonl export"
+        "scores.json predictions.jsonl finetune.json export"
     ),
     "job/config.yaml": "job",
     "results.json runs": "results.json",
     "config.json tokenizer_config.json": (
-        "config.json generation_config.json blankverse.json blankverse_manifest.json README.md "
+        "config.json generation_config.json blankverse.json README.md "
         "model.safetensors.index.json chat_template.jinja additional_chat_templates"
     ),
     "settings.json weights.safetensors": "settings.json",
@@ -27,7 +27,7 @@ _LAYOUTS = {
 _MARKERS = [(entries.split(), markers.split()) for markers, entries in _LAYOUTS.items()]
 # Tokenizers, the cache, and the folder that the Weights & Biases logger makes.
 _PATHS = re.compile(
-    r"(^|/)(tokenizer\.(json|model)$|tokenizer_config\.json$|model\.arpa$"
+    r"(^|/)(tokenizer\.(json|model)$|tokenizer_config\.json$|model\.arpa$|blankverse_manifest\.json$"
     r"|(tokenizers|stores|attention)/[0-9a-f]{24}(/|\.json$)|compiled/(xla_|.*-(cache|atime)$)|jobs/bv-[\w-]+/"
     r"|wandb/((offline-)?run-\d{8}_|latest-run/))"
 )
