@@ -6,7 +6,7 @@ The files' paragraphs, or those of the built-in corpus, are joined into document
 and repeated to each size as JSON Lines. The loader is timed on the largest store, and on one of short documents.
 
 `--only checksums` gives the time that verifying a store adds to a batch, as a share of a training step.
-`--only long-document` gives the peak memory of `prepare` on one Chinese document of each size, in millions of characters.
+`--only long-document` gives the peak memory of `prepare` on one Chinese document of N million characters.
 """
 
 import argparse
@@ -131,7 +131,7 @@ def report_prepare(corpus: Path, tokenizer: Path, store: Path, pairs: int) -> No
 
 
 def report_checksums(store: Path, title: str, step_seconds: float, pairs: int) -> None:
-    """Compare with the same store read as version 1, which skips the checksums. With no cache, every read is verified."""
+    """Compare with the same store read as version 1, which has no checksums. A cached read is verified once."""
     unchecked = store.with_name(f"{store.name}-unchecked")
     shutil.copytree(store, unchecked)
     manifest = json.loads((store / "token_store.json").read_text()) | {"format_version": 1}

@@ -23,7 +23,7 @@ from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.objectives.fim.host import FimHost, RowFimSettings
 from tests.huggingface.support import BOOK, PARTS, json_tokenizer, trained_pipeline
-from tests.support import WORDS, Rig, assert_trees_close, cli, random_documents, raw_rows, short_run, store_of
+from tests.support import WORDS, Rig, assert_trees_close, cli, random_documents, raw_rows, store_of
 
 KINDS = ["sentencepiece", "dummy prefix", "prepend", "metaspace", "byte-level", "prefix space"]
 # SentencePiece reads a literal U+2581 as a space, before FIM sees it.
@@ -208,7 +208,7 @@ def test_prepare_rearranges_whole_documents_and_a_run_needs_its_sentinels(corpus
     ]
     assert 8 < layouts.count(None) < 22 and "split" not in layouts
 
-    run = [*short_run(tmp_path / "store", tmp_path / "run"), "--json"]
+    run = [f"data.files={tmp_path / 'store'}", f"run.dir={tmp_path / 'run'}", "--json"]
     targets = json.loads(cli("preview", "gpt-tiny", *run).stdout)["targets"]
     assert tokenizer.special["<|fim_middle|>"] in np.array(targets)
     run += [f"data.tokenizer={tmp_path / 'tokenizer.json'}"]

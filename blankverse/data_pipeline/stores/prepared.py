@@ -16,7 +16,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from jaxtyping import Int
@@ -168,7 +168,8 @@ class PartWriter:
             self._bits.write(np.packbits(self._unpacked_marks, bitorder="little").tobytes())
             lengths = np.concatenate(self._lengths)
             pages = build_pages(lengths, self._ids, self._dtype.itemsize, self._bits)
-            files = self._ids, io.BytesIO(index_of(lengths, self._dtype)), self._bits, io.BytesIO(pages)
+            offsets = index_of(lengths, self._dtype)
+            files: list[IO[bytes]] = [self._ids, io.BytesIO(offsets), self._bits, io.BytesIO(pages)]
             for suffix, file in zip(_SUFFIXES, files, strict=True):
                 with file:
                     crcs.append(crc_of(file))
