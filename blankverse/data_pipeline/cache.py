@@ -59,14 +59,13 @@ def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
 
 def find_store(shelf: Path, source_key: str) -> Manifest | None:
     """Find a cached store by the tokens and sentences that a run trained on, whichever release made it."""
-    fingerprint, _, *sentences = source_key.split(":")
     for name in sorted(names_in(shelf)):
         with contextlib.suppress(UserError):  # A damaged store of another run.
-            manifest = Manifest.find(Folder(str(shelf / name)))
-            if (
-                manifest
-                and manifest.contents.fingerprint == fingerprint
-                and sentences in ([], [str(manifest.contents.sentences)])
-            ):
+            if (manifest := Manifest.find(Folder(str(shelf / name)))) and has_source(manifest, source_key):
                 return manifest
     return None
+
+
+def has_source(manifest: Manifest, source_key: str) -> bool:
+    fingerprint, _, *sentences = source_key.split(":")
+    return manifest.contents.fingerprint == fingerprint and sentences in ([], [str(manifest.contents.sentences)])

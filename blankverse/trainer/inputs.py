@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, section_of
 from blankverse.configs.resuming import check_resumable
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.cache import cache_folder, cached_store
+from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source
 from blankverse.data_pipeline.examples import ExampleLoader
 from blankverse.data_pipeline.loader import Loader, RowLoader
 from blankverse.data_pipeline.locating import Tokenized, locate, locate_labelled, locate_text
@@ -181,7 +182,29 @@ def _prepare(
     tokenizer = choose_tokenizer(
         objective, earlier, {name: found[name] for name in config.data.training_sources()}, cache
     )
-    return tokenizer, {name: cached_store(one, tokenizer, shelf).folder.location for name, one in corpora.items()}
+    stores = {name: cached_store(corpus, tokenizer, shelf) for name, corpus in corpora.items()}
+    if earlier is not None:
+        stores |= _first_release_stores(config.data, earlier, stores, shelf)
+    return tokenizer, {name: manifest.folder.location for name, manifest in stores.items()}
+
+
+def _first_release_stores(
+    data: DataConfig, earlier: Record, stores: Mapping[str, Manifest], shelf: Path
+) -> dict[str, Manifest]:
+    """Find the cached stores of a run of release 0.1.0 whose files now give other documents or sentences."""
+    before, now, found = earlier.config.data.training_sources(), data.training_sources(), {}
+    reading = set(FilesConfig.model_fields)
+    for name in earlier.sources.keys() & stores.keys() & now.keys():
+        key = earlier.sources[name]
+        is_legacy = fingerprint_in(key) in map(fingerprint_in, earlier.origin.legacy_sources)
+        is_alike = before[name].model_dump(include=reading) == now[name].model_dump(include=reading)
+        if is_legacy and is_alike and not has_source(stores[name], key) and (manifest := find_store(shelf, key)):
+            logger.info(
+                f"{section_of(name)}.files now gives other text or sentences, so the run goes on with the tokens "
+                f"that it began with, in {manifest.folder.location}"
+            )
+            found[name] = manifest
+    return found
 
 
 def _open(prepared: str | None, files: FilesConfig, section: str, tokenizer: Tokenizer) -> TokenStore:

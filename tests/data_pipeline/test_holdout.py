@@ -9,12 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import blankverse
+from blankverse.configs.baselines import Baseline
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.holdout import sample_ranges
 from blankverse.data_pipeline.loader import Loader
+from blankverse.data_pipeline.mixture import Origin, source_key
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
+from blankverse.trainer.inputs import open_stores
 from blankverse.trainer.record import Record
-from tests.data_pipeline.support import RawMaker
+from tests.data_pipeline.support import RawMaker, write
 from tests.support import store_of
 
 STORED_RUN = Path(__file__).parents[1] / "compatibility/0.1.0/run/run.json"
@@ -119,3 +123,15 @@ def test_a_run_of_version_1_and_its_branch_keep_the_end_and_validate_on_its_firs
         sets = loader.validation(16)
         assert tokens_in(sets[""]) == list(range(90_000, 90_128))
         assert tokens_in(sets["set"]) == list(range(100_000, 100_128))
+
+
+@pytest.mark.parametrize("is_legacy", [False, True])
+def test_only_a_run_of_version_1_goes_on_from_its_cached_store_when_a_file_comes_to_be_left_out(is_legacy, tmp_path):
+    write(tmp_path / "text", {"a.txt": "a b c\n" * 50, "b.txt": "d e\n" * 50})
+    overrides = [f"data.files={tmp_path}/text", f"run.dir={tmp_path}/run", f"run.cache_dir={tmp_path}/cache"]
+    baseline = Baseline.of(blankverse.load_config("ngram-tiny", overrides))
+    tokenizer, first = open_stores(baseline, None)
+    key = source_key(first[""], 200, by_sentence=False)
+    record = Record(baseline.config, tokenizer, {"": key}, Origin(legacy_sources=(key,) if is_legacy else ()))
+    (tmp_path / "text/b.txt").rename(tmp_path / "text/b.txt~")
+    assert open_stores(baseline, record)[1][""].num_documents == (100 if is_legacy else 50)

@@ -127,7 +127,7 @@ def _cross_test(trial: Trial, test: Tree, _: Path) -> Figures:
         except UserError:
             return {}
         runner = Runner(source, objective.config, model)
-        inputs = open_inputs(objective, None, origin=source.record and source.record.origin)
+        inputs = open_inputs(objective, None, origin=source.record.origin if source.record else None)
         steps, sets = runner.steps(inputs.host.fields), inputs.loader.validation(objective.config.eval.max_rows)
         batches = (batch.arrays for own in sets.values() for batch in own)
         sums = list(runner.over(steps, steps.evaluate, batches))
