@@ -194,6 +194,6 @@ def test_prepare_takes_a_sentence_a_line_and_a_run_notices_other_sentences(job, 
     by_line, found = prepare("lines", "--sentences", "lines"), prepare("found", "--split", "paragraph")
     assert (by_line["documents"], by_line["sentences"], found["sentences"]) == (21, 100, 41)
     assert by_line["fingerprint"] == found["fingerprint"]
-    blankverse.train(job(f"data.files={tmp_path}/lines", "train.steps=1", objective="sop"))
+    blankverse.train(job(f"data.files={tmp_path}/lines", "data.vocab_size=32000", "train.steps=1", objective="sop"))
     with pytest.raises(UserError, match="other text"):
-        blankverse.train(job(f"data.files={tmp_path}/found", "train.steps=2", objective="sop"))
+        blankverse.train(job(f"data.files={tmp_path}/found", "data.vocab_size=32000", "train.steps=2", objective="sop"))
