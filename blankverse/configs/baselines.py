@@ -76,6 +76,9 @@ BASELINES: dict[str, type[BaselineSettings]] = {
     "skipgram": SkipgramSettings,
 }
 
+_ONCE_OTHER_DEFAULTS = ("model.remat", "model.scan", "model.loss_chunk")
+"""A stored run may hold their earlier defaults. `Config.check_effects` still refuses a value of the user's."""
+
 
 @dataclass(frozen=True)
 class Baseline:
@@ -92,8 +95,8 @@ class Baseline:
         usual = settings.usual
         # Inherited values too, since a neural recipe's learning rate and length would not suit a baseline.
         values, defaults = (flatten(one.model_dump(mode="json")) for one in (config, Config()))
-        changed = [key for key, value in values.items() if value != defaults.get(key)]
-        refuse_ineffective(config, [key for key in changed if is_ignored(key, settings)], settings)
+        changed = [key for key in values if values[key] != defaults.get(key) and is_ignored(key, settings)]
+        refuse_ineffective(config, [key for key in changed if key not in _ONCE_OTHER_DEFAULTS], settings)
         unset = [f"optimizer.{key}={usual[key]}" for key in usual.keys() - config.optimizer.model_fields_set]
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(

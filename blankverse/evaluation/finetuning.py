@@ -124,7 +124,7 @@ class Finetuning:
         # A user may also have put a file of one of these names in a run's folder.
         for name in _SIGNATURES.keys() & names_in(folder):
             check_writable(folder / name, "--out", _SIGNATURES[name])
-        if export and not baselines.is_export(folder / EXPORT):
+        if export:
             check_destination(folder / EXPORT, folder, overwrite=True)
         if not run.saved_steps():
             make_folder(folder, "--out")

@@ -3,17 +3,19 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, section_of
 from blankverse.configs.resuming import check_resumable
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.cache import cache_folder, cached_store
+from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source
 from blankverse.data_pipeline.examples import ExampleLoader
 from blankverse.data_pipeline.loader import Loader, RowLoader
-from blankverse.data_pipeline.locating import Tokenized, locate, locate_text
+from blankverse.data_pipeline.locating import Tokenized, locate, locate_labelled, locate_text
 from blankverse.data_pipeline.mixture import Origin, fingerprint_in
+from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.repair import open_with_repair
 from blankverse.data_pipeline.stores.folders import Folder
@@ -26,6 +28,7 @@ from blankverse.objectives.host_half import Host, HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.objectives.task_host import TaskHost
 from blankverse.trainer.branching import Parent
+from blankverse.trainer.data_settings import check_reading_settings, check_tokenizer_settings
 from blankverse.trainer.record import Record
 from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.tokenizing import choose_tokenizer
@@ -139,6 +142,25 @@ def data_sets(data: DataConfig) -> dict[str, tuple[FilesConfig, str]]:
     return {**sources, **{name: (files, f"data.validation.{name}") for name, files in data.validation_sets().items()}}
 
 
+def locate_data(objective: Objective | Baseline, *, is_new: bool) -> dict[str, Corpus | Tokenized]:
+    """Check every path, and the settings for its files, before any text is read. `is_new`: not resumed or branched."""
+    config, sets = objective.config, data_sets(objective.config.data)
+    if is_new:
+        config.data.require_files()
+    found = {section: locate(files, section) for files, section in sets.values()}
+    check_reading_settings(config, found, is_labelled=objective.is_task)
+    if is_new:
+        check_tokenizer_settings(config, found)
+    return {name: found[section] for name, (_, section) in sets.items()}
+
+
+def check_labelled_settings(config: Config) -> None:
+    """Refuse a reading setting of the user's that none of the files of labelled examples uses."""
+    if any(key.rpartition(".")[2] in READING_SETTINGS for key in config.given):
+        found = {section: locate_labelled(files, section) for files, section in data_sets(config.data).values()}
+        check_reading_settings(config, found, is_labelled=True)
+
+
 def _prepare(
     objective: Objective | Baseline, earlier: Record | None, *, is_shared: bool
 ) -> tuple[Tokenizer, dict[str, str]]:
@@ -149,11 +171,9 @@ def _prepare(
             raise UserError(
                 f"{config.objective.name} is a task for a trained model. Set model.init_from, or data.tokenizer."
             )
+        check_labelled_settings(config)
         return choose_tokenizer(objective, earlier, {}, cache), {}
-    if earlier is None:
-        config.data.require_files()
-    # Every path is checked before any text is read.
-    found = {name: locate(files, section) for name, (files, section) in data_sets(config.data).items()}
+    found = locate_data(objective, is_new=earlier is None)
     corpora = {name: corpus for name, corpus in found.items() if isinstance(corpus, Corpus)}
     # A host's default cache may be its own disk, but every host sees the run folder.
     own = RunFolder(config.run.dir).stores
@@ -163,7 +183,29 @@ def _prepare(
     tokenizer = choose_tokenizer(
         objective, earlier, {name: found[name] for name in config.data.training_sources()}, cache
     )
-    return tokenizer, {name: cached_store(one, tokenizer, shelf).folder.location for name, one in corpora.items()}
+    stores = {name: cached_store(corpus, tokenizer, shelf) for name, corpus in corpora.items()}
+    if earlier is not None:
+        stores |= _first_release_stores(config.data, earlier, stores, shelf)
+    return tokenizer, {name: manifest.folder.location for name, manifest in stores.items()}
+
+
+def _first_release_stores(
+    data: DataConfig, earlier: Record, stores: Mapping[str, Manifest], shelf: Path
+) -> dict[str, Manifest]:
+    """Find the cached stores of a run of release 0.1.0 whose files now give other documents or sentences."""
+    before, now, found = earlier.config.data.training_sources(), data.training_sources(), {}
+    reading = set(FilesConfig.model_fields)
+    for name in earlier.sources.keys() & stores.keys() & now.keys():
+        key = earlier.sources[name]
+        is_legacy = fingerprint_in(key) in map(fingerprint_in, earlier.origin.legacy_sources)
+        is_alike = before[name].model_dump(include=reading) == now[name].model_dump(include=reading)
+        if is_legacy and is_alike and not has_source(stores[name], key) and (manifest := find_store(shelf, key)):
+            logger.info(
+                f"{section_of(name)}.files now gives other text or sentences, so the run goes on with the tokens "
+                f"that it began with, in {manifest.folder.location}"
+            )
+            found[name] = manifest
+    return found
 
 
 def _open(prepared: str | None, files: FilesConfig, section: str, tokenizer: Tokenizer) -> TokenStore:
@@ -186,8 +228,10 @@ def describe_data(config: Config, inputs: Inputs) -> None:
     for name in data_sets(config.data):
         line = loader.describe(name)
         if name in loader.train_rows:
-            line += f"; {(after[name] - before[name]) / rows:.1%} of the run's rows" * (name != UNNAMED)
-            line += f", from its row {before[name]:,}" * (first > 0)
+            if name != UNNAMED:
+                line += f"; {(after[name] - before[name]) / rows:.1%} of the run's rows"
+            if first > 0:
+                line += f", from its row {before[name]:,}"
             line += f"; {epochs[name]:.3g} epochs by the end"
         logger.info("%s: %s", "Data" if name == UNNAMED else f"Data ({name})", line)
 

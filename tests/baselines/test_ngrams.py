@@ -13,8 +13,10 @@ import blankverse
 from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
-from blankverse.configs.baselines import NgramSettings
+from blankverse.configs.baselines import Baseline, NgramSettings
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
+from blankverse.trainer.record import Record
+from tests.data_pipeline.support import corpus_of
 from tests.support import cli, read_metrics, snapshot
 
 SMOOTHINGS = ["modified-kneser-ney", "kneser-ney", "add-k"]
@@ -185,6 +187,8 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
     assert (written.text, written.finish) == (" a time", "end")
     assert cli("export", run, "--out", tmp_path / "out").exit_code == 0
     assert sum(map(arpa_scorer(tmp_path / "out/model.arpa"), unseen)) == pytest.approx(sum(logs) / math.log(10))
+    assert cli("export", run, "--out", tmp_path / "out", "--overwrite").exit_code == 0
+    assert list(corpus_of(tmp_path).formats) == list(corpus_of(tmp_path / "*.txt").formats)
     for mistake, message in (
         (["export", run, "--out", tmp_path / "out"], "--overwrite"),
         (["export", run, "--out", tmp_path, "--overwrite"], "is not an exported model"),
@@ -192,11 +196,21 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
         (["neighbours", run, "w0"], "has no word vectors"),
         (["train", "bert-tiny", f"model.init_from={run}"], "has no weights for a network"),
         (["preview", "ngram-tiny"], "ngram is a baseline"),
-        (["train", "ngram-tiny", "model.width=24"], "has no use for model.width"),
-        (["train", "ngram-tiny", "data.seq_len=24"], "has no use for data.seq_len"),
-        (["train", "ngram-tiny", "objective.k=2"], "is for objective.smoothing=add-k"),
+        (["train", "ngram-tiny", "model.width=24"], "model.width has no effect"),
+        (["train", "ngram-tiny", "model.remat=full"], "model.remat has no effect"),
+        (["train", "ngram-tiny", "data.seq_len=24"], "data.seq_len has no effect"),
+        (["train", "ngram-tiny", "objective.k=2"], "objective.k has no effect"),
         ([*command, f"run.dir={tmp_path}/new", "data.min_count=9999"], "vocabulary is empty"),
     ):
         result = cli(*mistake)
         assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
     assert not (tmp_path / "new").exists()
+
+
+def test_a_stored_run_opens_though_the_model_settings_that_it_ignores_had_other_defaults(tmp_path):
+    (tmp_path / "train.txt").write_text("\n".join(zipfian(50, 0)))
+    run = tmp_path / "run"
+    blankverse.train(blankverse.load_config("ngram-tiny", [f"data.files={tmp_path}/train.txt", f"run.dir={run}"]))
+    stored = json.loads((run / "run.json").read_text())
+    stored["config"]["model"] |= {"remat": "none", "scan": True, "loss_chunk": 1024}
+    assert Baseline.of(Record.from_json(stored, run).config).counts_ngrams

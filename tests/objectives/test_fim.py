@@ -23,7 +23,7 @@ from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.objectives.fim.host import FimHost, RowFimSettings
 from tests.huggingface.support import BOOK, PARTS, json_tokenizer, trained_pipeline
-from tests.support import WORDS, Rig, assert_trees_close, cli, random_documents, raw_rows, short_run, store_of
+from tests.support import WORDS, Rig, assert_trees_close, cli, random_documents, raw_rows, store_of
 
 KINDS = ["sentencepiece", "dummy prefix", "prepend", "metaspace", "byte-level", "prefix space"]
 # SentencePiece reads a literal U+2581 as a space, before FIM sees it.
@@ -208,7 +208,7 @@ def test_prepare_rearranges_whole_documents_and_a_run_needs_its_sentinels(corpus
     ]
     assert 8 < layouts.count(None) < 22 and "split" not in layouts
 
-    run = [*short_run(tmp_path / "store", tmp_path / "run"), "--json"]
+    run = [f"data.files={tmp_path / 'store'}", f"run.dir={tmp_path / 'run'}", "--json"]
     targets = json.loads(cli("preview", "gpt-tiny", *run).stdout)["targets"]
     assert tokenizer.special["<|fim_middle|>"] in np.array(targets)
     run += [f"data.tokenizer={tmp_path / 'tokenizer.json'}"]
@@ -239,7 +239,9 @@ def test_a_run_and_its_export_ask_for_a_middle_in_the_layout_of_the_store(job, c
     (tmp_path / "tokenizer.json").write_text(trained_pipeline("byte-level"), "utf-8")
     layout = ["--fim-rate", 0.5, "--spm-share", 1, "--spm-layout", "split"]
     cli("prepare", corpus, "--tokenizer", tmp_path / "tokenizer.json", "--out", tmp_path / "store", *layout)
-    run = blankverse.train(job(f"data.files={tmp_path / 'store'}", "train.steps=1", "data.holdout=0")).run_dir
+    run = blankverse.train(
+        job(f"data.files={tmp_path / 'store'}", "data.vocab_size=32000", "train.steps=1", "data.holdout=0")
+    ).run_dir
     prompts, prompt = [], Fim.prompt
     monkeypatch.setattr(Fim, "prompt", lambda *parts: prompts.append(prompt(*parts)) or prompts[-1])
     for model in (run, blankverse.export(run, tmp_path / "out").out):
