@@ -17,6 +17,7 @@ data:
   kind: bpe
   min_count: 1
   lowercase: false
+  built_in_corpus: true
   tokenizer: null
   seq_len: 16
   holdout: 0.1
@@ -55,6 +56,7 @@ model:
   positions: learned
   max_positions: null
   position_offset: 0
+  position_skips_pad_id: false
   rope_theta: 10000.0
   rope_scaling: none
   rope_factor: 1.0
