@@ -22,8 +22,8 @@ from loopback_bucket import Bucket, serving
 from measuring import describe_machine
 
 import blankverse
+from blankverse.baselines.settings import Baseline, is_baseline
 from blankverse.baselines.word2vec.batches import Centres
-from blankverse.configs.baselines import Baseline, is_baseline
 from blankverse.configs.data import SourceConfig
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, batch_fields

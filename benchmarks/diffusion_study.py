@@ -16,7 +16,7 @@ from studies import held_out, parser, token_losses, trained
 import blankverse
 
 if TYPE_CHECKING:
-    from blankverse.trainer.trained import TrainedModel
+    from blankverse.checkpoint.trained import TrainedModel
 
 SETTINGS = ["model.width=192", "model.layers=3", "model.heads=6", "model.kv_heads=6", "model.ffn_width=384"]
 SETTINGS += ["model.tied_head=true", "data.vocab_size=2048", "data.seq_len=64", "data.holdout=0.02"]

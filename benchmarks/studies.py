@@ -11,7 +11,7 @@ import blankverse
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
-    from blankverse.trainer.trained import TrainedModel
+    from blankverse.checkpoint.trained import TrainedModel
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

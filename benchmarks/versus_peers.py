@@ -44,7 +44,7 @@ def print_peer_job(recipe: str, overrides: list[str]) -> None:
     """The model that an export of the recipe would describe, and the shape of its batches."""
     import blankverse
     from blankverse.huggingface.families import family_for
-    from blankverse.huggingface.writing import model_config
+    from blankverse.huggingface.writer import model_config
     from blankverse.objectives.registry import Objective
     from blankverse.trainer.inputs import open_inputs
 

@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from blankverse import hub
-from blankverse.configs.baselines import Baseline, is_baseline
-from blankverse.configs.checking import from_flags
-from blankverse.configs.finetuning import Files, first_settings, names_of
-from blankverse.configs.loading import read_config
+from blankverse.baselines.settings import Baseline, is_baseline
+from blankverse.configs.loader import read_config
 from blankverse.configs.schema import Config
+from blankverse.configs.validation import from_flags
 from blankverse.errors import UserError, refuse_flags, suggest
+from blankverse.finetuning.defaults import Files, first_settings, names_of
+from blankverse.finetuning.host import TaskHost
 from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
 from blankverse.objectives.registry import TASKS, Objective, warn_if_shadowed
-from blankverse.objectives.task_host import TaskHost
 from blankverse.parallel.xla_flags import configure_runtime
+from blankverse.storage import hub
 
 if TYPE_CHECKING:
     from blankverse.baselines.ngram.model import Ngrams
-    from blankverse.evaluation.finetuning import FinetuneResult, Finetuning
-    from blankverse.trainer.exporting import ExportResult
-    from blankverse.trainer.start import TrainResult
-    from blankverse.trainer.trained import TrainedModel
+    from blankverse.checkpoint.export import ExportResult
+    from blankverse.checkpoint.trained import TrainedModel
+    from blankverse.finetuning.run import FinetuneResult, Finetuning
+    from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
 
@@ -47,9 +47,9 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 
 
 def _architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
-    from blankverse.trainer import opening
+    from blankverse.checkpoint import loader
 
-    return opening.architecture_of(init_from, run_dir)
+    return loader.architecture_of(init_from, run_dir)
 
 
 def train(config: Config) -> "TrainResult":
@@ -60,7 +60,7 @@ def train(config: Config) -> "TrainResult":
 
         return baselines.train(baseline)
     objective = Objective.of(config).for_training()
-    from blankverse.trainer import start
+    from blankverse.trainer import train as start
 
     return start.train(objective)
 
@@ -96,7 +96,7 @@ def plan_finetuning(
 ) -> "Finetuning":
     if not (0 < epochs < math.inf and batch_size > 0):
         raise UserError("--epochs or --batch-size is not above 0. Raise it.")
-    from blankverse.trainer.run_folder import RunFolder
+    from blankverse.checkpoint.run_folder import RunFolder
 
     RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
     settings = list(overrides)
@@ -105,7 +105,7 @@ def plan_finetuning(
         raise UserError(f"{config.objective.name} is no task for labelled files. {suggest(task, TASKS)}")
     Objective.of(config).config.check_effects(Objective.of(config).settings)
     configure_runtime()  # Planning counts the devices, which starts their runtime.
-    from blankverse.evaluation.finetuning import Finetuning
+    from blankverse.finetuning.run import Finetuning
 
     return Finetuning.planned(config, settings, epochs=epochs, batch_size=batch_size)
 
@@ -116,7 +116,7 @@ def load(model: str | Path, *, step: int | None = None) -> Any:
     It is a `TrainedModel`; or from a baseline's run, `Ngrams` or `WordVectors`.
     """
     from blankverse.baselines.using import opened
-    from blankverse.trainer.opening import using
+    from blankverse.checkpoint.loader import using
 
     return using(model, step, opened)
 
@@ -148,11 +148,11 @@ def export(
     else:
         hub.check_repository_name(push)
     from blankverse.baselines import using as baselines
+    from blankverse.checkpoint.export import check_destination, export_model
+    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.pretrained import Source
+    from blankverse.checkpoint.verification import missing_packages
     from blankverse.huggingface.manifest import replaceable_files
-    from blankverse.trainer.exporting import check_destination, export_model
-    from blankverse.trainer.opening import using
-    from blankverse.trainer.sources import Source
-    from blankverse.trainer.verifying import missing_packages
 
     out = Path(out).expanduser()
     check_destination(out, model, overwrite=overwrite)
@@ -211,8 +211,8 @@ def evaluate(
             raise UserError(f"{name} is empty or under 1. Give at least one.")
     if weight is not None and (interpolate is None or not 0 <= weight <= 1):
         raise UserError("--weight is the share of the model in --interpolate. Give both, with a weight from 0 to 1.")
-    from blankverse.evaluation.choosing import Asked, score
-    from blankverse.trainer.opening import using
+    from blankverse.checkpoint.loader import using
+    from blankverse.evaluation.dispatch import Asked, score
 
     asked = Asked(
         names, list(overrides), stride, max_tokens, draws, pseudo, predictions, interpolate, weight, analogies
@@ -251,7 +251,7 @@ def generate(
         raise UserError("the prompt or the suffix has bytes that are not UTF-8. Check the terminal's encoding.")
     if step is not None and not isinstance(model, str | Path):
         raise UserError("a model that is loaded has its step already. Pass `step` to `load`.")
-    from blankverse.inference.choosing import generator_for
+    from blankverse.inference.dispatch import generator_for
 
     loaded = load(model, step=step) if isinstance(model, str | Path) else model
     results: list[Generation] = generator_for(loaded, dtype)(prompts, suffixes, request, on_progress) if prompts else []

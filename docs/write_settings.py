@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from blankverse.configs.baselines import BASELINES
+from blankverse.baselines.settings import BASELINES
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.schema import Config
 from blankverse.objectives.registry import TASKS, host_class_named, objectives

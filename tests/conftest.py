@@ -15,9 +15,9 @@ import jax
 import pytest
 
 import blankverse
-from blankverse.evaluation import running
+from blankverse.inference import runner
 from blankverse.parallel import mesh
-from blankverse.trainer import start, tuning
+from blankverse.trainer import train, tuning
 from tests import support
 from tests.shared_steps import SharedSteps
 
@@ -65,7 +65,7 @@ def use_devices(monkeypatch):
     """`train` and `eval` see one of the eight virtual devices, until a test asks for more."""
 
     def use(count):
-        for module in (start, running):
+        for module in (train, runner):
             monkeypatch.setattr(module, "build_mesh", functools.partial(mesh.build_mesh, devices=jax.devices()[:count]))
 
     use(1)
@@ -74,7 +74,7 @@ def use_devices(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def shared_steps(monkeypatch):
-    for module in (start, tuning, running):
+    for module in (train, tuning, runner):
         monkeypatch.setattr(module, "Steps", SharedSteps)
 
 

@@ -18,6 +18,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from typer.testing import CliRunner
 
 import blankverse
+from blankverse.baselines.elmo.char_cnn import spelling_table
 from blankverse.cli import app
 from blankverse.configs.data import UNNAMED, DataConfig
 from blankverse.data_pipeline.batches import batch_fields, finish_batch
@@ -27,7 +28,6 @@ from blankverse.data_pipeline.stores.prepared import store_in_memory
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import is_fim_token
 from blankverse.kernels.attention.dispatch import Attention, Backends
-from blankverse.models.spelling import spelling_table
 from blankverse.objectives import registry
 from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.metrics import figures_of

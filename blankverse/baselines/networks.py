@@ -4,10 +4,10 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
+from blankverse.checkpoint.pretrained import Source
 from blankverse.configs.equivalence import computation
-from blankverse.files import json_bytes
 from blankverse.models.parameters import Blueprint
-from blankverse.trainer.sources import Source
+from blankverse.storage.files import json_bytes
 
 FORMAT_VERSION = 1
 TENSORS, SETTINGS = "weights.safetensors", "settings.json"

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from blankverse.configs.baselines import Baseline
+from blankverse.baselines.settings import Baseline
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.defaults import with_stored_defaults
-from blankverse.configs.resuming import check_resumable
+from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.holdout import Split, count_tokens, split_sources
 from blankverse.data_pipeline.mixture import Origin, TokenRanges
@@ -21,9 +24,6 @@ from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.trainer.inputs import check_sources, open_stores
 from blankverse.trainer.loggers import check_loggers
-from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RunFolder
-from blankverse.trainer.saved_step import SavedStep
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from blankverse.baselines.networks import TENSORS, write_network
 from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.ngram.model import Ngrams
+from blankverse.baselines.settings import Baseline, is_baseline
 from blankverse.baselines.word2vec.vectors import WordVectors
-from blankverse.configs.baselines import Baseline, is_baseline
+from blankverse.checkpoint.export import ExportResult, staged_export
+from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
-from blankverse.trainer.exporting import ExportResult, staged_export
-from blankverse.trainer.sources import Source
-from blankverse.trainer.start import TrainResult
-from blankverse.trainer.trained import TrainedModel
+from blankverse.trainer.train import TrainResult
 
 _ARPA, _TEXT, _BINARY = "model.arpa", "vectors.txt", "vectors.bin"
 

@@ -8,8 +8,8 @@ import typer
 
 from blankverse import api
 from blankverse.cli.reporting import logged
-from blankverse.configs.checking import from_flags
 from blankverse.configs.data import FilesConfig, Format, Sentences, Split
+from blankverse.configs.validation import from_flags
 from blankverse.objectives.registry import Objective
 
 _OVERRIDE = re.compile(r"\w+(\.[\w-]+)+=.*", re.DOTALL)

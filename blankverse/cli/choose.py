@@ -7,7 +7,7 @@ import typer
 from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, without_overrides
 from blankverse.cli.reporting import logged, print_figures, print_json
 from blankverse.errors import UserError, refuse_flags
-from blankverse.files import check_writable, to_path
+from blankverse.storage.files import check_writable, to_path
 
 
 def choose(
@@ -32,10 +32,10 @@ def choose(
 
     Example: blankverse choose runs/gpt --data dev.tsv --template '{sentence} It was' --choice bad --choice good
     """
+    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.pretrained import Source
     from blankverse.evaluation import choices
-    from blankverse.evaluation.tasks import PREDICTIONS_SIGNATURE
-    from blankverse.trainer.opening import using
-    from blankverse.trainer.sources import Source
+    from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE
 
     more, overrides = without_overrides(rest)
     if not shots:

@@ -13,7 +13,7 @@ from blankverse.cli.arguments import (
     without_overrides,
 )
 from blankverse.cli.reporting import logged, print_json
-from blankverse.configs.checking import from_flags
+from blankverse.configs.validation import from_flags
 from blankverse.display import Table
 
 
@@ -35,8 +35,8 @@ def cloze(
 
     Example: blankverse cloze google-bert/bert-base-uncased --data passages/*.txt
     """
-    from blankverse.evaluation.reading import cloze as taylor
-    from blankverse.trainer.opening import using
+    from blankverse.baselines.readability import cloze as taylor
+    from blankverse.checkpoint.loader import using
 
     more, overrides = without_overrides(rest)
     procedure = from_flags(taylor.Procedure, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)

@@ -7,10 +7,10 @@ import typer
 from blankverse.cli.arguments import AsJson, without_overrides
 from blankverse.cli.reporting import exit_status, logged, print_json, print_stop
 from blankverse.configs.launch import Scheduler
-from blankverse.configs.study import read_study, studies
 from blankverse.display import Table, rounded
 from blankverse.errors import UserError, refuse_flags
-from blankverse.files import to_path
+from blankverse.evaluation.studies.config import read_study, studies
+from blankverse.storage.files import to_path
 
 
 def compare(
@@ -45,21 +45,21 @@ def compare(
     if on is None:
         refuse_flags("there is no --on", hosts=hosts)
     study, folder = read_study(sources, flops=flops or (), seeds=seeds, tasks=task or ()), to_path(out)
-    from blankverse.evaluation.comparison import conducting
-    from blankverse.evaluation.comparison.judging import StoppedError
-    from blankverse.evaluation.comparison.tables import tables_of
-    from blankverse.evaluation.comparison.trials import REPORT
     from blankverse.evaluation.report import report
+    from blankverse.evaluation.studies import run
+    from blankverse.evaluation.studies.evaluate import StoppedError
+    from blankverse.evaluation.studies.tables import tables_of
+    from blankverse.evaluation.studies.trials import REPORT
 
     with logged(as_json):
-        trials = conducting.prepare(study, overrides, folder)
+        trials = run.prepare(study, overrides, folder)
         planned = [(one.arm, one.budget, one.parameters, one.config.train.steps) for one in trials]
         rows = [
             [arm, f"{budget:g}", rounded(size), f"{steps:,}"] for arm, budget, size, steps in dict.fromkeys(planned)
         ]
         print(Table(f"{study.seeds} seed(s) of:", ["Arm", "FLOPs", "Parameters", "Steps"], rows).as_text(), end="\n\n")
         try:
-            results = None if dry_run else conducting.conduct(study, trials, folder, on, hosts)
+            results = None if dry_run else run.conduct(study, trials, folder, on, hosts)
         except StoppedError as stop:
             print_stop(stop.by)
             raise typer.Exit(exit_status(stop.by)) from None

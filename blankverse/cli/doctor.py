@@ -7,7 +7,7 @@ import typer
 from blankverse import api
 from blankverse.cli.arguments import AsJson
 from blankverse.cli.reporting import logged, print_json
-from blankverse.configs.loading import with_overrides
+from blankverse.configs.loader import with_overrides
 from blankverse.configs.schema import Config
 
 if TYPE_CHECKING:

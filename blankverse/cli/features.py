@@ -29,8 +29,8 @@ def embed(
 
     Example: blankverse embed runs/bert --data sentences.txt --layers last4 --out vectors
     """
+    from blankverse.checkpoint.loader import using
     from blankverse.evaluation import embedding
-    from blankverse.trainer.opening import using
 
     more, overrides = without_overrides(rest)
     options = out.expanduser(), layers, None if pooling == "none" else pooling
@@ -59,8 +59,8 @@ def probe(
 
     Example: blankverse probe google-bert/bert-base-cased --task tag --train train.conll --dev dev.conll --out probe
     """
+    from blankverse.checkpoint.loader import using
     from blankverse.evaluation import probing
-    from blankverse.trainer.opening import using
 
     options = overrides or (), out.expanduser(), pooling, l2
     with logged(as_json):

@@ -8,8 +8,8 @@ import typer
 from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, Overrides
 from blankverse.cli.reporting import exit_status, logged, print_figures, print_json, print_stop
-from blankverse.configs.finetuning import Task
-from blankverse.configs.loading import to_yaml
+from blankverse.configs.loader import to_yaml
+from blankverse.finetuning.defaults import Task
 
 
 def finetune(

@@ -24,7 +24,7 @@ def neighbours(
     Example: blankverse neighbours runs/skipgram king woman --minus man
     """
     from blankverse.baselines.using import vectors_of
-    from blankverse.trainer.opening import using
+    from blankverse.checkpoint.loader import using
 
     with logged(as_json):
         nearest = using(run, step, vectors_of).neighbours(words, minus or (), top)

@@ -8,9 +8,9 @@ import typer
 from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, objective_of
 from blankverse.cli.reporting import logged, print_json
 from blankverse.errors import UserError, refuse_flags
-from blankverse.files import check_writable, write_file
 from blankverse.launch.compiling import has_compiler, use_no_hardware
 from blankverse.launch.targets import GIB, Target
+from blankverse.storage.files import check_writable, write_file
 
 if TYPE_CHECKING:
     from blankverse.launch.planning import Footprint, Plan

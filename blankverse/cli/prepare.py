@@ -9,7 +9,7 @@ import typer
 
 from blankverse.cli import arguments
 from blankverse.cli.reporting import logged, print_json
-from blankverse.configs.checking import from_flags
+from blankverse.configs.validation import from_flags
 from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
 from blankverse.errors import UserError, refuse_flags
 

@@ -31,7 +31,7 @@ def preview(
     Example: blankverse preview t5-tiny --step 100
     """
     objective = objective_of(config, overrides)
-    from blankverse.trainer.branching import find_parent
+    from blankverse.trainer.branch import find_parent
     from blankverse.trainer.inputs import open_inputs, previewed_record
 
     with logged(as_json):

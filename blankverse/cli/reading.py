@@ -13,7 +13,7 @@ from blankverse.cli.arguments import (
 from blankverse.cli.reporting import logged, print_json
 from blankverse.display import Table, printable
 from blankverse.errors import UserError, refuse_flags
-from blankverse.files import check_writable, write_file
+from blankverse.storage.files import check_writable, write_file
 
 Alphabet = Annotated[
     Literal["letters", "characters"], typer.Option(help="Shannon's 26 letters and space, or the text as it is.")
@@ -43,8 +43,8 @@ def ladder(
 
     Example: blankverse ladder 'books/*.txt' --model openai-community/gpt2 --plot ladder.svg
     """
+    from blankverse.baselines.readability.ladder import Text, as_table, climb
     from blankverse.evaluation import plots
-    from blankverse.evaluation.reading.ladder import Text, as_table, climb
 
     names, overrides = without_overrides(files)
     if plot is not None:
@@ -77,9 +77,9 @@ def guess(
     """
     import numpy as np
 
-    from blankverse.evaluation.reading.ladder import Text, game_of
-    from blankverse.evaluation.reading.shannon import Game, played
-    from blankverse.trainer.opening import using
+    from blankverse.baselines.readability.ladder import Text, game_of
+    from blankverse.baselines.readability.shannon import Game, played
+    from blankverse.checkpoint.loader import using
 
     names, overrides = without_overrides(files)
     if model is None:

@@ -2,7 +2,7 @@
 
 from blankverse.cli.arguments import AsJson
 from blankverse.cli.reporting import print_json
-from blankverse.configs import loading
+from blankverse.configs import loader
 
 
 def recipes(as_json: AsJson = False) -> None:
@@ -10,7 +10,7 @@ def recipes(as_json: AsJson = False) -> None:
 
     Example: blankverse recipes
     """
-    found = loading.recipes()
+    found = loader.recipes()
     if as_json:
         print_json([{"name": name, "description": description} for name, description in found.items()])
         return

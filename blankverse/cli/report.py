@@ -6,7 +6,7 @@ import typer
 
 from blankverse.cli.arguments import AsJson
 from blankverse.cli.reporting import logged, print_json
-from blankverse.files import to_path
+from blankverse.storage.files import to_path
 
 
 def report(

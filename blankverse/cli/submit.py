@@ -12,7 +12,7 @@ from blankverse.cli.jobs import described, show_status
 from blankverse.cli.reporting import logged, print_json
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
-from blankverse.configs.loading import keys_of
+from blankverse.configs.loader import keys_of
 
 if TYPE_CHECKING:
     from blankverse.launch.job import Submission

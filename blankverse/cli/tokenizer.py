@@ -9,8 +9,8 @@ from blankverse.cli import arguments
 from blankverse.cli.reporting import logged, print_json
 from blankverse.configs.data import Kind, NewTokenizer, Subwords
 from blankverse.errors import UserError, refuse_flags
-from blankverse.files import check_unused, staged_folder
 from blankverse.objectives.registry import all_special_tokens
+from blankverse.storage.files import check_unused, staged_folder
 
 _SAMPLE_FOR_THE_REPORT = 10**6
 

@@ -8,7 +8,7 @@ from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides
 from blankverse.cli.reporting import exit_status, logged, print_json, print_stop
 from blankverse.configs.effects import refuse_unread
-from blankverse.configs.loading import keys_of
+from blankverse.configs.loader import keys_of
 
 
 def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
-from blankverse.configs.checking import flatten
 from blankverse.configs.effects import Remembered, marks_of
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
+from blankverse.configs.validation import flatten
 
 
 def continued_learning_rate(config: Config) -> float:

@@ -16,7 +16,7 @@ from blankverse.data_pipeline.tokenizers.making import make_tokenizer
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.files import json_hash, names_in, staged_folder
+from blankverse.storage.files import json_hash, names_in, staged_folder
 
 logger = logging.getLogger(__name__)
 

@@ -27,7 +27,7 @@ from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Reader, Stream
 from blankverse.data_pipeline.windows import Places, Windows, read_rows
 from blankverse.errors import UserError
-from blankverse.files import json_hash
+from blankverse.storage.files import json_hash
 
 logger = logging.getLogger(__name__)
 

@@ -32,7 +32,7 @@ from blankverse.data_pipeline.stores.inventory import (
 from blankverse.data_pipeline.stores.prepared import NAMING_VERSION, PARTS, Contents, Manifest, PartWriter, Receipt
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer, in_batches
 from blankverse.errors import UserError
-from blankverse.files import json_hash
+from blankverse.storage.files import json_hash
 
 logger = logging.getLogger(__name__)
 

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from blankverse.checkpoint.pretrained import Source
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.locating import locate_labelled
 from blankverse.data_pipeline.readers.faults import DATA_FLAG, Ambiguity
-from blankverse.data_pipeline.readers.labelled import Columns, Record, Selection, find_name, read_labelled, shown
 from blankverse.errors import UserError
-from blankverse.evaluation.running import running_config
 from blankverse.evaluation.scoring import Scorer
-from blankverse.evaluation.tasks import Judged
-from blankverse.objectives.columns import (
+from blankverse.finetuning.labels import ClassSettings, holds_classes, is_total, label_of, note_missing
+from blankverse.finetuning.predictions import Judged
+from blankverse.finetuning.readers.columns import (
     KNOWN_FIELDS,
     LABEL_FIELDS,
     filled_in,
@@ -25,9 +25,9 @@ from blankverse.objectives.columns import (
     selection,
     template_fields,
 )
-from blankverse.objectives.labels import ClassSettings, holds_classes, is_total, label_of, note_missing
+from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, read_labelled, shown
+from blankverse.inference.runner import running_config
 from blankverse.trainer.inputs import check_labelled_settings
-from blankverse.trainer.sources import Source
 
 _PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
 _CHOICES, _ANSWERS = ("choices", "endings", "options"), ("answer", "answerKey", "gold", *LABEL_FIELDS)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from blankverse.configs.loading import keys_of
+from blankverse.checkpoint.pretrained import Source
+from blankverse.configs.loader import keys_of
 from blankverse.data_pipeline.locating import locate_text
 from blankverse.data_pipeline.pieces import Piece, sequence
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.evaluation.features import Layers, Pooling, States, hidden_states, pooled
-from blankverse.evaluation.running import running_config
-from blankverse.files import check_unused, json_bytes, staged_folder
-from blankverse.trainer.sources import Source
+from blankverse.inference.runner import running_config
+from blankverse.storage.files import check_unused, json_bytes, staged_folder
 
 FORMAT_VERSION = 1
 

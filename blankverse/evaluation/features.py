@@ -11,18 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from blankverse.baselines.elmo.lstm import BiLstm
+from blankverse.checkpoint.pretrained import Source
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Piece, sequence_fields
 from blankverse.errors import UserError
-from blankverse.evaluation.running import Runner, row_length
-from blankverse.files import check_version, read_json
+from blankverse.inference.runner import Runner, row_length
 from blankverse.models.backbones import Decoder, Encoder
 from blankverse.models.context import Context
-from blankverse.models.lstm import BiLstm
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, tokens_of
-from blankverse.trainer.sources import Source
+from blankverse.storage.files import check_version, read_json
 
 Pooling = Literal["mean", "first", "last"]
 States = Float[np.ndarray, "vectors layers width"]

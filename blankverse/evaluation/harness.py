@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from blankverse.configs.checking import validate
+from blankverse.checkpoint.loader import using
+from blankverse.checkpoint.trained import TrainedModel
+from blankverse.configs.validation import validate
 from blankverse.errors import UserError
-from blankverse.evaluation.running import running_config
 from blankverse.evaluation.scoring import Scorer
-from blankverse.inference.choosing import generator_for
+from blankverse.inference.dispatch import generator_for
 from blankverse.inference.request import Request
-from blankverse.trainer.opening import using
-from blankverse.trainer.trained import TrainedModel
+from blankverse.inference.runner import running_config
 
 try:
     from lm_eval import utils

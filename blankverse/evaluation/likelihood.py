@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from blankverse.checkpoint.pretrained import Source
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
 from blankverse.data_pipeline.locating import locate
 from blankverse.data_pipeline.pieces import Arrays
@@ -16,13 +17,12 @@ from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
-from blankverse.evaluation.running import Runner, running_config
 from blankverse.evaluation.scoring import Scorer
 from blankverse.evaluation.text import Text, read_text
+from blankverse.inference.runner import Runner, running_config
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.metrics import Figures, figures_of
-from blankverse.trainer.sources import Source
 
 logger = logging.getLogger(__name__)
 

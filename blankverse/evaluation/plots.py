@@ -12,7 +12,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from blankverse.display import printable, rounded
-from blankverse.evaluation.comparison.scaling import Law, Point
+from blankverse.evaluation.studies.scaling import Law, Point
 
 Line = tuple[Sequence[float], Sequence[float]]
 

@@ -9,18 +9,18 @@ from typing import IO, Any
 
 import numpy as np
 
+from blankverse.checkpoint.pretrained import Source
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.display import unlogged
 from blankverse.evaluation import plots
 from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, Layers, Pooling, hidden_states, pooled
 from blankverse.evaluation.linear import fit_linear, fit_mix
-from blankverse.evaluation.running import running_config
-from blankverse.evaluation.tasks import check_overrides
-from blankverse.files import check_unused, json_bytes, staged_folder
+from blankverse.finetuning.host import TaskHost
+from blankverse.finetuning.predictions import check_overrides
+from blankverse.inference.runner import running_config
 from blankverse.objectives.registry import Objective
-from blankverse.objectives.task_host import TaskHost
-from blankverse.trainer.sources import Source
+from blankverse.storage.files import check_unused, json_bytes, staged_folder
 
 logger = logging.getLogger(__name__)
 

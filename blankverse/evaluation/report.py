@@ -8,20 +8,20 @@ from pathlib import Path
 
 import numpy as np
 
-from blankverse.configs.baselines import is_baseline
-from blankverse.configs.checking import flatten
+from blankverse.baselines.settings import is_baseline
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.validation import flatten
 from blankverse.display import Table, rounded
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation import plots
-from blankverse.evaluation.comparison.results import RESULTS, Results
-from blankverse.evaluation.comparison.tables import tables_of
-from blankverse.evaluation.comparison.trials import yardstick
 from blankverse.evaluation.page import SIGNATURE, Page
-from blankverse.files import check_writable, to_path, write_file
+from blankverse.evaluation.studies.results import RESULTS, Results
+from blankverse.evaluation.studies.tables import tables_of
+from blankverse.evaluation.studies.trials import yardstick
 from blankverse.objectives.registry import Objective
+from blankverse.storage.files import check_writable, to_path, write_file
 from blankverse.trainer.inputs import open_inputs
-from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RunFolder
 
 _SAMPLE_ROWS = 2
 

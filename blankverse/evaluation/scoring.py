@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from blankverse.checkpoint.pretrained import Source
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Arrays, Piece, sequence, sequence_fields
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.evaluation.running import Runner, row_length
 from blankverse.inference.prompts import PromptFormat
+from blankverse.inference.runner import Runner, row_length
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, at_columns, tokens_of
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
-from blankverse.trainer.sources import Source
 
 _FEWEST_TARGETS = 16
 

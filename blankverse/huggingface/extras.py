@@ -15,10 +15,10 @@ from blankverse.configs.data import DataConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.errors import UserError
-from blankverse.files import check_version, json_bytes, read_json
-from blankverse.hub import Repository
 from blankverse.huggingface.tensor_files import DTYPES, FLOATS, Pending, read_header, write_file_of_tensors
 from blankverse.models.weights import Shapes, Weights, module_of
+from blankverse.storage.files import check_version, json_bytes, read_json
+from blankverse.storage.hub import Repository
 
 OBJECTIVE, HEADS = "blankverse.json", "extra_heads.safetensors"
 FORMAT_VERSION = 1

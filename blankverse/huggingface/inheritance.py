@@ -7,8 +7,8 @@ from typing import Any
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.files import read_json
-from blankverse.hub import Repository
+from blankverse.storage.files import read_json
+from blankverse.storage.hub import Repository
 
 BASE_MODEL = "base_model"
 """Their key in `Tokenizer.settings`."""

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from blankverse import hub
 from blankverse.errors import UserError
-from blankverse.files import check_version, json_bytes, read_json
 from blankverse.huggingface import extras
 from blankverse.huggingface.tensor_files import WEIGHT_FILES
+from blankverse.storage import hub
+from blankverse.storage.files import check_version, json_bytes, read_json
 
 MANIFEST = "blankverse_manifest.json"
 FORMAT_VERSION = 1

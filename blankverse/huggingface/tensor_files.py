@@ -11,8 +11,8 @@ import safetensors
 import safetensors.numpy
 
 from blankverse.errors import UserError
-from blankverse.files import json_bytes, read_json
-from blankverse.hub import Repository
+from blankverse.storage.files import json_bytes, read_json
+from blankverse.storage.hub import Repository
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX)

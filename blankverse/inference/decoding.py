@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.inference import speculative
 from blankverse.inference.cache import Cache, Passed, Positions, Source, empty_cache, run_cached
-from blankverse.inference.placed import Placed, padded, power_of_two, rounded_up, tokens_of_rows
+from blankverse.inference.device_model import Placed, padded, power_of_two, rounded_up, tokens_of_rows
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.inference.speculative import Drafter, put, take
 from blankverse.models.backbones import Tokens

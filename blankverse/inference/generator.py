@@ -4,13 +4,13 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
-from blankverse.inference.placed import Placed
+from blankverse.inference.device_model import Placed
 from blankverse.inference.request import Finish, Generation, OnProgress, Precision, Request
 from blankverse.inference.texts import Texts
 from blankverse.models.parameters import Blueprint
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
 

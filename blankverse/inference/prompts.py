@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from blankverse.checkpoint.pretrained import Source
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.sources import Source
 
 
 class PromptFormat:

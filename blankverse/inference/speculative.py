@@ -10,7 +10,7 @@ from blankverse.inference.cache import Cache, Passed, Positions, empty_cache, ru
 from blankverse.inference.sampling import Sampling
 from blankverse.models.context import Context
 from blankverse.models.logits import draw_token
-from blankverse.objectives.mtp.device import MtpDevice
+from blankverse.objectives.causal.mtp.device import MtpDevice
 
 Ids = Int[Array, "batch slots"]
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from blankverse.errors import UserError
-from blankverse.inference.placed import Placed, padded, power_of_two
+from blankverse.inference.device_model import Placed, padded, power_of_two
 from blankverse.inference.request import Sampler
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.models.backbones import Tokens

@@ -6,9 +6,9 @@ from pathlib import Path
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder
 from blankverse.errors import UserError
-from blankverse.files import is_remote
 from blankverse.launch.job import Job
 from blankverse.launch.targets import Target
+from blankverse.storage.files import is_remote
 
 _SPOT_CHECKPOINT_MINUTES = 5
 # For each kind of address, the variables and the file in which its client looks for credentials or an endpoint.

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from blankverse.configs.loading import read_yaml
+from blankverse.configs.loader import read_yaml
 from blankverse.errors import UserError
 from blankverse.launch import cloud, code, gpudirect, pod
 from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission, call, call_for_json

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from blankverse.configs.schema import Config
 from blankverse.errors import RunError, UserError
-from blankverse.files import absolute, check_version, json_bytes, read_json, to_path, write_file
 from blankverse.launch.targets import Target
+from blankverse.storage.files import absolute, check_version, json_bytes, read_json, to_path, write_file
 
 FORMAT_VERSION = 1
 

@@ -5,11 +5,11 @@ import os
 import signal
 import sys
 
+from blankverse.checkpoint.locks import TakenError, locked
 from blankverse.errors import UserError
-from blankverse.files import is_remote, json_bytes, read_json
 from blankverse.launch.code import snapshot
 from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission
-from blankverse.trainer.locks import TakenError, locked
+from blankverse.storage.files import is_remote, json_bytes, read_json
 
 
 class Local(Backend):

@@ -6,7 +6,9 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blankverse.configs.loading import with_overrides
+from blankverse.checkpoint.loader import using
+from blankverse.checkpoint.pretrained import Source
+from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
@@ -23,8 +25,6 @@ from blankverse.parallel.sharding import check_parameters_divide
 from blankverse.parallel.xla_flags import GPU_MEMORY_FRACTION
 from blankverse.trainer.layouts import HEADROOM, REMAT_COSTS, candidate_layouts, choose_layout
 from blankverse.trainer.memory import Layout, MemoryEstimator, compile_step
-from blankverse.trainer.opening import using
-from blankverse.trainer.sources import Source
 from blankverse.trainer.step import Steps
 from blankverse.trainer.throughput import positions_a_row, rated_tflops
 

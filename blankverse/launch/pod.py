@@ -16,9 +16,9 @@ from pathlib import Path
 
 from blankverse.distributed.signals import StopRequest, stop_requests
 from blankverse.errors import RunError, first_cause
-from blankverse.files import json_bytes, write_file
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import FAULT, FINISHED, MISTAKE, PREEMPTED, STOP, decide, read_state
+from blankverse.storage.files import json_bytes, write_file
 
 RUN_DIR, RESTARTS = "BLANKVERSE_RUN_DIR", "BLANKVERSE_RESTARTS"
 NCCL_PLUGIN, NCCL_PROFILE = "BLANKVERSE_NCCL_PLUGIN", "BLANKVERSE_NCCL_PROFILE"

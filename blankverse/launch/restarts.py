@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.errors import first_cause
-from blankverse.files import json_bytes, read_file, write_file
 from blankverse.launch.job import JobFolder
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.storage.files import json_bytes, read_file, write_file
 
 FINISHED, FAULT, MISTAKE, PREEMPTED = 0, 1, 2, 128 + signal.SIGTERM
 STOP = 3

@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 
 from blankverse.errors import UserError
-from blankverse.files import is_remote
 from blankverse.launch import restarts, slurm_resources
 from blankverse.launch.code import snapshot
 from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission, call
+from blankverse.storage.files import is_remote
 
 _SCRIPT = """#!/bin/bash
 cd {directory} || exit 2

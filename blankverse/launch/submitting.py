@@ -8,11 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from blankverse.configs.loading import is_resolved, read_yaml, to_yaml, with_overrides
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.checkpoint.run_paths import check_run_path
+from blankverse.configs.loader import is_resolved, read_yaml, to_yaml, with_overrides
 from blankverse.configs.schema import STALL_SECONDS, Config
 from blankverse.data_pipeline.locating import locate
 from blankverse.errors import RunError, UserError
-from blankverse.files import make_folder, names_in, read_json, write_file
 from blankverse.launch import cloud
 from blankverse.launch.gke import Gke
 from blankverse.launch.job import ACTIVE, Backend, Job, JobFolder, JobRecord, State, Submission, call
@@ -23,8 +24,7 @@ from blankverse.launch.targets import Target
 from blankverse.launch.tpu_vm import TpuVm
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh_shape import mesh_shape
-from blankverse.trainer.run_folder import RunFolder
-from blankverse.trainer.run_paths import check_run_path
+from blankverse.storage.files import make_folder, names_in, read_json, write_file
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def _check_job_folder(folder: JobFolder) -> None:
 def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     """Whatever a host would refuse at once is refused here, before the queue."""
     from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
-    from blankverse.trainer.branching import find_parent
+    from blankverse.trainer.branch import find_parent
     from blankverse.trainer.inputs import locate_data, resumed_record
 
     folder, run = job.folder, RunFolder(job.folder.run)

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from blankverse.checkpoint.locks import locked
 from blankverse.distributed.signals import StopRequest, stop_requests
-from blankverse.files import json_bytes, read_json, write_file
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import (
     FAULT,
@@ -24,7 +24,7 @@ from blankverse.launch.restarts import (
     is_restartable,
     record_outcome,
 )
-from blankverse.trainer.locks import locked
+from blankverse.storage.files import json_bytes, read_json, write_file
 
 _SECONDS_TO_FOLLOW = 5
 """After one host has failed. A host that is suspended or hung would otherwise never leave."""

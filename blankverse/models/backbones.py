@@ -21,8 +21,8 @@ from blankverse.models.context import Context
 from blankverse.models.layers import Linear, Norm, broadcast_cast
 from blankverse.models.parameters import Mean, parameter, stack
 from blankverse.models.positions import RelativeBias, position_rows, rotation, sinusoids
-from blankverse.models.two_streams import Columns, Streams
 from blankverse.models.weights import padded_vocab
+from blankverse.models.xlnet import Columns, Streams
 from blankverse.parallel.sharding import constrain, gathered
 
 _policies = jax.checkpoint_policies

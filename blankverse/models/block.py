@@ -13,7 +13,7 @@ from blankverse.kernels.attention.masks import Mask
 from blankverse.models.context import Context
 from blankverse.models.layers import FeedForward, Linear, Norm
 from blankverse.models.positions import Rotation, rotate
-from blankverse.models.two_streams import RelativeTerms, Streams
+from blankverse.models.xlnet import RelativeTerms, Streams
 from blankverse.parallel.sharding import constrain
 
 Hidden = Float[Array, "batch length width"]

@@ -6,16 +6,16 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from blankverse.configs.baselines import BASELINES
-from blankverse.configs.checking import validate
+from blankverse.baselines.settings import BASELINES
 from blankverse.configs.data import section_of
 from blankverse.configs.defaults import with_stored_defaults
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.configs.settings import Settings
+from blankverse.configs.validation import validate
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Tokenizer
 from blankverse.errors import UserError, suggest
+from blankverse.finetuning.host import TaskHost
 from blankverse.objectives.host_half import Host, HostHalf
-from blankverse.objectives.task_host import TaskHost
 
 if TYPE_CHECKING:
     from blankverse.objectives.device_half import DeviceHalf
@@ -25,33 +25,33 @@ logger = logging.getLogger(__name__)
 _ENTRY_POINTS = "blankverse.objectives"
 
 _registered: dict[str, str | type[HostHalf]] = {
-    "causal": "blankverse.objectives.causal.host:CausalHost",
-    "mlm": "blankverse.objectives.mlm.host:MlmHost",
-    "nsp": "blankverse.objectives.sentence.host:NspHost",
-    "sop": "blankverse.objectives.sentence.host:SopHost",
-    "sbo": "blankverse.objectives.sbo.host:SboHost",
-    "rtd": "blankverse.objectives.rtd.host:RtdHost",
-    "span": "blankverse.objectives.span.host:SpanHost",
-    "prefix": "blankverse.objectives.prefix.host:PrefixHost",
-    "ul2": "blankverse.objectives.ul2.host:Ul2Host",
-    "plm": "blankverse.objectives.plm.host:PlmHost",
-    "fim": "blankverse.objectives.fim.host:FimHost",
-    "mtp": "blankverse.objectives.mtp.host:MtpHost",
-    "mdlm": "blankverse.objectives.mdlm.host:MdlmHost",
-    "llada": "blankverse.objectives.mdlm.host:LladaHost",
-    "d3pm": "blankverse.objectives.d3pm.host:D3pmHost",
-    "sedd": "blankverse.objectives.sedd.host:SeddHost",
-    "diffusion-lm": "blankverse.objectives.diffusion_lm.host:DiffusionLmHost",
-    "nplm": "blankverse.objectives.nplm.host:NplmHost",
-    "elmo": "blankverse.objectives.elmo.host:ElmoHost",
+    "causal": "blankverse.objectives.causal.clm.host:CausalHost",
+    "mlm": "blankverse.objectives.masked.mlm.host:MlmHost",
+    "nsp": "blankverse.objectives.masked.sentence.host:NspHost",
+    "sop": "blankverse.objectives.masked.sentence.host:SopHost",
+    "sbo": "blankverse.objectives.masked.sbo.host:SboHost",
+    "rtd": "blankverse.objectives.masked.rtd.host:RtdHost",
+    "span": "blankverse.objectives.seq2seq.span.host:SpanHost",
+    "prefix": "blankverse.objectives.seq2seq.prefix.host:PrefixHost",
+    "ul2": "blankverse.objectives.seq2seq.ul2.host:Ul2Host",
+    "plm": "blankverse.objectives.masked.plm.host:PlmHost",
+    "fim": "blankverse.objectives.causal.fim.host:FimHost",
+    "mtp": "blankverse.objectives.causal.mtp.host:MtpHost",
+    "mdlm": "blankverse.objectives.diffusion.mdlm.host:MdlmHost",
+    "llada": "blankverse.objectives.diffusion.mdlm.host:LladaHost",
+    "d3pm": "blankverse.objectives.diffusion.d3pm.host:D3pmHost",
+    "sedd": "blankverse.objectives.diffusion.sedd.host:SeddHost",
+    "diffusion-lm": "blankverse.objectives.diffusion.diffusion_lm.host:DiffusionLmHost",
+    "nplm": "blankverse.baselines.nplm.host:NplmHost",
+    "elmo": "blankverse.baselines.elmo.host:ElmoHost",
 }
 
 TASKS = {
-    "classify": "blankverse.objectives.classify.host:ClassifyHost",
-    "regress": "blankverse.objectives.classify.host:RegressHost",
-    "tag": "blankverse.objectives.tag.host:TagHost",
-    "qa": "blankverse.objectives.qa.host:QaHost",
-    "text2text": "blankverse.objectives.text2text.host:Text2TextHost",
+    "classify": "blankverse.finetuning.classify.host:ClassifyHost",
+    "regress": "blankverse.finetuning.classify.host:RegressHost",
+    "tag": "blankverse.finetuning.tag.host:TagHost",
+    "qa": "blankverse.finetuning.qa.host:QaHost",
+    "text2text": "blankverse.finetuning.text2text.host:Text2TextHost",
 }
 """The objectives that read labelled examples."""
 

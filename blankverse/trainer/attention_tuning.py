@@ -13,7 +13,6 @@ import blankverse
 from blankverse.data_pipeline.cache import cache_folder
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
-from blankverse.files import json_bytes, json_hash, make_folder, read_json, write_file
 from blankverse.kernels.attention.autotune import Trial, choose_kernel, worst_trial
 from blankverse.kernels.attention.backend import AttentionSpec, Backend
 from blankverse.kernels.attention.dispatch import Backends, Choice
@@ -22,6 +21,7 @@ from blankverse.kernels.attention.probe import AttentionProbe
 from blankverse.kernels.attention.self_check import synthetic_mask
 from blankverse.kernels.triton_call import missing_requirement
 from blankverse.parallel.xla_flags import compiler_options
+from blankverse.storage.files import json_bytes, json_hash, make_folder, read_json, write_file
 from blankverse.trainer.step import Steps
 
 logger = logging.getLogger(__name__)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blankverse.configs.baselines import Baseline, is_baseline
+from blankverse.baselines.settings import Baseline, is_baseline
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, section_of
-from blankverse.configs.resuming import check_resumable
+from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source
-from blankverse.data_pipeline.examples import ExampleLoader
 from blankverse.data_pipeline.loader import Loader, RowLoader
 from blankverse.data_pipeline.locating import Tokenized, locate, locate_labelled, locate_text
 from blankverse.data_pipeline.mixture import Origin, fingerprint_in
@@ -24,13 +25,12 @@ from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
+from blankverse.finetuning.host import TaskHost
+from blankverse.finetuning.loader import ExampleLoader
 from blankverse.objectives.host_half import Host, HostHalf
 from blankverse.objectives.registry import Objective
-from blankverse.objectives.task_host import TaskHost
-from blankverse.trainer.branching import Parent
+from blankverse.trainer.branch import Parent
 from blankverse.trainer.data_settings import check_reading_settings, check_tokenizer_settings
-from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.tokenizing import choose_tokenizer
 
 if TYPE_CHECKING:

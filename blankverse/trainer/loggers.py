@@ -13,12 +13,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import Config, LogConfig
 from blankverse.errors import UserError
-from blankverse.files import absolute, is_remote, make_folder, write_file
+from blankverse.storage.files import absolute, is_remote, make_folder, write_file
 from blankverse.trainer import background
 from blankverse.trainer.background import Sink
-from blankverse.trainer.run_folder import RunFolder
 
 # In a bucket each write uploads the whole file, so writes are spaced out and event files are kept small.
 _JSONL_UPLOAD_SECONDS, _EVENTS_UPLOAD_SECONDS = 60.0, 10.0

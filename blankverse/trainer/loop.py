@@ -16,21 +16,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from blankverse.checkpoint.manager import Saver
+from blankverse.checkpoint.metadata import Best, Record
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import RowLoader
 from blankverse.distributed.hosts import Hosts
-from blankverse.distributed.requests import Ballot, Requests
+from blankverse.distributed.preemption import Ballot, Requests
 from blankverse.distributed.signals import StopRequest
 from blankverse.errors import RunError, UserError, suggest
 from blankverse.models.parameters import Params
 from blankverse.parallel.mesh import HostRows
-from blankverse.trainer.checkpoints import Saver
 from blankverse.trainer.metrics import Figures, MetricsLog, SourceLosses, figures_of, named
-from blankverse.trainer.profiling import ProfileWindow
+from blankverse.trainer.profiler import ProfileWindow
 from blankverse.trainer.progress import Progress
-from blankverse.trainer.record import Best, Record
-from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.step import Outcome, State, Steps, Sums
 from blankverse.trainer.throughput import Meter, real_tokens
 

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from blankverse.configs.loading import with_overrides
+from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.batches import ROW_KEYS, Field
 from blankverse.errors import RunError, first_cause
 from blankverse.kernels.attention.backend import AttentionSpec

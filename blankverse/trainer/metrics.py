@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
+from blankverse.checkpoint.metadata import SourceSums
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.schema import Config
 from blankverse.trainer.background import BackgroundWriter
 from blankverse.trainer.loggers import Entry, JsonlLogger, optional_loggers
-from blankverse.trainer.record import SourceSums
-from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.step import Sums
 
 Figures = dict[str, float]

@@ -4,7 +4,10 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from blankverse.configs.baselines import Baseline
+from blankverse.baselines.settings import Baseline
+from blankverse.checkpoint.loader import using
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.pretrained import Source
 from blankverse.data_pipeline.cache import cached_tokenizer
 from blankverse.data_pipeline.locating import Tokenized
 from blankverse.data_pipeline.readers.corpus import Corpus
@@ -12,9 +15,6 @@ from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.opening import using
-from blankverse.trainer.record import Record
-from blankverse.trainer.sources import Source
 
 logger = logging.getLogger(__name__)
 

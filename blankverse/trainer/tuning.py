@@ -9,19 +9,19 @@ from collections.abc import Callable
 
 import jax
 
+from blankverse.checkpoint.metadata import Tuning
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
-from blankverse.files import json_hash
 from blankverse.kernels.attention.dispatch import Attention
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import HostRows
+from blankverse.storage.files import json_hash
 from blankverse.trainer.attention_tuning import Rows, tune_attention
 from blankverse.trainer.inputs import Inputs
 from blankverse.trainer.layouts import candidate_layouts, choose_layout
 from blankverse.trainer.memory import Layout, MemoryEstimator, compile_step, memory_limit
-from blankverse.trainer.record import Tuning
 from blankverse.trainer.step import Steps
 
 logger = logging.getLogger(__name__)

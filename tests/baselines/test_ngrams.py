@@ -13,9 +13,9 @@ import blankverse
 from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
-from blankverse.configs.baselines import Baseline, NgramSettings
+from blankverse.baselines.settings import Baseline, NgramSettings
+from blankverse.checkpoint.metadata import Record
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
-from blankverse.trainer.record import Record
 from tests.data_pipeline.support import corpus_of
 from tests.support import cli, read_metrics, snapshot
 

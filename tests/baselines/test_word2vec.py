@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 import blankverse
+from blankverse.baselines.settings import Word2VecSettings
 from blankverse.baselines.word2vec.batches import Centres, keep_chances
 from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
-from blankverse.configs.baselines import Word2VecSettings
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.order import Order
-from blankverse.trainer.run_folder import RunFolder
 from tests.support import cli, raw_rows, read_metrics, repeatable, rewind, snapshot
 
 COUNTS = np.array([0, 40, 20, 10, 10, 5, 3, 1])

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import blankverse
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.checkpoint.run_folder import RunFolder
 from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run
 
 pytestmark = pytest.mark.slow

@@ -10,10 +10,10 @@ import torch
 import transformers
 
 import blankverse
+from blankverse.checkpoint.metadata import Record
 from blankverse.data_pipeline.order import Order
 from blankverse.models.context import Context
 from blankverse.objectives import kit
-from blankverse.trainer.record import Record
 from tests.compatibility.write_fixtures import IDS, JOB, SAVED_STEP
 from tests.support import cli, read_metrics
 

@@ -4,10 +4,10 @@ import pytest
 
 import blankverse
 from blankverse import UserError, load_config
-from blankverse.configs.loading import read_config, recipes, to_yaml
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.loader import read_config, recipes, to_yaml
 from blankverse.configs.model import ModelConfig
 from blankverse.parallel.mesh_shape import mesh_shape
-from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.schedule import Schedule
 from tests.support import cli, read_metrics
 

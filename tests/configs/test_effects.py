@@ -17,12 +17,12 @@ import pytest
 
 import blankverse
 from blankverse import Config, UserError
-from blankverse.configs.checking import flatten
 from blankverse.configs.data import UNNAMED, FilesConfig, NewTokenizer
 from blankverse.configs.effects import fields_along
 from blankverse.configs.launch import LaunchConfig
-from blankverse.configs.loading import to_yaml, with_overrides
+from blankverse.configs.loader import to_yaml, with_overrides
 from blankverse.configs.settings import Settings
+from blankverse.configs.validation import flatten
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.loader import Loader
 from blankverse.launch import code

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse import Config, UserError, load_config
-from blankverse.configs.baselines import BASELINES
-from blankverse.configs.checking import flatten
-from blankverse.configs.loading import recipes, to_yaml
-from blankverse.configs.resuming import check_resumable
+from blankverse.baselines.settings import BASELINES
+from blankverse.configs.loader import recipes, to_yaml
+from blankverse.configs.resume import check_resumable
+from blankverse.configs.validation import flatten
 from blankverse.objectives.registry import objectives
 
 GOLDEN = Path(__file__).with_name("resolved_recipes.yaml")

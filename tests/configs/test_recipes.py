@@ -4,8 +4,8 @@ import pytest
 import yaml
 
 import blankverse
-from blankverse.configs.baselines import Baseline, is_baseline
-from blankverse.configs.checking import flatten
+from blankverse.baselines.settings import Baseline, is_baseline
+from blankverse.configs.validation import flatten
 from blankverse.huggingface.families import family_for
 from blankverse.objectives.registry import Objective
 from tests.support import word_tokenizer

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 import blankverse
-from blankverse.configs.loading import to_yaml
+from blankverse.configs.loader import to_yaml
 from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
 from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective

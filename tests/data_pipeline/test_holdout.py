@@ -10,14 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blankverse
-from blankverse.configs.baselines import Baseline
+from blankverse.baselines.settings import Baseline
+from blankverse.checkpoint.metadata import Record
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.holdout import sample_ranges
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.mixture import Origin, source_key
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
 from blankverse.trainer.inputs import open_stores
-from blankverse.trainer.record import Record
 from tests.data_pipeline.support import RawMaker, write
 from tests.support import store_of
 

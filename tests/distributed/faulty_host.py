@@ -19,16 +19,17 @@ from jax._src.distributed import global_state
 from jax._src.lib import xla_client
 
 import blankverse
+from blankverse.checkpoint import manager
 from blankverse.cli.reporting import logged, reported
 from blankverse.data_pipeline.loader import Loader
-from blankverse.trainer import checkpoints, loop, start
+from blankverse.trainer import loop, train
 
 PHASES = {
-    "compilation": (start, "tune_steps", lambda *_: 0),
+    "compilation": (train, "tune_steps", lambda *_: 0),
     "reading": (Loader, "_batch", lambda self, reader, step, rows: step),
     "a step": (loop.Loop, "_update", lambda self, batch: self.step + 1),
     "validation": (loop, "validate", lambda *_: None),
-    "a save": (checkpoints.Saver, "save", lambda self, step, *_: step),
+    "a save": (manager.Saver, "save", lambda self, step, *_: step),
 }
 EFFECTS = {
     "SIGTERM": lambda: os.kill(os.getpid(), signal.SIGTERM),

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import blankverse
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import open_inputs
-from blankverse.trainer.run_folder import RunFolder
 from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run, write_corpus
 
 pytestmark = pytest.mark.slow

@@ -9,16 +9,16 @@ import scipy.optimize
 import scipy.stats
 
 import blankverse
-from blankverse.configs.loading import read_config
-from blankverse.configs.study import read_study, studies
+from blankverse.configs.loader import read_config
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
-from blankverse.evaluation.comparison import conducting
-from blankverse.evaluation.comparison.results import Outcome, Results
-from blankverse.evaluation.comparison.scaling import Point, can_fit, fit_law
-from blankverse.evaluation.comparison.statistics import difference, mean_of, significant
-from blankverse.evaluation.comparison.tables import tables_of
+from blankverse.evaluation.studies import run
+from blankverse.evaluation.studies.config import read_study, studies
+from blankverse.evaluation.studies.results import Outcome, Results
+from blankverse.evaluation.studies.scaling import Point, can_fit, fit_law
+from blankverse.evaluation.studies.statistics import difference, mean_of, significant
+from blankverse.evaluation.studies.tables import tables_of
 from blankverse.objectives.registry import Objective
-from blankverse.trainer import start
+from blankverse.trainer import train as start
 from tests.evaluation.support import write_task
 from tests.support import TINY, cli, read_metrics, snapshot
 
@@ -194,7 +194,7 @@ def test_a_study_goes_on_after_a_stop_and_is_reported(prose, tmp_path, monkeypat
         begun.append(objective.config.objective.name)
         return start.TrainResult(None, 0, {}, signal.SIGTERM) if len(begun) == 3 else train(objective)
 
-    monkeypatch.setattr(conducting.start, "train", stopping_the_third)
+    monkeypatch.setattr(run.start, "train", stopping_the_third)
     assert cli(*command).exit_code == 143
     done = snapshot(tmp_path / "out/runs")
     result = json.loads(cli(*command).stdout)

@@ -8,10 +8,10 @@ import transformers
 
 import blankverse
 from blankverse import UserError, api
-from blankverse.evaluation import running
+from blankverse.checkpoint.loader import using
+from blankverse.checkpoint.metadata import Best
+from blankverse.inference import runner
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.opening import using
-from blankverse.trainer.record import Best
 from tests.evaluation.support import read_lines, write_task
 from tests.huggingface.support import publish
 from tests.support import cli, read_metrics, repeatable, rewind
@@ -111,7 +111,7 @@ def test_a_mesh_and_micro_batches_change_only_the_rounding(tuned, use_devices, m
     short = ["train.steps=6", "--no-export"]
     classify(tuned, *short, out="one")
     use_devices(4)
-    monkeypatch.setattr(running, "place_weights", placing := mock.Mock(wraps=running.place_weights))
+    monkeypatch.setattr(runner, "place_weights", placing := mock.Mock(wraps=runner.place_weights))
     classify(tuned, *short, "mesh.fsdp=2", "mesh.tensor=2", "train.microbatches=2", out="four")
     assert placing.call_args.args[1].mesh.shape["tensor"] == 2, "a model that needs the mesh is scored on it too"
     for one, four in zip(*(repeatable(read_metrics(tuned / name)) for name in ("one", "four")), strict=True):

@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 
 from blankverse import UserError, api
-from blankverse.evaluation import finetuning
-from blankverse.evaluation.tasks import check_overrides
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.finetuning import run
+from blankverse.finetuning.predictions import check_overrides
 from blankverse.trainer.inputs import open_inputs, resumed_record
-from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RunFolder
 from tests.evaluation.support import write_task
 from tests.huggingface.support import publish
 
@@ -46,7 +46,7 @@ def begin(planned):
         (folder.checkpoints / "1").mkdir(parents=True)
         return mock.Mock(stopped_by="a signal")
 
-    with mock.patch.object(finetuning.start, "train", train):
+    with mock.patch.object(run.start, "train", train):
         planned.run(export=True)
 
 
@@ -120,7 +120,7 @@ def test_a_launch_setting_is_only_for_a_dry_run(plan):
 @pytest.mark.parametrize("override", ["objective.lm_weight=0.1", "data.text_field=text"])
 def test_scoring_refuses_what_it_does_not_read(plan, override):
     objective = plan("objective.lm_weight=0.1", model="gpt2").objective
-    config = finetuning.with_overrides(objective.config, [override])
+    config = run.with_overrides(objective.config, [override])
     with pytest.raises(UserError, match=f"^{override.partition('=')[0]} has no effect"):
         check_overrides(type(objective).of(config), [override])
 

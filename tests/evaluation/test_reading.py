@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from blankverse.baselines.readability.cloze import Procedure, word_spans
+from blankverse.baselines.readability.formulas import Counts, is_familiar
+from blankverse.baselines.readability.ladder import Text
+from blankverse.baselines.readability.shannon import Game, entropies, played
 from blankverse.cli import app
 from blankverse.errors import UserError
-from blankverse.evaluation.reading.cloze import Procedure, word_spans
-from blankverse.evaluation.reading.formulas import Counts, is_familiar
-from blankverse.evaluation.reading.ladder import Text
-from blankverse.evaluation.reading.shannon import Game, entropies, played
 from tests.support import cli
 
 

@@ -6,11 +6,11 @@ import shlex
 import pytest
 import typer
 
+from blankverse.baselines.settings import BASELINES
 from blankverse.cli import app
-from blankverse.configs.baselines import BASELINES
-from blankverse.configs.checking import flatten
 from blankverse.configs.data import SourceConfig
 from blankverse.configs.schema import Config
+from blankverse.configs.validation import flatten
 from blankverse.objectives.registry import TASKS, host_class_named, objectives
 from tests.guides.support import ROOT
 

@@ -13,7 +13,7 @@ import blankverse
 from blankverse import Tokens, UserError
 from blankverse.configs.equivalence import computation
 from blankverse.huggingface.families import FAMILIES
-from blankverse.huggingface.reading import _read_config
+from blankverse.huggingface.reader import _read_config
 from tests.huggingface.support import PUBLISHED, VOCAB_SIZE, both_logits, edit_config, publish
 
 IDS = np.random.default_rng(0).integers(5, VOCAB_SIZE, (1, 40))

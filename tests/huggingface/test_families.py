@@ -8,9 +8,9 @@ import transformers
 
 from blankverse.errors import UserError
 from blankverse.huggingface.families import family_for
-from blankverse.huggingface.table import entries, run_backward
 from blankverse.huggingface.tokenizer import as_qwen2_reads
-from blankverse.huggingface.writing import model_config, write_model
+from blankverse.huggingface.weight_mapping import entries, run_backward
+from blankverse.huggingface.writer import model_config, write_model
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
 from blankverse.models.weights import Weights, module_of, unpadded_shapes

@@ -42,7 +42,7 @@ NOT_EXPORTED = (
 def downloaded(name):
     """Its folder in the cache. Other tests are kept off the network, so a process of its own fetches it."""
     files = '["model.safetensors"], ["*.json", "*.txt", "*.model", "*.jinja"]'
-    script = f"import blankverse.hub as hub; print(hub.Repository({name!r}).fetch({files})['model.safetensors'].parent)"
+    script = f"import blankverse.storage.hub as hub; print(hub.Repository({name!r}).fetch({files})['model.safetensors'].parent)"
     fetch = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True
     )

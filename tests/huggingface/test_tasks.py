@@ -5,14 +5,14 @@ import pytest
 
 import blankverse
 from blankverse import RunError
-from blankverse.configs.loading import with_overrides
-from blankverse.huggingface import writing
+from blankverse.checkpoint.export import export_model
+from blankverse.checkpoint.loader import using
+from blankverse.checkpoint.pretrained import Source
+from blankverse.configs.loader import with_overrides
+from blankverse.huggingface import writer
 from blankverse.models.parameters import Blueprint
 from blankverse.models.weights import Weights
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.exporting import export_model
-from blankverse.trainer.opening import using
-from blankverse.trainer.sources import Source
 from tests.huggingface.support import PUBLISHED, publish
 from tests.support import random_params
 
@@ -60,7 +60,7 @@ def test_it_gives_the_same_scores_in_transformers_and_reads_back(name, task, tmp
 
 
 def test_a_tokenizer_that_joins_a_pair_in_another_way_fails_the_export(tmp_path, monkeypatch):
-    source, convert = fine_tuned(tmp_path / "base", "gpt2", "classify"), writing.convert_tokenizer
+    source, convert = fine_tuned(tmp_path / "base", "gpt2", "classify"), writer.convert_tokenizer
 
     def joining_wrongly(tokenizer, framing):
         converted, single = convert(tokenizer, framing), "<|endoftext|> $A <sep> <cls>"
@@ -68,7 +68,7 @@ def test_a_tokenizer_that_joins_a_pair_in_another_way_fails_the_export(tmp_path,
         converted.post_processor = type(converted.post_processor)(single, f"{single} $B", special)
         return converted
 
-    monkeypatch.setattr(writing, "convert_tokenizer", joining_wrongly)
+    monkeypatch.setattr(writer, "convert_tokenizer", joining_wrongly)
     with pytest.raises(RunError, match="puts a pair of texts together in another way"):
         exported(source, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -10,7 +10,7 @@ from blankverse.data_pipeline.tokenizers.reading import read_tokenizer, tokenize
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.errors import UserError
-from blankverse.huggingface.writing import write_tokenizer
+from blankverse.huggingface.writer import write_tokenizer
 from tests.huggingface.support import BOOK, awkward_strings, json_tokenizer
 from tests.support import tiny_config
 

@@ -1,8 +1,8 @@
 """Models with random weights, as `load` would give them, with no files."""
 
+from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.trained import TrainedModel
 from blankverse.models.weights import Weights
-from blankverse.trainer.sources import Source
-from blankverse.trainer.trained import TrainedModel
 from tests.support import Rig, random_params
 
 

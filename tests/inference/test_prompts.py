@@ -5,11 +5,11 @@ import pytest
 
 import blankverse
 from blankverse import UserError
+from blankverse.baselines.logprobs import Reader
 from blankverse.data_pipeline.rows import NO_TOKEN
-from blankverse.evaluation.chances import Reader
-from blankverse.evaluation.running import running_config
 from blankverse.evaluation.scoring import Scorer
 from blankverse.inference.prompts import PromptFormat
+from blankverse.inference.runner import running_config
 from blankverse.inference.texts import Texts
 from blankverse.objectives.device_half import tokens_of
 from tests.inference.support import random_model

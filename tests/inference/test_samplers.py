@@ -12,7 +12,7 @@ from blankverse import UserError
 from blankverse.inference.denoising import Jump, uniform_posterior
 from blankverse.inference.texts import Texts
 from blankverse.inference.unmasking import plan, unmask
-from blankverse.objectives.diffusion_lm.device import DiffusionLmDevice
+from blankverse.objectives.diffusion.diffusion_lm.device import DiffusionLmDevice
 from tests.inference.support import random_model
 from tests.support import WORDS
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import blankverse
-from blankverse.configs.loading import with_overrides
+from blankverse.configs.loader import with_overrides
 from blankverse.launch import pod, restarts
 from blankverse.launch.job import JobFolder, JobRecord
 from blankverse.launch.submitting import BACKENDS, describe_job

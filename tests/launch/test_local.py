@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.errors import RunError, UserError
 from blankverse.launch import restarts, submitting, supervisor
 from blankverse.launch.job import JobFolder, JobRecord
 from blankverse.launch.restarts import should_restart
-from blankverse.trainer.run_folder import RunFolder
 from tests.soak import soak
 from tests.support import ONE_QUICK_DEVICE, TINY, cli, short_run
 
@@ -96,7 +96,7 @@ def test_a_short_soak(tmp_path):
 def test_a_job_runs_the_code_that_was_submitted_and_is_followed_and_cancelled(corpus, tmp_path, monkeypatch):
     run, package = tmp_path / "a run; $(false) 'quoted' %j", tmp_path / "code/my_objective.py"
     package.parent.mkdir()
-    package.write_text("from blankverse.objectives.causal.host import CausalHost\nclass Mine(CausalHost): ...\n")
+    package.write_text("from blankverse.objectives.causal.clm.host import CausalHost\nclass Mine(CausalHost): ...\n")
     monkeypatch.syspath_prepend(package.parent)
     for name, value in ONE_QUICK_DEVICE.items():
         monkeypatch.setenv(name, value)

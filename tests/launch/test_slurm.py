@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.checkpoint.run_folder import RunFolder
 from tests.support import ONE_QUICK_DEVICE, TINY, cli, read_metrics, short_run
 
 pytestmark = pytest.mark.slurm

@@ -11,7 +11,7 @@ import transformers
 import blankverse
 from blankverse import UserError
 from blankverse.huggingface.families import family_for
-from blankverse.huggingface.writing import write_model
+from blankverse.huggingface.writer import write_model
 from blankverse.models.weights import Weights, unpadded_shapes
 from tests.support import Rig, cli, random_documents, random_params, read_metrics, short_run, uneven_rows, write_corpus
 

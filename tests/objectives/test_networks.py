@@ -11,15 +11,15 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import blankverse
+from blankverse.baselines.elmo.char_cnn import spelling_table
+from blankverse.baselines.elmo.device import sampled_cross_entropy, zipf_ids
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import Blueprint
-from blankverse.models.spelling import spelling_table
 from blankverse.models.weights import unpadded_shapes
-from blankverse.objectives.elmo.device import sampled_cross_entropy, zipf_ids
 from blankverse.objectives.registry import Objective
 from tests.support import cli, random_params, raw_rows, tiny_config
 

@@ -8,7 +8,7 @@ from blankverse import Tokens, UserError
 from blankverse.kernels.attention.masks import Mask
 from blankverse.models.context import Context
 from blankverse.models.parameters import Blueprint
-from blankverse.models.two_streams import Streams
+from blankverse.models.xlnet import Streams
 from tests.support import WORDS, Rig, random_documents, random_params, tiny_config
 
 VOCAB = 3

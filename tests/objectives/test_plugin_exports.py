@@ -7,13 +7,13 @@ import pytest
 
 import blankverse
 from blankverse import UserError
+from blankverse.checkpoint.export import export_model
+from blankverse.checkpoint.pretrained import Source
 from blankverse.objectives import kit, registry
-from blankverse.objectives.causal.device import CausalDevice
-from blankverse.objectives.causal.host import CausalHost
-from blankverse.objectives.mlm.device import MlmDevice
-from blankverse.objectives.mlm.host import MlmHost
-from blankverse.trainer.exporting import export_model
-from blankverse.trainer.sources import Source
+from blankverse.objectives.causal.clm.device import CausalDevice
+from blankverse.objectives.causal.clm.host import CausalHost
+from blankverse.objectives.masked.mlm.device import MlmDevice
+from blankverse.objectives.masked.mlm.host import MlmHost
 from tests.inference.support import random_model
 from tests.support import Rig
 

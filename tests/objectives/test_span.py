@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.errors import UserError
-from blankverse.objectives.span.noise import Noise, Runs, run_lengths
+from blankverse.objectives.seq2seq.span.noise import Noise, Runs, run_lengths
 from tests.support import WORDS, Rig, random_documents, tiny_config
 
 T5 = Noise(0.15, 3.0)

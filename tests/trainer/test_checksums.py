@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from blankverse.trainer.checksums import checksums
+from blankverse.checkpoint.checksums import checksums
 
 
 def by_definition(words):

@@ -14,14 +14,14 @@ import tensorstore
 from orbax.checkpoint import v1 as ocp
 
 from blankverse import RunError, UserError
+from blankverse.checkpoint import manager, metadata_file
+from blankverse.checkpoint.corruption import DamagedError
+from blankverse.checkpoint.manager import Saver, restore
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
-from blankverse.trainer import checkpoints, record_file
-from blankverse.trainer.checkpoints import Saver, restore
-from blankverse.trainer.damage import DamagedError
-from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RunFolder
-from blankverse.trainer.saved_step import SavedStep
 from blankverse.trainer.step import State
 from tests.support import assert_trees_close, tiny_config, word_tokenizer
 
@@ -56,7 +56,7 @@ def sound(tmp_path_factory):
 
 @pytest.fixture
 def checkpoint(sound, tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_ABANDONED_READ_SECONDS", 0)
+    monkeypatch.setattr(manager, "_ABANDONED_READ_SECONDS", 0)
     yield shutil.copytree(sound, tmp_path / "checkpoints/1")
     gc.collect()  # Abandoned reads warn when they are collected, which would be in another test.
 
@@ -173,6 +173,6 @@ def test_only_a_damaged_run_record_is_a_mistake_that_ends_the_job(tmp_path, monk
     with pytest.raises(UserError, match=r"is not valid JSON.*Restore it"):
         RunFolder(tmp_path).read_record()
     for error, raised in ((OSError(116, "Stale file handle"), OSError), (KeyError("a bug"), RunError)):
-        monkeypatch.setattr(record_file, "read_stored_json", mock.Mock(side_effect=error))
+        monkeypatch.setattr(metadata_file, "read_stored_json", mock.Mock(side_effect=error))
         with pytest.raises(raised):
             RunFolder(tmp_path).read_record()

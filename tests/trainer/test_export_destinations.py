@@ -12,7 +12,7 @@ import transformers
 
 import blankverse
 from blankverse import RunError, UserError
-from blankverse.trainer import exporting
+from blankverse.checkpoint import export as exporting
 from tests.huggingface.support import publish
 from tests.support import snapshot
 from tests.trainer.test_export import export_unverified as export

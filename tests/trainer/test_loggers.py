@@ -12,11 +12,11 @@ import jax
 import pytest
 
 import blankverse
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import LogConfig
-from blankverse.trainer import background, loggers, metrics, profiling
+from blankverse.trainer import background, loggers, metrics, profiler
 from blankverse.trainer.metrics import MetricsLog
-from blankverse.trainer.profiling import ProfileWindow
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer.profiler import ProfileWindow
 from tests.support import read_metrics
 from tests.trainer.event_files import shown_scalars
 
@@ -49,7 +49,7 @@ def outage(monkeypatch):
     monkeypatch.setitem(
         sys.modules, "wandb", types.SimpleNamespace(init=outage.before(lambda **_: run), Settings=settings)
     )
-    for module in (loggers, profiling):
+    for module in (loggers, profiler):
         monkeypatch.setattr(module, "write_file", outage.before(module.write_file))
     monkeypatch.setattr(loggers, "is_remote", lambda path: True)
     monkeypatch.setattr(background, "_FIRST_RETRY_SECONDS", 0.001)

@@ -8,11 +8,11 @@ import pytest
 
 import blankverse
 from blankverse import UserError
+from blankverse.checkpoint.metadata import Record
 from blankverse.data_pipeline.order import Order
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.branching import Parent
+from blankverse.trainer.branch import Parent
 from blankverse.trainer.inputs import open_inputs
-from blankverse.trainer.record import Record
 from tests.data_pipeline.support import write_megatron
 from tests.support import (
     Rig,

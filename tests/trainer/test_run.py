@@ -13,9 +13,10 @@ from tensorboardX.proto.event_pb2 import Event
 
 import blankverse
 from blankverse import RunError, UserError
+from blankverse.checkpoint import manager
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.loader import Loader
-from blankverse.trainer import checkpoints, loop, start
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.trainer import loop, train
 from blankverse.trainer.schedule import Schedule
 from tests.support import read_metrics, repeatable, snapshot
 
@@ -81,9 +82,9 @@ def test_the_loop_fetches_from_the_device_only_to_log(job, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "when", "stops_at"),
     [
-        (start, "tune_steps", lambda *_: True, 0),
+        (train, "tune_steps", lambda *_: True, 0),
         (loop.Loop, "_update", lambda self, batch: self.step == 2, 3),
-        (checkpoints.Saver, "save", lambda self, at, *_: at == 4, 4),
+        (manager.Saver, "save", lambda self, at, *_: at == 4, 4),
         (loop, "validate", lambda *_: True, 6),
     ],
     ids=["compilation", "a step", "a save", "validation"],
@@ -105,7 +106,7 @@ def test_a_signal_saves_and_stops_during(owner, name, when, stops_at, number, jo
 def test_a_notice_is_answered_with_a_save_before_a_validation_that_is_due(job, monkeypatch):
     events = []
     before_calls(monkeypatch, loop.Loop, "_update", lambda self, _: self.step == 5 and signal.raise_signal(15))
-    before_calls(monkeypatch, checkpoints.Saver, "save", lambda self, at, *_: events.append(at))
+    before_calls(monkeypatch, manager.Saver, "save", lambda self, at, *_: events.append(at))
     before_calls(monkeypatch, loop, "validate", lambda *_: events.append("validation"))
     assert "validation_loss" in blankverse.train(job()).metrics
     assert events == [4, 6, "validation"]

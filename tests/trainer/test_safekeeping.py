@@ -12,10 +12,10 @@ import pytest
 
 import blankverse
 from blankverse import RunError, UserError
-from blankverse.files import check_writable, staged_folder
-from blankverse.trainer import run_paths
-from blankverse.trainer.compiling import CheckedCache
-from blankverse.trainer.run_folder import RunFolder
+from blankverse.checkpoint import run_paths
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.storage.files import check_writable, staged_folder
+from blankverse.trainer.compilation_cache import CheckedCache
 from tests.support import (
     ONE_QUICK_DEVICE,
     assert_trees_close,
@@ -173,7 +173,7 @@ def test_an_output_never_joins_the_inputs(inputs, tmp_path, monkeypatch):
 def test_a_killed_writer_leaves_no_draft_for_good(number, tmp_path):
     script = f"""if True:
         import os, pathlib, sys
-        from blankverse.files import staged_folder
+        from blankverse.storage.files import staged_folder
         with staged_folder(pathlib.Path(sys.argv[1]), "--out") as draft:
             (draft / "half").touch()
             os.kill(os.getpid(), {int(number)})
@@ -207,7 +207,7 @@ def test_a_damaged_cache_entry_is_a_miss_and_is_written_again(harm, tmp_path):
 def test_jax_repairs_a_truncated_entry_of_the_compilation_cache(tmp_path):
     script = """if True:
         import jax, pathlib, sys
-        from blankverse.trainer.compiling import use_compilation_cache
+        from blankverse.trainer.compilation_cache import use_compilation_cache
         use_compilation_cache(sys.argv[1])
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         hits = []

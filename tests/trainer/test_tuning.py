@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import blankverse
-from blankverse.configs.baselines import is_baseline
-from blankverse.configs.loading import recipes
+from blankverse.baselines.settings import is_baseline
+from blankverse.configs.loader import recipes
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.errors import UserError
 from blankverse.kernels.attention import autotune

@@ -9,10 +9,10 @@ import transformers
 
 import blankverse
 from blankverse import RunError, Tokens, UserError
-from blankverse.huggingface import reading, writing
+from blankverse.checkpoint import verification
+from blankverse.huggingface import reader, writer
 from blankverse.huggingface.families.bert import Roberta
 from blankverse.models.weights import Weights
-from blankverse.trainer import verifying
 from tests.huggingface.support import edit_config, publish, short_run_from
 from tests.support import cli, snapshot
 
@@ -59,7 +59,7 @@ def imported(source, corpus, folder, recipe, *overrides):
 def test_a_wrong_export_is_not_written(objective, function, spoil, message, finished, tmp_path, monkeypatch):
     run = finished(objective)
     before = snapshot(tmp_path)
-    spoil_result(monkeypatch, writing, function, spoil)
+    spoil_result(monkeypatch, writer, function, spoil)
     with pytest.raises(RunError, match=message):
         blankverse.export(run, tmp_path / "new/out")
     assert snapshot(tmp_path) == before
@@ -67,7 +67,7 @@ def test_a_wrong_export_is_not_written(objective, function, spoil, message, fini
 
 def test_a_wrong_import_is_caught_in_a_model_and_in_a_run_of_no_steps(corpus, tmp_path, monkeypatch):
     publish(tmp_path / "base", "llama")
-    spoil_result(monkeypatch, reading, "run_backward", shifted("final_norm.scale"))
+    spoil_result(monkeypatch, reader, "run_backward", shifted("final_norm.scale"))
     for model in (tmp_path / "base", imported(tmp_path / "base", corpus, tmp_path / "run", "gpt-tiny")):
         with pytest.raises(RunError, match="differ from the source model's"):
             blankverse.export(model, tmp_path / "out")
@@ -125,7 +125,7 @@ def test_without_the_packages_an_export_says_so_and_verify_refuses(run, tmp_path
     ("flags", "said"), [([], "GB of memory"), (["--no-verify"], "--no-verify was given"), (["--verify"], "Verified: ")]
 )
 def test_without_the_memory_only_verify_insists(flags, said, run, tmp_path, monkeypatch):
-    monkeypatch.setattr(verifying, "available_memory", lambda: 10**6)
+    monkeypatch.setattr(verification, "available_memory", lambda: 10**6)
     output = cli("export", run, "--out", tmp_path / "out", *flags).stdout
     assert said in output and ("Not verified: " in output) == (flags != ["--verify"])
 
@@ -139,6 +139,6 @@ def test_the_limit_of_a_control_group_bounds_the_available_memory(line, limit, t
     for name, text in (files | {f"sys/fs/cgroup/{limit}": "10000\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert verifying.available_memory(tmp_path) == 10_000 - 2 * 1024
+    assert verification.available_memory(tmp_path) == 10_000 - 2 * 1024
     (tmp_path / "sys/fs/cgroup" / limit).write_text("max\n")
-    assert verifying.available_memory(tmp_path) == 50 * 1024
+    assert verification.available_memory(tmp_path) == 50 * 1024

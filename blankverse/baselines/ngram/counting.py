@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from blankverse.baselines.ngram.model import ABSENT, LAST_KEY, Ngrams, Order, histories_of, predicted_ids
-from blankverse.configs.baselines import NgramSettings
+from blankverse.baselines.settings import NgramSettings
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 
 logger = logging.getLogger(__name__)

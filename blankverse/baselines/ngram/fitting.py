@@ -9,15 +9,15 @@ import time
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import Ngrams, framed
 from blankverse.baselines.runs import Documents, Run
-from blankverse.configs.baselines import Baseline
+from blankverse.baselines.settings import Baseline
+from blankverse.checkpoint.manager import Saver
 from blankverse.configs.data import UNNAMED
 from blankverse.data_pipeline.mixture import TokenRanges
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.trainer.checkpoints import Saver
 from blankverse.trainer.metrics import Figures, MetricsLog, named
-from blankverse.trainer.start import TrainResult
 from blankverse.trainer.step import State
+from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.stats.sampling import DiscreteGuideTable
 
-from blankverse.configs.baselines import Word2VecSettings
+from blankverse.baselines.settings import Word2VecSettings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import RawRows, RowShape
 

@@ -13,24 +13,24 @@ import numpy as np
 from jaxtyping import Int
 
 from blankverse.baselines.runs import Documents, Run, Saved
+from blankverse.baselines.settings import Baseline
 from blankverse.baselines.word2vec.batches import Centres
 from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
-from blankverse.configs.baselines import Baseline
+from blankverse.checkpoint.manager import Saver
 from blankverse.configs.data import UNNAMED
-from blankverse.configs.resuming import check_resumable
+from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import Loader
 from blankverse.distributed.signals import StopRequest, stop_requests
 from blankverse.errors import RunError, UserError
-from blankverse.trainer.checkpoints import Saver
-from blankverse.trainer.compiling import use_compilation_cache
+from blankverse.trainer.compilation_cache import use_compilation_cache
 from blankverse.trainer.metrics import Figures, MetricsLog, named
 from blankverse.trainer.progress import Progress
 from blankverse.trainer.schedule import Schedule, describe_extension
-from blankverse.trainer.start import TrainResult
 from blankverse.trainer.step import State
+from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from blankverse.data_pipeline.readers.long_text import Document
 from blankverse.data_pipeline.readers.outputs import is_output_or_config
 from blankverse.data_pipeline.readers.streams import OtherFormat
 from blankverse.errors import UserError
-from blankverse.files import json_hash
+from blankverse.storage.files import json_hash
 
 logger = logging.getLogger(__name__)
 

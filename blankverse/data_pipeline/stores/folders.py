@@ -15,7 +15,7 @@ import numpy as np
 import tensorstore
 
 from blankverse.errors import RunError, UserError, first_cause
-from blankverse.files import write_file
+from blankverse.storage.files import write_file
 
 MEMORY = "memory://"
 PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED")

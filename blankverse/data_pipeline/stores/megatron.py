@@ -8,7 +8,7 @@ from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder, r
 from blankverse.data_pipeline.stores.pairs import Pair, open_pair, read_offsets
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.files import json_hash
+from blankverse.storage.files import json_hash
 
 _SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 64, 256
 

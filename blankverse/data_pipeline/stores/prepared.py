@@ -30,7 +30,7 @@ from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
-from blankverse.files import check_version, json_bytes
+from blankverse.storage.files import check_version, json_bytes
 
 FORMAT_VERSION = 2
 NAMING_VERSION = 1

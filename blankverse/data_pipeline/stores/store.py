@@ -15,7 +15,7 @@ from blankverse.data_pipeline.stores.checksums import PAGE_DOCUMENTS
 from blankverse.data_pipeline.stores.folders import Range, read_ranges
 from blankverse.data_pipeline.stores.pairs import Excerpt, Pair, read_offsets
 from blankverse.errors import UserError
-from blankverse.files import json_hash
+from blankverse.storage.files import json_hash
 
 
 class Rearranged(NamedTuple):

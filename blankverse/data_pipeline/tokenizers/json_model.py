@@ -20,7 +20,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import (
     is_fim_token,
     spellings_of,
 )
-from blankverse.files import json_bytes
+from blankverse.storage.files import json_bytes
 
 _BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 # Byte-level BPE writes a visible byte as its Latin-1 character, and the others as the characters from U+0100 on.

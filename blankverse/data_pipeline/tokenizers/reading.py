@@ -12,8 +12,8 @@ from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer, specia
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, SENTINEL, Tokenizer
 from blankverse.errors import UserError
-from blankverse.files import read_json
-from blankverse.hub import Repository
+from blankverse.storage.files import read_json
+from blankverse.storage.hub import Repository
 
 _VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.txt", "vocab.json")
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")

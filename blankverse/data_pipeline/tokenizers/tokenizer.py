@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 from jaxtyping import Int
 
-from blankverse.files import write_file
+from blankverse.storage.files import write_file
 
 # The spellings under which a role is looked for. A missing one is added under the first.
 ROLES = {

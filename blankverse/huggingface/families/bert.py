@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.huggingface.families.family import Family, Json, Key, SecondHead
-from blankverse.huggingface.table import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
 
 _KEYS = {
     "width": Key("hidden_size"),

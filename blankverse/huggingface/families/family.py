@@ -10,7 +10,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.configs.presets import PRESETS
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.huggingface.table import HEAD_TABLE, TOKENS, Rule, same
+from blankverse.huggingface.weight_mapping import HEAD_TABLE, TOKENS, Rule, same
 
 Json = Mapping[str, Any]
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from blankverse.configs.model import ModelConfig
 from blankverse.huggingface.families.family import Family, Json, Key
-from blankverse.huggingface.table import POSITIONS, Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import POSITIONS, Rule, linear, norm, same, under
 
 _LAYER = [
     *norm("attention_norm", "ln_1", bias=True),

@@ -6,8 +6,8 @@ from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.huggingface.families.attention import read_layer_types, read_rope, write_rope
 from blankverse.huggingface.families.family import Family, Json, Key, unsupported
-from blankverse.huggingface.table import Rule, linear, norm, same, under
 from blankverse.huggingface.tokenizer import as_qwen2_reads
+from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
 
 _KEYS = {
     "width": Key("hidden_size"),

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from blankverse.configs.model import ModelConfig
 from blankverse.huggingface.families.attention import read_layer_types, rope_type
 from blankverse.huggingface.families.family import Family, Json, Key, unsupported
-from blankverse.huggingface.table import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
 
 # Each kind of layer, our setting for its RoPE, and transformers 4's key and default.
 _THETAS = {

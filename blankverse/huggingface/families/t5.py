@@ -13,7 +13,7 @@ from blankverse.huggingface.families.family import (
     activation_named,
     check_assumptions,
 )
-from blankverse.huggingface.table import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
 
 _ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.huggingface.families.family import Family, Json
-from blankverse.huggingface.table import Rule, linear, norm
+from blankverse.huggingface.weight_mapping import Rule, linear, norm
 from blankverse.models.weights import module_of
 
 _SUMMARY, _TAGS, _ANSWERS = "sequence-classification", "token-classification", "question-answering"

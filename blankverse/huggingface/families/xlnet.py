@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from blankverse.configs.model import ModelConfig
 from blankverse.huggingface.families.family import Family, Json, Key, unsupported
-from blankverse.huggingface.table import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
 
 _BY_HEAD = {
     "query.kernel": "q",

@@ -10,8 +10,11 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
+from blankverse.checkpoint.manager import Saver, load_state
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
-from blankverse.configs.loading import read_config
+from blankverse.configs.loader import read_config
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.stores.prepared import store_in_memory
@@ -23,10 +26,7 @@ from blankverse.launch.doctor.checks import CheckError
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import HostRows, build_mesh
-from blankverse.trainer.checkpoints import Saver, load_state
 from blankverse.trainer.metrics import figures_of
-from blankverse.trainer.record import Record
-from blankverse.trainer.run_folder import RunFolder
 from blankverse.trainer.step import State, Steps
 
 RECIPES = {"decoder": "llama-tiny", "encoder": "bert-tiny", "encoder-decoder": "t5-tiny"}

@@ -1,0 +1,105 @@
+"""`eval` for n-grams, for a model mixed with n-grams, and for word vectors."""
+
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.special import logsumexp
+
+from blankverse.baselines.logprobs import Reader
+from blankverse.baselines.settings import Baseline
+from blankverse.baselines.using import vectors_of
+from blankverse.baselines.word2vec.fitting import Word2Vec, on_the_host
+from blankverse.checkpoint.pretrained import Source
+from blankverse.configs.data import DataConfig
+from blankverse.configs.loader import keys_of
+from blankverse.data_pipeline.loader import evaluation_batches
+from blankverse.data_pipeline.locating import locate, locate_text
+from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.windows import Windows
+from blankverse.errors import UserError
+from blankverse.evaluation.likelihood import as_likelihood
+from blankverse.evaluation.text import read_text
+from blankverse.inference.runner import data_like, file_settings
+from blankverse.trainer.metrics import Figures, named
+
+
+def _files(source: Source, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
+    return file_settings(data_like(source, files), overrides)
+
+
+def perplexity(
+    source: Source,
+    files: Sequence[str],
+    overrides: Sequence[str],
+    max_tokens: int | None,
+    other: Reader | None,
+    weight: float,
+) -> Figures:
+    """Of each token and each document's EOS. With an `other` model, that has the `weight` in each chance."""
+    own = overrides if other is None else [one for one in overrides if one.startswith("data.")]
+    corpus, first = locate(_files(source, files, own), DATA_FLAG, keys_of(own)), Reader(source, overrides)
+    tokenizer, readers = first.tokenizer, [first, *filter(None, [other])]
+    if other is not None and not _are_alike(tokenizer, other.tokenizer):
+        raise UserError(
+            f"{other.name} has another vocabulary than {source.name}, so their chances cannot be mixed. "
+            f"Train it with data.tokenizer={source.name}."
+        )
+    text = read_text(corpus, tokenizer, max_tokens)
+    documents = [np.append(ids, tokenizer["eos"]) for ids in text.documents]
+    each = np.stack([reader.log_chances(documents) for reader in readers])
+    shares = np.array([1.0] if other is None else [1 - weight, weight])
+    loss, tokens = float(-logsumexp(each, axis=0, b=shares[:, None]).mean()), each.shape[1]
+    figures = {"loss": loss, "tokens": tokens, "unknown_tokens": text.unknown}
+    alone = {named("perplexity", one.name): math.exp(-logs.mean()) for one, logs in zip(readers, each, strict=True)}
+    return figures | as_likelihood(loss, tokens, text.bytes if text.is_spelt else None) | (alone if other else {})
+
+
+def _are_alike(one: Tokenizer, other: Tokenizer) -> bool:
+    return one.encodes_like(other) and other.encodes_like(one) and one["eos"] == other["eos"]
+
+
+def word2vec_loss(source: Source, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None) -> Figures:
+    """With the windows, subsampling and noise of training, drawn from a fixed seed."""
+    assert source.tokenizer is not None
+    text, arrays = (
+        read_text(
+            locate(_files(source, files, overrides), DATA_FLAG, keys_of(overrides)), source.tokenizer, max_tokens
+        ),
+        source.arrays(),
+    )
+    with on_the_host():
+        model = Word2Vec(Baseline.of(source.config), arrays["counts"], arrays)
+        windows = Windows(Stream(text.store(), gap=0), model.centres.row_shape, 0, text.tokens)
+        total, count = model.sums(
+            evaluation_batches(windows, model.centres, source.config.train.batch_size, sys.maxsize)
+        )
+    if not count:
+        raise UserError("the text has no two known words near each other. Give more of it.")
+    return {"loss": total / count, "tokens": int(count), "unknown_tokens": text.unknown}
+
+
+def analogies(source: Source, files: Sequence[str], overrides: Sequence[str]) -> Figures:
+    """A line has four words, or a colon and the name of a section. Questions with an unknown word are left out."""
+    vectors, settings = vectors_of(source), _files(source, files, overrides)
+    corpus = locate_text(settings.model_copy(update={"format": "code"}), DATA_FLAG)
+    sections, section = defaultdict[str, list[list[str]]](list), ""
+    for file in corpus.formats:
+        for number, line in enumerate(re.split(r"\r\n?|\n", "".join(corpus.subset([file]))), 1):
+            if line.lstrip().startswith(":"):
+                section = line.strip(": \t\r")
+            elif len(words := line.split()) == 4:
+                sections[section].append(words)
+            elif words:
+                raise UserError(f"{file.name}, line {number}: an analogy has four words, as in `man king woman queen`.")
+    answers = {name: [one for one in vectors.answers(own) if one is not None] for name, own in sections.items()}
+    every, asked = [one for own in answers.values() for one in own], sum(map(len, sections.values()))
+    if not every:
+        raise UserError(f"none of the {asked:,} questions has four words that {source.name} knows. Check --data.")
+    by_section = {named("accuracy", name): sum(own) / len(own) for name, own in answers.items() if name and own}
+    return {"accuracy": sum(every) / len(every), "questions": len(every), "left_out": asked - len(every)} | by_section

@@ -1,0 +1,179 @@
+"""Taylor's cloze procedure (1953), with a masked model as the reader.
+
+Taylor's blanks are all one size. A mask for each token would tell the model a word's length, so each passage is read
+once with one mask in every blank, once with two, and so on, and a blank gets the likeliest of its answers.
+"""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from blankverse.baselines.readability.formulas import Counts
+from blankverse.checkpoint.pretrained import Source
+from blankverse.configs.loader import keys_of
+from blankverse.configs.schema import Config
+from blankverse.configs.settings import Count, CountOrZero, Settings
+from blankverse.data_pipeline.batches import Field
+from blankverse.data_pipeline.locating import locate_text
+from blankverse.data_pipeline.pieces import Piece, sequence, sequence_fields
+from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids
+from blankverse.data_pipeline.tokenizers.words import Words
+from blankverse.errors import UserError
+from blankverse.evaluation.scoring import plain_runner, scored_logits
+from blankverse.inference.runner import row_length, running_config
+from blankverse.models.context import Context
+from blankverse.objectives.device_half import Batch
+
+_UNSPACED = re.compile("[\u3041-\u30ff\u3400-\u9fff]")
+
+
+def word_spans(text: str) -> list[tuple[int, int]]:
+    """A contraction is left out: WordPiece takes it for three words, so no answer could restore it."""
+
+    def kind(character: str) -> str:
+        if unicodedata.category(character)[0] in "LMN":
+            return "c" if _UNSPACED.match(character) else "w"
+        return "'" if character in "'\u2019" else " "
+
+    found = re.finditer(r"c|w+(?:'w+)*", "".join(map(kind, text)))
+    return [one.span() for one in found if "'" not in one[0]]
+
+
+class Procedure(Settings):
+    every: Count = 5
+    offset: CountOrZero | None = None
+    """Unset: each in turn, so that every word is deleted once."""
+    seed: CountOrZero | None = None
+    """Deal the words to the offsets at random."""
+    pieces: Count = 3
+    """The most tokens in an answer."""
+    max_words: Count = 500
+
+    def deletions(self, words: int) -> list[np.ndarray]:
+        """For each reading, the words that are hidden together. Offset 0 begins with word number `every`."""
+        order = np.arange(words) if self.seed is None else np.random.default_rng(self.seed).permutation(words)
+        offsets = range(self.every) if self.offset is None else [self.offset]
+        return [np.sort(order[(offset - 1) % self.every :: self.every]) for offset in offsets]
+
+
+class Passage(NamedTuple):
+    name: str
+    words: int
+    blanks: int
+    cloze: float
+    """The percentage restored exactly. Higher is easier."""
+    flesch: float
+    dale_chall: float
+
+
+class _Blank(NamedTuple):
+    passage: int
+    word: int
+    ids: tuple[int, ...]
+
+
+def cloze(source: Source, files: Sequence[str], overrides: Sequence[str], procedure: Procedure) -> list[Passage]:
+    if not (procedure.offset or 0) < procedure.every > 1:
+        raise UserError("--every must be at least 2, and --offset under it.")
+    config = running_config(source, files, ["data.split=file", *overrides])
+    corpus, texts = locate_text(config.data, DATA_FLAG, keys_of(overrides)), {}
+    for file in corpus.formats:
+        documents = list(filter(word_spans, corpus.subset([file])))
+        for number, text in enumerate(documents, 1):
+            beyond = word_spans(text)[procedure.max_words :]
+            texts[file.name + f" #{number}" * (len(documents) > 1)] = text[: beyond[0][0]] if beyond else text
+    if not texts:
+        raise UserError("the files have no words. Check --data.")
+    restored = _Reader(source, config, procedure).restored(list(texts.values()))
+    passages = []
+    for (name, text), own in zip(texts.items(), restored, strict=True):
+        if not own:
+            raise UserError(f"{name} is too short to have a blank. Give more words, or leave --offset out.")
+        counts, words = Counts.of(text), len(word_spans(text))
+        passages.append(Passage(name, words, len(own), 100 * sum(own) / len(own), counts.flesch, counts.dale_chall))
+    return passages
+
+
+class _Reader:
+    def __init__(self, source: Source, config: Config, procedure: Procedure) -> None:
+        if source.model.task != "masked-lm":
+            raise UserError(f"{source.name} fills no masks. Use a masked LM, such as google-bert/bert-base-uncased.")
+        self._runner, self._procedure = plain_runner(source, config), procedure
+        self._tokenizer, framing = source.framed()
+        self._opening, self._closing = ([self._tokenizer[name] for name in names] for names in framing)
+        self._room = config.data.seq_len - len(self._opening) - len(self._closing)
+        if procedure.pieces > self._room:
+            raise UserError(f"--pieces {procedure.pieces} is more than a row holds. Lower it.")
+        words, ordinary = Words(self._tokenizer), self._tokenizer.ordinary_ids
+        self._opens = words.starts(np.arange(len(self._tokenizer))[:, None])[:, 0]
+        is_wordy = np.array([bool(word_spans(text)) for text in self._tokenizer.spellings])
+        # Tokens that continue a word, and tokens that open one.
+        self._allowed = np.zeros((2, len(self._tokenizer)), bool)
+        self._allowed[self._opens[ordinary].astype(int), ordinary] = is_wordy[ordinary]
+
+    def restored(self, texts: Sequence[str]) -> list[list[bool]]:
+        """For each text, whether each of its blanks was."""
+        pieces = [piece for number, text in enumerate(texts) for piece in self._pieces(number, text)]
+        best: dict[_Blank, tuple[float, bool]] = {}
+        length = row_length(
+            max((len(one.arrays["inputs"]) for one in pieces), default=1), self._runner.config.data.seq_len
+        )
+        most = max((len(one.arrays["targets"]) for one in pieces), default=1)
+        fields = sequence_fields(length) | {"scored": Field((length,), "bool"), "targets": Field((most,))}
+        for piece, outputs in self._runner.answers(self._likeliest, pieces, fields, "targets"):
+            ids, log_chances = (outputs[name].reshape(len(piece.notes), -1) for name in ("ids", "log_chances"))
+            for blank, answer, own in zip(piece.notes, ids.tolist(), log_chances, strict=True):
+                best[blank] = max(best.get(blank, (-np.inf, False)), (float(own.sum()), tuple(answer) == blank.ids))
+        restored: list[list[bool]] = [[] for _ in texts]
+        for blank, (_, is_right) in best.items():
+            restored[blank.passage].append(is_right)
+        return restored
+
+    def _pieces(self, number: int, text: str) -> Iterator[Piece]:
+        ((ids, offsets),) = self._tokenizer.encode_with_offsets([text])
+        spans = np.array(word_spans(text))
+        firsts, stops = (
+            np.searchsorted(offsets[:, 1], spans[:, 0], "right"),
+            np.searchsorted(offsets[:, 0], spans[:, 1]),
+        )
+        for hidden in self._procedure.deletions(len(spans)):
+            parts: list[int | _Blank] = []
+            shown_to = 0
+            for word in hidden.tolist():
+                if shown_to <= firsts[word] < stops[word]:  # One token may reach over two words.
+                    blank = _Blank(number, word, tuple(ids[firsts[word] : stops[word]].tolist()))
+                    parts, shown_to = [*parts, *ids[shown_to : firsts[word]].tolist(), blank], stops[word]
+            for row in self._rows([*parts, *ids[shown_to:].tolist()]):
+                if any(isinstance(part, _Blank) for part in row):
+                    yield from (self._masked(row, size) for size in range(1, self._procedure.pieces + 1))
+
+    def _rows(self, parts: Sequence[int | _Blank]) -> Iterator[list[int | _Blank]]:
+        """As few and as even as hold the blanks at their largest."""
+        largest = self._procedure.pieces
+        ends = np.cumsum([largest if isinstance(part, _Blank) else 1 for part in parts])
+        rows = -(-ends[-1] // (self._room - largest + 1)) if len(parts) else 0
+        for _, own in itertools.groupby(range(len(parts)), lambda at: (ends[at] - 1) * rows // ends[-1]):
+            yield [parts[at] for at in own]
+
+    def _masked(self, row: Sequence[int | _Blank], size: int) -> Piece:
+        mask, blanks = self._tokenizer["mask"], [part for part in row if isinstance(part, _Blank)]
+        middle = (index for part in row for index in ([mask] * size if isinstance(part, _Blank) else [part]))
+        ids: Ids = np.array([*self._opening, *middle, *self._closing], np.int32)
+        opens = np.array([[self._opens[blank.ids[0]], *[False] * (size - 1)] for blank in blanks], np.int32).ravel()
+        return Piece(sequence(ids) | {"scored": ids == mask, "targets": opens}, 0, blanks)
+
+    def _likeliest(self, model: Any, batch: Batch, context: Context) -> dict[str, Array]:
+        def of_mask(logits: Array, opens: Array) -> dict[str, Array]:
+            log_chances = jax.nn.log_softmax(logits)[: self._allowed.shape[1]]
+            log_chances = jnp.where(jnp.asarray(self._allowed)[opens], log_chances, -jnp.inf)
+            return {"ids": log_chances.argmax(), "log_chances": log_chances.max()}
+
+        return scored_logits(model, batch, context).map(of_mask, batch["targets"])

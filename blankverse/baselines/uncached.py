@@ -1,0 +1,70 @@
+"""Generating with a model that has no attention, and so no cache: n-grams, Bengio's network and ELMo's forward half."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from blankverse.baselines.ngram.model import Ngrams
+from blankverse.checkpoint.trained import TrainedModel
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
+from blankverse.errors import UserError
+from blankverse.inference.device_model import Placed, tokens_of_rows
+from blankverse.inference.generator import NEW_TOKENS
+from blankverse.inference.request import Generation, OnProgress, Precision, Progress, Request
+from blankverse.inference.sampling import Sampling, row_keys
+from blankverse.inference.texts import Completion, Texts
+from blankverse.models.backbones import Tokens
+from blankverse.models.parameters import Blueprint, Params
+
+
+@jax.jit
+def _chosen(sampling: Sampling, logits: jax.Array, seed: int, places: jax.Array, row: int) -> jax.Array:
+    return sampling.choose(logits, row_keys(seed, places)[row])
+
+
+class Stepwise:
+    def __init__(self, tokenizer: Tokenizer, next_logits: Callable[[Ids], np.ndarray | jax.Array]) -> None:
+        """`next_logits` is given the beginning of a document."""
+        self._texts, self._next_logits = Texts(tokenizer, ((), ())), next_logits
+
+    @classmethod
+    def of_ngrams(cls, model: Ngrams) -> "Stepwise":
+        return cls(model.tokenizer, model.next_log_chances)
+
+    @classmethod
+    def of_network(cls, trained: TrainedModel, dtype: Precision) -> "Stepwise":
+        placed = Placed(Blueprint(trained.source.model), trained.params, dtype)
+        start, length = trained.tokenizer["bos"], trained.config.data.seq_len
+
+        @jax.jit
+        def at(params: Params, tokens: Tokens, column: int) -> jax.Array:
+            logits = placed.bind(params).next_token_logits(tokens, placed.context)
+            return dataclasses.replace(logits, hidden=logits.hidden[0, column]).dense()
+
+        def next_logits(document: Ids) -> jax.Array:
+            row = np.append(start, document)[-length:]
+            return at(placed.params, tokens_of_rows([row]), len(row) - 1)
+
+        return cls(trained.tokenizer, next_logits)
+
+    def __call__(
+        self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
+    ) -> list[Generation]:
+        request.refuse("speculative", "sampler", "steps", "block_length", since="this model writes a token at a time")
+        if suffixes is not None:
+            raise UserError("--suffix has no use here, since this model reads from left to right. Leave it out.")
+        texts, sampling, results = self._texts, Sampling.of(request), []
+        ends, limit = [texts.tokenizer["eos"]], request.max_new_tokens or NEW_TOKENS
+        for row, prompt in enumerate(prompts):
+            given = texts.tokenizer.encode(prompt)
+            written = Completion(texts, ends, request.stop, (limit, "length"), continues=bool(prompt))
+            while written.finish is None:
+                logits = self._next_logits(np.array([*given, *written.ids], np.int32))
+                places = np.full(len(prompts), len(written.ids))
+                written.add([int(_chosen(sampling, logits, np.uint32(request.seed), places, row))])
+                if on_progress is not None:
+                    on_progress(Progress(row, written.text, False))
+            results.append(Generation(written.text, written.ids, written.finish, len(written.ids)))
+        return results

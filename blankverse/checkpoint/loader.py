@@ -1,0 +1,116 @@
+"""What a `MODEL` names: a run, one of its checkpoints, a Hugging Face folder or a hub name. Opening needs no JAX."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from blankverse.baselines.settings import is_baseline
+from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.run_folder import RunFolder, as_checkpoint
+from blankverse.configs.data import DataConfig
+from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.errors import UserError
+from blankverse.huggingface.extras import Extras
+from blankverse.huggingface.inheritance import read_defaults
+from blankverse.huggingface.reader import Published
+from blankverse.models.weights import Shapes, Weights
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, objectives
+from blankverse.storage.files import is_remote, to_path
+
+Result = TypeVar("Result")
+
+
+def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) -> Result:
+    """Do `work` on a model. Unless a step is named, a run's is its best, or else the latest that proves readable."""
+    path = to_path(name)
+    if step is None and (checkpoint := as_checkpoint(path)):
+        folder, step = checkpoint
+        return folder.newest_readable([step], lambda step: work(_saved(str(name), folder, path, step)))[1]
+    folder = RunFolder(path)
+    steps = folder.saved_steps()
+    if not steps:
+        if is_remote(path) or (path.is_dir() and not (path / "config.json").exists()):
+            raise UserError(f"{name} has no checkpoint and no config.json. Name a run or a Hugging Face folder.")
+        if step is not None:
+            raise UserError(f"--step picks a checkpoint of a run, and {name} is not a run that has any.")
+        return work(_published(str(name)))
+    if step is not None and step not in steps:
+        raise UserError(f"{name} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
+    best = folder.best_step(steps) if step is None else None
+    return folder.newest_readable(
+        sorted(steps, key=lambda one: one == best) if step is None else [step],
+        lambda step: work(_saved(str(name), folder, folder.checkpoints / str(step), step)),
+    )[1]
+
+
+def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
+    """A run that has begun knows its own, and so resumes when the model that it started from is out of reach."""
+    folder = RunFolder(run_dir)
+    if folder.saved_steps():
+        model = folder.read_record().config.model
+        if model.init_from == init_from:
+            return model.architecture()
+
+    def of(source: Source) -> dict[str, Any]:
+        if is_baseline(source.config):
+            raise UserError(f"{init_from} is a {source.config.objective.name} run, and has no weights for a network.")
+        return source.config.model.architecture()
+
+    try:
+        return using(init_from, None, of)
+    except UserError as error:
+        raise UserError(f"model.init_from: {error}") from None
+
+
+def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
+    saved = SavedStep(path)
+    config, tokenizer = saved.record.config, saved.record.tokenizer
+    config = config if is_baseline(config) else config.model_copy(update={"model": config.sized_model()})
+    history = folder.last_figures(step) | saved.record.counters | {"step": step}
+    return Source(
+        name,
+        config,
+        tokenizer,
+        config.model.vocab_size(len(tokenizer)),
+        saved.weights,
+        saved.record.base_model,
+        step,
+        history,
+        saved.arrays,
+        record=saved.record,
+        store_fim=saved.record.origin.store_fim,
+    )
+
+
+def _published(name: str) -> Source:
+    published = Published.open(name)
+    model, extra = published.model, Extras.find(published.repository, objectives() | TASKS)
+    usual = ObjectiveConfig(name=published.objective or OBJECTIVE_OF_TASK[published.family.task])
+    data = DataConfig(seq_len=max(4, min(model.max_positions or 512, 512)))
+    config = Config(model=model, objective=extra.objective if extra else usual, data=extra.data if extra else data)
+
+    if extra is not None:
+        try:
+            Objective.of(config)
+        except UserError as error:
+            raise extra.refusal(error) from None
+
+    def weights(wanted: Shapes) -> Weights:
+        if extra is None:
+            return published.weights(wanted)
+        return extra.added_to(published.as_class_for(Objective.of(config).device_class.task).weights(wanted), wanted)
+
+    repository, defaults = published.repository, read_defaults(published.repository, model)
+    return Source(
+        name,
+        config,
+        published.tokenizer(defaults),
+        model.vocab_size(0),
+        weights,
+        repository.hub_name,
+        objective_is_guessed=extra is None,
+        folder=repository.folder,
+        defaults=defaults,
+        store_fim=extra.store_fim if extra else None,
+    )

@@ -1,0 +1,225 @@
+"""Checkpoints: plain arrays under our own names, and the run's record. Any mesh can read any of them."""
+
+import contextlib
+import functools
+import gc
+import io
+import logging
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import jax
+from etils import epath
+from orbax.checkpoint import v1 as ocp
+
+from blankverse.checkpoint.checksums import Checksums, checksums, verify
+from blankverse.checkpoint.corruption import DamagedError, diagnosing
+from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata_file import read_checkpoint_record, stored_record
+from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.retention import Retention
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.checkpoint.run_paths import check_run_path
+from blankverse.configs.schema import CheckpointConfig
+from blankverse.distributed.hosts import Hosts
+from blankverse.errors import RunError, first_cause
+from blankverse.storage.files import absolute, is_remote
+from blankverse.trainer.step import State
+
+Loaded = TypeVar("Loaded")
+
+_ABANDONED_READ_SECONDS = 0.5
+
+
+class Saver:
+    """Writes checkpoints in the background, and deletes an old one only after a newer one has been read back."""
+
+    def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
+        self._config, self._folder, self._retention = config, folder, Retention(folder, config)
+        logging.getLogger("absl").addFilter(_is_not_a_failed_write)
+        self._checkpointer = ocp.training.Checkpointer(
+            _orbax_path(folder.checkpoints),
+            context=_context(),
+            save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(1),
+            preservation_policy=ocp.training.preservation_policies.PreserveAll(),
+        )
+        self._background = ThreadPoolExecutor(1, "checkpoint")
+        self._pending: Future[None] | None = None
+        self._last_time = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        return any(every and step % every == 0 for every in (self._config.every, self._config.keep_every))
+
+    def is_overdue(self) -> bool:
+        """By this host's clock."""
+        minutes = self._config.every_minutes
+        return minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
+
+    def save(self, step: int, state: State, record: Record) -> None:
+        """Returns once the state has left the devices, after which it may be donated."""
+        self._wait()
+        trees = {name: tree for name, tree in _trees(state).items() if tree}  # Orbax refuses an empty one.
+        sums = {name: checksums(tree) for name, tree in trees.items()}
+        with self._explained():
+            write = self._checkpointer.save_checkpointables_async(
+                step, trees | {"record": stored_record(record, sums)}, force=True
+            )
+        self._pending = self._background.submit(self._finish, write, step, record.best and record.best.step)
+        self._last_time = time.monotonic()
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed in the background, instead of at the next save."""
+        if self._pending is not None and self._pending.done():
+            self._wait()
+
+    def close(self) -> None:
+        with self._background:
+            self._wait()
+        with self._explained():
+            self._checkpointer.close()
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            with self._explained():
+                pending.result()
+
+    def _finish(self, write: Any, step: int, best_step: int | None) -> None:
+        write.result()
+        if jax.process_index() == 0:  # The host on which Orbax commits a checkpoint.
+            SavedStep(self._folder.checkpoints / str(step)).check_index()
+            self._retention.prune(best_step)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, DamagedError) as error:
+            if jax.process_count() == 1:  # Other hosts may still be writing.
+                with contextlib.suppress(OSError, RunError):
+                    self._folder.clear_unfinished()
+            number = re.search(r"os_error_code='(\d+)'", str(error))
+            raise RunError(
+                f"could not write a checkpoint to {self._folder.checkpoints}: "
+                f"{os.strerror(int(number[1])) if number else first_cause(error)}. "
+                "Those before it are whole; fix the cause and run the same command again."
+            ) from error
+
+
+def restore(checkpoint: Path, abstract: State, hosts: Hosts) -> tuple[State, Record]:
+    """Load and verify a checkpoint, with the shardings of `abstract`. Damage that one host finds raises on all."""
+
+    def agreed(read: Callable[[], Loaded]) -> Loaded:
+        loaded, damage = _quietly(read)
+        if damage := hosts.combined(damage, lambda reports: next(filter(None, reports), None)):
+            raise DamagedError(damage)
+        return cast(Loaded, loaded)
+
+    def read() -> tuple[Record, dict[str, Checksums] | None, State]:
+        with diagnosing(absolute(checkpoint)):
+            record, stored = read_checkpoint_record(checkpoint)
+        return record, stored, load_state(checkpoint, abstract, hosts)
+
+    record, stored, state = agreed(read)
+    if stored is not None:
+        for name, tree in _trees(state).items():
+            agreed(functools.partial(verify, checksums(tree), stored.get(name, {})))
+    return state, record
+
+
+def restore_latest(folder: RunFolder, steps: list[int], abstract: State, hosts: Hosts) -> tuple[int, State, Record]:
+    """The newest readable checkpoint. Damaged ones after it are moved aside."""
+    step, (state, record) = folder.newest_readable(
+        steps, lambda step: restore(folder.checkpoints / str(step), abstract, hosts)
+    )
+    hosts.from_leader(lambda: folder.set_aside_after(step, steps))
+    return step, state, record
+
+
+def load_state(checkpoint: Path, abstract: State, hosts: Hosts) -> State:
+    """Load this host's shards, without verifying them or waiting for any other host."""
+    check_run_path(checkpoint, "the run")
+    like, context = _trees(abstract), _context()
+    # Each host loads as if alone, since Orbax would leave the others at its barrier if this host's read failed.
+    # Its barriers go by the process id of `jax.distributed`, which `hosts.index` is and `jax.process_index()` is not.
+    context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
+    with diagnosing(absolute(checkpoint), like), context:
+        parts = ocp.load_checkpointables(_orbax_path(checkpoint), like)
+    leaves = [parts["optimizer"][name] for name in like["optimizer"]]
+    return State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves))
+
+
+def _trees(state: State) -> dict[str, dict[str, Any]]:
+    return {"params": state.params, "optimizer": _by_name(state.optimizer)}
+
+
+def _orbax_path(path: Path) -> str:
+    """Name a path for Orbax, and switch off the listing cache of the gcsfs instance through which Orbax reaches it.
+
+    That cache never expires, so it would hide what other hosts write and show checkpoints that have been moved aside.
+    """
+    if is_remote(path):
+        backend = epath.Path(str(path))._backend
+        if hasattr(backend, "fs"):  # With TensorFlow installed, gcsfs is not used.
+            listings = backend.fs(str(path)).dircache
+            listings.use_listings_cache = False
+            listings.clear()
+    return str(absolute(path))
+
+
+def _context() -> ocp.Context:
+    context = ocp.Context()
+    # Trained floats are close to noise, so compressing them costs the input pipeline's cores for little.
+    context.array.saving.use_compression = False
+    context.array.saving.scoped_storage_options_creator = _chunking
+    context.checkpointables.registry = ocp.handlers.local_registry().add(
+        ocp.handlers.JsonHandler, checkpointable_name="record"
+    )
+    return context
+
+
+def _chunking(path: Any, value: Any) -> Any:
+    """Small chunks, each within one layer of a stack, so that an export reads little more than it asks for."""
+    by_layer = (0,) if getattr(value, "ndim", 0) > 2 else ()
+    return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=2**26, shard_axes=by_layer)
+
+
+def _quietly(read: Callable[[], Loaded]) -> tuple[Loaded | None, str | None]:
+    """Return the result or the damage. When one array fails, Orbax abandons the rest, and each prints a traceback."""
+    # A handler of the log keeps the real standard error, and a read from a bucket may end long after the others.
+    logging.getLogger("asyncio").addFilter(_is_not_an_abandoned_read)
+    damage = None
+    with contextlib.redirect_stderr(io.StringIO()) as held:
+        try:
+            loaded = read()
+        except DamagedError as error:
+            damage = str(error)
+        if damage is not None:
+            time.sleep(_ABANDONED_READ_SECONDS)
+            gc.collect()
+            return None, damage
+    sys.stderr.write(held.getvalue())
+    return loaded, None
+
+
+def _is_not_an_abandoned_read(record: logging.LogRecord) -> bool:
+    frames = traceback.walk_tb(record.exc_info[2] if record.exc_info else None)
+    is_from_orbax = any(frame.f_globals.get("__name__", "").startswith("orbax.") for frame, _ in frames)
+    return not (is_from_orbax and "never retrieved" in record.getMessage())
+
+
+def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
+    """Filter out the traceback that each of Orbax's threads logs before it passes the same error on to `Saver`."""
+    return not (record.exc_info and "orbax" in Path(record.pathname).parts)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -1,0 +1,94 @@
+"""One checkpoint, read in parts on the host. It needs neither the mesh that wrote it nor room for the model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorstore
+
+from blankverse.checkpoint.checksums import checksums, is_checked_by_layer, layer_checksum, verify
+from blankverse.checkpoint.corruption import DamagedError, diagnosing
+from blankverse.checkpoint.metadata_file import read_checkpoint_record
+from blankverse.checkpoint.run_paths import check_readable_path
+from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.errors import UserError
+from blankverse.models.weights import Shapes, Weights, module_of, padded_vocab
+from blankverse.storage.files import absolute
+
+Result = TypeVar("Result")
+
+
+class SavedStep:
+    """Orbax keeps each array as Zarr in one OCDBT store. It cannot read part of an array, but tensorstore can."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        check_readable_path(path)
+        self.record, self._checksums = self._guarded(lambda: read_checkpoint_record(path))
+
+    def weights(self, wanted: Shapes) -> Weights:
+        """The wanted modules that the checkpoint holds."""
+        stored = self._names()
+        held = {"backbone", *map(module_of, stored)}
+        shapes = {name: shape for name, shape in wanted.items() if module_of(name) in held}
+        if missing := [name for name in shapes if name not in stored]:
+            raise UserError(f"{self.path} lacks the tensor {missing[0]}. Use the settings that it was trained with.")
+        arrays = {name: self._open(name) for name in shapes}
+        for name, shape in shapes.items():
+            if arrays[name].shape not in (shape, (padded_vocab(shape[0]), *shape[1:])):
+                raise UserError(
+                    f"{self.path}: the tensor {name} has shape {list(arrays[name].shape)}, but the settings imply "
+                    f"{list(shape)}. Use those that it was trained with."
+                )
+
+        def read(name: str, layer: int | None) -> np.ndarray:
+            if layer is not None and is_checked_by_layer(arrays[name]):
+                return self._read_layer(name, arrays[name], layer)
+            return self._read(name, arrays[name])[slice(shapes[name][0]) if layer is None else layer]
+
+        return Weights(shapes, read, tuple(name for name in stored if name not in shapes))
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All of them, as they were saved."""
+        return {name: self._read(name, self._open(name)) for name in self._names()}
+
+    def check_index(self) -> None:
+        """Raise `DamagedError` unless every array that was saved can be found. No values are read."""
+        for tree in self._checksums or {}:
+            self._names(tree)
+
+    def _read(self, name: str, array: tensorstore.TensorStore) -> np.ndarray:
+        values = self._guarded(lambda: array.read().result())
+        if self._checksums is not None:
+            verify(checksums({name: values}), self._checksums["params"])
+        return values
+
+    def _read_layer(self, name: str, array: tensorstore.TensorStore, layer: int) -> np.ndarray:
+        values = self._guarded(lambda: array[layer].read().result())
+        if self._checksums is not None:
+            verify({name: [layer_checksum(values)]}, {name: self._checksums["params"][name][layer : layer + 1]})
+        return values
+
+    def _names(self, tree: str = "params") -> list[str]:
+        keys = self._guarded(lambda: tensorstore.KvStore.open(self._store(tree)).result().list().result())
+        names = [key.decode().removesuffix("/zarr.json") for key in keys if key.endswith(b"/zarr.json")]
+        if not names:
+            raise DamagedError(f"it has no arrays in {tree}")
+        if self._checksums is not None and (others := self._checksums[tree].keys() ^ names):
+            raise DamagedError(f"its index and its record disagree about {min(others)}")
+        return names
+
+    def _store(self, tree: str) -> dict[str, Any]:
+        return {"driver": "ocdbt", "base": Folder(str(self.path / tree)).spec()}
+
+    def _open(self, name: str) -> tensorstore.TensorStore:
+        # By default, a chunk that is not there reads as zeros.
+        store = self._store("params") | {"path": f"{name}/"}
+        spec = {"driver": "zarr3", "kvstore": store, "fill_missing_data_reads": False}
+        spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}  # A checkpoint never changes.
+        return self._guarded(lambda: tensorstore.open(spec, read=True).result())
+
+    def _guarded(self, read: Callable[[], Result]) -> Result:
+        with diagnosing(absolute(self.path)):
+            return read()

@@ -1,0 +1,241 @@
+"""From a recipe or a YAML file, and KEY=VALUE overrides, to a checked config."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from blankverse.configs.defaults import continued_learning_rate, fitted_warmup, with_values
+from blankverse.configs.equivalence import differences, spell
+from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig
+from blankverse.configs.schema import Config, Layer, LayerKind
+from blankverse.configs.validation import Tree, flatten, validate
+from blankverse.errors import UserError, suggest
+from blankverse.storage.files import absolute, read_file, to_path
+
+_RECIPES = Path(__file__).with_name("recipes")
+_PATHS = ("run.dir", "run.cache_dir", "run.branch_from", "model.init_from", "data.tokenizer")
+
+
+def recipes() -> dict[str, str]:
+    """The name of each shipped recipe, and its description: the comment on its first line."""
+    paths = sorted(_RECIPES.glob("*.yaml"))
+    return {path.stem: path.read_text("utf-8").splitlines()[0].removeprefix("# ") for path in paths}
+
+
+def read_config(
+    source: str | Path | None,
+    overrides: Iterable[str],
+    architecture_of: Callable[[str, str], Tree],
+    defaults: Iterable[str] = (),
+) -> Config:
+    """Read a config, and check all but the objective's own settings, whose schema this package cannot see.
+
+    `architecture_of(model.init_from, run.dir)` gives the model's settings where the config is silent. `defaults` are
+    overrides that a command supplies, which rank like a recipe's values.
+    """
+    merged = _Merged().extended(_parse_overrides(defaults), "recipe")
+    if source is not None:
+        path = _locate(str(source), Path())
+        merged = _read_with_parents(path, merged.extended({"run": {"dir": f"runs/{path.stem}"}}, "recipe"), ())
+        if path.name == "config.yaml" and (path.parent / "run.json").exists():
+            # A run may have been moved or copied since it began.
+            merged = merged.extended({"run": {"dir": str(path.parent)}}, "stored")
+    merged = merged.extended(_parse_overrides(overrides), "user")
+    tree = merged.tree
+    init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
+    if init_from and isinstance(init_from, str):
+        _refuse_unknown_keys(tree)  # Before a download.
+        tree = _merge({"model": architecture_of(init_from, str(run_dir))}, tree)
+    config = validate(Config, tree).with_layers(merged.layers)
+    if merged.replaced_model is not None:
+        _check_context_is_clear(config, validate(ModelConfig, merged.replaced_model, ("model",)))
+    if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
+        config = with_values(config, {"optimizer.learning_rate": continued_learning_rate(config)})
+    if config.is_inherited("optimizer.warmup") and fitted_warmup(config) != config.optimizer.warmup:
+        config = with_values(config, {"optimizer.warmup": fitted_warmup(config)})
+    return config
+
+
+def _check_context_is_clear(config: Config, stored: ModelConfig) -> None:
+    """A stored config does not say whether its context settings were the user's, or those of its own base model."""
+    keys = {key for key in CONTEXT_KEYS if f"model.{key}" not in config.given}
+    theirs = config.model.model_copy(update=stored.model_dump(include=keys))
+    if changed := differences(config.model, theirs):
+        raise UserError(
+            f"the stored config has {spell(changed)}, and model.init_from={config.model.init_from} has "
+            f"{spell(config.model.model_dump(include=set(changed)))}. Give the values that you want as overrides."
+        )
+
+
+def keys_of(overrides: Iterable[str]) -> list[str]:
+    return list(flatten(_parse_overrides(overrides)))
+
+
+def as_overrides(settings: Tree, section: str = "") -> list[str]:
+    flat = flatten(settings, section)
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in flat.items()]
+
+
+def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
+    tree = config.model_dump(mode="json")
+    layers = dict.fromkeys(flatten(tree), Layer("stored")) if config.layers is None else config.layers
+    merged = _Merged(tree, layers).extended(_parse_overrides(overrides), "user")
+    return validate(Config, merged.tree).with_layers(merged.layers)
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _refuse_unknown_keys(tree: Tree) -> None:
+    try:
+        Config.model_validate(tree)
+    except ValidationError as error:
+        if any(detail["type"] == "extra_forbidden" for detail in error.errors()):
+            validate(Config, tree)
+
+
+def _locate(source: str, folder: Path) -> Path:
+    if source.startswith("gs://"):
+        return to_path(source)
+    path = folder / Path(source).expanduser()
+    if not path.is_file() and any(recipe.name == f"{source}.yaml" for recipe in _RECIPES.iterdir()):
+        return _RECIPES / f"{source}.yaml"
+    if path.is_file():
+        return path
+    if path.suffix.lower() in (".yaml", ".yml") or "/" in source:
+        raise UserError(f"there is no config file {path}. `blankverse recipes` lists the built-in ones.")
+    raise UserError(f"{source} is neither a recipe nor a file. {suggest(source, recipes())}")
+
+
+def _read_with_parents(path: Path, base: "_Merged", children: tuple[Path, ...]) -> "_Merged":
+    if absolute(path) in children:
+        raise UserError(f"{path} extends itself. Remove one `extends:` from the circle.")
+    tree = read_yaml(path)
+    if (parent := tree.pop("extends", None)) is not None:
+        base = _read_with_parents(_locate(str(parent), path.parent), base, (*children, absolute(path)))
+    return base.extended(tree, "recipe" if path.parent == _RECIPES else "stored" if is_resolved(tree) else "user")
+
+
+def is_resolved(tree: Tree) -> bool:
+    """Whether a file is a run's config.yaml or a copy of one. Nobody spells out all of these by hand."""
+    return {"cluster.coordinator", "cluster.join_seconds", "launch.notice_seconds"} <= flatten(tree).keys()
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to read, so that a folder named 010 is not the number 8.
+
+    Also refuses a key that is given twice, where YAML would silently keep the last.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
+
+
+def read_yaml(path: Path) -> Tree:
+    try:
+        tree = yaml.load(read_file(path), _TextLoader)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or 'it is not there'}. Check the path.") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: not valid YAML: {error.problem}. Mend it.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not text in UTF-8. Save it in that encoding.") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold settings, such as `extends: bert-tiny`.")
+    nested: Tree = {}
+    for key, value in tree.items():
+        if value is None and "." not in str(key):  # A section whose keys are all commented out.
+            continue
+        own = _nest(str(key), value)
+        if twice := flatten(own).keys() & flatten(nested).keys():
+            raise UserError(f"{path}: {min(twice)} is given twice. Keep one.")
+        nested = _merge(nested, own)
+    return nested
+
+
+def _parse_overrides(overrides: Iterable[str]) -> Tree:
+    return functools.reduce(_merge, map(_parse_override, overrides), {})
+
+
+def _parse_override(override: str) -> Tree:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UserError(
+            f"expected KEY=VALUE, such as train.steps=100, but got {override}. "
+            "Quote a glob so that the shell leaves it whole: 'data.files=books/*.txt'."
+        )
+    value: Any = text
+    if text == "null" or (text.startswith(("[", "{")) and key not in _PATHS):
+        with contextlib.suppress(yaml.YAMLError):  # Then it is a glob, such as [ab]*.txt.
+            value = yaml.load(text, _TextLoader)
+    return _nest(key, value)
+
+
+def _nest(dotted_key: str, value: Any) -> Tree:
+    key, dot, rest = dotted_key.partition(".")
+    return {key: _nest(rest, value) if dot else value}
+
+
+def _merge(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_groups else value
+    return merged
+
+
+@dataclass(frozen=True)
+class _Merged:
+    """The layers of a config so far, and which layer set each key."""
+
+    tree: Tree = field(default_factory=dict)
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    replaced_model: Tree | None = None
+    """The model of a stored config whose `model.init_from` has been replaced."""
+
+    def extended(self, changes: Tree, kind: LayerKind) -> "_Merged":
+        """Merge, except that one objective's or one model's settings are not handed on to another."""
+        base, old, new = self, flatten(self.tree), flatten(changes)
+
+        def is_replaced(key: str) -> bool:
+            return bool(new.get(key)) and new[key] != old.get(key)
+
+        if is_replaced("objective.name") and old.get("objective.name"):
+            base = replace(base, tree=base.tree | {"objective": {}})
+        if is_replaced("model.init_from"):
+            base = base._for_another_model()
+        layer = Layer(kind, 1 + max((one.rank for one in self.layers.values()), default=0))
+        tree, layers = _merge(base.tree, changes), {**base.layers, **dict.fromkeys(new, layer)}
+        # Sections that were dropped take their keys with them. Defaults that were filled in have no layer.
+        return _Merged(tree, {key: layers[key] for key in flatten(tree) if key in layers}, base.replaced_model)
+
+    def _for_another_model(self) -> "_Merged":
+        """Drop the architecture and the tokenizer, but keep the user's own model settings if they set the context."""
+        model = self.tree["model"] if isinstance(self.tree.get("model"), dict) else {}
+        kinds = {key: layer.kind for key, layer in self.layers.items()}
+        own = {key for key in model if kinds.get(f"model.{key}") == "user"}
+        kept = RUN_KEYS | (own if own & {*CONTEXT_KEYS, "max_positions"} else set())
+        tree = self.tree | {"model": {key: model[key] for key in model if key in kept}}
+        layers, was_continued = dict(self.layers), bool(model.get("init_from"))
+        if kinds.get("optimizer.learning_rate") == "stored" and not was_continued:
+            del layers["optimizer.learning_rate"]  # It was for random weights, like a recipe's.
+        stored_model = model if kinds.get("model.width") == "stored" and was_continued else None
+        return _Merged(_merge(tree, {"data": {"tokenizer": None}}), layers, stored_model)

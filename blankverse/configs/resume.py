@@ -1,0 +1,106 @@
+"""Which settings may differ when a run goes on from a checkpoint: its own, or that of the run that it branches from."""
+
+import json
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+from blankverse.configs.data import FilesConfig
+from blankverse.configs.defaults import with_stored_defaults
+from blankverse.configs.effects import disabled_by
+from blankverse.configs.schema import Config, OptimizerConfig
+from blankverse.configs.settings import Settings
+from blankverse.configs.validation import flatten
+from blankverse.errors import UserError
+
+# These change where, how fast or how visibly a run computes, and its result only by rounding.
+_FREE = (
+    "run.dir",
+    "run.cache_dir",
+    "mesh.*",
+    "cluster.*",
+    "launch.*",
+    "checkpoint.every*",
+    "checkpoint.keep*",
+    "log.*",
+    "eval.*",
+    "data.validation.*",
+    "data.read_ahead_mib",
+    "train.microbatches",
+    "train.max_skipped_steps",
+    "model.attention",
+    "model.scan",
+    "model.remat",
+    "model.loss_chunk",
+    # Files may move. Their tokens may not change, which fingerprints check.
+    "data.tokenizer",
+    "data.built_in_corpus",
+    *(f"data.{source}{key}" for source in ("", "sources.*.") for key in FilesConfig.model_fields),
+)
+
+# What is left fixes the shapes of the state, or which row a source's cursor points at.
+_FREE_IN_A_BRANCH = (
+    *_FREE,
+    "run.branch_from",
+    "checkpoint.best",
+    "train.*",
+    "data.sources.*",
+    "data.stages.*",
+    "data.holdout",  # For new sources. The sources that go on are held to theirs by their keys.
+    "model.dtype",
+    "model.*dropout",
+    *(f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"),
+)
+
+
+def check_resumable(
+    saved: Config, given: Config, step: int, objective: Settings | None = None, but: Iterable[str] = ()
+) -> None:
+    """Refuse a config that would turn the run that is saved at `step` into a different one."""
+    free = [
+        *_FREE,
+        *but,
+        *(f"data.stages.{first}.*" for first in saved.data.stages | given.data.stages if first > step),
+    ]
+    if given.train.steps > saved.train.steps:
+        free.append("train.steps")
+    if changes := _changes(saved, given, free, objective):
+        raise UserError(
+            f"{given.run.dir} holds a run with other settings:\n{changes}\n"
+            "Restore them to resume it, or choose another run.dir to start a new run; "
+            "run.branch_from starts one from a checkpoint of this."
+        )
+
+
+def check_branchable(parent: Config, given: Config, step: int, objective: Settings, by_source: Iterable[str]) -> None:
+    """The objective's settings that are `by_source` come and go with their sources."""
+    if changes := _changes(parent, given, [*_FREE_IN_A_BRANCH, *(f"{key}.*" for key in by_source)], objective):
+        raise UserError(
+            f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"
+            "Restore them, or take the weights alone with model.init_from."
+        )
+    in_force, before = given.data.weights_at(step + 1), parent.data.weights_at(step + 1)
+    for name in given.data.sources.keys() & parent.data.sources.keys():
+        weight = given.data.sources[name].weight
+        if parent.data.sources[name].weight != weight != in_force[name] == before[name]:
+            raise UserError(
+                f"data.sources.{name}.weight={weight:g} would do nothing, since a stage has set that weight since. "
+                f"Set data.stages.{step + 1}.{name}={weight:g} instead."
+            )
+
+
+def _changes(old: Config, new: Config, free: list[str], objective: Settings | None) -> str:
+    new = with_stored_defaults(new, old, objective)
+    before, now = (flatten(config.model_dump(mode="json")) for config in (old, new))
+    keys = [key for key in before | now if not any(fnmatchcase(key, pattern) for pattern in free)]
+
+    def matters(key: str) -> bool:
+        # Where the objectives differ, that is the change to report, and neither schema fits both.
+        schema = objective if old.objective.name == new.objective.name else None
+        causes = [disabled_by(config, key, schema) for config in (old, new)]
+        return not (all(causes) or "data.tokenizer" in causes)
+
+    return "\n".join(
+        f"  {key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}"
+        for key in keys
+        if before.get(key) != now.get(key) and matters(key)
+    )

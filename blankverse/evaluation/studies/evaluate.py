@@ -1,0 +1,142 @@
+"""Judging a study's run by its tasks and cross-tests. Each result is kept in the run's folder."""
+
+import functools
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from blankverse.checkpoint.loader import architecture_of, using
+from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.data import DataConfig, FilesConfig
+from blankverse.configs.loader import as_overrides, read_config, with_overrides
+from blankverse.configs.schema import Config, MeshConfig, ObjectiveConfig
+from blankverse.configs.validation import Tree
+from blankverse.data_pipeline.locating import locate_labelled
+from blankverse.errors import UserError
+from blankverse.evaluation.studies.config import Downstream, Study
+from blankverse.evaluation.studies.results import FORMAT_VERSION
+from blankverse.evaluation.studies.trials import Trial, yardstick
+from blankverse.finetuning.defaults import first_settings
+from blankverse.finetuning.host import TaskHost
+from blankverse.finetuning.run import Finetuning
+from blankverse.inference.runner import Runner
+from blankverse.objectives.registry import Objective
+from blankverse.storage.files import check_version, json_bytes, json_hash, make_folder, read_json, write_file
+from blankverse.trainer.inputs import open_inputs
+from blankverse.trainer.metrics import Figures, figures_of
+
+# The last step is scored, since the best of several on the same examples would flatter a noisy arm.
+_NO_SELECTION = ("checkpoint.best=null", "eval.every=null", "checkpoint.every=null", "log.tensorboard=false")
+
+
+class StoppedError(Exception):
+    def __init__(self, by: signal.Signals) -> None:
+        super().__init__(by.name)
+        self.by = by
+
+
+def scores_of(study: Study, trial: Trial) -> Figures:
+    run = RunFolder(trial.config.run.dir).path
+    tests = {
+        name: _remembered(run, name, test, functools.partial(_cross_test, trial, test))
+        for name, test in study.cross_tests.items()
+    }
+    tasks = {
+        name: _remembered(run, name, _identity(task), functools.partial(_downstream, trial, task))
+        for name, task in study.tasks.items()
+    }
+    return {f"{name} {key}": value for name, figures in (tasks | tests).items() for key, value in figures.items()}
+
+
+def check_task(task: Downstream, arm: Config, *, read_files: bool) -> None:
+    settings = [*first_settings("null", task.task, task.train, task.dev, "unused"), f"data.seq_len={arm.data.seq_len}"]
+    bare = Config(model=arm.sized_model(), data=DataConfig(seq_len=arm.data.seq_len))
+    objective = Objective.of(with_overrides(bare, [*settings, *as_overrides(task.settings)]))
+    if read_files and issubclass(host := objective.host_class, TaskHost):
+        host.read(objective.for_training().settings, objective.config.data.validation_sets()["dev"], "data")
+
+
+def check_cross_test(name: str, test: Tree, trials: Sequence[Trial]) -> None:
+    fitting = [trial for trial in trials if _refusal(trial.config, test) is None]
+    if not fitting:
+        raise UserError(f"the cross-test {name} fits no arm: {_refusal(trials[0].config, test)}")
+    arms = {yardstick(_tested(trial.config, test).config, trial.tokenizer): trial.arm for trial in fitting}
+    if len(arms) > 1:
+        raise UserError(
+            f"the cross-test {name} would not measure the same thing in {' and '.join(arms.values())}, which differ in "
+            "their tokenizers, rows or stacks. Leave it out, and judge them by --task."
+        )
+
+
+def _tested(config: Config, test: Tree) -> Objective:
+    bare = config.model_copy(update={"objective": ObjectiveConfig(name=config.objective.name), "mesh": MeshConfig()})
+    return Objective.of(with_overrides(bare, as_overrides(test, "objective.")))
+
+
+def _refusal(config: Config, test: Tree) -> str | None:
+    try:
+        _tested(config, test)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def _identity(task: Downstream) -> dict[str, Any]:
+    """It changes when a file does."""
+    files = (locate_labelled(FilesConfig(files=(name,)), "data").signature() for name in (task.train, task.dev))
+    return task.model_dump() | {"files": list(files)}
+
+
+def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Callable[[Path], Figures]) -> Figures:
+    folder = run / "judged" / f"{name}-{json_hash(settings)[:8]}"
+    if not (path := folder / "figures.json").exists():
+        figures = measure(folder)
+        make_folder(folder, "--out")
+        write_file(path, json_bytes({"format_version": FORMAT_VERSION, "figures": figures}))
+    try:
+        check_version(stored := read_json(path), FORMAT_VERSION, path)
+        return dict(stored["figures"])
+    except (KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Delete it, and run the same command again.") from None
+
+
+def _downstream(trial: Trial, task: Downstream, folder: Path) -> Figures:
+    settings = [*_NO_SELECTION, f"run.seed={trial.config.run.seed}", *as_overrides(task.settings)]
+    first = first_settings(trial.config.run.dir, task.task, task.train, task.dev, folder)
+    config = read_config(None, settings, architecture_of, first)
+    planned = Finetuning.planned(config, settings, epochs=task.epochs, batch_size=task.batch_size)
+    result = planned.run(export=False)
+    if result.stopped_by is not None:
+        raise StoppedError(result.stopped_by)
+    return {planned.reported_figure: result.scores[planned.reported_figure]}
+
+
+def _cross_test(trial: Trial, test: Tree, _: Path) -> Figures:
+    """Nothing, if the arm lacks a head for it. With several terms, the accuracy of the objective's own."""
+    if _refusal(trial.config, test):
+        return {}
+    objective = _tested(trial.config, test)
+
+    def measure(source: Source) -> Figures:
+        model = objective.device_half(source.vocab_size)
+        try:
+            source.require(model, source.weights_for(model))
+            source.tokenizer_for(objective)
+        except UserError:
+            return {}
+        runner = Runner(source, objective.config, model)
+        inputs = open_inputs(objective, None, origin=source.record.origin if source.record else None)
+        steps, sets = runner.steps(inputs.host.fields), inputs.loader.validation(objective.config.eval.max_rows)
+        batches = (batch.arrays for own in sets.values() for batch in own)
+        sums = list(runner.over(steps, steps.evaluate, batches))
+        if not sums:
+            raise UserError("a cross-test needs held-out text. Set data.holdout.")
+        figures, own = (
+            figures_of(sums, steps.weights_at(1)),
+            f"{model.term or objective.config.objective.name}_accuracy",
+        )
+        return {"accuracy": figures[own]} if len(sums[0].terms) > 1 and own in figures else {"loss": figures["loss"]}
+
+    return using(trial.config.run.dir, None, measure)

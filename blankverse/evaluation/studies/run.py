@@ -1,0 +1,114 @@
+"""Carrying a study out. Whatever is done stays done, so the same command goes on after an interruption."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from blankverse.checkpoint.loader import architecture_of
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.effects import disabled_by, refuse_ineffective
+from blankverse.configs.loader import as_overrides, keys_of, read_config
+from blankverse.configs.validation import flatten
+from blankverse.errors import RunError, UserError
+from blankverse.evaluation.studies.config import Study
+from blankverse.evaluation.studies.evaluate import StoppedError, check_cross_test, check_task, scores_of
+from blankverse.evaluation.studies.results import Outcome, Results
+from blankverse.evaluation.studies.trials import Trial, check_study_folder, plan_trials, yardstick
+from blankverse.launch import submitting
+from blankverse.launch.job import ACTIVE, JobFolder
+from blankverse.objectives.registry import Objective
+from blankverse.parallel.xla_flags import configure_runtime
+from blankverse.trainer import train
+from blankverse.trainer.inputs import open_inputs, resumed_record
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
+    """Whatever can be refused is refused here, before the first run."""
+    check_study_folder(out)
+    arms, objectives = {}, {}
+    for arm in study.arms:
+        source, settings = study.source_of(arm)
+        try:
+            objective = Objective.of(read_config(source, [*settings, *overrides], architecture_of)).for_training()
+            arms[arm], objectives[arm] = objective.config, objective
+            refuse_ineffective(objective.config, flatten(study.arms[arm] or {}), objective.settings)
+            for task in study.tasks.values():
+                check_task(task, arms[arm], read_files=len(arms) == 1)
+        except UserError as error:
+            raise UserError(f"in the arm {arm}, {error}") from None
+    for key in keys_of([*as_overrides(study.settings), *overrides]):  # A shared setting need only serve one arm.
+        if all(disabled_by(one.config, key, one.settings) for one in objectives.values()):
+            refuse_ineffective(objective.config, [key], objective.settings)
+    trials = plan_trials(study, arms, out)
+    for name, test in study.cross_tests.items():
+        check_cross_test(name, test, trials)
+    begun = {}
+    for trial in trials:
+        if record := resumed_record(trial.objective, RunFolder(trial.config.run.dir).saved_steps()):
+            begun[trial.arm] = trial.objective, record
+    for objective, record in begun.values():
+        open_inputs(objective, record)  # A finished run is not resumed, so nothing else would notice other text.
+    return trials
+
+
+def conduct(study: Study, trials: Sequence[Trial], out: Path, on: str | None, hosts: int | None) -> Results:
+    """With `on`, the pretraining goes to a scheduler. The rest is done here."""
+    configure_runtime()  # A resumed study scores a model before it trains one.
+    if on not in (None, "local"):
+        for trial in itertools.filterfalse(_is_trained, trials):
+            _submit(trial, str(on), hosts)
+    outcomes = []
+    for number, trial in enumerate(trials, 1):
+        logger.info(f"Run {number} of {len(trials)}: {trial.arm}, {trial.budget:g} FLOPs, seed {trial.config.run.seed}")
+        while not _is_trained(trial):
+            if on is not None:
+                _wait_for(trial, on, hosts)
+            elif stopped_by := train.train(trial.objective).stopped_by:
+                raise StoppedError(stopped_by)
+        outcomes.append(_outcome(study, trial))
+        Results(outcomes).write(out)
+    return Results(outcomes)
+
+
+def _is_trained(trial: Trial) -> bool:
+    return trial.config.train.steps in RunFolder(trial.config.run.dir).saved_steps()
+
+
+def _submit(trial: Trial, on: str, hosts: int | None) -> JobFolder:
+    job, submission = submitting.describe_job(trial.objective, on, hosts)
+    if not job.folder.record.exists() or submitting.status(job.folder).state.name not in ACTIVE:
+        logger.info("Submitted %s as %s", job.folder.run, submitting.submit(job, submission, on).id)
+    return job.folder
+
+
+def _wait_for(trial: Trial, on: str, hosts: int | None) -> None:
+    folder = _submit(trial, on, hosts)
+    state = submitting.follow(folder, None, lambda text: None).state
+    if state.name != "preempted" and not _is_trained(trial):
+        raise RunError(f"the job of {folder.run} has {state.name} {state.detail}. See `blankverse logs {folder.run}`.")
+
+
+def _outcome(study: Study, trial: Trial) -> Outcome:
+    config, folder = trial.config, RunFolder(trial.config.run.dir)
+    lines = folder.logged(config.train.steps)
+    seconds = float(np.diff([line["step"] for line in lines], prepend=0) @ [line["step_seconds"] for line in lines])
+    return Outcome(
+        arm=trial.arm,
+        budget=trial.budget,
+        seed=config.run.seed,
+        run="/".join(folder.path.parts[-3:]),
+        flops=trial.flops,
+        steps=config.train.steps,
+        parameters=trial.parameters,
+        tokens_read=int(lines[-1]["tokens"]),
+        tokens_scored=int(lines[-1]["scored_tokens"]),
+        seconds=seconds,
+        loss=lines[-1].get("validation_loss"),
+        yardstick=yardstick(config, trial.tokenizer),
+        scores=scores_of(study, trial),
+    )

@@ -1,0 +1,172 @@
+"""Which fields of a labelled file hold its texts and its label. A field is chosen only if no other could be meant."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Annotated, Any
+
+import pydantic
+
+from blankverse.data_pipeline.readers.faults import Ambiguity, Fault
+from blankverse.data_pipeline.readers.fields import is_metadata, plain
+from blankverse.data_pipeline.readers.table_layout import is_number
+from blankverse.errors import UserError
+from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, listed
+
+# GLUE's own files, what `datasets` makes of them, and the names of transformers' arguments.
+PAIR_FIELDS = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("#1 String", "#2 String"),
+    ("text1", "text2"),
+    ("text_a", "text_b"),
+    ("sentence_a", "sentence_b"),
+    ("text", "text_pair"),
+)
+TEXT_FIELDS = ("sentence", "text", "content")
+LABEL_FIELDS = ("label", "labels", "gold_label", "is_duplicate")
+"""Names that mean the label, whatever else a file has."""
+LIKELY_LABEL_FIELDS = ("score", "quality", "target", "class", "category")
+"""Names that a label often has, and so do other fields."""
+KNOWN_FIELDS = (*(name for pair in PAIR_FIELDS for name in pair), *TEXT_FIELDS, *LABEL_FIELDS, *LIKELY_LABEL_FIELDS)
+
+_TEXT_NAME = re.compile(
+    r"(?!label)(\w+_)?(text|sentence|content|question|query|title|premise|hypothesis|context|passage|claim|aspect|review"
+    r"|body|prompt|instruction)[_ .]?(\d|a|b|pair)?"
+)
+_UNSPACED_WORD = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{2}")  # Thai, Lao, Japanese and Chinese.
+_LETTER = re.compile(r"[^\W\d_]")
+_PROSE_WORDS = 3
+_FIELD = re.compile(r"\{([^{}]+)\}")
+
+
+def _as_typed(template: Any) -> Any:
+    """Restore a template that is a single field, which YAML reads as a mapping."""
+    return (
+        f"{{{next(iter(template))}}}" if isinstance(template, dict) and list(template.values()) == [None] else template
+    )
+
+
+Template = Annotated[str, pydantic.BeforeValidator(_as_typed)]
+
+
+def template_fields(template: str, setting: str) -> list[str]:
+    if not (fields := _FIELD.findall(template)):
+        raise UserError(f"{setting} names no field, so every example would be the same. Put one in braces.")
+    return fields
+
+
+def filled_in(template: str, record: Record, setting: str) -> str:
+    def text(field: re.Match[str]) -> str:
+        value = record.value([field[1]], setting)
+        return record.as_text(str(value) if isinstance(value, int | float) else value, repr(field[1]))
+
+    return _FIELD.sub(text, template)
+
+
+def select_label(
+    columns: Columns,
+    given: str | None,
+    texts: Collection[str],
+    fits: Callable[[str], bool],
+    *,
+    usual: Collection[str] = LABEL_FIELDS,
+    is_needed: bool,
+    way_out: str = "Set objective.label",
+) -> str | None:
+    """Return the given field, the only one with a `usual` name, or the only one whose values `fits` accepts."""
+    names = [name for name in columns.values if plain(name) not in map(plain, texts)]
+    if given is not None:
+        found = find_name([given], columns.values)
+        if found is None and is_needed:
+            raise Fault(f"no field {given!r} (it has: {listed(columns.values)})", way_out=way_out)
+        return found
+    candidates = [name for name in names if re.sub(r"\.\d+$", "", plain(name)) in map(plain, usual)]
+    if len(candidates) > 1:
+        candidates = list(filter(fits, candidates)) or candidates
+    elif not candidates:
+        likely = [name for name in names if plain(name) in LIKELY_LABEL_FIELDS]
+        others = [name for name in names if name in likely or not (is_metadata(name) or _is_text(name, columns))]
+        # If none fits, the parser's message about a value says more than one about a missing field.
+        candidates = list(filter(fits, others)) or likely or (others if is_needed and len(others) == 1 else [])
+    if len(candidates) > 1:
+        options = " or ".join(f"{name} ({_commonest(columns.values[name])})" for name in candidates[:8])
+        raise Ambiguity(f"cannot tell which column is the label: {options}", way_out=way_out)
+    if not candidates and is_needed:
+        raise Fault(f"no field is named 'label' or holds labels (it has: {listed(columns.values)})", way_out=way_out)
+    return next(iter(candidates), None)
+
+
+def select_texts(columns: Columns, label: str | None, way_out: str, usual: Collection[str] = ()) -> Sequence[str]:
+    """Return the pair of fields with usual names, or else the only field that holds text."""
+    names = [name for name in columns.values if name != label and not is_metadata(name)]
+    strings = [name for name in names if _has_words(columns.values[name])]
+    named = [name for name in strings if plain(name) in usual or _TEXT_NAME.fullmatch(plain(name))]
+    for pair in PAIR_FIELDS:
+        if all(find_name([name], names) for name in pair) and all(find_name([name], pair) for name in named):
+            return pair
+    found = [name for name in strings if name in named or _is_prose(columns.values[name])]
+    if len(found) > 1 and label is not None:
+        found = [name for name in found if name in named or not _restates(name, label, columns)] or found
+    found = found or [name for name in names if plain(name) in (*TEXT_FIELDS, *usual)] or strings
+    if len(found) > 1:
+        raise Ambiguity(f"cannot tell whether to read {' or '.join(map(repr, found[:8]))}, or several", way_out=way_out)
+    if not found:
+        raise Fault(f"no field holds text (it has: {listed(columns.values)})", way_out=way_out)
+    _check_header(found[0], label, columns, usual, way_out)
+    # One text of a pair would train, on half the task. The parser reports the other as missing.
+    pairs = (pair for pair in PAIR_FIELDS if not {"sentence", "text"} & set(pair))
+    return next((pair for pair in pairs if find_name(pair, found) and not find_name(pair, [label or ""])), found)
+
+
+def selection(columns: Columns, texts: Sequence[str], label: str | None) -> Selection:
+    return Selection(texts, label, columns.class_names.get(label or "", ()))
+
+
+def flattened(values: Sequence[Any]) -> list[Any]:
+    """Return a column's values, or the entries of its lists."""
+    return [entry for value in values for entry in (value if isinstance(value, list) else [value])]
+
+
+def _check_header(text: str, label: str | None, columns: Columns, usual: Collection[str], way_out: str) -> None:
+    """Refuse a table whose first row may be an example, which would be lost."""
+    if plain(text) in usual or _TEXT_NAME.fullmatch(plain(text)) or text.isdecimal():
+        return
+    if label is None:
+        is_header = any(name and is_metadata(name) for name in columns.values)
+    else:
+        is_value = is_number(label) or plain(label) in {plain(str(value)) for value in columns.values[label]}
+        is_header = plain(label) in KNOWN_FIELDS or not (is_value or len(text.split()) > _PROSE_WORDS)
+    if not is_header:
+        cause = f"its first row ({listed(columns.values)}) may be an example, not a header"
+        raise Ambiguity(cause, way_out=f"Add a header, such as text and label. If it is one: {way_out.lower()}")
+
+
+def _is_text(name: str, columns: Columns) -> bool:
+    values = columns.values[name]
+    return _has_words(values) and (_TEXT_NAME.fullmatch(plain(name)) is not None or _is_prose(values))
+
+
+def _has_words(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, str) and not is_number(value) for value in values)
+
+
+def _is_prose(values: Sequence[Any]) -> bool:
+    """Say whether a column has several words in its average row, or a different phrase in most rows."""
+    texts = [value for value in values if isinstance(value, str) and _LETTER.search(value)]
+    words = [len(text.split()) + (0 if text.isascii() else len(_UNSPACED_WORD.findall(text))) for text in texts]
+    phrases = {text for text, count in zip(texts, words, strict=True) if count > 1}
+    return sum(words) >= _PROSE_WORDS * len(values) or len(phrases) > len(values) / 2
+
+
+def _restates(name: str, label: str, columns: Columns) -> bool:
+    """Say whether a column has one value for each class, as `label_text` does."""
+    values, labels = (list(map(str, columns.values[own])) for own in (name, label))
+    return len(set(zip(values, labels, strict=True))) == len(set(values)) == len(set(labels)) <= len(labels) / 2
+
+
+def _commonest(values: Sequence[Any]) -> str:
+    common = [value[:20] for value, _ in Counter(map(str, flattened(values))).most_common(4)]
+    return ", ".join(common if len(common) < 4 else [*common[:3], "..."])

@@ -1,0 +1,138 @@
+"""Running a trained model forward on this host's devices."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from rich import console, progress
+
+from blankverse.baselines.settings import is_baseline
+from blankverse.checkpoint.placement import place_weights
+from blankverse.checkpoint.pretrained import Source
+from blankverse.configs.data import DataConfig
+from blankverse.configs.effects import refuse_ineffective, refuse_unread
+from blankverse.configs.loader import keys_of, with_overrides
+from blankverse.configs.schema import Config, MeshConfig, TrainConfig
+from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
+from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
+from blankverse.errors import UserError
+from blankverse.kernels.attention.autotune import CheckedAttention
+from blankverse.kernels.attention.dispatch import Backends
+from blankverse.models.context import Context
+from blankverse.objectives.device_half import Batch, DeviceHalf
+from blankverse.parallel.mesh import build_mesh, place_batch
+from blankverse.trainer.compilation_cache import use_compilation_cache
+from blankverse.trainer.step import Steps
+
+Item = TypeVar("Item")
+Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
+
+# Attention's cost grows with the square of a row, so a long context is used only when it is asked for.
+_LONGEST_BY_DEFAULT = 2048
+_POSITIONS_A_DEVICE = 2048
+_SHORTEST_ROW = 128
+
+
+def running_config(
+    source: Source, files: Sequence[str], overrides: Sequence[str], seq_len: int | None = None
+) -> Config:
+    """Only the model and the objective are the source's."""
+    trained = source.config
+    model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
+    # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
+    context = (model.max_positions or 0) if model.init_from else 0
+    seq_len = seq_len or max(trained.data.seq_len, min(context, _LONGEST_BY_DEFAULT))
+    data = data_like(source, files).model_copy(update={"seq_len": seq_len})
+    base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
+    rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
+    config = with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
+    refuse_unread(config, keys_of(overrides), "a trained model's scores", "scoring")
+    source.check_architecture(config.model)
+    refuse_ineffective(config, [key for key in keys_of(overrides) if key.startswith("model.")])
+    return config
+
+
+def data_like(source: Source, files: Sequence[str]) -> DataConfig:
+    """A baseline's documents are often single sentences, and it would score a whole file as one very badly."""
+    trained = source.config
+    is_modern = trained.model.is_transformer and not is_baseline(trained)
+    layout = {} if is_modern else trained.data.model_dump(include={"split", "sentences"})
+    return DataConfig(files=tuple(files) or None, **layout)
+
+
+def file_settings(data: DataConfig, overrides: Sequence[str]) -> DataConfig:
+    """For a command that has no other settings."""
+    if other := next((one for one in overrides if not one.startswith("data.")), None):
+        raise UserError(f"{other} has no use here: only the settings that read files do. Leave it out.")
+    config = with_overrides(Config(data=data), overrides)
+    refuse_unread(config, keys_of(overrides), "the reading of files", "scoring")
+    return config.data
+
+
+def row_length(longest: int, limit: int) -> int:
+    """One of a few, so that few shapes are compiled."""
+    return min(limit, max(_SHORTEST_ROW, 1 << (longest - 1).bit_length()))
+
+
+class Runner:
+    """The modules that are `optional` are zeros if the source lacks them."""
+
+    def __init__(self, source: Source, config: Config, model: DeviceHalf, optional: tuple[str, ...] = ()) -> None:
+        self.config, self.model, self._mesh, weights = config, model, build_mesh(config), source.weights_for(model)
+        dataclasses.replace(source, config=config).require(model, weights, but=optional)
+        use_compilation_cache(config.run.cache_dir)
+        self._attention = CheckedAttention(Backends.for_device(config.model.attention, self._mesh.devices.flat[0]))
+        # Read now, while whoever opened the source can still pass over a damaged checkpoint.
+        steps = self.steps({})
+        given = place_weights(weights, steps, source.vocab_size)
+        absent = {name: one for name, one in steps.abstract_state.params.items() if name not in given}
+        self._params = given | {name: jnp.zeros(one.shape, device=one.sharding) for name, one in absent.items()}
+        self._forward = functools.cache(self._compile_forward)
+
+    def steps(self, fields: Mapping[str, Field], rows: int | None = None) -> Steps:
+        train = self.config.train.model_copy(update={"batch_size": rows or self.config.train.batch_size})
+        fields = {**fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
+        return Steps(self.config.model_copy(update={"train": train}), self.model, fields, self._mesh, self._attention)
+
+    def over(self, steps: Steps, compiled: jax.stages.Compiled, batches: Iterable[Arrays]) -> Iterator[Any]:
+        """Each batch's result, on the host. The device works on the next one meanwhile."""
+        rows = steps.config.train.batch_size
+        blank = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
+        pending: list[Any] = []
+        for batch in tracked(batches):
+            pending.append(compiled(self._params, place_batch(blank | batch, self._mesh)))
+            if len(pending) > 1:
+                yield jax.device_get(pending.pop(0))
+        yield from jax.device_get(pending)
+
+    def answers(
+        self, forward: Forward, pieces: Iterable[Piece], fields: Mapping[str, Field], along: str = "inputs"
+    ) -> Iterator[Answer]:
+        """What `forward` gives for each piece, in any order."""
+        steps, compiled = self._forward(forward, tuple(fields.items()))
+        rows, size, waiting = packed(pieces, fields), steps.config.train.batch_size, list[list[list[Piece]]]()
+
+        def batches() -> Iterator[Arrays]:
+            while some := list(islice(rows, size)):
+                waiting.append(some)
+                yield arrays_of(some + [[]] * (size - len(some)), fields)
+
+        for outputs in self.over(steps, compiled, batches()):
+            yield from answers_of(waiting.pop(0), outputs, along)
+
+    def _compile_forward(self, forward: Forward, fields: tuple[tuple[str, Field], ...]) -> tuple[Steps, Any]:
+        shorter = self.config.data.seq_len // dict(fields)["inputs"].shape[0]
+        steps = self.steps(dict(fields), self.config.train.batch_size * max(shorter, 1))
+        return steps, steps.forward(forward)
+
+
+def tracked(items: Iterable[Item]) -> Iterable[Item]:
+    """With a bar, on a terminal."""
+    terminal = console.Console(stderr=True)
+    return progress.track(items, "", console=terminal, transient=True, disable=not sys.stderr.isatty())

@@ -1,0 +1,1 @@
+"""Causal language modelling: each position predicts the next token."""

@@ -1,0 +1,203 @@
+"""The rows of causal LM, in which what a row holds of each document may be rearranged.
+
+That makes it longer, by the sentinels and by the words that the cuts split. The row's last text pays for it: with the
+end of its suffix, then the start of its prefix, and only then its middle. So every middle keeps its end token.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, NamedTuple, Self
+
+import numpy as np
+import pydantic
+
+from blankverse.configs.settings import Share
+from blankverse.data_pipeline.batches import Field, HostBatch
+from blankverse.data_pipeline.fim import DRAWS, Fim, FimSettings, Parts
+from blankverse.data_pipeline.rows import RawRows
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids
+from blankverse.errors import UserError
+from blankverse.objectives.causal.clm.host import CausalHost
+from blankverse.objectives.host_half import Infilling, View
+from blankverse.objectives.packing import pack, painted, positions_of, segment_lengths, segment_starts, shift_right
+
+_ADDED = 4
+"""Three sentinels and the end token."""
+
+
+class RowFimSettings(FimSettings):
+    fim_rates: dict[str, Share] = {}  # noqa: RUF012
+    """For a source or a validation set, its own rate."""
+
+    @pydantic.field_validator("fim_rates", mode="before")
+    @classmethod
+    def _null_removes(cls, rates: object) -> object:
+        return {name: rate for name, rate in rates.items() if rate is not None} if isinstance(rates, dict) else rates
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_default(self) -> Self:
+        if self.fim_rates and self.fim_rate is None:
+            raise ValueError("objective.fim_rates needs objective.fim_rate, for the other sources. It may be 0")
+        return self
+
+    @property
+    def rearranges(self) -> bool:
+        return bool(self.fim_rate) or any(self.fim_rates.values())
+
+
+class _Decoded(NamedTuple):
+    text: str
+    before: Ids
+    after: Ids
+    """The tokens of characters that the row's edges cut in two. They stay as they are."""
+
+
+class FimHost(CausalHost):
+    settings_schema: ClassVar[type[RowFimSettings]] = RowFimSettings
+    device_half = "blankverse.objectives.causal.fim.device:FimDevice"
+    settings: RowFimSettings
+
+    @classmethod
+    def special_tokens(cls, settings: RowFimSettings) -> Sequence[str]:  # type: ignore[override]
+        return (*super().special_tokens(settings), *settings.sentinels)
+
+    @classmethod
+    def named_sources(cls, settings: RowFimSettings) -> Mapping[str, str]:
+        return dict.fromkeys(settings.fim_rates, "objective.fim_rates")
+
+    @classmethod
+    def infilling(cls, settings: RowFimSettings) -> Infilling:
+        return Infilling(settings, is_trained=settings.rearranges)
+
+    def check_sample(self, rows: RawRows) -> None:
+        name = rows.source_names[0]
+        if self.settings.fim_rates.get(name) and rows.is_rearranged is not None and rows.is_rearranged.all():
+            raise UserError(
+                f"objective.fim_rates.{name} would have no effect, since `prepare --fim-rate` has rearranged that "
+                "store already. Leave it out."
+            )
+        if self.settings.rearranges:
+            self._fim.checked()
+        super().check_sample(rows)
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        own = {"in_middle": Field((self.seq_len,), "bool")} if self.settings.rearranges else {}
+        return {**super().fields, **own}
+
+    def make_batch(self, rows: RawRows) -> HostBatch:
+        causal = super().make_batch(rows)
+        if not self.settings.rearranges:
+            return causal
+        row, columns = np.nonzero(segment_starts(rows.segments))
+        lengths, first_inputs = segment_lengths(rows.segments), causal.arrays["inputs"][row, columns]
+        ids, bounds = causal.arrays["targets"][rows.segments > 0], itertools.pairwise([0, *np.cumsum(lengths).tolist()])
+        texts: list[Ids | Parts] = [ids[start:stop] for start, stop in bounds]
+        for at, parts in self._cut(rows, row, columns, lengths).items():
+            texts[at], lengths[at], first_inputs[at] = parts, _length(parts), self.tokenizer["bos"]
+
+        dropped = 0
+        for own, excess in enumerate((np.bincount(row, lengths) - self.seq_len).astype(int).tolist()):
+            at = int(row.searchsorted(own, "right")) if excess > 0 else 0
+            while excess > 0:
+                at -= 1
+                texts[at], lost = self._trimmed(texts[at], excess)
+                excess -= lengths[at] - _length(texts[at])
+                lengths[at], dropped = _length(texts[at]), dropped + lost
+        kept = np.flatnonzero(lengths)
+        arrays = self._packed(
+            len(rows), row[kept], [texts[at] for at in kept.tolist()], lengths[kept], first_inputs[kept]
+        )
+        return HostBatch(arrays, {"dropped_tokens": int(dropped)})
+
+    def likelihood_batches(
+        self, sequences: Iterable[Ids], rows: int, stride: int | None
+    ) -> Iterator[dict[str, np.ndarray]]:
+        """From left to right."""
+        none = {"in_middle": np.zeros((rows, self.seq_len), bool)} if self.settings.rearranges else {}
+        return (arrays | none for arrays in super().likelihood_batches(sequences, rows, stride))
+
+    def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
+        return super().views(row) | {"targets": View(row["targets"], row["segments"], row.get("in_middle"))}
+
+    def _cut(self, rows: RawRows, row: np.ndarray, columns: np.ndarray, lengths: np.ndarray) -> dict[int, Parts]:
+        """The parts of the texts that are chosen, by their places among all."""
+        rates = np.array([self.settings.fim_rates.get(name, self.settings.fim_rate) for name in rows.source_names])
+        rates = (
+            rates[rows.sources] if rows.is_rearranged is None else np.where(rows.is_rearranged, 0, rates[rows.sources])
+        )
+        draws = rows.uniform("fim", DRAWS * (self.seq_len // 2 + 1)).reshape(len(rows), -1, DRAWS)
+        draws = draws[row, rows.segments[row, columns] - 1]
+        lengths = lengths - ~rows.is_text[row, columns + lengths - 1]  # Without the place of EOS.
+        chosen = np.flatnonzero((draws[:, 0] < rates[row]) & (lengths > 0))
+        places = np.stack([chosen, row[chosen], columns[chosen], (columns + lengths)[chosen]], axis=1).tolist()
+        decoded = {at: one for at, own, start, stop in places if (one := self._decoded(rows.tokens[own, start:stop]))}
+        cut = dict(
+            zip(decoded, self._fim.cut([one.text for one in decoded.values()], draws[list(decoded)]), strict=True)
+        )
+        for at, (_, before, after) in decoded.items():
+            if len(before) or len(after):
+                prefix, suffix = np.concatenate([before, cut[at].prefix]), np.concatenate([cut[at].suffix, after])
+                cut[at] = cut[at]._replace(prefix=prefix, suffix=suffix)
+        return cut
+
+    def _decoded(self, ids: Ids) -> _Decoded | None:
+        """None if they are not plain text, as when they include a special token."""
+        spelt = self._spelt[ids].tolist()
+        start, stop = 0, len(ids)
+        while start < stop and b"\x80" <= spelt[start][:1] < b"\xc0":
+            start += 1
+        while start < stop:
+            try:
+                return _Decoded(b"".join(spelt[start:stop]).decode(), ids[:start], ids[stop:])
+            except UnicodeDecodeError as error:
+                if error.reason != "unexpected end of data":
+                    break
+                stop -= 1
+        return None
+
+    def _trimmed(self, text: Ids | Parts, excess: int) -> tuple[Ids | Parts, int]:
+        """And how many of its own tokens it has lost."""
+        if not isinstance(text, Parts):
+            return text[:-excess], int(np.count_nonzero(text[-excess:] != self.tokenizer["eos"]))
+        prefix, middle, suffix, layout = text
+        if excess >= _length(text) - _ADDED:
+            return prefix[:0], _length(text) - _ADDED
+        past_suffix = max(excess - len(suffix), 0)
+        past_prefix = max(past_suffix - len(prefix), 0)
+        return Parts(prefix[past_suffix:], middle[: len(middle) - past_prefix], suffix[:-excess], layout), excess
+
+    def _packed(
+        self, rows: int, row: np.ndarray, texts: list[Ids | Parts], lengths: np.ndarray, first_inputs: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        segments, starts = pack((rows, self.seq_len), row, lengths)
+        targets, runs = np.full(segments.shape, self.filler, np.int32), [self._end[:0]]
+        for text in texts:
+            runs += [*self._fim.arranged(text), self._end] if isinstance(text, Parts) else [text]
+        targets[segments > 0] = np.concatenate(runs)
+        inputs = shift_right(targets, segments, self.filler, self.filler)
+        inputs.ravel()[starts] = first_inputs
+        middles = np.array([len(text.middle) if isinstance(text, Parts) else 0 for text in texts], np.intp)
+        in_middle = painted(segments.size, starts + lengths - 1 - middles, middles, np.ones(len(texts), bool))
+        arrays = {"inputs": inputs, "segments": segments, "positions": positions_of(segments), "targets": targets}
+        return arrays | {"in_middle": in_middle.reshape(segments.shape)}
+
+    @functools.cached_property
+    def _fim(self) -> Fim:
+        return Fim(self.settings, self.tokenizer)
+
+    @functools.cached_property
+    def _end(self) -> Ids:
+        return np.append(self._fim.own_end, np.int32(self.tokenizer["eos"]))[:1]
+
+    @functools.cached_property
+    def _spelt(self) -> np.ndarray:
+        """Each id's bytes. A special token's are not UTF-8, so no text that has one decodes."""
+        spelt = np.array(self.tokenizer.token_bytes, object)
+        spelt[list(self.tokenizer.special.values())] = b"\xff"
+        return spelt
+
+
+def _length(text: Ids | Parts) -> int:
+    return len(text.prefix) + len(text.middle) + len(text.suffix) + _ADDED if isinstance(text, Parts) else len(text)

@@ -1,0 +1,102 @@
+"""A whole causal model, and for each further token one more block that shares its embeddings and its head.
+
+Meta's first head is the model's own last block, so the others read what that block reads.
+"""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Int
+
+from blankverse.configs.model import ModelConfig
+from blankverse.configs.settings import share_or_count
+from blankverse.data_pipeline.batches import Field
+from blankverse.models.backbones import Embeddings, Stack
+from blankverse.models.block import Hidden
+from blankverse.models.context import Context
+from blankverse.models.layers import Linear, Norm
+from blankverse.objectives.causal.clm.device import scored_positions
+from blankverse.objectives.causal.fim.device import FimDevice
+from blankverse.objectives.causal.mtp.host import MtpSettings
+from blankverse.objectives.device_half import Batch, Losses, softmax_losses, tokens_of
+
+
+class Join(nnx.Module):
+    """DeepSeek-V3's input to a module: a state and a later token, each normalised, side by side and projected."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        rms = model.model_copy(update={"norm": "rms"})
+        self.state_norm, self.token_norm = Norm(rms, model.width), Norm(rms, model.embedding_size)
+        self.projection = Linear(model, (model.width + model.embedding_size, model.width), (None, "embed"), bias=False)
+
+    def __call__(self, state: Hidden, ids: Int[Array, "batch length"], embeddings: Embeddings) -> Hidden:
+        token = self.token_norm(embeddings.of_ids(ids, state.dtype)).astype(state.dtype)
+        return self.projection(jnp.concatenate([self.state_norm(state), token], axis=-1))
+
+
+class ExtraHead(nnx.Module):
+    def __init__(self, settings: MtpSettings, model: ModelConfig) -> None:
+        like_the_last = {"window": model.window if model.windowed_layers(model.layers)[-1] else None}
+        plain = {"embedding_width": None, "embedding_projection": False, "first_norm": True}
+        block = model.model_copy(
+            update=like_the_last | plain | {"global_every": None, "global_first": 0, "scan": False}
+        )
+        self.join = Join(model) if settings.heads == "sequential" else None
+        self.block = Stack(block, 1, causal=True)
+
+
+class MtpDevice(FimDevice):
+    term = "causal"
+    training_only = exported_beside = ("extra_heads",)
+
+    def __init__(self, settings: MtpSettings, model: ModelConfig, vocab_size: int) -> None:
+        super().__init__(settings, model, vocab_size)
+        self.settings = settings
+        self.extra_heads = nnx.List([ExtraHead(settings, model) for _ in range(settings.depth)])
+
+    def weight_at(self, term: str, step: int, steps: int) -> float:
+        settings, is_parallel = self.settings, self.settings.heads == "parallel"
+        if term == self.term:
+            return 1.0
+        is_late = settings.weight_until is not None and step > share_or_count(settings.weight_until, steps)
+        weight = settings.final_weight if is_late else settings.weight
+        weight = (1.0 if is_parallel else 0.3) if weight is None else weight
+        return weight if is_parallel else weight / settings.depth
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        depths = range(1, self.settings.depth + 1)
+        return super().counts(batch) | {f"depth{depth}": _scored_at(batch, depth).sum() for depth in depths}
+
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        tokens, embeddings, stack = tokens_of(batch), self.backbone.embeddings, self.backbone.decoder
+        x = stack.begin(embeddings(tokens, context))
+        if self.settings.heads == "parallel":
+            trunk = stack.run(x, tokens, context, slice(-1))
+            state = stack.finish(stack.run(trunk, tokens, context, slice(-1, None)), context)
+        else:
+            trunk = state = stack.finish(stack.run(x, tokens, context, slice(None)), context)
+        losses = self.next_token_losses(self.head(state, embeddings), batch, context)
+        for depth, extra in enumerate(self.extra_heads, 1):
+            term, scored = f"depth{depth}", _scored_at(batch, depth)
+            # Where the shift brings in another document's token, nothing is scored, there or after it.
+            x = trunk if extra.join is None else extra.join(state, _ahead(tokens.ids, depth), embeddings)
+            state = extra.block(x, tokens, context.within(term))
+            sums = self.head(state, embeddings).cross_entropy(_ahead(batch["targets"], depth), scored, context.z_loss)
+            losses |= softmax_losses(term, sums, scored.sum(), context)
+        return losses
+
+    def flops(self, fields: Mapping[str, Field]) -> float:
+        (length,), extra = fields["inputs"].shape, self.extra_heads[0]
+        join = 0 if extra.join is None else 2 * length * extra.join.projection.kernel.size
+        return super().flops(fields) + self.settings.depth * (
+            join + extra.block.flops(length) + self.head.flops(length)
+        )
+
+
+def _ahead(values: Array, depth: int) -> Array:
+    return jnp.pad(values[:, depth:], ((0, 0), (0, depth)))
+
+
+def _scored_at(batch: Batch, depth: int) -> Bool[Array, "batch length"]:
+    return _ahead(scored_positions(batch), depth) & (_ahead(batch["segments"], depth) == batch["segments"])

@@ -1,0 +1,45 @@
+"""An encoder with two streams, scored on the query stream."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from blankverse.configs.model import ModelConfig
+from blankverse.data_pipeline.batches import Field
+from blankverse.models.backbones import Encoder, Tokens
+from blankverse.models.context import Context
+from blankverse.models.heads import VocabularyHead
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, softmax_losses, tokens_of
+from blankverse.objectives.masked.plm.host import PlmSettings
+
+
+class PlmDevice(DeviceHalf):
+    task = "permutation-lm"
+
+    def __init__(self, settings: PlmSettings, model: ModelConfig, vocab_size: int) -> None:
+        self.backbone = Encoder(model, vocab_size)
+        self.head = VocabularyHead(model, vocab_size)
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        return {"plm": batch["scored"].sum()}
+
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        hidden = self.backbone.query_states(tokens_of(batch), batch["selected"], context)
+        logits = self.head(hidden, self.backbone.embeddings)
+        sums = logits.cross_entropy(batch["targets"], batch["scored"], context.z_loss)
+        return softmax_losses("plm", sums, batch["scored"].sum(), context)
+
+    def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
+        """With ranks, each token's as predicted from those of lower rank. Without, the content stream's."""
+        (tokens,) = inputs
+        if tokens.ranks is None:
+            hidden = self.backbone(tokens, context)
+        else:
+            columns = jnp.broadcast_to(jnp.arange(tokens.ids.shape[1]), tokens.ids.shape)
+            hidden = self.backbone.query_states(tokens, columns, context)
+        return self.head(hidden, self.backbone.embeddings).dense()
+
+    def flops(self, fields: Mapping[str, Field]) -> float:
+        (length,), (selected,) = fields["inputs"].shape, fields["selected"].shape
+        return self.backbone.encoder.flops(length, query_states=selected) + self.head.flops(selected)
