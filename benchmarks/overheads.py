@@ -53,13 +53,15 @@ def seconds_to_compile(*settings: str) -> float:
     from blankverse.objectives.registry import Objective
     from blankverse.parallel.mesh import build_mesh
     from blankverse.trainer.inputs import open_inputs
-    from blankverse.trainer.step import Steps
+    from blankverse.trainer.step import StepFunctions
 
     objective = Objective.of(blankverse.load_config("bench-causal", list(settings)))
     inputs, mesh = open_inputs(objective, None), build_mesh(objective.config)
     jax.clear_caches()
     began = time.perf_counter()
-    steps = Steps(objective.config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
+    steps = StepFunctions(
+        objective.config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh
+    )
     _ = steps.compiled_update
     return time.perf_counter() - began
 

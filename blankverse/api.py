@@ -49,14 +49,14 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
 def _architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
     from blankverse.checkpoint import loader
 
-    return loader.architecture_of(init_from, run_dir)
+    return loader.read_architecture(init_from, run_dir)
 
 
 def train(config: Config) -> "TrainResult":
     """Train in `config.run.dir`, going on from its latest checkpoint if it has one."""
     if is_baseline(config):
         baseline = Baseline.of(config)
-        from blankverse.baselines import using as baselines
+        from blankverse.baselines import with_model as baselines
 
         return baselines.train(baseline)
     objective = Objective.of(config).for_training()
@@ -116,9 +116,9 @@ def load(model: str | Path, *, step: int | None = None) -> Any:
     It is a `TrainedModel`; or from a baseline's run, `Ngrams` or `WordVectors`.
     """
     from blankverse.baselines.using import opened
-    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.loader import with_model
 
-    return using(model, step, opened)
+    return with_model(model, step, opened)
 
 
 def export(
@@ -147,10 +147,10 @@ def export(
         refuse_flags("there is no --push", public=public)
     else:
         hub.check_repository_name(push)
-    from blankverse.baselines import using as baselines
+    from blankverse.baselines import with_model as baselines
     from blankverse.checkpoint.export import check_destination, export_model
-    from blankverse.checkpoint.loader import using
-    from blankverse.checkpoint.pretrained import Source
+    from blankverse.checkpoint.loader import with_model
+    from blankverse.checkpoint.pretrained import PretrainedModel
     from blankverse.checkpoint.verification import missing_packages
     from blankverse.huggingface.manifest import replaceable_files
 
@@ -163,7 +163,7 @@ def export(
         )
     flags: dict[str, Any] = {"part": part, "verify": verify, "as_causal": as_causal}
 
-    def write(source: Source) -> "ExportResult":
+    def write(source: PretrainedModel) -> "ExportResult":
         if baselines.has_own_format(source):
             refuse_flags(
                 f"{model} has no class in transformers", **flags, push=push, dtype=_DTYPE_NAMES[dtype] != "float32"
@@ -179,7 +179,7 @@ def export(
         address = hub.upload(out, push, private=not public, message=message, replacing=replacing)
         return dataclasses.replace(result, pushed_to=address)
 
-    return using(model, step, write)
+    return with_model(model, step, write)
 
 
 def evaluate(
@@ -211,13 +211,13 @@ def evaluate(
             raise UserError(f"{name} is empty or under 1. Give at least one.")
     if weight is not None and (interpolate is None or not 0 <= weight <= 1):
         raise UserError("--weight is the share of the model in --interpolate. Give both, with a weight from 0 to 1.")
-    from blankverse.checkpoint.loader import using
-    from blankverse.evaluation.dispatch import Asked, score
+    from blankverse.checkpoint.loader import with_model
+    from blankverse.evaluation.dispatch import EvalOptions, score
 
-    asked = Asked(
+    asked = EvalOptions(
         names, list(overrides), stride, max_tokens, draws, pseudo, predictions, interpolate, weight, analogies
     )
-    return using(model, step, lambda source: score(source, asked))
+    return with_model(model, step, lambda source: score(source, asked))
 
 
 def generate(

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from flax import nnx
 
-from blankverse.trainer.step import Steps
+from blankverse.trainer.step import StepFunctions
 
 HOST_ONLY = {"train": {"steps"}, "optimizer": {"learning_rate", "schedule", "warmup"}}
 
@@ -13,7 +13,7 @@ def of_the_first(name):
     return property(lambda self: getattr(self._first, name))
 
 
-class SharedSteps(Steps):
+class SharedSteps(StepFunctions):
     """Takes its programs from the first steps in `built` that are like it."""
 
     built: ClassVar[list] = []
@@ -26,7 +26,7 @@ class SharedSteps(Steps):
         likeness += (type(self.attention), self.attention.backends, self.attention.tuned)
         self._first = next((steps for other, steps in self.built if other == likeness), None)
         if self._first is None:
-            self._first = Steps(config, model, fields, mesh, attention)
+            self._first = StepFunctions(config, model, fields, mesh, attention)
             self.built.append((likeness, self._first))
         self.attention = self._first.attention
 

@@ -30,8 +30,8 @@ from blankverse.data_pipeline.tokenizers.tokenizer import is_fim_token
 from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.objectives import registry
 from blankverse.parallel.mesh import build_mesh, place_batch
-from blankverse.trainer.metrics import figures_of
-from blankverse.trainer.step import Steps
+from blankverse.trainer.metrics import compute_metrics
+from blankverse.trainer.step import StepFunctions
 
 PRESET_OF_STACK = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5", "window": "nplm", "lstm": "elmo"}
 VARIANTS = {
@@ -164,14 +164,14 @@ def raw_rows(shape, rows, first_number=0, seed=0):
     return RawRows(*text, zeros > 0, zeros + NO_TOKEN, numbers, zeros, numbers, zeros, seed, other_text)
 
 
-def random_params(blueprint, seed=0):
+def random_params(abstract_model, seed=0):
     """Norms and biases too, so that no mistake can hide behind a zero or a one."""
     rng = np.random.default_rng(seed)
     return {
         name: (
             one.mean + rng.normal(0, 1 / math.sqrt(one.shape[-2]) if one.role == "matrix" else 0.3, one.shape)
         ).astype(np.float32)
-        for name, one in blueprint.declarations.items()
+        for name, one in abstract_model.param_specs.items()
     }
 
 
@@ -189,16 +189,16 @@ class Rig:
     def steps(self):
         mesh = build_mesh(self.config, jax.devices()[: self._devices])
         model = self.objective.device_half(len(self.tokenizer))
-        return Steps(self.config, model, batch_fields(self.host), mesh, self._attention)
+        return StepFunctions(self.config, model, batch_fields(self.host), mesh, self._attention)
 
     def random_params(self):
-        return random_params(self.steps.blueprint) | self._spellings()
+        return random_params(self.steps.abstract_model) | self._spellings()
 
     def initial_state(self):
         return self.steps.initialize(0, self._spellings())
 
     def _spellings(self):
-        declared = self.steps.blueprint.declarations.items()
+        declared = self.steps.abstract_model.param_specs.items()
         return {name: spelling_table(self.tokenizer, one.shape) for name, one in declared if one.role == "spelling"}
 
     def batch(self, rows, **options):
@@ -230,7 +230,7 @@ class Rig:
         return self.figures(self.steps.evaluate(*self.place(params, batch)))
 
     def figures(self, sums):
-        return figures_of([sums], self.steps.weights_at(1))
+        return compute_metrics([sums], self.steps.weights_at(1))
 
 
 shared_rig = functools.cache(Rig)

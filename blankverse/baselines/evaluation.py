@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logsumexp
 
-from blankverse.baselines.logprobs import Reader
+from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.baselines.settings import Baseline
 from blankverse.baselines.using import vectors_of
 from blankverse.baselines.word2vec.fitting import Word2Vec, on_the_host
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
-from blankverse.configs.loader import keys_of
+from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.loader import evaluation_batches
 from blankverse.data_pipeline.locating import locate, locate_text
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
@@ -26,24 +26,24 @@ from blankverse.errors import UserError
 from blankverse.evaluation.likelihood import as_likelihood
 from blankverse.evaluation.text import read_text
 from blankverse.inference.runner import data_like, file_settings
-from blankverse.trainer.metrics import Figures, named
+from blankverse.trainer.metrics import Metrics, metric_key
 
 
-def _files(source: Source, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
+def _files(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
     return file_settings(data_like(source, files), overrides)
 
 
 def perplexity(
-    source: Source,
+    source: PretrainedModel,
     files: Sequence[str],
     overrides: Sequence[str],
     max_tokens: int | None,
-    other: Reader | None,
+    other: LogProbScorer | None,
     weight: float,
-) -> Figures:
+) -> Metrics:
     """Of each token and each document's EOS. With an `other` model, that has the `weight` in each chance."""
     own = overrides if other is None else [one for one in overrides if one.startswith("data.")]
-    corpus, first = locate(_files(source, files, own), DATA_FLAG, keys_of(own)), Reader(source, overrides)
+    corpus, first = locate(_files(source, files, own), DATA_FLAG, override_keys(own)), LogProbScorer(source, overrides)
     tokenizer, readers = first.tokenizer, [first, *filter(None, [other])]
     if other is not None and not _are_alike(tokenizer, other.tokenizer):
         raise UserError(
@@ -56,7 +56,9 @@ def perplexity(
     shares = np.array([1.0] if other is None else [1 - weight, weight])
     loss, tokens = float(-logsumexp(each, axis=0, b=shares[:, None]).mean()), each.shape[1]
     figures = {"loss": loss, "tokens": tokens, "unknown_tokens": text.unknown}
-    alone = {named("perplexity", one.name): math.exp(-logs.mean()) for one, logs in zip(readers, each, strict=True)}
+    alone = {
+        metric_key("perplexity", one.name): math.exp(-logs.mean()) for one, logs in zip(readers, each, strict=True)
+    }
     return figures | as_likelihood(loss, tokens, text.bytes if text.is_spelt else None) | (alone if other else {})
 
 
@@ -64,12 +66,14 @@ def _are_alike(one: Tokenizer, other: Tokenizer) -> bool:
     return one.encodes_like(other) and other.encodes_like(one) and one["eos"] == other["eos"]
 
 
-def word2vec_loss(source: Source, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None) -> Figures:
+def word2vec_loss(
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
+) -> Metrics:
     """With the windows, subsampling and noise of training, drawn from a fixed seed."""
     assert source.tokenizer is not None
     text, arrays = (
         read_text(
-            locate(_files(source, files, overrides), DATA_FLAG, keys_of(overrides)), source.tokenizer, max_tokens
+            locate(_files(source, files, overrides), DATA_FLAG, override_keys(overrides)), source.tokenizer, max_tokens
         ),
         source.arrays(),
     )
@@ -84,7 +88,7 @@ def word2vec_loss(source: Source, files: Sequence[str], overrides: Sequence[str]
     return {"loss": total / count, "tokens": int(count), "unknown_tokens": text.unknown}
 
 
-def analogies(source: Source, files: Sequence[str], overrides: Sequence[str]) -> Figures:
+def analogies(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> Metrics:
     """A line has four words, or a colon and the name of a section. Questions with an unknown word are left out."""
     vectors, settings = vectors_of(source), _files(source, files, overrides)
     corpus = locate_text(settings.model_copy(update={"format": "code"}), DATA_FLAG)
@@ -101,5 +105,5 @@ def analogies(source: Source, files: Sequence[str], overrides: Sequence[str]) ->
     every, asked = [one for own in answers.values() for one in own], sum(map(len, sections.values()))
     if not every:
         raise UserError(f"none of the {asked:,} questions has four words that {source.name} knows. Check --data.")
-    by_section = {named("accuracy", name): sum(own) / len(own) for name, own in answers.items() if name and own}
+    by_section = {metric_key("accuracy", name): sum(own) / len(own) for name, own in answers.items() if name and own}
     return {"accuracy": sum(every) / len(every), "questions": len(every), "left_out": asked - len(every)} | by_section

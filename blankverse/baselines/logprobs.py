@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from blankverse.baselines.ngram.model import framed
 from blankverse.baselines.settings import is_baseline
 from blankverse.baselines.using import ngrams_of
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
@@ -24,16 +24,16 @@ from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 from blankverse.objectives.sliding import batches_of, windows
 
 
-class Chances(NamedTuple):
+class TokenLogProbs(NamedTuple):
     logs: Float[np.ndarray, " tokens"]
     ranks: Int[np.ndarray, " tokens"]
     """Among the ordinary tokens, from 1. Of two that tie, the lower id comes first."""
 
 
-class Reader:
+class LogProbScorer:
     """Each document is read after a BOS."""
 
-    def __init__(self, source: Source, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, source: PretrainedModel, overrides: Sequence[str] = ()) -> None:
         self.name = source.name
         self._ngrams = ngrams_of(source) if is_baseline(source.config) else None
         if self._ngrams is not None:
@@ -64,7 +64,7 @@ class Reader:
             [_rank(own[ordinary], ordinary, own[one], one) for own, one in zip(logs, document, strict=True)]
         )
 
-    def _from_network(self, documents: Sequence[Ids]) -> Chances:
+    def _from_network(self, documents: Sequence[Ids]) -> TokenLogProbs:
         runner, ordinary = self._runner, self.tokenizer.ordinary_ids
         length, rows = runner.config.data.seq_len, runner.config.train.batch_size
 
@@ -81,7 +81,7 @@ class Reader:
         steps = runner.steps(dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((length,))))
         outputs = runner.over(steps, steps.forward(forward), batches)
         logs, ranks = zip(*((logs[scored], ranks[scored]) for logs, ranks, scored in outputs), strict=True)
-        return Chances(np.concatenate(logs).astype(float), np.concatenate(ranks))
+        return TokenLogProbs(np.concatenate(logs).astype(float), np.concatenate(ranks))
 
 
 def _rank(scores: Any, ids: Ids, own: Any, target: Any) -> Any:

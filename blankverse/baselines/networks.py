@@ -4,21 +4,21 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.equivalence import computation
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.storage.files import json_bytes
 
 FORMAT_VERSION = 1
 TENSORS, SETTINGS = "weights.safetensors", "settings.json"
 
 
-def write_network(source: Source, folder: Path) -> None:
+def write_network(source: PretrainedModel, folder: Path) -> None:
     """The parameters under their own names, with no padding on the vocabulary."""
     objective, _, weights = source.complete()
-    declarations = Blueprint(source.model).declarations
+    param_specs = AbstractModel(source.model).param_specs
     tensors = {
-        name: weights.whole(name, declarations[name], source.vocab_size)[: shape[0]]
+        name: weights.whole(name, param_specs[name], source.vocab_size)[: shape[0]]
         for name, shape in weights.shapes.items()
     }
     save_file(tensors, folder / TENSORS)

@@ -10,15 +10,15 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from blankverse.baselines.settings import Baseline
-from blankverse.checkpoint.metadata import Record
-from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.metadata import RunMetadata
+from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.defaults import with_stored_defaults
 from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.holdout import Split, count_tokens, split_sources
-from blankverse.data_pipeline.mixture import Origin, TokenRanges
+from blankverse.data_pipeline.mixture import BranchPoint, TokenRanges
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
@@ -51,7 +51,7 @@ class Documents(NamedTuple):
 class Saved(NamedTuple):
     step: int
     arrays: dict[str, np.ndarray]
-    record: Record
+    record: RunMetadata
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,11 @@ class Run:
     """With the settings that the run remembers, such as which checkpoints it keeps."""
     folder: RunFolder
     saved_steps: list[int]
-    earlier: Record | None
+    earlier: RunMetadata | None
     tokenizer: Tokenizer
     stores: Mapping[str, TokenStore]
     split: Split
-    origin: Origin
+    origin: BranchPoint
 
     @classmethod
     def open(cls, baseline: Baseline) -> "Run":
@@ -80,7 +80,7 @@ class Run:
             check_resumable(earlier.config, config, saved_steps[-1], baseline.settings, but=free)
             config = with_stored_defaults(config, earlier.config, baseline.settings)
         tokenizer, stores = open_stores(baseline, earlier)
-        splits, origin = split_sources(config.data, stores, earlier.origin if earlier else Origin())
+        splits, origin = split_sources(config.data, stores, earlier.origin if earlier else BranchPoint())
         run = cls(config, folder, saved_steps, earlier, tokenizer, stores, splits[UNNAMED], origin)
         check_sources(config, run.record(config).sources, origin, earlier)
         store = stores[UNNAMED]
@@ -95,8 +95,8 @@ class Run:
     def trained(self) -> int:
         return count_tokens(self.split.trained)
 
-    def record(self, config: Config) -> Record:
-        return Record(config, self.tokenizer, {UNNAMED: self.split.key}, self.origin)
+    def record(self, config: Config) -> RunMetadata:
+        return RunMetadata(config, self.tokenizer, {UNNAMED: self.split.key}, self.origin)
 
     @contextlib.contextmanager
     def held(self, config: Config) -> Iterator[Saved | None]:
@@ -111,5 +111,5 @@ class Run:
             yield saved
 
     def _read(self, step: int) -> Saved:
-        saved = SavedStep(self.folder.checkpoints / str(step))
+        saved = CheckpointReader(self.folder.checkpoints / str(step))
         return Saved(step, saved.arrays(), saved.record)

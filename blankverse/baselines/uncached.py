@@ -10,13 +10,13 @@ from blankverse.baselines.ngram.model import Ngrams
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
-from blankverse.inference.device_model import Placed, tokens_of_rows
+from blankverse.inference.device_model import DeviceModel, tokens_of_rows
 from blankverse.inference.generator import NEW_TOKENS
 from blankverse.inference.request import Generation, OnProgress, Precision, Progress, Request
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.inference.texts import Completion, Texts
 from blankverse.models.backbones import Tokens
-from blankverse.models.parameters import Blueprint, Params
+from blankverse.models.parameters import AbstractModel, Params
 
 
 @jax.jit
@@ -24,18 +24,18 @@ def _chosen(sampling: Sampling, logits: jax.Array, seed: int, places: jax.Array,
     return sampling.choose(logits, row_keys(seed, places)[row])
 
 
-class Stepwise:
+class UncachedGenerator:
     def __init__(self, tokenizer: Tokenizer, next_logits: Callable[[Ids], np.ndarray | jax.Array]) -> None:
         """`next_logits` is given the beginning of a document."""
         self._texts, self._next_logits = Texts(tokenizer, ((), ())), next_logits
 
     @classmethod
-    def of_ngrams(cls, model: Ngrams) -> "Stepwise":
+    def of_ngrams(cls, model: Ngrams) -> "UncachedGenerator":
         return cls(model.tokenizer, model.next_log_chances)
 
     @classmethod
-    def of_network(cls, trained: TrainedModel, dtype: Precision) -> "Stepwise":
-        placed = Placed(Blueprint(trained.source.model), trained.params, dtype)
+    def of_network(cls, trained: TrainedModel, dtype: Precision) -> "UncachedGenerator":
+        placed = DeviceModel(AbstractModel(trained.source.model), trained.params, dtype)
         start, length = trained.tokenizer["bos"], trained.config.data.seq_len
 
         @jax.jit

@@ -8,7 +8,7 @@ from blankverse.baselines.ngram.model import Ngrams
 from blankverse.baselines.settings import Baseline, is_baseline
 from blankverse.baselines.word2vec.vectors import WordVectors
 from blankverse.checkpoint.export import ExportResult, staged_export
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
 from blankverse.trainer.train import TrainResult
@@ -23,34 +23,34 @@ def train(baseline: Baseline) -> TrainResult:
     return (ngram if baseline.counts_ngrams else word2vec).train(baseline)
 
 
-def has_ngrams(source: Source) -> bool:
+def has_ngrams(source: PretrainedModel) -> bool:
     return is_baseline(source.config) and Baseline.of(source.config).counts_ngrams
 
 
-def ngrams_of(source: Source) -> Ngrams:
+def ngrams_of(source: PretrainedModel) -> Ngrams:
     if not has_ngrams(source) or source.tokenizer is None:
-        way_out = " `blankverse neighbours` reads word vectors." if is_baseline(source.config) else ""
-        raise UserError(f"{source.name} is a {source.config.objective.name} model, and not n-grams.{way_out}")
+        hint = " `blankverse neighbours` reads word vectors." if is_baseline(source.config) else ""
+        raise UserError(f"{source.name} is a {source.config.objective.name} model, and not n-grams.{hint}")
     return Ngrams.from_arrays(source.arrays(), Baseline.of(source.config).settings.order, source.tokenizer)
 
 
-def vectors_of(source: Source) -> WordVectors:
+def vectors_of(source: PretrainedModel) -> WordVectors:
     if not is_baseline(source.config) or has_ngrams(source) or source.tokenizer is None:
         raise UserError(f"{source.name} has no word vectors. Name a run of cbow or skipgram.")
     return WordVectors.from_arrays(source.arrays(), source.tokenizer)
 
 
-def opened(source: Source) -> TrainedModel | Ngrams | WordVectors:
+def opened(source: PretrainedModel) -> TrainedModel | Ngrams | WordVectors:
     if not is_baseline(source.config):
         return TrainedModel.of(source)
     return ngrams_of(source) if has_ngrams(source) else vectors_of(source)
 
 
-def has_own_format(source: Source) -> bool:
+def has_own_format(source: PretrainedModel) -> bool:
     return is_baseline(source.config) or not source.config.model.is_transformer
 
 
-def export(source: Source, out: Path, *, overwrite: bool) -> ExportResult:
+def export(source: PretrainedModel, out: Path, *, overwrite: bool) -> ExportResult:
     """The tokenizer goes with it, since a reader must split and case its text in the same way."""
     assert source.tokenizer is not None
     with staged_export(out, source.name, overwrite=overwrite) as draft:

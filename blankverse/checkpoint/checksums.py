@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from blankverse.checkpoint.corruption import DamagedError
+from blankverse.checkpoint.corruption import CorruptCheckpointError
 
 Checksums = dict[str, list[int]]
 """For each array's name, one checksum, or one for each layer."""
@@ -32,10 +32,10 @@ def checksums(arrays: Mapping[str, Any]) -> Checksums:
 
 
 def verify(found: Checksums, stored: Checksums) -> None:
-    """Raise `DamagedError` unless every checksum that was found is the stored one."""
+    """Raise `CorruptCheckpointError` unless every checksum that was found is the stored one."""
     for name, sums in found.items():
         if sums != stored.get(name):
-            raise DamagedError(f"the values of {name} do not match their checksum")
+            raise CorruptCheckpointError(f"the values of {name} do not match their checksum")
 
 
 def layer_checksum(layer: np.ndarray) -> int:

@@ -21,30 +21,30 @@ _BAD_DATA = re.compile(r'(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): .*(OCDBT database|l
 _BAD_TRANSPORT = re.compile(r"os_error_code='(?!2'|20'|21')|CURL error")
 
 
-class DamagedError(Exception):
+class CorruptCheckpointError(Exception):
     """Part of a checkpoint is missing or corrupt."""
 
 
 def read_stored_json(path: Path, keys: Iterable[str]) -> dict[str, Any]:
-    """Read a JSON object that was written with `keys`. Raise `DamagedError` if the file is anything else."""
+    """Read a JSON object that was written with `keys`. Raise `CorruptCheckpointError` if the file is anything else."""
     name = f"{path.parent.name}/{path.name}"
     try:
         content = read_file(path)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        raise DamagedError(f"{name} is missing") from None
+        raise CorruptCheckpointError(f"{name} is missing") from None
     try:
         stored = json.loads(content)
     except ValueError:
-        raise DamagedError(f"{name} is not valid JSON") from None
+        raise CorruptCheckpointError(f"{name} is not valid JSON") from None
     for key in keys:
         if not isinstance(stored, dict) or key not in stored:
-            raise DamagedError(f"{name} has no {key}")
+            raise CorruptCheckpointError(f"{name} has no {key}")
     return stored
 
 
 @contextlib.contextmanager
 def diagnosing(checkpoint: Path, trees: Iterable[str] = ()) -> Iterator[None]:
-    """Turn a failed read of a checkpoint into `DamagedError` if there is evidence for that, or else into `RunError`.
+    """Turn a failed read of a checkpoint into `CorruptCheckpointError` if there is evidence for that, or else into `RunError`.
 
     `trees` names the trees of arrays that Orbax is to load, whose metadata files are inspected after a failure.
     """
@@ -55,10 +55,10 @@ def diagnosing(checkpoint: Path, trees: Iterable[str] = ()) -> Iterator[None]:
     except Exception as error:
         if checkpoint.name not in names_in(checkpoint.parent):  # As when a network disk has been unmounted.
             raise RunError(f"could not read a checkpoint, since {checkpoint} is no longer there. Try again.") from error
-        if isinstance(error, DamagedError):
+        if isinstance(error, CorruptCheckpointError):
             raise
         if _reports_bad_data(error):
-            raise DamagedError(first_cause(error)) from None
+            raise CorruptCheckpointError(first_cause(error)) from None
         for tree in trees:
             _check_metadata(checkpoint / tree)
         raise RunError(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.verification import Verification, reason_to_skip, verify_export
 from blankverse.configs.schema import Config
 from blankverse.errors import RunError, UserError
@@ -18,8 +18,8 @@ from blankverse.huggingface.families import family_for
 from blankverse.huggingface.families.family import Family
 from blankverse.huggingface.tensor_files import Pending
 from blankverse.huggingface.writer import write_model, write_tokenizer
-from blankverse.models.parameters import Blueprint
-from blankverse.models.weights import Weights, module_of
+from blankverse.models.parameters import AbstractModel
+from blankverse.models.weights import Weights, top_module
 from blankverse.objectives.device_half import DeviceHalf
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, host_class_named, objectives
 from blankverse.storage.files import staged_folder
@@ -69,7 +69,7 @@ def staged_export(out: Path, model: str | Path, *, overwrite: bool) -> Iterator[
 
 
 def export_model(
-    whole: Source,
+    whole: PretrainedModel,
     out: Path,
     *,
     part: str | None,
@@ -86,7 +86,7 @@ def export_model(
     if device_half.export_obstacle is not None:
         raise UserError(f"{source.name} was not exported: {device_half.export_obstacle}")
     tokenizer, framing = source.framed()
-    family = family_for(model, device_half.task, tokenizer, set(map(module_of, weights.shapes)))
+    family = family_for(model, device_half.task, tokenizer, set(map(top_module, weights.shapes)))
     source.check_standard()
     caveat = _PREFIX_CAVEAT if source.is_prefix_decoder else None
     if caveat is not None and not as_causal:
@@ -126,12 +126,12 @@ def export_model(
     )
 
 
-def _class_weights(source: Source, family: Family, weights: Weights) -> Weights:
+def _class_weights(source: PretrainedModel, family: Family, weights: Weights) -> Weights:
     """Return the weights that the class has a place for, which must be all that it needs."""
     left_out = (set(source.model.training_only) | source.extra_modules) - {
         family.second_head and family.second_head.ours
     }
-    kept = weights.without([name for name in weights.shapes if module_of(name) in left_out])
+    kept = weights.without([name for name in weights.shapes if top_module(name) in left_out])
     needed = {name for rule in family.table(source.config.sized_model()) for name in rule.ours}
     if unmatched := sorted(needed ^ kept.shapes.keys()):
         raise UserError(
@@ -141,7 +141,7 @@ def _class_weights(source: Source, family: Family, weights: Weights) -> Weights:
     return kept
 
 
-def _described(source: Source, objective: Objective, family: Family, *, has_heads: bool) -> Config | None:
+def _described(source: PretrainedModel, objective: Objective, family: Family, *, has_heads: bool) -> Config | None:
     """Return the config whose objective the export names, or None if it is a plain model of its class."""
     name, model = objective.config.objective.name, source.model
     # A class that holds the whole model still would not say at what rate it masks, or which sentence task it learned.
@@ -165,11 +165,11 @@ def _described(source: Source, objective: Objective, family: Family, *, has_head
 
 def _pending(weights: Weights, device_half: DeviceHalf, modules: set[str]) -> dict[str, Pending]:
     """Return the parameters of the `modules` that go into a file beside the model."""
-    declarations = Blueprint(device_half).declarations
+    param_specs = AbstractModel(device_half).param_specs
 
     def whole(name: str) -> np.ndarray:
-        layers = range(declarations[name].shape[0]) if declarations[name].stacked else [None]
+        layers = range(param_specs[name].shape[0]) if param_specs[name].stacked else [None]
         return np.stack([weights.read(name, layer) for layer in layers]).reshape(weights.shapes[name])
 
-    names = [name for name in weights.shapes if module_of(name) in modules]
+    names = [name for name in weights.shapes if top_module(name) in modules]
     return {name: Pending(weights.shapes[name], functools.partial(whole, name)) for name in names}

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from blankverse.baselines.settings import is_baseline
-from blankverse.checkpoint.pretrained import Source
-from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder, as_checkpoint
 from blankverse.configs.data import DataConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.errors import UserError
 from blankverse.huggingface.extras import Extras
 from blankverse.huggingface.inheritance import read_defaults
-from blankverse.huggingface.reader import Published
+from blankverse.huggingface.reader import HFCheckpoint
 from blankverse.models.weights import Shapes, Weights
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, objectives
 from blankverse.storage.files import is_remote, to_path
@@ -21,7 +21,7 @@ from blankverse.storage.files import is_remote, to_path
 Result = TypeVar("Result")
 
 
-def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) -> Result:
+def with_model(name: str | Path, step: int | None, work: Callable[[PretrainedModel], Result]) -> Result:
     """Do `work` on a model. Unless a step is named, a run's is its best, or else the latest that proves readable."""
     path = to_path(name)
     if step is None and (checkpoint := as_checkpoint(path)):
@@ -44,7 +44,7 @@ def using(name: str | Path, step: int | None, work: Callable[[Source], Result]) 
     )[1]
 
 
-def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
+def read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
     """A run that has begun knows its own, and so resumes when the model that it started from is out of reach."""
     folder = RunFolder(run_dir)
     if folder.saved_steps():
@@ -52,23 +52,23 @@ def architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
         if model.init_from == init_from:
             return model.architecture()
 
-    def of(source: Source) -> dict[str, Any]:
+    def of(source: PretrainedModel) -> dict[str, Any]:
         if is_baseline(source.config):
             raise UserError(f"{init_from} is a {source.config.objective.name} run, and has no weights for a network.")
         return source.config.model.architecture()
 
     try:
-        return using(init_from, None, of)
+        return with_model(init_from, None, of)
     except UserError as error:
         raise UserError(f"model.init_from: {error}") from None
 
 
-def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
-    saved = SavedStep(path)
+def _saved(name: str, folder: RunFolder, path: Path, step: int) -> PretrainedModel:
+    saved = CheckpointReader(path)
     config, tokenizer = saved.record.config, saved.record.tokenizer
     config = config if is_baseline(config) else config.model_copy(update={"model": config.sized_model()})
     history = folder.last_figures(step) | saved.record.counters | {"step": step}
-    return Source(
+    return PretrainedModel(
         name,
         config,
         tokenizer,
@@ -83,8 +83,8 @@ def _saved(name: str, folder: RunFolder, path: Path, step: int) -> Source:
     )
 
 
-def _published(name: str) -> Source:
-    published = Published.open(name)
+def _published(name: str) -> PretrainedModel:
+    published = HFCheckpoint.open(name)
     model, extra = published.model, Extras.find(published.repository, objectives() | TASKS)
     usual = ObjectiveConfig(name=published.objective or OBJECTIVE_OF_TASK[published.family.task])
     data = DataConfig(seq_len=max(4, min(model.max_positions or 512, 512)))
@@ -102,7 +102,7 @@ def _published(name: str) -> Source:
         return extra.added_to(published.as_class_for(Objective.of(config).device_class.task).weights(wanted), wanted)
 
     repository, defaults = published.repository, read_defaults(published.repository, model)
-    return Source(
+    return PretrainedModel(
         name,
         config,
         published.tokenizer(defaults),

@@ -21,7 +21,7 @@ _RENEWAL_SECONDS = 10.0
 _MISSED_RENEWALS = 3
 
 
-class TakenError(UserError):
+class LockHeldError(UserError):
     """Another process holds the lock."""
 
 
@@ -35,9 +35,9 @@ def is_lock(path: Path) -> bool:
     return (is_remote(path) or path.is_file()) and re.match(r"$|process \d+ on ", _content(path) or "") is not None
 
 
-def _taken(path: Path, holder: str) -> TakenError:
+def _taken(path: Path, holder: str) -> LockHeldError:
     name = holder.partition("\n")[0] or "just starting"
-    return TakenError(f"another trainer is writing {path.parent} ({name}). Stop it, or choose another run.dir.")
+    return LockHeldError(f"another trainer is writing {path.parent} ({name}). Stop it, or choose another run.dir.")
 
 
 @contextlib.contextmanager

@@ -20,10 +20,10 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from blankverse.checkpoint.checksums import Checksums, checksums, verify
-from blankverse.checkpoint.corruption import DamagedError, diagnosing
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnosing
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.metadata_file import read_checkpoint_record, stored_record
-from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.retention import Retention
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
@@ -31,14 +31,14 @@ from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError, first_cause
 from blankverse.storage.files import absolute, is_remote
-from blankverse.trainer.step import State
+from blankverse.trainer.step import TrainState
 
 Loaded = TypeVar("Loaded")
 
 _ABANDONED_READ_SECONDS = 0.5
 
 
-class Saver:
+class CheckpointManager:
     """Writes checkpoints in the background, and deletes an old one only after a newer one has been read back."""
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
@@ -62,7 +62,7 @@ class Saver:
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
 
-    def save(self, step: int, state: State, record: Record) -> None:
+    def save(self, step: int, state: TrainState, record: RunMetadata) -> None:
         """Returns once the state has left the devices, after which it may be donated."""
         self._wait()
         trees = {name: tree for name, tree in _trees(state).items() if tree}  # Orbax refuses an empty one.
@@ -94,14 +94,14 @@ class Saver:
     def _finish(self, write: Any, step: int, best_step: int | None) -> None:
         write.result()
         if jax.process_index() == 0:  # The host on which Orbax commits a checkpoint.
-            SavedStep(self._folder.checkpoints / str(step)).check_index()
+            CheckpointReader(self._folder.checkpoints / str(step)).check_index()
             self._retention.prune(best_step)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, DamagedError) as error:
+        except (OSError, ValueError, CorruptCheckpointError) as error:
             if jax.process_count() == 1:  # Other hosts may still be writing.
                 with contextlib.suppress(OSError, RunError):
                     self._folder.clear_unfinished()
@@ -113,16 +113,16 @@ class Saver:
             ) from error
 
 
-def restore(checkpoint: Path, abstract: State, hosts: Hosts) -> tuple[State, Record]:
+def restore(checkpoint: Path, abstract: TrainState, hosts: Hosts) -> tuple[TrainState, RunMetadata]:
     """Load and verify a checkpoint, with the shardings of `abstract`. Damage that one host finds raises on all."""
 
     def agreed(read: Callable[[], Loaded]) -> Loaded:
         loaded, damage = _quietly(read)
-        if damage := hosts.combined(damage, lambda reports: next(filter(None, reports), None)):
-            raise DamagedError(damage)
+        if damage := hosts.gather_and_broadcast(damage, lambda reports: next(filter(None, reports), None)):
+            raise CorruptCheckpointError(damage)
         return cast(Loaded, loaded)
 
-    def read() -> tuple[Record, dict[str, Checksums] | None, State]:
+    def read() -> tuple[RunMetadata, dict[str, Checksums] | None, TrainState]:
         with diagnosing(absolute(checkpoint)):
             record, stored = read_checkpoint_record(checkpoint)
         return record, stored, load_state(checkpoint, abstract, hosts)
@@ -134,16 +134,18 @@ def restore(checkpoint: Path, abstract: State, hosts: Hosts) -> tuple[State, Rec
     return state, record
 
 
-def restore_latest(folder: RunFolder, steps: list[int], abstract: State, hosts: Hosts) -> tuple[int, State, Record]:
+def restore_latest(
+    folder: RunFolder, steps: list[int], abstract: TrainState, hosts: Hosts
+) -> tuple[int, TrainState, RunMetadata]:
     """The newest readable checkpoint. Damaged ones after it are moved aside."""
     step, (state, record) = folder.newest_readable(
         steps, lambda step: restore(folder.checkpoints / str(step), abstract, hosts)
     )
-    hosts.from_leader(lambda: folder.set_aside_after(step, steps))
+    hosts.run_on_primary(lambda: folder.set_aside_after(step, steps))
     return step, state, record
 
 
-def load_state(checkpoint: Path, abstract: State, hosts: Hosts) -> State:
+def load_state(checkpoint: Path, abstract: TrainState, hosts: Hosts) -> TrainState:
     """Load this host's shards, without verifying them or waiting for any other host."""
     check_run_path(checkpoint, "the run")
     like, context = _trees(abstract), _context()
@@ -153,10 +155,10 @@ def load_state(checkpoint: Path, abstract: State, hosts: Hosts) -> State:
     with diagnosing(absolute(checkpoint), like), context:
         parts = ocp.load_checkpointables(_orbax_path(checkpoint), like)
     leaves = [parts["optimizer"][name] for name in like["optimizer"]]
-    return State(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves))
+    return TrainState(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves))
 
 
-def _trees(state: State) -> dict[str, dict[str, Any]]:
+def _trees(state: TrainState) -> dict[str, dict[str, Any]]:
     return {"params": state.params, "optimizer": _by_name(state.optimizer)}
 
 
@@ -199,7 +201,7 @@ def _quietly(read: Callable[[], Loaded]) -> tuple[Loaded | None, str | None]:
     with contextlib.redirect_stderr(io.StringIO()) as held:
         try:
             loaded = read()
-        except DamagedError as error:
+        except CorruptCheckpointError as error:
             damage = str(error)
         if damage is not None:
             time.sleep(_ABANDONED_READ_SECONDS)
@@ -216,7 +218,7 @@ def _is_not_an_abandoned_read(record: logging.LogRecord) -> bool:
 
 
 def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
-    """Filter out the traceback that each of Orbax's threads logs before it passes the same error on to `Saver`."""
+    """Filter out the traceback that each of Orbax's threads logs before it passes the same error on to `CheckpointManager`."""
     return not (record.exc_info and "orbax" in Path(record.pathname).parts)
 
 

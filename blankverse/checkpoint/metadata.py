@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import validate
-from blankverse.data_pipeline.mixture import Mixture, Origin
+from blankverse.data_pipeline.mixture import BranchPoint, Mixture
 from blankverse.data_pipeline.order import Order
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import check_version
-from blankverse.trainer.schedule import Schedule
+from blankverse.trainer.schedule import LearningRateSchedule
 
 FORMAT_VERSION = 2
 
@@ -19,7 +19,7 @@ SourceSums = dict[str, list[list[float]]]
 """For each term, each source's total and each source's count over the steps that are not yet logged."""
 
 
-class Best(NamedTuple):
+class BestStep(NamedTuple):
     """The validation so far with the best value of `checkpoint.best`."""
 
     step: int
@@ -45,25 +45,25 @@ class Tuning(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class RunMetadata:
     config: Config
     tokenizer: Tokenizer
     sources: dict[str, str]
     """For each source's name, the fingerprint of its tokens and how many of them are trained on."""
-    origin: Origin = field(default_factory=Origin)
+    origin: BranchPoint = field(default_factory=BranchPoint)
     counters: dict[str, int] = field(default_factory=dict)
     """Totals so far, such as tokens. The loader needs none of them: its place follows from the origin and the step."""
     source_sums: SourceSums = field(default_factory=dict)
     base_model: str | None = None
     """The model on the hub that the run descends from."""
-    best: Best | None = None
+    best: BestStep | None = None
     tuning: Tuning | None = None
 
     @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.config.optimizer, self.config.train.steps, self.origin)
+    def schedule(self) -> LearningRateSchedule:
+        return LearningRateSchedule(self.config.optimizer, self.config.train.steps, self.origin)
 
-    def origin_at(self, step: int) -> Origin:
+    def origin_at(self, step: int) -> BranchPoint:
         """For a branch from this run."""
         mixture = Mixture(self.config.data, self.sources, self.config.train.batch_size, self.origin)
         return mixture.origin_at(step, self.schedule(step))
@@ -83,7 +83,7 @@ class Record:
         }
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], where: Path) -> "Record":
+    def from_json(cls, stored: dict[str, Any], where: Path) -> "RunMetadata":
         check_version(stored, FORMAT_VERSION, where)
         tokenizer = tokenizer_from_json(stored["tokenizer"])
         return cls(
@@ -94,12 +94,12 @@ class Record:
             stored["counters"],
             stored["source_sums"],
             stored["base_model"],
-            Best(**best) if (best := stored["best"]) else None,
+            BestStep(**best) if (best := stored["best"]) else None,
             Tuning(**tuning) if (tuning := stored.get("tuning")) else None,
         )
 
 
-def _origin_of(stored: dict[str, Any]) -> Origin:
+def _origin_of(stored: dict[str, Any]) -> BranchPoint:
     origin = stored["origin"]
     if stored["format_version"] == 1:
         # Version 1 had only the full shuffle. A source that a branch dropped has a cursor in that order too.
@@ -110,4 +110,4 @@ def _origin_of(stored: dict[str, Any]) -> Origin:
     # A record with no ranges holds out the end of each source.
     began = [":".join(key.split(":")[:2]) for key in [*origin["cursors"], *stored["sources"].values()]]
     legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(began)))
-    return Origin(**origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})
+    return BranchPoint(**origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})

@@ -9,8 +9,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from blankverse.checkpoint.checksums import Checksums
-from blankverse.checkpoint.corruption import DamagedError, read_stored_json
-from blankverse.checkpoint.metadata import FORMAT_VERSION, Record
+from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
+from blankverse.checkpoint.metadata import FORMAT_VERSION, RunMetadata
 from blankverse.storage.files import check_version
 
 RECORD_IN_CHECKPOINT = "record/data.json"
@@ -19,36 +19,36 @@ RECORD_IN_CHECKPOINT = "record/data.json"
 RECORD_KEYS = ("config", "tokenizer", "sources", "origin", "counters", "source_sums", "base_model", "best")
 
 
-def stored_record(record: Record, checksums: dict[str, Checksums] | None = None) -> dict[str, Any]:
+def stored_record(record: RunMetadata, checksums: dict[str, Checksums] | None = None) -> dict[str, Any]:
     content = json.loads(json.dumps(record.to_json() | {"checksums": checksums}))
     return content | {"sha256": _sha256(content)}
 
 
-def read_record(path: Path) -> Record:
-    """Read a run's record or a checkpoint's copy of it. Raise `DamagedError` if the file is missing or corrupt."""
+def read_record(path: Path) -> RunMetadata:
+    """Read a run's record or a checkpoint's copy of it. Raise `CorruptCheckpointError` if the file is missing or corrupt."""
     return _read(path)[0]
 
 
-def read_checkpoint_record(checkpoint: Path) -> tuple[Record, dict[str, Checksums] | None]:
+def read_checkpoint_record(checkpoint: Path) -> tuple[RunMetadata, dict[str, Checksums] | None]:
     """Return a checkpoint's record, and the checksums of each tree of arrays. Format 1 has none."""
     return _read(checkpoint / RECORD_IN_CHECKPOINT)
 
 
-def _read(path: Path) -> tuple[Record, dict[str, Checksums] | None]:
+def _read(path: Path) -> tuple[RunMetadata, dict[str, Checksums] | None]:
     name = f"{path.parent.name}/{path.name}"
     stored = read_stored_json(path, ["format_version"])
     if not isinstance(stored["format_version"], int):
-        raise DamagedError(f"{name} has no format_version")
+        raise CorruptCheckpointError(f"{name} has no format_version")
     check_version(stored, FORMAT_VERSION, path)  # First, since a later format may have other keys.
     if missing := [key for key in RECORD_KEYS if key not in stored]:
-        raise DamagedError(f"{name} has no {missing[0]}")
+        raise CorruptCheckpointError(f"{name} has no {missing[0]}")
     expected = stored.pop("sha256", None)
     if (expected is not None or stored["format_version"] != 1) and expected != _sha256(stored):
-        raise DamagedError(f"{name} does not match its checksum")
+        raise CorruptCheckpointError(f"{name} does not match its checksum")
     try:
-        return Record.from_json(stored, path), stored.get("checksums")
+        return RunMetadata.from_json(stored, path), stored.get("checksums")
     except (binascii.Error, DecodeError):  # Only the SentencePiece model is stored as base64 and protobuf.
-        raise DamagedError(f"the tokenizer in {name} is corrupt") from None
+        raise CorruptCheckpointError(f"the tokenizer in {name} is corrupt") from None
 
 
 def _sha256(content: dict[str, Any]) -> str:

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blankverse.configs.equivalence import differences, spell
+from blankverse.configs.equivalence import differences, format_settings
 from blankverse.configs.model import CONTEXT_KEYS, ModelConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.families import KNOWN_TASKS
-from blankverse.models.weights import Shapes, Weights, module_of, unpadded_shapes
+from blankverse.models.weights import Shapes, Weights, top_module, unpadded_shapes
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
-    from blankverse.checkpoint.metadata import Record
+    from blankverse.checkpoint.metadata import RunMetadata
     from blankverse.objectives.device_half import DeviceHalf
 
 _STANDARD_MODULES = {"backbone", "head", "task_head"}
@@ -28,7 +28,7 @@ _NEEDED_MASKS = {"encoder": {"full"}, "encoder-decoder": {"full", "causal"}}
 
 
 @dataclass(frozen=True)
-class Source:
+class PretrainedModel:
     name: str
     config: Config
     """A run's own. A Hugging Face model's has its architecture, and the objective that fits its head."""
@@ -48,22 +48,22 @@ class Source:
     """Where a Hugging Face model's files are."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """A Hugging Face model's generation defaults, as settings of its tokenizer."""
-    record: "Record | None" = None
+    record: "RunMetadata | None" = None
     """A run's."""
     store_fim: Mapping[str, Any] | None = None
     """The FIM settings of a rearranged store that it trained on."""
 
     @functools.cached_property
     def model(self) -> "DeviceHalf":
-        """Its declarations, with no values."""
+        """Its param_specs, with no values."""
         return Objective.of(self.config).device_half(self.vocab_size)
 
     @functools.cached_property
     def extra_modules(self) -> set[str]:
         """The model's attributes that have parameters, are not standard, and are not declared `training_only`."""
-        from blankverse.models.parameters import Blueprint
+        from blankverse.models.parameters import AbstractModel
 
-        modules = set(map(module_of, Blueprint(self.model).declarations))
+        modules = set(map(top_module, AbstractModel(self.model).param_specs))
         return modules - _STANDARD_MODULES - set(self.model.training_only)
 
     @functools.cached_property
@@ -99,26 +99,26 @@ class Source:
 
     def weights_for(self, model: "DeviceHalf") -> Weights:
         """Those that fit `model`, which has this architecture. Another task's head does not, whatever its names."""
-        from blankverse.models.parameters import Blueprint
+        from blankverse.models.parameters import AbstractModel
 
-        shapes = unpadded_shapes(Blueprint(model).declarations, self.vocab_size)
+        shapes = unpadded_shapes(AbstractModel(model).param_specs, self.vocab_size)
         own = self.model
-        theirs = unpadded_shapes(Blueprint(own).declarations, self.vocab_size)
+        theirs = unpadded_shapes(AbstractModel(own).param_specs, self.vocab_size)
         is_alike = type(own) is type(model) or (own.task is not None and own.task == model.task)
         if not is_alike or own.labels != model.labels:
             kept = {"backbone", "head"} if _share_a_head(own, model) else {"backbone"}
-            shapes = {name: shape for name, shape in shapes.items() if module_of(name) in kept}
+            shapes = {name: shape for name, shape in shapes.items() if top_module(name) in kept}
         if any(name.startswith("backbone.decoder.") and name not in theirs for name in shapes):
             raise UserError(
                 f"{self.name} has lost its decoder to a task that needs none. Use the model that it came from."
             )
         # Heads of another kind or number may have some of the same names.
-        for module in set(map(module_of, shapes)) - {"backbone"}:
-            if any(module_of(name) == module for name, _ in shapes.items() ^ theirs.items()):
-                shapes = {name: shape for name, shape in shapes.items() if module_of(name) != module}
+        for module in set(map(top_module, shapes)) - {"backbone"}:
+            if any(top_module(name) == module for name, _ in shapes.items() ^ theirs.items()):
+                shapes = {name: shape for name, shape in shapes.items() if top_module(name) != module}
         addends = {name: addend for name, addend in own.addends().items() if name in shapes and addend not in shapes}
         # A backbone is opened whole, though a model may use its encoder alone.
-        spare = {name: shape for name, shape in theirs.items() if module_of(name) == "backbone" and name not in shapes}
+        spare = {name: shape for name, shape in theirs.items() if top_module(name) == "backbone" and name not in shapes}
         weights = self.open_weights(shapes | spare | {addend: shapes[name] for name, addend in addends.items()})
         return weights.without(spare).folded(addends)
 
@@ -126,7 +126,9 @@ class Source:
         own = {key: value for key, value in differences(model, self.config.model).items() if key not in CONTEXT_KEYS}
         own |= {"preset": self.config.model.preset} if model.task_head != self.config.model.task_head else {}
         if own:
-            raise UserError(f"{self.name} has {spell(own)}, which its weights cannot change. Leave that setting out.")
+            raise UserError(
+                f"{self.name} has {format_settings(own)}, which its weights cannot change. Leave that setting out."
+            )
 
     def tokenizer_for(self, objective: Objective) -> Tokenizer:
         """Its tokenizer with the objective's special tokens, for which the model must already have rows."""
@@ -159,16 +161,18 @@ class Source:
         return objective, self._own_tokenizer(), weights.folded(model.addends())
 
     def require(self, model: "DeviceHalf", weights: Weights, but: tuple[str, ...] = ()) -> None:
-        from blankverse.models.parameters import Blueprint
+        from blankverse.models.parameters import AbstractModel
 
-        missing = {module_of(name) for name in Blueprint(model).declarations if name not in weights.shapes} - set(but)
+        missing = {top_module(name) for name in AbstractModel(model).param_specs if name not in weights.shapes} - set(
+            but
+        )
         if missing:
             raise UserError(
                 f"{self.name} has no weights for the {' or '.join(sorted(missing))} that objective.name="
                 f"{self.config.objective.name} needs. Train one first, with model.init_from={self.name}."
             )
 
-    def part(self, name: str) -> "Source":
+    def part(self, name: str) -> "PretrainedModel":
         """A second model that the objective trains beside the first."""
         model = self.model
         weights = self.weights_for(model)

@@ -8,18 +8,18 @@ import numpy as np
 import tensorstore
 
 from blankverse.checkpoint.checksums import checksums, is_checked_by_layer, layer_checksum, verify
-from blankverse.checkpoint.corruption import DamagedError, diagnosing
+from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnosing
 from blankverse.checkpoint.metadata_file import read_checkpoint_record
 from blankverse.checkpoint.run_paths import check_readable_path
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.errors import UserError
-from blankverse.models.weights import Shapes, Weights, module_of, padded_vocab
+from blankverse.models.weights import Shapes, Weights, padded_vocab, top_module
 from blankverse.storage.files import absolute
 
 Result = TypeVar("Result")
 
 
-class SavedStep:
+class CheckpointReader:
     """Orbax keeps each array as Zarr in one OCDBT store. It cannot read part of an array, but tensorstore can."""
 
     def __init__(self, path: Path) -> None:
@@ -30,8 +30,8 @@ class SavedStep:
     def weights(self, wanted: Shapes) -> Weights:
         """The wanted modules that the checkpoint holds."""
         stored = self._names()
-        held = {"backbone", *map(module_of, stored)}
-        shapes = {name: shape for name, shape in wanted.items() if module_of(name) in held}
+        held = {"backbone", *map(top_module, stored)}
+        shapes = {name: shape for name, shape in wanted.items() if top_module(name) in held}
         if missing := [name for name in shapes if name not in stored]:
             raise UserError(f"{self.path} lacks the tensor {missing[0]}. Use the settings that it was trained with.")
         arrays = {name: self._open(name) for name in shapes}
@@ -54,7 +54,7 @@ class SavedStep:
         return {name: self._read(name, self._open(name)) for name in self._names()}
 
     def check_index(self) -> None:
-        """Raise `DamagedError` unless every array that was saved can be found. No values are read."""
+        """Raise `CorruptCheckpointError` unless every array that was saved can be found. No values are read."""
         for tree in self._checksums or {}:
             self._names(tree)
 
@@ -74,9 +74,9 @@ class SavedStep:
         keys = self._guarded(lambda: tensorstore.KvStore.open(self._store(tree)).result().list().result())
         names = [key.decode().removesuffix("/zarr.json") for key in keys if key.endswith(b"/zarr.json")]
         if not names:
-            raise DamagedError(f"it has no arrays in {tree}")
+            raise CorruptCheckpointError(f"it has no arrays in {tree}")
         if self._checksums is not None and (others := self._checksums[tree].keys() ^ names):
-            raise DamagedError(f"its index and its record disagree about {min(others)}")
+            raise CorruptCheckpointError(f"its index and its record disagree about {min(others)}")
         return names
 
     def _store(self, tree: str) -> dict[str, Any]:

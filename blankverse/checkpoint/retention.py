@@ -2,7 +2,7 @@
 
 import logging
 
-from blankverse.checkpoint.corruption import DamagedError
+from blankverse.checkpoint.corruption import CorruptCheckpointError
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.errors import first_cause
@@ -35,7 +35,7 @@ class Retention:
     def _was_saved_for_good(self, step: int) -> bool:
         try:
             return _keeps(self._folder.checkpoint_record(step).config.checkpoint, step)
-        except DamagedError:
+        except CorruptCheckpointError:
             return True  # There is no telling, and its weights may be sound.
 
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from blankverse.checkpoint.corruption import DamagedError, read_stored_json
+from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.checkpoint.locks import is_lock, locked
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.metadata_file import RECORD_IN_CHECKPOINT, RECORD_KEYS, read_record, stored_record
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.loader import to_yaml
@@ -52,12 +52,12 @@ class RunFolder:
     def best_step(self, steps: list[int]) -> int | None:
         """By the newest record that can be read, if that step is still among `steps`."""
         for step in reversed(steps):
-            with contextlib.suppress(DamagedError):
+            with contextlib.suppress(CorruptCheckpointError):
                 best = self.checkpoint_record(step).best
                 return best.step if best and best.step in steps else None
         return None
 
-    def checkpoint_record(self, step: int) -> Record:
+    def checkpoint_record(self, step: int) -> RunMetadata:
         return read_record(self.checkpoints / str(step) / RECORD_IN_CHECKPOINT)
 
     def newest_readable(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
@@ -65,7 +65,7 @@ class RunFolder:
         for step in reversed(steps):
             try:
                 result = read(step)
-            except DamagedError as damage:
+            except CorruptCheckpointError as damage:
                 failures.append(f"step {step} is damaged ({damage})")
                 continue
             for failure in failures:
@@ -100,18 +100,20 @@ class RunFolder:
             last |= {"validation_step": figures["step"]} if "validation_loss" in figures else {}
         return last
 
-    def read_record(self) -> Record:
+    def read_record(self) -> RunMetadata:
         try:
             return read_record(self._record)
-        except (DamagedError, ValueError, KeyError, TypeError) as error:
+        except (CorruptCheckpointError, ValueError, KeyError, TypeError) as error:
             # A UserError ends a job for good, so it needs evidence of damage.
-            kind = UserError if isinstance(error, DamagedError) else RunError
+            kind = UserError if isinstance(error, CorruptCheckpointError) else RunError
             raise kind(
                 f"cannot read {self._record} ({error}). Restore it from any checkpoint's {RECORD_IN_CHECKPOINT}."
             ) from error
 
-    def write_record(self, record: Record) -> None:
-        with contextlib.suppress(DamagedError):  # An earlier start, with no checkpoint, may have had another tokenizer.
+    def write_record(self, record: RunMetadata) -> None:
+        with contextlib.suppress(
+            CorruptCheckpointError
+        ):  # An earlier start, with no checkpoint, may have had another tokenizer.
             for stale in read_record(self._record).tokenizer.files().keys() - record.tokenizer.files().keys():
                 (self.path / stale).unlink(missing_ok=True)
         write_file(self._record, json.dumps(stored_record(record), indent=2))
@@ -148,7 +150,7 @@ class RunFolder:
         return min(in_the_way | {f"checkpoints/{one.name}" for one in folders}, default=None)
 
     def _has_record(self) -> bool:
-        with contextlib.suppress(DamagedError):
+        with contextlib.suppress(CorruptCheckpointError):
             return bool(read_stored_json(self._record, ["format_version", *RECORD_KEYS]))
         return False
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
-from blankverse.models.parameters import Blueprint, Params
+from blankverse.models.parameters import AbstractModel, Params
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,13 +26,13 @@ class TrainedModel:
     step: int | None
     """None for a Hugging Face model."""
     vocab_size: int
-    source: Source = field(repr=False)
+    source: PretrainedModel = field(repr=False)
 
     @classmethod
-    def of(cls, source: Source) -> "TrainedModel":
+    def of(cls, source: PretrainedModel) -> "TrainedModel":
         objective, tokenizer, weights = source.complete()
-        declarations = Blueprint(source.model).declarations
-        params = {name: weights.whole(name, declarations[name], source.vocab_size) for name in weights.shapes}
+        param_specs = AbstractModel(source.model).param_specs
+        params = {name: weights.whole(name, param_specs[name], source.vocab_size) for name in weights.shapes}
         return cls(objective.config, tokenizer, params, source.step, source.vocab_size, source)
 
     def logits(self, *inputs: Tokens) -> Array:
@@ -46,12 +46,14 @@ class TrainedModel:
 
     @functools.cached_property
     def _heads(self) -> jax.stages.Wrapped:
-        blueprint = Blueprint(self.source.model)
+        abstract_model = AbstractModel(self.source.model)
 
         def heads(params: Params, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
             # What serves training alone may be absent, and is never read.
-            absent = {name: jnp.zeros(one.shape) for name, one in blueprint.declarations.items() if name not in params}
-            model: Any = blueprint.bind(params | absent)
+            absent = {
+                name: jnp.zeros(one.shape) for name, one in abstract_model.param_specs.items() if name not in params
+            }
+            model: Any = abstract_model.bind(params | absent)
             logits = model.logits(*inputs, context=Context())
             if pair_head is None:
                 return [logits]

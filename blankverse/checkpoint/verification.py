@@ -10,8 +10,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.equivalence import differences
 from blankverse.errors import RunError, UserError
@@ -81,7 +81,12 @@ def _read_size(path: Path, name: str) -> int:
 
 
 def verify_export(
-    folder: Path, source: Source, family: Family, dtype: str, names: Collection[str], extra: Mapping[str, Pending]
+    folder: Path,
+    source: PretrainedModel,
+    family: Family,
+    dtype: str,
+    names: Collection[str],
+    extra: Mapping[str, Pending],
 ) -> Verification:
     """Raise `RunError` unless the folder computes the model. It holds the parameters `names` and the `extra` heads."""
     verifier = Verifier(folder, family, source.config.sized_model(), *source.framed())
@@ -101,7 +106,9 @@ def verify_export(
     return result | _compare_with_source(verifier, source, dtype, names) if is_untrained_import else result
 
 
-def _compare_with_source(verifier: Verifier, source: Source, dtype: str, names: Collection[str]) -> Verification:
+def _compare_with_source(
+    verifier: Verifier, source: PretrainedModel, dtype: str, names: Collection[str]
+) -> Verification:
     base = source if source.step is None else _reopened_base(source)
     if base is None or base.folder is None:
         return Verification(not_verified=("the match with model.init_from, which is no Hugging Face model in reach",))
@@ -120,18 +127,18 @@ def _compare_with_source(verifier: Verifier, source: Source, dtype: str, names: 
     )
 
 
-def _reopened_base(source: Source) -> Source | None:
+def _reopened_base(source: PretrainedModel) -> PretrainedModel | None:
     name = str(source.config.model.init_from)
     # A folder that has gone must not be looked up on the hub.
     if not Path(name).expanduser().exists() and name.partition("@")[0] != source.base_model:
         return None
     try:
-        return using(name, None, lambda base: base)
+        return with_model(name, None, lambda base: base)
     except (UserError, RunError):
         return None
 
 
-def _rounded(source: Source, dtype: str) -> TrainedModel:
+def _rounded(source: PretrainedModel, dtype: str) -> TrainedModel:
     """Return the model with its weights as the export stores them, so that rounding is not taken for a fault."""
     trained = TrainedModel.of(source)
     for name, value in trained.params.items():

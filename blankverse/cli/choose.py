@@ -32,8 +32,8 @@ def choose(
 
     Example: blankverse choose runs/gpt --data dev.tsv --template '{sentence} It was' --choice bad --choice good
     """
-    from blankverse.checkpoint.loader import using
-    from blankverse.checkpoint.pretrained import Source
+    from blankverse.checkpoint.loader import with_model
+    from blankverse.checkpoint.pretrained import PretrainedModel
     from blankverse.evaluation import choices
     from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE
 
@@ -46,13 +46,13 @@ def choose(
     if predictions is not None:
         check_writable(to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, [*files, *(shots_from or ())])
 
-    def answered(source: Source) -> dict[str, float]:
+    def answered(source: PretrainedModel) -> dict[str, float]:
         judged = choices.choose(source, files, overrides, wording, shots=shots, shots_from=shots_from or (), seed=seed)
         if predictions is not None:
             judged.write_predictions(to_path(predictions))
         return judged.figures
 
     with logged(as_json):
-        print_figures(figures := using(model, step, answered))
+        print_figures(figures := with_model(model, step, answered))
     if as_json:
         print_json(figures)

@@ -36,12 +36,12 @@ def cloze(
     Example: blankverse cloze google-bert/bert-base-uncased --data passages/*.txt
     """
     from blankverse.baselines.readability import cloze as taylor
-    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.loader import with_model
 
     more, overrides = without_overrides(rest)
     procedure = from_flags(taylor.Procedure, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)
     with logged(as_json):
-        passages = using(model, step, lambda source: taylor.cloze(source, [*data, *more], overrides, procedure))
+        passages = with_model(model, step, lambda source: taylor.cloze(source, [*data, *more], overrides, procedure))
         rows = [
             [one.name, f"{one.words:,}", f"{one.cloze:.1f}%", f"{one.flesch:.1f}", f"{one.dale_chall:.1f}"]
             for one in passages

@@ -7,7 +7,7 @@ import typer
 from blankverse.cli.arguments import AsJson, without_overrides
 from blankverse.cli.reporting import exit_status, logged, print_json, print_stop
 from blankverse.configs.launch import Scheduler
-from blankverse.display import Table, rounded
+from blankverse.display import Table, format_number
 from blankverse.errors import UserError, refuse_flags
 from blankverse.evaluation.studies.config import read_study, studies
 from blankverse.storage.files import to_path
@@ -55,7 +55,8 @@ def compare(
         trials = run.prepare(study, overrides, folder)
         planned = [(one.arm, one.budget, one.parameters, one.config.train.steps) for one in trials]
         rows = [
-            [arm, f"{budget:g}", rounded(size), f"{steps:,}"] for arm, budget, size, steps in dict.fromkeys(planned)
+            [arm, f"{budget:g}", format_number(size), f"{steps:,}"]
+            for arm, budget, size, steps in dict.fromkeys(planned)
         ]
         print(Table(f"{study.seeds} seed(s) of:", ["Arm", "FLOPs", "Parameters", "Steps"], rows).as_text(), end="\n\n")
         try:

@@ -29,13 +29,13 @@ def embed(
 
     Example: blankverse embed runs/bert --data sentences.txt --layers last4 --out vectors
     """
-    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.loader import with_model
     from blankverse.evaluation import embedding
 
     more, overrides = without_overrides(rest)
     options = out.expanduser(), layers, None if pooling == "none" else pooling
     with logged(as_json):
-        made = using(model, step, lambda source: embedding.embed(source, [*data, *more], overrides, *options))
+        made = with_model(model, step, lambda source: embedding.embed(source, [*data, *more], overrides, *options))
         print(
             "Wrote {:,} vectors of {:,} for {:,} texts to {}".format(*made["shape"], made["texts"], out / "vectors.npy")
         )
@@ -59,12 +59,12 @@ def probe(
 
     Example: blankverse probe google-bert/bert-base-cased --task tag --train train.conll --dev dev.conll --out probe
     """
-    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.loader import with_model
     from blankverse.evaluation import probing
 
     options = overrides or (), out.expanduser(), pooling, l2
     with logged(as_json):
-        result = using(model, step, lambda source: probing.probe(source, task, train, dev, *options))
+        result = with_model(model, step, lambda source: probing.probe(source, task, train, dev, *options))
         print(f"See {out / 'probe.svg'}. `blankverse embed --layers mix:{out}` uses the mix.")
     if as_json:
         print_json(result)

@@ -14,7 +14,7 @@ from rich.text import Text
 from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, Step
 from blankverse.cli.reporting import logged, print_json
-from blankverse.display import printable
+from blankverse.display import escape_control_characters
 from blankverse.inference.request import Generation, Precision, Progress, Sampler
 
 
@@ -86,7 +86,7 @@ def _described(result: Generation) -> dict[str, Any]:
 
 
 def _safe(text: str) -> str:
-    return printable(text, but="\n\t\r") if sys.stdout.isatty() else text
+    return escape_control_characters(text, but="\n\t\r") if sys.stdout.isatty() else text
 
 
 class _Display:
@@ -101,7 +101,7 @@ class _Display:
             print(_safe(progress.text[self.printed :]), end="", flush=True)
             self.printed = max(self.printed, len(progress.text))
         elif self._live.console.is_terminal:
-            self._texts[progress.row] = printable(progress.text.replace("\r", ""), but="\n\t")
+            self._texts[progress.row] = escape_control_characters(progress.text.replace("\r", ""), but="\n\t")
             self._live.start()
             self._live.update(Text("\n\n".join(self._texts)), refresh=len(self._texts) == 1)
 

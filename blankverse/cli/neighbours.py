@@ -6,7 +6,7 @@ import typer
 
 from blankverse.cli.arguments import AsJson, Step
 from blankverse.cli.reporting import logged, print_figures, print_json
-from blankverse.display import printable
+from blankverse.display import escape_control_characters
 
 
 def neighbours(
@@ -24,10 +24,10 @@ def neighbours(
     Example: blankverse neighbours runs/skipgram king woman --minus man
     """
     from blankverse.baselines.using import vectors_of
-    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.loader import with_model
 
     with logged(as_json):
-        nearest = using(run, step, vectors_of).neighbours(words, minus or (), top)
-        print_figures({printable(word): cosine for word, cosine in nearest.items()})
+        nearest = with_model(run, step, vectors_of).neighbours(words, minus or (), top)
+        print_figures({escape_control_characters(word): cosine for word, cosine in nearest.items()})
     if as_json:
         print_json(nearest)

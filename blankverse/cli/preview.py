@@ -10,7 +10,7 @@ from rich.text import Text
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides, objective_of
 from blankverse.cli.reporting import logged, print_json
 from blankverse.data_pipeline.batches import ROW_SOURCES
-from blankverse.display import printable
+from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
 
 _STYLES = {"text": "", "marked": "black on yellow", "special": "cyan", "boundary": "bold magenta", "padding": "dim"}
@@ -62,4 +62,4 @@ def preview(
 
 
 def render(runs: Iterable[tuple[str, str]]) -> Text:
-    return Text.assemble(*((printable(text), _STYLES[kind]) for kind, text in runs))
+    return Text.assemble(*((escape_control_characters(text), _STYLES[kind]) for kind, text in runs))

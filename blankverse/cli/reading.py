@@ -11,7 +11,7 @@ from blankverse.cli.arguments import (
     without_overrides,
 )
 from blankverse.cli.reporting import logged, print_json
-from blankverse.display import Table, printable
+from blankverse.display import Table, escape_control_characters
 from blankverse.errors import UserError, refuse_flags
 from blankverse.storage.files import check_writable, write_file
 
@@ -79,7 +79,7 @@ def guess(
 
     from blankverse.baselines.readability.ladder import Text, game_of
     from blankverse.baselines.readability.shannon import Game, played
-    from blankverse.checkpoint.loader import using
+    from blankverse.checkpoint.loader import with_model
 
     names, overrides = without_overrides(files)
     if model is None:
@@ -89,7 +89,7 @@ def guess(
     with logged(as_json):
         text = Text.read(names, overrides, alphabet, held_out, [] if model is None else [model])
         if model is not None:
-            game = using(model, None, lambda source: game_of(source, text))
+            game = with_model(model, None, lambda source: game_of(source, text))
         else:
             print("Type the next character until it is right. Ctrl-D ends the game.")
             first, person = (
@@ -115,7 +115,11 @@ class _Person:
 
     def guess(self, before: str, wrong: str) -> str:
         """A key that the text does not have is no guess."""
-        print(f" no ({printable(wrong[-1])})" if wrong else f"\n{printable(before)}_", end="", flush=True)
+        print(
+            f" no ({escape_control_characters(wrong[-1])})" if wrong else f"\n{escape_control_characters(before)}_",
+            end="",
+            flush=True,
+        )
         while key := self._key():
             if (key := key.lower() if self._lowercase else key) in self._symbols:
                 return key

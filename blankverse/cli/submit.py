@@ -12,7 +12,7 @@ from blankverse.cli.jobs import described, show_status
 from blankverse.cli.reporting import logged, print_json
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
-from blankverse.configs.loader import keys_of
+from blankverse.configs.loader import override_keys
 
 if TYPE_CHECKING:
     from blankverse.launch.job import Submission
@@ -33,7 +33,7 @@ def submit(
     Example: blankverse submit llama3-8b --target h100-64 'launch.sbatch=[--time=24:00:00]' --on slurm
     """
     objective = objective_of(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
-    refuse_unread(objective.config, keys_of(overrides or ()), f"submit --on {on}", "training", on)
+    refuse_unread(objective.config, override_keys(overrides or ()), f"submit --on {on}", "training", on)
     from blankverse.launch import submitting
 
     job, submission = submitting.describe_job(objective, on, hosts)

@@ -8,7 +8,7 @@ from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Overrides
 from blankverse.cli.reporting import exit_status, logged, print_json, print_stop
 from blankverse.configs.effects import refuse_unread
-from blankverse.configs.loader import keys_of
+from blankverse.configs.loader import override_keys
 
 
 def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
@@ -18,7 +18,7 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = Fal
     """
     with logged(as_json):
         loaded = api.load_config(config, overrides or ())
-        refuse_unread(loaded, keys_of(overrides or ()), "train", "training")
+        refuse_unread(loaded, override_keys(overrides or ()), "train", "training")
         result = api.train(loaded)
         if result.stopped_by is None:
             print(f"Finished at step {result.step}. Next: blankverse export {result.run_dir} --out DIR")

@@ -35,7 +35,7 @@ _SHARES_A_HOLDOUT = Needs(
 _UNNAMED_TOKENIZER, _NO_MODEL = only("data.tokenizer", None), only("model.init_from", None)
 
 
-def section_of(source: str) -> str:
+def source_section(source: str) -> str:
     return "data" if source == UNNAMED else f"data.sources.{source}"
 
 

@@ -56,7 +56,7 @@ def differences(model: ModelConfig, other: ModelConfig) -> dict[str, Any]:
     return named or changed
 
 
-def spell(settings: Mapping[str, Any]) -> str:
+def format_settings(settings: Mapping[str, Any]) -> str:
     """As overrides."""
     return ", ".join(
         f"model.{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()

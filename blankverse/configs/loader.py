@@ -12,7 +12,7 @@ import yaml
 from pydantic import ValidationError
 
 from blankverse.configs.defaults import continued_learning_rate, fitted_warmup, with_values
-from blankverse.configs.equivalence import differences, spell
+from blankverse.configs.equivalence import differences, format_settings
 from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig
 from blankverse.configs.schema import Config, Layer, LayerKind
 from blankverse.configs.validation import Tree, flatten, validate
@@ -69,12 +69,12 @@ def _check_context_is_clear(config: Config, stored: ModelConfig) -> None:
     theirs = config.model.model_copy(update=stored.model_dump(include=keys))
     if changed := differences(config.model, theirs):
         raise UserError(
-            f"the stored config has {spell(changed)}, and model.init_from={config.model.init_from} has "
-            f"{spell(config.model.model_dump(include=set(changed)))}. Give the values that you want as overrides."
+            f"the stored config has {format_settings(changed)}, and model.init_from={config.model.init_from} has "
+            f"{format_settings(config.model.model_dump(include=set(changed)))}. Give the values that you want as overrides."
         )
 
 
-def keys_of(overrides: Iterable[str]) -> list[str]:
+def override_keys(overrides: Iterable[str]) -> list[str]:
     return list(flatten(_parse_overrides(overrides)))
 
 

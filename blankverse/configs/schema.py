@@ -262,9 +262,9 @@ class Config(Settings):
         if not self.train.steps and model.init_from is None:
             raise ValueError("train.steps=0: should be greater than 0, unless there is a model.init_from to import")
         if model.positions == "learned" and (model.max_positions or self.data.seq_len) < self.data.seq_len:
-            way_out = "Lower the first" if model.init_from else "Raise the second, or leave it out"
+            hint = "Lower the first" if model.init_from else "Raise the second, or leave it out"
             raise ValueError(
-                f"data.seq_len={self.data.seq_len} is over model.max_positions={model.max_positions}. {way_out}"
+                f"data.seq_len={self.data.seq_len} is over model.max_positions={model.max_positions}. {hint}"
             )
         return self
 

@@ -26,12 +26,12 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
-def matching(pattern: str, way_out: str) -> AfterValidator:
+def matching(pattern: str, hint: str) -> AfterValidator:
     """Pydantic's own message would show the user a regular expression."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.DOTALL):
-            raise ValueError(f"that is not understood. {way_out}")
+            raise ValueError(f"that is not understood. {hint}")
         return text
 
     return AfterValidator(check)

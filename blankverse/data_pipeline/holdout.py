@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blankverse.configs.data import DataConfig, section_of
+from blankverse.configs.data import DataConfig, source_section
 from blankverse.configs.settings import share_or_count
-from blankverse.data_pipeline.mixture import Origin, TokenRanges, source_key
+from blankverse.data_pipeline.mixture import BranchPoint, TokenRanges, source_key
 from blankverse.data_pipeline.shuffle import hashed
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.errors import UserError
@@ -32,13 +32,13 @@ class Split(NamedTuple):
     held_out: TokenRanges
 
     @classmethod
-    def of(cls, name: str, store: TokenStore, holdout: float, origin: Origin) -> "Split":
+    def of(cls, name: str, store: TokenStore, holdout: float, origin: BranchPoint) -> "Split":
         """Split a source as the run at `origin` did, if it has read that source."""
         total = store.num_tokens
         trained = total - share_or_count(holdout, total)
         if trained <= 0:
             raise UserError(
-                f"{section_of(name)}.holdout={holdout:g} leaves nothing to train on: the "
+                f"{source_section(name)}.holdout={holdout:g} leaves nothing to train on: the "
                 f"{'source' if name else 'corpus'} has {total:,} tokens. Lower it."
             )
         key = source_key(store, trained, by_sentence=False)
@@ -51,8 +51,8 @@ class Split(NamedTuple):
 
 
 def split_sources(
-    data: DataConfig, stores: Mapping[str, TokenStore], origin: Origin
-) -> tuple[dict[str, Split], Origin]:
+    data: DataConfig, stores: Mapping[str, TokenStore], origin: BranchPoint
+) -> tuple[dict[str, Split], BranchPoint]:
     """Split each source. Also return the origin with all that a resumed run or a branch must know of these stores."""
     sources = data.training_sources()
     stores = {name: store for name, store in stores.items() if name in sources}

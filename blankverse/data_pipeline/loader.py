@@ -14,11 +14,11 @@ from typing import TypeVar
 import grain
 import numpy as np
 
-from blankverse.configs.data import UNNAMED, DataConfig, section_of
+from blankverse.configs.data import UNNAMED, DataConfig, source_section
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
 from blankverse.data_pipeline.holdout import split_sources
 from blankverse.data_pipeline.kept_batches import KeptBatches
-from blankverse.data_pipeline.mixture import Mixture, Origin, source_key
+from blankverse.data_pipeline.mixture import BranchPoint, Mixture, source_key
 from blankverse.data_pipeline.order import Order
 from blankverse.data_pipeline.ranges import Ranges
 from blankverse.data_pipeline.read_ahead import ChunkCache, Demand, ReadAhead
@@ -109,10 +109,10 @@ class Loader(RowLoader):
         *,
         batch_size: int,
         seed: int,
-        origin: Origin | None = None,
+        origin: BranchPoint | None = None,
     ) -> None:
         self.stores, self.batch_size, self._maker, self._seed = stores, batch_size, maker, seed
-        splits, origin = split_sources(data, stores, origin or Origin())
+        splits, origin = split_sources(data, stores, origin or BranchPoint())
         self._legacy = {name for name, split in splits.items() if split.key in origin.legacy_sources}
         if origin.legacy_sources:
             self._legacy |= stores.keys() - splits.keys()
@@ -175,7 +175,7 @@ class Loader(RowLoader):
             logger.warning(
                 "%s will be read from the bucket row by row, at up to three requests each. A larger "
                 "data.read_ahead_mib would prevent that; a run with a full shuffle needs room for the whole source",
-                section_of(min(names)) if len(names) == 1 else f"{len(names):,} sources",
+                source_section(min(names)) if len(names) == 1 else f"{len(names):,} sources",
             )
 
     def _batch(self, reader: Reader, step: int, rows: Rows) -> HostBatch:

@@ -21,7 +21,7 @@ TokenRanges = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Origin:
+class BranchPoint:
     """Where a run begins: at nothing, or at the checkpoint that it branches from."""
 
     step: int = 0
@@ -59,7 +59,7 @@ class _Stage(NamedTuple):
 
 
 class Mixture:
-    def __init__(self, data: DataConfig, keys: Mapping[str, str], batch_size: int, origin: Origin) -> None:
+    def __init__(self, data: DataConfig, keys: Mapping[str, str], batch_size: int, origin: BranchPoint) -> None:
         """`keys` has, for each source's name, its key among the origin's cursors."""
         self.names = list(data.training_sources())
         self.origin, self.batch_size, self._keys = origin, batch_size, [keys[name] for name in self.names]
@@ -106,7 +106,7 @@ class Mixture:
         """By name."""
         return dict(zip(self.names, self._counts(np.array([self.rows_after(step)]))[:, 0].tolist(), strict=True))
 
-    def origin_at(self, step: int, learning_rate: float) -> Origin:
+    def origin_at(self, step: int, learning_rate: float) -> BranchPoint:
         """For a branch from that step. It keeps the cursors of sources that this run dropped."""
         cursors = dict(zip(self._keys, self.cursors_after(step).values(), strict=True))
         cursors = {**self.origin.cursors, **cursors}

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from blankverse.configs.data import DataConfig
-from blankverse.data_pipeline.shuffle import hashed, shuffled
+from blankverse.data_pipeline.shuffle import hashed, shuffle_indices
 
 Rows = Int[np.ndarray, " rows"]
 
@@ -47,7 +47,7 @@ class Order:
     def indices(self, cursors: Rows, size: int, seed: int) -> Rows:
         """The row at each cursor of an endless sequence, in which each epoch holds all `size` rows once."""
         if not self.has_blocks:
-            return shuffled(cursors, size, seed)
+            return shuffle_indices(cursors, size, seed)
         epochs, places = np.divmod(cursors, size)
         turns, lanes = np.divmod(places, self.lanes)
         shortest, longer = divmod(size, self.lanes)
@@ -58,7 +58,7 @@ class Order:
         blocks, within = np.divmod(laid_out, self.block_rows)
         full_blocks = size // self.block_rows
         is_full = blocks < full_blocks
-        blocks[is_full] = shuffled((epochs * full_blocks + blocks)[is_full], full_blocks, seed)
+        blocks[is_full] = shuffle_indices((epochs * full_blocks + blocks)[is_full], full_blocks, seed)
         return blocks * self.block_rows + within
 
     def batch_keys(self, cursors: Rows, size: int) -> Rows:

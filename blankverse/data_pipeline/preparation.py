@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.progress import ReadingProgress
-from blankverse.data_pipeline.readers.corpus import Corpus, Tally, describe_dropped
+from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats, describe_dropped
 from blankverse.data_pipeline.readers.listing import InputFile
 from blankverse.data_pipeline.readers.long_text import LONGEST_STRING, Document, chunks_of
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
@@ -29,7 +29,7 @@ from blankverse.data_pipeline.stores.inventory import (
     list_store_files,
     read_receipts,
 )
-from blankverse.data_pipeline.stores.prepared import NAMING_VERSION, PARTS, Contents, Manifest, PartWriter, Receipt
+from blankverse.data_pipeline.stores.prepared import NAMING_VERSION, PARTS, Contents, Manifest, PartMetadata, PartWriter
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer, in_batches
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
@@ -157,7 +157,7 @@ class Preparation:
         return first <= shard.number <= last and not _is_whole(group, done)
 
     def _make_parts(self, groups: list[_Group], folder: Folder, shard: Shard, done: Receipts) -> None:
-        tally, files = Tally(), sum(len(group.corpus.formats) for group in groups)
+        tally, files = ReadStats(), sum(len(group.corpus.formats) for group in groups)
         progress = ReadingProgress(f"Tokenizing {files:,} file(s)", sum(group.corpus.size for group in groups))
         # Two calls are under way while the next batch is read, so the tokenizer's threads never wait for Python.
         with contextlib.closing(progress), ThreadPoolExecutor(2) as pool:
@@ -248,9 +248,9 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[str] | Document]:
             yield from in_batches(map(str, group))
 
 
-def _finished(group: _Group, done: Receipts) -> list[Receipt]:
+def _finished(group: _Group, done: Receipts) -> list[PartMetadata]:
     """Up to the first that is missing."""
-    receipts: list[Receipt] = []
+    receipts: list[PartMetadata] = []
     while receipt := done.get((group.key, len(receipts))):
         receipts.append(receipt)
     return receipts

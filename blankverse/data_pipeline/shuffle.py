@@ -13,7 +13,7 @@ from jaxtyping import Int, UInt64
 _ROUNDS = 8
 
 
-def shuffled(places: Int[np.ndarray, " rows"], size: int, seed: int) -> Int[np.ndarray, " rows"]:
+def shuffle_indices(places: Int[np.ndarray, " rows"], size: int, seed: int) -> Int[np.ndarray, " rows"]:
     """The index at each place of an endless sequence in which each `size` places hold every index once."""
     epochs, indices = np.divmod(places.astype(np.uint64), np.uint64(size))
     keys = _mixed(_mixed(epochs)[None] + np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)[:, None])
@@ -30,7 +30,7 @@ def shuffled(places: Int[np.ndarray, " rows"], size: int, seed: int) -> Int[np.n
 
 
 def hashed(values: Int[np.ndarray, " rows"], seed: int) -> UInt64[np.ndarray, " rows"]:
-    """64 random bits for each value, independent of `shuffled` with the same seed."""
+    """64 random bits for each value, independent of `shuffle_indices` with the same seed."""
     return _mixed(_mixed(values.astype(np.uint64)) + np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64))
 
 

@@ -40,44 +40,44 @@ class Hosts:
         self._watchdog, self._store, self._prefix, self._round = watchdog, store, prefix, 0
 
     @property
-    def is_leader(self) -> bool:
+    def is_primary(self) -> bool:
         """The one host that prepares data and writes the log."""
         return self.index == 0
 
-    def enter(self, phase: str, step: int | None = None) -> None:
+    def set_phase(self, phase: str, step: int | None = None) -> None:
         """Begin a phase, named as in "it failed while ...". One with a step has the shorter time limit."""
         if self._watchdog is not None:
-            self._watchdog.enter(phase, step)
+            self._watchdog.set_phase(phase, step)
 
-    def combined(self, value: Value, combine: Callable[[list[Value]], Result]) -> Result:
+    def gather_and_broadcast(self, value: Value, combine: Callable[[list[Value]], Result]) -> Result:
         """What the leader makes of every host's value."""
         if self._store is None:
             return combine([value])
         self._round += 1
         prefix = f"{self._prefix}/{self._round}"
         self._store.key_value_set(f"{prefix}/{self.index}", json.dumps(value))
-        if not self.is_leader:
+        if not self.is_primary:
             return self._get(f"{prefix}/result")
         result = json.dumps(combine([self._get(f"{prefix}/{index}") for index in range(self.count)]))
         self._store.key_value_set(f"{prefix}/result", result)
         self._store.key_value_delete(f"{self._prefix}/{self._round - 1}/")  # All who are here have read it.
         return json.loads(result)  # So that the leader has the same types as the others.
 
-    def from_leader(self, work: Callable[[], Result]) -> Result:
+    def run_on_primary(self, work: Callable[[], Result]) -> Result:
         """The leader does it once all have come this far, and the others wait for the result."""
-        return self.combined(None, lambda _: work())
+        return self.gather_and_broadcast(None, lambda _: work())
 
-    def require_same(self, what: str, values: Mapping[str, Any], way_out: str) -> None:
+    def require_same(self, what: str, values: Mapping[str, Any], hint: str) -> None:
         def compare(all_values: list[dict[str, Any]]) -> None:
             first = all_values[0]
             for index, own in enumerate(all_values):
                 for key in (key for key in first | own if first.get(key) != own.get(key)):
                     raise UserError(
                         f"the hosts do not share {what}: {key} is {json.dumps(first.get(key))} on host 0 and "
-                        f"{json.dumps(own.get(key))} on host {index}. {way_out}"
+                        f"{json.dumps(own.get(key))} on host {index}. {hint}"
                     )
 
-        self.combined(dict(values), compare)
+        self.gather_and_broadcast(dict(values), compare)
 
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -94,7 +94,7 @@ class Hosts:
 
 
 @contextlib.contextmanager
-def joined(config: ClusterConfig) -> Iterator[Hosts]:
+def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
     prefix = f"blankverse/{next(_runs_in_this_process)}"
     cluster = None if jax.distributed.is_initialized() else detect(config)
     if cluster is not None:
@@ -106,16 +106,16 @@ def joined(config: ClusterConfig) -> Iterator[Hosts]:
     watchdog = Watchdog(config, store, f"{prefix}/health", global_state.process_id)
     hosts, ours = Hosts(watchdog, store, prefix), logging.getLogger("blankverse")
     level = ours.level
-    if not hosts.is_leader:
+    if not hosts.is_primary:
         ours.setLevel(logging.ERROR)
     if cluster is not None:
         logger.info("Joined %d hosts, as found from %s", hosts.count, cluster.name)
     try:
         with hosts.failing_together():
-            hosts.enter("starting the accelerators")
+            hosts.set_phase("starting the accelerators")
             _check_devices_span(hosts)
             yield hosts
-            hosts.from_leader(lambda: None)
+            hosts.run_on_primary(lambda: None)
     finally:
         watchdog.close()
         ours.setLevel(level)

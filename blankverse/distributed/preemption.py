@@ -16,7 +16,7 @@ class Requests(NamedTuple):
     save: bool = False
 
 
-class Ballot:
+class StopSync:
     """The hosts' requests meet in a tiny collective that is queued before each step.
 
     Reading it after that step has been queued too waits only for the step before, so the devices never fall idle.

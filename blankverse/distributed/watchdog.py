@@ -42,7 +42,7 @@ class Watchdog:
         if store is not None:
             self._watch(self._listen)  # In a thread of its own, since a call to the store can hang too.
 
-    def enter(self, phase: str, step: int | None) -> None:
+    def set_phase(self, phase: str, step: int | None) -> None:
         self._phase = phase if step is None else f"{phase} at step {step}"
         self._is_training, self._waited = step is not None, 0.0
 

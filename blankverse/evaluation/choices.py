@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.locating import locate_labelled
-from blankverse.data_pipeline.readers.faults import DATA_FLAG, Ambiguity
+from blankverse.data_pipeline.readers.faults import DATA_FLAG, AmbiguousFormatError
 from blankverse.errors import UserError
 from blankverse.evaluation.scoring import Scorer
 from blankverse.finetuning.labels import ClassSettings, holds_classes, is_total, label_of, note_missing
-from blankverse.finetuning.predictions import Judged
+from blankverse.finetuning.predictions import ScoredPredictions
 from blankverse.finetuning.readers.columns import (
     KNOWN_FIELDS,
     LABEL_FIELDS,
@@ -50,7 +50,7 @@ class _Question(NamedTuple):
 
 
 def choose(
-    source: Source,
+    source: PretrainedModel,
     files: Sequence[str],
     overrides: Sequence[str],
     wording: Wording,
@@ -58,7 +58,7 @@ def choose(
     shots: int,
     shots_from: Sequence[str],
     seed: int,
-) -> Judged:
+) -> ScoredPredictions:
     """Each question has its own draw of `shots` solved ones before it, which never includes itself."""
     if len(wording.choices) == 1:
         raise UserError("one --choice is no choice. Give one for each label.")
@@ -95,7 +95,7 @@ def choose(
         "accuracy_by_character": by_character,
         "chance": sum(1 / len(question.choices) for question in questions) / len(questions),
     }
-    return Judged(figures | {"examples": len(questions)}, predictions)
+    return ScoredPredictions(figures | {"examples": len(questions)}, predictions)
 
 
 def _read(files: FilesConfig, wording: Wording) -> list[_Question]:
@@ -109,12 +109,12 @@ def _selected(wording: Wording, columns: Columns) -> Selection:
     if not texts and {"ctx", "endings"} <= columns.values.keys():  # HellaSwag also has the parts of its context.
         texts = ["ctx"]
     fits = functools.partial(holds_classes, columns, ClassSettings.model_construct(labels=wording.labels or None))
-    given, way_out = find_name(["answer"], columns.values), "Name its field `answer`"
-    label = select_label(columns, given, [*texts, *_CHOICES], fits, usual=_ANSWERS, is_needed=True, way_out=way_out)
+    given, hint = find_name(["answer"], columns.values), "Name its field `answer`"
+    label = select_label(columns, given, [*texts, *_CHOICES], fits, usual=_ANSWERS, is_needed=True, hint=hint)
     if not texts:
-        way_out = "Set --template, with fields in braces"
-        if len(texts := select_texts(columns, label, way_out, _PROMPTS)) > 1:
-            raise Ambiguity(f"its prompt has two parts, {texts[0]!r} and {texts[1]!r}", way_out=way_out)
+        hint = "Set --template, with fields in braces"
+        if len(texts := select_texts(columns, label, hint, _PROMPTS)) > 1:
+            raise AmbiguousFormatError(f"its prompt has two parts, {texts[0]!r} and {texts[1]!r}", hint=hint)
     return selection(columns, texts, label)
 
 
@@ -134,8 +134,8 @@ def _parsed(wording: Wording, record: Record, fields: Selection) -> Iterator[_Qu
     if answer in choices and answer not in labels:
         yield _Question(prompt.rstrip(), choices, choices.index(answer))
         return
-    way_out = "Mend it, or give --choice LABEL=TEXT for each label"
-    label = label_of(answer, record, ClassSettings.model_construct(labels=labels), fields.class_names, way_out=way_out)
+    hint = "Mend it, or give --choice LABEL=TEXT for each label"
+    label = label_of(answer, record, ClassSettings.model_construct(labels=labels), fields.class_names, hint=hint)
     if label is None:
         note_missing(answer, record, is_left_out=True)
     else:

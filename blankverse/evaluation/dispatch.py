@@ -5,21 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blankverse.baselines import evaluation
-from blankverse.baselines.logprobs import Reader
+from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.baselines.settings import is_baseline
 from blankverse.baselines.using import has_ngrams
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import with_overrides
 from blankverse.errors import refuse_flags
 from blankverse.evaluation import likelihood
 from blankverse.finetuning import predictions as tasks
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.metrics import Figures
+from blankverse.trainer.metrics import Metrics
 
 
 @dataclass(frozen=True)
-class Asked:
+class EvalOptions:
     files: Sequence[str]
     overrides: Sequence[str]
     stride: int | None
@@ -35,7 +35,7 @@ class Asked:
         refuse_flags(since, **{name: getattr(self, name) for name in names})
 
 
-def score(source: Source, asked: Asked) -> Figures:
+def score(source: PretrainedModel, asked: EvalOptions) -> Metrics:
     if asked.analogies or asked.interpolate is not None or is_baseline(source.config):
         return _as_a_baseline(source, asked)
     given = source, asked.files, asked.overrides
@@ -50,7 +50,7 @@ def score(source: Source, asked: Asked) -> Figures:
     return likelihood.evaluate(*given, stride=asked.stride, max_tokens=asked.max_tokens, draws=asked.draws)
 
 
-def _as_a_baseline(source: Source, asked: Asked) -> Figures:
+def _as_a_baseline(source: PretrainedModel, asked: EvalOptions) -> Metrics:
     given = source, asked.files, asked.overrides
     asked.refuse("stride", "draws", "pseudo", "predictions", since="a baseline is scored")
     if asked.analogies:
@@ -59,6 +59,8 @@ def _as_a_baseline(source: Source, asked: Asked) -> Figures:
     if asked.interpolate is None and not has_ngrams(source):
         return evaluation.word2vec_loss(*given, asked.max_tokens)
     other = (
-        None if asked.interpolate is None else using(asked.interpolate, None, lambda one: Reader(one, asked.overrides))
+        None
+        if asked.interpolate is None
+        else with_model(asked.interpolate, None, lambda one: LogProbScorer(one, asked.overrides))
     )
     return evaluation.perplexity(*given, asked.max_tokens, other, 0.5 if asked.weight is None else asked.weight)

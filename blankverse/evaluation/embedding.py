@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from blankverse.checkpoint.pretrained import Source
-from blankverse.configs.loader import keys_of
+from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.locating import locate_text
 from blankverse.data_pipeline.pieces import Piece, sequence
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
@@ -21,13 +21,18 @@ FORMAT_VERSION = 1
 
 
 def embed(
-    source: Source, files: Sequence[str], overrides: Sequence[str], out: Path, layers: str, pooling: Pooling | None
+    source: PretrainedModel,
+    files: Sequence[str],
+    overrides: Sequence[str],
+    out: Path,
+    layers: str,
+    pooling: Pooling | None,
 ) -> dict[str, Any]:
     """A text that is longer than a row is read a row at a time. With no `pooling`, each of its tokens has a vector."""
     check_unused(out, "--out")
     config = running_config(source, files, ["data.split=line", *overrides])
     chosen, (tokenizer, framing) = Layers.named(layers, config.model.layers), source.framed()
-    texts = list(locate_text(config.data, DATA_FLAG, keys_of(overrides)))
+    texts = list(locate_text(config.data, DATA_FLAG, override_keys(overrides)))
     encoded, template = tokenizer.encode_with_offsets(texts), tokenizer.template(framing, is_pair=False)
     room, opening = config.data.seq_len - len(template) + 1, len(framing[0])
 
@@ -48,7 +53,7 @@ def embed(
                 whole = np.concatenate([part for _, part in sorted(arrived.pop(own.example).items())])
                 if len(whole):  # A tokenizer may find nothing in a text, and put nothing round it.
                     rows = slice(*firsts[own.example : own.example + 2])
-                    vectors[rows] = chosen.combined(pooled(whole, pooling) if pooling else whole)
+                    vectors[rows] = chosen.gather_and_broadcast(pooled(whole, pooling) if pooling else whole)
         vectors.flush()
         with (draft / "texts.jsonl").open("w", encoding="utf-8") as listing:
             for text, first, (ids, offsets) in zip(texts, firsts, encoded, strict=False):

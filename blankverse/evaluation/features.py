@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from blankverse.baselines.elmo.lstm import BiLstm
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import Field
@@ -54,7 +54,7 @@ class Layers:
             )
         return cls(tuple(every[int(one)] for one in name.split(",")))
 
-    def combined(self, states: States) -> Float[np.ndarray, "vectors features"]:
+    def gather_and_broadcast(self, states: States) -> Float[np.ndarray, "vectors features"]:
         """From the chosen layers' states."""
         if self.mix is None:
             return states.reshape(len(states), states.shape[1] * states.shape[2])
@@ -72,7 +72,7 @@ def pooled(states: States, pooling: Pooling) -> States:
 
 
 def hidden_states(
-    source: Source, config: Config, pieces: Sequence[Piece], layers: Layers
+    source: PretrainedModel, config: Config, pieces: Sequence[Piece], layers: Layers
 ) -> Iterator[tuple[Piece, States]]:
     """For each position of each piece, in nearly their order. An encoder-decoder gives its encoder's."""
     runner = Runner(source, config, _Backbone(None, config.sized_model(), config.model.vocab_size(source.vocab_size)))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from blankverse.checkpoint.loader import using
+from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.validation import validate
 from blankverse.errors import UserError
@@ -39,7 +39,7 @@ class BlankverseLM(LM):
         super().__init__()
         if unknown := unused.keys() - {"batch_size", "max_batch_size", "device"}:
             raise UserError(f"--model_args has no {min(unknown)}. It takes pretrained, step and max_length.")
-        self._source, self._scorer = using(
+        self._source, self._scorer = with_model(
             pretrained, step, lambda source: (source, Scorer(source, running_config(source, (), (), max_length)))
         )
         self._trained: TrainedModel | None = None

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
 from blankverse.data_pipeline.locating import locate
 from blankverse.data_pipeline.pieces import Arrays
@@ -22,7 +22,7 @@ from blankverse.evaluation.text import Text, read_text
 from blankverse.inference.runner import Runner, running_config
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.metrics import Figures, figures_of
+from blankverse.trainer.metrics import Metrics, compute_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +30,14 @@ _DRAWS = 8
 
 
 def evaluate(
-    source: Source,
+    source: PretrainedModel,
     files: Sequence[str],
     overrides: Sequence[str],
     *,
     stride: int | None,
     max_tokens: int | None,
     draws: int | None,
-) -> Figures:
+) -> Metrics:
     objective = Objective.of(running_config(source, files, overrides))
     config, corpus = objective.config, locate(objective.config.data, DATA_FLAG, objective.config.given)
     tokenizer = source.tokenizer_for(objective)
@@ -65,13 +65,13 @@ def evaluate(
     )
     if not tokens:
         raise UserError("the text is too short to score. Give more of it.")
-    figures = figures_of(list(itertools.chain(*by_pass)), factors) | {"tokens": tokens}
+    figures = compute_metrics(list(itertools.chain(*by_pass)), factors) | {"tokens": tokens}
     if not math.isfinite(figures["loss"]):
         raise RunError(
             f"the loss of {source.name} is {figures['loss']}. Check its weights, or try model.dtype=float32."
         )
     if bounding is not None:
-        estimates = [figures_of(one, factors)["loss"] for one in by_pass]
+        estimates = [compute_metrics(one, factors)["loss"] for one in by_pass]
         figures["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
         # Which bytes the answers spell is not known where prompts go unscored.
         spelt = text.bytes if text.is_spelt and tokens == text.tokens else None
@@ -82,7 +82,9 @@ def evaluate(
     return figures
 
 
-def evaluate_pseudo(source: Source, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None) -> Figures:
+def evaluate_pseudo(
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
+) -> Metrics:
     """Each token is masked in turn, and predicted from the rest of its row (Salazar et al., 2020)."""
     config = running_config(source, files, overrides)
     corpus, scorer = locate(config.data, DATA_FLAG, config.given), Scorer(source, config)
@@ -95,7 +97,7 @@ def evaluate_pseudo(source: Source, files: Sequence[str], overrides: Sequence[st
     return {"loss": loss, "tokens": text.tokens, "pseudo_perplexity": as_likelihood(loss, 0, None)["perplexity"]}
 
 
-def as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Figures:
+def as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Metrics:
     figures = {f"perplexity{suffix}": math.exp(min(loss, math.log(sys.float_info.max)))}
     if spelt_bytes is not None:
         figures[f"bits_per_byte{suffix}"] = loss * tokens / (math.log(2) * max(spelt_bytes, 1))

@@ -5,7 +5,7 @@ import html
 import re
 from collections.abc import Iterable, Sequence
 
-from blankverse.display import Table, printable
+from blankverse.display import Table, escape_control_characters
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -77,4 +77,4 @@ class Page:
 
 
 def _text(text: str) -> str:
-    return html.escape(printable(text))
+    return html.escape(escape_control_characters(text))

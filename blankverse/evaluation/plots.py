@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from blankverse.display import printable, rounded
+from blankverse.display import escape_control_characters, format_number
 from blankverse.evaluation.studies.scaling import Law, Point
 
 Line = tuple[Sequence[float], Sequence[float]]
@@ -54,7 +54,9 @@ def by_layer(title: str, figure: str, scores: Mapping[str, float]) -> bytes:
 
 def bars(title: str, values: Mapping[str, float]) -> bytes:
     with _chart(title, "") as (axes, svg):
-        drawn = axes.barh(range(len(values)), list(values.values()), tick_label=list(map(printable, values)))
+        drawn = axes.barh(
+            range(len(values)), list(values.values()), tick_label=list(map(escape_control_characters, values))
+        )
         axes.bar_label(drawn, fmt="%.2f", padding=3)
         axes.invert_yaxis()
         axes.grid(visible=False)
@@ -70,10 +72,12 @@ def curves(
         for name, own in lines.items():
             colour = _COLOURS[colours.index(name) % len(_COLOURS)]
             for line in own:
-                (legend[printable(name)],) = axes.plot(*map(_thinned, line), color=colour, linewidth=1.1, alpha=0.8)
+                (legend[escape_control_characters(name)],) = axes.plot(
+                    *map(_thinned, line), color=colour, linewidth=1.1, alpha=0.8
+                )
             for line in marks.get(name, ()):
                 axes.plot(*line, "o", color=colour, markersize=4, markeredgecolor="white", markeredgewidth=0.5)
-        axes.xaxis.set_major_formatter(lambda value, _: rounded(value))
+        axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
         _legend_below(axes.figure, legend)
     return svg.getvalue()
 
@@ -90,7 +94,7 @@ def scaling(title: str, points: Sequence[Point], budgets: Sequence[float], law: 
                 axes.plot(best, law.loss(best, budget), "*", color=f"C{at}", markersize=12)
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if sizes[-1] < 1000 * sizes[0] else (1,)))
-        axes.xaxis.set_major_formatter(lambda value, _: rounded(value))
+        axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
         axes.legend()
     return svg.getvalue()
@@ -113,5 +117,5 @@ def _thinned(values: Sequence[float]) -> np.ndarray:
 def _chart(title: str, across: str, up: str = "") -> Iterator[tuple[Any, io.BytesIO]]:
     with matplotlib.rc_context(_STYLE):
         figure, svg = Figure(_INCHES, layout="constrained"), io.BytesIO()
-        yield figure.add_subplot(title=printable(title), xlabel=across, ylabel=up), svg
+        yield figure.add_subplot(title=escape_control_characters(title), xlabel=across, ylabel=up), svg
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": "blankverse"})

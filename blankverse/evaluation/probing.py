@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.display import unlogged
@@ -37,7 +37,7 @@ class _Frozen:
 
     def features(self, layers: Layers) -> np.ndarray:
         chunks = (self.states[layers.chosen, first : first + 4096] for first in range(0, len(self.targets), 4096))
-        return np.concatenate([layers.combined(chunk.swapaxes(0, 1)) for chunk in chunks])
+        return np.concatenate([layers.gather_and_broadcast(chunk.swapaxes(0, 1)) for chunk in chunks])
 
     def scores(self, host: TaskHost[Any], by_target: np.ndarray) -> dict[str, float]:
         answers: list[list[Answer]] = [[] for _ in self.examples]
@@ -51,7 +51,7 @@ class _Frozen:
 
 
 def probe(
-    source: Source,
+    source: PretrainedModel,
     task: str,
     train: Sequence[str],
     dev: Sequence[str],
@@ -97,7 +97,12 @@ def probe(
 
 
 def _frozen(
-    source: Source, config: Config, host: TaskHost[Any], sets: list[list[Any]], pooling: Pooling | None, file: IO[bytes]
+    source: PretrainedModel,
+    config: Config,
+    host: TaskHost[Any],
+    sets: list[list[Any]],
+    pooling: Pooling | None,
+    file: IO[bytes],
 ) -> list[_Frozen]:
     by_set = [host.pieces(examples) for examples in sets]
     pieces = [piece for own in by_set for piece in own]

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from blankverse.baselines.settings import is_baseline
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.validation import flatten
-from blankverse.display import Table, rounded
+from blankverse.display import Table, format_number
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation import plots
 from blankverse.evaluation.page import SIGNATURE, Page
@@ -28,7 +28,7 @@ _SAMPLE_ROWS = 2
 
 @dataclass(frozen=True)
 class _Run:
-    record: Record
+    record: RunMetadata
     lines: list[dict[str, float]]
 
     @classmethod
@@ -128,9 +128,9 @@ def _throughput(page: Page, groups: Groups) -> None:
             name,
             runs[0].record.config.objective.name,
             f"{runs[0].last('step'):,.0f} of {runs[0].record.config.train.steps:,}",
-            rounded(runs[0].last("tokens")),
+            format_number(runs[0].last("tokens")),
             f"{median(runs, 'step_seconds'):.3g}",
-            rounded(median(runs, "tokens_per_second")),
+            format_number(median(runs, "tokens_per_second")),
             f"{median(runs, 'mfu'):.0%}".replace("nan%", ""),
         ]
         for name, runs in groups.items()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Arrays, Piece, sequence, sequence_fields
@@ -30,7 +30,7 @@ class Score(NamedTuple):
     """Each of its tokens was the likeliest."""
 
 
-def plain_runner(source: Source, config: Config) -> Runner:
+def plain_runner(source: PretrainedModel, config: Config) -> Runner:
     """With the one head that the source's task has, whatever others it trained beside that."""
     if source.model.export_obstacle is not None:
         raise UserError(f"{source.name} cannot be read as a plain model: {source.model.export_obstacle}")
@@ -40,7 +40,7 @@ def plain_runner(source: Source, config: Config) -> Runner:
 
 
 class Scorer:
-    def __init__(self, source: Source, config: Config) -> None:
+    def __init__(self, source: PretrainedModel, config: Config) -> None:
         if source.model.task not in ("causal-lm", "masked-lm", "seq2seq-lm"):
             raise UserError(f"{source.name} gives no token a chance. Use a causal, a masked or a text-to-text model.")
         self._runner, self._format = plain_runner(source, config), PromptFormat(source)

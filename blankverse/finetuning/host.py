@@ -13,7 +13,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.finetuning.readers.labelled import Columns, Record, Selection, read_labelled
@@ -112,7 +112,9 @@ class TaskHost(Host, Generic[Example]):
 
     @classmethod
     @abstractmethod
-    def parse(cls, settings: Any, record: Record, fields: Selection, *, is_labelled: bool) -> Iterator[Example | Fault]:
+    def parse(
+        cls, settings: Any, record: Record, fields: Selection, *, is_labelled: bool
+    ) -> Iterator[Example | ParseError]:
         """Yield a record's examples. If the files must be labelled, one with no label is left out and noted."""
 
     @classmethod

@@ -112,7 +112,7 @@ def label_of(
     settings: ClassSettings,
     class_names: tuple[str, ...] = (),
     *,
-    way_out: str = "Mend it, or set objective.labels or objective.missing",
+    hint: str = "Mend it, or set objective.labels or objective.missing",
 ) -> str | None:
     """Return a cell's class, or None if it has none. Until the labels are known, a placeholder is returned too."""
     labels, text = settings.labels or (), spelling(value)
@@ -141,7 +141,7 @@ def label_of(
     if is_index and settings.numbered and not any(map(is_numeric, labels)):
         return labels[int(text)]
     known = ", ".join(labels if len(labels) <= MANY_CLASSES else [*labels[:MANY_CLASSES], "..."])
-    raise record.fault(f"unknown label {shown(text)} (the labels are: {known})", way_out)
+    raise record.fault(f"unknown label {shown(text)} (the labels are: {known})", hint)
 
 
 @functools.cache

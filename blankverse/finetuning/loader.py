@@ -12,10 +12,10 @@ from blankverse.configs.data import DataConfig
 from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.batches import Field, HostBatch, with_row_fields
 from blankverse.data_pipeline.loader import EVERY_ROW, VALIDATION_SEED, RowLoader, Rows
-from blankverse.data_pipeline.mixture import Mixture, Origin
+from blankverse.data_pipeline.mixture import BranchPoint, Mixture
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
 from blankverse.data_pipeline.rows import row_draws
-from blankverse.data_pipeline.shuffle import shuffled
+from blankverse.data_pipeline.shuffle import shuffle_indices
 from blankverse.errors import UserError
 
 
@@ -40,7 +40,7 @@ class ExampleSet:
     def of(cls, task: Task, examples: Sequence[Any]) -> "ExampleSet":
         """Files are often sorted by label, so the pieces are shuffled first, in the same way for every run."""
         pieces = task.pieces(examples)
-        order = shuffled(np.arange(len(pieces)), len(pieces), VALIDATION_SEED)
+        order = shuffle_indices(np.arange(len(pieces)), len(pieces), VALIDATION_SEED)
         return cls(task, examples, list(packed((pieces[at] for at in order), task.fields)))
 
     def __len__(self) -> int:
@@ -91,7 +91,7 @@ class ExampleLoader(RowLoader):
         *,
         batch_size: int,
         seed: int,
-        origin: Origin | None = None,
+        origin: BranchPoint | None = None,
     ) -> None:
         self.batch_size, self._task, self._seed = batch_size, task, seed
         self.train_rows: dict[str, ExampleSet] = {}
@@ -103,7 +103,7 @@ class ExampleLoader(RowLoader):
                 if part:
                     sets[name] = ExampleSet.of(task, part)
         self.source_keys = {name: f"{one.fingerprint}:{len(one)}" for name, one in self.train_rows.items()}
-        self.mixture = Mixture(data, self.source_keys, batch_size, origin or Origin())
+        self.mixture = Mixture(data, self.source_keys, batch_size, origin or BranchPoint())
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -114,7 +114,8 @@ class ExampleLoader(RowLoader):
         sources, cursors = self.mixture.locate(numbers)
         sets = [self.train_rows[self.mixture.names[source]] for source in sources]
         chosen = [
-            own.rows[shuffled(cursor[None], len(own), self._seed)[0]] for own, cursor in zip(sets, cursors, strict=True)
+            own.rows[shuffle_indices(cursor[None], len(own), self._seed)[0]]
+            for own, cursor in zip(sets, cursors, strict=True)
         ]
         return _batch(chosen, self._task, numbers, sources, self._seed)
 
@@ -142,7 +143,7 @@ def _divided(examples: Sequence[Any], holdout: float) -> tuple[list[Any], list[A
         raise UserError(
             f"data.holdout={holdout:g} leaves nothing to train on: there are {len(examples):,} examples. Lower it."
         )
-    is_held = shuffled(np.arange(len(examples)), len(examples), VALIDATION_SEED) < count
+    is_held = shuffle_indices(np.arange(len(examples)), len(examples), VALIDATION_SEED) < count
     trained, held = ([examples[at] for at in np.flatnonzero(chosen).tolist()] for chosen in (~is_held, is_held))
     return trained, held
 

@@ -8,29 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.effects import UsedBy, marks_of, refuse_ineffective
-from blankverse.configs.loader import keys_of
+from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.pieces import Answer
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.loader import ExampleSet
-from blankverse.inference.autoregressive import LeftToRight
+from blankverse.inference.autoregressive import AutoregressiveGenerator
 from blankverse.inference.runner import Runner, running_config
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_writable, to_path, write_file
 from blankverse.trainer.inputs import check_labelled_settings
-from blankverse.trainer.metrics import Figures, figures_of
+from blankverse.trainer.metrics import Metrics, compute_metrics
 
 PREDICTIONS_SIGNATURE = r'\{"prediction": [^\n]*"label": [^\n]*\}\n'
 """The first line of a file of predictions."""
 
 
 @dataclass(frozen=True)
-class Judged:
-    figures: Figures
+class ScoredPredictions:
+    figures: Metrics
     """Only the count of examples, if none has an answer."""
     predictions: list[dict[str, Any]]
     """In the order of the files."""
@@ -39,7 +39,9 @@ class Judged:
         write_file(path, "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in self.predictions))
 
 
-def evaluate(source: Source, files: Sequence[str], overrides: Sequence[str], predictions: str | Path | None) -> Figures:
+def evaluate(
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], predictions: str | Path | None
+) -> Metrics:
     if predictions is not None:
         check_writable(predictions := to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, files)
     judged = judge(source, files, overrides)
@@ -52,13 +54,15 @@ def evaluate(source: Source, files: Sequence[str], overrides: Sequence[str], pre
 
 def check_overrides(objective: Objective, overrides: Sequence[str]) -> None:
     """Refuse an override that the task does not read, or reads only in training."""
-    refuse_ineffective(objective.config, keys := keys_of(overrides), objective.settings)
+    refuse_ineffective(objective.config, keys := override_keys(overrides), objective.settings)
     for key in keys:
         if any("scoring" not in mark.uses for mark in marks_of(UsedBy, objective.config, key, objective.settings)):
             raise UserError(f"{key} has no effect on a trained model's scores. Leave it out.")
 
 
-def judge(source: Source, files: Sequence[str], overrides: Sequence[str], examples: Sequence[Any] = ()) -> Judged:
+def judge(
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], examples: Sequence[Any] = ()
+) -> ScoredPredictions:
     """On the files, or else on examples that have been read."""
     objective = Objective.of(running_config(source, files, overrides, source.config.data.seq_len))
     check_overrides(objective, overrides)
@@ -75,12 +79,12 @@ def judge(source: Source, files: Sequence[str], overrides: Sequence[str], exampl
         predictions = own.predictions(one.outputs for one in sums)
     else:
         pieces = sorted(own.pieces, key=lambda piece: piece.example)
-        generator = LeftToRight(TrainedModel.of(source), config.model.dtype)
+        generator = AutoregressiveGenerator(TrainedModel.of(source), config.model.dtype)
         texts = generator.greedy([piece.notes for piece in pieces], host.longest_answer)
         answers = [[Answer(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
         predictions = host.predictions(examples, answers)
     figures = host.scores(examples, predictions)
     if figures:
-        figures["loss"] = figures_of(sums, steps.weights_at(1))[f"{model.term}_loss"]
+        figures["loss"] = compute_metrics(sums, steps.weights_at(1))[f"{model.term}_loss"]
         figures["tokens"] = sum(int(one.terms[model.term].divisor) for one in sums)
-    return Judged(figures | {"examples": len(examples)}, predictions)
+    return ScoredPredictions(figures | {"examples": len(examples)}, predictions)

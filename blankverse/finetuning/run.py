@@ -12,15 +12,15 @@ from typing import Any
 
 import jax
 
-from blankverse.baselines import using as baselines
-from blankverse.checkpoint.corruption import DamagedError, read_stored_json
+from blankverse.baselines import with_model as baselines
+from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.checkpoint.export import check_destination, export_model
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.defaults import with_values
 from blankverse.configs.effects import refuse_unread
-from blankverse.configs.loader import as_overrides, keys_of, with_overrides
+from blankverse.configs.loader import as_overrides, override_keys, with_overrides
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.display import unlogged
@@ -66,7 +66,7 @@ class Finetuning:
         if stored is None or stored.objective.name != config.objective.name:
             return cls._planned(config, overrides, epochs, batch_size, None)
         try:
-            if "train.batch_size" not in keys_of(overrides):
+            if "train.batch_size" not in override_keys(overrides):
                 _check_batch_size(folder.path, batch_size)
             found = stored.objective.model_dump(mode="json", include=_FOUND_IN_THE_FILES)
             values = {f"objective.{key}": value for key, value in found.items()}
@@ -132,9 +132,9 @@ class Finetuning:
         trained = train.train(self.objective)
         if trained.stopped_by is not None:
             return FinetuneResult(folder, trained.step, {}, None, None, trained.stopped_by)
-        return using(folder, None, lambda source: self._finish(source, folder, export))
+        return with_model(folder, None, lambda source: self._finish(source, folder, export))
 
-    def _finish(self, source: Source, folder: Path, export: bool) -> "FinetuneResult":
+    def _finish(self, source: PretrainedModel, folder: Path, export: bool) -> "FinetuneResult":
         judged = judge(source, (), as_overrides({"mesh": self.objective.config.mesh.model_dump()}), self.held_out)
         judged.write_predictions(folder / PREDICTIONS)
         scores = {"format_version": FORMAT_VERSION, "step": source.step, **judged.figures}
@@ -157,7 +157,7 @@ class FinetuneResult:
 def _check_batch_size(folder: Path, batch_size: int) -> None:
     """A resumed run keeps its rows a batch on any devices, so another --batch-size would have no effect."""
     if OPTIONS in names_in(folder):
-        with contextlib.suppress(DamagedError):  # Then it is not ours, and `run` refuses to replace it.
+        with contextlib.suppress(CorruptCheckpointError):  # Then it is not ours, and `run` refuses to replace it.
             if (before := read_stored_json(folder / OPTIONS, ["batch_size"])["batch_size"]) != batch_size:
                 raise UserError(f"--batch-size is {batch_size}, and the run began with {before}. Restore it.")
 
@@ -172,7 +172,7 @@ def _rates(model: ModelConfig) -> dict[str, Any]:
 
 
 def _given(overrides: Sequence[str], config: Config) -> dict[str, int]:
-    keys = keys_of(overrides)
+    keys = override_keys(overrides)
     return {key: getattr(config.train, key) for key in ("steps", "batch_size") if f"train.{key}" in keys}
 
 
@@ -187,7 +187,7 @@ def _schedule(
     return {"train.batch_size": batch, "train.steps": steps, "eval.every": every, "checkpoint.every": every}
 
 
-def _exported(source: Source, out: Path) -> Path | None:
+def _exported(source: PretrainedModel, out: Path) -> Path | None:
     options: dict[str, Any] = {"part": None, "dtype": "float32", "verify": None, "as_causal": False}
     try:
         if baselines.has_own_format(source):

@@ -16,7 +16,7 @@ from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.errors import UserError
 from blankverse.huggingface.tensor_files import DTYPES, FLOATS, Pending, read_header, write_file_of_tensors
-from blankverse.models.weights import Shapes, Weights, module_of
+from blankverse.models.weights import Shapes, Weights, top_module
 from blankverse.storage.files import check_version, json_bytes, read_json
 from blankverse.storage.hub import Repository
 
@@ -74,8 +74,8 @@ class Extras:
     def added_to(self, weights: Weights, wanted: Shapes) -> Weights:
         """The wanted modules that the file of heads holds, and that the model's own files do not."""
         tensors = read_header(self.heads) if self.heads else {}
-        modules = set(map(module_of, tensors)) - set(map(module_of, weights.shapes))
-        shapes = {name: shape for name, shape in wanted.items() if module_of(name) in modules}
+        modules = set(map(top_module, tensors)) - set(map(top_module, weights.shapes))
+        shapes = {name: shape for name, shape in wanted.items() if top_module(name) in modules}
         for name, shape in shapes.items():
             if (stored := tensors.get(name)) is None or stored.shape != shape or stored.dtype not in FLOATS:
                 raise UserError(f"{self.heads} has no tensor {name} of shape {list(shape)}. {_WAY_OUT}")

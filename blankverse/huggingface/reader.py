@@ -19,7 +19,7 @@ from blankverse.huggingface.inheritance import BASE_MODEL
 from blankverse.huggingface.tensor_files import FLOATS, Stored, list_tensors
 from blankverse.huggingface.tokenizer import as_qwen2_reads
 from blankverse.huggingface.weight_mapping import Entry, entries, run_backward
-from blankverse.models.weights import Shapes, Weights, module_of
+from blankverse.models.weights import Shapes, Weights, top_module
 from blankverse.storage.files import read_json
 from blankverse.storage.hub import Repository
 
@@ -34,7 +34,7 @@ _IN_A_LAYER = re.compile(r"(^|\.)(layer|layers|h|block|albert_layer_groups)\.\d+
 
 
 @dataclass(frozen=True)
-class Published:
+class HFCheckpoint:
     repository: Repository
     family: Family
     model: ModelConfig
@@ -42,7 +42,7 @@ class Published:
     config: Json
 
     @classmethod
-    def open(cls, name: str) -> "Published":
+    def open(cls, name: str) -> "HFCheckpoint":
         repository = Repository(name)
         path = repository.fetch(["config.json"]).get("config.json")
         if path is None:
@@ -58,7 +58,7 @@ class Published:
         is_used = self.family.architecture in str(self.config.get("architectures"))
         return self.family.second_head.objective if self.family.second_head and is_used else None
 
-    def as_class_for(self, task: str | None) -> "Published":
+    def as_class_for(self, task: str | None) -> "HFCheckpoint":
         """With the head of that task, if it is one of fine-tuning."""
         own = (one for one in TASK_FAMILIES if (one.model_type, one.task) == (self.family.model_type, task))
         return dataclasses.replace(self, family=next(own, self.family))
@@ -86,19 +86,19 @@ class Published:
                 self.repository.name,
                 self.family.architecture,
             )
-        asked = set(map(module_of, wanted))
-        rules = [rule for rule in self.family.table(self.model) if module_of(rule.ours[0]) in asked]
-        known = {module_of(rule.ours[0]) for rule in rules}
-        table = entries(rules, {name: shape for name, shape in wanted.items() if module_of(name) in known})
+        asked = set(map(top_module, wanted))
+        rules = [rule for rule in self.family.table(self.model) if top_module(rule.ours[0]) in asked]
+        known = {top_module(rule.ours[0]) for rule in rules}
+        table = entries(rules, {name: shape for name, shape in wanted.items() if top_module(name) in known})
         found = {entry: self._find(entry) for entry in table}
         held = {"backbone"}
         # A fine-tuned model's head may have the names of a pretraining one.
         if self.family in TASK_FAMILIES or not _FINE_TUNED.search(str(self.config.get("architectures"))):
-            held |= {module_of(entry.rule.ours[0]) for entry in table if found[entry]}
-        table = [entry for entry in table if module_of(entry.rule.ours[0]) in held]
+            held |= {top_module(entry.rule.ours[0]) for entry in table if found[entry]}
+        table = [entry for entry in table if top_module(entry.rule.ours[0]) in held]
         for entry in table:
             self._check(entry, found[entry])
-        shapes = {name: shape for name, shape in wanted.items() if module_of(name) in held}
+        shapes = {name: shape for name, shape in wanted.items() if top_module(name) in held}
         weights = run_backward(table, shapes, lambda entry: found[entry][0].read())
         used = {stored.name for entry in table for stored in found[entry]}
         return dataclasses.replace(weights, unused=self._unused(used))

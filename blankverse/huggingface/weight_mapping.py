@@ -13,7 +13,7 @@ TOKENS, POSITIONS, HEAD_TABLE = "backbone.embeddings.tokens", "backbone.embeddin
 
 
 @dataclass(frozen=True)
-class Rule:
+class WeightMap:
     """Our parameters, of one shape and joined on their last axis, are their tensor."""
 
     ours: tuple[str, ...]
@@ -34,7 +34,7 @@ class Rule:
 class Entry:
     """One of their tensors."""
 
-    rule: Rule
+    rule: WeightMap
     layer: int | None
     shape: tuple[int, ...]
 
@@ -53,7 +53,7 @@ class Entry:
         return parts[self.rule.ours.index(name)]
 
 
-def entries(rules: Iterable[Rule], shapes: Shapes) -> list[Entry]:
+def entries(rules: Iterable[WeightMap], shapes: Shapes) -> list[Entry]:
     """Every parameter must be mapped once: one that is left behind would load cleanly and be wrong."""
     rules = list(rules)
     used = Counter(name for rule in rules for name in rule.ours)
@@ -83,23 +83,23 @@ def run_backward(table: Sequence[Entry], shapes: Shapes, tensor_of: Callable[[En
     return Weights(shapes, read)
 
 
-def same(ours: str, theirs: str, *aliases: str, repeated: bool = False) -> list[Rule]:
-    return [Rule((ours,), theirs, aliases=aliases, repeated=repeated)]
+def same(ours: str, theirs: str, *aliases: str, repeated: bool = False) -> list[WeightMap]:
+    return [WeightMap((ours,), theirs, aliases=aliases, repeated=repeated)]
 
 
-def linear(ours: str | Sequence[str], theirs: str, *, bias: bool, transposed: bool = True) -> list[Rule]:
+def linear(ours: str | Sequence[str], theirs: str, *, bias: bool, transposed: bool = True) -> list[WeightMap]:
     """PyTorch's `Linear` stores (out, in); ours, like GPT-2's `Conv1D`, stores (in, out)."""
     parts = [ours] if isinstance(ours, str) else ours
-    rules = [Rule(tuple(f"{part}.kernel" for part in parts), f"{theirs}.weight", transposed)]
-    return rules + [Rule(tuple(f"{part}.bias" for part in parts), f"{theirs}.bias")] * bias
+    rules = [WeightMap(tuple(f"{part}.kernel" for part in parts), f"{theirs}.weight", transposed)]
+    return rules + [WeightMap(tuple(f"{part}.bias" for part in parts), f"{theirs}.bias")] * bias
 
 
-def norm(ours: str, theirs: str, *, bias: bool, first_layer: int = 0) -> list[Rule]:
+def norm(ours: str, theirs: str, *, bias: bool, first_layer: int = 0) -> list[WeightMap]:
     names = {"scale": "weight", "bias": "bias"} if bias else {"scale": "weight"}
-    return [Rule((f"{ours}.{one}",), f"{theirs}.{other}", first_layer=first_layer) for one, other in names.items()]
+    return [WeightMap((f"{ours}.{one}",), f"{theirs}.{other}", first_layer=first_layer) for one, other in names.items()]
 
 
-def under(ours: str, theirs: str, rules: Iterable[Rule]) -> list[Rule]:
+def under(ours: str, theirs: str, rules: Iterable[WeightMap]) -> list[WeightMap]:
     """The same rules, with a prefix on each side."""
     return [
         dataclasses.replace(rule, ours=tuple(f"{ours}.{name}" for name in rule.ours), theirs=f"{theirs}.{rule.theirs}")

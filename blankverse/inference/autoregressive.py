@@ -14,7 +14,7 @@ from blankverse.inference.prompts import PromptFormat
 from blankverse.inference.request import Generation, OnProgress, Progress, Request
 from blankverse.inference.sampling import Sampling
 from blankverse.inference.texts import Completion
-from blankverse.models.weights import module_of
+from blankverse.models.weights import top_module
 from blankverse.objectives.host_half import Infilling
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 _ROWS_AT_A_TIME = 32
 
 
-class LeftToRight(Generator):
+class AutoregressiveGenerator(Generator):
     def prepare(self) -> None:
         self._is_paired = self.objective.config.model.stack == "encoder-decoder"
         self.source.check_standard()
@@ -105,7 +105,7 @@ class LeftToRight(Generator):
         request.refuse("sampler", "steps", "block_length", since=f"{self.name} is no diffusion model")
         if any(map(self.texts.sentinels_in, prompts)):
             request.refuse("stop", since="the prompt has sentinels to fill")
-        if request.speculative and not any(module_of(name) == "extra_heads" for name in self.placed.params):
+        if request.speculative and not any(top_module(name) == "extra_heads" for name in self.placed.params):
             raise UserError(
                 f"--speculative drafts from extra heads, and {self.name} has none. Leave it out, or train some with "
                 "objective.name=mtp, which can start from a decoder in model.init_from."

@@ -11,8 +11,8 @@ from jaxtyping import Array, Int
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.inference import speculative
-from blankverse.inference.cache import Cache, Passed, Positions, Source, empty_cache, run_cached
-from blankverse.inference.device_model import Placed, padded, power_of_two, rounded_up, tokens_of_rows
+from blankverse.inference.cache import Cache, DecodeOutput, EncoderOutput, Positions, empty_cache, run_cached
+from blankverse.inference.device_model import DeviceModel, padded, power_of_two, rounded_up, tokens_of_rows
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.inference.speculative import Drafter, put, take
 from blankverse.models.backbones import Tokens
@@ -34,12 +34,12 @@ class _State(NamedTuple):
     lengths: Int[Array, " batch"]
     """Each row's last token is not in the cache yet."""
     cache: Cache
-    source: Source | None
+    source: EncoderOutput | None
     drafter: Drafter | None
 
 
 class Decoder:
-    def __init__(self, placed: Placed, *, reads_both_ways: bool) -> None:
+    def __init__(self, placed: DeviceModel, *, reads_both_ways: bool) -> None:
         self._placed, self._context, self._reads_both_ways = placed, placed.context, reads_both_ways
         self._begin = jax.jit(self._initial, static_argnames="drafts")
         self._read = jax.jit(self._read_chunk, static_argnames="size", donate_argnames="state")
@@ -61,7 +61,7 @@ class Decoder:
         The last `forced` tokens of a prompt begin its answer, so a prefix decoder reads them from left to right.
         """
         params, lengths = self._placed.params, np.array(list(map(len, prompts)), np.int32)
-        longest, spare = int(lengths.max()), self._placed.blueprint.module.settings.depth if drafts else 0
+        longest, spare = int(lengths.max()), self._placed.abstract_model.module.settings.depth if drafts else 0
         slots = power_of_two(max(longest + most + spare, _FEWEST_SLOTS))
         source = None if sources is None else tokens_of_rows(sources)
         state = self._begin(params, padded(prompts, slots), lengths, source, drafts=drafts)
@@ -84,7 +84,7 @@ class Decoder:
         cache = empty_cache(stack, rows, slots, context)
         if tokens is not None:
             states = model.backbone.encoder(model.backbone.embeddings(tokens, context), tokens, context)
-            source = Source(tokens.segments.sum(axis=1))
+            source = EncoderOutput(tokens.segments.sum(axis=1))
             # A pass over padding, of which only the encoder's keys and values are kept.
             x, nowhere = jnp.zeros((rows, 1, stack.config.embedding_size), context.dtype), jnp.full((rows, 1), -1)
             cache = run_cached(stack, x, nowhere, cache, context, source=source._replace(states=states)).cache
@@ -132,7 +132,7 @@ class Decoder:
 
     def _passed(
         self, model: Any, state: _State, positions: Positions, prefix_lengths: Array | None = None
-    ) -> tuple[_State, Passed]:
+    ) -> tuple[_State, DecodeOutput]:
         x = model.backbone.embeddings(Tokens(take(state.ids, positions), positions, positions), self._context)
         stack, source = model.backbone.decoder, state.source
         passed = run_cached(

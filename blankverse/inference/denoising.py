@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Key
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.inference.device_model import Placed
+from blankverse.inference.device_model import DeviceModel
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.models.backbones import Tokens
 from blankverse.models.logits import Logits, draw_token, keys_at
@@ -34,9 +34,11 @@ class Denoiser(ABC):
     samples_by_default: bool
     """Otherwise the noise alone makes samples differ, and each prediction is the likeliest."""
 
-    def __init__(self, placed: Placed, is_ordinary: Bool[np.ndarray, " padded_vocab"], tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, placed: DeviceModel, is_ordinary: Bool[np.ndarray, " padded_vocab"], tokenizer: Tokenizer
+    ) -> None:
         self._placed, self._is_ordinary, self._tokenizer = placed, is_ordinary, tokenizer
-        self._settings, self._jitted = placed.blueprint.module.settings, jax.jit(self._step)
+        self._settings, self._jitted = placed.abstract_model.module.settings, jax.jit(self._step)
 
     def denoise(
         self, tokens: Tokens, is_free: np.ndarray, steps: int, sampling: Sampling, seed: int

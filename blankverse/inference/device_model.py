@@ -12,20 +12,25 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.inference.request import Precision
 from blankverse.kernels.attention.dispatch import Attention
 from blankverse.models.backbones import Tokens
-from blankverse.models.context import Context, precision
-from blankverse.models.parameters import Blueprint, Declaration, Params
+from blankverse.models.context import Context, compute_dtype
+from blankverse.models.parameters import AbstractModel, Params, ParamSpec
 
 
-class Placed:
-    def __init__(self, blueprint: Blueprint[Any], params: Mapping[str, np.ndarray], dtype: Precision) -> None:
-        self.blueprint, self.context = blueprint, Context(precision(dtype, jax.default_backend()), Attention())
-        self.params: Params = {name: self._place(name, blueprint.declarations[name], params[name]) for name in params}
+class DeviceModel:
+    def __init__(self, abstract_model: AbstractModel[Any], params: Mapping[str, np.ndarray], dtype: Precision) -> None:
+        self.abstract_model, self.context = (
+            abstract_model,
+            Context(compute_dtype(dtype, jax.default_backend()), Attention()),
+        )
+        self.params: Params = {
+            name: self._place(name, abstract_model.param_specs[name], params[name]) for name in params
+        }
 
     def bind(self, params: Params) -> Any:
         """What serves training alone may be absent."""
-        return self.blueprint.bind(dict.fromkeys(self.blueprint.declarations, jnp.zeros(())) | params)
+        return self.abstract_model.bind(dict.fromkeys(self.abstract_model.param_specs, jnp.zeros(())) | params)
 
-    def _place(self, name: str, declared: Declaration, value: np.ndarray) -> Any:
+    def _place(self, name: str, declared: ParamSpec, value: np.ndarray) -> Any:
         """A round of decoding takes as long as reading the weights, and slicing a stack would copy them first."""
         value = value if declared.role in ("norm", "bias") else value.astype(self.context.dtype, copy=False)
         return jax.device_put(tuple(value) if declared.stacked and ".encoder." not in name else value)

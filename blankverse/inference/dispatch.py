@@ -3,24 +3,24 @@
 import weakref
 
 from blankverse.baselines.ngram.model import Ngrams
-from blankverse.baselines.uncached import Stepwise
+from blankverse.baselines.uncached import UncachedGenerator
 from blankverse.baselines.word2vec.vectors import WordVectors
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
-from blankverse.inference.autoregressive import LeftToRight
+from blankverse.inference.autoregressive import AutoregressiveGenerator
 from blankverse.inference.generator import Generator
-from blankverse.inference.mask_filling import AllAtOnce
+from blankverse.inference.mask_filling import MaskFillingGenerator
 from blankverse.inference.request import Precision
 from blankverse.trainer.compilation_cache import use_compilation_cache
 
-_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Generator | Stepwise]]()
+_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Generator | UncachedGenerator]]()
 
 
-def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision) -> Generator | Stepwise:
+def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision) -> Generator | UncachedGenerator:
     if isinstance(trained, WordVectors):
         raise UserError("word vectors write no text. `blankverse neighbours` gives the words that are near one.")
     if isinstance(trained, Ngrams):
-        return Stepwise.of_ngrams(trained)
+        return UncachedGenerator.of_ngrams(trained)
     if trained.source.model.labels:
         raise UserError(
             f"{trained.source.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
@@ -30,6 +30,6 @@ def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision
     if dtype not in own:
         use_compilation_cache(None)
         model = trained.config.model
-        transformer = AllAtOnce if model.stack == "encoder" else LeftToRight
-        own[dtype] = (transformer if model.is_transformer else Stepwise.of_network)(trained, dtype)
+        transformer = MaskFillingGenerator if model.stack == "encoder" else AutoregressiveGenerator
+        own[dtype] = (transformer if model.is_transformer else UncachedGenerator.of_network)(trained, dtype)
     return own[dtype]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
-from blankverse.inference.device_model import Placed
+from blankverse.inference.device_model import DeviceModel
 from blankverse.inference.request import Finish, Generation, OnProgress, Precision, Request
 from blankverse.inference.texts import Texts
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ class Generator(ABC):
         self.name, self.is_run, self.vocab_size = trained.source.name, trained.step is not None, trained.vocab_size
         self.source, self.objective = trained.source, Objective.of(trained.config)
         self.texts = Texts(*trained.source.framed())
-        self.placed = Placed(Blueprint(trained.source.model), trained.params, dtype)
+        self.placed = DeviceModel(AbstractModel(trained.source.model), trained.params, dtype)
         model = trained.config.sized_model()
         self._context = max(model.max_positions or 0, _RELATIVE_CONTEXT * (model.positions == "relative"))
         # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.

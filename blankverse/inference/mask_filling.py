@@ -20,13 +20,13 @@ _SHOWN_MASK = "░"
 _DENOISING_STEPS = 200
 
 
-class AllAtOnce(Generator):
+class MaskFillingGenerator(Generator):
     def prepare(self) -> None:
-        model, tokenizer = self.placed.blueprint.module, self.texts.tokenizer
+        model, tokenizer = self.placed.abstract_model.module, self.texts.tokenizer
         self._is_diffusion = model.noise is not None
         if not (self._is_diffusion or model.task == "masked-lm") or tokenizer.find("mask") is None:
-            way_out = f"Export its {min(model.parts())} with --part, and use that." if model.parts() else "Use another."
-            raise UserError(f"{self.name} is not a model that fills masks or continues text. {way_out}")
+            hint = f"Export its {min(model.parts())} with --part, and use that." if model.parts() else "Use another."
+            raise UserError(f"{self.name} is not a model that fills masks or continues text. {hint}")
         is_ordinary = np.isin(np.arange(padded_vocab(self.vocab_size)), tokenizer.ordinary_ids)
         self._mask, self._proposer = tokenizer["mask"], Proposer(self.placed, is_ordinary, tokenizer["mask"])
         denoiser = DENOISERS.get(model.noise)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.objectives.registry import Objective
 
@@ -12,7 +12,7 @@ from blankverse.objectives.registry import Objective
 class PromptFormat:
     """How one model is asked for a continuation, or for the spans that a prompt's sentinels stand for."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: PretrainedModel) -> None:
         self.tokenizer, framing = source.framed()
         objective = Objective.of(source.config)
         host, settings = objective.host_class, objective.settings

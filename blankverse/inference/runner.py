@@ -14,10 +14,10 @@ from rich import console, progress
 
 from blankverse.baselines.settings import is_baseline
 from blankverse.checkpoint.placement import place_weights
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
 from blankverse.configs.effects import refuse_ineffective, refuse_unread
-from blankverse.configs.loader import keys_of, with_overrides
+from blankverse.configs.loader import override_keys, with_overrides
 from blankverse.configs.schema import Config, MeshConfig, TrainConfig
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
@@ -28,7 +28,7 @@ from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch, DeviceHalf
 from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.compilation_cache import use_compilation_cache
-from blankverse.trainer.step import Steps
+from blankverse.trainer.step import StepFunctions
 
 Item = TypeVar("Item")
 Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
@@ -40,7 +40,7 @@ _SHORTEST_ROW = 128
 
 
 def running_config(
-    source: Source, files: Sequence[str], overrides: Sequence[str], seq_len: int | None = None
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], seq_len: int | None = None
 ) -> Config:
     """Only the model and the objective are the source's."""
     trained = source.config
@@ -52,13 +52,13 @@ def running_config(
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
     rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
     config = with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
-    refuse_unread(config, keys_of(overrides), "a trained model's scores", "scoring")
+    refuse_unread(config, override_keys(overrides), "a trained model's scores", "scoring")
     source.check_architecture(config.model)
-    refuse_ineffective(config, [key for key in keys_of(overrides) if key.startswith("model.")])
+    refuse_ineffective(config, [key for key in override_keys(overrides) if key.startswith("model.")])
     return config
 
 
-def data_like(source: Source, files: Sequence[str]) -> DataConfig:
+def data_like(source: PretrainedModel, files: Sequence[str]) -> DataConfig:
     """A baseline's documents are often single sentences, and it would score a whole file as one very badly."""
     trained = source.config
     is_modern = trained.model.is_transformer and not is_baseline(trained)
@@ -71,7 +71,7 @@ def file_settings(data: DataConfig, overrides: Sequence[str]) -> DataConfig:
     if other := next((one for one in overrides if not one.startswith("data.")), None):
         raise UserError(f"{other} has no use here: only the settings that read files do. Leave it out.")
     config = with_overrides(Config(data=data), overrides)
-    refuse_unread(config, keys_of(overrides), "the reading of files", "scoring")
+    refuse_unread(config, override_keys(overrides), "the reading of files", "scoring")
     return config.data
 
 
@@ -83,7 +83,9 @@ def row_length(longest: int, limit: int) -> int:
 class Runner:
     """The modules that are `optional` are zeros if the source lacks them."""
 
-    def __init__(self, source: Source, config: Config, model: DeviceHalf, optional: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, source: PretrainedModel, config: Config, model: DeviceHalf, optional: tuple[str, ...] = ()
+    ) -> None:
         self.config, self.model, self._mesh, weights = config, model, build_mesh(config), source.weights_for(model)
         dataclasses.replace(source, config=config).require(model, weights, but=optional)
         use_compilation_cache(config.run.cache_dir)
@@ -95,12 +97,14 @@ class Runner:
         self._params = given | {name: jnp.zeros(one.shape, device=one.sharding) for name, one in absent.items()}
         self._forward = functools.cache(self._compile_forward)
 
-    def steps(self, fields: Mapping[str, Field], rows: int | None = None) -> Steps:
+    def steps(self, fields: Mapping[str, Field], rows: int | None = None) -> StepFunctions:
         train = self.config.train.model_copy(update={"batch_size": rows or self.config.train.batch_size})
         fields = {**fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
-        return Steps(self.config.model_copy(update={"train": train}), self.model, fields, self._mesh, self._attention)
+        return StepFunctions(
+            self.config.model_copy(update={"train": train}), self.model, fields, self._mesh, self._attention
+        )
 
-    def over(self, steps: Steps, compiled: jax.stages.Compiled, batches: Iterable[Arrays]) -> Iterator[Any]:
+    def over(self, steps: StepFunctions, compiled: jax.stages.Compiled, batches: Iterable[Arrays]) -> Iterator[Any]:
         """Each batch's result, on the host. The device works on the next one meanwhile."""
         rows = steps.config.train.batch_size
         blank = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
@@ -126,7 +130,7 @@ class Runner:
         for outputs in self.over(steps, compiled, batches()):
             yield from answers_of(waiting.pop(0), outputs, along)
 
-    def _compile_forward(self, forward: Forward, fields: tuple[tuple[str, Field], ...]) -> tuple[Steps, Any]:
+    def _compile_forward(self, forward: Forward, fields: tuple[tuple[str, Field], ...]) -> tuple[StepFunctions, Any]:
         shorter = self.config.data.seq_len // dict(fields)["inputs"].shape[0]
         steps = self.steps(dict(fields), self.config.train.batch_size * max(shorter, 1))
         return steps, steps.forward(forward)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from blankverse.inference.cache import Cache, Passed, Positions, empty_cache, run_cached
+from blankverse.inference.cache import Cache, DecodeOutput, Positions, empty_cache, run_cached
 from blankverse.inference.sampling import Sampling
 from blankverse.models.context import Context
 from blankverse.models.logits import draw_token
@@ -25,7 +25,7 @@ class Drafter(NamedTuple):
         states = jnp.zeros((rows, slots, model.backbone.decoder.config.width), context.dtype)
         return cls(states, [empty_cache(extra.block, rows, slots, context) for extra in model.extra_heads])
 
-    def noting(self, model: MtpDevice, passed: Passed, positions: Positions) -> "Drafter":
+    def noting(self, model: MtpDevice, passed: DecodeOutput, positions: Positions) -> "Drafter":
         states = passed.trunk if model.settings.heads == "parallel" else passed.output
         return self._replace(states=put(self.states, positions, states))
 

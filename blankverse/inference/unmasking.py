@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from blankverse.errors import UserError
-from blankverse.inference.device_model import Placed, padded, power_of_two
+from blankverse.inference.device_model import DeviceModel, padded, power_of_two
 from blankverse.inference.request import Sampler
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.models.backbones import Tokens
@@ -73,7 +73,7 @@ def unmask(
 
 
 class Proposer:
-    def __init__(self, placed: Placed, is_ordinary: Bool[np.ndarray, " padded_vocab"], mask: int) -> None:
+    def __init__(self, placed: DeviceModel, is_ordinary: Bool[np.ndarray, " padded_vocab"], mask: int) -> None:
         self._placed, self._is_ordinary, self._mask, self._jitted = placed, is_ordinary, mask, jax.jit(self._propose)
 
     def on(self, tokens: Tokens, maskable: np.ndarray, sampling: Sampling, seed: int) -> Propose:

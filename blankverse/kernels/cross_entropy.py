@@ -12,7 +12,13 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from blankverse.parallel.sharding import constrain, gathered, mesh_axes, on_each_device, total_of_shares
+from blankverse.parallel.sharding import (
+    all_gather_weight,
+    mesh_axes,
+    reduce_scatter_grad,
+    shard_map,
+    with_logical_constraint,
+)
 
 # Up to this many chunks, the table's gradient is kept in the step's precision, which halves a large step's largest
 # array. Adding it up over a ring of as many devices rounds as often.
@@ -60,15 +66,17 @@ def _forward(
     by_row = PartitionSpec(rows)
     # A table in shards is turned before it is gathered. A TPU would turn the whole one in a copy, and its gradient too.
     order, axes = ((1, 0), ("embed", "vocab")) if mesh_axes("embed", table.shape[1]) else ((0, 1), ("vocab", "embed"))
-    kernel = gathered(constrain(table.astype(hidden.dtype).transpose(order), *axes), hidden.dtype, *axes)
+    kernel = all_gather_weight(
+        with_logical_constraint(table.astype(hidden.dtype).transpose(order), *axes), hidden.dtype, *axes
+    )
     split, letters = [(vocab, None)[side] for side in order], "".join("vw"[side] for side in order)
     # Each device returns its own share of the table's gradient, on a new leading axis.
-    scores, d_hidden, d_kernel, d_offsets = on_each_device(
+    scores, d_hidden, d_kernel, d_offsets = shard_map(
         functools.partial(_local_loss, letters, chunk=chunk, z_loss=z_loss, penalty=penalty, vocab_axes=vocab_axes),
         in_specs=(by_row, PartitionSpec(*split), PartitionSpec(vocab), by_row, by_row),
         out_specs=(by_row, by_row, PartitionSpec(rows, *split), PartitionSpec(rows, vocab)),
     )(hidden, kernel, offsets, targets, weights)
-    gradients = d_hidden, total_of_shares(d_kernel, *axes).transpose(order), d_offsets.sum(0)
+    gradients = d_hidden, reduce_scatter_grad(d_kernel, *axes).transpose(order), d_offsets.sum(0)
     return (*scores.sum(1).sum(0), scores[..., 0]), gradients
 
 

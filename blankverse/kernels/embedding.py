@@ -15,10 +15,17 @@ from jaxtyping import Array, Float, Int
 
 from blankverse.kernels.barrier import barrier
 from blankverse.kernels.gather import segment_sum
-from blankverse.parallel.sharding import constrain, gathered, local_size, mesh_axes, on_each_device, total_of_shares
+from blankverse.parallel.sharding import (
+    all_gather_weight,
+    local_size,
+    mesh_axes,
+    reduce_scatter_grad,
+    shard_map,
+    with_logical_constraint,
+)
 
 
-def look_up(
+def lookup_embeddings(
     table: Float[Array, "rows width"], ids: Int[Array, "batch length"], dtype: DTypeLike, axis: str | None = None
 ) -> Float[Array, "batch length width"]:
     """In float32, with the precision of `dtype`. `axis` is the logical axis of the table's rows."""
@@ -28,9 +35,9 @@ def look_up(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def _look_up(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size: int) -> Array:
     is_spread = mesh_axes("embed", table.shape[1]) or mesh_axes(axis, size)
-    rows = gathered(table, dtype, axis, "embed")[ids] if is_spread else table[ids].astype(dtype)
+    rows = all_gather_weight(table, dtype, axis, "embed")[ids] if is_spread else table[ids].astype(dtype)
     # Without the barrier, XLA repeats the gather in every kernel that reads its result.
-    return barrier(constrain(rows, "batch", None, None)).astype(jnp.float32)
+    return barrier(with_logical_constraint(rows, "batch", None, None)).astype(jnp.float32)
 
 
 def _forward(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size: int) -> tuple[Array, Array]:
@@ -46,8 +53,8 @@ def _backward(dtype: jnp.dtype, axis: str | None, size: int, ids: Array, d_rows:
         return segment_sum(d_rows, ids, own, dtype)[None]
 
     by_row = PartitionSpec(batch_axes or None)
-    shares = on_each_device(share, (by_row, by_row), PartitionSpec(*by_row, table_axes or None))(ids, d_rows)
-    return total_of_shares(shares, axis, "embed"), None
+    shares = shard_map(share, (by_row, by_row), PartitionSpec(*by_row, table_axes or None))(ids, d_rows)
+    return reduce_scatter_grad(shares, axis, "embed"), None
 
 
 _look_up.defvjp(_forward, _backward)

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from blankverse.checkpoint.locks import TakenError, locked
+from blankverse.checkpoint.locks import LockHeldError, locked
 from blankverse.errors import UserError
 from blankverse.launch.code import snapshot
 from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission
@@ -43,7 +43,7 @@ class Local(Backend):
         try:
             with locked(folder.path / "supervisor.lock", None):
                 return None
-        except TakenError:
+        except LockHeldError:
             processes = folder.path / "processes.json"
             if not processes.exists():
                 return State("running")

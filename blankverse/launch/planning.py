@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
@@ -17,16 +17,16 @@ from blankverse.kernels.attention.dispatch import Backends
 from blankverse.launch.collectives import collectives
 from blankverse.launch.compiling import absent_devices, compute_capability
 from blankverse.launch.targets import GIB, Target
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import build_mesh
 from blankverse.parallel.mesh_shape import mesh_shape
 from blankverse.parallel.sharding import check_parameters_divide
 from blankverse.parallel.xla_flags import GPU_MEMORY_FRACTION
 from blankverse.trainer.layouts import HEADROOM, REMAT_COSTS, candidate_layouts, choose_layout
-from blankverse.trainer.memory import Layout, MemoryEstimator, compile_step
-from blankverse.trainer.step import Steps
-from blankverse.trainer.throughput import positions_a_row, rated_tflops
+from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step
+from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.throughput import positions_per_row, rated_tflops
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Footprint:
     temp_bytes: int
     peak_bytes: int
     is_estimate: bool
-    layout: Layout
+    layout: StepLayout
     collectives: dict[str, dict[str, int]]
     attention: list[str]
     program: str | None = field(default=None, repr=False)
@@ -90,9 +90,9 @@ class Planner:
         config, target, estimator = self._objective.config, self._target, self._estimator
         seen = f"{target} has {target.devices}. Change the mesh."
         mesh = mesh_shape(config, target.devices, target.slices, seen)
-        check_parameters_divide(estimator.declarations, mesh)
+        check_parameters_divide(estimator.param_specs, mesh)
 
-        def required_bytes(layout: Layout) -> float:
+        def required_bytes(layout: StepLayout) -> float:
             footprint = self._measure(layout)
             if not self._compiles:
                 return footprint.argument_bytes + self._margin * footprint.temp_bytes
@@ -102,8 +102,8 @@ class Planner:
         layouts = candidate_layouts(config, mesh, self._backends.platform, self._tokens)
         layout = choose_layout(layouts, self._usable, required_bytes, estimator)
         footprint = self._measure(layout)
-        sizes = {name: 4 * math.prod(one.shape) for name, one in estimator.declarations.items()}
-        shards = {name: estimator.shards(one, layout) for name, one in estimator.declarations.items()}
+        sizes = {name: 4 * math.prod(one.shape) for name, one in estimator.param_specs.items()}
+        shards = {name: estimator.shards(one, layout) for name, one in estimator.param_specs.items()}
         most_shards = max(layout.fsdp * layout.tensor, min(2, target.devices))
         rows = config.train.batch_size
         model = self._objective.device_half(self._tokens)
@@ -112,7 +112,7 @@ class Planner:
             target,
             footprint,
             None if footprint.fits else self._alternative(footprint),
-            Blueprint(model).size,
+            AbstractModel(model).size,
             self._vocab_size,
             {
                 name: size // shards[name]
@@ -120,11 +120,11 @@ class Planner:
                 if shards[name] < most_shards and size // shards[name] >= _LARGE_PARAMETER_BYTES
             },
             flops,
-            rows * positions_a_row(self._fields),
+            rows * positions_per_row(self._fields),
             flops / (mfu * rated_tflops(target.chip.kind) * 1e12 * target.devices),
         )
 
-    def _footprint(self, layout: Layout) -> Footprint:
+    def _footprint(self, layout: StepLayout) -> Footprint:
         arguments, estimate = self._estimator.argument_bytes(layout), self._estimator.temp_bytes(layout)
         attention = [
             f"{spec}: {self._backends.default(spec).backend.name}" for spec in self._estimator.attention_specs()
@@ -135,7 +135,7 @@ class Planner:
         logger.info("Compiling for %s with %s", self._target, " ".join(layout.overrides()))
         objective = layout.apply(self._objective)
         mesh = build_mesh(objective.config, absent_devices(self._target))
-        steps = Steps(objective.config, objective.device_half(self._tokens), self._fields, mesh)
+        steps = StepFunctions(objective.config, objective.device_half(self._tokens), self._fields, mesh)
         memory = compile_step(steps)
         program = None if memory.is_refused else steps.compiled_update.as_text()
         arguments = memory.argument_bytes or arguments
@@ -149,7 +149,7 @@ class Planner:
         estimator, tried, correction = self._estimator, [failed], 1.0 if self._compiles else self._margin
         candidates = self._all_layouts()
 
-        def predicted(layout: Layout) -> float:
+        def predicted(layout: StepLayout) -> float:
             return estimator.argument_bytes(layout) + correction * estimator.temp_bytes(layout)
 
         while len(tried) <= _MOST_ALTERNATIVES:
@@ -170,7 +170,7 @@ class Planner:
                 return tried[-1]
         return None
 
-    def _all_layouts(self) -> list[Layout]:
+    def _all_layouts(self) -> list[StepLayout]:
         """List every mesh, number of micro-batches and remat policy on the target, the likely fastest first."""
         config = with_overrides(self._objective.config, ["model.remat=auto"])
         target, batch, model = self._target, config.train.batch_size, config.model
@@ -191,13 +191,13 @@ class Planner:
 
     def _divides(self, mesh: dict[str, int]) -> bool:
         try:
-            check_parameters_divide(self._estimator.declarations, mesh)
+            check_parameters_divide(self._estimator.param_specs, mesh)
         except UserError:
             return False
         return True
 
 
-def _slowdown(layout: Layout) -> float:
+def _slowdown(layout: StepLayout) -> float:
     """Guess a layout's relative time, for ranking alone. Each micro-batch gathers sharded weights again."""
     communication = 0.1 * math.log2(layout.tensor) + 0.002 * math.log2(layout.fsdp)
     passes = (0.06 if layout.fsdp > 1 else 0.02) * math.log2(layout.microbatches)
@@ -221,8 +221,8 @@ def _tokens(objective: Objective) -> int:
     if config.model.init_from is None:
         return config.data.vocab_size
 
-    def of_run(source: Source) -> int:
+    def of_run(source: PretrainedModel) -> int:
         assert source.tokenizer is not None
         return len(source.tokenizer.with_special(objective.special_tokens))
 
-    return config.model.min_vocab_size or using(config.model.init_from, None, of_run)
+    return config.model.min_vocab_size or with_model(config.model.init_from, None, of_run)

@@ -45,8 +45,8 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
         settings += cloud.spot_settings(config)
     if target is not None:
         if on != "local" and hosts not in (None, target.hosts):
-            way_out = "Leave --hosts out" if target.is_tpu else "Leave --hosts out, or set launch.gpus_per_host"
-            raise UserError(f"launch.target={target} has {target.hosts} host(s), not {hosts}. {way_out}.")
+            hint = "Leave --hosts out" if target.is_tpu else "Leave --hosts out, or set launch.gpus_per_host"
+            raise UserError(f"launch.target={target} has {target.hosts} host(s), not {hosts}. {hint}.")
         mesh_shape(config, target.devices, target.slices, f"{target} has {target.devices}. Change the mesh.")
         settings.append(f"cluster.devices={config.cluster.devices or target.devices}")
     hosts = hosts or (target.hosts if target else 1)

@@ -15,15 +15,15 @@ from jaxtyping import Array, Bool, Int
 from blankverse.configs.model import ModelConfig
 from blankverse.kernels.attention.masks import Kind, Mask
 from blankverse.kernels.barrier import barrier
-from blankverse.kernels.embedding import look_up
-from blankverse.models.block import Block, Hidden, Layer, Sight
+from blankverse.kernels.embedding import lookup_embeddings
+from blankverse.models.block import AttentionInputs, Block, Hidden, Layer
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear, Norm, broadcast_cast
-from blankverse.models.parameters import Mean, parameter, stack
-from blankverse.models.positions import RelativeBias, position_rows, rotation, sinusoids
+from blankverse.models.parameters import Mean, parameter, stack_layers
+from blankverse.models.positions import RelativeBias, position_rows, rope_cache, sinusoids
 from blankverse.models.weights import padded_vocab
 from blankverse.models.xlnet import Columns, Streams
-from blankverse.parallel.sharding import constrain, gathered
+from blankverse.parallel.sharding import all_gather_weight, with_logical_constraint
 
 _policies = jax.checkpoint_policies
 _KEEP_ATTENTION = _policies.save_only_these_names("attention")
@@ -75,22 +75,22 @@ class Embeddings(nnx.Module):
 
     def of_ids(self, ids: Int[Array, "batch length"], dtype: DTypeLike) -> Hidden:
         """The tokens' own vectors, in float32."""
-        return look_up(self.tokens[...], ids, dtype, "vocab")
+        return lookup_embeddings(self.tokens[...], ids, dtype, "vocab")
 
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:
         x = self.of_ids(tokens.ids, context.dtype)
         if self.positions is not None:
             rows = position_rows(tokens.ids, tokens.segments, tokens.positions, self.config)
-            x += look_up(self.positions[...], rows, context.dtype)
+            x += lookup_embeddings(self.positions[...], rows, context.dtype)
         if self.types is not None:
             types = self.types[...]
             if tokens.types is None:
-                x += gathered(types, jnp.float32, None, "embed")[0]
+                x += all_gather_weight(types, jnp.float32, None, "embed")[0]
             else:  # RoBERTa has one row for both texts of a pair.
-                x += look_up(types, jnp.minimum(tokens.types, len(types) - 1), jnp.float32)
+                x += lookup_embeddings(types, jnp.minimum(tokens.types, len(types) - 1), jnp.float32)
         if self.norm is not None:
             x = self.norm(x)
-        x = constrain(x.astype(context.dtype), "batch", None, None)
+        x = with_logical_constraint(x.astype(context.dtype), "batch", None, None)
         return context.dropout(x, self.config.dropout, "embeddings")
 
 
@@ -102,11 +102,18 @@ class Stack(nnx.Module):
         shape = (config.embedding_size, config.width)
         self.projection = Linear(config, shape, (None, "embed")) if config.projects_embeddings else None
         self.relative_bias = RelativeBias(config, causal=causal) if config.positions == "relative" else None
-        self.layers = stack(Block(config, depth, cross_attention=cross_attention), 1 if config.shared_layers else depth)
+        self.layers = stack_layers(
+            Block(config, depth, cross_attention=cross_attention), 1 if config.shared_layers else depth
+        )
         self.final_norm = Norm(config, config.width) if config.norm_position == "pre" else None
 
     def __call__(
-        self, x: Hidden, tokens: Tokens, context: Context, cross: Sight | None = None, queries: Columns | None = None
+        self,
+        x: Hidden,
+        tokens: Tokens,
+        context: Context,
+        cross: AttentionInputs | None = None,
+        queries: Columns | None = None,
     ) -> Hidden:
         """For XLNet's `queries`, `x` goes on past the row with a state for each."""
         return self.finish(self.run(self.begin(x), tokens, context, slice(None), cross, queries), context)
@@ -130,7 +137,7 @@ class Stack(nnx.Module):
         tokens: Tokens,
         context: Context,
         layers: slice,
-        cross: Sight | None = None,
+        cross: AttentionInputs | None = None,
         queries: Columns | None = None,
     ) -> Hidden:
         """Some of the blocks, and nothing before or after them."""
@@ -140,11 +147,11 @@ class Stack(nnx.Module):
         bias = None if self.relative_bias is None else self.relative_bias(x.shape[1])
 
         @functools.cache
-        def sight(windowed: bool) -> Sight:
+        def sight(windowed: bool) -> AttentionInputs:
             window, theta = (config.window, config.window_rope_theta) if windowed else (None, None)
-            return Sight(
+            return AttentionInputs(
                 Mask(kind, tokens.segments, tokens.segments, window, tokens.in_prefix, context.is_packed),
-                rotation(tokens.positions, config, theta or config.rope_theta)
+                rope_cache(tokens.positions, config, theta or config.rope_theta)
                 if config.positions == "rotary"
                 else None,
                 bias,
@@ -155,7 +162,12 @@ class Stack(nnx.Module):
         return self._run_layers(x, list(map(sight, _shortest_cycle(pattern))), cross, context, layers) if pattern else x
 
     def _run_layers(
-        self, x: Hidden, cycle: Sequence[Sight], cross: Sight | None, context: Context, chosen: slice
+        self,
+        x: Hidden,
+        cycle: Sequence[AttentionInputs],
+        cross: AttentionInputs | None,
+        context: Context,
+        chosen: slice,
     ) -> Hidden:
         """A kernel's mask is static, so the scan runs over whole cycles of masks, and the rest is unrolled."""
         config = self.config
@@ -166,7 +178,9 @@ class Stack(nnx.Module):
         shared = [weight[0] for weight in weights] if config.shared_layers else []
         indices, weights = np.arange(self.depth)[chosen], [] if shared else [weight[chosen] for weight in weights]
 
-        def run(own: Sight, x: Hidden, index: Layer, weights: Sequence[Array], *, is_loop_body: bool = False) -> Hidden:
+        def run(
+            own: AttentionInputs, x: Hidden, index: Layer, weights: Sequence[Array], *, is_loop_body: bool = False
+        ) -> Hidden:
             def block(x: Hidden, weights: Sequence[Array]) -> Hidden:
                 return jax.tree.unflatten(structure, shared or weights)(x, own, cross, index, context.within(index))
 
@@ -289,5 +303,5 @@ class EncoderDecoder(nnx.Module):
     def __call__(self, source: Tokens, target: Tokens, context: Context) -> Hidden:
         encoding, decoding = context.within("encoder"), context.within("decoder")
         memory = self.encoder(self.embeddings(source, encoding), source, encoding)
-        cross = Sight(Mask("full", target.segments, source.segments), memory=memory)
+        cross = AttentionInputs(Mask("full", target.segments, source.segments), memory=memory)
         return self.decoder(self.embeddings(target, decoding), target, decoding, cross)

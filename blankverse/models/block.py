@@ -12,9 +12,9 @@ from blankverse.configs.model import ModelConfig
 from blankverse.kernels.attention.masks import Mask
 from blankverse.models.context import Context
 from blankverse.models.layers import FeedForward, Linear, Norm
-from blankverse.models.positions import Rotation, rotate
+from blankverse.models.positions import RopeCache, apply_rope
 from blankverse.models.xlnet import RelativeTerms, Streams
-from blankverse.parallel.sharding import constrain
+from blankverse.parallel.sharding import with_logical_constraint
 
 Hidden = Float[Array, "batch length width"]
 Layer = Int[Array, ""] | np.integer
@@ -23,11 +23,11 @@ Sublayer = Callable[..., Hidden]
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionInputs:
     """What the queries of one attention layer see."""
 
     mask: Mask
-    rotation: Rotation | None = None
+    rotation: RopeCache | None = None
     bias: Float[Array, "heads queries keys"] | None = None
     memory: Float[Array, "batch keys width"] | None = None
     """The source of keys and values in cross-attention."""
@@ -49,7 +49,7 @@ class MultiHeadAttention(nnx.Module):
         self.key_norm = Norm(config, size) if config.qk_norm else None
         self.relative = RelativeTerms(config) if config.positions == "transformer-xl" else None
 
-    def __call__(self, x: Hidden, sight: Sight, layer: Layer, context: Context) -> Hidden:
+    def __call__(self, x: Hidden, sight: AttentionInputs, layer: Layer, context: Context) -> Hidden:
         config = self.config
         # Past the row, `x` may hold XLNet's query stream, which gives no keys.
         source = x[:, : sight.mask.key_segments.shape[1]] if sight.memory is None else sight.memory
@@ -57,7 +57,7 @@ class MultiHeadAttention(nnx.Module):
         if self.query_norm is not None and self.key_norm is not None:
             query, key = self.query_norm(query), self.key_norm(key)
         if sight.rotation is not None:
-            query, key = rotate(query, sight.rotation), rotate(key, sight.rotation)
+            query, key = apply_rope(query, sight.rotation), apply_rope(key, sight.rotation)
         scale = config.head_size**-0.5 if config.scale_attention else 1.0
         layer_scale = 1 / (layer + 1).astype(query.dtype) if config.scale_by_layer else 1.0
         dropout = context.attention_dropout(config.attention_dropout, config.heads, query.shape[1], key.shape[1])
@@ -69,7 +69,7 @@ class MultiHeadAttention(nnx.Module):
         return self.output(mixed.reshape(*x.shape[:2], -1))
 
     def _heads(self, x: Float[Array, "batch length heads*size"]) -> Float[Array, "batch length heads size"]:
-        return constrain(x.reshape(*x.shape[:2], -1, self.config.head_size), "batch", None, "heads", None)
+        return with_logical_constraint(x.reshape(*x.shape[:2], -1, self.config.head_size), "batch", None, "heads", None)
 
 
 class Block(nnx.Module):
@@ -84,7 +84,9 @@ class Block(nnx.Module):
         self.ffn = FeedForward(config, gain)
         self.ffn_norm = Norm(config, config.width)
 
-    def __call__(self, x: Hidden, own: Sight, cross: Sight | None, layer: Layer, context: Context) -> Hidden:
+    def __call__(
+        self, x: Hidden, own: AttentionInputs, cross: AttentionInputs | None, layer: Layer, context: Context
+    ) -> Hidden:
         def norm(x: Hidden) -> Hidden:
             # The first block keeps its unused norm, so that all blocks have one shape and can be scanned.
             return self.attention_norm(x) if self.config.first_norm else jnp.where(layer > 0, self.attention_norm(x), x)
@@ -97,5 +99,5 @@ class Block(nnx.Module):
     def _add(self, x: Hidden, norm: Sublayer, branch: Sublayer, context: Context, *args: object) -> Hidden:
         pre = self.config.norm_position == "pre"
         update = branch(norm(x) if pre else x, *args, context)
-        x = constrain(x + context.dropout(update, self.config.dropout, "residual"), "batch", None, None)
+        x = with_logical_constraint(x + context.dropout(update, self.config.dropout, "residual"), "batch", None, None)
         return x if pre else norm(x)

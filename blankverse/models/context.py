@@ -16,7 +16,7 @@ from blankverse.kernels.dropout import Dropout, fold_in
 _ODD_MULTIPLIER = np.uint32(0x9E3779B1)
 
 
-def precision(name: str, platform: str) -> jnp.dtype:
+def compute_dtype(name: str, platform: str) -> jnp.dtype:
     """What a `dtype` setting means there."""
     return jnp.dtype(name if name != "auto" else "float32" if platform == "cpu" else "bfloat16")
 

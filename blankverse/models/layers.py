@@ -10,7 +10,7 @@ from blankverse.kernels.activations import activate
 from blankverse.kernels.norm import normalize
 from blankverse.models.context import Context
 from blankverse.models.parameters import Role, parameter
-from blankverse.parallel.sharding import constrain, gathered
+from blankverse.parallel.sharding import all_gather_weight, with_logical_constraint
 
 
 def initial_std(config: ModelConfig, fan_in: int) -> float:
@@ -38,7 +38,7 @@ class Linear(nnx.Module):
         self.bias = parameter(shape[1:], (None,), "bias") if (config.bias if bias is None else bias) else None
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        kernel = gathered(self.kernel[...], x.dtype, *self.axes)
+        kernel = all_gather_weight(self.kernel[...], x.dtype, *self.axes)
         # As a plain matrix, so that the kernel's gradient is one product with no transposed copy before it.
         y = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + broadcast_cast(self.bias[...], y.shape, y.dtype)
@@ -70,5 +70,5 @@ class FeedForward(nnx.Module):
     def __call__(self, x: Float[Array, "batch length width"], context: Context) -> Float[Array, "batch length width"]:
         projections = (self.up(x), None) if self.gate is None else (self.gate(x), self.up(x))
         inner = activate(self.config.activation, *projections)
-        inner = constrain(inner, "batch", None, "ffn")
+        inner = with_logical_constraint(inner, "batch", None, "ffn")
         return self.down(context.dropout(inner, self.config.ffn_dropout, "ffn inner"))

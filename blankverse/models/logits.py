@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from blankverse.kernels.cross_entropy import Penalty, chunk_size, chunked_cross_entropy
-from blankverse.parallel.sharding import constrain, local_size
+from blankverse.parallel.sharding import local_size, with_logical_constraint
 
 _NEVER = -1e30
 _SAMPLING_BLOCK = 128
@@ -76,7 +76,7 @@ class Logits:
         def of_column(inputs: tuple[Array, ...]) -> Any:
             column, *values = inputs
             logits = _project(column, self.table.astype(column.dtype), self._offsets())
-            return jax.vmap(function)(constrain(logits, "batch", "vocab"), *values)
+            return jax.vmap(function)(with_logical_constraint(logits, "batch", "vocab"), *values)
 
         size = chunk_size(length, max(1, self.chunk // local_size("batch", batch)))
         by_column = jax.lax.map(of_column, tuple(x.swapaxes(0, 1) for x in (self.hidden, *arrays)), batch_size=size)

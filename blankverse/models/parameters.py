@@ -19,7 +19,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, UInt32
 
-from blankverse.parallel.sharding import partition
+from blankverse.parallel.sharding import partition_spec
 
 Role = Literal["embedding", "matrix", "head", "norm", "bias", "spelling"]
 """A `spelling` is filled from the tokenizer, and never trained."""
@@ -30,7 +30,7 @@ Module = TypeVar("Module", bound=nnx.Module)
 
 
 @dataclass(frozen=True)
-class Declaration:
+class ParamSpec:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
     role: Role
@@ -47,10 +47,10 @@ def parameter(
     shape: tuple[int, ...], axes: tuple[str | None, ...], role: Role, *, mean: Mean = 0.0, std: float = 0.0
 ) -> nnx.Param:
     """Declare a float32 parameter that starts as a normal draw."""
-    return Declaration(shape, axes, role, mean, std).as_param()
+    return ParamSpec(shape, axes, role, mean, std).as_param()
 
 
-def redeclared(module: Module, change: Callable[[Declaration], Declaration]) -> Module:
+def map_specs(module: Module, change: Callable[[ParamSpec], ParamSpec]) -> Module:
     return jax.tree.map(
         lambda param: change(param.get_metadata("declaration")).as_param(),
         module,
@@ -58,45 +58,45 @@ def redeclared(module: Module, change: Callable[[Declaration], Declaration]) -> 
     )
 
 
-def stack(module: Module, layers: int) -> Module:
+def stack_layers(module: Module, layers: int) -> Module:
     """The same module with a leading axis of `layers` on each of its parameters."""
-    return redeclared(
+    return map_specs(
         module, lambda one: dataclasses.replace(one, shape=(layers, *one.shape), axes=(None, *one.axes), stacked=True)
     )
 
 
-class Blueprint(Generic[Module]):
-    """A module, split once into its structure and its declarations."""
+class AbstractModel(Generic[Module]):
+    """A module, split once into its structure and its param_specs."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
         self._graph, state = nnx.split(module)
         self._structure = jax.tree.structure(state)
-        self.declarations: dict[str, Declaration] = {}
+        self.param_specs: dict[str, ParamSpec] = {}
         variables = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
         for path, variable in variables:
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if not isinstance(variable, nnx.Param) or "declaration" not in variable.get_metadata():
                 raise TypeError(f"{name} has no axes or role; declare it with blankverse.models.parameters.parameter")
-            self.declarations[name] = variable.get_metadata("declaration")
+            self.param_specs[name] = variable.get_metadata("declaration")
 
     @property
     def size(self) -> int:
         """How many values are trained."""
-        return sum(math.prod(one.shape) for one in self.declarations.values() if one.role != "spelling")
+        return sum(math.prod(one.shape) for one in self.param_specs.values() if one.role != "spelling")
 
     def bind(self, params: Params) -> Module:
         """The module, with values."""
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self.declarations]))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self.param_specs]))
 
     def keys(self, seed: int) -> dict[str, UInt32[np.ndarray, " 2"]]:
         """Each parameter's key follows from its name, so adding a head changes no other's values."""
-        names = self.declarations
+        names = self.param_specs
         return {name: np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(2) for name in names}
 
     def initialize(self, keys: Mapping[str, UInt32[Array, " 2"]]) -> Params:
         params = {}
-        for name, declared in self.declarations.items():
+        for name, declared in self.param_specs.items():
             mean = declared.mean(declared.shape) if callable(declared.mean) else declared.mean
             params[name] = jnp.full(declared.shape, mean, jnp.float32)
             if declared.std:
@@ -107,7 +107,7 @@ class Blueprint(Generic[Module]):
     def abstract(self, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
         return {
             name: jax.ShapeDtypeStruct(
-                one.shape, jnp.float32, sharding=NamedSharding(mesh, partition(one.axes, one.shape, mesh))
+                one.shape, jnp.float32, sharding=NamedSharding(mesh, partition_spec(one.axes, one.shape, mesh))
             )
-            for name, one in self.declarations.items()
+            for name, one in self.param_specs.items()
         }

@@ -13,7 +13,7 @@ from blankverse.kernels.gather import take_rows
 from blankverse.models.layers import initial_std
 from blankverse.models.parameters import parameter
 
-Rotation = tuple[Float[Array, "batch length 1 half"], Float[Array, "batch length 1 half"]]
+RopeCache = tuple[Float[Array, "batch length 1 half"], Float[Array, "batch length 1 half"]]
 
 
 def sinusoids(shape: tuple[int, ...], size: float) -> Float[Array, "positions width"]:
@@ -41,7 +41,7 @@ def position_rows(
     return jnp.where(is_skipped, pad_id, rows - skipped + jax.lax.cummax(skipped * is_start, axis=1))
 
 
-def rotation(positions: Int[Array, "batch length"], config: ModelConfig, theta: float) -> Rotation:
+def rope_cache(positions: Int[Array, "batch length"], config: ModelConfig, theta: float) -> RopeCache:
     """The cosines and sines that the layers of a stack share."""
     exponents = np.arange(0, config.head_size, 2, dtype=np.float32) / np.float32(config.head_size)
     # Rounded as PyTorch rounds it: a far position multiplies the last bit's error.
@@ -68,7 +68,7 @@ def _stretched_share(frequencies: Float[np.ndarray, " half"], config: ModelConfi
     return np.clip((np.arange(len(frequencies)) - first) / (last - first or 1e-3), 0, 1)
 
 
-def rotate(x: Float[Array, "batch length heads size"], by: Rotation) -> Float[Array, "batch length heads size"]:
+def apply_rope(x: Float[Array, "batch length heads size"], by: RopeCache) -> Float[Array, "batch length heads size"]:
     """Pairs dimension i with i + size / 2, as Hugging Face does, so no export has to permute weights."""
     cos, sin = by
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)

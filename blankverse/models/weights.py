@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from blankverse.models.parameters import Declaration
+    from blankverse.models.parameters import ParamSpec
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -32,7 +32,7 @@ class Weights:
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def layers(self, name: str, declared: "Declaration", vocab_size: int) -> Iterator[np.ndarray]:
+    def layers(self, name: str, declared: "ParamSpec", vocab_size: int) -> Iterator[np.ndarray]:
         """As the model holds them: float32, grown to `vocab_size` and padded. An unstacked parameter is one layer."""
         for layer in range(declared.shape[0]) if declared.stacked else [None]:
             value = self.read(name, layer).astype(np.float32, copy=False)
@@ -54,7 +54,7 @@ class Weights:
             {name: shape for name, shape in self.shapes.items() if name not in names}, self.read, self.unused
         )
 
-    def whole(self, name: str, declared: "Declaration", vocab_size: int) -> np.ndarray:
+    def whole(self, name: str, declared: "ParamSpec", vocab_size: int) -> np.ndarray:
         return np.stack(list(self.layers(name, declared, vocab_size))).reshape(declared.shape)
 
 
@@ -62,14 +62,13 @@ def padded_vocab(vocab_size: int) -> int:
     return -(-vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
 
 
-def unpadded_shapes(declarations: Mapping[str, "Declaration"], vocab_size: int) -> dict[str, tuple[int, ...]]:
+def unpadded_shapes(param_specs: Mapping[str, "ParamSpec"], vocab_size: int) -> dict[str, tuple[int, ...]]:
     return {
-        name: (vocab_size, *one.shape[1:]) if one.axes[0] == "vocab" else one.shape
-        for name, one in declarations.items()
+        name: (vocab_size, *one.shape[1:]) if one.axes[0] == "vocab" else one.shape for name, one in param_specs.items()
     }
 
 
-def module_of(name: str) -> str:
+def top_module(name: str) -> str:
     """The device half's attribute that a parameter is in: `backbone`, or a head."""
     return name.partition(".")[0]
 

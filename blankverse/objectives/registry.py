@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from blankverse.baselines.settings import BASELINES
-from blankverse.configs.data import section_of
+from blankverse.configs.data import source_section
 from blankverse.configs.defaults import with_stored_defaults
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.configs.settings import Settings
@@ -145,11 +145,11 @@ class Objective:
         data = self.config.data
         for name, key in self.host_class.named_sources(self.settings).items():
             if name not in (known := data.sources.keys() | data.validation.keys()):
-                way_out = suggest(name, known) if known else "Set data.sources, or leave it out."
-                raise UserError(f"{key} names {name}, which is not a source. {way_out}")
+                hint = suggest(name, known) if known else "Set data.sources, or leave it out."
+                raise UserError(f"{key} names {name}, which is not a source. {hint}")
         if not issubclass(task := self.host_class, TaskHost):
             return self
-        sources = [(files, section_of(name)) for name, files in data.training_sources().items()]
+        sources = [(files, source_section(name)) for name, files in data.training_sources().items()]
         found = task.found_in(self.settings, lambda: [one for own in sources for one in task.read(self.settings, *own)])
         return Objective.of(
             self.config.model_copy(update={"objective": self.config.objective.model_copy(update=found)})

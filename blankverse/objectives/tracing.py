@@ -1,4 +1,4 @@
-"""What a device half computes, found by tracing it on shapes alone. A plug-in's declarations may not tell."""
+"""What a device half computes, found by tracing it on shapes alone. A plug-in's param_specs may not tell."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,40 +11,40 @@ from blankverse.data_pipeline.batches import ROW_KEYS, Field
 from blankverse.kernels.attention.masks import Kind, Mask
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
-from blankverse.models.parameters import Blueprint, Params
-from blankverse.models.weights import module_of
+from blankverse.models.parameters import AbstractModel, Params
+from blankverse.models.weights import top_module
 from blankverse.objectives.device_half import Batch, DeviceHalf
 
 
 def mask_kinds(model: DeviceHalf, fields: Mapping[str, Field], rows: int) -> frozenset[Kind]:
     """Return the kinds of attention mask that the model is trained with."""
-    blueprint, kinds = Blueprint(model), set[Kind]()
+    abstract_model, kinds = AbstractModel(model), set[Kind]()
 
     def record(query: Array, key: Array, value: Array, mask: Mask, *_: Any, **__: Any) -> Array:
         kinds.add(mask.kind)
         return query
 
     def losses(params: Params, batch: Batch) -> dict[str, Array]:
-        return blueprint.bind(params).losses(batch, Context(attention=record, row_keys=batch[ROW_KEYS])).terms
+        return abstract_model.bind(params).losses(batch, Context(attention=record, row_keys=batch[ROW_KEYS])).terms
 
     batch = {name: jax.ShapeDtypeStruct((rows, *field.shape), field.dtype) for name, field in fields.items()}
-    jax.eval_shape(losses, _abstract_params(blueprint), batch)
+    jax.eval_shape(losses, _abstract_params(abstract_model), batch)
     return frozenset(kinds)
 
 
 def modules_in_logits(model: DeviceHalf, sides: int) -> set[str]:
     """Return the attributes whose parameters `logits` reads, when it is given that many `Tokens`."""
-    blueprint, row = Blueprint(model), jnp.zeros((1, 4), jnp.int32)
-    params = _abstract_params(blueprint)
+    abstract_model, row = AbstractModel(model), jnp.zeros((1, 4), jnp.int32)
+    params = _abstract_params(abstract_model)
 
     def logits(*values: Array) -> Array:
-        bound = blueprint.bind(dict(zip(params, values, strict=True)))
+        bound = abstract_model.bind(dict(zip(params, values, strict=True)))
         return bound.logits(*[Tokens(row, row, row)] * sides, context=Context())
 
     jaxpr = jax.make_jaxpr(logits)(*params.values()).jaxpr
     read = {id(variable) for equation in jaxpr.eqns for variable in equation.invars}
-    return {module_of(name) for name, variable in zip(params, jaxpr.invars, strict=True) if id(variable) in read}
+    return {top_module(name) for name, variable in zip(params, jaxpr.invars, strict=True) if id(variable) in read}
 
 
-def _abstract_params(blueprint: Blueprint[DeviceHalf]) -> dict[str, jax.ShapeDtypeStruct]:
-    return {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in blueprint.declarations.items()}
+def _abstract_params(abstract_model: AbstractModel[DeviceHalf]) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in abstract_model.param_specs.items()}

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from blankverse.configs.schema import Config
 from blankverse.parallel.mesh_shape import mesh_shape
-from blankverse.parallel.sharding import MESH_AXES, partition
+from blankverse.parallel.sharding import MESH_AXES, partition_spec
 
 
 def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
@@ -39,7 +39,7 @@ def _on_torus(shape: list[int], devices: Sequence[jax.Device]) -> np.ndarray:
 
 
 def row_sharding(mesh: Mesh, rows: int) -> NamedSharding:
-    return NamedSharding(mesh, partition(["batch"], [rows], mesh))
+    return NamedSharding(mesh, partition_spec(["batch"], [rows], mesh))
 
 
 class HostRows:

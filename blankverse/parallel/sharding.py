@@ -32,9 +32,9 @@ def mesh_axes(logical: str | None, size: int, mesh: Mesh | AbstractMesh | None =
     return axes if size % math.prod(sizes[axis] for axis in axes) == 0 else ()
 
 
-def check_parameters_divide(declarations: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
+def check_parameters_divide(param_specs: Mapping[str, Any], sizes: Mapping[str, int]) -> None:
     """Refuse a mesh that would replicate a parameter which it is meant to shard, other than for keys and values."""
-    for name, declared in declarations.items():
+    for name, declared in param_specs.items():
         for logical, size in zip(declared.axes, declared.shape, strict=True):
             is_kv = logical == "heads" and name.endswith((".key.kernel", ".value.kernel"))
             for axis in _RULES[logical] if logical and not is_kv else ():
@@ -57,26 +57,28 @@ def local_size(logical: str | None, size: int) -> int:
     return size // math.prod(sizes[axis] for axis in mesh_axes(logical, size))
 
 
-def partition(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
+def partition_spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
     return PartitionSpec(*(mesh_axes(name, size, mesh) or None for name, size in zip(axes, shape, strict=True)))
 
 
-def constrain(x: Array, *axes: str | None) -> Array:
+def with_logical_constraint(x: Array, *axes: str | None) -> Array:
     """Pin an activation's layout, so that the compiler moves weights to it and not it to the weights."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return x
-    return jax.lax.with_sharding_constraint(x, partition(axes, x.shape))
+    return jax.lax.with_sharding_constraint(x, partition_spec(axes, x.shape))
 
 
-def gathered(weight: Array, dtype: DTypeLike, *axes: str | None) -> Array:
+def all_gather_weight(weight: Array, dtype: DTypeLike, *axes: str | None) -> Array:
     """A weight as a product uses it: rounded before it travels, and gathered once for the product and its gradient."""
-    return constrain(weight.astype(dtype), *(None if axis == "embed" else axis for axis in axes))
+    return with_logical_constraint(weight.astype(dtype), *(None if axis == "embed" else axis for axis in axes))
 
 
-def total_of_shares(shares: Float[Array, "devices rows columns"], *axes: str | None) -> Float[Array, "rows columns"]:
+def reduce_scatter_grad(
+    shares: Float[Array, "devices rows columns"], *axes: str | None
+) -> Float[Array, "rows columns"]:
     """A table's gradient from each device's share. It is reduced in the shares' precision, straight into its shards."""
     shape = shares.shape[1:]
-    layout = partition(axes, shape)
+    layout = partition_spec(axes, shape)
     if any(layout) and mesh_platform() != "gpu":
         # A TPU scatters only what it can halve into small pieces. It would all-reduce other sizes, at twice the cost.
         extra = (
@@ -89,7 +91,7 @@ def total_of_shares(shares: Float[Array, "devices rows columns"], *axes: str | N
     return total[: shape[0], : shape[1]].astype(jnp.float32)
 
 
-def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+def shard_map(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """`jax.shard_map` over the current mesh, if there is one."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return function

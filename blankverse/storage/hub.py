@@ -64,8 +64,8 @@ class Repository:
         self._revision = self._folder.name
         # When the hub fails, the client returns whatever is cached. A missing file would then pass for one that the
         # model does not have.
-        way_out = f"Check the network, or if you know that the cached copy is complete, name its folder: {folder}"
-        with _reporting(f"the hub does not list the files of {self.name}, so its cached copy may be partial", way_out):
+        hint = f"Check the network, or if you know that the cached copy is complete, name its folder: {folder}"
+        with _reporting(f"the hub does not list the files of {self.name}, so its cached copy may be partial", hint):
             self._listing = self._listing or _list_files(repository, self._revision)
         for name in huggingface_hub.utils.filter_repo_objects(self._listing, allow_patterns=patterns):
             if not (self._folder / name).is_file():
@@ -82,11 +82,11 @@ def _list_files(repository: str, commit: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _reporting(failure: str, way_out: str) -> Iterator[None]:
+def _reporting(failure: str, hint: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The client and its HTTP library share no type of error.
-        raise (RunError if _may_pass(error) else UserError)(f"{failure} ({first_line(error)}). {way_out}") from None
+        raise (RunError if _may_pass(error) else UserError)(f"{failure} ({first_line(error)}). {hint}") from None
 
 
 def check_repository_name(name: str) -> None:

@@ -22,7 +22,7 @@ from blankverse.kernels.attention.self_check import synthetic_mask
 from blankverse.kernels.triton_call import missing_requirement
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.storage.files import json_bytes, json_hash, make_folder, read_json, write_file
-from blankverse.trainer.step import Steps
+from blankverse.trainer.step import StepFunctions
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _KERNEL_PACKAGES = ("jaxlib", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
 
 
 def tune_attention(
-    steps: Steps, read_rows: Callable[[], Rows], recorded: Mapping[str, str], hosts: Hosts, *, validates: bool
+    steps: StepFunctions, read_rows: Callable[[], Rows], recorded: Mapping[str, str], hosts: Hosts, *, validates: bool
 ) -> dict[AttentionSpec, Choice]:
     """Choose a kernel for each use of attention in the train step, and in validation if the run `validates`.
 
@@ -55,7 +55,7 @@ def tune_attention(
     trials: list[Trial] = []
 
     def agree(own: Trial) -> Trial:
-        trials.append(Trial(*hosts.combined(own, worst_trial)))
+        trials.append(Trial(*hosts.gather_and_broadcast(own, worst_trial)))
         return trials[-1]
 
     for spec in training | validation:
@@ -69,18 +69,18 @@ def tune_attention(
         known = (recorded[str(spec)], "as recorded in the run") if recorded.get(str(spec)) in labels else None
         if known is None and mask is not None:
             cache = _cache_file(steps, backends, candidates, local, mask)
-            cached = hosts.from_leader(lambda: _read_label(cache))  # noqa: B023
+            cached = hosts.run_on_primary(lambda: _read_label(cache))  # noqa: B023
             known = (cached, "as measured by an earlier run") if cached in labels else None
         trials.clear()
         choices[spec] = choose_kernel(candidates, local, mask, known, agree)
         # A failure may pass or be repaired, so a choice made without every candidate is not cached.
-        if cache is not None and hosts.is_leader and not any(trial.failure for trial in trials):
+        if cache is not None and hosts.is_primary and not any(trial.failure for trial in trials):
             make_folder(cache.parent, "run.cache_dir")
             write_file(cache, json_bytes({"backend": choices[spec].backend.label}))
     return choices
 
 
-def _masks_of(steps: Steps, rows: Rows, *, training: bool) -> dict[AttentionSpec, Mask]:
+def _masks_of(steps: StepFunctions, rows: Rows, *, training: bool) -> dict[AttentionSpec, Mask]:
     """Compute the mask of each use of attention. The compiler drops the rest of the model."""
     probe = AttentionProbe()
 
@@ -95,7 +95,9 @@ def _masks_of(steps: Steps, rows: Rows, *, training: bool) -> dict[AttentionSpec
     return dict(zip(probe.masks, found, strict=True))
 
 
-def _cache_file(steps: Steps, backends: Backends, candidates: list[Backend], spec: AttentionSpec, mask: Mask) -> Path:
+def _cache_file(
+    steps: StepFunctions, backends: Backends, candidates: list[Backend], spec: AttentionSpec, mask: Mask
+) -> Path:
     """Name a file by all that decides which kernel is fastest. Of the mask, that is roughly its documents' length."""
     segments = np.asarray(mask.key_segments)
     documents = 1 + np.count_nonzero(np.diff(segments)) / len(segments)

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from blankverse.checkpoint.corruption import DamagedError
-from blankverse.checkpoint.metadata import Record
-from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.corruption import CorruptCheckpointError
+from blankverse.checkpoint.metadata import RunMetadata
+from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder, as_checkpoint
 from blankverse.configs.resume import check_branchable
-from blankverse.data_pipeline.mixture import Origin, fingerprint_in
+from blankverse.data_pipeline.mixture import BranchPoint, fingerprint_in
 from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import absolute, to_path
 
 if TYPE_CHECKING:
     from blankverse.distributed.hosts import Hosts
-    from blankverse.trainer.step import State
+    from blankverse.trainer.step import TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Parent:
     checkpoint: Path
-    record: Record
-    origin: Origin
+    record: RunMetadata
+    origin: BranchPoint
 
     def check_sources(self, keys: Mapping[str, str]) -> None:
         """A source that has no cursor starts from its first row, which is right only if its text is new."""
@@ -40,12 +40,12 @@ class Parent:
             if key not in self.origin.cursors and name in self.record.sources:
                 logger.warning("%s has other text than before the branch, so it starts from its first row", source)
 
-    def restore(self, abstract: "State", hosts: "Hosts") -> "State":
+    def restore(self, abstract: "TrainState", hosts: "Hosts") -> "TrainState":
         from blankverse.checkpoint.manager import restore
 
         try:
             return restore(self.checkpoint, abstract, hosts)[0]
-        except DamagedError as damage:
+        except CorruptCheckpointError as damage:
             raise _damaged(self.checkpoint, damage) from None
 
 
@@ -58,8 +58,8 @@ def find_parent(objective: Objective, agreed: Callable[[Callable[[], Any]], Any]
     checkpoint = to_path(agreed(lambda: str(_checkpoint(named))))
     step = int(absolute(checkpoint).name)
     try:
-        record = SavedStep(checkpoint).record
-    except DamagedError as damage:
+        record = CheckpointReader(checkpoint).record
+    except CorruptCheckpointError as damage:
         raise _damaged(checkpoint, damage) from None
     earlier = Objective.of(record.config)
     by_source = (key for one in (earlier, objective) for key in one.host_class.named_sources(one.settings).values())
@@ -78,10 +78,10 @@ def _checkpoint(path: Path) -> Path:
     if steps := RunFolder(path).saved_steps():
         return RunFolder(path).checkpoints / str(steps[-1])
     kept = ", ".join(map(str, RunFolder(path.parent.parent).saved_steps()))
-    way_out = f"That run has: {kept}." if kept else "Name a run, or RUN/checkpoints/STEP."
-    raise UserError(f"run.branch_from={path} has no checkpoint. {way_out}")
+    hint = f"That run has: {kept}." if kept else "Name a run, or RUN/checkpoints/STEP."
+    raise UserError(f"run.branch_from={path} has no checkpoint. {hint}")
 
 
-def _damaged(checkpoint: Path, damage: DamagedError) -> UserError:
+def _damaged(checkpoint: Path, damage: CorruptCheckpointError) -> UserError:
     # An earlier one is not taken in its place: the user chose the step.
     return UserError(f"run.branch_from: {checkpoint} is damaged ({damage}). Name another checkpoint.")

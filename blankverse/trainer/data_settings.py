@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from blankverse.configs.data import FilesConfig, NewTokenizer, section_of
+from blankverse.configs.data import FilesConfig, NewTokenizer, source_section
 from blankverse.configs.effects import is_default as is_schema_default
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.locating import Tokenized, refuse_unused
@@ -16,7 +16,7 @@ def check_reading_settings(config: Config, found: Mapping[str, Corpus | Tokenize
     """`found` has the files of each source and validation set, by its section of the config."""
     data = config.data
     groups: dict[str, FilesConfig] = {"data": data}
-    groups |= {section_of(name): source for name, source in data.sources.items()}
+    groups |= {source_section(name): source for name, source in data.sources.items()}
     groups |= {f"data.validation.{name}": files for name, files in data.validation.items()}
     for key in config.given:
         section, _, name = key.rpartition(".")
@@ -32,7 +32,7 @@ def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | Tokeni
     """Refuse settings for a new tokenizer in a new run that takes its tokenizer from a store."""
     if config.data.tokenizer or config.model.init_from:
         return
-    sources = {section: found[section] for section in map(section_of, config.data.training_sources())}
+    sources = {section: found[section] for section in map(source_section, config.data.training_sources())}
     stores = {
         section: entry
         for section, own in sources.items()

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from blankverse.baselines.settings import Baseline, is_baseline
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, section_of
+from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, source_section
 from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source
 from blankverse.data_pipeline.loader import Loader, RowLoader
 from blankverse.data_pipeline.locating import Tokenized, locate, locate_labelled, locate_text
-from blankverse.data_pipeline.mixture import Origin, fingerprint_in
+from blankverse.data_pipeline.mixture import BranchPoint, fingerprint_in
 from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.repair import open_with_repair
@@ -46,7 +46,7 @@ class Inputs:
     loader: RowLoader
 
 
-def resumed_record(objective: Objective, saved_steps: list[int]) -> Record | None:
+def resumed_record(objective: Objective, saved_steps: list[int]) -> RunMetadata | None:
     """The record of the run that this config goes on with. A folder with no checkpoint starts afresh."""
     if not saved_steps:
         return None
@@ -57,7 +57,7 @@ def resumed_record(objective: Objective, saved_steps: list[int]) -> Record | Non
     return record
 
 
-def previewed_record(objective: Objective) -> Record | None:
+def previewed_record(objective: Objective) -> RunMetadata | None:
     """As `resumed_record`, but other settings are no error: a preview of them writes nothing to the run."""
     try:
         record = resumed_record(objective, RunFolder(objective.config.run.dir).saved_steps())
@@ -68,11 +68,11 @@ def previewed_record(objective: Objective) -> Record | None:
 
 def open_inputs(
     objective: Objective,
-    resumed: Record | None,
+    resumed: RunMetadata | None,
     parent: Parent | None = None,
     hosts: "Hosts | None" = None,
     *,
-    origin: Origin | None = None,
+    origin: BranchPoint | None = None,
 ) -> Inputs:
     """`origin` is that of a run of another objective, whose held-out text is wanted."""
     config, data = objective.config, objective.config.data
@@ -87,7 +87,7 @@ def open_inputs(
             tokenizer, prepared = _prepare(objective, earlier, is_shared=True)
             return tokenizer.to_json(), prepared
 
-        stored_tokenizer, prepared = hosts.from_leader(prepare)
+        stored_tokenizer, prepared = hosts.run_on_primary(prepare)
         tokenizer = tokenizer_from_json(stored_tokenizer)
     host = objective.host_half(tokenizer)
     loader: RowLoader
@@ -107,7 +107,7 @@ def open_inputs(
     return Inputs(tokenizer, host, loader)
 
 
-def open_stores(baseline: Baseline, earlier: Record | None) -> tuple[Tokenizer, dict[str, TokenStore]]:
+def open_stores(baseline: Baseline, earlier: RunMetadata | None) -> tuple[Tokenizer, dict[str, TokenStore]]:
     tokenizer, prepared = _prepare(baseline, earlier, is_shared=False)
     sets = data_sets(baseline.config.data)
     return tokenizer, {name: _open(prepared.get(name), *sets[name], tokenizer) for name in sets}
@@ -138,7 +138,7 @@ def _examples(host: TaskHost[Any], data: DataConfig) -> dict[str, list[Any]]:
 
 def data_sets(data: DataConfig) -> dict[str, tuple[FilesConfig, str]]:
     """The sources and then the validation sets, each with its place in the config."""
-    sources = {name: (source, section_of(name)) for name, source in data.training_sources().items()}
+    sources = {name: (source, source_section(name)) for name, source in data.training_sources().items()}
     return {**sources, **{name: (files, f"data.validation.{name}") for name, files in data.validation_sets().items()}}
 
 
@@ -162,7 +162,7 @@ def check_labelled_settings(config: Config) -> None:
 
 
 def _prepare(
-    objective: Objective | Baseline, earlier: Record | None, *, is_shared: bool
+    objective: Objective | Baseline, earlier: RunMetadata | None, *, is_shared: bool
 ) -> tuple[Tokenizer, dict[str, str]]:
     """The tokenizer, and where the tokens are of each set that was given as text."""
     config, cache = objective.config, cache_folder(objective.config.run.cache_dir)
@@ -190,7 +190,7 @@ def _prepare(
 
 
 def _first_release_stores(
-    data: DataConfig, earlier: Record, stores: Mapping[str, Manifest], shelf: Path
+    data: DataConfig, earlier: RunMetadata, stores: Mapping[str, Manifest], shelf: Path
 ) -> dict[str, Manifest]:
     """Find the cached stores of a run of release 0.1.0 whose files now give other documents or sentences."""
     before, now, found = earlier.config.data.training_sources(), data.training_sources(), {}
@@ -201,7 +201,7 @@ def _first_release_stores(
         is_alike = before[name].model_dump(include=reading) == now[name].model_dump(include=reading)
         if is_legacy and is_alike and not has_source(stores[name], key) and (manifest := find_store(shelf, key)):
             logger.info(
-                f"{section_of(name)}.files now gives other text or sentences, so the run goes on with the tokens "
+                f"{source_section(name)}.files now gives other text or sentences, so the run goes on with the tokens "
                 f"that it began with, in {manifest.folder.location}"
             )
             found[name] = manifest
@@ -236,7 +236,7 @@ def describe_data(config: Config, inputs: Inputs) -> None:
         logger.info("%s: %s", "Data" if name == UNNAMED else f"Data ({name})", line)
 
 
-def check_sources(config: Config, keys: Mapping[str, str], origin: Origin, resumed: Record | None) -> None:
+def check_sources(config: Config, keys: Mapping[str, str], origin: BranchPoint, resumed: RunMetadata | None) -> None:
     for name, key in keys.items():
         twin = next(other for other in keys if keys[other] == key)
         if twin != name:
@@ -244,13 +244,13 @@ def check_sources(config: Config, keys: Mapping[str, str], origin: Origin, resum
         if resumed is not None and key != resumed.sources[name]:
             before, now = (_files(one.data, name) for one in (resumed.config, config))
             raise UserError(
-                f"{config.run.dir} was trained on other text than {section_of(name)}.files now gives (then: {before}; "
+                f"{config.run.dir} was trained on other text than {source_section(name)}.files now gives (then: {before}; "
                 f"now: {now}). Restore the files to resume it, or choose another run.dir to start a new run."
             )
         version = origin.versions.get(fingerprint := fingerprint_in(key))
         if resumed is not None and resumed.origin.versions.get(fingerprint, version) != version:
             raise UserError(
-                f"the Megatron files in {section_of(name)}.files have another size or version (time of modification) "
+                f"the Megatron files in {source_section(name)}.files have another size or version (time of modification) "
                 f"than when {config.run.dir} read them. Restore them to resume it. If they are an exact copy, go on in "
                 f"a new run.dir with run.branch_from={config.run.dir}, which keeps its place."
             )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from blankverse.configs.model import DEFAULT_LOSS_CHUNK
 from blankverse.configs.schema import Config
-from blankverse.trainer.memory import Layout, MemoryEstimator
+from blankverse.trainer.memory import MemoryEstimator, StepLayout
 
 REMAT_COSTS = {"none": 1.0, "products": 1.05, "attention": 1.28, "full": 1.33}
 """The time of a step under each policy, relative to one that recomputes nothing."""
@@ -19,7 +19,7 @@ _GPU_LOGITS_PER_CHUNK = 2**29
 _MOST_OVERESTIMATE = 1.8
 
 
-def candidate_layouts(config: Config, mesh: Mapping[str, int], platform: str, tokens: int) -> list[Layout]:
+def candidate_layouts(config: Config, mesh: Mapping[str, int], platform: str, tokens: int) -> list[StepLayout]:
     """List the layouts that the config's `auto` values allow on a mesh, from the fastest to the smallest."""
     model = config.model
     remats = list(REMAT_COSTS) if model.remat == "auto" else [model.remat]
@@ -29,9 +29,9 @@ def candidate_layouts(config: Config, mesh: Mapping[str, int], platform: str, to
         positions = _GPU_LOGITS_PER_CHUNK * mesh["tensor"] // model.vocab_size(tokens)
         chunk = max(DEFAULT_LOSS_CHUNK, 2 ** (positions.bit_length() - 1))
 
-    def layout(remat: str, unroll: bool, chunk: int) -> Layout:
+    def layout(remat: str, unroll: bool, chunk: int) -> StepLayout:
         scan = not unroll if model.scan == "auto" else model.scan
-        return Layout(mesh["data"], mesh["fsdp"], mesh["tensor"], config.train.microbatches, remat, scan, chunk)
+        return StepLayout(mesh["data"], mesh["fsdp"], mesh["tensor"], config.train.microbatches, remat, scan, chunk)
 
     # The CPU's compiler undoes recomputation outside a loop.
     layouts = [layout(remat, can_unroll and (platform != "cpu" or remat == "none"), chunk) for remat in remats]
@@ -41,14 +41,17 @@ def candidate_layouts(config: Config, mesh: Mapping[str, int], platform: str, to
 
 
 def choose_layout(
-    layouts: Sequence[Layout], limit: float, peak_bytes: Callable[[Layout], float], estimator: MemoryEstimator | None
-) -> Layout:
+    layouts: Sequence[StepLayout],
+    limit: float,
+    peak_bytes: Callable[[StepLayout], float],
+    estimator: MemoryEstimator | None,
+) -> StepLayout:
     """Return the first layout that leaves headroom under `limit`, or else the smallest.
 
     `peak_bytes` compiles a layout, so the estimator rules out the hopeless ones. The last two are always eligible,
     since either scanning or unrolling can need the least memory.
     """
-    sizes: dict[Layout, float] = {}
+    sizes: dict[StepLayout, float] = {}
     for layout in layouts:
         if estimator is not None and layout not in layouts[-2:]:
             least = estimator.argument_bytes(layout) + estimator.temp_bytes(layout) / _MOST_OVERESTIMATE

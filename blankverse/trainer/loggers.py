@@ -25,7 +25,7 @@ _JSONL_UPLOAD_SECONDS, _EVENTS_UPLOAD_SECONDS = 60.0, 10.0
 _EVENT_FILE_BYTES = 4 * 2**20
 
 
-class Entry(NamedTuple):
+class LogEntry(NamedTuple):
     """The metrics of one logged step, with `step` among them, and the Unix time at which they were logged."""
 
     metrics: dict[str, float]
@@ -44,9 +44,9 @@ def check_loggers(config: LogConfig) -> None:
         raise UserError("log.wandb needs the wandb package. Install it with `pip install wandb`.")
 
 
-def optional_loggers(config: Config, folder: RunFolder, step: int) -> list[Sink[Entry]]:
+def optional_loggers(config: Config, folder: RunFolder, step: int) -> list[Sink[LogEntry]]:
     """Make the loggers that the config asks for, for a run that continues after `step`. This does no I/O."""
-    loggers: list[Sink[Entry]] = []
+    loggers: list[Sink[LogEntry]] = []
     if config.log.tensorboard:
         loggers.append(TensorBoardLogger(folder.tensorboard, step))
     if config.log.wandb:
@@ -80,7 +80,7 @@ class JsonlLogger:
         self.name, self.interval = str(path), _JSONL_UPLOAD_SECONDS if is_remote(path) else 0.0
         self._file = _GrowingFile(path, b"".join(map(_json_line, earlier)))
 
-    def write(self, items: Sequence[Entry]) -> None:
+    def write(self, items: Sequence[LogEntry]) -> None:
         # JSON has no NaN or infinity, so those become null.
         self._file.extend(b"".join(_json_line(dict.fromkeys(entry.metrics) | entry.finite()) for entry in items))
 
@@ -112,7 +112,7 @@ class TensorBoardLogger:
         restart = _event(wall_time=time.time(), step=step + 1, session_log=SessionLog(status=SessionLog.START))
         self._file = self._new_file(step, restart)
 
-    def write(self, items: Sequence[Entry]) -> None:
+    def write(self, items: Sequence[LogEntry]) -> None:
         from tensorboardX.summary import scalar
 
         events = (
@@ -166,9 +166,9 @@ class WandbLogger:
             self._options["settings"] = {"finish_timeout": background.CLOSE_SECONDS}
         self._wandb = wandb
         self._run: Any = None
-        self._unsent = deque[Entry]()
+        self._unsent = deque[LogEntry]()
 
-    def write(self, items: Sequence[Entry]) -> None:
+    def write(self, items: Sequence[LogEntry]) -> None:
         self._unsent.extend(items)
         if self._run is None:
             run = self._wandb.init(**self._options)

@@ -22,18 +22,18 @@ from blankverse.errors import RunError, first_cause
 from blankverse.kernels.attention.backend import AttentionSpec
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.kernels.attention.probe import AttentionProbe
-from blankverse.models.context import Context, precision
-from blankverse.models.parameters import Blueprint, Declaration
+from blankverse.models.context import Context, compute_dtype
+from blankverse.models.parameters import AbstractModel, ParamSpec
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.sharding import MESH_AXES, mesh_axes
 from blankverse.trainer.optimizers import build_optimizer
-from blankverse.trainer.step import Steps
+from blankverse.trainer.step import StepFunctions
 
 _SIZE = r"([\d.]+)([KMGT])"
 _OUT_OF_MEMORY = re.compile(rf"Used {_SIZE} of {_SIZE} hbm|requires? {_SIZE}|\({_SIZE}\) exceeds", re.IGNORECASE)
 
 
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     """The settings that change a step's memory and speed, and its result only by rounding."""
 
     data: int
@@ -67,7 +67,7 @@ class CompiledMemory(NamedTuple):
         return math.inf if self.is_refused else self.peak_bytes or 0
 
 
-def compile_step(steps: Steps) -> CompiledMemory:
+def compile_step(steps: StepFunctions) -> CompiledMemory:
     """Compile the train step. A TPU's compiler refuses one that does not fit; a GPU's leaves that to the allocator."""
     try:
         memory: Any = steps.compiled_update.memory_analysis()
@@ -98,15 +98,15 @@ class MemoryEstimator:
     def __init__(self, objective: Objective, fields: Mapping[str, Field], tokens: int, backends: Backends) -> None:
         self._objective, self._fields, self._tokens, self._backends = objective, fields, tokens, backends
         self._config = config = objective.config
-        self._dtype = precision(config.model.dtype, backends.platform)
-        self.declarations = Blueprint(objective.device_half(tokens)).declarations
-        self._params = {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in self.declarations.items()}
-        moments = jax.eval_shape(build_optimizer(config.optimizer, self.declarations).init, self._params)
+        self._dtype = compute_dtype(config.model.dtype, backends.platform)
+        self.param_specs = AbstractModel(objective.device_half(tokens)).param_specs
+        self._params = {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in self.param_specs.items()}
+        moments = jax.eval_shape(build_optimizer(config.optimizer, self.param_specs).init, self._params)
         self._state_copies = 1 + _bytes(moments) / _bytes(self._params)
         self._probe = AttentionProbe()
         self._residual_bytes = functools.cache(self._trace_residuals)
 
-    def shards(self, declared: Declaration, layout: Layout, only: str | None = None) -> int:
+    def shards(self, declared: ParamSpec, layout: StepLayout, only: str | None = None) -> int:
         """Count the pieces that a parameter is split into, by all mesh axes or `only` by one."""
         mesh = AbstractMesh(layout[:3], MESH_AXES)
         axes = (
@@ -116,13 +116,13 @@ class MemoryEstimator:
         )
         return math.prod(mesh.shape[axis] for axis in axes if only in (None, axis))
 
-    def argument_bytes(self, layout: Layout) -> int:
+    def argument_bytes(self, layout: StepLayout) -> int:
         """Add up the weights, the optimizer's state and the batch."""
         row = sum(math.prod(field.shape) * jnp.dtype(field.dtype).itemsize for field in self._fields.values())
         rows = self._config.train.batch_size // (layout.data * layout.fsdp)
         return round(self._state_copies * self._weight_bytes(layout)) + row * rows
 
-    def temp_bytes(self, layout: Layout) -> int:
+    def temp_bytes(self, layout: StepLayout) -> int:
         """Add up the residuals, the gradient, the gathered weights, a chunk of logits and attention's workspace."""
         model = self._config.model
         rows = self._config.train.batch_size // (layout.data * layout.fsdp * layout.microbatches)
@@ -131,16 +131,16 @@ class MemoryEstimator:
         activations = rows * (inputs + (kept - inputs + 2 * everything / model.total_layers) / layout.tensor)
         gradients = self._weight_bytes(layout) * (1 if layout.microbatches == 1 else 2)
 
-        def gathered(declared: Declaration) -> float:
+        def gathered(declared: ParamSpec) -> float:
             return math.prod(declared.shape[declared.stacked :]) / self.shards(declared, layout, "tensor")
 
         # A weight is used whole, in the compute dtype, and its gradient is whole before it is scattered.
-        block = sum(gathered(one) for one in self.declarations.values() if one.stacked)
-        table = max(gathered(one) for one in self.declarations.values() if not one.stacked)
+        block = sum(gathered(one) for one in self.param_specs.values() if one.stacked)
+        table = max(gathered(one) for one in self.param_specs.values() if not one.stacked)
         weights = (self._dtype.itemsize + 4) * max(block, table)
         if layout.remat == "none":  # Every block's gathered weights are then residuals.
             weights += self._dtype.itemsize * sum(
-                gathered(one) * one.shape[0] for one in self.declarations.values() if one.stacked
+                gathered(one) * one.shape[0] for one in self.param_specs.values() if one.stacked
             )
         positions = min(layout.loss_chunk, rows * self._config.data.seq_len)
         logits = (4 + self._dtype.itemsize) * positions * model.vocab_size(self._tokens) / layout.tensor
@@ -155,18 +155,20 @@ class MemoryEstimator:
         self._residual_bytes("none")
         return list(self._probe.masks)
 
-    def _weight_bytes(self, layout: Layout) -> float:
-        return sum(4 * math.prod(one.shape) / self.shards(one, layout) for one in self.declarations.values())
+    def _weight_bytes(self, layout: StepLayout) -> float:
+        return sum(4 * math.prod(one.shape) / self.shards(one, layout) for one in self.param_specs.values())
 
     def _trace_residuals(self, remat: str) -> int:
         """Return the bytes that the backward pass keeps for each row."""
         config = with_overrides(self._config, [f"model.remat={remat}", "model.scan=true"])
-        blueprint = Blueprint(Objective.of(config).device_half(self._tokens))
+        abstract_model = AbstractModel(Objective.of(config).device_half(self._tokens))
         context = Context(self._dtype, self._probe, training=True, is_packed=config.train.isolate_documents)
 
         def residuals(params: dict[str, jax.Array], batch: dict[str, jax.Array]) -> object:
             def loss(params: dict[str, jax.Array]) -> jax.Array:
-                losses = blueprint.bind(params).losses(batch, dataclasses.replace(context, row_keys=batch[ROW_KEYS]))
+                losses = abstract_model.bind(params).losses(
+                    batch, dataclasses.replace(context, row_keys=batch[ROW_KEYS])
+                )
                 return sum(losses.terms.values(), jnp.zeros(()))
 
             return jax.vjp(loss, params)[1]

@@ -11,15 +11,15 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.schema import Config
 from blankverse.trainer.background import BackgroundWriter
-from blankverse.trainer.loggers import Entry, JsonlLogger, optional_loggers
-from blankverse.trainer.step import Sums
+from blankverse.trainer.loggers import JsonlLogger, LogEntry, optional_loggers
+from blankverse.trainer.step import LossSums
 
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 _FLUSH_SECONDS = 3.0  # It comes out of a preemption notice, which can be as short as 15 seconds.
 
 
-def figures_of(batches: Sequence[Sums], weights: Mapping[str, float]) -> Figures:
+def compute_metrics(batches: Sequence[LossSums], weights: Mapping[str, float]) -> Metrics:
     """Add the batches' sums and counts, and only then divide."""
     parts = jax.device_get([(one.terms, one.metrics) for one in batches])
     sums = jax.tree.map(lambda *values: sum(map(float, values)), *parts)
@@ -37,20 +37,22 @@ class SourceLosses:
     def __init__(self, names: Sequence[str], sums: SourceSums) -> None:
         self._names, self.sums = names, dict(sums)
 
-    def add(self, batch: Sums) -> None:
+    def add(self, batch: LossSums) -> None:
         for term, ratio in batch.by_source.items():
             self.sums[term] = (np.array(ratio, np.float64) + self.sums.get(term, 0.0)).tolist()
 
-    def take(self, weights: Mapping[str, float]) -> Figures:
+    def take(self, weights: Mapping[str, float]) -> Metrics:
         sums, self.sums = self.sums, {}
         return {
-            named("loss", name): sum(weights[term] * total[at] / count[at] for term, (total, count) in sums.items())
+            metric_key("loss", name): sum(
+                weights[term] * total[at] / count[at] for term, (total, count) in sums.items()
+            )
             for at, name in enumerate(self._names)
             if sums and all(count[at] for _, count in sums.values())
         }
 
 
-def named(figure: str, name: str) -> str:
+def metric_key(figure: str, name: str) -> str:
     """The key of a figure of one source or validation set. TensorBoard groups charts by what is before the slash."""
     return figure if name == UNNAMED else f"{figure}/{name}"
 
@@ -60,12 +62,12 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, step: int, config: Config) -> None:
         kept = folder.logged(step)
-        self.latest: Figures = kept[-1] if kept else {}
+        self.latest: Metrics = kept[-1] if kept else {}
         loggers = [JsonlLogger(folder.metrics, kept), *optional_loggers(config, folder, step)]
-        self._jsonl, *self._others = map(BackgroundWriter[Entry], loggers)
+        self._jsonl, *self._others = map(BackgroundWriter[LogEntry], loggers)
 
-    def write(self, figures: Figures) -> None:
-        self.latest, entry = figures, Entry(dict(figures), time.time())
+    def write(self, figures: Metrics) -> None:
+        self.latest, entry = figures, LogEntry(dict(figures), time.time())
         for writer in (self._jsonl, *self._others):
             writer.put(entry)
 

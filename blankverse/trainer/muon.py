@@ -16,8 +16,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from blankverse.models.parameters import Declaration, Params
-from blankverse.parallel.sharding import Axes, mesh_axes, on_each_device, partition
+from blankverse.models.parameters import Params, ParamSpec
+from blankverse.parallel.sharding import Axes, mesh_axes, partition_spec, shard_map
 
 # An odd polynomial that lifts small values fast. Five rounds leave all but the least between about 0.7 and 1.2.
 _COEFFICIENTS, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
@@ -27,15 +27,13 @@ _LEAST_NORM = 1e-12
 Matrices = Float[Array, "matrices inputs outputs"]
 
 
-def orthogonalize(
-    declarations: Mapping[str, Declaration], size: float, dtype: DTypeLike
-) -> optax.GradientTransformation:
+def orthogonalize(param_specs: Mapping[str, ParamSpec], size: float, dtype: DTypeLike) -> optax.GradientTransformation:
     """Each step has a root mean square near `size` whatever its shape, so AdamW's rate suits it (Liu et al., 2025)."""
 
     def update(momenta: Params, _: Params | None) -> Params:
         alike = defaultdict[tuple[tuple[int, ...], Axes], list[str]](list)
         for name in momenta:
-            alike[declarations[name].shape[-2:], declarations[name].axes[-2:]].append(name)
+            alike[param_specs[name].shape[-2:], param_specs[name].axes[-2:]].append(name)
         steps = {}
         for (shape, axes), names in alike.items():
             stacks = [_of_norm_one(momenta[name].reshape(-1, *shape)).astype(dtype) for name in names]
@@ -67,8 +65,8 @@ def _dealt_out(matrices: Matrices, axes: Axes) -> Matrices:
             x = jax.lax.all_to_all(x, own, side, 0, tiled=True)
         return (jax.lax.all_gather(x, replicas, tiled=True) if replicas else x)[:count]
 
-    layout = PartitionSpec(None, *partition(axes, matrices.shape[1:]))
-    return on_each_device(on_device, layout, layout)(matrices)
+    layout = PartitionSpec(None, *partition_spec(axes, matrices.shape[1:]))
+    return shard_map(on_device, layout, layout)(matrices)
 
 
 def _newton_schulz(x: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:

@@ -8,7 +8,7 @@ from rich import progress
 logger = logging.getLogger(__name__)
 
 
-class Progress:
+class TrainingProgress:
     def __init__(self, step: int, steps: int, watched: str | None, *, is_shown: bool) -> None:
         self._steps, self._watched = steps, watched or ""
         self._bar = progress.Progress(

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.configs.settings import share_or_count
-from blankverse.data_pipeline.mixture import Origin
+from blankverse.data_pipeline.mixture import BranchPoint
 
 
 @dataclass(frozen=True)
-class Schedule:
+class LearningRateSchedule:
     config: OptimizerConfig
     steps: int
-    origin: Origin = field(default_factory=Origin)
+    origin: BranchPoint = field(default_factory=BranchPoint)
 
     @property
     def warmup(self) -> int:
@@ -41,7 +41,7 @@ class Schedule:
         return peak * (final + (1 - final) * remaining)
 
 
-def describe_extension(old: Schedule, new: Schedule, step: int) -> str:
+def describe_extension(old: LearningRateSchedule, new: LearningRateSchedule, step: int) -> str:
     """What raising `train.steps` does to the schedule of a run that has made `step` updates."""
     heading = f"train.steps rises from {old.steps:,} to {new.steps:,}"
     changes = []

@@ -13,11 +13,11 @@ from jaxtyping import Array, UInt32
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
 from blankverse.kernels.attention.dispatch import Attention, AttentionFunction, Backends
-from blankverse.models.context import Context, precision
-from blankverse.models.parameters import Blueprint, Params
+from blankverse.models.context import Context, compute_dtype
+from blankverse.models.parameters import AbstractModel, Params
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, Scalar
 from blankverse.parallel.mesh import row_sharding
-from blankverse.parallel.sharding import constrain
+from blankverse.parallel.sharding import with_logical_constraint
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.trainer.optimizers import build_optimizer
 
@@ -25,12 +25,12 @@ from blankverse.trainer.optimizers import build_optimizer
 _CPU_OPTIONS: dict[str, str | bool] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     params: Params
     optimizer: Any
 
 
-class Sums(NamedTuple):
+class LossSums(NamedTuple):
     """Nothing here is divided yet, so those of several batches add up."""
 
     terms: dict[str, Ratio]
@@ -41,12 +41,12 @@ class Sums(NamedTuple):
     """From `evaluate` alone. These are not sums: each has the batch's rows."""
 
 
-class Outcome(NamedTuple):
-    sums: Sums
+class StepOutput(NamedTuple):
+    sums: LossSums
     grad_norm: Scalar
 
 
-class Steps:
+class StepFunctions:
     """Building this allocates and compiles nothing, and needs no data."""
 
     def __init__(
@@ -59,10 +59,10 @@ class Steps:
     ) -> None:
         platform = mesh.devices.flat[0].platform
         self.config, self.model, self.mesh = config, model, mesh
-        self.dtype = precision(config.model.dtype, platform)
+        self.dtype = compute_dtype(config.model.dtype, platform)
         self.attention = attention or Attention(Backends.for_device(config.model.attention, mesh.devices.flat[0]))
-        self.blueprint = Blueprint(model)
-        self._optimizer = build_optimizer(config.optimizer, self.blueprint.declarations, self.dtype)
+        self.abstract_model = AbstractModel(model)
+        self._optimizer = build_optimizer(config.optimizer, self.abstract_model.param_specs, self.dtype)
 
         self._platform_options = compiler_options(platform)
         # With these options, JAX 0.11 lets a collective race those inside a loop, so several devices can deadlock.
@@ -80,18 +80,18 @@ class Steps:
     def _terms(self) -> list[str]:
         return list(jax.eval_shape(self.model.counts, self._abstract_batch))
 
-    def initialize(self, seed: int, given: Params | None = None) -> State:
+    def initialize(self, seed: int, given: Params | None = None) -> TrainState:
         """Draw the parameters that are not `given`. Each device draws its own shards, the same on any mesh."""
         initialize = jax.jit(
             self._initialize, donate_argnums=1, out_shardings=self._shardings, compiler_options=self._compiler_options
         )
-        return initialize(self.blueprint.keys(seed), given or {})
+        return initialize(self.abstract_model.keys(seed), given or {})
 
     def weights_at(self, step: int) -> dict[str, float]:
         """Each term's factor in the loss."""
         return {name: float(self.model.weight_at(name, step, self.config.train.steps)) for name in self._terms}
 
-    def update(self, state: State, batch: Batch, learning_rate: float, step: int) -> tuple[State, Outcome]:
+    def update(self, state: TrainState, batch: Batch, learning_rate: float, step: int) -> tuple[TrainState, StepOutput]:
         """The old state's memory becomes the new one's."""
         return self.compiled_update(state, batch, learning_rate, self.weights_at(step))
 
@@ -120,7 +120,7 @@ class Steps:
         """(params, batch) -> what `function` makes of the model and the batch, on every host."""
 
         def forward(params: Params, batch: Batch) -> Any:
-            return function(self.blueprint.bind(params), batch, Context(self.dtype, self.attention))
+            return function(self.abstract_model.bind(params), batch, Context(self.dtype, self.attention))
 
         return self._lowered_forward(forward).compile(self._platform_options)
 
@@ -129,17 +129,17 @@ class Steps:
             jitted = jax.jit(function, out_shardings=self._replicated)
             return jitted.lower(self.abstract_state.params, self._abstract_batch)
 
-    def gradient(self, params: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, Sums]:
+    def gradient(self, params: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, LossSums]:
         """The counts come first, from the whole batch, so each micro-batch's gradient is simply added."""
         batch = batch if self.config.train.isolate_documents else _as_one_text(batch)
         counts = self.model.counts(batch)
 
-        def loss(params: Params, rows: Batch) -> tuple[Scalar, Sums]:
+        def loss(params: Params, rows: Batch) -> tuple[Scalar, LossSums]:
             sums = self._sums(params, rows, training=True)
             shares = (weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items())
             return functools.reduce(jnp.add, shares), sums
 
-        def accumulate(total: Params, rows: Batch) -> tuple[Params, Sums]:
+        def accumulate(total: Params, rows: Batch) -> tuple[Params, LossSums]:
             gradient, sums = jax.grad(loss, has_aux=True)(params, rows)
             return self._like_params(jax.tree.map(jnp.add, total, gradient)), sums
 
@@ -153,21 +153,21 @@ class Steps:
         """Trace the forward pass of some rows with placeholder parameters, for what `attention` records of it."""
         params = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.abstract_state.params)
         rows = _as_one_text(rows) if training and not self.config.train.isolate_documents else rows
-        self.blueprint.bind(params).losses(rows, self._context(rows, attention, training=training))
+        self.abstract_model.bind(params).losses(rows, self._context(rows, attention, training=training))
 
     def _update(
-        self, state: State, batch: Batch, learning_rate: Scalar, weights: Mapping[str, Scalar]
-    ) -> tuple[State, Outcome]:
+        self, state: TrainState, batch: Batch, learning_rate: Scalar, weights: Mapping[str, Scalar]
+    ) -> tuple[TrainState, StepOutput]:
         gradient, sums = self.gradient(state.params, batch, weights)
         direction, optimizer = self._optimizer.update(gradient, state.optimizer, state.params)
         params = jax.tree.map(lambda value, step: value - learning_rate * step, state.params, direction)
-        updated, norm = State(params, optimizer), optax.tree.norm(gradient)
+        updated, norm = TrainState(params, optimizer), optax.tree.norm(gradient)
         if self.config.train.max_skipped_steps:
             is_finite = jnp.isfinite(norm + sum(term.total for term in sums.terms.values()))
             updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
-        return updated, Outcome(sums, norm)
+        return updated, StepOutput(sums, norm)
 
-    def _evaluate(self, params: Params, batch: Batch) -> Sums:
+    def _evaluate(self, params: Params, batch: Batch) -> LossSums:
         sums = jax.lax.map(lambda rows: self._sums(params, rows, training=False), self._microbatches(batch))
         outputs = {name: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for name, x in sums.outputs.items()}
         return _total(sums)._replace(outputs=outputs)
@@ -177,13 +177,13 @@ class Steps:
         is_packed = self.config.train.isolate_documents or not training
         return Context(self.dtype, attention, rows[ROW_KEYS], training, z_loss, is_packed=is_packed)
 
-    def _sums(self, params: Params, rows: Batch, *, training: bool) -> Sums:
+    def _sums(self, params: Params, rows: Batch, *, training: bool) -> LossSums:
         context = self._context(rows, self.attention, training=training)
-        losses, counts = self.blueprint.bind(params).losses(rows, context), self.model.counts(rows)
+        losses, counts = self.abstract_model.bind(params).losses(rows, context), self.model.counts(rows)
         terms = {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}
         if training:
-            return Sums(terms, losses.metrics, self._by_source(losses, rows), {})
-        return Sums(terms, losses.metrics, {}, losses.outputs)
+            return LossSums(terms, losses.metrics, self._by_source(losses, rows), {})
+        return LossSums(terms, losses.metrics, {}, losses.outputs)
 
     def _by_source(self, losses: Losses, rows: Batch) -> dict[str, Ratio]:
         if not self.config.data.sources or losses.by_row.keys() != losses.terms.keys():
@@ -200,27 +200,27 @@ class Steps:
 
         def split(x: Array) -> Array:
             x = x.reshape(-1, self.config.train.microbatches, *x.shape[1:]).swapaxes(0, 1)
-            return constrain(x, None, "batch", *[None] * (x.ndim - 2))
+            return with_logical_constraint(x, None, "batch", *[None] * (x.ndim - 2))
 
         return jax.tree.map(split, batch)
 
     def _like_params(self, tree: Params) -> Params:
         return jax.lax.with_sharding_constraint(tree, self._shardings.params)
 
-    def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]], given: Params | None = None) -> State:
-        params = self.blueprint.initialize(keys) | (given or {})
-        return State(params, self._optimizer.init(params))
+    def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]], given: Params | None = None) -> TrainState:
+        params = self.abstract_model.initialize(keys) | (given or {})
+        return TrainState(params, self._optimizer.init(params))
 
-    def _abstract_state(self) -> State:
+    def _abstract_state(self) -> TrainState:
         """A moment is laid out like its parameter. Counters and Adafactor's factors are small, and replicated."""
-        params = self.blueprint.abstract(self.mesh)
+        params = self.abstract_model.abstract(self.mesh)
 
         def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             owners = (params[key.key] for key in path if getattr(key, "key", None) in params)
             sharding = next((owner.sharding for owner in owners if owner.shape == leaf.shape), self._replicated)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        return State(params, jax.tree.map_with_path(place, jax.eval_shape(self._optimizer.init, params)))  # type: ignore[arg-type]
+        return TrainState(params, jax.tree.map_with_path(place, jax.eval_shape(self._optimizer.init, params)))  # type: ignore[arg-type]
 
 
 def _as_one_text(batch: Batch) -> Batch:
@@ -228,7 +228,7 @@ def _as_one_text(batch: Batch) -> Batch:
     return {**batch, "segments": segments, "positions": segments * jnp.arange(segments.shape[1])}
 
 
-def _total(microbatches: Sums) -> Sums:
+def _total(microbatches: LossSums) -> LossSums:
     return jax.tree.map(lambda stacked: stacked.sum(axis=0), microbatches)
 
 

@@ -34,7 +34,7 @@ def real_tokens(arrays: Mapping[str, np.ndarray]) -> int:
     return sum(int(np.count_nonzero(array)) for name, array in arrays.items() if is_segments(name))
 
 
-def positions_a_row(fields: Mapping[str, Field]) -> int:
+def positions_per_row(fields: Mapping[str, Field]) -> int:
     return sum(field.shape[0] for name, field in fields.items() if is_segments(name))
 
 
@@ -50,11 +50,11 @@ def peak_flops(mesh: Mesh, dtype: np.dtype, configured_tflops: float | None) -> 
     if tflops:
         return tflops * 1e12 * mesh.size
     # A CPU's virtual devices share its cores.
-    return measured_flops(device, dtype) * (1 if device.platform == "cpu" else mesh.size)
+    return measure_flops(device, dtype) * (1 if device.platform == "cpu" else mesh.size)
 
 
 @functools.cache
-def measured_flops(device: jax.Device, dtype: np.dtype) -> float:
+def measure_flops(device: jax.Device, dtype: np.dtype) -> float:
     """Time a large matmul, and return the FLOPs a second of its best call."""
     size = 1024 if device.platform == "cpu" else 8192
     matrix, product = (
@@ -69,7 +69,7 @@ def measured_flops(device: jax.Device, dtype: np.dtype) -> float:
     return 2 * size**3 / min(seconds)
 
 
-class Meter:
+class ThroughputMeter:
     """Covers the steps since `restart`. Read it only after waiting for the device."""
 
     def __init__(self, flops_a_token: float, peak: float) -> None:

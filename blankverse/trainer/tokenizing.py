@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from blankverse.baselines.settings import Baseline
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.metadata import Record
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.metadata import RunMetadata
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.cache import cached_tokenizer
 from blankverse.data_pipeline.locating import Tokenized
 from blankverse.data_pipeline.readers.corpus import Corpus
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_tokenizer(
-    objective: Objective | Baseline, earlier: Record | None, sources: Mapping[str, Corpus | Tokenized], cache: Path
+    objective: Objective | Baseline, earlier: RunMetadata | None, sources: Mapping[str, Corpus | Tokenized], cache: Path
 ) -> Tokenizer:
     config = objective.config
     named = config.data.tokenizer
@@ -35,7 +35,7 @@ def choose_tokenizer(
             )
         return earlier.tokenizer
     if config.model.init_from is not None:
-        return using(config.model.init_from, None, lambda source: _inherited_tokenizer(objective, source))
+        return with_model(config.model.init_from, None, lambda source: _inherited_tokenizer(objective, source))
     if named is not None:
         return read_tokenizer(named).with_special(objective.special_tokens)
     corpora = [found for found in sources.values() if isinstance(found, Corpus)]
@@ -47,7 +47,7 @@ def choose_tokenizer(
     return tokenizer.with_special(objective.special_tokens)
 
 
-def _inherited_tokenizer(objective: Objective | Baseline, source: Source) -> Tokenizer:
+def _inherited_tokenizer(objective: Objective | Baseline, source: PretrainedModel) -> Tokenizer:
     source.check_architecture(objective.config.model)
     named = objective.config.data.tokenizer
     given = None if named is None else read_tokenizer(named)

@@ -11,17 +11,17 @@ import jax
 
 import blankverse
 from blankverse.baselines.elmo.char_cnn import spelling_table
-from blankverse.checkpoint.loader import using
+from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.manager import restore_latest
-from blankverse.checkpoint.metadata import Record, Tuning
+from blankverse.checkpoint.metadata import RunMetadata, Tuning
 from blankverse.checkpoint.placement import describe_import, place_weights
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.distributed.cluster import allotted_gpus
-from blankverse.distributed.hosts import Hosts, joined
+from blankverse.distributed.hosts import Hosts, initialize_distributed
 from blankverse.distributed.signals import stop_requests
 from blankverse.errors import UserError
 from blankverse.huggingface.families import family_for
@@ -38,8 +38,8 @@ from blankverse.trainer.inputs import Inputs, describe_data, open_inputs, resume
 from blankverse.trainer.loggers import check_loggers
 from blankverse.trainer.loop import Loop, check_best_is_measured
 from blankverse.trainer.schedule import describe_extension
-from blankverse.trainer.step import State, Steps
-from blankverse.trainer.throughput import Meter, peak_flops, positions_a_row
+from blankverse.trainer.step import StepFunctions, TrainState
+from blankverse.trainer.throughput import ThroughputMeter, peak_flops, positions_per_row
 from blankverse.trainer.tuning import tune_steps
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class TrainResult:
 class _Beginning:
     """What a run that has no checkpoint of its own starts from."""
 
-    state: Callable[[], State]
+    state: Callable[[], TrainState]
     base_model: str | None = None
     counters: dict[str, int] = field(default_factory=dict)
 
@@ -70,38 +70,38 @@ class _Beginning:
 def train(objective: Objective) -> TrainResult:
     configure_runtime()
     check_loggers(objective.config.log)
-    with joined(objective.config.cluster) as hosts:
+    with initialize_distributed(objective.config.cluster) as hosts:
         return _train(objective, hosts)
 
 
 def _train(objective: Objective, hosts: Hosts) -> TrainResult:
     config = objective.config
     folder = RunFolder(config.run.dir)
-    hosts.enter("checking the hosts")
+    hosts.set_phase("checking the hosts")
     _check_hosts(config, hosts)
     mesh = build_mesh(config)
-    hosts.from_leader(folder.check_usable)
+    hosts.run_on_primary(folder.check_usable)
     seen_steps = folder.saved_steps()
     hosts.require_same("the run folder", {"its checkpoints": seen_steps}, _SHARE_THE_FOLDER)
     resumed = resumed_record(objective, seen_steps)
-    parent = find_parent(objective, hosts.from_leader) if resumed is None else None
+    parent = find_parent(objective, hosts.run_on_primary) if resumed is None else None
     earlier = resumed or (parent.record if parent else None)
     objective = objective.continuing(earlier.config if earlier else None)
     config = objective.config
-    hosts.enter("preparing the data")
+    hosts.set_phase("preparing the data")
     inputs = open_inputs(objective, resumed, parent, hosts)
-    steps = Steps(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
-    check_parameters_divide(steps.blueprint.declarations, mesh.shape)
-    hosts.enter("reading the weights to start from")
+    steps = StepFunctions(config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
+    check_parameters_divide(steps.abstract_model.param_specs, mesh.shape)
+    hosts.set_phase("reading the weights to start from")
     beginning = _Beginning(lambda: steps.initialize(config.run.seed, _spellings(steps, inputs)))
     if parent is not None:
         state = parent.restore(steps.abstract_state, hosts)
         beginning = _Beginning(lambda: state, parent.record.base_model, parent.record.counters)
     elif config.model.init_from is not None and resumed is None:
-        beginning = using(config.model.init_from, None, lambda source: _import(source, steps, inputs))
+        beginning = with_model(config.model.init_from, None, lambda source: _import(source, steps, inputs))
 
     with stop_requests() as stop, contextlib.ExitStack() as held:
-        hosts.enter("compiling")
+        hosts.set_phase("compiling")
         # Only host 0 writes the cache, and GPUs tune their kernels together: all must find a step, or none.
         if hosts.count == 1 or config.run.cache_dir is not None or jax.default_backend() != "gpu":
             use_compilation_cache(config.run.cache_dir)
@@ -111,10 +111,10 @@ def _train(objective: Objective, hosts: Hosts) -> TrainResult:
             steps, tuning = tune_steps(objective, steps, inputs, step, tuning, hosts)
             _describe_tuning(steps, validates=bool(inputs.loader.validation_rows))
         _describe(steps, inputs)
-        hosts.enter("taking the run folder")
-        mark = hosts.from_leader(lambda: held.enter_context(folder.exclusive()))
+        hosts.set_phase("taking the run folder")
+        mark = hosts.run_on_primary(lambda: held.enter_context(folder.exclusive()))
         hosts.require_same("the run folder", {"whether the lock shows": folder.shows(mark)}, _SHARE_THE_FOLDER)
-        hosts.from_leader(lambda: folder.take_over(seen_steps))
+        hosts.run_on_primary(lambda: folder.take_over(seen_steps))
         loop = _begin(config, tuning, steps, inputs, folder, seen_steps, beginning, hosts)
         metrics, stopped_by = loop.run(stop)
     return TrainResult(folder.path, loop.step, metrics, stopped_by if loop.step < config.train.steps else None)
@@ -134,11 +134,11 @@ def _check_hosts(config: Config, hosts: Hosts) -> None:
         )
 
 
-def _import(source: Source, steps: Steps, inputs: Inputs) -> _Beginning:
+def _import(source: PretrainedModel, steps: StepFunctions, inputs: Inputs) -> _Beginning:
     weights, vocab_size = source.weights_for(steps.model), steps.config.model.vocab_size(len(inputs.tokenizer))
     if vocab_size < source.vocab_size:
         raise UserError(f"{source.name} has model.min_vocab_size={source.vocab_size}. Leave that setting out.")
-    if weights.shapes.keys() >= steps.blueprint.declarations.keys() and (
+    if weights.shapes.keys() >= steps.abstract_model.param_specs.keys() and (
         given := {"model.init", "model.init_std"}.intersection(steps.config.given)
     ):
         raise UserError(f"{min(given)} has no effect, since {source.name} has every weight. Leave it out.")
@@ -149,10 +149,10 @@ def _import(source: Source, steps: Steps, inputs: Inputs) -> _Beginning:
     )
 
 
-def _spellings(steps: Steps, inputs: Inputs) -> Params:
+def _spellings(steps: StepFunctions, inputs: Inputs) -> Params:
     tables = {
         name: spelling_table(inputs.tokenizer, one.shape)
-        for name, one in steps.blueprint.declarations.items()
+        for name, one in steps.abstract_model.param_specs.items()
         if one.role == "spelling"
     }
     weights = Weights({name: table.shape for name, table in tables.items()}, lambda name, _: tables[name])
@@ -162,7 +162,7 @@ def _spellings(steps: Steps, inputs: Inputs) -> Params:
 def _begin(
     config: Config,
     tuning: Tuning | None,
-    steps: Steps,
+    steps: StepFunctions,
     inputs: Inputs,
     folder: RunFolder,
     saved_steps: list[int],
@@ -172,9 +172,9 @@ def _begin(
     # Without this process's place in its job, so that the stored config can start the next job too.
     cluster = config.cluster.model_copy(update=dict.fromkeys(("coordinator", "hosts", "host")))
     config, origin = config.model_copy(update={"cluster": cluster}), inputs.loader.mixture.origin
-    record = Record(config, inputs.tokenizer, inputs.loader.source_keys, origin, tuning=tuning)
+    record = RunMetadata(config, inputs.tokenizer, inputs.loader.source_keys, origin, tuning=tuning)
     if saved_steps:
-        hosts.enter("reading a checkpoint")
+        hosts.set_phase("reading a checkpoint")
         step, state, saved = restore_latest(folder, saved_steps, steps.abstract_state, hosts)
         logger.info("Resuming %s from step %d", folder.path, step)
         if config.train.steps > saved.config.train.steps > 0:
@@ -187,7 +187,7 @@ def _begin(
             best = None
         record, saved_step = replace(saved, config=config, origin=origin, best=best, tuning=tuning), step
     else:
-        hosts.enter("initialising the weights")
+        hosts.set_phase("initialising the weights")
         logger.info("Starting %s", folder.path)
         if config.run.branch_from is not None:
             logger.info(
@@ -200,19 +200,19 @@ def _begin(
         if "checkpoint.best" in config.given and config.checkpoint.best not in (None, "validation_loss"):
             check_best_is_measured(steps, inputs.loader, state.params)
         record = replace(record, counters=beginning.counters, base_model=beginning.base_model)
-    hosts.from_leader(lambda: folder.write_record(record))
-    hosts.enter("compiling")
+    hosts.run_on_primary(lambda: folder.write_record(record))
+    hosts.set_phase("compiling")
     if step < config.train.steps:
         _ = steps.compiled_update  # Compiled here, so that the first step's time is a step's.
         if inputs.loader.validation_rows:
             _ = steps.evaluate  # And a validation is not taken for a stall.
-    flops_a_token = steps.model.training_flops(inputs.host.fields) / max(1, positions_a_row(inputs.host.fields))
+    flops_a_token = steps.model.training_flops(inputs.host.fields) / max(1, positions_per_row(inputs.host.fields))
     jax.block_until_ready(state)  # Or a timed peak would share the device with the initialisation.
-    meter = Meter(flops_a_token, peak_flops(steps.mesh, steps.dtype, config.log.peak_tflops))
+    meter = ThroughputMeter(flops_a_token, peak_flops(steps.mesh, steps.dtype, config.log.peak_tflops))
     return Loop(steps, inputs.loader, hosts, folder, meter, record, state, step, saved_step)
 
 
-def _describe_tuning(steps: Steps, *, validates: bool) -> None:
+def _describe_tuning(steps: StepFunctions, *, validates: bool) -> None:
     _ = steps.lowered_update  # Tracing finds every use of attention, and compiles nothing.
     if validates:
         _ = steps.lowered_evaluate
@@ -224,9 +224,9 @@ def _describe_tuning(steps: Steps, *, validates: bool) -> None:
     )
 
 
-def _describe(steps: Steps, inputs: Inputs) -> None:
+def _describe(steps: StepFunctions, inputs: Inputs) -> None:
     config, mesh = steps.config, steps.mesh
-    size = steps.blueprint.size
+    size = steps.abstract_model.size
     logger.info(
         f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {config.objective.name}"
     )

@@ -21,19 +21,19 @@ from blankverse.storage.files import json_hash
 from blankverse.trainer.attention_tuning import Rows, tune_attention
 from blankverse.trainer.inputs import Inputs
 from blankverse.trainer.layouts import candidate_layouts, choose_layout
-from blankverse.trainer.memory import Layout, MemoryEstimator, compile_step, memory_limit
-from blankverse.trainer.step import Steps
+from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step, memory_limit
+from blankverse.trainer.step import StepFunctions
 
 logger = logging.getLogger(__name__)
 
 
 def tune_steps(
-    objective: Objective, untuned: Steps, inputs: Inputs, step: int, recorded: Tuning | None, hosts: Hosts
-) -> tuple[Steps, Tuning]:
+    objective: Objective, untuned: StepFunctions, inputs: Inputs, step: int, recorded: Tuning | None, hosts: Hosts
+) -> tuple[StepFunctions, Tuning]:
     """Return the steps for a run that has made `step` updates, and the choices to record. Every host must call it."""
     mesh, fields, tokens = untuned.mesh, batch_fields(inputs.host), len(inputs.tokenizer)
     _check_remat_works(objective.config, untuned.attention.backends.platform)
-    key = hosts.from_leader(lambda: _tuning_key(untuned))
+    key = hosts.run_on_primary(lambda: _tuning_key(untuned))
     if recorded is not None and recorded.key != key:
         logger.info("The devices, the packages or the step's settings have changed, so the step is tuned again")
         recorded = None
@@ -46,9 +46,9 @@ def tune_steps(
     )
 
     @functools.cache
-    def build(layout: Layout) -> Steps:
+    def build(layout: StepLayout) -> StepFunctions:
         resolved, attention = layout.apply(objective), Attention(untuned.attention.backends, kernels)
-        return Steps(resolved.config, resolved.device_half(tokens), fields, mesh, attention)
+        return StepFunctions(resolved.config, resolved.device_half(tokens), fields, mesh, attention)
 
     layouts = candidate_layouts(objective.config, mesh.shape, untuned.attention.backends.platform, tokens)
     if recorded is not None:
@@ -76,18 +76,18 @@ def _check_remat_works(config: Config, platform: str) -> None:
 
 
 def _fastest_that_fits(
-    layouts: list[Layout],
-    build: Callable[[Layout], Steps],
+    layouts: list[StepLayout],
+    build: Callable[[StepLayout], StepFunctions],
     estimator: Callable[[], MemoryEstimator],
     device: jax.Device,
     hosts: Hosts,
-) -> Layout:
-    limit, is_cpu = hosts.combined(memory_limit(device), min), device.platform == "cpu"
+) -> StepLayout:
+    limit, is_cpu = hosts.gather_and_broadcast(memory_limit(device), min), device.platform == "cpu"
 
-    def peak_bytes(layout: Layout) -> float:
+    def peak_bytes(layout: StepLayout) -> float:
         if layout != layouts[0]:
             logger.info("To fit in memory, trying model.remat=%s model.scan=%s", layout.remat, str(layout.scan).lower())
-        return hosts.combined(compile_step(build(layout)).required_bytes, max)
+        return hosts.gather_and_broadcast(compile_step(build(layout)).required_bytes, max)
 
     # On a CPU the first layout nearly always fits, and the estimate would take as long as compiling it.
     layout = choose_layout(layouts, limit, peak_bytes, None if is_cpu else estimator())
@@ -103,7 +103,7 @@ def _fastest_that_fits(
     return layout
 
 
-def _tuning_key(steps: Steps) -> str:
+def _tuning_key(steps: StepFunctions) -> str:
     """Hash what the choices depend on and a resumed run may change."""
     config = steps.config
     settings = config.model.model_dump(include={"attention", "remat", "scan", "loss_chunk"})
@@ -111,7 +111,7 @@ def _tuning_key(steps: Steps) -> str:
     return json_hash([devices, settings, config.train.microbatches])[:16]
 
 
-def _device_rows(steps: Steps, inputs: Inputs, step: int) -> Rows:
+def _device_rows(steps: StepFunctions, inputs: Inputs, step: int) -> Rows:
     train, mesh = steps.config.train, steps.mesh
     count = train.batch_size // (mesh.shape["data"] * mesh.shape["fsdp"] * train.microbatches)
     return inputs.loader.batch(step, HostRows(mesh, train.batch_size).indices[:count]).arrays

@@ -14,7 +14,7 @@ from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.baselines.settings import Baseline, NgramSettings
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from tests.data_pipeline.support import corpus_of
 from tests.support import cli, read_metrics, snapshot
@@ -213,4 +213,4 @@ def test_a_stored_run_opens_though_the_model_settings_that_it_ignores_had_other_
     blankverse.train(blankverse.load_config("ngram-tiny", [f"data.files={tmp_path}/train.txt", f"run.dir={run}"]))
     stored = json.loads((run / "run.json").read_text())
     stored["config"]["model"] |= {"remat": "none", "scan": True, "loss_chunk": 1024}
-    assert Baseline.of(Record.from_json(stored, run).config).counts_ngrams
+    assert Baseline.of(RunMetadata.from_json(stored, run).config).counts_ngrams

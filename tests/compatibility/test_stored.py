@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import blankverse
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.order import Order
 from blankverse.models.context import Context
 from blankverse.objectives import kit
@@ -68,9 +68,9 @@ def test_a_record_of_version_1_has_the_full_shuffle_for_the_sources_that_its_bra
     path = Path(__file__).with_name("0.1.0") / "run/run.json"
     stored = json.loads(path.read_text())
     stored["origin"] |= {"step": 2, "rows": 8, "cursors": {"dropped:99": 8}}
-    record = Record.from_json(stored, path)
+    record = RunMetadata.from_json(stored, path)
     assert record.origin_at(3).orders == {"dropped:99": Order(), stored["sources"][""]: Order()}
-    assert Record.from_json(json.loads(json.dumps(record.to_json())), path).origin == record.origin
+    assert RunMetadata.from_json(json.loads(json.dumps(record.to_json())), path).origin == record.origin
 
 
 def test_a_stored_run_exports_the_model_that_it_held(expected):

@@ -8,7 +8,7 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.loader import read_config, recipes, to_yaml
 from blankverse.configs.model import ModelConfig
 from blankverse.parallel.mesh_shape import mesh_shape
-from blankverse.trainer.schedule import Schedule
+from blankverse.trainer.schedule import LearningRateSchedule
 from tests.support import cli, read_metrics
 
 BASES = {"small": {"width": 576, "heads": 9}, "large": {"width": 4096, "heads": 32, "rope_theta": 5e5}}
@@ -65,7 +65,7 @@ def test_a_stored_config_whose_context_differs_from_the_new_models_is_ambiguous(
 @pytest.mark.parametrize("recipe", [name for name in recipes() if not name.startswith("ngram")])
 def test_every_recipe_reaches_its_peak_rate_in_a_short_run(recipe):
     config = load_config(recipe, ["train.steps=50"])
-    assert max(map(Schedule(config.optimizer, 50), range(1, 11))) == config.optimizer.learning_rate
+    assert max(map(LearningRateSchedule(config.optimizer, 50), range(1, 11))) == config.optimizer.learning_rate
     assert config.data.built_in_corpus == (recipe.endswith("-tiny") or recipe.startswith("bench-"))
 
 

@@ -28,8 +28,8 @@ from blankverse.data_pipeline.loader import Loader
 from blankverse.launch import code
 from blankverse.objectives.registry import Objective, objectives
 from blankverse.parallel.mesh import build_mesh
-from blankverse.trainer.schedule import Schedule
-from blankverse.trainer.step import Steps
+from blankverse.trainer.schedule import LearningRateSchedule
+from blankverse.trainer.step import StepFunctions
 from tests.support import cli, objective_settings, random_documents, store_of, unchecked_config, word_tokenizer
 
 SMALL = [
@@ -127,19 +127,19 @@ class Run:
     @functools.cached_property
     def steps(self):
         model = self.objective.device_half(len(self.tokenizer))
-        return Steps(self.config, model, batch_fields(self.host), build_mesh(self.config, jax.devices()[:1]))
+        return StepFunctions(self.config, model, batch_fields(self.host), build_mesh(self.config, jax.devices()[:1]))
 
     @functools.cached_property
     def rates(self):
         train = self.config.train
-        return digest(list(map(Schedule(self.config.optimizer, train.steps), range(1, train.steps + 1))))
+        return digest(list(map(LearningRateSchedule(self.config.optimizer, train.steps), range(1, train.steps + 1))))
 
     @functools.cached_property
     def parameters(self):
         # The context length that an export states, and a kernel asked for by name, are no part of a CPU's program.
         model = self.config.sized_model()
         stated = (model.max_positions, model.attention) if model.is_transformer else ()
-        return digest(repr(self.steps.blueprint.declarations), self.tokenizer.fingerprint, stated)
+        return digest(repr(self.steps.abstract_model.param_specs), self.tokenizer.fingerprint, stated)
 
     @functools.cached_property
     def batches(self):

@@ -8,7 +8,7 @@ import numpy as np
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.locating import locate
-from blankverse.data_pipeline.readers.corpus import Tally
+from blankverse.data_pipeline.readers.corpus import ReadStats
 
 TEXTS = ['Call me Ishmael.\n\nSome "years"; ago,\tnever mind', "naïve 日本語 \u2028 🙂", " spaced "]
 ODD_NAMES = ["a[1]b", "a\\b", "a*b", "a?b", "a#b", "a%20b", "a b", "a::b", "~ab"]
@@ -38,7 +38,7 @@ def read(*files, **settings):
 
 
 def read_counting(*files, **settings):
-    tally = Tally()
+    tally = ReadStats()
     return list(map(str, corpus_of(*files, **settings).read(tally))), dict(tally.dropped)
 
 

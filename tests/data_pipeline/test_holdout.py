@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 import blankverse
 from blankverse.baselines.settings import Baseline
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.holdout import sample_ranges
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.mixture import Origin, source_key
+from blankverse.data_pipeline.mixture import BranchPoint, source_key
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
 from blankverse.trainer.inputs import open_stores
 from tests.data_pipeline.support import RawMaker, write
@@ -113,9 +113,9 @@ def test_a_run_keeps_the_ranges_that_it_stored():
 def test_a_run_of_version_1_and_its_branch_keep_the_end_and_validate_on_its_first_rows(sentences):
     stored = json.loads(STORED_RUN.read_text())
     stored["sources"] = {"": mixed_loader().source_keys[""] + sentences}
-    record = Record.from_json(stored, STORED_RUN)
+    record = RunMetadata.from_json(stored, STORED_RUN)
     record = dataclasses.replace(record, origin=mixed_loader(record.origin).mixture.origin)
-    again = Record.from_json(json.loads(json.dumps(record.to_json())), STORED_RUN)
+    again = RunMetadata.from_json(json.loads(json.dumps(record.to_json())), STORED_RUN)
     assert again.origin == record.origin
     for origin in (again.origin, again.origin_at(3)):
         loader = mixed_loader(origin)
@@ -132,6 +132,6 @@ def test_only_a_run_of_version_1_goes_on_from_its_cached_store_when_a_file_comes
     baseline = Baseline.of(blankverse.load_config("ngram-tiny", overrides))
     tokenizer, first = open_stores(baseline, None)
     key = source_key(first[""], 200, by_sentence=False)
-    record = Record(baseline.config, tokenizer, {"": key}, Origin(legacy_sources=(key,) if is_legacy else ()))
+    record = RunMetadata(baseline.config, tokenizer, {"": key}, BranchPoint(legacy_sources=(key,) if is_legacy else ()))
     (tmp_path / "text/b.txt").rename(tmp_path / "text/b.txt~")
     assert open_stores(baseline, record)[1][""].num_documents == (100 if is_legacy else 50)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from blankverse.data_pipeline import stream
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
-from blankverse.data_pipeline.shuffle import shuffled
+from blankverse.data_pipeline.shuffle import shuffle_indices
 from blankverse.data_pipeline.stores.megatron import open_megatron
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
@@ -80,15 +80,15 @@ def test_each_epoch_is_a_new_permutation_of_all_rows():
 
 @given(st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 2**70))
 def test_any_epoch_of_any_size_is_a_permutation(size, epoch, seed):
-    assert sorted(shuffled(epoch * size + np.arange(size), size, seed)) == list(range(size))
+    assert sorted(shuffle_indices(epoch * size + np.arange(size), size, seed)) == list(range(size))
 
 
 def test_the_shuffle_looks_random():
-    orders = shuffled(np.arange(7 * 70_000), 7, 0).reshape(-1, 7)
+    orders = shuffle_indices(np.arange(7 * 70_000), 7, 0).reshape(-1, 7)
     pairs = np.bincount(orders[:, 0] * 7 + orders[:, 1], minlength=49).reshape(7, 7)[~np.eye(7, dtype=bool)]
     assert np.abs(pairs / pairs.mean() - 1).max() < 0.1
     # In a large source, neighbouring places are as far apart as independent draws: a third of it on average.
-    indices = shuffled(np.arange(20_000), 2 * 10**9, 0) / (2 * 10**9)
+    indices = shuffle_indices(np.arange(20_000), 2 * 10**9, 0) / (2 * 10**9)
     assert (indices.mean(), np.abs(np.diff(indices)).mean()) == pytest.approx((1 / 2, 1 / 3), abs=0.01)
 
 

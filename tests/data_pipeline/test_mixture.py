@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.mixture import Mixture, Origin
+from blankverse.data_pipeline.mixture import BranchPoint, Mixture
 from tests.support import Rig, assert_trees_close, random_documents, store_of
 
 WEIGHTS = st.lists(st.sampled_from([0, 1e-9, 0.001, 0.1, 1 / 3, 1, 7, 1e6]), min_size=4, max_size=4).filter(any)
@@ -16,7 +16,7 @@ def data_of(weights, stages=None):
     return DataConfig(sources=sources, stages=stages or {}, holdout=0)
 
 
-def mixture_of(weights, stages=None, origin=Origin(), batch_size=10):  # noqa: B008
+def mixture_of(weights, stages=None, origin=BranchPoint(), batch_size=10):  # noqa: B008
     return Mixture(data_of(weights, stages), {name: f"tokens of {name}" for name in weights}, batch_size, origin)
 
 

@@ -10,7 +10,7 @@ from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.order import Order
 from blankverse.data_pipeline.rows import RowShape, row_draws
-from blankverse.data_pipeline.shuffle import shuffled
+from blankverse.data_pipeline.shuffle import shuffle_indices
 from tests.data_pipeline.support import RawMaker
 from tests.support import assert_trees_close, store_of
 
@@ -52,7 +52,7 @@ def test_a_small_source_keeps_the_full_shuffle_and_a_large_one_has_a_block_for_e
     assert chosen(2**26) == chosen(10**12, block_rows=1) == chosen(10**6, block_rows=64) == Order()
     assert [chosen(2**27), chosen(10**12)] == [Order(32, 8192), Order(512, 8192)]
     assert chosen(10**6, block_rows=64, open_blocks=16) == Order(64, 16)
-    np.testing.assert_array_equal(Order().indices(np.arange(99), 50, 3), shuffled(np.arange(99), 50, 3))
+    np.testing.assert_array_equal(Order().indices(np.arange(99), 50, 3), shuffle_indices(np.arange(99), 50, 3))
 
 
 def test_the_order_in_blocks_never_changes():

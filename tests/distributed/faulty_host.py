@@ -29,7 +29,7 @@ PHASES = {
     "reading": (Loader, "_batch", lambda self, reader, step, rows: step),
     "a step": (loop.Loop, "_update", lambda self, batch: self.step + 1),
     "validation": (loop, "validate", lambda *_: None),
-    "a save": (manager.Saver, "save", lambda self, step, *_: step),
+    "a save": (manager.CheckpointManager, "save", lambda self, step, *_: step),
 }
 EFFECTS = {
     "SIGTERM": lambda: os.kill(os.getpid(), signal.SIGTERM),

@@ -10,7 +10,7 @@ from blankverse import UserError
 from blankverse.configs.schema import ClusterConfig
 from blankverse.distributed import cluster
 from blankverse.distributed.cluster import detect
-from blankverse.distributed.hosts import joined
+from blankverse.distributed.hosts import initialize_distributed
 from blankverse.launch.gke import jobset
 from blankverse.launch.job import Job, JobFolder
 from blankverse.launch.targets import Target
@@ -88,7 +88,7 @@ def test_devices_that_span_another_number_of_hosts_are_refused(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with (
         pytest.raises(UserError, match=r"has 1 host\(s\), but its cpu devices span 2"),
-        joined(ClusterConfig(stall_seconds=600)),
+        initialize_distributed(ClusterConfig(stall_seconds=600)),
     ):
         pass
 

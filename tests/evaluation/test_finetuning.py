@@ -8,8 +8,8 @@ import transformers
 
 import blankverse
 from blankverse import UserError, api
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.metadata import Best
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.metadata import BestStep
 from blankverse.inference import runner
 from blankverse.objectives.registry import Objective
 from tests.evaluation.support import read_lines, write_task
@@ -68,7 +68,10 @@ def test_a_classifier_learns_and_its_best_step_predicts_the_same_in_transformers
             tuned / "run", "classify", tuned / "train.jsonl", None, tuned / "next", settings, 1, 8
         ).objective.config
         model = Objective.of(config).device_half(701)
-        return "task_head.output.kernel" in using(tuned / "run", None, lambda source: source.weights_for(model)).shapes
+        return (
+            "task_head.output.kernel"
+            in with_model(tuned / "run", None, lambda source: source.weights_for(model)).shapes
+        )
 
     assert heads_kept()
     assert not heads_kept("objective.labels=[yes,no]")
@@ -124,7 +127,7 @@ def test_a_decoder_keeps_its_language_head_for_the_second_loss(tmp_path):
         tmp_path / "llama", "classify", *write_task(tmp_path, "classify"), tmp_path / "run", (), 1, 32
     )
     model = planned.objective.device_half(701)
-    assert "head.table" in using(tmp_path / "llama", None, lambda source: source.weights_for(model)).shapes
+    assert "head.table" in with_model(tmp_path / "llama", None, lambda source: source.weights_for(model)).shapes
     assert (model.weight("classify"), model.weight("causal")) == (1, 0.5)
 
 
@@ -156,7 +159,7 @@ def test_a_mistake_is_refused_before_the_run_folder_is_made(tuned, tmp_path, tas
 
 
 def test_the_best_loss_is_the_lowest_and_the_best_score_the_highest():
-    best = Best(step=1, value=0.5, held_out="")
+    best = BestStep(step=1, value=0.5, held_out="")
     assert best.is_beaten_by("validation_loss/web", 0.4)
     assert best.is_beaten_by("validation_f1/loss", 0.6)
     assert not best.is_beaten_by("validation_squared_error", 0.6)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from blankverse import UserError, api
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.finetuning import run
 from blankverse.finetuning.predictions import check_overrides
@@ -42,7 +42,7 @@ def begin(planned):
     def train(objective):
         folder, found = RunFolder(objective.config.run.dir), open_inputs(objective, None)
         loader = found.loader
-        folder.write_record(Record(objective.config, found.tokenizer, loader.source_keys, loader.mixture.origin))
+        folder.write_record(RunMetadata(objective.config, found.tokenizer, loader.source_keys, loader.mixture.origin))
         (folder.checkpoints / "1").mkdir(parents=True)
         return mock.Mock(stopped_by="a signal")
 

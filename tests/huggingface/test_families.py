@@ -13,7 +13,7 @@ from blankverse.huggingface.weight_mapping import entries, run_backward
 from blankverse.huggingface.writer import model_config, write_model
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
-from blankverse.models.weights import Weights, module_of, unpadded_shapes
+from blankverse.models.weights import Weights, top_module, unpadded_shapes
 from blankverse.objectives.device_half import tokens_of
 from tests.huggingface.support import json_tokenizer
 from tests.support import Rig, assert_trees_close, random_documents, random_params, tiny_config, word_tokenizer
@@ -71,11 +71,13 @@ class Exported:
             *(f"model.{one}" for one in f"{ODD} {settings}".split()),
         )
         self.model, self.folder = adjust(self.rig.config.sized_model()), folder
-        self.params = random_params(self.rig.steps.blueprint)
-        shapes = unpadded_shapes(self.rig.steps.blueprint.declarations, len(self.rig.tokenizer))
+        self.params = random_params(self.rig.steps.abstract_model)
+        shapes = unpadded_shapes(self.rig.steps.abstract_model.param_specs, len(self.rig.tokenizer))
         self.shapes = {name: shape for name, shape in shapes.items() if not name.startswith("generator")}
         weights = Weights(self.shapes, lambda name, at: self.params[name][slice(shapes[name][0]) if at is None else at])
-        self.family = family_for(self.model, self.rig.steps.model.task, self.rig.tokenizer, set(map(module_of, shapes)))
+        self.family = family_for(
+            self.model, self.rig.steps.model.task, self.rig.tokenizer, set(map(top_module, shapes))
+        )
         write_model(folder, self.family, self.model, weights, self.rig.tokenizer)
         self.theirs, self.report = getattr(transformers, self.family.auto_class).from_pretrained(
             folder, output_loading_info=True
@@ -85,12 +87,12 @@ class Exported:
         self.real = self.batch[f"{self.prefixes[-1]}segments"] > 0
 
     def our_logits(self):
-        inputs, blueprint = (
+        inputs, abstract_model = (
             [tokens_of(self.batch, prefix)._replace(ranks=None) for prefix in self.prefixes],
-            self.rig.steps.blueprint,
+            self.rig.steps.abstract_model,
         )
         return np.asarray(
-            jax.jit(lambda params: blueprint.bind(params).logits(*inputs, context=Context()))(self.params)
+            jax.jit(lambda params: abstract_model.bind(params).logits(*inputs, context=Context()))(self.params)
         )
 
     def their_output(self, **extra):
@@ -154,7 +156,7 @@ def their_gradient(exported, loss):
     theirs = {key: value.grad.numpy() for key, value in named if value.grad is not None}
     table = entries(exported.family.table(exported.model), exported.shapes)
     weights = run_backward(table, exported.shapes, lambda entry: theirs[entry.name])
-    declared = exported.rig.steps.blueprint.declarations
+    declared = exported.rig.steps.abstract_model.param_specs
     return {key: weights.whole(key, declared[key], len(exported.rig.tokenizer)) for key in exported.shapes}
 
 
@@ -177,7 +179,7 @@ def test_the_loss_and_every_gradient_match(name, tmp_path):
 
 def test_the_discriminators_loss_and_every_gradient_match(tmp_path, monkeypatch):
     exported = Exported(tmp_path, *MODELS["electra"][:2])
-    batch, blueprint = exported.batch, exported.rig.steps.blueprint
+    batch, abstract_model = exported.batch, exported.rig.steps.abstract_model
     samples = (batch["targets"] + np.arange(batch["targets"].shape[1]) % 2) % 90  # Every other one is right.
     monkeypatch.setattr(Logits, "sample", lambda *_: samples)
     corrupted, labels = batch["inputs"].copy(), np.zeros_like(batch["inputs"])
@@ -187,7 +189,7 @@ def test_the_discriminators_loss_and_every_gradient_match(tmp_path, monkeypatch)
     theirs = exported.their_output(input_ids=corrupted, labels=labels)
 
     def term(params):
-        losses = blueprint.bind(params).losses(batch, Context(row_keys=batch["row_keys"]))
+        losses = abstract_model.bind(params).losses(batch, Context(row_keys=batch["row_keys"]))
         return losses.terms["discriminator"] / exported.real.sum(), losses.metrics
 
     (loss, metrics), gradient = jax.jit(jax.value_and_grad(term, has_aux=True))(exported.params)
@@ -255,6 +257,6 @@ def test_qwen2_is_chosen_only_with_a_tokenizer_that_transformers_would_leave_alo
 
 def test_a_parameter_that_the_table_leaves_out_is_an_error():
     rig = Rig("causal")
-    shapes = unpadded_shapes(rig.steps.blueprint.declarations, 99) | {"head.extra": (3,)}
+    shapes = unpadded_shapes(rig.steps.abstract_model.param_specs, 99) | {"head.extra": (3,)}
     with pytest.raises(ValueError, match=r"head\.extra"):
         entries(family_for(rig.config.sized_model(), "causal-lm", rig.tokenizer).table(rig.config.model), shapes)

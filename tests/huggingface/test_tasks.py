@@ -6,11 +6,11 @@ import pytest
 import blankverse
 from blankverse import RunError
 from blankverse.checkpoint.export import export_model
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import with_overrides
 from blankverse.huggingface import writer
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.models.weights import Weights
 from blankverse.objectives.registry import Objective
 from tests.huggingface.support import PUBLISHED, publish
@@ -31,16 +31,16 @@ def fine_tuned(folder, name, task):
 
 
 def with_head(folder, task):
-    base = using(folder, None, lambda source: source)
+    base = with_model(folder, None, lambda source: source)
     objective = Objective.of(with_overrides(base.config, [f"objective.name={task}", *SETTINGS[task]]))
     tokenizer = base.tokenizer.with_special(objective.special_tokens)
     size = max(len(tokenizer), base.vocab_size)
-    params = random_params(Blueprint(objective.device_half(size)))
+    params = random_params(AbstractModel(objective.device_half(size)))
 
     def weights(wanted):
         return Weights(wanted, lambda key, layer: params[key][slice(wanted[key][0]) if layer is None else layer])
 
-    return Source("run", objective.config, tokenizer, size, weights, step=1)
+    return PretrainedModel("run", objective.config, tokenizer, size, weights, step=1)
 
 
 def exported(source, out):

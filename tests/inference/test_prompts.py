@@ -5,7 +5,7 @@ import pytest
 
 import blankverse
 from blankverse import UserError
-from blankverse.baselines.logprobs import Reader
+from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.evaluation.scoring import Scorer
 from blankverse.inference.prompts import PromptFormat
@@ -70,4 +70,4 @@ def test_a_prompt_gets_a_mode_that_the_model_knows_unless_it_has_one(overrides, 
 
 def test_a_model_that_always_had_a_prompt_gives_a_whole_text_no_likelihood():
     with pytest.raises(UserError, match="from left to right"):
-        Reader(random_model("ul2 decoder").source)
+        LogProbScorer(random_model("ul2 decoder").source)

@@ -14,7 +14,7 @@ from blankverse.inference.sampling import Sampling
 from blankverse.inference.speculative import verified
 from blankverse.inference.texts import Texts
 from blankverse.models.context import Context
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 from tests.inference.support import random_model
 
@@ -56,11 +56,11 @@ def test_the_worked_example_accepts_seven_in_ten_and_follows_p():
 
 def uncached_drafts(model):
     """ids -> what each head drafts after them, from the training pass over the whole row."""
-    blueprint = Blueprint(Objective.of(model.config).device_half(model.vocab_size))
+    abstract_model = AbstractModel(Objective.of(model.config).device_half(model.vocab_size))
 
     @jax.jit
     def drafts(params, ids, length):
-        device, context, places = blueprint.bind(params), Context(), jnp.arange(64)[None]
+        device, context, places = abstract_model.bind(params), Context(), jnp.arange(64)[None]
         tokens, embeddings, stack = (
             Tokens(ids[None], jnp.ones_like(places), places),
             device.backbone.embeddings,

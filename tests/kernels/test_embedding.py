@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from blankverse.kernels.embedding import look_up
+from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.parallel.sharding import MESH_AXES
 
 
@@ -19,7 +19,7 @@ def test_rows_are_read_and_a_frequent_tokens_gradient_is_added_up_whole(sizes, d
 
     @jax.jit
     def both_ways(table):
-        rows, pull_back = jax.vjp(lambda table: look_up(table, jnp.asarray(ids), dtype, "vocab"), table)
+        rows, pull_back = jax.vjp(lambda table: lookup_embeddings(table, jnp.asarray(ids), dtype, "vocab"), table)
         return rows, *pull_back(jnp.asarray(cotangent))
 
     with jax.set_mesh(jax.make_mesh(sizes, MESH_AXES, (AxisType.Auto,) * 3)):

@@ -12,7 +12,7 @@ from blankverse.kernels.attention.cudnn import Cudnn
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.launch.doctor import examination, hardware, kernels, training
 from blankverse.launch.doctor.checks import CheckError, Checklist
-from blankverse.trainer.step import Steps
+from blankverse.trainer.step import StepFunctions
 from tests.support import ONE_QUICK_DEVICE, cli, snapshot
 
 COMPUTATION = ["matmul", "collectives", "attention: xla", *(f"training: {stack}" for stack in training.RECIPES)]
@@ -107,8 +107,8 @@ def test_a_wrong_kernel_fails_by_name_and_one_that_is_not_installed_is_skipped(m
 @pytest.mark.slow
 @pytest.mark.smoke
 def test_training_that_varies_between_runs_fails(monkeypatch):
-    seeds, initialize = iter([0, 1]), Steps.initialize
-    monkeypatch.setattr(Steps, "initialize", lambda self, _: initialize(self, next(seeds)))
+    seeds, initialize = iter([0, 1]), StepFunctions.initialize
+    monkeypatch.setattr(StepFunctions, "initialize", lambda self, _: initialize(self, next(seeds)))
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     with pytest.raises(CheckError, match="different bits"):
         training.TinyRun("decoder", ()).check_reproducible()

@@ -7,7 +7,7 @@ from flax import nnx
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from blankverse.models.context import Context
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.models.positions import relative_buckets
 from tests.support import Rig, assert_trees_close, random_params, shared_rig, uneven_rows
 
@@ -29,7 +29,7 @@ WIDE = pytest.mark.wide
 )
 def test_scanning_and_remat_do_not_change_the_gradient(scan, remat):
     plain, other = shared_rig("span", *BUSY), Rig("span", *BUSY, f"model.scan={scan}", f"model.remat={remat}")
-    params, batch = random_params(plain.steps.blueprint), plain.batch(uneven_rows(plain))
+    params, batch = random_params(plain.steps.abstract_model), plain.batch(uneven_rows(plain))
     for actual, expected in zip(other.gradient(params, batch), plain.gradient(params, batch), strict=True):
         assert_trees_close(actual, expected, 1e-5)
 
@@ -37,12 +37,12 @@ def test_scanning_and_remat_do_not_change_the_gradient(scan, remat):
 def test_each_remat_policy_keeps_less_than_the_one_before():
     def kept(remat):
         rig = Rig("causal", f"model.remat={remat}")
-        blueprint, batch = rig.steps.blueprint, rig.batch([])
+        abstract_model, batch = rig.steps.abstract_model, rig.batch([])
 
         def pull_back(params):
-            return jax.vjp(lambda params: blueprint.bind(params).losses(batch, Context()).terms, params)[1]
+            return jax.vjp(lambda params: abstract_model.bind(params).losses(batch, Context()).terms, params)[1]
 
-        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(pull_back, random_params(blueprint))))
+        return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(pull_back, random_params(abstract_model))))
 
     assert kept("none") > kept("products") > kept("attention") > kept("full")
 
@@ -83,7 +83,7 @@ def test_dropout_has_its_rate_and_differs_by_row_layer_and_site():
 @pytest.mark.parametrize("key", ["dropout", "ffn_dropout", "attention_dropout"])
 def test_each_dropout_setting_acts_in_training_only(key):
     rig = Rig("causal", f"model.{key}=0.3")
-    params, batch = random_params(rig.steps.blueprint), rig.batch(uneven_rows(rig))
+    params, batch = random_params(rig.steps.abstract_model), rig.batch(uneven_rows(rig))
     without = shared_rig("causal").evaluate(params, batch)["loss"]
     assert rig.evaluate(params, batch)["loss"] == without
     assert abs(rig.gradient(params, batch)[1]["loss"] - without) > 1e-3
@@ -98,7 +98,7 @@ def test_flops_by_hand():
 
 def test_a_parameter_with_no_declaration_is_refused():
     with pytest.raises(TypeError, match="has no axes or role"):
-        Blueprint(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+        AbstractModel(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_a_parameter_with_no_declaration_is_refused():
 def test_cycles_of_masks_and_shared_layers_scan_as_they_unroll(settings):
     common = ["model.layers=5", "model.dropout=0.1", *(f"model.{one}" for one in settings.split())]
     scanned, unrolled = Rig("mlm", *common, "model.remat=full"), Rig("mlm", *common, "model.scan=false")
-    params, batch = random_params(scanned.steps.blueprint), scanned.batch(uneven_rows(scanned))
+    params, batch = random_params(scanned.steps.abstract_model), scanned.batch(uneven_rows(scanned))
     assert_trees_close(scanned.gradient(params, batch)[0], unrolled.gradient(params, batch)[0], 1e-5)
 
 

@@ -48,7 +48,7 @@ def test_the_loss_and_its_gradients_match_pytorch(shape, chunk):
 @pytest.mark.parametrize("objective", ["causal", "mlm", "rtd", "span"])
 def test_no_array_of_the_step_holds_more_logits_than_a_chunk(objective):
     rig = Rig(objective, "model.loss_chunk=16", "model.width=8", "model.heads=2", "model.ffn_width=8")
-    vocab = rig.steps.blueprint.declarations["backbone.embeddings.tokens"].shape[0]
+    vocab = rig.steps.abstract_model.param_specs["backbone.embeddings.tokens"].shape[0]
     shapes = [
         tuple(map(int, found.split("x")[:-1]))
         for found in re.findall(r"tensor<((?:\d+x)+)f32>", rig.steps.lowered_update.as_text())

@@ -37,7 +37,7 @@ def test_an_epoch_predicts_every_token_once_from_the_one_before_it(lengths):
 
 def test_uniform_perplexity_is_the_vocabulary_size_without_its_padding():
     rig = Rig("causal")
-    zeros = jax.tree.map(np.zeros_like, random_params(rig.steps.blueprint))
+    zeros = jax.tree.map(np.zeros_like, random_params(rig.steps.abstract_model))
     assert len(rig.tokenizer) % 128
     assert math.exp(rig.evaluate(zeros, rig.batch(uneven_rows(rig)))["loss"]) == pytest.approx(
         len(rig.tokenizer), rel=1e-5
@@ -47,14 +47,16 @@ def test_uniform_perplexity_is_the_vocabulary_size_without_its_padding():
 def test_editing_a_token_leaves_earlier_logits_alone():
     ids = np.array([[1, 2, 3, 4, 5, 6, 7, 8], [1, 2, 3, 4, 9, 6, 7, 8]])
     tokens = Tokens(ids, np.ones_like(ids), np.tile(np.arange(8), (2, 1)))
-    blueprint = RIG.steps.blueprint
-    original, edited = jax.jit(lambda p: blueprint.bind(p).logits(tokens, context=Context()))(random_params(blueprint))
+    abstract_model = RIG.steps.abstract_model
+    original, edited = jax.jit(lambda p: abstract_model.bind(p).logits(tokens, context=Context()))(
+        random_params(abstract_model)
+    )
     changed = np.abs(np.asarray(original - edited)).max(-1) > 0
     assert changed.tolist() == [False] * 4 + [True] * 4
 
 
 def test_a_packed_document_scores_as_it_does_alone():
     rig = Rig("causal")
-    params, (first, second) = random_params(rig.steps.blueprint), random_documents([9, 15])
+    params, (first, second) = random_params(rig.steps.abstract_model), random_documents([9, 15])
     packed, apart = (rig.evaluate(params, rig.batch(rows)) for rows in ([[first, second]], [[first], [second]]))
     assert packed["loss"] == pytest.approx(apart["loss"], abs=1e-5)

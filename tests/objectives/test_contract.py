@@ -86,8 +86,8 @@ def test_microbatches_and_devices_change_nothing_but_rounding(objective):
 @compiling_much
 def test_each_rows_part_of_a_term_is_the_term_of_that_row_alone(objective):
     rig = Rig(objective)
-    blueprint, batch = rig.steps.blueprint, rig.batch(uneven_rows(rig))
-    model = blueprint.bind(jax.device_put(rig.random_params()))
+    abstract_model, batch = rig.steps.abstract_model, rig.batch(uneven_rows(rig))
+    model = abstract_model.bind(jax.device_put(rig.random_params()))
 
     @jax.jit
     def both(batch):
@@ -116,8 +116,8 @@ def test_packed_documents_do_not_see_each_other(objective, platform):
         alone = jax.tree.map(lambda array: np.pad(array[row.segments == 2], (0, (row.segments != 2).sum())), row)
         return jax.tree.map(lambda *arrays: np.stack(arrays), row, changed, alone)
 
-    blueprint, inputs = rig.steps.blueprint, [variants(side) for side in sides]
-    forward = jax.jit(lambda params: blueprint.bind(params).logits(*inputs, context=Context(attention=attention)))
+    abstract_model, inputs = rig.steps.abstract_model, [variants(side) for side in sides]
+    forward = jax.jit(lambda params: abstract_model.bind(params).logits(*inputs, context=Context(attention=attention)))
     packed, changed, alone = np.asarray(forward(rig.random_params()))
 
     first, second = (inputs[-1].segments[0] == segment for segment in (1, 2))
@@ -217,8 +217,8 @@ def _presets():
 def test_the_first_loss_is_near_uniform(name, preset, width, tied):
     shape = [f"model.width={width}", f"model.tied_head={tied}", "model.layers=1", "model.ffn_width=64"]
     rig = Rig(name, f"model.preset={preset}", *shape)
-    rng = np.random.default_rng(0)  # Drawn here from the declarations, which spares a compilation.
-    declared = rig.steps.blueprint.declarations
+    rng = np.random.default_rng(0)  # Drawn here from the param_specs, which spares a compilation.
+    declared = rig.steps.abstract_model.param_specs
     params = {key: one.mean + one.std * rng.standard_normal(one.shape, np.float32) for key, one in declared.items()}
     figures = rig.evaluate(params, rig.batch(uneven_rows(rig)))
     terms = [value for key, value in figures.items() if key.endswith("_loss")]
@@ -232,7 +232,7 @@ def test_every_parameter_gets_a_gradient(objective):
     for name, value in gradient.items():
         # A softmax ignores what is added to all its scores, so the keys' bias has none by right.
         if not name.endswith(("key.bias", ".spellings")):
-            layers = value if rig.steps.blueprint.declarations[name].stacked else [value]
+            layers = value if rig.steps.abstract_model.param_specs[name].stacked else [value]
             assert min(np.abs(layer).max() for layer in layers) > 1e-6, name
 
 

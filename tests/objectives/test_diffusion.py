@@ -32,13 +32,13 @@ def network():
         Rig("mdlm", "data.seq_len=6", "train.batch_size=16"),
         list(itertools.product([False, True], repeat=4)),
     )
-    mask, params = rig.tokenizer["mask"], random_params(rig.steps.blueprint)
+    mask, params = rig.tokenizer["mask"], random_params(rig.steps.abstract_model)
     ids = np.array(
         [[rig.tokenizer["cls"], *np.where(one, mask, TEXT), rig.tokenizer["sep"]] for one in subsets], np.int32
     )
     tokens = Tokens(ids, np.ones_like(ids), np.tile(np.arange(6), (16, 1)))
     logits = np.array(
-        jax.jit(lambda params: rig.steps.blueprint.bind(params).logits(tokens, context=Context()))(params)
+        jax.jit(lambda params: rig.steps.abstract_model.bind(params).logits(tokens, context=Context()))(params)
     )
     logits[..., mask] = -np.inf
     losses = -log_softmax(logits[:, 1:-1].astype(np.float64), axis=-1)[:, np.arange(4), TEXT]
@@ -86,7 +86,7 @@ def test_every_estimator_draws_that_bound_without_bias(settings, network):
 )
 def test_in_count_form_uniform_logits_give_ln_v_on_every_draw(objective, excluded):
     rig = Rig(objective, "objective.estimator=count", "data.seq_len=6", "train.batch_size=16")
-    zeros = {name: np.zeros_like(one) for name, one in random_params(rig.steps.blueprint).items()}
+    zeros = {name: np.zeros_like(one) for name, one in random_params(rig.steps.abstract_model).items()}
     for seed in range(3):
         loss = rig.evaluate(zeros, rig.batch([[TEXT], [TEXT[:1]], [TEXT[:3]]], seed=seed))["loss"]
         assert loss == pytest.approx(math.log(len(rig.tokenizer) - excluded), rel=1e-5)
@@ -164,11 +164,11 @@ def test_uniform_d3pms_term_is_the_kl_between_posteriors_of_transition_matrices(
 
 def test_sedds_loss_and_gradient_are_those_of_the_score_entropy():
     rig = Rig("sedd", "data.seq_len=6", "model.layers=1")
-    blueprint, mask = rig.steps.blueprint, rig.tokenizer["mask"]
-    params, batch = random_params(blueprint), rig.batch([[TEXT]] * 8)
+    abstract_model, mask = rig.steps.abstract_model, rig.tokenizer["mask"]
+    params, batch = random_params(abstract_model), rig.batch([[TEXT]] * 8)
 
     def by_definition(params):
-        model, level = blueprint.bind(params), batch["noise_level"][:, None]
+        model, level = abstract_model.bind(params), batch["noise_level"][:, None]
         tokens = Tokens(batch["inputs"], batch["segments"], batch["positions"])
         logits = model.head(model.hidden(tokens, level[:, 0], Context()), model.backbone.embeddings).dense()
         ratio, rate = 1 / jnp.expm1(-jnp.log1p(-level)), 0.999 / (1 - level)
@@ -190,7 +190,7 @@ def test_diffusion_lm_has_the_square_root_schedule_and_a_closed_form_when_it_pre
     levels, steps = DiffusionLmSettings().levels, np.arange(1, 2000)
     np.testing.assert_allclose(1 - levels[:-1], (1 - np.sqrt(steps / 2000 + 1e-4)) / 0.99, rtol=1e-9)
     rig = Rig("diffusion-lm", "model.layers=1", "objective.vector_width=128")
-    params = {name: np.zeros_like(one) for name, one in random_params(rig.steps.blueprint).items()}
+    params = {name: np.zeros_like(one) for name, one in random_params(rig.steps.abstract_model).items()}
     params["vectors.tokens"] = 8 * np.eye(128, dtype=np.float32)  # So far apart that rounding never errs.
     figures = rig.evaluate(params, rig.batch([random_documents([30], seed) for seed in range(8)]))
     assert figures["loss"] == pytest.approx(64 / 128 + levels[0], abs=0.003) and figures["rounding_error"] < 1e-6

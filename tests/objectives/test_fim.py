@@ -12,7 +12,7 @@ import blankverse
 from blankverse import UserError
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.mixture import Origin
+from blankverse.data_pipeline.mixture import BranchPoint
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
@@ -228,7 +228,7 @@ def test_only_the_rows_of_a_rearranged_store_are_left_alone_except_by_a_run_of_v
         return set(targets[(targets == rig.tokenizer["fim_prefix"]).any(axis=1)].ravel()) & {1, 2}
 
     assert cut_words(None) == {1}
-    assert cut_words(Origin(legacy_sources=[f"{stores[''].fingerprint}:{stores[''].num_tokens}"])) == {1, 2}
+    assert cut_words(BranchPoint(legacy_sources=[f"{stores[''].fingerprint}:{stores[''].num_tokens}"])) == {1, 2}
 
     rig = Rig("fim", "data.sources={code: {files: a}}", "objective.fim_rates.code=0.9")
     with pytest.raises(UserError, match=r"objective.fim_rates.code would have no effect"):

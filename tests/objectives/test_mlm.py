@@ -86,7 +86,7 @@ def test_every_token_appears_once_an_epoch_between_cls_and_sep(lengths):
 
 def test_uniform_loss_is_the_log_of_the_vocabulary():
     rig = Rig("mlm")
-    zeros = jax.tree.map(np.zeros_like, random_params(rig.steps.blueprint))
+    zeros = jax.tree.map(np.zeros_like, random_params(rig.steps.abstract_model))
     assert rig.evaluate(zeros, rig.batch(uneven_rows(rig)))["loss"] == pytest.approx(
         math.log(len(rig.tokenizer)), abs=1e-5
     )

@@ -22,7 +22,7 @@ kinds = pytest.mark.parametrize("heads", ["parallel", "sequential"])
 def in_transformers(rig, params, folder, layers):
     """The Llama that has these parameters, with `layers` in place of its stack."""
     model, size = rig.config.sized_model(), len(rig.tokenizer)
-    shapes = unpadded_shapes(rig.steps.blueprint.declarations, size)
+    shapes = unpadded_shapes(rig.steps.abstract_model.param_specs, size)
     own = {name: params[name][: shape[0]] for name, shape in shapes.items() if "extra_heads" not in name} | layers
     model = model.model_copy(update={"layers": len(own["backbone.decoder.layers.ffn_norm.scale"])})
     weights = Weights(
@@ -37,7 +37,7 @@ def in_transformers(rig, params, folder, layers):
 @torch.no_grad()
 def test_each_depths_loss_is_that_of_pytorch_on_each_document_alone(heads, tmp_path):
     rig, documents = Rig("mtp", *LLAMA, f"objective.heads={heads}"), random_documents([1, 2, 3, 9])
-    params, batch = random_params(rig.steps.blueprint), rig.batch([documents])
+    params, batch = random_params(rig.steps.abstract_model), rig.batch([documents])
     sums = jax.device_get(rig.steps.evaluate(*rig.place(params, batch))).terms
 
     main, extras = in_transformers(rig, params, tmp_path / "main", {}), []

@@ -18,7 +18,7 @@ from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.models.weights import unpadded_shapes
 from blankverse.objectives.registry import Objective
 from tests.support import cli, random_params, raw_rows, tiny_config
@@ -32,10 +32,12 @@ def row_of(*documents, length):
 
 @pytest.mark.parametrize(("objective", "size"), [("nplm", 14_150), ("direct nplm", 26_150)])
 def test_bengios_network_has_his_parameters_and_his_formula(objective, size):
-    blueprint = Blueprint(Objective.of(tiny_config(objective, "model.width=50")).device_half(100))
-    assert sum(map(math.prod, unpadded_shapes(blueprint.declarations, 100).values())) == size
-    params, ids = random_params(blueprint), np.arange(10, 19)
-    logits = jax.jit(lambda params: blueprint.bind(params).logits(row_of(ids[:2], ids, length=12), context=Context()))
+    abstract_model = AbstractModel(Objective.of(tiny_config(objective, "model.width=50")).device_half(100))
+    assert sum(map(math.prod, unpadded_shapes(abstract_model.param_specs, 100).values())) == size
+    params, ids = random_params(abstract_model), np.arange(10, 19)
+    logits = jax.jit(
+        lambda params: abstract_model.bind(params).logits(row_of(ids[:2], ids, length=12), context=Context())
+    )
     vectors = np.concatenate([np.zeros((3, 30)), params["backbone.tokens"][ids]])
     x = np.stack([vectors[at : at + 4][::-1].ravel() for at in range(len(ids))])
     hidden, table = np.tanh(x @ params["backbone.hidden.kernel"] + params["backbone.hidden.bias"]), params["head.table"]
@@ -77,13 +79,13 @@ def elmo_in_pytorch(params, words):
 
 def test_elmo_spells_any_word_and_equals_pytorchs_layers():
     tokenizer = count_vocabulary(["the cat sat sleepily"], "words-or-bytes", 400, ["pad"])
-    blueprint = Blueprint(Objective.of(tiny_config("elmo")).device_half(len(tokenizer)))
-    params = {name: 0.6 * value for name, value in random_params(blueprint).items()}
+    abstract_model = AbstractModel(Objective.of(tiny_config("elmo")).device_half(len(tokenizer)))
+    params = {name: 0.6 * value for name, value in random_params(abstract_model).items()}
     params["backbone.embeddings.spellings"] = spelling_table(tokenizer, params["backbone.embeddings.spellings"].shape)
     text = "the naïve cat ox sleepily unhurriedly"
     ids = np.array([tokenizer["bos"], *tokenizer.encode(text), tokenizer["eos"]])
     row = row_of(ids[:5], ids, length=40)
-    states = jax.jit(lambda params: blueprint.bind(params).backbone.every_state(row, Context()))(params)
+    states = jax.jit(lambda params: abstract_model.bind(params).backbone.every_state(row, Context()))(params)
     expected = elmo_in_pytorch(params, [b"\xff<s>", *text.encode().split(), b"\xff</s>"])
     words = np.repeat(range(8), [1, 1, 7, 1, 3, 1, 12, 1])
     np.testing.assert_allclose(np.array(states)[:, 0, 5 : 5 + len(ids)], expected[:, words], atol=1e-5)

@@ -7,7 +7,7 @@ import pytest
 from blankverse import Tokens, UserError
 from blankverse.kernels.attention.masks import Mask
 from blankverse.models.context import Context
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.models.xlnet import Streams
 from tests.support import WORDS, Rig, random_documents, random_params, tiny_config
 
@@ -16,9 +16,11 @@ VOCAB = 3
 
 def log_probabilities(rows, ranks):
     """Of each token of each row, from its query state, in a model of two layers."""
-    blueprint, ids = Blueprint(Rig("plm").objective.device_half(VOCAB)), np.array(rows)
+    abstract_model, ids = AbstractModel(Rig("plm").objective.device_half(VOCAB)), np.array(rows)
     tokens = Tokens(ids, np.ones_like(ids), np.zeros_like(ids), ranks=np.broadcast_to(ranks, ids.shape))
-    logits = jax.jit(lambda params: blueprint.bind(params).logits(tokens, context=Context()))(random_params(blueprint))
+    logits = jax.jit(lambda params: abstract_model.bind(params).logits(tokens, context=Context()))(
+        random_params(abstract_model)
+    )
     return np.asarray(jax.nn.log_softmax(logits))
 
 

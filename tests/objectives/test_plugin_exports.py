@@ -8,7 +8,7 @@ import pytest
 import blankverse
 from blankverse import UserError
 from blankverse.checkpoint.export import export_model
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.objectives import kit, registry
 from blankverse.objectives.causal.clm.device import CausalDevice
 from blankverse.objectives.causal.clm.host import CausalHost
@@ -93,7 +93,7 @@ def export(model, out, as_causal=False):
 @pytest.mark.parametrize("objective", ["fim", "mtp", "mdlm", "sop", "sbo", "plm", "prefix", "prefix decoder"])
 def test_tracing_finds_a_built_in_objective_standard(objective):
     rig = Rig(objective)
-    source = Source("the model", rig.config, rig.tokenizer, len(rig.tokenizer), None, step=1)
+    source = PretrainedModel("the model", rig.config, rig.tokenizer, len(rig.tokenizer), None, step=1)
     source.check_standard()
     assert source.is_prefix_decoder == objective.endswith("decoder")
 

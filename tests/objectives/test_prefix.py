@@ -65,9 +65,11 @@ def test_a_prefix_decoder_sees_its_prefix_both_ways_and_never_an_answer():
 
     row = np.abs(batch["in_prefix"].sum(axis=1) - 16).argmin()
     tokens = jax.tree.map(lambda array: np.stack([array[row]] * 3), tokens_of(batch))
-    seen, blueprint = tokens.in_prefix[0].sum(), rig.steps.blueprint
+    seen, abstract_model = tokens.in_prefix[0].sum(), rig.steps.abstract_model
     tokens.ids[[1, 2], [seen - 1, seen]] += 1
-    logits = jax.jit(lambda params: blueprint.bind(params).logits(tokens, context=Context()))(random_params(blueprint))
+    logits = jax.jit(lambda params: abstract_model.bind(params).logits(tokens, context=Context()))(
+        random_params(abstract_model)
+    )
     assert np.abs(logits[1, 0] - logits[0, 0]).max() > 1e-3
     np.testing.assert_array_equal(logits[2, :seen], logits[0, :seen])
 
@@ -95,7 +97,10 @@ def test_weights_set_the_shares():
 
 def test_each_denoisers_loss_is_that_of_its_rows_alone_and_an_absent_one_is_not_logged():
     rig = Rig("ul2")
-    params, batch = random_params(rig.steps.blueprint), rig.batch([random_documents([30], seed) for seed in range(5)])
+    params, batch = (
+        random_params(rig.steps.abstract_model),
+        rig.batch([random_documents([30], seed) for seed in range(5)]),
+    )
     names = {f"ul2_loss/{rig.objective.settings.denoisers[at].name}": at for at in batch["denoisers"][:5]}
     figures = rig.evaluate(params, batch)
     assert {key for key in figures if "/" in key} == names.keys() and len(names) > 3

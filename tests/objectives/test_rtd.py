@@ -13,7 +13,7 @@ RIG = Rig("rtd")
 
 
 def zero_params():
-    return jax.tree.map(np.zeros_like, random_params(RIG.steps.blueprint))
+    return jax.tree.map(np.zeros_like, random_params(RIG.steps.abstract_model))
 
 
 def test_selected_tokens_are_masked_or_stay():
@@ -48,7 +48,7 @@ def test_the_discriminator_reads_samples_and_is_scored_on_every_real_position(mo
 
     seen = []
     monkeypatch.setattr(RtdDevice, "logits", discriminate)
-    model = RIG.steps.blueprint.bind(jax.device_put(params))
+    model = RIG.steps.abstract_model.bind(jax.device_put(params))
     losses = model.losses(jax.device_put(batch), Context(row_keys=batch["row_keys"]))
 
     (ids,), real = seen, batch["segments"] > 0
@@ -60,14 +60,14 @@ def test_the_discriminator_reads_samples_and_is_scored_on_every_real_position(mo
 
 
 def test_the_discriminators_loss_reaches_the_shared_embeddings_but_not_the_generator():
-    blueprint, batch = RIG.steps.blueprint, RIG.batch(uneven_rows(RIG))
+    abstract_model, batch = RIG.steps.abstract_model, RIG.batch(uneven_rows(RIG))
 
     def term(params, name):
-        return blueprint.bind(params).losses(batch, Context(row_keys=batch["row_keys"])).terms[name]
+        return abstract_model.bind(params).losses(batch, Context(row_keys=batch["row_keys"])).terms[name]
 
     both = jax.jit(lambda params: [jax.grad(term)(params, name) for name in ("discriminator", "generator")])
-    discriminator, generator = both(random_params(blueprint))
-    for name in blueprint.declarations:
+    discriminator, generator = both(random_params(abstract_model))
+    for name in abstract_model.param_specs:
         if name.startswith("backbone.embeddings"):
             assert discriminator[name].any() and generator[name].any(), name
         else:
@@ -76,17 +76,17 @@ def test_the_discriminators_loss_reaches_the_shared_embeddings_but_not_the_gener
 
 def test_disentangled_the_discriminator_trains_offsets_in_place_of_the_embeddings():
     batch = RIG.batch(uneven_rows(RIG))
-    tied, apart = RIG.steps.blueprint, Rig("disentangled rtd").steps.blueprint
+    tied, apart = RIG.steps.abstract_model, Rig("disentangled rtd").steps.abstract_model
     params = random_params(tied)
-    offsets = {name: np.zeros(one.shape, np.float32) for name, one in apart.declarations.items() if name not in params}
+    offsets = {name: np.zeros(one.shape, np.float32) for name, one in apart.param_specs.items() if name not in params}
 
-    def gradient(blueprint, params):
+    def gradient(abstract_model, params):
         context = Context(row_keys=batch["row_keys"])
-        return jax.jit(jax.grad(lambda p: blueprint.bind(p).losses(batch, context).terms["discriminator"]))(params)
+        return jax.jit(jax.grad(lambda p: abstract_model.bind(p).losses(batch, context).terms["discriminator"]))(params)
 
     expected, actual = gradient(tied, params), gradient(apart, params | offsets)
     assert len(offsets) == 5 and not any(
-        apart.declarations[name].std or apart.declarations[name].mean for name in offsets
+        apart.param_specs[name].std or apart.param_specs[name].mean for name in offsets
     )
     for name in offsets:
         shared = name.replace("offsets", "backbone.embeddings")

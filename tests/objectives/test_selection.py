@@ -170,8 +170,11 @@ def test_the_boundary_of_a_span_is_its_two_unselected_neighbours():
 
 def test_the_boundary_head_reads_no_state_inside_a_span_and_uniform_loss_is_twice_ln_v():
     rig = Rig("sbo")
-    batch, params = rig.batch(uneven_rows(rig)), random_params(rig.steps.blueprint)
-    model, hidden = rig.steps.blueprint.bind(jax.device_put(params)), np.random.default_rng(0).normal(size=(8, 32, 32))
+    batch, params = rig.batch(uneven_rows(rig)), random_params(rig.steps.abstract_model)
+    model, hidden = (
+        rig.steps.abstract_model.bind(jax.device_put(params)),
+        np.random.default_rng(0).normal(size=(8, 32, 32)),
+    )
     read = jax.jit(jax.grad(lambda x: model.head_losses(x, batch, Context()).terms["sbo"]))(hidden).any(axis=-1)
     for row, scored in enumerate(batch["scored"]):
         assert set(np.flatnonzero(read[row])) == {*batch["before"][row][scored], *batch["after"][row][scored]}

@@ -211,5 +211,7 @@ def test_the_refusal_comes_before_the_run_folder_is_made(job, corpus, tmp_path):
 
 def test_uniform_loss_is_ln_v_plus_ln_two():
     rig = Rig("nsp")
-    figures = rig.evaluate(jax.tree.map(np.zeros_like, random_params(rig.steps.blueprint)), rig.batch(uneven_rows(rig)))
+    figures = rig.evaluate(
+        jax.tree.map(np.zeros_like, random_params(rig.steps.abstract_model)), rig.batch(uneven_rows(rig))
+    )
     assert figures["loss"] == pytest.approx(math.log(len(rig.tokenizer)) + math.log(2), abs=1e-5)

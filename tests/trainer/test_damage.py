@@ -15,14 +15,14 @@ from orbax.checkpoint import v1 as ocp
 
 from blankverse import RunError, UserError
 from blankverse.checkpoint import manager, metadata_file
-from blankverse.checkpoint.corruption import DamagedError
-from blankverse.checkpoint.manager import Saver, restore
-from blankverse.checkpoint.metadata import Record
-from blankverse.checkpoint.reader import SavedStep
+from blankverse.checkpoint.corruption import CorruptCheckpointError
+from blankverse.checkpoint.manager import CheckpointManager, restore
+from blankverse.checkpoint.metadata import RunMetadata
+from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
-from blankverse.trainer.step import State
+from blankverse.trainer.step import TrainState
 from tests.support import assert_trees_close, tiny_config, word_tokenizer
 
 # Outside pytest these go to standard error, where the trainer holds them back.
@@ -42,14 +42,16 @@ ARRAY_FILES = ["manifest.ocdbt", "d/*", "ocdbt.process_0/d/*"]
 
 def abstract_state(name="kernel", shape=WEIGHTS.shape):
     array = jax.ShapeDtypeStruct(shape, np.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
-    return State({name: array}, {"mu": array})
+    return TrainState({name: array}, {"mu": array})
 
 
 @pytest.fixture(scope="module")
 def sound(tmp_path_factory):
     folder, array = RunFolder(tmp_path_factory.mktemp("sound")), jax.device_put(WEIGHTS)
-    saver = Saver(folder, CheckpointConfig())
-    saver.save(1, State({"kernel": array}, {"mu": array}), Record(tiny_config("causal"), word_tokenizer(), {}))
+    saver = CheckpointManager(folder, CheckpointConfig())
+    saver.save(
+        1, TrainState({"kernel": array}, {"mu": array}), RunMetadata(tiny_config("causal"), word_tokenizer(), {})
+    )
     saver.close()
     return folder.checkpoints / "1"
 
@@ -72,10 +74,10 @@ def harm(checkpoint, pattern, how):
 @pytest.mark.parametrize("pattern", ["record/data.json", *(f"params/{name}" for name in ARRAY_FILES)])
 def test_harm_to_the_record_or_the_parameters_is_damage_for_both_readers(pattern, how, checkpoint):
     harm(checkpoint, pattern, how)
-    with pytest.raises(DamagedError):
+    with pytest.raises(CorruptCheckpointError):
         restore(checkpoint, abstract_state(), Hosts())
-    with pytest.raises(DamagedError):
-        SavedStep(checkpoint).arrays()
+    with pytest.raises(CorruptCheckpointError):
+        CheckpointReader(checkpoint).arrays()
 
 
 @pytest.mark.parametrize(
@@ -89,9 +91,9 @@ def test_harm_to_the_record_or_the_parameters_is_damage_for_both_readers(pattern
 )
 def test_harm_to_a_file_that_only_a_resume_reads_still_allows_an_export(pattern, how, checkpoint):
     harm(checkpoint, pattern, how)
-    with pytest.raises(DamagedError):
+    with pytest.raises(CorruptCheckpointError):
         restore(checkpoint, abstract_state(), Hosts())
-    assert_trees_close(SavedStep(checkpoint).arrays(), {"kernel": WEIGHTS}, 0)
+    assert_trees_close(CheckpointReader(checkpoint).arrays(), {"kernel": WEIGHTS}, 0)
 
 
 @pytest.mark.parametrize("how", HARMS)
@@ -105,24 +107,28 @@ def test_harm_to_the_files_that_nothing_needs_costs_nothing(how, checkpoint):
 @pytest.mark.parametrize("name", ["params", "optimizer", "record"])
 def test_a_missing_folder_is_damage(name, checkpoint):
     shutil.rmtree(checkpoint / name)
-    with pytest.raises(DamagedError, match=f"{name}/.* is missing"):
+    with pytest.raises(CorruptCheckpointError, match=f"{name}/.* is missing"):
         restore(checkpoint, abstract_state(), Hosts())
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda record: [], DamagedError, "has no format_version"),
-        (lambda record: {"format_version": 1}, DamagedError, "has no config"),
-        (lambda record: record | {"counters": {"tokens": 1}}, DamagedError, "does not match its checksum"),
-        (lambda record: record | {"format_version": 1}, DamagedError, "does not match its checksum"),
-        (lambda record: record | {"sha256": None}, DamagedError, "does not match its checksum"),
+        (lambda record: [], CorruptCheckpointError, "has no format_version"),
+        (lambda record: {"format_version": 1}, CorruptCheckpointError, "has no config"),
+        (lambda record: record | {"counters": {"tokens": 1}}, CorruptCheckpointError, "does not match its checksum"),
+        (lambda record: record | {"format_version": 1}, CorruptCheckpointError, "does not match its checksum"),
+        (lambda record: record | {"sha256": None}, CorruptCheckpointError, "does not match its checksum"),
         (
             lambda record: record | VERSION_1 | {"tokenizer": {"sentencepiece": "A"}},
-            DamagedError,
+            CorruptCheckpointError,
             "tokenizer .* corrupt",
         ),
-        (lambda record: record | VERSION_1 | {"tokenizer": {"sentencepiece": "////"}}, DamagedError, "is corrupt"),
+        (
+            lambda record: record | VERSION_1 | {"tokenizer": {"sentencepiece": "////"}},
+            CorruptCheckpointError,
+            "is corrupt",
+        ),
         (lambda record: {"format_version": 99}, UserError, "newer blankverse"),
     ],
 )
@@ -130,7 +136,7 @@ def test_a_record_that_is_valid_json_is_judged_by_its_content(change, error, mes
     path = checkpoint / "record/data.json"
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
     with pytest.raises(error, match=message):
-        SavedStep(checkpoint)
+        CheckpointReader(checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -150,10 +156,12 @@ def test_a_record_that_is_valid_json_is_judged_by_its_content(change, error, mes
     ids=lambda error: f"{type(error).__name__} {str(error)[:12]}",
 )
 def test_an_unrelated_error_is_never_damage(error, checkpoint, monkeypatch):
-    for owner, name in ((ocp, "load_checkpointables"), (tensorstore, "open"), (Record, "from_json")):
+    for owner, name in ((ocp, "load_checkpointables"), (tensorstore, "open"), (RunMetadata, "from_json")):
         monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))
         with pytest.raises(RunError, match="Nothing shows that it is damaged"):
-            SavedStep(checkpoint).arrays() if owner is tensorstore else restore(checkpoint, abstract_state(), Hosts())
+            CheckpointReader(checkpoint).arrays() if owner is tensorstore else restore(
+                checkpoint, abstract_state(), Hosts()
+            )
 
 
 @pytest.mark.parametrize("wrong", [{"name": "renamed"}, {"shape": (2048,)}], ids=["name", "shape"])

@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 import blankverse
 from blankverse import UserError
 from blankverse.models.context import Context
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 from tests.huggingface.support import stored_tensors
 from tests.support import cli, read_metrics, snapshot
@@ -168,7 +168,7 @@ def test_electras_generator_exports_on_request(run, finished, tmp_path):
 
     ids = np.arange(300, 320)[None]
     batch = {"inputs": ids, "segments": np.ones_like(ids), "positions": ids - 300, "selected": ids - 300}
-    model = Blueprint(Objective.of(trained.config).device_half(trained.vocab_size)).bind(trained.params)
+    model = AbstractModel(Objective.of(trained.config).device_half(trained.vocab_size)).bind(trained.params)
     ours = model.generator(batch, model.backbone.embeddings, Context()).dense()
     theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out")(torch.tensor(ids)).logits
     assert result.architecture == "ElectraForMaskedLM"

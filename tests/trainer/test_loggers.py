@@ -162,7 +162,7 @@ def test_a_long_run_is_split_over_event_files(tmp_path, monkeypatch):
     monkeypatch.setattr(loggers, "_EVENT_FILE_BYTES", 200)
     logger = loggers.TensorBoardLogger(tmp_path, 0)
     for step in range(1, 21):
-        logger.write([loggers.Entry({"step": step, "loss": step / 2}, 0.0)])
+        logger.write([loggers.LogEntry({"step": step, "loss": step / 2}, 0.0)])
     files = [path.read_bytes() for path in sorted(tmp_path.iterdir())]
     assert len(files) > 3 and max(map(len, files)) < 300
     assert shown_scalars(b"".join(files), "loss") == [(step, step / 2) for step in range(1, 21)]

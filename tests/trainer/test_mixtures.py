@@ -8,7 +8,7 @@ import pytest
 
 import blankverse
 from blankverse import UserError
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.order import Order
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.branch import Parent
@@ -85,7 +85,11 @@ def test_the_log_has_each_sources_epochs_and_loss_and_each_sets_validation(paren
 def test_a_sources_loss_is_that_of_its_rows_alone_on_any_mesh():
     sources = "data.sources={a: {files: a}, b: {files: b}, c: {files: c}}"
     split, alone = Rig("mlm", sources, "train.microbatches=2", "mesh.fsdp=2", "mesh.tensor=2", devices=4), Rig("mlm")
-    params, rows, owners = random_params(alone.steps.blueprint), uneven_rows(alone), np.array([0, 1, 1, 2, 0, 0, 1, 1])
+    params, rows, owners = (
+        random_params(alone.steps.abstract_model),
+        uneven_rows(alone),
+        np.array([0, 1, 1, 2, 0, 0, 1, 1]),
+    )
     totals, counts = split.gradient_and_sums(params, alone.batch(rows) | {"row_sources": owners})[1].by_source["mlm"]
     for source in (0, 1):
         own = alone.batch([row if owner == source else [] for row, owner in zip(rows, owners, strict=True)])
@@ -182,11 +186,11 @@ def test_a_run_notices_an_edit_outside_a_pairs_sample_but_lets_the_pair_move(job
         return job(f"data.files={tmp_path / name}", f"data.tokenizer={folder}/tokenizer", *overrides)
 
     def resume(stored, name):
-        return open_inputs(Objective.of(config(name)), Record.from_json(stored, tmp_path)).loader
+        return open_inputs(Objective.of(config(name)), RunMetadata.from_json(stored, tmp_path)).loader
 
     write_megatron(tmp_path / "pair", [[[300] * 2000]])
     inputs = open_inputs(Objective.of(config("pair")), None)
-    record = Record(config("pair"), inputs.tokenizer, inputs.loader.source_keys, inputs.loader.mixture.origin)
+    record = RunMetadata(config("pair"), inputs.tokenizer, inputs.loader.source_keys, inputs.loader.mixture.origin)
     stored = json.loads(json.dumps(record.to_json()))
     for suffix in (".bin", ".idx"):
         shutil.copy2(tmp_path / f"pair{suffix}", tmp_path / f"moved{suffix}")

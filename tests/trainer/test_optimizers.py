@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.configs.schema import OptimizerConfig
-from blankverse.models.parameters import Declaration
+from blankverse.models.parameters import ParamSpec
 from blankverse.parallel.sharding import MESH_AXES
 from blankverse.trainer.muon import orthogonalize
 from blankverse.trainer.optimizers import build_optimizer
-from blankverse.trainer.schedule import Schedule, describe_extension
+from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
 
 DECLARED = {
-    "kernel": Declaration((2, 130, 140), (None, None, None), "matrix", stacked=True),
-    "scale": Declaration((2, 140), (None, None), "norm", stacked=True),
-    "table": Declaration((256, 128), (None, None), "embedding"),
+    "kernel": ParamSpec((2, 130, 140), (None, None, None), "matrix", stacked=True),
+    "scale": ParamSpec((2, 140), (None, None), "norm", stacked=True),
+    "table": ParamSpec((256, 128), (None, None), "embedding"),
 }
 
 
@@ -97,10 +97,10 @@ def test_muon_matches_pytorchs_on_each_layer_and_leaves_the_other_roles_to_adamw
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 4, 1), (2, 2, 2)])
 def test_muons_step_is_its_polynomial_of_the_singular_values_on_any_mesh(sizes):
     declared = {
-        "wide": Declaration((3, 8, 12), (None, "embed", "ffn"), "matrix", stacked=True),
-        "twin": Declaration((8, 12), ("embed", "ffn"), "matrix"),
-        "tall": Declaration((9, 12, 8), (None, "ffn", "embed"), "matrix", stacked=True),
-        "odd": Declaration((5, 7), ("embed", "heads"), "matrix"),
+        "wide": ParamSpec((3, 8, 12), (None, "embed", "ffn"), "matrix", stacked=True),
+        "twin": ParamSpec((8, 12), ("embed", "ffn"), "matrix"),
+        "tall": ParamSpec((9, 12, 8), (None, "ffn", "embed"), "matrix", stacked=True),
+        "odd": ParamSpec((5, 7), ("embed", "heads"), "matrix"),
     }
     rng = np.random.default_rng(0)
     momenta = {name: rng.normal(size=one.shape).astype(np.float32) * 1e-9 for name, one in declared.items()}
@@ -118,13 +118,13 @@ def test_muons_step_is_its_polynomial_of_the_singular_values_on_any_mesh(sizes):
 
 def test_a_momentum_that_dies_away_never_gives_muon_a_large_step():
     momenta = np.logspace(-30, 0, 61, dtype=np.float32)[:, None, None] * np.ones((16, 16), np.float32)
-    declared = {"kernel": Declaration(momenta.shape, (None,) * 3, "matrix", stacked=True)}
+    declared = {"kernel": ParamSpec(momenta.shape, (None,) * 3, "matrix", stacked=True)}
     steps, _ = orthogonalize(declared, 1, "float32").update({"kernel": momenta}, ())
     assert np.abs(steps["kernel"]).max() < 1.3 * 16**0.5 / 16
 
 
 def schedule(name, steps=110, **settings):
-    return Schedule(OptimizerConfig(schedule=name, learning_rate=2, **({"warmup": 10} | settings)), steps)
+    return LearningRateSchedule(OptimizerConfig(schedule=name, learning_rate=2, **({"warmup": 10} | settings)), steps)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_layer_decay_slows_each_block_by_its_distance_from_the_head():
         "backbone.embeddings.tokens": 6,
     }
     declared = {
-        name: Declaration((np.size(own), 3), (None, None), "matrix", stacked="layers" in name)
+        name: ParamSpec((np.size(own), 3), (None, None), "matrix", stacked="layers" in name)
         for name, own in levels.items()
     }
     ones = {name: np.ones(one.shape, np.float32) for name, one in declared.items()}

@@ -17,7 +17,7 @@ from blankverse.checkpoint import manager
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.loader import Loader
 from blankverse.trainer import loop, train
-from blankverse.trainer.schedule import Schedule
+from blankverse.trainer.schedule import LearningRateSchedule
 from tests.support import read_metrics, repeatable, snapshot
 
 
@@ -59,7 +59,7 @@ def test_the_log_has_each_term_validation_and_speed(job, tmp_path):
     assert [line["step"] for line in lines if "validation_discriminator_loss" in line] == [6, 12]
     for previous, line in zip([{"step": 0, "tokens": 0}, *lines], lines, strict=False):
         assert line["loss"] == pytest.approx(line["generator_loss"] + 50 * line["discriminator_loss"])
-        assert line["learning_rate"] == Schedule(config.optimizer, 12)(line["step"])
+        assert line["learning_rate"] == LearningRateSchedule(config.optimizer, 12)(line["step"])
         seconds = line["step_seconds"] * (line["step"] - previous["step"])
         assert line["tokens_per_second"] == pytest.approx((line["tokens"] - previous["tokens"]) / seconds)
         assert 0 < line["input_wait_seconds"] < line["step_seconds"]
@@ -84,7 +84,7 @@ def test_the_loop_fetches_from_the_device_only_to_log(job, monkeypatch):
     [
         (train, "tune_steps", lambda *_: True, 0),
         (loop.Loop, "_update", lambda self, batch: self.step == 2, 3),
-        (manager.Saver, "save", lambda self, at, *_: at == 4, 4),
+        (manager.CheckpointManager, "save", lambda self, at, *_: at == 4, 4),
         (loop, "validate", lambda *_: True, 6),
     ],
     ids=["compilation", "a step", "a save", "validation"],
@@ -106,7 +106,7 @@ def test_a_signal_saves_and_stops_during(owner, name, when, stops_at, number, jo
 def test_a_notice_is_answered_with_a_save_before_a_validation_that_is_due(job, monkeypatch):
     events = []
     before_calls(monkeypatch, loop.Loop, "_update", lambda self, _: self.step == 5 and signal.raise_signal(15))
-    before_calls(monkeypatch, manager.Saver, "save", lambda self, at, *_: events.append(at))
+    before_calls(monkeypatch, manager.CheckpointManager, "save", lambda self, at, *_: events.append(at))
     before_calls(monkeypatch, loop, "validate", lambda *_: events.append("validation"))
     assert "validation_loss" in blankverse.train(job()).metrics
     assert events == [4, 6, "validation"]
@@ -118,8 +118,10 @@ def test_a_notice_is_answered_with_a_save_before_a_validation_that_is_due(job, m
     ids=["between saves", "at a save"],
 )
 def test_a_non_finite_run_stops_and_never_reaches_a_checkpoint(poisoned, message, job, monkeypatch):
-    rate = Schedule.__call__
-    monkeypatch.setattr(Schedule, "__call__", lambda self, at: float("nan") if at == poisoned else rate(self, at))
+    rate = LearningRateSchedule.__call__
+    monkeypatch.setattr(
+        LearningRateSchedule, "__call__", lambda self, at: float("nan") if at == poisoned else rate(self, at)
+    )
     config = job("log.every=100", "eval.every=null")
     with pytest.raises(RunError, match=f"{message}.*last checkpoint is step 4"):
         blankverse.train(config)

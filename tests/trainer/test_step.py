@@ -25,7 +25,7 @@ def test_state_is_born_sharded_with_the_same_values_as_on_one_device():
 def test_initial_values_follow_their_declarations_and_the_seed():
     steps = shared_rig("causal").steps
     params, other = steps.initialize(0).params, steps.initialize(1).params
-    for name, declared in steps.blueprint.declarations.items():
+    for name, declared in steps.abstract_model.param_specs.items():
         assert np.std(params[name]) == pytest.approx(declared.std, rel=0.1)
         assert np.mean(params[name]) == pytest.approx(declared.mean, abs=0.003)
     query, key = (f"backbone.decoder.layers.attention.{name}.kernel" for name in ("query", "key"))
@@ -49,7 +49,7 @@ def test_an_update_donates_the_state_and_gives_the_same_result_on_a_mesh(optimiz
 
 def test_z_loss_is_added_in_training_and_left_out_of_validation():
     rig = Rig("causal", "train.z_loss=0.01")
-    zeros, batch = jax.tree.map(np.zeros_like, random_params(rig.steps.blueprint)), rig.batch(uneven_rows(rig))
+    zeros, batch = jax.tree.map(np.zeros_like, random_params(rig.steps.abstract_model)), rig.batch(uneven_rows(rig))
     uniform, (_, training) = np.log(len(rig.tokenizer)), rig.gradient(zeros, batch)
     assert training["causal_z_loss"] == pytest.approx(0.01 * uniform**2, rel=1e-5)
     assert training["loss"] == pytest.approx(uniform + 0.01 * uniform**2, rel=1e-5)
@@ -59,7 +59,7 @@ def test_z_loss_is_added_in_training_and_left_out_of_validation():
 def test_documents_that_are_not_isolated_train_as_one_text_and_validate_apart():
     joined = Rig("causal", "train.isolate_documents=false", attention=emulated("gpu", "cudnn"))
     apart = shared_rig("causal")
-    params, batch = random_params(apart.steps.blueprint), apart.batch(uneven_rows(apart))
+    params, batch = random_params(apart.steps.abstract_model), apart.batch(uneven_rows(apart))
     is_real = (batch["segments"] > 0).astype(np.int32)
     one_text = batch | {"segments": is_real, "positions": is_real * np.arange(32, dtype=np.int32)}
     for actual, expected in zip(joined.gradient(params, batch), apart.gradient(params, one_text), strict=True):
@@ -89,7 +89,7 @@ def test_any_mesh_and_kernel_give_the_gradient_of_one_device(objective, shape, p
     mesh = [f"mesh.{axis}={size}" for axis, size in zip(("data", "fsdp", "tensor"), shape, strict=True)]
     alone = Rig(objective, *settings)
     sharded = Rig(objective, *settings, *mesh, devices=np.prod(shape), attention=emulated(platform))
-    params, batch = random_params(alone.steps.blueprint), alone.batch(uneven_rows(alone))
+    params, batch = random_params(alone.steps.abstract_model), alone.batch(uneven_rows(alone))
     for actual, expected in zip(sharded.gradient(params, batch), alone.gradient(params, batch), strict=True):
         assert_trees_close(actual, expected, 1e-5)
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.tokenizers.words import Words
-from blankverse.kernels.embedding import look_up
+from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear
@@ -38,7 +38,7 @@ def spelling_table(tokenizer: Tokenizer, shape: tuple[int, ...]) -> Float[np.nda
     return table
 
 
-class SpeltWords(nnx.Module):
+class CharCNNEmbedding(nnx.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         self.config, size, filters = config, config.embedding_size, sum(config.filters)
         self.spellings = parameter((padded_vocab(vocab_size), 1 + config.word_bytes), ("vocab", None), "spelling")
@@ -52,7 +52,7 @@ class SpeltWords(nnx.Module):
     def __call__(self, tokens: Tokens, context: Context) -> tuple[Array, Bool[Array, "batch length"]]:
         """A vector at the first token of each word, and which tokens those are."""
         symbols, starts = self.spelt(tokens)
-        x = look_up(self.symbols[...], symbols.reshape(len(symbols), -1), context.dtype)
+        x = lookup_embeddings(self.symbols[...], symbols.reshape(len(symbols), -1), context.dtype)
         x = x.reshape(*symbols.shape, -1).astype(context.dtype)
         places, pooled = x.shape[2], []
         for width, convolution in enumerate(self.filters, 1):

@@ -16,7 +16,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.kernels.attention.masks import BLOCKED
-from blankverse.kernels.embedding import look_up
+from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
 from blankverse.models.heads import PlainHead
@@ -84,8 +84,12 @@ def sampled_cross_entropy(
     assert bias is not None
     drawn = jax.vmap(lambda key: zipf_ids(key, samples, logits.vocab_size))(context.keys("samples"))
     expected = samples * jnp.log1p(1 / (drawn + 1)) / scale
-    own, others = (look_up(logits.table, ids, hidden.dtype, "vocab").astype(hidden.dtype) for ids in (targets, drawn))
-    own_bias, other_biases = (look_up(bias[:, None], ids, jnp.float32, "vocab")[..., 0] for ids in (targets, drawn))
+    own, others = (
+        lookup_embeddings(logits.table, ids, hidden.dtype, "vocab").astype(hidden.dtype) for ids in (targets, drawn)
+    )
+    own_bias, other_biases = (
+        lookup_embeddings(bias[:, None], ids, jnp.float32, "vocab")[..., 0] for ids in (targets, drawn)
+    )
     right = jnp.einsum("blw,blw->bl", hidden, own, preferred_element_type=jnp.float32) + own_bias
     wrong = jnp.einsum("blw,bsw->bls", hidden, others, preferred_element_type=jnp.float32)
     wrong = jnp.where(

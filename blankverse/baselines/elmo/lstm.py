@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from blankverse.baselines.elmo.char_cnn import SpeltWords, first_tokens
+from blankverse.baselines.elmo.char_cnn import CharCNNEmbedding, first_tokens
 from blankverse.configs.model import ModelConfig
 from blankverse.kernels.gather import take_rows
 from blankverse.models.backbones import Tokens
 from blankverse.models.block import Hidden
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear
-from blankverse.models.parameters import parameter, stack
-from blankverse.parallel.sharding import gathered
+from blankverse.models.parameters import parameter, stack_layers
+from blankverse.parallel.sharding import all_gather_weight
 
 _CLIP = 3.0
 
@@ -33,7 +33,7 @@ class Lstm(nnx.Module):
         """The state is zero where it `is_fresh`, and passes unchanged over what is not read."""
         # Gathered once, and not at each word.
         recurrent, projection = (
-            gathered(one.kernel[...], x.dtype, *one.axes) for one in (self.recurrent, self.projection)
+            all_gather_weight(one.kernel[...], x.dtype, *one.axes) for one in (self.recurrent, self.projection)
         )
 
         def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
@@ -54,7 +54,7 @@ class Lstm(nnx.Module):
 class Directions(nnx.Module):
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.forward, self.backward = (stack(Lstm(config), config.layers) for _ in range(2))
+        self.forward, self.backward = (stack_layers(Lstm(config), config.layers) for _ in range(2))
 
     def states(self, x: Hidden, tokens: Tokens, starts: Marks, context: Context, *, reverse: bool) -> list[Hidden]:
         """The input, and each layer's output."""
@@ -74,7 +74,7 @@ class Directions(nnx.Module):
 class BiLstm(nnx.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         self.config = config
-        self.embeddings = SpeltWords(config, vocab_size)
+        self.embeddings = CharCNNEmbedding(config, vocab_size)
         self.encoder = Directions(config)
 
     def every_state(self, tokens: Tokens, context: Context) -> list[Hidden]:

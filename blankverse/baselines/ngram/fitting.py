@@ -10,13 +10,13 @@ from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import Ngrams, framed
 from blankverse.baselines.runs import Documents, Run
 from blankverse.baselines.settings import Baseline
-from blankverse.checkpoint.manager import Saver
+from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
 from blankverse.data_pipeline.mixture import TokenRanges
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.trainer.metrics import Figures, MetricsLog, named
-from blankverse.trainer.step import State
+from blankverse.trainer.metrics import Metrics, MetricsLog, metric_key
+from blankverse.trainer.step import TrainState
 from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
@@ -44,8 +44,8 @@ def train(baseline: Baseline) -> TrainResult:
             log.write(figures)
             log.flush()
             record = dataclasses.replace(run.record(config), counters={"tokens": run.trained})
-            with contextlib.closing(Saver(run.folder, config.checkpoint)) as saver:
-                saver.save(1, State(model.arrays(), {}), record)  # type: ignore[arg-type]
+            with contextlib.closing(CheckpointManager(run.folder, config.checkpoint)) as saver:
+                saver.save(1, TrainState(model.arrays(), {}), record)  # type: ignore[arg-type]
     return TrainResult(run.folder.path, 1, log.latest, None)
 
 
@@ -54,12 +54,12 @@ def _read_framed(run: Run, name: str, ranges: TokenRanges) -> Ids:
     return framed(ids, lengths, run.tokenizer, ends=is_ended)
 
 
-def _losses(model: Ngrams, run: Run) -> Figures:
+def _losses(model: Ngrams, run: Run) -> Metrics:
     share = _TOKENS_FOR_THE_LOSS // len(run.split.trained)
     scored = {"loss": (UNNAMED, [(start, min(stop, start + share)) for start, stop in run.split.trained])}
     for name, store in run.stores.items():
         ranges = list(run.split.held_out) if name == UNNAMED else [(0, store.num_tokens)]
-        scored[named("validation_loss", name)] = name, ranges
+        scored[metric_key("validation_loss", name)] = name, ranges
     return {
         key: float(-model.log_chances(_read_framed(run, name, ranges)).mean())
         for key, (name, ranges) in scored.items()

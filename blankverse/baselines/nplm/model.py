@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
-from blankverse.kernels.embedding import look_up
+from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear
@@ -22,7 +22,7 @@ class Window(nnx.Module):
 
     def __call__(self, tokens: Tokens, context: Context) -> tuple[Array, Float[Array, "batch length width"]]:
         """The joined vectors, the nearest first, and the hidden layer. Before a segment's start there are zeros."""
-        vectors, length = look_up(self.tokens[...], tokens.ids, context.dtype, "vocab"), tokens.ids.shape[1]
+        vectors, length = lookup_embeddings(self.tokens[...], tokens.ids, context.dtype, "vocab"), tokens.ids.shape[1]
         padded = jnp.pad(vectors.astype(context.dtype), ((0, 0), (self.words, 0), (0, 0)))
         earlier = [
             padded[:, self.words - back :][:, :length] * (tokens.positions >= back)[..., None]

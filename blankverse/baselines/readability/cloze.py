@@ -16,8 +16,8 @@ import numpy as np
 from jaxtyping import Array
 
 from blankverse.baselines.readability.formulas import Counts
-from blankverse.checkpoint.pretrained import Source
-from blankverse.configs.loader import keys_of
+from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.configs.loader import override_keys
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Count, CountOrZero, Settings
 from blankverse.data_pipeline.batches import Field
@@ -80,11 +80,13 @@ class _Blank(NamedTuple):
     ids: tuple[int, ...]
 
 
-def cloze(source: Source, files: Sequence[str], overrides: Sequence[str], procedure: Procedure) -> list[Passage]:
+def cloze(
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], procedure: Procedure
+) -> list[Passage]:
     if not (procedure.offset or 0) < procedure.every > 1:
         raise UserError("--every must be at least 2, and --offset under it.")
     config = running_config(source, files, ["data.split=file", *overrides])
-    corpus, texts = locate_text(config.data, DATA_FLAG, keys_of(overrides)), {}
+    corpus, texts = locate_text(config.data, DATA_FLAG, override_keys(overrides)), {}
     for file in corpus.formats:
         documents = list(filter(word_spans, corpus.subset([file])))
         for number, text in enumerate(documents, 1):
@@ -103,7 +105,7 @@ def cloze(source: Source, files: Sequence[str], overrides: Sequence[str], proced
 
 
 class _Reader:
-    def __init__(self, source: Source, config: Config, procedure: Procedure) -> None:
+    def __init__(self, source: PretrainedModel, config: Config, procedure: Procedure) -> None:
         if source.model.task != "masked-lm":
             raise UserError(f"{source.name} fills no masks. Use a masked LM, such as google-bert/bert-base-uncased.")
         self._runner, self._procedure = plain_runner(source, config), procedure

@@ -1,7 +1,7 @@
 """The part of a text that a run did not train on, if the text is one of the run's sources."""
 
 from blankverse.baselines.runs import Documents
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.cache import cache_folder, cached_store
 from blankverse.data_pipeline.holdout import Split
@@ -12,7 +12,7 @@ from blankverse.data_pipeline.stores.prepared import MANIFEST
 from blankverse.errors import UserError
 
 
-def held_out_passages(source: Source, text: FilesConfig) -> list[str] | None:
+def held_out_passages(source: PretrainedModel, text: FilesConfig) -> list[str] | None:
     """Return the passages of `text` that a run held out, in order, or None if it has not read the text.
 
     The text is recognised by its tokens, so the run may have read a copy of it, or a store that was prepared from it.

@@ -8,16 +8,16 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from blankverse.baselines.logprobs import Reader
+from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.baselines.ngram.counting import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.baselines.readability.held_out import held_out_passages
 from blankverse.baselines.readability.shannon import Game, entropies
 from blankverse.baselines.settings import NgramSettings
-from blankverse.checkpoint.loader import using
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
-from blankverse.configs.loader import keys_of
+from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.locating import locate_text
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
@@ -53,13 +53,13 @@ class Text:
         if not files:
             raise UserError("no file is named. Give the text before any KEY=VALUE.")
         settings = file_settings(DataConfig(files=tuple(files)), overrides)
-        whole = _in_alphabet(locate_text(settings, "data", keys_of(overrides)), alphabet)
+        whole = _in_alphabet(locate_text(settings, "data", override_keys(overrides)), alphabet)
         if len(whole) < _SHORTEST:
-            way_out = (
+            hint = (
                 "If it is not in the Latin script, pass --alphabet characters" if alphabet == "letters" else "Give more"
             )
-            raise UserError(f"the text has {len(whole):,} {alphabet}, which is too few. {way_out}.")
-        found = {name: using(name, None, lambda source: held_out_passages(source, settings)) for name in models}
+            raise UserError(f"the text has {len(whole):,} {alphabet}, which is too few. {hint}.")
+        found = {name: with_model(name, None, lambda source: held_out_passages(source, settings)) for name in models}
         masks = {name: _find(own, whole, alphabet, name) for name, own in found.items() if own is not None}
         if not masks:
             if count is not None and count >= len(whole):
@@ -67,17 +67,15 @@ class Text:
             return cls(whole, alphabet, _keep(np.ones(len(whole), bool), count or min(_HELD_OUT, len(whole) // 10)))
         unseen = np.logical_and.reduce(list(masks.values()))
         if (size := int(unseen.sum())) < (count or 1):
-            way_out = (
-                "Lower --held-out" if size else "Train with one tokenizer and a data.holdout, or give another text"
-            )
-            raise UserError(f"{' and '.join(masks)} trained on all but {size:,} of the text's {alphabet}. {way_out}.")
+            hint = "Lower --held-out" if size else "Train with one tokenizer and a data.holdout, or give another text"
+            raise UserError(f"{' and '.join(masks)} trained on all but {size:,} of the text's {alphabet}. {hint}.")
         return cls(whole, alphabet, _keep(unseen, count or _HELD_OUT))
 
     @property
     def num_scored(self) -> int:
         return int(self.is_scored.sum())
 
-    def spelt_by(self, reader: Reader) -> list[Ids]:
+    def spelt_by(self, reader: LogProbScorer) -> list[Ids]:
         """Tokenize each scored passage. Bits are a character's only if the tokens lose none of them."""
         passages = [self.whole[start:stop] for start, stop in _spans(self.is_scored).tolist()]
         documents = reader.tokenizer.encode_all(passages)
@@ -136,11 +134,11 @@ class Rung(NamedTuple):
 
 
 def climb(text: Text, models: Sequence[str]) -> list[Rung]:
-    def of_model(source: Source) -> Rung:
-        reader = Reader(source)
+    def of_model(source: PretrainedModel) -> Rung:
+        reader = LogProbScorer(source)
         return Rung(source.name, _bits(reader.log_chances(text.spelt_by(reader)), text))
 
-    others = [using(name, None, of_model) for name in models]
+    others = [with_model(name, None, of_model) for name in models]
     tokenizer = count_vocabulary([text.whole], text.alphabet, _ALL_OF_UNICODE, ())
     ordinary = tokenizer.ordinary_ids
     # Each token is one character, so a table is enough, and many times as fast as the tokenizer.
@@ -163,8 +161,8 @@ def as_table(rungs: Sequence[Rung], text: Text) -> Table:
     return Table("Bits a character", header, rows)
 
 
-def game_of(source: Source, text: Text) -> Game:
-    reader = Reader(source)
+def game_of(source: PretrainedModel, text: Text) -> Game:
+    reader = LogProbScorer(source)
     tokenizer = reader.tokenizer
     if any(len(tokenizer.spell([index])) != 1 for index in tokenizer.ordinary_ids):
         raise UserError(

@@ -17,7 +17,7 @@ from blankverse.baselines.settings import Baseline
 from blankverse.baselines.word2vec.batches import Centres
 from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
-from blankverse.checkpoint.manager import Saver
+from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
@@ -26,10 +26,10 @@ from blankverse.data_pipeline.loader import Loader
 from blankverse.distributed.signals import StopRequest, stop_requests
 from blankverse.errors import RunError, UserError
 from blankverse.trainer.compilation_cache import use_compilation_cache
-from blankverse.trainer.metrics import Figures, MetricsLog, named
-from blankverse.trainer.progress import Progress
-from blankverse.trainer.schedule import Schedule, describe_extension
-from blankverse.trainer.step import State
+from blankverse.trainer.metrics import Metrics, MetricsLog, metric_key
+from blankverse.trainer.progress import TrainingProgress
+from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
+from blankverse.trainer.step import TrainState
 from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
@@ -120,18 +120,18 @@ def _counts(run: Run) -> Int[np.ndarray, " words"]:
 class _Loop:
     def __init__(self, run: Run, config: Config, model: Word2Vec, loader: Loader, saved: Saved | None) -> None:
         self._run, self._config, self._model, self._loader = run, config, model, loader
-        self._schedule = Schedule(config.optimizer, config.train.steps)
+        self._schedule = LearningRateSchedule(config.optimizer, config.train.steps)
         self.step = self._saved_step = saved.step if saved else 0
         self._counters = Counter(saved.record.counters if saved else {})
         if saved is not None and config.train.steps > saved.record.config.train.steps:
             logger.info(describe_extension(saved.record.schedule, self._schedule, saved.step))
 
-    def run(self, stop: StopRequest) -> Figures:
+    def run(self, stop: StopRequest) -> Metrics:
         config, last, folder = self._config, self._config.train.steps, self._run.folder
         with (
             contextlib.closing(MetricsLog(folder, self.step, config)) as log,
-            contextlib.closing(Saver(folder, config.checkpoint)) as saver,
-            contextlib.closing(Progress(self.step, last, None, is_shown=True)) as progress,
+            contextlib.closing(CheckpointManager(folder, config.checkpoint)) as saver,
+            contextlib.closing(TrainingProgress(self.step, last, None, is_shown=True)) as progress,
             self._loader.prefetched(self._loader.training(self.step + 1, last), lambda batch: batch) as batches,
         ):
             since = time.perf_counter(), self.step, self._counters["tokens"]
@@ -157,7 +157,7 @@ class _Loop:
             self._save(saver, log)
             return log.latest
 
-    def _figures(self, loss: float, began: float, step: int, tokens: int) -> Figures:
+    def _figures(self, loss: float, began: float, step: int, tokens: int) -> Metrics:
         seconds = time.perf_counter() - began
         return {
             "step": self.step,
@@ -169,15 +169,15 @@ class _Loop:
             **self._counters,
         }
 
-    def _validated(self) -> Figures:
+    def _validated(self) -> Metrics:
         sums = {
             name: self._model.sums(own) for name, own in self._loader.validation(self._config.eval.max_rows).items()
         }
-        return {named("validation_loss", name): total / count for name, (total, count) in sums.items() if count}
+        return {metric_key("validation_loss", name): total / count for name, (total, count) in sums.items() if count}
 
-    def _save(self, saver: Saver, log: MetricsLog) -> None:
+    def _save(self, saver: CheckpointManager, log: MetricsLog) -> None:
         if self._saved_step != self.step:
             log.flush()
             record = dataclasses.replace(self._run.record(self._config), counters=dict(self._counters))
-            saver.save(self.step, State(self._model.arrays(), {}), record)  # type: ignore[arg-type]
+            saver.save(self.step, TrainState(self._model.arrays(), {}), record)  # type: ignore[arg-type]
             self._saved_step = self.step

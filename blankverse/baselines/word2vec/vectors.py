@@ -69,6 +69,6 @@ class WordVectors:
         place = self._places.get(word, self._places.get(word.lower()))
         if place is None:
             nearest = suggest(word, self.words)
-            way_out = nearest if nearest.startswith("Did") else "It was rarer than data.min_count, or never occurred."
-            raise UserError(f"{word} is not among the model's {len(self.words):,} words. {way_out}")
+            hint = nearest if nearest.startswith("Did") else "It was rarer than data.min_count, or never occurred."
+            raise UserError(f"{word} is not among the model's {len(self.words):,} words. {hint}")
         return place

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.readers.documents import begins_like_json, is_read_by_content
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.readers.formats import BINARY_RECORDS, MARKUP, TABLES, UNKNOWN, compression_of
 from blankverse.data_pipeline.readers.listing import NOT_A_FILE, InputFile
 from blankverse.data_pipeline.readers.streams import Text, blocks
@@ -47,7 +47,7 @@ def _actual_formats(corpus: Corpus) -> Iterable[str | None]:
 def _format_by_content(file: InputFile, corpus: Corpus) -> str | None:
     """Return None for a file that cannot be read, so that the reader reports its fault."""
     if file.version != NOT_A_FILE:
-        with contextlib.suppress(Fault), file.open() as stored:
+        with contextlib.suppress(ParseError), file.open() as stored:
             content = blocks(stored, compression_of(file.name))
             text = Text(content, corpus.options, keep_line_ends=False, is_surely_text=True)
             return "json" if begins_like_json(text) else "text"

@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from blankverse.data_pipeline.readers.columnar import decoded
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
 from blankverse.errors import first_cause
 
@@ -28,7 +28,7 @@ def _records(path: str) -> Iterator[bytes]:
             yield reader.read()
         reader.close()
     except (RuntimeError, ValueError, IndexError) as error:
-        raise Fault(f"not a sound ArrayRecord file ({first_cause(error)})", way_out="Fetch it again") from None
+        raise ParseError(f"not a sound ArrayRecord file ({first_cause(error)})", hint="Fetch it again") from None
 
 
 def _parsed(records: Iterator[bytes], fields: FieldChooser) -> Iterator[tuple[int, Any]]:
@@ -41,7 +41,7 @@ def _parsed(records: Iterator[bytes], fields: FieldChooser) -> Iterator[tuple[in
         if parse is None or len(record) > fields.options.limit_in_bytes:
             yield number, decoded(record, "the record", place, fields)
         else:
-            yield number, parse(record) or Fault("it is not of the same kind as the first record", place)
+            yield number, parse(record) or ParseError("it is not of the same kind as the first record", place)
 
 
 def _json_object(record: bytes) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
 from blankverse.data_pipeline.readers.json_records import Records
 from blankverse.errors import first_cause
@@ -55,7 +55,7 @@ def whole_records(file: IO[bytes], kind: str, class_names: dict[str, tuple[str, 
             try:
                 yield number, row.to_pylist()[0]
             except UnicodeDecodeError:
-                yield number, Fault("it is not valid UTF-8", f"row {number}")
+                yield number, ParseError("it is not valid UTF-8", f"row {number}")
 
 
 def _class_names(schema: pyarrow.Schema) -> dict[str, tuple[str, ...]]:
@@ -68,7 +68,7 @@ def _class_names(schema: pyarrow.Schema) -> dict[str, tuple[str, ...]]:
             if isinstance(item, dict) and item.get("_type") == "ClassLabel" and item.get("names"):
                 found[column] = tuple(map(str, item["names"]))
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise Fault("its `huggingface` metadata is damaged", way_out="Fetch it again") from None
+        raise ParseError("its `huggingface` metadata is damaged", hint="Fetch it again") from None
     return found
 
 
@@ -87,7 +87,7 @@ def _text_field(schema: pyarrow.Schema, fields: FieldChooser) -> str:
     field = fields.choose(schema.names, not_numbers, None)
     kind = schema.field(field).type
     if str(kind.value_type if kinds.is_dictionary(kind) else kind) not in _TEXT_TYPES:
-        raise Fault(f"{field!r} holds {kind}, not text", way_out=f"Set {fields.options.spell('text_field')}")
+        raise ParseError(f"{field!r} holds {kind}, not text", hint=f"Set {fields.options.spell('text_field')}")
     return field
 
 
@@ -102,13 +102,13 @@ def _texts(batches: Iterable[pyarrow.RecordBatch], field: str, row: int, fields:
                 row += 1
 
 
-def decoded(value: bytes | None, field: str, place: str, fields: FieldChooser) -> str | Fault:
+def decoded(value: bytes | None, field: str, place: str, fields: FieldChooser) -> str | ParseError:
     if value is None:
-        return Fault(f"{field!r} is null, not text", place)
+        return ParseError(f"{field!r} is null, not text", place)
     try:
         text = value.decode()
     except UnicodeDecodeError:
-        return Fault(f"{field!r} is not valid UTF-8", place)
+        return ParseError(f"{field!r} is not valid UTF-8", place)
     return text if len(text) <= fields.options.limit else fields.options.too_long(place)
 
 
@@ -117,4 +117,4 @@ def _reading(name: str) -> Iterator[None]:
     try:
         yield
     except (pyarrow.ArrowException, OSError) as error:
-        raise Fault(f"not a sound {name} file ({first_cause(error).rstrip('.')})", way_out="Fetch it again") from None
+        raise ParseError(f"not a sound {name} file ({first_cause(error).rstrip('.')})", hint="Fetch it again") from None

@@ -11,7 +11,7 @@ import webencodings
 
 from blankverse.data_pipeline.readers import built_in
 from blankverse.data_pipeline.readers.documents import documents_in
-from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, NotText, Options
+from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, NotText, Options, ParseError
 from blankverse.data_pipeline.readers.fields import FieldChooser
 from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, MARKUP, OUTPUT, STRAY_MARKUP, TEMPORARY, UNKNOWN
 from blankverse.data_pipeline.readers.listing import NOT_A_FILE, InputFile
@@ -30,7 +30,7 @@ _HEAD_BYTES = 4096
 _POINTER = re.compile(r"version https://(git-lfs|hawser)\.github\.com/spec/v1\s|(/|(\.\./)*\.git/)annex/objects/")
 
 Item = TypeVar("Item")
-FileReader = Callable[[InputFile, IO[bytes], str], Iterator[Item | Fault]]
+FileReader = Callable[[InputFile, IO[bytes], str], Iterator[Item | ParseError]]
 """Given a file, its bytes as they are stored, and its format."""
 
 DROPPED = {
@@ -58,7 +58,7 @@ def name_left_out(left_out: Mapping[str, str]) -> Iterator[str]:
 
 
 @dataclass
-class Tally:
+class ReadStats:
     """Kept up to date as documents are read."""
 
     dropped: Counter[str] = field(default_factory=Counter)
@@ -108,7 +108,7 @@ class Corpus:
 
     def documents(self) -> Iterator[Document]:
         """Yield the documents without loading long ones into memory. Finding none is an error."""
-        tally, empty = Tally(), True
+        tally, empty = ReadStats(), True
         for document in self.read(tally):
             empty = False
             yield document
@@ -117,10 +117,10 @@ class Corpus:
         if left_out := describe_dropped(tally.dropped):
             logger.info("Left out: %s", left_out)
 
-    def read(self, tally: Tally) -> Iterator[Document]:
+    def read(self, tally: ReadStats) -> Iterator[Document]:
         """The documents that hold any text."""
 
-        def documents(file: InputFile, stored: IO[bytes], kind: str) -> Iterator[Document | Fault]:
+        def documents(file: InputFile, stored: IO[bytes], kind: str) -> Iterator[Document | ParseError]:
             return documents_in(file, stored, kind, FieldChooser(self.options, tally.text_fields.add))
 
         for document in self.items(documents, tally):
@@ -129,17 +129,17 @@ class Corpus:
             else:
                 tally.dropped["empty_documents"] += 1
 
-    def items(self, read: FileReader[Item], tally: Tally) -> Iterator[Item]:
+    def items(self, read: FileReader[Item], tally: ReadStats) -> Iterator[Item]:
         """What `read` finds in each file. Its faults end the reading, or are left out and counted."""
         tally.dropped.update(self.left_out.values())
         for file, kind in self.formats.items():
             try:
                 for item in self._read_file(file, kind, read, tally):
-                    if isinstance(item, Fault):
+                    if isinstance(item, ParseError):
                         self._skip(item, file, "bad_records", tally)
                     else:
                         yield item
-            except Fault as fault:
+            except ParseError as fault:
                 # A .txt that is full of NULs is more likely UTF-16 than a picture.
                 is_binary = isinstance(fault, NotText) and kind in (UNKNOWN, MARKUP, "code")
                 if not file.named and (is_binary or (isinstance(fault, OtherFormat) and kind == "text")):
@@ -155,10 +155,10 @@ class Corpus:
         left_out = f" (left out: {describe_dropped(dropped)})" if any(dropped.values()) else ""
         return UserError(f"the corpus is empty: {what} no text{left_out}. Check {self.options.spell('files')}.")
 
-    def _skip(self, fault: Fault, file: InputFile, reason: str, tally: Tally) -> None:
+    def _skip(self, fault: ParseError, file: InputFile, reason: str, tally: ReadStats) -> None:
         if self.formats[file] != "code" and "code" in self.formats.values() and not self.options.settings.skip_bad:
-            fault.way_out += f", or {self.options.spell('format', 'code')} if it is all source code"
-        if isinstance(fault, Ambiguity):
+            fault.hint += f", or {self.options.spell('format', 'code')} if it is all source code"
+        if isinstance(fault, AmbiguousFormatError):
             raise UserError(f"{fault.describe(file.name)}.") from None
         if not self.options.settings.skip_bad:
             skipping = self.options.spell("skip_bad", "true")
@@ -170,19 +170,21 @@ class Corpus:
         if reason != "bad_records" or tally.skipped_records <= _RECORDS_SHOWN:
             logger.warning("Skipped %s.", fault.describe(file.name))
 
-    def _read_file(self, file: InputFile, kind: str, read: FileReader[Item], tally: Tally) -> Iterator[Item | Fault]:
+    def _read_file(
+        self, file: InputFile, kind: str, read: FileReader[Item], tally: ReadStats
+    ) -> Iterator[Item | ParseError]:
         if file.version == NOT_A_FILE:
-            raise Fault("it is a broken link, a pipe or a device", way_out="Name regular files")
+            raise ParseError("it is a broken link, a pipe or a device", hint="Name regular files")
         if kind == BINARY:
-            raise NotText("this kind of file cannot be read", way_out="Unpack it or convert it to text")
+            raise NotText("this kind of file cannot be read", hint="Unpack it or convert it to text")
         with file.open() as tally.current:
             try:
                 head, _ = webencodings.decode(tally.current.read(_HEAD_BYTES), "utf-8")
                 tally.current.seek(0)
                 if _POINTER.match(head):
-                    raise Fault(
+                    raise ParseError(
                         "it is a Git LFS or git-annex pointer, and its content was never downloaded",
-                        way_out="Run `git lfs pull` or `git annex get`",
+                        hint="Run `git lfs pull` or `git annex get`",
                     )
                 if not file.named and is_output_or_config(head):
                     logger.info("Left out %s", *name_left_out({file.name: OUTPUT}))

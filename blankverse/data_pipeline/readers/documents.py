@@ -9,7 +9,7 @@ from typing import IO
 
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.readers import built_in
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.readers.fields import FieldChooser
 from blankverse.data_pipeline.readers.formats import BINARY_RECORDS, MARKUP, TABLES, UNKNOWN, compression_of
 from blankverse.data_pipeline.readers.json_records import json_records
@@ -23,7 +23,9 @@ _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MARKUP = re.compile(r"\s*<(!doctype html|html[ >]|\?xml )", re.IGNORECASE)
 
 
-def documents_in(file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser) -> Iterator[Document | Fault]:
+def documents_in(
+    file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser
+) -> Iterator[Document | ParseError]:
     if kind == built_in.REFERENCE:
         yield from built_in.reference()
     elif kind in BINARY_RECORDS:
@@ -59,21 +61,21 @@ def begins_like_json(text: Text) -> bool:
     return _JSON.match(text.head) is not None
 
 
-def _read_by_content(text: Text, fields: FieldChooser) -> Iterator[Document | Fault]:
+def _read_by_content(text: Text, fields: FieldChooser) -> Iterator[Document | ParseError]:
     """Read a file whose name suggests prose, though exports and downloads give such names to JSON and HTML too."""
     as_prose = f", or set {fields.options.spell('format', 'text')} to read it as it is"
     if _MARKUP.match(text.head):
-        raise OtherFormat("it is HTML or XML, not plain text", way_out=f"Extract its text{as_prose}")
+        raise OtherFormat("it is HTML or XML, not plain text", hint=f"Extract its text{as_prose}")
     if not begins_like_json(text):
         yield from read_prose(text)
         return
     try:
         for document in fields.texts(json_records(text, "json") or (), "line"):
-            if isinstance(document, Fault):
-                document.way_out += as_prose
+            if isinstance(document, ParseError):
+                document.hint += as_prose
             yield document
-    except Fault as fault:
-        fault.way_out += as_prose
+    except ParseError as fault:
+        fault.hint += as_prose
         raise
 
 

@@ -15,36 +15,36 @@ _MOST_CHARACTERS = 100_000_000  # Twenty times the King James Bible.
 Item = TypeVar("Item")
 
 
-class Fault(Exception):
+class ParseError(Exception):
     """Bad input. A reader yields one in place of a record, or raises it if it cannot read on."""
 
-    def __init__(self, cause: str, place: str | None = None, *, way_out: str = "Mend it") -> None:
+    def __init__(self, cause: str, place: str | None = None, *, hint: str = "Mend it") -> None:
         super().__init__(cause)
-        self.cause, self.place, self.way_out = cause, place, way_out
+        self.cause, self.place, self.hint = cause, place, hint
 
     def describe(self, file: str) -> str:
-        return f"{file}{f', {self.place}' if self.place else ''}: {self.cause}. {self.way_out}"
+        return f"{file}{f', {self.place}' if self.place else ''}: {self.cause}. {self.hint}"
 
 
-class Ambiguity(Fault):
+class AmbiguousFormatError(ParseError):
     """The user must say how to read the file. Skipping it would lose good text."""
 
 
-class NotText(Fault):
+class NotText(ParseError):
     """A picture, a program or the like, which a folder may well hold."""
 
 
 def split_off(items: Iterator[Item], count: int | None) -> tuple[list[Item], Iterator[Item]]:
     """Return the first `count` items, or all, and the rest. The rest raises any fault that ended the reading."""
 
-    def failing(fault: Fault) -> Iterator[Item]:
+    def failing(fault: ParseError) -> Iterator[Item]:
         yield from ()
         raise fault
 
     first: list[Item] = []
     try:
         first.extend(itertools.islice(items, count))
-    except Fault as fault:
+    except ParseError as fault:
         return first, failing(fault)
     return first, items
 
@@ -74,6 +74,6 @@ class Options:
         flag = f"--{key.replace('_', '-')}"
         return flag if value in (None, "true") else f"{flag} {value}"
 
-    def too_long(self, place: str | None, other_way: str = "Mend it") -> Fault:
-        way_out = f"{other_way}, or raise {self.spell('max_characters')}"
-        return Fault(f"a record is over the limit of {self.limit:,} characters", place, way_out=way_out)
+    def too_long(self, place: str | None, other_way: str = "Mend it") -> ParseError:
+        hint = f"{other_way}, or raise {self.spell('max_characters')}"
+        return ParseError(f"a record is over the limit of {self.limit:,} characters", place, hint=hint)

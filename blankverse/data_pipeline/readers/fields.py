@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options
+from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError
 
 _USUAL = ("content", "contents", "raw_content", "body", "sentence")
 _NEVER_TEXT = re.compile(r"(.*[_ -])?(name|title|source|label|lang|language)")
@@ -15,7 +15,7 @@ _METADATA = re.compile(
     r"(q?id\d?|idx|index|g?u?uid|url|path|hash|date|time|timestamp|created_at|split)"
 )
 
-Documents = Iterator[str | Fault]
+Documents = Iterator[str | ParseError]
 
 
 def plain(name: str) -> str:
@@ -63,19 +63,21 @@ class FieldChooser:
             if not found and by_elimination and len(others) == 1 and not _NEVER_TEXT.fullmatch(plain(others[0])):
                 found = others
         if len(found) != 1:
-            raise self._unknown(names, None if found else asked, place, Ambiguity)
+            raise self._unknown(names, None if found else asked, place, AmbiguousFormatError)
         self._chosen(found[0])
         return found[0]
 
     def confirm(self, field: str, names: Collection[str], not_numbers: Collection[str], place: str) -> None:
         """Refuse the file if a later record, which has text in more fields, overturns the choice."""
         if plain(self.choose(names, not_numbers, place)) != plain(field):
-            raise self._unknown(names, None, place, Ambiguity)
+            raise self._unknown(names, None, place, AmbiguousFormatError)
 
-    def _unknown(self, names: Collection[str], missing: str | None, place: str | None, kind: type[Fault]) -> Fault:
+    def _unknown(
+        self, names: Collection[str], missing: str | None, place: str | None, kind: type[ParseError]
+    ) -> ParseError:
         cause = "cannot tell which field is the text" if missing is None else f"no field {missing!r}"
         listed = ", ".join(name[:40] for name in list(names)[:20]) or "none"
-        return kind(f"{cause} (it has: {listed})", place, way_out=f"Set {self.options.spell('text_field')}")
+        return kind(f"{cause} (it has: {listed})", place, hint=f"Set {self.options.spell('text_field')}")
 
     def texts(self, records: Iterable[tuple[int | str, Any]], unit: str) -> Documents:
         """Of numbered records, each an object, a bare string or a fault."""
@@ -85,7 +87,7 @@ class FieldChooser:
             if isinstance(record, dict):
                 if field is None or field not in record:
                     found = self._field_of(record, field, f"{unit} {number}")
-                    if isinstance(found, Fault):
+                    if isinstance(found, ParseError):
                         yield found
                         continue
                     field, is_final = found, self.is_final(found)
@@ -95,19 +97,19 @@ class FieldChooser:
                 record = record[field]
                 if not isinstance(record, str):
                     shown = json.dumps(record, default=repr)[:40]
-                    record = Fault(f"{field!r} is {shown}, not text", f"{unit} {number}")
-            elif not isinstance(record, str | Fault):
-                record = Fault('expected an object, such as {"text": "..."}', f"{unit} {number}")
+                    record = ParseError(f"{field!r} is {shown}, not text", f"{unit} {number}")
+            elif not isinstance(record, str | ParseError):
+                record = ParseError('expected an object, such as {"text": "..."}', f"{unit} {number}")
             if isinstance(record, str) and not can_be_encoded(record):
-                record = Fault("the text holds half of a surrogate pair", f"{unit} {number}")
+                record = ParseError("the text holds half of a surrogate pair", f"{unit} {number}")
             yield record
 
-    def _field_of(self, record: Mapping[str, Any], earlier: str | None, place: str) -> str | Fault:
+    def _field_of(self, record: Mapping[str, Any], earlier: str | None, place: str) -> str | ParseError:
         if earlier is not None:
             respelt = (name for name in record if plain(name) == plain(earlier))
-            return next(respelt, None) or self._unknown(record, earlier, place, Fault)
+            return next(respelt, None) or self._unknown(record, earlier, place, ParseError)
         if self.options.settings.text_field is not None and not self.by_name(record):
-            return self._unknown(record, self.options.settings.text_field, place, Fault)
+            return self._unknown(record, self.options.settings.text_field, place, ParseError)
         not_numbers = _not_numbers(record)
         all_text = all(isinstance(record[name], str) for name in not_numbers)
         not_numbers += [name for name in self.by_name(record) if record[name] is None]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import Fault, split_off
+from blankverse.data_pipeline.readers.faults import ParseError, split_off
 from blankverse.data_pipeline.readers.fields import text_names
 from blankverse.data_pipeline.readers.formats import UNKNOWN
 from blankverse.data_pipeline.readers.json_tables import KnownNames, records_in
@@ -57,21 +57,21 @@ def looks_like_json_lines(head: str) -> bool:
 
 def _lines(text: Text) -> Records:
     for number, line in text.lines():
-        if isinstance(line, Fault):
+        if isinstance(line, ParseError):
             yield number, line
         elif line := line.lstrip("\ufeff").strip():  # Joined files keep their byte-order marks.
             try:
                 yield number, _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
-                way_out = "Make each line one object"
+                hint = "Make each line one object"
                 if line in ("[", "{"):
-                    way_out += f", or set {text.options.spell('format', 'json')}"
-                yield number, _invalid(error, number, way_out)
+                    hint += f", or set {text.options.spell('format', 'json')}"
+                yield number, _invalid(error, number, hint)
 
 
-def _invalid(error: Exception, line: int, way_out: str) -> Fault:
+def _invalid(error: Exception, line: int, hint: str) -> ParseError:
     reason = getattr(error, "msg", "too deep or too long").removesuffix(" at").removesuffix(" starting")
-    return Fault(f"not valid JSON ({reason})", f"line {line}", way_out=way_out)
+    return ParseError(f"not valid JSON ({reason})", f"line {line}", hint=hint)
 
 
 class _Scanner:
@@ -92,7 +92,7 @@ class _Scanner:
                     self._advance(self._at + 1)
                 elif self._peek() != "]":
                     cause = "expected , or ]" if self._peek() else "the array is cut short"
-                    raise Fault(f"not valid JSON ({cause})", f"line {self._line}")
+                    raise ParseError(f"not valid JSON ({cause})", f"line {self._line}")
             self._advance(self._at + 1)
 
     def _peek(self) -> str:
@@ -118,7 +118,7 @@ class _Scanner:
                 raise _invalid(error, line, "Mend it") from None
         source = self._text.checked(self._buffer[self._at : end], line)
         self._advance(end)
-        if isinstance(source, Fault):
+        if isinstance(source, ParseError):
             return line, source
         return line, value if len(source) <= options.limit else options.too_long(f"line {line}")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import Ambiguity
+from blankverse.data_pipeline.readers.faults import AmbiguousFormatError
 
 KnownNames = Callable[[Collection[str]], object]
 """Says whether any of some names is that of a field which the caller reads."""
@@ -21,7 +21,7 @@ def records_in(table: dict[str, Any], knows: KnownNames, *, by_word: bool) -> li
         return None
     if {"columns", "data"} <= lists.keys() and _all(lists["data"], list):
         if any(len(row) != len(lists["columns"]) for row in lists["data"]):
-            raise Ambiguity("'data' has a row that is not as long as 'columns'")
+            raise AmbiguousFormatError("'data' has a row that is not as long as 'columns'")
         return [dict(zip(map(str, lists["columns"]), row, strict=True)) for row in lists["data"]]
     if _all(table.values(), dict):
         return _from_nested(table, knows)
@@ -36,7 +36,9 @@ def records_in(table: dict[str, Any], knows: KnownNames, *, by_word: bool) -> li
     if not wrappers and not any(" " in table[name] for name in texts):
         wrappers = of_objects
     if len(wrappers) > 1:
-        raise Ambiguity(f"it has several lists of records ({', '.join(wrappers[:20])})", way_out="Save each to a file")
+        raise AmbiguousFormatError(
+            f"it has several lists of records ({', '.join(wrappers[:20])})", hint="Save each to a file"
+        )
     return lists[wrappers[0]] if wrappers else None
 
 
@@ -47,7 +49,7 @@ def _from_nested(table: dict[str, dict[str, Any]], knows: KnownNames) -> list[An
     if by_row == by_column:
         by_row, by_column = bool(knows(inner)), bool(knows(table))
     if by_row == by_column:
-        raise Ambiguity("cannot tell whether its keys name rows or columns", way_out="Save it as JSON Lines")
+        raise AmbiguousFormatError("cannot tell whether its keys name rows or columns", hint="Save it as JSON Lines")
     if by_row:
         return list(table.values())
     return [{name: column.get(row) for name, column in table.items()} for row in inner]

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder, chunks_of, stripped
 from blankverse.data_pipeline.readers.streams import Text
 
@@ -15,18 +15,18 @@ _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
 }
 
 
-def read_prose(text: Text) -> Iterator[Document | Fault]:
+def read_prose(text: Text) -> Iterator[Document | ParseError]:
     settings, spell = text.options.settings, text.options.spell
     split = settings.split or ("paragraph" if settings.sentences == "lines" else "file")
-    way_out = f"Set {spell('split', 'paragraph')} or {spell('split', 'line')}" if split == "file" else "Mend it"
-    for _, piece in text.pieces(_SPLITTERS[split], way_out):
-        document = piece if isinstance(piece, Fault) else _trimmed(piece)
+    hint = f"Set {spell('split', 'paragraph')} or {spell('split', 'line')}" if split == "file" else "Mend it"
+    for _, piece in text.pieces(_SPLITTERS[split], hint):
+        document = piece if isinstance(piece, ParseError) else _trimmed(piece)
         # Between documents, a blank line is layout. An empty file is counted.
         if document or split == "file":
             yield document
 
 
-def read_code(text: Text) -> Iterator[Document | Fault]:
+def read_code(text: Text) -> Iterator[Document | ParseError]:
     return (piece for _, piece in text.pieces(_SPLITTERS["file"]))
 
 

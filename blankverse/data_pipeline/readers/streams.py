@@ -15,7 +15,7 @@ from typing import IO
 import webencodings
 
 from blankverse.configs.encodings import encoding_named
-from blankverse.data_pipeline.readers.faults import Fault, NotText, Options
+from blankverse.data_pipeline.readers.faults import NotText, Options, ParseError
 from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder
 
 if sys.version_info >= (3, 14):
@@ -44,7 +44,7 @@ _NOT_PLAIN_TEXT = {
 _BAD_BYTES = "\udcff"
 codecs.register_error("blankverse.mark", lambda error: (_BAD_BYTES, error.end))
 
-Piece = tuple[int, str | Fault]
+Piece = tuple[int, str | ParseError]
 """The line on which it starts, and the text."""
 
 
@@ -64,14 +64,14 @@ def blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
         with _OPENERS[compression](file) as unpacked:
             yield from iter(lambda: unpacked.read1(_BLOCK), b"")
     except EOFError:
-        raise Fault(f"the {compression} archive is cut short", way_out="Fetch it again") from None
+        raise ParseError(f"the {compression} archive is cut short", hint="Fetch it again") from None
     except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise Fault(f"not a sound {compression} archive ({error})", way_out="Fetch it again") from None
+        raise ParseError(f"not a sound {compression} archive ({error})", hint="Fetch it again") from None
     if not head:
-        raise Fault(f"the {compression} archive is empty", way_out="Fetch it again")
+        raise ParseError(f"the {compression} archive is empty", hint="Fetch it again")
     # Python takes a damaged second stream of bzip2 or xz for the end of the file.
     if file.read(_BLOCK).strip(b"\0"):
-        raise Fault(f"the {compression} archive is damaged before its end", way_out="Fetch it again")
+        raise ParseError(f"the {compression} archive is damaged before its end", hint="Fetch it again")
 
 
 class Text:
@@ -85,17 +85,17 @@ class Text:
         self.head = next(chunks, "")
         """The first few thousand characters."""
         self.chunks = itertools.chain([self.head], chunks)
-        for opening, (cause, way_out) in _NOT_PLAIN_TEXT.items():
+        for opening, (cause, hint) in _NOT_PLAIN_TEXT.items():
             if re.match(opening, self.head):
-                raise OtherFormat(cause, way_out=way_out)
+                raise OtherFormat(cause, hint=hint)
         # Old exports leave a stray NUL here and there.
         if self.head.count("\0") > (len(self.head) // 50 if is_surely_text else 0):
-            way_out = f"Convert it to UTF-8, or if it is UTF-16, set {options.spell('encoding', 'utf-16le')}"
-            raise NotText("it holds NUL bytes, as binary files, UTF-32 and unmarked UTF-16 do", way_out=way_out)
+            hint = f"Convert it to UTF-8, or if it is UTF-16, set {options.spell('encoding', 'utf-16le')}"
+            raise NotText("it holds NUL bytes, as binary files, UTF-32 and unmarked UTF-16 do", hint=hint)
 
     def pieces(
-        self, split: Callable[[str], list[str]], way_out: str = "Mend it"
-    ) -> Iterator[tuple[int, Document | Fault]]:
+        self, split: Callable[[str], list[str]], hint: str = "Mend it"
+    ) -> Iterator[tuple[int, Document | ParseError]]:
         """Yield the text between separators, with its first line. A separator begins with its only line end."""
         limit = self.options.limit
         line = first_line = 1
@@ -113,8 +113,8 @@ class Text:
                 if not is_bad:
                     found = self.checked(part, line)
                     if size > limit:
-                        found = self.options.too_long(f"line {first_line}", way_out)
-                    is_bad = isinstance(found, Fault)
+                        found = self.options.too_long(f"line {first_line}", hint)
+                    is_bad = isinstance(found, ParseError)
                     if is_bad or (held is None and number < finished):
                         yield first_line, found
                     else:
@@ -129,17 +129,17 @@ class Text:
 
     def lines(self) -> Iterator[Piece]:
         for number, line in self.pieces(lambda text: text.split("\n")):
-            yield number, line if isinstance(line, Fault) else str(line)
+            yield number, line if isinstance(line, ParseError) else str(line)
 
-    def checked(self, text: str, line: int) -> str | Fault:
+    def checked(self, text: str, line: int) -> str | ParseError:
         """The text, unless there were bad bytes in it."""
         at = text.find(_BAD_BYTES)
         if at < 0:
             return text
         naming = self.options.spell("encoding", "windows-1252" if self.encoding == "utf-8" else None)
-        way_out = f"Convert it to UTF-8, or if all the files share another encoding, name that with {naming}"
+        hint = f"Convert it to UTF-8, or if all the files share another encoding, name that with {naming}"
         line += text.count("\n", 0, at)
-        return Fault(f"not valid {self.encoding}", f"line {line}", way_out=way_out)
+        return ParseError(f"not valid {self.encoding}", f"line {line}", hint=hint)
 
     def _decode(self, content: Iterator[bytes], keep_line_ends: bool) -> Iterator[str]:
         line, line_ends = 1, io.IncrementalNewlineDecoder(None, not keep_line_ends)
@@ -150,8 +150,8 @@ class Text:
                 line += chunk.count("\n")
                 yield chunk
             yield line_ends.decode("", final=True)
-        except Fault as fault:
+        except ParseError as fault:
             fault.place = f"line {line}"
             raise
         except UnicodeError as error:  # Python's UTF-32 codec bypasses the error handler if there is no mark.
-            raise Fault(f"not valid {self.encoding} ({error})", way_out="Convert it to UTF-8") from None
+            raise ParseError(f"not valid {self.encoding} ({error})", hint="Convert it to UTF-8") from None

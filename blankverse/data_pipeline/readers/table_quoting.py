@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 
-from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options
+from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError
 from blankverse.data_pipeline.readers.streams import Piece
 from blankverse.data_pipeline.readers.table_layout import Layout
 
@@ -40,7 +40,7 @@ def sections(lines: Iterator[Piece], layout: Layout, options: Options) -> Iterat
                 evidence.add(*piece)
                 pickle.dump(piece, spool)
                 count += 1
-        except Fault as fault:  # The rows before the damage are still good.
+        except ParseError as fault:  # The rows before the damage are still good.
             damage = fault
         spool.seek(0)
         yield layout._replace(quoted=evidence.is_quoted()), (pickle.load(spool) for _ in range(count))
@@ -62,8 +62,8 @@ class _Evidence:
         # Of the row that is being read.
         self._start, self._size, self._needs_quotes = 0, 0, False
 
-    def add(self, number: int, line: str | Fault) -> None:
-        if isinstance(line, Fault):
+    def add(self, number: int, line: str | ParseError) -> None:
+        if isinstance(line, ParseError):
             return
         if not self._start and '"' not in line:
             self._quotes_follow_commas &= "," not in line
@@ -92,10 +92,10 @@ class _Evidence:
         if bare > quoted:
             return False
         as_cells, as_text = (self._options.spell("format", name) for name in ("csv", "plain-tsv"))
-        raise Ambiguity(
+        raise AmbiguousFormatError(
             f"its quotes are text, but those of line {self._first_lines['quoted']} enclose a cell",
             f"line {self._first_lines['bare']}",
-            way_out=f"Set {as_cells} if cells are quoted, or {as_text} if quotes are text",
+            hint=f"Set {as_cells} if cells are quoted, or {as_text} if quotes are text",
         )
 
     def _end_row(self, kind: str | None) -> None:

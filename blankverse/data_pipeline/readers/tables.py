@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options, split_off
+from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError, split_off
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, is_metadata, plain
 from blankverse.data_pipeline.readers.streams import Piece, Text
 from blankverse.data_pipeline.readers.table_layout import Layout, find_header, is_number
@@ -14,7 +14,7 @@ from blankverse.data_pipeline.readers.table_quoting import sections
 _SAMPLE_LINES, _SAMPLE_CHARACTERS = 5000, 2**22
 _ROWS_TO_CHOOSE_BY = 200
 
-Rows = Iterator[tuple[int, list[str] | Fault]]
+Rows = Iterator[tuple[int, list[str] | ParseError]]
 """Each with the line on which it starts."""
 
 
@@ -36,7 +36,7 @@ def read_table(text: Text, fields: FieldChooser, kind: str) -> Documents:
     # A column that began with numbers may go on with text.
     watched = set() if fields.is_final(names[column]) else numbers
     for number, row in itertools.chain(first_rows, rest):
-        if isinstance(row, Fault):
+        if isinstance(row, ParseError):
             yield row
             continue
         if watched and (changed := {at for at in watched if not is_number(row[at])}):
@@ -63,16 +63,19 @@ def open_table(text: Text, kind: str, names_text: Callable[[Collection[str]], ob
 
 def _whole_rows(lines: Iterator[Piece], layout: Layout, options: Options, kind: str) -> Rows:
     width, header = len(layout.names), [plain(name) for name in layout.names]
-    way_out = "Mend it"
+    hint = "Mend it"
     if kind == "tsv" and layout.quoted:
-        way_out += f", or set {options.spell('format', 'plain-tsv')} if quotes are text"
-    for number, row in _rows(lines, layout, options, way_out):
-        if isinstance(row, Fault):
+        hint += f", or set {options.spell('format', 'plain-tsv')} if quotes are text"
+    for number, row in _rows(lines, layout, options, hint):
+        if isinstance(row, ParseError):
             yield number, row
         elif not (joined := "".join(row)).strip():
             continue
         elif not layout.fits(row):
-            yield number, Fault(f"it has {len(row)} columns, and the header {width}", f"line {number}", way_out=way_out)
+            yield (
+                number,
+                ParseError(f"it has {len(row)} columns, and the header {width}", f"line {number}", hint=hint),
+            )
         elif len(row) > width and layout.has_votes:
             yield number, [*row[: width - 1], next(filter(str.strip, reversed(row[width - 1 :])), "")]
         # Joined files repeat their header.
@@ -83,7 +86,7 @@ def _whole_rows(lines: Iterator[Piece], layout: Layout, options: Options, kind: 
 def _sample(lines: Iterator[Piece], options: Options) -> list[Piece]:
     sample, size = [], 0
     for number, line in itertools.islice(lines, _SAMPLE_LINES):
-        if isinstance(line, Fault) and not options.settings.skip_bad:
+        if isinstance(line, ParseError) and not options.settings.skip_bad:
             raise line
         sample.append((number, line))
         if (size := size + len(str(line))) > _SAMPLE_CHARACTERS:
@@ -98,22 +101,22 @@ def _text_column(layout: Layout, numbers: set[int], fields: FieldChooser) -> int
     is_header = any(not is_number(names[at]) for at in numbers) or (is_metadata(names[0]) and " " not in names[0])
     try:
         return names.index(fields.choose(names, not_numbers, f"line {layout.at + 1}", by_elimination=is_header))
-    except Ambiguity as ambiguity:
+    except AmbiguousFormatError as ambiguity:
         if len(names) == 1:
             as_lines = " ".join(fields.options.spell(*option) for option in (("format", "text"), ("split", "line")))
-            ambiguity.way_out += f"; or, if it has no header, {as_lines}"
+            ambiguity.hint += f"; or, if it has no header, {as_lines}"
         raise
 
 
-def _rows(lines: Iterator[Piece], layout: Layout, options: Options, way_out: str) -> Rows:
+def _rows(lines: Iterator[Piece], layout: Layout, options: Options, hint: str) -> Rows:
     start = size = 0
-    spoilt: Fault | None = None
+    spoilt: ParseError | None = None
 
     def feed() -> Iterator[str]:
         nonlocal start, size, spoilt
         for number, line in lines:
             start, size = start or number, size + len(str(line)) + 1
-            if isinstance(line, Fault):
+            if isinstance(line, ParseError):
                 # It is not known whether the line opens or closes a quote, so there is no reading on inside one.
                 if number > start:
                     raise line
@@ -128,8 +131,8 @@ def _rows(lines: Iterator[Piece], layout: Layout, options: Options, way_out: str
             row = next(reader, None)
         except csv.Error as error:
             if "end of data" in str(error):
-                raise Fault("a quote is never closed", f"line {start}", way_out=way_out) from None
-            row = Fault("a cell goes on after its closing quote", f"line {start}", way_out=way_out)
+                raise ParseError("a quote is never closed", f"line {start}", hint=hint) from None
+            row = ParseError("a cell goes on after its closing quote", f"line {start}", hint=hint)
         if row is None:
             return
         yield start, spoilt or row

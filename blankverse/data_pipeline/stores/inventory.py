@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest, Receipt, part_name
+from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest, PartMetadata, part_name
 from blankverse.errors import UserError
 
-Receipts = Mapping[tuple[int, int], Receipt]
+Receipts = Mapping[tuple[int, int], PartMetadata]
 
 _PART = rf"{PARTS}/[0-9a-f]{{16}}-\d{{6,}}"
 _RECEIPT = re.compile(rf"{_PART}\.json")
@@ -42,18 +42,18 @@ def read_receipts(folder: Folder, names: Sequence[str], known: Receipts) -> Rece
     unread = sorted({name for name in names if _RECEIPT.fullmatch(name)} - {f"{part_name(*key)}.json" for key in known})
     for content in folder.read_all(unread):
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            receipt = Receipt.from_bytes(content or b"")
+            receipt = PartMetadata.from_bytes(content or b"")
             if present.issuperset(receipt.files):
                 receipts[receipt.group, receipt.index] = receipt
     return receipts
 
 
-def is_intact(folder: Folder, receipt: Receipt) -> bool:
+def is_intact(folder: Folder, receipt: PartMetadata) -> bool:
     """Read a whole part and compare it with its checksums. A part of version 1 has none, and does not pass."""
     return receipt.crcs is not None and list(map(folder.crc, receipt.files)) == receipt.crcs
 
 
-def delete_unused(manifest: Manifest, receipts: Sequence[Receipt], names: Sequence[str]) -> None:
+def delete_unused(manifest: Manifest, receipts: Sequence[PartMetadata], names: Sequence[str]) -> None:
     """Delete those of a store's files that an earlier store, or an earlier try at other inputs, has left."""
     used = {part_name(one.group, one.index) for one in receipts} | {f"{PARTS}/{manifest.inputs}"}
     manifest.folder.delete([name for name in names if name.rpartition(".")[0] not in used])

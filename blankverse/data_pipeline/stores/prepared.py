@@ -87,7 +87,7 @@ class Contents:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class PartMetadata:
     group: int
     index: int
     is_last: bool
@@ -102,7 +102,7 @@ class Receipt:
         return [part_name(self.group, self.index) + suffix for suffix in suffixes if self.contents.documents]
 
     @classmethod
-    def from_bytes(cls, content: bytes) -> "Receipt":
+    def from_bytes(cls, content: bytes) -> "PartMetadata":
         stored = json.loads(content)
         if "crcs" in stored or "own_crc" in stored:
             _verify_json(stored)
@@ -162,7 +162,7 @@ class PartWriter:
         else:
             self.contents.dropped["empty_documents"] += 1
 
-    def write(self, folder: Folder, group: int, index: int, *, is_last: bool) -> Receipt:
+    def write(self, folder: Folder, group: int, index: int, *, is_last: bool) -> PartMetadata:
         name, crcs = part_name(group, index), []
         if self.contents.documents:
             self._bits.write(np.packbits(self._unpacked_marks, bitorder="little").tobytes())
@@ -174,7 +174,7 @@ class PartWriter:
                 with file:
                     crcs.append(crc_of(file))
                     folder.upload(name + suffix, file)
-        receipt = Receipt(group, index, is_last, self.contents, crcs)
+        receipt = PartMetadata(group, index, is_last, self.contents, crcs)
         folder.write(f"{name}.json", receipt.to_bytes())
         return receipt
 
@@ -233,7 +233,7 @@ class Manifest:
     def tokenizer_file(self) -> str:
         return f"{PARTS}/{self.inputs}.tokenizer"
 
-    def write(self, receipts: Sequence[Receipt], tokenizer: Tokenizer) -> "Manifest":
+    def write(self, receipts: Sequence[PartMetadata], tokenizer: Tokenizer) -> "Manifest":
         """Complete the store, and return its manifest as written. It has version 1 if any of its parts has."""
         table = _table(receipts)
         files = {self.table_file: table.tobytes(), self.tokenizer_file: json_bytes(tokenizer.to_json())}
@@ -301,7 +301,7 @@ def store_in_memory(documents: Sequence[Ids], vocab_size: int, sentence_starts: 
     return Manifest(folder, "", vocab_size, part.contents)._store(_table([part.write(folder, 0, 0, is_last=True)]))
 
 
-def _table(receipts: Sequence[Receipt]) -> np.ndarray:
+def _table(receipts: Sequence[PartMetadata]) -> np.ndarray:
     """A row for each part, with the documents and tokens before it, and a last row with the totals."""
     rows, documents, tokens = [], 0, 0
     for receipt in receipts:

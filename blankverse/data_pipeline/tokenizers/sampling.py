@@ -4,7 +4,7 @@ import heapq
 import random
 from collections.abc import Iterator, Sequence
 
-from blankverse.data_pipeline.readers.corpus import Corpus, Tally
+from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats
 from blankverse.data_pipeline.readers.long_text import Document, chunks_of
 
 _PASSAGE_CHARACTERS = 2000
@@ -33,7 +33,7 @@ def _some_documents(corpus: Corpus, budget: int) -> Iterator[Document]:
     if corpus.size <= budget:
         yield from corpus.documents()
         return
-    files, tally, left = list(corpus.formats), Tally(), budget
+    files, tally, left = list(corpus.formats), ReadStats(), budget
     random.Random(0).shuffle(files)
     mean_size = corpus.size / len(files)
     for file in files:

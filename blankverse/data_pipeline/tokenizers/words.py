@@ -39,11 +39,11 @@ class Words:
                 "Use a WordPiece, SentencePiece or byte-level data.tokenizer."
             )
 
-    def require_in(self, sample: Ids, purpose: str, way_out: str) -> None:
+    def require_in(self, sample: Ids, purpose: str, hint: str) -> None:
         if (size := len(sample) / (1 + self.starts(sample).sum())) > _LONGEST_MEAN_WORD:
             raise UserError(
                 f"{purpose} needs words, and this text has a space only every {size:.0f} tokens. "
-                f"{way_out}, or use a data.tokenizer that was trained on its script."
+                f"{hint}, or use a data.tokenizer that was trained on its script."
             )
 
     @functools.cached_property

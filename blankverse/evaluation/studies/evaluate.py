@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from blankverse.checkpoint.loader import architecture_of, using
-from blankverse.checkpoint.pretrained import Source
+from blankverse.checkpoint.loader import read_architecture, with_model
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import DataConfig, FilesConfig
 from blankverse.configs.loader import as_overrides, read_config, with_overrides
@@ -25,7 +25,7 @@ from blankverse.inference.runner import Runner
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_version, json_bytes, json_hash, make_folder, read_json, write_file
 from blankverse.trainer.inputs import open_inputs
-from blankverse.trainer.metrics import Figures, figures_of
+from blankverse.trainer.metrics import Metrics, compute_metrics
 
 # The last step is scored, since the best of several on the same examples would flatter a noisy arm.
 _NO_SELECTION = ("checkpoint.best=null", "eval.every=null", "checkpoint.every=null", "log.tensorboard=false")
@@ -37,7 +37,7 @@ class StoppedError(Exception):
         self.by = by
 
 
-def scores_of(study: Study, trial: Trial) -> Figures:
+def scores_of(study: Study, trial: Trial) -> Metrics:
     run = RunFolder(trial.config.run.dir).path
     tests = {
         name: _remembered(run, name, test, functools.partial(_cross_test, trial, test))
@@ -89,7 +89,7 @@ def _identity(task: Downstream) -> dict[str, Any]:
     return task.model_dump() | {"files": list(files)}
 
 
-def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Callable[[Path], Figures]) -> Figures:
+def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Callable[[Path], Metrics]) -> Metrics:
     folder = run / "judged" / f"{name}-{json_hash(settings)[:8]}"
     if not (path := folder / "figures.json").exists():
         figures = measure(folder)
@@ -102,10 +102,10 @@ def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Call
         raise UserError(f"{path} is damaged. Delete it, and run the same command again.") from None
 
 
-def _downstream(trial: Trial, task: Downstream, folder: Path) -> Figures:
+def _downstream(trial: Trial, task: Downstream, folder: Path) -> Metrics:
     settings = [*_NO_SELECTION, f"run.seed={trial.config.run.seed}", *as_overrides(task.settings)]
     first = first_settings(trial.config.run.dir, task.task, task.train, task.dev, folder)
-    config = read_config(None, settings, architecture_of, first)
+    config = read_config(None, settings, read_architecture, first)
     planned = Finetuning.planned(config, settings, epochs=task.epochs, batch_size=task.batch_size)
     result = planned.run(export=False)
     if result.stopped_by is not None:
@@ -113,13 +113,13 @@ def _downstream(trial: Trial, task: Downstream, folder: Path) -> Figures:
     return {planned.reported_figure: result.scores[planned.reported_figure]}
 
 
-def _cross_test(trial: Trial, test: Tree, _: Path) -> Figures:
+def _cross_test(trial: Trial, test: Tree, _: Path) -> Metrics:
     """Nothing, if the arm lacks a head for it. With several terms, the accuracy of the objective's own."""
     if _refusal(trial.config, test):
         return {}
     objective = _tested(trial.config, test)
 
-    def measure(source: Source) -> Figures:
+    def measure(source: PretrainedModel) -> Metrics:
         model = objective.device_half(source.vocab_size)
         try:
             source.require(model, source.weights_for(model))
@@ -134,9 +134,9 @@ def _cross_test(trial: Trial, test: Tree, _: Path) -> Figures:
         if not sums:
             raise UserError("a cross-test needs held-out text. Set data.holdout.")
         figures, own = (
-            figures_of(sums, steps.weights_at(1)),
+            compute_metrics(sums, steps.weights_at(1)),
             f"{model.term or objective.config.objective.name}_accuracy",
         )
         return {"accuracy": figures[own]} if len(sums[0].terms) > 1 and own in figures else {"loss": figures["loss"]}
 
-    return using(trial.config.run.dir, None, measure)
+    return with_model(trial.config.run.dir, None, measure)

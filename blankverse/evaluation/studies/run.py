@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from blankverse.checkpoint.loader import architecture_of
+from blankverse.checkpoint.loader import read_architecture
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.effects import disabled_by, refuse_ineffective
-from blankverse.configs.loader import as_overrides, keys_of, read_config
+from blankverse.configs.loader import as_overrides, override_keys, read_config
 from blankverse.configs.validation import flatten
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation.studies.config import Study
@@ -34,14 +34,14 @@ def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
     for arm in study.arms:
         source, settings = study.source_of(arm)
         try:
-            objective = Objective.of(read_config(source, [*settings, *overrides], architecture_of)).for_training()
+            objective = Objective.of(read_config(source, [*settings, *overrides], read_architecture)).for_training()
             arms[arm], objectives[arm] = objective.config, objective
             refuse_ineffective(objective.config, flatten(study.arms[arm] or {}), objective.settings)
             for task in study.tasks.values():
                 check_task(task, arms[arm], read_files=len(arms) == 1)
         except UserError as error:
             raise UserError(f"in the arm {arm}, {error}") from None
-    for key in keys_of([*as_overrides(study.settings), *overrides]):  # A shared setting need only serve one arm.
+    for key in override_keys([*as_overrides(study.settings), *overrides]):  # A shared setting need only serve one arm.
         if all(disabled_by(one.config, key, one.settings) for one in objectives.values()):
             refuse_ineffective(objective.config, [key], objective.settings)
     trials = plan_trials(study, arms, out)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from blankverse.display import Table, rounded
+from blankverse.display import Table, format_number
 from blankverse.evaluation.studies.results import Difference, Results
 from blankverse.evaluation.studies.scaling import Fit
 from blankverse.evaluation.studies.statistics import Estimate, mean_of
@@ -48,10 +48,10 @@ def _differences(results: Results) -> Table:
 def _costs(results: Results) -> Table:
     columns: dict[str, Callable[[float], str]] = {
         "flops": "{:.3g}".format,
-        "parameters": rounded,
+        "parameters": format_number,
         "steps": "{:,.0f}".format,
-        "tokens_read": rounded,
-        "tokens_scored": rounded,
+        "tokens_read": format_number,
+        "tokens_scored": format_number,
         "seconds": "{:,.0f}".format,
     }
     rows = [
@@ -71,7 +71,10 @@ def _law(results: Results, letter: str, fit: Fit) -> list[Table]:
     for budget in results.budgets():
         size, *bounds = fit.interval("best_size", budget)
         is_known = min(sizes) <= size <= max(sizes) and budget < results.budgets()[-1]
-        cells = "{} ({} to {})".format(*map(rounded, (size, *bounds))), rounded(float(law.tokens(size, budget)))
+        cells = (
+            "{} ({} to {})".format(*map(format_number, (size, *bounds))),
+            format_number(float(law.tokens(size, budget))),
+        )
         best.append([f"{budget:g}", *cells, f"{law.loss(size, budget):.3f}", "" if is_known else "extrapolated"])
     return [
         Table(f"Loss {letter} = E + A / parameters^alpha + B / tokens^beta", ["", "Fitted"], rows, note),

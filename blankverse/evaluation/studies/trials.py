@@ -18,7 +18,7 @@ from blankverse.errors import UserError
 from blankverse.evaluation.page import SIGNATURE
 from blankverse.evaluation.studies.config import Study
 from blankverse.evaluation.studies.results import RESULTS
-from blankverse.models.parameters import Blueprint
+from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import absolute, check_writable, is_remote, json_hash, names_in, staged_folder
 from blankverse.trainer.inputs import data_sets, tokenizer_of
@@ -75,7 +75,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Tri
         tokenizer = tokenizer_of(objective)
         model, fields = objective.device_half(len(tokenizer)), objective.host_half(tokenizer).fields
         a_step = model.training_flops(fields) * config.train.batch_size
-        size = Blueprint(model).size
+        size = AbstractModel(model).size
         for budget in study.flops:
             if (steps := round(budget / a_step)) < _FEWEST_STEPS:
                 raise UserError(

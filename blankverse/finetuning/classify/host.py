@@ -21,7 +21,7 @@ from blankverse.configs.settings import NonNegative
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
-from blankverse.display import printable
+from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
 from blankverse.finetuning.classify.scores import class_scores, number_scores
 from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost
@@ -81,8 +81,8 @@ class _SummaryHost(TaskHost[Labelled]):
     def select(cls, settings: RegressSettings, columns: Columns, *, is_labelled: bool) -> Selection:
         fits, usual = functools.partial(cls.holds_labels, columns, settings), cls.label_fields(columns)
         label = select_label(columns, settings.label, settings.texts or (), fits, usual=usual, is_needed=is_labelled)
-        way_out = "Set objective.texts to one field, or to a pair as in 'objective.texts=[a,b]'"
-        return selection(columns, settings.texts or select_texts(columns, label, way_out), label)
+        hint = "Set objective.texts to one field, or to a pair as in 'objective.texts=[a,b]'"
+        return selection(columns, settings.texts or select_texts(columns, label, hint), label)
 
     @classmethod
     def parse(
@@ -144,7 +144,11 @@ class ClassifyHost(_SummaryHost):
         examples = super().read(settings, files, section, is_labelled=is_labelled)
         counts = Counter(example.label for example in examples)
         if settings.labels and len(settings.labels) <= MANY_CLASSES and set(counts) != {None}:
-            logger.info(printable(f"Labels: {', '.join(f'{name} ({counts[name]:,})' for name in settings.labels)}"))
+            logger.info(
+                escape_control_characters(
+                    f"Labels: {', '.join(f'{name} ({counts[name]:,})' for name in settings.labels)}"
+                )
+            )
         return examples
 
     @classmethod

@@ -11,7 +11,7 @@ import numpy as np
 from blankverse.configs.settings import Count, CountOrZero
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
 from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost, TaskSettings
@@ -53,7 +53,7 @@ class QaHost(TaskHost[Question]):
     @classmethod
     def parse(
         cls, settings: QaSettings, record: Record, fields: Selection, *, is_labelled: bool
-    ) -> Iterator[Question | Fault]:
+    ) -> Iterator[Question | ParseError]:
         return questions(record, is_labelled=is_labelled)
 
     @classmethod

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.finetuning.labels import note_missing
 from blankverse.finetuning.readers.labelled import Record, shown
 
@@ -22,11 +22,11 @@ class Question(NamedTuple):
     """Each one's first character and its text. Empty if the passage holds none, and None if the file does not say."""
 
 
-def questions(record: Record, *, is_labelled: bool) -> Iterator[Question | Fault]:
+def questions(record: Record, *, is_labelled: bool) -> Iterator[Question | ParseError]:
     for own in _flattened(record):
         try:
             question = _question(own, is_labelled)
-        except Fault as fault:
+        except ParseError as fault:
             yield fault
             continue
         if question.answers is None and own.find(["answers"]):

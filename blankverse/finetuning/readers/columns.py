@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import pydantic
 
-from blankverse.data_pipeline.readers.faults import Ambiguity, Fault
+from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, ParseError
 from blankverse.data_pipeline.readers.fields import is_metadata, plain
 from blankverse.data_pipeline.readers.table_layout import is_number
 from blankverse.errors import UserError
@@ -74,14 +74,14 @@ def select_label(
     *,
     usual: Collection[str] = LABEL_FIELDS,
     is_needed: bool,
-    way_out: str = "Set objective.label",
+    hint: str = "Set objective.label",
 ) -> str | None:
     """Return the given field, the only one with a `usual` name, or the only one whose values `fits` accepts."""
     names = [name for name in columns.values if plain(name) not in map(plain, texts)]
     if given is not None:
         found = find_name([given], columns.values)
         if found is None and is_needed:
-            raise Fault(f"no field {given!r} (it has: {listed(columns.values)})", way_out=way_out)
+            raise ParseError(f"no field {given!r} (it has: {listed(columns.values)})", hint=hint)
         return found
     candidates = [name for name in names if re.sub(r"\.\d+$", "", plain(name)) in map(plain, usual)]
     if len(candidates) > 1:
@@ -93,13 +93,13 @@ def select_label(
         candidates = list(filter(fits, others)) or likely or (others if is_needed and len(others) == 1 else [])
     if len(candidates) > 1:
         options = " or ".join(f"{name} ({_commonest(columns.values[name])})" for name in candidates[:8])
-        raise Ambiguity(f"cannot tell which column is the label: {options}", way_out=way_out)
+        raise AmbiguousFormatError(f"cannot tell which column is the label: {options}", hint=hint)
     if not candidates and is_needed:
-        raise Fault(f"no field is named 'label' or holds labels (it has: {listed(columns.values)})", way_out=way_out)
+        raise ParseError(f"no field is named 'label' or holds labels (it has: {listed(columns.values)})", hint=hint)
     return next(iter(candidates), None)
 
 
-def select_texts(columns: Columns, label: str | None, way_out: str, usual: Collection[str] = ()) -> Sequence[str]:
+def select_texts(columns: Columns, label: str | None, hint: str, usual: Collection[str] = ()) -> Sequence[str]:
     """Return the pair of fields with usual names, or else the only field that holds text."""
     names = [name for name in columns.values if name != label and not is_metadata(name)]
     strings = [name for name in names if _has_words(columns.values[name])]
@@ -112,10 +112,12 @@ def select_texts(columns: Columns, label: str | None, way_out: str, usual: Colle
         found = [name for name in found if name in named or not _restates(name, label, columns)] or found
     found = found or [name for name in names if plain(name) in (*TEXT_FIELDS, *usual)] or strings
     if len(found) > 1:
-        raise Ambiguity(f"cannot tell whether to read {' or '.join(map(repr, found[:8]))}, or several", way_out=way_out)
+        raise AmbiguousFormatError(
+            f"cannot tell whether to read {' or '.join(map(repr, found[:8]))}, or several", hint=hint
+        )
     if not found:
-        raise Fault(f"no field holds text (it has: {listed(columns.values)})", way_out=way_out)
-    _check_header(found[0], label, columns, usual, way_out)
+        raise ParseError(f"no field holds text (it has: {listed(columns.values)})", hint=hint)
+    _check_header(found[0], label, columns, usual, hint)
     # One text of a pair would train, on half the task. The parser reports the other as missing.
     pairs = (pair for pair in PAIR_FIELDS if not {"sentence", "text"} & set(pair))
     return next((pair for pair in pairs if find_name(pair, found) and not find_name(pair, [label or ""])), found)
@@ -130,7 +132,7 @@ def flattened(values: Sequence[Any]) -> list[Any]:
     return [entry for value in values for entry in (value if isinstance(value, list) else [value])]
 
 
-def _check_header(text: str, label: str | None, columns: Columns, usual: Collection[str], way_out: str) -> None:
+def _check_header(text: str, label: str | None, columns: Columns, usual: Collection[str], hint: str) -> None:
     """Refuse a table whose first row may be an example, which would be lost."""
     if plain(text) in usual or _TEXT_NAME.fullmatch(plain(text)) or text.isdecimal():
         return
@@ -141,7 +143,7 @@ def _check_header(text: str, label: str | None, columns: Columns, usual: Collect
         is_header = plain(label) in KNOWN_FIELDS or not (is_value or len(text.split()) > _PROSE_WORDS)
     if not is_header:
         cause = f"its first row ({listed(columns.values)}) may be an example, not a header"
-        raise Ambiguity(cause, way_out=f"Add a header, such as text and label. If it is one: {way_out.lower()}")
+        raise AmbiguousFormatError(cause, hint=f"Add a header, such as text and label. If it is one: {hint.lower()}")
 
 
 def _is_text(name: str, columns: Columns) -> bool:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import Fault, split_off
+from blankverse.data_pipeline.readers.faults import ParseError, split_off
 from blankverse.data_pipeline.readers.fields import plain
 from blankverse.data_pipeline.readers.streams import Piece, Text
 
@@ -24,7 +24,7 @@ _Sentence = dict[int, list[str]]
 """The cells of each line, by the line's number."""
 
 
-def conll_records(text: Text) -> Iterator[tuple[int, dict[str, Any] | Fault]]:
+def conll_records(text: Text) -> Iterator[tuple[int, dict[str, Any] | ParseError]]:
     """Yield each sentence with its first line. Its fields are `tokens` and each other column, by name or number."""
     lines, rest = split_off(text.lines(), None)
     filled = [line.strip() for _, line in lines if isinstance(line, str) and line.strip()]
@@ -38,7 +38,7 @@ def conll_records(text: Text) -> Iterator[tuple[int, dict[str, Any] | Fault]]:
     readable = [sentence for _, sentence in sentences if isinstance(sentence, dict) and sentence]
     names = _take_header(readable) or _column_names(readable, width)
     for line, sentence in sentences:
-        if isinstance(sentence, Fault):
+        if isinstance(sentence, ParseError):
             yield line, sentence
         # CoNLL-U's "1-2" spans two words, and its "1.1" is an elided one.
         elif words := {at: row for at, row in sentence.items() if not _is_not_a_word(row, names)}:
@@ -55,10 +55,10 @@ def _is_not_a_word(row: list[str], names: Sequence[str]) -> bool:
     return names[0] == "id" and _NOT_A_WORD.fullmatch(row[0]) is not None
 
 
-def _sentence(lines: list[Piece], separator: str | None, width: int) -> _Sentence | Fault:
+def _sentence(lines: list[Piece], separator: str | None, width: int) -> _Sentence | ParseError:
     rows: _Sentence = {}
     for number, line in lines:
-        if isinstance(line, Fault):
+        if isinstance(line, ParseError):
             return line
         cells = [cell.strip() for cell in line.lstrip("\ufeff").strip(" \t").split(separator)]
         # A word may be a hash sign too, but then its line has the columns of any other.
@@ -66,7 +66,7 @@ def _sentence(lines: list[Piece], separator: str | None, width: int) -> _Sentenc
         if is_comment or _METADATA.match(line) or cells[0].startswith("-DOCSTART-"):
             continue
         if len(cells) != width:
-            return Fault(f"it has {len(cells)} column(s), and most lines {width}", f"line {number}")
+            return ParseError(f"it has {len(cells)} column(s), and most lines {width}", f"line {number}")
         rows[number] = cells
     return rows
 

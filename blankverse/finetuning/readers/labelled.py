@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, TypeVar
 
-from blankverse.data_pipeline.readers.corpus import Corpus, Tally, describe_dropped
+from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats, describe_dropped
 from blankverse.data_pipeline.readers.documents import unpacked
-from blankverse.data_pipeline.readers.faults import Ambiguity, Fault, Options, split_off
+from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError, split_off
 from blankverse.data_pipeline.readers.fields import can_be_encoded, plain
 from blankverse.data_pipeline.readers.formats import TABLES, compression_of
 from blankverse.data_pipeline.readers.json_records import Records, json_records
@@ -18,7 +18,7 @@ from blankverse.data_pipeline.readers.listing import InputFile
 from blankverse.data_pipeline.readers.streams import Text, blocks
 from blankverse.data_pipeline.readers.table_layout import is_number
 from blankverse.data_pipeline.readers.tables import open_table
-from blankverse.display import printable
+from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
 from blankverse.finetuning.readers.conll import WORD_LINES, conll_records
 
@@ -42,8 +42,8 @@ class Record:
     is_summary: bool = False
     """It looks like a spreadsheet's row of totals."""
 
-    def fault(self, cause: str, way_out: str = "Mend it") -> Fault:
-        return Fault(cause, self.place, way_out=way_out)
+    def fault(self, cause: str, hint: str = "Mend it") -> ParseError:
+        return ParseError(cause, self.place, hint=hint)
 
     def find(self, names: Sequence[str]) -> str | None:
         """Return its own spelling of the first of those fields that it has."""
@@ -51,8 +51,8 @@ class Record:
 
     def value(self, names: Sequence[str], setting: str | None = None) -> Any:
         if (name := self.find(names)) is None:
-            way_out = f"Mend it, or set {setting}" if setting else "Mend it"
-            raise self.fault(f"no field {' or '.join(map(repr, names[:3]))} (it has: {listed(self.fields)})", way_out)
+            hint = f"Mend it, or set {setting}" if setting else "Mend it"
+            raise self.fault(f"no field {' or '.join(map(repr, names[:3]))} (it has: {listed(self.fields)})", hint)
         return self.fields[name]
 
     def text(self, names: Sequence[str], setting: str | None = None) -> str:
@@ -101,7 +101,7 @@ def shown(value: Any) -> str:
 def read_labelled(
     corpus: Corpus,
     select: Callable[[Columns], Selection],
-    parse: Callable[[Record, Selection], Iterator[Example | Fault]],
+    parse: Callable[[Record, Selection], Iterator[Example | ParseError]],
     names: Collection[str],
     *,
     by_word: bool,
@@ -112,30 +112,34 @@ def read_labelled(
     """
     known, all_notes = {plain(name) for name in names}, Counter[str]()
 
-    def examples(file: InputFile, stored: IO[bytes], kind: str) -> Iterator[Example | Fault]:
+    def examples(file: InputFile, stored: IO[bytes], kind: str) -> Iterator[Example | ParseError]:
         class_names: dict[str, tuple[str, ...]] = {}
         numbered, rest = split_off(_records(file, stored, kind, corpus.options, known, class_names, by_word), None)
-        notes, parsed = Counter[str](), list[Example | Fault]()
+        notes, parsed = Counter[str](), list[Example | ParseError]()
         records = _as_records(numbered, "row" if kind in ("parquet", "arrow") else "line", notes)
         columns = Columns(_values_by_field(records), class_names)
         if not columns.values:
-            yield from (record for record in records if isinstance(record, Fault))
+            yield from (record for record in records if isinstance(record, ParseError))
         else:
             selection = select(columns)
             for record in records:
                 try:
-                    parsed += [record] if isinstance(record, Fault) else parse(record, selection)
-                except Fault as fault:
+                    parsed += [record] if isinstance(record, ParseError) else parse(record, selection)
+                except ParseError as fault:
                     parsed.append(fault)
             yield from parsed
-            count = sum(not isinstance(one, Fault) for one in parsed)
-            logger.info(printable(f"Read {count:,} example(s) from {file.name}: {_description(selection, columns)}"))
+            count = sum(not isinstance(one, ParseError) for one in parsed)
+            logger.info(
+                escape_control_characters(
+                    f"Read {count:,} example(s) from {file.name}: {_description(selection, columns)}"
+                )
+            )
             if notes:
-                logger.info(printable(f"In {file.name}: {_described(notes)}"))
+                logger.info(escape_control_characters(f"In {file.name}: {_described(notes)}"))
             all_notes.update(notes)
         next(rest, None)  # Raises the fault that ended the reading, if one did.
 
-    tally = Tally()
+    tally = ReadStats()
     found = list(corpus.items(examples, tally))
     if not found and all_notes:
         raise UserError(
@@ -148,8 +152,8 @@ def read_labelled(
     return found
 
 
-def _as_records(numbered: Sequence[tuple[int | str, Any]], unit: str, notes: Counter[str]) -> list[Record | Fault]:
-    records: list[Record | Fault] = []
+def _as_records(numbered: Sequence[tuple[int | str, Any]], unit: str, notes: Counter[str]) -> list[Record | ParseError]:
+    records: list[Record | ParseError] = []
     is_last = True
     for number, fields in reversed(numbered):
         if isinstance(fields, dict):
@@ -157,7 +161,9 @@ def _as_records(numbered: Sequence[tuple[int | str, Any]], unit: str, notes: Cou
             is_last &= is_summary
             records.append(Record(fields, f"{unit} {number}", notes, is_summary))
         else:
-            records.append(fields if isinstance(fields, Fault) else Fault("expected an object", f"{unit} {number}"))
+            records.append(
+                fields if isinstance(fields, ParseError) else ParseError("expected an object", f"{unit} {number}")
+            )
     return records[::-1]
 
 
@@ -170,7 +176,7 @@ def _is_summary(fields: Mapping[str, Any], is_last: bool) -> bool:
     return bool(is_named) and next(words, None) is None
 
 
-def _values_by_field(records: Sequence[Record | Fault]) -> dict[str, list[Any]]:
+def _values_by_field(records: Sequence[Record | ParseError]) -> dict[str, list[Any]]:
     rows = [record.fields for record in records if isinstance(record, Record) and not record.is_summary]
     spellings: dict[str, str] = {}
     values: dict[str, list[Any]] = {}
@@ -218,7 +224,9 @@ def _records(
             yield from whole_records(seekable, kind, class_names)
         return
     if kind == "array-record":
-        raise Ambiguity("labels are not read from ArrayRecord files", way_out="Convert it to JSON Lines or Parquet")
+        raise AmbiguousFormatError(
+            "labels are not read from ArrayRecord files", hint="Convert it to JSON Lines or Parquet"
+        )
     text = Text(blocks(stored, compression_of(file.name)), options, keep_line_ends=False, is_surely_text=True)
     if (records := json_records(text, kind, knows, by_word=by_word)) is not None:
         yield from records
@@ -240,4 +248,4 @@ def _table_records(text: Text, kind: str, knows: Callable[[Collection[str]], boo
     repeats = [list(map(plain, names[:at])).count(plain(name)) for at, name in enumerate(names)]
     names = [f"{name}.{repeat}" if repeat and name else name for name, repeat in zip(names, repeats, strict=True)]
     for number, row in table.rows:
-        yield number, row if isinstance(row, Fault) else dict(zip(names, row, strict=False))
+        yield number, row if isinstance(row, ParseError) else dict(zip(names, row, strict=False))

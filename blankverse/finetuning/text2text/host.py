@@ -9,7 +9,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece, sequence, sequence_fields
-from blankverse.data_pipeline.readers.faults import Fault
+from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError
@@ -95,12 +95,14 @@ class Text2TextHost(TaskHost[Pair]):
         # Any field could be a free-text target, so one with no usual name is never taken by elimination.
         is_named = settings.label or find_name([*_TARGETS, *LIKELY_LABEL_FIELDS], columns.values)
         if not is_named and is_labelled:
-            raise Fault(f"no field is named 'target' (it has: {listed(columns.values)})", way_out="Set objective.label")
+            raise ParseError(
+                f"no field is named 'target' (it has: {listed(columns.values)})", hint="Set objective.label"
+            )
         label, taken = None, texts or _SOURCES
         if is_named:
             label = select_label(columns, settings.label, taken, lambda _: True, usual=_TARGETS, is_needed=is_labelled)
-        way_out = "Set objective.template, with fields in braces"
-        return selection(columns, texts or select_texts(columns, label, way_out, _SOURCES), label)
+        hint = "Set objective.template, with fields in braces"
+        return selection(columns, texts or select_texts(columns, label, hint, _SOURCES), label)
 
     @classmethod
     def parse(

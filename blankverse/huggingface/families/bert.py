@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.huggingface.families.family import Family, Json, Key, SecondHead
-from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
 
 _KEYS = {
     "width": Key("hidden_size"),
@@ -25,7 +25,7 @@ _KEYS = {
 _FACTORED_KEYS = _KEYS | {"embedding_width": Key("embedding_size", 128)}
 
 
-def _modules(names: Mapping[str, str]) -> list[Rule]:
+def _modules(names: Mapping[str, str]) -> list[WeightMap]:
     kinds = {ours: norm if ours.endswith("norm") else linear for ours in names}
     return [rule for ours, theirs in names.items() for rule in kinds[ours](ours, theirs, bias=True)]
 
@@ -50,7 +50,7 @@ class _Encoder(Family):
     head_bias: ClassVar[tuple[str, ...]] = ()
     """Most classes have it under two names, and which one an untied head uses differs between releases."""
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         backbone = [
             *same("embeddings.positions", "embeddings.position_embeddings.weight"),
             *same("embeddings.types", "embeddings.token_type_embeddings.weight"),

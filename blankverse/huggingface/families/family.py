@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from blankverse.configs.equivalence import computation, differences, spell
+from blankverse.configs.equivalence import computation, differences, format_settings
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.presets import PRESETS
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.huggingface.weight_mapping import HEAD_TABLE, TOKENS, Rule, same
+from blankverse.huggingface.weight_mapping import HEAD_TABLE, TOKENS, WeightMap, same
 
 Json = Mapping[str, Any]
 
@@ -65,10 +65,10 @@ class Family(ABC):
     second_head: ClassVar[SecondHead | None] = None
 
     @abstractmethod
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         """The rules for all but the token embeddings and the output projection."""
 
-    def table(self, model: ModelConfig) -> list[Rule]:
+    def table(self, model: ModelConfig) -> list[WeightMap]:
         if self.head is None or not model.tied_head:
             head = [] if self.head is None else same(HEAD_TABLE, self.head)
             return [*same(TOKENS, *self.embeddings), *self.body(model), *head]
@@ -106,7 +106,7 @@ class Family(ABC):
         model = self.recast(model, tokenizer)
         settings = self.read(self.write(model))
         needs = differences(model, ModelConfig.model_construct(**(PRESETS[settings["preset"]] | settings)))
-        return spell(needs) or None
+        return format_settings(needs) or None
 
 
 def check_assumptions(config: Json, assumed: Json) -> None:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from blankverse.configs.model import ModelConfig
 from blankverse.huggingface.families.family import Family, Json, Key
-from blankverse.huggingface.weight_mapping import POSITIONS, Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import POSITIONS, WeightMap, linear, norm, same, under
 
 _LAYER = [
     *norm("attention_norm", "ln_1", bias=True),
@@ -42,7 +42,7 @@ class Gpt2(Family):
         "tied_head": Key("tie_word_embeddings", True),
     }
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         return [
             *same(POSITIONS, "transformer.wpe.weight"),
             *under("backbone.decoder.layers", "transformer.h.{layer}", _LAYER),

@@ -7,7 +7,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.huggingface.families.attention import read_layer_types, read_rope, write_rope
 from blankverse.huggingface.families.family import Family, Json, Key, unsupported
 from blankverse.huggingface.tokenizer import as_qwen2_reads
-from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
 
 _KEYS = {
     "width": Key("hidden_size"),
@@ -33,7 +33,7 @@ class _LlamaLike(Family):
     head = "lm_head.weight"
     keys = _KEYS
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         layer = [
             *norm("attention_norm", "input_layernorm", bias=False),
             *norm("ffn_norm", "post_attention_layernorm", bias=False),
@@ -84,7 +84,7 @@ class EuroBert(_LlamaLike):
         "norm_epsilon": Key("rms_norm_eps", 1e-5),
     }
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         return [*super().body(model), *same("head.bias", "lm_head.bias")]
 
     def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:

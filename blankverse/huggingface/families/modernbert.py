@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from blankverse.configs.model import ModelConfig
 from blankverse.huggingface.families.attention import read_layer_types, rope_type
 from blankverse.huggingface.families.family import Family, Json, Key, unsupported
-from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
 
 # Each kind of layer, our setting for its RoPE, and transformers 4's key and default.
 _THETAS = {
@@ -42,7 +42,7 @@ class ModernBert(Family):
         "tied_head": Key("tie_word_embeddings", True),
     }
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         bias, attention_bias = model.bias, model.attention_biases == "all"
         layer = [
             *norm("attention_norm", "attn_norm", bias=bias, first_layer=1),

@@ -13,12 +13,12 @@ from blankverse.huggingface.families.family import (
     activation_named,
     check_assumptions,
 )
-from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
 
 _ATTENTION = {"query": "q", "key": "k", "value": "v", "output": "o"}
 
 
-def _stack(model: ModelConfig, name: str) -> list[Rule]:
+def _stack(model: ModelConfig, name: str) -> list[WeightMap]:
     ffn = {"gate": "wi_0", "up": "wi_1", "down": "wo"} if model.gated else {"up": "wi", "down": "wo"}
     branches = [("attention", "SelfAttention", _ATTENTION), ("ffn", "DenseReluDense", ffn)]
     if name == "decoder":
@@ -62,7 +62,7 @@ class T5(Family):
         "tied_head": Key("tie_word_embeddings", True),
     }
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         return _stack(model, "encoder") + _stack(model, "decoder")
 
     def write(self, model: ModelConfig) -> dict[str, Any]:

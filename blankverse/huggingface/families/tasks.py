@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.huggingface.families.family import Family, Json
-from blankverse.huggingface.weight_mapping import Rule, linear, norm
-from blankverse.models.weights import module_of
+from blankverse.huggingface.weight_mapping import WeightMap, linear, norm
+from blankverse.models.weights import top_module
 
 _SUMMARY, _TAGS, _ANSWERS = "sequence-classification", "token-classification", "question-answering"
 _NAMES = {_SUMMARY: "SequenceClassification", _TAGS: "TokenClassification", _ANSWERS: "QuestionAnswering"}
@@ -51,16 +51,16 @@ class TaskFamily(Family):
         is_simple = (base.model_type, task) == ("xlnet", _ANSWERS)  # XLNet has a second, with a beam search.
         self.architecture = f"{self._heads.stem}For{_NAMES[task]}" + "Simple" * is_simple
 
-    def table(self, model: ModelConfig) -> list[Rule]:
+    def table(self, model: ModelConfig) -> list[WeightMap]:
         is_encoder_alone = model.stack == "encoder-decoder" and self.task == _TAGS
         rules = [
             dataclasses.replace(rule, theirs=self._moved(rule.theirs), aliases=tuple(map(self._moved, rule.aliases)))
             for rule in self._base.table(model)
-            if module_of(rule.ours[0]) == "backbone" and not (is_encoder_alone and ".decoder." in rule.ours[0])
+            if top_module(rule.ours[0]) == "backbone" and not (is_encoder_alone and ".decoder." in rule.ours[0])
         ]
         return rules + self.body(model)
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         heads, is_summary = self._heads, self.task == _SUMMARY
         output = {_SUMMARY: heads.summary, _TAGS: heads.tags, _ANSWERS: heads.answers}[self.task]
         rules = linear("task_head.output", output, bias=not is_summary or model.stack != "decoder")

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from blankverse.configs.model import ModelConfig
 from blankverse.huggingface.families.family import Family, Json, Key, unsupported
-from blankverse.huggingface.weight_mapping import Rule, linear, norm, same, under
+from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
 
 _BY_HEAD = {
     "query.kernel": "q",
@@ -43,10 +43,10 @@ class XLNet(Family):
         "tied_head": Key("tie_word_embeddings", True),
     }
 
-    def body(self, model: ModelConfig) -> list[Rule]:
+    def body(self, model: ModelConfig) -> list[WeightMap]:
         layer = [
             *(
-                Rule((f"attention.{ours}",), f"rel_attn.{theirs}", transposed=theirs == "o", groups=model.heads)
+                WeightMap((f"attention.{ours}",), f"rel_attn.{theirs}", transposed=theirs == "o", groups=model.heads)
                 for ours, theirs in _BY_HEAD.items()
             ),
             *norm("attention_norm", "rel_attn.layer_norm", bias=True),
@@ -55,7 +55,7 @@ class XLNet(Family):
             *norm("ffn_norm", "ff.layer_norm", bias=True),
         ]
         return [
-            Rule(("backbone.query",), "transformer.mask_emb", groups=1),
+            WeightMap(("backbone.query",), "transformer.mask_emb", groups=1),
             *under("backbone.encoder.layers", "transformer.layer.{layer}", layer),
             *same("head.bias", "lm_loss.bias"),
         ]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from blankverse.kernels.attention.masks import Kind, Mask
 from blankverse.kernels.dropout import Dropout
-from blankverse.parallel.sharding import mesh_axes, on_each_device
+from blankverse.parallel.sharding import mesh_axes, shard_map
 
 Queries = Float[Array, "batch queries heads size"]
 Keys = Float[Array, "batch keys kv_heads size"]
@@ -94,4 +94,4 @@ def run_sharded(
     rows, heads = mesh_axes("batch", len(query)) or None, mesh_axes("heads", key.shape[2]) or None
     by_head = PartitionSpec(rows, None, heads)
     in_specs = (by_head, by_head, by_head, PartitionSpec(rows), PartitionSpec(heads), PartitionSpec(rows, heads))
-    return on_each_device(kernel, in_specs, by_head)(query, key, value, mask, bias, dropout)
+    return shard_map(kernel, in_specs, by_head)(query, key, value, mask, bias, dropout)

@@ -41,7 +41,7 @@ class Checklist:
 
     def run(self, name: str, check: Callable[[], str], remedy: str) -> bool:
         """Run `check`, which returns what it found or raises, and report whether it passed on every host."""
-        self.hosts.enter(f"checking {name}")
+        self.hosts.set_phase(f"checking {name}")
         try:
             own = Check(name, "passed", check())
         except NotApplicableError as reason:
@@ -51,7 +51,7 @@ class Checklist:
         except Exception as error:  # Broken hardware fails in any type, and the other checks are still of use.
             detail = str(error) if isinstance(error, UserError | RunError) else first_line(error)
             own = Check(name, "failed", detail, remedy)
-        self.results.append(Check(*self.hosts.combined(own, _first_failure)))
+        self.results.append(Check(*self.hosts.gather_and_broadcast(own, _first_failure)))
         self.on_result(self.results[-1])
         return self.results[-1].status == "passed"
 

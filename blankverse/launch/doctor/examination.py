@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from blankverse.configs.schema import Config
-from blankverse.distributed.hosts import Hosts, joined
+from blankverse.distributed.hosts import Hosts, initialize_distributed
 from blankverse.errors import RunError, first_line
 from blankverse.launch.doctor import hardware, kernels, storage
 from blankverse.launch.doctor.checks import Check, Checklist, NotApplicableError
@@ -25,7 +25,7 @@ def examine(config: Config, run_dir: str | None, on_result: Callable[[Check], No
     cluster = cluster.model_copy(update={"start_seconds": min(cluster.start_seconds, _MOST_SECONDS_PER_CHECK)})
     with contextlib.ExitStack() as stack:
         try:
-            hosts = stack.enter_context(joined(cluster))
+            hosts = stack.enter_context(initialize_distributed(cluster))
         except (RunError, RuntimeError) as error:
             remedy = "Start doctor on every host at once, and check that each can reach the coordinator's port."
             on_result(failure := Check("hosts", "failed", first_line(error), remedy))

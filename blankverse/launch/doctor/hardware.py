@@ -19,9 +19,9 @@ from blankverse.distributed.cluster import allotted_gpus
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import first_line
 from blankverse.launch.doctor.checks import CheckError, NotApplicableError
-from blankverse.models.context import precision
+from blankverse.models.context import compute_dtype
 from blankverse.parallel.xla_flags import attached_tpu, compiler_options
-from blankverse.trainer.throughput import measured_flops, rated_tflops
+from blankverse.trainer.throughput import measure_flops, rated_tflops
 
 _PACKAGES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin"),
@@ -38,7 +38,7 @@ def check_versions(hosts: Hosts) -> str:
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    by_host = hosts.combined(versions, list)
+    by_host = hosts.gather_and_broadcast(versions, list)
     if differing := [name for name in by_host[0] | versions if by_host[0].get(name) != versions.get(name)]:
         name = differing[0]
         detail = f"{name} is {versions.get(name, 'absent')}, but {by_host[0].get(name, 'absent')} on host 0"
@@ -84,9 +84,9 @@ def _nvidia_driver() -> str | None:
 
 def check_matmul() -> str:
     backend, rated = jax.default_backend(), rated_tflops(jax.devices()[0].device_kind)
-    dtype = precision("auto", backend)
+    dtype = compute_dtype("auto", backend)
     devices = jax.local_devices()[:1] if backend == "cpu" else jax.local_devices()  # Virtual ones share the cores.
-    tflops, slowest = min((measured_flops(device, dtype) / 1e12, device.id) for device in devices)
+    tflops, slowest = min((measure_flops(device, dtype) / 1e12, device.id) for device in devices)
     detail = f"{tflops:.3g} TFLOP/s in {dtype.name} on the slowest device, number {slowest}"
     if not rated:
         return detail

@@ -22,11 +22,11 @@ def scratch_folder(run_dir: str | None, hosts: Hosts) -> Iterator[RunFolder]:
     """Name a new folder inside `run_dir`, or a temporary one, and afterwards remove all that was made for it."""
     parent = absolute(to_path(run_dir or tempfile.gettempdir()))
     absent = [] if is_remote(parent) else [folder for folder in (parent, *parent.parents) if not folder.exists()]
-    path = parent / hosts.from_leader(lambda: f"blankverse-doctor-{uuid.uuid4().hex[:8]}")
+    path = parent / hosts.run_on_primary(lambda: f"blankverse-doctor-{uuid.uuid4().hex[:8]}")
     try:
         yield RunFolder(path)
     finally:
-        hosts.from_leader(lambda: _remove(path, absent))
+        hosts.run_on_primary(lambda: _remove(path, absent))
 
 
 def _remove(path: Path, parents: list[Path]) -> None:
@@ -46,7 +46,7 @@ def check_run_folder(folder: RunFolder, hosts: Hosts) -> str:
         make_folder(folder.path, "run.dir")
         write_file(folder.path / f"host-{hosts.index}", "")
     finally:
-        hosts.from_leader(lambda: None)  # Even after a failure, so that the hosts stay in step.
+        hosts.run_on_primary(lambda: None)  # Even after a failure, so that the hosts stay in step.
     read_file(folder.path / f"host-{(hosts.index + 1) % hosts.count}")
     return f"{hosts.count} host(s) can write to {folder.path.parent} and read each other's files"
 

@@ -10,8 +10,8 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
-from blankverse.checkpoint.manager import Saver, load_state
-from blankverse.checkpoint.metadata import Record
+from blankverse.checkpoint.manager import CheckpointManager, load_state
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.loader import read_config
@@ -26,8 +26,8 @@ from blankverse.launch.doctor.checks import CheckError
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import HostRows, build_mesh
-from blankverse.trainer.metrics import figures_of
-from blankverse.trainer.step import State, Steps
+from blankverse.trainer.metrics import compute_metrics
+from blankverse.trainer.step import StepFunctions, TrainState
 
 RECIPES = {"decoder": "llama-tiny", "encoder": "bert-tiny", "encoder-decoder": "t5-tiny"}
 
@@ -56,7 +56,9 @@ class TinyRun:
         backends = dataclasses.replace(
             Backends.for_device("auto", jax.devices()[0]), excluded=frozenset(failed_kernels)
         )
-        self._steps = Steps(self._config, model, batch_fields(host), build_mesh(self._config), Attention(backends))
+        self._steps = StepFunctions(
+            self._config, model, batch_fields(host), build_mesh(self._config), Attention(backends)
+        )
 
     def check_reproducible(self) -> str:
         (state, losses), (again, losses_again) = self._first_result, self._train()
@@ -70,8 +72,10 @@ class TinyRun:
         return f"{_STEPS} steps gave the same bits twice, with a loss from {losses[0]:.3f} to {losses[-1]:.3f}"
 
     def check_save(self, folder: RunFolder) -> str:
-        with contextlib.closing(Saver(folder, self._config.checkpoint)) as saver:
-            saver.save(_STEPS, self._first_result[0], Record(self._config, self._tokenizer, self._loader.source_keys))
+        with contextlib.closing(CheckpointManager(folder, self._config.checkpoint)) as saver:
+            saver.save(
+                _STEPS, self._first_result[0], RunMetadata(self._config, self._tokenizer, self._loader.source_keys)
+            )
         return "every host wrote its shards of a checkpoint"
 
     def check_restore(self, folder: RunFolder, hosts: Hosts) -> str:
@@ -81,15 +85,15 @@ class TinyRun:
         return "the restored state has the bits that were saved"
 
     @functools.cached_property
-    def _first_result(self) -> tuple[State, list[float]]:
+    def _first_result(self) -> tuple[TrainState, list[float]]:
         return self._train()
 
-    def _train(self) -> tuple[State, list[float]]:
+    def _train(self) -> tuple[TrainState, list[float]]:
         steps, rows = self._steps, HostRows(self._steps.mesh, self._loader.batch_size)
         state, losses = steps.initialize(0), []
         for step in range(1, _STEPS + 1):
             state, outcome = steps.update(state, rows.place(self._loader.batch(step, rows.indices).arrays), 3e-3, step)
-            losses.append(figures_of([outcome.sums], steps.weights_at(step))["loss"])
+            losses.append(compute_metrics([outcome.sums], steps.weights_at(step))["loss"])
         return state, losses
 
 
@@ -99,7 +103,7 @@ def _random_texts() -> list[str]:
     return [" ".join(words[rank % 200] for rank in rng.zipf(1.5, rng.integers(10, 400))) for _ in range(100)]
 
 
-def _are_identical(state: State, other: State) -> bool:
+def _are_identical(state: TrainState, other: TrainState) -> bool:
     """Compare the shards that this host holds."""
     return all(
         np.array_equal(left.data, right.data)

@@ -16,7 +16,7 @@ Levels = Float[Array, " batch"]
 _FREQUENCIES = np.geomspace(1, 1000, 16, dtype=np.float32)
 
 
-class Clock(nnx.Module):
+class TimestepEmbedding(nnx.Module):
     """The noise level, as a vector to add to every embedding. It starts at zero, so an imported encoder is itself."""
 
     def __init__(self, model: ModelConfig) -> None:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.kernels.embedding import look_up
+from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.backbones import Encoder, Tokens
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear
@@ -20,7 +20,7 @@ from blankverse.models.parameters import parameter
 from blankverse.models.weights import padded_vocab
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, tokens_of
 from blankverse.objectives.diffusion.diffusion_lm.host import DiffusionLmSettings
-from blankverse.objectives.diffusion.timestep import Clock, Levels
+from blankverse.objectives.diffusion.timestep import Levels, TimestepEmbedding
 
 Vectors = Float[Array, "batch length vector_width"]
 
@@ -47,14 +47,14 @@ class DiffusionLmDevice(DeviceHalf):
         self.settings = settings
         self.backbone = Encoder(model, vocab_size)
         self.vectors = WordVectors(settings.vector_width, model, vocab_size)
-        self.clock = Clock(model)
+        self.clock = TimestepEmbedding(model)
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {self.term: batch["scored"].sum()}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
         scored, levels, schedule = batch["scored"], batch["noise_level"], self.settings.levels
-        words = look_up(self.vectors.tokens[...], batch["targets"], jnp.float32, "vocab")
+        words = lookup_embeddings(self.vectors.tokens[...], batch["targets"], jnp.float32, "vocab")
         jitter, noise = jax.vmap(lambda key: jax.random.normal(key, (2, *words.shape[1:])), out_axes=1)(
             context.keys("noise")
         )

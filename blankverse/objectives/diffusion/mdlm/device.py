@@ -15,7 +15,7 @@ from blankverse.models.context import Context
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Noise, softmax_losses, tokens_of
-from blankverse.objectives.diffusion.timestep import Clock, Levels
+from blankverse.objectives.diffusion.timestep import Levels, TimestepEmbedding
 
 
 class MdlmDevice(DeviceHalf):
@@ -28,7 +28,7 @@ class MdlmDevice(DeviceHalf):
         self.settings = settings
         self.backbone = Encoder(model, vocab_size)
         self.head = VocabularyHead(model, vocab_size)
-        self.clock = Clock(model) if getattr(settings, "time_input", False) else None
+        self.clock = TimestepEmbedding(model) if getattr(settings, "time_input", False) else None
         if self.clock is not None:
             self.export_obstacle = (
                 "no Hugging Face class takes the time as an input, as objective.time_input=true asks. Train without it."

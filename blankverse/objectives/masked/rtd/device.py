@@ -15,7 +15,7 @@ from blankverse.models.backbones import Embeddings, Encoder, Stack, Tokens
 from blankverse.models.context import Context
 from blankverse.models.heads import BinaryHead, VocabularyHead
 from blankverse.models.logits import Logits
-from blankverse.models.parameters import Blueprint, redeclared
+from blankverse.models.parameters import AbstractModel, map_specs
 from blankverse.objectives.device_half import (
     Batch,
     DeviceHalf,
@@ -62,9 +62,9 @@ class RtdDevice(DeviceHalf):
         self.backbone = Encoder(model, vocab_size)
         self.head = BinaryHead(model)
         self.generator = Generator(generator_config(model, settings.generator_size), vocab_size)
-        zeros = redeclared(self.backbone.embeddings, lambda one: dataclasses.replace(one, mean=0.0, std=0.0))
+        zeros = map_specs(self.backbone.embeddings, lambda one: dataclasses.replace(one, mean=0.0, std=0.0))
         self.offsets = zeros if settings.sharing == "disentangled" else None
-        self._shared = tuple(Blueprint(zeros).declarations)
+        self._shared = tuple(AbstractModel(zeros).param_specs)
 
     def weight(self, term: str) -> float:
         return self.settings.discriminator_weight if term == "discriminator" else 1.0

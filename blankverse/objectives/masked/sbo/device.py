@@ -9,7 +9,7 @@ from jaxtyping import Array
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.kernels.activations import activate
-from blankverse.kernels.embedding import look_up
+from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.backbones import Embeddings
 from blankverse.models.block import Hidden
 from blankverse.models.context import Context
@@ -34,7 +34,9 @@ class BoundaryHead(nnx.Module):
     def __call__(self, hidden: Hidden, batch: Batch, embeddings: Embeddings) -> Logits:
         offsets = (batch["selected"] - batch["before"] - 1) * batch["boundary_scored"]
         sides = [at_columns(hidden, batch[side]) for side in ("before", "after")]
-        x = jnp.concatenate([*sides, look_up(self.positions[...], offsets, hidden.dtype).astype(hidden.dtype)], axis=-1)
+        x = jnp.concatenate(
+            [*sides, lookup_embeddings(self.positions[...], offsets, hidden.dtype).astype(hidden.dtype)], axis=-1
+        )
         return self.head(self.norm(activate(self.activation, self.dense(x))), embeddings)
 
     def flops(self, positions: int) -> float:
