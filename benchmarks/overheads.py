@@ -62,7 +62,7 @@ def seconds_to_compile(*settings: str) -> float:
     steps = StepFunctions(
         objective.config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh
     )
-    _ = steps.compiled_update
+    _ = steps.update
     return time.perf_counter() - began
 
 

@@ -3,14 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from blankverse.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from blankverse.api import evaluate, export, finetune, generate, load, load_config, train
     from blankverse.configs.schema import Config
     from blankverse.errors import RunError, UserError
     from blankverse.inference.request import Generation
-    from blankverse.models.backbones import Tokens
+    from blankverse.models.embeddings import Tokens
     from blankverse.objectives.device_half import DeviceHalf
     from blankverse.objectives.host_half import HostHalf
     from blankverse.objectives.registry import register_objective
@@ -40,7 +40,7 @@ _HOMES = {
     "Generation": "inference.request",
     "HostHalf": "objectives.host_half",
     "RunError": "errors",
-    "Tokens": "models.backbones",
+    "Tokens": "models.embeddings",
     "UserError": "errors",
     "register_objective": "objectives.registry",
 }

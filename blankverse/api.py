@@ -18,8 +18,9 @@ from blankverse.errors import UserError, refuse_flags, suggest
 from blankverse.finetuning.defaults import Files, first_settings, names_of
 from blankverse.finetuning.host import TaskHost
 from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
-from blankverse.objectives.registry import TASKS, Objective, warn_if_shadowed
+from blankverse.objectives.registry import Objective, warn_if_shadowed
 from blankverse.parallel.xla_flags import configure_runtime
+from blankverse.plugins import TASKS
 from blankverse.storage import hub
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ def train(config: Config) -> "TrainResult":
     """Train in `config.run.dir`, going on from its latest checkpoint if it has one."""
     if is_baseline(config):
         baseline = Baseline.of(config)
-        from blankverse.baselines import with_model as baselines
+        from blankverse.baselines import using as baselines
 
         return baselines.train(baseline)
     objective = Objective.of(config).for_training()
@@ -147,7 +148,7 @@ def export(
         refuse_flags("there is no --push", public=public)
     else:
         hub.check_repository_name(push)
-    from blankverse.baselines import with_model as baselines
+    from blankverse.baselines import using as baselines
     from blankverse.checkpoint.export import check_destination, export_model
     from blankverse.checkpoint.loader import with_model
     from blankverse.checkpoint.pretrained import PretrainedModel

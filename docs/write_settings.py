@@ -10,7 +10,8 @@ from pydantic.fields import FieldInfo
 from blankverse.baselines.settings import BASELINES
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.schema import Config
-from blankverse.objectives.registry import TASKS, host_class_named, objectives
+from blankverse.objectives.registry import host_class_named, objectives
+from blankverse.plugins import TASKS
 
 HEADING = """# Settings
 

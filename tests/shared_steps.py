@@ -32,6 +32,6 @@ class SharedSteps(StepFunctions):
 
     initialize = of_the_first("initialize")
     lowered_update = of_the_first("lowered_update")
-    compiled_update = of_the_first("compiled_update")
+    update = of_the_first("update")
     lowered_evaluate = of_the_first("lowered_evaluate")
     evaluate = of_the_first("evaluate")

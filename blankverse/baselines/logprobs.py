@@ -79,7 +79,7 @@ class LogProbScorer:
         sequences = (np.append(self.tokenizer["bos"], ids) for ids in documents)
         batches = batches_of((piece for ids in sequences for piece in windows(ids, length, length // 2)), rows, length)
         steps = runner.steps(dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((length,))))
-        outputs = runner.over(steps, steps.forward(forward), batches)
+        outputs = runner.over(steps, steps.compile_forward(forward), batches)
         logs, ranks = zip(*((logs[scored], ranks[scored]) for logs, ranks, scored in outputs), strict=True)
         return TokenLogProbs(np.concatenate(logs).astype(float), np.concatenate(ranks))
 

@@ -22,8 +22,9 @@ from blankverse.data_pipeline.mixture import BranchPoint, TokenRanges
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
-from blankverse.trainer.inputs import check_sources, open_stores
+from blankverse.trainer.inputs import open_stores
 from blankverse.trainer.loggers import check_loggers
+from blankverse.trainer.resume import check_sources
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +80,7 @@ class Run:
             free = ("train.steps", "objective.epochs")
             check_resumable(earlier.config, config, saved_steps[-1], baseline.settings, but=free)
             config = with_stored_defaults(config, earlier.config, baseline.settings)
-        tokenizer, stores = open_stores(baseline, earlier)
+        tokenizer, stores = open_stores(baseline.config, baseline.special_tokens, earlier)
         splits, origin = split_sources(config.data, stores, earlier.origin if earlier else BranchPoint())
         run = cls(config, folder, saved_steps, earlier, tokenizer, stores, splits[UNNAMED], origin)
         check_sources(config, run.record(config).sources, origin, earlier)

@@ -15,7 +15,7 @@ from blankverse.inference.generator import NEW_TOKENS
 from blankverse.inference.request import Generation, OnProgress, Precision, Progress, Request
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.inference.texts import Completion, Texts
-from blankverse.models.backbones import Tokens
+from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import AbstractModel, Params
 
 

@@ -21,7 +21,8 @@ from blankverse.huggingface.writer import write_model, write_tokenizer
 from blankverse.models.parameters import AbstractModel
 from blankverse.models.weights import Weights, top_module
 from blankverse.objectives.device_half import DeviceHalf
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, host_class_named, objectives
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, host_class_named, objectives
+from blankverse.plugins import TASKS
 from blankverse.storage.files import staged_folder
 
 _PREFIX_CAVEAT = (

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from blankverse.baselines.settings import is_baseline
+from blankverse import plugins
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder, as_checkpoint
@@ -15,7 +15,8 @@ from blankverse.huggingface.extras import Extras
 from blankverse.huggingface.inheritance import read_defaults
 from blankverse.huggingface.reader import HFCheckpoint
 from blankverse.models.weights import Shapes, Weights
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK, TASKS, Objective, objectives
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, objectives
+from blankverse.plugins import TASKS
 from blankverse.storage.files import is_remote, to_path
 
 Result = TypeVar("Result")
@@ -53,7 +54,7 @@ def read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
             return model.architecture()
 
     def of(source: PretrainedModel) -> dict[str, Any]:
-        if is_baseline(source.config):
+        if source.config.objective.name in plugins.STANDALONE:
             raise UserError(f"{init_from} is a {source.config.objective.name} run, and has no weights for a network.")
         return source.config.model.architecture()
 
@@ -66,7 +67,8 @@ def read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
 def _saved(name: str, folder: RunFolder, path: Path, step: int) -> PretrainedModel:
     saved = CheckpointReader(path)
     config, tokenizer = saved.record.config, saved.record.tokenizer
-    config = config if is_baseline(config) else config.model_copy(update={"model": config.sized_model()})
+    if config.objective.name not in plugins.STANDALONE:
+        config = config.model_copy(update={"model": config.sized_model()})
     history = folder.last_figures(step) | saved.record.counters | {"step": step}
     return PretrainedModel(
         name,

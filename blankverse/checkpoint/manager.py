@@ -31,9 +31,10 @@ from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError, first_cause
 from blankverse.storage.files import absolute, is_remote
-from blankverse.trainer.step import TrainState
 
 Loaded = TypeVar("Loaded")
+Trees = dict[str, dict[str, Any]]
+"""The arrays of a checkpoint, by dotted name, under "params" and "optimizer"."""
 
 _ABANDONED_READ_SECONDS = 0.5
 
@@ -62,10 +63,10 @@ class CheckpointManager:
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
 
-    def save(self, step: int, state: TrainState, record: RunMetadata) -> None:
+    def save(self, step: int, trees: Trees, record: RunMetadata) -> None:
         """Returns once the state has left the devices, after which it may be donated."""
         self._wait()
-        trees = {name: tree for name, tree in _trees(state).items() if tree}  # Orbax refuses an empty one.
+        trees = {name: tree for name, tree in trees.items() if tree}  # Orbax refuses an empty one.
         sums = {name: checksums(tree) for name, tree in trees.items()}
         with self._explained():
             write = self._checkpointer.save_checkpointables_async(
@@ -113,7 +114,7 @@ class CheckpointManager:
             ) from error
 
 
-def restore(checkpoint: Path, abstract: TrainState, hosts: Hosts) -> tuple[TrainState, RunMetadata]:
+def restore(checkpoint: Path, abstract: Trees, hosts: Hosts) -> tuple[Trees, RunMetadata]:
     """Load and verify a checkpoint, with the shardings of `abstract`. Damage that one host finds raises on all."""
 
     def agreed(read: Callable[[], Loaded]) -> Loaded:
@@ -122,21 +123,21 @@ def restore(checkpoint: Path, abstract: TrainState, hosts: Hosts) -> tuple[Train
             raise CorruptCheckpointError(damage)
         return cast(Loaded, loaded)
 
-    def read() -> tuple[RunMetadata, dict[str, Checksums] | None, TrainState]:
+    def read() -> tuple[RunMetadata, dict[str, Checksums] | None, Trees]:
         with diagnosing(absolute(checkpoint)):
             record, stored = read_checkpoint_record(checkpoint)
         return record, stored, load_state(checkpoint, abstract, hosts)
 
     record, stored, state = agreed(read)
     if stored is not None:
-        for name, tree in _trees(state).items():
+        for name, tree in state.items():
             agreed(functools.partial(verify, checksums(tree), stored.get(name, {})))
     return state, record
 
 
 def restore_latest(
-    folder: RunFolder, steps: list[int], abstract: TrainState, hosts: Hosts
-) -> tuple[int, TrainState, RunMetadata]:
+    folder: RunFolder, steps: list[int], abstract: Trees, hosts: Hosts
+) -> tuple[int, Trees, RunMetadata]:
     """The newest readable checkpoint. Damaged ones after it are moved aside."""
     step, (state, record) = folder.newest_readable(
         steps, lambda step: restore(folder.checkpoints / str(step), abstract, hosts)
@@ -145,21 +146,17 @@ def restore_latest(
     return step, state, record
 
 
-def load_state(checkpoint: Path, abstract: TrainState, hosts: Hosts) -> TrainState:
+def load_state(checkpoint: Path, abstract: Trees, hosts: Hosts) -> Trees:
     """Load this host's shards, without verifying them or waiting for any other host."""
     check_run_path(checkpoint, "the run")
-    like, context = _trees(abstract), _context()
+    context = _context()
+    # Format 1 has optimizer state for the model's untrained variables too.
+    context.pytree.loading.partial_load = True
     # Each host loads as if alone, since Orbax would leave the others at its barrier if this host's read failed.
     # Its barriers go by the process id of `jax.distributed`, which `hosts.index` is and `jax.process_index()` is not.
     context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
-    with diagnosing(absolute(checkpoint), like), context:
-        parts = ocp.load_checkpointables(_orbax_path(checkpoint), like)
-    leaves = [parts["optimizer"][name] for name in like["optimizer"]]
-    return TrainState(parts["params"], jax.tree.unflatten(jax.tree.structure(abstract.optimizer), leaves))
-
-
-def _trees(state: TrainState) -> dict[str, dict[str, Any]]:
-    return {"params": state.params, "optimizer": _by_name(state.optimizer)}
+    with diagnosing(absolute(checkpoint), abstract), context:
+        return dict(ocp.load_checkpointables(_orbax_path(checkpoint), abstract))
 
 
 def _orbax_path(path: Path) -> str:
@@ -220,8 +217,3 @@ def _is_not_an_abandoned_read(record: logging.LogRecord) -> bool:
 def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
     """Filter out the traceback that each of Orbax's threads logs before it passes the same error on to `CheckpointManager`."""
     return not (record.exc_info and "orbax" in Path(record.pathname).parts)
-
-
-def _by_name(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import validate
-from blankverse.data_pipeline.mixture import BranchPoint, Mixture
+from blankverse.data_pipeline.mixture import BranchPoint
 from blankverse.data_pipeline.order import Order
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import check_version
-from blankverse.trainer.schedule import LearningRateSchedule
 
 FORMAT_VERSION = 2
 
@@ -58,15 +57,6 @@ class RunMetadata:
     """The model on the hub that the run descends from."""
     best: BestStep | None = None
     tuning: Tuning | None = None
-
-    @property
-    def schedule(self) -> LearningRateSchedule:
-        return LearningRateSchedule(self.config.optimizer, self.config.train.steps, self.origin)
-
-    def origin_at(self, step: int) -> BranchPoint:
-        """For a branch from this run."""
-        mixture = Mixture(self.config.data, self.sources, self.config.train.batch_size, self.origin)
-        return mixture.origin_at(step, self.schedule(step))
 
     def to_json(self) -> dict[str, Any]:
         return {

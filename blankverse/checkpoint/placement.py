@@ -1,22 +1,19 @@
 """Putting a source's weights on a mesh."""
 
-import logging
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from blankverse.checkpoint.pretrained import PretrainedModel
-from blankverse.models.parameters import Params, ParamSpec
+from blankverse.models.parameters import AbstractModel, Params, ParamSpec
 from blankverse.models.weights import Weights
-from blankverse.trainer.step import StepFunctions
-
-logger = logging.getLogger(__name__)
 
 
-def place_weights(weights: Weights, steps: StepFunctions, vocab_size: int) -> Params:
+def place_weights(weights: Weights, model: AbstractModel[Any], mesh: Mesh, vocab_size: int) -> Params:
     """The host holds one tensor of the files, and its own devices' shards of one parameter."""
-    param_specs, abstract = steps.abstract_model.param_specs, steps.abstract_state.params
+    param_specs, abstract = model.param_specs, model.abstract(mesh)
     return {
         name: _place(weights.layers(name, param_specs[name], vocab_size), param_specs[name], abstract[name].sharding)
         for name in weights.shapes
@@ -36,14 +33,3 @@ def _place(layers: Iterable[np.ndarray], declared: ParamSpec, sharding: jax.shar
             # No mesh axis splits the layers.
             shards[key][layer if declared.stacked else ...] = value[index[declared.stacked :]]
     return jax.make_array_from_callback(declared.shape, sharding, lambda index: shards[corner(index)])
-
-
-def describe_import(source: PretrainedModel, weights: Weights, steps: StepFunctions, vocab_size: int) -> None:
-    step = "" if source.step is None else f" at step {source.step}"
-    logger.info(f"Imported {weights.size:,} parameters from {source.name}{step}")
-    if fresh := [name for name in steps.abstract_model.param_specs if name not in weights.shapes]:
-        logger.info("Initialised, as it has none: %s", ", ".join(fresh))
-    if weights.unused:
-        logger.info("Left out: %s", ", ".join(weights.unused))
-    if vocab_size > source.vocab_size:
-        logger.info(f"The embeddings grow from {source.vocab_size:,} to {vocab_size:,} rows")

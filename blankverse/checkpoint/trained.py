@@ -13,8 +13,8 @@ from jaxtyping import Array
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import AbstractModel, Params
 
 

@@ -67,7 +67,7 @@ def _save_program(result: "Plan", path: Path) -> None:
 
 def _described(footprint: "Footprint") -> dict[str, Any]:
     layout = footprint.layout
-    mesh = {"data": layout.data, "fsdp": layout.fsdp, "tensor": layout.tensor}
+    mesh = layout.mesh._asdict()
     keys = ("fits", "argument_bytes", "temp_bytes", "peak_bytes", "is_estimate", "collectives", "attention")
     return {key: getattr(footprint, key) for key in keys} | {"mesh": mesh, "overrides": layout.overrides()}
 

@@ -31,13 +31,13 @@ def preview(
     Example: blankverse preview t5-tiny --step 100
     """
     objective = objective_of(config, overrides)
-    from blankverse.trainer.branch import find_parent
-    from blankverse.trainer.inputs import open_inputs, previewed_record
+    from blankverse.trainer.inputs import open_inputs
+    from blankverse.trainer.resume import find_parent, read_previewed_metadata
 
     with logged(as_json):
-        record = previewed_record(objective)
+        record = read_previewed_metadata(objective)
         parent = None if record else find_parent(objective)
-        earlier = record or (parent.record if parent else None)
+        earlier = record or (parent.metadata if parent else None)
         inputs = open_inputs(objective.continuing(earlier.config if earlier else None), record, parent)
     loader, first = inputs.loader, inputs.loader.mixture.origin.step + 1
     step = first if step is None else step

@@ -194,6 +194,12 @@ class DataConfig(NewTokenizer, FilesConfig):
     def validation_sets(self) -> dict[str, FilesConfig]:
         return {name: self._inherited(self.validation[name]) for name in sorted(self.validation)}
 
+    def all_sets(self) -> dict[str, tuple[FilesConfig, str]]:
+        """Return the sources and then the validation sets, each with its section of the config."""
+        sources = {name: (source, source_section(name)) for name, source in self.training_sources().items()}
+        validation = {name: (files, f"data.validation.{name}") for name, files in self.validation_sets().items()}
+        return {**sources, **validation}
+
     def weights_at(self, step: int) -> dict[str, float]:
         weights = {name: source.weight for name, source in self.training_sources().items()}
         for first in sorted(self.stages):

@@ -14,6 +14,7 @@ from blankverse.data_pipeline.locating import locate_labelled
 from blankverse.data_pipeline.readers.faults import DATA_FLAG, AmbiguousFormatError
 from blankverse.errors import UserError
 from blankverse.evaluation.scoring import Scorer
+from blankverse.finetuning.host import check_labelled_settings
 from blankverse.finetuning.labels import ClassSettings, holds_classes, is_total, label_of, note_missing
 from blankverse.finetuning.predictions import ScoredPredictions
 from blankverse.finetuning.readers.columns import (
@@ -27,7 +28,6 @@ from blankverse.finetuning.readers.columns import (
 )
 from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, read_labelled, shown
 from blankverse.inference.runner import running_config
-from blankverse.trainer.inputs import check_labelled_settings
 
 _PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
 _CHOICES, _ANSWERS = ("choices", "endings", "options"), ("answer", "answerKey", "gold", *LABEL_FIELDS)

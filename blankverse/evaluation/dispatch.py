@@ -40,7 +40,7 @@ def score(source: PretrainedModel, asked: EvalOptions) -> Metrics:
         return _as_a_baseline(source, asked)
     given = source, asked.files, asked.overrides
     own = [one for one in asked.overrides if one.startswith("objective.")]
-    if Objective.of(with_overrides(source.config, own)).is_task:
+    if Objective.of(with_overrides(source.config, own)).has_own_loader:
         asked.refuse("stride", "max_tokens", "draws", "pseudo", since=f"{source.name} is fine-tuned")
         return tasks.evaluate(*given, asked.predictions)
     asked.refuse("predictions", since=f"{source.name} was not fine-tuned by blankverse")

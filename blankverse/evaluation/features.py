@@ -99,7 +99,7 @@ class _Backbone(DeviceHalf):
 
 
 def _states(layers: Iterable[int], model: Any, batch: Batch, context: Context) -> dict[str, Array]:
-    states = model.backbone.every_state(tokens_of(batch), context)
+    states = model.backbone.hidden_states(tokens_of(batch), context)
     return {"states": jnp.stack([states[layer] for layer in layers], axis=2).astype(jnp.float32)}
 
 

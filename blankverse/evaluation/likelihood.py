@@ -59,7 +59,7 @@ def evaluate(
     steps = runner.steps(host.fields)
     by_pass = [list(runner.over(steps, steps.evaluate, batches)) for batches in passes]
 
-    sums, factors = by_pass[0], steps.weights_at(source.step or 1)
+    sums, factors = by_pass[0], steps.loss_weights(source.step or 1, source.config.train.steps)
     tokens = (
         max((sum(int(one.terms[term].divisor) for one in sums) for term in sums[0].terms), default=0) if sums else 0
     )

@@ -13,11 +13,13 @@ from jaxtyping import Array, Float
 from blankverse.baselines.elmo.lstm import BiLstm, LayerMix
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.backbones import Decoder, Encoder, EncoderDecoder, Tokens
-from blankverse.models.block import Hidden
+from blankverse.finetuning.head import TaskHead
+from blankverse.models.auxiliary import Ratio
+from blankverse.models.backbones import Decoder, Encoder, EncoderDecoder
 from blankverse.models.context import Context
-from blankverse.models.heads import TaskHead
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, row_losses, tokens_of
+from blankverse.models.embeddings import Tokens
+from blankverse.models.layers import Hidden
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, row_losses, tokens_of
 
 Scores = Float[Array, "batch length outputs"]
 
@@ -45,7 +47,7 @@ class TaskDevice(DeviceHalf):
     def _hidden(self, inputs: Sequence[Tokens], context: Context) -> Hidden:
         if self.mix is None:
             return self.backbone(*inputs, context)
-        return self.mix(self.backbone.every_state(inputs[0], context), inputs[0])
+        return self.mix(self.backbone.hidden_states(inputs[0], context), inputs[0])
 
     def head_losses(self, hidden: Hidden, batch: Batch, context: Context) -> Losses:
         scores = self.task_head(hidden, context)

@@ -4,12 +4,13 @@ import functools
 import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from blankverse.configs.data import FilesConfig
+from blankverse.configs.data import DataConfig, FilesConfig, source_section
 from blankverse.configs.model import ModelConfig
+from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
@@ -17,7 +18,11 @@ from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.finetuning.readers.labelled import Columns, Record, Selection, read_labelled
-from blankverse.objectives.host_half import Host
+from blankverse.objectives.host_half import LoaderHost
+
+if TYPE_CHECKING:
+    from blankverse.data_pipeline.mixture import BranchPoint
+    from blankverse.finetuning.loader import ExampleLoader
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +63,10 @@ class Input(NamedTuple):
     """The position that sees all the others, and stands for the whole."""
 
 
-class TaskHost(Host, Generic[Example]):
+class TaskHost(LoaderHost, Generic[Example]):
     layout: ClassVar[Layout] = "encoder"
     stack = "encoder"
+    free_on_resume = ("objective.label", "objective.texts")  # The sources' fingerprints check what these select.
     known_fields: ClassVar[Sequence[str]]
     """Names by which a table's header is told from its title."""
     by_word: ClassVar[bool] = False
@@ -95,6 +101,27 @@ class TaskHost(Host, Generic[Example]):
     @property
     def framing(self) -> Framing:
         return self.frame()
+
+    @classmethod
+    def settings_from_data(cls, settings: Any, data: DataConfig) -> dict[str, Any]:
+        sources = [(files, source_section(name)) for name, files in data.training_sources().items()]
+        return cls.found_in(settings, lambda: [example for one in sources for example in cls.read(settings, *one)])
+
+    @classmethod
+    def check_data(cls, config: Config, *, is_new: bool) -> None:
+        if is_new and not (config.model.init_from or config.data.tokenizer):
+            raise UserError(
+                f"{config.objective.name} is a task for a trained model. Set model.init_from, or data.tokenizer."
+            )
+        check_labelled_settings(config)
+
+    def open_loader(
+        self, data: DataConfig, batch_size: int, seed: int, origin: "BranchPoint | None"
+    ) -> "ExampleLoader":
+        from blankverse.finetuning.loader import ExampleLoader  # It imports grain, which imports JAX.
+
+        examples = {name: self.read(self.settings, *files) for name, files in data.all_sets().items()}
+        return ExampleLoader(data, examples, self, batch_size=batch_size, seed=seed, origin=origin)
 
     @classmethod
     def read(cls, settings: Any, files: FilesConfig, section: str, *, is_labelled: bool = True) -> list[Example]:
@@ -178,6 +205,18 @@ class TaskHost(Host, Generic[Example]):
     def warn_of_cuts(self, cut: int, total: int, what: str, setting: str = "data.seq_len") -> None:
         if cut:
             logger.warning(f"{cut:,} of {total:,} {what} are too long, and lose their ends. See {setting}")
+
+
+def check_labelled_settings(config: Config) -> None:
+    """Refuse a file-reading setting of the user's that none of the labelled files uses."""
+    # These import tensorstore, which takes seconds.
+    from blankverse.data_pipeline.locating import locate_labelled
+    from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
+    from blankverse.data_pipeline.setting_checks import check_reading_settings
+
+    if any(key.rpartition(".")[2] in READING_SETTINGS for key in config.given):
+        found = {section: locate_labelled(files, section) for files, section in config.data.all_sets().values()}
+        check_reading_settings(config, found, is_labelled=True)
 
 
 @functools.cache

@@ -15,13 +15,12 @@ from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.pieces import Answer
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.errors import UserError
-from blankverse.finetuning.host import TaskHost
+from blankverse.finetuning.host import TaskHost, check_labelled_settings
 from blankverse.finetuning.loader import ExampleSet
 from blankverse.inference.autoregressive import AutoregressiveGenerator
 from blankverse.inference.runner import Runner, running_config
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_writable, to_path, write_file
-from blankverse.trainer.inputs import check_labelled_settings
 from blankverse.trainer.metrics import Metrics, compute_metrics
 
 PREDICTIONS_SIGNATURE = r'\{"prediction": [^\n]*"label": [^\n]*\}\n'
@@ -85,6 +84,6 @@ def judge(
         predictions = host.predictions(examples, answers)
     figures = host.scores(examples, predictions)
     if figures:
-        figures["loss"] = compute_metrics(sums, steps.weights_at(1))[f"{model.term}_loss"]
+        figures["loss"] = compute_metrics(sums, steps.loss_weights(1, 1))[f"{model.term}_loss"]
         figures["tokens"] = sum(int(one.terms[model.term].divisor) for one in sums)
     return ScoredPredictions(figures | {"examples": len(examples)}, predictions)

@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from blankverse.baselines import with_model as baselines
+from blankverse.baselines import using as baselines
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.checkpoint.export import check_destination, export_model
 from blankverse.checkpoint.loader import with_model
@@ -30,9 +30,10 @@ from blankverse.finetuning.loader import ExampleSet
 from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE, judge
 from blankverse.huggingface.writer import SHARD_BYTES
 from blankverse.objectives.registry import Objective
+from blankverse.parallel.axes import max_batch_shards
 from blankverse.storage.files import check_writable, is_remote, json_bytes, make_folder, names_in, write_file
 from blankverse.trainer import train
-from blankverse.trainer.inputs import data_sets, examples_of
+from blankverse.trainer.inputs import find_tokenizer_of_run
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,9 @@ class Finetuning:
         widest = chosen({"data.seq_len": longest, **_rates(config.model)})
         with unlogged():  # The run reads the files again, and says then what it leaves out.
             config = (widest := widest.for_training() if stored is None else widest).config
-            host, loader = examples_of(widest)
+            host = widest.host_half(find_tokenizer_of_run(widest))
+            assert isinstance(host, TaskHost)
+            loader = host.open_loader(widest.config.data, batch_size=1, seed=0, origin=None)
         if not loader.validation_rows:
             raise UserError("no example is held out, so no step could be called the best. Give --dev.")
         sets = [*loader.train_rows.values(), *loader.validation_rows.values()]
@@ -110,7 +113,7 @@ class Finetuning:
         """Log what is read from each file, as the run does when it starts."""
         task = self.objective.host_class
         assert issubclass(task, TaskHost)
-        for files, section in data_sets(self.objective.config.data).values():
+        for files, section in self.objective.config.data.all_sets().values():
             task.read(self.objective.settings, files, section)
 
     def run(self, *, export: bool) -> "FinetuneResult":
@@ -180,7 +183,7 @@ def _schedule(
     config: Config, training: Sequence[ExampleSet], epochs: float, batch_size: int, given: dict[str, int]
 ) -> dict[str, int]:
     rows, pieces = sum(map(len, training)), sum(len(own.pieces) for own in training)
-    parts = max(1, jax.device_count() // max(config.mesh.tensor, 1)) * config.train.microbatches
+    parts = max_batch_shards(config.mesh, jax.device_count()) * config.train.microbatches
     batch = given.get("batch_size") or parts * max(1, round(batch_size * rows / pieces / parts))
     steps = given.get("steps") or math.ceil(epochs * rows / batch)
     every = math.ceil(steps / max(_FEWEST_VALIDATIONS, round(steps * batch / rows)))

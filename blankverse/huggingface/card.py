@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import yaml
 
-import blankverse
 from blankverse.configs.schema import Config
 from blankverse.huggingface.families.family import Family
+from blankverse.version import __version__
 
 _PIPELINES = {
     "causal-lm": "text-generation",
@@ -35,7 +35,7 @@ def model_card(
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n",
         f"# {name}\n",
         *[f"> **Warning.** {caveat}\n"] * (caveat is not None),
-        f"`{family.architecture}` with {parameters:,} parameters, exported by blankverse {blankverse.__version__}.\n",
+        f"`{family.architecture}` with {parameters:,} parameters, exported by blankverse {__version__}.\n",
         "```python",
         f"from transformers import {family.auto_class}, AutoTokenizer\n",
         f"model, tokenizer = {family.auto_class}.from_pretrained(path), AutoTokenizer.from_pretrained(path)",

@@ -12,7 +12,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import RunError, first_line
 from blankverse.huggingface.families import TASK_FAMILIES
 from blankverse.huggingface.families.family import Family
-from blankverse.models.backbones import Tokens
+from blankverse.models.embeddings import Tokens
 
 TOLERANCE = 1e-4
 """On logits up to 10 in size, and beyond that also on each unit of the largest.

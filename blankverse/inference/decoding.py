@@ -11,11 +11,11 @@ from jaxtyping import Array, Int
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.inference import speculative
-from blankverse.inference.cache import Cache, DecodeOutput, EncoderOutput, Positions, empty_cache, run_cached
 from blankverse.inference.device_model import DeviceModel, padded, power_of_two, rounded_up, tokens_of_rows
+from blankverse.inference.kv_cache import Cache, DecodeOutput, EncoderOutput, Positions, empty_cache, run_cached
 from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.inference.speculative import Drafter, put, take
-from blankverse.models.backbones import Tokens
+from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import Params
 
 _LONGEST_CHUNK = 256

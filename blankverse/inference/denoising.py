@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Key
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.inference.device_model import DeviceModel
 from blankverse.inference.sampling import Sampling, row_keys
-from blankverse.models.backbones import Tokens
+from blankverse.models.embeddings import Tokens
 from blankverse.models.logits import Logits, draw_token, keys_at
 from blankverse.objectives.diffusion.d3pm.device import blurred
 from blankverse.objectives.diffusion.schedules import SCHEDULES

@@ -11,8 +11,8 @@ from jaxtyping import Int
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.inference.request import Precision
 from blankverse.kernels.attention.dispatch import Attention
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context, compute_dtype
+from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import AbstractModel, Params, ParamSpec
 
 

@@ -13,7 +13,7 @@ from blankverse.inference.request import Finish, Generation, OnProgress, Progres
 from blankverse.inference.sampling import Sampling
 from blankverse.inference.texts import Completion
 from blankverse.inference.unmasking import Proposer, plan, unmask
-from blankverse.models.backbones import Tokens
+from blankverse.models.embeddings import Tokens
 from blankverse.models.weights import padded_vocab
 
 _SHOWN_MASK = "░"

@@ -26,7 +26,7 @@ class PromptFormat:
         self.gap = self._ids([] if source.objective_is_guessed else [host.gap_token])
         """The sentinel that stands for a continuation. It ends the prompt and begins the answer."""
         is_paired = source.config.model.stack == "encoder-decoder"
-        self.answer_continues = not (is_paired and (source.objective_is_guessed or objective.is_task))
+        self.answer_continues = not (is_paired and (source.objective_is_guessed or objective.has_own_loader))
         """Whether the answer is the rest of the prompt's text, and not a text of its own."""
 
     def framed(self, prompt: Ids, *, has_sentinels: bool = False) -> Ids:

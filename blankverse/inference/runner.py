@@ -25,10 +25,11 @@ from blankverse.errors import UserError
 from blankverse.kernels.attention.autotune import CheckedAttention
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.models.context import Context
+from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.device_half import Batch, DeviceHalf
 from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.compilation_cache import use_compilation_cache
-from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.step import StepFunctions, get_steps
 
 Item = TypeVar("Item")
 Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
@@ -91,22 +92,22 @@ class Runner:
         use_compilation_cache(config.run.cache_dir)
         self._attention = CheckedAttention(Backends.for_device(config.model.attention, self._mesh.devices.flat[0]))
         # Read now, while whoever opened the source can still pass over a damaged checkpoint.
-        steps = self.steps({})
-        given = place_weights(weights, steps, source.vocab_size)
-        absent = {name: one for name, one in steps.abstract_state.params.items() if name not in given}
+        abstract = AbstractModel(model)
+        given = place_weights(weights, abstract, self._mesh, source.vocab_size)
+        absent = {name: one for name, one in abstract.abstract(self._mesh).items() if name not in given}
         self._params = given | {name: jnp.zeros(one.shape, device=one.sharding) for name, one in absent.items()}
         self._forward = functools.cache(self._compile_forward)
 
     def steps(self, fields: Mapping[str, Field], rows: int | None = None) -> StepFunctions:
         train = self.config.train.model_copy(update={"batch_size": rows or self.config.train.batch_size})
         fields = {**fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
-        return StepFunctions(
+        return get_steps(
             self.config.model_copy(update={"train": train}), self.model, fields, self._mesh, self._attention
         )
 
     def over(self, steps: StepFunctions, compiled: jax.stages.Compiled, batches: Iterable[Arrays]) -> Iterator[Any]:
         """Each batch's result, on the host. The device works on the next one meanwhile."""
-        rows = steps.config.train.batch_size
+        rows = steps.config.batch_size
         blank = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
         pending: list[Any] = []
         for batch in tracked(batches):
@@ -120,7 +121,7 @@ class Runner:
     ) -> Iterator[Answer]:
         """What `forward` gives for each piece, in any order."""
         steps, compiled = self._forward(forward, tuple(fields.items()))
-        rows, size, waiting = packed(pieces, fields), steps.config.train.batch_size, list[list[list[Piece]]]()
+        rows, size, waiting = packed(pieces, fields), steps.config.batch_size, list[list[list[Piece]]]()
 
         def batches() -> Iterator[Arrays]:
             while some := list(islice(rows, size)):
@@ -133,7 +134,7 @@ class Runner:
     def _compile_forward(self, forward: Forward, fields: tuple[tuple[str, Field], ...]) -> tuple[StepFunctions, Any]:
         shorter = self.config.data.seq_len // dict(fields)["inputs"].shape[0]
         steps = self.steps(dict(fields), self.config.train.batch_size * max(shorter, 1))
-        return steps, steps.forward(forward)
+        return steps, steps.compile_forward(forward)
 
 
 def tracked(items: Iterable[Item]) -> Iterable[Item]:

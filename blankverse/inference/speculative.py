@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
-from blankverse.inference.cache import Cache, DecodeOutput, Positions, empty_cache, run_cached
+from blankverse.inference.kv_cache import Cache, DecodeOutput, Positions, empty_cache, run_cached
 from blankverse.inference.sampling import Sampling
 from blankverse.models.context import Context
 from blankverse.models.logits import draw_token

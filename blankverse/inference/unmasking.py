@@ -17,7 +17,7 @@ from blankverse.errors import UserError
 from blankverse.inference.device_model import DeviceModel, padded, power_of_two
 from blankverse.inference.request import Sampler
 from blankverse.inference.sampling import Sampling, row_keys
-from blankverse.models.backbones import Tokens
+from blankverse.models.embeddings import Tokens
 from blankverse.models.logits import keys_at
 from blankverse.models.parameters import Params
 from blankverse.objectives.device_half import at_columns

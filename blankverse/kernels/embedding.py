@@ -37,7 +37,7 @@ def _look_up(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size:
     is_spread = mesh_axes("embed", table.shape[1]) or mesh_axes(axis, size)
     rows = all_gather_weight(table, dtype, axis, "embed")[ids] if is_spread else table[ids].astype(dtype)
     # Without the barrier, XLA repeats the gather in every kernel that reads its result.
-    return barrier(with_logical_constraint(rows, "batch", None, None)).astype(jnp.float32)
+    return barrier(with_logical_constraint(rows, "batch", "length", None)).astype(jnp.float32)
 
 
 def _forward(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size: int) -> tuple[Array, Array]:

@@ -19,19 +19,17 @@ from blankverse.launch.compiling import absent_devices, compute_capability
 from blankverse.launch.targets import GIB, Target
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
+from blankverse.parallel.axes import candidate_meshes, check_parameters_divide, divisors, resolve_mesh_shape
 from blankverse.parallel.mesh import build_mesh
-from blankverse.parallel.mesh_shape import mesh_shape
-from blankverse.parallel.sharding import check_parameters_divide
 from blankverse.parallel.xla_flags import GPU_MEMORY_FRACTION
 from blankverse.trainer.layouts import HEADROOM, REMAT_COSTS, candidate_layouts, choose_layout
 from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step
-from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.step import get_steps
 from blankverse.trainer.throughput import positions_per_row, rated_tflops
 
 logger = logging.getLogger(__name__)
 
 _MOST_ALTERNATIVES = 3
-_MOST_TENSOR = 8
 _LARGE_PARAMETER_BYTES = 2**26
 # The share of a chip's nominal memory that a step can have. A GPU's driver takes about 1%.
 _USABLE = {"tpu": 0.96, "gpu": 0.99 * GPU_MEMORY_FRACTION}
@@ -89,7 +87,7 @@ class Planner:
     def plan(self, mfu: float) -> Plan:
         config, target, estimator = self._objective.config, self._target, self._estimator
         seen = f"{target} has {target.devices}. Change the mesh."
-        mesh = mesh_shape(config, target.devices, target.slices, seen)
+        mesh = resolve_mesh_shape(config, target.devices, target.slices, seen)
         check_parameters_divide(estimator.param_specs, mesh)
 
         def required_bytes(layout: StepLayout) -> float:
@@ -104,7 +102,7 @@ class Planner:
         footprint = self._measure(layout)
         sizes = {name: 4 * math.prod(one.shape) for name, one in estimator.param_specs.items()}
         shards = {name: estimator.shards(one, layout) for name, one in estimator.param_specs.items()}
-        most_shards = max(layout.fsdp * layout.tensor, min(2, target.devices))
+        most_shards = max(mesh.weight_shards, min(2, target.devices))
         rows = config.train.batch_size
         model = self._objective.device_half(self._tokens)
         flops = rows * model.training_flops(self._fields)
@@ -135,9 +133,9 @@ class Planner:
         logger.info("Compiling for %s with %s", self._target, " ".join(layout.overrides()))
         objective = layout.apply(self._objective)
         mesh = build_mesh(objective.config, absent_devices(self._target))
-        steps = StepFunctions(objective.config, objective.device_half(self._tokens), self._fields, mesh)
+        steps = get_steps(objective.config, objective.device_half(self._tokens), self._fields, mesh)
         memory = compile_step(steps)
-        program = None if memory.is_refused else steps.compiled_update.as_text()
+        program = None if memory.is_refused else steps.update.as_text()
         arguments = memory.argument_bytes or arguments
         total = max(memory.total_bytes or arguments + estimate, arguments)
         sizes, is_estimate = (arguments, total - arguments, memory.peak_bytes or total), memory.total_bytes is None
@@ -173,39 +171,19 @@ class Planner:
     def _all_layouts(self) -> list[StepLayout]:
         """List every mesh, number of micro-batches and remat policy on the target, the likely fastest first."""
         config = with_overrides(self._objective.config, ["model.remat=auto"])
-        target, batch, model = self._target, config.train.batch_size, config.model
-        in_slice = target.devices // target.slices
-        meshes = [
-            {"data": target.devices // (fsdp * tensor), "fsdp": fsdp, "tensor": tensor}
-            for tensor in _divisors(math.gcd(in_slice, model.num_kv_heads))
-            if tensor <= _MOST_TENSOR and batch % (target.devices // tensor) == 0
-            for fsdp in _divisors(math.gcd(in_slice // tensor, model.width))
-        ]
-        found = [
+        target, specs = self._target, self._estimator.param_specs
+        layouts = [
             layout._replace(microbatches=microbatches)
-            for mesh in filter(self._divides, meshes)
+            for mesh in candidate_meshes(config, specs, target.devices, target.slices)
             for layout in candidate_layouts(config, mesh, self._backends.platform, self._tokens)
-            for microbatches in _divisors(batch * mesh["tensor"] // target.devices)
+            for microbatches in divisors(config.train.batch_size // mesh.shards("batch"))
         ]
-        return sorted(found, key=_slowdown)
-
-    def _divides(self, mesh: dict[str, int]) -> bool:
-        try:
-            check_parameters_divide(self._estimator.param_specs, mesh)
-        except UserError:
-            return False
-        return True
+        return sorted(layouts, key=_slowdown)
 
 
 def _slowdown(layout: StepLayout) -> float:
-    """Guess a layout's relative time, for ranking alone. Each micro-batch gathers sharded weights again."""
-    communication = 0.1 * math.log2(layout.tensor) + 0.002 * math.log2(layout.fsdp)
-    passes = (0.06 if layout.fsdp > 1 else 0.02) * math.log2(layout.microbatches)
-    return REMAT_COSTS[layout.remat] * (1 + communication + passes)
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    """Guess a layout's relative step time, only to rank it."""
+    return REMAT_COSTS[layout.remat] * (1 + layout.mesh.communication_overhead(layout.microbatches))
 
 
 def _tokens(objective: Objective) -> int:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from blankverse.distributed.signals import StopRequest, stop_requests
+from blankverse.distributed.preemption import StopRequest, stop_requests
 from blankverse.errors import RunError, first_cause
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import FAULT, FINISHED, MISTAKE, PREEMPTED, STOP, decide, read_state

@@ -23,7 +23,7 @@ from blankverse.launch.slurm import Slurm
 from blankverse.launch.targets import Target
 from blankverse.launch.tpu_vm import TpuVm
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.mesh_shape import mesh_shape
+from blankverse.parallel.axes import resolve_mesh_shape
 from blankverse.storage.files import make_folder, names_in, read_json, write_file
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
         if on != "local" and hosts not in (None, target.hosts):
             hint = "Leave --hosts out" if target.is_tpu else "Leave --hosts out, or set launch.gpus_per_host"
             raise UserError(f"launch.target={target} has {target.hosts} host(s), not {hosts}. {hint}.")
-        mesh_shape(config, target.devices, target.slices, f"{target} has {target.devices}. Change the mesh.")
+        resolve_mesh_shape(config, target.devices, target.slices, f"{target} has {target.devices}. Change the mesh.")
         settings.append(f"cluster.devices={config.cluster.devices or target.devices}")
     hosts = hosts or (target.hosts if target else 1)
     job = Job(with_overrides(config, settings), JobFolder(config.run.dir), hosts, target)
@@ -58,10 +58,9 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
 
 def check_data(config: Config) -> None:
     """Check the data's paths for a dry run. A bucket is listed only if this machine is set up to reach one."""
-    from blankverse.trainer.inputs import data_sets
 
     config.data.require_files()
-    for files, section in data_sets(config.data).values():
+    for files, section in config.data.all_sets().values():
         names = files.files or ()
         if unchecked := [name for name in names if not cloud.is_set_up_for(name)]:
             logger.info("Not checked, for lack of credentials on this machine: %s", ", ".join(unchecked))
@@ -79,8 +78,8 @@ def _check_job_folder(folder: JobFolder) -> None:
 def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     """Whatever a host would refuse at once is refused here, before the queue."""
     from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
-    from blankverse.trainer.branch import find_parent
-    from blankverse.trainer.inputs import locate_data, resumed_record
+    from blankverse.trainer.inputs import locate_data
+    from blankverse.trainer.resume import find_parent, read_resumed_metadata
 
     folder, run = job.folder, RunFolder(job.folder.run)
     earlier = JobRecord.read(folder) if folder.record.exists() else None
@@ -89,12 +88,12 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     run.check_usable()
     _check_job_folder(folder)
     objective, named = Objective.of(job.config), job.config.data.tokenizer
-    if (continued := resumed_record(objective, run.saved_steps())) is None:
+    if (continued := read_resumed_metadata(objective, run.saved_steps())) is None:
         parent = find_parent(objective)
-        continued = parent.record if parent else None
+        continued = parent.metadata if parent else None
         if named is not None:
             read_tokenizer(named)
-    locate_data(objective, is_new=continued is None)
+    locate_data(objective.config, is_new=continued is None, is_labelled=objective.has_own_loader)
     # The hosts read a resolved config, in which a default cannot be told from the user's own value.
     config = objective.continuing(continued.config if continued else None).config
     if settings := BACKENDS[on].cluster_settings(job):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from blankverse.checkpoint.locks import locked
-from blankverse.distributed.signals import StopRequest, stop_requests
+from blankverse.distributed.preemption import StopRequest, stop_requests
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import (
     FAULT,

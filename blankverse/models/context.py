@@ -1,4 +1,4 @@
-"""How one forward pass runs: its precision, its attention kernels and its randomness."""
+"""The settings of one forward pass: its compute dtype, its attention kernels and its randomness."""
 
 import dataclasses
 import zlib
@@ -12,35 +12,59 @@ from jaxtyping import Array, Float, Int, Key, UInt32
 
 from blankverse.kernels.attention.dispatch import Attention, AttentionFunction
 from blankverse.kernels.dropout import Dropout, fold_in
+from blankverse.models.auxiliary import AuxiliaryCollector
 
 _ODD_MULTIPLIER = np.uint32(0x9E3779B1)
 
 
-def compute_dtype(name: str, platform: str) -> jnp.dtype:
-    """What a `dtype` setting means there."""
-    return jnp.dtype(name if name != "auto" else "float32" if platform == "cpu" else "bfloat16")
+def compute_dtype(setting: str, platform: str) -> jnp.dtype:
+    """Resolve a `dtype` setting. `auto` is float32 on a CPU and bfloat16 on an accelerator."""
+    if setting == "auto":
+        setting = "float32" if platform == "cpu" else "bfloat16"
+    return jnp.dtype(setting)
 
 
 @dataclass(frozen=True)
 class Context:
+    """What every layer needs beside its inputs. The step builds one, and objectives pass it on to their modules.
+
+    Attributes:
+        dtype: The compute dtype.
+        attention: Computes attention with the kernel that was chosen for each shape and mask.
+        row_keys: A random key for each row of the batch.
+        training: Whether dropout is on.
+        z_loss: The weight of the squared log-normalizer in a softmax over the vocabulary.
+        salt: A hash of the scopes that the pass is in, which makes each scope's random draws differ.
+        is_packed: False promises that each row is one segment, so a kernel needs no segment mask.
+        scopes: The names of those scopes, outermost first.
+        collector: Receives the blocks' auxiliary losses and metrics. Without one they are discarded.
+    """
+
     dtype: DTypeLike = jnp.float32
     attention: AttentionFunction = field(default_factory=Attention)
     row_keys: UInt32[Array, "batch 2"] | None = None
     training: bool = False
-    """Turns dropout on."""
     z_loss: float = 0.0
     salt: UInt32[Array, ""] | int = 0
-    """A hash of the scopes that the pass is in."""
     is_packed: bool = True
-    """False promises one segment in each row, which spares a kernel its mask."""
+    scopes: tuple[str, ...] = ()
+    collector: AuxiliaryCollector | None = None
 
     def within(self, scope: str | Int[Array, ""] | np.integer) -> "Context":
-        """The context of a named part, or of a numbered layer, whose draws differ from every other's."""
-        step = np.uint32(zlib.crc32(scope.encode())) if isinstance(scope, str) else scope.astype(jnp.uint32) + 1
-        return dataclasses.replace(self, salt=jnp.multiply(self.salt ^ step, _ODD_MULTIPLIER))
+        """Return the context of a named submodule or a numbered layer, whose random draws are its own."""
+        code: Array | np.integer
+        if isinstance(scope, str):
+            code, scopes = np.uint32(zlib.crc32(scope.encode())), (*self.scopes, scope)
+        else:
+            code, scopes = scope.astype(jnp.uint32) + 1, self.scopes
+        return dataclasses.replace(self, salt=jnp.multiply(self.salt ^ code, _ODD_MULTIPLIER), scopes=scopes)
 
     def keys(self, purpose: str) -> Key[Array, " batch"]:
-        """A key for each row. A row draws the same on any device and in any micro-batch."""
+        """Return a random key for each row. It is the same on any device and in any micro-batch.
+
+        Args:
+            purpose: Names the draw. Different names give independent keys.
+        """
         keys = jax.random.wrap_key_data(self._row_keys(purpose), impl="threefry2x32")
         return jax.vmap(jax.random.fold_in, (0, None))(keys, self.within(purpose).salt)
 

@@ -6,8 +6,7 @@ from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
 from blankverse.kernels.activations import activate
-from blankverse.models.backbones import Embeddings
-from blankverse.models.context import Context
+from blankverse.models.embeddings import Embeddings
 from blankverse.models.layers import Linear, Norm, initial_std
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import parameter
@@ -15,7 +14,12 @@ from blankverse.models.weights import padded_vocab
 
 
 class VocabularyHead(nnx.Module):
-    """A projection to the vocabulary. An encoder's has BERT's dense layer, norm and bias."""
+    """The projection from hidden states to the vocabulary. An encoder's has BERT's dense layer, norm and bias.
+
+    Args:
+        config: The run's `model` settings. With `tied_head`, the projection is the token embeddings.
+        vocab_size: The number of classes.
+    """
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         self.config, self.vocab_size = config, vocab_size
@@ -28,6 +32,7 @@ class VocabularyHead(nnx.Module):
         self.bias = parameter((rows,), ("vocab",), "bias") if config.stack == "encoder" else None
 
     def __call__(self, x: Float[Array, "batch length width"], embeddings: Embeddings) -> Logits:
+        """Return lazy logits of shape [batch, length, vocab]. `embeddings` is the backbone's attribute of that name."""
         if self.dense is not None and self.norm is not None:
             x = self.norm(activate(self.config.head_activation or self.config.activation, self.dense(x)))
         if self.config.scale_output:
@@ -37,20 +42,17 @@ class VocabularyHead(nnx.Module):
         return Logits(x, table[...], bias, self.vocab_size, self.config.loss_chunk_size)
 
     def flops(self, positions: int) -> float:
+        """Count the matmul FLOPs of the forward pass at that many positions."""
         dense = 0 if self.dense is None else self.config.width
         return 2 * positions * self.config.embedding_size * (self.vocab_size + dense)
 
 
 class PlainHead(nnx.Module):
-    """A table of its own and a bias, for states of any width."""
+    """An untied projection to the vocabulary, with a bias, for hidden states of any width."""
 
     def __init__(self, config: ModelConfig, vocab_size: int, width: int) -> None:
-        self.vocab_size, self.width, self.chunk, rows = (
-            vocab_size,
-            width,
-            config.loss_chunk_size,
-            padded_vocab(vocab_size),
-        )
+        self.vocab_size, self.width, self.chunk = vocab_size, width, config.loss_chunk_size
+        rows = padded_vocab(vocab_size)
         self.table = parameter((rows, width), ("vocab", "embed"), "head", std=initial_std(config, width))
         self.bias = parameter((rows,), ("vocab",), "bias")
 
@@ -62,7 +64,11 @@ class PlainHead(nnx.Module):
 
 
 class BinaryHead(nnx.Module):
-    """One logit for each position."""
+    """ELECTRA's discriminator head, which maps [batch, length, width] to one float32 logit for each position.
+
+    Args:
+        config: The run's `model` settings.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
@@ -77,7 +83,7 @@ class BinaryHead(nnx.Module):
 
 
 class PairHead(nnx.Module):
-    """BERT's pooler, and two logits from it."""
+    """BERT's pooler and its two-way classifier for a pair of texts."""
 
     def __init__(self, config: ModelConfig) -> None:
         self.width = config.width
@@ -89,28 +95,3 @@ class PairHead(nnx.Module):
 
     def flops(self, pairs: int) -> float:
         return 2 * pairs * self.width * (self.width + 2)
-
-
-class TaskHead(nnx.Module):
-    """Scores at each position, in the form that the family's Hugging Face class for the task has."""
-
-    def __init__(self, config: ModelConfig, outputs: int, *, is_summary: bool) -> None:
-        """`is_summary`: they are read at one position, for the whole text."""
-        self.config, self.outputs = config, outputs
-        is_normed, is_plain = config.task_head == "normed", config.stack == "decoder" and is_summary
-        has_dense = is_normed or (is_summary and not is_plain)
-        shape = (config.width, config.width)
-        self.dense = Linear(config, shape, ("embed", None), bias=config.bias or not is_normed) if has_dense else None
-        self.norm = Norm(config, config.width) if is_normed else None
-        self.output = Linear(config, (config.width, outputs), (None, None), role="head", bias=not is_plain)
-
-    def __call__(self, x: Float[Array, "batch length width"], context: Context) -> Float[Array, "batch length outputs"]:
-        config = self.config
-        if self.dense is not None and self.norm is not None:
-            x = self.norm(activate(config.head_activation or config.activation, self.dense(x)))
-        elif self.dense is not None:
-            x = activate("gelu", self.dense(x)) if config.task_head == "gelu" else jnp.tanh(self.dense(x))
-        return self.output(context.dropout(x, config.dropout, "task head").astype(jnp.float32))
-
-    def flops(self, positions: int) -> float:
-        return 2 * positions * self.config.width * (self.outputs + self.config.width * (self.dense is not None))

@@ -1,4 +1,4 @@
-"""Projections, norms and the feed-forward. Each computes in the precision of its input."""
+"""Linear layers, norms and the feed-forward. Each computes in the dtype of its input."""
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,8 +12,11 @@ from blankverse.models.context import Context
 from blankverse.models.parameters import Role, parameter
 from blankverse.parallel.sharding import all_gather_weight, with_logical_constraint
 
+Hidden = Float[Array, "batch length width"]
+
 
 def initial_std(config: ModelConfig, fan_in: int) -> float:
+    """Return the standard deviation of a matrix's initial values."""
     return fan_in**-0.5 if config.init == "fan_in" else config.init_std
 
 
@@ -23,6 +26,17 @@ def broadcast_cast(x: Array, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
 
 
 class Linear(nnx.Module):
+    """A linear layer that maps [..., inputs] to [..., outputs].
+
+    Args:
+        config: The run's `model` settings.
+        shape: The numbers of inputs and outputs.
+        axes: The logical axis of each, such as ("embed", None).
+        gain: A factor on the initial standard deviation.
+        role: "matrix", or "head" for a layer that outputs logits.
+        bias: Whether it has a bias. By default, `model.bias` decides.
+    """
+
     def __init__(
         self,
         config: ModelConfig,
@@ -39,27 +53,34 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         kernel = all_gather_weight(self.kernel[...], x.dtype, *self.axes)
-        # As a plain matrix, so that the kernel's gradient is one product with no transposed copy before it.
+        # Flattened to 2-D, so that the kernel's gradient is one matmul with no transposed copy before it.
         y = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
         return y if self.bias is None else y + broadcast_cast(self.bias[...], y.shape, y.dtype)
 
 
 class Norm(nnx.Module):
-    """LayerNorm or RMSNorm, always computed in float32."""
+    """LayerNorm or RMSNorm over the last axis, as `model.norm` says. It is always computed in float32.
+
+    Args:
+        config: The run's `model` settings.
+        width: The size of the last axis.
+    """
 
     def __init__(self, config: ModelConfig, width: int) -> None:
-        self.centred, self.epsilon = config.norm == "layer", config.norm_epsilon
+        self.centered, self.epsilon = config.norm == "layer", config.norm_epsilon
         self.scale = parameter((width,), (None,), "norm", mean=1.0)
-        self.bias = parameter((width,), (None,), "bias") if self.centred and config.bias else None
+        self.bias = parameter((width,), (None,), "bias") if self.centered and config.bias else None
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         bias = None if self.bias is None else self.bias[...]
-        # A residual stream as a matrix, like in `Linear`: XLA then adds to it inside a matmul, with no copy before.
+        # Flattened as in `Linear`, so that XLA can fuse the residual addition into a matmul with no copy before it.
         rows = x.reshape(-1, x.shape[-1]) if x.ndim == 3 else x
-        return normalize(rows, self.scale[...], bias, self.epsilon, self.centred).reshape(x.shape)
+        return normalize(rows, self.scale[...], bias, self.epsilon, self.centered).reshape(x.shape)
 
 
 class FeedForward(nnx.Module):
+    """A two-layer MLP, optionally gated (SwiGLU, GeGLU)."""
+
     def __init__(self, config: ModelConfig, output_gain: float) -> None:
         self.config = config
         shape = (config.width, config.ffn_size)
@@ -67,8 +88,8 @@ class FeedForward(nnx.Module):
         self.up = Linear(config, shape, ("embed", "ffn"))
         self.down = Linear(config, (config.ffn_size, config.width), ("ffn", "embed"), gain=output_gain)
 
-    def __call__(self, x: Float[Array, "batch length width"], context: Context) -> Float[Array, "batch length width"]:
+    def __call__(self, x: Hidden, context: Context) -> Hidden:
         projections = (self.up(x), None) if self.gate is None else (self.gate(x), self.up(x))
         inner = activate(self.config.activation, *projections)
-        inner = with_logical_constraint(inner, "batch", None, "ffn")
+        inner = with_logical_constraint(inner, "batch", "length", "ffn")
         return self.down(context.dropout(inner, self.config.ffn_dropout, "ffn inner"))

@@ -1,4 +1,4 @@
-"""Logits that are never built whole.
+"""Lazy logits, which are never materialized whole.
 
 At length 8,192 and vocabulary 128,000, one row's logits take 4 GiB, more than all of its other activations
 under remat. So a head returns the two factors, and they are multiplied a chunk of positions at a time.
@@ -15,12 +15,12 @@ from jaxtyping import Array, Bool, Float, Int, Key
 from blankverse.kernels.cross_entropy import Penalty, chunk_size, chunked_cross_entropy
 from blankverse.parallel.sharding import local_size, with_logical_constraint
 
-_NEVER = -1e30
+_MASKED = -1e30
 _SAMPLING_BLOCK = 128
 
 
 class CrossEntropy(NamedTuple):
-    """Sums over the scored positions. Only `loss` has a gradient."""
+    """A cross-entropy summed over the scored positions. Only `loss` has a gradient."""
 
     loss: Float[Array, ""]
     """Cross-entropy in nats, plus `z_loss`."""
@@ -36,7 +36,7 @@ class CrossEntropy(NamedTuple):
 
 @dataclass(frozen=True)
 class Logits:
-    """Stands for `hidden @ table.T + bias`. Rows of the table from `vocab_size` on are padding."""
+    """Represents `hidden @ table.T + bias`. Rows of the table from `vocab_size` on are padding."""
 
     hidden: Float[Array, "batch length width"]
     table: Float[Array, "padded_vocab width"]
@@ -45,7 +45,7 @@ class Logits:
     chunk: int
 
     def dense(self) -> Float[Array, "batch length vocab"]:
-        """All of them at once, for inference on a few rows."""
+        """Materialize the logits, in float32. This is for inference on a few rows."""
         table = self.table.astype(self.hidden.dtype)
         return _project(self.hidden, table, self._offsets())[..., : self.vocab_size]
 
@@ -56,20 +56,27 @@ class Logits:
         z_loss: float = 0.0,
         penalty: Penalty = jnp.zeros_like,
     ) -> CrossEntropy:
-        """The weighted sum of losses. A position of weight 0 may have any target."""
+        """Compute the weighted sum of the positions' cross-entropies, a chunk at a time.
+
+        Args:
+            targets: The correct id at each position. Where the weight is 0, it may be any id.
+            weights: Each position's weight, or a mask of the scored positions.
+            z_loss: The weight of the squared log-normalizer. Pass `context.z_loss`.
+            penalty: A further term, as a function of the log-normalizer.
+        """
         arrays = (self.hidden, self.table, self._offsets(), targets, weights.astype(jnp.float32))
-        loss, *tallies = chunked_cross_entropy(*arrays, self.chunk, z_loss, penalty)
-        return CrossEntropy(loss, *jax.lax.stop_gradient(tallies))
+        loss, *statistics = chunked_cross_entropy(*arrays, self.chunk, z_loss, penalty)
+        return CrossEntropy(loss, *jax.lax.stop_gradient(statistics))
 
     def shifted(self, by: Float[Array, "#padded_vocab"] | float) -> "Logits":
         return replace(self, bias=(jnp.zeros(len(self.table)) if self.bias is None else self.bias) + by)
 
     def only(self, is_allowed: Callable[[Int[Array, " padded_vocab"]], Bool[Array, " padded_vocab"]]) -> "Logits":
-        """With the other ids ruled out of the softmax."""
-        return self.shifted(jnp.where(is_allowed(jnp.arange(len(self.table))), 0.0, _NEVER))
+        """Exclude the other ids from the softmax."""
+        return self.shifted(jnp.where(is_allowed(jnp.arange(len(self.table))), 0.0, _MASKED))
 
     def map(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        """`function(logits, *values)` at each position, for what is no cross-entropy. Its gradient projects again."""
+        """Apply `function(logits, *values)` at each position, in chunks. The backward pass recomputes the logits."""
         batch, length, _ = self.hidden.shape
 
         @jax.checkpoint
@@ -83,29 +90,30 @@ class Logits:
         return jax.tree.map(lambda x: x.swapaxes(0, 1), by_column)
 
     def sample(self, keys: Key[Array, " batch"]) -> Int[Array, "batch length"]:
-        """One draw from each position's softmax."""
+        """Draw one token from each position's softmax."""
         hidden, table, bias = jax.lax.stop_gradient((self.hidden, self.table, self.bias))
         fixed = replace(self, hidden=hidden, table=table, bias=bias)
         return fixed.map(draw_token, keys_at(keys, jnp.arange(hidden.shape[1])))
 
     def _offsets(self) -> Float[Array, " padded_vocab"]:
-        """The bias, with the padding ruled out of the softmax."""
+        """Return the bias, with the vocabulary's padding excluded from the softmax."""
         is_token = jnp.arange(len(self.table)) < self.vocab_size
-        return jnp.where(is_token, 0.0 if self.bias is None else self.bias, _NEVER).astype(jnp.float32)
+        return jnp.where(is_token, 0.0 if self.bias is None else self.bias, _MASKED).astype(jnp.float32)
 
 
 def keys_at(keys: Key[Array, " batch"], places: Int[Array, "*#batch length"]) -> Key[Array, "batch length"]:
+    """Derive a random key for each position from its row's key."""
     places = jnp.broadcast_to(places, (len(keys), places.shape[-1]))
     return jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))(keys, places)
 
 
 def draw_token(logits: Float[Array, " vocab"], key: Key[Array, ""]) -> Int[Array, ""]:
-    """It draws a block of the vocabulary and then a token inside it.
+    """Sample from a softmax in two stages: a block of the vocabulary, and then a token inside it.
 
-    That needs a few hundred random numbers instead of one for each token. And Gumbel noise in float32, which
-    never picks a choice under about 1e-7, leaves the long tail its share, since each choice is among few.
+    That needs a few hundred random numbers instead of one for each token. It also keeps the long tail's
+    probability, since Gumbel noise in float32 never picks a choice whose probability is under about 1e-7.
     """
-    blocks = jnp.pad(logits, (0, -len(logits) % _SAMPLING_BLOCK), constant_values=_NEVER).reshape(-1, _SAMPLING_BLOCK)
+    blocks = jnp.pad(logits, (0, -len(logits) % _SAMPLING_BLOCK), constant_values=_MASKED).reshape(-1, _SAMPLING_BLOCK)
     first, second = jax.random.split(key)
     block = jax.random.categorical(first, jax.nn.logsumexp(blocks, axis=-1))
     return block * _SAMPLING_BLOCK + jax.random.categorical(second, blocks[block])

@@ -1,8 +1,8 @@
-"""Parameters are declared by modules and made elsewhere.
+"""Parameter specs, which let a model be built without allocating it.
 
-Building a module allocates nothing: it records each parameter's shape, logical axes, role and initial
-spread. That is enough to shard, initialise, restore or export a model of any size, and the values live
-in one flat dictionary under the dotted names that checkpoints use.
+A module's constructor records each parameter's shape, logical axes, role and initializer. That is enough to shard,
+initialize, restore or export a model of any size. The values live apart, in one flat dictionary under the dotted names
+that checkpoints use.
 """
 
 import dataclasses
@@ -19,95 +19,140 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, UInt32
 
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.parallel.sharding import partition_spec
 
-Role = Literal["embedding", "matrix", "head", "norm", "bias", "spelling"]
-"""A `spelling` is filled from the tokenizer, and never trained."""
+Role = Literal["embedding", "matrix", "head", "norm", "bias", "state"]
+"""What a variable is for, which decides its weight decay and its optimizer. `state` is not trained."""
 Params = dict[str, Array]
 Mean = float | Callable[[tuple[int, ...]], Array]
-"""A number, or a function from a parameter's shape to an array."""
+"""A constant, or a function from a parameter's shape to an array."""
+TokenizerInitializer = Callable[[Tokenizer, tuple[int, ...]], np.ndarray]
 Module = TypeVar("Module", bound=nnx.Module)
 
 
 @dataclass(frozen=True)
 class ParamSpec:
+    """The description of one float32 variable of a model."""
+
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
     role: Role
     mean: Mean = 0.0
     std: float = 0.0
+    from_tokenizer: TokenizerInitializer | None = None
+    """Computes the initial value from the run's tokenizer and the shape, in place of a random draw."""
     stacked: bool = False
-    """The first axis counts layers."""
+    """Whether the first axis indexes layers."""
+    first_layer: int = 0
+    """The position in its stack of a stacked parameter's first layer."""
 
     def as_param(self) -> nnx.Param:
-        return nnx.Param(jax.ShapeDtypeStruct(self.shape, jnp.float32), declaration=self)
+        return nnx.Param(jax.ShapeDtypeStruct(self.shape, jnp.float32), spec=self)
 
 
 def parameter(
     shape: tuple[int, ...], axes: tuple[str | None, ...], role: Role, *, mean: Mean = 0.0, std: float = 0.0
 ) -> nnx.Param:
-    """Declare a float32 parameter that starts as a normal draw."""
+    """Declare a float32 parameter that is initialized from a normal distribution. Nothing is allocated.
+
+    Args:
+        shape: The parameter's shape.
+        axes: The logical axis of each dimension, which decides its sharding: "embed", "heads", "ffn", "vocab" or None.
+        role: "embedding", "matrix", "head", "norm" or "bias". It decides weight decay, and whether Muon is used.
+        mean: The mean of the initial values.
+        std: Their standard deviation.
+
+    Returns:
+        A placeholder to assign to a module's attribute. In a forward pass, `placeholder[...]` is the array.
+    """
     return ParamSpec(shape, axes, role, mean, std).as_param()
 
 
+def state_variable(
+    shape: tuple[int, ...], axes: tuple[str | None, ...], *, from_tokenizer: TokenizerInitializer | None = None
+) -> nnx.Param:
+    """Declare model state: a variable that is saved and exported, but has no gradient and no optimizer state."""
+    return ParamSpec(shape, axes, "state", from_tokenizer=from_tokenizer).as_param()
+
+
+def spec_of(param: nnx.Param) -> ParamSpec:
+    return param.get_metadata("spec")
+
+
 def map_specs(module: Module, change: Callable[[ParamSpec], ParamSpec]) -> Module:
+    """Return a copy of an abstract module in which `change` has been applied to every spec."""
     return jax.tree.map(
-        lambda param: change(param.get_metadata("declaration")).as_param(),
-        module,
-        is_leaf=lambda node: isinstance(node, nnx.Param),
+        lambda param: change(spec_of(param)).as_param(), module, is_leaf=lambda node: isinstance(node, nnx.Param)
     )
 
 
-def stack_layers(module: Module, layers: int) -> Module:
-    """The same module with a leading axis of `layers` on each of its parameters."""
-    return map_specs(
-        module, lambda one: dataclasses.replace(one, shape=(layers, *one.shape), axes=(None, *one.axes), stacked=True)
-    )
+def stack_layers(module: Module, layers: int, first_layer: int = 0) -> Module:
+    """Return a copy of an abstract module in which every parameter has a leading axis of size `layers`."""
+
+    def add_axis(spec: ParamSpec) -> ParamSpec:
+        shape, axes = (layers, *spec.shape), (None, *spec.axes)
+        return dataclasses.replace(spec, shape=shape, axes=axes, stacked=True, first_layer=first_layer)
+
+    return map_specs(module, add_axis)
 
 
 class AbstractModel(Generic[Module]):
-    """A module, split once into its structure and its param_specs."""
+    """A module split into its structure and the specs of its variables.
+
+    Attributes:
+        param_specs: Every variable's spec, by its dotted name.
+        trainable: The specs of the variables that the optimizer updates. The others are model state.
+    """
 
     def __init__(self, module: Module) -> None:
         self.module = module
-        self._graph, state = nnx.split(module)
+        self.graph, state = nnx.split(module)
         self._structure = jax.tree.structure(state)
         self.param_specs: dict[str, ParamSpec] = {}
-        variables = jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
-        for path, variable in variables:
+        for path, variable in jax.tree.leaves_with_path(state, is_leaf=lambda node: isinstance(node, nnx.Variable)):
             name = jax.tree_util.keystr(path, simple=True, separator=".")
-            if not isinstance(variable, nnx.Param) or "declaration" not in variable.get_metadata():
-                raise TypeError(f"{name} has no axes or role; declare it with blankverse.models.parameters.parameter")
-            self.param_specs[name] = variable.get_metadata("declaration")
+            if not isinstance(variable, nnx.Param) or "spec" not in variable.get_metadata():
+                raise TypeError(f"{name} has no axes or role; declare it with blankverse.objectives.kit.parameter")
+            self.param_specs[name] = spec_of(variable)
+        self.trainable = {name: spec for name, spec in self.param_specs.items() if spec.role != "state"}
 
     @property
     def size(self) -> int:
-        """How many values are trained."""
-        return sum(math.prod(one.shape) for one in self.param_specs.values() if one.role != "spelling")
+        """The number of trainable values."""
+        return sum(math.prod(spec.shape) for spec in self.trainable.values())
 
-    def bind(self, params: Params) -> Module:
-        """The module, with values."""
-        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [params[name] for name in self.param_specs]))
+    def bind(self, variables: Params) -> Module:
+        """Return the module with a value for every variable, ready to be called."""
+        values = [variables[name] for name in self.param_specs]
+        return nnx.merge(self.graph, jax.tree.unflatten(self._structure, values))
 
     def keys(self, seed: int) -> dict[str, UInt32[np.ndarray, " 2"]]:
-        """Each parameter's key follows from its name, so adding a head changes no other's values."""
+        """Derive each variable's random key from its name, so that adding a head changes no other variable."""
         names = self.param_specs
         return {name: np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(2) for name in names}
 
     def initialize(self, keys: Mapping[str, UInt32[Array, " 2"]]) -> Params:
-        params = {}
-        for name, declared in self.param_specs.items():
-            mean = declared.mean(declared.shape) if callable(declared.mean) else declared.mean
-            params[name] = jnp.full(declared.shape, mean, jnp.float32)
-            if declared.std:
+        """Draw every variable's initial value."""
+        variables = {}
+        for name, spec in self.param_specs.items():
+            mean = spec.mean(spec.shape) if callable(spec.mean) else spec.mean
+            variables[name] = jnp.full(spec.shape, mean, jnp.float32)
+            if spec.std:
                 key = jax.random.wrap_key_data(keys[name], impl="threefry2x32")
-                params[name] += declared.std * jax.random.normal(key, declared.shape)
-        return params
+                variables[name] += spec.std * jax.random.normal(key, spec.shape)
+        return variables
+
+    def values_from(self, tokenizer: Tokenizer) -> dict[str, np.ndarray]:
+        """Compute the initial values that depend on the tokenizer."""
+        specs = self.param_specs.items()
+        return {name: spec.from_tokenizer(tokenizer, spec.shape) for name, spec in specs if spec.from_tokenizer}
 
     def abstract(self, mesh: Mesh) -> dict[str, jax.ShapeDtypeStruct]:
+        """Return every variable's shape, dtype and sharding on a mesh."""
         return {
             name: jax.ShapeDtypeStruct(
-                one.shape, jnp.float32, sharding=NamedSharding(mesh, partition_spec(one.axes, one.shape, mesh))
+                spec.shape, jnp.float32, sharding=NamedSharding(mesh, partition_spec(spec.axes, spec.shape, mesh))
             )
-            for name, one in self.param_specs.items()
+            for name, spec in self.param_specs.items()
         }

@@ -1,4 +1,4 @@
-"""Parameter values that stay on disk, and are read a layer at a time. No reader ever holds a whole model."""
+"""Parameter values on disk, read a layer at a time so that no reader holds a whole model."""
 
 import math
 import zlib
@@ -15,31 +15,33 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 # Fixed, and not taken from the mesh, so that a checkpoint's shapes are the same on every mesh.
 _VOCAB_MULTIPLE = 128
-# Of the old rows' deviation. Enough to tell new tokens apart, and too little to move a logit far.
+# Relative to the old rows' standard deviation: enough to tell new tokens apart, too little to move a logit far.
 _NEW_ROW_NOISE = 0.01
 
 
 @dataclass(frozen=True)
 class Weights:
+    """A lazy view of a model's stored parameters."""
+
     shapes: Shapes
-    """As declared, but with no padding on the vocabulary."""
+    """Each parameter's shape, with no padding on the vocabulary."""
     read: Callable[[str, int | None], np.ndarray]
-    """One layer of a stacked parameter, or with `None` the whole of another."""
+    """Reads one layer of a stacked parameter or, given None, the whole of another."""
     unused: tuple[str, ...] = ()
-    """What else the files hold."""
+    """The names of the other tensors in the files."""
 
     @property
     def size(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
-    def layers(self, name: str, declared: "ParamSpec", vocab_size: int) -> Iterator[np.ndarray]:
-        """As the model holds them: float32, grown to `vocab_size` and padded. An unstacked parameter is one layer."""
-        for layer in range(declared.shape[0]) if declared.stacked else [None]:
+    def layers(self, name: str, spec: "ParamSpec", vocab_size: int) -> Iterator[np.ndarray]:
+        """Yield a parameter's layers in float32, grown to `vocab_size` and padded. An unstacked one is one layer."""
+        for layer in range(spec.shape[0]) if spec.stacked else [None]:
             value = self.read(name, layer).astype(np.float32, copy=False)
-            yield _resized(value, name, vocab_size, declared.shape[0]) if declared.axes[0] == "vocab" else value
+            yield _resize_vocabulary(value, name, vocab_size, spec.shape[0]) if spec.axes[0] == "vocab" else value
 
     def folded(self, addends: Mapping[str, str]) -> "Weights":
-        """With the parameter that each key names added to the key's own, and gone. Absent ones are passed over."""
+        """Add each addend to the parameter that it is listed under, and drop it. Absent ones are skipped."""
         addends = {name: addend for name, addend in addends.items() if {name, addend} <= self.shapes.keys()}
 
         def read(name: str, layer: int | None) -> np.ndarray:
@@ -54,8 +56,8 @@ class Weights:
             {name: shape for name, shape in self.shapes.items() if name not in names}, self.read, self.unused
         )
 
-    def whole(self, name: str, declared: "ParamSpec", vocab_size: int) -> np.ndarray:
-        return np.stack(list(self.layers(name, declared, vocab_size))).reshape(declared.shape)
+    def whole(self, name: str, spec: "ParamSpec", vocab_size: int) -> np.ndarray:
+        return np.stack(list(self.layers(name, spec, vocab_size))).reshape(spec.shape)
 
 
 def padded_vocab(vocab_size: int) -> int:
@@ -69,12 +71,12 @@ def unpadded_shapes(param_specs: Mapping[str, "ParamSpec"], vocab_size: int) -> 
 
 
 def top_module(name: str) -> str:
-    """The device half's attribute that a parameter is in: `backbone`, or a head."""
+    """Return the device half's attribute that holds a parameter: `backbone`, or a head."""
     return name.partition(".")[0]
 
 
-def _resized(rows: np.ndarray, name: str, vocab_size: int, padded_size: int) -> np.ndarray:
-    """New tokens start at the mean of the old. Their logits are then the mean logit, so they take little mass."""
+def _resize_vocabulary(rows: np.ndarray, name: str, vocab_size: int, padded_size: int) -> np.ndarray:
+    """Grow and pad a vocabulary table. New rows start at the mean, so new tokens take little probability."""
     resized = np.zeros((padded_size, *rows.shape[1:]), np.float32)
     resized[: len(rows)] = rows
     if vocab_size > len(rows):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import jax
 from flax import nnx
@@ -12,18 +12,14 @@ from jaxtyping import Array, Float, Int
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.kernels.gather import take_rows
-from blankverse.models.backbones import Tokens
+from blankverse.models.auxiliary import Ratio
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.logits import CrossEntropy, Logits
 
 Batch = Mapping[str, Array]
 Scalar = Float[Array, ""]
 Noise = Literal["masks", "uniform", "gaussian"]
-
-
-class Ratio(NamedTuple):
-    total: Scalar
-    divisor: Scalar
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,23 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
+from blankverse.configs.data import DataConfig
 from blankverse.configs.model import ModelConfig
+from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.rows import RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
+
+if TYPE_CHECKING:
+    from blankverse.data_pipeline.loader import RowLoader
+    from blankverse.data_pipeline.mixture import BranchPoint
 
 
 class View(NamedTuple):
@@ -57,6 +63,8 @@ class Host(ABC):
     """`module:Class` of the other half: a name, so that checking a config does not import JAX."""
     may_join_documents: ClassVar[bool] = False
     """Whether a row may train as one text, under `train.isolate_documents=false`."""
+    free_on_resume: ClassVar[tuple[str, ...]] = ()
+    """The keys of its settings that may change when a run resumes."""
     gap_token: ClassVar[str | None] = None
     """If the model has only ever filled gaps: the token by which it is asked for a continuation."""
 
@@ -125,6 +133,24 @@ class Host(ABC):
         """Both, as runs of text."""
         views = {name: list(view.runs(self.tokenizer)) for name, view in self.views(row).items()}
         return views | {name: [("text", note)] for name, note in self.notes(row).items()}
+
+
+class LoaderHost(Host):
+    """A host half that reads its data with a loader of its own, and not from token stores."""
+
+    @classmethod
+    @abstractmethod
+    def settings_from_data(cls, settings: Any, data: DataConfig) -> dict[str, Any]:
+        """Return the settings that follow from the training data, such as the names of its classes."""
+
+    @classmethod
+    @abstractmethod
+    def check_data(cls, config: Config, *, is_new: bool) -> None:
+        """Raise `UserError` if the `data` settings cannot work. A run that `is_new` has no tokenizer yet."""
+
+    @abstractmethod
+    def open_loader(self, data: DataConfig, batch_size: int, seed: int, origin: "BranchPoint | None") -> "RowLoader":
+        """Read every set's files, and return the loader of their rows."""
 
 
 class HostHalf(Host):

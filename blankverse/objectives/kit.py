@@ -5,12 +5,13 @@ from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.errors import UserError
+from blankverse.models.auxiliary import Ratio
 from blankverse.models.backbones import Decoder, Encoder, EncoderDecoder
 from blankverse.models.context import Context
 from blankverse.models.heads import BinaryHead, VocabularyHead
 from blankverse.models.layers import Linear, Norm
 from blankverse.models.parameters import parameter
-from blankverse.objectives.device_half import DeviceHalf, Losses, Ratio, row_losses, softmax_losses, tokens_of
+from blankverse.objectives.device_half import DeviceHalf, Losses, row_losses, softmax_losses, tokens_of
 from blankverse.objectives.host_half import HostHalf, Infilling, View
 from blankverse.objectives.packing import frame, positions_of
 

@@ -6,16 +6,14 @@ import pkgutil
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from blankverse.baselines.settings import BASELINES
-from blankverse.configs.data import source_section
+from blankverse import plugins
 from blankverse.configs.defaults import with_stored_defaults
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.configs.settings import Settings
 from blankverse.configs.validation import validate
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Tokenizer
 from blankverse.errors import UserError, suggest
-from blankverse.finetuning.host import TaskHost
-from blankverse.objectives.host_half import Host, HostHalf
+from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
 
 if TYPE_CHECKING:
     from blankverse.objectives.device_half import DeviceHalf
@@ -42,18 +40,8 @@ _registered: dict[str, str | type[HostHalf]] = {
     "d3pm": "blankverse.objectives.diffusion.d3pm.host:D3pmHost",
     "sedd": "blankverse.objectives.diffusion.sedd.host:SeddHost",
     "diffusion-lm": "blankverse.objectives.diffusion.diffusion_lm.host:DiffusionLmHost",
-    "nplm": "blankverse.baselines.nplm.host:NplmHost",
-    "elmo": "blankverse.baselines.elmo.host:ElmoHost",
+    **plugins.OBJECTIVES,
 }
-
-TASKS = {
-    "classify": "blankverse.finetuning.classify.host:ClassifyHost",
-    "regress": "blankverse.finetuning.classify.host:RegressHost",
-    "tag": "blankverse.finetuning.tag.host:TagHost",
-    "qa": "blankverse.finetuning.qa.host:QaHost",
-    "text2text": "blankverse.finetuning.text2text.host:Text2TextHost",
-}
-"""The objectives that read labelled examples."""
 
 OBJECTIVE_OF_TASK = {
     "causal-lm": "causal",
@@ -67,7 +55,7 @@ OBJECTIVE_OF_TASK = {
 
 def register_objective(name: str, host_half: type[HostHalf]) -> None:
     """Name an objective in this process. An entry point or an import path also works in every other."""
-    if name in TASKS or name in BASELINES or _registered.setdefault(name, host_half) is not host_half:
+    if name in plugins.TASKS or name in plugins.STANDALONE or _registered.setdefault(name, host_half) is not host_half:
         raise UserError(f"an objective named {name} is already registered. Choose another name.")
 
 
@@ -79,7 +67,7 @@ def objectives() -> dict[str, str | type[HostHalf]]:
 
 def warn_if_shadowed(name: str) -> None:
     """A built-in name always means the built-in objective, whatever is installed."""
-    if name in BASELINES or name in TASKS or isinstance(_registered.get(name), str):
+    if name in plugins.STANDALONE or name in plugins.TASKS or isinstance(_registered.get(name), str):
         for entry in importlib.metadata.entry_points(group=_ENTRY_POINTS, name=name):
             logger.warning(f"{name} is built in. For the installed one of that name, set objective.name={entry.value}")
 
@@ -137,8 +125,8 @@ class Objective:
         return host_class_named(config.objective.name).for_model(config.model)
 
     @property
-    def is_task(self) -> bool:
-        return issubclass(self.host_class, TaskHost)
+    def has_own_loader(self) -> bool:
+        return issubclass(self.host_class, LoaderHost)
 
     def for_training(self) -> "Objective":
         """Checked against the run's data too, and with what a task finds there, such as its labels."""
@@ -147,10 +135,9 @@ class Objective:
             if name not in (known := data.sources.keys() | data.validation.keys()):
                 hint = suggest(name, known) if known else "Set data.sources, or leave it out."
                 raise UserError(f"{key} names {name}, which is not a source. {hint}")
-        if not issubclass(task := self.host_class, TaskHost):
+        if not issubclass(self.host_class, LoaderHost):
             return self
-        sources = [(files, source_section(name)) for name, files in data.training_sources().items()]
-        found = task.found_in(self.settings, lambda: [one for own in sources for one in task.read(self.settings, *own)])
+        found = self.host_class.settings_from_data(self.settings, data)
         return Objective.of(
             self.config.model_copy(update={"objective": self.config.objective.model_copy(update=found)})
         )
@@ -184,15 +171,15 @@ class Objective:
 
 
 def host_class_named(name: str) -> type[Host]:
-    if name in BASELINES:
+    if name in plugins.STANDALONE:
         raise UserError(f"this needs a neural language model, and {name} is a baseline. Use another objective.")
-    found = name if ":" in name else (_registered | TASKS).get(name) or objectives().get(name)
+    found = name if ":" in name else (_registered | plugins.TASKS).get(name) or objectives().get(name)
     if found is None:
         raise UserError(
-            f"objective.name={name} is not an objective. {suggest(name, [*objectives(), *TASKS, *BASELINES])}"
+            f"objective.name={name} is not an objective. {suggest(name, [*objectives(), *plugins.TASKS, *plugins.STANDALONE])}"
         )
     host_class = _import(found) if isinstance(found, str) else found
-    if not (isinstance(host_class, type) and issubclass(host_class, HostHalf | TaskHost)):
+    if not (isinstance(host_class, type) and issubclass(host_class, HostHalf | LoaderHost)):
         raise UserError(f"objective.name={name} is no host half. Name a subclass of blankverse's HostHalf.")
     return host_class
 

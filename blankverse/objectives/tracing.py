@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from blankverse.data_pipeline.batches import ROW_KEYS, Field
 from blankverse.kernels.attention.masks import Kind, Mask
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import AbstractModel, Params
 from blankverse.models.weights import top_module
 from blankverse.objectives.device_half import Batch, DeviceHalf

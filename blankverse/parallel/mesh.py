@@ -1,4 +1,4 @@
-"""The data x fsdp x tensor mesh, and putting batches on it."""
+"""Building the device mesh, and placing batches on it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,61 +9,62 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Array
 
 from blankverse.configs.schema import Config
-from blankverse.parallel.mesh_shape import mesh_shape
-from blankverse.parallel.sharding import MESH_AXES, partition_spec
+from blankverse.parallel.axes import MeshShape, resolve_mesh_shape
+from blankverse.parallel.sharding import partition_spec
 
 
 def build_mesh(config: Config, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """Later axes get the faster links: neighbouring chips of a TPU's torus, or the GPUs of one host."""
+    """Build a run's mesh. Its later axes get the faster links: neighbours on a TPU's torus, or one host's GPUs."""
     devices = jax.devices() if devices is None else devices
     platform = devices[0].platform
     slices = len({getattr(device, "slice_index", 0) for device in devices}) if platform == "tpu" else 1
-    seen = (
+    available = (
         f"JAX sees {len(devices)} ({platform}). Change the mesh; on a CPU, JAX_NUM_CPU_DEVICES makes virtual devices."
     )
-    sizes = mesh_shape(config, len(devices), slices, seen)
-    shape = [sizes[axis] for axis in MESH_AXES]
+    shape = resolve_mesh_shape(config, len(devices), slices, available)
     if platform == "tpu":
-        groups = [[one for one in devices if getattr(one, "slice_index", 0) == index] for index in range(slices)]
-        grid = np.concatenate([_on_torus([shape[0] // slices, *shape[1:]], group) for group in groups])
+        try:
+            grid = _tpu_grid(shape, devices, slices, split_axes=False)
+        except NotImplementedError:  # No mesh axis is a product of whole axes of the torus.
+            grid = _tpu_grid(shape, devices, slices, split_axes=True)
     else:
         grid = np.array(sorted(devices, key=lambda device: (device.process_index, device.id))).reshape(shape)
-    return Mesh(grid, MESH_AXES, axis_types=(AxisType.Auto,) * len(shape))
+    return Mesh(grid, MeshShape._fields, axis_types=(AxisType.Auto,) * len(shape))
 
 
-def _on_torus(shape: list[int], devices: Sequence[jax.Device]) -> np.ndarray:
-    try:
-        return mesh_utils.create_device_mesh(shape, devices)
-    except NotImplementedError:  # No axis of the mesh is a product of whole axes of the torus.
-        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+def _tpu_grid(shape: MeshShape, devices: Sequence[jax.Device], slices: int, *, split_axes: bool) -> np.ndarray:
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=split_axes)
+    within, between = shape._replace(data=shape.data // slices), MeshShape(data=slices)
+    return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=split_axes)
 
 
-def row_sharding(mesh: Mesh, rows: int) -> NamedSharding:
-    return NamedSharding(mesh, partition_spec(["batch"], [rows], mesh))
+def mesh_shape(mesh: Mesh) -> MeshShape:
+    return MeshShape(**mesh.shape)
+
+
+def batch_sharding(mesh: Mesh, batch_size: int) -> NamedSharding:
+    return NamedSharding(mesh, partition_spec(["batch"], [batch_size], mesh))
 
 
 class HostRows:
-    """The rows of each global batch that this host's devices hold."""
+    """The rows of each global batch that this host's devices hold. `indices` lists them in ascending order."""
 
     def __init__(self, mesh: Mesh, batch_size: int) -> None:
-        self._sharding, self._batch_size = row_sharding(mesh, batch_size), batch_size
+        self._sharding, self._batch_size = batch_sharding(mesh, batch_size), batch_size
         slices = self._sharding.addressable_devices_indices_map((batch_size,)).values()
         self.indices = np.unique([np.arange(batch_size)[rows] for rows in slices])
 
     def place(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Array]:
+        """Make global arrays from this host's rows of each."""
         if self._sharding.is_fully_addressable:
             return jax.device_put(dict(arrays), self._sharding)
-        return {name: self._place(array) for name, array in arrays.items()}
-
-    def _place(self, array: np.ndarray) -> Array:
-        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-            start, stop, _ = (index or (slice(None),))[0].indices(self._batch_size)
-            first = np.searchsorted(self.indices, start)
-            return array[first : first + stop - start]
-
-        return jax.make_array_from_callback((self._batch_size, *array.shape[1:]), self._sharding, shard)
+        return {
+            name: jax.make_array_from_process_local_data(self._sharding, rows, (self._batch_size, *rows.shape[1:]))
+            for name, rows in arrays.items()
+        }
 
 
 def place_batch(arrays: Mapping[str, np.ndarray], mesh: Mesh) -> dict[str, Array]:
-    """A whole batch, on one host."""
+    """Place a whole batch on a mesh of one host."""
     return HostRows(mesh, len(next(iter(arrays.values())))).place(arrays)

@@ -9,7 +9,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-import blankverse
 from blankverse.data_pipeline.cache import cache_folder
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
@@ -20,9 +19,11 @@ from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.attention.probe import AttentionProbe
 from blankverse.kernels.attention.self_check import synthetic_mask
 from blankverse.kernels.triton_call import missing_requirement
+from blankverse.parallel.mesh import mesh_shape
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.storage.files import json_bytes, json_hash, make_folder, read_json, write_file
 from blankverse.trainer.step import StepFunctions
+from blankverse.version import __version__
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +33,13 @@ _KERNEL_PACKAGES = ("jaxlib", "triton", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13"
 
 
 def tune_attention(
-    steps: StepFunctions, read_rows: Callable[[], Rows], recorded: Mapping[str, str], hosts: Hosts, *, validates: bool
+    steps: StepFunctions,
+    read_rows: Callable[[], Rows],
+    recorded: Mapping[str, str],
+    hosts: Hosts,
+    *,
+    validates: bool,
+    cache_dir: str | None,
 ) -> dict[AttentionSpec, Choice]:
     """Choose a kernel for each use of attention in the train step, and in validation if the run `validates`.
 
@@ -42,6 +49,7 @@ def tune_attention(
         recorded: The kernels that the run has used so far, by spec. They are checked again but not timed.
         hosts: Every host must call this function.
         validates: Whether the run has validation rows.
+        cache_dir: The `run.cache_dir`, in which the choices are kept for other runs.
     """
     backends = steps.attention.backends
     if all(backend.name == "xla" for backend in backends.considered()):
@@ -49,8 +57,8 @@ def tune_attention(
     if backends.requested == "auto" and backends.platform == "gpu" and (missing := missing_requirement("gpu")):
         logger.warning("Triton attention would be faster on packed rows, windows, biases and dropout. It %s", missing)
     rows = read_rows()
-    training = _masks_of(steps, rows, training=True)
-    validation = _masks_of(steps, rows, training=False) if validates else {}
+    training = _compute_masks(steps, rows, training=True)
+    validation = _compute_masks(steps, rows, training=False) if validates else {}
     choices: dict[AttentionSpec, Choice] = {}
     trials: list[Trial] = []
 
@@ -59,7 +67,7 @@ def tune_attention(
         return trials[-1]
 
     for spec in training | validation:
-        candidates, local = backends.candidates(spec), spec.on_each_of(steps.mesh.shape["tensor"])
+        candidates, local = backends.candidates(spec), spec.on_each_of(mesh_shape(steps.mesh).shards("heads"))
         labels = {backend.label for backend in candidates}
         hosts.require_same("their packages", {"the attention kernels": sorted(labels)}, "Install the same on each.")
         if not candidates:
@@ -68,7 +76,7 @@ def tune_attention(
         mask, cache = training.get(spec), None
         known = (recorded[str(spec)], "as recorded in the run") if recorded.get(str(spec)) in labels else None
         if known is None and mask is not None:
-            cache = _cache_file(steps, backends, candidates, local, mask)
+            cache = cache_folder(cache_dir) / "attention" / _cache_name(steps, backends, candidates, local, mask)
             cached = hosts.run_on_primary(lambda: _read_label(cache))  # noqa: B023
             known = (cached, "as measured by an earlier run") if cached in labels else None
         trials.clear()
@@ -80,7 +88,7 @@ def tune_attention(
     return choices
 
 
-def _masks_of(steps: StepFunctions, rows: Rows, *, training: bool) -> dict[AttentionSpec, Mask]:
+def _compute_masks(steps: StepFunctions, rows: Rows, *, training: bool) -> dict[AttentionSpec, Mask]:
     """Compute the mask of each use of attention. The compiler drops the rest of the model."""
     probe = AttentionProbe()
 
@@ -95,19 +103,19 @@ def _masks_of(steps: StepFunctions, rows: Rows, *, training: bool) -> dict[Atten
     return dict(zip(probe.masks, found, strict=True))
 
 
-def _cache_file(
+def _cache_name(
     steps: StepFunctions, backends: Backends, candidates: list[Backend], spec: AttentionSpec, mask: Mask
-) -> Path:
+) -> str:
     """Name a file by all that decides which kernel is fastest. Of the mask, that is roughly its documents' length."""
     segments = np.asarray(mask.key_segments)
     documents = 1 + np.count_nonzero(np.diff(segments)) / len(segments)
     installed = {one.name: one.version for one in importlib.metadata.distributions() if one.name in _KERNEL_PACKAGES}
     key = [
-        [steps.mesh.devices.flat[0].device_kind, blankverse.__version__, sorted(installed.items())],
+        [steps.mesh.devices.flat[0].device_kind, __version__, sorted(installed.items())],
         [compiler_options(backends.platform), [backend.label for backend in candidates]],
         [dataclasses.asdict(spec), len(segments), round(np.log2(documents))],
     ]
-    return cache_folder(steps.config.run.cache_dir) / "attention" / f"{json_hash(key)[:24]}.json"
+    return f"{json_hash(key)[:24]}.json"
 
 
 def _read_label(path: Path) -> str | None:

@@ -18,11 +18,12 @@ from blankverse.configs.schema import Config, LogConfig
 from blankverse.errors import UserError
 from blankverse.storage.files import absolute, is_remote, make_folder, write_file
 from blankverse.trainer import background
-from blankverse.trainer.background import Sink
+from blankverse.trainer.background import BackgroundWriter, Sink
 
 # In a bucket each write uploads the whole file, so writes are spaced out and event files are kept small.
 _JSONL_UPLOAD_SECONDS, _EVENTS_UPLOAD_SECONDS = 60.0, 10.0
 _EVENT_FILE_BYTES = 4 * 2**20
+_FLUSH_SECONDS = 3.0  # It comes out of a preemption notice, which can be as short as 15 seconds.
 
 
 class LogEntry(NamedTuple):
@@ -52,6 +53,35 @@ def optional_loggers(config: Config, folder: RunFolder, step: int) -> list[Sink[
     if config.log.wandb:
         loggers.append(WandbLogger(config, folder, config.log.wandb))
     return loggers
+
+
+class MetricsLog:
+    """Sends metrics to every logger in the background. Opening it drops the steps after `step`, which are run again.
+
+    One that is not active, as on every host but the primary, only remembers the `latest` metrics.
+    """
+
+    def __init__(self, folder: RunFolder, step: int, config: Config, *, is_active: bool = True) -> None:
+        kept = folder.logged(step) if is_active else []
+        self.latest: dict[str, float] = kept[-1] if kept else {}
+        loggers = [JsonlLogger(folder.metrics, kept), *optional_loggers(config, folder, step)] if is_active else []
+        self._writers = [BackgroundWriter[LogEntry](logger) for logger in loggers]
+
+    def write(self, metrics: dict[str, float]) -> None:
+        self.latest, entry = metrics, LogEntry(dict(metrics), time.time())
+        for writer in self._writers:
+            writer.put(entry)
+
+    def flush(self) -> None:
+        """Call this before a save, so that the saved step is in `metrics.jsonl` unless that is slow or failing."""
+        for writer in reversed(self._writers):
+            writer.flush(_FLUSH_SECONDS if writer is self._writers[0] else 0.0)
+
+    def close(self) -> None:
+        for writer in self._writers:
+            writer.begin_closing()
+        for writer in self._writers:
+            writer.close()
 
 
 class _GrowingFile:

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh
 
 from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.batches import ROW_KEYS, Field
@@ -25,8 +24,8 @@ from blankverse.kernels.attention.probe import AttentionProbe
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, ParamSpec
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.sharding import MESH_AXES, mesh_axes
-from blankverse.trainer.optimizers import build_optimizer
+from blankverse.parallel.axes import MeshShape
+from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
 from blankverse.trainer.step import StepFunctions
 
 _SIZE = r"([\d.]+)([KMGT])"
@@ -36,24 +35,26 @@ _OUT_OF_MEMORY = re.compile(rf"Used {_SIZE} of {_SIZE} hbm|requires? {_SIZE}|\({
 class StepLayout(NamedTuple):
     """The settings that change a step's memory and speed, and its result only by rounding."""
 
-    data: int
-    fsdp: int
-    tensor: int
+    mesh: MeshShape
     microbatches: int
     remat: str
     scan: bool
     loss_chunk: int
 
     def overrides(self) -> list[str]:
-        keys = ("mesh.data", "mesh.fsdp", "mesh.tensor", "train.microbatches", "model.remat", "model.scan")
-        return [f"{key}={str(value).lower()}" for key, value in zip((*keys, "model.loss_chunk"), self, strict=True)]
+        model = [
+            f"model.remat={self.remat}",
+            f"model.scan={str(self.scan).lower()}",
+            f"model.loss_chunk={self.loss_chunk}",
+        ]
+        return [*self.mesh.overrides(), f"train.microbatches={self.microbatches}", *model]
 
     def apply(self, objective: Objective) -> Objective:
         return Objective.of(with_overrides(objective.config, self.overrides()))
 
 
 class CompiledMemory(NamedTuple):
-    """The bytes that the compiler reports. None stands for what it did not say when it refused a step."""
+    """The bytes that the compiler reports. A size is None if it refused the step without giving that."""
 
     is_refused: bool
     total_bytes: int | None
@@ -63,14 +64,14 @@ class CompiledMemory(NamedTuple):
 
     @property
     def required_bytes(self) -> float:
-        """Return what must be free for the step to run, which no amount is if the compiler refused it."""
+        """The memory that must be free for the step to run. It is infinite if the compiler refused the step."""
         return math.inf if self.is_refused else self.peak_bytes or 0
 
 
 def compile_step(steps: StepFunctions) -> CompiledMemory:
     """Compile the train step. A TPU's compiler refuses one that does not fit; a GPU's leaves that to the allocator."""
     try:
-        memory: Any = steps.compiled_update.memory_analysis()
+        memory: Any = steps.update.memory_analysis()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise RunError(f"the step does not compile: {first_cause(error)}") from None
@@ -99,40 +100,41 @@ class MemoryEstimator:
         self._objective, self._fields, self._tokens, self._backends = objective, fields, tokens, backends
         self._config = config = objective.config
         self._dtype = compute_dtype(config.model.dtype, backends.platform)
-        self.param_specs = AbstractModel(objective.device_half(tokens)).param_specs
+        model = AbstractModel(objective.device_half(tokens))
+        self.param_specs = model.param_specs
         self._params = {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in self.param_specs.items()}
-        moments = jax.eval_shape(build_optimizer(config.optimizer, self.param_specs).init, self._params)
+        optimizer = build_optimizer(OptimizerSpec.from_config(config.optimizer), model.trainable)
+        moments = jax.eval_shape(optimizer.init, {name: self._params[name] for name in model.trainable})
         self._state_copies = 1 + _bytes(moments) / _bytes(self._params)
         self._probe = AttentionProbe()
         self._residual_bytes = functools.cache(self._trace_residuals)
 
-    def shards(self, declared: ParamSpec, layout: StepLayout, only: str | None = None) -> int:
-        """Count the pieces that a parameter is split into, by all mesh axes or `only` by one."""
-        mesh = AbstractMesh(layout[:3], MESH_AXES)
-        axes = (
-            axis
-            for name, size in zip(declared.axes, declared.shape, strict=True)
-            for axis in mesh_axes(name, size, mesh)
+    def shards(self, spec: ParamSpec, layout: StepLayout, *, is_gathered: bool = False) -> int:
+        """Count a parameter's shards, as it is stored or after `all_gather_weight`."""
+        dimensions = zip(spec.axes, spec.shape, strict=True)
+        return math.prod(
+            layout.mesh.shards(axis, size) for axis, size in dimensions if not (is_gathered and axis == "embed")
         )
-        return math.prod(mesh.shape[axis] for axis in axes if only in (None, axis))
 
     def argument_bytes(self, layout: StepLayout) -> int:
         """Add up the weights, the optimizer's state and the batch."""
         row = sum(math.prod(field.shape) * jnp.dtype(field.dtype).itemsize for field in self._fields.values())
-        rows = self._config.train.batch_size // (layout.data * layout.fsdp)
+        rows = self._config.train.batch_size // layout.mesh.shards("batch")
         return round(self._state_copies * self._weight_bytes(layout)) + row * rows
 
     def temp_bytes(self, layout: StepLayout) -> int:
         """Add up the residuals, the gradient, the gathered weights, a chunk of logits and attention's workspace."""
         model = self._config.model
-        rows = self._config.train.batch_size // (layout.data * layout.fsdp * layout.microbatches)
+        rows = self._config.train.batch_size // (layout.mesh.shards("batch") * layout.microbatches)
         # Each block's input is whole on every device of a tensor-parallel group. What is inside the block is split.
         inputs, kept, everything = map(self._residual_bytes, ("full", layout.remat, "none"))
-        activations = rows * (inputs + (kept - inputs + 2 * everything / model.total_layers) / layout.tensor)
+        activations = rows * (
+            inputs + (kept - inputs + 2 * everything / model.total_layers) / layout.mesh.shards("ffn")
+        )
         gradients = self._weight_bytes(layout) * (1 if layout.microbatches == 1 else 2)
 
-        def gathered(declared: ParamSpec) -> float:
-            return math.prod(declared.shape[declared.stacked :]) / self.shards(declared, layout, "tensor")
+        def gathered(spec: ParamSpec) -> float:
+            return math.prod(spec.shape[spec.stacked :]) / self.shards(spec, layout, is_gathered=True)
 
         # A weight is used whole, in the compute dtype, and its gradient is whole before it is scattered.
         block = sum(gathered(one) for one in self.param_specs.values() if one.stacked)
@@ -143,10 +145,10 @@ class MemoryEstimator:
                 gathered(one) * one.shape[0] for one in self.param_specs.values() if one.stacked
             )
         positions = min(layout.loss_chunk, rows * self._config.data.seq_len)
-        logits = (4 + self._dtype.itemsize) * positions * model.vocab_size(self._tokens) / layout.tensor
+        logits = (4 + self._dtype.itemsize) * positions * model.vocab_size(self._tokens) / layout.mesh.shards("vocab")
         # Masks with different specs can all be alive at once.
         workspace = sum(
-            self._backends.default(spec).backend.workspace_bytes(spec.on_each_of(layout.tensor), rows)
+            self._backends.default(spec).backend.workspace_bytes(spec.on_each_of(layout.mesh.shards("heads")), rows)
             for spec in self.attention_specs()
         )
         return round(activations + gradients + weights + logits + workspace)
@@ -173,11 +175,11 @@ class MemoryEstimator:
 
             return jax.vjp(loss, params)[1]
 
-        def for_rows(rows: int) -> int:
+        def residual_bytes(rows: int) -> int:
             batch = {name: jax.ShapeDtypeStruct((rows, *one.shape), one.dtype) for name, one in self._fields.items()}
             return _bytes(jax.eval_shape(residuals, self._params, batch))
 
-        return for_rows(2) - for_rows(1)  # The difference leaves out the weights.
+        return residual_bytes(2) - residual_bytes(1)  # The difference leaves out the weights.
 
 
 def _bytes(tree: object) -> int:

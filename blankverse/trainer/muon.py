@@ -1,7 +1,7 @@
-"""Muon's step: each matrix's momentum, with its singular values brought near 1 (Jordan et al., 2024).
+"""Muon's update: each matrix's momentum, orthogonalized by Newton-Schulz iterations (Jordan et al., 2024).
 
-That takes products of the whole matrix with itself, and no device holds a whole one. Gathering each everywhere would
-have all devices repeat the same work. So matrices of one shape are dealt out, and each device does only its own.
+The iterations multiply a whole matrix by itself, and no device holds a whole one. Gathering each matrix everywhere would
+have all devices repeat the same work. So matrices of the same shape are distributed across the devices.
 """
 
 import functools
@@ -19,25 +19,25 @@ from jaxtyping import Array, Float
 from blankverse.models.parameters import Params, ParamSpec
 from blankverse.parallel.sharding import Axes, mesh_axes, partition_spec, shard_map
 
-# An odd polynomial that lifts small values fast. Five rounds leave all but the least between about 0.7 and 1.2.
-_COEFFICIENTS, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
-# Far above the values whose squares vanish: a norm that came out too small would make the rounds diverge.
-_LEAST_NORM = 1e-12
+# Five iterations of this odd polynomial bring all but the smallest singular values to between about 0.7 and 1.2.
+_NS_COEFFICIENTS, _NS_STEPS = (3.4445, -4.7750, 2.0315), 5
+# Far above the values whose squares vanish: a norm that came out too small would make the iterations diverge.
+_MIN_NORM = 1e-12
 
 Matrices = Float[Array, "matrices inputs outputs"]
 
 
 def orthogonalize(param_specs: Mapping[str, ParamSpec], size: float, dtype: DTypeLike) -> optax.GradientTransformation:
-    """Each step has a root mean square near `size` whatever its shape, so AdamW's rate suits it (Liu et al., 2025)."""
+    """Scale each update to an RMS near `size` whatever its shape, so AdamW's learning rate suits (Liu et al., 2025)."""
 
     def update(momenta: Params, _: Params | None) -> Params:
-        alike = defaultdict[tuple[tuple[int, ...], Axes], list[str]](list)
+        by_shape = defaultdict[tuple[tuple[int, ...], Axes], list[str]](list)
         for name in momenta:
-            alike[param_specs[name].shape[-2:], param_specs[name].axes[-2:]].append(name)
+            by_shape[param_specs[name].shape[-2:], param_specs[name].axes[-2:]].append(name)
         steps = {}
-        for (shape, axes), names in alike.items():
-            stacks = [_of_norm_one(momenta[name].reshape(-1, *shape)).astype(dtype) for name in names]
-            done = _dealt_out(jnp.concatenate(stacks), axes)
+        for (shape, axes), names in by_shape.items():
+            stacks = [_normalize(momenta[name].reshape(-1, *shape)).astype(dtype) for name in names]
+            done = _distributed_newton_schulz(jnp.concatenate(stacks), axes)
             for name, own in zip(names, jax.lax.split(done, list(map(len, stacks))), strict=True):
                 steps[name] = size * math.sqrt(max(shape)) * own.reshape(momenta[name].shape).astype(jnp.float32)
         return steps
@@ -45,11 +45,11 @@ def orthogonalize(param_specs: Mapping[str, ParamSpec], size: float, dtype: DTyp
     return optax.stateless(update)
 
 
-def _of_norm_one(x: Matrices) -> Matrices:
-    return x / jnp.maximum(jnp.linalg.matrix_norm(x, keepdims=True), _LEAST_NORM)
+def _normalize(x: Matrices) -> Matrices:
+    return x / jnp.maximum(jnp.linalg.matrix_norm(x, keepdims=True), _MIN_NORM)
 
 
-def _dealt_out(matrices: Matrices, axes: Axes) -> Matrices:
+def _distributed_newton_schulz(matrices: Matrices, axes: Axes) -> Matrices:
     mesh, count = jax.sharding.get_abstract_mesh(), len(matrices)
     splits = {side: own for side in (1, 2) if (own := mesh_axes(axes[side - 1], matrices.shape[side]))}
     replicas = tuple(axis for axis in mesh.shape if mesh.shape[axis] > 1 and (axis,) not in splits.values())
@@ -72,12 +72,12 @@ def _dealt_out(matrices: Matrices, axes: Axes) -> Matrices:
 def _newton_schulz(x: Float[Array, "rows columns"]) -> Float[Array, "rows columns"]:
     if len(x) > x.shape[1]:
         return _newton_schulz(x.T).T
-    first, third, fifth = _COEFFICIENTS
-    product = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
+    first, third, fifth = _NS_COEFFICIENTS
+    matmul = functools.partial(jnp.matmul, preferred_element_type=jnp.float32)
 
-    def once(_: Array, x: Array) -> Array:
+    def iterate(_: Array, x: Array) -> Array:
         gram = x @ x.T
-        factor = (third * gram.astype(jnp.float32) + fifth * product(gram, gram)).astype(x.dtype)
-        return (first * x.astype(jnp.float32) + product(factor, x)).astype(x.dtype)
+        factor = (third * gram.astype(jnp.float32) + fifth * matmul(gram, gram)).astype(x.dtype)
+        return (first * x.astype(jnp.float32) + matmul(factor, x)).astype(x.dtype)
 
-    return jax.lax.fori_loop(0, _ROUNDS, once, x)
+    return jax.lax.fori_loop(0, _NS_STEPS, iterate, x)

@@ -1,7 +1,9 @@
-"""Optimizers. Each gives the direction of an update; the step multiplies it by the learning rate."""
+"""The optimizers. Each gives the direction of an update, which the step multiplies by the learning rate."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -12,82 +14,101 @@ from blankverse.configs.schema import OptimizerConfig
 from blankverse.models.parameters import Params, ParamSpec
 from blankverse.trainer.muon import orthogonalize
 
+ParamSpecs = Mapping[str, ParamSpec]
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """The `optimizer` settings that are traced. The others make up the schedule, which runs on the host."""
+
+    name: str
+    weight_decay: float
+    decay_roles: tuple[str, ...]
+    beta1: float
+    beta2: float
+    epsilon: float
+    muon_momentum: float
+    muon_size: float
+    layer_decay: float
+    clip_norm: float | None
+
+    @classmethod
+    def from_config(cls, config: OptimizerConfig) -> Self:
+        return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
+
 
 def build_optimizer(
-    config: OptimizerConfig, param_specs: Mapping[str, ParamSpec], dtype: DTypeLike = "float32"
+    spec: OptimizerSpec, param_specs: ParamSpecs, dtype: DTypeLike = "float32"
 ) -> optax.GradientTransformation:
-    """`dtype` is the precision of Muon's products. All state is in float32."""
-    moments = optax.scale_by_adam(config.beta1, config.beta2, config.epsilon)
-    if config.name == "muon":
-        momentum = optax.trace(config.muon_momentum, nesterov=True)
-        muon = optax.named_chain(("momentum", momentum), ("step", orthogonalize(param_specs, config.muon_size, dtype)))
-        moments = _by_role(param_specs, muon, moments)
-    elif config.name == "adafactor":
+    """Build an optimizer, whose state is in float32. Muon's Newton-Schulz iterations run in `dtype`."""
+    preconditioner = optax.scale_by_adam(spec.beta1, spec.beta2, spec.epsilon)
+    if spec.name == "muon":
+        momentum = optax.trace(spec.muon_momentum, nesterov=True)
+        muon = optax.named_chain(("momentum", momentum), ("step", orthogonalize(param_specs, spec.muon_size, dtype)))
+        preconditioner = _partition_matrices(param_specs, muon, preconditioner)
+    elif spec.name == "adafactor":
         adafactor = optax.named_chain(
             ("factored", optax.scale_by_factored_rms()),
             ("clip", optax.clip_by_block_rms(1.0)),
             ("relative", optax.scale_by_param_block_rms()),
         )
-        moments = _for_each_layer(adafactor, param_specs)
-    decays = {name: declared.role in config.decay_roles for name, declared in param_specs.items()}
-    trust = [("trust", _trust_ratio(param_specs))] if config.name == "lamb" else []
+        preconditioner = _per_layer(adafactor, param_specs)
+    decays = {name: param.role in spec.decay_roles for name, param in param_specs.items()}
     # Checkpoints name the state by these labels, so they must not change.
-    return optax.named_chain(
-        (
-            "clip",
-            optax.identity() if config.clip_norm is None else optax.clip_by_global_norm(config.clip_norm),
-        ),
-        (config.name, moments),
-        ("decay", optax.add_decayed_weights(config.weight_decay, decays)),
-        *trust,
-        *[("layers", _slower_further_down(config.layer_decay, param_specs))] * (config.layer_decay < 1),
-    )
-
-
-def _slower_further_down(decay: float, param_specs: Mapping[str, ParamSpec]) -> optax.GradientTransformation:
-    """An encoder's blocks lie under its decoder's. What is in a stack but in no block goes with its nearer end."""
-    stacks = [f"backbone.{name}." for name in ("decoder", "encoder")]
-    depths = [
-        max((one.shape[0] for name, one in param_specs.items() if one.stacked and name.startswith(stack)), default=0)
-        for stack in stacks
+    chain = [
+        ("clip", optax.identity() if spec.clip_norm is None else optax.clip_by_global_norm(spec.clip_norm)),
+        (spec.name, preconditioner),
+        ("decay", optax.add_decayed_weights(spec.weight_decay, decays)),
     ]
+    if spec.name == "lamb":
+        chain.append(("trust", _trust_ratio(param_specs)))
+    if spec.layer_decay < 1:
+        chain.append(("layers", _layerwise_lr_decay(spec.layer_decay, param_specs)))
+    return optax.named_chain(*chain)
 
-    def levels_down(name: str) -> int | np.ndarray:
-        at = next((at for at, stack in enumerate(stacks) if name.startswith(stack)), None)
-        if at is None:
+
+def _layerwise_lr_decay(decay: float, param_specs: ParamSpecs) -> optax.GradientTransformation:
+    """Multiply each update by `decay` once for every layer above its own. An encoder is below its decoder."""
+    stacks = [f"backbone.{name}." for name in ("decoder", "encoder")]
+    ends = {name: spec.first_layer + spec.shape[0] for name, spec in param_specs.items() if spec.stacked}
+    depths = [max((end for name, end in ends.items() if name.startswith(stack)), default=0) for stack in stacks]
+
+    def layers_above(name: str) -> int | np.ndarray:
+        stack = next((index for index, prefix in enumerate(stacks) if name.startswith(prefix)), None)
+        if stack is None:
             return sum(depths) + 1 if name.startswith("backbone.") else 0
-        above, declared = sum(depths[:at]), param_specs[name]
-        if not declared.stacked:
-            return above if "final_norm" in name else above + depths[at] + 1
-        return above + np.arange(depths[at], 0, -1).reshape(-1, *[1] * (len(declared.shape) - 1))
+        above, spec = sum(depths[:stack]), param_specs[name]
+        if not spec.stacked:  # It belongs to the nearer end of its stack.
+            return above if "final_norm" in name else above + depths[stack] + 1
+        layers = np.arange(spec.first_layer, ends[name])
+        return (above + depths[stack] - layers).reshape(-1, *[1] * (len(spec.shape) - 1))
 
-    factors = {name: np.asarray(decay ** levels_down(name), np.float32) for name in param_specs}
+    factors = {name: np.asarray(decay ** layers_above(name), np.float32) for name in param_specs}
     return optax.stateless(lambda updates, _: {name: factors[name] * update for name, update in updates.items()})
 
 
-def _by_role(
-    param_specs: Mapping[str, ParamSpec],
-    matrices: optax.GradientTransformation,
-    others: optax.GradientTransformation,
+def _partition_matrices(
+    param_specs: ParamSpecs, matrices: optax.GradientTransformation, others: optax.GradientTransformation
 ) -> optax.GradientTransformation:
+    """Apply one transformation to the matrices and another to the rest. `optax.partition` would rename the state."""
     parts = {"matrices": matrices, "others": others}
 
-    def own(part: str, tree: Params) -> Params:
+    def select(part: str, tree: Params) -> Params:
         return {name: x for name, x in tree.items() if (param_specs[name].role == "matrix") == (part == "matrices")}
 
     def init(params: Params) -> dict[str, Any]:
-        return {part: inner.init(own(part, params)) for part, inner in parts.items()}
+        return {part: inner.init(select(part, params)) for part, inner in parts.items()}
 
     def update(updates: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
-        pairs = {part: inner.update(own(part, updates), state[part]) for part, inner in parts.items()}
+        pairs = {part: inner.update(select(part, updates), state[part]) for part, inner in parts.items()}
         return pairs["matrices"][0] | pairs["others"][0], {part: pair[1] for part, pair in pairs.items()}
 
     return optax.GradientTransformation(init, update)
 
 
-def _trust_ratio(param_specs: Mapping[str, ParamSpec]) -> optax.GradientTransformation:
-    """LAMB's. Norms and biases keep Adam's step, as in ALBERT."""
-    scaled = _for_each_layer(optax.scale_by_trust_ratio(), param_specs)
+def _trust_ratio(param_specs: ParamSpecs) -> optax.GradientTransformation:
+    """Apply LAMB's trust ratio. Norms and biases keep Adam's update, as in ALBERT."""
+    scaled = _per_layer(optax.scale_by_trust_ratio(), param_specs)
 
     def update(updates: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
         kept = {name: value for name, value in updates.items() if param_specs[name].role in ("norm", "bias")}
@@ -96,19 +117,17 @@ def _trust_ratio(param_specs: Mapping[str, ParamSpec]) -> optax.GradientTransfor
     return optax.GradientTransformation(scaled.init, update)
 
 
-def _for_each_layer(
-    inner: optax.GradientTransformation, param_specs: Mapping[str, ParamSpec]
-) -> optax.GradientTransformation:
-    """Run a transformation that measures whole tensors on each layer of a stack, and not on the stack."""
+def _per_layer(inner: optax.GradientTransformation, param_specs: ParamSpecs) -> optax.GradientTransformation:
+    """Apply a transformation that takes statistics of whole tensors to each layer of a stacked parameter."""
 
-    def lifted(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def lift(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         return jax.vmap(function) if param_specs[name].stacked else function
 
     def init(params: Params) -> dict[str, Any]:
-        return {name: lifted(inner.init, name)(value) for name, value in params.items()}
+        return {name: lift(inner.init, name)(value) for name, value in params.items()}
 
     def update(updates: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
-        pairs = {name: lifted(inner.update, name)(updates[name], state[name], params[name]) for name in updates}
+        pairs = {name: lift(inner.update, name)(updates[name], state[name], params[name]) for name in updates}
         return {name: pair[0] for name, pair in pairs.items()}, {name: pair[1] for name, pair in pairs.items()}
 
     return optax.GradientTransformation(init, update)

@@ -1,4 +1,4 @@
-"""A trace of a few steps, for XProf or TensorBoard."""
+"""Profiling a few steps, for XProf or TensorBoard."""
 
 import logging
 import shutil
@@ -19,16 +19,16 @@ logger = logging.getLogger(__name__)
 class ProfileWindow:
     """Traces to a local folder, which is copied to `destination` in the background. A failure costs only the trace."""
 
-    def __init__(self, config: LogConfig, destination: Path) -> None:
-        self._config, self._destination = config, destination
+    def __init__(self, config: LogConfig, destination: Path, *, is_active: bool = True) -> None:
+        self._config, self._destination, self._is_active = config, destination, is_active
         self._scratch: Path | None = None
         self._is_tracing = False
         self._upload: BackgroundWriter[None] | None = None
 
     def before(self, step: int, state: object) -> None:
-        """Both edges wait for the queued steps, so that the trace holds just those that were asked for."""
+        """Start or stop the trace. Both wait for the queued steps, so that it holds just the requested ones."""
         first = self._config.profile_from
-        if step == first:
+        if step == first and self._is_active:
             jax.block_until_ready(state)
             self._start()
         elif self._is_tracing and first is not None and step == first + self._config.profile_steps:

@@ -1,4 +1,4 @@
-"""What a person sees of a run: a bar on a terminal, and plain lines in a log."""
+"""A run's progress: a bar on a terminal, or plain lines in a log."""
 
 import logging
 import sys
@@ -26,17 +26,17 @@ class TrainingProgress:
     def advance(self) -> None:
         self._bar.advance(self._task)
 
-    def show(self, figures: dict[str, float]) -> None:
-        summary = f"loss {figures['loss']:.4f}  {figures['tokens_per_second']:,.0f} tokens/s"
-        summary += f"  MFU {figures['mfu']:.0%}" if "mfu" in figures else ""
+    def show(self, metrics: dict[str, float]) -> None:
+        summary = f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        summary += f"  MFU {metrics['mfu']:.0%}" if "mfu" in metrics else ""
         self._bar.update(self._task, description=summary)
-        if "validation_loss" in figures:
-            summary += f"  validation loss {figures['validation_loss']:.4f}"
-            if self._watched in figures.keys() - {"validation_loss"}:
-                summary += f"  {self._watched.removeprefix('validation_')} {figures[self._watched]:.4f}"
+        if "validation_loss" in metrics:
+            summary += f"  validation loss {metrics['validation_loss']:.4f}"
+            if self._watched in metrics.keys() - {"validation_loss"}:
+                summary += f"  {self._watched.removeprefix('validation_')} {metrics[self._watched]:.4f}"
         elif self._on_terminal:
             return
-        logger.info("step %d/%d  %s", figures["step"], self._steps, summary)
+        logger.info("step %d/%d  %s", metrics["step"], self._steps, summary)
 
     def close(self) -> None:
         if self._on_terminal:

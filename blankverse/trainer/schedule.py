@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Self
 
+from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.mixture import BranchPoint
@@ -10,9 +12,15 @@ from blankverse.data_pipeline.mixture import BranchPoint
 
 @dataclass(frozen=True)
 class LearningRateSchedule:
+    """A linear warm-up and a decay, for a run of `steps` updates that starts at `origin`."""
+
     config: OptimizerConfig
     steps: int
     origin: BranchPoint = field(default_factory=BranchPoint)
+
+    @classmethod
+    def of_run(cls, metadata: RunMetadata) -> Self:
+        return cls(metadata.config.optimizer, metadata.config.train.steps, metadata.origin)
 
     @property
     def warmup(self) -> int:
@@ -28,7 +36,7 @@ class LearningRateSchedule:
         return max(self.warmup, 1)
 
     def __call__(self, step: int) -> float:
-        """The rate of an update. Steps count from 1."""
+        """Return the learning rate of an update. Steps count from 1."""
         peak, final = self.config.learning_rate, self.config.final_ratio
         if self.config.schedule == "cooldown":
             peak = self.origin.learning_rate
@@ -42,7 +50,7 @@ class LearningRateSchedule:
 
 
 def describe_extension(old: LearningRateSchedule, new: LearningRateSchedule, step: int) -> str:
-    """What raising `train.steps` does to the schedule of a run that has made `step` updates."""
+    """Describe what raising `train.steps` does to the schedule of a run that has made `step` updates."""
     heading = f"train.steps rises from {old.steps:,} to {new.steps:,}"
     changes = []
     if new.warmup != old.warmup:
@@ -50,6 +58,6 @@ def describe_extension(old: LearningRateSchedule, new: LearningRateSchedule, ste
     if new.config.schedule != "inverse_sqrt":
         changes.append(f"the {new.config.schedule} decay runs from step {new.decay_start:,} to {new.steps:,}")
     if not changes:
-        return f"{heading}; the inverse_sqrt schedule goes on unchanged"
+        return f"{heading}; the inverse_sqrt schedule is unchanged"
     changes.append(f"step {step + 1:,} has learning rate {new(step + 1):.3g} instead of {old(step + 1):.3g}")
     return f"{heading}, which changes the schedule: {'; '.join(changes)}"

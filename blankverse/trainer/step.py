@@ -1,8 +1,10 @@
-"""The jitted functions of a run: initialise, update and evaluate. None of them knows the objective."""
+"""The jitted functions of a run: initialize, update and evaluate. None of them knows the objective."""
 
+import collections
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +13,62 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, UInt32
 
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
+from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field, is_segments
 from blankverse.kernels.attention.dispatch import Attention, AttentionFunction, Backends
+from blankverse.models.auxiliary import AuxiliaryCollector, Ratio
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, Params
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, Scalar
-from blankverse.parallel.mesh import row_sharding
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Scalar
+from blankverse.parallel.mesh import batch_sharding
 from blankverse.parallel.sharding import with_logical_constraint
 from blankverse.parallel.xla_flags import compiler_options
-from blankverse.trainer.optimizers import build_optimizer
+from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
+from blankverse.trainer.state import TrainState
 
-# By default the CPU compiler orders work for concurrency, which keeps far more buffers alive at once.
+# By default the CPU compiler schedules for concurrency, which keeps far more buffers alive at once.
 _CPU_OPTIONS: dict[str, str | bool] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
 
-class TrainState(NamedTuple):
-    params: Params
-    optimizer: Any
+@dataclass(frozen=True)
+class StepConfig:
+    """The settings, beside the model's, that the traced programs depend on."""
+
+    dtype: str
+    batch_size: int
+    microbatches: int
+    isolate_documents: bool
+    z_loss: float
+    skips_non_finite: bool
+    mixture_sources: int
+    optimizer: OptimizerSpec
+
+    @classmethod
+    def from_config(cls, config: Config) -> Self:
+        train = config.train
+        return cls(
+            dtype=config.model.dtype,
+            batch_size=train.batch_size,
+            microbatches=train.microbatches,
+            isolate_documents=train.isolate_documents,
+            z_loss=train.z_loss,
+            skips_non_finite=train.max_skipped_steps > 0,
+            mixture_sources=len(config.data.sources),
+            optimizer=OptimizerSpec.from_config(config.optimizer),
+        )
 
 
 class LossSums(NamedTuple):
-    """Nothing here is divided yet, so those of several batches add up."""
+    """A batch's losses and metrics. Nothing is divided yet, so those of several batches can be added."""
 
     terms: dict[str, Ratio]
+    """The objective's loss terms, without their weights."""
+    auxiliary: dict[str, Ratio]
+    """The model's own loss terms, with their weights. Only training has them."""
     metrics: dict[str, Ratio]
     by_source: dict[str, Ratio]
-    """In a mixture, each term again with an element for each source."""
+    """In a mixture, each of `terms` again, with an element for each source."""
     outputs: dict[str, Array]
-    """From `evaluate` alone. These are not sums: each has the batch's rows."""
+    """Only from `evaluate`. These are not sums: each has the batch's rows."""
 
 
 class StepOutput(NamedTuple):
@@ -47,53 +77,158 @@ class StepOutput(NamedTuple):
 
 
 class StepFunctions:
-    """Building this allocates and compiles nothing, and needs no data."""
+    """A model's programs on one mesh. Each is compiled on first use; building this needs no memory and no data."""
 
     def __init__(
-        self,
-        config: Config,
-        model: DeviceHalf,
-        fields: Mapping[str, Field],
-        mesh: Mesh,
-        attention: Attention | None = None,
+        self, config: StepConfig, model: DeviceHalf, fields: Mapping[str, Field], mesh: Mesh, attention: Attention
     ) -> None:
         platform = mesh.devices.flat[0].platform
-        self.config, self.model, self.mesh = config, model, mesh
-        self.dtype = compute_dtype(config.model.dtype, platform)
-        self.attention = attention or Attention(Backends.for_device(config.model.attention, mesh.devices.flat[0]))
+        self.config, self.model, self.mesh, self.attention = config, model, mesh, attention
+        self.dtype = compute_dtype(config.dtype, platform)
         self.abstract_model = AbstractModel(model)
-        self._optimizer = build_optimizer(config.optimizer, self.abstract_model.param_specs, self.dtype)
+        self._optimizer = build_optimizer(config.optimizer, self.abstract_model.trainable, self.dtype)
 
         self._platform_options = compiler_options(platform)
         # With these options, JAX 0.11 lets a collective race those inside a loop, so several devices can deadlock.
         self._compiler_options = _CPU_OPTIONS if platform == "cpu" and mesh.size == 1 else self._platform_options
         self._replicated = NamedSharding(mesh, PartitionSpec())
-        self.abstract_state = self._abstract_state()
-        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        rows = config.train.batch_size
+        sharding = batch_sharding(mesh, config.batch_size)
         self._abstract_batch = {
-            name: jax.ShapeDtypeStruct((rows, *field.shape), field.dtype, sharding=row_sharding(mesh, rows))
+            name: jax.ShapeDtypeStruct((config.batch_size, *field.shape), field.dtype, sharding=sharding)
             for name, field in fields.items()
         }
 
-    @functools.cached_property
-    def _terms(self) -> list[str]:
-        return list(jax.eval_shape(self.model.counts, self._abstract_batch))
+    # The functions that are traced.
+
+    def _update(
+        self, state: TrainState, batch: Batch, learning_rate: Scalar, weights: Mapping[str, Scalar]
+    ) -> tuple[TrainState, StepOutput]:
+        gradient, sums = self.gradient(state.variables, batch, weights)
+        direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
+        params = jax.tree.map(lambda value, step: value - learning_rate * step, state.params, direction)
+        updated, norm = TrainState(params, state.model_state, opt_state), optax.tree.norm(gradient)
+        if self.config.skips_non_finite:
+            is_finite = jnp.isfinite(norm + sum(term.total for term in (sums.terms | sums.auxiliary).values()))
+            updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
+        return updated, StepOutput(sums, norm)
+
+    def gradient(self, variables: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, LossSums]:
+        """Compute the gradient of the trainable variables, with gradient accumulation over the micro-batches.
+
+        Every term is divided by its count over the whole batch, so the micro-batches' gradients are simply added.
+        """
+        batch = batch if self.config.isolate_documents else _join_documents(batch)
+        counts = self.model.counts(batch)
+        params = {name: variables[name] for name in self.abstract_model.trainable}
+
+        def loss(params: Params, rows: Batch) -> tuple[Scalar, LossSums]:
+            sums = self._loss_sums(variables | params, rows, training=True)
+            means = [weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items()]
+            means += [_divide(term.total, _count_tokens(batch)) for term in sums.auxiliary.values()]
+            return functools.reduce(jnp.add, means), sums
+
+        def accumulate(total: Params, rows: Batch) -> tuple[Params, LossSums]:
+            gradient, sums = jax.grad(loss, has_aux=True)(params, rows)
+            return self._shard_like_params(jax.tree.map(jnp.add, total, gradient)), sums
+
+        zeros = jax.tree.map(jnp.zeros_like, params)
+        if self.config.microbatches == 1:
+            return accumulate(zeros, batch)
+        gradient, sums = jax.lax.scan(accumulate, self._shard_like_params(zeros), self._split_microbatches(batch))
+        return gradient, _sum_microbatches(sums)
+
+    def _evaluate(self, variables: Params, batch: Batch) -> LossSums:
+        evaluate = functools.partial(self._loss_sums, variables, training=False)
+        sums = jax.lax.map(evaluate, self._split_microbatches(batch))
+        outputs = {name: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for name, x in sums.outputs.items()}
+        return _sum_microbatches(sums)._replace(outputs=outputs)
+
+    def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]], given: Params) -> TrainState:
+        params, model_state = self._split_variables(self.abstract_model.initialize(keys) | given)
+        return TrainState(params, model_state, self._optimizer.init(params))
+
+    def _loss_sums(self, variables: Params, rows: Batch, *, training: bool) -> LossSums:
+        collector = AuxiliaryCollector()
+        context = self._context(rows, self.attention, collector, training=training)
+        losses, counts = self.abstract_model.bind(variables).losses(rows, context), self.model.counts(rows)
+        terms = {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}
+        if not training:
+            return LossSums(terms, {}, losses.metrics, {}, losses.outputs)
+        auxiliary = {name: Ratio(total, _count_tokens(rows)) for name, total in collector.losses.items()}
+        return LossSums(terms, auxiliary, losses.metrics | collector.metrics, self._sums_by_source(losses, rows), {})
+
+    def _context(
+        self, rows: Batch, attention: AttentionFunction, collector: AuxiliaryCollector | None, *, training: bool
+    ) -> Context:
+        z_loss = self.config.z_loss if training else 0.0
+        is_packed = self.config.isolate_documents or not training
+        collector = collector if training else None
+        return Context(
+            self.dtype, attention, rows[ROW_KEYS], training, z_loss, is_packed=is_packed, collector=collector
+        )
+
+    def _sums_by_source(self, losses: Losses, rows: Batch) -> dict[str, Ratio]:
+        if not self.config.mixture_sources or losses.by_row.keys() != losses.terms.keys():
+            return {}
+        is_from_source = rows[ROW_SOURCES] == jnp.arange(self.config.mixture_sources)[:, None]
+        counts = jax.vmap(self.model.counts)(jax.tree.map(lambda field: field[:, None], rows))
+        return {
+            name: Ratio(*(jnp.where(is_from_source, by_row, 0).sum(axis=1) for by_row in (totals, counts[name])))
+            for name, totals in losses.by_row.items()
+        }
+
+    def _split_microbatches(self, batch: Batch) -> Batch:
+        """Give micro-batch i every nth row from row i on, so that no row moves between devices."""
+
+        def split(x: Array) -> Array:
+            x = x.reshape(-1, self.config.microbatches, *x.shape[1:]).swapaxes(0, 1)
+            return with_logical_constraint(x, None, "batch", *[None] * (x.ndim - 2))
+
+        return jax.tree.map(split, batch)
+
+    def _shard_like_params(self, tree: Params) -> Params:
+        return jax.lax.with_sharding_constraint(tree, self._shardings.params)
+
+    def _split_variables(self, variables: Mapping[str, Any]) -> tuple[Params, Params]:
+        params = {name: variables[name] for name in self.abstract_model.trainable}
+        return params, {name: value for name, value in variables.items() if name not in params}
+
+    # Compiling and calling them.
 
     def initialize(self, seed: int, given: Params | None = None) -> TrainState:
-        """Draw the parameters that are not `given`. Each device draws its own shards, the same on any mesh."""
-        initialize = jax.jit(
-            self._initialize, donate_argnums=1, out_shardings=self._shardings, compiler_options=self._compiler_options
-        )
-        return initialize(self.abstract_model.keys(seed), given or {})
+        """Draw the variables that are not `given`. Each device draws its own shards, with the same values on any mesh."""
+        return self._jitted_initialize(self.abstract_model.keys(seed), given or {})
 
-    def weights_at(self, step: int) -> dict[str, float]:
-        """Each term's factor in the loss."""
-        return {name: float(self.model.weight_at(name, step, self.config.train.steps)) for name in self._terms}
+    def loss_weights(self, step: int, total_steps: int) -> dict[str, float]:
+        """Return the weight of each of the objective's terms at one step of a run."""
+        return {name: float(self.model.weight_at(name, step, total_steps)) for name in self._terms}
 
-    def update(self, state: TrainState, batch: Batch, learning_rate: float, step: int) -> tuple[TrainState, StepOutput]:
-        """The old state's memory becomes the new one's."""
-        return self.compiled_update(state, batch, learning_rate, self.weights_at(step))
+    @functools.cached_property
+    def update(self) -> jax.stages.Compiled:
+        """The train step: (state, batch, learning rate, loss weights) -> (state, `StepOutput`). It donates the state.
+
+        It is compiled ahead of time, so an input of another shape or sharding is an error and not a recompilation.
+        """
+        return self.lowered_update.compile(self._compiler_options)
+
+    @functools.cached_property
+    def evaluate(self) -> jax.stages.Compiled:
+        """The validation step: (variables, batch) -> `LossSums`, with no dropout, z-loss or auxiliary loss."""
+        return self.lowered_evaluate.compile(self._platform_options)
+
+    def compile_forward(self, function: Callable[[Any, Batch, Context], Any]) -> jax.stages.Compiled:
+        """Compile (variables, batch) -> `function(model, batch, context)`. The result is replicated."""
+
+        def forward(variables: Params, batch: Batch) -> Any:
+            return function(self.abstract_model.bind(variables), batch, Context(self.dtype, self.attention))
+
+        return self._lower_forward(forward).compile(self._platform_options)
+
+    def trace_losses(self, rows: Batch, attention: AttentionFunction, *, training: bool) -> None:
+        """Trace the forward pass of some rows with placeholder variables, for what `attention` records of it."""
+        variables = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.abstract_state.variables)
+        rows = _join_documents(rows) if training and not self.config.isolate_documents else rows
+        self.abstract_model.bind(variables).losses(rows, self._context(rows, attention, None, training=training))
 
     @functools.cached_property
     def lowered_update(self) -> jax.stages.Lowered:
@@ -103,133 +238,74 @@ class StepFunctions:
             return update.lower(self.abstract_state, self._abstract_batch, scalar, dict.fromkeys(self._terms, scalar))
 
     @functools.cached_property
-    def compiled_update(self) -> jax.stages.Compiled:
-        """Compiled ahead of time: an input of another shape or layout is an error, not a second compilation."""
-        return self.lowered_update.compile(self._compiler_options)
-
-    @functools.cached_property
     def lowered_evaluate(self) -> jax.stages.Lowered:
-        return self._lowered_forward(self._evaluate)
+        return self._lower_forward(self._evaluate)
 
-    @functools.cached_property
-    def evaluate(self) -> jax.stages.Compiled:
-        """(params, batch) -> sums, with no dropout and no z-loss."""
-        return self.lowered_evaluate.compile(self._platform_options)
-
-    def forward(self, function: Callable[[Any, Batch, Context], Any]) -> jax.stages.Compiled:
-        """(params, batch) -> what `function` makes of the model and the batch, on every host."""
-
-        def forward(params: Params, batch: Batch) -> Any:
-            return function(self.abstract_model.bind(params), batch, Context(self.dtype, self.attention))
-
-        return self._lowered_forward(forward).compile(self._platform_options)
-
-    def _lowered_forward(self, function: Callable[[Params, Batch], Any]) -> jax.stages.Lowered:
+    def _lower_forward(self, function: Callable[[Params, Batch], Any]) -> jax.stages.Lowered:
         with jax.set_mesh(self.mesh):
             jitted = jax.jit(function, out_shardings=self._replicated)
-            return jitted.lower(self.abstract_state.params, self._abstract_batch)
+            return jitted.lower(self.abstract_state.variables, self._abstract_batch)
 
-    def gradient(self, params: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, LossSums]:
-        """The counts come first, from the whole batch, so each micro-batch's gradient is simply added."""
-        batch = batch if self.config.train.isolate_documents else _as_one_text(batch)
-        counts = self.model.counts(batch)
+    @functools.cached_property
+    def _jitted_initialize(self) -> jax.stages.Wrapped:
+        return jax.jit(
+            self._initialize, donate_argnums=1, out_shardings=self._shardings, compiler_options=self._compiler_options
+        )
 
-        def loss(params: Params, rows: Batch) -> tuple[Scalar, LossSums]:
-            sums = self._sums(params, rows, training=True)
-            shares = (weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items())
-            return functools.reduce(jnp.add, shares), sums
+    @functools.cached_property
+    def abstract_state(self) -> TrainState:
+        """The state's shapes and shardings. A moment is sharded like its parameter, and the rest is replicated."""
+        params, model_state = self._split_variables(self.abstract_model.abstract(self.mesh))
 
-        def accumulate(total: Params, rows: Batch) -> tuple[Params, LossSums]:
-            gradient, sums = jax.grad(loss, has_aux=True)(params, rows)
-            return self._like_params(jax.tree.map(jnp.add, total, gradient)), sums
-
-        zeros = jax.tree.map(jnp.zeros_like, params)
-        if self.config.train.microbatches == 1:
-            return accumulate(zeros, batch)
-        gradient, sums = jax.lax.scan(accumulate, self._like_params(zeros), self._microbatches(batch))
-        return gradient, _total(sums)
-
-    def trace_losses(self, rows: Batch, attention: AttentionFunction, *, training: bool) -> None:
-        """Trace the forward pass of some rows with placeholder parameters, for what `attention` records of it."""
-        params = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.abstract_state.params)
-        rows = _as_one_text(rows) if training and not self.config.train.isolate_documents else rows
-        self.abstract_model.bind(params).losses(rows, self._context(rows, attention, training=training))
-
-    def _update(
-        self, state: TrainState, batch: Batch, learning_rate: Scalar, weights: Mapping[str, Scalar]
-    ) -> tuple[TrainState, StepOutput]:
-        gradient, sums = self.gradient(state.params, batch, weights)
-        direction, optimizer = self._optimizer.update(gradient, state.optimizer, state.params)
-        params = jax.tree.map(lambda value, step: value - learning_rate * step, state.params, direction)
-        updated, norm = TrainState(params, optimizer), optax.tree.norm(gradient)
-        if self.config.train.max_skipped_steps:
-            is_finite = jnp.isfinite(norm + sum(term.total for term in sums.terms.values()))
-            updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
-        return updated, StepOutput(sums, norm)
-
-    def _evaluate(self, params: Params, batch: Batch) -> LossSums:
-        sums = jax.lax.map(lambda rows: self._sums(params, rows, training=False), self._microbatches(batch))
-        outputs = {name: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]) for name, x in sums.outputs.items()}
-        return _total(sums)._replace(outputs=outputs)
-
-    def _context(self, rows: Batch, attention: AttentionFunction, *, training: bool) -> Context:
-        z_loss = self.config.train.z_loss if training else 0.0
-        is_packed = self.config.train.isolate_documents or not training
-        return Context(self.dtype, attention, rows[ROW_KEYS], training, z_loss, is_packed=is_packed)
-
-    def _sums(self, params: Params, rows: Batch, *, training: bool) -> LossSums:
-        context = self._context(rows, self.attention, training=training)
-        losses, counts = self.abstract_model.bind(params).losses(rows, context), self.model.counts(rows)
-        terms = {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}
-        if training:
-            return LossSums(terms, losses.metrics, self._by_source(losses, rows), {})
-        return LossSums(terms, losses.metrics, {}, losses.outputs)
-
-    def _by_source(self, losses: Losses, rows: Batch) -> dict[str, Ratio]:
-        if not self.config.data.sources or losses.by_row.keys() != losses.terms.keys():
-            return {}
-        is_own = rows[ROW_SOURCES] == jnp.arange(len(self.config.data.sources))[:, None]
-        counts = jax.vmap(self.model.counts)(jax.tree.map(lambda field: field[:, None], rows))
-        return {
-            name: Ratio(*(jnp.where(is_own, by_row, 0).sum(axis=1) for by_row in (totals, counts[name])))
-            for name, totals in losses.by_row.items()
-        }
-
-    def _microbatches(self, batch: Batch) -> Batch:
-        """Micro-batch i takes every nth row from i on. Each device then has its part, and no row moves."""
-
-        def split(x: Array) -> Array:
-            x = x.reshape(-1, self.config.train.microbatches, *x.shape[1:]).swapaxes(0, 1)
-            return with_logical_constraint(x, None, "batch", *[None] * (x.ndim - 2))
-
-        return jax.tree.map(split, batch)
-
-    def _like_params(self, tree: Params) -> Params:
-        return jax.lax.with_sharding_constraint(tree, self._shardings.params)
-
-    def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]], given: Params | None = None) -> TrainState:
-        params = self.abstract_model.initialize(keys) | (given or {})
-        return TrainState(params, self._optimizer.init(params))
-
-    def _abstract_state(self) -> TrainState:
-        """A moment is laid out like its parameter. Counters and Adafactor's factors are small, and replicated."""
-        params = self.abstract_model.abstract(self.mesh)
-
-        def place(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def shard(path: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             owners = (params[key.key] for key in path if getattr(key, "key", None) in params)
             sharding = next((owner.sharding for owner in owners if owner.shape == leaf.shape), self._replicated)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        return TrainState(params, jax.tree.map_with_path(place, jax.eval_shape(self._optimizer.init, params)))  # type: ignore[arg-type]
+        opt_state = jax.tree.map_with_path(shard, jax.eval_shape(self._optimizer.init, params))
+        return TrainState(params, model_state, opt_state)
+
+    @functools.cached_property
+    def _shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+
+    @functools.cached_property
+    def _terms(self) -> list[str]:
+        return list(jax.eval_shape(self.model.counts, self._abstract_batch))
 
 
-def _as_one_text(batch: Batch) -> Batch:
+# Not a dictionary, since an objective's settings may not be hashable.
+_recent_steps = collections.deque[tuple[object, StepFunctions]](maxlen=128)
+
+
+def get_steps(
+    config: Config, model: DeviceHalf, fields: Mapping[str, Field], mesh: Mesh, attention: Attention | None = None
+) -> StepFunctions:
+    """Return the step functions for a model. Calls that would trace the same programs get the same ones."""
+    attention = attention or Attention(Backends.for_device(config.model.attention, mesh.devices.flat[0]))
+    steps = StepFunctions(StepConfig.from_config(config), model, fields, mesh, attention)
+    kernels = (type(attention), attention.backends, attention.tuned)
+    compiler = (compiler_options(mesh.devices.flat[0].platform), jax.config.values["jax_default_matmul_precision"])
+    key = (steps.config, dict(fields), mesh, kernels, compiler, steps.abstract_model.graph)
+    for other, cached in _recent_steps:
+        if other == key:
+            return cached
+    _recent_steps.appendleft((key, steps))
+    return steps
+
+
+def _join_documents(batch: Batch) -> Batch:
+    """Make each row one segment, so that attention crosses the documents' boundaries."""
     segments = jnp.minimum(batch["segments"], 1)
     return {**batch, "segments": segments, "positions": segments * jnp.arange(segments.shape[1])}
 
 
-def _total(microbatches: LossSums) -> LossSums:
-    return jax.tree.map(lambda stacked: stacked.sum(axis=0), microbatches)
+def _count_tokens(batch: Batch) -> Array:
+    return sum((jnp.count_nonzero(array) for name, array in batch.items() if is_segments(name)), jnp.int32(0))
+
+
+def _sum_microbatches(sums: LossSums) -> LossSums:
+    return jax.tree.map(lambda stacked: stacked.sum(axis=0), sums)
 
 
 def _divide(total: Scalar, count: Array) -> Scalar:

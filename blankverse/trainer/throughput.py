@@ -1,4 +1,4 @@
-"""Speed: seconds a step, real tokens a second, time lost to input, and model FLOPs utilisation."""
+"""Throughput: step time, tokens per second, time spent waiting for input, and model FLOPs utilization (MFU)."""
 
 import functools
 import time
@@ -39,12 +39,12 @@ def positions_per_row(fields: Mapping[str, Field]) -> int:
 
 
 def rated_tflops(device_kind: str) -> float:
-    """0 if it is not known."""
+    """Return a device's rated peak, or 0 if it is not known."""
     return next((peak for name, peak in _PEAK_TFLOPS.items() if name in device_kind), 0)
 
 
 def peak_flops(mesh: Mesh, dtype: np.dtype, configured_tflops: float | None) -> float:
-    """Of the whole mesh."""
+    """Return the peak FLOP/s of the whole mesh: as configured, as rated, or else as measured."""
     device = mesh.local_devices[0]
     tflops = configured_tflops or rated_tflops(device.device_kind)
     if tflops:
@@ -55,7 +55,7 @@ def peak_flops(mesh: Mesh, dtype: np.dtype, configured_tflops: float | None) -> 
 
 @functools.cache
 def measure_flops(device: jax.Device, dtype: np.dtype) -> float:
-    """Time a large matmul, and return the FLOPs a second of its best call."""
+    """Time a large matmul, and return the FLOP/s of its fastest call."""
     size = 1024 if device.platform == "cpu" else 8192
     matrix, product = (
         jax.device_put(np.ones((size, size), dtype), device),
@@ -70,10 +70,10 @@ def measure_flops(device: jax.Device, dtype: np.dtype) -> float:
 
 
 class ThroughputMeter:
-    """Covers the steps since `restart`. Read it only after waiting for the device."""
+    """Measures the steps since `restart`. Read it only after waiting for the device."""
 
-    def __init__(self, flops_a_token: float, peak: float) -> None:
-        self._flops_a_token, self._peak = flops_a_token, peak
+    def __init__(self, flops_per_token: float, peak: float) -> None:
+        self._flops_per_token, self._peak = flops_per_token, peak
         self.restart()
 
     def restart(self) -> None:
@@ -92,5 +92,5 @@ class ThroughputMeter:
             "step_seconds": seconds / self._steps,
             "tokens_per_second": self._tokens / seconds,
             "input_wait_seconds": self._waited / self._steps,
-            "mfu": self._flops_a_token * self._tokens / seconds / self._peak,
+            "mfu": self._flops_per_token * self._tokens / seconds / self._peak,
         }

@@ -1,4 +1,4 @@
-"""Building a run's steps with every `auto` setting resolved for its devices.
+"""Building a run's step functions with every `auto` setting resolved for its devices.
 
 The choices change the rounding, so the run records them, and keeps them when it resumes on the same devices.
 """
@@ -8,67 +8,95 @@ import logging
 from collections.abc import Callable
 
 import jax
+from jax.sharding import Mesh
 
-from blankverse.checkpoint.metadata import Tuning
+from blankverse.checkpoint.metadata import RunMetadata, Tuning
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
 from blankverse.kernels.attention.dispatch import Attention
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.mesh import HostRows
+from blankverse.parallel.mesh import HostRows, mesh_shape
 from blankverse.storage.files import json_hash
 from blankverse.trainer.attention_tuning import Rows, tune_attention
+from blankverse.trainer.compilation_cache import use_compilation_cache
 from blankverse.trainer.inputs import Inputs
 from blankverse.trainer.layouts import candidate_layouts, choose_layout
 from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step, memory_limit
-from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.step import StepFunctions, get_steps
 
 logger = logging.getLogger(__name__)
 
 
 def tune_steps(
-    objective: Objective, untuned: StepFunctions, inputs: Inputs, step: int, recorded: Tuning | None, hosts: Hosts
-) -> tuple[StepFunctions, Tuning]:
-    """Return the steps for a run that has made `step` updates, and the choices to record. Every host must call it."""
-    mesh, fields, tokens = untuned.mesh, batch_fields(inputs.host), len(inputs.tokenizer)
-    _check_remat_works(objective.config, untuned.attention.backends.platform)
-    key = hosts.run_on_primary(lambda: _tuning_key(untuned))
+    objective: Objective,
+    untuned: StepFunctions,
+    inputs: Inputs,
+    saved_steps: list[int],
+    resumed: RunMetadata | None,
+    hosts: Hosts,
+) -> tuple[StepFunctions, Tuning | None]:
+    """Choose the kernels and the layout, and return the step functions with the choices to record.
+
+    Every host must call this. A run with no steps left to make, and no recorded choices, is not tuned.
+    """
+    hosts.set_phase("compiling")
+    config, mesh, backends = objective.config, untuned.mesh, untuned.attention.backends
+    # Only host 0 writes the cache, and GPUs tune their kernels together: either all hosts find a step there, or none.
+    if hosts.count == 1 or config.run.cache_dir is not None or backends.platform != "gpu":
+        use_compilation_cache(config.run.cache_dir)
+    recorded = resumed.tuning if resumed else None
+    step = saved_steps[-1] if saved_steps else inputs.loader.mixture.origin.step
+    if step >= config.train.steps and recorded is None:
+        return untuned, None
+
+    _check_remat_works(config, backends.platform)
+    key = hosts.run_on_primary(lambda: _tuning_key(config, mesh))
     if recorded is not None and recorded.key != key:
         logger.info("The devices, the packages or the step's settings have changed, so the step is tuned again")
         recorded = None
+    validates = bool(inputs.loader.validation_rows)
     kernels = tune_attention(
         untuned,
-        lambda: _device_rows(untuned, inputs, step + 1),
+        lambda: _read_device_rows(untuned, inputs, step + 1),
         recorded.attention if recorded else {},
         hosts,
-        validates=bool(inputs.loader.validation_rows),
+        validates=validates,
+        cache_dir=config.run.cache_dir,
     )
+    fields, tokens = batch_fields(inputs.host), len(inputs.tokenizer)
 
     @functools.cache
     def build(layout: StepLayout) -> StepFunctions:
-        resolved, attention = layout.apply(objective), Attention(untuned.attention.backends, kernels)
-        return StepFunctions(resolved.config, resolved.device_half(tokens), fields, mesh, attention)
+        resolved = layout.apply(objective)
+        return get_steps(resolved.config, resolved.device_half(tokens), fields, mesh, Attention(backends, kernels))
 
-    layouts = candidate_layouts(objective.config, mesh.shape, untuned.attention.backends.platform, tokens)
+    layouts = candidate_layouts(config, mesh_shape(mesh), backends.platform, tokens)
     if recorded is not None:
         layout = layouts[0]._replace(remat=recorded.remat, scan=recorded.scan, loss_chunk=recorded.loss_chunk)
     else:
-        estimator = functools.partial(MemoryEstimator, objective, fields, tokens, untuned.attention.backends)
+        estimator = functools.partial(MemoryEstimator, objective, fields, tokens, backends)
         layout = _fastest_that_fits(layouts, build, estimator, mesh.local_devices[0], hosts)
+    _describe_choices(build(layout), layout, validates=validates)
     labels = {str(spec): choice.backend.label for spec, choice in kernels.items()}
     return build(layout), Tuning(key, layout.remat, layout.scan, layout.loss_chunk, labels)
 
 
+def _describe_choices(steps: StepFunctions, layout: StepLayout, *, validates: bool) -> None:
+    _ = steps.lowered_update  # Tracing finds every use of attention, and compiles nothing.
+    if validates:
+        _ = steps.lowered_evaluate
+    for spec, (backend, reason) in steps.attention.choices.items():
+        logger.info("Attention (%s): %s, %s", spec, backend.label, reason)
+    layers = "scanned" if layout.scan else "unrolled"
+    logger.info(f"Step: remat {layout.remat}, layers {layers}, loss chunk {layout.loss_chunk}")
+
+
 def _check_remat_works(config: Config, platform: str) -> None:
     model, is_given = config.model, {"model.remat", "model.scan"}.intersection(config.given)
-    if (
-        platform == "cpu"
-        and model.is_transformer
-        and model.remat not in ("auto", "none")
-        and not model.scan
-        and is_given
-    ):
+    is_undone = platform == "cpu" and model.is_transformer and not model.scan
+    if is_given and is_undone and model.remat not in ("auto", "none"):
         raise UserError(
             f"model.remat={model.remat} has no effect on a CPU with model.scan=false, since the compiler undoes "
             "recomputation outside a loop. Set model.scan=true."
@@ -103,15 +131,15 @@ def _fastest_that_fits(
     return layout
 
 
-def _tuning_key(steps: StepFunctions) -> str:
+def _tuning_key(config: Config, mesh: Mesh) -> str:
     """Hash what the choices depend on and a resumed run may change."""
-    config = steps.config
     settings = config.model.model_dump(include={"attention", "remat", "scan", "loss_chunk"})
-    devices = steps.mesh.devices.flat[0].device_kind, dict(steps.mesh.shape), jax.__version__
+    devices = mesh.devices.flat[0].device_kind, dict(mesh.shape), jax.__version__
     return json_hash([devices, settings, config.train.microbatches])[:16]
 
 
-def _device_rows(steps: StepFunctions, inputs: Inputs, step: int) -> Rows:
-    train, mesh = steps.config.train, steps.mesh
-    count = train.batch_size // (mesh.shape["data"] * mesh.shape["fsdp"] * train.microbatches)
-    return inputs.loader.batch(step, HostRows(mesh, train.batch_size).indices[:count]).arrays
+def _read_device_rows(steps: StepFunctions, inputs: Inputs, step: int) -> Rows:
+    """Read the rows that one device has of one micro-batch."""
+    config, mesh = steps.config, steps.mesh
+    count = config.batch_size // (mesh_shape(mesh).shards("batch") * config.microbatches)
+    return inputs.loader.batch(step, HostRows(mesh, config.batch_size).indices[:count]).arrays

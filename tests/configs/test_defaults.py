@@ -7,7 +7,7 @@ from blankverse import UserError, load_config
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.loader import read_config, recipes, to_yaml
 from blankverse.configs.model import ModelConfig
-from blankverse.parallel.mesh_shape import mesh_shape
+from blankverse.parallel.axes import mesh_shape
 from blankverse.trainer.schedule import LearningRateSchedule
 from tests.support import cli, read_metrics
 

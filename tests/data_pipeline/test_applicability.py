@@ -11,8 +11,9 @@ import blankverse
 from blankverse.configs.loader import to_yaml
 from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
 from blankverse.errors import UserError
+from blankverse.finetuning.host import check_labelled_settings
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.inputs import check_labelled_settings, locate_data
+from blankverse.trainer.inputs import locate_data
 from tests.data_pipeline.support import write
 from tests.support import cli, word_tokenizer
 

@@ -14,7 +14,7 @@ from blankverse.distributed.hosts import initialize_distributed
 from blankverse.launch.gke import jobset
 from blankverse.launch.job import Job, JobFolder
 from blankverse.launch.targets import Target
-from blankverse.parallel.mesh_shape import mesh_shape
+from blankverse.parallel.axes import mesh_shape
 
 EIGHT = "0,1,2,3,4,5,6,7"
 INDEXED_JOB = {"KUBERNETES_SERVICE_HOST": "c", "JOB_COMPLETION_INDEX": "0"}

@@ -10,7 +10,8 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.finetuning import run
 from blankverse.finetuning.predictions import check_overrides
-from blankverse.trainer.inputs import open_inputs, resumed_record
+from blankverse.trainer.inputs import open_inputs
+from blankverse.trainer.resume import read_resumed_metadata
 from tests.evaluation.support import write_task
 from tests.huggingface.support import publish
 
@@ -141,7 +142,7 @@ def test_a_run_resumes_with_its_batch_and_rate_on_any_number_of_devices(plan):
         begin(first := plan("optimizer.learning_rate=0.005"))
     with mock.patch("jax.device_count", return_value=1):
         again = plan().objective
-    stored = resumed_record(again, [1]).config
+    stored = read_resumed_metadata(again, [1]).config
     assert first.objective.config.train.batch_size == 8
     assert again.continuing(stored).config == first.objective.config
 
@@ -156,7 +157,7 @@ def test_another_batch_size_is_refused_on_resume(plan, tmp_path):
 def test_a_resumed_run_may_name_the_columns_that_it_read_and_no_others(plan):
     begin(plan())
     same = plan("objective.label=label", "objective.texts=[sentence1,sentence2]").objective
-    record = resumed_record(same, [1])
+    record = read_resumed_metadata(same, [1])
     assert open_inputs(same, record).loader.source_keys == record.sources
     with pytest.raises(UserError, match="other text"):
         open_inputs(plan("objective.texts=[sentence2,sentence1]").objective, record)

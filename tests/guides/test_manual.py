@@ -11,7 +11,8 @@ from blankverse.cli import app
 from blankverse.configs.data import SourceConfig
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
-from blankverse.objectives.registry import TASKS, host_class_named, objectives
+from blankverse.objectives.registry import host_class_named, objectives
+from blankverse.plugins import TASKS
 from tests.guides.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

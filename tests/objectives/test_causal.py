@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from tests.support import Rig, random_documents, random_params, uneven_rows
 
 RIG = Rig("causal", "data.seq_len=8", "train.batch_size=1")

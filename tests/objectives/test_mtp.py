@@ -80,7 +80,7 @@ def test_memory_does_not_grow_by_a_logits_array_for_each_head(heads):
     def temporaries(depth):
         shape = ["model.min_vocab_size=16384", "data.seq_len=128", "model.loss_chunk=128", "model.layers=1"]
         rig = Rig("mtp", f"objective.heads={heads}", f"objective.depth={depth}", *shape)
-        return rig.steps.compiled_update.memory_analysis().temp_size_in_bytes
+        return rig.steps.update.memory_analysis().temp_size_in_bytes
 
     assert (temporaries(4) - temporaries(1)) / 3 < 0.25 * (8 * 128 * 16384 * 4)
 

@@ -15,8 +15,8 @@ from blankverse.baselines.elmo.char_cnn import spelling_table
 from blankverse.baselines.elmo.device import sampled_cross_entropy, zipf_ids
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import AbstractModel
 from blankverse.models.weights import unpadded_shapes
@@ -85,7 +85,7 @@ def test_elmo_spells_any_word_and_equals_pytorchs_layers():
     text = "the naïve cat ox sleepily unhurriedly"
     ids = np.array([tokenizer["bos"], *tokenizer.encode(text), tokenizer["eos"]])
     row = row_of(ids[:5], ids, length=40)
-    states = jax.jit(lambda params: abstract_model.bind(params).backbone.every_state(row, Context()))(params)
+    states = jax.jit(lambda params: abstract_model.bind(params).backbone.hidden_states(row, Context()))(params)
     expected = elmo_in_pytorch(params, [b"\xff<s>", *text.encode().split(), b"\xff</s>"])
     words = np.repeat(range(8), [1, 1, 7, 1, 3, 1, 12, 1])
     np.testing.assert_allclose(np.array(states)[:, 0, 5 : 5 + len(ids)], expected[:, words], atol=1e-5)

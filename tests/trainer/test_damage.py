@@ -22,7 +22,7 @@ from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
-from blankverse.trainer.step import TrainState
+from blankverse.trainer.state import TrainState
 from tests.support import assert_trees_close, tiny_config, word_tokenizer
 
 # Outside pytest these go to standard error, where the trainer holds them back.

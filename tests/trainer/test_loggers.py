@@ -15,7 +15,7 @@ import blankverse
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import LogConfig
 from blankverse.trainer import background, loggers, metrics, profiler
-from blankverse.trainer.metrics import MetricsLog
+from blankverse.trainer.loggers import MetricsLog
 from blankverse.trainer.profiler import ProfileWindow
 from tests.support import read_metrics
 from tests.trainer.event_files import shown_scalars

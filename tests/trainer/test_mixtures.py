@@ -11,8 +11,8 @@ from blankverse import UserError
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.order import Order
 from blankverse.objectives.registry import Objective
-from blankverse.trainer.branch import Parent
 from blankverse.trainer.inputs import open_inputs
+from blankverse.trainer.resume import Parent
 from tests.data_pipeline.support import write_megatron
 from tests.support import (
     Rig,

@@ -14,10 +14,10 @@ from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.kernels.embedding import lookup_embeddings
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.layers import Linear
-from blankverse.models.parameters import parameter
+from blankverse.models.parameters import parameter, state_variable
 from blankverse.models.weights import padded_vocab
 
 # A byte is its value plus 1. These come after the bytes, and 0 is no byte.
@@ -41,7 +41,9 @@ def spelling_table(tokenizer: Tokenizer, shape: tuple[int, ...]) -> Float[np.nda
 class CharCNNEmbedding(nnx.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         self.config, size, filters = config, config.embedding_size, sum(config.filters)
-        self.spellings = parameter((padded_vocab(vocab_size), 1 + config.word_bytes), ("vocab", None), "spelling")
+        self.spellings = state_variable(
+            (padded_vocab(vocab_size), 1 + config.word_bytes), ("vocab", None), from_tokenizer=spelling_table
+        )
         self.symbols = parameter((_SYMBOLS, size), (None, None), "embedding", std=3**-0.5)
         self.filters = nnx.List(
             Linear(config, (width * size, count), (None, None)) for width, count in enumerate(config.filters, 1)

@@ -17,8 +17,8 @@ from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.kernels.attention.masks import BLOCKED
 from blankverse.kernels.embedding import lookup_embeddings
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import PlainHead
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, row_losses, softmax_losses, tokens_of
@@ -64,7 +64,7 @@ class ElmoDevice(DeviceHalf):
         return self.backbone.flops(length) + len(_DIRECTIONS) * share * self.head.flops(length)
 
     def _both(self, tokens: Tokens, context: Context) -> list[Logits]:
-        top = context.dropout(self.backbone.every_state(tokens, context)[-1], self.dropout, "output")
+        top = context.dropout(self.backbone.hidden_states(tokens, context)[-1], self.dropout, "output")
         return [self.head(half) for half in jnp.split(top, len(_DIRECTIONS), axis=-1)]
 
 

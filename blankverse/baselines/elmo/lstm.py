@@ -10,10 +10,9 @@ from jaxtyping import Array, Bool, Float
 from blankverse.baselines.elmo.char_cnn import CharCNNEmbedding, first_tokens
 from blankverse.configs.model import ModelConfig
 from blankverse.kernels.gather import take_rows
-from blankverse.models.backbones import Tokens
-from blankverse.models.block import Hidden
 from blankverse.models.context import Context
-from blankverse.models.layers import Linear
+from blankverse.models.embeddings import Tokens
+from blankverse.models.layers import Hidden, Linear
 from blankverse.models.parameters import parameter, stack_layers
 from blankverse.parallel.sharding import all_gather_weight
 
@@ -77,7 +76,7 @@ class BiLstm(nnx.Module):
         self.embeddings = CharCNNEmbedding(config, vocab_size)
         self.encoder = Directions(config)
 
-    def every_state(self, tokens: Tokens, context: Context) -> list[Hidden]:
+    def hidden_states(self, tokens: Tokens, context: Context) -> list[Hidden]:
         """The forward half and then the backward half. All the tokens of a word have the word's."""
         x, starts = self.embeddings(tokens, context)
         halves = (self.encoder.states(x, tokens, starts, context, reverse=reverse) for reverse in (False, True))

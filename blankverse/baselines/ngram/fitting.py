@@ -15,8 +15,8 @@ from blankverse.configs.data import UNNAMED
 from blankverse.data_pipeline.mixture import TokenRanges
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.trainer.metrics import Metrics, MetricsLog, metric_key
-from blankverse.trainer.step import TrainState
+from blankverse.trainer.loggers import MetricsLog
+from blankverse.trainer.metrics import Metrics, metric_key
 from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ def train(baseline: Baseline) -> TrainResult:
             log.flush()
             record = dataclasses.replace(run.record(config), counters={"tokens": run.trained})
             with contextlib.closing(CheckpointManager(run.folder, config.checkpoint)) as saver:
-                saver.save(1, TrainState(model.arrays(), {}), record)  # type: ignore[arg-type]
+                saver.save(1, {"params": model.arrays()}, record)
     return TrainResult(run.folder.path, 1, log.latest, None)
 
 

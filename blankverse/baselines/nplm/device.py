@@ -8,8 +8,8 @@ from blankverse.baselines.nplm.host import NplmSettings
 from blankverse.baselines.nplm.model import Window
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import PlainHead
 from blankverse.models.logits import Logits
 from blankverse.objectives.causal.clm.device import NextTokenDevice

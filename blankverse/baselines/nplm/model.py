@@ -6,8 +6,8 @@ from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
 from blankverse.kernels.embedding import lookup_embeddings
-from blankverse.models.backbones import Tokens
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.layers import Linear
 from blankverse.models.parameters import parameter
 from blankverse.models.weights import padded_vocab

@@ -23,13 +23,13 @@ from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import Loader
-from blankverse.distributed.signals import StopRequest, stop_requests
+from blankverse.distributed.preemption import StopRequest, stop_requests
 from blankverse.errors import RunError, UserError
 from blankverse.trainer.compilation_cache import use_compilation_cache
-from blankverse.trainer.metrics import Metrics, MetricsLog, metric_key
+from blankverse.trainer.loggers import MetricsLog
+from blankverse.trainer.metrics import Metrics, metric_key
 from blankverse.trainer.progress import TrainingProgress
 from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
-from blankverse.trainer.step import TrainState
 from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ class _Loop:
         self.step = self._saved_step = saved.step if saved else 0
         self._counters = Counter(saved.record.counters if saved else {})
         if saved is not None and config.train.steps > saved.record.config.train.steps:
-            logger.info(describe_extension(saved.record.schedule, self._schedule, saved.step))
+            logger.info(describe_extension(LearningRateSchedule.of_run(saved.record), self._schedule, saved.step))
 
     def run(self, stop: StopRequest) -> Metrics:
         config, last, folder = self._config, self._config.train.steps, self._run.folder
@@ -179,5 +179,5 @@ class _Loop:
         if self._saved_step != self.step:
             log.flush()
             record = dataclasses.replace(self._run.record(self._config), counters=dict(self._counters))
-            saver.save(self.step, TrainState(self._model.arrays(), {}), record)  # type: ignore[arg-type]
+            saver.save(self.step, {"params": self._model.arrays()}, record)
             self._saved_step = self.step

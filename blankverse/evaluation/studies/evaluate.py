@@ -134,7 +134,7 @@ def _cross_test(trial: Trial, test: Tree, _: Path) -> Metrics:
         if not sums:
             raise UserError("a cross-test needs held-out text. Set data.holdout.")
         figures, own = (
-            compute_metrics(sums, steps.weights_at(1)),
+            compute_metrics(sums, steps.loss_weights(1, 1)),
             f"{model.term or objective.config.objective.name}_accuracy",
         )
         return {"accuracy": figures[own]} if len(sums[0].terms) > 1 and own in figures else {"loss": figures["loss"]}

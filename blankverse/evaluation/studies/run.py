@@ -22,7 +22,8 @@ from blankverse.launch.job import ACTIVE, JobFolder
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import train
-from blankverse.trainer.inputs import open_inputs, resumed_record
+from blankverse.trainer.inputs import open_inputs
+from blankverse.trainer.resume import read_resumed_metadata
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
         check_cross_test(name, test, trials)
     begun = {}
     for trial in trials:
-        if record := resumed_record(trial.objective, RunFolder(trial.config.run.dir).saved_steps()):
+        if record := read_resumed_metadata(trial.objective, RunFolder(trial.config.run.dir).saved_steps()):
             begun[trial.arm] = trial.objective, record
     for objective, record in begun.values():
         open_inputs(objective, record)  # A finished run is not resumed, so nothing else would notice other text.

@@ -21,7 +21,7 @@ from blankverse.evaluation.studies.results import RESULTS
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import absolute, check_writable, is_remote, json_hash, names_in, staged_folder
-from blankverse.trainer.inputs import data_sets, tokenizer_of
+from blankverse.trainer.inputs import find_tokenizer_of_run
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Tri
     trials = []
     for arm, config in arms.items():
         objective = Objective.of(with_overrides(config, [*shared, f"run.dir={out}"]))  # Never a run of its own.
-        tokenizer = tokenizer_of(objective)
+        tokenizer = find_tokenizer_of_run(objective)
         model, fields = objective.device_half(len(tokenizer)), objective.host_half(tokenizer).fields
         a_step = model.training_flops(fields) * config.train.batch_size
         size = AbstractModel(model).size
@@ -104,7 +104,7 @@ def _check_alike(objectives: Mapping[str, Objective]) -> None:
     texts = {arm: flatten(one.config.data.model_dump(mode="json"), "data.") for arm, one in objectives.items()}
     first = next(iter(texts))
     for arm, objective in objectives.items():
-        if objective.is_task or objective.config.run.branch_from is not None:
+        if objective.has_own_loader or objective.config.run.branch_from is not None:
             raise UserError(f"{arm} is a task or a branch, and a study pretrains from step 0. Tasks go in --task.")
         keys = sorted((texts[arm].keys() | texts[first].keys()) - _NOT_THE_TEXT)
         if key := next((key for key in keys if texts[arm].get(key) != texts[first].get(key)), None):
@@ -122,7 +122,7 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
     if any(one.data.new_tokenizer() != data.new_tokenizer() for one in configs):
         logger.warning("the arms differ in data.vocab_size or data.kind, so each has its own tokenizer")
         return []
-    corpora = [locate(*data_sets(data)[name]) for name in data.training_sources()]
+    corpora = [locate(*data.all_sets()[name]) for name in data.training_sources()]
     if not all(isinstance(corpus, Corpus) for corpus in corpora):
         return []
     if is_remote(out):

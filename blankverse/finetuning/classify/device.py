@@ -9,9 +9,9 @@ from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.finetuning.classify.host import RegressSettings
 from blankverse.finetuning.device import Scores, TaskDevice
-from blankverse.models.block import Hidden
 from blankverse.models.context import Context
 from blankverse.models.heads import VocabularyHead
+from blankverse.models.layers import Hidden
 from blankverse.objectives.device_half import Batch, Losses, row_losses, softmax_losses
 
 

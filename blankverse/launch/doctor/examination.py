@@ -11,7 +11,6 @@ from blankverse.launch.doctor import hardware, kernels, storage
 from blankverse.launch.doctor.checks import Check, Checklist, NotApplicableError
 from blankverse.launch.doctor.training import RECIPES, TinyRun
 from blankverse.parallel.xla_flags import configure_runtime
-from blankverse.trainer.inputs import data_sets
 
 _MOST_SECONDS_PER_CHECK = 300.0
 _REINSTALL = "Install blankverse, with the extra for this accelerator, in a new environment."
@@ -32,7 +31,7 @@ def examine(config: Config, run_dir: str | None, on_result: Callable[[Check], No
             return [failure]
         checklist = Checklist(hosts, on_result)
         checklist.run("versions", lambda: hardware.check_versions(hosts), _REINSTALL)
-        for files, section in data_sets(config.data).values():
+        for files, section in config.data.all_sets().values():
             if files.files is not None:
                 remedy = "Check the path on every host, and for a bucket the hosts' credentials."
                 checklist.run(f"{section}.files", functools.partial(storage.check_data, files, section), remedy)

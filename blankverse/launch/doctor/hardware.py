@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-import blankverse
 from blankverse.configs.schema import ClusterConfig
 from blankverse.distributed.cluster import allotted_gpus
 from blankverse.distributed.hosts import Hosts
@@ -22,6 +21,7 @@ from blankverse.launch.doctor.checks import CheckError, NotApplicableError
 from blankverse.models.context import compute_dtype
 from blankverse.parallel.xla_flags import attached_tpu, compiler_options
 from blankverse.trainer.throughput import measure_flops, rated_tflops
+from blankverse.version import __version__
 
 _PACKAGES = (
     *("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "libtpu", "jax-cuda12-plugin", "jax-cuda13-plugin"),
@@ -34,7 +34,7 @@ _ALL_REDUCE_BYTES, _ALL_REDUCE_BYTES_ON_CPU = 2**28, 2**22
 
 
 def check_versions(hosts: Hosts) -> str:
-    versions = {"blankverse": blankverse.__version__, "Python": platform.python_version()}
+    versions = {"blankverse": __version__, "Python": platform.python_version()}
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)

@@ -27,7 +27,8 @@ from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import HostRows, build_mesh
 from blankverse.trainer.metrics import compute_metrics
-from blankverse.trainer.step import StepFunctions, TrainState
+from blankverse.trainer.state import TrainState
+from blankverse.trainer.step import get_steps
 
 RECIPES = {"decoder": "llama-tiny", "encoder": "bert-tiny", "encoder-decoder": "t5-tiny"}
 
@@ -56,9 +57,7 @@ class TinyRun:
         backends = dataclasses.replace(
             Backends.for_device("auto", jax.devices()[0]), excluded=frozenset(failed_kernels)
         )
-        self._steps = StepFunctions(
-            self._config, model, batch_fields(host), build_mesh(self._config), Attention(backends)
-        )
+        self._steps = get_steps(self._config, model, batch_fields(host), build_mesh(self._config), Attention(backends))
 
     def check_reproducible(self) -> str:
         (state, losses), (again, losses_again) = self._first_result, self._train()
@@ -74,12 +73,15 @@ class TinyRun:
     def check_save(self, folder: RunFolder) -> str:
         with contextlib.closing(CheckpointManager(folder, self._config.checkpoint)) as saver:
             saver.save(
-                _STEPS, self._first_result[0], RunMetadata(self._config, self._tokenizer, self._loader.source_keys)
+                _STEPS,
+                self._first_result[0].to_trees(),
+                RunMetadata(self._config, self._tokenizer, self._loader.source_keys),
             )
         return "every host wrote its shards of a checkpoint"
 
     def check_restore(self, folder: RunFolder, hosts: Hosts) -> str:
-        restored = load_state(folder.checkpoints / str(_STEPS), self._steps.abstract_state, hosts)
+        abstract = self._steps.abstract_state
+        restored = abstract.with_trees(load_state(folder.checkpoints / str(_STEPS), abstract.to_trees(), hosts))
         if not _are_identical(self._first_result[0], restored):
             raise RunError("the restored state differs from the one that was saved")
         return "the restored state has the bits that were saved"
@@ -92,8 +94,9 @@ class TinyRun:
         steps, rows = self._steps, HostRows(self._steps.mesh, self._loader.batch_size)
         state, losses = steps.initialize(0), []
         for step in range(1, _STEPS + 1):
-            state, outcome = steps.update(state, rows.place(self._loader.batch(step, rows.indices).arrays), 3e-3, step)
-            losses.append(compute_metrics([outcome.sums], steps.weights_at(step))["loss"])
+            batch, weights = self._loader.batch(step, rows.indices), steps.loss_weights(step, _STEPS)
+            state, outcome = steps.update(state, rows.place(batch.arrays), 3e-3, weights)
+            losses.append(compute_metrics([outcome.sums], weights)["loss"])
         return state, losses
 
 

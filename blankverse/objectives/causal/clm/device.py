@@ -9,11 +9,13 @@ from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
-from blankverse.models.backbones import Decoder, Tokens
+from blankverse.models.auxiliary import Ratio
+from blankverse.models.backbones import Decoder
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.logits import CrossEntropy, Logits
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, softmax_losses, tokens_of
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, softmax_losses, tokens_of
 
 
 def scored_positions(batch: Batch) -> Bool[Array, "batch length"]:

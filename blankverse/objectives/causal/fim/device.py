@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 
+from blankverse.models.auxiliary import Ratio
 from blankverse.models.logits import CrossEntropy
 from blankverse.objectives.causal.clm.device import CausalDevice
-from blankverse.objectives.device_half import Batch, Ratio
+from blankverse.objectives.device_half import Batch
 
 
 class FimDevice(CausalDevice):

@@ -12,10 +12,10 @@ from jaxtyping import Array, Bool, Int
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import share_or_count
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.backbones import Embeddings, Stack
-from blankverse.models.block import Hidden
 from blankverse.models.context import Context
-from blankverse.models.layers import Linear, Norm
+from blankverse.models.embeddings import Embeddings
+from blankverse.models.layers import Hidden, Linear, Norm
+from blankverse.models.stack import Stack
 from blankverse.objectives.causal.clm.device import scored_positions
 from blankverse.objectives.causal.fim.device import FimDevice
 from blankverse.objectives.causal.mtp.host import MtpSettings
@@ -31,7 +31,7 @@ class Join(nnx.Module):
         self.projection = Linear(model, (model.width + model.embedding_size, model.width), (None, "embed"), bias=False)
 
     def __call__(self, state: Hidden, ids: Int[Array, "batch length"], embeddings: Embeddings) -> Hidden:
-        token = self.token_norm(embeddings.of_ids(ids, state.dtype)).astype(state.dtype)
+        token = self.token_norm(embeddings.lookup(ids, state.dtype)).astype(state.dtype)
         return self.projection(jnp.concatenate([self.state_norm(state), token], axis=-1))
 
 
@@ -70,12 +70,12 @@ class MtpDevice(FimDevice):
 
     def losses(self, batch: Batch, context: Context) -> Losses:
         tokens, embeddings, stack = tokens_of(batch), self.backbone.embeddings, self.backbone.decoder
-        x = stack.begin(embeddings(tokens, context))
+        x = stack.project(embeddings(tokens, context))
         if self.settings.heads == "parallel":
             trunk = stack.run(x, tokens, context, slice(-1))
-            state = stack.finish(stack.run(trunk, tokens, context, slice(-1, None)), context)
+            state = stack.finalize(stack.run(trunk, tokens, context, slice(-1, None)), context)
         else:
-            trunk = state = stack.finish(stack.run(x, tokens, context, slice(None)), context)
+            trunk = state = stack.finalize(stack.run(x, tokens, context, slice(None)), context)
         losses = self.next_token_losses(self.head(state, embeddings), batch, context)
         for depth, extra in enumerate(self.extra_heads, 1):
             term, scored = f"depth{depth}", _scored_at(batch, depth)

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from blankverse.configs.model import ModelConfig
+from blankverse.models.auxiliary import Ratio
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
-from blankverse.objectives.device_half import Batch, Losses, Ratio, Scalar, row_losses
+from blankverse.objectives.device_half import Batch, Losses, Scalar, row_losses
 from blankverse.objectives.diffusion.d3pm.host import D3pmSettings
 from blankverse.objectives.diffusion.mdlm.device import MdlmDevice
 

@@ -12,13 +12,15 @@ from jaxtyping import Array, Bool, Float
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.kernels.embedding import lookup_embeddings
-from blankverse.models.backbones import Encoder, Tokens
+from blankverse.models.auxiliary import Ratio
+from blankverse.models.backbones import Encoder
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.layers import Linear
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import parameter
 from blankverse.models.weights import padded_vocab
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio, tokens_of
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, tokens_of
 from blankverse.objectives.diffusion.diffusion_lm.host import DiffusionLmSettings
 from blankverse.objectives.diffusion.timestep import Levels, TimestepEmbedding
 

@@ -9,10 +9,11 @@ from jaxtyping import Array, Float
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.backbones import Encoder, Tokens
-from blankverse.models.block import Hidden
+from blankverse.models.backbones import Encoder
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import VocabularyHead
+from blankverse.models.layers import Hidden
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Noise, softmax_losses, tokens_of
 from blankverse.objectives.diffusion.timestep import Levels, TimestepEmbedding

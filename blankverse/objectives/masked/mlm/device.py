@@ -6,10 +6,11 @@ from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.backbones import Encoder, Tokens
-from blankverse.models.block import Hidden
+from blankverse.models.backbones import Encoder
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import VocabularyHead
+from blankverse.models.layers import Hidden
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, at_columns, softmax_losses, tokens_of
 from blankverse.objectives.masked.mlm.settings import MlmSettings
 

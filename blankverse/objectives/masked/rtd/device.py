@@ -11,8 +11,10 @@ from jaxtyping import Array, Float, Int
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.backbones import Embeddings, Encoder, Stack, Tokens
+from blankverse.models.auxiliary import Ratio
+from blankverse.models.backbones import Encoder, encoder_stack
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Embeddings, Tokens
 from blankverse.models.heads import BinaryHead, VocabularyHead
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import AbstractModel, map_specs
@@ -21,7 +23,6 @@ from blankverse.objectives.device_half import (
     DeviceHalf,
     Losses,
     Part,
-    Ratio,
     at_columns,
     row_losses,
     softmax_losses,
@@ -44,7 +45,7 @@ class Generator(nnx.Module):
     """A masked LM with no embeddings of its own."""
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
-        self.encoder = Stack(config, config.layers, causal=False)
+        self.encoder = encoder_stack(config)
         self.head = VocabularyHead(config, vocab_size)
 
     def __call__(self, batch: Batch, embeddings: Embeddings, context: Context) -> Logits:

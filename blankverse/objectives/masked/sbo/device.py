@@ -10,11 +10,10 @@ from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.kernels.activations import activate
 from blankverse.kernels.embedding import lookup_embeddings
-from blankverse.models.backbones import Embeddings
-from blankverse.models.block import Hidden
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Embeddings
 from blankverse.models.heads import VocabularyHead
-from blankverse.models.layers import Linear, Norm, initial_std
+from blankverse.models.layers import Hidden, Linear, Norm, initial_std
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import parameter
 from blankverse.objectives.device_half import Batch, Losses, at_columns, softmax_losses

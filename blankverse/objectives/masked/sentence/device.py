@@ -10,10 +10,11 @@ from jaxtyping import Array
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.block import Hidden
+from blankverse.models.auxiliary import Ratio
 from blankverse.models.context import Context
 from blankverse.models.heads import PairHead
-from blankverse.objectives.device_half import Batch, Losses, Ratio, at_columns, row_losses
+from blankverse.models.layers import Hidden
+from blankverse.objectives.device_half import Batch, Losses, at_columns, row_losses
 from blankverse.objectives.masked.mlm.device import MlmDevice
 from blankverse.objectives.masked.sentence.host import SentenceSettings
 

@@ -8,8 +8,9 @@ from jaxtyping import Array, Float
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
-from blankverse.models.backbones import EncoderDecoder, Tokens
+from blankverse.models.backbones import EncoderDecoder
 from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, softmax_losses, tokens_of

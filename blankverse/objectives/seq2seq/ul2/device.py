@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from blankverse.configs.model import ModelConfig
+from blankverse.models.auxiliary import Ratio
 from blankverse.models.context import Context
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Ratio
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses
 from blankverse.objectives.seq2seq.prefix.device import PrefixDecoderDevice
 from blankverse.objectives.seq2seq.span.device import SpanDevice
 from blankverse.objectives.seq2seq.ul2.host import Ul2Settings

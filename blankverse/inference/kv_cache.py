@@ -1,10 +1,11 @@
-"""A decoder's stack with a key-value cache. It runs the blocks that were trained, and replaces only their attention.
+"""Running a decoder's stack with a KV cache. It uses the trained blocks, and replaces only their attention function.
 
-A token's keys are stored at its position, and a query sees no slot past its own. So rows of different lengths need no
-mask, and a token is taken back by writing another over it.
+A token's keys and values are stored at its position, and a query attends to no slot past its own. So rows of different
+lengths need no padding mask, and a rejected token is undone by overwriting it.
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,10 +16,10 @@ from jaxtyping import Array, Bool, Float, Int
 from blankverse.kernels.attention.backend import Bias, Keys, Queries
 from blankverse.kernels.attention.masks import BLOCKED, Mask
 from blankverse.kernels.dropout import Dropout
-from blankverse.models.backbones import Stack
-from blankverse.models.block import AttentionInputs, Hidden
+from blankverse.models.block import AttentionInputs
 from blankverse.models.context import Context
-from blankverse.models.positions import rope_cache
+from blankverse.models.layers import Hidden
+from blankverse.models.stack import Stack
 
 Positions = Int[Array, "batch queries"]
 Allowed = Bool[Array, "batch #queries slots"]
@@ -30,9 +31,9 @@ class KVCache(NamedTuple):
 
 
 class LayerCache(NamedTuple):
-    own: KVCache
-    cross: KVCache | None = None
-    """Of the encoder's output, from the first pass on."""
+    self_attention: KVCache
+    cross_attention: KVCache | None = None
+    """The keys and values of the encoder's output, which the first pass computes."""
 
 
 Cache = list[LayerCache]
@@ -46,7 +47,7 @@ class EncoderOutput(NamedTuple):
 
 class DecodeOutput(NamedTuple):
     trunk: Hidden
-    """What the last block read."""
+    """The last block's input."""
     output: Hidden
     cache: Cache
 
@@ -66,32 +67,30 @@ def run_cached(
     prefix_lengths: Int[Array, " batch"] | None = None,
     source: EncoderOutput | None = None,
 ) -> DecodeOutput:
-    """The stack's parameters are tuples, with an array for each layer. A negative position is padding."""
-    config, slots, ones = stack.config, jnp.arange(cache[0].own.key.shape[2]), jnp.ones_like(positions)
+    """Run the stack on new tokens. Its parameters are tuples with an array a layer. Negative positions are padding."""
+    slots, ones = jnp.arange(cache[0].self_attention.key.shape[2]), jnp.ones_like(positions)
     ahead = slots - positions[..., None]
     seen = ahead <= 0 if prefix_lengths is None else (ahead <= 0) | (slots < prefix_lengths[:, None, None])
     bias = None if stack.relative_bias is None else stack.relative_bias.by_offset(len(slots))[:, ahead].swapaxes(0, 1)
     cross = None if source is None else AttentionInputs(Mask("full", ones, ones), memory=source.states)
 
-    trunk, x, updated = x, stack.begin(x), []
-    for layer, windowed in enumerate(config.windowed_layers(stack.depth)):
-        at = 0 if config.shared_layers else layer
-        block = jax.tree.map(lambda own: own[at], stack.layers, is_leaf=lambda node: isinstance(node, tuple))  # noqa: B023
-        theta = (config.window_rope_theta if windowed else None) or config.rope_theta
-        turned = rope_cache(positions, config, theta) if config.positions == "rotary" else None
-        allowed = seen & (jnp.abs(ahead) <= (config.window or 0)) if windowed else seen
-        attention = _CachedAttention(cache[layer], positions, allowed, bias, source)
-        own, cached = (
-            AttentionInputs(Mask("causal", ones, ones), turned),
-            dataclasses.replace(context, attention=attention),
+    trunk, x, updated = x, stack.project(x), []
+    for layer, layer_cache in zip(stack.plan, cache, strict=True):
+        block = jax.tree.map(
+            operator.itemgetter(layer.slot), getattr(stack, layer.group), is_leaf=lambda node: isinstance(node, tuple)
         )
-        trunk, x = x, block(x, own, cross, jnp.asarray(layer), cached)
+        window = layer.attention.window
+        allowed = seen if window is None else seen & (jnp.abs(ahead) <= window)
+        attention = _CachedAttention(layer_cache, positions, allowed, bias, source)
+        inputs = AttentionInputs(Mask("causal", ones, ones), stack.rope(layer.attention, positions))
+        trunk = x
+        x, _ = block(x, inputs, cross, jnp.asarray(layer.number), dataclasses.replace(context, attention=attention))
         updated.append(attention.cache)
-    return DecodeOutput(trunk, stack.finish(x, context), updated)
+    return DecodeOutput(trunk, stack.finalize(x, context), updated)
 
 
 class _CachedAttention:
-    """For one pass of one block. Cross-attention's keys are used once; after that the compiler drops their products."""
+    """The attention of one block in one pass. Once cross-attention's keys are cached, XLA drops their matmuls."""
 
     def __init__(
         self,
@@ -115,17 +114,17 @@ class _CachedAttention:
     ) -> Queries:
         query *= scale
         if self._source is not None and mask.kind == "full":
-            cross = self.cache.cross or KVCache(key.swapaxes(1, 2), value.swapaxes(1, 2))
-            self.cache = self.cache._replace(cross=cross)
+            cross = self.cache.cross_attention or KVCache(key.swapaxes(1, 2), value.swapaxes(1, 2))
+            self.cache = self.cache._replace(cross_attention=cross)
             return _attend(query, cross, jnp.arange(cross.key.shape[2]) < self._source.lengths[:, None, None], None)
         rows = jnp.arange(len(query))[:, None]
         own = KVCache(
             *(
                 stored.at[rows, :, self._positions].set(new, mode="drop", wrap_negative_indices=False)
-                for stored, new in zip(self.cache.own, (key, value), strict=True)
+                for stored, new in zip(self.cache.self_attention, (key, value), strict=True)
             )
         )
-        self.cache = self.cache._replace(own=own)
+        self.cache = self.cache._replace(self_attention=own)
         return _attend(query, own, self._allowed, self._bias)
 
 

@@ -1,0 +1,52 @@
+"""What each layer of a stack is and how it attends. Training and the KV cache both follow this plan."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from blankverse.configs.model import ModelConfig
+
+
+class LayerGroup(NamedTuple):
+    """Consecutive layers whose parameters have the same shapes, and so are stacked and can be scanned."""
+
+    name: str
+    """The stack's attribute that holds them. It is part of their parameters' names in checkpoints."""
+    size: int
+    config: ModelConfig
+
+
+class AttentionPattern(NamedTuple):
+    """The settings of self-attention that may differ between the layers of a group."""
+
+    window: int | None
+    rope_theta: float | None
+    """None for a layer without RoPE."""
+
+
+class LayerPlan(NamedTuple):
+    """One layer of a stack."""
+
+    number: int
+    """Its position in the stack, from 0."""
+    group: str
+    slot: int
+    """Its index in the group's stacked parameters. Layers that share their parameters all have 0."""
+    attention: AttentionPattern
+
+
+def layer_groups(config: ModelConfig, depth: int) -> tuple[LayerGroup, ...]:
+    """Divide a stack into groups. In every supported family, all layers have the same shapes."""
+    return (LayerGroup("layers", depth, config),)
+
+
+def plan_layers(config: ModelConfig, groups: Sequence[LayerGroup]) -> tuple[LayerPlan, ...]:
+    slots = [(group.name, 0 if config.shared_layers else slot) for group in groups for slot in range(group.size)]
+    return tuple(
+        LayerPlan(number, *slots[number], _attention_pattern(config, is_windowed))
+        for number, is_windowed in enumerate(config.windowed_layers(len(slots)))
+    )
+
+
+def _attention_pattern(config: ModelConfig, is_windowed: bool) -> AttentionPattern:
+    window, theta = (config.window, config.window_rope_theta) if is_windowed else (None, None)
+    return AttentionPattern(window, (theta or config.rope_theta) if config.positions == "rotary" else None)

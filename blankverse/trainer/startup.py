@@ -1,0 +1,218 @@
+"""The steps of starting a run that `train` calls: checking the hosts, and finding the state to start from."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+
+from blankverse.checkpoint.loader import with_model
+from blankverse.checkpoint.manager import restore_latest
+from blankverse.checkpoint.metadata import RunMetadata
+from blankverse.checkpoint.placement import place_weights
+from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.schema import Config
+from blankverse.configs.validation import flatten
+from blankverse.distributed.cluster import allotted_gpus
+from blankverse.distributed.hosts import Hosts
+from blankverse.errors import UserError
+from blankverse.huggingface.families import family_for
+from blankverse.huggingface.sentencepiece import check_convertible
+from blankverse.models.parameters import Params
+from blankverse.models.weights import Weights
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.inputs import Inputs, describe_data
+from blankverse.trainer.resume import Parent, find_parent, read_resumed_metadata
+from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
+from blankverse.trainer.state import TrainState
+from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.validation import check_best_is_measured
+from blankverse.version import __version__
+
+logger = logging.getLogger(__name__)
+
+_SHARE_THE_FOLDER = "Put run.dir on a shared disk or at gs://."
+
+
+@dataclass(frozen=True)
+class RunStart:
+    """Whether a run is resumed, is a branch, or is new."""
+
+    objective: Objective
+    """Its config has the settings that a resumed run or a branch remembers."""
+    folder: RunFolder
+    saved_steps: list[int]
+    resumed: RunMetadata | None
+    parent: Parent | None
+
+
+@dataclass(frozen=True)
+class InheritedState:
+    """What a run with no checkpoint takes from elsewhere: a parent run's whole state, or a pretrained model's weights."""
+
+    state: TrainState | None = None
+    weights: Params = field(default_factory=dict)
+    base_model: str | None = None
+    counters: dict[str, int] = field(default_factory=dict)
+
+
+class InitialState(NamedTuple):
+    step: int
+    state: TrainState
+    metadata: RunMetadata
+
+
+def check_hosts(config: Config, hosts: Hosts) -> None:
+    """Refuse hosts that differ in their config or packages, and a job with fewer devices than it was given."""
+    hosts.set_phase("checking the hosts")
+    settings = flatten(config.model_dump(mode="json", exclude={"cluster": {"host"}, "run": {"cache_dir"}}))
+    versions = {"blankverse's version": __version__, "JAX's version": jax.__version__}
+    hosts.require_same("the config", settings | versions, "Start every host with the same command and packages.")
+    expected = config.cluster.devices or allotted_gpus()
+    if expected not in (None, jax.device_count()):
+        source = "cluster.devices" if config.cluster.devices else "Slurm's allocation"
+        raise UserError(
+            f"the job has {jax.device_count()} {jax.default_backend()} device(s) on {hosts.count} host(s), and "
+            f"{source} says {expected}. Check the drivers, that JAX's accelerator extra is installed, and each "
+            "task's visible devices; or set cluster.devices."
+        )
+
+
+def find_start(objective: Objective, hosts: Hosts) -> RunStart:
+    """Inspect the run folder and any `run.branch_from`, and refuse a config that cannot continue from them."""
+    folder = RunFolder(objective.config.run.dir)
+    hosts.run_on_primary(folder.check_usable)
+    saved_steps = folder.saved_steps()
+    hosts.require_same("the run folder", {"its checkpoints": saved_steps}, _SHARE_THE_FOLDER)
+    resumed = read_resumed_metadata(objective, saved_steps)
+    parent = find_parent(objective, hosts.run_on_primary) if resumed is None else None
+    earlier = resumed or (parent.metadata if parent else None)
+    return RunStart(objective.continuing(earlier.config if earlier else None), folder, saved_steps, resumed, parent)
+
+
+def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InheritedState:
+    """Load the parent's checkpoint or the weights of `model.init_from`. A resumed run needs neither."""
+    hosts.set_phase("reading the weights to start from")
+    config, parent = start.objective.config, start.parent
+    if parent is not None:
+        state = parent.restore(steps.abstract_state, hosts)
+        return InheritedState(state, {}, parent.metadata.base_model, parent.metadata.counters)
+    if config.model.init_from is not None and start.resumed is None:
+        return with_model(config.model.init_from, None, lambda model: _import_weights(model, config, steps, inputs))
+    return InheritedState()
+
+
+def _import_weights(model: PretrainedModel, config: Config, steps: StepFunctions, inputs: Inputs) -> InheritedState:
+    weights, vocab_size = model.weights_for(steps.model), config.model.vocab_size(len(inputs.tokenizer))
+    missing = [name for name in steps.abstract_model.param_specs if name not in weights.shapes]
+    if vocab_size < model.vocab_size:
+        raise UserError(f"{model.name} has model.min_vocab_size={model.vocab_size}. Leave that setting out.")
+    if not missing and (given := {"model.init", "model.init_std"}.intersection(config.given)):
+        raise UserError(f"{min(given)} has no effect, since {model.name} has every weight. Leave it out.")
+    placed = place_weights(weights, steps.abstract_model, steps.mesh, vocab_size)
+
+    step = "" if model.step is None else f" at step {model.step}"
+    logger.info(f"Imported {weights.size:,} parameters from {model.name}{step}")
+    if missing:
+        logger.info("Newly initialized: %s", ", ".join(missing))
+    if weights.unused:
+        logger.info("Left out: %s", ", ".join(weights.unused))
+    if vocab_size > model.vocab_size:
+        logger.info(f"The embeddings grow from {model.vocab_size:,} to {vocab_size:,} rows")
+    return InheritedState(weights=placed, base_model=model.base_model)
+
+
+def describe_run(config: Config, steps: StepFunctions, inputs: Inputs) -> None:
+    """Log the model, the data and the mesh, and warn now if the result could not be exported."""
+    mesh, size = steps.mesh, steps.abstract_model.size
+    logger.info(
+        f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {config.objective.name}"
+    )
+    describe_data(config, inputs)
+    shape = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    logger.info(f"Mesh: {shape}, on {mesh.size} {mesh.devices.flat[0].device_kind} device(s)")
+    if not config.model.is_transformer:
+        return
+    try:
+        if steps.model.export_obstacle is not None:
+            raise UserError(steps.model.export_obstacle)
+        check_convertible(inputs.tokenizer)
+        family_for(config.sized_model(), steps.model.task, inputs.tokenizer)
+    except UserError as error:
+        logger.warning("This run will train but not export: %s", error)
+
+
+@contextlib.contextmanager
+def lock_run_folder(start: RunStart, hosts: Hosts) -> Iterator[None]:
+    """Hold the run folder's lock on the primary host, and clear away what an interrupted run left."""
+    hosts.set_phase("taking the run folder")
+    with contextlib.ExitStack() as stack:
+        mark = hosts.run_on_primary(lambda: stack.enter_context(start.folder.exclusive()))
+        hosts.require_same("the run folder", {"whether the lock shows": start.folder.shows(mark)}, _SHARE_THE_FOLDER)
+        hosts.run_on_primary(lambda: start.folder.take_over(start.saved_steps))
+        yield
+
+
+def restore_or_initialize(
+    start: RunStart, inherited: InheritedState, steps: StepFunctions, inputs: Inputs, hosts: Hosts
+) -> InitialState:
+    config, loader = start.objective.config, inputs.loader
+    # Without this process's place in its job, so that the stored config can start the next job too.
+    cluster = config.cluster.model_copy(update=dict.fromkeys(("coordinator", "hosts", "host")))
+    stored_config = config.model_copy(update={"cluster": cluster})
+    metadata = RunMetadata(stored_config, inputs.tokenizer, loader.source_keys, loader.mixture.origin)
+    if start.saved_steps:
+        return _restore(start, metadata, steps, inputs, hosts)
+
+    hosts.set_phase("initializing the weights")
+    logger.info("Starting %s", start.folder.path)
+    origin = metadata.origin
+    if config.run.branch_from is not None:
+        logger.info(
+            f"It branches from step {origin.step:,} of {config.run.branch_from}. The learning rate goes from "
+            f"{origin.learning_rate:.3g} to {LearningRateSchedule.of_run(metadata)(origin.step + 1):.3g} at the next step"
+        )
+    elif config.model.init_from is not None and config.train.steps:
+        logger.info(f"The peak learning rate is {config.optimizer.learning_rate:g}")
+    state = inherited.state or steps.initialize(config.run.seed, inherited.weights | _tokenizer_values(steps, inputs))
+    if "checkpoint.best" in config.given:
+        check_best_is_measured(config, steps, loader, state.variables)
+    metadata = dataclasses.replace(metadata, counters=inherited.counters, base_model=inherited.base_model)
+    return InitialState(origin.step, state, metadata)
+
+
+def _restore(start: RunStart, new: RunMetadata, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InitialState:
+    hosts.set_phase("reading a checkpoint")
+    config, abstract = new.config, steps.abstract_state
+    step, trees, saved = restore_latest(start.folder, start.saved_steps, abstract.to_trees(), hosts)
+    logger.info("Resuming %s from step %d", start.folder.path, step)
+    if config.train.steps > saved.config.train.steps > 0:
+        logger.info(describe_extension(LearningRateSchedule.of_run(saved), LearningRateSchedule.of_run(new), step))
+    best = saved.best
+    if best is not None and (
+        best.step not in start.saved_steps or best.held_out != inputs.loader.identity(config.eval.max_rows)
+    ):
+        logger.info("The best step so far is gone, or was measured on other data, so the search begins again")
+        best = None
+    metadata = dataclasses.replace(saved, config=config, origin=new.origin, best=best)
+    return InitialState(step, abstract.with_trees(trees), metadata)
+
+
+def _tokenizer_values(steps: StepFunctions, inputs: Inputs) -> Params:
+    values = steps.abstract_model.values_from(inputs.tokenizer)
+    weights = Weights({name: value.shape for name, value in values.items()}, lambda name, _: values[name])
+    return place_weights(weights, steps.abstract_model, steps.mesh, len(inputs.tokenizer))
+
+
+def warm_up(config: Config, steps: StepFunctions, inputs: Inputs, initial: InitialState, hosts: Hosts) -> None:
+    """Compile now, so that the first step and the first validation are not timed with it or taken for a stall."""
+    hosts.set_phase("compiling")
+    if initial.step < config.train.steps:
+        _ = steps.update
+        if inputs.loader.validation_rows:
+            _ = steps.evaluate
+    jax.block_until_ready(initial.state)
