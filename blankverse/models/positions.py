@@ -32,7 +32,7 @@ def position_rows(
 ) -> Int[Array, "batch length"]:
     """Return each token's row in the learned position table."""
     rows, pad_id = positions + config.position_offset, config.position_offset - 1
-    if not config.position_skips_pad_id:
+    if not config.position_skips_pad_id or pad_id < 0:
         return rows
     # A checkpoint's config may give the padding id to a real token, such as <s>, and it was trained that way.
     is_skipped = ids == pad_id

@@ -242,7 +242,7 @@ def test_every_other_key_is_read_by_a_run(job, monkeypatch):
     unread = {key for key in keys if not key.startswith((*COMPUTED, "launch.")) and key.split(".")[1] not in read}
     # The tests of readers, tokenizers, meshes, hosts and traces cover these, which this small run does not read.
     of_data = {f"data.{name}" for name in FilesConfig.model_fields | NewTokenizer.model_fields}
-    of_hosts = {f"cluster.{name}" for name in ("host", "hosts", "join_seconds", "silence_seconds")}
+    of_hosts = {f"cluster.{name}" for name in ("host", "hosts", "join_seconds", "start_seconds", "silence_seconds")}
     others = {"data.built_in_corpus", "data.validation", "mesh.fsdp", "mesh.tensor", "log.profile_steps"}
     assert unread <= of_data | of_hosts | others
 
