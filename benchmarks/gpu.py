@@ -21,7 +21,7 @@ from lower_bound import MODELS
 from measuring import describe_machine, read_lines, run, train
 from versus_peers import peer_job, time_transformers
 
-COMMON = ["data.vocab_size=4096", "data.holdout=0", "train.steps=39", "log.every=10"]
+COMMON = ["data.built_in_corpus=true", "data.vocab_size=4096", "data.holdout=0", "train.steps=39", "log.every=10"]
 TOY = ["model.width=32", "model.layers=1", "model.heads=2", "model.kv_heads=2", "model.ffn_width=64"]
 TOY += ["model.min_vocab_size=null", "data.seq_len=64", "train.batch_size=2"]
 SAVED_STEP = 20

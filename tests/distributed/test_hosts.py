@@ -64,6 +64,7 @@ def run_hosts(settings, tmp_path):
 @pytest.mark.smoke
 def test_the_hosts_time_the_attention_kernels_together_and_use_the_same_one(run_hosts, tmp_path):
     tiny = ["model.attention=triton", "model.heads=1", "model.layers=1", "train.batch_size=2", "data.holdout=0"]
+    tiny.append("eval.every=null")
     statuses, _, errors = run_hosts(2, [{"overrides": [*tiny, f"train.steps={steps}"]} for steps in (1, 2)])
     assert statuses == [0, 0], errors
     (label,) = json.loads((tmp_path / "run/run.json").read_text())["tuning"]["attention"].values()

@@ -206,9 +206,8 @@ def test_a_study_goes_on_after_a_stop_and_is_reported(prose, tmp_path, monkeypat
     assert first["loss"] == read_metrics(tmp_path / "out" / first["run"])[-1]["validation_loss"] != second["loss"]
     assert first["flops"] == pytest.approx(6e8, rel=0.05)
     assert first["tokens_scored"] == pytest.approx(0.15 * first["tokens_read"], rel=0.15)
-    assert all(
-        words in Parsed(tmp_path / "out/report.html").text for words in ("moods accuracy", "Tokens scored", "[MASK]")
-    )
+    report = Parsed(tmp_path / "out/report.html").text
+    assert "moods accuracy" in report and "Tokens scored" in report and "[MASK]" not in report
     assert "other settings" in cli(*command, "optimizer.learning_rate=1").stderr
     assert (
         "trained on other text"

@@ -10,10 +10,11 @@ IN_THE_CLOUD = ["run.dir=gs://bucket/My Run $(x)", "data.files=gs://bucket/store
 GKE = [*IN_THE_CLOUD, "launch.image=registry.example/team/trainer", "launch.secrets=[keys]", "--on", "gke"]
 TPU_VM = [*IN_THE_CLOUD, "launch.zone=us-east5-b", "launch.secrets=[HF_TOKEN]", "--on", "tpu-vm"]
 A3_MEGA = "launch.node_selector={cloud.google.com/gke-accelerator: nvidia-h100-mega-80gb}"
+LLAMA = ["llama3-8b", f"data.files={__file__}"]  # No test reads it.
 
 
 def dry_run(*arguments):
-    result = cli("submit", "llama3-8b", *arguments, "--dry-run", "--json")
+    result = cli("submit", *LLAMA, *arguments, "--dry-run", "--json")
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
 

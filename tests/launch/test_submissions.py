@@ -16,7 +16,7 @@ import blankverse
 from blankverse.launch import code, gke, pod, tpu_vm
 from blankverse.launch.job import JobRecord
 from blankverse.launch.submitting import BACKENDS
-from tests.launch.support import A3_MEGA, AWKWARD, GKE, TPU_VM, dry_run, file_of
+from tests.launch.support import A3_MEGA, AWKWARD, GKE, LLAMA, TPU_VM, dry_run, file_of
 from tests.support import cli, snapshot
 
 pytestmark = [pytest.mark.slow, pytest.mark.smoke]
@@ -27,7 +27,7 @@ def test_a_dry_run_writes_nothing_and_no_secret_is_in_it(arguments, tmp_path, mo
     monkeypatch.setenv("HF_TOKEN", "the secret")
     monkeypatch.chdir(tmp_path)
     arguments = [f"run.cache_dir={tmp_path}/cache", *["launch.target=v6e-256"] * (len(arguments) > 2), *arguments]
-    sent, shown = dry_run(*arguments), cli("submit", "llama3-8b", *arguments, "--dry-run").stdout
+    sent, shown = dry_run(*arguments), cli("submit", *LLAMA, *arguments, "--dry-run").stdout
     assert all(text in shown for text in sent["files"].values()) and "the secret" not in shown
     assert sent == dry_run(*arguments)
     assert not snapshot(tmp_path)
@@ -39,7 +39,7 @@ def test_what_is_submitted_is_what_the_dry_run_showed(stand_ins, tmp_path):
     )
     arguments = [f"run.dir={tmp_path}/run", "launch.target=h100-64", "launch.sbatch=[--time=9]", "--on", "slurm"]
     sent = dry_run(*arguments)
-    assert cli("submit", "llama3-8b", *arguments).exit_code == 0
+    assert cli("submit", *LLAMA, *arguments).exit_code == 0
     _, sbatch, squeue = calls()
     assert sbatch[:-1] == sent["commands"][0]
     assert {"--nodes=8", "--ntasks-per-node=1", "--gpus-per-node=8", "--requeue", "--time=9"} < set(sbatch)
@@ -93,7 +93,7 @@ def slurm_request(options):
     [
         ("h100-16", "--nodes=2 --gpus-per-node=8 --exclusive --mem=0"),
         ("h100-2", "--nodes=1 --gpus-per-node=2 --cpus-per-task=16 --mem=160G"),
-        ("h100-12 launch.gpus_per_host=4", "--nodes=3 --gpus-per-node=4 --exclusive --mem=0"),
+        ("h100-12 launch.gpus_per_host=4 mesh.data=3", "--nodes=3 --gpus-per-node=4 --exclusive --mem=0"),
         ("h100-4 launch.gpus_per_host=4", "--nodes=1 --gpus-per-node=4 --exclusive --mem=0"),
         ("h100-2 launch.cpus_per_gpu=3 launch.memory_gib_per_gpu=0", "--nodes=1 --gpus-per-node=2 --cpus-per-task=6"),
         ("h100-8 launch.sbatch=[--mem-per-cpu=2G]", "--nodes=1 --gpus-per-node=8 --exclusive --mem-per-cpu=2G"),
@@ -122,7 +122,7 @@ def test_a_slurm_job_asks_for_cpus_and_memory_in_only_one_way(settings, expected
 def test_a_slurm_job_is_fitted_to_the_clusters_nodes(target, sinfo, expected, stand_ins, tmp_path):
     calls = stand_ins(sbatch="echo 41", squeue="", sinfo="exit 1" if sinfo is None else f"echo '{sinfo}'")
     arguments = [f"run.dir={tmp_path}/run", "launch.sbatch=[--partition=big]", "--target", target, "--on", "slurm"]
-    result = cli("submit", "llama3-8b", *arguments)
+    result = cli("submit", *LLAMA, *arguments)
     asked, sbatch, _ = calls()
     assert "--partition=big" in asked and slurm_request(sbatch) == expected
     assert f"on {expected.split()[0].removeprefix('--nodes=')} host(s)" in result.stdout
@@ -249,7 +249,7 @@ def test_a_schedulers_answer_becomes_a_state(backend, answer, state, stand_ins):
 )
 def test_a_mistake_is_found_before_anything_is_sent(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = cli("submit", "llama3-8b", *arguments, *["--dry-run"] * (arguments[-1] != "local"))
+    result = cli("submit", *LLAMA, *arguments, *["--dry-run"] * (arguments[-1] != "local"))
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr and "the secret" not in result.stderr
     assert not snapshot(tmp_path)
