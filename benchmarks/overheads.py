@@ -52,16 +52,16 @@ def seconds_to_compile(*settings: str) -> float:
     from blankverse.data_pipeline.batches import batch_fields
     from blankverse.objectives.registry import Objective
     from blankverse.parallel.mesh import build_mesh
+    from blankverse.trainer import step
     from blankverse.trainer.inputs import open_inputs
-    from blankverse.trainer.step import StepFunctions
+    from blankverse.trainer.step import get_steps
 
     objective = Objective.of(blankverse.load_config("bench-causal", list(settings)))
     inputs, mesh = open_inputs(objective, None), build_mesh(objective.config)
     jax.clear_caches()
+    step._recent_steps.clear()
     began = time.perf_counter()
-    steps = StepFunctions(
-        objective.config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh
-    )
+    steps = get_steps(objective.config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
     _ = steps.update
     return time.perf_counter() - began
 

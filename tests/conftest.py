@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import functools
 import gc
@@ -17,9 +18,8 @@ import pytest
 import blankverse
 from blankverse.inference import runner
 from blankverse.parallel import mesh
-from blankverse.trainer import train, tuning
+from blankverse.trainer import step, train
 from tests import support
-from tests.shared_steps import SharedSteps
 
 # Compiling takes far longer than running models this small.
 jax.config.update("jax_disable_most_optimizations", True)
@@ -72,16 +72,10 @@ def use_devices(monkeypatch):
     return use
 
 
-@pytest.fixture(autouse=True)
-def shared_steps(monkeypatch):
-    for module in (train, tuning, runner):
-        monkeypatch.setattr(module, "Steps", SharedSteps)
-
-
 @pytest.fixture
 def own_steps(monkeypatch):
     """For a test that patches what is traced or compiled. It gets no other test's steps, and leaves them none."""
-    monkeypatch.setattr(SharedSteps, "built", [])
+    monkeypatch.setattr(step, "_recent_steps", collections.deque())
 
 
 @pytest.fixture

@@ -18,7 +18,6 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from typer.testing import CliRunner
 
 import blankverse
-from blankverse.baselines.elmo.char_cnn import spelling_table
 from blankverse.cli import app
 from blankverse.configs.data import UNNAMED, DataConfig
 from blankverse.data_pipeline.batches import batch_fields, finish_batch
@@ -31,7 +30,8 @@ from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.objectives import registry
 from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.metrics import compute_metrics
-from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.step import StepConfig, StepFunctions
+from blankverse.trainer.validation import validate
 
 PRESET_OF_STACK = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5", "window": "nplm", "lstm": "elmo"}
 VARIANTS = {
@@ -189,17 +189,21 @@ class Rig:
     def steps(self):
         mesh = build_mesh(self.config, jax.devices()[: self._devices])
         model = self.objective.device_half(len(self.tokenizer))
-        return StepFunctions(self.config, model, batch_fields(self.host), mesh, self._attention)
+        attention = self._attention or Attention(Backends.for_device(self.config.model.attention, jax.devices()[0]))
+        return StepFunctions(StepConfig.from_config(self.config), model, batch_fields(self.host), mesh, attention)
 
     def random_params(self):
-        return random_params(self.steps.abstract_model) | self._spellings()
+        return random_params(self.steps.abstract_model) | self.steps.abstract_model.values_from(self.tokenizer)
 
     def initial_state(self):
-        return self.steps.initialize(0, self._spellings())
+        return self.steps.initialize(0, self.steps.abstract_model.values_from(self.tokenizer))
 
-    def _spellings(self):
-        declared = self.steps.abstract_model.param_specs.items()
-        return {name: spelling_table(self.tokenizer, one.shape) for name, one in declared if one.role == "spelling"}
+    def update(self, state, batch, learning_rate, step=1):
+        return self.steps.update(state, batch, learning_rate, self.steps.loss_weights(step, self.config.train.steps))
+
+    def validate(self, loader, variables):
+        metrics = validate(self.steps, loader, variables, self.steps.loss_weights(1, 1000), max_rows=2048)
+        return {name.removeprefix("validation_"): value for name, value in metrics.items()}
 
     def batch(self, rows, **options):
         """Empty rows fill the batch."""
@@ -211,12 +215,12 @@ class Rig:
         return Loader(data, stores, self.host, batch_size=self.config.train.batch_size, seed=seed)
 
     def place(self, params, batch):
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.steps.abstract_state.params)
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, self.steps.abstract_state.variables)
         return jax.device_put(params, shardings), place_batch(batch, self.steps.mesh)
 
     def gradient_and_sums(self, params, batch):
         with jax.set_mesh(self.steps.mesh):
-            return jax.device_get(self._gradient(*self.place(params, batch), self.steps.weights_at(1)))
+            return jax.device_get(self._gradient(*self.place(params, batch), self.steps.loss_weights(1, 1000)))
 
     @functools.cached_property
     def _gradient(self):
@@ -230,7 +234,7 @@ class Rig:
         return self.figures(self.steps.evaluate(*self.place(params, batch)))
 
     def figures(self, sums):
-        return compute_metrics([sums], self.steps.weights_at(1))
+        return compute_metrics([sums], self.steps.loss_weights(1, 1000))
 
 
 shared_rig = functools.cache(Rig)

@@ -9,7 +9,7 @@ from blankverse.cli.preview import render
 from blankverse.cli.reporting import print_json
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.objectives.host_half import View
-from blankverse.trainer.loop import Loop
+from blankverse.trainer import train
 from tests.support import TINY, cli, short_run, snapshot
 
 
@@ -50,13 +50,13 @@ def test_train_prints_plain_lines_and_json_keeps_standard_output_to_itself(setti
 def test_preview_shows_the_batch_that_the_step_trains_on(settings, tmp_path, monkeypatch):
     shown = json.loads(cli("preview", "bert-tiny", *settings, "--step", 9, "--json").stdout)
     assert not (tmp_path / "run").exists()
-    trained_on, update = {}, Loop._update
+    trained_on, update = {}, train.train_step
 
-    def spy(self, batch):
-        update(self, batch)
-        trained_on[self.step] = {name: array.tolist() for name, array in jax.device_get(batch).items()}
+    def spy(steps, state, batch, step, schedule):
+        trained_on[step] = {name: array.tolist() for name, array in jax.device_get(batch).items()}
+        return update(steps, state, batch, step, schedule)
 
-    monkeypatch.setattr(Loop, "_update", spy)
+    monkeypatch.setattr(train, "train_step", spy)
     cli("train", "bert-tiny", *settings)
     assert shown == trained_on[9] != trained_on[8]
     assert json.loads(cli("preview", "bert-tiny", *settings, "--step", 9, "--json").stdout) == shown

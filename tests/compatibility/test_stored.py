@@ -14,6 +14,7 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.order import Order
 from blankverse.models.context import Context
 from blankverse.objectives import kit
+from blankverse.trainer.resume import branch_point
 from tests.compatibility.write_fixtures import IDS, JOB, SAVED_STEP
 from tests.support import cli, read_metrics
 
@@ -69,7 +70,7 @@ def test_a_record_of_version_1_has_the_full_shuffle_for_the_sources_that_its_bra
     stored = json.loads(path.read_text())
     stored["origin"] |= {"step": 2, "rows": 8, "cursors": {"dropped:99": 8}}
     record = RunMetadata.from_json(stored, path)
-    assert record.origin_at(3).orders == {"dropped:99": Order(), stored["sources"][""]: Order()}
+    assert branch_point(record, 3).orders == {"dropped:99": Order(), stored["sources"][""]: Order()}
     assert RunMetadata.from_json(json.loads(json.dumps(record.to_json())), path).origin == record.origin
 
 

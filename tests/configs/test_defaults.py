@@ -7,7 +7,7 @@ from blankverse import UserError, load_config
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.loader import read_config, recipes, to_yaml
 from blankverse.configs.model import ModelConfig
-from blankverse.parallel.axes import mesh_shape
+from blankverse.parallel.axes import resolve_mesh_shape
 from blankverse.trainer.schedule import LearningRateSchedule
 from tests.support import cli, read_metrics
 
@@ -122,10 +122,10 @@ def test_a_run_resumes_with_the_derived_defaults_that_it_began_with(job):
 def test_a_mesh_axis_must_divide_all_but_the_key_and_value_heads(overrides, key):
     config = load_config("llama-tiny", ["train.batch_size=24", *overrides])
     if key is None:
-        assert mesh_shape(config, 24, 1, "")["tensor"] > config.model.kv_heads
+        assert resolve_mesh_shape(config, 24, 1, "").tensor > config.model.kv_heads
     else:
         with pytest.raises(UserError, match=f"does not divide {key}"):
-            mesh_shape(config, 24, 1, "")
+            resolve_mesh_shape(config, 24, 1, "")
 
 
 def test_a_mesh_axis_must_divide_an_objectives_own_parameters(job, use_devices, tmp_path):

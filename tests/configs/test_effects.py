@@ -29,7 +29,7 @@ from blankverse.launch import code
 from blankverse.objectives.registry import Objective, objectives
 from blankverse.parallel.mesh import build_mesh
 from blankverse.trainer.schedule import LearningRateSchedule
-from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.step import get_steps
 from tests.support import cli, objective_settings, random_documents, store_of, unchecked_config, word_tokenizer
 
 SMALL = [
@@ -127,7 +127,7 @@ class Run:
     @functools.cached_property
     def steps(self):
         model = self.objective.device_half(len(self.tokenizer))
-        return StepFunctions(self.config, model, batch_fields(self.host), build_mesh(self.config, jax.devices()[:1]))
+        return get_steps(self.config, model, batch_fields(self.host), build_mesh(self.config, jax.devices()[:1]))
 
     @functools.cached_property
     def rates(self):
@@ -153,20 +153,25 @@ class Run:
 
     @functools.cached_property
     def loss(self):
-        steps, weights = self.steps, [self.steps.weights_at(step) for step in (1, self.config.train.steps)]
-        sums = functools.partial(steps._sums, training=True)
-        return digest(self._traced(sums, steps.abstract_state.params, steps._abstract_batch), weights)
+        steps, weights = (
+            self.steps,
+            [self.steps.loss_weights(step, self.config.train.steps) for step in (1, self.config.train.steps)],
+        )
+        sums = functools.partial(steps._loss_sums, training=True)
+        return digest(self._traced(sums, steps.abstract_state.variables, steps._abstract_batch), weights)
 
     @functools.cached_property
     def optimizer(self):
         state = self.steps.abstract_state
-        return self._traced(self.steps._optimizer.update, state.params, state.optimizer, state.params)
+        return self._traced(self.steps._optimizer.update, state.params, state.opt_state, state.params)
 
     @functools.cached_property
     def update(self):
         steps = self.steps
         with jax.set_mesh(steps.mesh):
-            return self._traced(steps._update, steps.abstract_state, steps._abstract_batch, 1.0, steps.weights_at(1))
+            return self._traced(
+                steps._update, steps.abstract_state, steps._abstract_batch, 1.0, steps.loss_weights(1, 1000)
+            )
 
     def differs_from(self, other, key):
         parts = ("rates", "optimizer") if key.startswith("optimizer.") else self.PARTS
@@ -179,6 +184,7 @@ def cases():
         yield pytest.param(name, False, id=name, marks=() if name in ALL_KEYS_IN_CI else pytest.mark.wide)
 
 
+@pytest.mark.usefixtures("own_steps")
 @pytest.mark.parametrize(("context", "is_own"), list(cases()))
 def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
     # As a stored config, so that the one override is all that the user gives.

@@ -56,7 +56,7 @@ def refused(*overrides, source="gpt-tiny", is_new=True):
     """Return the key that a run refuses, if any."""
     objective = Objective.of(blankverse.load_config(source, overrides))
     try:
-        locate_data(objective, is_new=is_new)
+        locate_data(objective.config, is_new=is_new)
     except UserError as error:
         key, _, rest = str(error).partition(" ")
         assert rest.startswith("has no effect")

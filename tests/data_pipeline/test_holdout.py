@@ -18,6 +18,7 @@ from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.mixture import BranchPoint, source_key
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
 from blankverse.trainer.inputs import open_stores
+from blankverse.trainer.resume import branch_point
 from tests.data_pipeline.support import RawMaker, write
 from tests.support import store_of
 
@@ -117,7 +118,7 @@ def test_a_run_of_version_1_and_its_branch_keep_the_end_and_validate_on_its_firs
     record = dataclasses.replace(record, origin=mixed_loader(record.origin).mixture.origin)
     again = RunMetadata.from_json(json.loads(json.dumps(record.to_json())), STORED_RUN)
     assert again.origin == record.origin
-    for origin in (again.origin, again.origin_at(3)):
+    for origin in (again.origin, branch_point(again, 3)):
         loader = mixed_loader(origin)
         assert list(loader.mixture.origin.holdouts.values()) == [[(90_000, 100_000)]]
         sets = loader.validation(16)
@@ -130,8 +131,10 @@ def test_only_a_run_of_version_1_goes_on_from_its_cached_store_when_a_file_comes
     write(tmp_path / "text", {"a.txt": "a b c\n" * 50, "b.txt": "d e\n" * 50})
     overrides = [f"data.files={tmp_path}/text", f"run.dir={tmp_path}/run", f"run.cache_dir={tmp_path}/cache"]
     baseline = Baseline.of(blankverse.load_config("ngram-tiny", overrides))
-    tokenizer, first = open_stores(baseline, None)
+    tokenizer, first = open_stores(baseline.config, baseline.special_tokens, None)
     key = source_key(first[""], 200, by_sentence=False)
     record = RunMetadata(baseline.config, tokenizer, {"": key}, BranchPoint(legacy_sources=(key,) if is_legacy else ()))
     (tmp_path / "text/b.txt").rename(tmp_path / "text/b.txt~")
-    assert open_stores(baseline, record)[1][""].num_documents == (100 if is_legacy else 50)
+    assert open_stores(baseline.config, baseline.special_tokens, record)[1][""].num_documents == (
+        100 if is_legacy else 50
+    )

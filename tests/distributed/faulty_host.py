@@ -22,13 +22,13 @@ import blankverse
 from blankverse.checkpoint import manager
 from blankverse.cli.reporting import logged, reported
 from blankverse.data_pipeline.loader import Loader
-from blankverse.trainer import loop, train
+from blankverse.trainer import train, validation
 
 PHASES = {
     "compilation": (train, "tune_steps", lambda *_: 0),
     "reading": (Loader, "_batch", lambda self, reader, step, rows: step),
-    "a step": (loop.Loop, "_update", lambda self, batch: self.step + 1),
-    "validation": (loop, "validate", lambda *_: None),
+    "a step": (train, "train_step", lambda steps, state, batch, step, _: step),
+    "validation": (validation, "validate", lambda *_: None),
     "a save": (manager.CheckpointManager, "save", lambda self, step, *_: step),
 }
 EFFECTS = {
@@ -38,7 +38,7 @@ EFFECTS = {
     "hang": lambda: time.sleep(1000),
     "exception": lambda: 1 / 0,
 }
-fault = {}
+fault, config = {}, None
 
 
 def renumber_devices():
@@ -64,23 +64,24 @@ def arm(phase, owner, name, step_of):
     setattr(owner, name, armed)
 
 
-def record(running, batch):
-    folder = Path(f"{running.folder.path}-batches")
+def record(steps, state, batch, step, schedule):
+    folder = Path(f"{config.run.dir}-batches")
     folder.mkdir(exist_ok=True)
     for shard in batch["inputs"].addressable_shards:
-        np.save(folder / f"{running.step + 1}-{shard.index[0].start or 0}-of-{jax.process_count()}", shard.data)
+        np.save(folder / f"{step}-{shard.index[0].start or 0}-of-{jax.process_count()}", shard.data)
 
 
 @reported
 def main(job):
-    global fault
+    global fault, config
     renumber_devices()
     for phase, target in PHASES.items():
         arm(phase, *target)
     for run in job["runs"]:
         fault = run.get("fault", {})
         with logged(as_json=True):
-            result = blankverse.train(blankverse.load_config("gpt-tiny", job["overrides"] + run.get("overrides", [])))
+            config = blankverse.load_config("gpt-tiny", job["overrides"] + run.get("overrides", []))
+            result = blankverse.train(config)
         assert jax.process_count() == 1 or jax.process_index() != global_state.process_id
         print(json.dumps([result.step, result.stopped_by]), flush=True)
 

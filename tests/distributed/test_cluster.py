@@ -14,7 +14,7 @@ from blankverse.distributed.hosts import initialize_distributed
 from blankverse.launch.gke import jobset
 from blankverse.launch.job import Job, JobFolder
 from blankverse.launch.targets import Target
-from blankverse.parallel.axes import mesh_shape
+from blankverse.parallel.axes import resolve_mesh_shape
 
 EIGHT = "0,1,2,3,4,5,6,7"
 INDEXED_JOB = {"KUBERNETES_SERVICE_HOST": "c", "JOB_COMPLETION_INDEX": "0"}
@@ -105,7 +105,7 @@ def test_an_unexpected_number_of_devices_stops_the_run(job, tmp_path, monkeypatc
 
 def test_only_data_parallelism_crosses_slices():
     def shape(*overrides):
-        return list(mesh_shape(blankverse.load_config("llama3-8b", overrides), 256, 4, "").values())
+        return list(resolve_mesh_shape(blankverse.load_config("llama3-8b", overrides), 256, 4, ""))
 
     assert shape() == [4, 64, 1]
     assert shape("mesh.data=-1", "mesh.fsdp=8", "mesh.tensor=2") == [16, 8, 2]

@@ -20,7 +20,7 @@ from blankverse.kernels.attention.triton_attention import Triton
 from blankverse.kernels.attention.xla import Xla
 from blankverse.kernels.dropout import Dropout
 from blankverse.objectives.packing import positions_of
-from blankverse.parallel.sharding import MESH_AXES
+from blankverse.parallel.axes import MeshShape
 from tests.support import assert_trees_close
 
 SPEC = AttentionSpec("causal", None, 128, 128, 4, 2, 16, "bfloat16")
@@ -81,7 +81,7 @@ def run(backend, arrays, mask, cotangent, dropout=None):
         output, pull_back = jax.vjp(attend, arrays)
         return output, pull_back(cotangent)[0]
 
-    mesh = jax.make_mesh((1, 2, 2), MESH_AXES, (AxisType.Auto,) * 3, devices=jax.devices()[:4])
+    mesh = jax.make_mesh((1, 2, 2), MeshShape._fields, (AxisType.Auto,) * 3, devices=jax.devices()[:4])
     with jax.set_mesh(mesh):
         return jax.device_get(both_ways(arrays))
 

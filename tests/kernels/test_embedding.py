@@ -5,7 +5,7 @@ import pytest
 from jax.sharding import AxisType
 
 from blankverse.kernels.embedding import lookup_embeddings
-from blankverse.parallel.sharding import MESH_AXES
+from blankverse.parallel.axes import MeshShape
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 4, 1), (2, 2, 2)])
@@ -22,7 +22,7 @@ def test_rows_are_read_and_a_frequent_tokens_gradient_is_added_up_whole(sizes, d
         rows, pull_back = jax.vjp(lambda table: lookup_embeddings(table, jnp.asarray(ids), dtype, "vocab"), table)
         return rows, *pull_back(jnp.asarray(cotangent))
 
-    with jax.set_mesh(jax.make_mesh(sizes, MESH_AXES, (AxisType.Auto,) * 3)):
+    with jax.set_mesh(jax.make_mesh(sizes, MeshShape._fields, (AxisType.Auto,) * 3)):
         rows, gradient = both_ways(table)
     np.testing.assert_allclose(rows, table[ids], rtol=tolerance)
     np.testing.assert_allclose(gradient, expected, rtol=tolerance)

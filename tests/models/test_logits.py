@@ -8,14 +8,14 @@ import torch
 from jax.sharding import AxisType
 
 from blankverse.models.logits import Logits
-from blankverse.parallel.sharding import MESH_AXES
+from blankverse.parallel.axes import MeshShape
 from tests.support import Rig
 
 VOCAB, PADDED = 201, 256
 
 
 def mesh_of(*shape):
-    return jax.make_mesh(shape, MESH_AXES, (AxisType.Auto,) * 3, devices=jax.devices()[: np.prod(shape)])
+    return jax.make_mesh(shape, MeshShape._fields, (AxisType.Auto,) * 3, devices=jax.devices()[: np.prod(shape)])
 
 
 @pytest.mark.parametrize(("shape", "chunk"), [((1, 1, 1), 1000), ((1, 1, 1), 5), ((2, 2, 2), 4), ((1, 1, 4), 9)])

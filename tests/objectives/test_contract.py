@@ -14,7 +14,6 @@ from blankverse.models.context import Context
 from blankverse.objectives import registry
 from blankverse.objectives.device_half import tokens_of
 from blankverse.parallel.mesh import place_batch
-from blankverse.trainer.loop import validate
 from tests.support import (
     VARIANTS,
     WORDS,
@@ -248,11 +247,11 @@ def test_a_planted_pattern_is_learned(objective):
         documents = [np.repeat([index % 8, index % 8 + 8], 4) for index in range(1500)]
     loader = rig.loader(documents, holdout=2400)
     state = rig.initial_state()
-    before, last = validate(rig.steps, loader, state.params, 1), 180 if objective in PLAINEST.values() else 300
+    before, last = rig.validate(loader, state.variables), 180 if objective in PLAINEST.values() else 300
     for step in range(1, last + 1):
         rate = 3e-3 * min(1, step / 30, (last + 1 - step) / 50)  # Or the last step may fall on a spike.
-        state, _ = rig.steps.update(state, place_batch(loader.batch(step).arrays, rig.steps.mesh), rate, 1)
-    after = validate(rig.steps, loader, state.params, 1)
+        state, _ = rig.update(state, place_batch(loader.batch(step).arrays, rig.steps.mesh), rate, 1)
+    after = rig.validate(loader, state.variables)
     for term in (name for name in after if name.endswith("_loss")):
         assert after[term] < min(before[term], math.log(8)) / 2, term
 
@@ -263,7 +262,7 @@ def test_weight_decay_shrinks_the_documented_roles(objective, scan):
     rig = Rig(objective, f"model.scan={scan}")
     params = rig.random_params()
     placed, no_targets = rig.place(params, rig.batch([]))
-    state, outcome = rig.steps.update(rig.steps.initialize(0)._replace(params=placed), no_targets, 0.5, 1)
+    state, outcome = rig.update(rig.steps.initialize(0)._replace(params=placed), no_targets, 0.5, 1)
 
     assert outcome.grad_norm == 0
     assert rig.figures(outcome.sums)["loss"] == 0
@@ -280,7 +279,7 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
         rig = shared_rig(objective, *["train.batch_size=4"] * (batch_size == 4))
         loader = rig.loader(documents, holdout=sum(map(len, documents[1:])), seed=batch_size)
         params, _ = rig.place(rig.random_params(), rig.batch([]))
-        first, second = (validate(rig.steps, loader, params, 1) for _ in range(2))
+        first, second = (rig.validate(loader, params) for _ in range(2))
         assert first == second
         counts = [rig.steps.model.counts(batch.arrays) for batch in loader.validation(1000)[""]]
         results.append((first, jax.tree.map(lambda *values: int(sum(values)), *counts)))

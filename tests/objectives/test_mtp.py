@@ -117,7 +117,7 @@ def test_the_step_uses_the_weight_of_its_own_number():
     for step, moves in ((5, True), (6, False)):
         state = rig.steps.initialize(0)
         before = jax.device_get(copy.deepcopy(state.params))
-        state, _ = rig.steps.update(state, rig.place(before, rig.batch(uneven_rows(rig)))[1], 1e-2, step)
+        state, _ = rig.update(state, rig.place(before, rig.batch(uneven_rows(rig)))[1], 1e-2, step)
         assert any((state.params[name] != before[name]).any() for name in before if "extra_heads" in name) == moves
 
 
@@ -149,7 +149,7 @@ def test_the_trunk_exports_as_a_causal_model_and_the_heads_come_back(run, corpus
         "data.seq_len=32",
         "train.steps=0",
     ]
-    assert "Initialised, as it has none: extra_heads.0" in cli("train", "mtp-tiny", *deeper).stdout
+    assert "Newly initialized: extra_heads.0" in cli("train", "mtp-tiny", *deeper).stdout
 
     heads, described = tmp_path / "out/extra_heads.safetensors", tmp_path / "out/blankverse.json"
     stored = json.loads(described.read_text())

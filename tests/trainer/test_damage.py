@@ -22,7 +22,6 @@ from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
-from blankverse.trainer.state import TrainState
 from tests.support import assert_trees_close, tiny_config, word_tokenizer
 
 # Outside pytest these go to standard error, where the trainer holds them back.
@@ -42,7 +41,7 @@ ARRAY_FILES = ["manifest.ocdbt", "d/*", "ocdbt.process_0/d/*"]
 
 def abstract_state(name="kernel", shape=WEIGHTS.shape):
     array = jax.ShapeDtypeStruct(shape, np.float32, sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
-    return TrainState({name: array}, {"mu": array})
+    return {"params": {name: array}, "optimizer": {"mu": array}}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +49,9 @@ def sound(tmp_path_factory):
     folder, array = RunFolder(tmp_path_factory.mktemp("sound")), jax.device_put(WEIGHTS)
     saver = CheckpointManager(folder, CheckpointConfig())
     saver.save(
-        1, TrainState({"kernel": array}, {"mu": array}), RunMetadata(tiny_config("causal"), word_tokenizer(), {})
+        1,
+        {"params": {"kernel": array}, "optimizer": {"mu": array}},
+        RunMetadata(tiny_config("causal"), word_tokenizer(), {}),
     )
     saver.close()
     return folder.checkpoints / "1"
@@ -101,7 +102,7 @@ def test_harm_to_the_files_that_nothing_needs_costs_nothing(how, checkpoint):
     for pattern in ("_CHECKPOINT_METADATA", "**/commit_success.txt", "*/_sharding", "*/ocdbt.process_0/manifest.ocdbt"):
         harm(checkpoint, pattern, how)
     state, _ = restore(checkpoint, abstract_state(), Hosts())
-    assert_trees_close(state.params | state.optimizer, {"kernel": WEIGHTS, "mu": WEIGHTS}, 0)
+    assert_trees_close(state["params"] | state["optimizer"], {"kernel": WEIGHTS, "mu": WEIGHTS}, 0)
 
 
 @pytest.mark.parametrize("name", ["params", "optimizer", "record"])

@@ -83,7 +83,7 @@ def test_a_disk_that_takes_no_more_leaves_the_only_checkpoint_whole(corpus, job,
 @pytest.mark.slow
 @pytest.mark.wide
 def test_one_host_ends_on_a_stall_if_it_is_given_a_limit(corpus, tmp_path):
-    hang = "import time; from blankverse.trainer import loop; loop.validate = lambda *_: time.sleep(999)"
+    hang = "import time; from blankverse.trainer import validation as v; v.validate = lambda *_: time.sleep(999)"
     result = train_in_a_process(corpus, tmp_path / "run", "cluster.stall_seconds=3", before=hang)
     assert result.returncode == 1
     assert result.stderr == "error: host 0 has been validating at step 6 for over cluster.stall_seconds=3\n"

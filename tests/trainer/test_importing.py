@@ -11,7 +11,7 @@ import transformers
 
 import blankverse
 from blankverse import UserError
-from blankverse.trainer import train as start
+from blankverse.trainer import startup
 from tests.evaluation.support import write_task
 from tests.huggingface.support import VOCAB_SIZE, edit_tensors, publish, short_run_from, trained_pipeline
 from tests.support import assert_trees_close, read_metrics, repeatable, rewind, snapshot
@@ -57,14 +57,14 @@ def test_the_architecture_replaces_a_recipes_and_yields_to_the_users_context_set
 def test_tensors_land_in_their_shards(source, continued, use_devices, monkeypatch):
     publish(source, "llama", max_shard_size="30KB")
     use_devices(4)
-    placed, place = {}, start.place_weights
+    placed, place = {}, startup.place_weights
 
     def spy(*arguments):
         params = place(*arguments)
         placed.update({name: value.addressable_shards[0].data.shape for name, value in params.items()})
         return params
 
-    monkeypatch.setattr(start, "place_weights", spy)
+    monkeypatch.setattr(startup, "place_weights", spy)
     run = blankverse.train(continued("gpt-tiny", "mesh.fsdp=2", "mesh.tensor=2", "train.steps=0")).run_dir
     assert placed["backbone.decoder.layers.ffn.up.kernel"] == (3, 18, 25)
     assert placed["head.table"] == (384, 18)
@@ -97,7 +97,7 @@ def test_missing_heads_are_initialised_and_listed(source, continued, caplog):
     theirs = publish(source, "bert", "BertModel")
     with caplog.at_level(logging.INFO, "blankverse"):
         params = blankverse.load(blankverse.train(continued("bert-tiny", "train.steps=0")).run_dir).params
-    assert "Initialised, as it has none: head.bias, head.dense.bias, head.dense.kernel, head.norm.bias, " in caplog.text
+    assert "Newly initialized: head.bias, head.dense.bias, head.dense.kernel, head.norm.bias, " in caplog.text
     assert "Left out: pooler.dense." in caplog.text
     assert params["head.dense.kernel"].std() == pytest.approx(0.02, rel=0.1)
     np.testing.assert_array_equal(

@@ -14,7 +14,7 @@ import pytest
 import blankverse
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import LogConfig
-from blankverse.trainer import background, loggers, metrics, profiler
+from blankverse.trainer import background, loggers, profiler
 from blankverse.trainer.loggers import MetricsLog
 from blankverse.trainer.profiler import ProfileWindow
 from tests.support import read_metrics
@@ -104,7 +104,7 @@ def test_every_logger_catches_up_after_an_outage_and_warns_once(begins_after, ou
 
 
 def test_a_hung_store_delays_one_save_and_the_close_by_their_limits(outage, open_log, monkeypatch, caplog):
-    monkeypatch.setattr(metrics, "_FLUSH_SECONDS", 0.2)
+    monkeypatch.setattr(loggers, "_FLUSH_SECONDS", 0.2)
     monkeypatch.setattr(background, "CLOSE_SECONDS", 0.2)
     outage.responsive.clear()
     log, began = open_log(0, "log.wandb=project"), time.monotonic()

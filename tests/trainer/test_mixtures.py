@@ -12,7 +12,7 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.order import Order
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import open_inputs
-from blankverse.trainer.resume import Parent
+from blankverse.trainer.resume import Parent, branch_point
 from tests.data_pipeline.support import write_megatron
 from tests.support import (
     Rig,
@@ -199,7 +199,7 @@ def test_a_run_notices_an_edit_outside_a_pairs_sample_but_lets_the_pair_move(job
     write_megatron(tmp_path / "pair", [[[300] * 1000 + [301] + [300] * 999]])
     with pytest.raises(UserError, match=r"another size or version.*run.branch_from="):
         resume(stored, "pair")
-    branch = open_inputs(Objective.of(config("pair")), None, Parent(tmp_path, record, record.origin_at(3))).loader
+    branch = open_inputs(Objective.of(config("pair")), None, Parent(tmp_path, record, branch_point(record, 3))).loader
     assert branch.mixture.cursors_after(3) == {"": 3 * branch.batch_size}
     # Release 0.1.0 stored no version.
     old = stored | {"format_version": 1, "origin": {"step": 0, "rows": 0, "cursors": {}, "learning_rate": 0.0}}

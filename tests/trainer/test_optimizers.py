@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.models.parameters import ParamSpec
-from blankverse.parallel.sharding import MESH_AXES
+from blankverse.parallel.axes import MeshShape
 from blankverse.trainer.muon import orthogonalize
-from blankverse.trainer.optimizers import build_optimizer
+from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
 from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
 
 DECLARED = {
@@ -30,7 +30,7 @@ def draw(seed):
 
 
 def optimize(config, steps=4):
-    optimizer, params = build_optimizer(config, DECLARED), draw(0)
+    optimizer, params = build_optimizer(OptimizerSpec.from_config(config), DECLARED), draw(0)
     state, update = optimizer.init(params), jax.jit(optimizer.update)
     for step in range(1, steps + 1):
         direction, state = update(draw(step), state, params)
@@ -105,7 +105,7 @@ def test_muons_step_is_its_polynomial_of_the_singular_values_on_any_mesh(sizes):
     rng = np.random.default_rng(0)
     momenta = {name: rng.normal(size=one.shape).astype(np.float32) * 1e-9 for name, one in declared.items()}
     momenta["wide"][1] = 0
-    with jax.set_mesh(jax.make_mesh(sizes, MESH_AXES, (jax.sharding.AxisType.Auto,) * 3)):
+    with jax.set_mesh(jax.make_mesh(sizes, MeshShape._fields, (jax.sharding.AxisType.Auto,) * 3)):
         steps, _ = jax.jit(orthogonalize(declared, 0.5, "float32").update)(momenta, ())
     for name, momentum in momenta.items():
         left, values, right = np.linalg.svd(momentum.astype(np.float64), full_matrices=False)
@@ -180,7 +180,9 @@ def test_layer_decay_slows_each_block_by_its_distance_from_the_head():
         for name, own in levels.items()
     }
     ones = {name: np.ones(one.shape, np.float32) for name, one in declared.items()}
-    optimizers = (build_optimizer(OptimizerConfig(layer_decay=decay), declared) for decay in (1, 0.5))
+    optimizers = (
+        build_optimizer(OptimizerSpec.from_config(OptimizerConfig(layer_decay=decay)), declared) for decay in (1, 0.5)
+    )
     plain, decayed = (optimizer.update(ones, optimizer.init(ones), ones)[0] for optimizer in optimizers)
     for name, own in levels.items():
         np.testing.assert_allclose(decayed[name], plain[name] * 0.5 ** np.reshape(own, (-1, 1)), err_msg=name)

@@ -16,7 +16,7 @@ from blankverse import RunError, UserError
 from blankverse.checkpoint import manager
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.loader import Loader
-from blankverse.trainer import loop, train
+from blankverse.trainer import tracker, train, validation
 from blankverse.trainer.schedule import LearningRateSchedule
 from tests.support import read_metrics, repeatable, snapshot
 
@@ -72,8 +72,8 @@ def test_the_log_has_each_term_validation_and_speed(job, tmp_path):
 
 def test_the_loop_fetches_from_the_device_only_to_log(job, monkeypatch):
     events = []
-    before_calls(monkeypatch, loop.Loop, "_update", lambda *_: events.append("u"))
-    before_calls(monkeypatch, loop.Loop, "_check_outcomes", lambda *_: events.append("W"))
+    before_calls(monkeypatch, train, "train_step", lambda *_: events.append("u"))
+    before_calls(monkeypatch, tracker.RunTracker, "_drain", lambda *_: events.append("W"))
     before_calls(monkeypatch, jax, "device_get", lambda *_: events.append("" if events[-1] in "W" else "stray"))
     blankverse.train(job("log.every=5", "eval.every=null", "checkpoint.every=null"))
     assert "".join(events) == "uW" + "uuuuW" + "uuuuuW" + "uuW" + "W"
@@ -83,9 +83,9 @@ def test_the_loop_fetches_from_the_device_only_to_log(job, monkeypatch):
     ("owner", "name", "when", "stops_at"),
     [
         (train, "tune_steps", lambda *_: True, 0),
-        (loop.Loop, "_update", lambda self, batch: self.step == 2, 3),
+        (train, "train_step", lambda steps, state, batch, step, _: step == 3, 3),
         (manager.CheckpointManager, "save", lambda self, at, *_: at == 4, 4),
-        (loop, "validate", lambda *_: True, 6),
+        (validation, "validate", lambda *_: True, 6),
     ],
     ids=["compilation", "a step", "a save", "validation"],
 )
@@ -105,9 +105,11 @@ def test_a_signal_saves_and_stops_during(owner, name, when, stops_at, number, jo
 
 def test_a_notice_is_answered_with_a_save_before_a_validation_that_is_due(job, monkeypatch):
     events = []
-    before_calls(monkeypatch, loop.Loop, "_update", lambda self, _: self.step == 5 and signal.raise_signal(15))
+    before_calls(
+        monkeypatch, train, "train_step", lambda steps, state, batch, step, _: step == 6 and signal.raise_signal(15)
+    )
     before_calls(monkeypatch, manager.CheckpointManager, "save", lambda self, at, *_: events.append(at))
-    before_calls(monkeypatch, loop, "validate", lambda *_: events.append("validation"))
+    before_calls(monkeypatch, validation, "validate", lambda *_: events.append("validation"))
     assert "validation_loss" in blankverse.train(job()).metrics
     assert events == [4, 6, "validation"]
 

@@ -12,7 +12,7 @@ SHARDED = ["mesh.data=2", "mesh.fsdp=2", "mesh.tensor=2"]
 def test_state_is_born_sharded_with_the_same_values_as_on_one_device():
     state, alone = Rig("causal", *SHARDED, devices=8).steps.initialize(3), shared_rig("causal").steps.initialize(3)
     assert_trees_close(state.params, alone.params, 0)
-    moments = state.optimizer["adamw"]
+    moments = state.opt_state["adamw"]
     for name in (
         "backbone.embeddings.tokens",
         "backbone.decoder.layers.ffn.up.kernel",
@@ -39,7 +39,7 @@ def test_initial_values_follow_their_declarations_and_the_seed():
 def test_an_update_donates_the_state_and_gives_the_same_result_on_a_mesh(optimizer):
     def updated(rig):
         state = rig.steps.initialize(0)
-        new, _ = rig.steps.update(state, place_batch(rig.batch(uneven_rows(rig)), rig.steps.mesh), 1e-3, 1)
+        new, _ = rig.update(state, place_batch(rig.batch(uneven_rows(rig)), rig.steps.mesh), 1e-3, 1)
         assert all(leaf.is_deleted() for leaf in state.params.values())
         return new.params
 

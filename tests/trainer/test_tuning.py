@@ -16,12 +16,13 @@ from blankverse.errors import UserError
 from blankverse.kernels.attention import autotune
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.objectives.registry import Objective
+from blankverse.parallel.axes import MeshShape
 from blankverse.trainer import attention_tuning, tuning
 from blankverse.trainer.layouts import candidate_layouts, choose_layout
 from blankverse.trainer.memory import CompiledMemory, MemoryEstimator
 from tests.support import Rig, read_metrics, repeatable, rewind, uneven_rows, word_tokenizer
 
-ONE_DEVICE = {"data": 1, "fsdp": 1, "tensor": 1}
+ONE_DEVICE = MeshShape()
 
 
 def settings(platform, recipe, *overrides):
@@ -66,7 +67,9 @@ def test_a_run_takes_the_first_layout_that_fits_and_keeps_it_when_it_resumes(job
     sizes = {"none": 100, "products": 96, "attention": 50, "full": 10}
     monkeypatch.setattr(tuning, "memory_limit", lambda _: 100)
     monkeypatch.setattr(
-        tuning, "compile_step", lambda steps: CompiledMemory(False, 0, 0, sizes[steps.config.model.remat])
+        tuning,
+        "compile_step",
+        lambda steps: CompiledMemory(False, 0, 0, sizes[steps.model.backbone.decoder.config.remat]),
     )
     run = blankverse.train(job("model.scan=auto", "train.steps=4", "data.holdout=0")).run_dir
     assert (record_of(run)["config"]["model"]["remat"], record_of(run)["tuning"]["remat"]) == ("auto", "attention")
