@@ -1,0 +1,1 @@
+"""Saving and restoring checkpoints, the run folder, opening a pretrained model, and export."""

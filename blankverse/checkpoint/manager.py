@@ -156,7 +156,11 @@ def load_state(checkpoint: Path, abstract: Trees, hosts: Hosts) -> Trees:
     # Its barriers go by the process id of `jax.distributed`, which `hosts.index` is and `jax.process_index()` is not.
     context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
     with diagnosing(absolute(checkpoint), abstract), context:
-        return dict(ocp.load_checkpointables(_orbax_path(checkpoint), abstract))
+        trees = dict(ocp.load_checkpointables(_orbax_path(checkpoint), abstract))
+        # A partial load returns an array that the checkpoint lacks as it was asked for.
+        if missing := [name for tree in trees.values() for name in tree if not isinstance(tree[name], jax.Array)]:
+            raise ValueError(f"it has no array {missing[0]}")
+    return trees
 
 
 def _orbax_path(path: Path) -> str:

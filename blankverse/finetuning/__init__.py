@@ -1,0 +1,1 @@
+"""Fine-tuning: the five tasks, their readers and their scores."""

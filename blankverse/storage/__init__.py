@@ -1,0 +1,1 @@
+"""One layer for local, bucket and hub paths."""

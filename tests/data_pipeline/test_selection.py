@@ -123,7 +123,7 @@ def test_a_run_on_its_own_folder_resumes_whatever_blankverse_writes_there(run_di
     texts = read(corpus)
     write(tmp_path, {"text.jsonl": corpus.read_bytes()})
     settings = ["data.files=.", f"run.dir={run_dir}", "run.cache_dir=cache", "log.tensorboard=true"]
-    monkeypatch.setattr("blankverse.trainer.train.use_compilation_cache", lambda _: None)
+    monkeypatch.setattr("blankverse.trainer.tuning.use_compilation_cache", lambda _: None)
     signature = corpus_of(".").signature()
     blankverse.train(job(*settings, "train.steps=4"))
 

@@ -194,7 +194,7 @@ def test_a_study_goes_on_after_a_stop_and_is_reported(prose, tmp_path, monkeypat
         begun.append(objective.config.objective.name)
         return start.TrainResult(None, 0, {}, signal.SIGTERM) if len(begun) == 3 else train(objective)
 
-    monkeypatch.setattr(run.start, "train", stopping_the_third)
+    monkeypatch.setattr(run.train, "train", stopping_the_third)
     assert cli(*command).exit_code == 143
     done = snapshot(tmp_path / "out/runs")
     result = json.loads(cli(*command).stdout)

@@ -47,7 +47,7 @@ def begin(planned):
         (folder.checkpoints / "1").mkdir(parents=True)
         return mock.Mock(stopped_by="a signal")
 
-    with mock.patch.object(run.start, "train", train):
+    with mock.patch.object(run.train, "train", train):
         planned.run(export=True)
 
 

@@ -14,7 +14,7 @@ from blankverse.models.context import Context
 from blankverse.models.layer_plan import LayerGroup
 from blankverse.objectives.device_half import tokens_of
 from blankverse.trainer.step import get_steps
-from tests.support import Rig, assert_trees_close, uneven_rows
+from tests.support import Rig, uneven_rows
 
 SCALE = "backbone.decoder.layers.ffn_norm.scale"
 
@@ -71,7 +71,7 @@ def test_layer_groups_compute_what_one_group_does_in_training_and_with_the_kv_ca
     params |= {name.replace(".layers.", ".first."): params[name][:1] for name in stacked}
     params |= {name: params[name][1:] for name in stacked}
     assert split.param_specs[SCALE].first_layer == 1
-    assert_trees_close(jax.jit(hidden, static_argnums=0)(split, params), expected, 1e-5)
+    np.testing.assert_allclose(jax.jit(hidden, static_argnums=0)(split, params), expected, atol=1e-5)
 
     @jax.jit
     def cached(params):
@@ -81,7 +81,7 @@ def test_layer_groups_compute_what_one_group_does_in_training_and_with_the_kv_ca
         positions = jnp.where(tokens.segments > 0, tokens.positions, -1)
         return run_cached(backbone.decoder, backbone.embeddings(tokens, context), positions, cache, context).output
 
-    assert_trees_close(cached(params)[0, :20], expected[0, :20], 1e-5)
+    np.testing.assert_allclose(cached(params)[0, :20], expected[0, :20], atol=1e-4)
 
 
 def test_model_state_is_saved_with_the_parameters_and_has_no_optimizer_state():

@@ -116,7 +116,7 @@ def test_weights_and_biases_gets_the_log_under_one_id_across_a_resume(job, monke
 def test_a_trainer_whose_lease_is_taken_leaves_and_writes_no_more(tmp_path):
     script = """if True:
         import pathlib, sys, time
-        from blankverse.trainer import locks
+        from blankverse.checkpoint import locks
         locks._RENEWAL_SECONDS, path = 0.05, pathlib.Path(sys.argv[1])
         with locks._leased(path, "the first"):
             for _ in range(3000):

@@ -93,7 +93,7 @@ def test_a_step_that_cannot_fit_an_accelerator_is_refused_with_what_to_change(mo
 def test_the_masks_that_are_timed_are_those_of_the_batch():
     rig = Rig("span")
     batch = rig.batch(uneven_rows(rig))
-    masks = attention_tuning._masks_of(rig.steps, batch, training=True)
+    masks = attention_tuning._compute_masks(rig.steps, batch, training=True)
     inputs, targets = batch["segments"], batch["decoder_segments"]
     for mask, expected in zip(masks.values(), [(inputs, inputs), (targets, targets), (targets, inputs)], strict=True):
         np.testing.assert_array_equal(mask.query_segments, expected[0])
@@ -106,7 +106,7 @@ def test_masks_made_inside_a_loop_are_replaced_by_synthetic_ones(monkeypatch):
     monkeypatch.setattr(
         rig.steps, "trace_losses", lambda rows, *a, **k: jax.checkpoint(lambda rows: trace(rows, *a, **k))(rows)
     )
-    (mask,) = attention_tuning._masks_of(rig.steps, rig.batch([]), training=True).values()
+    (mask,) = attention_tuning._compute_masks(rig.steps, rig.batch([]), training=True).values()
     assert mask.key_segments.shape == (8, 32) and mask.key_segments.max() == 3
 
 

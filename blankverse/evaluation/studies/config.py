@@ -13,7 +13,7 @@ from blankverse.configs.validation import Tree, validate
 from blankverse.errors import UserError, suggest
 from blankverse.finetuning.defaults import Task
 
-_STUDIES = Path(__file__).with_name("studies")
+_STUDIES = Path(__file__).with_name("files")
 _TASK_FLAG = re.compile(r"(\w+)=(.+)", re.DOTALL)
 
 Name = Annotated[str, matching(r"\w[\w.-]*", "Use letters, digits and _.-")]

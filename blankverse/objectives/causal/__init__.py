@@ -1,0 +1,1 @@
+"""Objectives that predict the next token with a decoder."""

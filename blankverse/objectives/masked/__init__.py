@@ -1,0 +1,1 @@
+"""Objectives that corrupt or hide some of an encoder's tokens."""

@@ -1,0 +1,1 @@
+"""Objectives that map a source to a target."""
