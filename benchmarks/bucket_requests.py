@@ -34,7 +34,7 @@ from blankverse.launch.targets import Target
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.throughput import rated_tflops
 
-# A recipe that docs/planning.md does not list takes the target of its nearest relative there.
+# A recipe that benchmarks/README.md does not list takes the target of its nearest relative there.
 TARGETS = {
     "v4-32": "bert-base bert-large bert-nsp-base spanbert-large electra-base",
     "v4-128": "albert-base electra-large",

@@ -33,7 +33,7 @@ _MOST_ALTERNATIVES = 3
 _LARGE_PARAMETER_BYTES = 2**26
 # The share of a chip's nominal memory that a step can have. A GPU's driver takes about 1%.
 _USABLE = {"tpu": 0.96, "gpu": 0.99 * GPU_MEMORY_FRACTION}
-# An estimate fits only if its temporaries could be this many times as large. docs/planning.md has the errors seen.
+# An estimate fits only if its temporaries could be this many times as large. benchmarks/README.md has the errors seen.
 _ESTIMATE_MARGINS = {"tpu": 1.6, "gpu": 1.15}
 
 
