@@ -6,28 +6,7 @@ import sys
 import typer
 
 import blankverse
-from blankverse.cli import (
-    choose,
-    cloze,
-    compare,
-    doctor,
-    eval,
-    export,
-    features,
-    finetune,
-    generate,
-    jobs,
-    neighbours,
-    plan,
-    prepare,
-    preview,
-    reading,
-    recipes,
-    report,
-    submit,
-    tokenizer,
-    train,
-)
+from blankverse.cli import baselines, data, evaluation, jobs, models, training
 from blankverse.cli.reporting import reported
 
 app = typer.Typer(
@@ -38,36 +17,36 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(reported(recipes.recipes))
-app.command()(reported(train.train))
-app.command()(reported(preview.preview))
+app.command()(reported(training.recipes))
+app.command()(reported(training.train))
+app.command()(reported(training.preview))
 tokenizer_app = typer.Typer(
     help="Make a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-tokenizer_app.command()(reported(tokenizer.train))
+tokenizer_app.command("train")(reported(data.train_tokenizer))
 app.add_typer(tokenizer_app, name="tokenizer")
-app.command()(reported(prepare.prepare))
-app.command()(reported(doctor.doctor))
-app.command()(reported(plan.plan))
-app.command()(reported(submit.submit))
+app.command()(reported(data.prepare))
+app.command()(reported(jobs.doctor))
+app.command()(reported(jobs.plan))
+app.command()(reported(jobs.submit))
 app.command()(reported(jobs.status))
 app.command()(reported(jobs.logs))
 app.command()(reported(jobs.cancel))
-app.command()(reported(export.export))
-app.command("eval")(reported(eval.evaluate))
-app.command()(reported(generate.generate))
-app.command()(reported(finetune.finetune))
-app.command()(reported(features.embed))
-app.command()(reported(features.probe))
-app.command()(reported(choose.choose))
-app.command()(reported(compare.compare))
-app.command()(reported(report.report))
-app.command()(reported(reading.ladder))
-app.command()(reported(reading.guess))
-app.command()(reported(cloze.cloze))
-app.command()(reported(neighbours.neighbours))
+app.command()(reported(models.export))
+app.command("eval")(reported(evaluation.evaluate))
+app.command()(reported(models.generate))
+app.command()(reported(training.finetune))
+app.command()(reported(evaluation.embed))
+app.command()(reported(evaluation.probe))
+app.command()(reported(evaluation.choose))
+app.command()(reported(evaluation.compare))
+app.command()(reported(evaluation.report))
+app.command()(reported(baselines.ladder))
+app.command()(reported(baselines.guess))
+app.command()(reported(baselines.cloze))
+app.command()(reported(baselines.neighbours))
 
 
 def _show_version(asked: bool) -> None:

@@ -1,14 +1,206 @@
-"""`blankverse status`, `logs` and `cancel`."""
+"""The commands for clusters: `doctor`, `plan`, `submit`, `status`, `logs` and `cancel`."""
 
+import hashlib
+import itertools
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from blankverse.cli.arguments import AsJson
-from blankverse.cli.reporting import print_json
+from blankverse import api
+from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, objective_of
+from blankverse.cli.reporting import logged, print_json
+from blankverse.configs.effects import refuse_unread
+from blankverse.configs.launch import Scheduler
+from blankverse.configs.loader import override_keys, with_overrides
+from blankverse.configs.schema import Config
+from blankverse.errors import UserError, refuse_flags
+from blankverse.launch.compiling import has_compiler, use_no_hardware
+from blankverse.launch.targets import GIB, Target
+from blankverse.storage.files import check_writable, write_file
 
 if TYPE_CHECKING:
+    from blankverse.launch.doctor.checks import Check
+    from blankverse.launch.job import Submission
+    from blankverse.launch.planning import Footprint, Plan
     from blankverse.launch.submitting import Status
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A run's settings: its cluster, run.dir and data are used."),
+]
+
+
+def doctor(arguments: Arguments = None, as_json: AsJson = False) -> None:
+    """Check that this machine, or every host of a job, can train: drivers, kernels, reproducibility and storage.
+
+    Example: blankverse doctor run.dir=gs://my-bucket/run data.files=gs://my-bucket/store
+    """
+    arguments = arguments or []
+    has_config = bool(arguments) and "=" not in arguments[0]
+    with logged(as_json):
+        config = api.load_config(arguments[0], arguments[1:]) if has_config else with_overrides(Config(), arguments)
+        has_run_dir = has_config or any(argument.startswith("run.dir=") for argument in arguments)
+        from blankverse.launch.doctor.examination import examine
+
+        checks = examine(config, config.run.dir if has_run_dir else None, _print_check)
+        failures = sum(not check.passed for check in checks)
+        print(f"\n{failures} of {len(checks)} checks failed." if failures else "\nNo check failed.")
+    if as_json:
+        print_json({"passed": not failures, "checks": [{"passed": one.passed, **one._asdict()} for one in checks]})
+    raise typer.Exit(1 if failures else 0)
+
+
+def _print_check(check: "Check") -> None:
+    print(f"{check.status if check.passed else 'FAILED':8} {check.name}: {check.detail}", flush=True)
+    if check.remedy is not None:
+        print(f"{'':8} {check.remedy}", flush=True)
+
+
+def plan(
+    config: ConfigName,
+    overrides: Overrides = None,
+    target: Hardware = None,
+    mfu: Annotated[float, typer.Option(min=0.001, max=1, help="The share of the peak to assume for the time.")] = 0.4,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Estimate the memory, and compile nothing.")] = False,
+    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the compiled step there, as HLO text.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """See whether a run fits some hardware and how long it would take, with no accelerator and no data.
+
+    Example: blankverse plan llama3-8b --target v6e-256
+    """
+    objective = objective_of(config, overrides)
+    launch, steps = objective.config.launch, objective.config.train.steps
+    if (name := target or launch.target) is None:
+        raise UserError("name the hardware, as in --target v6e-256.")
+    hardware = Target.named(name, launch.slices, launch.gpus_per_host)
+    if estimate:
+        refuse_flags("--estimate compiles nothing", hlo=hlo)
+    if hlo is not None:
+        check_writable(hlo, "--hlo", "HloModule jit__update", [config])
+    compiles = not estimate and (hardware.is_tpu or hlo is not None or has_compiler(hardware))
+    use_no_hardware(hardware, compiles, launch.env)
+    from blankverse.launch.planning import Planner
+
+    with logged(as_json):
+        if not (compiles or estimate):
+            print("The memory is an estimate. With blankverse[cuda], the step is compiled, even with no GPU.\n")
+        result = Planner(objective, hardware, compiles).plan(mfu)
+        _print_plan(result, steps, mfu)
+        if hlo is not None:
+            _save_program(result, hlo)
+    if as_json:
+        alternative = result.alternative and _footprint_to_json(result.alternative)
+        print_json(
+            {"target": str(hardware), "devices": hardware.devices, "hosts": hardware.hosts}
+            | _footprint_to_json(result.footprint)
+            | {key: getattr(result, key) for key in ("parameters", "replicated", "flops_per_step", "step_seconds")}
+            | {"mfu": mfu, "days": result.step_seconds * steps / 86400, "alternative": alternative}
+        )
+
+
+def _save_program(result: "Plan", path: Path) -> None:
+    if result.footprint.program is None:
+        raise UserError(f"--hlo {path}: the compiler refused the step, so there is no program. Plan one that fits.")
+    write_file(path, result.footprint.program)
+
+
+def _footprint_to_json(footprint: "Footprint") -> dict[str, Any]:
+    layout = footprint.layout
+    mesh = layout.mesh._asdict()
+    keys = ("fits", "argument_bytes", "temp_bytes", "peak_bytes", "is_estimate", "collectives", "attention")
+    return {key: getattr(footprint, key) for key in keys} | {"mesh": mesh, "overrides": layout.overrides()}
+
+
+def _print_plan(result: "Plan", steps: int, mfu: float) -> None:
+    target, own = result.target, result.footprint
+    lines = {
+        "Target": f"{target}: {target.devices} chip(s) of {target.chip.memory_gib:g} GiB on {target.hosts} host(s)",
+        "Model": f"{result.parameters:,} parameters, vocabulary {result.vocab_size:,}",
+        "Layout": " ".join(own.layout.overrides()),
+        "Memory": f"{_memory(own)}: {'it fits' if own.fits else 'it does not fit'}",
+        "Attention": "; ".join(own.attention),
+        "Collectives": ", ".join(f"{one['count']} {kind}" for kind, one in own.collectives.items()),
+        "Step": f"{result.flops_per_step:.3g} FLOPs for {result.tokens_per_step:,} tokens",
+        "Time": f"{result.step_seconds * steps / 86400:,.2f} days for {steps:,} steps at an assumed MFU of {mfu:.0%}",
+        "Replicated": ", ".join(f"{name} ({size / GIB:.2f} GiB a chip)" for name, size in result.replicated.items()),
+    }
+    for title, line in lines.items():
+        if line:
+            print(f"{title:12} {line}")
+    if result.alternative is not None:
+        print(f"\nThese fit, in {_memory(result.alternative)}:\n  {' '.join(result.alternative.layout.overrides())}")
+    elif not own.fits:
+        print(
+            "\nNo mesh or number of micro-batches that was tried fits. Use more or larger chips, or lower data.seq_len."
+        )
+
+
+def _memory(footprint: "Footprint") -> str:
+    peak, arguments = footprint.peak_bytes / GIB, footprint.argument_bytes / GIB
+    return f"{'an estimated ' * footprint.is_estimate}{peak:.2f} GiB a chip ({arguments:.2f} of it state and inputs)"
+
+
+def submit(
+    config: ConfigName,
+    on: Annotated[Scheduler, typer.Option(help="The scheduler.")],
+    overrides: Overrides = None,
+    target: Hardware = None,
+    hosts: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: launch.target's, or 1.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Show the log, and end with the job's status.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be sent, and send nothing.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train through a scheduler, which restarts the run after a fault. The same command resumes it.
+
+    Example: blankverse submit llama3-8b --target h100-64 'launch.sbatch=[--time=24:00:00]' --on slurm
+    """
+    objective = objective_of(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
+    refuse_unread(objective.config, override_keys(overrides or ()), f"submit --on {on}", "training", on)
+    from blankverse.launch import submitting
+
+    job, submission = submitting.describe_job(objective, on, hosts)
+    if dry_run:
+        with logged(as_json=True):
+            submitting.check_data(job.config)
+        return _print_submission(submission, as_json)
+    with logged(as_json):
+        while True:
+            earlier = submitting.earlier_log(job.folder) if wait else ""
+            record = submitting.submit(job, submission, on)
+            print(f"Submitted {record.id} on {record.hosts} host(s). Next: blankverse status {job.config.run.dir}")
+            if not wait:
+                status = submitting.status(job.folder)
+                break
+            status = submitting.follow(job.folder, None, lambda text: print(text, end="", flush=True), shown=earlier)
+            _print_status(status)
+            # A queued resource that has lost its spot slice does not ask for another by itself.
+            if status.state.name != "preempted":
+                break
+    if as_json:
+        print_json(_status_to_json(status))
+    raise typer.Exit((status.exit_status or 0) if wait else 0)
+
+
+def _print_submission(submission: "Submission", as_json: bool) -> None:
+    """Text in full, and code by its size and hash."""
+    texts = {str(path): content for path, content in submission.files.items() if isinstance(content, str)}
+    code = {str(path): content for path, content in submission.files.items() if isinstance(content, bytes)}
+    if as_json:
+        hashes = {path: hashlib.sha256(content).hexdigest() for path, content in code.items()}
+        return print_json({"files": texts, "code": hashes, "commands": submission.commands})
+    for path, text in texts.items():
+        print(f"# Writes {path}\n{text}")
+    for name, group in itertools.groupby(
+        code, lambda path: path if path.endswith(".whl") else path.rpartition("/code-")[0]
+    ):
+        contents = [code[path] for path in group]
+        print(f"# Writes {len(contents)} file(s) of code, {sum(map(len, contents)):,} bytes, to {name}")
+    print("\n# Runs", *map(shlex.join, submission.commands), sep="\n")
+    return None
+
 
 Run = Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run that was submitted.")]
 
@@ -50,13 +242,13 @@ def cancel(run: Run, as_json: AsJson = False) -> None:
     _report(submitting.cancel(job.JobFolder(run)), as_json)
 
 
-def described(status: "Status") -> dict[str, Any]:
+def _status_to_json(status: "Status") -> dict[str, Any]:
     job = {"backend": status.record.backend, "id": status.record.id, "hosts": status.record.hosts}
     progress = {"step": status.figures.get("step"), "loss": status.figures.get("loss"), "checkpoint": status.saved_step}
     return {"state": status.state.name, "detail": status.state.detail, **job, **progress}
 
 
-def show_status(status: "Status") -> None:
+def _print_status(status: "Status") -> None:
     record, state, figures = status.record, status.state, status.figures
     print(f"{state.name} on {record.backend}, {record.hosts} host(s)" + f": {state.detail}" * bool(state.detail))
     if figures:
@@ -67,6 +259,6 @@ def show_status(status: "Status") -> None:
 
 def _report(status: "Status", as_json: bool) -> None:
     if as_json:
-        print_json(described(status))
+        print_json(_status_to_json(status))
     else:
-        show_status(status)
+        _print_status(status)

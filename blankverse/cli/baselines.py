@@ -1,4 +1,4 @@
-"""`blankverse ladder` and `blankverse guess`."""
+"""The commands for the historical baselines: `ladder`, `guess`, `cloze` and `neighbours`."""
 
 import sys
 from pathlib import Path
@@ -8,9 +8,14 @@ import typer
 
 from blankverse.cli.arguments import (
     AsJson,
+    Data,
+    Model,
+    Overrides,
+    Step,
     without_overrides,
 )
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.reporting import logged, print_figures, print_json
+from blankverse.configs.validation import from_flags
 from blankverse.display import Table, escape_control_characters
 from blankverse.errors import UserError, refuse_flags
 from blankverse.storage.files import check_writable, write_file
@@ -130,3 +135,62 @@ class _Person:
             return typer.getchar()[:1].replace("\r", "\n") if sys.stdin.isatty() else sys.stdin.read(1)
         except EOFError:
             return ""
+
+
+def cloze(
+    model: Model,
+    data: Data,
+    rest: Overrides = None,
+    every: Annotated[int, typer.Option(metavar="N", help="Delete every Nth word.")] = 5,
+    offset: Annotated[
+        int | None, typer.Option(metavar="K", help="One set of deletions, from 0. Default: all N in turn.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Delete as many words, but at random.")] = None,
+    pieces: Annotated[int, typer.Option(metavar="N", help="The most tokens in an answer.")] = 3,
+    max_words: Annotated[int, typer.Option(metavar="N", help="Read only so many of each passage.")] = 500,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score passages by the deleted words that a masked model restores, beside Flesch and Dale-Chall.
+
+    Example: blankverse cloze google-bert/bert-base-uncased --data passages/*.txt
+    """
+    from blankverse.baselines.readability import cloze as taylor
+    from blankverse.checkpoint.loader import with_model
+
+    more, overrides = without_overrides(rest)
+    procedure = from_flags(taylor.Procedure, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)
+    with logged(as_json):
+        passages = with_model(model, step, lambda source: taylor.cloze(source, [*data, *more], overrides, procedure))
+        rows = [
+            [one.name, f"{one.words:,}", f"{one.cloze:.1f}%", f"{one.flesch:.1f}", f"{one.dale_chall:.1f}"]
+            for one in passages
+        ]
+        note = "Higher is easier, except in Dale-Chall. Both formulas are for English."
+        print(Table("", ["Passage", "Words", "Cloze", "Flesch", "Dale-Chall"], rows, note).as_text())
+    if as_json:
+        print_json([one._asdict() for one in passages])
+
+
+def neighbours(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run of cbow or skipgram.")],
+    words: Annotated[list[str], typer.Argument(metavar="WORDS...", help="Their vectors are added.")],
+    minus: Annotated[
+        list[str] | None, typer.Option(metavar="WORD", help="Subtract this one's. It may be repeated.")
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many to show.")] = 10,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the words whose vectors are nearest by cosine to a word's, or answer an analogy.
+
+    Example: blankverse neighbours runs/skipgram king woman --minus man
+    """
+    from blankverse.baselines.using import vectors_of
+    from blankverse.checkpoint.loader import with_model
+
+    with logged(as_json):
+        nearest = with_model(run, step, vectors_of).neighbours(words, minus or (), top)
+        print_figures({escape_control_characters(word): cosine for word, cosine in nearest.items()})
+    if as_json:
+        print_json(nearest)

@@ -1,0 +1,145 @@
+"""The commands that train: `recipes`, `train`, `preview` and `finetune`."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from blankverse import api
+from blankverse.cli.arguments import AsJson, ConfigName, Model, Overrides, objective_of
+from blankverse.cli.reporting import exit_status, logged, print_figures, print_json, print_stop
+from blankverse.configs import loader
+from blankverse.configs.effects import refuse_unread
+from blankverse.configs.loader import override_keys, to_yaml
+from blankverse.data_pipeline.batches import ROW_SOURCES
+from blankverse.display import escape_control_characters
+from blankverse.errors import UserError
+from blankverse.finetuning.defaults import Task
+
+
+def recipes(as_json: AsJson = False) -> None:
+    """List the built-in configs.
+
+    Example: blankverse recipes
+    """
+    found = loader.recipes()
+    if as_json:
+        print_json([{"name": name, "description": description} for name, description in found.items()])
+        return
+    width = max(map(len, found))
+    for name, description in found.items():
+        print(f"{name:{width}}  {description}")
+
+
+def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Train a model. The same command resumes it.
+
+    Example: blankverse train bert-tiny 'data.files=books/*.txt' run.dir=runs/bert
+    """
+    with logged(as_json):
+        loaded = api.load_config(config, overrides or ())
+        refuse_unread(loaded, override_keys(overrides or ()), "train", "training")
+        result = api.train(loaded)
+        if result.stopped_by is None:
+            print(f"Finished at step {result.step}. Next: blankverse export {result.run_dir} --out DIR")
+        else:
+            print_stop(result.stopped_by, result.step)
+    if as_json:
+        print_json(dataclasses.asdict(result) | {"stopped_by": result.stopped_by and result.stopped_by.name})
+    if result.stopped_by is not None:
+        raise typer.Exit(exit_status(result.stopped_by))
+
+
+_STYLES = {"text": "", "marked": "black on yellow", "special": "cyan", "boundary": "bold magenta", "padding": "dim"}
+
+
+def preview(
+    config: ConfigName,
+    overrides: Overrides = None,
+    step: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="N", help="A step as the log counts them. Default: the first. 0 is held out."),
+    ] = None,
+    rows: Annotated[int, typer.Option(min=1, metavar="N", help="How many rows to show. --json has them all.")] = 4,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the model sees at a step.
+
+    Example: blankverse preview t5-tiny --step 100
+    """
+    objective = objective_of(config, overrides)
+    from blankverse.trainer.inputs import open_inputs
+    from blankverse.trainer.resume import find_parent, read_previewed_metadata
+
+    with logged(as_json):
+        record = read_previewed_metadata(objective)
+        parent = None if record else find_parent(objective)
+        earlier = record or (parent.metadata if parent else None)
+        inputs = open_inputs(objective.continuing(earlier.config if earlier else None), record, parent)
+    loader, first = inputs.loader, inputs.loader.mixture.origin.step + 1
+    step = first if step is None else step
+    if 0 < step < first:
+        raise UserError(f"this run begins at step {first}. Preview step {step} with the run that it branches from.")
+    held_out = next(iter(loader.validation(objective.config.eval.max_rows).values()), None)
+    if step == 0 and held_out is None:
+        raise UserError("--step 0 shows held-out rows, and data.holdout leaves none. Training steps count from 1.")
+    batch = held_out[0] if held_out is not None and step == 0 else loader.batch(step)
+    if as_json:
+        print_json({name: array.tolist() for name, array in batch.arrays.items()})
+        return
+    console, total = Console(highlight=False, soft_wrap=True), objective.config.train.batch_size
+    for row in range(min(rows, total)):
+        source = loader.mixture.names[batch.arrays[ROW_SOURCES][row]] if step else next(iter(loader.validation_rows))
+        title = f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}"
+        console.print(title + f", from {source}" * bool(source), style="bold")
+        own = {name: array[row] for name, array in batch.arrays.items()}
+        for name, runs in inputs.host.shown(own).items():
+            console.print(Text.assemble((f"{name:>8}  ", "dim"), render(runs)))
+        console.print()
+
+
+def render(runs: Iterable[tuple[str, str]]) -> Text:
+    return Text.assemble(*((escape_control_characters(text), _STYLES[kind]) for kind, text in runs))
+
+
+def finetune(
+    model: Model,
+    task: Annotated[Task, typer.Option(help="What to learn.")],
+    train: Annotated[list[str], typer.Option(metavar="FILE", help="Labelled examples to learn from.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The run folder. The same command resumes it.")],
+    overrides: Overrides = None,
+    dev: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Examples to score on. Default: a tenth of --train.")
+    ] = None,
+    epochs: Annotated[float, typer.Option(metavar="N", help="Passes over the examples.")] = 3,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="About how many make one update.")] = 32,
+    export: Annotated[bool, typer.Option(help="Write the best step to DIR/export.")] = True,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the config, for `preview` or `submit`.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fine-tune a model on labelled files. Keep, score and export its best step.
+
+    Example: blankverse finetune google-bert/bert-base-uncased --task classify --train train.tsv --dev dev.tsv --out run
+    """
+    with logged(as_json or dry_run):
+        planned = api.plan_finetuning(model, task, train, dev, out, overrides or (), epochs, batch_size)
+        if dry_run:
+            planned.describe_files()
+        else:
+            result = planned.run(export=export)
+            if result.stopped_by is not None:
+                print_stop(result.stopped_by, result.step)
+            else:
+                print(f"The best step is {result.step}. Its predictions are in {result.predictions}")
+                if result.export is not None:
+                    print(f"It is exported to {result.export}")
+                print_figures(result.scores)
+    if dry_run:
+        config = planned.objective.config
+        return print_json(config.model_dump(mode="json")) if as_json else print(to_yaml(config), end="")
+    if as_json:
+        print_json(dataclasses.asdict(result) | {"stopped_by": result.stopped_by and result.stopped_by.name})
+    raise typer.Exit(0 if result.stopped_by is None else exit_status(result.stopped_by))
