@@ -73,7 +73,7 @@ def word2vec(arguments: argparse.Namespace, scratch: Path) -> None:
 def words_of(folder: Path, out: Path) -> str:
     """The run's corpus as its tokenizer splits it, in lines as long as its rows. gensim's fastest reader takes that."""
     from blankverse.checkpoint.run_folder import RunFolder
-    from blankverse.data_pipeline.locating import locate_text
+    from blankverse.data_pipeline.discovery import locate_text
 
     if not out.exists():
         record = RunFolder(folder).read_record()

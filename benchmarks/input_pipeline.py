@@ -31,7 +31,7 @@ SECONDS_A_TRIAL = 1.0
 
 def write_corpus(path: Path, files: list[str], size: int, mean_characters: int) -> None:
     from blankverse.configs.data import FilesConfig
-    from blankverse.data_pipeline.locating import locate_text
+    from blankverse.data_pipeline.discovery import locate_text
 
     corpus, rng = locate_text(FilesConfig(files=tuple(files) or None)), random.Random(0)
     separator = "\n\n" if mean_characters > 1000 else "\n"
@@ -88,9 +88,9 @@ def collators(store: Path, folder: Path) -> Iterator[Callable[[], int]]:
     import numpy as np
     import transformers
 
-    from blankverse.data_pipeline.stores.folders import Folder
     from blankverse.data_pipeline.stores.prepared import Manifest
     from blankverse.huggingface.tokenizer import convert_tokenizer
+    from blankverse.storage.folders import Folder
 
     manifest = Manifest.find(Folder(str(store)))
     convert_tokenizer(manifest.tokenizer(), ((), ())).save(str(folder / "peer.json"))

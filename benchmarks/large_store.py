@@ -25,10 +25,10 @@ JOB = ["gpt-tiny", "data.seq_len=512", "model.width=32", "train.batch_size=32", 
 def make_stores(folder: Path, megatron: bool) -> None:
     import numpy as np
 
-    from blankverse.data_pipeline.stores.folders import Folder
     from blankverse.data_pipeline.stores.prepared import PARTS as PARTS_FOLDER
     from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, part_name
     from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+    from blankverse.storage.folders import Folder
 
     rng, tokenizer = np.random.default_rng(0), read_tokenizer(folder / "tokenizer")
     cuts = np.sort(rng.choice(TOKENS - 1, DOCUMENTS - 1, replace=False) + 1)

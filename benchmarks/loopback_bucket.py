@@ -12,10 +12,10 @@ from unittest import mock
 
 import numpy as np
 
-from blankverse.data_pipeline.stores.folders import MEMORY, Folder
 from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, part_name
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.storage.folders import MEMORY, Folder
 
 _SENTENCE_TOKENS = 25
 

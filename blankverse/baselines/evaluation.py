@@ -16,9 +16,9 @@ from blankverse.baselines.word2vec.fitting import Word2Vec, on_the_host
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
 from blankverse.configs.loader import override_keys
+from blankverse.data_pipeline.discovery import locate, locate_text
 from blankverse.data_pipeline.loader import evaluation_batches
-from blankverse.data_pipeline.locating import locate, locate_text
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.windows import Windows

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from blankverse.errors import RunError, UserError, first_cause
-from blankverse.storage.files import names_in, read_file
+from blankverse.storage.files import list_folder, read_file
 
 # tensorstore's statuses for a failed checksum, a missing file and a short file, when it names what it was reading.
 _BAD_DATA = re.compile(r'(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): .*(OCDBT database|local file "|gs://)', re.DOTALL)
@@ -53,7 +53,7 @@ def diagnosing(checkpoint: Path, trees: Iterable[str] = ()) -> Iterator[None]:
     except (UserError, RunError):
         raise
     except Exception as error:
-        if checkpoint.name not in names_in(checkpoint.parent):  # As when a network disk has been unmounted.
+        if checkpoint.name not in list_folder(checkpoint.parent):  # As when a network disk has been unmounted.
             raise RunError(f"could not read a checkpoint, since {checkpoint} is no longer there. Try again.") from error
         if isinstance(error, CorruptCheckpointError):
             raise
@@ -75,6 +75,6 @@ def _reports_bad_data(error: BaseException) -> bool:
 
 def _check_metadata(tree: Path) -> None:
     read_stored_json(tree / "_METADATA", ["tree_metadata"])
-    for name in names_in(tree / "array_metadatas"):
+    for name in list_folder(tree / "array_metadatas"):
         if re.fullmatch(r"process_\d+", name):
             read_stored_json(tree / "array_metadatas" / name, ["array_metadatas"])

@@ -25,7 +25,7 @@ class LockHeldError(UserError):
     """Another process holds the lock."""
 
 
-def locked(path: Path, holder: str | None) -> contextlib.AbstractContextManager[None]:
+def hold_lock(path: Path, holder: str | None) -> contextlib.AbstractContextManager[None]:
     """Hold the lock and write `holder` in it. With None, only see that it is free."""
     return _leased(path, holder) if is_remote(path) else _flocked(path, holder)
 

@@ -30,7 +30,7 @@ from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError, first_cause
-from blankverse.storage.files import absolute, is_remote
+from blankverse.storage.files import is_remote, resolve_path
 
 Loaded = TypeVar("Loaded")
 Trees = dict[str, dict[str, Any]]
@@ -124,7 +124,7 @@ def restore(checkpoint: Path, abstract: Trees, hosts: Hosts) -> tuple[Trees, Run
         return cast(Loaded, loaded)
 
     def read() -> tuple[RunMetadata, dict[str, Checksums] | None, Trees]:
-        with diagnosing(absolute(checkpoint)):
+        with diagnosing(resolve_path(checkpoint)):
             record, stored = read_checkpoint_record(checkpoint)
         return record, stored, load_state(checkpoint, abstract, hosts)
 
@@ -155,7 +155,7 @@ def load_state(checkpoint: Path, abstract: Trees, hosts: Hosts) -> Trees:
     # Each host loads as if alone, since Orbax would leave the others at its barrier if this host's read failed.
     # Its barriers go by the process id of `jax.distributed`, which `hosts.index` is and `jax.process_index()` is not.
     context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
-    with diagnosing(absolute(checkpoint), abstract), context:
+    with diagnosing(resolve_path(checkpoint), abstract), context:
         trees = dict(ocp.load_checkpointables(_orbax_path(checkpoint), abstract))
         # A partial load returns an array that the checkpoint lacks as it was asked for.
         if missing := [name for tree in trees.values() for name in tree if not isinstance(tree[name], jax.Array)]:
@@ -174,7 +174,7 @@ def _orbax_path(path: Path) -> str:
             listings = backend.fs(str(path)).dircache
             listings.use_listings_cache = False
             listings.clear()
-    return str(absolute(path))
+    return str(resolve_path(path))
 
 
 def _context() -> ocp.Context:

@@ -11,10 +11,10 @@ from blankverse.checkpoint.checksums import checksums, is_checked_by_layer, laye
 from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnosing
 from blankverse.checkpoint.metadata_file import read_checkpoint_record
 from blankverse.checkpoint.run_paths import check_readable_path
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.errors import UserError
 from blankverse.models.weights import Shapes, Weights, padded_vocab, top_module
-from blankverse.storage.files import absolute
+from blankverse.storage.files import resolve_path
+from blankverse.storage.folders import Folder
 
 Result = TypeVar("Result")
 
@@ -90,5 +90,5 @@ class CheckpointReader:
         return self._guarded(lambda: tensorstore.open(spec, read=True).result())
 
     def _guarded(self, read: Callable[[], Result]) -> Result:
-        with diagnosing(absolute(self.path)):
+        with diagnosing(resolve_path(self.path)):
             return read()

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
-from blankverse.checkpoint.locks import is_lock, locked
+from blankverse.checkpoint.locks import hold_lock, is_lock
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.metadata_file import RECORD_IN_CHECKPOINT, RECORD_KEYS, read_record, stored_record
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.loader import to_yaml
 from blankverse.errors import RunError, UserError
-from blankverse.storage.files import absolute, is_remote, make_folder, names_in, read_file, to_path, write_file
+from blankverse.storage.files import is_remote, list_folder, make_folder, read_file, resolve_path, to_path, write_file
 
 logger = logging.getLogger(__name__)
 
@@ -129,14 +129,14 @@ class RunFolder:
         check_run_path(self.path, setting)
         if not is_remote(self.path) and self.path.exists() and not self.path.is_dir():
             raise UserError(f"{setting}={self.path} is a file. Name a folder.")
-        names = set(names_in(self.path))
+        names = set(list_folder(self.path))
         if (foreign := self._foreign(names, outputs)) is not None:
             raise UserError(
                 f"{setting}={self.path} is not a run folder, and training would overwrite its {foreign}. "
                 f"Choose another {setting}."
             )
         if _LOCK in names:
-            with locked(self.path / _LOCK, None):
+            with hold_lock(self.path / _LOCK, None):
                 pass
 
     def _foreign(self, names: set[str], outputs: Collection[str]) -> str | None:
@@ -159,7 +159,7 @@ class RunFolder:
         """Create the folder and hold it. Yields a mark by which other hosts can tell that they see the same one."""
         make_folder(self.path, "run.dir")
         mark = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
-        with locked(self.path / _LOCK, mark):
+        with hold_lock(self.path / _LOCK, mark):
             yield mark
 
     def shows(self, mark: str) -> bool:
@@ -208,7 +208,7 @@ class RunFolder:
                     cast(Any, folder).rmdir(recursive=True)
 
     def _checkpoint_folders(self) -> list[Path]:
-        return [self.checkpoints / name for name in names_in(self.checkpoints)]
+        return [self.checkpoints / name for name in list_folder(self.checkpoints)]
 
 
 def _was_committed(checkpoint: Path) -> bool:
@@ -220,7 +220,7 @@ def _was_committed(checkpoint: Path) -> bool:
 
 def as_checkpoint(path: Path) -> tuple[RunFolder, int] | None:
     """The run and the step, if the path is one checkpoint's folder."""
-    path = absolute(path)
+    path = resolve_path(path)
     return (
         (RunFolder(path.parent.parent), int(path.name))
         if path.name.isdecimal() and (path / "record").is_dir()

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from blankverse.errors import UserError
-from blankverse.storage.files import absolute, is_remote
+from blankverse.storage.files import is_remote, resolve_path
 
 # tensorstore takes a backslash for a separator, reserves `.__lock`, and accepts only UTF-8.
 _UNREADABLE = re.compile(r"\\|\.__lock(?=/|$)|[\ud800-\udfff]")
@@ -25,7 +25,7 @@ def check_run_path(path: Path, setting: str) -> None:
 
 
 def _refuse(pattern: re.Pattern[str], path: Path, hint: str) -> None:
-    if found := pattern.search(str(absolute(path))):
-        shown = str(absolute(path)).encode(errors="backslashreplace").decode()
+    if found := pattern.search(str(resolve_path(path))):
+        shown = str(resolve_path(path)).encode(errors="backslashreplace").decode()
         cause = "bytes that are not UTF-8" if "\ud800" <= found[0] <= "\udfff" else found[0]
         raise UserError(f"checkpoints cannot be kept at {shown}, since the path contains {cause}. {hint}")

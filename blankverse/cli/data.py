@@ -53,7 +53,7 @@ def train_tokenizer(
         refuse_flags(f"--kind is {kind}", **{unused: True})
     if short := [text for text in special or () if len(text) < 2 or len(text.split()) != 1]:
         raise UserError(f"--special {short[0]!r} is not a token. Give two or more characters and no space.")
-    from blankverse.data_pipeline.locating import locate_text
+    from blankverse.data_pipeline.discovery import locate_text
     from blankverse.data_pipeline.tokenizers.making import make_tokenizer
     from blankverse.data_pipeline.tokenizers.sampling import sample_passages
     from blankverse.data_pipeline.tokenizers.training import check_room
@@ -122,10 +122,10 @@ def prepare(
     number, machines = _shard(shard)
     if not out or ("://" not in out and Path(out).expanduser().is_file()):
         raise UserError(f"--out {out} is not a folder. Name one.")
-    from blankverse.data_pipeline.locating import locate_text
+    from blankverse.data_pipeline.discovery import locate_text
     from blankverse.data_pipeline.preparation import Preparation, Shard
-    from blankverse.data_pipeline.stores.folders import Folder
     from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+    from blankverse.storage.folders import Folder
 
     with logged(as_json):
         folder, corpus = Folder(out), locate_text(settings)

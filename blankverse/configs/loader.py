@@ -17,7 +17,7 @@ from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig
 from blankverse.configs.schema import Config, Layer, LayerKind
 from blankverse.configs.validation import Tree, flatten, validate
 from blankverse.errors import UserError, suggest
-from blankverse.storage.files import absolute, read_file, to_path
+from blankverse.storage.files import read_file, resolve_path, to_path
 
 _RECIPES = Path(__file__).with_name("recipes")
 _PATHS = ("run.dir", "run.cache_dir", "run.branch_from", "model.init_from", "data.tokenizer")
@@ -116,11 +116,11 @@ def _locate(source: str, folder: Path) -> Path:
 
 
 def _read_with_parents(path: Path, base: "_Merged", children: tuple[Path, ...]) -> "_Merged":
-    if absolute(path) in children:
+    if resolve_path(path) in children:
         raise UserError(f"{path} extends itself. Remove one `extends:` from the circle.")
     tree = read_yaml(path)
     if (parent := tree.pop("extends", None)) is not None:
-        base = _read_with_parents(_locate(str(parent), path.parent), base, (*children, absolute(path)))
+        base = _read_with_parents(_locate(str(parent), path.parent), base, (*children, resolve_path(path)))
     return base.extended(tree, "recipe" if path.parent == _RECIPES else "stored" if is_resolved(tree) else "user")
 
 

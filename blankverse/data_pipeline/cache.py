@@ -10,13 +10,13 @@ from pathlib import Path
 from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.data_pipeline.tokenizers.making import make_tokenizer
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.storage.files import json_hash, names_in, staged_folder
+from blankverse.storage.files import json_hash, list_folder, staged_folder
+from blankverse.storage.folders import CorruptStoreError, Folder
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +50,8 @@ def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
         if manifest := Manifest.find(folder):
             manifest.open()
             return manifest
-    except DamagedStoreError as damage:
-        logger.info("%s. Rebuilding it from the text", damage.finding)
+    except CorruptStoreError as damage:
+        logger.info("%s. Rebuilding it from the text", damage.problem)
     manifest = preparation.run(folder, overwrite=True).manifest
     assert manifest is not None
     return manifest
@@ -59,7 +59,7 @@ def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
 
 def find_store(shelf: Path, source_key: str) -> Manifest | None:
     """Find a cached store by the tokens and sentences that a run trained on, whichever release made it."""
-    for name in sorted(names_in(shelf)):
+    for name in sorted(list_folder(shelf)):
         with contextlib.suppress(UserError):  # A damaged store of another run.
             if (manifest := Manifest.find(Folder(str(shelf / name)))) and has_source(manifest, source_key):
                 return manifest

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from blankverse.configs.effects import unless
 from blankverse.configs.settings import Settings, Share
-from blankverse.data_pipeline.readers.long_text import Document, chunks_of
+from blankverse.data_pipeline.readers.long_text import Document, iter_chunks
 from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS, Ids, Tokenizer
 from blankverse.errors import UserError
@@ -102,18 +102,18 @@ class Fim:
     def encode_in_blocks(self, document: Document) -> Iterator[Ids]:
         """Yield the ids that `encode_documents` gives one document, in bounded memory."""
         hashed = hashlib.sha256()
-        for chunk in chunks_of(document):
+        for chunk in iter_chunks(document):
             hashed.update(chunk.encode())
         draws = _draws_from([hashed.digest()])
         if draws[0, 0] >= (self._settings.fim_rate or 0):
-            yield from (ids for ids, _ in encode_chunked(self._tokenizer, [chunks_of(document)]))
+            yield from (ids for ids, _ in encode_chunked(self._tokenizer, [iter_chunks(document)]))
             return
-        lead = self._lead(" a" if next(chunks_of(document)).startswith(" ") else "a")
+        lead = self._lead(" a" if next(iter_chunks(document)).startswith(" ") else "a")
         size = len(lead) + len(document)
         ((first, second),), (layout,) = self._chosen(np.array([size]), draws)
         for part in self._in_order(range(first), range(first, second), range(second, size), layout):
             if isinstance(part, range):
-                chunks = _characters_in(part, itertools.chain([lead], chunks_of(document)))
+                chunks = _characters_in(part, itertools.chain([lead], iter_chunks(document)))
                 yield from (ids for ids, _ in encode_chunked(self._tokenizer.continuing, [chunks]))
             else:
                 yield part

@@ -17,11 +17,9 @@ from typing import NamedTuple
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.progress import ReadingProgress
 from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats, describe_dropped
-from blankverse.data_pipeline.readers.listing import InputFile
-from blankverse.data_pipeline.readers.long_text import LONGEST_STRING, Document, chunks_of
+from blankverse.data_pipeline.readers.long_text import MAX_STRING_LENGTH, Document, iter_chunks
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.sentences import DocumentEncoder, Encoded
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.inventory import (
     Receipts,
     delete_unused,
@@ -33,6 +31,8 @@ from blankverse.data_pipeline.stores.prepared import NAMING_VERSION, PARTS, Cont
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer, in_batches
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
+from blankverse.storage.folders import Folder
+from blankverse.storage.listing import InputFile
 
 logger = logging.getLogger(__name__)
 
@@ -172,7 +172,7 @@ class Preparation:
                         part = self._tokenized(batches, pool.submit)
                         part.contents.add(Contents(0, 0, texts.bytes, tally.dropped, tally.text_fields))
                         if len(self._groups) == 1 and not index and not part.contents.documents and texts.is_last:
-                            raise self._corpus.emptiness(part.contents.dropped)  # Before anything is written.
+                            raise self._corpus.empty_error(part.contents.dropped)  # Before anything is written.
                         part.write(folder, group.key, index, is_last=texts.is_last)
                     tally.dropped.clear()
                     tally.text_fields.clear()
@@ -207,7 +207,7 @@ class Preparation:
             return Outcome(contents, None)
         manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents, self._fim)
         if not contents.documents:
-            raise self._corpus.emptiness(contents.dropped)
+            raise self._corpus.empty_error(contents.dropped)
         if current is None:
             manifest = manifest.write(receipts, self._tokenizer)
             delete_unused(manifest, receipts, names)
@@ -231,7 +231,7 @@ class _PartTexts:
         size = 0
         for text in self._documents:
             yield text
-            for chunk in chunks_of(text) if len(text) > LONGEST_STRING else [str(text)]:
+            for chunk in iter_chunks(text) if len(text) > MAX_STRING_LENGTH else [str(text)]:
                 self.bytes += len(chunk) if chunk.isascii() else len(chunk.encode())
             size += len(text) + _DOCUMENT_OVERHEAD
             if size >= PART_CHARACTERS:
@@ -241,7 +241,7 @@ class _PartTexts:
 
 def _batches(documents: Iterable[Document]) -> Iterator[list[str] | Document]:
     """Yield lists of short documents, and each long document by itself."""
-    for is_long, group in itertools.groupby(documents, lambda document: len(document) > LONGEST_STRING):
+    for is_long, group in itertools.groupby(documents, lambda document: len(document) > MAX_STRING_LENGTH):
         if is_long:
             yield from group
         else:

@@ -8,13 +8,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from blankverse.data_pipeline.readers.corpus import name_left_out
-from blankverse.data_pipeline.readers.faults import Options
 from blankverse.data_pipeline.readers.formats import BINARY, LEFT_OUT, OUTPUT, formats_of, side_kind
-from blankverse.data_pipeline.readers.listing import InputFile, exists
+from blankverse.data_pipeline.readers.options import ReadOptions
 from blankverse.data_pipeline.readers.outputs import output_containing
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest
 from blankverse.errors import UserError
+from blankverse.storage.folders import Folder
+from blankverse.storage.listing import InputFile, exists
 
 _HIGHEST_COMPRESSION = 100
 
@@ -30,7 +30,9 @@ def regroup_expanded_glob(listings: dict[str, list[InputFile]]) -> dict[str, lis
     return listings
 
 
-def select_files(pattern: str, files: list[InputFile], options: Options) -> tuple[dict[InputFile, str], dict[str, str]]:
+def select_files(
+    pattern: str, files: list[InputFile], options: ReadOptions
+) -> tuple[dict[InputFile, str], dict[str, str]]:
     """Divide one listing into the files to read, with their formats, and the names to leave out, with the reasons."""
     is_there = functools.cache(functools.partial(exists, filesystem=files[0].filesystem))
     outputs = {file: output_containing(file, is_there) for file in files}

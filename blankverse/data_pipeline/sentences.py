@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int
 
 from blankverse.configs.data import Sentences
 from blankverse.data_pipeline.fim import Fim
-from blankverse.data_pipeline.readers.long_text import Document, chunks_of, stripped
+from blankverse.data_pipeline.readers.long_text import Document, iter_chunks, strip_chunks
 from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.data_pipeline.tokenizers.words import Words
@@ -78,7 +78,7 @@ class DocumentEncoder:
         if self._by_line:
             lines = _lines(document, self._tokenizer.space_before_a_word)
             return ((ids, np.arange(len(ids)) < is_first) for ids, is_first in encode_chunked(self._tokenizer, lines))
-        return self._finder.in_blocks(ids for ids, _ in encode_chunked(self._tokenizer, [chunks_of(document)]))
+        return self._finder.in_blocks(ids for ids, _ in encode_chunked(self._tokenizer, [iter_chunks(document)]))
 
     @functools.cached_property
     def _finder(self) -> "SentenceFinder":
@@ -249,13 +249,13 @@ def _lines(document: Document, space: str) -> Iterator[Iterable[str]]:
 
     def numbered() -> Iterator[tuple[int, str]]:
         number = 0
-        for chunk in chunks_of(document):
+        for chunk in iter_chunks(document):
             yield from enumerate(chunk.split("\n"), number)
             number += chunk.count("\n")
 
     lead = ""
     for _, parts in itertools.groupby(numbered(), lambda part: part[0]):
-        line = stripped(text for _, text in parts)
+        line = strip_chunks(text for _, text in parts)
         if first := next(line, None):
             yield itertools.chain([lead + first], line)
             lead = space

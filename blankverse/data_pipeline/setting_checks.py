@@ -5,14 +5,15 @@ from collections.abc import Iterable, Mapping
 from blankverse.configs.data import FilesConfig, NewTokenizer, source_section
 from blankverse.configs.effects import is_default as is_schema_default
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.locating import Tokenized, refuse_unused
-from blankverse.data_pipeline.readers.applicability import READING_SETTINGS, is_default
+from blankverse.data_pipeline.discovery import TokenizedFiles, refuse_unused
+from blankverse.data_pipeline.readers.applicability import is_default
 from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.readers.options import READING_SETTINGS
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.errors import UserError
 
 
-def check_reading_settings(config: Config, found: Mapping[str, Corpus | Tokenized], *, is_labelled: bool) -> None:
+def check_reading_settings(config: Config, found: Mapping[str, Corpus | TokenizedFiles], *, is_labeled: bool) -> None:
     """`found` has the files of each source and validation set, by its section of the config."""
     data = config.data
     groups: dict[str, FilesConfig] = {"data": data}
@@ -25,10 +26,10 @@ def check_reading_settings(config: Config, found: Mapping[str, Corpus | Tokenize
         heirs = [one for one in found if section == "data" and getattr(groups[one], name) is None]
         readers = [one for one in found if one == section or one in heirs]
         if not _has_later_files(config, key, readers):
-            refuse_unused(key, name, [found[one] for one in readers], is_labelled=is_labelled)
+            refuse_unused(key, name, [found[one] for one in readers], is_labeled=is_labeled)
 
 
-def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | Tokenized]) -> None:
+def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | TokenizedFiles]) -> None:
     """Refuse settings for a new tokenizer in a new run that takes its tokenizer from a store."""
     if config.data.tokenizer or config.model.init_from:
         return
@@ -36,7 +37,7 @@ def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | Tokeni
     stores = {
         section: entry
         for section, own in sources.items()
-        if isinstance(own, Tokenized)
+        if isinstance(own, TokenizedFiles)
         for entry in own.entries
         if isinstance(entry, Manifest)
     }

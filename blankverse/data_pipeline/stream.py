@@ -18,9 +18,9 @@ from jaxtyping import Bool, Int
 
 from blankverse.data_pipeline.ranges import Ranges
 from blankverse.data_pipeline.stores.checksums import BlockEdges
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, read_ranges
 from blankverse.data_pipeline.stores.pairs import Excerpt, Pair, read_offsets, read_sentence_starts
 from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.storage.folders import CorruptStoreError, read_ranges
 
 _PAGE_DOCUMENTS = 512
 _CACHED_BYTES = 2**23
@@ -202,7 +202,7 @@ class Stream:
         low_slot, high_slot = 0, pair.tokens + self.gap * pair.documents
         for attempt in itertools.count():
             if low >= high or not low_slot <= begin < high_slot:
-                raise DamagedStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
+                raise CorruptStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
             guess = low + (begin - low_slot) * (high - low) // (high_slot - low_slot)
             if attempt >= _GUESSES_BEFORE_HALVING and attempt % 2:
                 guess = (low + high) // 2  # This bounds the search, however uneven the documents are.

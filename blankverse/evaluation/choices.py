@@ -10,8 +10,9 @@ import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import FilesConfig
-from blankverse.data_pipeline.locating import locate_labelled
-from blankverse.data_pipeline.readers.faults import DATA_FLAG, AmbiguousFormatError
+from blankverse.data_pipeline.discovery import locate_labeled
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.errors import UserError
 from blankverse.evaluation.scoring import Scorer
 from blankverse.finetuning.host import check_labelled_settings
@@ -101,7 +102,7 @@ def choose(
 def _read(files: FilesConfig, wording: Wording) -> list[_Question]:
     select, parse = functools.partial(_selected, wording), functools.partial(_parsed, wording)
     known = (*_PROMPTS, *_ANSWERS, *KNOWN_FIELDS)
-    return read_labelled(locate_labelled(files, DATA_FLAG), select, parse, known, by_word=False)
+    return read_labelled(locate_labeled(files, DATA_FLAG), select, parse, known, by_word=False)
 
 
 def _selected(wording: Wording, columns: Columns) -> Selection:

@@ -10,9 +10,9 @@ import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import override_keys
-from blankverse.data_pipeline.locating import locate_text
+from blankverse.data_pipeline.discovery import locate_text
 from blankverse.data_pipeline.pieces import Piece, sequence
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.evaluation.features import Layers, Pooling, States, hidden_states, pooled
 from blankverse.inference.runner import running_config
 from blankverse.storage.files import check_unused, json_bytes, staged_folder

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.data_pipeline.discovery import locate
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
-from blankverse.data_pipeline.locating import locate
 from blankverse.data_pipeline.pieces import Arrays
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError

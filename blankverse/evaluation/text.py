@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from blankverse.data_pipeline.locating import Tokenized
+from blankverse.data_pipeline.discovery import TokenizedFiles
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.sentences import DocumentEncoder, Marks
 from blankverse.data_pipeline.stores.prepared import store_in_memory
@@ -33,7 +33,7 @@ class Text:
         return sum(map(len, self.documents))
 
 
-def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> Text:
+def read_text(corpus: Corpus | TokenizedFiles, tokenizer: Tokenizer, max_tokens: int | None) -> Text:
     documents: list[Ids] = []
     sentence_starts: list[Marks] = []
     size, left, is_spelt = 0, max_tokens or sys.maxsize, True
@@ -48,7 +48,7 @@ def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int 
             yield from zip(batch, own, strict=True)
 
     def store() -> TokenStore:
-        if isinstance(corpus, Tokenized):
+        if isinstance(corpus, TokenizedFiles):
             return corpus.open(tokenizer)
         return store_in_memory(documents, len(tokenizer), np.concatenate(sentence_starts))
 

@@ -14,7 +14,7 @@ from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
-from blankverse.data_pipeline.readers.faults import ParseError
+from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.finetuning.readers.labelled import Columns, Record, Selection, read_labelled
@@ -126,11 +126,11 @@ class TaskHost(LoaderHost, Generic[Example]):
     @classmethod
     def read(cls, settings: Any, files: FilesConfig, section: str, *, is_labelled: bool = True) -> list[Example]:
         """If the files need not be labelled, an example may lack its answer."""
-        from blankverse.data_pipeline.locating import locate_labelled  # It imports tensorstore, which takes seconds.
+        from blankverse.data_pipeline.discovery import locate_labeled  # It imports tensorstore, which takes seconds.
 
         select = functools.partial(cls.select, settings, is_labelled=is_labelled)
         parse = functools.partial(cls.parse, settings, is_labelled=is_labelled)
-        return read_labelled(locate_labelled(files, section), select, parse, cls.known_fields, by_word=cls.by_word)
+        return read_labelled(locate_labeled(files, section), select, parse, cls.known_fields, by_word=cls.by_word)
 
     @classmethod
     @abstractmethod
@@ -210,13 +210,13 @@ class TaskHost(LoaderHost, Generic[Example]):
 def check_labelled_settings(config: Config) -> None:
     """Refuse a file-reading setting of the user's that none of the labelled files uses."""
     # These import tensorstore, which takes seconds.
-    from blankverse.data_pipeline.locating import locate_labelled
-    from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
+    from blankverse.data_pipeline.discovery import locate_labeled
+    from blankverse.data_pipeline.readers.options import READING_SETTINGS
     from blankverse.data_pipeline.setting_checks import check_reading_settings
 
     if any(key.rpartition(".")[2] in READING_SETTINGS for key in config.given):
-        found = {section: locate_labelled(files, section) for files, section in config.data.all_sets().values()}
-        check_reading_settings(config, found, is_labelled=True)
+        found = {section: locate_labeled(files, section) for files, section in config.data.all_sets().values()}
+        check_reading_settings(config, found, is_labeled=True)
 
 
 @functools.cache

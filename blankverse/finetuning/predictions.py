@@ -13,7 +13,7 @@ from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.effects import UsedBy, marks_of, refuse_ineffective
 from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.pieces import Answer
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskHost, check_labelled_settings
 from blankverse.finetuning.loader import ExampleSet

@@ -31,7 +31,7 @@ from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE, judge
 from blankverse.huggingface.writer import SHARD_BYTES
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.axes import max_batch_shards
-from blankverse.storage.files import check_writable, is_remote, json_bytes, make_folder, names_in, write_file
+from blankverse.storage.files import check_writable, is_remote, json_bytes, list_folder, make_folder, write_file
 from blankverse.trainer import train
 from blankverse.trainer.inputs import find_tokenizer_of_run
 
@@ -125,7 +125,7 @@ class Finetuning:
             raise UserError("an export is written to a disk. Pass --no-export, and use `blankverse export` afterwards.")
         run.check_usable("--out", [SCORES, PREDICTIONS, EXPORT] if export else [SCORES, PREDICTIONS])
         # A user may also have put a file of one of these names in a run's folder.
-        for name in _SIGNATURES.keys() & names_in(folder):
+        for name in _SIGNATURES.keys() & list_folder(folder):
             check_writable(folder / name, "--out", _SIGNATURES[name])
         if export:
             check_destination(folder / EXPORT, folder, overwrite=True)
@@ -159,7 +159,7 @@ class FinetuneResult:
 
 def _check_batch_size(folder: Path, batch_size: int) -> None:
     """A resumed run keeps its rows a batch on any devices, so another --batch-size would have no effect."""
-    if OPTIONS in names_in(folder):
+    if OPTIONS in list_folder(folder):
         with contextlib.suppress(CorruptCheckpointError):  # Then it is not ours, and `run` refuses to replace it.
             if (before := read_stored_json(folder / OPTIONS, ["batch_size"])["batch_size"]) != batch_size:
                 raise UserError(f"--batch-size is {batch_size}, and the run began with {before}. Restore it.")

@@ -47,7 +47,7 @@ def check_folder(folder: Path) -> None:
 
 def replaceable_files(repository: str) -> hub.RemoteFiles:
     """Return the files that a push would replace, which must all be unchanged since an earlier push."""
-    remote = hub.remote_files(repository, _MODEL_FILES)
+    remote = hub.list_remote_files(repository, _MODEL_FILES)
     expected = _read_checksums(remote.paths[MANIFEST]) if MANIFEST in remote.paths else {}
     for name, checksum in sorted(remote.checksums.items()):
         if name != MANIFEST and checksum != expected.get(name):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from blankverse.configs.schema import Config
 from blankverse.errors import RunError, UserError
 from blankverse.launch.targets import Target
-from blankverse.storage.files import absolute, check_version, json_bytes, read_json, to_path, write_file
+from blankverse.storage.files import check_version, json_bytes, read_json, resolve_path, to_path, write_file
 
 FORMAT_VERSION = 1
 
@@ -24,7 +24,7 @@ class JobFolder:
     """`RUN/job`."""
 
     def __init__(self, run_dir: str | Path) -> None:
-        self.run = absolute(to_path(run_dir))
+        self.run = resolve_path(to_path(run_dir))
         self.path = self.run / "job"
         self.config, self.logs = self.path / "config.yaml", self.path / "logs"
         self.record, self.outcome = self.path / "job.json", self.path / "outcome.json"

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from blankverse.checkpoint.locks import LockHeldError, locked
+from blankverse.checkpoint.locks import LockHeldError, hold_lock
 from blankverse.errors import UserError
 from blankverse.launch.code import snapshot
 from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission
@@ -41,7 +41,7 @@ class Local(Backend):
     def state(self, record: JobRecord, folder: JobFolder) -> State | None:
         """By its lock, since a process's number may have been given to another since."""
         try:
-            with locked(folder.path / "supervisor.lock", None):
+            with hold_lock(folder.path / "supervisor.lock", None):
                 return None
         except LockHeldError:
             processes = folder.path / "processes.json"

@@ -12,7 +12,7 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.loader import is_resolved, read_yaml, to_yaml, with_overrides
 from blankverse.configs.schema import STALL_SECONDS, Config
-from blankverse.data_pipeline.locating import locate
+from blankverse.data_pipeline.discovery import locate
 from blankverse.errors import RunError, UserError
 from blankverse.launch import cloud
 from blankverse.launch.gke import Gke
@@ -24,7 +24,7 @@ from blankverse.launch.targets import Target
 from blankverse.launch.tpu_vm import TpuVm
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.axes import resolve_mesh_shape
-from blankverse.storage.files import make_folder, names_in, read_json, write_file
+from blankverse.storage.files import list_folder, make_folder, read_json, write_file
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def check_data(config: Config) -> None:
 
 
 def _check_job_folder(folder: JobFolder) -> None:
-    names = names_in(folder.path)
+    names = list_folder(folder.path)
     is_ours = folder.config.name in names and is_resolved(read_yaml(folder.config))
     if names and not is_ours:
         raise UserError(f"{folder.path} was not written by `submit`, which would overwrite it. Choose another run.dir.")

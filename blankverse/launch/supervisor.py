@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from blankverse.checkpoint.locks import locked
+from blankverse.checkpoint.locks import hold_lock
 from blankverse.distributed.preemption import StopRequest, stop_requests
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import (
@@ -33,7 +33,7 @@ _SECONDS_TO_FOLLOW = 5
 def supervise(folder: JobFolder, detach: Callable[[], None]) -> None:
     job = read_json(folder.path / "local.json")
     folder.logs.mkdir(exist_ok=True)
-    with locked(folder.path / "supervisor.lock", f"{os.getpid()} {os.uname().nodename}"), stop_requests() as stop:
+    with hold_lock(folder.path / "supervisor.lock", f"{os.getpid()} {os.uname().nodename}"), stop_requests() as stop:
         detach()
         undecided = 0
         for attempt in itertools.count(1):

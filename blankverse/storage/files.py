@@ -39,7 +39,7 @@ def is_remote(path: Path) -> bool:
     return str(path).startswith("gs://")
 
 
-def absolute(path: Path) -> Path:
+def resolve_path(path: Path) -> Path:
     return path if is_remote(path) else path.resolve()
 
 
@@ -48,7 +48,7 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
 
 
-def names_in(folder: Path) -> list[str]:
+def list_folder(folder: Path) -> list[str]:
     """Empty if there is no such folder. A bucket's `is_dir` would also say that when the network fails."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), _reaching(folder):
         paths = cast(Any, folder).fs.ls(str(folder), detail=False) if is_remote(folder) else folder.iterdir()
@@ -131,9 +131,9 @@ def _is_output(path: Path, signature: str) -> bool:
 
 def check_outside(path: Path, setting: str, inputs: Iterable[str]) -> None:
     """Refuse an output that one of the input files, folders or globs covers."""
-    around = [absolute(path), *absolute(path).parents]
+    around = [resolve_path(path), *resolve_path(path).parents]
     for name in inputs:
-        pattern = absolute(to_path(name))
+        pattern = resolve_path(to_path(name))
         if any(one == pattern or one.match(str(pattern)) for one in around):
             raise UserError(f"{setting} {path} is among the inputs, {name}. Write it somewhere else.")
 
@@ -168,7 +168,7 @@ def staged_folder(path: Path, setting: str, *, replace: bool = False) -> Iterato
 def _clear_abandoned(path: Path) -> None:
     """Delete the drafts of `path` that a killed process left."""
     is_draft = re.compile(rf"\.{re.escape(path.name)}\.partial-[0-9a-f]{{8}}").fullmatch
-    for name in filter(is_draft, names_in(path.parent)):
+    for name in filter(is_draft, list_folder(path.parent)):
         # An empty one may be so new that its writer does not hold it yet.
         with contextlib.suppress(OSError), _held(draft := path.with_name(name)) as is_held:
             if is_held and any(draft.iterdir()):

@@ -106,7 +106,7 @@ class RemoteFiles(NamedTuple):
     """The local copies of the small files."""
 
 
-def remote_files(repository: str, patterns: Sequence[str]) -> RemoteFiles:
+def list_remote_files(repository: str, patterns: Sequence[str]) -> RemoteFiles:
     """Describe the files that match the glob `patterns`, without downloading the large ones."""
     import huggingface_hub.utils
 

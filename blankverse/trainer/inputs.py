@@ -11,13 +11,12 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, source_section
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source
+from blankverse.data_pipeline.discovery import TokenizedFiles, locate, locate_text
 from blankverse.data_pipeline.loader import Loader, RowLoader
-from blankverse.data_pipeline.locating import Tokenized, locate, locate_text
 from blankverse.data_pipeline.mixture import BranchPoint, fingerprint_in
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.repair import open_with_repair
 from blankverse.data_pipeline.setting_checks import check_reading_settings, check_tokenizer_settings
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
@@ -25,6 +24,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
 from blankverse.objectives.registry import Objective
+from blankverse.storage.folders import Folder
 from blankverse.trainer.resume import Parent, check_sources
 from blankverse.trainer.tokenizer import choose_tokenizer
 
@@ -112,7 +112,7 @@ def find_tokenizer_of_run(objective: Objective) -> Tokenizer:
     return choose_tokenizer(config, objective.special_tokens, None, sources)
 
 
-def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> dict[str, Corpus | Tokenized]:
+def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> dict[str, Corpus | TokenizedFiles]:
     """Find every set's files and check the settings for them, without reading any text.
 
     `is_new` is False for a run that resumes or branches, and so already has a tokenizer.
@@ -121,7 +121,7 @@ def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> d
     if is_new:
         config.data.require_files()
     found = {section: locate(files, section) for files, section in sets.values()}
-    check_reading_settings(config, found, is_labelled=is_labelled)
+    check_reading_settings(config, found, is_labeled=is_labelled)
     if is_new:
         check_tokenizer_settings(config, found)
     return {name: found[section] for name, (_, section) in sets.items()}
@@ -199,7 +199,7 @@ def _open_all(data: DataConfig, prepared: Mapping[str, str], tokenizer: Tokenize
 def _open_store(prepared: str | None, files: FilesConfig, section: str, tokenizer: Tokenizer) -> TokenStore:
     if prepared is None:
         found = locate(files, section)
-        if isinstance(found, Tokenized):
+        if isinstance(found, TokenizedFiles):
             return found.open(tokenizer)
     elif manifest := Manifest.find(Folder(prepared)):
         return open_with_repair(manifest, lambda: locate_text(files, section), tokenizer)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import Config, LogConfig
 from blankverse.errors import UserError
-from blankverse.storage.files import absolute, is_remote, make_folder, write_file
+from blankverse.storage.files import is_remote, make_folder, resolve_path, write_file
 from blankverse.trainer import background
 from blankverse.trainer.background import BackgroundWriter, Sink
 
@@ -186,7 +186,7 @@ class WandbLogger:
             "entity": entity or None,
             "project": project,
             "name": folder.path.name,
-            "id": hashlib.sha256(str(absolute(folder.path)).encode()).hexdigest()[:16],
+            "id": hashlib.sha256(str(resolve_path(folder.path)).encode()).hexdigest()[:16],
             "resume": "allow",
             "config": config.model_dump(mode="json", exclude={"launch", "cluster"}),
             "allow_val_change": True,

@@ -17,7 +17,7 @@ from blankverse.configs.schema import Config
 from blankverse.data_pipeline.mixture import BranchPoint, Mixture, fingerprint_in
 from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective
-from blankverse.storage.files import absolute, to_path
+from blankverse.storage.files import resolve_path, to_path
 from blankverse.trainer.schedule import LearningRateSchedule
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def find_parent(
         return None
     named = to_path(config.run.branch_from)
     checkpoint = to_path(run_on_primary(lambda: str(_find_checkpoint(named))))
-    step = int(absolute(checkpoint).name)
+    step = int(resolve_path(checkpoint).name)
     try:
         metadata = CheckpointReader(checkpoint).record
     except CorruptCheckpointError as error:

@@ -9,7 +9,7 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_tokenizer
-from blankverse.data_pipeline.locating import Tokenized
+from blankverse.data_pipeline.discovery import TokenizedFiles
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
@@ -22,7 +22,7 @@ def choose_tokenizer(
     config: Config,
     special_tokens: Sequence[str],
     earlier: RunMetadata | None,
-    sources: Mapping[str, Corpus | Tokenized],
+    sources: Mapping[str, Corpus | TokenizedFiles],
 ) -> Tokenizer:
     """Return the first of these that exists, with the objective's special tokens added.
 
@@ -51,7 +51,7 @@ def choose_tokenizer(
         return cached_tokenizer(
             corpora, config.data.new_tokenizer(), special_tokens, cache_folder(config.run.cache_dir)
         )
-    stored = (found.tokenizer() for found in sources.values() if isinstance(found, Tokenized))
+    stored = (found.tokenizer() for found in sources.values() if isinstance(found, TokenizedFiles))
     if (tokenizer := next(filter(None, stored), None)) is None:
         raise UserError("Megatron files do not say which tokenizer made them. Name it with data.tokenizer.")
     return tokenizer.with_special(special_tokens)

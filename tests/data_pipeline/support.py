@@ -7,7 +7,7 @@ import numpy as np
 
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.batches import Field, HostBatch
-from blankverse.data_pipeline.locating import locate
+from blankverse.data_pipeline.discovery import locate
 from blankverse.data_pipeline.readers.corpus import ReadStats
 
 TEXTS = ['Call me Ishmael.\n\nSome "years"; ago,\tnever mind', "naïve 日本語 \u2028 🙂", " spaced "]

@@ -9,7 +9,7 @@ import pytest
 
 import blankverse
 from blankverse.configs.loader import to_yaml
-from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
+from blankverse.data_pipeline.readers.options import READING_SETTINGS
 from blankverse.errors import UserError
 from blankverse.finetuning.host import check_labelled_settings
 from blankverse.objectives.registry import Objective

@@ -17,8 +17,8 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import blankverse
-from blankverse.data_pipeline.stores import folders
 from blankverse.errors import UserError
+from blankverse.storage import folders
 from tests.data_pipeline.support import ODD_NAMES, TEXTS, corpus_of, read, write_megatron
 from tests.support import cli, read_metrics, repeatable, wait_for_port, word_tokenizer
 
@@ -102,7 +102,7 @@ def test_a_file_too_large_for_memory_is_streamed_to_a_bucket_whole_or_not_at_all
                 raise OSError("the disk failed")
             return super().read(size)
 
-    monkeypatch.setattr(folders, "_LARGEST_IN_MEMORY", 100_000)
+    monkeypatch.setattr(folders, "_MAX_BYTES_IN_MEMORY", 100_000)
     folder, content = folders.Folder("s3://corpora/large"), random.Random(0).randbytes(250_000)
     folder.upload("parts/a.bin", io.BytesIO(content))
     assert (folder.read("parts/a.bin"), folder.crc("parts/a.bin")) == (content, zlib.crc32(content))

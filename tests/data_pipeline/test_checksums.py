@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from blankverse.data_pipeline import preparation
 from blankverse.data_pipeline.stores import checksums
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder
 from blankverse.data_pipeline.stores.prepared import Manifest, store_in_memory
 from blankverse.data_pipeline.stream import Stream
 from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective
+from blankverse.storage.folders import CorruptStoreError, Folder
 from blankverse.trainer.inputs import open_inputs
 from tests.data_pipeline.support import corpus_of
 from tests.data_pipeline.test_preparation import TOKENIZER, content, prepare
@@ -65,17 +65,17 @@ def test_a_read_returns_what_was_written_or_names_the_file_with_the_flipped_bit(
             for start, stop in spans.tolist():
                 try:
                     found = Stream(store, 0, sentences=True).read(np.array([start]), np.array([stop]))
-                except DamagedStoreError as error:
+                except CorruptStoreError as error:
                     assert is_damaged and name in str(error)
                     continue
                 assert found.tokens.tolist() == ids[start:stop].tolist()
                 assert found.sentence_starts.tolist() == marks[start:stop].tolist()
             if not is_damaged:
                 folder.write(name, flipped(folder.read(name), rng.integers(8 * len(folder.read(name)))))
-        with pytest.raises(DamagedStoreError, match=name):
+        with pytest.raises(CorruptStoreError, match=name):
             read_everything(store)
         if not name.endswith(".sentences"):
-            with pytest.raises(DamagedStoreError, match=name):
+            with pytest.raises(CorruptStoreError, match=name):
                 list(store)
 
 

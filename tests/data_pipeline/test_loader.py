@@ -106,7 +106,8 @@ def test_a_holdout_of_everything_is_refused():
 @pytest.fixture
 def reads(monkeypatch):
     """How many ranges of bytes each round of reading has asked for."""
-    from blankverse.data_pipeline.stores import folders, pairs
+    from blankverse.data_pipeline.stores import pairs
+    from blankverse.storage import folders
 
     rounds = []
 

@@ -13,12 +13,13 @@ from blankverse.data_pipeline import preparation, sentences
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers import long_text
-from blankverse.data_pipeline.stores import folders, prepared
-from blankverse.data_pipeline.stores.folders import Folder
+from blankverse.data_pipeline.stores import prepared
 from blankverse.data_pipeline.tokenizers import chunking, vocabularies
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.making import make_tokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.storage import folders
+from blankverse.storage.folders import Folder
 from tests.data_pipeline.support import corpus_of, write
 from tests.huggingface.support import BOOK, json_tokenizer
 
@@ -59,7 +60,7 @@ def test_text_without_spaces_is_encoded_in_windows_as_the_library_encodes_it_who
     (whole,) = encode([TEXT])
     monkeypatch.setattr(chunking, "_WINDOW_CHARACTERS", 1000)
     monkeypatch.setattr(tokenizer, "_encode_whole", lambda texts: sizes.extend(map(len, texts)) or encode(texts))
-    windows = chunking.encode_chunked(tokenizer, [long_text.chunks_of(TEXT, 777)])
+    windows = chunking.encode_chunked(tokenizer, [long_text.iter_chunks(TEXT, 777)])
     assert np.concatenate([ids for ids, _ in windows]).tolist() == whole.tolist()
     assert max(sizes) < 2500
 
@@ -80,8 +81,8 @@ def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, fim,
     tokenizer, stores = tokenizer_of("bpe"), []
     for longest in (10**6, 5000):
         for module in (long_text, preparation):
-            monkeypatch.setattr(module, "LONGEST_STRING", longest)
-        monkeypatch.setattr(folders, "_LARGEST_IN_MEMORY", longest)
+            monkeypatch.setattr(module, "MAX_STRING_LENGTH", longest)
+        monkeypatch.setattr(folders, "_MAX_BYTES_IN_MEMORY", longest)
         monkeypatch.setattr(prepared, "_SPOOL_BYTES", longest)
         Preparation(corpus_of(tmp_path / "text", **settings), tokenizer, fim).run(Folder(f"{tmp_path}/{longest}"))
         stores.append({path.name: path.read_bytes() for path in tmp_path.glob(f"{longest}/**/*.*")})
@@ -90,8 +91,8 @@ def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, fim,
 
 @pytest.mark.parametrize("fim", [None, FimSettings(fim_rate=1)])
 def test_preparing_and_verifying_take_no_more_memory_for_a_longer_document(fim, tmp_path, monkeypatch):
-    sizes = {long_text: "LONGEST_STRING", preparation: "LONGEST_STRING", sentences: "_BLOCK_TOKENS"}
-    sizes |= {prepared: "_SPOOL_BYTES", folders: "_LARGEST_IN_MEMORY"}
+    sizes = {long_text: "MAX_STRING_LENGTH", preparation: "MAX_STRING_LENGTH", sentences: "_BLOCK_TOKENS"}
+    sizes |= {prepared: "_SPOOL_BYTES", folders: "_MAX_BYTES_IN_MEMORY"}
     for module, name in sizes.items():
         monkeypatch.setattr(module, name, 20_000)
     monkeypatch.setattr(chunking, "in_batches", lambda texts: ([text] for text in texts))
@@ -108,7 +109,7 @@ def test_preparing_and_verifying_take_no_more_memory_for_a_longer_document(fim, 
 
 @pytest.mark.parametrize("kind", ["bpe", "words", "characters"])
 def test_training_a_tokenizer_takes_no_more_memory_for_a_longer_document(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(long_text, "LONGEST_STRING", 10_000)
+    monkeypatch.setattr(long_text, "MAX_STRING_LENGTH", 10_000)
     for name in ("_COUNTER_BYTES", "_CHARACTERS_A_CHECK"):
         monkeypatch.setattr(vocabularies, name, 50_000)
     peaks = []

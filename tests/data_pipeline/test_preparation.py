@@ -9,13 +9,13 @@ from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline import cache, preparation
 from blankverse.data_pipeline.mixture import source_key
 from blankverse.data_pipeline.preparation import Preparation, Shard
-from blankverse.data_pipeline.readers.listing import InputFile
 from blankverse.data_pipeline.sentences import SentenceFinder
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import PartWriter
 from blankverse.data_pipeline.tokenizers import making
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.errors import UserError
+from blankverse.storage.folders import Folder
+from blankverse.storage.listing import InputFile
 from tests.data_pipeline.support import corpus_of, read
 from tests.support import snapshot, write_corpus
 

@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.configs.data import DataConfig, FilesConfig
-from blankverse.data_pipeline.locating import locate
+from blankverse.data_pipeline.discovery import locate
 from blankverse.data_pipeline.readers import long_text, streams
-from blankverse.data_pipeline.readers.faults import Options
+from blankverse.data_pipeline.readers.options import ReadOptions
 from blankverse.errors import RunError, UserError
 from tests.data_pipeline.support import TEXTS, read, read_counting, write
 
@@ -66,7 +66,7 @@ def in_small_blocks(tmp_path_factory):
         path.write_bytes(content.encode())
         with pytest.MonkeyPatch.context() as patched:
             patched.setattr(streams, "_BLOCK", block)
-            patched.setattr(long_text, "LONGEST_STRING", block)
+            patched.setattr(long_text, "MAX_STRING_LENGTH", block)
             return read_counting(path, **settings)[0]
 
     return read_so
@@ -137,10 +137,12 @@ def test_one_script_does_not_change_how_the_files_beside_it_are_read(tmp_path):
     ],
 )
 def test_an_encoding_is_named_as_on_the_web_or_in_python_and_a_byte_order_mark_overrides_it(name, codec, text):
-    options = Options(FilesConfig().model_copy(update={"encoding": name}), "data")
+    options = ReadOptions(FilesConfig().model_copy(update={"encoding": name}), "data")
     for content in (text.encode(codec), text.encode("utf-8-sig"), text.encode("utf-16")):
         single_bytes = (bytes([byte]) for byte in content)
-        assert "".join(streams.Text(single_bytes, options, keep_line_ends=True, is_surely_text=True).chunks) == text
+        assert (
+            "".join(streams.TextStream(single_bytes, options, keep_line_ends=True, is_surely_text=True).chunks) == text
+        )
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, store_in_memory
 from blankverse.data_pipeline.stream import Stream
 from blankverse.errors import UserError
+from blankverse.storage.folders import Folder
 from tests.data_pipeline.support import corpus_of, write_megatron
 from tests.support import WORDS, random_documents, word_tokenizer
 

@@ -13,7 +13,6 @@ from blankverse import UserError
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.mixture import BranchPoint
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
@@ -22,6 +21,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLIN
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.objectives.causal.fim.host import FimHost, RowFimSettings
+from blankverse.storage.folders import Folder
 from tests.huggingface.support import BOOK, PARTS, json_tokenizer, trained_pipeline
 from tests.support import WORDS, Rig, assert_trees_close, cli, random_documents, raw_rows, store_of
 

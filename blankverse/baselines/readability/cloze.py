@@ -21,9 +21,9 @@ from blankverse.configs.loader import override_keys
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Count, CountOrZero, Settings
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.locating import locate_text
+from blankverse.data_pipeline.discovery import locate_text
 from blankverse.data_pipeline.pieces import Piece, sequence, sequence_fields
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError

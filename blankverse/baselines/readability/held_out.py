@@ -4,12 +4,12 @@ from blankverse.baselines.runs import Documents
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.cache import cache_folder, cached_store
+from blankverse.data_pipeline.discovery import locate_text
 from blankverse.data_pipeline.holdout import Split
-from blankverse.data_pipeline.locating import locate_text
 from blankverse.data_pipeline.mixture import fingerprint_in
-from blankverse.data_pipeline.readers.listing import list_files
 from blankverse.data_pipeline.stores.prepared import MANIFEST
 from blankverse.errors import UserError
+from blankverse.storage.listing import list_files
 
 
 def held_out_passages(source: PretrainedModel, text: FilesConfig) -> list[str] | None:

@@ -18,7 +18,7 @@ from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
 from blankverse.configs.loader import override_keys
-from blankverse.data_pipeline.locating import locate_text
+from blankverse.data_pipeline.discovery import locate_text
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary, to_letters

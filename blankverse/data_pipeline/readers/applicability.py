@@ -6,12 +6,10 @@ from collections.abc import Iterable
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.readers.documents import begins_like_json, is_read_by_content
-from blankverse.data_pipeline.readers.faults import ParseError
-from blankverse.data_pipeline.readers.formats import BINARY_RECORDS, MARKUP, TABLES, UNKNOWN, compression_of
-from blankverse.data_pipeline.readers.listing import NOT_A_FILE, InputFile
-from blankverse.data_pipeline.readers.streams import Text, blocks
-
-READING_SETTINGS = tuple(name for name in FilesConfig.model_fields if name != "files")
+from blankverse.data_pipeline.readers.errors import ParseError
+from blankverse.data_pipeline.readers.formats import BINARY_RECORDS, MARKUP, TABLES, UNKNOWN, infer_compression
+from blankverse.data_pipeline.readers.streams import TextStream, read_blocks
+from blankverse.storage.listing import NOT_A_FILE, InputFile
 
 _SPELLED_DEFAULTS = {"split": "file", "sentences": "find", "encoding": "utf-8", "skip_bad": False}
 _ONLY_FOR_CORPORA = ("split", "sentences", "text_field")
@@ -22,9 +20,9 @@ def is_default(settings: FilesConfig, name: str) -> bool:
     return getattr(settings, name) in (None, _SPELLED_DEFAULTS.get(name))
 
 
-def applies_to(corpus: Corpus, name: str, *, is_labelled: bool) -> bool:
+def applies_to(corpus: Corpus, name: str, *, is_labeled: bool) -> bool:
     """Whether any file is read with that setting."""
-    if is_labelled and name in _ONLY_FOR_CORPORA:
+    if is_labeled and name in _ONLY_FOR_CORPORA:
         return False
     if name == "encoding":
         return any(kind not in BINARY_RECORDS for kind in corpus.formats.values())
@@ -48,7 +46,7 @@ def _format_by_content(file: InputFile, corpus: Corpus) -> str | None:
     """Return None for a file that cannot be read, so that the reader reports its fault."""
     if file.version != NOT_A_FILE:
         with contextlib.suppress(ParseError), file.open() as stored:
-            content = blocks(stored, compression_of(file.name))
-            text = Text(content, corpus.options, keep_line_ends=False, is_surely_text=True)
+            content = read_blocks(stored, infer_compression(file.name))
+            text = TextStream(content, corpus.options, keep_line_ends=False, is_surely_text=True)
             return "json" if begins_like_json(text) else "text"
     return None

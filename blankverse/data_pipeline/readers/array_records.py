@@ -10,7 +10,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from blankverse.data_pipeline.readers.columnar import decoded
-from blankverse.data_pipeline.readers.faults import ParseError
+from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
 from blankverse.errors import first_cause
 

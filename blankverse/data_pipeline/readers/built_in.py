@@ -4,7 +4,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from blankverse.data_pipeline.readers.listing import InputFile, list_files
+from blankverse.storage.listing import InputFile, list_files
 
 REFERENCE = "python-reference"
 _NOT_LIBRARY = {"test", "tests", "site-packages", "dist-packages", "idlelib", "lib2to3", "encodings", "pydoc_data"}

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from blankverse.data_pipeline.readers.faults import ParseError
+from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
 from blankverse.data_pipeline.readers.json_records import Records
 from blankverse.errors import first_cause
@@ -42,7 +42,7 @@ def read_arrow(file: IO[bytes], fields: FieldChooser) -> Documents:
         yield from _texts(batches, _text_field(schema, fields), 1, fields)
 
 
-def whole_records(file: IO[bytes], kind: str, class_names: dict[str, tuple[str, ...]]) -> Records:
+def read_all_columns(file: IO[bytes], kind: str, class_names: dict[str, tuple[str, ...]]) -> Records:
     """Yield every column of each row, with the row's number, and add the file's class names to `class_names`."""
     with _reading(kind.capitalize()):
         if kind == "parquet":

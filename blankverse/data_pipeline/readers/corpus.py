@@ -11,15 +11,16 @@ import webencodings
 
 from blankverse.data_pipeline.readers import built_in
 from blankverse.data_pipeline.readers.documents import documents_in
-from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, NotText, Options, ParseError
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, NotTextError, ParseError
 from blankverse.data_pipeline.readers.fields import FieldChooser
 from blankverse.data_pipeline.readers.formats import BINARY, COMPANION, MARKUP, OUTPUT, STRAY_MARKUP, TEMPORARY, UNKNOWN
-from blankverse.data_pipeline.readers.listing import NOT_A_FILE, InputFile
 from blankverse.data_pipeline.readers.long_text import Document
+from blankverse.data_pipeline.readers.options import ReadOptions
 from blankverse.data_pipeline.readers.outputs import is_output_or_config
-from blankverse.data_pipeline.readers.streams import OtherFormat
+from blankverse.data_pipeline.readers.streams import UnsupportedFormatError
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
+from blankverse.storage.listing import NOT_A_FILE, InputFile
 
 logger = logging.getLogger(__name__)
 
@@ -76,12 +77,12 @@ class ReadStats:
 @dataclass(frozen=True)
 class Corpus:
     formats: Mapping[InputFile, str]
-    options: Options
+    options: ReadOptions
     left_out: Mapping[str, str] = field(default_factory=dict)
     """The files that were listed and are not read, with the reason for each. They do not affect the signature."""
 
     @classmethod
-    def built_in(cls, options: Options) -> "Corpus":
+    def built_in(cls, options: ReadOptions) -> "Corpus":
         return cls(built_in.formats(), options)
 
     @property
@@ -113,7 +114,7 @@ class Corpus:
             empty = False
             yield document
         if empty:
-            raise self.emptiness(tally.dropped)
+            raise self.empty_error(tally.dropped)
         if left_out := describe_dropped(tally.dropped):
             logger.info("Left out: %s", left_out)
 
@@ -141,15 +142,15 @@ class Corpus:
                         yield item
             except ParseError as fault:
                 # A .txt that is full of NULs is more likely UTF-16 than a picture.
-                is_binary = isinstance(fault, NotText) and kind in (UNKNOWN, MARKUP, "code")
-                if not file.named and (is_binary or (isinstance(fault, OtherFormat) and kind == "text")):
+                is_binary = isinstance(fault, NotTextError) and kind in (UNKNOWN, MARKUP, "code")
+                if not file.named and (is_binary or (isinstance(fault, UnsupportedFormatError) and kind == "text")):
                     logger.info("Left out %s.", fault.describe(file.name))
                     tally.dropped[BINARY] += 1
                 else:
                     self._skip(fault, file, "damaged_files", tally)
             tally.finished_bytes += file.size
 
-    def emptiness(self, dropped: Mapping[str, int]) -> UserError:
+    def empty_error(self, dropped: Mapping[str, int]) -> UserError:
         files = list(self.formats)
         what = f"{files[0].name} holds" if len(files) == 1 else f"its {len(files):,} files hold"
         left_out = f" (left out: {describe_dropped(dropped)})" if any(dropped.values()) else ""
@@ -176,7 +177,7 @@ class Corpus:
         if file.version == NOT_A_FILE:
             raise ParseError("it is a broken link, a pipe or a device", hint="Name regular files")
         if kind == BINARY:
-            raise NotText("this kind of file cannot be read", hint="Unpack it or convert it to text")
+            raise NotTextError("this kind of file cannot be read", hint="Unpack it or convert it to text")
         with file.open() as tally.current:
             try:
                 head, _ = webencodings.decode(tally.current.read(_HEAD_BYTES), "utf-8")

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError
+from blankverse.data_pipeline.readers.options import ReadOptions
 
 _USUAL = ("content", "contents", "raw_content", "body", "sentence")
 _NEVER_TEXT = re.compile(r"(.*[_ -])?(name|title|source|label|lang|language)")
@@ -18,27 +19,31 @@ _METADATA = re.compile(
 Documents = Iterator[str | ParseError]
 
 
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
     return name.strip().casefold()
 
 
 def is_metadata(name: str) -> bool:
     """Say whether a field is named like an index, an identifier, an address or a date."""
-    return _METADATA.fullmatch(plain(re.sub("(?<=[a-z])(?=I[dD]$)", "_", name))) is not None
+    return _METADATA.fullmatch(normalize_name(re.sub("(?<=[a-z])(?=I[dD]$)", "_", name))) is not None
 
 
-def text_names(names: Collection[str], options: Options) -> list[str]:
+def text_names(names: Collection[str], options: ReadOptions) -> list[str]:
     """Return the names that match `text_field`, or if that is unset, those that text usually has."""
     asked = options.settings.text_field
     if asked is not None:
-        return [name for name in names if name == asked] or [name for name in names if plain(name) == plain(asked)]
-    return [name for name in names if plain(name) == "text"] or [name for name in names if plain(name) in _USUAL]
+        return [name for name in names if name == asked] or [
+            name for name in names if normalize_name(name) == normalize_name(asked)
+        ]
+    return [name for name in names if normalize_name(name) == "text"] or [
+        name for name in names if normalize_name(name) in _USUAL
+    ]
 
 
 class FieldChooser:
     """Chooses the text field of one file, and reports it to `chosen`."""
 
-    def __init__(self, options: Options, chosen: Callable[[str], None]) -> None:
+    def __init__(self, options: ReadOptions, chosen: Callable[[str], None]) -> None:
         self.options, self._chosen = options, chosen
 
     def by_name(self, names: Collection[str]) -> list[str]:
@@ -46,7 +51,7 @@ class FieldChooser:
 
     def is_final(self, field: str) -> bool:
         """Say whether the choice holds whatever the other fields of later records contain."""
-        return self.options.settings.text_field is not None or plain(field) == "text"
+        return self.options.settings.text_field is not None or normalize_name(field) == "text"
 
     def choose(
         self, names: Collection[str], not_numbers: Collection[str], place: str | None, *, by_elimination: bool = True
@@ -54,13 +59,18 @@ class FieldChooser:
         """Return the field with the given or a usual name, or else the only one that is not a number or metadata."""
         asked, found = self.options.settings.text_field, self.by_name(names)
         if asked is None:
-            found = [name for name in found if name in not_numbers or plain(name) == "text"]
+            found = [name for name in found if name in not_numbers or normalize_name(name) == "text"]
             others = [
                 name
                 for name in not_numbers
-                if not is_metadata(name) and plain(name) not in ("label", "lang", "language")
+                if not is_metadata(name) and normalize_name(name) not in ("label", "lang", "language")
             ]
-            if not found and by_elimination and len(others) == 1 and not _NEVER_TEXT.fullmatch(plain(others[0])):
+            if (
+                not found
+                and by_elimination
+                and len(others) == 1
+                and not _NEVER_TEXT.fullmatch(normalize_name(others[0]))
+            ):
                 found = others
         if len(found) != 1:
             raise self._unknown(names, None if found else asked, place, AmbiguousFormatError)
@@ -69,7 +79,7 @@ class FieldChooser:
 
     def confirm(self, field: str, names: Collection[str], not_numbers: Collection[str], place: str) -> None:
         """Refuse the file if a later record, which has text in more fields, overturns the choice."""
-        if plain(self.choose(names, not_numbers, place)) != plain(field):
+        if normalize_name(self.choose(names, not_numbers, place)) != normalize_name(field):
             raise self._unknown(names, None, place, AmbiguousFormatError)
 
     def _unknown(
@@ -106,7 +116,7 @@ class FieldChooser:
 
     def _field_of(self, record: Mapping[str, Any], earlier: str | None, place: str) -> str | ParseError:
         if earlier is not None:
-            respelt = (name for name in record if plain(name) == plain(earlier))
+            respelt = (name for name in record if normalize_name(name) == normalize_name(earlier))
             return next(respelt, None) or self._unknown(record, earlier, place, ParseError)
         if self.options.settings.text_field is not None and not self.by_name(record):
             return self._unknown(record, self.options.settings.text_field, place, ParseError)

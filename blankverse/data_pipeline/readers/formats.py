@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from blankverse.configs.data import FilesConfig
-from blankverse.data_pipeline.readers.listing import InputFile
+from blankverse.storage.listing import InputFile
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ _MOST_BYTES_OF_SCRIPTS = 100_000
 _MOST_MARKUP_A_FILE = 10
 
 
-def compression_of(name: str) -> str | None:
+def infer_compression(name: str) -> str | None:
     return COMPRESSIONS.get(PurePosixPath(name).suffix.lower())
 
 

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import ParseError, split_off
+from blankverse.data_pipeline.readers.errors import ParseError, split_head
 from blankverse.data_pipeline.readers.fields import text_names
 from blankverse.data_pipeline.readers.formats import UNKNOWN
 from blankverse.data_pipeline.readers.json_tables import KnownNames, records_in
-from blankverse.data_pipeline.readers.streams import Text
+from blankverse.data_pipeline.readers.streams import TextStream
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LONGEST_WORD = 16
@@ -19,7 +19,9 @@ Records = Iterator[tuple[int | str, Any]]
 """Each with its line, and its number too if one object holds them all."""
 
 
-def json_records(text: Text, kind: str, knows: KnownNames | None = None, *, by_word: bool = False) -> Records | None:
+def read_json_records(
+    text: TextStream, kind: str, knows: KnownNames | None = None, *, by_word: bool = False
+) -> Records | None:
     """Return the file's records, or None if it is not JSON. By default, the known fields are those of a corpus."""
     # C4 and many others are JSON Lines under the name of JSON, and pandas writes an array whatever the name.
     if kind == "jsonl" and re.match(r"\s*\[\s*\{", text.head):
@@ -43,7 +45,7 @@ def _numbered(row: list[Any]) -> dict[str, Any]:
 
 def _unwrapped(records: Records, knows: KnownNames, by_word: bool) -> Records:
     """Yield the records inside an object that is the whole file, and any other records as they are."""
-    first, rest = split_off(records, 2)
+    first, rest = split_head(records, 2)
     if len(first) == 1 and isinstance(first[0][1], dict) and (inner := records_in(first[0][1], knows, by_word=by_word)):
         first = [(f"{first[0][0]}, record {number}", record) for number, record in enumerate(inner, 1)]
     yield from first
@@ -55,7 +57,7 @@ def looks_like_json_lines(head: str) -> bool:
     return re.match(r'\{\s*"', first) is not None and (not ends or first.rstrip().endswith("}"))
 
 
-def _lines(text: Text) -> Records:
+def _lines(text: TextStream) -> Records:
     for number, line in text.lines():
         if isinstance(line, ParseError):
             yield number, line
@@ -77,7 +79,7 @@ def _invalid(error: Exception, line: int, hint: str) -> ParseError:
 class _Scanner:
     """Reads one value at a time. After bad syntax there is no telling where the next begins, so that ends the file."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: TextStream) -> None:
         self._text, self._buffer, self._at, self._line = text, "", 0, 1
 
     def records(self) -> Records:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import AmbiguousFormatError
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError
 
 KnownNames = Callable[[Collection[str]], object]
 """Says whether any of some names is that of a field which the caller reads."""

@@ -4,14 +4,14 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 
-LONGEST_STRING = 2**20
+MAX_STRING_LENGTH = 2**20
 """The most characters of a plain-text document that are held in memory."""
 
 _CHUNK_CHARACTERS = 2**16
 
 
 class LongText:
-    """A text in a temporary file. Use `chunks_of` to read it."""
+    """A text in a temporary file. Use `iter_chunks` to read it."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115
@@ -22,17 +22,17 @@ class LongText:
         return self.length
 
     def __str__(self) -> str:
-        return "".join(chunks_of(self))
+        return "".join(iter_chunks(self))
 
     def isspace(self) -> bool:
-        return all(chunk.isspace() for chunk in chunks_of(self))
+        return all(chunk.isspace() for chunk in iter_chunks(self))
 
 
 Document = str | LongText
 
 
 class DocumentBuilder:
-    """Joins chunks into a string, or into a `LongText` once they exceed `LONGEST_STRING`."""
+    """Joins chunks into a string, or into a `LongText` once they exceed `MAX_STRING_LENGTH`."""
 
     def __init__(self, chunks: Iterable[str] = ()) -> None:
         self._chunks: list[str] = []
@@ -44,7 +44,7 @@ class DocumentBuilder:
     def add(self, chunk: str) -> None:
         self._chunks.append(chunk)
         self._length += len(chunk)
-        if self._length > LONGEST_STRING:
+        if self._length > MAX_STRING_LENGTH:
             self._long = self._long or LongText()
             self._long.file.writelines(self._chunks)
             self._long.length, self._chunks = self._length, []
@@ -53,7 +53,7 @@ class DocumentBuilder:
         return self._long or "".join(self._chunks)
 
 
-def chunks_of(document: Document, size: int = _CHUNK_CHARACTERS) -> Iterator[str]:
+def iter_chunks(document: Document, size: int = _CHUNK_CHARACTERS) -> Iterator[str]:
     """Yield consecutive slices of `size` characters. A `LongText` supports one such pass at a time."""
     if isinstance(document, str):
         yield from (document[start : start + size] for start in range(0, len(document), size))
@@ -62,7 +62,7 @@ def chunks_of(document: Document, size: int = _CHUNK_CHARACTERS) -> Iterator[str
         yield from iter(lambda: document.file.read(size), "")
 
 
-def stripped(chunks: Iterable[str], *, keep_margins: bool = False) -> Iterator[str]:
+def strip_chunks(chunks: Iterable[str], *, keep_margins: bool = False) -> Iterator[str]:
     """Strip whitespace from both ends of a chunked text. With `keep_margins`, strip only whole blank lines."""
     blank, has_begun = "", False
     for chunk in chunks:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.readers.listing import InputFile
 from blankverse.evaluation.studies.config import Study
+from blankverse.storage.listing import InputFile
 
 # For each kind of output folder: the paths that identify it, and its entries. A user's own files may lie beside them.
 _LAYOUTS = {

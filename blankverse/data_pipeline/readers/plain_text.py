@@ -4,9 +4,9 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from blankverse.data_pipeline.readers.faults import ParseError
-from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder, chunks_of, stripped
-from blankverse.data_pipeline.readers.streams import Text
+from blankverse.data_pipeline.readers.errors import ParseError
+from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder, iter_chunks, strip_chunks
+from blankverse.data_pipeline.readers.streams import TextStream
 
 _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
     "file": lambda text: [text],
@@ -15,7 +15,7 @@ _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
 }
 
 
-def read_prose(text: Text) -> Iterator[Document | ParseError]:
+def read_prose(text: TextStream) -> Iterator[Document | ParseError]:
     settings, spell = text.options.settings, text.options.spell
     split = settings.split or ("paragraph" if settings.sentences == "lines" else "file")
     hint = f"Set {spell('split', 'paragraph')} or {spell('split', 'line')}" if split == "file" else "Mend it"
@@ -26,7 +26,7 @@ def read_prose(text: Text) -> Iterator[Document | ParseError]:
             yield document
 
 
-def read_code(text: Text) -> Iterator[Document | ParseError]:
+def read_code(text: TextStream) -> Iterator[Document | ParseError]:
     return (piece for _, piece in text.pieces(_SPLITTERS["file"]))
 
 
@@ -34,7 +34,7 @@ def _trimmed(document: Document) -> Document:
     """Drop blank lines at both ends, and the byte-order mark that joining files leaves at the start."""
     if isinstance(document, str):
         text = document.lstrip("\ufeff")
-        return "".join(stripped([text], keep_margins=True)) if "\n" in text or text.isspace() else text
-    chunks = chunks_of(document)
+        return "".join(strip_chunks([text], keep_margins=True)) if "\n" in text or text.isspace() else text
+    chunks = iter_chunks(document)
     first = next(chunks).lstrip("\ufeff")
-    return DocumentBuilder(stripped(itertools.chain([first], chunks), keep_margins=True)).build()
+    return DocumentBuilder(strip_chunks(itertools.chain([first], chunks), keep_margins=True)).build()

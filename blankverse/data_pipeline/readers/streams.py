@@ -15,8 +15,9 @@ from typing import IO
 import webencodings
 
 from blankverse.configs.encodings import encoding_named
-from blankverse.data_pipeline.readers.faults import NotText, Options, ParseError
+from blankverse.data_pipeline.readers.errors import NotTextError, ParseError
 from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder
+from blankverse.data_pipeline.readers.options import ReadOptions
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -44,15 +45,15 @@ _NOT_PLAIN_TEXT = {
 _BAD_BYTES = "\udcff"
 codecs.register_error("blankverse.mark", lambda error: (_BAD_BYTES, error.end))
 
-Piece = tuple[int, str | ParseError]
+NumberedLine = tuple[int, str | ParseError]
 """The line on which it starts, and the text."""
 
 
-class OtherFormat(NotText):
+class UnsupportedFormatError(NotTextError):
     """A file whose first bytes show a format that is not read, whatever its name says."""
 
 
-def blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
+def read_blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
     """Decompressed, if the name or the first bytes say so."""
     head = file.read(8)
     file.seek(0)
@@ -74,11 +75,11 @@ def blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
         raise ParseError(f"the {compression} archive is damaged before its end", hint="Fetch it again")
 
 
-class Text:
+class TextStream:
     """A file's text, to be read once. A byte-order mark overrides the `encoding` option."""
 
     def __init__(
-        self, content: Iterator[bytes], options: Options, *, keep_line_ends: bool, is_surely_text: bool
+        self, content: Iterator[bytes], options: ReadOptions, *, keep_line_ends: bool, is_surely_text: bool
     ) -> None:
         self.options, self.encoding = options, options.settings.encoding or "utf-8"
         chunks = self._decode(content, keep_line_ends)
@@ -87,11 +88,11 @@ class Text:
         self.chunks = itertools.chain([self.head], chunks)
         for opening, (cause, hint) in _NOT_PLAIN_TEXT.items():
             if re.match(opening, self.head):
-                raise OtherFormat(cause, hint=hint)
+                raise UnsupportedFormatError(cause, hint=hint)
         # Old exports leave a stray NUL here and there.
         if self.head.count("\0") > (len(self.head) // 50 if is_surely_text else 0):
             hint = f"Convert it to UTF-8, or if it is UTF-16, set {options.spell('encoding', 'utf-16le')}"
-            raise NotText("it holds NUL bytes, as binary files, UTF-32 and unmarked UTF-16 do", hint=hint)
+            raise NotTextError("it holds NUL bytes, as binary files, UTF-32 and unmarked UTF-16 do", hint=hint)
 
     def pieces(
         self, split: Callable[[str], list[str]], hint: str = "Mend it"
@@ -127,7 +128,7 @@ class Text:
                     line = first_line = line + 1
                     size, is_bad, held = 0, False, None
 
-    def lines(self) -> Iterator[Piece]:
+    def lines(self) -> Iterator[NumberedLine]:
         for number, line in self.pieces(lambda text: text.split("\n")):
             yield number, line if isinstance(line, ParseError) else str(line)
 

@@ -5,8 +5,9 @@ import re
 import tempfile
 from collections.abc import Iterator
 
-from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError
-from blankverse.data_pipeline.readers.streams import Piece
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError
+from blankverse.data_pipeline.readers.options import ReadOptions
+from blankverse.data_pipeline.readers.streams import NumberedLine
 from blankverse.data_pipeline.readers.table_layout import Layout
 
 _SPOOL_BYTES = 2**24
@@ -14,14 +15,16 @@ _OPENED = '"(?:[^"]++|"")*+'
 _QUOTED = re.compile(f'{_OPENED}(?:"|$)')
 
 
-def sections(lines: Iterator[Piece], layout: Layout, options: Options) -> Iterator[tuple[Layout, Iterator[Piece]]]:
+def sections(
+    lines: Iterator[NumberedLine], layout: Layout, options: ReadOptions
+) -> Iterator[tuple[Layout, Iterator[NumberedLine]]]:
     """Yield the lines before the first quote and then the rest, each with the layout by which to read them.
 
     The rest waits in a temporary file until all of it has been seen, so the reading depends on the whole file.
     """
-    evidence, first_quoted = _Evidence(layout, options), list[Piece]()
+    evidence, first_quoted = _Evidence(layout, options), list[NumberedLine]()
 
-    def until_quote() -> Iterator[Piece]:
+    def until_quote() -> Iterator[NumberedLine]:
         for piece in lines:
             evidence.add(*piece)
             if isinstance(piece[1], str) and '"' in piece[1]:
@@ -51,7 +54,7 @@ def sections(lines: Iterator[Piece], layout: Layout, options: Options) -> Iterat
 class _Evidence:
     """Counts the rows that only a quoting writer would produce, and those that no quoting writer would."""
 
-    def __init__(self, layout: Layout, options: Options) -> None:
+    def __init__(self, layout: Layout, options: ReadOptions) -> None:
         self._layout, self._options = layout, options
         separator = re.escape(layout.separator)
         cell = f'(?:{_OPENED}"|[^"{separator}]*+)'

@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError, split_off
-from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, is_metadata, plain
-from blankverse.data_pipeline.readers.streams import Piece, Text
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError, split_head
+from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, is_metadata, normalize_name
+from blankverse.data_pipeline.readers.options import ReadOptions
+from blankverse.data_pipeline.readers.streams import NumberedLine, TextStream
 from blankverse.data_pipeline.readers.table_layout import Layout, find_header, is_number
 from blankverse.data_pipeline.readers.table_quoting import sections
 
@@ -24,12 +25,12 @@ class Table(NamedTuple):
     rows: Rows
 
 
-def read_table(text: Text, fields: FieldChooser, kind: str) -> Documents:
+def read_table(text: TextStream, fields: FieldChooser, kind: str) -> Documents:
     table = open_table(text, kind, fields.by_name)
     if table is None:
         yield ""
         return
-    names, (first_rows, rest) = table.layout.names, split_off(table.rows, _ROWS_TO_CHOOSE_BY)
+    names, (first_rows, rest) = table.layout.names, split_head(table.rows, _ROWS_TO_CHOOSE_BY)
     columns = zip(*(row[: len(names)] for _, row in first_rows if isinstance(row, list)), strict=True)
     numbers = {at for at, cells in enumerate(columns) if all(map(is_number, cells))}
     column = _text_column(table.layout, numbers, fields)
@@ -46,7 +47,7 @@ def read_table(text: Text, fields: FieldChooser, kind: str) -> Documents:
         yield row[column]
 
 
-def open_table(text: Text, kind: str, names_text: Callable[[Collection[str]], object]) -> Table | None:
+def open_table(text: TextStream, kind: str, names_text: Callable[[Collection[str]], object]) -> Table | None:
     """None if it is empty. `names_text` says whether some names are those of a header that the caller can use."""
     lines = text.lines()
     sample = _sample(lines, text.options)
@@ -55,14 +56,14 @@ def open_table(text: Text, kind: str, names_text: Callable[[Collection[str]], ob
     if layout is None:
         return None
     header, below = texts[layout.at], itertools.chain(sample[layout.at + 1 :], lines)
-    parts: Iterable[tuple[Layout, Iterator[Piece]]] = [(layout._replace(quoted=kind != "plain-tsv"), below)]
+    parts: Iterable[tuple[Layout, Iterator[NumberedLine]]] = [(layout._replace(quoted=kind != "plain-tsv"), below)]
     if kind == "tsv" and not header.startswith('"'):
         parts = sections(below, layout, text.options)
     return Table(layout, header, (row for own, part in parts for row in _whole_rows(part, own, text.options, kind)))
 
 
-def _whole_rows(lines: Iterator[Piece], layout: Layout, options: Options, kind: str) -> Rows:
-    width, header = len(layout.names), [plain(name) for name in layout.names]
+def _whole_rows(lines: Iterator[NumberedLine], layout: Layout, options: ReadOptions, kind: str) -> Rows:
+    width, header = len(layout.names), [normalize_name(name) for name in layout.names]
     hint = "Mend it"
     if kind == "tsv" and layout.quoted:
         hint += f", or set {options.spell('format', 'plain-tsv')} if quotes are text"
@@ -79,11 +80,15 @@ def _whole_rows(lines: Iterator[Piece], layout: Layout, options: Options, kind: 
         elif len(row) > width and layout.has_votes:
             yield number, [*row[: width - 1], next(filter(str.strip, reversed(row[width - 1 :])), "")]
         # Joined files repeat their header.
-        elif width == 1 or len(joined) > 99 * width or [plain(cell.lstrip("\ufeff")) for cell in row[:width]] != header:
+        elif (
+            width == 1
+            or len(joined) > 99 * width
+            or [normalize_name(cell.lstrip("\ufeff")) for cell in row[:width]] != header
+        ):
             yield number, row
 
 
-def _sample(lines: Iterator[Piece], options: Options) -> list[Piece]:
+def _sample(lines: Iterator[NumberedLine], options: ReadOptions) -> list[NumberedLine]:
     sample, size = [], 0
     for number, line in itertools.islice(lines, _SAMPLE_LINES):
         if isinstance(line, ParseError) and not options.settings.skip_bad:
@@ -108,7 +113,7 @@ def _text_column(layout: Layout, numbers: set[int], fields: FieldChooser) -> int
         raise
 
 
-def _rows(lines: Iterator[Piece], layout: Layout, options: Options, hint: str) -> Rows:
+def _rows(lines: Iterator[NumberedLine], layout: Layout, options: ReadOptions, hint: str) -> Rows:
     start = size = 0
     spoilt: ParseError | None = None
 

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from blankverse.data_pipeline.stores.folders import Checksum
+from blankverse.storage.folders import Checksum
 
 PAGE_DOCUMENTS = 512
 _MEAN_BLOCK_TOKENS = 2048

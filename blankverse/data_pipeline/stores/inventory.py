@@ -5,9 +5,9 @@ import glob
 import re
 from collections.abc import Mapping, Sequence
 
-from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest, PartMetadata, part_name
 from blankverse.errors import UserError
+from blankverse.storage.folders import Folder
 
 Receipts = Mapping[tuple[int, int], PartMetadata]
 

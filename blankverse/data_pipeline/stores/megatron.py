@@ -4,11 +4,11 @@ import hashlib
 
 import numpy as np
 
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder, read_ranges
 from blankverse.data_pipeline.stores.pairs import Pair, open_pair, read_offsets
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import json_hash
+from blankverse.storage.folders import CorruptStoreError, Folder, read_ranges
 
 _SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 64, 256
 
@@ -25,7 +25,7 @@ def open_megatron(index: str, tokenizer: Tokenizer) -> TokenStore:
     sampled = np.unique(np.linspace(0, pair.documents - 1, _SAMPLED_DOCUMENTS).astype(np.int64)).tolist()
     bounds = [offsets.tolist() for offsets, _ in read_offsets([(pair, at, at + 1) for at in sampled])]
     if not all(0 <= start <= stop <= pair.stored_tokens for start, stop in bounds):
-        raise DamagedStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
+        raise CorruptStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
     heads = [pair.ids(start, min(stop, start + _SAMPLED_TOKENS)) for start, stop in bounds if start < stop]
     tails = [pair.ids(max(start, stop - _SAMPLED_TOKENS), stop) for start, stop in bounds if start < stop]
     sample = read_ranges(heads + tails)

@@ -17,8 +17,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from blankverse.data_pipeline.stores.checksums import PAGE_DOCUMENTS, BlockEdges, page_dtype, pages_checksum
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder, Range, read_ranges
 from blankverse.errors import UserError
+from blankverse.storage.folders import ArrayRange, CorruptStoreError, Folder, read_ranges
 
 SENTENCES, CHECKSUMS = ".sentences", ".checksums"
 
@@ -55,31 +55,31 @@ class Pair(NamedTuple):
     def tokens(self) -> int:
         return self.stored_tokens - self.documents * (self.opening + self.closing)
 
-    def ids(self, start: int, stop: int, blocks: BlockEdges | None = None) -> Range:
+    def ids(self, start: int, stop: int, blocks: BlockEdges | None = None) -> ArrayRange:
         checksum = blocks and blocks.ids_checksum(start, stop)
-        return Range(self.folder, f"{self.name}.bin", 0, self.dtype, start, stop, checksum)
+        return ArrayRange(self.folder, f"{self.name}.bin", 0, self.dtype, start, stop, checksum)
 
-    def sentence_bytes(self, start: int, stop: int, blocks: BlockEdges | None = None) -> Range:
+    def sentence_bytes(self, start: int, stop: int, blocks: BlockEdges | None = None) -> ArrayRange:
         """The bytes that hold the bits of tokens [start, stop)."""
         checksum, end = blocks and blocks.sentences_checksum(start, stop), -(-stop // 8) if start < stop else 0
-        return Range(self.folder, self.name + SENTENCES, 0, _DTYPES[1], start // 8, end, checksum)
+        return ArrayRange(self.folder, self.name + SENTENCES, 0, _DTYPES[1], start // 8, end, checksum)
 
-    def pages(self, start: int, stop: int) -> Range:
+    def pages(self, start: int, stop: int) -> ArrayRange:
         """The pages of offsets and checksums that hold documents [start, stop)."""
         first, end = start // PAGE_DOCUMENTS, -(-stop // PAGE_DOCUMENTS)
         dtype = page_dtype(self.documents, self.stored_tokens)
-        return Range(self.folder, self.name + CHECKSUMS, 0, dtype, first, end, pages_checksum(first, end))
+        return ArrayRange(self.folder, self.name + CHECKSUMS, 0, dtype, first, end, pages_checksum(first, end))
 
-    def pointers(self, start: int, stop: int) -> Range:
-        return Range(self.folder, f"{self.name}.idx", _HEADER.size + 4 * self.sequences, _INT64, start, stop)
+    def pointers(self, start: int, stop: int) -> ArrayRange:
+        return ArrayRange(self.folder, f"{self.name}.idx", _HEADER.size + 4 * self.sequences, _INT64, start, stop)
 
-    def first_sequences(self, start: int, stop: int) -> Range:
+    def first_sequences(self, start: int, stop: int) -> ArrayRange:
         return self.pointers(self.sequences + start, self.sequences + stop)
 
     def check_lengths(self, first_document: int, offsets: Int[np.ndarray, " documents+1"]) -> None:
         lengths = offsets[1:] - offsets[:-1]
         if (shortest := lengths.min()) < 0:
-            raise DamagedStoreError(self.folder, f"{self.name}.idx", "its documents are not in order")
+            raise CorruptStoreError(self.folder, f"{self.name}.idx", "its documents are not in order")
         if shortest < self.opening + self.closing:
             raise self.unmarked(first_document + int(lengths.argmin()), "lacks a special token at its start or end")
 
@@ -107,7 +107,7 @@ def index_of(lengths: Int[np.ndarray, " documents"], dtype: np.dtype) -> bytes:
 def open_pair(folder: Folder, name: str) -> Pair:
     """It reads the header and the ends of both files, so a file that is cut short is found now."""
     index = f"{name}.idx"
-    (header,) = read_ranges([Range(folder, index, 0, _DTYPES[1], 0, _HEADER.size)])
+    (header,) = read_ranges([ArrayRange(folder, index, 0, _DTYPES[1], 0, _HEADER.size)])
     magic, version, code, sequences, boundaries = _HEADER.unpack(header.tobytes())
     # fairseq's index has the same magic and version. It has no list of documents, and no count of them in its header.
     if magic == _MAGIC and folder.stat(index)[0] == _FAIRSEQ_HEADER.size + 12 * sequences:
@@ -123,7 +123,7 @@ def open_pair(folder: Folder, name: str) -> Pair:
     pair = Pair(folder, name, _DTYPES[code], sequences, sequences, 0)
     length, pointer, last_boundary = read_ranges(
         [
-            Range(folder, index, _HEADER.size, _INT32, sequences - 1, sequences),
+            ArrayRange(folder, index, _HEADER.size, _INT32, sequences - 1, sequences),
             pair.pointers(sequences - 1, sequences),
             pair.first_sequences(max(boundaries - 1, 0), boundaries),
         ]
@@ -185,7 +185,7 @@ class Excerpt(NamedTuple):
     blocks: BlockEdges | None
 
     @property
-    def ids(self) -> Range:
+    def ids(self) -> ArrayRange:
         return self.pair.ids(self.start, self.stop, self.blocks)
 
     def check_markers(
@@ -207,7 +207,7 @@ class Excerpt(NamedTuple):
 
 
 def read_sentence_starts(excerpts: Sequence[Excerpt]) -> list[Bool[np.ndarray, " _"]]:
-    def first_read(pair: Pair, start: int, stop: int, documents: range, blocks: BlockEdges | None) -> Range:
+    def first_read(pair: Pair, start: int, stop: int, documents: range, blocks: BlockEdges | None) -> ArrayRange:
         if pair.has_sentence_file:
             return pair.sentence_bytes(start, stop, blocks)
         if not _by_sentence(pair):

@@ -24,13 +24,13 @@ from jaxtyping import Int
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.sentences import Marks, first_tokens
 from blankverse.data_pipeline.stores.checksums import build_pages, crc_of
-from blankverse.data_pipeline.stores.folders import MEMORY, DamagedStoreError, Folder, read_ranges
 from blankverse.data_pipeline.stores.pairs import CHECKSUMS, SENTENCES, Pair, dtype_for, index_of
 from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
 from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.storage.files import check_version, json_bytes
+from blankverse.storage.folders import MEMORY, CorruptStoreError, Folder, read_ranges
 
 FORMAT_VERSION = 2
 NAMING_VERSION = 1
@@ -223,7 +223,7 @@ class Manifest:
             described = stored["inputs"], stored["vocab_size"], Contents.from_json(stored), stored.get("fim")
             return cls(folder, *described, stored["format_version"], stored.get("crcs", {}))
         except (ValueError, KeyError, TypeError) as error:
-            raise DamagedStoreError(folder, MANIFEST, f"it cannot be read ({error})") from None
+            raise CorruptStoreError(folder, MANIFEST, f"it cannot be read ({error})") from None
 
     @property
     def table_file(self) -> str:
@@ -251,19 +251,19 @@ class Manifest:
         try:
             return tokenizer_from_json(json.loads(self._read(self.tokenizer_file)))
         except (ValueError, KeyError, TypeError):
-            raise DamagedStoreError(self.folder, self.tokenizer_file, "it is missing or cannot be read") from None
+            raise CorruptStoreError(self.folder, self.tokenizer_file, "it is missing or cannot be read") from None
 
     def open(self) -> TokenStore:
         content = self._read(self.table_file)
         table = np.frombuffer(content, _TABLE, len(content) // _TABLE.itemsize)
         if len(table) < 2 or table[-1].item()[2:] != (self.contents.documents, self.contents.tokens):
-            raise DamagedStoreError(self.folder, self.table_file, "it is missing or cut short")
+            raise CorruptStoreError(self.folder, self.table_file, "it is missing or cut short")
         return self._checked(table)
 
     def _read(self, name: str) -> bytes:
         content = self.folder.read(name) or b""
         if name in self.crcs and zlib.crc32(content) != self.crcs[name]:
-            raise DamagedStoreError(self.folder, name, "it is missing or does not match its checksum")
+            raise CorruptStoreError(self.folder, name, "it is missing or does not match its checksum")
         return content
 
     def _checked(self, table: np.ndarray) -> TokenStore:

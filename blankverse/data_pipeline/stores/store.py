@@ -12,10 +12,10 @@ from jaxtyping import Int
 
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.stores.checksums import PAGE_DOCUMENTS
-from blankverse.data_pipeline.stores.folders import Range, read_ranges
 from blankverse.data_pipeline.stores.pairs import Excerpt, Pair, read_offsets
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
+from blankverse.storage.folders import ArrayRange, read_ranges
 
 
 class Rearranged(NamedTuple):
@@ -91,7 +91,7 @@ class TokenStore:
                 for own in np.split(ids, offsets[1:-1] - offsets[0]):
                     yield own[pair.opening : len(own) - pair.closing].astype(np.int32)
 
-    def checked(self, ranges: Sequence[Range], ids: list[np.ndarray]) -> list[np.ndarray]:
+    def checked(self, ranges: Sequence[ArrayRange], ids: list[np.ndarray]) -> list[np.ndarray]:
         """An id past the embeddings would not fail on the device. It would be read as another."""
         for (folder, name, *_), some in zip(ranges, ids, strict=True):
             if len(outside := some[(some < 0) | (some >= self.vocab_size)]):

@@ -5,7 +5,7 @@ import random
 from collections.abc import Iterator, Sequence
 
 from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats
-from blankverse.data_pipeline.readers.long_text import Document, chunks_of
+from blankverse.data_pipeline.readers.long_text import Document, iter_chunks
 
 _PASSAGE_CHARACTERS = 2000
 _CHARACTERS_A_TOKEN = 1000
@@ -20,7 +20,7 @@ def sample_passages(corpora: Sequence[Corpus], vocab_size: int, characters: int 
     kept: list[tuple[float, str]] = []
     for corpus in corpora:
         for document in _some_documents(corpus, _READ_FOR_EACH_KEPT * characters):
-            for passage in chunks_of(document, size):
+            for passage in iter_chunks(document, size):
                 heapq.heappush(kept, (rng.random(), passage))
                 room -= len(passage)
                 while room < 0:
@@ -46,4 +46,4 @@ def _some_documents(corpus: Corpus, budget: int) -> Iterator[Document]:
         if left <= 0:
             return
     if left == budget:
-        raise corpus.emptiness(tally.dropped)
+        raise corpus.empty_error(tally.dropped)

@@ -7,7 +7,7 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
 from blankverse.configs.data import Vocabulary
-from blankverse.data_pipeline.readers.long_text import Document, chunks_of
+from blankverse.data_pipeline.readers.long_text import Document, iter_chunks
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Tokenizer
 from blankverse.errors import UserError
@@ -131,7 +131,7 @@ def _stretches(documents: Iterable[Document], *, by_word: bool) -> Iterator[Coun
 
 def _cut_between_words(document: Document) -> Iterator[str]:
     rest = ""
-    for chunk in chunks_of(document, _LONGEST_WORD):
+    for chunk in iter_chunks(document, _LONGEST_WORD):
         if rest:
             cut = max(rest.rfind(" "), rest.rfind("\n")) + 1 or len(rest)
             yield rest[:cut]

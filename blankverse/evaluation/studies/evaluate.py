@@ -13,7 +13,7 @@ from blankverse.configs.data import DataConfig, FilesConfig
 from blankverse.configs.loader import as_overrides, read_config, with_overrides
 from blankverse.configs.schema import Config, MeshConfig, ObjectiveConfig
 from blankverse.configs.validation import Tree
-from blankverse.data_pipeline.locating import locate_labelled
+from blankverse.data_pipeline.discovery import locate_labeled
 from blankverse.errors import UserError
 from blankverse.evaluation.studies.config import Downstream, Study
 from blankverse.evaluation.studies.results import FORMAT_VERSION
@@ -85,7 +85,7 @@ def _refusal(config: Config, test: Tree) -> str | None:
 
 def _identity(task: Downstream) -> dict[str, Any]:
     """It changes when a file does."""
-    files = (locate_labelled(FilesConfig(files=(name,)), "data").signature() for name in (task.train, task.dev))
+    files = (locate_labeled(FilesConfig(files=(name,)), "data").signature() for name in (task.train, task.dev))
     return task.model_dump() | {"files": list(files)}
 
 

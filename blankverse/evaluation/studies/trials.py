@@ -11,7 +11,7 @@ from blankverse.configs.loader import with_overrides
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
 from blankverse.data_pipeline.cache import cache_folder, cached_tokenizer
-from blankverse.data_pipeline.locating import locate
+from blankverse.data_pipeline.discovery import locate
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
@@ -20,7 +20,7 @@ from blankverse.evaluation.studies.config import Study
 from blankverse.evaluation.studies.results import RESULTS
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
-from blankverse.storage.files import absolute, check_writable, is_remote, json_hash, names_in, staged_folder
+from blankverse.storage.files import check_writable, is_remote, json_hash, list_folder, resolve_path, staged_folder
 from blankverse.trainer.inputs import find_tokenizer_of_run
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Trial:
 def check_study_folder(out: Path) -> None:
     """Refuse a folder in which a study would replace a file that no study wrote."""
     check_run_path(out, "--out")
-    names = set(names_in(out))
+    names = set(list_folder(out))
     if REPORT in names:
         check_writable(out / REPORT, "the study's report", SIGNATURE)
     if _TOKENIZER in names and (out / _TOKENIZER / _MARKER).exists():
@@ -61,7 +61,7 @@ def check_study_folder(out: Path) -> None:
 
 
 def _has_begun(out: Path) -> bool:
-    return any("run.json" in names_in(out / "runs" / name / "seed-0") for name in names_in(out / "runs"))
+    return any("run.json" in list_folder(out / "runs" / name / "seed-0") for name in list_folder(out / "runs"))
 
 
 def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Trial]:
@@ -83,7 +83,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Tri
                     "Raise it, or lower train.batch_size."
                 )
             for seed in range(study.seeds):
-                folder = absolute(out) / "runs" / f"{arm}-{budget:g}".replace("+", "") / f"seed-{seed}"
+                folder = resolve_path(out) / "runs" / f"{arm}-{budget:g}".replace("+", "") / f"seed-{seed}"
                 settings = [
                     f"{key}={value}" for key, value in zip(_SET_BY_THE_STUDY, (steps, seed, folder), strict=True)
                 ]
@@ -115,7 +115,7 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
     """Left to itself, each arm would train one that has room for its own special tokens, and so other words."""
     configs = [objective.config for objective in objectives.values()]
     data = configs[0].data
-    if not names_in(out / "runs"):
+    if not list_folder(out / "runs"):
         data.require_files()
     if any(one.data.tokenizer or one.model.init_from for one in configs):
         return []
@@ -129,7 +129,7 @@ def _shared_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[st
         raise UserError("a study in a bucket cannot keep its own tokenizer. Set data.tokenizer.")
     special = list(dict.fromkeys(name for objective in objectives.values() for name in objective.special_tokens))
     # Until a run has begun, it may be a dry run's, of other text.
-    if not ((folder := absolute(out) / _TOKENIZER).exists() and _has_begun(out)):
+    if not ((folder := resolve_path(out) / _TOKENIZER).exists() and _has_begun(out)):
         tokenizer = cached_tokenizer(corpora, data.new_tokenizer(), special, cache_folder(configs[0].run.cache_dir))  # type: ignore[arg-type]
         with staged_folder(folder, "--out", replace=True) as draft:
             tokenizer.write(draft)

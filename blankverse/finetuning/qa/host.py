@@ -11,7 +11,7 @@ import numpy as np
 from blankverse.configs.settings import Count, CountOrZero
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece
-from blankverse.data_pipeline.readers.faults import ParseError
+from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
 from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost, TaskSettings

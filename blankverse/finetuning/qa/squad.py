@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from blankverse.data_pipeline.readers.faults import ParseError
+from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.finetuning.labels import note_missing
 from blankverse.finetuning.readers.labelled import Record, shown
 

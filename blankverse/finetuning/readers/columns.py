@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import pydantic
 
-from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, ParseError
-from blankverse.data_pipeline.readers.fields import is_metadata, plain
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError
+from blankverse.data_pipeline.readers.fields import is_metadata, normalize_name
 from blankverse.data_pipeline.readers.table_layout import is_number
 from blankverse.errors import UserError
 from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, listed
@@ -77,17 +77,17 @@ def select_label(
     hint: str = "Set objective.label",
 ) -> str | None:
     """Return the given field, the only one with a `usual` name, or the only one whose values `fits` accepts."""
-    names = [name for name in columns.values if plain(name) not in map(plain, texts)]
+    names = [name for name in columns.values if normalize_name(name) not in map(normalize_name, texts)]
     if given is not None:
         found = find_name([given], columns.values)
         if found is None and is_needed:
             raise ParseError(f"no field {given!r} (it has: {listed(columns.values)})", hint=hint)
         return found
-    candidates = [name for name in names if re.sub(r"\.\d+$", "", plain(name)) in map(plain, usual)]
+    candidates = [name for name in names if re.sub(r"\.\d+$", "", normalize_name(name)) in map(normalize_name, usual)]
     if len(candidates) > 1:
         candidates = list(filter(fits, candidates)) or candidates
     elif not candidates:
-        likely = [name for name in names if plain(name) in LIKELY_LABEL_FIELDS]
+        likely = [name for name in names if normalize_name(name) in LIKELY_LABEL_FIELDS]
         others = [name for name in names if name in likely or not (is_metadata(name) or _is_text(name, columns))]
         # If none fits, the parser's message about a value says more than one about a missing field.
         candidates = list(filter(fits, others)) or likely or (others if is_needed and len(others) == 1 else [])
@@ -103,14 +103,14 @@ def select_texts(columns: Columns, label: str | None, hint: str, usual: Collecti
     """Return the pair of fields with usual names, or else the only field that holds text."""
     names = [name for name in columns.values if name != label and not is_metadata(name)]
     strings = [name for name in names if _has_words(columns.values[name])]
-    named = [name for name in strings if plain(name) in usual or _TEXT_NAME.fullmatch(plain(name))]
+    named = [name for name in strings if normalize_name(name) in usual or _TEXT_NAME.fullmatch(normalize_name(name))]
     for pair in PAIR_FIELDS:
         if all(find_name([name], names) for name in pair) and all(find_name([name], pair) for name in named):
             return pair
     found = [name for name in strings if name in named or _is_prose(columns.values[name])]
     if len(found) > 1 and label is not None:
         found = [name for name in found if name in named or not _restates(name, label, columns)] or found
-    found = found or [name for name in names if plain(name) in (*TEXT_FIELDS, *usual)] or strings
+    found = found or [name for name in names if normalize_name(name) in (*TEXT_FIELDS, *usual)] or strings
     if len(found) > 1:
         raise AmbiguousFormatError(
             f"cannot tell whether to read {' or '.join(map(repr, found[:8]))}, or several", hint=hint
@@ -134,13 +134,15 @@ def flattened(values: Sequence[Any]) -> list[Any]:
 
 def _check_header(text: str, label: str | None, columns: Columns, usual: Collection[str], hint: str) -> None:
     """Refuse a table whose first row may be an example, which would be lost."""
-    if plain(text) in usual or _TEXT_NAME.fullmatch(plain(text)) or text.isdecimal():
+    if normalize_name(text) in usual or _TEXT_NAME.fullmatch(normalize_name(text)) or text.isdecimal():
         return
     if label is None:
         is_header = any(name and is_metadata(name) for name in columns.values)
     else:
-        is_value = is_number(label) or plain(label) in {plain(str(value)) for value in columns.values[label]}
-        is_header = plain(label) in KNOWN_FIELDS or not (is_value or len(text.split()) > _PROSE_WORDS)
+        is_value = is_number(label) or normalize_name(label) in {
+            normalize_name(str(value)) for value in columns.values[label]
+        }
+        is_header = normalize_name(label) in KNOWN_FIELDS or not (is_value or len(text.split()) > _PROSE_WORDS)
     if not is_header:
         cause = f"its first row ({listed(columns.values)}) may be an example, not a header"
         raise AmbiguousFormatError(cause, hint=f"Add a header, such as text and label. If it is one: {hint.lower()}")
@@ -148,7 +150,7 @@ def _check_header(text: str, label: str | None, columns: Columns, usual: Collect
 
 def _is_text(name: str, columns: Columns) -> bool:
     values = columns.values[name]
-    return _has_words(values) and (_TEXT_NAME.fullmatch(plain(name)) is not None or _is_prose(values))
+    return _has_words(values) and (_TEXT_NAME.fullmatch(normalize_name(name)) is not None or _is_prose(values))
 
 
 def _has_words(values: Sequence[Any]) -> bool:

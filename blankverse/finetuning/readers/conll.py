@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from blankverse.data_pipeline.readers.faults import ParseError, split_off
-from blankverse.data_pipeline.readers.fields import plain
-from blankverse.data_pipeline.readers.streams import Piece, Text
+from blankverse.data_pipeline.readers.errors import ParseError, split_head
+from blankverse.data_pipeline.readers.fields import normalize_name
+from blankverse.data_pipeline.readers.streams import NumberedLine, TextStream
 
 WORD_LINES = "word lines"
 """The field of a sentence that has each word's line in the file."""
@@ -24,9 +24,9 @@ _Sentence = dict[int, list[str]]
 """The cells of each line, by the line's number."""
 
 
-def conll_records(text: Text) -> Iterator[tuple[int, dict[str, Any] | ParseError]]:
+def conll_records(text: TextStream) -> Iterator[tuple[int, dict[str, Any] | ParseError]]:
     """Yield each sentence with its first line. Its fields are `tokens` and each other column, by name or number."""
-    lines, rest = split_off(text.lines(), None)
+    lines, rest = split_head(text.lines(), None)
     filled = [line.strip() for _, line in lines if isinstance(line, str) and line.strip()]
     filled = [line for line in filled if not line.startswith(("#", "-DOCSTART-"))]
     # Where tabs separate the columns, a word may hold a space.
@@ -47,7 +47,7 @@ def conll_records(text: Text) -> Iterator[tuple[int, dict[str, Any] | ParseError
     next(rest, None)  # Raises the fault that ended the reading, if one did.
 
 
-def _is_blank(line: Piece) -> bool:
+def _is_blank(line: NumberedLine) -> bool:
     return not str(line[1]).strip()
 
 
@@ -55,7 +55,7 @@ def _is_not_a_word(row: list[str], names: Sequence[str]) -> bool:
     return names[0] == "id" and _NOT_A_WORD.fullmatch(row[0]) is not None
 
 
-def _sentence(lines: list[Piece], separator: str | None, width: int) -> _Sentence | ParseError:
+def _sentence(lines: list[NumberedLine], separator: str | None, width: int) -> _Sentence | ParseError:
     rows: _Sentence = {}
     for number, line in lines:
         if isinstance(line, ParseError):
@@ -76,7 +76,7 @@ def _take_header(sentences: list[_Sentence]) -> Sequence[str]:
     if not sentences:
         return ()
     line, cells = next(iter(sentences[0].items()))
-    names = list(map(plain, cells))
+    names = list(map(normalize_name, cells))
     word = next((at for at, name in enumerate(names) if name in _WORD_HEADINGS), None)
     if word is None or len(set(names)) < len(names) or len(_HEADINGS.intersection(names)) < min(2, len(names)):
         return ()

@@ -9,18 +9,19 @@ from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple, TypeVar
 
 from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats, describe_dropped
-from blankverse.data_pipeline.readers.documents import unpacked
-from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, Options, ParseError, split_off
-from blankverse.data_pipeline.readers.fields import can_be_encoded, plain
-from blankverse.data_pipeline.readers.formats import TABLES, compression_of
-from blankverse.data_pipeline.readers.json_records import Records, json_records
-from blankverse.data_pipeline.readers.listing import InputFile
-from blankverse.data_pipeline.readers.streams import Text, blocks
+from blankverse.data_pipeline.readers.documents import open_seekable
+from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError, split_head
+from blankverse.data_pipeline.readers.fields import can_be_encoded, normalize_name
+from blankverse.data_pipeline.readers.formats import TABLES, infer_compression
+from blankverse.data_pipeline.readers.json_records import Records, read_json_records
+from blankverse.data_pipeline.readers.options import ReadOptions
+from blankverse.data_pipeline.readers.streams import TextStream, read_blocks
 from blankverse.data_pipeline.readers.table_layout import is_number
 from blankverse.data_pipeline.readers.tables import open_table
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
 from blankverse.finetuning.readers.conll import WORD_LINES, conll_records
+from blankverse.storage.listing import InputFile
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ class Selection(NamedTuple):
 def find_name(wanted: Sequence[str], names: Collection[str]) -> str | None:
     """Return the first of `wanted` that is among `names`, in any case, as `names` spells it."""
     for name in wanted:
-        if found := [name] if name in names else [own for own in names if plain(own) == plain(name)]:
+        if found := [name] if name in names else [own for own in names if normalize_name(own) == normalize_name(name)]:
             return found[0]
     return None
 
@@ -110,11 +111,11 @@ def read_labelled(
 
     `names` are the usual fields, which identify a table's header. `by_word` says that a text is a list of words.
     """
-    known, all_notes = {plain(name) for name in names}, Counter[str]()
+    known, all_notes = {normalize_name(name) for name in names}, Counter[str]()
 
     def examples(file: InputFile, stored: IO[bytes], kind: str) -> Iterator[Example | ParseError]:
         class_names: dict[str, tuple[str, ...]] = {}
-        numbered, rest = split_off(_records(file, stored, kind, corpus.options, known, class_names, by_word), None)
+        numbered, rest = split_head(_records(file, stored, kind, corpus.options, known, class_names, by_word), None)
         notes, parsed = Counter[str](), list[Example | ParseError]()
         records = _as_records(numbered, "row" if kind in ("parquet", "arrow") else "line", notes)
         columns = Columns(_values_by_field(records), class_names)
@@ -146,7 +147,7 @@ def read_labelled(
             f"no example is left in {next(iter(corpus.formats)).name} ({_described(all_notes)}). Give labelled files."
         )
     if not found:
-        raise corpus.emptiness(tally.dropped)
+        raise corpus.empty_error(tally.dropped)
     if left_out := describe_dropped(tally.dropped):
         logger.info("Left out: %s", left_out)
     return found
@@ -182,7 +183,7 @@ def _values_by_field(records: Sequence[Record | ParseError]) -> dict[str, list[A
     values: dict[str, list[Any]] = {}
     for at, row in enumerate(rows):
         for name, value in row.items():
-            if (own := spellings.setdefault(plain(name), name)) not in values:
+            if (own := spellings.setdefault(normalize_name(name), name)) not in values:
                 values[own] = [None] * len(rows)
             values[own][at] = value
     values.pop(WORD_LINES, None)
@@ -194,8 +195,8 @@ def _description(selection: Selection, columns: Columns) -> str:
     if selection.label is not None:
         source = f"column {selection.label}" if selection.label.isdecimal() else repr(selection.label)
         parts.append(f"label from {source}" + (", named by the file's metadata" if selection.class_names else ""))
-    used = {plain(name) for name in (*selection.texts, selection.label or "")}
-    unused = [name for name in columns.values if name and plain(name) not in used]
+    used = {normalize_name(name) for name in (*selection.texts, selection.label or "")}
+    unused = [name for name in columns.values if name and normalize_name(name) not in used]
     if unused and find_name(selection.texts, columns.values):  # SQuAD's texts are nested in its other fields.
         parts.append(f"not read: {listed(unused)}")
     return "; ".join(parts)
@@ -209,26 +210,28 @@ def _records(
     file: InputFile,
     stored: IO[bytes],
     kind: str,
-    options: Options,
+    options: ReadOptions,
     known: set[str],
     class_names: dict[str, tuple[str, ...]],
     by_word: bool,
 ) -> Records:
     def knows(names: Collection[str]) -> bool:
-        return not known.isdisjoint(map(plain, names))
+        return not known.isdisjoint(map(normalize_name, names))
 
     if kind in ("parquet", "arrow"):
-        from blankverse.data_pipeline.readers.columnar import whole_records
+        from blankverse.data_pipeline.readers.columnar import read_all_columns
 
-        with unpacked(file, stored) as seekable:
-            yield from whole_records(seekable, kind, class_names)
+        with open_seekable(file, stored) as seekable:
+            yield from read_all_columns(seekable, kind, class_names)
         return
     if kind == "array-record":
         raise AmbiguousFormatError(
             "labels are not read from ArrayRecord files", hint="Convert it to JSON Lines or Parquet"
         )
-    text = Text(blocks(stored, compression_of(file.name)), options, keep_line_ends=False, is_surely_text=True)
-    if (records := json_records(text, kind, knows, by_word=by_word)) is not None:
+    text = TextStream(
+        read_blocks(stored, infer_compression(file.name)), options, keep_line_ends=False, is_surely_text=True
+    )
+    if (records := read_json_records(text, kind, knows, by_word=by_word)) is not None:
         yield from records
     elif by_word and kind != "csv":
         yield from conll_records(text)
@@ -236,7 +239,7 @@ def _records(
         yield from _table_records(text, kind if kind in TABLES else "tsv", knows)
 
 
-def _table_records(text: Text, kind: str, knows: Callable[[Collection[str]], bool]) -> Records:
+def _table_records(text: TextStream, kind: str, knows: Callable[[Collection[str]], bool]) -> Records:
     table = open_table(text, kind, knows)
     if table is None:
         return
@@ -245,7 +248,7 @@ def _table_records(text: Text, kind: str, knows: Callable[[Collection[str]], boo
     if len(names) == len(_COLA) and names[1] in ("0", "1") and not names[2].strip("*?"):
         yield table.layout.at + 1, dict(zip(names := _COLA, table.header.split(table.layout.separator), strict=False))
     # Number a repeated name as pandas does, so that neither column hides the other.
-    repeats = [list(map(plain, names[:at])).count(plain(name)) for at, name in enumerate(names)]
+    repeats = [list(map(normalize_name, names[:at])).count(normalize_name(name)) for at, name in enumerate(names)]
     names = [f"{name}.{repeat}" if repeat and name else name for name, repeat in zip(names, repeats, strict=True)]
     for number, row in table.rows:
         yield number, row if isinstance(row, ParseError) else dict(zip(names, row, strict=False))

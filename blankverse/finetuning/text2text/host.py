@@ -9,7 +9,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Answer, Piece, sequence, sequence_fields
-from blankverse.data_pipeline.readers.faults import ParseError
+from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError

@@ -10,17 +10,17 @@ from pathlib import Path
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.data import FilesConfig
-from blankverse.data_pipeline.locating import Tokenized, locate
+from blankverse.data_pipeline.discovery import TokenizedFiles, locate
 from blankverse.data_pipeline.stores.megatron import open_index
 from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.distributed.hosts import Hosts
-from blankverse.storage.files import absolute, is_remote, make_folder, read_file, to_path, write_file
+from blankverse.storage.files import is_remote, make_folder, read_file, resolve_path, to_path, write_file
 
 
 @contextlib.contextmanager
 def scratch_folder(run_dir: str | None, hosts: Hosts) -> Iterator[RunFolder]:
     """Name a new folder inside `run_dir`, or a temporary one, and afterwards remove all that was made for it."""
-    parent = absolute(to_path(run_dir or tempfile.gettempdir()))
+    parent = resolve_path(to_path(run_dir or tempfile.gettempdir()))
     absent = [] if is_remote(parent) else [folder for folder in (parent, *parent.parents) if not folder.exists()]
     path = parent / hosts.run_on_primary(lambda: f"blankverse-doctor-{uuid.uuid4().hex[:8]}")
     try:
@@ -54,7 +54,7 @@ def check_run_folder(folder: RunFolder, hosts: Hosts) -> str:
 def check_data(files: FilesConfig, section: str) -> str:
     """List the files, and read the first record."""
     found = locate(files, section)
-    if not isinstance(found, Tokenized):
+    if not isinstance(found, TokenizedFiles):
         next(iter(found))
         return f"{found.size:,} bytes of text are listed, and the first document reads"
     stores = [entry.open() for entry in found.entries if isinstance(entry, Manifest)]

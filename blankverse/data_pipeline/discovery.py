@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blankverse.configs.data import FilesConfig
-from blankverse.data_pipeline.readers.applicability import READING_SETTINGS, applies_to, is_default
+from blankverse.data_pipeline.readers.applicability import applies_to, is_default
 from blankverse.data_pipeline.readers.corpus import Corpus, name_left_out
-from blankverse.data_pipeline.readers.faults import Options
-from blankverse.data_pipeline.readers.listing import InputFile, is_url, list_files
+from blankverse.data_pipeline.readers.options import READING_SETTINGS, ReadOptions
 from blankverse.data_pipeline.selection import holding_tokens, read_manifest, regroup_expanded_glob, select_files
 from blankverse.data_pipeline.stores.megatron import open_megatron
 from blankverse.data_pipeline.stores.prepared import MANIFEST, Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Tokenizer
 from blankverse.errors import UserError
+from blankverse.storage.listing import InputFile, is_url, list_files
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _UNUSED_BECAUSE = {
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class TokenizedFiles:
     """Prepared stores, and the .idx files of Megatron pairs, which are read as one in this order."""
 
     entries: Sequence[Manifest | str]
@@ -59,13 +59,13 @@ class Tokenized:
             return TokenStore.joined(list(pool.map(open_one, self.entries)))
 
 
-def locate(settings: FilesConfig, section: str | None, given: Collection[str] = ()) -> Corpus | Tokenized:
+def locate(settings: FilesConfig, section: str | None, given: Collection[str] = ()) -> Corpus | TokenizedFiles:
     """List the files, and refuse a setting of the user's that none of them uses.
 
     `section` is the group of the config that the settings are in, and `given` the keys that the user set. With no
     section they are a command's flags, which are all the user's.
     """
-    options = Options(settings, section)
+    options = ReadOptions(settings, section)
     found = _locate(options)
     for name in READING_SETTINGS:
         if (section is None or options.spell(name) in given) and not is_default(settings, name):
@@ -73,23 +73,23 @@ def locate(settings: FilesConfig, section: str | None, given: Collection[str] = 
     return found
 
 
-def refuse_unused(key: str, name: str, sets: Sequence[Corpus | Tokenized], *, is_labelled: bool = False) -> None:
+def refuse_unused(key: str, name: str, sets: Sequence[Corpus | TokenizedFiles], *, is_labeled: bool = False) -> None:
     """Raise `UserError` unless a file in `sets` is read with the setting `name`, which the user spelled `key`."""
     corpora = [found for found in sets if isinstance(found, Corpus)]
-    if any(applies_to(corpus, name, is_labelled=is_labelled) for corpus in corpora):
+    if any(applies_to(corpus, name, is_labeled=is_labeled) for corpus in corpora):
         return
     if not sets:
         cause = "every source has its own"
     elif not corpora:
         cause = "the files hold tokens already"
-    elif is_labelled and name != "encoding":
+    elif is_labeled and name != "encoding":
         cause = "the files hold labelled examples"
     else:
         cause = _UNUSED_BECAUSE[name]
     raise UserError(f"{key} has no effect, since {cause}. Leave it out.")
 
 
-def _locate(options: Options) -> Corpus | Tokenized:
+def _locate(options: ReadOptions) -> Corpus | TokenizedFiles:
     settings, section = options.settings, options.section
     if settings.files is None:
         return Corpus.built_in(options)
@@ -118,31 +118,31 @@ def _locate(options: Options) -> Corpus | Tokenized:
             "Name one kind alone, as the glob *.idx does; data.sources mixes them."
         )
     entries = dict.fromkeys(name[:-4] + ".idx" if name.endswith(".bin") else name for name in tokenized)
-    return Tokenized([read_manifest(name) if name.endswith(MANIFEST) else name for name in entries])
+    return TokenizedFiles([read_manifest(name) if name.endswith(MANIFEST) else name for name in entries])
 
 
 def locate_text(settings: FilesConfig, section: str | None = None, given: Collection[str] = ()) -> Corpus:
     """For the commands that take text alone."""
     found = locate(settings, section, given)
-    if isinstance(found, Tokenized):
-        files = Options(settings, section).spell("files")
+    if isinstance(found, TokenizedFiles):
+        files = ReadOptions(settings, section).spell("files")
         raise UserError(
             f"{files} names tokens, and this command reads text. A run reads them in place: set data.files."
         )
     return found
 
 
-def locate_labelled(settings: FilesConfig, section: str) -> Corpus:
+def locate_labeled(settings: FilesConfig, section: str) -> Corpus:
     found = None if settings.files is None else locate(settings, section)
     if not isinstance(found, Corpus):
         raise UserError(
             "a task reads labelled examples, and neither tokens nor the built-in corpus. "
-            f"Set {Options(settings, section).spell('files')}."
+            f"Set {ReadOptions(settings, section).spell('files')}."
         )
     return found
 
 
-def _listed(pattern: str, options: Options) -> list[InputFile]:
+def _listed(pattern: str, options: ReadOptions) -> list[InputFile]:
     # Megatron's own settings name a pair without its extensions.
     files = list_files(pattern, stop_at=MANIFEST) or list_files(f"{pattern}.idx", stop_at=MANIFEST)
     if not files:

@@ -21,20 +21,20 @@ MEMORY = "memory://"
 PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED")
 """How tensorstore begins the errors of a network or a disk that may recover."""
 
-_LARGEST_IN_MEMORY = 2**24
+_MAX_BYTES_IN_MEMORY = 2**24
 # About a minute in all. The default keeps trying an address that is wrong for a quarter of an hour.
 _RETRIES = {"max_retries": 8, "initial_delay": "0.5s", "max_delay": "16s"}
 # tensorstore reads a backslash as a slash, keeps that suffix for its locks, and takes only UTF-8.
 _UNUSABLE_IN_A_PATH = re.compile(r"\\|\.__lock/|[\ud800-\udfff]")
 
 
-class DamagedStoreError(UserError):
+class CorruptStoreError(UserError):
     """A file of tokens does not hold what was written to it."""
 
     def __init__(self, folder: "Folder", name: str, cause: str) -> None:
-        self.folder, self.finding = folder, f"{folder.path(name)} is damaged: {cause}"
+        self.folder, self.problem = folder, f"{folder.path(name)} is damaged: {cause}"
         super().__init__(
-            f"{self.finding}. Copy it again. If `blankverse prepare` made it, the same command with --overwrite "
+            f"{self.problem}. Copy it again. If `blankverse prepare` made it, the same command with --overwrite "
             "rebuilds what is damaged."
         )
 
@@ -52,7 +52,7 @@ def _context() -> tensorstore.Context:
 class Folder:
     """Opening one neither reads nor creates anything."""
 
-    def __init__(self, location: str, repair: Callable[[DamagedStoreError], None] | None = None) -> None:
+    def __init__(self, location: str, repair: Callable[[CorruptStoreError], None] | None = None) -> None:
         """`repair` restores the content of damaged files, or raises."""
         self.location, self.repair = location.removeprefix("file://"), repair
         self.is_remote = "://" in self.location and location != MEMORY
@@ -80,7 +80,7 @@ class Folder:
         """Write a file's content. tensorstore takes it only from memory, so a large one is streamed in another way."""
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        if size <= _LARGEST_IN_MEMORY or self.location == MEMORY:
+        if size <= _MAX_BYTES_IN_MEMORY or self.location == MEMORY:
             self.write(name, file.read())
         elif self.is_remote:
             filesystem, path = fsspec.url_to_fs(self.path(name), skip_instance_cache=True)
@@ -96,9 +96,9 @@ class Folder:
     def crc(self, name: str) -> int:
         """Return the CRC-32 of a file of any size."""
         size, crc = self.stat(name)[0], 0
-        for start in range(0, size, _LARGEST_IN_MEMORY):
-            stop = min(start + _LARGEST_IN_MEMORY, size)
-            crc = zlib.crc32(read_ranges([Range(self, name, 0, np.dtype("u1"), start, stop)])[0].data, crc)
+        for start in range(0, size, _MAX_BYTES_IN_MEMORY):
+            stop = min(start + _MAX_BYTES_IN_MEMORY, size)
+            crc = zlib.crc32(read_ranges([ArrayRange(self, name, 0, np.dtype("u1"), start, stop)])[0].data, crc)
         return crc
 
     def delete(self, names: Sequence[str]) -> None:
@@ -168,7 +168,7 @@ class Checksum(NamedTuple):
     after: int
 
 
-class Range(NamedTuple):
+class ArrayRange(NamedTuple):
     """Elements [start, stop) of an array that begins `offset` bytes into a file."""
 
     folder: Folder
@@ -186,20 +186,20 @@ class Range(NamedTuple):
         return slice(self.offset + start * self.dtype.itemsize, self.offset + stop * self.dtype.itemsize)
 
 
-def read_ranges(ranges: Sequence[Range]) -> list[np.ndarray]:
+def read_ranges(ranges: Sequence[ArrayRange]) -> list[np.ndarray]:
     """Read the ranges concurrently. Damage in a folder that can be repaired is repaired, and the read repeated."""
     repaired: set[Folder] = set()
     while True:
         try:
             return _read_ranges(ranges)
-        except DamagedStoreError as damage:
+        except CorruptStoreError as damage:
             if damage.folder.repair is None or damage.folder in repaired:
                 raise
             damage.folder.repair(damage)
             repaired.add(damage.folder)
 
 
-def _read_ranges(ranges: Sequence[Range]) -> list[np.ndarray]:
+def _read_ranges(ranges: Sequence[ArrayRange]) -> list[np.ndarray]:
     spans = [one.byte_range if one.start < one.stop else None for one in ranges]
     with tensorstore.Batch() as batch:
         futures = [
@@ -220,9 +220,9 @@ def _read_ranges(ranges: Sequence[Range]) -> list[np.ndarray]:
                 raise RunError(f"cannot read {folder.path(name)}: {first_cause(error)}.") from None
             content = b""
         if len(content) != span.stop - span.start:
-            raise DamagedStoreError(folder, name, "it is missing or cut short")
+            raise CorruptStoreError(folder, name, "it is missing or cut short")
         if checksum is not None and zlib.crc32(content, checksum.before) != checksum.after:
-            raise DamagedStoreError(folder, name, f"bytes {span.start:,} to {span.stop:,} do not match their checksum")
+            raise CorruptStoreError(folder, name, f"bytes {span.start:,} to {span.stop:,} do not match their checksum")
         skipped = 0 if checksum is None else start - checksum.start
         arrays.append(np.frombuffer(content, dtype, stop - start, skipped * dtype.itemsize))
     return arrays[::-1]
