@@ -76,7 +76,7 @@ def words_of(folder: Path, out: Path) -> str:
     from blankverse.data_pipeline.locating import locate_text
 
     if not out.exists():
-        record = RunFolder(folder).read_record()
+        record = RunFolder(folder).read_metadata()
         pipeline, size = record.tokenizer.pipeline(), record.config.data.seq_len
         with out.open("w", encoding="utf-8") as file:
             for text in locate_text(record.config.data):

@@ -39,7 +39,7 @@ def held_out(model: "TrainedModel") -> list[np.ndarray]:
     from blankverse.baselines.runs import Documents
     from blankverse.trainer.inputs import open_inputs
 
-    loader = open_inputs(Objective.of(model.config), model.source.record).loader
+    loader = open_inputs(Objective.of(model.config), model.pretrained.metadata).loader
     (ranges,) = loader.mixture.origin.holdouts.values()
     return Documents.read(loader.stores[""], ranges).each()
 

@@ -43,7 +43,7 @@ class Measurement(NamedTuple):
 def print_peer_job(recipe: str, overrides: list[str]) -> None:
     """The model that an export of the recipe would describe, and the shape of its batches."""
     import blankverse
-    from blankverse.huggingface.families import family_for
+    from blankverse.huggingface.families import select_family
     from blankverse.huggingface.writer import model_config
     from blankverse.objectives.registry import Objective
     from blankverse.trainer.inputs import open_inputs
@@ -51,7 +51,7 @@ def print_peer_job(recipe: str, overrides: list[str]) -> None:
     config = blankverse.load_config(recipe, overrides)
     objective = Objective.of(config)
     inputs = open_inputs(objective, None)
-    family = family_for(config.sized_model(), objective.device_class.task, inputs.tokenizer)
+    family = select_family(config.sized_model(), objective.device_class.task, inputs.tokenizer)
     job = {
         "config": model_config(family, config.sized_model(), inputs.tokenizer),
         "auto_class": family.auto_class,

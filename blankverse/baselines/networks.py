@@ -15,7 +15,7 @@ TENSORS, SETTINGS = "weights.safetensors", "settings.json"
 
 def write_network(source: PretrainedModel, folder: Path) -> None:
     """The parameters under their own names, with no padding on the vocabulary."""
-    objective, _, weights = source.complete()
+    objective, _, weights = source.open_complete()
     param_specs = AbstractModel(source.model).param_specs
     tensors = {
         name: weights.whole(name, param_specs[name], source.vocab_size)[: shape[0]]

@@ -74,7 +74,7 @@ class Run:
         check_loggers(config.log)
         folder.check_usable()
         saved_steps = folder.saved_steps()
-        earlier = folder.read_record() if saved_steps else None
+        earlier = folder.read_metadata() if saved_steps else None
         if earlier is not None:
             # The steps are checked later, since they may follow from the size of the corpus.
             free = ("train.steps", "objective.epochs")
@@ -103,14 +103,14 @@ class Run:
     def held(self, config: Config) -> Iterator[Saved | None]:
         """Take the folder, and yield its newest readable checkpoint."""
         folder, steps = self.folder, self.saved_steps
-        with folder.exclusive():
+        with folder.lock():
             folder.take_over(steps)
-            saved = folder.newest_readable(steps, self._read)[1] if steps else None
-            folder.set_aside_after(saved.step if saved else 0, steps)
+            saved = folder.read_newest(steps, self._read)[1] if steps else None
+            folder.quarantine_after(saved.step if saved else 0, steps)
             logger.info(f"Resuming {folder.path} from step {saved.step}" if saved else f"Starting {folder.path}")
-            folder.write_record(self.record(config))
+            folder.write_metadata(self.record(config))
             yield saved
 
     def _read(self, step: int) -> Saved:
         saved = CheckpointReader(self.folder.checkpoints / str(step))
-        return Saved(step, saved.arrays(), saved.record)
+        return Saved(step, saved.arrays(), saved.metadata)

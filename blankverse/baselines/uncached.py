@@ -35,7 +35,7 @@ class UncachedGenerator:
 
     @classmethod
     def of_network(cls, trained: TrainedModel, dtype: Precision) -> "UncachedGenerator":
-        placed = DeviceModel(AbstractModel(trained.source.model), trained.params, dtype)
+        placed = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
         start, length = trained.tokenizer["bos"], trained.config.data.seq_len
 
         @jax.jit

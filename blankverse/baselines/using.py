@@ -42,7 +42,7 @@ def vectors_of(source: PretrainedModel) -> WordVectors:
 
 def opened(source: PretrainedModel) -> TrainedModel | Ngrams | WordVectors:
     if not is_baseline(source.config):
-        return TrainedModel.of(source)
+        return TrainedModel.from_pretrained(source)
     return ngrams_of(source) if has_ngrams(source) else vectors_of(source)
 
 

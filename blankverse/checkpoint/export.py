@@ -13,9 +13,9 @@ from blankverse.checkpoint.verification import Verification, reason_to_skip, ver
 from blankverse.configs.schema import Config
 from blankverse.errors import RunError, UserError
 from blankverse.huggingface import extras, manifest
-from blankverse.huggingface.card import model_card
-from blankverse.huggingface.families import family_for
+from blankverse.huggingface.families import select_family
 from blankverse.huggingface.families.family import Family
+from blankverse.huggingface.model_card import model_card
 from blankverse.huggingface.tensor_files import Pending
 from blankverse.huggingface.writer import write_model, write_tokenizer
 from blankverse.models.parameters import AbstractModel
@@ -82,12 +82,12 @@ def export_model(
 ) -> ExportResult:
     """Write a model as a Hugging Face folder. With `verify=None`, it is verified if that is possible here."""
     source = whole if part is None else whole.part(part)
-    objective, _, weights = source.complete()
+    objective, _, weights = source.open_complete()
     model, device_half = objective.config.sized_model(), source.model
     if device_half.export_obstacle is not None:
         raise UserError(f"{source.name} was not exported: {device_half.export_obstacle}")
-    tokenizer, framing = source.framed()
-    family = family_for(model, device_half.task, tokenizer, set(map(top_module, weights.shapes)))
+    tokenizer, framing = source.tokenizer_and_framing()
+    family = select_family(model, device_half.task, tokenizer, set(map(top_module, weights.shapes)))
     source.check_standard()
     caveat = _PREFIX_CAVEAT if source.is_prefix_decoder else None
     if caveat is not None and not as_causal:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from blankverse import plugins
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.reader import CheckpointReader
-from blankverse.checkpoint.run_folder import RunFolder, as_checkpoint
+from blankverse.checkpoint.run_folder import RunFolder, parse_checkpoint_path
 from blankverse.configs.data import DataConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.errors import UserError
@@ -25,9 +25,9 @@ Result = TypeVar("Result")
 def with_model(name: str | Path, step: int | None, work: Callable[[PretrainedModel], Result]) -> Result:
     """Do `work` on a model. Unless a step is named, a run's is its best, or else the latest that proves readable."""
     path = to_path(name)
-    if step is None and (checkpoint := as_checkpoint(path)):
+    if step is None and (checkpoint := parse_checkpoint_path(path)):
         folder, step = checkpoint
-        return folder.newest_readable([step], lambda step: work(_saved(str(name), folder, path, step)))[1]
+        return folder.read_newest([step], lambda step: work(_saved(str(name), folder, path, step)))[1]
     folder = RunFolder(path)
     steps = folder.saved_steps()
     if not steps:
@@ -39,7 +39,7 @@ def with_model(name: str | Path, step: int | None, work: Callable[[PretrainedMod
     if step is not None and step not in steps:
         raise UserError(f"{name} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}.")
     best = folder.best_step(steps) if step is None else None
-    return folder.newest_readable(
+    return folder.read_newest(
         sorted(steps, key=lambda one: one == best) if step is None else [step],
         lambda step: work(_saved(str(name), folder, folder.checkpoints / str(step), step)),
     )[1]
@@ -49,7 +49,7 @@ def read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
     """A run that has begun knows its own, and so resumes when the model that it started from is out of reach."""
     folder = RunFolder(run_dir)
     if folder.saved_steps():
-        model = folder.read_record().config.model
+        model = folder.read_metadata().config.model
         if model.init_from == init_from:
             return model.architecture()
 
@@ -66,22 +66,22 @@ def read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
 
 def _saved(name: str, folder: RunFolder, path: Path, step: int) -> PretrainedModel:
     saved = CheckpointReader(path)
-    config, tokenizer = saved.record.config, saved.record.tokenizer
+    config, tokenizer = saved.metadata.config, saved.metadata.tokenizer
     if config.objective.name not in plugins.STANDALONE:
         config = config.model_copy(update={"model": config.sized_model()})
-    history = folder.last_figures(step) | saved.record.counters | {"step": step}
+    history = folder.latest_metrics(step) | saved.metadata.counters | {"step": step}
     return PretrainedModel(
         name,
         config,
         tokenizer,
         config.model.vocab_size(len(tokenizer)),
         saved.weights,
-        saved.record.base_model,
+        saved.metadata.base_model,
         step,
         history,
         saved.arrays,
-        record=saved.record,
-        store_fim=saved.record.origin.store_fim,
+        metadata=saved.metadata,
+        store_fim=saved.metadata.origin.store_fim,
     )
 
 

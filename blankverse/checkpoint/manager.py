@@ -21,16 +21,50 @@ from orbax.checkpoint import v1 as ocp
 
 from blankverse.checkpoint.checksums import Checksums, checksums, verify
 from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnosing
-from blankverse.checkpoint.metadata import RunMetadata
-from blankverse.checkpoint.metadata_file import read_checkpoint_record, stored_record
+from blankverse.checkpoint.metadata import RunMetadata, read_checkpoint_metadata, serialize_metadata
 from blankverse.checkpoint.reader import CheckpointReader
-from blankverse.checkpoint.retention import Retention
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.schema import CheckpointConfig
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError, first_cause
 from blankverse.storage.files import absolute, is_remote
+
+logger = logging.getLogger(__name__)
+
+
+class Retention:
+    def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
+        self._folder, self._config = folder, config
+        self._permanent: set[int] = set()
+
+    def prune(self, best_step: int | None) -> None:
+        """Delete the checkpoints that are not among the latest, the best, or permanent."""
+        if self._config.keep is None:
+            return
+        try:
+            for step in self._folder.saved_steps()[: -self._config.keep]:
+                if step != best_step and not self._is_permanent(step):
+                    self._folder.delete_checkpoint(step)
+        except Exception as error:  # A bucket's client has many types of error, and none should end the run.
+            logger.warning("could not delete an old checkpoint: %s. The next save tries again", first_cause(error))
+
+    def _is_permanent(self, step: int) -> bool:
+        """By `keep_every` as it is now, or as it was when the step was saved."""
+        if step not in self._permanent and (_keeps(self._config, step) or self._was_saved_for_good(step)):
+            self._permanent.add(step)
+        return step in self._permanent
+
+    def _was_saved_for_good(self, step: int) -> bool:
+        try:
+            return _keeps(self._folder.checkpoint_metadata(step).config.checkpoint, step)
+        except CorruptCheckpointError:
+            return True  # There is no telling, and its weights may be sound.
+
+
+def _keeps(config: CheckpointConfig, step: int) -> bool:
+    return config.keep_every is not None and step % config.keep_every == 0
+
 
 Loaded = TypeVar("Loaded")
 Trees = dict[str, dict[str, Any]]
@@ -70,7 +104,7 @@ class CheckpointManager:
         sums = {name: checksums(tree) for name, tree in trees.items()}
         with self._explained():
             write = self._checkpointer.save_checkpointables_async(
-                step, trees | {"record": stored_record(record, sums)}, force=True
+                step, trees | {"record": serialize_metadata(record, sums)}, force=True
             )
         self._pending = self._background.submit(self._finish, write, step, record.best and record.best.step)
         self._last_time = time.monotonic()
@@ -125,7 +159,7 @@ def restore(checkpoint: Path, abstract: Trees, hosts: Hosts) -> tuple[Trees, Run
 
     def read() -> tuple[RunMetadata, dict[str, Checksums] | None, Trees]:
         with diagnosing(absolute(checkpoint)):
-            record, stored = read_checkpoint_record(checkpoint)
+            record, stored = read_checkpoint_metadata(checkpoint)
         return record, stored, load_state(checkpoint, abstract, hosts)
 
     record, stored, state = agreed(read)
@@ -139,10 +173,10 @@ def restore_latest(
     folder: RunFolder, steps: list[int], abstract: Trees, hosts: Hosts
 ) -> tuple[int, Trees, RunMetadata]:
     """The newest readable checkpoint. Damaged ones after it are moved aside."""
-    step, (state, record) = folder.newest_readable(
+    step, (state, record) = folder.read_newest(
         steps, lambda step: restore(folder.checkpoints / str(step), abstract, hosts)
     )
-    hosts.run_on_primary(lambda: folder.set_aside_after(step, steps))
+    hosts.run_on_primary(lambda: folder.quarantine_after(step, steps))
     return step, state, record
 
 

@@ -1,9 +1,16 @@
 """What identifies a run. The run folder holds a copy, and so does every checkpoint."""
 
+import binascii
+import hashlib
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
+
+from blankverse.checkpoint.checksums import Checksums
+from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import validate
 from blankverse.data_pipeline.mixture import BranchPoint
@@ -101,3 +108,45 @@ def _origin_of(stored: dict[str, Any]) -> BranchPoint:
     began = [":".join(key.split(":")[:2]) for key in [*origin["cursors"], *stored["sources"].values()]]
     legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(began)))
     return BranchPoint(**origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})
+
+
+METADATA_IN_CHECKPOINT = "record/data.json"
+
+# Every record has had these. A key that is added later must be optional, so its absence is not damage.
+REQUIRED_KEYS = ("config", "tokenizer", "sources", "origin", "counters", "source_sums", "base_model", "best")
+
+
+def serialize_metadata(record: RunMetadata, checksums: dict[str, Checksums] | None = None) -> dict[str, Any]:
+    content = json.loads(json.dumps(record.to_json() | {"checksums": checksums}))
+    return content | {"sha256": _sha256(content)}
+
+
+def read_metadata(path: Path) -> RunMetadata:
+    """Read a run's record or a checkpoint's copy of it. Raise `CorruptCheckpointError` if the file is missing or corrupt."""
+    return _read(path)[0]
+
+
+def read_checkpoint_metadata(checkpoint: Path) -> tuple[RunMetadata, dict[str, Checksums] | None]:
+    """Return a checkpoint's record, and the checksums of each tree of arrays. Format 1 has none."""
+    return _read(checkpoint / METADATA_IN_CHECKPOINT)
+
+
+def _read(path: Path) -> tuple[RunMetadata, dict[str, Checksums] | None]:
+    name = f"{path.parent.name}/{path.name}"
+    stored = read_stored_json(path, ["format_version"])
+    if not isinstance(stored["format_version"], int):
+        raise CorruptCheckpointError(f"{name} has no format_version")
+    check_version(stored, FORMAT_VERSION, path)  # First, since a later format may have other keys.
+    if missing := [key for key in REQUIRED_KEYS if key not in stored]:
+        raise CorruptCheckpointError(f"{name} has no {missing[0]}")
+    expected = stored.pop("sha256", None)
+    if (expected is not None or stored["format_version"] != 1) and expected != _sha256(stored):
+        raise CorruptCheckpointError(f"{name} does not match its checksum")
+    try:
+        return RunMetadata.from_json(stored, path), stored.get("checksums")
+    except (binascii.Error, DecodeError):  # Only the SentencePiece model is stored as base64 and protobuf.
+        raise CorruptCheckpointError(f"the tokenizer in {name} is corrupt") from None
+
+
+def _sha256(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -48,7 +48,7 @@ class PretrainedModel:
     """Where a Hugging Face model's files are."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """A Hugging Face model's generation defaults, as settings of its tokenizer."""
-    record: "RunMetadata | None" = None
+    metadata: "RunMetadata | None" = None
     """A run's."""
     store_fim: Mapping[str, Any] | None = None
     """The FIM settings of a rearranged store that it trained on."""
@@ -140,7 +140,7 @@ class PretrainedModel:
             )
         return tokenizer
 
-    def framed(self) -> tuple[Tokenizer, Framing]:
+    def tokenizer_and_framing(self) -> tuple[Tokenizer, Framing]:
         """A run's texts are framed as it trained on them. A Hugging Face model keeps its own framing."""
         tokenizer, objective = self._own_tokenizer(), Objective.of(self.config)
         if self.step is None and tokenizer.framing is not None:
@@ -153,14 +153,14 @@ class PretrainedModel:
             raise UserError(f"{self.name} has no tokenizer. Add its tokenizer.json to the folder.")
         return self.tokenizer
 
-    def complete(self) -> tuple[Objective, Tokenizer, Weights]:
+    def open_complete(self) -> tuple[Objective, Tokenizer, Weights]:
         """For using the model as it is. Only what served training alone may be missing."""
         objective, model = Objective.of(self.config), self.model
         weights = self.weights_for(model)
-        self.require(model, weights, but=model.training_only)
+        self.require_weights(model, weights, but=model.training_only)
         return objective, self._own_tokenizer(), weights.folded(model.addends())
 
-    def require(self, model: "DeviceHalf", weights: Weights, but: tuple[str, ...] = ()) -> None:
+    def require_weights(self, model: "DeviceHalf", weights: Weights, but: tuple[str, ...] = ()) -> None:
         from blankverse.models.parameters import AbstractModel
 
         missing = {top_module(name) for name in AbstractModel(model).param_specs if name not in weights.shapes} - set(
@@ -180,7 +180,7 @@ class PretrainedModel:
         if part is None:
             others = f"It has: {', '.join(model.parts())}." if model.parts() else "Leave --part out."
             raise UserError(f"objective.name={self.config.objective.name} trains no part named {name}. {others}")
-        self.require(model, weights)
+        self.require_weights(model, weights)
 
         def renamed(wanted: Shapes) -> Weights:
             return Weights(wanted, lambda name, layer: weights.read(part.parameter(name), layer))

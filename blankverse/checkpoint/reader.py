@@ -9,7 +9,7 @@ import tensorstore
 
 from blankverse.checkpoint.checksums import checksums, is_checked_by_layer, layer_checksum, verify
 from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnosing
-from blankverse.checkpoint.metadata_file import read_checkpoint_record
+from blankverse.checkpoint.metadata import read_checkpoint_metadata
 from blankverse.checkpoint.run_paths import check_readable_path
 from blankverse.data_pipeline.stores.folders import Folder
 from blankverse.errors import UserError
@@ -25,7 +25,7 @@ class CheckpointReader:
     def __init__(self, path: Path) -> None:
         self.path = path
         check_readable_path(path)
-        self.record, self._checksums = self._guarded(lambda: read_checkpoint_record(path))
+        self.metadata, self._checksums = self._guarded(lambda: read_checkpoint_metadata(path))
 
     def weights(self, wanted: Shapes) -> Weights:
         """The wanted modules that the checkpoint holds."""

@@ -14,8 +14,13 @@ from typing import Any, TypeVar, cast
 
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.checkpoint.locks import is_lock, locked
-from blankverse.checkpoint.metadata import RunMetadata
-from blankverse.checkpoint.metadata_file import RECORD_IN_CHECKPOINT, RECORD_KEYS, read_record, stored_record
+from blankverse.checkpoint.metadata import (
+    METADATA_IN_CHECKPOINT,
+    REQUIRED_KEYS,
+    RunMetadata,
+    read_metadata,
+    serialize_metadata,
+)
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.loader import to_yaml
 from blankverse.errors import RunError, UserError
@@ -53,14 +58,14 @@ class RunFolder:
         """By the newest record that can be read, if that step is still among `steps`."""
         for step in reversed(steps):
             with contextlib.suppress(CorruptCheckpointError):
-                best = self.checkpoint_record(step).best
+                best = self.checkpoint_metadata(step).best
                 return best.step if best and best.step in steps else None
         return None
 
-    def checkpoint_record(self, step: int) -> RunMetadata:
-        return read_record(self.checkpoints / str(step) / RECORD_IN_CHECKPOINT)
+    def checkpoint_metadata(self, step: int) -> RunMetadata:
+        return read_metadata(self.checkpoints / str(step) / METADATA_IN_CHECKPOINT)
 
-    def newest_readable(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
+    def read_newest(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
         failures: list[str] = []
         for step in reversed(steps):
             try:
@@ -76,7 +81,7 @@ class RunFolder:
             "Restore one from a copy, or choose another run.dir to start again."
         )
 
-    def logged(self, step: int) -> list[dict[str, float]]:
+    def read_metrics(self, step: int) -> list[dict[str, float]]:
         """The lines of `metrics.jsonl` up to a step."""
         try:
             lines = read_file(self.metrics).decode(errors="replace").splitlines()
@@ -90,33 +95,33 @@ class RunFolder:
                     kept.append(figures)
         return kept
 
-    def last_figures(self, step: int) -> dict[str, float]:
+    def latest_metrics(self, step: int) -> dict[str, float]:
         """Of the last log and the last validation up to a step, with the steps that they are from."""
         last: dict[str, float] = {}
-        for figures in self.logged(step):
+        for figures in self.read_metrics(step):
             last |= {name: value for name, value in figures.items() if value is not None} | {
                 "logged_step": figures["step"]
             }
             last |= {"validation_step": figures["step"]} if "validation_loss" in figures else {}
         return last
 
-    def read_record(self) -> RunMetadata:
+    def read_metadata(self) -> RunMetadata:
         try:
-            return read_record(self._record)
+            return read_metadata(self._record)
         except (CorruptCheckpointError, ValueError, KeyError, TypeError) as error:
             # A UserError ends a job for good, so it needs evidence of damage.
             kind = UserError if isinstance(error, CorruptCheckpointError) else RunError
             raise kind(
-                f"cannot read {self._record} ({error}). Restore it from any checkpoint's {RECORD_IN_CHECKPOINT}."
+                f"cannot read {self._record} ({error}). Restore it from any checkpoint's {METADATA_IN_CHECKPOINT}."
             ) from error
 
-    def write_record(self, record: RunMetadata) -> None:
+    def write_metadata(self, record: RunMetadata) -> None:
         with contextlib.suppress(
             CorruptCheckpointError
         ):  # An earlier start, with no checkpoint, may have had another tokenizer.
-            for stale in read_record(self._record).tokenizer.files().keys() - record.tokenizer.files().keys():
+            for stale in read_metadata(self._record).tokenizer.files().keys() - record.tokenizer.files().keys():
                 (self.path / stale).unlink(missing_ok=True)
-        write_file(self._record, json.dumps(stored_record(record), indent=2))
+        write_file(self._record, json.dumps(serialize_metadata(record), indent=2))
         # Copies that a user can name. The run itself reads only the record.
         write_file(self.path / "config.yaml", to_yaml(record.config))
         record.tokenizer.write(self.path)
@@ -144,25 +149,25 @@ class RunFolder:
         if _LOCK in names and not is_lock(self.path / _LOCK):
             return _LOCK
         folders = [one for one in self._checkpoint_folders() if one.name.isdecimal()]
-        if self._has_record() or any(map(as_checkpoint, folders)):
+        if self._has_record() or any(map(parse_checkpoint_path, folders)):
             return None
         in_the_way = names & {self._record.name, *_COPIES, self.metrics.name, self.tensorboard.name, *outputs}
         return min(in_the_way | {f"checkpoints/{one.name}" for one in folders}, default=None)
 
     def _has_record(self) -> bool:
         with contextlib.suppress(CorruptCheckpointError):
-            return bool(read_stored_json(self._record, ["format_version", *RECORD_KEYS]))
+            return bool(read_stored_json(self._record, ["format_version", *REQUIRED_KEYS]))
         return False
 
     @contextlib.contextmanager
-    def exclusive(self) -> Iterator[str]:
+    def lock(self) -> Iterator[str]:
         """Create the folder and hold it. Yields a mark by which other hosts can tell that they see the same one."""
         make_folder(self.path, "run.dir")
         mark = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
         with locked(self.path / _LOCK, mark):
             yield mark
 
-    def shows(self, mark: str) -> bool:
+    def sees_lock(self, mark: str) -> bool:
         for _ in range(_SECONDS_FOR_NFS):
             with contextlib.suppress(OSError):
                 if (self.path / _LOCK).read_text().startswith(mark):
@@ -170,7 +175,7 @@ class RunFolder:
             time.sleep(1)
         return False
 
-    def set_aside_after(self, readable: int, steps: list[int]) -> None:
+    def quarantine_after(self, readable: int, steps: list[int]) -> None:
         for step in (step for step in steps if step > readable):
             aside = self.path / "damaged" / f"{step}-{uuid.uuid4().hex[:8]}"
             make_folder(aside.parent, "run.dir")
@@ -218,7 +223,7 @@ def _was_committed(checkpoint: Path) -> bool:
         return False
 
 
-def as_checkpoint(path: Path) -> tuple[RunFolder, int] | None:
+def parse_checkpoint_path(path: Path) -> tuple[RunFolder, int] | None:
     """The run and the step, if the path is one checkpoint's folder."""
     path = absolute(path)
     return (

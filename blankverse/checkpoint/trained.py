@@ -26,11 +26,11 @@ class TrainedModel:
     step: int | None
     """None for a Hugging Face model."""
     vocab_size: int
-    source: PretrainedModel = field(repr=False)
+    pretrained: PretrainedModel = field(repr=False)
 
     @classmethod
-    def of(cls, source: PretrainedModel) -> "TrainedModel":
-        objective, tokenizer, weights = source.complete()
+    def from_pretrained(cls, source: PretrainedModel) -> "TrainedModel":
+        objective, tokenizer, weights = source.open_complete()
         param_specs = AbstractModel(source.model).param_specs
         params = {name: weights.whole(name, param_specs[name], source.vocab_size) for name in weights.shapes}
         return cls(objective.config, tokenizer, params, source.step, source.vocab_size, source)
@@ -46,7 +46,7 @@ class TrainedModel:
 
     @functools.cached_property
     def _heads(self) -> jax.stages.Wrapped:
-        abstract_model = AbstractModel(self.source.model)
+        abstract_model = AbstractModel(self.pretrained.model)
 
         def heads(params: Params, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
             # What serves training alone may be absent, and is never read.

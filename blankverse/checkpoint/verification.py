@@ -18,7 +18,7 @@ from blankverse.errors import RunError, UserError
 from blankverse.huggingface.extras import HEADS
 from blankverse.huggingface.families.family import Family
 from blankverse.huggingface.tensor_files import DTYPES, Pending, read_header
-from blankverse.huggingface.verify import MOST_POSITIONS, Verifier
+from blankverse.huggingface.verifier import MOST_POSITIONS, Verifier
 
 # Peak memory: float32 copies of the weights and of the logits, and what PyTorch itself takes.
 _WEIGHT_COPIES, _LOGIT_COPIES, _LIBRARY_BYTES = 3, 6, 10**9
@@ -89,7 +89,7 @@ def verify_export(
     extra: Mapping[str, Pending],
 ) -> Verification:
     """Raise `RunError` unless the folder computes the model. It holds the parameters `names` and the `extra` heads."""
-    verifier = Verifier(folder, family, source.config.sized_model(), *source.framed())
+    verifier = Verifier(folder, family, source.config.sized_model(), *source.tokenizer_and_framing())
     second_head = family.second_head and family.second_head.ours
     # Every accelerator is left to training. The list of platforms may rule the CPU out.
     cpu = jax.local_devices(backend="cpu")[0] if "cpu" in (jax.config.values["jax_platforms"] or "cpu") else None
@@ -140,7 +140,7 @@ def _reopened_base(source: PretrainedModel) -> PretrainedModel | None:
 
 def _rounded(source: PretrainedModel, dtype: str) -> TrainedModel:
     """Return the model with its weights as the export stores them, so that rounding is not taken for a fault."""
-    trained = TrainedModel.of(source)
+    trained = TrainedModel.from_pretrained(source)
     for name, value in trained.params.items():
         trained.params[name] = value.astype(DTYPES[dtype], copy=False).astype(np.float32, copy=False)
     return trained

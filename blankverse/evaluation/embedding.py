@@ -31,7 +31,7 @@ def embed(
     """A text that is longer than a row is read a row at a time. With no `pooling`, each of its tokens has a vector."""
     check_unused(out, "--out")
     config = running_config(source, files, ["data.split=line", *overrides])
-    chosen, (tokenizer, framing) = Layers.named(layers, config.model.layers), source.framed()
+    chosen, (tokenizer, framing) = Layers.named(layers, config.model.layers), source.tokenizer_and_framing()
     texts = list(locate_text(config.data, DATA_FLAG, override_keys(overrides)))
     encoded, template = tokenizer.encode_with_offsets(texts), tokenizer.template(framing, is_pair=False)
     room, opening = config.data.seq_len - len(template) + 1, len(framing[0])

@@ -59,7 +59,7 @@ class BlankverseLM(LM):
         return np.bincount(np.array(owners, np.intp), chances, len(requests)).tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        self._trained = self._trained or TrainedModel.of(self._source)
+        self._trained = self._trained or TrainedModel.from_pretrained(self._source)
         generator = generator_for(self._trained, "auto")
         answers, alike = dict[int, str](), defaultdict[Request, list[int]](list)
         for at, request in enumerate(requests):

@@ -69,7 +69,9 @@ def probe(
     check_overrides(Objective.of(config), overrides)
     with unlogged():  # The files are read again below.
         objective = Objective.of(config).for_training()
-    tokenizer, framing = source.framed()  # A frozen model has never seen the tokens that fine-tuning may add.
+    tokenizer, framing = (
+        source.tokenizer_and_framing()
+    )  # A frozen model has never seen the tokens that fine-tuning may add.
     assert issubclass(objective.host_class, TaskHost)
     host = objective.host_class(objective.settings, tokenizer, config.data.seq_len, framing)
     sets = (

@@ -38,7 +38,7 @@ class _Run:
             raise UserError(
                 f"{path} is no run or study: it has no {folder.metrics.name} and no {RESULTS}. Check the path."
             )
-        return cls(folder.read_record(), folder.logged(10**18))
+        return cls(folder.read_metadata(), folder.read_metrics(10**18))
 
     def line(self, figure: str) -> plots.Line:
         known = [line for line in self.lines if line.get(figure) is not None and "tokens" in line]

@@ -78,7 +78,7 @@ def judge(
         predictions = own.predictions(one.outputs for one in sums)
     else:
         pieces = sorted(own.pieces, key=lambda piece: piece.example)
-        generator = AutoregressiveGenerator(TrainedModel.of(source), config.model.dtype)
+        generator = AutoregressiveGenerator(TrainedModel.from_pretrained(source), config.model.dtype)
         texts = generator.greedy([piece.notes for piece in pieces], host.longest_answer)
         answers = [[Answer(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
         predictions = host.predictions(examples, answers)

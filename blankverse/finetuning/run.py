@@ -63,7 +63,7 @@ class Finetuning:
         # Null leaves a task's setting to the files, so it must not undo what is found there.
         overrides = [one for one in overrides if not re.fullmatch(r"objective\.\w+=null", one)]
         folder = RunFolder(config.run.dir)
-        stored = folder.read_record().config if folder.saved_steps() else None
+        stored = folder.read_metadata().config if folder.saved_steps() else None
         if stored is None or stored.objective.name != config.objective.name:
             return cls._planned(config, overrides, epochs, batch_size, None)
         try:

@@ -13,7 +13,7 @@ from blankverse.configs.validation import validate
 from blankverse.data_pipeline.tokenizers.reading import find_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.huggingface.families import TASK_FAMILIES, family_named
+from blankverse.huggingface.families import TASK_FAMILIES, find_family
 from blankverse.huggingface.families.family import Family, Json
 from blankverse.huggingface.inheritance import BASE_MODEL
 from blankverse.huggingface.tensor_files import FLOATS, Stored, list_tensors
@@ -148,7 +148,7 @@ def _read_config(name: str, config: Json, tensors: Mapping[str, Stored]) -> tupl
     try:
         if config.get("quantization_config"):
             raise UserError("it sets quantization_config. Use a model that is not quantised.")
-        family = family_named(config.get("model_type"), tensors)
+        family = find_family(config.get("model_type"), tensors)
         settings = family.read(config)
         if "vocab_size" not in config:
             raise UserError("it has no vocab_size. Add it, or fetch the file again.")

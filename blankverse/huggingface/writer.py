@@ -5,16 +5,48 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.huggingface import inheritance
-from blankverse.huggingface.convert import recast_weights
 from blankverse.huggingface.families.family import Family
 from blankverse.huggingface.tensor_files import Pending, write_tensors
 from blankverse.huggingface.tokenizer import convert_tokenizer, tokenizer_config
-from blankverse.huggingface.weight_mapping import TOKENS, entries
+from blankverse.huggingface.weight_mapping import HEAD_TABLE, POSITIONS, TOKENS, entries
 from blankverse.models.weights import Weights
 from blankverse.storage.files import json_bytes
+
+
+def recast_weights(weights: Weights, model: ModelConfig, recast: ModelConfig) -> Weights:
+    shapes = dict(weights.shapes)
+    untied, shift = model.tied_head and not recast.tied_head, recast.position_offset - model.position_offset
+    if untied:
+        shapes[HEAD_TABLE] = shapes[TOKENS]
+    if shift:
+        shapes[POSITIONS] = (shapes[POSITIONS][0] + shift, model.embedding_size)
+    gain_biases: tuple[str, ...] = ()
+    if recast.attention_biases != model.attention_biases:
+        gain_biases += ("attention.output.kernel",)
+    if recast.bias != model.bias:
+        gain_biases += ("ffn.gate.kernel", "ffn.up.kernel", "ffn.down.kernel")
+    zeros = {
+        name.replace(".kernel", ".bias"): (shape[0], shape[-1])
+        for name, shape in shapes.items()
+        if name.endswith(gain_biases)
+    }
+    shapes |= zeros
+
+    def read(name: str, layer: int | None) -> np.ndarray:
+        if name in zeros:
+            return np.zeros(zeros[name][1], np.float32)
+        value = weights.read(TOKENS if untied and name == HEAD_TABLE else name, layer)
+        if shift and name == POSITIONS:
+            return np.pad(value[model.position_offset :], [(recast.position_offset, 0), (0, 0)])
+        return value
+
+    return Weights(shapes, read)
+
 
 SHARD_BYTES = 2 * 10**9
 

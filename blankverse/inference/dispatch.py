@@ -21,9 +21,9 @@ def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision
         raise UserError("word vectors write no text. `blankverse neighbours` gives the words that are near one.")
     if isinstance(trained, Ngrams):
         return UncachedGenerator.of_ngrams(trained)
-    if trained.source.model.labels:
+    if trained.pretrained.model.labels:
         raise UserError(
-            f"{trained.source.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
+            f"{trained.pretrained.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
             "`blankverse eval --predictions FILE` gives its answers."
         )
     own = _generators.setdefault(trained, {})

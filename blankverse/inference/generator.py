@@ -23,10 +23,10 @@ class Generator(ABC):
     """It keeps what it has compiled."""
 
     def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
-        self.name, self.is_run, self.vocab_size = trained.source.name, trained.step is not None, trained.vocab_size
-        self.source, self.objective = trained.source, Objective.of(trained.config)
-        self.texts = Texts(*trained.source.framed())
-        self.placed = DeviceModel(AbstractModel(trained.source.model), trained.params, dtype)
+        self.name, self.is_run, self.vocab_size = trained.pretrained.name, trained.step is not None, trained.vocab_size
+        self.source, self.objective = trained.pretrained, Objective.of(trained.config)
+        self.texts = Texts(*trained.pretrained.tokenizer_and_framing())
+        self.placed = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
         model = trained.config.sized_model()
         self._context = max(model.max_positions or 0, _RELATIVE_CONTEXT * (model.positions == "relative"))
         # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.

@@ -13,7 +13,7 @@ class PromptFormat:
     """How one model is asked for a continuation, or for the spans that a prompt's sentinels stand for."""
 
     def __init__(self, source: PretrainedModel) -> None:
-        self.tokenizer, framing = source.framed()
+        self.tokenizer, framing = source.tokenizer_and_framing()
         objective = Objective.of(source.config)
         host, settings = objective.host_class, objective.settings
         self._opening, self.closing = map(self._ids, framing)

@@ -88,7 +88,7 @@ class Runner:
         self, source: PretrainedModel, config: Config, model: DeviceHalf, optional: tuple[str, ...] = ()
     ) -> None:
         self.config, self.model, self._mesh, weights = config, model, build_mesh(config), source.weights_for(model)
-        dataclasses.replace(source, config=config).require(model, weights, but=optional)
+        dataclasses.replace(source, config=config).require_weights(model, weights, but=optional)
         use_compilation_cache(config.run.cache_dir)
         self._attention = CheckedAttention(Backends.for_device(config.model.attention, self._mesh.devices.flat[0]))
         # Read now, while whoever opened the source can still pass over a damaged checkpoint.

@@ -146,7 +146,9 @@ def status(folder: JobFolder) -> Status:
     state = state or State("failed", "it is no longer there, and left no word; see the logs")
     if exit_status is None and state.name not in ACTIVE:
         exit_status = {"finished": 0, "failed": 1}.get(state.name, PREEMPTED)
-    return Status(record, state, exit_status, max(run.saved_steps(), default=None), (run.logged(10**18) or [{}])[-1])
+    return Status(
+        record, state, exit_status, max(run.saved_steps(), default=None), (run.read_metrics(10**18) or [{}])[-1]
+    )
 
 
 def logs(folder: JobFolder, host: int | None) -> str:

@@ -104,7 +104,7 @@ def find_tokenizer_of_run(objective: Objective) -> Tokenizer:
     """Return the tokenizer that a run has, or the one that it would begin with."""
     config, folder = objective.config, RunFolder(objective.config.run.dir)
     if folder.saved_steps():
-        return folder.read_record().tokenizer.with_special(objective.special_tokens)
+        return folder.read_metadata().tokenizer.with_special(objective.special_tokens)
     sources = {}
     if not objective.has_own_loader:
         config.data.require_files()

@@ -62,7 +62,7 @@ class MetricsLog:
     """
 
     def __init__(self, folder: RunFolder, step: int, config: Config, *, is_active: bool = True) -> None:
-        kept = folder.logged(step) if is_active else []
+        kept = folder.read_metrics(step) if is_active else []
         self.latest: dict[str, float] = kept[-1] if kept else {}
         loggers = [JsonlLogger(folder.metrics, kept), *optional_loggers(config, folder, step)] if is_active else []
         self._writers = [BackgroundWriter[LogEntry](logger) for logger in loggers]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from blankverse.checkpoint.corruption import CorruptCheckpointError
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.reader import CheckpointReader
-from blankverse.checkpoint.run_folder import RunFolder, as_checkpoint
+from blankverse.checkpoint.run_folder import RunFolder, parse_checkpoint_path
 from blankverse.configs.data import DataConfig, source_section
 from blankverse.configs.resume import check_branchable, check_resumable
 from blankverse.configs.schema import Config
@@ -35,7 +35,7 @@ def read_resumed_metadata(objective: Objective, saved_steps: list[int]) -> RunMe
     """
     if not saved_steps:
         return None
-    metadata = RunFolder(objective.config.run.dir).read_record()
+    metadata = RunFolder(objective.config.run.dir).read_metadata()
     saved = metadata.config
     if saved.objective.name == objective.config.objective.name:
         saved = Objective.of(saved).config  # Fills in the defaults of settings that were added since.
@@ -122,7 +122,7 @@ def find_parent(
     checkpoint = to_path(run_on_primary(lambda: str(_find_checkpoint(named))))
     step = int(absolute(checkpoint).name)
     try:
-        metadata = CheckpointReader(checkpoint).record
+        metadata = CheckpointReader(checkpoint).metadata
     except CorruptCheckpointError as error:
         raise _corrupt_parent(checkpoint, error) from None
     earlier = Objective.of(metadata.config)
@@ -143,7 +143,7 @@ def branch_point(metadata: RunMetadata, step: int) -> BranchPoint:
 
 
 def _find_checkpoint(path: Path) -> Path:
-    if as_checkpoint(path):
+    if parse_checkpoint_path(path):
         return path
     if steps := RunFolder(path).saved_steps():
         return RunFolder(path).checkpoints / str(steps[-1])

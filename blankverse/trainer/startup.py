@@ -20,7 +20,7 @@ from blankverse.configs.validation import flatten
 from blankverse.distributed.cluster import allotted_gpus
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
-from blankverse.huggingface.families import family_for
+from blankverse.huggingface.families import select_family
 from blankverse.huggingface.sentencepiece import check_convertible
 from blankverse.models.parameters import Params
 from blankverse.models.weights import Weights
@@ -141,7 +141,7 @@ def describe_run(config: Config, steps: StepFunctions, inputs: Inputs) -> None:
         if steps.model.export_obstacle is not None:
             raise UserError(steps.model.export_obstacle)
         check_convertible(inputs.tokenizer)
-        family_for(config.sized_model(), steps.model.task, inputs.tokenizer)
+        select_family(config.sized_model(), steps.model.task, inputs.tokenizer)
     except UserError as error:
         logger.warning("This run will train but not export: %s", error)
 
@@ -151,8 +151,10 @@ def lock_run_folder(start: RunStart, hosts: Hosts) -> Iterator[None]:
     """Hold the run folder's lock on the primary host, and clear away what an interrupted run left."""
     hosts.set_phase("taking the run folder")
     with contextlib.ExitStack() as stack:
-        mark = hosts.run_on_primary(lambda: stack.enter_context(start.folder.exclusive()))
-        hosts.require_same("the run folder", {"whether the lock shows": start.folder.shows(mark)}, _SHARE_THE_FOLDER)
+        mark = hosts.run_on_primary(lambda: stack.enter_context(start.folder.lock()))
+        hosts.require_same(
+            "the run folder", {"whether the lock shows": start.folder.sees_lock(mark)}, _SHARE_THE_FOLDER
+        )
         hosts.run_on_primary(lambda: start.folder.take_over(start.saved_steps))
         yield
 

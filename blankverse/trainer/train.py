@@ -78,7 +78,7 @@ def train(objective: Objective) -> TrainResult:
         stack.enter_context(startup.lock_run_folder(start, hosts))
         initial = startup.restore_or_initialize(start, inherited, steps, inputs, hosts)
         metadata = dataclasses.replace(initial.metadata, tuning=tuning)
-        hosts.run_on_primary(lambda: start.folder.write_record(metadata))
+        hosts.run_on_primary(lambda: start.folder.write_metadata(metadata))
         startup.warm_up(config, steps, inputs, initial, hosts)
 
         tracker = RunTracker(metadata, steps, inputs, hosts, initial.step, is_saved=start.resumed is not None)

@@ -104,7 +104,7 @@ def test_a_run_resumes_with_the_derived_defaults_that_it_began_with(job):
     config = job(*began, "optimizer.schedule=inverse_sqrt", "train.steps=4", objective="mdlm")
     run = blankverse.train(config).run_dir
     blankverse.train(job("optimizer.schedule=inverse_sqrt", "train.steps=6", objective="mdlm"))
-    assert RunFolder(run).read_record().config.objective.strata == 32
+    assert RunFolder(run).read_metadata().config.objective.strata == 32
     assert read_metrics(run)[-1]["learning_rate"] == 0.01
     with pytest.raises(UserError, match=r"objective\.strata: 32 -> 8"):
         blankverse.train(job("optimizer.schedule=inverse_sqrt", "objective.strata=8", objective="mdlm"))

@@ -6,7 +6,7 @@ import yaml
 import blankverse
 from blankverse.baselines.settings import Baseline, is_baseline
 from blankverse.configs.validation import flatten
-from blankverse.huggingface.families import family_for
+from blankverse.huggingface.families import select_family
 from blankverse.objectives.registry import Objective
 from tests.support import word_tokenizer
 
@@ -105,4 +105,4 @@ def test_a_recipe_has_the_published_values(recipe):
 
 def test_llada_still_has_a_class_to_export_to():
     model = blankverse.load_config("llada-8b").sized_model()
-    assert family_for(model, "masked-lm", word_tokenizer()).architecture == "EuroBertForMaskedLM"
+    assert select_family(model, "masked-lm", word_tokenizer()).architecture == "EuroBertForMaskedLM"

@@ -43,7 +43,7 @@ def begin(planned):
     def train(objective):
         folder, found = RunFolder(objective.config.run.dir), open_inputs(objective, None)
         loader = found.loader
-        folder.write_record(RunMetadata(objective.config, found.tokenizer, loader.source_keys, loader.mixture.origin))
+        folder.write_metadata(RunMetadata(objective.config, found.tokenizer, loader.source_keys, loader.mixture.origin))
         (folder.checkpoints / "1").mkdir(parents=True)
         return mock.Mock(stopped_by="a signal")
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from blankverse.errors import UserError
-from blankverse.huggingface.families import family_for
+from blankverse.huggingface.families import select_family
 from blankverse.huggingface.tokenizer import as_qwen2_reads
 from blankverse.huggingface.weight_mapping import entries, run_backward
 from blankverse.huggingface.writer import model_config, write_model
@@ -75,7 +75,7 @@ class Exported:
         shapes = unpadded_shapes(self.rig.steps.abstract_model.param_specs, len(self.rig.tokenizer))
         self.shapes = {name: shape for name, shape in shapes.items() if not name.startswith("generator")}
         weights = Weights(self.shapes, lambda name, at: self.params[name][slice(shapes[name][0]) if at is None else at])
-        self.family = family_for(
+        self.family = select_family(
             self.model, self.rig.steps.model.task, self.rig.tokenizer, set(map(top_module, shapes))
         )
         write_model(folder, self.family, self.model, weights, self.rig.tokenizer)
@@ -238,7 +238,7 @@ def test_a_sliding_window_matches_mistrals(tmp_path):
 )
 def test_a_model_that_no_class_computes_is_refused_by_setting(objective, task, setting, needs):
     with pytest.raises(UserError, match=needs):
-        family_for(
+        select_family(
             tiny_config(objective, *(f"model.{one}" for one in setting.split())).sized_model(), task, word_tokenizer()
         )
 
@@ -246,17 +246,17 @@ def test_a_model_that_no_class_computes_is_refused_by_setting(objective, task, s
 @pytest.mark.parametrize("layers", range(1, 8))
 def test_modernbert_exports_at_any_depth(layers):
     model = tiny_config("mlm", "model.preset=modernbert", f"model.layers={layers}").sized_model()
-    assert family_for(model, "masked-lm", word_tokenizer()).model_type == "modernbert"
+    assert select_family(model, "masked-lm", word_tokenizer()).model_type == "modernbert"
 
 
 def test_qwen2_is_chosen_only_with_a_tokenizer_that_transformers_would_leave_alone():
     model, plain = tiny_config("causal", "model.preset=qwen2").sized_model(), json_tokenizer("byte-level")
-    assert family_for(model, "causal-lm", plain).model_type == "llama"
-    assert family_for(model, "causal-lm", as_qwen2_reads(plain)).model_type == "qwen2"
+    assert select_family(model, "causal-lm", plain).model_type == "llama"
+    assert select_family(model, "causal-lm", as_qwen2_reads(plain)).model_type == "qwen2"
 
 
 def test_a_parameter_that_the_table_leaves_out_is_an_error():
     rig = Rig("causal")
     shapes = unpadded_shapes(rig.steps.abstract_model.param_specs, 99) | {"head.extra": (3,)}
     with pytest.raises(ValueError, match=r"head\.extra"):
-        entries(family_for(rig.config.sized_model(), "causal-lm", rig.tokenizer).table(rig.config.model), shapes)
+        entries(select_family(rig.config.sized_model(), "causal-lm", rig.tokenizer).table(rig.config.model), shapes)

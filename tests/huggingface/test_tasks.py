@@ -54,7 +54,7 @@ def test_it_gives_the_same_scores_in_transformers_and_reads_back(name, task, tmp
     source = fine_tuned(tmp_path / "base", name, task)
     assert exported(source, tmp_path / "out").logit_difference < 1e-4
 
-    back, (_, _, weights) = blankverse.load(tmp_path / "out"), source.complete()
+    back, (_, _, weights) = blankverse.load(tmp_path / "out"), source.open_complete()
     assert back.config.objective == source.config.objective
     np.testing.assert_array_equal(back.params["task_head.output.kernel"], weights.read("task_head.output.kernel", None))
 

@@ -14,4 +14,6 @@ def random_model(objective, *overrides, change=lambda params, tokenizer: None):
     def weights(shapes):
         return Weights(shapes, lambda name, layer: params[name][slice(shapes[name][0]) if layer is None else layer])
 
-    return TrainedModel.of(PretrainedModel("the model", rig.config, rig.tokenizer, len(rig.tokenizer), weights, step=1))
+    return TrainedModel.from_pretrained(
+        PretrainedModel("the model", rig.config, rig.tokenizer, len(rig.tokenizer), weights, step=1)
+    )

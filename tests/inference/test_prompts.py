@@ -38,7 +38,7 @@ def test_a_continuation_is_scored_as_in_a_training_row(objective):
     model, batch, is_answer, context, answer = training_row(objective)
     logits = logits_of(model, batch)[is_answer]
     expected = (logits[np.arange(len(answer)), answer] - np.log(np.exp(logits).sum(axis=1))).sum()
-    scorer = Scorer(model.source, running_config(model.source, (), ()))
+    scorer = Scorer(model.pretrained, running_config(model.pretrained, (), ()))
     first, *others = scorer.scores([(context, answer), (np.tile(context, 9), answer), (context[:0], answer)])
     assert first.log_chance == pytest.approx(expected, rel=1e-5)
     assert all(np.isfinite(score.log_chance) for score in others)
@@ -65,9 +65,9 @@ def test_a_prompt_is_continued_as_in_a_training_row(objective, monkeypatch):
 def test_a_prompt_gets_a_mode_that_the_model_knows_unless_it_has_one(overrides, prompt, expected):
     model = random_model("ul2", *overrides)
     ids, expected = ([model.tokenizer.find(part) or 5 for part in text.split()] for text in (prompt, expected))
-    assert PromptFormat(model.source).framed(np.array(ids), has_sentinels="extra" in prompt).tolist() == expected
+    assert PromptFormat(model.pretrained).framed(np.array(ids), has_sentinels="extra" in prompt).tolist() == expected
 
 
 def test_a_model_that_always_had_a_prompt_gives_a_whole_text_no_likelihood():
     with pytest.raises(UserError, match="from left to right"):
-        LogProbScorer(random_model("ul2 decoder").source)
+        LogProbScorer(random_model("ul2 decoder").pretrained)

@@ -10,7 +10,7 @@ import transformers
 
 import blankverse
 from blankverse import UserError
-from blankverse.huggingface.families import family_for
+from blankverse.huggingface.families import select_family
 from blankverse.huggingface.writer import write_model
 from blankverse.models.weights import Weights, unpadded_shapes
 from tests.support import Rig, cli, random_documents, random_params, read_metrics, short_run, uneven_rows, write_corpus
@@ -29,7 +29,7 @@ def in_transformers(rig, params, folder, layers):
         {name: one.shape for name, one in own.items()}, lambda name, at: own[name][... if at is None else at]
     )
     folder.mkdir()
-    write_model(folder, family_for(model, "causal-lm", rig.tokenizer), model, weights, rig.tokenizer)
+    write_model(folder, select_family(model, "causal-lm", rig.tokenizer), model, weights, rig.tokenizer)
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 

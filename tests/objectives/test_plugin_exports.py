@@ -87,7 +87,7 @@ def plugin(monkeypatch):
 
 def export(model, out, as_causal=False):
     options = {"part": None, "dtype": "float32", "shard_bytes": 10**9, "verify": False, "overwrite": False}
-    return export_model(model.source, out, as_causal=as_causal, **options)
+    return export_model(model.pretrained, out, as_causal=as_causal, **options)
 
 
 @pytest.mark.parametrize("objective", ["fim", "mtp", "mdlm", "sop", "sbo", "plm", "prefix", "prefix decoder"])
@@ -145,4 +145,4 @@ def test_the_heads_of_an_import_path_need_a_name_which_may_come_after_training(t
 def test_a_model_of_an_unknown_task_shares_its_head_with_one_of_the_same_class(plugin):
     mine, causal = plugin(OwnTask, overrides=UNTIED), random_model("causal", *UNTIED)
     for source, target in ((mine, causal), (causal, mine)):
-        assert source.source.weights_for(target.source.model).shapes.keys() == source.params.keys()
+        assert source.pretrained.weights_for(target.pretrained.model).shapes.keys() == source.params.keys()

@@ -95,7 +95,7 @@ def test_every_logger_catches_up_after_an_outage_and_warns_once(begins_after, ou
     log.flush()
     wait_until(lambda: outage.failures > 12 and caplog.text.count("is behind") >= 3)
     outage.is_failing = False
-    wait_until(lambda: len(outage.wandb.logged) >= 100 and len(RunFolder(tmp_path).logged(100)) == 100)
+    wait_until(lambda: len(outage.wandb.logged) >= 100 and len(RunFolder(tmp_path).read_metrics(100)) == 100)
     log.close()
     steps = list(range(1, 101))
     assert steps_in_files(tmp_path) == (steps, steps)

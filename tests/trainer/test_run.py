@@ -142,7 +142,7 @@ def test_an_error_in_the_pipeline_reaches_the_caller_and_frees_the_folder(job, m
 
 def test_two_trainers_cannot_write_one_folder(job):
     config = job()
-    with RunFolder(config.run.dir).exclusive():
+    with RunFolder(config.run.dir).lock():
         before = snapshot(config.run.dir)
         with pytest.raises(UserError, match=f"another trainer is writing.*process {os.getpid()}"):
             blankverse.train(config)

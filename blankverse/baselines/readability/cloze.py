@@ -109,7 +109,7 @@ class _Reader:
         if source.model.task != "masked-lm":
             raise UserError(f"{source.name} fills no masks. Use a masked LM, such as google-bert/bert-base-uncased.")
         self._runner, self._procedure = plain_runner(source, config), procedure
-        self._tokenizer, framing = source.framed()
+        self._tokenizer, framing = source.tokenizer_and_framing()
         self._opening, self._closing = ([self._tokenizer[name] for name in names] for names in framing)
         self._room = config.data.seq_len - len(self._opening) - len(self._closing)
         if procedure.pieces > self._room:

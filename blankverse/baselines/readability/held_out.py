@@ -17,7 +17,7 @@ def held_out_passages(source: PretrainedModel, text: FilesConfig) -> list[str] |
 
     The text is recognised by its tokens, so the run may have read a copy of it, or a store that was prepared from it.
     """
-    if (record := source.record) is None:
+    if (record := source.metadata) is None:
         return None
     for name, own in record.config.data.training_sources().items():
         shares_files = not _addresses(own).isdisjoint(_addresses(text))

@@ -122,12 +122,12 @@ def _cross_test(trial: Trial, test: Tree, _: Path) -> Metrics:
     def measure(source: PretrainedModel) -> Metrics:
         model = objective.device_half(source.vocab_size)
         try:
-            source.require(model, source.weights_for(model))
+            source.require_weights(model, source.weights_for(model))
             source.tokenizer_for(objective)
         except UserError:
             return {}
         runner = Runner(source, objective.config, model)
-        inputs = open_inputs(objective, None, origin=source.record.origin if source.record else None)
+        inputs = open_inputs(objective, None, origin=source.metadata.origin if source.metadata else None)
         steps, sets = runner.steps(inputs.host.fields), inputs.loader.validation(objective.config.eval.max_rows)
         batches = (batch.arrays for own in sets.values() for batch in own)
         sums = list(runner.over(steps, steps.evaluate, batches))

@@ -96,7 +96,7 @@ def _wait_for(trial: Trial, on: str, hosts: int | None) -> None:
 
 def _outcome(study: Study, trial: Trial) -> Outcome:
     config, folder = trial.config, RunFolder(trial.config.run.dir)
-    lines = folder.logged(config.train.steps)
+    lines = folder.read_metrics(config.train.steps)
     seconds = float(np.diff([line["step"] for line in lines], prepend=0) @ [line["step_seconds"] for line in lines])
     return Outcome(
         arm=trial.arm,

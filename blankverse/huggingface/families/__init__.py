@@ -5,6 +5,7 @@ from collections.abc import Collection
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
+from blankverse.finetuning.families import task_families
 from blankverse.huggingface.families.bert import (
     Albert,
     AlbertWithPairs,
@@ -19,7 +20,6 @@ from blankverse.huggingface.families.gpt2 import Gpt2
 from blankverse.huggingface.families.llama import EuroBert, Llama, Qwen2, Qwen3
 from blankverse.huggingface.families.modernbert import ModernBert
 from blankverse.huggingface.families.t5 import T5
-from blankverse.huggingface.families.tasks import task_families
 from blankverse.huggingface.families.xlnet import XLNet
 
 FAMILIES: tuple[Family, ...] = (
@@ -43,7 +43,7 @@ TASK_FAMILIES = task_families(FAMILIES)
 KNOWN_TASKS = tuple(sorted({family.task for family in (*FAMILIES, *TASK_FAMILIES)}))
 
 
-def family_for(model: ModelConfig, task: str | None, tokenizer: Tokenizer, modules: Collection[str] = ()) -> Family:
+def select_family(model: ModelConfig, task: str | None, tokenizer: Tokenizer, modules: Collection[str] = ()) -> Family:
     """The class that computes exactly this model: the preset's own if it can, else any other.
 
     Of a model type's classes, it is the one that has a place for more of the model's `modules`.
@@ -69,7 +69,7 @@ def family_for(model: ModelConfig, task: str | None, tokenizer: Tokenizer, modul
     )
 
 
-def family_named(model_type: object, tensors: Collection[str] = ()) -> Family:
+def find_family(model_type: object, tensors: Collection[str] = ()) -> Family:
     """Where a model type has several classes, the one whose head the tensors hold, or else the first."""
     candidates = [family for family in FAMILIES if family.model_type == model_type]
     if not candidates:

@@ -14,7 +14,7 @@ import tensorstore
 from orbax.checkpoint import v1 as ocp
 
 from blankverse import RunError, UserError
-from blankverse.checkpoint import manager, metadata_file
+from blankverse.checkpoint import manager, metadata
 from blankverse.checkpoint.corruption import CorruptCheckpointError
 from blankverse.checkpoint.manager import CheckpointManager, restore
 from blankverse.checkpoint.metadata import RunMetadata
@@ -180,8 +180,8 @@ def test_a_disk_that_has_gone_is_not_damage(checkpoint):
 def test_only_a_damaged_run_record_is_a_mistake_that_ends_the_job(tmp_path, monkeypatch):
     (tmp_path / "run.json").write_text("{")
     with pytest.raises(UserError, match=r"is not valid JSON.*Restore it"):
-        RunFolder(tmp_path).read_record()
+        RunFolder(tmp_path).read_metadata()
     for error, raised in ((OSError(116, "Stale file handle"), OSError), (KeyError("a bug"), RunError)):
-        monkeypatch.setattr(metadata_file, "read_stored_json", mock.Mock(side_effect=error))
+        monkeypatch.setattr(metadata, "read_stored_json", mock.Mock(side_effect=error))
         with pytest.raises(raised):
-            RunFolder(tmp_path).read_record()
+            RunFolder(tmp_path).read_metadata()

@@ -13,9 +13,9 @@ import transformers
 import blankverse
 from blankverse import RunError, UserError
 from blankverse.checkpoint import export as exporting
+from tests.checkpoint.test_export import export_unverified as export
 from tests.huggingface.support import publish
 from tests.support import snapshot
-from tests.trainer.test_export import export_unverified as export
 
 
 def test_an_export_is_replaced_only_when_asked(run, tmp_path):
