@@ -15,7 +15,7 @@ from blankverse.configs.loader import read_config
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import from_flags
 from blankverse.errors import UserError, refuse_flags, suggest
-from blankverse.finetuning.defaults import Files, first_settings, names_of
+from blankverse.finetuning.defaults import Files, make_base_overrides, to_file_list
 from blankverse.finetuning.host import TaskHost
 from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
 from blankverse.objectives.registry import Objective, warn_if_shadowed
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from blankverse.baselines.ngram.model import Ngrams
     from blankverse.checkpoint.export import ExportResult
     from blankverse.checkpoint.trained import TrainedModel
-    from blankverse.finetuning.run import FinetuneResult, Finetuning
+    from blankverse.finetuning.run import FinetunePlan, FinetuneResult
     from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
@@ -94,21 +94,21 @@ def plan_finetuning(
     overrides: Iterable[str],
     epochs: float,
     batch_size: int,
-) -> "Finetuning":
+) -> "FinetunePlan":
     if not (0 < epochs < math.inf and batch_size > 0):
         raise UserError("--epochs or --batch-size is not above 0. Raise it.")
     from blankverse.checkpoint.run_folder import RunFolder
 
     RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
     settings = list(overrides)
-    config = read_config(None, settings, _architecture_of, first_settings(model, task, train, dev, out))
+    config = read_config(None, settings, _architecture_of, make_base_overrides(model, task, train, dev, out))
     if not issubclass(Objective.host_class_of(config), TaskHost):
         raise UserError(f"{config.objective.name} is no task for labelled files. {suggest(task, TASKS)}")
     Objective.of(config).config.check_effects(Objective.of(config).settings)
     configure_runtime()  # Planning counts the devices, which starts their runtime.
-    from blankverse.finetuning.run import Finetuning
+    from blankverse.finetuning.run import FinetunePlan
 
-    return Finetuning.planned(config, settings, epochs=epochs, batch_size=batch_size)
+    return FinetunePlan.create(config, settings, epochs=epochs, batch_size=batch_size)
 
 
 def load(model: str | Path, *, step: int | None = None) -> Any:
@@ -206,7 +206,7 @@ def evaluate(
     """
     if draws is not None and draws < 2:
         raise UserError("--draws gives a standard error, which needs at least two. Raise it.")
-    names = names_of(files)
+    names = to_file_list(files)
     for name, count in (("--data", len(names)), ("--stride", stride), ("--max-tokens", max_tokens)):
         if count is not None and count < 1:
             raise UserError(f"{name} is empty or under 1. Give at least one.")

@@ -10,11 +10,11 @@ OBJECTIVES = {
 """Objectives that read a token store."""
 
 TASKS = {
-    "classify": "blankverse.finetuning.classify.host:ClassifyHost",
-    "regress": "blankverse.finetuning.classify.host:RegressHost",
-    "tag": "blankverse.finetuning.tag.host:TagHost",
-    "qa": "blankverse.finetuning.qa.host:QaHost",
-    "text2text": "blankverse.finetuning.text2text.host:Text2TextHost",
+    "classify": "blankverse.finetuning.classify:ClassifyHost",
+    "regress": "blankverse.finetuning.classify:RegressHost",
+    "tag": "blankverse.finetuning.tag:TagHost",
+    "qa": "blankverse.finetuning.qa:QaHost",
+    "text2text": "blankverse.finetuning.text2text:Text2TextHost",
 }
 """Objectives that read labelled examples, with a loader of their own."""
 

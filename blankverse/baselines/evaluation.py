@@ -23,8 +23,7 @@ from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import UserError
-from blankverse.evaluation.likelihood import as_likelihood
-from blankverse.evaluation.text import read_text
+from blankverse.evaluation.likelihood import compute_perplexity_metrics, read_text
 from blankverse.inference.runner import data_like, file_settings
 from blankverse.trainer.metrics import Metrics, metric_key
 
@@ -59,7 +58,11 @@ def perplexity(
     alone = {
         metric_key("perplexity", one.name): math.exp(-logs.mean()) for one, logs in zip(readers, each, strict=True)
     }
-    return figures | as_likelihood(loss, tokens, text.bytes if text.is_spelt else None) | (alone if other else {})
+    return (
+        figures
+        | compute_perplexity_metrics(loss, tokens, text.bytes if text.is_lossless else None)
+        | (alone if other else {})
+    )
 
 
 def _are_alike(one: Tokenizer, other: Tokenizer) -> bool:

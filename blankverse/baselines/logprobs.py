@@ -16,7 +16,7 @@ from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.evaluation.scoring import plain_runner
+from blankverse.evaluation.scorer import make_plain_runner
 from blankverse.inference.runner import Runner, running_config
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch, tokens_of
@@ -44,7 +44,7 @@ class LogProbScorer:
         if not model.reads_left_to_right or source.is_prefix_decoder:
             raise UserError(f"{source.name} gives no text a chance from left to right. Use a causal model or n-grams.")
         self._runner = (
-            plain_runner(source, config) if model.task in OBJECTIVE_OF_TASK else Runner(source, config, model)
+            make_plain_runner(source, config) if model.task in OBJECTIVE_OF_TASK else Runner(source, config, model)
         )
         self.tokenizer = source.tokenizer_for(Objective.of(self._runner.config))
 

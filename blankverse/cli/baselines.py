@@ -61,7 +61,7 @@ def ladder(
         rungs = climb(text, model or ())
         print(as_table(rungs, text).as_text())
         if plot is not None:
-            write_file(plot, plots.bars("bits a character", {rung.name: rung.bits for rung in rungs}))
+            write_file(plot, plots.plot_bars("bits a character", {rung.name: rung.bits for rung in rungs}))
     if as_json:
         sizes = {"characters": len(text.whole), "held_out": text.num_scored}
         print_json(sizes | {"rungs": [rung._asdict() for rung in rungs]})

@@ -1,4 +1,4 @@
-"""The commands that evaluate models: `eval`, `choose`, `embed`, `probe`, `compare` and `report`."""
+"""The commands that evaluate models: `eval`, `choose`, `embed`, `probe`, `compare` and `write_report`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,7 +11,7 @@ from blankverse.cli.reporting import exit_status, logged, print_figures, print_j
 from blankverse.configs.launch import Scheduler
 from blankverse.display import Table, format_number
 from blankverse.errors import UserError, refuse_flags
-from blankverse.evaluation.studies.config import read_study, studies
+from blankverse.evaluation.studies.config import list_studies, read_study
 from blankverse.storage.files import check_writable, to_path
 
 
@@ -92,7 +92,7 @@ def choose(
         refuse_flags("there are no --shots", shots_from=shots_from)
     if more and shots_from:
         raise UserError(f"{more[0]} could belong to --data or to --shots-from. Quote each glob, or repeat the flag.")
-    files, wording = [*data, *more], choices.Wording(template, choice or ())
+    files, wording = [*data, *more], choices.PromptSpec(template, choice or ())
     if predictions is not None:
         check_writable(to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, [*files, *(shots_from or ())])
 
@@ -100,7 +100,7 @@ def choose(
         judged = choices.choose(source, files, overrides, wording, shots=shots, shots_from=shots_from or (), seed=seed)
         if predictions is not None:
             judged.write_predictions(to_path(predictions))
-        return judged.figures
+        return judged.metrics
 
     with logged(as_json):
         print_figures(figures := with_model(model, step, answered))
@@ -160,11 +160,11 @@ def probe(
     Example: blankverse probe google-bert/bert-base-cased --task tag --train train.conll --dev dev.conll --out probe
     """
     from blankverse.checkpoint.loader import with_model
-    from blankverse.evaluation import probing
+    from blankverse.evaluation import probes
 
     options = overrides or (), out.expanduser(), pooling, l2
     with logged(as_json):
-        result = with_model(model, step, lambda source: probing.probe(source, task, train, dev, *options))
+        result = with_model(model, step, lambda source: probes.probe(source, task, train, dev, *options))
         print(f"See {out / 'probe.svg'}. `blankverse embed --layers mix:{out}` uses the mix.")
     if as_json:
         print_json(result)
@@ -175,7 +175,7 @@ def compare(
         list[str],
         typer.Argument(
             metavar="CONFIG... [KEY=VALUE]...",
-            help=f"Recipes or YAML files, or one study: a file, or {', '.join(studies())}. Then settings for all.",
+            help=f"Recipes or YAML files, or one study: a file, or {', '.join(list_studies())}. Then settings for all.",
         ),
     ],
     out: Annotated[str, typer.Option(metavar="DIR", help="For the runs and the results. The same command goes on.")],
@@ -202,14 +202,14 @@ def compare(
     if on is None:
         refuse_flags("there is no --on", hosts=hosts)
     study, folder = read_study(sources, flops=flops or (), seeds=seeds, tasks=task or ()), to_path(out)
-    from blankverse.evaluation.report import report
+    from blankverse.evaluation.report import write_report
     from blankverse.evaluation.studies import run
     from blankverse.evaluation.studies.evaluate import StoppedError
-    from blankverse.evaluation.studies.tables import tables_of
+    from blankverse.evaluation.studies.tables import make_tables
     from blankverse.evaluation.studies.trials import REPORT
 
     with logged(as_json):
-        trials = run.prepare(study, overrides, folder)
+        trials = run.plan_study(study, overrides, folder)
         planned = [(one.arm, one.budget, one.parameters, one.config.train.steps) for one in trials]
         rows = [
             [arm, f"{budget:g}", format_number(size), f"{steps:,}"]
@@ -217,18 +217,18 @@ def compare(
         ]
         print(Table(f"{study.seeds} seed(s) of:", ["Arm", "FLOPs", "Parameters", "Steps"], rows).as_text(), end="\n\n")
         try:
-            results = None if dry_run else run.conduct(study, trials, folder, on, hosts)
+            results = None if dry_run else run.run_study(study, trials, folder, on, hosts)
         except StoppedError as stop:
             print_stop(stop.by)
             raise typer.Exit(exit_status(stop.by)) from None
         if results is not None:
-            report([out], folder / REPORT)
-            print("", *(table.as_text() for table in tables_of(results)), f"See {folder / REPORT}", sep="\n\n")
+            write_report([out], folder / REPORT)
+            print("", *(table.as_text() for table in make_tables(results)), f"See {folder / REPORT}", sep="\n\n")
     if as_json:
         print_json(results.to_json() if results else [one.config.model_dump(mode="json") for one in trials])
 
 
-def report(
+def write_report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or folders of `compare`.")],
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
     samples: Annotated[bool, typer.Option(help="Include rows of the runs' training text.")] = False,
@@ -241,7 +241,7 @@ def report(
     from blankverse.evaluation import report as reporting
 
     with logged(as_json):
-        reporting.report(runs, to_path(out), samples=samples)
+        reporting.write_report(runs, to_path(out), samples=samples)
         print(f"Wrote {out}")
     if as_json:
         print_json({"out": out})

@@ -17,7 +17,7 @@ from blankverse.configs.loader import override_keys, to_yaml
 from blankverse.data_pipeline.batches import ROW_SOURCES
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
-from blankverse.finetuning.defaults import Task
+from blankverse.finetuning.defaults import TaskName
 
 
 def recipes(as_json: AsJson = False) -> None:
@@ -107,7 +107,7 @@ def render(runs: Iterable[tuple[str, str]]) -> Text:
 
 def finetune(
     model: Model,
-    task: Annotated[Task, typer.Option(help="What to learn.")],
+    task: Annotated[TaskName, typer.Option(help="What to learn.")],
     train: Annotated[list[str], typer.Option(metavar="FILE", help="Labelled examples to learn from.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The run folder. The same command resumes it.")],
     overrides: Overrides = None,

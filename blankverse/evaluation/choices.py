@@ -13,8 +13,8 @@ from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.locating import locate_labelled
 from blankverse.data_pipeline.readers.faults import DATA_FLAG, AmbiguousFormatError
 from blankverse.errors import UserError
-from blankverse.evaluation.scoring import Scorer
-from blankverse.finetuning.host import check_labelled_settings
+from blankverse.evaluation.scorer import Scorer
+from blankverse.finetuning.host import check_file_settings
 from blankverse.finetuning.labels import ClassSettings, holds_classes, is_total, label_of, note_missing
 from blankverse.finetuning.predictions import ScoredPredictions
 from blankverse.finetuning.readers.columns import (
@@ -26,14 +26,14 @@ from blankverse.finetuning.readers.columns import (
     selection,
     template_fields,
 )
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, read_labelled, shown
+from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, read_labelled, shown
 from blankverse.inference.runner import running_config
 
 _PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
 _CHOICES, _ANSWERS = ("choices", "endings", "options"), ("answer", "answerKey", "gold", *LABEL_FIELDS)
 
 
-class Wording(NamedTuple):
+class PromptSpec(NamedTuple):
     template: str | None
     choices: Sequence[str]
     """For every question, each as TEXT or LABEL=TEXT. If there are none, the files have each question's own."""
@@ -53,7 +53,7 @@ def choose(
     source: PretrainedModel,
     files: Sequence[str],
     overrides: Sequence[str],
-    wording: Wording,
+    wording: PromptSpec,
     *,
     shots: int,
     shots_from: Sequence[str],
@@ -63,7 +63,7 @@ def choose(
     if len(wording.choices) == 1:
         raise UserError("one --choice is no choice. Give one for each label.")
     config = running_config(source, files, overrides)
-    check_labelled_settings(config)
+    check_file_settings(config)
     questions = _read(config.data, wording)
     solved = _read(config.data.model_copy(update={"files": tuple(shots_from)}), wording) if shots_from else questions
     if shots >= len(solved) + bool(shots_from):
@@ -76,9 +76,9 @@ def choose(
         context = "".join(f"{one.prompt} {one.choices[one.answer]}\n\n" for one in drawn) + question.prompt
         pairs += [(context, f" {choice}") for choice in question.choices]
     scorer = Scorer(source, config)
-    scores, predictions = iter(scorer.scores(scorer.split(pairs))), list[dict[str, Any]]()
+    scores, predictions = iter(scorer.score(scorer.split(pairs))), list[dict[str, Any]]()
     for prompt, choices, answer in questions:
-        chances = [next(scores).log_chance for _ in choices]
+        chances = [next(scores).log_prob for _ in choices]
         picks = {
             "prediction": np.argmax(chances),
             "by_character": np.argmax(np.divide(chances, list(map(len, choices)))),
@@ -98,13 +98,13 @@ def choose(
     return ScoredPredictions(figures | {"examples": len(questions)}, predictions)
 
 
-def _read(files: FilesConfig, wording: Wording) -> list[_Question]:
+def _read(files: FilesConfig, wording: PromptSpec) -> list[_Question]:
     select, parse = functools.partial(_selected, wording), functools.partial(_parsed, wording)
     known = (*_PROMPTS, *_ANSWERS, *KNOWN_FIELDS)
     return read_labelled(locate_labelled(files, DATA_FLAG), select, parse, known, by_word=False)
 
 
-def _selected(wording: Wording, columns: Columns) -> Selection:
+def _selected(wording: PromptSpec, columns: Columns) -> Selection:
     texts: Sequence[str] = template_fields(wording.template, "--template") if wording.template else ()
     if not texts and {"ctx", "endings"} <= columns.values.keys():  # HellaSwag also has the parts of its context.
         texts = ["ctx"]
@@ -118,7 +118,7 @@ def _selected(wording: Wording, columns: Columns) -> Selection:
     return selection(columns, texts, label)
 
 
-def _parsed(wording: Wording, record: Record, fields: Selection) -> Iterator[_Question]:
+def _parsed(wording: PromptSpec, record: Record, fields: Selection) -> Iterator[_Question]:
     if is_total(record, fields, wording.labels):
         return
     prompt = filled_in(wording.template, record, "--template") if wording.template else record.text(fields.texts)

@@ -14,7 +14,7 @@ from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.validation import validate
 from blankverse.errors import UserError
-from blankverse.evaluation.scoring import Scorer
+from blankverse.evaluation.scorer import Scorer
 from blankverse.inference.dispatch import generator_for
 from blankverse.inference.request import Request
 from blankverse.inference.runner import running_config
@@ -45,7 +45,7 @@ class BlankverseLM(LM):
         self._trained: TrainedModel | None = None
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        return list(map(tuple, self._scorer.scores(self._scorer.split([request.args for request in requests]))))  # type: ignore[arg-type]
+        return list(map(tuple, self._scorer.score(self._scorer.split([request.args for request in requests]))))  # type: ignore[arg-type]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """In the harness's own windows. Its start token is left to the scorer, which knows the model's."""
@@ -55,7 +55,7 @@ class BlankverseLM(LM):
                 context, targets = (np.array(part, np.int32) for part in utils.make_disjoint_window(window))
                 owners.append(at)
                 pairs.append((context[context >= 0], targets))
-        chances = [score.log_chance for score in self._scorer.scores(pairs)]
+        chances = [score.log_prob for score in self._scorer.score(pairs)]
         return np.bincount(np.array(owners, np.intp), chances, len(requests)).tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:

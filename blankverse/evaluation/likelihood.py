@@ -5,24 +5,81 @@ import logging
 import math
 import statistics
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
-from blankverse.data_pipeline.locating import locate
+from blankverse.data_pipeline.locating import Tokenized, locate
 from blankverse.data_pipeline.pieces import Arrays
+from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.sentences import DocumentEncoder, Marks
+from blankverse.data_pipeline.stores.prepared import store_in_memory
+from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
-from blankverse.evaluation.scoring import Scorer
-from blankverse.evaluation.text import Text, read_text
+from blankverse.evaluation.scorer import Scorer
 from blankverse.inference.runner import Runner, running_config
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.metrics import Metrics, compute_metrics
+
+_DOCUMENTS_A_CALL = 256
+
+
+@dataclass(frozen=True)
+class EvalText:
+    documents: list[Ids]
+    bytes: int
+    unknown: int
+    is_lossless: bool
+    """The tokens lose nothing but spacing, so their bits are the bytes'."""
+    store: Callable[[], TokenStore]
+    """One that begins with the documents, and has their sentences."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.documents))
+
+
+def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> EvalText:
+    documents: list[Ids] = []
+    sentence_starts: list[Marks] = []
+    size, left, is_spelt = 0, max_tokens or sys.maxsize, True
+
+    def encoded(corpus: Corpus) -> Iterator[tuple[str, Ids]]:
+        encode = DocumentEncoder(tokenizer, corpus.options.settings.sentences)
+        texts = iter(corpus)
+        # With a limit, no more is read than is scored.
+        while batch := list(itertools.islice(texts, 1 if max_tokens else _DOCUMENTS_A_CALL)):
+            own, starts = encode(batch)
+            sentence_starts.append(starts[:left])
+            yield from zip(batch, own, strict=True)
+
+    def store() -> TokenStore:
+        if isinstance(corpus, Tokenized):
+            return corpus.open(tokenizer)
+        return store_in_memory(documents, len(tokenizer), np.concatenate(sentence_starts))
+
+    both = encoded(corpus) if isinstance(corpus, Corpus) else ((tokenizer.decode(ids), ids) for ids in store())
+    for text, ids in both:
+        is_spelt = is_spelt and "".join(tokenizer.decode(ids).split()) == "".join(text.split())
+        if len(ids):
+            documents.append(ids[:left])
+            size += len((text if len(ids) <= left else tokenizer.decode(ids[:left])).encode())
+            left -= len(documents[-1])
+        if not left:
+            break
+    if not documents:
+        raise UserError("the tokenizer finds no tokens in the text. Check --data.")
+    unknown = tokenizer.find("unk")
+    return EvalText(documents, size, sum(int(np.count_nonzero(ids == unknown)) for ids in documents), is_spelt, store)
+
 
 logger = logging.getLogger(__name__)
 
@@ -74,11 +131,11 @@ def evaluate(
         estimates = [compute_metrics(one, factors)["loss"] for one in by_pass]
         figures["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
         # Which bytes the answers spell is not known where prompts go unscored.
-        spelt = text.bytes if text.is_spelt and tokens == text.tokens else None
-        figures |= as_likelihood(figures["loss"], tokens, spelt, "_bound")
+        spelt = text.bytes if text.is_lossless and tokens == text.tokens else None
+        figures |= compute_perplexity_metrics(figures["loss"], tokens, spelt, "_bound")
     elif scored_bytes is not None:
         figures["loss"] = figures[f"{model.term}_loss"] if model.term else figures["loss"]
-        figures |= as_likelihood(figures["loss"], tokens, scored_bytes if text.is_spelt else None)
+        figures |= compute_perplexity_metrics(figures["loss"], tokens, scored_bytes if text.is_lossless else None)
     return figures
 
 
@@ -93,11 +150,15 @@ def evaluate_pseudo(
     text, size = read_text(corpus, scorer.tokenizer, max_tokens), scorer.room
     windows = [part for ids in text.documents for part in np.array_split(ids, -(-len(ids) // size))]
     logger.info(f"Scoring {text.tokens:,} tokens, each in a pass over up to {max(map(len, windows)):,}")
-    loss = -sum(score.log_chance for score in scorer.scores([(ids[:0], ids) for ids in windows])) / text.tokens
-    return {"loss": loss, "tokens": text.tokens, "pseudo_perplexity": as_likelihood(loss, 0, None)["perplexity"]}
+    loss = -sum(score.log_prob for score in scorer.score([(ids[:0], ids) for ids in windows])) / text.tokens
+    return {
+        "loss": loss,
+        "tokens": text.tokens,
+        "pseudo_perplexity": compute_perplexity_metrics(loss, 0, None)["perplexity"],
+    }
 
 
-def as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Metrics:
+def compute_perplexity_metrics(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Metrics:
     figures = {f"perplexity{suffix}": math.exp(min(loss, math.log(sys.float_info.max)))}
     if spelt_bytes is not None:
         figures[f"bits_per_byte{suffix}"] = loss * tokens / (math.log(2) * max(spelt_bytes, 1))
@@ -105,7 +166,7 @@ def as_likelihood(loss: float, tokens: int, spelt_bytes: int | None, suffix: str
 
 
 def _batches(
-    host: HostHalf, text: Text, rows: int, stride: int | None, draws: int
+    host: HostHalf, text: EvalText, rows: int, stride: int | None, draws: int
 ) -> tuple[list[Iterable[Arrays]], int | None]:
     """For each draw of noise. And the bytes that their targets spell, if the objective gives a text a likelihood."""
     tokenizer, opening = host.tokenizer, np.array([host.tokenizer[name] for name in host.framing[0]], np.int32)

@@ -52,7 +52,7 @@ def by_layer(title: str, figure: str, scores: Mapping[str, float]) -> bytes:
     return svg.getvalue()
 
 
-def bars(title: str, values: Mapping[str, float]) -> bytes:
+def plot_bars(title: str, values: Mapping[str, float]) -> bytes:
     with _chart(title, "") as (axes, svg):
         drawn = axes.barh(
             range(len(values)), list(values.values()), tick_label=list(map(escape_control_characters, values))

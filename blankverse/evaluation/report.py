@@ -17,7 +17,7 @@ from blankverse.errors import RunError, UserError
 from blankverse.evaluation import plots
 from blankverse.evaluation.page import SIGNATURE, Page
 from blankverse.evaluation.studies.results import RESULTS, Results
-from blankverse.evaluation.studies.tables import tables_of
+from blankverse.evaluation.studies.tables import make_tables
 from blankverse.evaluation.studies.trials import yardstick
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_writable, to_path, write_file
@@ -57,7 +57,7 @@ Groups = Mapping[str, Sequence[_Run]]
 """Runs by name. Those of one name differ only in their seeds."""
 
 
-def report(folders: Sequence[str], out: Path, *, samples: bool = False) -> None:
+def write_report(folders: Sequence[str], out: Path, *, samples: bool = False) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is to be a web page. End its name in .html.")
     paths = list(dict.fromkeys(map(to_path, folders)))
@@ -85,7 +85,7 @@ def report(folders: Sequence[str], out: Path, *, samples: bool = False) -> None:
 
 def _comparison(page: Page, name: str, results: Results) -> None:
     page.heading(f"Comparison: {name}")
-    for table in tables_of(results):
+    for table in make_tables(results):
         page.table(table)
     budgets = sorted({budget for budget, _ in results.cells})
     for letter, fit in results.fits.items():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-Task = Literal["classify", "regress", "tag", "qa", "text2text"]
+TaskName = Literal["classify", "regress", "tag", "qa", "text2text"]
 Files = str | Path | Sequence[str | Path]
 
 _HELD_OUT = 0.1
@@ -24,7 +24,7 @@ _DEFAULTS = {
 }
 
 
-def first_settings(model: str | Path, task: str, train: Files, dev: Files | None, out: str | Path) -> list[str]:
+def make_base_overrides(model: str | Path, task: str, train: Files, dev: Files | None, out: str | Path) -> list[str]:
     """As overrides."""
     settings: dict[str, object] = {
         "model.init_from": model,
@@ -36,9 +36,9 @@ def first_settings(model: str | Path, task: str, train: Files, dev: Files | None
     return [f"{key}={value}" for key, value in (_DEFAULTS | settings).items()]
 
 
-def names_of(files: Files) -> list[str]:
+def to_file_list(files: Files) -> list[str]:
     return [str(name) for name in ([files] if isinstance(files, str | Path) else files)]
 
 
 def _listed(files: Files) -> str:
-    return json.dumps(names_of(files), ensure_ascii=False)
+    return json.dumps(to_file_list(files), ensure_ascii=False)

@@ -6,20 +6,54 @@ A text's class is read at one position and a tag at several, so pieces of any ki
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float
+from flax import nnx
+from jaxtyping import Array, Bool, Float
 
 from blankverse.baselines.elmo.lstm import BiLstm, LayerMix
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.finetuning.head import TaskHead
+from blankverse.finetuning.classify import RegressSettings
+from blankverse.finetuning.qa import QaSettings
+from blankverse.finetuning.tag import TagSettings
+from blankverse.kernels.activations import activate
 from blankverse.models.auxiliary import Ratio
 from blankverse.models.backbones import Decoder, Encoder, EncoderDecoder
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
-from blankverse.models.layers import Hidden
-from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, row_losses, tokens_of
+from blankverse.models.heads import VocabularyHead
+from blankverse.models.layers import Hidden, Linear, Norm
+from blankverse.objectives.causal.clm.device import CausalDevice
+from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, row_losses, softmax_losses, tokens_of
+from blankverse.objectives.seq2seq.span.device import SpanDevice
+
+
+class TaskHead(nnx.Module):
+    """Scores every position, with the layers that the family's Hugging Face class has for the task."""
+
+    def __init__(self, config: ModelConfig, outputs: int, *, is_summary: bool) -> None:
+        """With `is_summary`, the scores are read at one position and stand for the whole text."""
+        self.config, self.outputs = config, outputs
+        is_normed, is_plain = config.task_head == "normed", config.stack == "decoder" and is_summary
+        has_dense = is_normed or (is_summary and not is_plain)
+        shape = (config.width, config.width)
+        self.dense = Linear(config, shape, ("embed", None), bias=config.bias or not is_normed) if has_dense else None
+        self.norm = Norm(config, config.width) if is_normed else None
+        self.output = Linear(config, (config.width, outputs), (None, None), role="head", bias=not is_plain)
+
+    def __call__(self, x: Float[Array, "batch length width"], context: Context) -> Float[Array, "batch length outputs"]:
+        config = self.config
+        if self.dense is not None and self.norm is not None:
+            x = self.norm(activate(config.head_activation or config.activation, self.dense(x)))
+        elif self.dense is not None:
+            x = activate("gelu", self.dense(x)) if config.task_head == "gelu" else jnp.tanh(self.dense(x))
+        return self.output(context.dropout(x, config.dropout, "task head").astype(jnp.float32))
+
+    def flops(self, positions: int) -> float:
+        return 2 * positions * self.config.width * (self.outputs + self.config.width * (self.dense is not None))
+
 
 Scores = Float[Array, "batch length outputs"]
 
@@ -70,3 +104,80 @@ class TaskDevice(DeviceHalf):
         encoder = self.backbone.encoder.flops(length) if self.stack != "decoder" else 0
         decoder = self.backbone.decoder.flops(length, length * is_paired) if self.stack != "encoder" else 0
         return encoder + decoder + self.task_head.flops(length)
+
+
+class ClassifyDevice(TaskDevice):
+    task = "sequence-classification"
+    head_task = "causal-lm"
+    training_only = ("head",)
+    term = "classify"
+
+    def __init__(self, settings: RegressSettings, model: ModelConfig, vocab_size: int) -> None:
+        self.labels, self.lm_weight = getattr(settings, "labels", None) or ("score",), settings.lm_weight
+        self.build(model, vocab_size, len(self.labels))
+        self.head = VocabularyHead(model, vocab_size) if model.stack == "decoder" and self.lm_weight else None
+
+    def weight(self, term: str) -> float:
+        return self.lm_weight if term == "causal" else 1.0
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        return super().counts(batch) | ({} if self.head is None else {"causal": _has_next(batch).sum()})
+
+    def head_losses(self, hidden: Hidden, batch: Batch, context: Context) -> Losses:
+        losses = super().head_losses(hidden, batch, context)
+        if self.head is None:
+            return losses
+        logits, scored = self.head(hidden, self.backbone.embeddings), _has_next(batch)
+        sums = logits.cross_entropy(jnp.roll(batch["inputs"], -1, axis=1), scored, context.z_loss)
+        return losses | softmax_losses("causal", sums, scored.sum(), context)
+
+    def flops(self, fields: Mapping[str, Field]) -> float:
+        return super().flops(fields) + (0 if self.head is None else self.head.flops(*fields["inputs"].shape))
+
+
+class RegressDevice(ClassifyDevice):
+    term = "regress"
+
+    def score_losses(self, scores: Scores, batch: Batch) -> Losses:
+        return row_losses(self.term, jnp.sum((scores[..., 0] - batch["targets"]) ** 2, axis=1, where=batch["scored"]))
+
+
+def _has_next(batch: Batch) -> Bool[Array, "batch length"]:
+    return jnp.roll(batch["positions"], -1, axis=1) > 0
+
+
+class TagDevice(TaskDevice):
+    task = "token-classification"
+    term = "tag"
+
+    def __init__(self, settings: TagSettings, model: ModelConfig, vocab_size: int) -> None:
+        self.labels = settings.labels or ()
+        self.build(model, vocab_size, len(self.labels), model.stack.removesuffix("-decoder"))
+
+
+class QaDevice(TaskDevice):
+    task = "question-answering"
+    term = "qa"
+
+    def __init__(self, settings: QaSettings, model: ModelConfig, vocab_size: int) -> None:
+        self.labels = ("start", "end")
+        self.build(model, vocab_size, len(self.labels))
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        return {self.term: batch["is_start"].sum()}
+
+    def score_losses(self, scores: Scores, batch: Batch) -> Losses:
+        is_same = batch["segments"][:, :, None] == batch["segments"][:, None]
+        totals = jax.nn.logsumexp(jnp.where(is_same[..., None], scores[:, None], -jnp.inf), axis=2)
+        is_target = jnp.stack([batch["is_start"], batch["is_end"]], axis=-1)
+        return row_losses(self.term, jnp.sum(totals - scores, axis=(1, 2), where=is_target) / 2)
+
+
+class Text2TextDevice(SpanDevice):
+    term = "text2text"
+    exports_settings = True
+
+
+class Text2TextDecoderDevice(CausalDevice):
+    term = "text2text"
+    exports_settings = True

@@ -17,7 +17,7 @@ from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, seq
 from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, read_labelled
+from blankverse.finetuning.readers.records import Columns, Record, Selection, read_labelled
 from blankverse.objectives.host_half import LoaderHost
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class TaskHost(LoaderHost, Generic[Example]):
             raise UserError(
                 f"{config.objective.name} is a task for a trained model. Set model.init_from, or data.tokenizer."
             )
-        check_labelled_settings(config)
+        check_file_settings(config)
 
     def open_loader(
         self, data: DataConfig, batch_size: int, seed: int, origin: "BranchPoint | None"
@@ -151,13 +151,13 @@ class TaskHost(LoaderHost, Generic[Example]):
 
     @classmethod
     @abstractmethod
-    def main_figure(cls, settings: Any) -> str:
+    def main_metric(cls, settings: Any) -> str:
         """The one by which the best step is chosen."""
 
     @classmethod
-    def reported_figure(cls, settings: Any) -> str:
+    def reported_metric(cls, settings: Any) -> str:
         """The one of its scores that a study reports."""
-        return cls.main_figure(settings)
+        return cls.main_metric(settings)
 
     @abstractmethod
     def pieces(self, examples: Sequence[Example]) -> list[Piece]: ...
@@ -207,7 +207,7 @@ class TaskHost(LoaderHost, Generic[Example]):
             logger.warning(f"{cut:,} of {total:,} {what} are too long, and lose their ends. See {setting}")
 
 
-def check_labelled_settings(config: Config) -> None:
+def check_file_settings(config: Config) -> None:
     """Refuse a file-reading setting of the user's that none of the labelled files uses."""
     # These import tensorstore, which takes seconds.
     from blankverse.data_pipeline.locating import locate_labelled

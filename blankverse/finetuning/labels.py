@@ -14,7 +14,7 @@ from blankverse.configs.effects import unless
 from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskSettings
 from blankverse.finetuning.readers.columns import flattened
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, shown
+from blankverse.finetuning.readers.records import Columns, Record, Selection, shown
 
 MANY_CLASSES = 20
 SENTINELS = ("-1", "-99", "-100", "-999", "-9999")

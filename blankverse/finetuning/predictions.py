@@ -15,7 +15,7 @@ from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.pieces import Answer
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.errors import UserError
-from blankverse.finetuning.host import TaskHost, check_labelled_settings
+from blankverse.finetuning.host import TaskHost, check_file_settings
 from blankverse.finetuning.loader import ExampleSet
 from blankverse.inference.autoregressive import AutoregressiveGenerator
 from blankverse.inference.runner import Runner, running_config
@@ -29,7 +29,7 @@ PREDICTIONS_SIGNATURE = r'\{"prediction": [^\n]*"label": [^\n]*\}\n'
 
 @dataclass(frozen=True)
 class ScoredPredictions:
-    figures: Metrics
+    metrics: Metrics
     """Only the count of examples, if none has an answer."""
     predictions: list[dict[str, Any]]
     """In the order of the files."""
@@ -43,12 +43,12 @@ def evaluate(
 ) -> Metrics:
     if predictions is not None:
         check_writable(predictions := to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, files)
-    judged = judge(source, files, overrides)
+    scored = judge(source, files, overrides)
     if predictions is not None:
-        judged.write_predictions(predictions)
-    elif len(judged.figures) == 1:
+        scored.write_predictions(predictions)
+    elif len(scored.metrics) == 1:
         raise UserError("no example has a label, so there is nothing to score. To label them, give --predictions FILE.")
-    return judged.figures
+    return scored.metrics
 
 
 def check_overrides(objective: Objective, overrides: Sequence[str]) -> None:
@@ -67,7 +67,7 @@ def judge(
     check_overrides(objective, overrides)
     config, host = objective.config, objective.host_half(source.tokenizer_for(objective))
     assert isinstance(host, TaskHost)
-    check_labelled_settings(config)
+    check_file_settings(config)
     examples = examples or host.read(host.settings, config.data, DATA_FLAG, is_labelled=False)
     own, model = ExampleSet.of(host, examples), objective.device_half(source.vocab_size)
     runner = Runner(source, config, model, optional=model.training_only)

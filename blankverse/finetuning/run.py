@@ -50,15 +50,15 @@ _FOUND_IN_THE_FILES = {"labels", "numbered", "missing", "unanswerable"}
 
 
 @dataclass(frozen=True)
-class Finetuning:
+class FinetunePlan:
     objective: Objective
     held_out: Sequence[Any]
-    reported_figure: str
+    reported_metric: str
     batch_size: int
     """In examples, as it was asked for. The config has it in rows."""
 
     @classmethod
-    def planned(cls, config: Config, overrides: Sequence[str], *, epochs: float, batch_size: int) -> "Finetuning":
+    def create(cls, config: Config, overrides: Sequence[str], *, epochs: float, batch_size: int) -> "FinetunePlan":
         """`config` has the model, the task and the files. `overrides` outrank whatever is chosen here."""
         # Null leaves a task's setting to the files, so it must not undo what is found there.
         overrides = [one for one in overrides if not re.fullmatch(r"objective\.\w+=null", one)]
@@ -80,7 +80,7 @@ class Finetuning:
     @classmethod
     def _planned(
         cls, config: Config, overrides: Sequence[str], epochs: float, batch_size: int, stored: Config | None
-    ) -> "Finetuning":
+    ) -> "FinetunePlan":
         def chosen(settings: dict[str, Any]) -> Objective:
             # These are defaults: they do not count as the user's, and a resumed run may remember others.
             return Objective.of(with_overrides(with_values(config, settings), overrides))
@@ -106,8 +106,8 @@ class Finetuning:
         given = ({"batch_size": stored.train.batch_size} if stored else {}) | _given(overrides, config)
         settings: dict[str, Any] = _schedule(config, training, epochs, batch_size, given)
         held_out = [example for own in loader.validation_rows.values() for example in own.examples]
-        settings |= {"checkpoint.best": f"validation_{host.main_figure(host.settings)}"}
-        return cls(chosen(settings), held_out, host.reported_figure(host.settings), batch_size)
+        settings |= {"checkpoint.best": f"validation_{host.main_metric(host.settings)}"}
+        return cls(chosen(settings), held_out, host.reported_metric(host.settings), batch_size)
 
     def describe_files(self) -> None:
         """Log what is read from each file, as the run does when it starts."""
@@ -138,12 +138,12 @@ class Finetuning:
         return with_model(folder, None, lambda source: self._finish(source, folder, export))
 
     def _finish(self, source: PretrainedModel, folder: Path, export: bool) -> "FinetuneResult":
-        judged = judge(source, (), as_overrides({"mesh": self.objective.config.mesh.model_dump()}), self.held_out)
-        judged.write_predictions(folder / PREDICTIONS)
-        scores = {"format_version": FORMAT_VERSION, "step": source.step, **judged.figures}
+        scored = judge(source, (), as_overrides({"mesh": self.objective.config.mesh.model_dump()}), self.held_out)
+        scored.write_predictions(folder / PREDICTIONS)
+        scores = {"format_version": FORMAT_VERSION, "step": source.step, **scored.metrics}
         write_file(folder / SCORES, json_bytes(scores))
         out = _exported(source, folder / EXPORT) if export else None
-        return FinetuneResult(folder, source.step or 0, judged.figures, folder / PREDICTIONS, out, None)
+        return FinetuneResult(folder, source.step or 0, scored.metrics, folder / PREDICTIONS, out, None)
 
 
 @dataclass(frozen=True)

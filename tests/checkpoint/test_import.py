@@ -12,7 +12,7 @@ import transformers
 import blankverse
 from blankverse import UserError
 from blankverse.trainer import startup
-from tests.evaluation.support import write_task
+from tests.finetuning.support import write_task
 from tests.huggingface.support import VOCAB_SIZE, edit_tensors, publish, short_run_from, trained_pipeline
 from tests.support import assert_trees_close, read_metrics, repeatable, rewind, snapshot
 

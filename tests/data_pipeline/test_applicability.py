@@ -11,7 +11,7 @@ import blankverse
 from blankverse.configs.loader import to_yaml
 from blankverse.data_pipeline.readers.applicability import READING_SETTINGS
 from blankverse.errors import UserError
-from blankverse.finetuning.host import check_labelled_settings
+from blankverse.finetuning.host import check_file_settings
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import locate_data
 from tests.data_pipeline.support import write
@@ -109,7 +109,7 @@ def test_only_the_users_own_values_count(tmp_path):
 def test_labelled_files_use_no_setting_of_a_corpus(setting):
     config = blankverse.load_config("gpt-tiny", ["data.files=[prose.txt, table.csv]", f"data.{setting}"])
     with pytest.raises(UserError, match=f"data.{setting.partition('=')[0]} has no effect"):
-        check_labelled_settings(config)
+        check_file_settings(config)
 
 
 @pytest.mark.parametrize(

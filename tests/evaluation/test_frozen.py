@@ -11,8 +11,8 @@ import transformers
 
 import blankverse
 from blankverse.evaluation.features import normalised
-from blankverse.evaluation.linear import fit_linear, fit_mix
-from tests.evaluation.support import read_lines, write_task
+from blankverse.evaluation.probes import fit_linear, fit_mix
+from tests.finetuning.support import read_lines, write_task
 from tests.huggingface.support import BOOK, publish
 from tests.support import cli
 

@@ -7,7 +7,7 @@ import blankverse
 from blankverse import UserError
 from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.data_pipeline.rows import NO_TOKEN
-from blankverse.evaluation.scoring import Scorer
+from blankverse.evaluation.scorer import Scorer
 from blankverse.inference.prompts import PromptFormat
 from blankverse.inference.runner import running_config
 from blankverse.inference.texts import Texts
@@ -39,9 +39,9 @@ def test_a_continuation_is_scored_as_in_a_training_row(objective):
     logits = logits_of(model, batch)[is_answer]
     expected = (logits[np.arange(len(answer)), answer] - np.log(np.exp(logits).sum(axis=1))).sum()
     scorer = Scorer(model.pretrained, running_config(model.pretrained, (), ()))
-    first, *others = scorer.scores([(context, answer), (np.tile(context, 9), answer), (context[:0], answer)])
-    assert first.log_chance == pytest.approx(expected, rel=1e-5)
-    assert all(np.isfinite(score.log_chance) for score in others)
+    first, *others = scorer.score([(context, answer), (np.tile(context, 9), answer), (context[:0], answer)])
+    assert first.log_prob == pytest.approx(expected, rel=1e-5)
+    assert all(np.isfinite(score.log_prob) for score in others)
 
 
 @pytest.mark.parametrize("objective", ["ul2", "ul2 decoder"])

@@ -27,7 +27,7 @@ from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError
-from blankverse.evaluation.scoring import plain_runner, scored_logits
+from blankverse.evaluation.scorer import compute_target_logits, make_plain_runner
 from blankverse.inference.runner import row_length, running_config
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch
@@ -108,7 +108,7 @@ class _Reader:
     def __init__(self, source: PretrainedModel, config: Config, procedure: Procedure) -> None:
         if source.model.task != "masked-lm":
             raise UserError(f"{source.name} fills no masks. Use a masked LM, such as google-bert/bert-base-uncased.")
-        self._runner, self._procedure = plain_runner(source, config), procedure
+        self._runner, self._procedure = make_plain_runner(source, config), procedure
         self._tokenizer, framing = source.tokenizer_and_framing()
         self._opening, self._closing = ([self._tokenizer[name] for name in names] for names in framing)
         self._room = config.data.seq_len - len(self._opening) - len(self._closing)
@@ -178,4 +178,4 @@ class _Reader:
             log_chances = jnp.where(jnp.asarray(self._allowed)[opens], log_chances, -jnp.inf)
             return {"ids": log_chances.argmax(), "log_chances": log_chances.max()}
 
-        return scored_logits(model, batch, context).map(of_mask, batch["targets"])
+        return compute_target_logits(model, batch, context).map(of_mask, batch["targets"])

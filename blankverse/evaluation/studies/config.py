@@ -11,7 +11,7 @@ from blankverse.configs.loader import as_overrides, read_yaml, recipes
 from blankverse.configs.settings import Count, Positive, Settings, matching
 from blankverse.configs.validation import Tree, validate
 from blankverse.errors import UserError, suggest
-from blankverse.finetuning.defaults import Task
+from blankverse.finetuning.defaults import TaskName
 
 _STUDIES = Path(__file__).with_name("files")
 _TASK_FLAG = re.compile(r"(\w+)=(.+)", re.DOTALL)
@@ -20,7 +20,7 @@ Name = Annotated[str, matching(r"\w[\w.-]*", "Use letters, digits and _.-")]
 
 
 class Downstream(Settings):
-    task: Task
+    task: TaskName
     train: str
     dev: str
     epochs: Positive = 3
@@ -52,18 +52,22 @@ class Study(Settings):
         return own.pop("extends", self.extends), [*as_overrides(self.settings), *as_overrides(own)]
 
 
-def studies() -> list[str]:
+def list_studies() -> list[str]:
     return sorted(path.stem for path in _STUDIES.glob("*.yaml"))
 
 
 def read_study(sources: Sequence[str], *, flops: Sequence[float], seeds: int | None, tasks: Sequence[str]) -> Study:
     """From one study's name or file, or from configs. What the flags give outranks it."""
     first = sources[0]
-    path = _STUDIES / f"{first}.yaml" if first in studies() and not Path(first).is_file() else Path(first).expanduser()
+    path = (
+        _STUDIES / f"{first}.yaml"
+        if first in list_studies() and not Path(first).is_file()
+        else Path(first).expanduser()
+    )
     tree = read_yaml(path) if path.is_file() else {}
     if "arms" not in tree:
         if len(sources) == 1 and not path.is_file() and first not in recipes():
-            raise UserError(f"{first} is no study, recipe or file. {suggest(first, studies())}")
+            raise UserError(f"{first} is no study, recipe or file. {suggest(first, list_studies())}")
         tree = {"arms": _arms(sources)}
     elif len(sources) > 1:
         raise UserError(f"{first} is a study, and lists its own arms. Name it alone.")

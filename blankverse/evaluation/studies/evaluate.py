@@ -17,10 +17,10 @@ from blankverse.data_pipeline.locating import locate_labelled
 from blankverse.errors import UserError
 from blankverse.evaluation.studies.config import Downstream, Study
 from blankverse.evaluation.studies.results import FORMAT_VERSION
-from blankverse.evaluation.studies.trials import Trial, yardstick
-from blankverse.finetuning.defaults import first_settings
+from blankverse.evaluation.studies.trials import StudyTrial, yardstick
+from blankverse.finetuning.defaults import make_base_overrides
 from blankverse.finetuning.host import TaskHost
-from blankverse.finetuning.run import Finetuning
+from blankverse.finetuning.run import FinetunePlan
 from blankverse.inference.runner import Runner
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_version, json_bytes, json_hash, make_folder, read_json, write_file
@@ -37,7 +37,7 @@ class StoppedError(Exception):
         self.by = by
 
 
-def scores_of(study: Study, trial: Trial) -> Metrics:
+def scores_of(study: Study, trial: StudyTrial) -> Metrics:
     run = RunFolder(trial.config.run.dir).path
     tests = {
         name: _remembered(run, name, test, functools.partial(_cross_test, trial, test))
@@ -51,14 +51,17 @@ def scores_of(study: Study, trial: Trial) -> Metrics:
 
 
 def check_task(task: Downstream, arm: Config, *, read_files: bool) -> None:
-    settings = [*first_settings("null", task.task, task.train, task.dev, "unused"), f"data.seq_len={arm.data.seq_len}"]
+    settings = [
+        *make_base_overrides("null", task.task, task.train, task.dev, "unused"),
+        f"data.seq_len={arm.data.seq_len}",
+    ]
     bare = Config(model=arm.sized_model(), data=DataConfig(seq_len=arm.data.seq_len))
     objective = Objective.of(with_overrides(bare, [*settings, *as_overrides(task.settings)]))
     if read_files and issubclass(host := objective.host_class, TaskHost):
         host.read(objective.for_training().settings, objective.config.data.validation_sets()["dev"], "data")
 
 
-def check_cross_test(name: str, test: Tree, trials: Sequence[Trial]) -> None:
+def check_cross_test(name: str, test: Tree, trials: Sequence[StudyTrial]) -> None:
     fitting = [trial for trial in trials if _refusal(trial.config, test) is None]
     if not fitting:
         raise UserError(f"the cross-test {name} fits no arm: {_refusal(trials[0].config, test)}")
@@ -102,18 +105,18 @@ def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Call
         raise UserError(f"{path} is damaged. Delete it, and run the same command again.") from None
 
 
-def _downstream(trial: Trial, task: Downstream, folder: Path) -> Metrics:
+def _downstream(trial: StudyTrial, task: Downstream, folder: Path) -> Metrics:
     settings = [*_NO_SELECTION, f"run.seed={trial.config.run.seed}", *as_overrides(task.settings)]
-    first = first_settings(trial.config.run.dir, task.task, task.train, task.dev, folder)
+    first = make_base_overrides(trial.config.run.dir, task.task, task.train, task.dev, folder)
     config = read_config(None, settings, read_architecture, first)
-    planned = Finetuning.planned(config, settings, epochs=task.epochs, batch_size=task.batch_size)
+    planned = FinetunePlan.create(config, settings, epochs=task.epochs, batch_size=task.batch_size)
     result = planned.run(export=False)
     if result.stopped_by is not None:
         raise StoppedError(result.stopped_by)
-    return {planned.reported_figure: result.scores[planned.reported_figure]}
+    return {planned.reported_metric: result.scores[planned.reported_metric]}
 
 
-def _cross_test(trial: Trial, test: Tree, _: Path) -> Metrics:
+def _cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
     """Nothing, if the arm lacks a head for it. With several terms, the accuracy of the objective's own."""
     if _refusal(trial.config, test):
         return {}

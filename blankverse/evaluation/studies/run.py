@@ -16,7 +16,7 @@ from blankverse.errors import RunError, UserError
 from blankverse.evaluation.studies.config import Study
 from blankverse.evaluation.studies.evaluate import StoppedError, check_cross_test, check_task, scores_of
 from blankverse.evaluation.studies.results import Outcome, Results
-from blankverse.evaluation.studies.trials import Trial, check_study_folder, plan_trials, yardstick
+from blankverse.evaluation.studies.trials import StudyTrial, check_study_folder, plan_trials, yardstick
 from blankverse.launch import submitting
 from blankverse.launch.job import ACTIVE, JobFolder
 from blankverse.objectives.registry import Objective
@@ -28,7 +28,7 @@ from blankverse.trainer.resume import read_resumed_metadata
 logger = logging.getLogger(__name__)
 
 
-def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
+def plan_study(study: Study, overrides: Sequence[str], out: Path) -> list[StudyTrial]:
     """Whatever can be refused is refused here, before the first run."""
     check_study_folder(out)
     arms, objectives = {}, {}
@@ -57,7 +57,7 @@ def prepare(study: Study, overrides: Sequence[str], out: Path) -> list[Trial]:
     return trials
 
 
-def conduct(study: Study, trials: Sequence[Trial], out: Path, on: str | None, hosts: int | None) -> Results:
+def run_study(study: Study, trials: Sequence[StudyTrial], out: Path, on: str | None, hosts: int | None) -> Results:
     """With `on`, the pretraining goes to a scheduler. The rest is done here."""
     configure_runtime()  # A resumed study scores a model before it trains one.
     if on not in (None, "local"):
@@ -76,25 +76,25 @@ def conduct(study: Study, trials: Sequence[Trial], out: Path, on: str | None, ho
     return Results(outcomes)
 
 
-def _is_trained(trial: Trial) -> bool:
+def _is_trained(trial: StudyTrial) -> bool:
     return trial.config.train.steps in RunFolder(trial.config.run.dir).saved_steps()
 
 
-def _submit(trial: Trial, on: str, hosts: int | None) -> JobFolder:
+def _submit(trial: StudyTrial, on: str, hosts: int | None) -> JobFolder:
     job, submission = submitting.describe_job(trial.objective, on, hosts)
     if not job.folder.record.exists() or submitting.status(job.folder).state.name not in ACTIVE:
         logger.info("Submitted %s as %s", job.folder.run, submitting.submit(job, submission, on).id)
     return job.folder
 
 
-def _wait_for(trial: Trial, on: str, hosts: int | None) -> None:
+def _wait_for(trial: StudyTrial, on: str, hosts: int | None) -> None:
     folder = _submit(trial, on, hosts)
     state = submitting.follow(folder, None, lambda text: None).state
     if state.name != "preempted" and not _is_trained(trial):
         raise RunError(f"the job of {folder.run} has {state.name} {state.detail}. See `blankverse logs {folder.run}`.")
 
 
-def _outcome(study: Study, trial: Trial) -> Outcome:
+def _outcome(study: Study, trial: StudyTrial) -> Outcome:
     config, folder = trial.config, RunFolder(trial.config.run.dir)
     lines = folder.read_metrics(config.train.steps)
     seconds = float(np.diff([line["step"] for line in lines], prepend=0) @ [line["step_seconds"] for line in lines])

@@ -5,12 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from blankverse.display import Table, format_number
-from blankverse.evaluation.studies.results import Difference, Results
+from blankverse.evaluation.studies.results import Difference, Estimate, Results, mean_of
 from blankverse.evaluation.studies.scaling import Fit
-from blankverse.evaluation.studies.statistics import Estimate, mean_of
 
 
-def tables_of(results: Results) -> list[Table]:
+def make_tables(results: Results) -> list[Table]:
     laws = [table for letter, fit in results.fits.items() for table in _law(results, letter, fit)]
     return [table for table in (_means(results), _differences(results), _costs(results), *laws) if table.rows]
 

@@ -34,7 +34,7 @@ _SET_BY_THE_STUDY = ("train.steps", "run.seed", "run.dir")
 
 
 @dataclass(frozen=True)
-class Trial:
+class StudyTrial:
     arm: str
     budget: float
     objective: Objective
@@ -64,7 +64,7 @@ def _has_begun(out: Path) -> bool:
     return any("run.json" in names_in(out / "runs" / name / "seed-0") for name in names_in(out / "runs"))
 
 
-def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Trial]:
+def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[StudyTrial]:
     """A seed's runs come before the next seed's, so that an interrupted study is even."""
     objectives = {arm: Objective.of(config) for arm, config in arms.items()}
     _check_alike(objectives)
@@ -88,7 +88,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Tri
                     f"{key}={value}" for key, value in zip(_SET_BY_THE_STUDY, (steps, seed, folder), strict=True)
                 ]
                 own = Objective.of(with_overrides(objective.config, settings))
-                trials.append(Trial(arm, budget, own, steps * a_step, size, tokenizer))
+                trials.append(StudyTrial(arm, budget, own, steps * a_step, size, tokenizer))
     return sorted(trials, key=lambda trial: (trial.config.run.seed, trial.budget))
 
 

@@ -11,7 +11,7 @@ from blankverse.data_pipeline.readers.faults import AmbiguousFormatError, ParseE
 from blankverse.data_pipeline.readers.fields import is_metadata, plain
 from blankverse.data_pipeline.readers.table_layout import is_number
 from blankverse.errors import UserError
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, listed
+from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, listed
 
 # GLUE's own files, what `datasets` makes of them, and the names of transformers' arguments.
 PAIR_FIELDS = (

@@ -12,7 +12,7 @@ from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.metadata import BestStep
 from blankverse.inference import runner
 from blankverse.objectives.registry import Objective
-from tests.evaluation.support import read_lines, write_task
+from tests.finetuning.support import read_lines, write_task
 from tests.huggingface.support import publish
 from tests.support import cli, read_metrics, repeatable, rewind
 

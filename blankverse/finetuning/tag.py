@@ -20,10 +20,10 @@ from blankverse.finetuning.labels import (
     label_value,
     note_missing,
 )
+from blankverse.finetuning.metrics import marks_entities, stray_tags, tag_scores
 from blankverse.finetuning.readers.columns import select_label, selection
 from blankverse.finetuning.readers.conll import WORD_LINES
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, shown
-from blankverse.finetuning.tag.scores import marks_entities, stray_tags, tag_scores
+from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, shown
 from blankverse.objectives.host_half import View
 
 _WORD_FIELDS = ("tokens", "words")
@@ -41,7 +41,7 @@ class Sentence(NamedTuple):
 
 class TagHost(TaskHost[Sentence]):
     settings_schema = TagSettings
-    device_half = "blankverse.finetuning.tag.device:TagDevice"
+    device_half = "blankverse.finetuning.device:TagDevice"
     known_fields = _WORD_FIELDS + _TAG_FIELDS
     by_word = True
 
@@ -106,7 +106,7 @@ class TagHost(TaskHost[Sentence]):
         return found
 
     @classmethod
-    def main_figure(cls, settings: ClassSettings) -> str:
+    def main_metric(cls, settings: ClassSettings) -> str:
         return "f1" if marks_entities(settings.labels or ()) else "accuracy"
 
     @property

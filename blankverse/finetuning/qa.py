@@ -15,8 +15,8 @@ from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
 from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost, TaskSettings
-from blankverse.finetuning.qa.squad import Question, answer_scores, questions
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name
+from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name
+from blankverse.finetuning.readers.squad import Question, answer_scores, questions
 from blankverse.objectives.host_half import View
 
 _LONGEST_QUESTION = 64
@@ -42,7 +42,7 @@ class _Window(NamedTuple):
 
 class QaHost(TaskHost[Question]):
     settings_schema = QaSettings
-    device_half = "blankverse.finetuning.qa.device:QaDevice"
+    device_half = "blankverse.finetuning.device:QaDevice"
     known_fields = ("question", "context", "answers")
     longest_row = 384
 
@@ -66,7 +66,7 @@ class QaHost(TaskHost[Question]):
         return {"unanswerable": not all(answered)}
 
     @classmethod
-    def main_figure(cls, settings: QaSettings) -> str:
+    def main_metric(cls, settings: QaSettings) -> str:
         return "f1"
 
     @property

@@ -25,12 +25,12 @@ _FEWEST_TARGETS = 16
 
 
 class Score(NamedTuple):
-    log_chance: float
+    log_prob: float
     is_greedy: bool
     """Each of its tokens was the likeliest."""
 
 
-def plain_runner(source: PretrainedModel, config: Config) -> Runner:
+def make_plain_runner(source: PretrainedModel, config: Config) -> Runner:
     """With the one head that the source's task has, whatever others it trained beside that."""
     if source.model.export_obstacle is not None:
         raise UserError(f"{source.name} cannot be read as a plain model: {source.model.export_obstacle}")
@@ -43,7 +43,7 @@ class Scorer:
     def __init__(self, source: PretrainedModel, config: Config) -> None:
         if source.model.task not in ("causal-lm", "masked-lm", "seq2seq-lm"):
             raise UserError(f"{source.name} gives no token a chance. Use a causal, a masked or a text-to-text model.")
-        self._runner, self._format = plain_runner(source, config), PromptFormat(source)
+        self._runner, self._format = make_plain_runner(source, config), PromptFormat(source)
         self.tokenizer, self._gap = self._format.tokenizer, self._format.gap
         self._stack, self._length = config.model.stack, config.data.seq_len
         self._is_prefix_decoder = source.is_prefix_decoder
@@ -70,7 +70,7 @@ class Scorer:
         ]
         return [(ids[:cut], ids[cut:]) for (ids, _), cut in zip(encoded, cuts, strict=True)]
 
-    def scores(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[Score]:
+    def score(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[Score]:
         if (longest := max((len(ids) for _, ids in pairs), default=0)) > self.room:
             raise UserError(
                 f"a continuation has {longest:,} tokens, and a row holds {self.room:,}. Raise data.seq_len."
@@ -134,7 +134,7 @@ def _last(ids: Ids, count: int) -> Ids:
     return ids[max(0, len(ids) - count) :]
 
 
-def scored_logits(model: Any, batch: Batch, context: Context) -> Logits:
+def compute_target_logits(model: Any, batch: Batch, context: Context) -> Logits:
     """At the `scored` positions, one for each of the `targets`."""
     sides = [tokens_of(batch, prefix) for prefix in ("", "decoder_") if f"{prefix}inputs" in batch]
     columns = jnp.argsort(~batch["scored"], axis=1, stable=True)[:, : batch["targets"].shape[1]]
@@ -145,4 +145,4 @@ def _chances(model: Any, batch: Batch, context: Context) -> dict[str, Array]:
     def of_target(logits: Array, target: Array) -> dict[str, Array]:
         return {"log_chances": jax.nn.log_softmax(logits)[target], "is_likeliest": logits.argmax() == target}
 
-    return scored_logits(model, batch, context).map(of_target, batch["targets"])
+    return compute_target_logits(model, batch, context).map(of_target, batch["targets"])

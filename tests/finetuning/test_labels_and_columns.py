@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from blankverse import UserError
 from blankverse.objectives.registry import host_class_named
-from tests.data_pipeline.test_labelled import read, written
+from tests.finetuning.test_labeled_files import read, written
 
 FIRST = [f"the mill turns {count} times" for count in range(6)]
 SECOND = [f"a barge passes {count} locks" for count in range(6)]

@@ -12,7 +12,7 @@ from blankverse.finetuning import run
 from blankverse.finetuning.predictions import check_overrides
 from blankverse.trainer.inputs import open_inputs
 from blankverse.trainer.resume import read_resumed_metadata
-from tests.evaluation.support import write_task
+from tests.finetuning.support import write_task
 from tests.huggingface.support import publish
 
 TASKS = ["classify", "regress", "tag", "qa", "text2text"]

@@ -23,7 +23,6 @@ from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
-from blankverse.finetuning.classify.scores import class_scores, number_scores
 from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost
 from blankverse.finetuning.labels import (
     MANY_CLASSES,
@@ -41,8 +40,9 @@ from blankverse.finetuning.labels import (
     spelling,
     unclear_placeholder,
 )
+from blankverse.finetuning.metrics import class_scores, number_scores
 from blankverse.finetuning.readers.columns import KNOWN_FIELDS, LABEL_FIELDS, select_label, select_texts, selection
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, shown
+from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, shown
 
 logger = logging.getLogger(__name__)
 
@@ -136,7 +136,7 @@ class _SummaryHost(TaskHost[Labelled]):
 
 class ClassifyHost(_SummaryHost):
     settings_schema = ClassifySettings
-    device_half = "blankverse.finetuning.classify.device:ClassifyDevice"
+    device_half = "blankverse.finetuning.device:ClassifyDevice"
     target_type = "int32"
 
     @classmethod
@@ -171,7 +171,7 @@ class ClassifyHost(_SummaryHost):
         return found
 
     @classmethod
-    def main_figure(cls, settings: ClassifySettings) -> str:
+    def main_metric(cls, settings: ClassifySettings) -> str:
         return "accuracy"
 
     def target(self, label: str) -> int:
@@ -196,7 +196,7 @@ class ClassifyHost(_SummaryHost):
 
 class RegressHost(_SummaryHost):
     settings_schema = RegressSettings
-    device_half = "blankverse.finetuning.classify.device:RegressDevice"
+    device_half = "blankverse.finetuning.device:RegressDevice"
     target_type = "float32"
 
     @classmethod
@@ -232,7 +232,7 @@ class RegressHost(_SummaryHost):
         return {}
 
     @classmethod
-    def main_figure(cls, settings: RegressSettings) -> str:
+    def main_metric(cls, settings: RegressSettings) -> str:
         return "spearman"
 
     def target(self, label: float) -> float:

@@ -12,14 +12,13 @@ import blankverse
 from blankverse.configs.loader import read_config
 from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.evaluation.studies import run
-from blankverse.evaluation.studies.config import read_study, studies
-from blankverse.evaluation.studies.results import Outcome, Results
+from blankverse.evaluation.studies.config import list_studies, read_study
+from blankverse.evaluation.studies.results import Outcome, Results, difference, mean_of, significant
 from blankverse.evaluation.studies.scaling import Point, can_fit, fit_law
-from blankverse.evaluation.studies.statistics import difference, mean_of, significant
-from blankverse.evaluation.studies.tables import tables_of
+from blankverse.evaluation.studies.tables import make_tables
 from blankverse.objectives.registry import Objective
 from blankverse.trainer import train as start
-from tests.evaluation.support import write_task
+from tests.finetuning.support import write_task
 from tests.support import TINY, cli, read_metrics, snapshot
 
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(1)>"
@@ -111,7 +110,7 @@ def test_losses_are_compared_only_under_one_yardstick():
         for seed in range(3)
         for arm, (yardstick, loss, score) in arms.items()
     ]
-    means, differences, _ = tables_of(Results(outcomes))
+    means, differences, _ = make_tables(Results(outcomes))
     assert [row[-1][:2] for row in means.rows] == ["A:", "B:", "A:"]
     assert [(row[0], row[3], row[-1]) for row in differences.rows] == [
         ("b", "t f1", "no significant difference"),
@@ -120,7 +119,7 @@ def test_losses_are_compared_only_under_one_yardstick():
     ]
 
 
-@pytest.mark.parametrize("name", studies())
+@pytest.mark.parametrize("name", list_studies())
 def test_each_shipped_study_has_arms_that_differ(name):
     study = read_study([name], flops=(), seeds=None, tasks=())
     configs = [Objective.of(read_config(*study.source_of(arm), None)).config.model_dump_json() for arm in study.arms]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.finetuning.labels import note_missing
-from blankverse.finetuning.readers.labelled import Record, shown
+from blankverse.finetuning.readers.records import Record, shown
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")

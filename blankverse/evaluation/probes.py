@@ -2,25 +2,97 @@
 
 import logging
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from jaxtyping import Float
+from scipy import optimize, special
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.display import unlogged
 from blankverse.evaluation import plots
-from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, Layers, Pooling, hidden_states, pooled
-from blankverse.evaluation.linear import fit_linear, fit_mix
+from blankverse.evaluation.features import (
+    PROBE_FILE,
+    PROBE_VERSION,
+    Layers,
+    Pooling,
+    States,
+    hidden_states,
+    normalised,
+    pooled,
+)
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.predictions import check_overrides
 from blankverse.inference.runner import running_config
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_unused, json_bytes, staged_folder
+
+Features = Float[np.ndarray, "vectors features"]
+Scores = Float[np.ndarray, "vectors outputs"]
+
+_MOST_ITERATIONS = 200
+
+
+def fit_linear(features: Features, targets: np.ndarray, outputs: int, l2: float) -> Callable[[Features], Scores]:
+    """Logistic regression, or for one output ridge regression, on standardised features."""
+    mean, spread = features.mean(0), features.std(0) + 1e-6
+    x = (features - mean) / spread
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, bias = _linear(flat, outputs)
+        value, slope = _cost(x @ weights + bias, targets)
+        return value + l2 / 2 * np.square(weights).sum(), np.vstack([x.T @ slope + l2 * weights, slope.sum(0)]).ravel()
+
+    weights, bias = _linear(_minimum(loss, (x.shape[1] + 1) * outputs), outputs)
+    return lambda features: (features - mean) / spread @ weights + bias
+
+
+def fit_mix(states: States, targets: np.ndarray, outputs: int, l2: float) -> tuple[float, ...]:
+    """ELMo's: a softmax over the layers, learned together with a linear model of their sum."""
+    layers = np.ascontiguousarray(normalised(states).swapaxes(0, 1))
+    layers -= layers.mean(1, keepdims=True)
+    flattened = layers.reshape(len(layers), -1)
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        mix, (weights, bias) = special.softmax(flat[: len(layers)]), _linear(flat[len(layers) :], outputs)
+        x = (mix.astype(np.float32) @ flattened).reshape(layers.shape[1:])
+        value, slope = _cost(x @ weights + bias, targets)
+        by_layer = flattened @ (slope @ weights.T).ravel()
+        slopes = mix * (by_layer - mix @ by_layer), (x.T @ slope + l2 * weights).ravel(), slope.sum(0)
+        return value + l2 / 2 * np.square(weights).sum(), np.concatenate(slopes)
+
+    return tuple(special.softmax(_minimum(loss, len(layers) + (layers.shape[2] + 1) * outputs)[: len(layers)]).tolist())
+
+
+def _linear(flat: np.ndarray, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    both = flat.astype(np.float32).reshape(-1, outputs)
+    return both[:-1], both[-1]
+
+
+def _cost(scores: Scores, targets: np.ndarray) -> tuple[float, Scores]:
+    """The mean loss, and its gradient."""
+    if scores.shape[1] == 1:
+        errors = scores - targets[:, None]
+        return float(np.square(errors).mean(dtype=float)) / 2, errors / len(scores)
+    log_chances, rows = special.log_softmax(scores, axis=1), np.arange(len(scores))
+    slope = np.exp(log_chances)
+    slope[rows, targets] -= 1
+    return -float(log_chances[rows, targets].mean(dtype=float)), slope / len(scores)
+
+
+def _minimum(loss: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int) -> np.ndarray:
+    def in_double(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = loss(flat)
+        return float(value), gradient.astype(float)
+
+    options = {"maxiter": _MOST_ITERATIONS, "gtol": 1e-4}
+    return optimize.minimize(in_double, np.zeros(size), jac=True, method="L-BFGS-B", options=options).x
+
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +150,7 @@ def probe(
         host.read(host.settings, config.data.model_copy(update={"files": tuple(own)}), "data") for own in (train, dev)
     )
     every = Layers(tuple(range(config.model.layers + 1)))
-    outputs, figure = len(objective.device_half(source.vocab_size).labels), host.main_figure(host.settings)
+    outputs, figure = len(objective.device_half(source.vocab_size).labels), host.main_metric(host.settings)
     with staged_folder(out, "--out") as draft, tempfile.TemporaryFile(dir=draft) as file:
         known, tested = _frozen(source, config, host, list(sets), None if host.by_word else pooling, file)
         some = np.sort(np.random.default_rng(0).permutation(len(known.targets))[:_VECTORS_FOR_THE_MIX])

@@ -16,14 +16,13 @@ from hypothesis import strategies
 from blankverse.configs.data import DataConfig
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
-from blankverse.finetuning.classify.host import Labelled
-from blankverse.finetuning.classify.scores import class_scores, number_scores
+from blankverse.finetuning.classify import Labelled
+from blankverse.finetuning.device import QaDevice
 from blankverse.finetuning.loader import ExampleLoader, ExampleSet
-from blankverse.finetuning.qa.device import QaDevice
-from blankverse.finetuning.qa.squad import Question, answer_scores
-from blankverse.finetuning.tag.host import Sentence
-from blankverse.finetuning.tag.scores import tag_scores
-from blankverse.finetuning.text2text.host import Pair
+from blankverse.finetuning.metrics import class_scores, number_scores, tag_scores
+from blankverse.finetuning.readers.squad import Question, answer_scores
+from blankverse.finetuning.tag import Sentence
+from blankverse.finetuning.text2text import Pair
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.objectives.registry import host_class_named
 from tests.huggingface.support import BOOK, json_tokenizer

@@ -26,7 +26,6 @@ from blankverse.finetuning.labels import (
     note_missing,
     spelling,
 )
-from blankverse.finetuning.qa.squad import word_f1
 from blankverse.finetuning.readers.columns import (
     KNOWN_FIELDS,
     LABEL_FIELDS,
@@ -38,7 +37,8 @@ from blankverse.finetuning.readers.columns import (
     selection,
     template_fields,
 )
-from blankverse.finetuning.readers.labelled import Columns, Record, Selection, find_name, listed
+from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, listed
+from blankverse.finetuning.readers.squad import word_f1
 from blankverse.objectives.host_half import View
 
 _SOURCES = ("source", "input", "inputs", "prompt", "document", "article", "instruction")
@@ -65,7 +65,7 @@ class Text2TextHost(TaskHost[Pair]):
     """A piece notes its prompt. Its answer is generated from that, and is no output of the step."""
 
     settings_schema = Text2TextSettings
-    device_half = "blankverse.finetuning.text2text.device:Text2TextDevice"
+    device_half = "blankverse.finetuning.device:Text2TextDevice"
     known_fields = (*_SOURCES, *_TARGETS, *KNOWN_FIELDS)
 
     @classmethod
@@ -141,11 +141,11 @@ class Text2TextHost(TaskHost[Pair]):
         return {"missing": placeholders} if placeholders and settings.missing is None else {}
 
     @classmethod
-    def main_figure(cls, settings: Text2TextSettings) -> str:
+    def main_metric(cls, settings: Text2TextSettings) -> str:
         return "text2text_accuracy"
 
     @classmethod
-    def reported_figure(cls, settings: Text2TextSettings) -> str:
+    def reported_metric(cls, settings: Text2TextSettings) -> str:
         return "exact_match"
 
     @property
@@ -227,4 +227,4 @@ def _target(value: Any, record: Record, settings: Text2TextSettings, fields: Sel
 
 
 class Text2TextDecoderHost(Text2TextHost):
-    device_half = "blankverse.finetuning.text2text.device:Text2TextDecoderDevice"
+    device_half = "blankverse.finetuning.device:Text2TextDecoderDevice"

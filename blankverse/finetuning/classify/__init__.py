@@ -1,1 +1,0 @@
-"""Classification and regression, of one text or a pair."""

@@ -1,1 +1,0 @@
-"""A target text for each source text."""
