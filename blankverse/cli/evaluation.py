@@ -1,4 +1,4 @@
-"""The commands that evaluate models: `eval`, `choose`, `embed`, `probe`, `compare` and `write_report`."""
+"""The commands that evaluate models: `eval`, `choose`, `embed`, `probe`, `compare` and `report`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -228,7 +228,7 @@ def compare(
         print_json(results.to_json() if results else [one.config.model_dump(mode="json") for one in trials])
 
 
-def write_report(
+def report(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or folders of `compare`.")],
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
     samples: Annotated[bool, typer.Option(help="Include rows of the runs' training text.")] = False,
