@@ -1,7 +1,9 @@
 """The commands that evaluate models: `eval`, `choose`, `embed`, `probe`, `compare` and `report`."""
 
+import functools
+import logging
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -10,9 +12,14 @@ from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, witho
 from blankverse.cli.reporting import exit_status, logged, print_figures, print_json, print_stop
 from blankverse.configs.launch import Scheduler
 from blankverse.display import Table, format_number
-from blankverse.errors import UserError, refuse_flags
+from blankverse.errors import RunError, UserError, refuse_flags
 from blankverse.evaluation.studies.config import list_studies, read_study
 from blankverse.storage.files import check_writable, to_path
+
+if TYPE_CHECKING:
+    from blankverse.evaluation.studies.trials import StudyTrial
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -216,8 +223,9 @@ def compare(
             for arm, budget, size, steps in dict.fromkeys(planned)
         ]
         print(Table(f"{study.seeds} seed(s) of:", ["Arm", "FLOPs", "Parameters", "Steps"], rows).as_text(), end="\n\n")
+        submit = None if on is None else functools.partial(_submit_trial, on, hosts)
         try:
-            results = None if dry_run else run.run_study(study, trials, folder, on, hosts)
+            results = None if dry_run else run.run_study(study, trials, folder, submit)
         except StoppedError as stop:
             print_stop(stop.by)
             raise typer.Exit(exit_status(stop.by)) from None
@@ -226,6 +234,24 @@ def compare(
             print("", *(table.as_text() for table in make_tables(results)), f"See {folder / REPORT}", sep="\n\n")
     if as_json:
         print_json(results.to_json() if results else [one.config.model_dump(mode="json") for one in trials])
+
+
+def _submit_trial(on: Scheduler, hosts: int | None, trial: "StudyTrial", *, wait: bool) -> None:
+    """Submit a trial's pretraining unless its job is active. With `wait`, return only when the job has ended."""
+    from blankverse.launch import submitting
+    from blankverse.launch.job import ACTIVE
+
+    if on == "local" and not wait:
+        return  # Local jobs share this machine, so each starts only when its turn comes.
+    job, submission = submitting.describe_job(trial.objective, on, hosts)
+    folder = job.folder
+    if not folder.record.exists() or submitting.status(folder).state.name not in ACTIVE:
+        logger.info("Submitted %s as %s", folder.run, submitting.submit(job, submission, on).id)
+    if not wait:
+        return
+    state = submitting.follow(folder, None, lambda text: None).state
+    if state.name != "preempted" and not trial.is_trained():
+        raise RunError(f"the job of {folder.run} has {state.name} {state.detail}. See `blankverse logs {folder.run}`.")
 
 
 def report(

@@ -1,9 +1,9 @@
 """Carrying a study out. Whatever is done stays done, so the same command goes on after an interruption."""
 
-import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -12,13 +12,11 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.effects import disabled_by, refuse_ineffective
 from blankverse.configs.loader import as_overrides, override_keys, read_config
 from blankverse.configs.validation import flatten
-from blankverse.errors import RunError, UserError
+from blankverse.errors import UserError
 from blankverse.evaluation.studies.config import Study
 from blankverse.evaluation.studies.evaluate import StoppedError, check_cross_test, check_task, scores_of
 from blankverse.evaluation.studies.results import Outcome, Results
 from blankverse.evaluation.studies.trials import StudyTrial, check_study_folder, plan_trials, yardstick
-from blankverse.launch import submitting
-from blankverse.launch.job import ACTIVE, JobFolder
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import train
@@ -26,6 +24,11 @@ from blankverse.trainer.inputs import open_inputs
 from blankverse.trainer.resume import read_resumed_metadata
 
 logger = logging.getLogger(__name__)
+
+
+class SubmitFn(Protocol):
+    def __call__(self, trial: StudyTrial, *, wait: bool) -> None:
+        """Submit a trial's pretraining unless its job is active. With `wait`, return only when the job has ended."""
 
 
 def plan_study(study: Study, overrides: Sequence[str], out: Path) -> list[StudyTrial]:
@@ -57,41 +60,23 @@ def plan_study(study: Study, overrides: Sequence[str], out: Path) -> list[StudyT
     return trials
 
 
-def run_study(study: Study, trials: Sequence[StudyTrial], out: Path, on: str | None, hosts: int | None) -> Results:
-    """With `on`, the pretraining goes to a scheduler. The rest is done here."""
-    configure_runtime()  # A resumed study scores a model before it trains one.
-    if on not in (None, "local"):
-        for trial in itertools.filterfalse(_is_trained, trials):
-            _submit(trial, str(on), hosts)
+def run_study(study: Study, trials: Sequence[StudyTrial], out: Path, submit: SubmitFn | None = None) -> Results:
+    """Pretrain and evaluate every trial. With `submit`, a scheduler pretrains, and only the evaluation runs here."""
+    configure_runtime()  # A resumed study evaluates a model before it trains one.
+    for trial in trials:
+        if submit is not None and not trial.is_trained():
+            submit(trial, wait=False)
     outcomes = []
     for number, trial in enumerate(trials, 1):
         logger.info(f"Run {number} of {len(trials)}: {trial.arm}, {trial.budget:g} FLOPs, seed {trial.config.run.seed}")
-        while not _is_trained(trial):
-            if on is not None:
-                _wait_for(trial, on, hosts)
+        while not trial.is_trained():
+            if submit is not None:
+                submit(trial, wait=True)
             elif stopped_by := train.train(trial.objective).stopped_by:
                 raise StoppedError(stopped_by)
         outcomes.append(_outcome(study, trial))
         Results(outcomes).write(out)
     return Results(outcomes)
-
-
-def _is_trained(trial: StudyTrial) -> bool:
-    return trial.config.train.steps in RunFolder(trial.config.run.dir).saved_steps()
-
-
-def _submit(trial: StudyTrial, on: str, hosts: int | None) -> JobFolder:
-    job, submission = submitting.describe_job(trial.objective, on, hosts)
-    if not job.folder.record.exists() or submitting.status(job.folder).state.name not in ACTIVE:
-        logger.info("Submitted %s as %s", job.folder.run, submitting.submit(job, submission, on).id)
-    return job.folder
-
-
-def _wait_for(trial: StudyTrial, on: str, hosts: int | None) -> None:
-    folder = _submit(trial, on, hosts)
-    state = submitting.follow(folder, None, lambda text: None).state
-    if state.name != "preempted" and not _is_trained(trial):
-        raise RunError(f"the job of {folder.run} has {state.name} {state.detail}. See `blankverse logs {folder.run}`.")
 
 
 def _outcome(study: Study, trial: StudyTrial) -> Outcome:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.data import NewTokenizer
 from blankverse.configs.loader import with_overrides
@@ -46,6 +47,9 @@ class StudyTrial:
     @property
     def config(self) -> Config:
         return self.objective.config
+
+    def is_trained(self) -> bool:
+        return self.config.train.steps in RunFolder(self.config.run.dir).saved_steps()
 
 
 def check_study_folder(out: Path) -> None:
