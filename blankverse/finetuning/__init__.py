@@ -1,1 +1,1 @@
-"""Fine-tuning: the five tasks, their readers and their scores."""
+"""Fine-tuning: the five tasks, their readers and their metrics."""

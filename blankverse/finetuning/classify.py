@@ -1,6 +1,8 @@
-"""The answer is read at CLS, or at the last token where only that one sees all the others."""
+"""The host halves of classification and regression, on one text or a pair.
 
-import contextlib
+The output is read at the CLS token, or at the last token in models where only that one attends to all the others.
+"""
+
 import difflib
 import functools
 import logging
@@ -19,30 +21,29 @@ from blankverse.configs.data import FilesConfig
 from blankverse.configs.effects import TRAINING, only, unless
 from blankverse.configs.settings import NonNegative
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Piece
+from blankverse.data_pipeline.pieces import Piece
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
-from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost
+from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, ExampleOutputs, Predictions, TaskHost, warn_truncated
 from blankverse.finetuning.labels import (
     MANY_CLASSES,
     SENTINELS,
     ClassSettings,
     LabelSettings,
-    found_classes,
+    ambiguous_label_error,
+    get_label_cell,
     holds_classes,
+    infer_classes,
     is_missing,
     is_numeric,
-    is_total,
-    label_of,
-    label_value,
-    note_missing,
-    spelling,
-    unclear_placeholder,
+    normalize_cell,
+    parse_class,
+    skip_totals_row,
 )
-from blankverse.finetuning.metrics import class_scores, number_scores
-from blankverse.finetuning.readers.columns import KNOWN_FIELDS, LABEL_FIELDS, select_label, select_texts, selection
-from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, shown
+from blankverse.finetuning.metrics import score_classes, score_regression
+from blankverse.finetuning.readers.columns import KNOWN_FIELDS, LABEL_FIELDS, select_label, select_texts
+from blankverse.finetuning.readers.records import Columns, FieldSelection, LabeledRecord, find_name, format_value
 
 logger = logging.getLogger(__name__)
 
@@ -54,13 +55,13 @@ class RegressSettings(LabelSettings):
     conditions = dict.fromkeys(VOCABULARY_LOSS_KEYS, (_DECODER, unless("objective.lm_weight", 0)))
 
     texts: Annotated[tuple[str, ...], pydantic.Field(min_length=1, max_length=2)] | None = None
-    """The field of the text, or the two of a pair. Unset: found, if only one reading is possible."""
+    """The text's field, or the two fields of a pair. Unset: inferred, if there is only one candidate."""
     lm_weight: Annotated[NonNegative, _DECODER, TRAINING] = 0.5
-    """For a decoder: the weight of the causal loss on the same tokens, as in GPT-1."""
+    """For a decoder, the weight of an auxiliary causal LM loss on the same tokens, as in GPT-1."""
 
     @pydantic.field_validator("texts", mode="before")
     @classmethod
-    def _one_or_two(cls, texts: Any) -> Any:
+    def _wrap_single(cls, texts: Any) -> Any:
         return (texts,) if isinstance(texts, str) else texts
 
 
@@ -68,203 +69,196 @@ class ClassifySettings(ClassSettings, RegressSettings):
     pass
 
 
-class Labelled(NamedTuple):
+class LabeledTexts(NamedTuple):
     texts: list[str]
     label: Any
 
 
-class _SummaryHost(TaskHost[Labelled]):
+class _SequenceLabelHost(TaskHost[LabeledTexts]):
+    """A task with one label for the whole input."""
+
     known_fields = KNOWN_FIELDS
-    target_type: ClassVar[str]
+    target_dtype: ClassVar[str]
 
     @classmethod
-    def select(cls, settings: RegressSettings, columns: Columns, *, is_labelled: bool) -> Selection:
-        fits, usual = functools.partial(cls.holds_labels, columns, settings), cls.label_fields(columns)
-        label = select_label(columns, settings.label, settings.texts or (), fits, usual=usual, is_needed=is_labelled)
+    def select_fields(cls, settings: RegressSettings, columns: Columns, *, needs_labels: bool) -> FieldSelection:
+        fits = functools.partial(cls._holds_labels, columns, settings)
+        usual = cls._label_fields(columns)
+        label = select_label(columns, settings.label, settings.texts or (), fits, usual=usual, is_required=needs_labels)
         hint = "Set objective.texts to one field, or to a pair as in 'objective.texts=[a,b]'"
-        return selection(columns, settings.texts or select_texts(columns, label, hint), label)
+        return columns.select(settings.texts or select_texts(columns, label, hint), label)
 
     @classmethod
     def parse(
-        cls, settings: RegressSettings, record: Record, fields: Selection, *, is_labelled: bool
-    ) -> Iterator[Labelled]:
-        if is_total(record, fields, getattr(settings, "labels", None)):
+        cls, settings: RegressSettings, record: LabeledRecord, fields: FieldSelection, *, needs_labels: bool
+    ) -> Iterator[LabeledTexts]:
+        if skip_totals_row(record, fields, getattr(settings, "labels", None)):
             return
-        value = label_value(record, fields, is_needed=is_labelled)
-        if (label := cls.answer(settings, value, record, fields)) is None and fields.label is not None:
-            note_missing(value, record, is_left_out=is_labelled)
-            if is_labelled:
+        value = get_label_cell(record, fields, is_required=needs_labels)
+        if (label := cls._parse_label(settings, value, record, fields)) is None and fields.label is not None:
+            record.note_missing_label(value, is_left_out=needs_labels)
+            if needs_labels:
                 return
-        texts = [record.text([name], "objective.texts") for name in fields.texts]
-        if is_labelled and not "".join(texts).strip():
-            raise record.fault("its text is empty")
-        yield Labelled(texts, label)
+        texts = [record.get_text(name, setting="objective.texts") for name in fields.texts]
+        if needs_labels and not "".join(texts).strip():
+            raise record.error("its text is empty")
+        yield LabeledTexts(texts, label)
 
     @classmethod
-    def label_fields(cls, columns: Columns) -> Sequence[str]:
+    def _label_fields(cls, columns: Columns) -> Sequence[str]:
         return LABEL_FIELDS
 
     @classmethod
     @abstractmethod
-    def holds_labels(cls, columns: Columns, settings: Any, name: str) -> bool: ...
+    def _holds_labels(cls, columns: Columns, settings: Any, name: str) -> bool: ...
 
     @classmethod
     @abstractmethod
-    def answer(cls, settings: Any, value: Any, record: Record, fields: Selection) -> Any: ...
+    def _parse_label(cls, settings: Any, value: Any, record: LabeledRecord, fields: FieldSelection) -> Any: ...
 
-    @abstractmethod
-    def target(self, label: Any) -> float: ...
+    def _encode_label(self, label: Any) -> float:
+        return label
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        row = (self.seq_len,)
-        return self.input_fields | {"targets": Field(row, self.target_type), "scored": Field(row, "bool")}
+        shape = (self.seq_len,)
+        return self.input_fields | {"targets": Field(shape, self.target_dtype), "scored": Field(shape, "bool")}
 
-    def pieces(self, examples: Sequence[Labelled]) -> list[Piece]:
+    def make_pieces(self, examples: Sequence[LabeledTexts]) -> list[Piece]:
+        """Return one piece per example. Its notes hold the position at which the output is read."""
         encoded = iter(self.tokenizer.encode_all([text for example in examples for text in example.texts]))
-        pieces, cut = [], 0
-        for number, example in enumerate(examples):
-            texts, room = [next(encoded) for _ in example.texts], self.room(len(example.texts))
-            cut += sum(map(len, texts)) > room
-            arrays, _, summary = self.framed(*_shortened(texts, room))
+        pieces, truncated = [], 0
+        for index, example in enumerate(examples):
+            texts = [next(encoded) for _ in example.texts]
+            max_tokens = self.max_text_tokens(len(texts))
+            truncated += sum(map(len, texts)) > max_tokens
+            arrays, _, summary = self.add_special_tokens(*_truncate(texts, max_tokens))
             scored = (arrays["positions"] == summary) & (example.label is not None)
-            targets = scored * (0 if example.label is None else self.target(example.label))
-            pieces.append(Piece(arrays | {"targets": targets, "scored": scored}, number, summary))
-        self.warn_of_cuts(cut, len(examples), "examples")
+            targets = scored * (0 if example.label is None else self._encode_label(example.label))
+            pieces.append(Piece(arrays | {"targets": targets, "scored": scored}, index, summary))
+        warn_truncated(truncated, len(examples), "examples")
         return pieces
 
 
-class ClassifyHost(_SummaryHost):
+class ClassifyHost(_SequenceLabelHost):
     settings_schema = ClassifySettings
     device_half = "blankverse.finetuning.device:ClassifyDevice"
-    target_type = "int32"
+    target_dtype = "int32"
+    main_metric = "accuracy"
 
     @classmethod
-    def read(cls, settings: Any, files: FilesConfig, section: str, *, is_labelled: bool = True) -> list[Labelled]:
-        examples = super().read(settings, files, section, is_labelled=is_labelled)
+    def read(cls, settings: Any, files: FilesConfig, section: str, *, needs_labels: bool = True) -> list[LabeledTexts]:
+        examples = super().read(settings, files, section, needs_labels=needs_labels)
         counts = Counter(example.label for example in examples)
         if settings.labels and len(settings.labels) <= MANY_CLASSES and set(counts) != {None}:
-            logger.info(
-                escape_control_characters(
-                    f"Labels: {', '.join(f'{name} ({counts[name]:,})' for name in settings.labels)}"
-                )
-            )
+            summary = ", ".join(f"{name} ({counts[name]:,})" for name in settings.labels)
+            logger.info("Labels: %s", escape_control_characters(summary))
         return examples
 
     @classmethod
-    def holds_labels(cls, columns: Columns, settings: ClassifySettings, name: str) -> bool:
-        return not any(isinstance(value, list) for value in columns.values[name]) and holds_classes(
-            columns, settings, name
-        )
+    def _holds_labels(cls, columns: Columns, settings: ClassifySettings, name: str) -> bool:
+        has_lists = any(isinstance(value, list) for value in columns.values[name])
+        return not has_lists and holds_classes(columns, settings, name)
 
     @classmethod
-    def answer(cls, settings: ClassifySettings, value: Any, record: Record, fields: Selection) -> str | None:
-        return label_of(value, record, settings, fields.class_names)
+    def _parse_label(cls, settings: Any, value: Any, record: LabeledRecord, fields: FieldSelection) -> str | None:
+        return parse_class(value, record, settings, fields.class_names)
 
     @classmethod
-    def found_in(cls, settings: ClassifySettings, examples: Callable[[], list[Labelled]]) -> dict[str, Any]:
+    def infer_settings(cls, settings: ClassifySettings, read: Callable[[], list[LabeledTexts]]) -> dict[str, Any]:
         if settings.labels is not None:
             return {}
-        found = found_classes(given := [example.label for example in examples()], settings)
-        if not found["numbered"]:
-            _check_classes(found["labels"], Counter(given))
-        return found
+        labels = [example.label for example in read()]
+        inferred = infer_classes(labels, settings)
+        if not inferred["numbered"]:
+            _check_classes(inferred["labels"], Counter(labels))
+        return inferred
 
-    @classmethod
-    def main_metric(cls, settings: ClassifySettings) -> str:
-        return "accuracy"
-
-    def target(self, label: str) -> int:
+    def _encode_label(self, label: str) -> int:
         return self.settings.labels.index(label)
 
-    def predictions(self, examples: Sequence[Labelled], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predict(self, examples: Sequence[LabeledTexts], outputs: ExampleOutputs) -> Predictions:
         predictions = []
-        for example, ((piece, outputs),) in zip(examples, answers, strict=True):
-            scores = outputs["scores"][piece.notes]
-            chance = round(1 / float(np.exp(scores - scores.max()).sum()), 6)
-            own = {"prediction": self.settings.labels[scores.argmax()], "probability": chance}
-            predictions.append(own | example._asdict())
+        for example, ((piece, arrays),) in zip(examples, outputs, strict=True):
+            logits = arrays["scores"][piece.notes]
+            probability = round(1 / float(np.exp(logits - logits.max()).sum()), 6)
+            label = self.settings.labels[logits.argmax()]
+            predictions.append({"prediction": label, "probability": probability, **example._asdict()})
         return predictions
 
-    def scores(self, examples: Sequence[Labelled], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        pairs = [[self.target(one[key]) for key in ("label", "prediction")] for one in predictions if one["label"]]
-        return class_scores(*np.transpose(pairs), classes=len(self.settings.labels)) if pairs else {}
+    def score(self, predictions: Predictions) -> dict[str, float]:
+        pairs = [[self._encode_label(p["label"]), self._encode_label(p["prediction"])] for p in predictions if p["label"]]
+        return score_classes(*np.transpose(pairs), num_classes=len(self.settings.labels)) if pairs else {}
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
         return {"labels": " | ".join(self.settings.labels[index] for index in row["targets"][row["scored"]])}
 
 
-class RegressHost(_SummaryHost):
+class RegressHost(_SequenceLabelHost):
     settings_schema = RegressSettings
     device_half = "blankverse.finetuning.device:RegressDevice"
-    target_type = "float32"
+    target_dtype = "float32"
+    main_metric = "spearman"
 
     @classmethod
-    def label_fields(cls, columns: Columns) -> Sequence[str]:
-        """Count `score` among them in STS-B, and beside `label`, where either may be meant."""
+    def _label_fields(cls, columns: Columns) -> Sequence[str]:
+        """Include `score` for STS-B, and in a file that also has `label`, where either could be meant."""
         return (*LABEL_FIELDS, "score") if find_name(["sentence1", *LABEL_FIELDS], columns.values) else LABEL_FIELDS
 
     @classmethod
-    def holds_labels(cls, columns: Columns, settings: RegressSettings, name: str) -> bool:
-        values = [value for value in columns.values[name] if not is_missing(spelling(value), settings)]
-        return 2 * sum(_number(value) is not None for value in values) > len(values)
+    def _holds_labels(cls, columns: Columns, settings: RegressSettings, name: str) -> bool:
+        values = [value for value in columns.values[name] if not is_missing(normalize_cell(value), settings)]
+        return 2 * sum(_parse_number(value) is not None for value in values) > len(values)
 
     @classmethod
-    def answer(cls, settings: RegressSettings, value: Any, record: Record, fields: Selection) -> float | None:
-        number = _number(value)
+    def _parse_label(cls, settings: Any, value: Any, record: LabeledRecord, fields: FieldSelection) -> float | None:
+        number = _parse_number(value)
         # A number such as -1 is a score, unless the settings or the file's classes say otherwise.
         is_score = number is not None and settings.missing is None and not fields.class_names
-        if not is_score and is_missing(spelling(value), settings):
+        if not is_score and is_missing(normalize_cell(value), settings):
             return None
         if _THOUSANDS.fullmatch(str(value)):
-            raise record.fault(f"the comma in {value} may mark thousands or decimals", "Write the number without it")
+            raise record.error(f"the comma in {value} may mark thousands or decimals", "Write the number without it")
         if number is None:
-            raise record.fault(f"the label {shown(value)} is not a number", "For classes, use the task classify")
+            raise record.error(f"the label {format_value(value)} is not a number", "For classes, use the task classify")
         return number
 
     @classmethod
-    def found_in(cls, settings: RegressSettings, examples: Callable[[], list[Labelled]]) -> dict[str, Any]:
-        """Find nothing, but refuse scores whose only negative value is one that often means no score."""
-        counts = Counter(example.label for example in examples()) if settings.missing is None else Counter()
-        negative = [spelling(score) for score in counts if score < 0]
+    def infer_settings(cls, settings: RegressSettings, read: Callable[[], list[LabeledTexts]]) -> dict[str, Any]:
+        """Infer nothing, but reject scores whose only negative value is a common marker for a missing score."""
+        counts = Counter(example.label for example in read()) if settings.missing is None else Counter()
+        negative = [normalize_cell(score) for score in counts if score < 0]
         if len(negative) == 1 and negative[0] in SENTINELS and set(counts) not in ({-1, 1}, {-1, 0, 1}):
-            raise unclear_placeholder(negative[0], counts[min(counts)])
+            raise ambiguous_label_error(negative[0], counts[min(counts)])
         return {}
 
-    @classmethod
-    def main_metric(cls, settings: RegressSettings) -> str:
-        return "spearman"
-
-    def target(self, label: float) -> float:
-        return label
-
-    def predictions(self, examples: Sequence[Labelled], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predict(self, examples: Sequence[LabeledTexts], outputs: ExampleOutputs) -> Predictions:
         return [
-            {"prediction": float(outputs["scores"][piece.notes, 0]), **example._asdict()}
-            for example, ((piece, outputs),) in zip(examples, answers, strict=True)
+            {"prediction": float(arrays["scores"][piece.notes, 0]), **example._asdict()}
+            for example, ((piece, arrays),) in zip(examples, outputs, strict=True)
         ]
 
-    def scores(self, examples: Sequence[Labelled], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        pairs = [(one["label"], one["prediction"]) for one in predictions if one["label"] is not None]
-        return (
-            number_scores(*np.transpose(pairs)) if any(label != -1 for label, _ in pairs) else {}
-        )  # Or they are hidden.
+    def score(self, predictions: Predictions) -> dict[str, float]:
+        pairs = [(p["label"], p["prediction"]) for p in predictions if p["label"] is not None]
+        are_hidden = all(label == -1 for label, _ in pairs)  # As in GLUE's test sets.
+        return {} if are_hidden else score_regression(*np.transpose(pairs))
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
         return {"labels": " | ".join(f"{value:g}" for value in row["targets"][row["scored"]])}
 
 
-def _number(value: Any) -> float | None:
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if isinstance(value, str):  # A spreadsheet may write a decimal comma, a typographic minus or wide characters.
-            value = unicodedata.normalize("NFKC", value).replace(",", ".").replace("\u2212", "-")
+def _parse_number(value: Any) -> float | None:
+    if isinstance(value, str):  # A spreadsheet may write a decimal comma, a typographic minus or full-width digits.
+        value = unicodedata.normalize("NFKC", value).replace(",", ".").replace("\u2212", "-")
+    try:
         number = float(value)
-        return number if math.isfinite(number) else None
-    return None
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 def _check_classes(labels: Sequence[str], counts: Counter[str]) -> None:
-    """Refuse labels that are scores or texts, and a label of one example that looks like a slip."""
+    """Reject labels that are really scores or free text, and a label that occurs once and looks like a typo."""
     if len(labels) > MANY_CLASSES:
         if len(labels) > counts.total() / 2 or any(is_numeric(label) and "." in label for label in labels):
             raise UserError(
@@ -274,18 +268,19 @@ def _check_classes(labels: Sequence[str], counts: Counter[str]) -> None:
             )
         return
     common = [label for label in labels if counts[label] > 1]
-    for lone in (label for label in labels if counts[label] == 1 and len(common) > 1):
-        is_misspelt = not re.search(r"\d", lone) and difflib.get_close_matches(lone, common, cutoff=0.85)
-        if is_misspelt or is_numeric(lone) not in map(is_numeric, common):
+    for rare in (label for label in labels if counts[label] == 1 and len(common) > 1):
+        is_misspelled = not re.search(r"\d", rare) and difflib.get_close_matches(rare, common, cutoff=0.85)
+        if is_misspelled or is_numeric(rare) not in map(is_numeric, common):
             raise UserError(
-                f"one training example has the label {lone!r}, beside {', '.join(common)}. "
-                "Mend it; or list it in objective.missing to leave it out, or in objective.labels if it is a class."
+                f"only one training example has the label {rare!r}; the usual labels are {', '.join(common)}. "
+                "Fix it; or list it in objective.missing to leave it out, or in objective.labels if it is a class."
             )
 
 
-def _shortened(texts: list[Ids], room: int) -> list[Ids]:
-    """The longer text of a pair loses its end first."""
+def _truncate(texts: list[Ids], max_tokens: int) -> list[Ids]:
+    """Truncate to `max_tokens` in total, removing tokens from the end of the longer text first."""
     if len(texts) == 1:
-        return [texts[0][:room]]
-    first = texts[0][: max(room - len(texts[1]), (room + (len(texts[0]) > len(texts[1]))) // 2)]
-    return [first, texts[1][: room - len(first)]]
+        return [texts[0][:max_tokens]]
+    first, second = texts
+    first = first[: max(max_tokens - len(second), (max_tokens + (len(first) > len(second))) // 2)]
+    return [first, second[: max_tokens - len(first)]]

@@ -1,4 +1,4 @@
-"""The settings that `finetune` starts from, before it has seen the model or the examples."""
+"""The default settings of `finetune`, before it has seen the model or the examples."""
 
 import json
 import math
@@ -9,7 +9,7 @@ from typing import Literal
 TaskName = Literal["classify", "regress", "tag", "qa", "text2text"]
 Files = str | Path | Sequence[str | Path]
 
-_HELD_OUT = 0.1
+_HOLDOUT = 0.1
 _DEFAULTS = {
     "model.dropout": 0.1,
     "optimizer.schedule": "linear",
@@ -19,20 +19,21 @@ _DEFAULTS = {
     "optimizer.beta2": 0.999,
     "optimizer.epsilon": 1e-6,
     "checkpoint.keep": 1,
-    "data.seq_len": 4,  # Any model has that many positions.
-    "train.batch_size": math.lcm(2**12, *range(1, 65)),  # And any likely number of micro-batches divides this.
+    # Placeholders that pass validation for any model and any likely number of microbatches. Planning replaces them.
+    "data.seq_len": 4,
+    "train.batch_size": math.lcm(2**12, *range(1, 65)),
 }
 
 
 def make_base_overrides(model: str | Path, task: str, train: Files, dev: Files | None, out: str | Path) -> list[str]:
-    """As overrides."""
+    """Return the defaults and the command's arguments as `KEY=VALUE` overrides."""
     settings: dict[str, object] = {
         "model.init_from": model,
         "objective.name": task,
         "run.dir": out,
-        "data.files": _listed(train),
+        "data.files": _to_json(train),
     }
-    settings |= {"data.holdout": 0, "data.validation.dev.files": _listed(dev)} if dev else {"data.holdout": _HELD_OUT}
+    settings |= {"data.holdout": 0, "data.validation.dev.files": _to_json(dev)} if dev else {"data.holdout": _HOLDOUT}
     return [f"{key}={value}" for key, value in (_DEFAULTS | settings).items()]
 
 
@@ -40,5 +41,5 @@ def to_file_list(files: Files) -> list[str]:
     return [str(name) for name in ([files] if isinstance(files, str | Path) else files)]
 
 
-def _listed(files: Files) -> str:
+def _to_json(files: Files) -> str:
     return json.dumps(to_file_list(files), ensure_ascii=False)

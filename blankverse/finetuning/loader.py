@@ -1,47 +1,40 @@
-"""The loader of labelled examples, which are few enough to hold. They are packed once, and their rows shuffled."""
+"""The loader of labeled examples. They fit in memory, so they are packed into rows once and the rows are shuffled."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import grain
 import numpy as np
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.settings import share_or_count
-from blankverse.data_pipeline.batches import Field, HostBatch, with_row_fields
+from blankverse.data_pipeline.batches import HostBatch, with_row_fields
 from blankverse.data_pipeline.loader import EVERY_ROW, VALIDATION_SEED, RowLoader, Rows
 from blankverse.data_pipeline.mixture import BranchPoint, Mixture
 from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
 from blankverse.data_pipeline.rows import row_draws
 from blankverse.data_pipeline.shuffle import shuffle_indices
 from blankverse.errors import UserError
-
-
-class Task(Protocol):
-    @property
-    def fields(self) -> Mapping[str, Field]: ...
-
-    def pieces(self, examples: Sequence[Any]) -> list[Piece]: ...
-
-    def predictions(self, examples: Sequence[Any], answers: Sequence[Sequence[Answer]]) -> list[Any]: ...
-
-    def scores(self, examples: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]: ...
+from blankverse.finetuning.host import Predictions, TaskHost
 
 
 @dataclass(frozen=True)
 class ExampleSet:
-    task: Task
+    """Examples, with their pieces packed into rows."""
+
+    task: TaskHost[Any]
     examples: Sequence[Any]
     rows: list[list[Piece]]
 
     @classmethod
-    def of(cls, task: Task, examples: Sequence[Any]) -> "ExampleSet":
-        """Files are often sorted by label, so the pieces are shuffled first, in the same way for every run."""
-        pieces = task.pieces(examples)
+    def pack(cls, task: TaskHost[Any], examples: Sequence[Any]) -> "ExampleSet":
+        pieces = task.make_pieces(examples)
+        # Files are often sorted by label, so shuffle first, in the same way for every run.
         order = shuffle_indices(np.arange(len(pieces)), len(pieces), VALIDATION_SEED)
-        return cls(task, examples, list(packed((pieces[at] for at in order), task.fields)))
+        return cls(task, examples, list(packed((pieces[index] for index in order), task.fields)))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,35 +52,35 @@ class ExampleSet:
         return digest.hexdigest()
 
     def batches(self, batch_size: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
-        """Each row once, in order. Empty rows fill the last batch."""
+        """Return batches that hold each row once, in order. Empty rows pad the last batch."""
 
         def read(first: int) -> HostBatch:
             numbers = first + np.arange(batch_size)[rows]
             chosen = [self.rows[number] if number < len(self) else [] for number in numbers]
-            return _batch(chosen, self.task, numbers, np.zeros(len(numbers), np.int32), VALIDATION_SEED)
+            return _make_batch(chosen, self.task, numbers, np.zeros(len(numbers), np.int32), VALIDATION_SEED)
 
         return grain.MapDataset.range(0, len(self), batch_size).map(read)
 
-    def predictions(self, outputs: Iterable[Arrays]) -> list[Any]:
-        """For each example, from the model's outputs for each of `batches`."""
-        answers: list[list[Answer]] = [[] for _ in self.examples]
+    def predict(self, outputs: Iterable[Arrays]) -> Predictions:
+        """Return a prediction for each example, given the model's outputs for each of `batches`."""
+        by_example: list[list[Answer]] = [[] for _ in self.examples]
         first = 0
         for batch in outputs:
             stop = first + len(next(iter(batch.values())))
-            for answer in answers_of(self.rows[first:stop], batch, "inputs"):
-                answers[answer.piece.example].append(answer)
+            for output in answers_of(self.rows[first:stop], batch, "inputs"):
+                by_example[output.piece.example].append(output)
             first = stop
-        return self.task.predictions(self.examples, answers)
+        return self.task.predict(self.examples, by_example)
 
 
 class ExampleLoader(RowLoader):
-    """`examples` has the sources and the validation sets by name."""
+    """Serves the batches of a fine-tuning run. `examples` holds the sources and the validation sets, by name."""
 
     def __init__(
         self,
         data: DataConfig,
         examples: Mapping[str, Sequence[Any]],
-        task: Task,
+        task: TaskHost[Any],
         *,
         batch_size: int,
         seed: int,
@@ -97,57 +90,57 @@ class ExampleLoader(RowLoader):
         self.train_rows: dict[str, ExampleSet] = {}
         self.validation_rows: dict[str, ExampleSet] = {}
         sources = data.training_sources()
-        for name, own in examples.items():
-            parts = _divided(own, sources[name].holdout or 0) if name in sources else ([], own)
-            for sets, part in zip((self.train_rows, self.validation_rows), parts, strict=True):
-                if part:
-                    sets[name] = ExampleSet.of(task, part)
-        self.source_keys = {name: f"{one.fingerprint}:{len(one)}" for name, one in self.train_rows.items()}
+        for name, items in examples.items():
+            train, held_out = _split_holdout(items, sources[name].holdout or 0) if name in sources else ([], items)
+            if train:
+                self.train_rows[name] = ExampleSet.pack(task, train)
+            if held_out:
+                self.validation_rows[name] = ExampleSet.pack(task, held_out)
+        self.source_keys = {name: f"{rows.fingerprint}:{len(rows)}" for name, rows in self.train_rows.items()}
         self.mixture = Mixture(data, self.source_keys, batch_size, origin or BranchPoint())
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return {name: one.fingerprint for name, one in (self.validation_rows | self.train_rows).items()}
+        return {name: rows.fingerprint for name, rows in (self.validation_rows | self.train_rows).items()}
 
     def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
         numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
         sources, cursors = self.mixture.locate(numbers)
-        sets = [self.train_rows[self.mixture.names[source]] for source in sources]
-        chosen = [
-            own.rows[shuffle_indices(cursor[None], len(own), self._seed)[0]]
-            for own, cursor in zip(sets, cursors, strict=True)
-        ]
-        return _batch(chosen, self._task, numbers, sources, self._seed)
+        chosen = []
+        for source, cursor in zip(sources, cursors, strict=True):
+            source_rows = self.train_rows[self.mixture.names[source]].rows
+            chosen.append(source_rows[shuffle_indices(cursor[None], len(source_rows), self._seed)[0]])
+        return _make_batch(chosen, self._task, numbers, sources, self._seed)
 
     def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]:
-        """Whole, whatever `max_rows` says: an example's pieces may be in any rows."""
-        return {name: one.batches(self.batch_size, rows) for name, one in self.validation_rows.items()}
+        """Return each validation set in full, ignoring `max_rows`, since an example's pieces may be in any row."""
+        return {name: dataset.batches(self.batch_size, rows) for name, dataset in self.validation_rows.items()}
 
     def scores(self, outputs: Mapping[str, Sequence[Arrays]]) -> dict[str, float]:
-        sets = [(self.validation_rows[name], batches) for name, batches in outputs.items()]
-        predictions = [one for own, batches in sets for one in own.predictions(batches)]
-        return self._task.scores([example for own, _ in sets for example in own.examples], predictions)
+        by_set = [self.validation_rows[name].predict(batches) for name, batches in outputs.items()]
+        return self._task.score([prediction for predictions in by_set for prediction in predictions])
 
     def describe(self, name: str) -> str:
         held_out = len(self.validation_rows[name].examples) if name in self.validation_rows else 0
         line = f"{held_out:,} example(s) held out"
-        if own := self.train_rows.get(name):
-            line += f", {len(own.examples):,} in {len(own):,} rows to train on"
+        if train := self.train_rows.get(name):
+            line += f", {len(train.examples):,} in {len(train):,} rows to train on"
         return line
 
 
-def _divided(examples: Sequence[Any], holdout: float) -> tuple[list[Any], list[Any]]:
-    """Those to train on, and those held out, which are drawn from all through the files."""
+def _split_holdout(examples: Sequence[Any], holdout: float) -> tuple[list[Any], list[Any]]:
+    """Return the training examples and the held-out examples, which are sampled from throughout the files."""
     count = share_or_count(holdout, len(examples))
     if count >= len(examples):
         raise UserError(
             f"data.holdout={holdout:g} leaves nothing to train on: there are {len(examples):,} examples. Lower it."
         )
-    is_held = shuffle_indices(np.arange(len(examples)), len(examples), VALIDATION_SEED) < count
-    trained, held = ([examples[at] for at in np.flatnonzero(chosen).tolist()] for chosen in (~is_held, is_held))
-    return trained, held
+    is_held_out = shuffle_indices(np.arange(len(examples)), len(examples), VALIDATION_SEED) < count
+    return list(itertools.compress(examples, ~is_held_out)), list(itertools.compress(examples, is_held_out))
 
 
-def _batch(rows: list[list[Piece]], task: Task, numbers: np.ndarray, sources: np.ndarray, seed: int) -> HostBatch:
+def _make_batch(
+    rows: list[list[Piece]], task: TaskHost[Any], numbers: np.ndarray, sources: np.ndarray, seed: int
+) -> HostBatch:
     batch = HostBatch(arrays_of(rows, task.fields), {"sequences": sum(map(len, rows))})
     return with_row_fields(batch, lambda purpose, count: row_draws(seed, numbers, purpose, count), sources)

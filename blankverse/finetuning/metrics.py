@@ -1,6 +1,8 @@
-"""GLUE's metrics. One that is undefined, as for a constant prediction, is 0."""
+"""The metrics of GLUE, CoNLL and SQuAD. A metric that is undefined, as for a constant prediction, is 0."""
 
 import re
+import string
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -9,76 +11,91 @@ from jaxtyping import Float, Int
 Classes = Int[np.ndarray, " examples"]
 Numbers = Float[np.ndarray, " examples"]
 
+_ENTITY_TAG = re.compile(r"O|[BIMESLU]([-_].+)?")
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_ARTICLES = re.compile(r"\b(a|an|the)\b")
 
-def class_scores(labels: Classes, predictions: Classes, *, classes: int) -> dict[str, float]:
-    """With two classes, `f1` is that of the second."""
-    right, actual, guessed = (
-        np.bincount(values, minlength=classes).astype(float)
+
+def score_classes(labels: Classes, predictions: Classes, *, num_classes: int) -> dict[str, float]:
+    """Return accuracy, macro F1 and Matthews correlation. With two classes, also the `f1` of the second."""
+    correct, actual, predicted = (
+        np.bincount(values, minlength=num_classes).astype(float)
         for values in (labels[labels == predictions], labels, predictions)
     )
-    total, f1 = len(labels), 2 * right / np.maximum(actual + guessed, 1)
-    spread = np.sqrt((total**2 - guessed @ guessed) * (total**2 - actual @ actual))
-    scores = {
-        "accuracy": right.sum() / total,
-        **({"f1": f1[1]} if classes == 2 else {}),
-        "macro_f1": f1[actual + guessed > 0].mean(),
-        "matthews": (right.sum() * total - actual @ guessed) / spread if spread else 0,
+    total = len(labels)
+    f1 = 2 * correct / np.maximum(actual + predicted, 1)
+    spread = np.sqrt((total**2 - predicted @ predicted) * (total**2 - actual @ actual))
+    metrics = {
+        "accuracy": correct.sum() / total,
+        **({"f1": f1[1]} if num_classes == 2 else {}),
+        "macro_f1": f1[actual + predicted > 0].mean(),
+        "matthews": (correct.sum() * total - actual @ predicted) / spread if spread else 0,
     }
-    return {name: float(value) for name, value in scores.items()}
+    return {name: float(value) for name, value in metrics.items()}
 
 
-def number_scores(labels: Numbers, predictions: Numbers) -> dict[str, float]:
+def score_regression(labels: Numbers, predictions: Numbers) -> dict[str, float]:
+    from scipy import stats  # Slow to import, and checking a config imports this module.
+
+    is_defined = np.ptp(labels) and np.ptp(predictions)
     return {
-        "pearson": _correlation(labels, predictions),
-        "spearman": _correlation(_ranks(labels), _ranks(predictions)),
+        "pearson": float(stats.pearsonr(labels, predictions).statistic) if is_defined else 0.0,
+        "spearman": float(stats.spearmanr(labels, predictions).statistic) if is_defined else 0.0,
         "squared_error": float(np.mean((labels - predictions) ** 2)),
     }
 
 
-def _correlation(one: Numbers, other: Numbers) -> float:
-    return float(np.corrcoef(one, other)[0, 1]) if np.ptp(one) and np.ptp(other) else 0.0
+def are_entity_tags(tags: Iterable[str]) -> bool:
+    """Return whether the tags mark entities in a scheme such as IOB, unlike part-of-speech tags."""
+    return all(map(_ENTITY_TAG.fullmatch, tags))
 
 
-def _ranks(values: Numbers) -> Numbers:
-    """Equal values share the mean of theirs."""
-    _, own, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (np.cumsum(counts) - (counts - 1) / 2)[own]
-
-
-_ENTITY_TAG = re.compile(r"O|[BIMESLU]([-_].+)?")
-
-
-def marks_entities(labels: Iterable[str]) -> bool:
-    """As parts of speech do not."""
-    return all(map(_ENTITY_TAG.fullmatch, labels))
-
-
-def stray_tags(labels: Sequence[str]) -> list[str]:
-    """Those that keep a set of entity tags from being one."""
-    return [tag for tag in labels if not marks_entities([tag])] if any(tag[:2] == "B-" for tag in labels) else []
-
-
-def tag_scores(sentences: Sequence[tuple[Sequence[str], Sequence[str]]], *, with_entities: bool) -> dict[str, float]:
-    """Of each sentence's true and predicted tags."""
-    agreed = [one == other for labels, predicted in sentences for one, other in zip(labels, predicted, strict=True)]
-    scores = {"accuracy": sum(agreed) / len(agreed)}
+def score_tags(sentences: Sequence[tuple[Sequence[str], Sequence[str]]], *, with_entities: bool) -> dict[str, float]:
+    """Score each sentence's true and predicted tags. An entity is correct only if its type and both its ends are."""
+    matches = [label == tag for labels, tags in sentences for label, tag in zip(labels, tags, strict=True)]
+    accuracy = sum(matches) / len(matches)
     if not with_entities:
-        return scores
-    actual, found = (
-        {(at, *one) for at, pair in enumerate(sentences) for one in entities(pair[side])} for side in (0, 1)
+        return {"accuracy": accuracy}
+    actual, predicted = (
+        {(index, *entity) for index, tags in enumerate(side) for entity in _find_entities(tags)}
+        for side in zip(*sentences, strict=True)
     )
-    right = len(actual & found)
-    precision, recall = right / max(len(found), 1), right / max(len(actual), 1)
-    return {"f1": 2 * right / max(len(actual) + len(found), 1), "precision": precision, "recall": recall} | scores
+    correct = len(actual & predicted)
+    return {
+        "f1": 2 * correct / max(len(actual) + len(predicted), 1),
+        "precision": correct / max(len(predicted), 1),
+        "recall": correct / max(len(actual), 1),
+        "accuracy": accuracy,
+    }
 
 
-def entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
-    """Each one's type, first word and end, in IOB1, IOB2, BIOES, BMES or BILOU. An I with no B begins one."""
+def _find_entities(tags: Sequence[str]) -> Iterator[tuple[str, int, int]]:
+    """Yield each entity's type, start and end, in IOB1, IOB2, BIOES, BMES or BILOU. An I with no B starts one."""
     current, start = None, 0
-    for at, tag in enumerate([*tags, "O"]):
-        place, kind = tag[0], tag[2:]
-        if current is not None and (place in "OBSU" or kind != current or tags[at - 1][0] in "ESLU"):
-            yield current, start, at
+    for index, tag in enumerate([*tags, "O"]):
+        prefix, kind = tag[0], tag[2:]
+        if current is not None and (prefix in "OBSU" or kind != current or tags[index - 1][0] in "ESLU"):
+            yield current, start, index
             current = None
-        if current is None and place != "O":
-            current, start = kind, at
+        if current is None and prefix != "O":
+            current, start = kind, index
+
+
+def score_answers(pairs: Sequence[tuple[Sequence[str], str]]) -> dict[str, float]:
+    """Score each question's true answers and prediction. With no true answer, only an empty prediction is correct."""
+    exact = f1 = 0.0
+    for answers, prediction in pairs:
+        references = [words for words in map(_normalize_answer, answers) if words] or [[]]
+        predicted = _normalize_answer(prediction)
+        exact += predicted in references
+        f1 += max(compute_word_f1(reference, predicted) for reference in references)
+    return {"f1": f1 / len(pairs), "exact_match": exact / len(pairs)}
+
+
+def compute_word_f1(reference: Sequence[str], predicted: Sequence[str]) -> float:
+    shared = (Counter(reference) & Counter(predicted)).total()
+    return 2 * shared / (len(reference) + len(predicted)) if reference or predicted else 1.0
+
+
+def _normalize_answer(text: str) -> list[str]:
+    return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()

@@ -1,6 +1,7 @@
-"""A question is read with each of the overlapping windows of its passage.
+"""The host half of extractive question answering.
 
-A window that lacks the answer points at the position that stands for the whole input.
+A question is paired with each of the overlapping windows of its passage. In a window that lacks the answer, the target
+is the summary position, such as the CLS token.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,28 +15,36 @@ from blankverse.data_pipeline.pieces import Answer, Piece
 from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
-from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost, TaskSettings
-from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name
-from blankverse.finetuning.readers.squad import Question, answer_scores, questions
+from blankverse.finetuning.host import (
+    VOCABULARY_LOSS_KEYS,
+    ExampleOutputs,
+    Predictions,
+    TaskHost,
+    TaskSettings,
+    warn_truncated,
+)
+from blankverse.finetuning.metrics import score_answers
+from blankverse.finetuning.readers.records import Columns, FieldSelection, LabeledRecord, find_name
+from blankverse.finetuning.readers.squad import Question, parse_questions
 from blankverse.objectives.host_half import View
 
-_LONGEST_QUESTION = 64
+_MAX_QUESTION_TOKENS = 64
 
 
 class QaSettings(TaskSettings):
     ignores = (*TaskSettings.ignores, *VOCABULARY_LOSS_KEYS)
 
     overlap: CountOrZero = 128
-    """Tokens that neighbouring windows of a passage share, up to half of a window."""
+    """The number of tokens that adjacent windows of a passage share, up to half a window."""
     max_answer: Count = 30
-    """The most tokens in a predicted answer."""
+    """The maximum number of tokens in a predicted answer."""
     unanswerable: bool | None = None
-    """A prediction may be empty, as in SQuAD 2.0. Unset: if any training question has no answer."""
+    """Whether a prediction may be empty, as in SQuAD 2.0. Unset: true if any training question has no answer."""
 
 
-class _Window(NamedTuple):
-    column: int
-    """Of the passage's first token in the piece."""
+class _PassageWindow(NamedTuple):
+    start: int
+    """The position in the piece of the window's first token."""
     offsets: Offsets
     summary: int
 
@@ -44,92 +53,89 @@ class QaHost(TaskHost[Question]):
     settings_schema = QaSettings
     device_half = "blankverse.finetuning.device:QaDevice"
     known_fields = ("question", "context", "answers")
-    longest_row = 384
+    max_seq_len = 384
+    main_metric = "f1"
 
     @classmethod
-    def select(cls, settings: QaSettings, columns: Columns, *, is_labelled: bool) -> Selection:
-        return Selection(["question", find_name(["context", "passage"], columns.values) or "context"], "answers")
+    def select_fields(cls, settings: QaSettings, columns: Columns, *, needs_labels: bool) -> FieldSelection:
+        return FieldSelection(["question", find_name(["context", "passage"], columns.values) or "context"], "answers")
 
     @classmethod
     def parse(
-        cls, settings: QaSettings, record: Record, fields: Selection, *, is_labelled: bool
+        cls, settings: QaSettings, record: LabeledRecord, fields: FieldSelection, *, needs_labels: bool
     ) -> Iterator[Question | ParseError]:
-        return questions(record, is_labelled=is_labelled)
+        return parse_questions(record, needs_labels=needs_labels)
 
     @classmethod
-    def found_in(cls, settings: QaSettings, examples: Callable[[], list[Question]]) -> dict[str, Any]:
+    def infer_settings(cls, settings: QaSettings, read: Callable[[], list[Question]]) -> dict[str, Any]:
         if settings.unanswerable is not None:
             return {}
-        answered = [bool(one.answers) for one in examples()]
-        if not any(answered):
+        has_answer = [bool(question.answers) for question in read()]
+        if not any(has_answer):
             raise UserError("no training question has an answer, so there is nothing to learn. Check the files.")
-        return {"unanswerable": not all(answered)}
-
-    @classmethod
-    def main_metric(cls, settings: QaSettings) -> str:
-        return "f1"
+        return {"unanswerable": not all(has_answer)}
 
     @property
     def fields(self) -> Mapping[str, Field]:
         return self.input_fields | dict.fromkeys(("is_start", "is_end"), Field((self.seq_len,), "bool"))
 
-    def pieces(self, examples: Sequence[Question]) -> list[Piece]:
+    def make_pieces(self, examples: Sequence[Question]) -> list[Piece]:
         contexts = list(dict.fromkeys(example.context for example in examples))
         passages = dict(zip(contexts, self.tokenizer.encode_with_offsets(contexts), strict=True))
-        asked, longest = (
-            self.tokenizer.encode_all([one.question for one in examples]),
-            min(_LONGEST_QUESTION, self.room(2) // 2),
-        )
-        self.warn_of_cuts(sum(len(ids) > longest for ids in asked), len(asked), f"questions, at over {longest} tokens,")
+        questions = self.tokenizer.encode_all([example.question for example in examples])
+        limit = min(_MAX_QUESTION_TOKENS, self.max_text_tokens(2) // 2)
+        warn_truncated(sum(len(ids) > limit for ids in questions), len(questions), f"questions, at over {limit} tokens,")
         pieces = []
-        for number, (example, question) in enumerate(zip(examples, asked, strict=True)):
-            (ids, offsets), size = passages[example.context], self.room(2) - len(question[:longest])
-            overlap, (first, last) = min(self.settings.overlap, size // 2), _answer_tokens(example, offsets)
+        for index, (example, question) in enumerate(zip(examples, questions, strict=True)):
+            ids, offsets = passages[example.context]
+            size = self.max_text_tokens(2) - len(question[:limit])
+            overlap = min(self.settings.overlap, size // 2)
+            first, last = _find_answer_tokens(example, offsets)
             for start in range(0, max(len(ids) - overlap, 1), size - overlap):
-                arrays, (_, column), summary = self.framed(question[:longest], ids[start : start + size])
+                arrays, (_, position), summary = self.add_special_tokens(question[:limit], ids[start : start + size])
                 has_answer = start <= first <= last < start + size
                 for name, token in (("is_start", first), ("is_end", last)):
-                    target = token - start + column if has_answer else summary
+                    target = token - start + position if has_answer else summary
                     arrays[name] = (arrays["positions"] == target) & (example.answers is not None)
-                pieces.append(Piece(arrays, number, _Window(column, offsets[start : start + size], summary)))
+                pieces.append(Piece(arrays, index, _PassageWindow(position, offsets[start : start + size], summary)))
         return pieces
 
-    def predictions(self, examples: Sequence[Question], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predict(self, examples: Sequence[Question], outputs: ExampleOutputs) -> Predictions:
         predictions = []
-        for example, windows in zip(examples, answers, strict=True):
-            score, start, stop = max(map(self._best_span, windows))
-            # One window that is sure of an answer is enough.
-            nothing = min(outputs["scores"][piece.notes.summary].sum() for piece, outputs in windows)
-            text = "" if self.settings.unanswerable and nothing > score else example.context[start:stop].strip()
-            truths = None if example.answers is None else [text for _, text in example.answers]
-            predictions.append({"prediction": text, "id": example.id, "question": example.question, "label": truths})
+        for example, windows in zip(examples, outputs, strict=True):
+            score, start, stop = max(map(self._find_best_span, windows))
+            # The minimum, since one window that is confident of an answer is enough.
+            null_score = min(arrays["scores"][piece.notes.summary].sum() for piece, arrays in windows)
+            text = "" if self.settings.unanswerable and null_score > score else example.context[start:stop].strip()
+            label = None if example.answers is None else [text for _, text in example.answers]
+            predictions.append({"prediction": text, "id": example.id, "question": example.question, "label": label})
         return predictions
 
-    def scores(self, examples: Sequence[Question], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        pairs = [(one["label"], one["prediction"]) for one in predictions if one["label"] is not None]
-        return answer_scores(pairs) if pairs else {}
+    def score(self, predictions: Predictions) -> dict[str, float]:
+        pairs = [(p["label"], p["prediction"]) for p in predictions if p["label"] is not None]
+        return score_answers(pairs) if pairs else {}
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         is_inside = row["is_start"].cumsum() - row["is_end"].cumsum() + row["is_end"] > 0
         return {"inputs": View(row["inputs"], row["segments"], is_inside)}
 
-    def _best_span(self, answer: Answer) -> tuple[float, int, int]:
-        """Its score, and its bounds in the passage's characters."""
-        column, offsets, _ = answer.piece.notes
+    def _find_best_span(self, window: Answer) -> tuple[float, int, int]:
+        """Return the score of a window's best span, and its character range in the passage."""
+        position, offsets, _ = window.piece.notes
         if not len(offsets):
             return -np.inf, 0, 0
-        starts, ends = answer.outputs["scores"][column : column + len(offsets)].T
+        starts, ends = window.outputs["scores"][position : position + len(offsets)].T
         lengths = np.arange(len(offsets)) - np.arange(len(offsets))[:, None]
         scores = np.where((lengths >= 0) & (lengths < self.settings.max_answer), starts[:, None] + ends, -np.inf)
         first, last = np.unravel_index(scores.argmax(), scores.shape)
         return scores[first, last], offsets[first, 0], offsets[last, 1]
 
 
-def _answer_tokens(example: Question, offsets: Offsets) -> tuple[int, int]:
-    """The first and the last of its first answer. With none, they are out of order."""
+def _find_answer_tokens(example: Question, offsets: Offsets) -> tuple[int, int]:
+    """Return the first and last token of the first answer, or (0, -1) if there is none."""
     if not example.answers:
         return 0, -1
     start, text = example.answers[0]
-    # A character of several bytes may be several tokens, of which only the last has any width.
+    # A multibyte character may be several tokens, of which only the last has a nonzero width.
     first = np.count_nonzero((offsets[:, 1] <= start) & (offsets[:, 0] < start))
     return int(first), int(np.searchsorted(offsets[:, 0], start + len(text))) - 1

@@ -1,4 +1,7 @@
-"""An encoder-decoder reads the source and writes the target. A decoder reads both, and is scored on the target."""
+"""The host half of text-to-text fine-tuning.
+
+An encoder-decoder reads the source and predicts the target. A decoder reads both, and is scored on the target alone.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,77 +11,77 @@ import numpy as np
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Piece, sequence, sequence_fields
+from blankverse.data_pipeline.pieces import Piece, sequence, sequence_fields
 from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError
-from blankverse.finetuning.host import TaskHost
+from blankverse.finetuning.host import ExampleOutputs, Predictions, TaskHost, warn_truncated
 from blankverse.finetuning.labels import (
     MANY_CLASSES,
     ClassSettings,
     NamedClass,
-    found_classes,
+    get_label_cell,
+    infer_classes,
     is_missing,
-    is_total,
-    label_of,
-    label_value,
-    note_missing,
-    spelling,
+    normalize_cell,
+    parse_class,
+    skip_totals_row,
 )
+from blankverse.finetuning.metrics import compute_word_f1
 from blankverse.finetuning.readers.columns import (
     KNOWN_FIELDS,
     LABEL_FIELDS,
     LIKELY_LABEL_FIELDS,
     Template,
-    filled_in,
+    fill_template,
+    find_template_fields,
     select_label,
     select_texts,
-    selection,
-    template_fields,
 )
-from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, listed
-from blankverse.finetuning.readers.squad import word_f1
+from blankverse.finetuning.readers.records import Columns, FieldSelection, LabeledRecord, find_name, format_names
 from blankverse.objectives.host_half import View
 
-_SOURCES = ("source", "input", "inputs", "prompt", "document", "article", "instruction")
-_TARGETS = ("target", "output", "targets", "completion", "summary", "highlights", "answer", *LABEL_FIELDS)
-_NO_TEXT = ("NA", "N/A", "#N/A", "<NA>", "NaN", "\\N")
-"""The placeholders that are not also answers, as -1 and None are."""
-_ROOM_FOR_TARGETS = 1.5
-"""Times their mean share of a row, so that it is the sources that fill it."""
+_SOURCE_FIELDS = ("source", "input", "inputs", "prompt", "document", "article", "instruction")
+_TARGET_FIELDS = ("target", "output", "targets", "completion", "summary", "highlights", "answer", *LABEL_FIELDS)
+_MISSING_TEXTS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "\\N")
+"""The placeholders that, unlike -1 and None, are never valid targets."""
+_TARGET_HEADROOM = 1.5
+"""A decoder row holds this many times the targets of an average encoder row, so that the sources limit the packing."""
 
 
 class Text2TextSettings(ClassSettings):
     template: Template | None = None
-    """The source, with fields in braces: `sst2 sentence: {sentence}`. Unset: found, as for `classify`."""
+    """The source text, with fields in braces: `sst2 sentence: {sentence}`. Unset: inferred, as for `classify`."""
     target_len: Count | None = None
-    """The most tokens in a target, and in an encoder-decoder's row of them. Unset: half of `data.seq_len`."""
+    """The maximum tokens in a target, and an encoder-decoder's decoder row length. Unset: half of `data.seq_len`."""
 
 
-class Pair(NamedTuple):
+class Text2TextExample(NamedTuple):
     source: str
     target: str | None
 
 
-class Text2TextHost(TaskHost[Pair]):
-    """A piece notes its prompt. Its answer is generated from that, and is no output of the step."""
+class Text2TextHost(TaskHost[Text2TextExample]):
+    """Unlike the other tasks, it predicts by generating from the prompt in a piece's notes, not from step outputs."""
 
     settings_schema = Text2TextSettings
     device_half = "blankverse.finetuning.device:Text2TextDevice"
-    known_fields = (*_SOURCES, *_TARGETS, *KNOWN_FIELDS)
+    known_fields = (*_SOURCE_FIELDS, *_TARGET_FIELDS, *KNOWN_FIELDS)
+    main_metric = "text2text_accuracy"
+    reported_metric = "exact_match"
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type[TaskHost[Any]]:
         if model.stack in ("encoder", "lstm"):
-            raise UserError("text2text needs a model that writes, and this is an encoder. Use classify, tag or qa.")
+            raise UserError("text2text needs a model that generates, and this is an encoder. Use classify, tag or qa.")
         if model.stack == "decoder" and cls is Text2TextHost:
             return Text2TextDecoderHost.for_model(model)
         return super().for_model(model)
 
     @classmethod
-    def frame(cls) -> Framing:
-        return (("bos",), ("<sep>",)) if cls.stack == "decoder" else super().frame()
+    def default_framing(cls) -> Framing:
+        return (("bos",), ("<sep>",)) if cls.stack == "decoder" else super().default_framing()
 
     @classmethod
     def special_tokens(cls, settings: Text2TextSettings) -> Sequence[str]:
@@ -90,66 +93,59 @@ class Text2TextHost(TaskHost[Pair]):
             raise UserError("objective.target_len leaves no room for a source in a decoder's row. Raise data.seq_len.")
 
     @classmethod
-    def select(cls, settings: Text2TextSettings, columns: Columns, *, is_labelled: bool) -> Selection:
-        texts = template_fields(settings.template, "objective.template") if settings.template is not None else []
-        # Any field could be a free-text target, so one with no usual name is never taken by elimination.
-        is_named = settings.label or find_name([*_TARGETS, *LIKELY_LABEL_FIELDS], columns.values)
-        if not is_named and is_labelled:
-            raise ParseError(
-                f"no field is named 'target' (it has: {listed(columns.values)})", hint="Set objective.label"
+    def select_fields(cls, settings: Text2TextSettings, columns: Columns, *, needs_labels: bool) -> FieldSelection:
+        texts = find_template_fields(settings.template, "objective.template") if settings.template is not None else []
+        label = None
+        # Any field could be a free-text target, so one without a usual name is never chosen by elimination.
+        if settings.label or find_name([*_TARGET_FIELDS, *LIKELY_LABEL_FIELDS], columns.values):
+            sources = texts or _SOURCE_FIELDS
+            label = select_label(
+                columns, settings.label, sources, lambda _: True, usual=_TARGET_FIELDS, is_required=needs_labels
             )
-        label, taken = None, texts or _SOURCES
-        if is_named:
-            label = select_label(columns, settings.label, taken, lambda _: True, usual=_TARGETS, is_needed=is_labelled)
+        elif needs_labels:
+            cause = f"no field is named 'target' (it has: {format_names(columns.values)})"
+            raise ParseError(cause, hint="Set objective.label")
         hint = "Set objective.template, with fields in braces"
-        return selection(columns, texts or select_texts(columns, label, hint, _SOURCES), label)
+        return columns.select(texts or select_texts(columns, label, hint, _SOURCE_FIELDS), label)
 
     @classmethod
     def parse(
-        cls, settings: Text2TextSettings, record: Record, fields: Selection, *, is_labelled: bool
-    ) -> Iterator[Pair]:
-        if is_total(record, fields, settings.labels):
+        cls, settings: Text2TextSettings, record: LabeledRecord, fields: FieldSelection, *, needs_labels: bool
+    ) -> Iterator[Text2TextExample]:
+        if skip_totals_row(record, fields, settings.labels):
             return
-        value = label_value(record, fields, is_needed=is_labelled)
-        if (target := _target(value, record, settings, fields)) is None and fields.label is not None:
-            note_missing(value, record, is_left_out=is_labelled)
-            if is_labelled:
+        value = get_label_cell(record, fields, is_required=needs_labels)
+        if (target := _parse_target(value, record, settings, fields)) is None and fields.label is not None:
+            record.note_missing_label(value, is_left_out=needs_labels)
+            if needs_labels:
                 return
         if settings.template is not None:
-            source = filled_in(settings.template, record, "objective.template")
+            source = fill_template(settings.template, record, "objective.template")
         elif len(fields.texts) == 1:
-            source = record.text(fields.texts)
+            source = record.get_text(*fields.texts)
         else:
-            source = " ".join(f"{name}: {record.text([name])}" for name in fields.texts)
+            source = " ".join(f"{name}: {record.get_text(name)}" for name in fields.texts)
         if not source.strip():
-            raise record.fault("its source is empty")
-        yield Pair(source, target)
+            raise record.error("its source is empty")
+        yield Text2TextExample(source, target)
 
     @classmethod
-    def found_in(cls, settings: Text2TextSettings, examples: Callable[[], list[Pair]]) -> dict[str, Any]:
-        """Find the labels of targets that are classes and need respelling, or else the placeholders in free text."""
+    def infer_settings(cls, settings: Text2TextSettings, read: Callable[[], list[Text2TextExample]]) -> dict[str, Any]:
+        """Infer `labels` if the targets are classes that need normalizing, or else `missing` for free text."""
         if settings.labels is not None:
             return {}
-        targets = [example.target for example in examples() if example.target]
+        targets = [example.target for example in read() if example.target]
         distinct = set(targets)
         if any(isinstance(target, NamedClass) for target in targets):
-            return found_classes(targets, settings)
+            return infer_classes(targets, settings)
         if 1 < len(distinct) <= min(MANY_CLASSES, len(targets) / 2):
-            found = found_classes(targets, settings)
-            return {} if set(found["labels"]) == distinct else found
-        placeholders = sorted(distinct.intersection(_NO_TEXT))
+            inferred = infer_classes(targets, settings)
+            return {} if set(inferred["labels"]) == distinct else inferred
+        placeholders = sorted(distinct.intersection(_MISSING_TEXTS))
         return {"missing": placeholders} if placeholders and settings.missing is None else {}
 
-    @classmethod
-    def main_metric(cls, settings: Text2TextSettings) -> str:
-        return "text2text_accuracy"
-
-    @classmethod
-    def reported_metric(cls, settings: Text2TextSettings) -> str:
-        return "exact_match"
-
     @property
-    def longest_answer(self) -> int:
+    def target_len(self) -> int:
         return self.settings.target_len or self.seq_len // 2
 
     @property
@@ -160,56 +156,53 @@ class Text2TextHost(TaskHost[Pair]):
     def fields(self) -> Mapping[str, Field]:
         if self.stack == "decoder":
             return self.input_fields | {"targets": Field((self.seq_len,))}
-        return (
-            self.input_fields
-            | sequence_fields(self.longest_answer, "decoder_")
-            | {"targets": Field((self.longest_answer,))}
-        )
+        return self.input_fields | sequence_fields(self.target_len, "decoder_") | {"targets": Field((self.target_len,))}
 
-    def pieces(self, examples: Sequence[Pair]) -> list[Piece]:
+    def make_pieces(self, examples: Sequence[Text2TextExample]) -> list[Piece]:
         sources = self.tokenizer.encode_all([example.source for example in examples])
         targets = self.tokenizer.encode_all([example.target or "" for example in examples])
-        room = self.room(1) - (self.longest_answer - 1) * (self.stack == "decoder")
-        self.warn_of_cuts(sum(len(ids) > room for ids in sources), len(sources), "sources")
-        cut = sum(len(ids) >= self.longest_answer for ids in targets)
-        self.warn_of_cuts(cut, len(targets), "targets", "objective.target_len")
+        max_tokens = self.max_text_tokens(1)
+        if self.stack == "decoder":
+            max_tokens -= self.target_len - 1
+        warn_truncated(sum(len(ids) > max_tokens for ids in sources), len(sources), "sources")
+        truncated = sum(len(ids) >= self.target_len for ids in targets)
+        warn_truncated(truncated, len(targets), "targets", "objective.target_len")
         pieces = []
-        for number, (source, text) in enumerate(zip(sources, targets, strict=True)):
-            # A target that is cut has no EOS, so that the model does not learn to stop there.
-            prompt, target = (
-                self.framed(source[:room]).arrays,
-                np.append(text, self.tokenizer["eos"])[: self.longest_answer],
-            )
+        for index, (source, text) in enumerate(zip(sources, targets, strict=True)):
+            prompt = self.add_special_tokens(source[:max_tokens]).arrays
+            # A truncated target has no EOS, so that the model does not learn to stop there.
+            target = np.append(text, self.tokenizer["eos"])[: self.target_len]
             if self.stack == "decoder":
                 unscored = np.full(len(prompt["inputs"]) - 1, NO_TOKEN)
                 arrays = sequence(np.append(prompt["inputs"], target[:-1])) | {"targets": np.append(unscored, target)}
             else:
                 arrays = prompt | sequence(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
-            pieces.append(Piece(arrays, number, prompt["inputs"]))
+            pieces.append(Piece(arrays, index, prompt["inputs"]))
         return pieces
 
-    def fitted(self, pieces: Sequence[Piece]) -> dict[str, int]:
+    def fit_lengths(self, pieces: Sequence[Piece]) -> dict[str, int]:
         sources = [len(piece.notes) for piece in pieces]
         targets = [int(np.count_nonzero(piece.arrays["targets"] != NO_TOKEN)) for piece in pieces]
-        longest = self.settings.target_len or min(self.longest_answer, -(-max(targets) // 8) * 8)
+        target_len = self.settings.target_len or min(self.target_len, -(-max(targets) // 8) * 8)
         if self.stack == "decoder":
-            was_cut = max(sources) + self.longest_answer > self.seq_len
-            length = self.seq_len if was_cut else self.row_for(max(sources) + longest)
-            return {"data.seq_len": length, "objective.target_len": longest}
-        length = self.row_for(max(sources))
-        share = min(length, 8 * int(_ROOM_FOR_TARGETS * length * sum(targets) / sum(sources) / 8 + 1))
-        return {"data.seq_len": length, "objective.target_len": max(longest, share)}
+            was_truncated = max(sources) + self.target_len > self.seq_len
+            seq_len = self.seq_len if was_truncated else self.round_seq_len(max(sources) + target_len)
+        else:
+            seq_len = self.round_seq_len(max(sources))
+            packed_len = 8 * int(_TARGET_HEADROOM * seq_len * sum(targets) / sum(sources) / 8 + 1)
+            target_len = max(target_len, min(seq_len, packed_len))
+        return {"data.seq_len": seq_len, "objective.target_len": target_len}
 
-    def predictions(self, examples: Sequence[Pair], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predict(self, examples: Sequence[Text2TextExample], outputs: ExampleOutputs) -> Predictions:
         return [
-            {"prediction": str(outputs["text"]).strip(), "source": example.source, "label": example.target}
-            for example, ((_, outputs),) in zip(examples, answers, strict=True)
+            {"prediction": str(arrays["text"]).strip(), "source": example.source, "label": example.target}
+            for example, ((_, arrays),) in zip(examples, outputs, strict=True)
         ]
 
-    def scores(self, examples: Sequence[Pair], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        pairs = [(one["label"].split(), one["prediction"].split()) for one in predictions if one["label"] is not None]
-        both = [(truth == words, word_f1(truth, words)) for truth, words in pairs]
-        return dict(zip(("exact_match", "f1"), np.mean(both, axis=0).tolist(), strict=True)) if both else {}
+    def score(self, predictions: Predictions) -> dict[str, float]:
+        pairs = [(p["label"].split(), p["prediction"].split()) for p in predictions if p["label"] is not None]
+        values = [(label == words, compute_word_f1(label, words)) for label, words in pairs]
+        return dict(zip(("exact_match", "f1"), np.mean(values, axis=0).tolist(), strict=True)) if values else {}
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         segments = row.get("decoder_segments", row["segments"])
@@ -217,14 +210,14 @@ class Text2TextHost(TaskHost[Pair]):
         return super().views(row) | {"targets": View(row["targets"][scored], segments[scored])}
 
 
-def _target(value: Any, record: Record, settings: Text2TextSettings, fields: Selection) -> str | None:
-    if settings.labels or fields.class_names or not isinstance(value, str | float):
-        return label_of(value, record, settings, fields.class_names)
-    text = record.as_text(str(value), "the target").strip()
-    if not text and settings.missing == ():
-        return text
-    return None if is_missing(spelling(value), settings, ()) else text
-
-
 class Text2TextDecoderHost(Text2TextHost):
     device_half = "blankverse.finetuning.device:Text2TextDecoderDevice"
+
+
+def _parse_target(value: Any, record: LabeledRecord, settings: Text2TextSettings, fields: FieldSelection) -> str | None:
+    if settings.labels or fields.class_names or not isinstance(value, str | float):
+        return parse_class(value, record, settings, fields.class_names)
+    text = record.check_text(str(value), "the target").strip()
+    if not text and settings.missing == ():
+        return text
+    return None if is_missing(normalize_cell(value), settings, ()) else text

@@ -1,1 +1,1 @@
-"""Reading labelled files."""
+"""Readers of labeled files."""

@@ -11,40 +11,40 @@ from blankverse.data_pipeline.readers.fields import normalize_name
 from blankverse.data_pipeline.readers.streams import NumberedLine, TextStream
 
 WORD_LINES = "word lines"
-"""The field of a sentence that has each word's line in the file."""
+"""The extra field that holds the line number of each word, for error messages."""
 
 _METADATA = re.compile(r"# ?[\w.]+ = ")
 _WORD_HEADINGS = {"word", "words", "token", "tokens", "form"}
 _HEADINGS = {"id", "tag", "tags", "label", "labels", "ner", "ner_tags", "pos", "upos", *_WORD_HEADINGS}
-_UNIVERSAL = ("id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_CONLL_U = ("id", "tokens", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _CONLL_2003 = ("tokens", "pos_tags", "chunk_tags", "ner_tags")
 _NOT_A_WORD = re.compile(r"\d+[-.]\d+")
 
 _Sentence = dict[int, list[str]]
-"""The cells of each line, by the line's number."""
+"""The cells of each line, by line number."""
 
 
-def conll_records(text: TextStream) -> Iterator[tuple[int, dict[str, Any] | ParseError]]:
-    """Yield each sentence with its first line. Its fields are `tokens` and each other column, by name or number."""
+def read_conll(text: TextStream) -> Iterator[tuple[int, dict[str, Any] | ParseError]]:
+    """Yield each sentence with its first line number. Its fields are `tokens` and the other columns' names or numbers."""
     lines, rest = split_head(text.lines(), None)
-    filled = [line.strip() for _, line in lines if isinstance(line, str) and line.strip()]
-    filled = [line for line in filled if not line.startswith(("#", "-DOCSTART-"))]
-    # Where tabs separate the columns, a word may hold a space.
-    separator = "\t" if 2 * sum("\t" in line for line in filled) >= max(len(filled), 1) else None
-    widths = Counter(len(line.split(separator)) for line in filled)
+    content = [line.strip() for _, line in lines if isinstance(line, str) and line.strip()]
+    content = [line for line in content if not line.startswith(("#", "-DOCSTART-"))]
+    # If tabs separate the columns, a word may contain a space.
+    separator = "\t" if 2 * sum("\t" in line for line in content) >= max(len(content), 1) else None
+    widths = Counter(len(line.split(separator)) for line in content)
     width = max(widths, key=widths.__getitem__, default=1)
     groups = (list(group) for is_blank, group in itertools.groupby(lines, _is_blank) if not is_blank)
-    sentences = [(group[0][0], _sentence(group, separator, width)) for group in groups]
+    sentences = [(group[0][0], _parse_sentence(group, separator, width)) for group in groups]
     readable = [sentence for _, sentence in sentences if isinstance(sentence, dict) and sentence]
-    names = _take_header(readable) or _column_names(readable, width)
+    names = _take_header(readable) or _infer_column_names(readable, width)
     for line, sentence in sentences:
         if isinstance(sentence, ParseError):
             yield line, sentence
-        # CoNLL-U's "1-2" spans two words, and its "1.1" is an elided one.
-        elif words := {at: row for at, row in sentence.items() if not _is_not_a_word(row, names)}:
+        # CoNLL-U's "1-2" spans two words, and its "1.1" is an elided word.
+        elif words := {number: row for number, row in sentence.items() if not _is_not_a_word(row, names)}:
             columns = dict(zip(names, map(list, zip(*words.values(), strict=True)), strict=True))
             yield min(words), columns | {WORD_LINES: list(words)}
-    next(rest, None)  # Raises the fault that ended the reading, if one did.
+    next(rest, None)  # Raises the error that ended the reading, if any.
 
 
 def _is_blank(line: NumberedLine) -> bool:
@@ -55,42 +55,42 @@ def _is_not_a_word(row: list[str], names: Sequence[str]) -> bool:
     return names[0] == "id" and _NOT_A_WORD.fullmatch(row[0]) is not None
 
 
-def _sentence(lines: list[NumberedLine], separator: str | None, width: int) -> _Sentence | ParseError:
+def _parse_sentence(lines: list[NumberedLine], separator: str | None, width: int) -> _Sentence | ParseError:
     rows: _Sentence = {}
     for number, line in lines:
         if isinstance(line, ParseError):
             return line
         cells = [cell.strip() for cell in line.lstrip("\ufeff").strip(" \t").split(separator)]
-        # A word may be a hash sign too, but then its line has the columns of any other.
+        # A word can be a hash sign too, but then its line has the usual number of columns.
         is_comment = line.startswith("#") and len(cells) != width and not rows
         if is_comment or _METADATA.match(line) or cells[0].startswith("-DOCSTART-"):
             continue
         if len(cells) != width:
-            return ParseError(f"it has {len(cells)} column(s), and most lines {width}", f"line {number}")
+            return ParseError(f"it has {len(cells)} column(s), but most lines have {width}", f"line {number}")
         rows[number] = cells
     return rows
 
 
 def _take_header(sentences: list[_Sentence]) -> Sequence[str]:
-    """Remove the first line and return its names, if it is a header."""
+    """If the first line is a header, remove it and return its names."""
     if not sentences:
         return ()
     line, cells = next(iter(sentences[0].items()))
     names = list(map(normalize_name, cells))
-    word = next((at for at, name in enumerate(names) if name in _WORD_HEADINGS), None)
+    word = next((index for index, name in enumerate(names) if name in _WORD_HEADINGS), None)
     if word is None or len(set(names)) < len(names) or len(_HEADINGS.intersection(names)) < min(2, len(names)):
         return ()
     del sentences[0][line]
     return [*names[:word], "tokens", *names[word + 1 :]]
 
 
-def _column_names(sentences: list[_Sentence], width: int) -> Sequence[str]:
+def _infer_column_names(sentences: list[_Sentence], width: int) -> Sequence[str]:
     rows = [row for sentence in sentences for row in sentence.values() if not _NOT_A_WORD.fullmatch(row[0])]
     numbers = [int(row[0]) if row[0].isdecimal() and len(row[0]) < 10 else -2 for row in rows]
-    counted = sum(number in (0, 1, before + 1) for before, number in itertools.pairwise([0, *numbers]))
-    is_numbered = width > 1 and 2 * counted > len(rows)
-    if is_numbered and width == len(_UNIVERSAL):
-        return _UNIVERSAL
+    consecutive = sum(number in (0, 1, previous + 1) for previous, number in itertools.pairwise([0, *numbers]))
+    is_numbered = width > 1 and 2 * consecutive > len(rows)
+    if is_numbered and width == len(_CONLL_U):
+        return _CONLL_U
     if not is_numbered and width == len(_CONLL_2003) and any(row[2] in ("B-NP", "I-NP") for row in rows):
         return _CONLL_2003
     first = ["id", "tokens"] if is_numbered else ["tokens"]

@@ -1,4 +1,4 @@
-"""Labelled files, each of which is read whole. They are listed, unpacked and decoded as a corpus is."""
+"""Reading labeled files into memory. They are listed, decompressed and decoded in the same way as a corpus."""
 
 import json
 import logging
@@ -20,62 +20,63 @@ from blankverse.data_pipeline.readers.table_layout import is_number
 from blankverse.data_pipeline.readers.tables import open_table
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
-from blankverse.finetuning.readers.conll import WORD_LINES, conll_records
+from blankverse.finetuning.readers.conll import WORD_LINES, read_conll
 from blankverse.storage.listing import InputFile
 
 logger = logging.getLogger(__name__)
 
 Example = TypeVar("Example")
 
-_COLA = ("source", "label", "notation", "sentence")
+_COLA_FIELDS = ("source", "label", "notation", "sentence")
 _TOTAL = re.compile(r"(Grand |Sub-?)?[Tt]otals?|Sum|Summe|Gesamt|Totale|Totaal|Итого|合计|合計")
 _STATISTIC = re.compile(r"Average|Mean|Count")
-_NOTES_SHOWN = 10
+_MAX_NOTES_SHOWN = 10
 
 
 @dataclass(frozen=True)
-class Record:
+class LabeledRecord:
+    """One row, JSON object or CoNLL sentence of a labeled file.
+
+    Attributes:
+        place: Its position in the file, such as "line 3".
+        notes: Counts of what was left out or respelled. A file's records share them, and they are logged.
+        is_summary: Whether it looks like a spreadsheet's row of totals.
+    """
+
     fields: Mapping[str, Any]
     place: str
-    """In its file."""
     notes: Counter[str] = field(default_factory=Counter)
-    """Counts, for the whole file, what is left out or respelt. They are logged."""
     is_summary: bool = False
-    """It looks like a spreadsheet's row of totals."""
 
-    def fault(self, cause: str, hint: str = "Mend it") -> ParseError:
+    def error(self, cause: str, hint: str = "Fix it") -> ParseError:
         return ParseError(cause, self.place, hint=hint)
 
-    def find(self, names: Sequence[str]) -> str | None:
-        """Return its own spelling of the first of those fields that it has."""
-        return find_name(names, self.fields)
+    def has(self, name: str) -> bool:
+        return find_name([name], self.fields) is not None
 
-    def value(self, names: Sequence[str], setting: str | None = None) -> Any:
-        if (name := self.find(names)) is None:
-            hint = f"Mend it, or set {setting}" if setting else "Mend it"
-            raise self.fault(f"no field {' or '.join(map(repr, names[:3]))} (it has: {listed(self.fields)})", hint)
+    def get(self, *names: str, setting: str | None = None) -> Any:
+        """Return the first of the named fields that exists. If none does, the error suggests `setting`."""
+        if (name := find_name(names, self.fields)) is None:
+            cause = f"no field {' or '.join(map(repr, names[:3]))} (it has: {format_names(self.fields)})"
+            raise self.error(cause, f"Fix it, or set {setting}" if setting else "Fix it")
         return self.fields[name]
 
-    def text(self, names: Sequence[str], setting: str | None = None) -> str:
-        return self.as_text(self.value(names, setting), repr(self.find(names)))
+    def get_text(self, *names: str, setting: str | None = None) -> str:
+        return self.check_text(self.get(*names, setting=setting), repr(find_name(names, self.fields)))
 
-    def as_text(self, value: Any, what: str) -> str:
+    def check_text(self, value: Any, what: str) -> str:
+        """Return `value` if it is valid text, and otherwise raise an error that calls it `what`."""
         if not isinstance(value, str):
-            raise self.fault(f"{what} is {shown(value)}, not text")
+            raise self.error(f"{what} is {format_value(value)}, not text")
         if not can_be_encoded(value):
-            raise self.fault(f"{what} holds half of a surrogate pair")
+            raise self.error(f"{what} contains an unpaired surrogate")
         return value
 
-
-class Columns(NamedTuple):
-    """The values in one file, by field, without its rows of totals."""
-
-    values: Mapping[str, Sequence[Any]]
-    class_names: Mapping[str, tuple[str, ...]]
-    """For each field whose numbers the file's metadata names."""
+    def note_missing_label(self, value: Any, *, is_left_out: bool) -> None:
+        self.notes[f"{'left out ' if is_left_out else ''}with no label ({format_value(value)})"] += 1
 
 
-class Selection(NamedTuple):
+class FieldSelection(NamedTuple):
     """The fields of one file that a task reads."""
 
     texts: Sequence[str]
@@ -83,172 +84,188 @@ class Selection(NamedTuple):
     class_names: tuple[str, ...] = ()
 
 
+class Columns(NamedTuple):
+    """One file's values by field, without its rows of totals, and any class names that its metadata gives a field."""
+
+    values: Mapping[str, Sequence[Any]]
+    class_names: Mapping[str, tuple[str, ...]]
+
+    def select(self, texts: Sequence[str], label: str | None) -> FieldSelection:
+        return FieldSelection(texts, label, self.class_names.get(label or "", ()))
+
+
 def find_name(wanted: Sequence[str], names: Collection[str]) -> str | None:
-    """Return the first of `wanted` that is among `names`, in any case, as `names` spells it."""
+    """Return the first of `wanted` that is among `names`, ignoring case, as `names` spells it."""
     for name in wanted:
-        if found := [name] if name in names else [own for own in names if normalize_name(own) == normalize_name(name)]:
-            return found[0]
+        if name in names:
+            return name
+        for candidate in names:
+            if normalize_name(candidate) == normalize_name(name):
+                return candidate
     return None
 
 
-def listed(names: Collection[str]) -> str:
+def format_names(names: Collection[str]) -> str:
     return ", ".join(name[:40] for name in list(names)[:20] if name not in ("", WORD_LINES)) or "none"
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     return json.dumps(value, default=repr, ensure_ascii=False)[:60]
 
 
-def read_labelled(
+def read_labeled(
     corpus: Corpus,
-    select: Callable[[Columns], Selection],
-    parse: Callable[[Record, Selection], Iterator[Example | ParseError]],
-    names: Collection[str],
+    select: Callable[[Columns], FieldSelection],
+    parse: Callable[[LabeledRecord, FieldSelection], Iterator[Example | ParseError]],
+    known_fields: Collection[str],
     *,
     by_word: bool,
 ) -> list[Example]:
     """Return the examples that `parse` makes of each record, from the fields that `select` chooses for its file.
 
-    `names` are the usual fields, which identify a table's header. `by_word` says that a text is a list of words.
+    `known_fields` are the usual field names, which identify a table's header. With `by_word`, a text is a list of words.
     """
-    known, all_notes = {normalize_name(name) for name in names}, Counter[str]()
+    known = set(map(normalize_name, known_fields))
+    all_notes = Counter[str]()
 
-    def examples(file: InputFile, stored: IO[bytes], kind: str) -> Iterator[Example | ParseError]:
+    def has_known_field(names: Collection[str]) -> bool:
+        return not known.isdisjoint(map(normalize_name, names))
+
+    def read_file(file: InputFile, stream: IO[bytes], kind: str) -> Iterator[Example | ParseError]:
         class_names: dict[str, tuple[str, ...]] = {}
-        numbered, rest = split_head(_records(file, stored, kind, corpus.options, known, class_names, by_word), None)
-        notes, parsed = Counter[str](), list[Example | ParseError]()
-        records = _as_records(numbered, "row" if kind in ("parquet", "arrow") else "line", notes)
-        columns = Columns(_values_by_field(records), class_names)
+        rows, rest = split_head(
+            _read_rows(file, stream, kind, corpus.options, has_known_field, class_names, by_word), None
+        )
+        notes = Counter[str]()
+        records = _to_records(rows, "row" if kind in ("parquet", "arrow") else "line", notes)
+        columns = Columns(_group_by_field(records), class_names)
         if not columns.values:
             yield from (record for record in records if isinstance(record, ParseError))
         else:
-            selection = select(columns)
+            fields = select(columns)
+            parsed: list[Example | ParseError] = []
             for record in records:
                 try:
-                    parsed += [record] if isinstance(record, ParseError) else parse(record, selection)
-                except ParseError as fault:
-                    parsed.append(fault)
+                    parsed += [record] if isinstance(record, ParseError) else parse(record, fields)
+                except ParseError as error:
+                    parsed.append(error)
             yield from parsed
-            count = sum(not isinstance(one, ParseError) for one in parsed)
-            logger.info(
-                escape_control_characters(
-                    f"Read {count:,} example(s) from {file.name}: {_description(selection, columns)}"
-                )
-            )
+            count = sum(not isinstance(example, ParseError) for example in parsed)
+            summary = f"Read {count:,} example(s) from {file.name}: {_describe_fields(fields, columns)}"
+            logger.info(escape_control_characters(summary))
             if notes:
-                logger.info(escape_control_characters(f"In {file.name}: {_described(notes)}"))
+                logger.info(escape_control_characters(f"In {file.name}: {_describe_notes(notes)}"))
             all_notes.update(notes)
-        next(rest, None)  # Raises the fault that ended the reading, if one did.
+        next(rest, None)  # Raises the error that ended the reading, if any.
 
-    tally = ReadStats()
-    found = list(corpus.items(examples, tally))
-    if not found and all_notes:
-        raise UserError(
-            f"no example is left in {next(iter(corpus.formats)).name} ({_described(all_notes)}). Give labelled files."
-        )
-    if not found:
-        raise corpus.empty_error(tally.dropped)
-    if left_out := describe_dropped(tally.dropped):
-        logger.info("Left out: %s", left_out)
-    return found
+    stats = ReadStats()
+    examples = list(corpus.items(read_file, stats))
+    if not examples and all_notes:
+        name = next(iter(corpus.formats)).name
+        raise UserError(f"no example is left in {name} ({_describe_notes(all_notes)}). Use labeled files.")
+    if not examples:
+        raise corpus.empty_error(stats.dropped)
+    if dropped := describe_dropped(stats.dropped):
+        logger.info("Left out: %s", dropped)
+    return examples
 
 
-def _as_records(numbered: Sequence[tuple[int | str, Any]], unit: str, notes: Counter[str]) -> list[Record | ParseError]:
-    records: list[Record | ParseError] = []
-    is_last = True
-    for number, fields in reversed(numbered):
+def _to_records(
+    rows: Sequence[tuple[int | str, Any]], unit: str, notes: Counter[str]
+) -> list[LabeledRecord | ParseError]:
+    records: list[LabeledRecord | ParseError] = []
+    is_last = True  # Only rows of totals follow this one.
+    for number, fields in reversed(rows):
         if isinstance(fields, dict):
             is_summary = _is_summary(fields, is_last)
             is_last &= is_summary
-            records.append(Record(fields, f"{unit} {number}", notes, is_summary))
+            records.append(LabeledRecord(fields, f"{unit} {number}", notes, is_summary))
+        elif isinstance(fields, ParseError):
+            records.append(fields)
         else:
-            records.append(
-                fields if isinstance(fields, ParseError) else ParseError("expected an object", f"{unit} {number}")
-            )
+            records.append(ParseError("expected an object", f"{unit} {number}"))
     return records[::-1]
 
 
 def _is_summary(fields: Mapping[str, Any], is_last: bool) -> bool:
-    """Say whether a row is numbers beside one word, such as Total. A word that may be a review must end the table."""
+    """Return whether a row is numbers and one word, such as Total. A word that may be a review must end the table."""
     words = (str(value) for value in fields.values() if value is not None and not is_number(str(value)))
     word = next(words, "").strip().rstrip(": ")
-    name = word.capitalize()
-    is_named = (_TOTAL.fullmatch(name) and (is_last or not word.islower())) or (is_last and _STATISTIC.fullmatch(word))
-    return bool(is_named) and next(words, None) is None
+    is_total = _TOTAL.fullmatch(word.capitalize()) and (is_last or not word.islower())
+    is_statistic = is_last and _STATISTIC.fullmatch(word)
+    return bool(is_total or is_statistic) and next(words, None) is None
 
 
-def _values_by_field(records: Sequence[Record | ParseError]) -> dict[str, list[Any]]:
-    rows = [record.fields for record in records if isinstance(record, Record) and not record.is_summary]
-    spellings: dict[str, str] = {}
+def _group_by_field(records: Sequence[LabeledRecord | ParseError]) -> dict[str, list[Any]]:
+    rows = [record.fields for record in records if isinstance(record, LabeledRecord) and not record.is_summary]
+    first_spellings: dict[str, str] = {}
     values: dict[str, list[Any]] = {}
-    for at, row in enumerate(rows):
+    for index, row in enumerate(rows):
         for name, value in row.items():
-            if (own := spellings.setdefault(normalize_name(name), name)) not in values:
-                values[own] = [None] * len(rows)
-            values[own][at] = value
+            if (key := first_spellings.setdefault(normalize_name(name), name)) not in values:
+                values[key] = [None] * len(rows)
+            values[key][index] = value
     values.pop(WORD_LINES, None)
     return values
 
 
-def _description(selection: Selection, columns: Columns) -> str:
-    parts = [f"text from {' and '.join(map(repr, selection.texts))}"]
-    if selection.label is not None:
-        source = f"column {selection.label}" if selection.label.isdecimal() else repr(selection.label)
-        parts.append(f"label from {source}" + (", named by the file's metadata" if selection.class_names else ""))
-    used = {normalize_name(name) for name in (*selection.texts, selection.label or "")}
+def _describe_fields(fields: FieldSelection, columns: Columns) -> str:
+    parts = [f"text from {' and '.join(map(repr, fields.texts))}"]
+    if fields.label is not None:
+        column = f"column {fields.label}" if fields.label.isdecimal() else repr(fields.label)
+        parts.append(f"label from {column}" + (", named by the file's metadata" if fields.class_names else ""))
+    used = {normalize_name(name) for name in (*fields.texts, fields.label or "")}
     unused = [name for name in columns.values if name and normalize_name(name) not in used]
-    if unused and find_name(selection.texts, columns.values):  # SQuAD's texts are nested in its other fields.
-        parts.append(f"not read: {listed(unused)}")
+    if unused and find_name(fields.texts, columns.values):  # SQuAD's texts are nested in its other fields.
+        parts.append(f"not read: {format_names(unused)}")
     return "; ".join(parts)
 
 
-def _described(notes: Counter[str]) -> str:
-    return "; ".join(f"{count:,} {note}" for note, count in notes.most_common(_NOTES_SHOWN))
+def _describe_notes(notes: Counter[str]) -> str:
+    return "; ".join(f"{count:,} {note}" for note, count in notes.most_common(_MAX_NOTES_SHOWN))
 
 
-def _records(
+def _read_rows(
     file: InputFile,
-    stored: IO[bytes],
+    stream: IO[bytes],
     kind: str,
     options: ReadOptions,
-    known: set[str],
+    has_known_field: Callable[[Collection[str]], bool],
     class_names: dict[str, tuple[str, ...]],
     by_word: bool,
 ) -> Records:
-    def knows(names: Collection[str]) -> bool:
-        return not known.isdisjoint(map(normalize_name, names))
-
+    """Yield a file's numbered rows, and fill `class_names` from its metadata."""
     if kind in ("parquet", "arrow"):
         from blankverse.data_pipeline.readers.columnar import read_all_columns
 
-        with open_seekable(file, stored) as seekable:
+        with open_seekable(file, stream) as seekable:
             yield from read_all_columns(seekable, kind, class_names)
         return
     if kind == "array-record":
-        raise AmbiguousFormatError(
-            "labels are not read from ArrayRecord files", hint="Convert it to JSON Lines or Parquet"
-        )
-    text = TextStream(
-        read_blocks(stored, infer_compression(file.name)), options, keep_line_ends=False, is_surely_text=True
-    )
-    if (records := read_json_records(text, kind, knows, by_word=by_word)) is not None:
+        hint = "Convert it to JSON Lines or Parquet"
+        raise AmbiguousFormatError("labels cannot be read from ArrayRecord files", hint=hint)
+    blocks = read_blocks(stream, infer_compression(file.name))
+    text = TextStream(blocks, options, keep_line_ends=False, is_surely_text=True)
+    if (records := read_json_records(text, kind, has_known_field, by_word=by_word)) is not None:
         yield from records
     elif by_word and kind != "csv":
-        yield from conll_records(text)
+        yield from read_conll(text)
     else:
-        yield from _table_records(text, kind if kind in TABLES else "tsv", knows)
+        yield from _read_table(text, kind if kind in TABLES else "tsv", has_known_field)
 
 
-def _table_records(text: TextStream, kind: str, knows: Callable[[Collection[str]], bool]) -> Records:
-    table = open_table(text, kind, knows)
+def _read_table(text: TextStream, kind: str, has_known_field: Callable[[Collection[str]], bool]) -> Records:
+    table = open_table(text, kind, has_known_field)
     if table is None:
         return
     names: Sequence[str] = table.layout.names
-    # The one file of GLUE that has no header.
-    if len(names) == len(_COLA) and names[1] in ("0", "1") and not names[2].strip("*?"):
-        yield table.layout.at + 1, dict(zip(names := _COLA, table.header.split(table.layout.separator), strict=False))
+    # CoLA is the one GLUE file with no header, so its first line is an example.
+    if len(names) == len(_COLA_FIELDS) and names[1] in ("0", "1") and not names[2].strip("*?"):
+        names = _COLA_FIELDS
+        yield table.layout.at + 1, dict(zip(names, table.header.split(table.layout.separator), strict=False))
     # Number a repeated name as pandas does, so that neither column hides the other.
-    repeats = [list(map(normalize_name, names[:at])).count(normalize_name(name)) for at, name in enumerate(names)]
+    keys = list(map(normalize_name, names))
+    repeats = [keys[:index].count(key) for index, key in enumerate(keys)]
     names = [f"{name}.{repeat}" if repeat and name else name for name, repeat in zip(names, repeats, strict=True)]
     for number, row in table.rows:
         yield number, row if isinstance(row, ParseError) else dict(zip(names, row, strict=False))

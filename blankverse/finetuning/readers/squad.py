@@ -1,17 +1,13 @@
-"""SQuAD's files, nested as published or a question to a record, and its metrics."""
+"""Reading SQuAD files, either nested as published or flat with one question per record."""
 
 import re
-import string
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from blankverse.data_pipeline.readers.errors import ParseError
-from blankverse.finetuning.labels import note_missing
-from blankverse.finetuning.readers.records import Record, shown
+from blankverse.finetuning.readers.records import LabeledRecord, format_value
 
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
-_ARTICLES = re.compile(r"\b(a|an|the)\b")
+_LEVELS = {"data": "article", "paragraphs": "paragraph", "qas": "question"}
 
 
 class Question(NamedTuple):
@@ -19,53 +15,52 @@ class Question(NamedTuple):
     question: str
     context: str
     answers: list[tuple[int, str]] | None
-    """Each one's first character and its text. Empty if the passage holds none, and None if the file does not say."""
+    """Each answer's character offset and text. Empty if the question is unanswerable, and None if it is unlabeled."""
 
 
-def questions(record: Record, *, is_labelled: bool) -> Iterator[Question | ParseError]:
-    for own in _flattened(record):
+def parse_questions(record: LabeledRecord, *, needs_labels: bool) -> Iterator[Question | ParseError]:
+    for entry in _flatten(record):
         try:
-            question = _question(own, is_labelled)
-        except ParseError as fault:
-            yield fault
+            question = _parse_question(entry, needs_labels)
+        except ParseError as error:
+            yield error
             continue
-        if question.answers is None and own.find(["answers"]):
-            note_missing(own.value(["answers"]), own, is_left_out=is_labelled)
-        if question.answers is not None or not is_labelled:
+        if question.answers is None and entry.has("answers"):
+            entry.note_missing_label(entry.get("answers"), is_left_out=needs_labels)
+        if question.answers is not None or not needs_labels:
             yield question
 
 
-def _flattened(record: Record) -> Iterator[Record]:
-    """The published files are one line, so a question's place is its article, its paragraph and its id."""
-    levels = (("data", "article"), ("paragraphs", "paragraph"), ("qas", "question"))
-    field, unit = next((level for level in levels if level[0] in record.fields), (None, None))
+def _flatten(record: LabeledRecord) -> Iterator[LabeledRecord]:
+    """Yield one record per question. The published files are one line, so a place names the article and paragraph."""
+    field = next((name for name in _LEVELS if name in record.fields), None)
     if field is None:
         yield record
         return
-    entries, inherited = (
-        record.fields[field],
-        {"context": record.fields["context"]} if "context" in record.fields else {},
-    )
+    entries = record.fields[field]
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-        raise record.fault(f"{field!r} is not a list of objects")
+        raise record.error(f"{field!r} is not a list of objects")
+    inherited = {"context": record.fields["context"]} if "context" in record.fields else {}
     for number, entry in enumerate(entries, 1):
-        place = f"{record.place}, {unit} {number}" + (f" (id {shown(entry['id'])})" if "id" in entry else "")
-        yield from _flattened(Record(inherited | entry, place, record.notes))
+        place = f"{record.place}, {_LEVELS[field]} {number}"
+        if "id" in entry:
+            place += f" (id {format_value(entry['id'])})"
+        yield from _flatten(LabeledRecord(inherited | entry, place, record.notes))
 
 
-def _question(record: Record, is_labelled: bool) -> Question:
-    question, context = record.text(["question"]), record.text(["context", "passage"])
+def _parse_question(record: LabeledRecord, needs_labels: bool) -> Question:
+    question, context = record.get_text("question"), record.get_text("context", "passage")
     if not context.strip():
-        raise record.fault("its passage is empty")
-    has_answers = (is_labelled or record.find(["answers"])) and record.value(["answers"]) is not None
-    answers = [_located(*one, context, record) for one in _answers(record)] if has_answers else None
+        raise record.error("its passage is empty")
+    has_answers = (needs_labels or record.has("answers")) and record.get("answers") is not None
+    answers = [_locate_answer(*answer, context, record) for answer in _parse_answers(record)] if has_answers else None
     if not answers and record.fields.get("is_impossible") is False:
         answers = None
     return Question(str(record.fields.get("id", record.place)), question.strip(), context, answers)
 
 
-def _answers(record: Record) -> list[tuple[Any, Any]]:
-    given = record.value(["answers"])
+def _parse_answers(record: LabeledRecord) -> list[tuple[Any, Any]]:
+    given = record.get("answers")
     try:
         if isinstance(given, dict) and isinstance(given["text"], str):
             given = [given]
@@ -73,38 +68,19 @@ def _answers(record: Record) -> list[tuple[Any, Any]]:
             return list(zip(given.get("answer_start") or [None] * len(given["text"]), given["text"], strict=True))
         return [(answer.get("answer_start"), answer["text"]) for answer in given]
     except (AttributeError, KeyError, TypeError, ValueError):
-        raise record.fault("'answers' must have a 'text' and an 'answer_start' for each answer") from None
+        raise record.error("'answers' must have a 'text' and an 'answer_start' for each answer") from None
 
 
-def _located(start: Any, text: Any, context: str, record: Record) -> tuple[int, str]:
-    if not record.as_text(text, "an answer").strip():
-        raise record.fault("an answer is empty", "If the passage has none, give an empty list")
+def _locate_answer(start: Any, text: Any, context: str, record: LabeledRecord) -> tuple[int, str]:
+    if not record.check_text(text, "an answer").strip():
+        raise record.error("an answer is empty", "If the passage has none, give an empty list")
     if text not in context:
-        raise record.fault(f"the answer {shown(text)} is not in its passage")
+        raise record.error(f"the answer {format_value(text)} is not in its passage")
     start = context.index(text) if start is None else start
     start = int(float(start)) if re.fullmatch(r"\d{1,9}(\.0)?", str(start)) else start
     if type(start) is not int or start < 0 or not context.startswith(text, start):
-        raise record.fault(
-            f"the answer {shown(text)} is not at character {shown(start)} of its passage",
-            f"Mend its answer_start; it first comes at {context.index(text)}",
+        raise record.error(
+            f"the answer {format_value(text)} is not at character {format_value(start)} of its passage",
+            f"Fix its answer_start; the answer first occurs at {context.index(text)}",
         )
     return start + len(text) - len(text.lstrip()), text.strip()
-
-
-def answer_scores(pairs: Sequence[tuple[Sequence[str], str]]) -> dict[str, float]:
-    """Of each question's true answers and the predicted one. With no true answer, only an empty one is right."""
-    exact = overlap = 0.0
-    for answers, prediction in pairs:
-        truths, words = [own for own in map(_words, answers) if own] or [[]], _words(prediction)
-        exact += words in truths
-        overlap += max(word_f1(truth, words) for truth in truths)
-    return {"f1": overlap / len(pairs), "exact_match": exact / len(pairs)}
-
-
-def word_f1(truth: Sequence[str], words: Sequence[str]) -> float:
-    shared = (Counter(truth) & Counter(words)).total()
-    return 2 * shared / (len(truth) + len(words)) if truth or words else 1.0
-
-
-def _words(text: str) -> list[str]:
-    return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
