@@ -23,7 +23,7 @@ from measuring import describe_machine
 
 import blankverse
 from blankverse.baselines.settings import Baseline, is_baseline
-from blankverse.baselines.word2vec.batches import Centres
+from blankverse.baselines.word2vec.batches import CenterBatcher
 from blankverse.configs.data import SourceConfig
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, batch_fields
@@ -65,7 +65,7 @@ def job_of(config: Config, target_name: str) -> Job:
     rows, text = config.train.batch_size, [" ".join(map("".join, itertools.permutations("abcde")))]
     if is_baseline(config):
         tokenizer = train_tokenizer(text, 1000, ())
-        maker = Centres(Baseline.of(config).settings, np.ones(len(tokenizer), np.int64), config.data.seq_len)
+        maker = CenterBatcher(Baseline.of(config).settings, np.ones(len(tokenizer), np.int64), config.data.seq_len)
         return Job(tokenizer, maker, 1, rows * config.data.seq_len / WORD2VEC_WORDS_A_SECOND)
     objective, target = Objective.of(config), Target.named(target_name)
     tokenizer = train_tokenizer(text, 1000, objective.special_tokens)

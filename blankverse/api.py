@@ -13,7 +13,7 @@ import pydantic
 from blankverse.baselines.settings import Baseline, is_baseline
 from blankverse.configs.loader import read_config
 from blankverse.configs.schema import Config
-from blankverse.configs.validation import from_flags
+from blankverse.configs.validation import validate_flags
 from blankverse.errors import UserError, refuse_flags, suggest
 from blankverse.finetuning.defaults import Files, make_base_overrides, to_file_list
 from blankverse.finetuning.host import TaskHost
@@ -57,7 +57,7 @@ def train(config: Config) -> "TrainResult":
     """Train in `config.run.dir`, going on from its latest checkpoint if it has one."""
     if is_baseline(config):
         baseline = Baseline.of(config)
-        from blankverse.baselines import using as baselines
+        from blankverse.baselines import dispatch as baselines
 
         return baselines.train(baseline)
     objective = Objective.of(config).for_training()
@@ -116,10 +116,10 @@ def load(model: str | Path, *, step: int | None = None) -> Any:
 
     It is a `TrainedModel`; or from a baseline's run, `Ngrams` or `WordVectors`.
     """
-    from blankverse.baselines.using import opened
+    from blankverse.baselines.dispatch import load_model
     from blankverse.checkpoint.loader import with_model
 
-    return with_model(model, step, opened)
+    return with_model(model, step, load_model)
 
 
 def export(
@@ -148,7 +148,7 @@ def export(
         refuse_flags("there is no --push", public=public)
     else:
         hub.check_repository_name(push)
-    from blankverse.baselines import using as baselines
+    from blankverse.baselines import dispatch as baselines
     from blankverse.checkpoint.export import check_destination, export_model
     from blankverse.checkpoint.loader import with_model
     from blankverse.checkpoint.pretrained import PretrainedModel
@@ -243,7 +243,7 @@ def generate(
     """A `Generation` for a prompt, or a list of them for a batch. A model from `load` keeps what it has compiled."""
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "speculative": speculative}
     diffusion = {"sampler": sampler, "steps": steps, "block_length": block_length}
-    request = from_flags(Request, max_new_tokens=max_new_tokens, stop=stop, dtype=dtype, **sampling, **diffusion)
+    request = validate_flags(Request, max_new_tokens=max_new_tokens, stop=stop, dtype=dtype, **sampling, **diffusion)
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
     suffixes = [suffix] * len(prompts) if isinstance(suffix, str) else suffix
     if suffixes is not None and len(suffixes) != len(prompts):

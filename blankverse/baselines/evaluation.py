@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import logsumexp
 
+from blankverse.baselines.dispatch import load_vectors
 from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.baselines.settings import Baseline
-from blankverse.baselines.using import vectors_of
-from blankverse.baselines.word2vec.fitting import Word2Vec, on_the_host
+from blankverse.baselines.word2vec.train import Word2Vec, on_the_host
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
 from blankverse.configs.loader import override_keys
@@ -93,7 +93,7 @@ def word2vec_loss(
 
 def analogies(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> Metrics:
     """A line has four words, or a colon and the name of a section. Questions with an unknown word are left out."""
-    vectors, settings = vectors_of(source), _files(source, files, overrides)
+    vectors, settings = load_vectors(source), _files(source, files, overrides)
     corpus = locate_text(settings.model_copy(update={"format": "code"}), DATA_FLAG)
     sections, section = defaultdict[str, list[list[str]]](list), ""
     for file in corpus.formats:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from blankverse.baselines.dispatch import load_ngrams
 from blankverse.baselines.ngram.model import framed
 from blankverse.baselines.settings import is_baseline
-from blankverse.baselines.using import ngrams_of
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
@@ -35,7 +35,7 @@ class LogProbScorer:
 
     def __init__(self, source: PretrainedModel, overrides: Sequence[str] = ()) -> None:
         self.name = source.name
-        self._ngrams = ngrams_of(source) if is_baseline(source.config) else None
+        self._ngrams = load_ngrams(source) if is_baseline(source.config) else None
         if self._ngrams is not None:
             self.tokenizer = self._ngrams.tokenizer
             return

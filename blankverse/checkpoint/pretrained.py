@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from blankverse.configs.equivalence import differences, format_settings
+from blankverse.configs.equivalence import diff_models, format_settings
 from blankverse.configs.model import CONTEXT_KEYS, ModelConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.batches import batch_fields
@@ -123,7 +123,7 @@ class PretrainedModel:
         return weights.without(spare).folded(addends)
 
     def check_architecture(self, model: ModelConfig) -> None:
-        own = {key: value for key, value in differences(model, self.config.model).items() if key not in CONTEXT_KEYS}
+        own = {key: value for key, value in diff_models(model, self.config.model).items() if key not in CONTEXT_KEYS}
         own |= {"preset": self.config.model.preset} if model.task_head != self.config.model.task_head else {}
         if own:
             raise UserError(

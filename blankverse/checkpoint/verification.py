@@ -13,7 +13,7 @@ import numpy as np
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
-from blankverse.configs.equivalence import differences
+from blankverse.configs.equivalence import diff_models
 from blankverse.errors import RunError, UserError
 from blankverse.huggingface.extras import HEADS
 from blankverse.huggingface.families.family import Family
@@ -118,7 +118,7 @@ def _compare_with_source(
         result = Verification(verified=(f"the same token ids and chat templates as {base.name}",))
     else:
         result = Verification(not_verified=(f"the tokenizer of {base.name}, which has no tokenizer_config.json",))
-    is_changed = differences(source.config.model, base.config.model) or verifier.largest_id >= base.vocab_size
+    is_changed = diff_models(source.config.model, base.config.model) or verifier.largest_id >= base.vocab_size
     if is_changed or not base.weights_for(source.model).shapes.keys() >= set(names):
         return result | Verification(not_verified=(f"the logits of {base.name}, as a setting, token or head is new",))
     difference = verifier.compare_with_source(base.folder, dtype)

@@ -8,8 +8,8 @@ import typer
 
 from blankverse import api
 from blankverse.cli.reporting import logged
-from blankverse.configs.data import FilesConfig, Format, Sentences, Split
-from blankverse.configs.validation import from_flags
+from blankverse.configs.data import DocumentSplit, FilesConfig, Format, Sentences
+from blankverse.configs.validation import validate_flags
 from blankverse.objectives.registry import Objective
 
 _OVERRIDE = re.compile(r"\w+(\.[\w-]+)+=.*", re.DOTALL)
@@ -30,7 +30,7 @@ Data = Annotated[list[str], typer.Option(metavar="FILES...", help="Files, folder
 
 Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Files, folders, globs or URLs of text.")]
 FileFormat = Annotated[Format | None, typer.Option(help="How every file is read. Default: by its extension.")]
-TextSplit = Annotated[Split | None, typer.Option(help="What a document is in plain text. Default: the file.")]
+TextSplit = Annotated[DocumentSplit | None, typer.Option(help="What a document is in plain text. Default: the file.")]
 SentenceLayout = Annotated[
     Sentences | None, typer.Option(help="lines: a sentence a line, and a blank line between documents. Default: find.")
 ]
@@ -48,7 +48,7 @@ def objective_of(config: str, overrides: list[str] | None) -> Objective:
 
 
 def files_config(**flags: object) -> FilesConfig:
-    return from_flags(FilesConfig, **flags)
+    return validate_flags(FilesConfig, **flags)
 
 
 def without_overrides(words: list[str] | None) -> tuple[list[str], list[str]]:

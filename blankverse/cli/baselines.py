@@ -15,7 +15,7 @@ from blankverse.cli.arguments import (
     without_overrides,
 )
 from blankverse.cli.reporting import logged, print_figures, print_json
-from blankverse.configs.validation import from_flags
+from blankverse.configs.validation import validate_flags
 from blankverse.display import Table, escape_control_characters
 from blankverse.errors import UserError, refuse_flags
 from blankverse.storage.files import check_writable, write_file
@@ -48,7 +48,7 @@ def ladder(
 
     Example: blankverse ladder 'books/*.txt' --model openai-community/gpt2 --plot ladder.svg
     """
-    from blankverse.baselines.readability.ladder import Text, as_table, climb
+    from blankverse.baselines.readability.ladder import ScoredText, compute_ladder, make_table
     from blankverse.evaluation import plots
 
     names, overrides = without_overrides(files)
@@ -57,9 +57,9 @@ def ladder(
             raise UserError(f"--plot {plot} is to be an SVG file. End its name in .svg.")
         check_writable(plot, "--plot", plots.SIGNATURE, names)
     with logged(as_json):
-        text = Text.read(names, overrides, alphabet, held_out, model or ())
-        rungs = climb(text, model or ())
-        print(as_table(rungs, text).as_text())
+        text = ScoredText.read(names, overrides, alphabet, held_out, model or ())
+        rungs = compute_ladder(text, model or ())
+        print(make_table(rungs, text).as_text())
         if plot is not None:
             write_file(plot, plots.plot_bars("bits a character", {rung.name: rung.bits for rung in rungs}))
     if as_json:
@@ -82,8 +82,8 @@ def guess(
     """
     import numpy as np
 
-    from blankverse.baselines.readability.ladder import Text, game_of
-    from blankverse.baselines.readability.shannon import Game, played
+    from blankverse.baselines.readability.ladder import ScoredText, play_with_model
+    from blankverse.baselines.readability.shannon import GameResult, play
     from blankverse.checkpoint.loader import with_model
 
     names, overrides = without_overrides(files)
@@ -92,9 +92,9 @@ def guess(
     else:
         refuse_flags("a model guesses all that --held-out gives", rounds=rounds, seed=seed)
     with logged(as_json):
-        text = Text.read(names, overrides, alphabet, held_out, [] if model is None else [model])
+        text = ScoredText.read(names, overrides, alphabet, held_out, [] if model is None else [model])
         if model is not None:
-            game = with_model(model, None, lambda source: game_of(source, text))
+            game = with_model(model, None, lambda source: play_with_model(source, text))
         else:
             print("Type the next character until it is right. Ctrl-D ends the game.")
             first, person = (
@@ -102,9 +102,9 @@ def guess(
                 _Person(set(text.whole), alphabet == "letters"),
             )
             places = np.random.default_rng(seed).integers(first, len(text.whole), rounds or 100)
-            if not (guesses := list(played(text.whole, places, _SHANNONS_CONTEXT, person.guess))):
+            if not (guesses := list(play(text.whole, places, _SHANNONS_CONTEXT, person.guess))):
                 raise UserError("no character was guessed, so there are no bounds. Play on, or name a --model.")
-            game = Game.of(np.array(guesses))
+            game = GameResult.of(np.array(guesses))
         rows = [[str(tries), f"{share:.1%}"] for tries, share in enumerate(game.shares, 1) if share]
         # After a few rounds, later guesses can have larger shares, and the lower formula then bounds nothing.
         lower = f"Between {game.lower:.2f} and" if game.lower <= game.upper + 1e-9 else "At most"
@@ -159,9 +159,13 @@ def cloze(
     from blankverse.checkpoint.loader import with_model
 
     more, overrides = without_overrides(rest)
-    procedure = from_flags(taylor.Procedure, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)
+    procedure = validate_flags(
+        taylor.ClozeSettings, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words
+    )
     with logged(as_json):
-        passages = with_model(model, step, lambda source: taylor.cloze(source, [*data, *more], overrides, procedure))
+        passages = with_model(
+            model, step, lambda source: taylor.score_cloze(source, [*data, *more], overrides, procedure)
+        )
         rows = [
             [one.name, f"{one.words:,}", f"{one.cloze:.1f}%", f"{one.flesch:.1f}", f"{one.dale_chall:.1f}"]
             for one in passages
@@ -186,11 +190,11 @@ def neighbours(
 
     Example: blankverse neighbours runs/skipgram king woman --minus man
     """
-    from blankverse.baselines.using import vectors_of
+    from blankverse.baselines.dispatch import load_vectors
     from blankverse.checkpoint.loader import with_model
 
     with logged(as_json):
-        nearest = with_model(run, step, vectors_of).neighbours(words, minus or (), top)
+        nearest = with_model(run, step, load_vectors).neighbours(words, minus or (), top)
         print_figures({escape_control_characters(word): cosine for word, cosine in nearest.items()})
     if as_json:
         print_json(nearest)

@@ -10,7 +10,7 @@ import typer
 from blankverse.cli import arguments
 from blankverse.cli.reporting import logged, print_json
 from blankverse.configs.data import Kind, NewTokenizer, Subwords
-from blankverse.configs.validation import from_flags
+from blankverse.configs.validation import validate_flags
 from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
 from blankverse.errors import UserError, refuse_flags
 from blankverse.objectives.registry import all_special_tokens
@@ -151,7 +151,7 @@ def _fim(sentences: str | None, **flags: object) -> FimSettings | None:
         refuse_flags("there is no --fim-rate", **dict.fromkeys(given, True))
     if given and sentences == "lines":
         raise UserError("--fim-rate cuts documents at any character, so it cannot keep --sentences lines. Drop one.")
-    return from_flags(FimSettings, **given) if given else None
+    return validate_flags(FimSettings, **given) if given else None
 
 
 def _shard(text: str) -> tuple[int, int]:

@@ -25,7 +25,7 @@ def recipes(as_json: AsJson = False) -> None:
 
     Example: blankverse recipes
     """
-    found = loader.recipes()
+    found = loader.list_recipes()
     if as_json:
         print_json([{"name": name, "description": description} for name, description in found.items()])
         return

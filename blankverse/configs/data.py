@@ -1,18 +1,30 @@
 """The settings under `data`: which files, how to read them, and how to mix them."""
 
+import codecs
 import re
 from types import SimpleNamespace
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
+import webencodings
 from pydantic import Field, field_validator, model_validator
 
 from blankverse.configs.effects import TRAINING, Needs, only, unless
-from blankverse.configs.encodings import encoding_named
 from blankverse.configs.settings import Count, CountOrZero, NonNegative, Settings
 from blankverse.errors import UserError
 
+
+def lookup_encoding(name: str) -> webencodings.Encoding:
+    """Resolve a web label or a Python codec's name, as a browser would where it can. Raise `LookupError` otherwise."""
+    encoding = webencodings.lookup(name) or webencodings.lookup(codecs.lookup(name).name)
+    # Browsers turn a file in ISO-2022-KR and the like into one U+FFFD.
+    if encoding is not None and encoding.name != "replacement":
+        return encoding
+    "".encode(name)  # Raises for codecs such as base64, which do not encode text.
+    return webencodings.Encoding(name, codecs.lookup(name))
+
+
 Format = Literal["text", "code", "jsonl", "json", "csv", "tsv", "plain-tsv", "parquet", "arrow", "array-record"]
-Split = Literal["file", "paragraph", "line"]
+DocumentSplit = Literal["file", "paragraph", "line"]
 Sentences = Literal["find", "lines"]
 Subwords = Literal["bpe", "unigram", "byte-bpe", "wordpiece"]
 Vocabulary = Literal["words", "words-and-marks", "words-or-bytes", "characters", "letters"]
@@ -46,7 +58,7 @@ class FilesConfig(Settings):
     """Paths, folders, globs or URLs: of text, of prepared stores or of Megatron pairs."""
     format: Annotated[Format | None, _HAS_FILES] = None
     """How every file is read. Unset: by its extension."""
-    split: Annotated[Split | None, _HAS_FILES] = None
+    split: Annotated[DocumentSplit | None, _HAS_FILES] = None
     """What a document is in plain text. Unset: the file, or the paragraph if `sentences` is `lines`."""
     sentences: Annotated[Sentences | None, _HAS_FILES] = None
     """Where a document's sentences begin: `lines` says that it has one a line. Unset: they are found."""
@@ -70,7 +82,7 @@ class FilesConfig(Settings):
     @classmethod
     def _is_encoding(cls, name: str | None) -> str | None:
         try:
-            encoding_named(name or "utf-8")
+            lookup_encoding(name or "utf-8")
         except LookupError:
             raise ValueError("unknown encoding. Try utf-8, windows-1252, shift_jis or gb18030") from None
         return name

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
-from blankverse.configs.effects import Remembered, marks_of
+from blankverse.configs.effects import Remembered, find_marks
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.configs.validation import flatten
 
 
-def continued_learning_rate(config: Config) -> float:
+def derive_learning_rate(config: Config) -> float:
     """Return a peak rate that is safe for pretrained weights, given a config whose rate is for random ones.
 
     The steps of Adam and Muon have a fixed size, which must fall as the width grows. Those of Adafactor and LAMB are
@@ -21,7 +21,7 @@ def continued_learning_rate(config: Config) -> float:
     return float(f"{rate:.1e}")
 
 
-def fitted_warmup(config: Config) -> float:
+def derive_warmup(config: Config) -> float:
     """Return a recipe's warm-up, cut to a tenth of the run if it is a number of steps."""
     warmup = config.optimizer.warmup
     return float(min(warmup, config.train.steps // 10)) if warmup >= 1 and config.train.steps else warmup
@@ -35,7 +35,7 @@ def with_stored_defaults(config: Config, stored: Config, objective: Settings | N
         for key in now
         if before.get(key, now[key]) != now[key]
         and config.is_inherited(key)
-        and marks_of(Remembered, config, key, objective)
+        and find_marks(Remembered, config, key, objective)
     }
     return with_values(config, kept)
 

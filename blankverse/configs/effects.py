@@ -53,7 +53,7 @@ class Remembered:
     """Marks a setting that a resumed run or a branch takes from the stored run, unless the user gives it again."""
 
 
-def fields_along(config: BaseModel, key: str, objective: Settings | None = None) -> Iterator[FieldInfo]:
+def walk_fields(config: BaseModel, key: str, objective: Settings | None = None) -> Iterator[FieldInfo]:
     """Yield the field of each group that a dotted key is in, and then its own."""
     node: Any = config
     for name in key.split("."):
@@ -64,15 +64,15 @@ def fields_along(config: BaseModel, key: str, objective: Settings | None = None)
             node = _child(node, name)
 
 
-def marks_of(kind: type[Mark], config: BaseModel, key: str, objective: Settings | None = None) -> list[Mark]:
-    return [one for field in fields_along(config, key, objective) for one in field.metadata if isinstance(one, kind)]
+def find_marks(kind: type[Mark], config: BaseModel, key: str, objective: Settings | None = None) -> list[Mark]:
+    return [one for field in walk_fields(config, key, objective) for one in field.metadata if isinstance(one, kind)]
 
 
-def disabled_by(config: BaseModel, key: str, objective: Settings | None = None) -> str | None:
+def find_disabling_key(config: BaseModel, key: str, objective: Settings | None = None) -> str | None:
     """Return the setting that leaves `key` without effect, if there is one. `objective` is that section, checked."""
     if objective is not None and is_ignored(key, objective):
         return "objective.name"
-    marks = [*marks_of(Needs, config, key, objective), *(objective.conditions.get(key, ()) if objective else ())]
+    marks = [*find_marks(Needs, config, key, objective), *(objective.conditions.get(key, ()) if objective else ())]
     return next((needs.key for needs in marks if not needs.holds(config)), None)
 
 
@@ -85,7 +85,7 @@ def is_default(config: BaseModel, key: str, objective: Settings | None = None) -
     for name in key.split("."):
         node = objective if node is config and name == "objective" else _child(node, name)
     # Null also removes an entry from a group whose entries the user names.
-    return node is None or any(node == field.default for field in list(fields_along(config, key, objective))[-1:])
+    return node is None or any(node == field.default for field in list(walk_fields(config, key, objective))[-1:])
 
 
 def _child(node: Any, name: str) -> Any:
@@ -97,7 +97,7 @@ def _child(node: Any, name: str) -> Any:
 def refuse_ineffective(config: BaseModel, keys: Iterable[str], objective: Settings | None = None) -> None:
     """Raise `UserError` if one of those keys has no effect. A key's default value asks for nothing, so it may stay."""
     for key in keys:
-        if (cause := disabled_by(config, key, objective)) and not is_default(config, key, objective):
+        if (cause := find_disabling_key(config, key, objective)) and not is_default(config, key, objective):
             value = attrgetter(cause)(config)
             spelled = value if isinstance(value, str) else json.dumps(value, default=BaseModel.model_dump)
             raise UserError(f"{key} has no effect with {cause}={spelled}. Leave it out, or change {cause}.")
@@ -106,5 +106,5 @@ def refuse_ineffective(config: BaseModel, keys: Iterable[str], objective: Settin
 def refuse_unread(config: BaseModel, keys: Iterable[str], command: str, *uses: Use) -> None:
     """Raise `UserError` if one of those keys is for another command. Pass only overrides: a file may serve several."""
     for key in keys:
-        if any(set(mark.uses).isdisjoint(uses) for mark in marks_of(UsedBy, config, key)):
+        if any(set(mark.uses).isdisjoint(uses) for mark in find_marks(UsedBy, config, key)):
             raise UserError(f"{key} has no effect on {command}. Leave it out.")

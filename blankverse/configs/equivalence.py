@@ -4,18 +4,18 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from blankverse.configs.effects import disabled_by
+from blankverse.configs.effects import find_disabling_key
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 
 _NOT_IN_THE_FORWARD_PASS = ("preset", "init", "init_std", "init_positions", "min_vocab_size")
 
 
-def computation(model: ModelConfig) -> dict[str, Any]:
+def describe_computation(model: ModelConfig) -> dict[str, Any]:
     """The settings that decide the logits, spelled out. Two models with the same compute the same."""
     pattern = model.window_pattern
     if model.is_transformer:
-        model = model.model_copy(update=(global_layers(pattern) or {}) if any(pattern) else {"window": None})
+        model = model.model_copy(update=(infer_global_layers(pattern) or {}) if any(pattern) else {"window": None})
     settings = model.architecture() | {
         "decoder_layers": model.num_decoder_layers,
         "kv_heads": model.num_kv_heads,
@@ -31,11 +31,13 @@ def computation(model: ModelConfig) -> dict[str, Any]:
     left_out = {*_NOT_IN_THE_FORWARD_PASS, *(() if model.positions == "learned" else ("max_positions",))}
     config = Config.model_construct(model=model)
     return {
-        key: value for key, value in settings.items() if key not in left_out and not disabled_by(config, f"model.{key}")
+        key: value
+        for key, value in settings.items()
+        if key not in left_out and not find_disabling_key(config, f"model.{key}")
     }
 
 
-def global_layers(windowed: tuple[bool, ...]) -> dict[str, Any] | None:
+def infer_global_layers(windowed: tuple[bool, ...]) -> dict[str, Any] | None:
     """The plainest settings under which just these layers keep to the window, if there are any."""
     for every in (None, *range(2, len(windowed))):
         for first in range(windowed.index(True) + 1):
@@ -45,9 +47,9 @@ def global_layers(windowed: tuple[bool, ...]) -> dict[str, Any] | None:
     return None
 
 
-def differences(model: ModelConfig, other: ModelConfig) -> dict[str, Any]:
+def diff_models(model: ModelConfig, other: ModelConfig) -> dict[str, Any]:
     """The settings, with the values of `other`, in which two models compute differently."""
-    ours, theirs = computation(model), computation(other)
+    ours, theirs = describe_computation(model), describe_computation(other)
     changed = {key: theirs[key] for key in theirs if key in ours and ours[key] != theirs[key]}
     # A setting that only one of them reads says nothing more, unless it is all that differs.
     changed = changed or {key: getattr(other, key) for key in sorted(ours.keys() ^ theirs.keys())}

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import field_validator
 
 from blankverse.configs.effects import used_by
-from blankverse.configs.settings import Count, CountOrZero, Settings, matching
+from blankverse.configs.settings import Count, CountOrZero, Settings, must_match
 
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _SECRET = re.compile(r"(^|_)(TOKEN|PASS|KEY)(_|$)|APIKEY|PASSW|SECRET", re.IGNORECASE)
@@ -14,7 +14,7 @@ _LOGIN_IN_A_URL = re.compile(r"://[^/\s]*:[^/\s]*@")
 
 Scheduler = Literal["local", "slurm", "gke", "tpu-vm"]
 
-Name = Annotated[str, matching(r"[A-Za-z0-9][A-Za-z0-9_.:@/-]*", "Use letters, digits and _.:@/-")]
+Name = Annotated[str, must_match(r"[A-Za-z0-9][A-Za-z0-9_.:@/-]*", "Use letters, digits and _.:@/-")]
 """Of something in a cloud. None of these characters means anything to a shell or a command's parser."""
 
 _SUBMIT, _CLOUD = used_by("local", "slurm", "gke", "tpu-vm"), used_by("gke", "tpu-vm")
@@ -38,7 +38,9 @@ class LaunchConfig(Settings):
     """For `gke`, Secrets whose keys become variables. For `tpu-vm`, Secret Manager secrets named as their variables."""
     packages: Annotated[tuple[str, ...], _SUBMIT] = ()
     """Import names of your own packages to send to the hosts, besides the objective's."""
-    sbatch: Annotated[tuple[Annotated[str, matching("-.*", "Give an option, as in --partition=gpu")], ...], _SLURM] = ()
+    sbatch: Annotated[
+        tuple[Annotated[str, must_match("-.*", "Give an option, as in --partition=gpu")], ...], _SLURM
+    ] = ()
     """More options for `slurm`, such as `[--partition=gpu, --time=24:00:00]`."""
     cpus_per_gpu: Annotated[CountOrZero | None, _SLURM] = None
     """For `slurm`, on part of a node. Unset: 8, or a GPU's share of the node if that is less. 0: the site's default."""

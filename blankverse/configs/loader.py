@@ -11,10 +11,10 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from blankverse.configs.defaults import continued_learning_rate, fitted_warmup, with_values
-from blankverse.configs.equivalence import differences, format_settings
+from blankverse.configs.defaults import derive_learning_rate, derive_warmup, with_values
+from blankverse.configs.equivalence import diff_models, format_settings
 from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig
-from blankverse.configs.schema import Config, Layer, LayerKind
+from blankverse.configs.schema import Config, Provenance, ProvenanceKind
 from blankverse.configs.validation import Tree, flatten, validate
 from blankverse.errors import UserError, suggest
 from blankverse.storage.files import read_file, resolve_path, to_path
@@ -23,7 +23,7 @@ _RECIPES = Path(__file__).with_name("recipes")
 _PATHS = ("run.dir", "run.cache_dir", "run.branch_from", "model.init_from", "data.tokenizer")
 
 
-def recipes() -> dict[str, str]:
+def list_recipes() -> dict[str, str]:
     """The name of each shipped recipe, and its description: the comment on its first line."""
     paths = sorted(_RECIPES.glob("*.yaml"))
     return {path.stem: path.read_text("utf-8").splitlines()[0].removeprefix("# ") for path in paths}
@@ -57,9 +57,9 @@ def read_config(
     if merged.replaced_model is not None:
         _check_context_is_clear(config, validate(ModelConfig, merged.replaced_model, ("model",)))
     if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
-        config = with_values(config, {"optimizer.learning_rate": continued_learning_rate(config)})
-    if config.is_inherited("optimizer.warmup") and fitted_warmup(config) != config.optimizer.warmup:
-        config = with_values(config, {"optimizer.warmup": fitted_warmup(config)})
+        config = with_values(config, {"optimizer.learning_rate": derive_learning_rate(config)})
+    if config.is_inherited("optimizer.warmup") and derive_warmup(config) != config.optimizer.warmup:
+        config = with_values(config, {"optimizer.warmup": derive_warmup(config)})
     return config
 
 
@@ -67,7 +67,7 @@ def _check_context_is_clear(config: Config, stored: ModelConfig) -> None:
     """A stored config does not say whether its context settings were the user's, or those of its own base model."""
     keys = {key for key in CONTEXT_KEYS if f"model.{key}" not in config.given}
     theirs = config.model.model_copy(update=stored.model_dump(include=keys))
-    if changed := differences(config.model, theirs):
+    if changed := diff_models(config.model, theirs):
         raise UserError(
             f"the stored config has {format_settings(changed)}, and model.init_from={config.model.init_from} has "
             f"{format_settings(config.model.model_dump(include=set(changed)))}. Give the values that you want as overrides."
@@ -85,7 +85,7 @@ def as_overrides(settings: Tree, section: str = "") -> list[str]:
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
     tree = config.model_dump(mode="json")
-    layers = dict.fromkeys(flatten(tree), Layer("stored")) if config.layers is None else config.layers
+    layers = dict.fromkeys(flatten(tree), Provenance("stored")) if config.layers is None else config.layers
     merged = _Merged(tree, layers).extended(_parse_overrides(overrides), "user")
     return validate(Config, merged.tree).with_layers(merged.layers)
 
@@ -112,7 +112,7 @@ def _locate(source: str, folder: Path) -> Path:
         return path
     if path.suffix.lower() in (".yaml", ".yml") or "/" in source:
         raise UserError(f"there is no config file {path}. `blankverse recipes` lists the built-in ones.")
-    raise UserError(f"{source} is neither a recipe nor a file. {suggest(source, recipes())}")
+    raise UserError(f"{source} is neither a recipe nor a file. {suggest(source, list_recipes())}")
 
 
 def _read_with_parents(path: Path, base: "_Merged", children: tuple[Path, ...]) -> "_Merged":
@@ -207,11 +207,11 @@ class _Merged:
     """The layers of a config so far, and which layer set each key."""
 
     tree: Tree = field(default_factory=dict)
-    layers: Mapping[str, Layer] = field(default_factory=dict)
+    layers: Mapping[str, Provenance] = field(default_factory=dict)
     replaced_model: Tree | None = None
     """The model of a stored config whose `model.init_from` has been replaced."""
 
-    def extended(self, changes: Tree, kind: LayerKind) -> "_Merged":
+    def extended(self, changes: Tree, kind: ProvenanceKind) -> "_Merged":
         """Merge, except that one objective's or one model's settings are not handed on to another."""
         base, old, new = self, flatten(self.tree), flatten(changes)
 
@@ -222,7 +222,7 @@ class _Merged:
             base = replace(base, tree=base.tree | {"objective": {}})
         if is_replaced("model.init_from"):
             base = base._for_another_model()
-        layer = Layer(kind, 1 + max((one.rank for one in self.layers.values()), default=0))
+        layer = Provenance(kind, 1 + max((one.rank for one in self.layers.values()), default=0))
         tree, layers = _merge(base.tree, changes), {**base.layers, **dict.fromkeys(new, layer)}
         # Sections that were dropped take their keys with them. Defaults that were filled in have no layer.
         return _Merged(tree, {key: layers[key] for key in flatten(tree) if key in layers}, base.replaced_model)

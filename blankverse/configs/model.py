@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from blankverse.configs.effects import TRAINING, Needs, Remembered, only, unless
 from blankverse.configs.presets import PRESETS
-from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, expecting
+from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, must_be
 from blankverse.errors import suggest
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
@@ -154,11 +154,11 @@ class ModelConfig(Settings):
     """Precision of computation; weights stay in float32. `auto`: bfloat16 on accelerators."""
     attention: Annotated[Literal["auto", "xla", "splash", "triton", "cudnn", "cudnn-packed"], _TRANSFORMER] = "auto"
     """The [attention back end](accelerators.md#attention). `auto`: the fastest correct one, measured at start-up."""
-    scan: Annotated[Literal["auto"] | bool, expecting("auto, true or false"), _TRANSFORMER] = "auto"
+    scan: Annotated[Literal["auto"] | bool, must_be("auto, true or false"), _TRANSFORMER] = "auto"
     """Compile one block and loop over it, instead of unrolling the stack. `auto`: whichever is faster."""
     remat: Annotated[Literal["auto", Remat], _LAYERED, TRAINING] = "auto"
     """[What a block recomputes](accelerators.md#remat-and-scan) in the backward pass. `auto`: the fastest that fits."""
-    loss_chunk: Annotated[Literal["auto"] | Count, expecting("auto or a whole number above 0")] = "auto"
+    loss_chunk: Annotated[Literal["auto"] | Count, must_be("auto or a whole number above 0")] = "auto"
     """Positions on each device whose logits exist at one time. `auto`: 1,024, or on a GPU up to 2 GiB of logits."""
 
     @model_validator(mode="before")

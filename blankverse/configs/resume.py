@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from blankverse.configs.data import FilesConfig
 from blankverse.configs.defaults import with_stored_defaults
-from blankverse.configs.effects import disabled_by
+from blankverse.configs.effects import find_disabling_key
 from blankverse.configs.schema import Config, OptimizerConfig
 from blankverse.configs.settings import Settings
 from blankverse.configs.validation import flatten
@@ -96,7 +96,7 @@ def _changes(old: Config, new: Config, free: list[str], objective: Settings | No
     def matters(key: str) -> bool:
         # Where the objectives differ, that is the change to report, and neither schema fits both.
         schema = objective if old.objective.name == new.objective.name else None
-        causes = [disabled_by(config, key, schema) for config in (old, new)]
+        causes = [find_disabling_key(config, key, schema) for config in (old, new)]
         return not (all(causes) or "data.tokenizer" in causes)
 
     return "\n".join(

@@ -11,7 +11,7 @@ from blankverse.configs.effects import (
     TRAINING,
     Needs,
     Remembered,
-    disabled_by,
+    find_disabling_key,
     only,
     refuse_ineffective,
     unless,
@@ -19,22 +19,22 @@ from blankverse.configs.effects import (
 )
 from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.model import ModelConfig
-from blankverse.configs.settings import Count, CountOrZero, NonNegative, Positive, Rate, Settings, Share, matching
+from blankverse.configs.settings import Count, CountOrZero, Fraction, NonNegative, Positive, Rate, Settings, must_match
 
 STALL_SECONDS = 600.0
 
-Role = Literal["embedding", "matrix", "head", "norm", "bias"]
-LayerKind = Literal["recipe", "stored", "user"]
+TrainableRole = Literal["embedding", "matrix", "head", "norm", "bias"]
+ProvenanceKind = Literal["recipe", "stored", "user"]
 
 _ADAM, _MUON = unless("optimizer.name", "adafactor"), only("optimizer.name", "muon")
 _HAS_A_PEAK = unless("optimizer.schedule", "cooldown")
 _VALIDATES = Needs("data.holdout", lambda config: config.data.has_validation)
 
 
-class Layer(NamedTuple):
+class Provenance(NamedTuple):
     """Where a value came from: a recipe, a run's resolved config, or the user's own file or override."""
 
-    kind: LayerKind
+    kind: ProvenanceKind
     rank: int = 0
     """A later layer has a higher rank."""
 
@@ -99,11 +99,15 @@ class OptimizerConfig(Settings):
     """Length of the linear warm-up: a share of `train.steps` if under 1, else a number of steps."""
     cooldown: Annotated[NonNegative, only("optimizer.schedule", "wsd")] = 0.1
     """Length of the fall in `wsd`, counted like `warmup`."""
-    final_ratio: Annotated[Share, unless("optimizer.schedule", "inverse_sqrt")] = 0.1
+    final_ratio: Annotated[Fraction, unless("optimizer.schedule", "inverse_sqrt")] = 0.1
     """Where cosine, linear and wsd end, as a share of the peak; and cooldown, as a share of its start."""
     weight_decay: Annotated[NonNegative, unless("optimizer.decay_roles", ())] = 0.1
     """Decoupled decay, multiplied by the learning rate."""
-    decay_roles: Annotated[tuple[Role, ...], unless("optimizer.weight_decay", 0)] = ("embedding", "matrix", "head")
+    decay_roles: Annotated[tuple[TrainableRole, ...], unless("optimizer.weight_decay", 0)] = (
+        "embedding",
+        "matrix",
+        "head",
+    )
     """The roles of the parameters that decay."""
     beta1: Annotated[Rate, _ADAM] = 0.9
     """AdamW's momentum."""
@@ -140,7 +144,7 @@ class MeshConfig(Settings):
 
 
 class ClusterConfig(Settings):
-    coordinator: Annotated[str, matching(r"\S+:\d+", "Give ADDRESS:PORT")] | None = None
+    coordinator: Annotated[str, must_match(r"\S+:\d+", "Give ADDRESS:PORT")] | None = None
     """`ADDRESS:PORT` of host 0. Unset: the hosts are found from the variables of TPU pods, Slurm or Kubernetes."""
     hosts: Count | None = None
     """With `coordinator`: the number of processes."""
@@ -176,7 +180,7 @@ class CheckpointConfig(Settings):
     keep_every: Annotated[Count | None, Remembered()] = None
     """Also save multiples of this step, and keep them for good."""
     best: Annotated[
-        Annotated[str, matching("validation_.*", "Name a figure such as validation_loss")] | None, _VALIDATES
+        Annotated[str, must_match("validation_.*", "Name a figure such as validation_loss")] | None, _VALIDATES
     ] = None
     """A figure such as `validation_loss`. The step with its best value is kept, and is the one that commands use."""
 
@@ -219,20 +223,20 @@ class Config(Settings):
     log: Annotated[LogConfig, TRAINING] = LogConfig()
     eval: Annotated[EvalConfig, _VALIDATES, TRAINING] = EvalConfig()
 
-    _layers: Mapping[str, Layer] | None = PrivateAttr(None)
+    _layers: Mapping[str, Provenance] | None = PrivateAttr(None)
 
     def __eq__(self, other: object) -> bool:
         """Compare the settings, wherever they came from."""
         return isinstance(other, Config) and self.__dict__ == other.__dict__
 
-    def with_layers(self, layers: Mapping[str, Layer]) -> Self:
+    def with_layers(self, layers: Mapping[str, Provenance]) -> Self:
         """Record which layer set each key. A config that was built in Python has no such record."""
         config = self.model_copy()
         config._layers = layers
         return config
 
     @property
-    def layers(self) -> Mapping[str, Layer] | None:
+    def layers(self) -> Mapping[str, Provenance] | None:
         return self._layers
 
     @property
@@ -243,12 +247,14 @@ class Config(Settings):
     def check_effects(self, objective: Settings) -> None:
         """Refuse a setting of the user's that has no effect, unless a later file or override switched it off."""
         ranks = {key: layer.rank for key, layer in (self._layers or {}).items()}
-        keys = [key for key in self.given if ranks.get(disabled_by(self, key, objective) or key, 0) <= ranks[key]]
+        keys = [
+            key for key in self.given if ranks.get(find_disabling_key(self, key, objective) or key, 0) <= ranks[key]
+        ]
         refuse_ineffective(self, keys, objective)
 
     def is_inherited(self, key: str) -> bool:
         """Whether a key has a recipe's value or a default."""
-        return self._layers is not None and self._layers.get(key, Layer("recipe")).kind == "recipe"
+        return self._layers is not None and self._layers.get(key, Provenance("recipe")).kind == "recipe"
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -23,10 +23,10 @@ CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-def matching(pattern: str, hint: str) -> AfterValidator:
+def must_match(pattern: str, hint: str) -> AfterValidator:
     """Pydantic's own message would show the user a regular expression."""
 
     def check(text: str) -> str:
@@ -37,7 +37,7 @@ def matching(pattern: str, hint: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def expecting(description: str) -> WrapValidator:
+def must_be(description: str) -> WrapValidator:
     """Give a union of types one error message. Pydantic reports each member, under a key that names it."""
 
     def check(value: Any, validate: Callable[[Any], Any]) -> Any:
@@ -49,7 +49,7 @@ def expecting(description: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-def share_or_count(value: float, whole: int) -> int:
+def resolve_count(value: float, whole: int) -> int:
     """Read a setting that is a share of `whole` when under 1, and otherwise a count."""
     return round(value * whole if value < 1 else value)
 

@@ -22,7 +22,7 @@ def validate(schema: type[Schema], values: Tree, section: tuple[str, ...] = ()) 
         raise UserError(_explain(first, schema, section)) from None
 
 
-def from_flags(schema: type[Schema], **flags: object) -> Schema:
+def validate_flags(schema: type[Schema], **flags: object) -> Schema:
     """As `validate`, but a message spells a setting as a command's flag."""
     try:
         return validate(schema, flags)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from blankverse.configs.effects import unless
-from blankverse.configs.settings import Settings, Share
+from blankverse.configs.settings import Fraction, Settings
 from blankverse.data_pipeline.readers.long_text import Document, iter_chunks
 from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS, Ids, Tokenizer
@@ -32,9 +32,9 @@ Part = TypeVar("Part")
 
 
 class FimSettings(Settings):
-    fim_rate: Share | None = 0.5
+    fim_rate: Fraction | None = 0.5
     """The chance that a text is rearranged. At 0 the tokenizer still gets the sentinels, and at `null` it does not."""
-    spm_share: Annotated[Share, unless("objective.fim_rate", None)] = 0.5
+    spm_share: Annotated[Fraction, unless("objective.fim_rate", None)] = 0.5
     """The chance that its suffix then comes first (SPM), and not its prefix (PSM)."""
     spm_layout: Annotated[SpmLayout, unless("objective.fim_rate", None), unless("objective.spm_share", 0)] = "joined"
     """PRE SUF suffix MID prefix middle, or if `split`, SUF suffix PRE prefix MID middle."""

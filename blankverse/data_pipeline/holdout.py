@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blankverse.configs.data import DataConfig, source_section
-from blankverse.configs.settings import share_or_count
+from blankverse.configs.settings import resolve_count
 from blankverse.data_pipeline.mixture import BranchPoint, TokenRanges, source_key
 from blankverse.data_pipeline.shuffle import hashed
 from blankverse.data_pipeline.stores.store import TokenStore
@@ -35,7 +35,7 @@ class Split(NamedTuple):
     def of(cls, name: str, store: TokenStore, holdout: float, origin: BranchPoint) -> "Split":
         """Split a source as the run at `origin` did, if it has read that source."""
         total = store.num_tokens
-        trained = total - share_or_count(holdout, total)
+        trained = total - resolve_count(holdout, total)
         if trained <= 0:
             raise UserError(
                 f"{source_section(name)}.holdout={holdout:g} leaves nothing to train on: the "

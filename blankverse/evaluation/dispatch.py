@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blankverse.baselines import evaluation
+from blankverse.baselines.dispatch import has_ngrams
 from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.baselines.settings import is_baseline
-from blankverse.baselines.using import has_ngrams
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import with_overrides

@@ -9,7 +9,7 @@ import grain
 import numpy as np
 
 from blankverse.configs.data import DataConfig
-from blankverse.configs.settings import share_or_count
+from blankverse.configs.settings import resolve_count
 from blankverse.data_pipeline.batches import Field, HostBatch, with_row_fields
 from blankverse.data_pipeline.loader import EVERY_ROW, VALIDATION_SEED, RowLoader, Rows
 from blankverse.data_pipeline.mixture import BranchPoint, Mixture
@@ -138,7 +138,7 @@ class ExampleLoader(RowLoader):
 
 def _divided(examples: Sequence[Any], holdout: float) -> tuple[list[Any], list[Any]]:
     """Those to train on, and those held out, which are drawn from all through the files."""
-    count = share_or_count(holdout, len(examples))
+    count = resolve_count(holdout, len(examples))
     if count >= len(examples):
         raise UserError(
             f"data.holdout={holdout:g} leaves nothing to train on: there are {len(examples):,} examples. Lower it."

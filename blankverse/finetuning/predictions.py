@@ -10,7 +10,7 @@ import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
-from blankverse.configs.effects import UsedBy, marks_of, refuse_ineffective
+from blankverse.configs.effects import UsedBy, find_marks, refuse_ineffective
 from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.pieces import Answer
 from blankverse.data_pipeline.readers.options import DATA_FLAG
@@ -55,7 +55,7 @@ def check_overrides(objective: Objective, overrides: Sequence[str]) -> None:
     """Refuse an override that the task does not read, or reads only in training."""
     refuse_ineffective(objective.config, keys := override_keys(overrides), objective.settings)
     for key in keys:
-        if any("scoring" not in mark.uses for mark in marks_of(UsedBy, objective.config, key, objective.settings)):
+        if any("scoring" not in mark.uses for mark in find_marks(UsedBy, objective.config, key, objective.settings)):
             raise UserError(f"{key} has no effect on a trained model's scores. Leave it out.")
 
 

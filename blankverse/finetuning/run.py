@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from blankverse.baselines import using as baselines
+from blankverse.baselines import dispatch as baselines
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.checkpoint.export import check_destination, export_model
 from blankverse.checkpoint.loader import with_model

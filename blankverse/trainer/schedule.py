@@ -6,7 +6,7 @@ from typing import Self
 
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.configs.schema import OptimizerConfig
-from blankverse.configs.settings import share_or_count
+from blankverse.configs.settings import resolve_count
 from blankverse.data_pipeline.mixture import BranchPoint
 
 
@@ -24,7 +24,7 @@ class LearningRateSchedule:
 
     @property
     def warmup(self) -> int:
-        return share_or_count(self.config.warmup, self.steps)
+        return resolve_count(self.config.warmup, self.steps)
 
     @property
     def decay_start(self) -> int:
@@ -32,7 +32,7 @@ class LearningRateSchedule:
         if self.config.schedule == "cooldown":
             return self.origin.step
         if self.config.schedule == "wsd":
-            return max(self.warmup, 1, self.steps - share_or_count(self.config.cooldown, self.steps))
+            return max(self.warmup, 1, self.steps - resolve_count(self.config.cooldown, self.steps))
         return max(self.warmup, 1)
 
     def __call__(self, step: int) -> float:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import blankverse
 from blankverse.baselines.ngram.arpa import write_arpa
-from blankverse.baselines.ngram.counting import fit
+from blankverse.baselines.ngram.counts import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.baselines.settings import Baseline, NgramSettings
 from blankverse.checkpoint.metadata import RunMetadata

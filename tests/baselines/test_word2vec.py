@@ -12,7 +12,7 @@ from scipy.special import expit
 
 import blankverse
 from blankverse.baselines.settings import Word2VecSettings
-from blankverse.baselines.word2vec.batches import Centres, keep_chances
+from blankverse.baselines.word2vec.batches import CenterBatcher, keep_chances
 from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
 from blankverse.checkpoint.run_folder import RunFolder
@@ -23,7 +23,7 @@ COUNTS = np.array([0, 40, 20, 10, 10, 5, 3, 1])
 
 
 def batch_of(documents, seq_len=40, **settings):
-    centres = Centres(Word2VecSettings(**{"subsample": 0, **settings}), COUNTS, seq_len)
+    centres = CenterBatcher(Word2VecSettings(**{"subsample": 0, **settings}), COUNTS, seq_len)
     return centres.make_batch(raw_rows(centres.row_shape, documents)).arrays
 
 

@@ -5,7 +5,7 @@ import pytest
 import blankverse
 from blankverse import UserError, load_config
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.configs.loader import read_config, recipes, to_yaml
+from blankverse.configs.loader import list_recipes, read_config, to_yaml
 from blankverse.configs.model import ModelConfig
 from blankverse.parallel.axes import resolve_mesh_shape
 from blankverse.trainer.schedule import LearningRateSchedule
@@ -62,7 +62,7 @@ def test_a_stored_config_whose_context_differs_from_the_new_models_is_ambiguous(
     assert read(stored, "model.init_from=large", *(f"model.{one}" for one in wanted)).model.rope_factor == 4
 
 
-@pytest.mark.parametrize("recipe", [name for name in recipes() if not name.startswith("ngram")])
+@pytest.mark.parametrize("recipe", [name for name in list_recipes() if not name.startswith("ngram")])
 def test_every_recipe_reaches_its_peak_rate_in_a_short_run(recipe):
     config = load_config(recipe, ["train.steps=50"])
     assert max(map(LearningRateSchedule(config.optimizer, 50), range(1, 11))) == config.optimizer.learning_rate

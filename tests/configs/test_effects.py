@@ -18,7 +18,7 @@ import pytest
 import blankverse
 from blankverse import Config, UserError
 from blankverse.configs.data import UNNAMED, FilesConfig, NewTokenizer
-from blankverse.configs.effects import fields_along
+from blankverse.configs.effects import walk_fields
 from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.loader import to_yaml, with_overrides
 from blankverse.configs.settings import Settings
@@ -97,7 +97,7 @@ DOCUMENTS = random_documents([3, 9, 40, 70, 150, 25] * 12)
 
 def other_values(config, settings, key):
     """Values that the key does not have, and that are not its default."""
-    (*_, field), now = fields_along(config, key, settings), flatten(config.model_dump(mode="json"))[key]
+    (*_, field), now = walk_fields(config, key, settings), flatten(config.model_dump(mode="json"))[key]
     if key in VALUES:
         return VALUES[key]
     if typing.get_origin(field.annotation) is typing.Literal:

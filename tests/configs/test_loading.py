@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from blankverse import Config, UserError, load_config
 from blankverse.baselines.settings import BASELINES
-from blankverse.configs.loader import recipes, to_yaml
+from blankverse.configs.loader import list_recipes, to_yaml
 from blankverse.configs.resume import check_resumable
 from blankverse.configs.validation import flatten
 from blankverse.objectives.registry import objectives
@@ -21,7 +21,7 @@ def test_resolved_recipes_match_their_golden_dump():
     """So that a changed default shows in review. UPDATE_GOLDEN=1 rewrites the dump."""
     defaults = flatten(Config().model_dump(mode="json"))
     resolved = {"defaults": defaults}
-    for name in recipes():
+    for name in list_recipes():
         settings = flatten(load_config(name).model_dump(mode="json"))
         resolved[name] = {key: value for key, value in settings.items() if value != defaults.get(key, ...)}
     if os.environ.get("UPDATE_GOLDEN"):
@@ -30,8 +30,8 @@ def test_resolved_recipes_match_their_golden_dump():
 
 
 def test_every_objective_has_a_tiny_recipe_and_a_paper_scale_one():
-    tiny = {load_config(name).objective.name for name in recipes() if name.endswith("-tiny")}
-    large = {config.objective.name for config in map(load_config, recipes()) if config.train.steps > 100_000}
+    tiny = {load_config(name).objective.name for name in list_recipes() if name.endswith("-tiny")}
+    large = {config.objective.name for config in map(load_config, list_recipes()) if config.train.steps > 100_000}
     # These papers' runs were short, or had no steps at all.
     short = {
         load_config(name).objective.name for name in ("nplm-brown", "ngram-kneser-ney", "cbow-news", "skipgram-news")
@@ -39,7 +39,7 @@ def test_every_objective_has_a_tiny_recipe_and_a_paper_scale_one():
     assert tiny == large | short == {*objectives(), *BASELINES}
 
 
-@pytest.mark.parametrize("recipe", recipes())
+@pytest.mark.parametrize("recipe", list_recipes())
 def test_a_dumped_config_loads_back_the_same(recipe, tmp_path):
     config = load_config(recipe, ["checkpoint.keep=null"])
     (tmp_path / "dumped.yaml").write_text(to_yaml(config))

@@ -11,7 +11,7 @@ import transformers
 
 import blankverse
 from blankverse import Tokens, UserError
-from blankverse.configs.equivalence import computation
+from blankverse.configs.equivalence import describe_computation
 from blankverse.huggingface.families import FAMILIES
 from blankverse.huggingface.reader import _read_config
 from tests.huggingface.support import PUBLISHED, VOCAB_SIZE, both_logits, edit_config, publish
@@ -33,7 +33,7 @@ def test_a_config_means_the_same_with_its_defaults_spelled_out_or_left_out(model
     spelled = transformers.AutoConfig.for_model(model_type, **needed).to_dict()
     required = ["model_type", "vocab_size", *(key.name for key in family.keys.values() if key.default is ...)]
     full, bare = read(spelled), read({key: spelled[key] for key in required} | needed)
-    assert computation(full) == computation(bare)
+    assert describe_computation(full) == describe_computation(bare)
     for key in ("max_positions", "dropout", "attention_dropout"):
         assert getattr(full, key) == getattr(bare, key)
 

@@ -10,7 +10,7 @@ import pytest
 
 import blankverse
 from blankverse.baselines.settings import is_baseline
-from blankverse.configs.loader import recipes
+from blankverse.configs.loader import list_recipes
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.errors import UserError
 from blankverse.kernels.attention import autotune
@@ -162,7 +162,10 @@ def test_a_run_through_the_triton_kernel_has_xlas_losses_and_resumes_exactly(job
 
 @pytest.mark.parametrize(
     "recipe",
-    [pytest.param(name, marks=[pytest.mark.wide] * (name not in ("ul2-20b", "electra-tiny"))) for name in recipes()],
+    [
+        pytest.param(name, marks=[pytest.mark.wide] * (name not in ("ul2-20b", "electra-tiny")))
+        for name in list_recipes()
+    ],
 )
 def test_every_transformer_recipe_but_xlnet_has_a_fused_kernel_on_a_gpu(recipe):
     config = blankverse.load_config(

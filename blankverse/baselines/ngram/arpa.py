@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from blankverse.baselines.ngram.model import Ngrams
-from blankverse.baselines.spelling import words_of
+from blankverse.baselines.vocabulary import words_of
 
 _NEVER = -99.0
 _LINES_A_WRITE = 2**18

@@ -20,7 +20,7 @@ LAST_KEY = np.iinfo(np.int64).max
 """It ends each order, with a back-off of 1. A search then never runs off the end, and `ABSENT` is its place."""
 
 
-class Order(NamedTuple):
+class NgramTable(NamedTuple):
     keys: Int[np.ndarray, " ngrams+1"]
     log_chances: Float[np.ndarray, " ngrams+1"]
     log_backoffs: Float[np.ndarray, " _"]
@@ -35,12 +35,12 @@ class Order(NamedTuple):
 class Ngrams:
     """The id after the tokenizer's last stands for a document's start, since a tokenizer's BOS may also be its EOS."""
 
-    orders: Sequence[Order]
+    orders: Sequence[NgramTable]
     tokenizer: Tokenizer
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], order: int, tokenizer: Tokenizer) -> "Ngrams":
-        orders = [Order(*(arrays[f"{n}.{name}"] for name in Order._fields)) for n in range(1, order + 1)]
+        orders = [NgramTable(*(arrays[f"{n}.{name}"] for name in NgramTable._fields)) for n in range(1, order + 1)]
         return cls(orders, tokenizer)
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -47,7 +47,7 @@ def word_spans(text: str) -> list[tuple[int, int]]:
     return [one.span() for one in found if "'" not in one[0]]
 
 
-class Procedure(Settings):
+class ClozeSettings(Settings):
     every: Count = 5
     offset: CountOrZero | None = None
     """Unset: each in turn, so that every word is deleted once."""
@@ -80,8 +80,8 @@ class _Blank(NamedTuple):
     ids: tuple[int, ...]
 
 
-def cloze(
-    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], procedure: Procedure
+def score_cloze(
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], procedure: ClozeSettings
 ) -> list[Passage]:
     if not (procedure.offset or 0) < procedure.every > 1:
         raise UserError("--every must be at least 2, and --offset under it.")
@@ -105,7 +105,7 @@ def cloze(
 
 
 class _Reader:
-    def __init__(self, source: PretrainedModel, config: Config, procedure: Procedure) -> None:
+    def __init__(self, source: PretrainedModel, config: Config, procedure: ClozeSettings) -> None:
         if source.model.task != "masked-lm":
             raise UserError(f"{source.name} fills no masks. Use a masked LM, such as google-bert/bert-base-uncased.")
         self._runner, self._procedure = make_plain_runner(source, config), procedure

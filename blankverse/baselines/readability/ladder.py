@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from blankverse.baselines.logprobs import LogProbScorer
-from blankverse.baselines.ngram.counting import fit
+from blankverse.baselines.ngram.counts import fit
 from blankverse.baselines.ngram.model import framed
 from blankverse.baselines.readability.held_out import held_out_passages
-from blankverse.baselines.readability.shannon import Game, entropies
+from blankverse.baselines.readability.shannon import GameResult, compute_entropies
 from blankverse.baselines.settings import NgramSettings
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
@@ -34,7 +34,7 @@ _ALL_OF_UNICODE = 2**21
 
 
 @dataclass(frozen=True)
-class Text:
+class ScoredText:
     whole: str
     alphabet: Alphabet
     is_scored: Bool[np.ndarray, " characters"]
@@ -48,7 +48,7 @@ class Text:
         alphabet: Alphabet,
         count: int | None,
         models: Sequence[str],
-    ) -> "Text":
+    ) -> "ScoredText":
         """Score `count` characters: of those that `models` held out if any trained on this text, or else its last."""
         if not files:
             raise UserError("no file is named. Give the text before any KEY=VALUE.")
@@ -133,7 +133,7 @@ class Rung(NamedTuple):
     """Shannon's F, from the counts of the whole text."""
 
 
-def climb(text: Text, models: Sequence[str]) -> list[Rung]:
+def compute_ladder(text: ScoredText, models: Sequence[str]) -> list[Rung]:
     def of_model(source: PretrainedModel) -> Rung:
         reader = LogProbScorer(source)
         return Rung(source.name, _bits(reader.log_chances(text.spelt_by(reader)), text))
@@ -145,7 +145,7 @@ def climb(text: Text, models: Sequence[str]) -> list[Rung]:
     places = np.zeros(_ALL_OF_UNICODE, np.int32)
     places[_codes(tokenizer.decode(ordinary))] = np.arange(len(ordinary))
     symbols = places[_codes(text.whole)]
-    ids, counted = ordinary[symbols], entropies(symbols, len(ordinary), len(_NAMES) - 1)
+    ids, counted = ordinary[symbols], compute_entropies(symbols, len(ordinary), len(_NAMES) - 1)
     masks = ~text.is_scored, text.is_scored
     rest, scored = (framed(ids[mask], np.diff(_spans(mask)).ravel(), tokenizer, ends=False) for mask in masks)
     fitted = (
@@ -155,13 +155,13 @@ def climb(text: Text, models: Sequence[str]) -> list[Rung]:
     return [*map(Rung, _NAMES, bits, counted), *others]
 
 
-def as_table(rungs: Sequence[Rung], text: Text) -> Table:
+def make_table(rungs: Sequence[Rung], text: ScoredText) -> Table:
     rows = [[one.name, f"{one.bits:.2f}", "" if one.counted is None else f"{one.counted:.2f}"] for one in rungs]
     header = ["Model", f"On {text.num_scored:,} held out", f"Counted on all {len(text.whole):,}"]
     return Table("Bits a character", header, rows)
 
 
-def game_of(source: PretrainedModel, text: Text) -> Game:
+def play_with_model(source: PretrainedModel, text: ScoredText) -> GameResult:
     reader = LogProbScorer(source)
     tokenizer = reader.tokenizer
     if any(len(tokenizer.spell([index])) != 1 for index in tokenizer.ordinary_ids):
@@ -169,12 +169,12 @@ def game_of(source: PretrainedModel, text: Text) -> Game:
             f"the game is to guess characters, and {source.name} has longer tokens. "
             "Train a model with data.kind=letters, or use `blankverse ladder`."
         )
-    return Game.of(np.concatenate([reader.ranks(ids) for ids in text.spelt_by(reader)]))
+    return GameResult.of(np.concatenate([reader.ranks(ids) for ids in text.spelt_by(reader)]))
 
 
 def _codes(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def _bits(log_chances: np.ndarray, text: Text) -> float:
+def _bits(log_chances: np.ndarray, text: ScoredText) -> float:
     return float(-log_chances.sum() / math.log(2) / text.num_scored)

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Int
 from scipy.stats import entropy
 
-from blankverse.baselines.ngram.counting import count
+from blankverse.baselines.ngram.counts import count
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 
 
-def entropies(symbols: Ids, size: int, order: int) -> list[float]:
+def compute_entropies(symbols: Ids, size: int, order: int) -> list[float]:
     """F0 to F(order), in bits: of a symbol given the N - 1 before it, by the text's own counts."""
     bits = [math.log2(size)]
     for keys, counts, _ in count(np.append(size, symbols).astype(np.int32), order, size):
@@ -20,7 +20,7 @@ def entropies(symbols: Ids, size: int, order: int) -> list[float]:
     return bits
 
 
-class Game(NamedTuple):
+class GameResult(NamedTuple):
     characters: int
     shares: list[float]
     """Of the characters that were found at the first guess, at the second, and so on."""
@@ -29,14 +29,14 @@ class Game(NamedTuple):
     upper: float
 
     @classmethod
-    def of(cls, guesses: Int[np.ndarray, " characters"]) -> "Game":
+    def of(cls, guesses: Int[np.ndarray, " characters"]) -> "GameResult":
         shares = np.bincount(guesses)[1:] / len(guesses)
         tries = np.arange(1, len(shares) + 1)
         lower = np.sum(tries * -np.diff(shares, append=0) * np.log2(tries))
         return cls(len(guesses), shares.tolist(), float(lower), float(entropy(shares, base=2)))
 
 
-def played(
+def play(
     text: str, places: Int[np.ndarray, " rounds"], context: int, guess: Callable[[str, str], str]
 ) -> Iterator[int]:
     """The guesses that each place takes. `guess` gets the text before it and the wrong guesses so far; "" gives up."""

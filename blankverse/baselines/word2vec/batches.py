@@ -19,7 +19,7 @@ def keep_chances(counts: Int[np.ndarray, " words"], threshold: float) -> Float[n
     return np.minimum(1, np.sqrt(ratio) + ratio if threshold else 1) * (counts > 0)
 
 
-class Centres:
+class CenterBatcher:
     """Words that are unknown or dropped leave no gap, so windows reach past them. None crosses a row's edge."""
 
     def __init__(self, settings: Word2VecSettings, counts: Int[np.ndarray, " words"], seq_len: int) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float, Int
 
-from blankverse.baselines.spelling import words_of
+from blankverse.baselines.vocabulary import words_of
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError, suggest
 

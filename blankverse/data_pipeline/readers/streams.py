@@ -14,7 +14,7 @@ from typing import IO
 
 import webencodings
 
-from blankverse.configs.encodings import encoding_named
+from blankverse.configs.data import lookup_encoding
 from blankverse.data_pipeline.readers.errors import NotTextError, ParseError
 from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder
 from blankverse.data_pipeline.readers.options import ReadOptions
@@ -145,7 +145,7 @@ class TextStream:
     def _decode(self, content: Iterator[bytes], keep_line_ends: bool) -> Iterator[str]:
         line, line_ends = 1, io.IncrementalNewlineDecoder(None, not keep_line_ends)
         try:
-            chunks, encoding = webencodings.iter_decode(content, encoding_named(self.encoding), "blankverse.mark")
+            chunks, encoding = webencodings.iter_decode(content, lookup_encoding(self.encoding), "blankverse.mark")
             self.encoding = encoding.name
             for chunk in map(line_ends.decode, chunks):
                 line += chunk.count("\n")

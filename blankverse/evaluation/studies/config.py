@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from blankverse.configs.loader import as_overrides, read_yaml, recipes
-from blankverse.configs.settings import Count, Positive, Settings, matching
+from blankverse.configs.loader import as_overrides, list_recipes, read_yaml
+from blankverse.configs.settings import Count, Positive, Settings, must_match
 from blankverse.configs.validation import Tree, validate
 from blankverse.errors import UserError, suggest
 from blankverse.finetuning.defaults import TaskName
@@ -16,7 +16,7 @@ from blankverse.finetuning.defaults import TaskName
 _STUDIES = Path(__file__).with_name("files")
 _TASK_FLAG = re.compile(r"(\w+)=(.+)", re.DOTALL)
 
-Name = Annotated[str, matching(r"\w[\w.-]*", "Use letters, digits and _.-")]
+Name = Annotated[str, must_match(r"\w[\w.-]*", "Use letters, digits and _.-")]
 
 
 class Downstream(Settings):
@@ -66,7 +66,7 @@ def read_study(sources: Sequence[str], *, flops: Sequence[float], seeds: int | N
     )
     tree = read_yaml(path) if path.is_file() else {}
     if "arms" not in tree:
-        if len(sources) == 1 and not path.is_file() and first not in recipes():
+        if len(sources) == 1 and not path.is_file() and first not in list_recipes():
             raise UserError(f"{first} is no study, recipe or file. {suggest(first, list_studies())}")
         tree = {"arms": _arms(sources)}
     elif len(sources) > 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from blankverse.checkpoint.loader import read_architecture
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.configs.effects import disabled_by, refuse_ineffective
+from blankverse.configs.effects import find_disabling_key, refuse_ineffective
 from blankverse.configs.loader import as_overrides, override_keys, read_config
 from blankverse.configs.validation import flatten
 from blankverse.errors import RunError, UserError
@@ -43,7 +43,7 @@ def plan_study(study: Study, overrides: Sequence[str], out: Path) -> list[StudyT
         except UserError as error:
             raise UserError(f"in the arm {arm}, {error}") from None
     for key in override_keys([*as_overrides(study.settings), *overrides]):  # A shared setting need only serve one arm.
-        if all(disabled_by(one.config, key, one.settings) for one in objectives.values()):
+        if all(find_disabling_key(one.config, key, one.settings) for one in objectives.values()):
             refuse_ineffective(objective.config, [key], objective.settings)
     trials = plan_trials(study, arms, out)
     for name, test in study.cross_tests.items():

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from blankverse.configs.equivalence import global_layers
+from blankverse.configs.equivalence import infer_global_layers
 from blankverse.configs.model import ModelConfig
 from blankverse.errors import UserError
 from blankverse.huggingface.families.family import Json, check_assumptions, unsupported
@@ -77,7 +77,7 @@ def read_layer_types(config: Json, usual: Sequence[bool], window: int | None) ->
     windowed = tuple(usual if types is None else (one == "sliding_attention" for one in types))
     if window is None or not any(windowed):
         return {"window": None, "global_every": None}
-    settings = global_layers(windowed)
+    settings = infer_global_layers(windowed)
     if settings is None:
         raise unsupported("layer_types", types)
     return {"window": window} | settings

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from blankverse.configs.equivalence import computation, differences, format_settings
+from blankverse.configs.equivalence import describe_computation, diff_models, format_settings
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.presets import PRESETS
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
@@ -76,7 +76,7 @@ class Family(ABC):
 
     def write(self, model: ModelConfig) -> dict[str, Any]:
         """Its part of config.json."""
-        values = model.model_dump() | {"head_activation": model.activation} | computation(model)
+        values = model.model_dump() | {"head_activation": model.activation} | describe_computation(model)
         return {
             key.name: ACTIVATION_NAMES[values[ours]] if ours.endswith("activation") else values[ours]
             for ours, key in self.keys.items()
@@ -105,7 +105,7 @@ class Family(ABC):
             return "a model.width that model.heads divides"
         model = self.recast(model, tokenizer)
         settings = self.read(self.write(model))
-        needs = differences(model, ModelConfig.model_construct(**(PRESETS[settings["preset"]] | settings)))
+        needs = diff_models(model, ModelConfig.model_construct(**(PRESETS[settings["preset"]] | settings)))
         return format_settings(needs) or None
 
 

@@ -17,7 +17,7 @@ import pydantic
 from jaxtyping import Bool, Float
 
 from blankverse.configs.effects import Remembered
-from blankverse.configs.settings import Count, NonNegative, Settings, Share, share_or_count
+from blankverse.configs.settings import Count, Fraction, NonNegative, Settings, resolve_count
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
@@ -35,7 +35,7 @@ PerRow = Float[np.ndarray, " rows"]
 class DiffusionSettings(Settings):
     strata: Annotated[Count | None, Remembered()] = None
     """Noise levels are stratified within groups of this many rows. Unset: the batch size. 1: no stratification."""
-    short_share: Share = 0.0
+    short_share: Fraction = 0.0
     """The chance that a row is cut to a uniform length, so that the model learns short ones too."""
 
     def for_batch_size(self, batch_size: int) -> Self:
@@ -151,7 +151,7 @@ class DiscreteHost(DiffusionHost):
     def prompt_lengths(self, rows: RawRows) -> list[int] | None:
         share, end = self.settings.prompt_length, self.settings.prompt_end
         if end is None:
-            return [share_or_count(share, length) for length in rows.texts().lengths.tolist()] if share else None
+            return [resolve_count(share, length) for length in rows.texts().lengths.tolist()] if share else None
         lengths = []
         for row, column, length in zip(*rows.texts(), strict=True):
             spelt = [self.tokenizer.spellings[index] for index in rows.tokens[row, column : column + length].tolist()]

@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple, Self
 import numpy as np
 import pydantic
 
-from blankverse.configs.settings import Share
+from blankverse.configs.settings import Fraction
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import DRAWS, Fim, FimSettings, Parts
 from blankverse.data_pipeline.rows import RawRows
@@ -27,7 +27,7 @@ _ADDED = 4
 
 
 class RowFimSettings(FimSettings):
-    fim_rates: dict[str, Share] = {}  # noqa: RUF012
+    fim_rates: dict[str, Fraction] = {}  # noqa: RUF012
     """For a source or a validation set, its own rate."""
 
     @pydantic.field_validator("fim_rates", mode="before")

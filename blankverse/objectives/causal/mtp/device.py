@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Int
 
 from blankverse.configs.model import ModelConfig
-from blankverse.configs.settings import share_or_count
+from blankverse.configs.settings import resolve_count
 from blankverse.data_pipeline.batches import Field
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Embeddings
@@ -59,7 +59,7 @@ class MtpDevice(FimDevice):
         settings, is_parallel = self.settings, self.settings.heads == "parallel"
         if term == self.term:
             return 1.0
-        is_late = settings.weight_until is not None and step > share_or_count(settings.weight_until, steps)
+        is_late = settings.weight_until is not None and step > resolve_count(settings.weight_until, steps)
         weight = settings.final_weight if is_late else settings.weight
         weight = (1.0 if is_parallel else 0.3) if weight is None else weight
         return weight if is_parallel else weight / settings.depth

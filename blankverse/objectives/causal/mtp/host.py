@@ -4,13 +4,13 @@ from typing import Literal, Self
 
 import pydantic
 
-from blankverse.configs.settings import Count, NonNegative, Share
+from blankverse.configs.settings import Count, Fraction, NonNegative
 from blankverse.errors import UserError
 from blankverse.objectives.causal.fim.host import FimHost, RowFimSettings
 
 
 class MtpSettings(RowFimSettings):
-    fim_rate: Share | None = None
+    fim_rate: Fraction | None = None
     """Set it to train on rearranged texts too."""
     heads: Literal["parallel", "sequential"] = "parallel"
     """Meta's, which stand beside the last block, or DeepSeek-V3's, each of which reads the one before and its token."""

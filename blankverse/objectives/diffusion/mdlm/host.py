@@ -7,7 +7,7 @@ import numpy as np
 import pydantic
 
 from blankverse.configs.effects import only
-from blankverse.configs.settings import Count, Share
+from blankverse.configs.settings import Count, Fraction
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.objectives.diffusion.host import DiscreteHost, DiscreteSettings, Flags, PerRow
@@ -27,7 +27,7 @@ class MdlmSettings(DiscreteSettings):
 class LladaSettings(MdlmSettings):
     strata: Count | None = 1
     """LLaDA's times are independent."""
-    short_share: Share = 0.01
+    short_share: Fraction = 0.01
     """And one row in a hundred is short."""
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 import pydantic
 
 from blankverse.configs.effects import only, unless
-from blankverse.configs.settings import Count, Settings, Share
+from blankverse.configs.settings import Count, Fraction, Settings
 
 Masking = Literal["token", "word", "ngram", "span", "nth-word"]
 PairFormat = Literal["segment-pair", "sentence-pair"]
@@ -27,15 +27,15 @@ class MlmSettings(Settings):
     """For `nth-word`, in place of `rate`."""
     copies: Count | None = None
     """Static masking: each row has this many forms, which it takes in turn. Unset: a new one in each epoch."""
-    mask_share: Share = 0.8
+    mask_share: Fraction = 0.8
     """The chance that a selected token becomes MASK."""
-    random_share: Share = 0.1
+    random_share: Fraction = 0.1
     """The chance that it becomes a random ordinary token. Otherwise it stays."""
     format: Format = "documents"
     """How text is laid out: cut anywhere, or in one of RoBERTa's four formats of whole sentences."""
     sentence_slack: Annotated[Count | None, unless("objective.format", "documents")] = None
     """The most tokens that move to the next row to keep a sentence whole. Unset: an eighth of a row, up to 48."""
-    short_share: Annotated[Share, only("objective.format", "segment-pair")] = 0.1
+    short_share: Annotated[Fraction, only("objective.format", "segment-pair")] = 0.1
     """For `segment-pair`: the chance that a text makes two shorter pairs."""
 
     @pydantic.model_validator(mode="after")

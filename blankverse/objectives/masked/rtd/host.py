@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 from blankverse.configs.effects import only
-from blankverse.configs.settings import Positive, Share
+from blankverse.configs.settings import Fraction, Positive
 from blankverse.objectives.masked.mlm.host import MlmHost
 from blankverse.objectives.masked.mlm.settings import MlmSettings
 
@@ -12,9 +12,9 @@ class RtdSettings(MlmSettings):
     # A generator that is narrower than the embeddings needs the head's dense layer anyway.
     conditions: ClassVar = {"model.head_dense": (only("objective.generator_size", 1),)}
 
-    mask_share: Share = 0.85
+    mask_share: Fraction = 0.85
     """The chance that a selected token becomes MASK in the generator's input."""
-    random_share: Share = 0.0
+    random_share: Fraction = 0.0
     """The chance that it becomes a random ordinary token there. Otherwise it stays."""
     generator_size: Positive = 0.25
     """The generator's width, as a share of the discriminator's."""

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from blankverse.configs.settings import Share
+from blankverse.configs.settings import Fraction
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.errors import UserError
@@ -22,7 +22,7 @@ _MOST_WITHOUT_BOUNDARIES = 0.2
 class SentenceSettings(MlmSettings):
     format: PairFormat = "segment-pair"
     """Each text of a pair is several sentences, or one."""
-    negative_share: Share = 0.5
+    negative_share: Fraction = 0.5
     """The chance that B does not follow A."""
     lone_sentences: Literal["unlabelled", "negative"] = "unlabelled"
     """A sentence with no partner in its row is only masked, or as in BERT gets a B from another document."""

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 
-from blankverse.baselines.ngram.counting import fit
+from blankverse.baselines.ngram.counts import fit
 from blankverse.baselines.ngram.model import Ngrams, framed
 from blankverse.baselines.runs import Documents, Run
 from blankverse.baselines.settings import Baseline

@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from blankverse.baselines.runs import Documents, Run, Saved
 from blankverse.baselines.settings import Baseline
-from blankverse.baselines.word2vec.batches import Centres
+from blankverse.baselines.word2vec.batches import CenterBatcher
 from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
 from blankverse.checkpoint.manager import CheckpointManager
@@ -42,7 +42,7 @@ class Word2Vec:
 
     def __init__(self, baseline: Baseline, counts: Int[np.ndarray, " words"], arrays: Mapping[str, np.ndarray]) -> None:
         config, settings = baseline.config, baseline.settings
-        self.counts, self.centres = counts, Centres(settings, counts, config.data.seq_len)
+        self.counts, self.centres = counts, CenterBatcher(settings, counts, config.data.seq_len)
         self._paths = jax.device_put(huffman_paths(counts)) if settings.output == "hierarchical" else None
         self._window, self._averages = settings.window, settings.averages
         self._tables = Tables.initial(len(counts), settings.width, config.run.seed)
@@ -75,7 +75,7 @@ def train(baseline: Baseline) -> TrainResult:
     use_compilation_cache(config.run.cache_dir)
     with on_the_host():
         counts = _counts(run)
-        centres = Centres(baseline.settings, counts, config.data.seq_len)
+        centres = CenterBatcher(baseline.settings, counts, config.data.seq_len)
         loader = Loader(
             config.data,
             run.stores,

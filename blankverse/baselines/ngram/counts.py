@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from blankverse.baselines.ngram.model import ABSENT, LAST_KEY, Ngrams, Order, histories_of, predicted_ids
+from blankverse.baselines.ngram.model import ABSENT, LAST_KEY, Ngrams, NgramTable, histories_of, predicted_ids
 from blankverse.baselines.settings import NgramSettings
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 
@@ -47,7 +47,7 @@ def count(text: Ids, order: int, start: int) -> Iterator[Counted]:
 
 def fit(text: Ids, tokenizer: Tokenizer, settings: NgramSettings) -> Ngrams:
     start, predicted = len(tokenizer), predicted_ids(tokenizer)
-    counted, orders = list(count(text, settings.order, start)), list[Order]()
+    counted, orders = list(count(text, settings.order, start)), list[NgramTable]()
     chances = np.zeros(start + 1)
     chances[predicted] = 1 / len(predicted)
     while counted:
@@ -70,7 +70,9 @@ def fit(text: Ids, tokenizer: Tokenizer, settings: NgramSettings) -> Ngrams:
         if orders:
             weights = np.divide(spare, totals, out=np.ones(size), where=totals > 0)
             orders[-1] = orders[-1]._replace(log_backoffs=_logs(weights))
-        orders.append(Order(np.append(keys, LAST_KEY), np.append(_logs(chances), _logs(np.ones(1))), _logs(np.ones(1))))
+        orders.append(
+            NgramTable(np.append(keys, LAST_KEY), np.append(_logs(chances), _logs(np.ones(1))), _logs(np.ones(1)))
+        )
     return Ngrams(orders, tokenizer)
 
 

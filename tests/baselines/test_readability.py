@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from blankverse.baselines.readability.cloze import Procedure, word_spans
+from blankverse.baselines.readability.cloze import ClozeSettings, word_spans
 from blankverse.baselines.readability.formulas import Counts, is_familiar
-from blankverse.baselines.readability.ladder import Text
-from blankverse.baselines.readability.shannon import Game, entropies, played
+from blankverse.baselines.readability.ladder import ScoredText
+from blankverse.baselines.readability.shannon import GameResult, compute_entropies, play
 from blankverse.cli import app
 from blankverse.errors import UserError
 from tests.support import cli
@@ -30,19 +30,21 @@ def test_entropies_are_those_of_the_texts_counts(symbols):
         whole, before = Counter(grams), Counter(gram[:-1] for gram in grams)
         return -np.mean([math.log2(whole[gram] / before[gram[:-1]]) for gram in grams])
 
-    assert entropies(np.array(symbols), 5, 3) == pytest.approx([math.log2(5), *map(conditional, (1, 2, 3))], abs=1e-9)
+    assert compute_entropies(np.array(symbols), 5, 3) == pytest.approx(
+        [math.log2(5), *map(conditional, (1, 2, 3))], abs=1e-9
+    )
 
 
 @pytest.mark.parametrize(
     ("guesses", "bounds"), [(range(1, 28), (4.7549, 4.7549)), ([1, 1], (0, 0)), ([1, 1, 2, 3], (1.1887, 1.5))]
 )
 def test_shannons_bounds(guesses, bounds):
-    assert Game.of(np.array(guesses))[2:] == pytest.approx(bounds, abs=1e-4)
+    assert GameResult.of(np.array(guesses))[2:] == pytest.approx(bounds, abs=1e-4)
 
 
 def test_a_repeated_guess_counts_once_and_the_answer_is_never_shown():
     keys, shown = iter("xxyc" + "e" + "z"), set()
-    assert list(played("abcdef", [2, 4, 5], 3, lambda before, _: shown.add(before) or next(keys, ""))) == [3, 1]
+    assert list(play("abcdef", [2, 4, 5], 3, lambda before, _: shown.add(before) or next(keys, ""))) == [3, 1]
     assert shown == {"ab", "bcd", "cde"}
 
 
@@ -74,7 +76,7 @@ def test_the_ladder_scores_only_what_a_run_held_out_even_of_a_copy_of_its_text(m
     held_out = {at for bounds in ranges for at in range(*bounds)}
 
     def scored(*files, count=None):
-        text = Text.read(list(map(str, files)), (), "letters", count, [markov[1]])
+        text = ScoredText.read(list(map(str, files)), (), "letters", count, [markov[1]])
         return set(np.flatnonzero(text.is_scored).tolist())
 
     assert scored(markov[0]) == scored(shutil.copy(markov[0], tmp_path)) == held_out
@@ -111,7 +113,7 @@ def test_a_word_keeps_its_marks_and_a_contraction_is_passed_over():
 
 @pytest.mark.parametrize("seed", [None, 3])
 def test_every_fifth_word_is_deleted_and_the_offsets_cover_each_once(seed):
-    deletions = Procedure(seed=seed).deletions(100)
+    deletions = ClozeSettings(seed=seed).deletions(100)
     assert list(map(len, deletions)) == [20] * 5
     assert sorted(np.concatenate(deletions)) == list(range(100))
     assert (deletions[0].tolist() == list(range(4, 100, 5))) == (seed is None)

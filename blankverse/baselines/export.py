@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors.numpy import save_file
 
 from blankverse.checkpoint.pretrained import PretrainedModel
-from blankverse.configs.equivalence import computation
+from blankverse.configs.equivalence import describe_computation
 from blankverse.models.parameters import AbstractModel
 from blankverse.storage.files import json_bytes
 
@@ -23,5 +23,5 @@ def write_network(source: PretrainedModel, folder: Path) -> None:
     }
     save_file(tensors, folder / TENSORS)
     settings = objective.config.model_dump(mode="json", include={"objective"})
-    described = {"format_version": FORMAT_VERSION, **settings, "model": computation(objective.config.model)}
+    described = {"format_version": FORMAT_VERSION, **settings, "model": describe_computation(objective.config.model)}
     (folder / SETTINGS).write_bytes(json_bytes(described))

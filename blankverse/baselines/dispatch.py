@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from blankverse.baselines.networks import TENSORS, write_network
+from blankverse.baselines.export import TENSORS, write_network
 from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.ngram.model import Ngrams
 from blankverse.baselines.settings import Baseline, is_baseline
@@ -17,8 +17,8 @@ _ARPA, _TEXT, _BINARY = "model.arpa", "vectors.txt", "vectors.bin"
 
 
 def train(baseline: Baseline) -> TrainResult:
-    from blankverse.baselines.ngram import fitting as ngram
-    from blankverse.baselines.word2vec import fitting as word2vec
+    from blankverse.baselines.ngram import train as ngram
+    from blankverse.baselines.word2vec import train as word2vec
 
     return (ngram if baseline.counts_ngrams else word2vec).train(baseline)
 
@@ -27,23 +27,23 @@ def has_ngrams(source: PretrainedModel) -> bool:
     return is_baseline(source.config) and Baseline.of(source.config).counts_ngrams
 
 
-def ngrams_of(source: PretrainedModel) -> Ngrams:
+def load_ngrams(source: PretrainedModel) -> Ngrams:
     if not has_ngrams(source) or source.tokenizer is None:
         hint = " `blankverse neighbours` reads word vectors." if is_baseline(source.config) else ""
         raise UserError(f"{source.name} is a {source.config.objective.name} model, and not n-grams.{hint}")
     return Ngrams.from_arrays(source.arrays(), Baseline.of(source.config).settings.order, source.tokenizer)
 
 
-def vectors_of(source: PretrainedModel) -> WordVectors:
+def load_vectors(source: PretrainedModel) -> WordVectors:
     if not is_baseline(source.config) or has_ngrams(source) or source.tokenizer is None:
         raise UserError(f"{source.name} has no word vectors. Name a run of cbow or skipgram.")
     return WordVectors.from_arrays(source.arrays(), source.tokenizer)
 
 
-def opened(source: PretrainedModel) -> TrainedModel | Ngrams | WordVectors:
+def load_model(source: PretrainedModel) -> TrainedModel | Ngrams | WordVectors:
     if not is_baseline(source.config):
         return TrainedModel.from_pretrained(source)
-    return ngrams_of(source) if has_ngrams(source) else vectors_of(source)
+    return load_ngrams(source) if has_ngrams(source) else load_vectors(source)
 
 
 def has_own_format(source: PretrainedModel) -> bool:
@@ -59,9 +59,9 @@ def export(source: PretrainedModel, out: Path, *, overwrite: bool) -> ExportResu
             write_network(source, draft)
             return ExportResult(out, source.step, "plain tensors", (), None, (TENSORS,))
         if has_ngrams(source):
-            write_arpa(ngrams_of(source), draft / _ARPA)
+            write_arpa(load_ngrams(source), draft / _ARPA)
             return ExportResult(out, source.step, "ARPA", (), None, (_ARPA,))
-        vectors = vectors_of(source)
+        vectors = load_vectors(source)
         vectors.write(draft / _TEXT, binary=False)
         vectors.write(draft / _BINARY, binary=True)
         return ExportResult(out, source.step, "word2vec's text and binary formats", (), None, (_TEXT, _BINARY))
