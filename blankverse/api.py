@@ -17,7 +17,7 @@ from blankverse.configs.validation import validate_flags
 from blankverse.errors import UserError, refuse_flags, suggest
 from blankverse.finetuning.defaults import Files, make_base_overrides, to_file_list
 from blankverse.finetuning.host import TaskHost
-from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
+from blankverse.inference.request import OnProgress, Precision, Request, Sampler
 from blankverse.objectives.registry import Objective, warn_if_shadowed
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.plugins import TASKS
@@ -148,7 +148,7 @@ def export(
         refuse_flags("there is no --push", public=public)
     else:
         hub.check_repository_name(push)
-    from blankverse.baselines import dispatch as baselines
+    from blankverse.baselines import export as baselines
     from blankverse.checkpoint.export import check_destination, export_model
     from blankverse.checkpoint.loader import with_model
     from blankverse.checkpoint.pretrained import PretrainedModel
@@ -212,13 +212,19 @@ def evaluate(
             raise UserError(f"{name} is empty or under 1. Give at least one.")
     if weight is not None and (interpolate is None or not 0 <= weight <= 1):
         raise UserError("--weight is the share of the model in --interpolate. Give both, with a weight from 0 to 1.")
+    from blankverse.baselines import evaluation as baselines
     from blankverse.checkpoint.loader import with_model
+    from blankverse.checkpoint.pretrained import PretrainedModel
     from blankverse.evaluation.dispatch import EvalOptions, score
 
-    asked = EvalOptions(
-        names, list(overrides), stride, max_tokens, draws, pseudo, predictions, interpolate, weight, analogies
-    )
-    return with_model(model, step, lambda source: score(source, asked))
+    options = EvalOptions(names, list(overrides), stride, max_tokens, draws, pseudo, predictions)
+
+    def score_model(source: PretrainedModel) -> dict[str, float]:
+        if analogies or interpolate is not None or is_baseline(source.config):
+            return baselines.score(source, options, interpolate=interpolate, weight=weight, analogies=analogies)
+        return score(source, options)
+
+    return with_model(model, step, score_model)
 
 
 def generate(
@@ -252,10 +258,15 @@ def generate(
         raise UserError("the prompt or the suffix has bytes that are not UTF-8. Check the terminal's encoding.")
     if step is not None and not isinstance(model, str | Path):
         raise UserError("a model that is loaded has its step already. Pass `step` to `load`.")
+    from blankverse.baselines.uncached import make_baseline_generator
+    from blankverse.checkpoint.trained import TrainedModel
     from blankverse.inference.dispatch import generator_for
 
     loaded = load(model, step=step) if isinstance(model, str | Path) else model
-    results: list[Generation] = generator_for(loaded, dtype)(prompts, suffixes, request, on_progress) if prompts else []
+    if not prompts:
+        return []
+    generator = generator_for(loaded, dtype) if isinstance(loaded, TrainedModel) else make_baseline_generator(loaded)
+    results = generator(prompts, suffixes, request, on_progress)
     return results[0] if isinstance(prompt, str) else results
 
 

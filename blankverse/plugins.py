@@ -3,6 +3,36 @@
 The core reads these tables as it reads other packages' entry points, and so never imports or names a plug-in itself.
 """
 
+from typing import NamedTuple
+
+
+class StackPlugin(NamedTuple):
+    """The import paths that implement a `model.stack` that is not a Transformer."""
+
+    config: str
+    """A subclass of `ModelConfig`. Its module must not import JAX."""
+    generator: str
+    """Called with a `TrainedModel` and a dtype, it returns a text generator."""
+    exporter: str
+    """Called with a `PretrainedModel`, a folder and `overwrite`, it returns an `ExportResult`."""
+    backbone: str | None = None
+    """A module with `hidden_states`, `flops` and `make_layer_mix`, which probing and fine-tuning need."""
+
+
+STACKS = {
+    "window": StackPlugin(
+        config="blankverse.baselines.model_configs:NplmConfig",
+        generator="blankverse.baselines.uncached:make_network_generator",
+        exporter="blankverse.baselines.export:export",
+    ),
+    "lstm": StackPlugin(
+        config="blankverse.baselines.model_configs:ElmoConfig",
+        generator="blankverse.baselines.uncached:make_network_generator",
+        exporter="blankverse.baselines.export:export",
+        backbone="blankverse.baselines.elmo.lstm:BiLstm",
+    ),
+}
+
 OBJECTIVES = {
     "nplm": "blankverse.baselines.nplm.host:NplmHost",
     "elmo": "blankverse.baselines.elmo.host:ElmoHost",

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from blankverse.baselines.settings import BASELINES
-from blankverse.configs.presets import PRESETS
+from blankverse.configs.model import all_presets
 from blankverse.configs.schema import Config
 from blankverse.objectives.registry import host_class_named, objectives
 from blankverse.plugins import TASKS
@@ -56,11 +56,11 @@ def objective_tables() -> list[str]:
 
 
 def page() -> str:
-    groups = (table(name, name, type(field.default).model_fields) for name, field in Config.model_fields.items())
+    groups = (table(name, name, field.default.all_fields()) for name, field in Config.model_fields.items())
     parts = [HEADING, *groups, *objective_tables()]
     presets = (
         f"| `{name}` | {', '.join(f'`{key}={spelt(value)}`' for key, value in settings.items())} |\n"
-        for name, settings in PRESETS.items()
+        for name, settings in all_presets().items()
     )
     parts.append("## Presets\n\n| `model.preset` | Sets |\n|---|---|\n" + "".join(presets))
     return "\n".join(part for part in parts if part)

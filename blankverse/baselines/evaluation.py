@@ -5,14 +5,16 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from scipy.special import logsumexp
 
-from blankverse.baselines.dispatch import load_vectors
+from blankverse.baselines.dispatch import has_ngrams, load_vectors
 from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.baselines.settings import Baseline
 from blankverse.baselines.word2vec.train import Word2Vec, on_the_host
+from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
 from blankverse.configs.loader import override_keys
@@ -22,23 +24,46 @@ from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.windows import Windows
-from blankverse.errors import UserError
+from blankverse.errors import UserError, refuse_flags
+from blankverse.evaluation.dispatch import EvalOptions
 from blankverse.evaluation.likelihood import compute_perplexity_metrics, read_text
 from blankverse.inference.runner import data_like, file_settings
 from blankverse.trainer.metrics import Metrics, metric_key
+
+
+def score(
+    source: PretrainedModel,
+    options: EvalOptions,
+    *,
+    interpolate: str | Path | None,
+    weight: float | None,
+    analogies: bool,
+) -> Metrics:
+    """Score a model on `options.files`. The keywords are those of `blankverse.evaluate`."""
+    files, overrides, max_tokens = options.files, options.overrides, options.max_tokens
+    options.refuse("stride", "draws", "pseudo", "predictions", since="a baseline is scored")
+    if analogies:
+        refuse_flags("the files are analogies", max_tokens=max_tokens, interpolate=interpolate)
+        return _score_analogies(source, files, overrides)
+    if interpolate is not None:
+        other = with_model(interpolate, None, lambda model: LogProbScorer(model, overrides))
+        return _score_perplexity(source, files, overrides, max_tokens, other, 0.5 if weight is None else weight)
+    if has_ngrams(source):
+        return _score_perplexity(source, files, overrides, max_tokens)
+    return _score_word2vec(source, files, overrides, max_tokens)
 
 
 def _files(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
     return file_settings(data_like(source, files), overrides)
 
 
-def perplexity(
+def _score_perplexity(
     source: PretrainedModel,
     files: Sequence[str],
     overrides: Sequence[str],
     max_tokens: int | None,
-    other: LogProbScorer | None,
-    weight: float,
+    other: LogProbScorer | None = None,
+    weight: float = 0.0,
 ) -> Metrics:
     """Of each token and each document's EOS. With an `other` model, that has the `weight` in each chance."""
     own = overrides if other is None else [one for one in overrides if one.startswith("data.")]
@@ -69,7 +94,7 @@ def _are_alike(one: Tokenizer, other: Tokenizer) -> bool:
     return one.encodes_like(other) and other.encodes_like(one) and one["eos"] == other["eos"]
 
 
-def word2vec_loss(
+def _score_word2vec(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
 ) -> Metrics:
     """With the windows, subsampling and noise of training, drawn from a fixed seed."""
@@ -91,7 +116,7 @@ def word2vec_loss(
     return {"loss": total / count, "tokens": int(count), "unknown_tokens": text.unknown}
 
 
-def analogies(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> Metrics:
+def _score_analogies(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> Metrics:
     """A line has four words, or a colon and the name of a section. Questions with an unknown word are left out."""
     vectors, settings = load_vectors(source), _files(source, files, overrides)
     corpus = locate_text(settings.model_copy(update={"format": "code"}), DATA_FLAG)

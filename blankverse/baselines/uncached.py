@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from blankverse.baselines.ngram.model import Ngrams
+from blankverse.baselines.word2vec.vectors import WordVectors
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
@@ -29,26 +30,6 @@ class UncachedGenerator:
         """`next_logits` is given the beginning of a document."""
         self._texts, self._next_logits = Texts(tokenizer, ((), ())), next_logits
 
-    @classmethod
-    def of_ngrams(cls, model: Ngrams) -> "UncachedGenerator":
-        return cls(model.tokenizer, model.next_log_chances)
-
-    @classmethod
-    def of_network(cls, trained: TrainedModel, dtype: Precision) -> "UncachedGenerator":
-        placed = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
-        start, length = trained.tokenizer["bos"], trained.config.data.seq_len
-
-        @jax.jit
-        def at(params: Params, tokens: Tokens, column: int) -> jax.Array:
-            logits = placed.bind(params).next_token_logits(tokens, placed.context)
-            return dataclasses.replace(logits, hidden=logits.hidden[0, column]).dense()
-
-        def next_logits(document: Ids) -> jax.Array:
-            row = np.append(start, document)[-length:]
-            return at(placed.params, tokens_of_rows([row]), len(row) - 1)
-
-        return cls(trained.tokenizer, next_logits)
-
     def __call__(
         self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
     ) -> list[Generation]:
@@ -68,3 +49,25 @@ class UncachedGenerator:
                     on_progress(Progress(row, written.text, False))
             results.append(Generation(written.text, written.ids, written.finish, len(written.ids)))
         return results
+
+
+def make_baseline_generator(model: Ngrams | WordVectors) -> UncachedGenerator:
+    if isinstance(model, WordVectors):
+        raise UserError("word vectors cannot generate text. `blankverse neighbours` lists the words nearest to a word.")
+    return UncachedGenerator(model.tokenizer, model.next_log_chances)
+
+
+def make_network_generator(trained: TrainedModel, dtype: Precision) -> UncachedGenerator:
+    model = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
+    bos, seq_len = trained.tokenizer["bos"], trained.config.data.seq_len
+
+    @jax.jit
+    def logits_at(params: Params, tokens: Tokens, column: int) -> jax.Array:
+        logits = model.bind(params).next_token_logits(tokens, model.context)
+        return dataclasses.replace(logits, hidden=logits.hidden[0, column]).dense()
+
+    def next_logits(document: Ids) -> jax.Array:
+        row = np.append(bos, document)[-seq_len:]
+        return logits_at(model.params, tokens_of_rows([row]), len(row) - 1)
+
+    return UncachedGenerator(trained.tokenizer, next_logits)

@@ -41,7 +41,7 @@ class PretrainedModel:
     history: Mapping[str, float] = field(default_factory=dict)
     """A run's counts, and its last figures up to `step`."""
     arrays: Callable[[], dict[str, np.ndarray]] = dict
-    """Everything in a run's checkpoint, which is how a baseline is read."""
+    """Returns every array in a run's checkpoint, for the models in `plugins.STANDALONE`."""
     objective_is_guessed: bool = False
     """From a Hugging Face model's head, since none of its files names one."""
     folder: Path | None = None

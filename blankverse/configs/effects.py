@@ -72,6 +72,9 @@ def find_disabling_key(config: BaseModel, key: str, objective: Settings | None =
     """Return the setting that leaves `key` without effect, if there is one. `objective` is that section, checked."""
     if objective is not None and is_ignored(key, objective):
         return "objective.name"
+    section, _, name = key.partition(".")
+    if section == "model" and not attrgetter("model")(config).uses(name):
+        return "model.stack"
     marks = [*find_marks(Needs, config, key, objective), *(objective.conditions.get(key, ()) if objective else ())]
     return next((needs.key for needs in marks if not needs.holds(config)), None)
 
@@ -98,9 +101,13 @@ def refuse_ineffective(config: BaseModel, keys: Iterable[str], objective: Settin
     """Raise `UserError` if one of those keys has no effect. A key's default value asks for nothing, so it may stay."""
     for key in keys:
         if (cause := find_disabling_key(config, key, objective)) and not is_default(config, key, objective):
-            value = attrgetter(cause)(config)
-            spelled = value if isinstance(value, str) else json.dumps(value, default=BaseModel.model_dump)
-            raise UserError(f"{key} has no effect with {cause}={spelled}. Leave it out, or change {cause}.")
+            raise no_effect_error(config, key, cause)
+
+
+def no_effect_error(config: BaseModel, key: str, cause: str) -> UserError:
+    value = attrgetter(cause)(config)
+    text = value if isinstance(value, str) else json.dumps(value, default=BaseModel.model_dump)
+    return UserError(f"{key} has no effect with {cause}={text}. Leave it out, or change {cause}.")
 
 
 def refuse_unread(config: BaseModel, keys: Iterable[str], command: str, *uses: Use) -> None:

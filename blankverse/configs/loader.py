@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from blankverse.configs.defaults import derive_learning_rate, derive_warmup, with_values
+from blankverse.configs.effects import no_effect_error
 from blankverse.configs.equivalence import diff_models, format_settings
-from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig
+from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig, select_model_class
 from blankverse.configs.schema import Config, Provenance, ProvenanceKind
 from blankverse.configs.validation import Tree, flatten, validate
 from blankverse.errors import UserError, suggest
@@ -53,13 +54,30 @@ def read_config(
     if init_from and isinstance(init_from, str):
         _refuse_unknown_keys(tree)  # Before a download.
         tree = _merge({"model": architecture_of(init_from, str(run_dir))}, tree)
-    config = validate(Config, tree).with_layers(merged.layers)
+    config = _build_config(tree, merged.layers)
     if merged.replaced_model is not None:
-        _check_context_is_clear(config, validate(ModelConfig, merged.replaced_model, ("model",)))
+        _check_context_is_clear(
+            config, validate(select_model_class(merged.replaced_model), merged.replaced_model, ("model",))
+        )
     if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
         config = with_values(config, {"optimizer.learning_rate": derive_learning_rate(config)})
     if config.is_inherited("optimizer.warmup") and derive_warmup(config) != config.optimizer.warmup:
         config = with_values(config, {"optimizer.warmup": derive_warmup(config)})
+    return config
+
+
+def _build_config(tree: Tree, layers: Mapping[str, Provenance]) -> Config:
+    config = validate(Config, tree).with_layers(layers)
+    # The schema drops the keys of other stacks, so `Config.check_effects` cannot see their values.
+    for name, spec in ModelConfig.all_fields().items():
+        key = f"model.{name}"
+        if name in type(config.model).model_fields or key not in config.given:
+            continue
+        with contextlib.suppress(ValidationError):
+            if TypeAdapter(spec.annotation).validate_python(tree["model"][name]) == spec.default:
+                continue
+        if config.rank("model.stack") <= config.rank(key):
+            raise no_effect_error(config, key, "model.stack")
     return config
 
 
@@ -87,7 +105,7 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
     tree = config.model_dump(mode="json")
     layers = dict.fromkeys(flatten(tree), Provenance("stored")) if config.layers is None else config.layers
     merged = _Merged(tree, layers).extended(_parse_overrides(overrides), "user")
-    return validate(Config, merged.tree).with_layers(merged.layers)
+    return _build_config(merged.tree, merged.layers)
 
 
 def to_yaml(config: Config) -> str:

@@ -1,9 +1,14 @@
-"""The settings of the one block."""
+"""The settings under `model`: one configurable Transformer, of which each family is a preset."""
 
-from typing import Annotated, Any, Literal, Self
+import functools
+import pkgutil
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
+from blankverse import plugins
 from blankverse.configs.effects import TRAINING, Needs, Remembered, only, unless
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, must_be
@@ -17,174 +22,186 @@ DEFAULT_LOSS_CHUNK = 1024
 RUN_KEYS = frozenset(
     {"init_from", "dropout", "ffn_dropout", "attention_dropout", "dtype", "attention", "scan", "remat", "loss_chunk"}
 )
-"""How a run trains a model. The other keys are its architecture, which `init_from` brings."""
+"""The keys that say how a run trains a model. The others are its architecture, which `init_from` supplies."""
 
 CONTEXT_KEYS = frozenset(
     {"rope_theta", "rope_scaling", "rope_factor", "rope_original_positions", "rope_turns"}
     | {"window", "global_every", "global_first", "window_rope_theta"}
 )
-"""These change how far a model attends, and no parameter's shape."""
+"""The keys that change how far a model attends without changing any parameter's shape."""
 
-_TRANSFORMER = unless("model.stack", "window", "lstm")
-_LAYERED, _LSTM = unless("model.stack", "window"), only("model.stack", "lstm")
 _LEARNED, _ROTARY, _RELATIVE = (only("model.positions", kind) for kind in ("learned", "rotary", "relative"))
-_BLENDED, _WINDOWED = only("model.rope_scaling", "llama3", "yarn"), unless("model.window", None)
-_OFFSET = unless("model.position_offset", 0)
+_BLENDED = only("model.rope_scaling", "llama3", "yarn")
+_WINDOWED = unless("model.window", None)
 _DENSE_HEAD = Needs("model.stack", lambda config: config.model.has_dense_head)
 _SAME_WIDTH = Needs("model.embedding_width", lambda config: config.model.embedding_size == config.model.width)
-_NORMAL_DRAWS = Needs("model.init", lambda config: config.model.reads_init_std)
-_USED_THETA = Needs("model.window_rope_theta", lambda config: config.model.reads_rope_theta)
-_USED_WINDOW = Needs("model.global_first", lambda config: config.model.reads_window)
+_USES_INIT_STD = Needs("model.init", lambda config: config.model.uses_init_std)
+_USES_ROPE_THETA = Needs("model.window_rope_theta", lambda config: config.model.uses_rope_theta)
+_USES_WINDOW = Needs("model.global_first", lambda config: config.model.uses_window)
 
 
 class ModelConfig(Settings):
+    """A Transformer. Each stack in `plugins.STACKS` has a subclass, which `select_model_class` picks."""
+
+    is_transformer: ClassVar[bool] = True
+    used_keys: ClassVar[frozenset[str] | None] = None
+    """For a subclass: the only keys that have an effect."""
+    presets: ClassVar[Mapping[str, dict[str, Any]]] = PRESETS
+
     init_from: Annotated[Annotated[str, Field(min_length=1)] | None, TRAINING] = None
-    """A hub name, a Hugging Face folder or a run to start from. It brings the architecture and the tokenizer."""
+    """A pretrained model to start from, with its architecture and tokenizer: a hub name, a model folder or a run."""
     preset: str = "llama"
-    """The family whose settings fill the keys left out."""
-    stack: Literal["encoder", "decoder", "encoder-decoder", "window", "lstm"] = "decoder"
-    """Bidirectional, causal, or one of each joined by cross-attention; or a [baseline's](baselines.md) network."""
+    """The model family, whose [values](#presets) fill the keys that are not set."""
+    stack: str = "decoder"
+    """`encoder` (bidirectional), `decoder` (causal), `encoder-decoder`, or a [plug-in's](baselines.md) stack."""
     width: Count = 768
-    """Width of the residual stream."""
-    layers: Annotated[Count, _LAYERED] = 12
-    """Blocks in the stack; for an encoder-decoder, in the encoder."""
+    """Hidden size: the width of the residual stream."""
+    layers: Count = 12
+    """Number of layers. In an encoder-decoder, the number of encoder layers."""
     decoder_layers: Annotated[Count | None, only("model.stack", "encoder-decoder")] = None
-    """Blocks in an encoder-decoder's decoder. Unset: `layers`."""
-    shared_layers: Annotated[bool, _TRANSFORMER] = False
-    """All blocks of a stack use the same parameters, as in ALBERT."""
-    heads: Annotated[Count, _TRANSFORMER] = 12
-    """Query heads."""
-    kv_heads: Annotated[Count | None, _TRANSFORMER] = None
-    """Key and value heads, each shared by a group of query heads. Unset: `heads`."""
-    head_width: Annotated[Count | None, _TRANSFORMER] = None
-    """Width of one head. Unset: `width / heads`."""
-    ffn_width: Annotated[Count | None, _LAYERED] = None
-    """Inner width of the feed-forward. Unset: `4 * width`."""
+    """Number of decoder layers in an encoder-decoder. Unset: `layers`."""
+    shared_layers: bool = False
+    """Share one set of parameters across all layers of a stack, as ALBERT does."""
+    heads: Count = 12
+    """Number of attention (query) heads."""
+    kv_heads: Count | None = None
+    """Number of key and value heads, for grouped-query attention (GQA). Unset: `heads`."""
+    head_width: Count | None = None
+    """Dimension of each attention head. Unset: `width / heads`."""
+    ffn_width: Count | None = None
+    """Intermediate size of the feed-forward network (MLP). Unset: `4 * width`."""
     embedding_width: Count | None = None
-    """Width of the embeddings, which are projected if it is not `width`. Unset: `width`."""
-    embedding_projection: Annotated[bool, _TRANSFORMER, _SAME_WIDTH] = False
-    """Project the embeddings even if they have the model's width."""
+    """Width of the token embeddings, which are projected to `width` if they differ. Unset: `width`."""
+    embedding_projection: Annotated[bool, _SAME_WIDTH] = False
+    """Project the embeddings even if they already have the model's width."""
     min_vocab_size: Count | None = None
-    """The model predicts at least this many classes, however few tokens the tokenizer has."""
-    norm: Annotated[Literal["layer", "rms"], _TRANSFORMER] = "rms"
+    """Minimum size of the model's vocabulary, even if the tokenizer has fewer tokens."""
+    norm: Literal["layer", "rms"] = "rms"
     """LayerNorm or RMSNorm."""
-    norm_position: Annotated[Literal["pre", "post"], _TRANSFORMER] = "pre"
-    """Normalise each branch's input (and the stack's output), or each residual sum."""
-    norm_epsilon: Annotated[Positive, _TRANSFORMER] = 1e-6
-    """Added to the variance."""
-    first_norm: Annotated[bool, _TRANSFORMER] = True
-    """In a pre-norm stack, normalise the first block's attention input too. ModernBERT does not."""
-    qk_norm: Annotated[bool, _TRANSFORMER] = False
-    """Normalise each head's queries and keys, before RoPE."""
-    activation: Annotated[Activation, _TRANSFORMER] = "silu"
-    """`gelu` is the exact form."""
-    head_activation: Annotated[Activation | None, _TRANSFORMER, _DENSE_HEAD] = None
-    """The activation inside the vocabulary head. Unset: `activation`."""
+    norm_position: Literal["pre", "post"] = "pre"
+    """Pre-norm normalizes each sublayer's input and the stack's output. Post-norm normalizes each residual sum."""
+    norm_epsilon: Positive = 1e-6
+    """The epsilon that a norm adds to the variance."""
+    first_norm: bool = True
+    """In a pre-norm stack, also normalize the input of the first layer's attention. ModernBERT does not."""
+    qk_norm: bool = False
+    """Normalize each head's queries and keys before RoPE (QK-norm)."""
+    activation: Activation = "silu"
+    """Activation of the feed-forward network. `gelu` is exact, and `gelu_tanh` is the tanh approximation."""
+    head_activation: Annotated[Activation | None, _DENSE_HEAD] = None
+    """Activation inside the vocabulary (LM) head. Unset: `activation`."""
     head_dense: Annotated[bool, only("model.stack", "encoder"), _SAME_WIDTH] = True
-    """An encoder's vocabulary head begins with a dense layer and a norm. XLNet's does not."""
-    gated: Annotated[bool, _TRANSFORMER] = False
-    """Multiply the activation by a second projection (SwiGLU, GeGLU)."""
+    """Begin an encoder's vocabulary head with a dense layer and a norm. XLNet does not."""
+    gated: bool = False
+    """Use a gated feed-forward network (SwiGLU, GeGLU)."""
     bias: bool = False
-    """Biases in projections and LayerNorms."""
-    attention_bias: Annotated[Literal["none", "qkv", "all"] | None, _TRANSFORMER] = None
-    """Biases in attention: `none`, `qkv` for all but the output projection, or `all`. Unset: as `bias`."""
-    positions: Annotated[Literal["learned", "rotary", "relative", "transformer-xl"], _TRANSFORMER] = "rotary"
-    """A learned table, RoPE, T5's bucketed bias, or XLNet's attention to distances and segments."""
-    max_positions: Annotated[Count | None, _TRANSFORMER] = None
-    """Rows of the learned table, and the context length that an export states. Unset: `data.seq_len`."""
-    position_offset: Annotated[CountOrZero, _TRANSFORMER, _LEARNED] = 0
-    """Unused rows before the learned table's first position, which RoBERTa's checkpoints have."""
-    position_skips_pad_id: Annotated[bool, _TRANSFORMER, _LEARNED, _OFFSET, Remembered()] = False
-    """As in RoBERTa, a token whose id is `position_offset - 1` takes that row of the table, and is not counted."""
-    rope_theta: Annotated[Positive, _TRANSFORMER, _ROTARY, _USED_THETA] = 10_000.0
-    """Base of the rotary frequencies."""
-    rope_scaling: Annotated[
-        Literal["none", "linear", "llama3", "yarn"], _TRANSFORMER, _ROTARY, unless("model.rope_factor", 1)
-    ] = "none"
-    """Stretch RoPE to a longer context: all frequencies, or the low ones alone by Llama 3's or YaRN's rule."""
-    rope_factor: Annotated[float, Field(ge=1), _TRANSFORMER, _ROTARY, unless("model.rope_scaling", "none")] = 1.0
-    """What the stretched frequencies are divided by."""
-    rope_original_positions: Annotated[Count | None, _TRANSFORMER, _ROTARY, _BLENDED] = None
-    """For `llama3` and `yarn`: the context length before stretching."""
-    rope_turns: Annotated[tuple[Positive, Positive] | None, _TRANSFORMER, _ROTARY, _BLENDED] = None
-    """Waves that turn less often in that context are stretched, more often kept. Unset: [1, 4], or [1, 32] for YaRN."""
-    relative_buckets: Annotated[Count, Field(ge=4), _TRANSFORMER, _RELATIVE] = 32
-    """Buckets of the relative bias."""
-    relative_max_distance: Annotated[Count, _TRANSFORMER, _RELATIVE] = 128
-    """The distance from which all keys share the last bucket."""
-    window: Annotated[Count | None, unless("model.stack", "lstm"), _USED_WINDOW] = None
-    """Self-attention reaches keys at most this far from the query. Unset: no limit."""
-    global_every: Annotated[Count | None, _TRANSFORMER, _WINDOWED] = None
-    """Blocks 0, n, 2n and so on ignore the window."""
-    global_first: Annotated[CountOrZero, _TRANSFORMER, _WINDOWED] = 0
-    """This many blocks at the start ignore the window."""
-    window_rope_theta: Annotated[Positive | None, _TRANSFORMER, _ROTARY, _WINDOWED] = None
-    """Base of the rotary frequencies in blocks that keep to the window. Unset: `rope_theta`."""
-    scale_attention: Annotated[bool, _TRANSFORMER] = True
-    """Divide attention scores by the root of the head width."""
-    scale_by_layer: Annotated[bool, _TRANSFORMER] = False
-    """Also divide them by the block's number, counted from 1."""
-    embedding_norm: Annotated[bool, _TRANSFORMER] = False
-    """Normalise the summed embeddings."""
-    segment_types: Annotated[CountOrZero, _TRANSFORMER] = 0
-    """Rows of BERT's sentence A/B table."""
-    tied_head: Annotated[bool, _TRANSFORMER] = False
-    """Use the token embeddings as the output projection."""
-    scale_output: Annotated[bool, _TRANSFORMER] = False
-    """Divide the final states by the root of the width, as T5 1.0 does."""
-    filters: Annotated[tuple[Count, ...], Field(min_length=1), _LSTM] = (32, 32, 64, 128, 256, 512, 1024)
-    """For `lstm`: how many filters read one byte of a word at a time, how many two, and so on."""
-    word_bytes: Annotated[Count, _LSTM] = 48
-    """For `lstm`: the most bytes of a word that are read."""
+    """Add biases to the linear layers and LayerNorms."""
+    attention_bias: Literal["none", "qkv", "all"] | None = None
+    """Which attention projections have biases: `none`, `qkv` (all but the output) or `all`. Unset: follows `bias`."""
+    positions: Literal["learned", "rotary", "relative", "transformer-xl"] = "rotary"
+    """Position encoding: a learned table, RoPE, T5's relative bias, or XLNet's relative attention with segments."""
+    max_positions: Count | None = None
+    """Size of the learned position table, and the context length that an export declares. Unset: `data.seq_len`."""
+    position_offset: Annotated[CountOrZero, _LEARNED] = 0
+    """Number of unused rows at the start of the learned position table, as in RoBERTa's checkpoints."""
+    position_skips_pad_id: Annotated[bool, _LEARNED, unless("model.position_offset", 0), Remembered()] = False
+    """As in RoBERTa, a token with the id `position_offset - 1` uses that row and does not advance the position."""
+    rope_theta: Annotated[Positive, _ROTARY, _USES_ROPE_THETA] = 10_000.0
+    """Base of the RoPE frequencies."""
+    rope_scaling: Annotated[Literal["none", "linear", "llama3", "yarn"], _ROTARY, unless("model.rope_factor", 1)] = (
+        "none"
+    )
+    """How RoPE is extended to a longer context: by interpolating all frequencies, or the low ones (Llama 3, YaRN)."""
+    rope_factor: Annotated[float, Field(ge=1), _ROTARY, unless("model.rope_scaling", "none")] = 1.0
+    """The RoPE scaling factor, by which the interpolated frequencies are divided."""
+    rope_original_positions: Annotated[Count | None, _ROTARY, _BLENDED] = None
+    """For `llama3` and `yarn`: the context length before scaling."""
+    rope_turns: Annotated[tuple[Positive, Positive] | None, _ROTARY, _BLENDED] = None
+    """Low and high frequency factors (YaRN's `beta_slow` and `beta_fast`), in rotations per original context.
+
+    Frequencies below the first are interpolated, and those above the second are unchanged. Unset: [1, 4], or [1, 32]
+    for `yarn`.
+    """
+    relative_buckets: Annotated[Count, Field(ge=4), _RELATIVE] = 32
+    """Number of buckets of the relative position bias."""
+    relative_max_distance: Annotated[Count, _RELATIVE] = 128
+    """The distance beyond which all keys share the last bucket."""
+    window: Annotated[Count | None, _USES_WINDOW] = None
+    """Sliding window attention: the maximum distance from a query to a key. Unset: no limit."""
+    global_every: Annotated[Count | None, _WINDOWED] = None
+    """Layers 0, n, 2n and so on use global attention in place of the sliding window."""
+    global_first: Annotated[CountOrZero, _WINDOWED] = 0
+    """Number of initial layers that use global attention in place of the sliding window."""
+    window_rope_theta: Annotated[Positive | None, _ROTARY, _WINDOWED] = None
+    """Base of the RoPE frequencies in sliding window layers. Unset: `rope_theta`."""
+    scale_attention: bool = True
+    """Divide the attention scores by the square root of the head width."""
+    scale_by_layer: bool = False
+    """Also divide the attention scores by the layer's number, counted from 1."""
+    embedding_norm: bool = False
+    """Apply a norm to the summed embeddings."""
+    segment_types: CountOrZero = 0
+    """Number of token type embeddings (BERT's sentence A and B)."""
+    tied_head: bool = False
+    """Tie the output projection to the token embeddings."""
+    scale_output: bool = False
+    """Divide the final hidden states by the square root of the width, as T5 1.0 does."""
     dropout: Annotated[Rate, TRAINING] = 0.0
-    """Dropout on embeddings and residual branches."""
-    ffn_dropout: Annotated[Rate, _TRANSFORMER, TRAINING] = 0.0
-    """Dropout inside the feed-forward and after the final norm, where T5 has it."""
-    attention_dropout: Annotated[Rate, _TRANSFORMER, TRAINING] = 0.0
-    """Dropout on attention weights. The `xla` and `triton` back ends have it."""
+    """Dropout probability on the embeddings and residual branches."""
+    ffn_dropout: Annotated[Rate, TRAINING] = 0.0
+    """Dropout probability inside the feed-forward network and after the final norm, as in T5."""
+    attention_dropout: Annotated[Rate, TRAINING] = 0.0
+    """Dropout probability on the attention weights. The `xla` and `triton` backends support it."""
     init: Annotated[Literal["normal", "fan_in"], TRAINING] = "normal"
-    """Draw weights with deviation `init_std`, or scaled by fan-in as T5 does."""
-    init_std: Annotated[Positive, _NORMAL_DRAWS, TRAINING] = 0.02
-    """See `init`."""
-    init_positions: Annotated[
-        Literal["normal", "sinusoidal"], _TRANSFORMER, _LEARNED, only("model.init_from", None), TRAINING
-    ] = "normal"
-    """How a learned position table starts. From sinusoids, an encoder finds its neighbours far sooner."""
+    """Weight initialization: normal with standard deviation `init_std`, or scaled by fan-in as in T5."""
+    init_std: Annotated[Positive, _USES_INIT_STD, TRAINING] = 0.02
+    """Standard deviation of the initial weights."""
+    init_positions: Annotated[Literal["normal", "sinusoidal"], _LEARNED, only("model.init_from", None), TRAINING] = (
+        "normal"
+    )
+    """Initialization of a learned position table. With sinusoids, an encoder learns local attention much sooner."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Precision of computation; weights stay in float32. `auto`: bfloat16 on accelerators."""
-    attention: Annotated[Literal["auto", "xla", "splash", "triton", "cudnn", "cudnn-packed"], _TRANSFORMER] = "auto"
-    """The [attention back end](accelerators.md#attention). `auto`: the fastest correct one, measured at start-up."""
-    scan: Annotated[Literal["auto"] | bool, must_be("auto, true or false"), _TRANSFORMER] = "auto"
-    """Compile one block and loop over it, instead of unrolling the stack. `auto`: whichever is faster."""
-    remat: Annotated[Literal["auto", Remat], _LAYERED, TRAINING] = "auto"
-    """[What a block recomputes](accelerators.md#remat-and-scan) in the backward pass. `auto`: the fastest that fits."""
+    """The compute dtype, for mixed precision. Weights stay in float32. `auto`: bfloat16 on accelerators."""
+    attention: Literal["auto", "xla", "splash", "triton", "cudnn", "cudnn-packed"] = "auto"
+    """The [attention backend](accelerators.md#attention). `auto`: the fastest correct one, measured at startup."""
+    scan: Annotated[Literal["auto"] | bool, must_be("auto, true or false")] = "auto"
+    """Compile one layer and scan over the stack, instead of unrolling it. `auto`: whichever is faster."""
+    remat: Annotated[Literal["auto", Remat], TRAINING] = "auto"
+    """The [activation checkpointing](accelerators.md#remat-and-scan) policy. `auto`: the fastest that fits."""
     loss_chunk: Annotated[Literal["auto"] | Count, must_be("auto or a whole number above 0")] = "auto"
-    """Positions on each device whose logits exist at one time. `auto`: 1,024, or on a GPU up to 2 GiB of logits."""
+    """Positions per device in a chunk of the cross-entropy. `auto`: 1,024, or on a GPU up to 2 GiB of logits."""
+
+    @classmethod
+    def all_fields(cls) -> dict[str, FieldInfo]:
+        return {name: field for config in _model_classes().values() for name, field in config.model_fields.items()}
 
     @model_validator(mode="before")
     @classmethod
     def _fill_from_preset(cls, given: Any) -> Any:
+        """Also drop the keys of other stacks, which recipes and the configs of stored runs may have."""
         if not isinstance(given, dict):
             return given
-        return PRESETS.get(str(given.get("preset", "llama")), {}) | given
+        foreign = cls.all_fields().keys() - cls.model_fields.keys()
+        return {key: value for key, value in _with_preset(given).items() if key not in foreign}
 
     @field_validator("preset")
     @classmethod
-    def _is_preset(cls, preset: str) -> str:
-        if preset not in PRESETS:
-            raise ValueError(f"unknown preset. {suggest(preset, PRESETS)}")
+    def _check_preset(cls, preset: str) -> str:
+        if preset not in all_presets():
+            raise ValueError(f"unknown preset. {suggest(preset, all_presets())}")
         return preset
 
-    @model_validator(mode="after")
-    def _baselines_have_what_they_need(self) -> Self:
-        if self.stack == "window" and self.window is None:
-            raise ValueError("model.stack=window needs model.window, the number of words that it sees")
-        if self.stack == "lstm" and (self.width % 2 or len(self.filters) > self.word_bytes):
-            raise ValueError("an lstm needs an even model.width, and no more model.filters than model.word_bytes")
-        return self
+    @field_validator("stack")
+    @classmethod
+    def _check_stack(cls, stack: str) -> str:
+        if stack not in _model_classes():
+            raise ValueError(f"unknown stack. {suggest(stack, _model_classes())}")
+        if _model_classes()[stack] is not cls:
+            raise ValueError(f"needs {_model_classes()[stack].__name__}, not {cls.__name__}")
+        return stack
 
     @model_validator(mode="after")
-    def _shapes_fit(self) -> Self:
+    def _check_shapes(self) -> Self:
         if not self.is_transformer:
             return self
         if self.head_width is None and self.width % self.heads:
@@ -201,17 +218,17 @@ class ModelConfig(Settings):
         return self
 
     @model_validator(mode="after")
-    def _options_have_what_they_need(self) -> Self:
+    def _check_options(self) -> Self:
         if self.rope_scaling in ("llama3", "yarn") and self.rope_original_positions is None:
             raise ValueError(f"model.rope_scaling={self.rope_scaling} needs model.rope_original_positions")
         if self.rope_blend[0] >= self.rope_blend[1]:
-            raise ValueError("model.rope_turns must rise, as in [1, 4]")
+            raise ValueError("model.rope_turns must be increasing, as in [1, 4]")
         if not self.first_norm and self.norm_position == "post":
             raise ValueError("model.first_norm=false is for model.norm_position=pre. Set it to true")
         return self
 
     @model_validator(mode="after")
-    def _xlnets_attention_can_run(self) -> Self:
+    def _check_xlnet(self) -> Self:
         if self.positions != "transformer-xl":
             return self
         if self.stack != "encoder" or self.num_kv_heads != self.heads or self.width % 2 or self.qk_norm:
@@ -222,9 +239,9 @@ class ModelConfig(Settings):
             raise ValueError(f"model.attention={self.attention} cannot run model.positions=transformer-xl. Use auto")
         return self
 
-    @property
-    def is_transformer(self) -> bool:
-        return self.stack not in ("window", "lstm")
+    def uses(self, key: str) -> bool:
+        """Return whether this stack reads a key of the `model` section."""
+        return key in (self.used_keys or type(self).model_fields)
 
     @property
     def num_decoder_layers(self) -> int:
@@ -264,7 +281,7 @@ class ModelConfig(Settings):
 
     @property
     def task_head(self) -> str:
-        """What follows the dense layer of a head for fine-tuning."""
+        """The kind of fine-tuning head, named for what follows its dense layer."""
         return {"modernbert": "normed", "electra": "gelu", "eurobert": "gelu"}.get(self.preset, "tanh")
 
     @property
@@ -278,24 +295,24 @@ class ModelConfig(Settings):
         return is_transformed or self.task_head == "normed"
 
     @property
-    def reads_init_std(self) -> bool:
-        return self.init == "normal" or self.positions == "transformer-xl" or self.stack == "window"
+    def uses_init_std(self) -> bool:
+        return self.init == "normal" or self.positions == "transformer-xl"
 
     @property
-    def reads_rope_theta(self) -> bool:
+    def uses_rope_theta(self) -> bool:
         return self.window_rope_theta is None or not all(self.window_pattern)
 
     @property
-    def reads_window(self) -> bool:
-        return self.stack == "window" or self.window is None or any(self.window_pattern)
+    def uses_window(self) -> bool:
+        return self.window is None or any(self.window_pattern)
 
     @property
     def window_pattern(self) -> tuple[bool, ...]:
-        """Whether each layer of the deeper stack keeps to the window."""
+        """Whether each layer of the deeper stack uses the sliding window."""
         return self.windowed_layers(max(self.layers, self.num_decoder_layers))
 
     def windowed_layers(self, depth: int) -> tuple[bool, ...]:
-        """Whether each layer of a stack keeps to the window."""
+        """Return whether each layer of a stack of `depth` layers uses the sliding window."""
         return tuple(
             self.window is not None
             and layer >= self.global_first
@@ -304,8 +321,29 @@ class ModelConfig(Settings):
         )
 
     def vocab_size(self, tokens: int) -> int:
-        """The classes that the model predicts, given a tokenizer's length."""
+        """Return the size of the model's vocabulary, given the tokenizer's."""
         return max(tokens, self.min_vocab_size or 0)
 
     def architecture(self) -> dict[str, Any]:
+        """Return the settings that a run inherits through `init_from`."""
         return self.model_dump(exclude=set(RUN_KEYS))
+
+
+def select_model_class(settings: Mapping[str, Any]) -> type[ModelConfig]:
+    """Return the class for the stack that a `model` section names, directly or through its preset."""
+    return _model_classes().get(str(_with_preset(settings).get("stack")), ModelConfig)
+
+
+def all_presets() -> dict[str, dict[str, Any]]:
+    """Return the presets of the Transformer and of every plug-in."""
+    return {name: preset for config in _model_classes().values() for name, preset in config.presets.items()}
+
+
+def _with_preset(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {**all_presets().get(str(settings.get("preset", "llama")), {}), **settings}
+
+
+@functools.cache
+def _model_classes() -> dict[str, type[ModelConfig]]:
+    classes = dict.fromkeys(("encoder", "decoder", "encoder-decoder"), ModelConfig)
+    return classes | {stack: pkgutil.resolve_name(plugin.config) for stack, plugin in plugins.STACKS.items()}

@@ -1,4 +1,4 @@
-"""Model families, as settings of the one block. A preset fills only the keys that a config leaves out."""
+"""Transformer families, as values of `ModelConfig`. A preset fills only the keys that a config leaves out."""
 
 from typing import Any
 
@@ -71,6 +71,4 @@ PRESETS: dict[str, dict[str, Any]] = {
     "qwen3": _LLAMA | {"qk_norm": True},
     "t5": _T5,
     "t5-1.1": _T5 | {"activation": "gelu_tanh", "gated": True, "tied_head": False, "scale_output": False},
-    "nplm": {"stack": "window", "width": 100, "embedding_width": 30, "window": 4, "bias": True, "init": "fan_in"},
-    "elmo": {"stack": "lstm", "width": 1024, "layers": 2, "embedding_width": 16, "bias": True, "init": "fan_in"},
 }

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.effects import (
@@ -18,7 +18,7 @@ from blankverse.configs.effects import (
     used_by,
 )
 from blankverse.configs.launch import LaunchConfig
-from blankverse.configs.model import ModelConfig
+from blankverse.configs.model import ModelConfig, select_model_class
 from blankverse.configs.settings import Count, CountOrZero, Fraction, NonNegative, Positive, Rate, Settings, must_match
 
 STALL_SECONDS = 600.0
@@ -212,7 +212,7 @@ class Config(Settings):
 
     run: RunConfig = RunConfig()
     data: DataConfig = DataConfig()
-    model: ModelConfig = ModelConfig()
+    model: SerializeAsAny[ModelConfig] = ModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
     optimizer: Annotated[OptimizerConfig, TRAINING] = OptimizerConfig()
@@ -244,6 +244,9 @@ class Config(Settings):
         """The keys that the user set, in an override or in a file of their own."""
         return [key for key, layer in (self._layers or {}).items() if layer.kind == "user"]
 
+    def rank(self, key: str) -> int:
+        return (self._layers or {}).get(key, Provenance("recipe")).rank
+
     def check_effects(self, objective: Settings) -> None:
         """Refuse a setting of the user's that has no effect, unless a later file or override switched it off."""
         ranks = {key: layer.rank for key, layer in (self._layers or {}).items()}
@@ -255,6 +258,11 @@ class Config(Settings):
     def is_inherited(self, key: str) -> bool:
         """Whether a key has a recipe's value or a default."""
         return self._layers is not None and self._layers.get(key, Provenance("recipe")).kind == "recipe"
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _select_model_class(cls, model: Any) -> Any:
+        return select_model_class(model).model_validate(model) if isinstance(model, dict) else model
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

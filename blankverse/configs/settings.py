@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator
+from pydantic.fields import FieldInfo
 
 
 def _whole_number(value: Any) -> Any:
@@ -63,6 +64,11 @@ class Settings(BaseModel):
     """For an objective's settings: patterns of the keys in other sections that have no effect with this objective."""
     conditions: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """For an objective's settings: the `Needs` marks that it adds to keys in other sections."""
+
+    @classmethod
+    def all_fields(cls) -> dict[str, FieldInfo]:
+        """Return every key that the group can have, including those that plug-ins add."""
+        return cls.model_fields
 
     def for_batch_size(self, batch_size: int) -> Self:
         """For an objective's settings: fill in the defaults that follow from `train.batch_size`."""

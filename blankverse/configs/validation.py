@@ -6,6 +6,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from blankverse.configs.settings import Settings
 from blankverse.errors import UserError, suggest
 
 Tree = dict[str, Any]
@@ -71,7 +72,7 @@ def _nearest_key(key: str, known: list[str]) -> str:
 def _keys(schema: type[BaseModel], prefix: str, sought: str) -> list[str]:
     """Of a group whose entries the user names, only those of the entry that `sought` is in."""
     keys = []
-    for name, field in schema.model_fields.items():
+    for name, field in (schema.all_fields() if issubclass(schema, Settings) else schema.model_fields).items():
         group = f"{prefix}{name}."
         if isinstance(field.default, BaseModel):
             keys += _keys(type(field.default), group, sought)

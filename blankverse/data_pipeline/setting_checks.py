@@ -49,5 +49,4 @@ def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | Tokeni
 
 def _has_later_files(config: Config, key: str, sections: Iterable[str]) -> bool:
     """Whether a later file or override replaced the files that the setting was written for, as the schema allows."""
-    ranks = {key: layer.rank for key, layer in (config.layers or {}).items()}
-    return any(ranks.get(f"{section}.files", 0) > ranks[key] for section in sections)
+    return any(config.rank(f"{section}.files") > config.rank(key) for section in sections)

@@ -1,6 +1,7 @@
 """A frozen model's hidden states, and the ways to make one vector of several."""
 
 import functools
+import pkgutil
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from blankverse.baselines.elmo.lstm import BiLstm
+from blankverse import plugins
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
@@ -62,7 +63,7 @@ class Layers:
 
 
 def normalised(states: States) -> States:
-    """As ELMo can before it mixes, since layers differ in size by orders of magnitude."""
+    """Normalize each state before mixing, since layers differ in scale by orders of magnitude."""
     centred = states - states.mean(-1, keepdims=True)
     return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-12)
 
@@ -84,9 +85,12 @@ def hidden_states(
 
 class _Backbone(DeviceHalf):
     def __init__(self, settings: Any, model: ModelConfig, vocab_size: int) -> None:
-        if model.stack == "window":
-            raise UserError("Bengio's network has no layers of states to read. `export` gives its word vectors.")
-        self.backbone = {"decoder": Decoder, "lstm": BiLstm}.get(model.stack, Encoder)(model, vocab_size)
+        if model.is_transformer:
+            self.backbone = (Decoder if model.stack == "decoder" else Encoder)(model, vocab_size)
+        elif path := plugins.STACKS[model.stack].backbone:
+            self.backbone = pkgutil.resolve_name(path)(model, vocab_size)
+        else:
+            raise UserError(f"model.stack={model.stack} has no hidden states to read. `export` gives its word vectors.")
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {}

@@ -53,7 +53,7 @@ def fit_linear(features: Features, targets: np.ndarray, outputs: int, l2: float)
 
 
 def fit_mix(states: States, targets: np.ndarray, outputs: int, l2: float) -> tuple[float, ...]:
-    """ELMo's: a softmax over the layers, learned together with a linear model of their sum."""
+    """Learn a softmax over the layers together with a linear model of their sum (Peters et al., 2018)."""
     layers = np.ascontiguousarray(normalised(states).swapaxes(0, 1))
     layers -= layers.mean(1, keepdims=True)
     flattened = layers.reshape(len(layers), -1)

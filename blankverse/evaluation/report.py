@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blankverse.baselines.settings import is_baseline
+from blankverse import plugins
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.validation import flatten
@@ -159,7 +159,7 @@ def _samples(page: Page, groups: Groups) -> None:
     page.note("The first rows of the first step. Yellow is corrupted or scored, blue is a special token.")
     for alike in _by_yardstick(groups):
         record = next(iter(alike.values()))[0].record
-        if is_baseline(record.config):
+        if record.config.objective.name in plugins.STANDALONE:
             continue
         page.heading(", ".join(alike), 3)
         try:

@@ -3,6 +3,7 @@
 A text's class is read at one position and a tag at several, so pieces of any kind and number pack into one row.
 """
 
+import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from blankverse.baselines.elmo.lstm import BiLstm, LayerMix
+from blankverse import plugins
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.finetuning.classify import RegressSettings
@@ -57,7 +58,7 @@ class TaskHead(nnx.Module):
 
 Scores = Float[Array, "batch length outputs"]
 
-_BACKBONES = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder, "lstm": BiLstm}
+_BACKBONES = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder}
 
 
 class TaskDevice(DeviceHalf):
@@ -66,8 +67,10 @@ class TaskDevice(DeviceHalf):
 
     def build(self, model: ModelConfig, vocab_size: int, outputs: int, stack: str | None = None) -> None:
         self.stack = stack or model.stack
-        self.backbone: Any = _BACKBONES[self.stack](model, vocab_size)
-        self.mix = LayerMix(model) if self.stack == "lstm" else None
+        plugin = plugins.STACKS.get(self.stack)
+        backbone_class = pkgutil.resolve_name(plugin.backbone) if plugin and plugin.backbone else _BACKBONES[self.stack]
+        self.backbone: Any = backbone_class(model, vocab_size)
+        self.mix = self.backbone.make_layer_mix() if plugin else None
         self.task_head = TaskHead(model, outputs, is_summary=self.task == "sequence-classification")
 
     def counts(self, batch: Batch) -> dict[str, Array]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, T
 
 import numpy as np
 
+from blankverse import plugins
 from blankverse.configs.data import DataConfig, FilesConfig, source_section
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Example = TypeVar("Example")
-Layout = Literal["encoder", "xlnet", "decoder", "encoder-decoder", "lstm"]
+Layout = Literal["encoder", "xlnet", "decoder", "encoder-decoder", "plugin"]
 
 _FRAMING: dict[Layout, Framing] = {
     "encoder": (("cls",), ("sep",)),
@@ -35,7 +36,7 @@ _FRAMING: dict[Layout, Framing] = {
     # GPT-1's start, delimiter and extract tokens. By spelling, since BOS would otherwise stand in for CLS.
     "decoder": (("bos",), ("<sep>", "<cls>")),
     "encoder-decoder": ((), ("eos",)),
-    "lstm": (("bos",), ("eos",)),
+    "plugin": (("bos",), ("eos",)),
 }
 _LEAST_ROW = 128
 
@@ -84,10 +85,10 @@ class TaskHost(LoaderHost, Generic[Example]):
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type["TaskHost[Any]"]:
-        if model.stack == "window":
-            raise UserError(
-                "model.stack=window sees only a few words, and has no states for a task. Use another model."
-            )
+        if plugin := plugins.STACKS.get(model.stack):
+            if plugin.backbone is None:
+                raise UserError(f"model.stack={model.stack} has no hidden states for a task. Use another model.")
+            return _for_layout(cls, "plugin", model.stack)
         return _for_layout(cls, "xlnet" if model.positions == "transformer-xl" else model.stack, model.stack)
 
     @classmethod
@@ -199,7 +200,7 @@ class TaskHost(LoaderHost, Generic[Example]):
         # An encoder-decoder answers from its decoder, which reads the input again.
         arrays["decoder_inputs"] = np.append(self.filler, ids[:-1])
         starts = [sum(lengths[:at]) for at, (text, _) in enumerate(template) if text is None]
-        summary = 0 if self.layout in ("encoder", "lstm") else len(ids) - 1
+        summary = 0 if self.layout in ("encoder", "plugin") else len(ids) - 1
         return Input({name: arrays[name] for name in self._input_names}, starts, summary)
 
     def warn_of_cuts(self, cut: int, total: int, what: str, setting: str = "data.seq_len") -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import pkgutil
 import re
 import signal
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any
 
 import jax
 
-from blankverse.baselines import dispatch as baselines
+from blankverse import plugins
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.checkpoint.export import check_destination, export_model
 from blankverse.checkpoint.loader import with_model
@@ -87,7 +88,7 @@ class FinetunePlan:
 
         task = Objective.host_class_of(config)
         assert issubclass(task, TaskHost)
-        context = config.model.max_positions if config.model.is_transformer else None  # An LSTM has no positions.
+        context = config.model.max_positions if config.model.is_transformer else None
         longest = min(task.longest_row, context or task.longest_row)
         widest = chosen({"data.seq_len": longest, **_rates(config.model)})
         with unlogged():  # The run reads the files again, and says then what it leaves out.
@@ -166,7 +167,7 @@ def _check_batch_size(folder: Path, batch_size: int) -> None:
 
 
 def _rates(model: ModelConfig) -> dict[str, Any]:
-    """Near ELECTRA's for its three sizes, and continued to any. T5 and ELMo have larger weights, and larger steps."""
+    """Near ELECTRA's for its three sizes, and continued to any. Fan-in initialization has larger weights and steps."""
     depth = model.layers + model.num_decoder_layers * (model.stack == "encoder-decoder")
     return {
         "optimizer.learning_rate": float(f"{0.077 / model.width * (3 if model.init == 'fan_in' else 1):.1e}"),
@@ -193,8 +194,8 @@ def _schedule(
 def _exported(source: PretrainedModel, out: Path) -> Path | None:
     options: dict[str, Any] = {"part": None, "dtype": "float32", "verify": None, "as_causal": False}
     try:
-        if baselines.has_own_format(source):
-            return baselines.export(source, out, overwrite=True).out
+        if plugin := plugins.STACKS.get(source.config.model.stack):
+            return pkgutil.resolve_name(plugin.exporter)(source, out, overwrite=True).out
         return export_model(source, out, shard_bytes=SHARD_BYTES, overwrite=True, **options).out
     except UserError as error:
         logger.warning("It was not exported: %s", error)

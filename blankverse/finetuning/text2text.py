@@ -70,8 +70,8 @@ class Text2TextHost(TaskHost[Pair]):
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type[TaskHost[Any]]:
-        if model.stack in ("encoder", "lstm"):
-            raise UserError("text2text needs a model that writes, and this is an encoder. Use classify, tag or qa.")
+        if model.stack == "encoder" or not model.is_transformer:
+            raise UserError("text2text needs a decoder or an encoder-decoder. Use classify, tag or qa.")
         if model.stack == "decoder" and cls is Text2TextHost:
             return Text2TextDecoderHost.for_model(model)
         return super().for_model(model)

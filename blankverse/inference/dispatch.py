@@ -1,26 +1,21 @@
 """The generator that fits a model. It lives as long as the model does, so a second call compiles nothing."""
 
+import pkgutil
 import weakref
+from collections.abc import Callable
 
-from blankverse.baselines.ngram.model import Ngrams
-from blankverse.baselines.uncached import UncachedGenerator
-from blankverse.baselines.word2vec.vectors import WordVectors
+from blankverse import plugins
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
 from blankverse.inference.autoregressive import AutoregressiveGenerator
-from blankverse.inference.generator import Generator
 from blankverse.inference.mask_filling import MaskFillingGenerator
-from blankverse.inference.request import Precision
+from blankverse.inference.request import Generation, Precision
 from blankverse.trainer.compilation_cache import use_compilation_cache
 
-_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Generator | UncachedGenerator]]()
+_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Callable[..., list[Generation]]]]()
 
 
-def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision) -> Generator | UncachedGenerator:
-    if isinstance(trained, WordVectors):
-        raise UserError("word vectors write no text. `blankverse neighbours` gives the words that are near one.")
-    if isinstance(trained, Ngrams):
-        return UncachedGenerator.of_ngrams(trained)
+def generator_for(trained: TrainedModel, dtype: Precision) -> Callable[..., list[Generation]]:
     if trained.pretrained.model.labels:
         raise UserError(
             f"{trained.pretrained.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
@@ -29,7 +24,11 @@ def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision
     own = _generators.setdefault(trained, {})
     if dtype not in own:
         use_compilation_cache(None)
-        model = trained.config.model
-        transformer = MaskFillingGenerator if model.stack == "encoder" else AutoregressiveGenerator
-        own[dtype] = (transformer if model.is_transformer else UncachedGenerator.of_network)(trained, dtype)
+        stack = trained.config.model.stack
+        if stack in plugins.STACKS:
+            own[dtype] = pkgutil.resolve_name(plugins.STACKS[stack].generator)(trained, dtype)
+        elif stack == "encoder":
+            own[dtype] = MaskFillingGenerator(trained, dtype)
+        else:
+            own[dtype] = AutoregressiveGenerator(trained, dtype)
     return own[dtype]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from rich import console, progress
 
-from blankverse.baselines.settings import is_baseline
+from blankverse import plugins
 from blankverse.checkpoint.placement import place_weights
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
@@ -60,10 +60,14 @@ def running_config(
 
 
 def data_like(source: PretrainedModel, files: Sequence[str]) -> DataConfig:
-    """A baseline's documents are often single sentences, and it would score a whole file as one very badly."""
+    """Return the settings with which to read `files` for a model.
+
+    A plug-in model is often trained on single sentences and would score a whole file as one document very badly, so it
+    splits the files as it did in training.
+    """
     trained = source.config
-    is_modern = trained.model.is_transformer and not is_baseline(trained)
-    layout = {} if is_modern else trained.data.model_dump(include={"split", "sentences"})
+    is_plugin = not trained.model.is_transformer or trained.objective.name in plugins.STANDALONE
+    layout = trained.data.model_dump(include={"split", "sentences"}) if is_plugin else {}
     return DataConfig(files=tuple(files) or None, **layout)
 
 

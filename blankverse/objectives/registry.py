@@ -172,7 +172,7 @@ class Objective:
 
 def host_class_named(name: str) -> type[Host]:
     if name in plugins.STANDALONE:
-        raise UserError(f"this needs a neural language model, and {name} is a baseline. Use another objective.")
+        raise UserError(f"this needs a neural language model, and {name} is not one. Use another objective.")
     found = name if ":" in name else (_registered | plugins.TASKS).get(name) or objectives().get(name)
     if found is None:
         raise UserError(

@@ -136,6 +136,25 @@ def test_a_transformers_settings_and_objectives_are_refused():
         blankverse.load_config("gpt-tiny", ["model.word_bytes=9"])
 
 
+def test_a_key_of_another_stack_is_dropped_unless_the_user_changes_it(tmp_path):
+    plain = blankverse.load_config("gpt-tiny")
+    assert blankverse.load_config("gpt-tiny", ["model.word_bytes=48"]) == plain
+    stored = plain.model_dump(mode="json")
+    stored["model"] |= {"filters": [4, 4], "word_bytes": 9}
+    (tmp_path / "stored.yaml").write_text(json.dumps(stored))
+    assert blankverse.load_config(tmp_path / "stored.yaml") == blankverse.Config(**stored) == plain
+    changed = blankverse.load_config("elmo-tiny", ["objective.name=causal", "model.preset=llama", "model.heads=4"])
+    assert changed.model.is_transformer and "filters" not in changed.model_dump()["model"]
+    assert blankverse.load_config("elmo-tiny").model_dump()["model"]["word_bytes"] == 14
+    for override, message in (
+        ("model.word_byts=9", r"Did you mean model\.word_bytes"),
+        ("model.word_bytes=0", r"model\.word_bytes=0"),
+        ("model.stack=lsmt", "Did you mean lstm"),
+    ):
+        with pytest.raises(blankverse.UserError, match=message):
+            blankverse.load_config("elmo-tiny", [override])
+
+
 def write_lines(path, count=60):
     path.write_text("".join(f"the {one} {two}\n" for one, two in [("cat", "purrs"), ("dog", "barks")] * count))
     return path

@@ -195,7 +195,7 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
         (["export", run, "--out", tmp_path / "new", "--verify"], "--verify has no use"),
         (["neighbours", run, "w0"], "has no word vectors"),
         (["train", "bert-tiny", f"model.init_from={run}"], "has no weights for a network"),
-        (["preview", "ngram-tiny"], "ngram is a baseline"),
+        (["preview", "ngram-tiny"], "neural language model"),
         (["train", "ngram-tiny", "model.width=24"], "model.width has no effect"),
         (["train", "ngram-tiny", "model.remat=full"], "model.remat has no effect"),
         (["train", "ngram-tiny", "data.seq_len=24"], "data.seq_len has no effect"),

@@ -68,15 +68,6 @@ defaults:
   model.segment_types: 0
   model.tied_head: false
   model.scale_output: false
-  model.filters:
-  - 32
-  - 32
-  - 64
-  - 128
-  - 256
-  - 512
-  - 1024
-  model.word_bytes: 48
   model.dropout: 0.0
   model.ffn_dropout: 0.0
   model.attention_dropout: 0.0
@@ -871,6 +862,15 @@ elmo-original:
   model.bias: true
   model.dropout: 0.1
   model.init: fan_in
+  model.filters:
+  - 32
+  - 32
+  - 64
+  - 128
+  - 256
+  - 512
+  - 1024
+  model.word_bytes: 48
   objective.name: elmo
   objective.samples: 8192
   train.steps: 500000
@@ -895,13 +895,13 @@ elmo-tiny:
   model.embedding_width: 16
   model.gated: false
   model.bias: true
+  model.init: fan_in
   model.filters:
   - 16
   - 32
   - 48
   - 32
   model.word_bytes: 14
-  model.init: fan_in
   objective.name: elmo
   objective.samples: null
   train.steps: 500

@@ -188,7 +188,7 @@ def cases():
 @pytest.mark.parametrize(("context", "is_own"), list(cases()))
 def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
     # As a stored config, so that the one override is all that the user gives.
-    small = ["model.filters=[4,4,8]", "model.word_bytes=6", "model.window=2"] if context in ("nplm", "elmo") else []
+    small = {"nplm": ["model.window=2"], "elmo": ["model.filters=[4,4,8]", "model.word_bytes=6"]}.get(context, [])
     base = unchecked_config(None, [*SMALL, *small, *CONTEXTS[context]])
     (path := tmp_path / "base.yaml").write_text(to_yaml(base))
     run, settings = Run(base), Objective.of(base).settings

@@ -9,6 +9,7 @@ import typer
 from blankverse.baselines.settings import BASELINES
 from blankverse.cli import app
 from blankverse.configs.data import SourceConfig
+from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
 from blankverse.objectives.registry import host_class_named, objectives
@@ -37,6 +38,7 @@ def test_each_setting_exists(page):
     schemas = [*BASELINES.values(), *(host_class_named(name).settings_schema for name in objectives() | TASKS)]
     known = {*flatten(Config().model_dump()), *(f"objective.{key}" for one in schemas for key in one.model_fields)}
     known |= {"data.sources", "data.stages", "data.validation", "launch.env", "launch.node_selector"}
+    known |= {f"model.{key}" for key in ModelConfig.all_fields()}
     text = page.read_text()
     named = set(re.findall(rf"(?<![\w/.-])((?:{'|'.join(Config.model_fields)})\.[a-z_\d]+)(?![\w*])", text))
     assert {name for name in named if not name.endswith(FILE_ENDINGS)} <= known

@@ -8,7 +8,7 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 import blankverse
-from blankverse.configs.presets import PRESETS
+from blankverse.configs.model import all_presets
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.models.context import Context
 from blankverse.objectives import registry
@@ -203,7 +203,7 @@ def test_the_ids_in_padding_do_not_matter(objective):
 
 def _presets():
     """Every preset under the plainest objective that trains it, and the others on their usual preset."""
-    for preset, settings in PRESETS.items():
+    for preset, settings in all_presets().items():
         if settings["stack"] in PLAINEST:
             yield {"electra": "rtd", "xlnet": "plm"}.get(preset, PLAINEST[settings["stack"]]), preset
     for name in sorted(set(EVERY) - {"rtd", "plm", *PLAINEST.values()}):

@@ -10,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from blankverse.configs.model import ModelConfig
+from blankverse.baselines.model_configs import ElmoConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.kernels.embedding import lookup_embeddings
@@ -39,7 +39,7 @@ def spelling_table(tokenizer: Tokenizer, shape: tuple[int, ...]) -> Float[np.nda
 
 
 class CharCNNEmbedding(nnx.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, config: ElmoConfig, vocab_size: int) -> None:
         self.config, size, filters = config, config.embedding_size, sum(config.filters)
         self.spellings = state_variable(
             (padded_vocab(vocab_size), 1 + config.word_bytes), ("vocab", None), from_tokenizer=spelling_table

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from blankverse.baselines.elmo.host import ElmoSettings
 from blankverse.baselines.elmo.lstm import BiLstm
-from blankverse.configs.model import ModelConfig
+from blankverse.baselines.model_configs import ElmoConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.kernels.attention.masks import BLOCKED
@@ -28,7 +28,7 @@ _BANDS = 1024
 
 
 class ElmoDevice(DeviceHalf):
-    def __init__(self, settings: ElmoSettings, model: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, settings: ElmoSettings, model: ElmoConfig, vocab_size: int) -> None:
         self.samples, self.dropout = settings.samples, model.dropout
         self.backbone = BiLstm(model, vocab_size)
         self.head = PlainHead(model, vocab_size, model.width // 2)

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from blankverse.baselines.elmo.char_cnn import CharCNNEmbedding, first_tokens
-from blankverse.configs.model import ModelConfig
+from blankverse.baselines.model_configs import ElmoConfig
 from blankverse.kernels.gather import take_rows
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
@@ -22,7 +22,7 @@ Marks = Bool[Array, "batch length"]
 
 
 class Lstm(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ElmoConfig) -> None:
         width, cells = config.width // 2, config.ffn_size
         self.input = Linear(config, (width, 4 * cells), ("embed", "ffn"))
         self.recurrent = Linear(config, (width, 4 * cells), ("embed", "ffn"), bias=False)
@@ -51,7 +51,7 @@ class Lstm(nnx.Module):
 
 
 class Directions(nnx.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ElmoConfig) -> None:
         self.config = config
         self.forward, self.backward = (stack_layers(Lstm(config), config.layers) for _ in range(2))
 
@@ -71,7 +71,7 @@ class Directions(nnx.Module):
 
 
 class BiLstm(nnx.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, config: ElmoConfig, vocab_size: int) -> None:
         self.config = config
         self.embeddings = CharCNNEmbedding(config, vocab_size)
         self.encoder = Directions(config)
@@ -83,6 +83,9 @@ class BiLstm(nnx.Module):
         firsts = first_tokens(starts)
         return [jax.vmap(take_rows)(jnp.concatenate(both, axis=-1), firsts) for both in zip(*halves, strict=True)]
 
+    def make_layer_mix(self) -> "LayerMix":
+        return LayerMix(self.config)
+
     def flops(self, length: int) -> float:
         return (
             self.embeddings.flops(length)
@@ -93,7 +96,7 @@ class BiLstm(nnx.Module):
 class LayerMix(nnx.Module):
     """What a task reads: a scaled, learned softmax over the layers, which starts as their mean."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ElmoConfig) -> None:
         self.weights = parameter((config.layers + 1,), (None,), "bias")
         self.scale = parameter((1,), (None,), "norm", mean=1.0)
 
