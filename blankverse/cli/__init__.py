@@ -7,7 +7,7 @@ import typer
 
 import blankverse
 from blankverse.cli import baselines, data, evaluation, jobs, models, training
-from blankverse.cli.reporting import reported
+from blankverse.cli.reporting import report_errors
 
 app = typer.Typer(
     help="Pretrain language models with any objective, resume exactly, and export to Hugging Face.\n\n"
@@ -17,36 +17,36 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(reported(training.recipes))
-app.command()(reported(training.train))
-app.command()(reported(training.preview))
+app.command()(report_errors(training.recipes))
+app.command()(report_errors(training.train))
+app.command()(report_errors(training.preview))
 tokenizer_app = typer.Typer(
     help="Make a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-tokenizer_app.command("train")(reported(data.train_tokenizer))
+tokenizer_app.command("train")(report_errors(data.train_tokenizer))
 app.add_typer(tokenizer_app, name="tokenizer")
-app.command()(reported(data.prepare))
-app.command()(reported(jobs.doctor))
-app.command()(reported(jobs.plan))
-app.command()(reported(jobs.submit))
-app.command()(reported(jobs.status))
-app.command()(reported(jobs.logs))
-app.command()(reported(jobs.cancel))
-app.command()(reported(models.export))
-app.command("eval")(reported(evaluation.evaluate))
-app.command()(reported(models.generate))
-app.command()(reported(training.finetune))
-app.command()(reported(evaluation.embed))
-app.command()(reported(evaluation.probe))
-app.command()(reported(evaluation.choose))
-app.command()(reported(evaluation.compare))
-app.command()(reported(evaluation.report))
-app.command()(reported(baselines.ladder))
-app.command()(reported(baselines.guess))
-app.command()(reported(baselines.cloze))
-app.command()(reported(baselines.neighbours))
+app.command()(report_errors(data.prepare))
+app.command()(report_errors(jobs.doctor))
+app.command()(report_errors(jobs.plan))
+app.command()(report_errors(jobs.submit))
+app.command()(report_errors(jobs.status))
+app.command()(report_errors(jobs.logs))
+app.command()(report_errors(jobs.cancel))
+app.command()(report_errors(models.export))
+app.command("eval")(report_errors(evaluation.evaluate))
+app.command()(report_errors(models.generate))
+app.command()(report_errors(training.finetune))
+app.command()(report_errors(evaluation.embed))
+app.command()(report_errors(evaluation.probe))
+app.command()(report_errors(evaluation.choose))
+app.command()(report_errors(evaluation.compare))
+app.command()(report_errors(evaluation.report))
+app.command()(report_errors(baselines.ladder))
+app.command()(report_errors(baselines.guess))
+app.command()(report_errors(baselines.cloze))
+app.command()(report_errors(baselines.neighbours))
 
 
 def _show_version(asked: bool) -> None:

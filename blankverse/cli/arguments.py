@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from blankverse import api
-from blankverse.cli.reporting import logged
+from blankverse.cli.reporting import show_logs
 from blankverse.configs.data import FilesConfig, Format, Sentences, Split
 from blankverse.configs.validation import from_flags
 from blankverse.objectives.registry import Objective
@@ -42,8 +42,8 @@ MaxCharacters = Annotated[
 ]
 
 
-def objective_of(config: str, overrides: list[str] | None) -> Objective:
-    with logged(as_json=True):  # So that a warning looks like any other.
+def load_objective(config: str, overrides: list[str] | None) -> Objective:
+    with show_logs(as_json=True):  # So that a warning looks like any other.
         return Objective.of(api.load_config(config, overrides or ()))
 
 
@@ -51,7 +51,7 @@ def files_config(**flags: object) -> FilesConfig:
     return from_flags(FilesConfig, **flags)
 
 
-def without_overrides(words: list[str] | None) -> tuple[list[str], list[str]]:
+def split_overrides(words: list[str] | None) -> tuple[list[str], list[str]]:
     """Files and settings. An option takes one word, so the rest of a glob that the shell expanded comes among these."""
     overrides = [word for word in words or () if _OVERRIDE.fullmatch(word) and not Path(word).exists()]
     return [word for word in words or () if word not in overrides], overrides

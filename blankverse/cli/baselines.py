@@ -12,9 +12,9 @@ from blankverse.cli.arguments import (
     Model,
     Overrides,
     Step,
-    without_overrides,
+    split_overrides,
 )
-from blankverse.cli.reporting import logged, print_figures, print_json
+from blankverse.cli.reporting import print_json, print_metrics, show_logs
 from blankverse.configs.validation import from_flags
 from blankverse.display import Table, escape_control_characters
 from blankverse.errors import UserError, refuse_flags
@@ -51,12 +51,12 @@ def ladder(
     from blankverse.baselines.readability.ladder import Text, as_table, climb
     from blankverse.evaluation import plots
 
-    names, overrides = without_overrides(files)
+    names, overrides = split_overrides(files)
     if plot is not None:
         if plot.suffix.lower() != ".svg":
             raise UserError(f"--plot {plot} is to be an SVG file. End its name in .svg.")
         check_writable(plot, "--plot", plots.SIGNATURE, names)
-    with logged(as_json):
+    with show_logs(as_json):
         text = Text.read(names, overrides, alphabet, held_out, model or ())
         rungs = climb(text, model or ())
         print(as_table(rungs, text).as_text())
@@ -86,12 +86,12 @@ def guess(
     from blankverse.baselines.readability.shannon import Game, played
     from blankverse.checkpoint.loader import with_model
 
-    names, overrides = without_overrides(files)
+    names, overrides = split_overrides(files)
     if model is None:
         refuse_flags("a person is shown places all through the text", held_out=held_out)
     else:
         refuse_flags("a model guesses all that --held-out gives", rounds=rounds, seed=seed)
-    with logged(as_json):
+    with show_logs(as_json):
         text = Text.read(names, overrides, alphabet, held_out, [] if model is None else [model])
         if model is not None:
             game = with_model(model, None, lambda source: game_of(source, text))
@@ -158,9 +158,9 @@ def cloze(
     from blankverse.baselines.readability import cloze as taylor
     from blankverse.checkpoint.loader import with_model
 
-    more, overrides = without_overrides(rest)
+    more, overrides = split_overrides(rest)
     procedure = from_flags(taylor.Procedure, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)
-    with logged(as_json):
+    with show_logs(as_json):
         passages = with_model(model, step, lambda source: taylor.cloze(source, [*data, *more], overrides, procedure))
         rows = [
             [one.name, f"{one.words:,}", f"{one.cloze:.1f}%", f"{one.flesch:.1f}", f"{one.dale_chall:.1f}"]
@@ -189,8 +189,8 @@ def neighbours(
     from blankverse.baselines.using import vectors_of
     from blankverse.checkpoint.loader import with_model
 
-    with logged(as_json):
+    with show_logs(as_json):
         nearest = with_model(run, step, vectors_of).neighbours(words, minus or (), top)
-        print_figures({escape_control_characters(word): cosine for word, cosine in nearest.items()})
+        print_metrics({escape_control_characters(word): cosine for word, cosine in nearest.items()})
     if as_json:
         print_json(nearest)

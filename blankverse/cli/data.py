@@ -8,7 +8,7 @@ from typing import Annotated, cast
 import typer
 
 from blankverse.cli import arguments
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.reporting import print_json, show_logs
 from blankverse.configs.data import Kind, NewTokenizer, Subwords
 from blankverse.configs.validation import from_flags
 from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
@@ -61,7 +61,7 @@ def train_tokenizer(
     wanted = [*(special or ()), *all_special_tokens()]
     if new.has_subwords:
         check_room(vocab_size, wanted, cast(Subwords, kind))
-    with logged(as_json), staged_folder(out.resolve(), "--out") as draft:
+    with show_logs(as_json), staged_folder(out.resolve(), "--out") as draft:
         corpus = locate_text(settings)
         passages = sample_passages([corpus], vocab_size, sample if new.has_subwords else _SAMPLE_FOR_THE_REPORT)
         characters = sum(map(len, passages))
@@ -127,7 +127,7 @@ def prepare(
     from blankverse.data_pipeline.stores.folders import Folder
     from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 
-    with logged(as_json):
+    with show_logs(as_json):
         folder, corpus = Folder(out), locate_text(settings)
         preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"), fim)
         outcome = preparation.run(folder, Shard(number, machines), overwrite=overwrite)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, without_overrides
-from blankverse.cli.reporting import exit_status, logged, print_figures, print_json, print_stop
+from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, split_overrides
+from blankverse.cli.reporting import exit_status, print_json, print_metrics, print_stop, show_logs
 from blankverse.configs.launch import Scheduler
 from blankverse.display import Table, format_number
 from blankverse.errors import UserError, refuse_flags
@@ -47,13 +47,13 @@ def evaluate(
 
     Example: blankverse eval openai-community/gpt2 --data books/*.txt
     """
-    more, overrides = without_overrides(rest)
+    more, overrides = split_overrides(rest)
     files = [*data, *more]
-    with logged(as_json):
+    with show_logs(as_json):
         limits: dict[str, Any] = {"step": step, "stride": stride, "max_tokens": max_tokens, "draws": draws}
         baselines: dict[str, Any] = {"interpolate": interpolate, "weight": weight, "analogies": analogies}
         figures = api.evaluate(model, files, overrides, pseudo=pseudo, predictions=predictions, **limits, **baselines)
-        print_figures(figures)
+        print_metrics(figures)
         if "standard_error" in figures:
             print("This loss is an upper bound on the negative log-likelihood, estimated with that standard error.")
     if as_json:
@@ -87,7 +87,7 @@ def choose(
     from blankverse.evaluation import choices
     from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE
 
-    more, overrides = without_overrides(rest)
+    more, overrides = split_overrides(rest)
     if not shots:
         refuse_flags("there are no --shots", shots_from=shots_from)
     if more and shots_from:
@@ -102,8 +102,8 @@ def choose(
             judged.write_predictions(to_path(predictions))
         return judged.figures
 
-    with logged(as_json):
-        print_figures(figures := with_model(model, step, answered))
+    with show_logs(as_json):
+        print_metrics(figures := with_model(model, step, answered))
     if as_json:
         print_json(figures)
 
@@ -132,9 +132,9 @@ def embed(
     from blankverse.checkpoint.loader import with_model
     from blankverse.evaluation import embedding
 
-    more, overrides = without_overrides(rest)
+    more, overrides = split_overrides(rest)
     options = out.expanduser(), layers, None if pooling == "none" else pooling
-    with logged(as_json):
+    with show_logs(as_json):
         made = with_model(model, step, lambda source: embedding.embed(source, [*data, *more], overrides, *options))
         print(
             "Wrote {:,} vectors of {:,} for {:,} texts to {}".format(*made["shape"], made["texts"], out / "vectors.npy")
@@ -163,7 +163,7 @@ def probe(
     from blankverse.evaluation import probing
 
     options = overrides or (), out.expanduser(), pooling, l2
-    with logged(as_json):
+    with show_logs(as_json):
         result = with_model(model, step, lambda source: probing.probe(source, task, train, dev, *options))
         print(f"See {out / 'probe.svg'}. `blankverse embed --layers mix:{out}` uses the mix.")
     if as_json:
@@ -196,7 +196,7 @@ def compare(
 
     Example: blankverse compare bert-tiny electra-tiny --flops 1e13 --task classify=sst2 --out study
     """
-    sources, overrides = without_overrides(words)
+    sources, overrides = split_overrides(words)
     if not sources:
         raise UserError("there is nothing to compare. Name configs or a study.")
     if on is None:
@@ -208,7 +208,7 @@ def compare(
     from blankverse.evaluation.studies.tables import tables_of
     from blankverse.evaluation.studies.trials import REPORT
 
-    with logged(as_json):
+    with show_logs(as_json):
         trials = run.prepare(study, overrides, folder)
         planned = [(one.arm, one.budget, one.parameters, one.config.train.steps) for one in trials]
         rows = [
@@ -240,7 +240,7 @@ def report(
     """
     from blankverse.evaluation import report as reporting
 
-    with logged(as_json):
+    with show_logs(as_json):
         reporting.report(runs, to_path(out), samples=samples)
         print(f"Wrote {out}")
     if as_json:

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, objective_of
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, load_objective
+from blankverse.cli.reporting import print_json, show_logs
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
 from blankverse.configs.loader import override_keys, with_overrides
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError, refuse_flags
-from blankverse.launch.compiling import has_compiler, use_no_hardware
+from blankverse.launch.compiling import configure_aot, has_compiler
 from blankverse.launch.targets import GIB, Target
 from blankverse.storage.files import check_writable, write_file
 
 if TYPE_CHECKING:
     from blankverse.launch.doctor.checks import Check
     from blankverse.launch.job import Submission
-    from blankverse.launch.planning import Footprint, Plan
-    from blankverse.launch.submitting import Status
+    from blankverse.launch.planning import Footprint, RunPlan
+    from blankverse.launch.submitting import JobStatus
 
 Arguments = Annotated[
     list[str] | None,
@@ -39,12 +39,12 @@ def doctor(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """
     arguments = arguments or []
     has_config = bool(arguments) and "=" not in arguments[0]
-    with logged(as_json):
+    with show_logs(as_json):
         config = api.load_config(arguments[0], arguments[1:]) if has_config else with_overrides(Config(), arguments)
         has_run_dir = has_config or any(argument.startswith("run.dir=") for argument in arguments)
-        from blankverse.launch.doctor.examination import examine
+        from blankverse.launch.doctor.examination import run_checks
 
-        checks = examine(config, config.run.dir if has_run_dir else None, _print_check)
+        checks = run_checks(config, config.run.dir if has_run_dir else None, _print_check)
         failures = sum(not check.passed for check in checks)
         print(f"\n{failures} of {len(checks)} checks failed." if failures else "\nNo check failed.")
     if as_json:
@@ -71,7 +71,7 @@ def plan(
 
     Example: blankverse plan llama3-8b --target v6e-256
     """
-    objective = objective_of(config, overrides)
+    objective = load_objective(config, overrides)
     launch, steps = objective.config.launch, objective.config.train.steps
     if (name := target or launch.target) is None:
         raise UserError("name the hardware, as in --target v6e-256.")
@@ -81,10 +81,10 @@ def plan(
     if hlo is not None:
         check_writable(hlo, "--hlo", "HloModule jit__update", [config])
     compiles = not estimate and (hardware.is_tpu or hlo is not None or has_compiler(hardware))
-    use_no_hardware(hardware, compiles, launch.env)
+    configure_aot(hardware, compiles, launch.env)
     from blankverse.launch.planning import Planner
 
-    with logged(as_json):
+    with show_logs(as_json):
         if not (compiles or estimate):
             print("The memory is an estimate. With blankverse[cuda], the step is compiled, even with no GPU.\n")
         result = Planner(objective, hardware, compiles).plan(mfu)
@@ -101,7 +101,7 @@ def plan(
         )
 
 
-def _save_program(result: "Plan", path: Path) -> None:
+def _save_program(result: "RunPlan", path: Path) -> None:
     if result.footprint.program is None:
         raise UserError(f"--hlo {path}: the compiler refused the step, so there is no program. Plan one that fits.")
     write_file(path, result.footprint.program)
@@ -114,7 +114,7 @@ def _footprint_to_json(footprint: "Footprint") -> dict[str, Any]:
     return {key: getattr(footprint, key) for key in keys} | {"mesh": mesh, "overrides": layout.overrides()}
 
 
-def _print_plan(result: "Plan", steps: int, mfu: float) -> None:
+def _print_plan(result: "RunPlan", steps: int, mfu: float) -> None:
     target, own = result.target, result.footprint
     lines = {
         "Target": f"{target}: {target.devices} chip(s) of {target.chip.memory_gib:g} GiB on {target.hosts} host(s)",
@@ -157,18 +157,18 @@ def submit(
 
     Example: blankverse submit llama3-8b --target h100-64 'launch.sbatch=[--time=24:00:00]' --on slurm
     """
-    objective = objective_of(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
+    objective = load_objective(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
     refuse_unread(objective.config, override_keys(overrides or ()), f"submit --on {on}", "training", on)
     from blankverse.launch import submitting
 
     job, submission = submitting.describe_job(objective, on, hosts)
     if dry_run:
-        with logged(as_json=True):
+        with show_logs(as_json=True):
             submitting.check_data(job.config)
         return _print_submission(submission, as_json)
-    with logged(as_json):
+    with show_logs(as_json):
         while True:
-            earlier = submitting.earlier_log(job.folder) if wait else ""
+            earlier = submitting.read_earlier_log(job.folder) if wait else ""
             record = submitting.submit(job, submission, on)
             print(f"Submitted {record.id} on {record.hosts} host(s). Next: blankverse status {job.config.run.dir}")
             if not wait:
@@ -242,13 +242,13 @@ def cancel(run: Run, as_json: AsJson = False) -> None:
     _report(submitting.cancel(job.JobFolder(run)), as_json)
 
 
-def _status_to_json(status: "Status") -> dict[str, Any]:
+def _status_to_json(status: "JobStatus") -> dict[str, Any]:
     job = {"backend": status.record.backend, "id": status.record.id, "hosts": status.record.hosts}
     progress = {"step": status.figures.get("step"), "loss": status.figures.get("loss"), "checkpoint": status.saved_step}
     return {"state": status.state.name, "detail": status.state.detail, **job, **progress}
 
 
-def _print_status(status: "Status") -> None:
+def _print_status(status: "JobStatus") -> None:
     record, state, figures = status.record, status.state, status.figures
     print(f"{state.name} on {record.backend}, {record.hosts} host(s)" + f": {state.detail}" * bool(state.detail))
     if figures:
@@ -257,7 +257,7 @@ def _print_status(status: "Status") -> None:
     print("no checkpoint" if status.saved_step is None else f"last checkpoint: step {status.saved_step:,}")
 
 
-def _report(status: "Status", as_json: bool) -> None:
+def _report(status: "JobStatus", as_json: bool) -> None:
     if as_json:
         print_json(_status_to_json(status))
     else:

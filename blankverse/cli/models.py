@@ -15,7 +15,7 @@ from rich.text import Text
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, Step
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.reporting import print_json, show_logs
 from blankverse.display import escape_control_characters
 from blankverse.inference.request import Generation, Precision, Progress, Sampler
 
@@ -48,7 +48,7 @@ def export(
 
     Example: blankverse export runs/bert --out bert-hf
     """
-    with logged(as_json):
+    with show_logs(as_json):
         result = api.export(
             model,
             out,
@@ -123,7 +123,7 @@ def generate(
     Example: blankverse generate openai-community/gpt2 --prompt 'Call me' --temperature 0.8
     """
     prompts = prompt or [""]
-    with logged(as_json), contextlib.closing(_Display(prompts)) as display:
+    with show_logs(as_json), contextlib.closing(_Display(prompts)) as display:
         results = api.generate(
             model,
             prompts,

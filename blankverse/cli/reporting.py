@@ -32,7 +32,7 @@ class _Lines(logging.Handler):
 
 
 @contextlib.contextmanager
-def logged(as_json: bool) -> Iterator[None]:
+def show_logs(as_json: bool) -> Iterator[None]:
     """Show the log on standard output, or on standard error when that is kept for JSON."""
     logger, handler = logging.getLogger("blankverse"), _Lines()
     level, propagate = logger.level, logger.propagate
@@ -66,7 +66,7 @@ def print_json(value: Any) -> None:
     print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)))  # JSON has no NaN.
 
 
-def print_figures(figures: Mapping[str, float]) -> None:
+def print_metrics(figures: Mapping[str, float]) -> None:
     for name, value in figures.items():
         print(f"{name:{max(map(len, figures))}}  {value:{',' if isinstance(value, int) else ',.4f'}}")
 
@@ -79,7 +79,7 @@ def exit_status(stopped_by: signal.Signals) -> int:
     return 128 + stopped_by
 
 
-def reported(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
+def report_errors(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
     """A user's mistake ends with one message and status 2, and a failed run with one and status 1."""
 
     @functools.wraps(command)

@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.text import Text
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, ConfigName, Model, Overrides, objective_of
-from blankverse.cli.reporting import exit_status, logged, print_figures, print_json, print_stop
+from blankverse.cli.arguments import AsJson, ConfigName, Model, Overrides, load_objective
+from blankverse.cli.reporting import exit_status, print_json, print_metrics, print_stop, show_logs
 from blankverse.configs import loader
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.loader import override_keys, to_yaml
@@ -39,7 +39,7 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = Fal
 
     Example: blankverse train bert-tiny 'data.files=books/*.txt' run.dir=runs/bert
     """
-    with logged(as_json):
+    with show_logs(as_json):
         loaded = api.load_config(config, overrides or ())
         refuse_unread(loaded, override_keys(overrides or ()), "train", "training")
         result = api.train(loaded)
@@ -70,11 +70,11 @@ def preview(
 
     Example: blankverse preview t5-tiny --step 100
     """
-    objective = objective_of(config, overrides)
+    objective = load_objective(config, overrides)
     from blankverse.trainer.inputs import open_inputs
     from blankverse.trainer.resume import find_parent, read_previewed_metadata
 
-    with logged(as_json):
+    with show_logs(as_json):
         record = read_previewed_metadata(objective)
         parent = None if record else find_parent(objective)
         earlier = record or (parent.metadata if parent else None)
@@ -124,7 +124,7 @@ def finetune(
 
     Example: blankverse finetune google-bert/bert-base-uncased --task classify --train train.tsv --dev dev.tsv --out run
     """
-    with logged(as_json or dry_run):
+    with show_logs(as_json or dry_run):
         planned = api.plan_finetuning(model, task, train, dev, out, overrides or (), epochs, batch_size)
         if dry_run:
             planned.describe_files()
@@ -136,7 +136,7 @@ def finetune(
                 print(f"The best step is {result.step}. Its predictions are in {result.predictions}")
                 if result.export is not None:
                     print(f"It is exported to {result.export}")
-                print_figures(result.scores)
+                print_metrics(result.scores)
     if dry_run:
         config = planned.objective.config
         return print_json(config.model_dump(mode="json")) if as_json else print(to_yaml(config), end="")

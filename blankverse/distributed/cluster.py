@@ -17,7 +17,7 @@ class Cluster:
     """For `jax.distributed.initialize`, which finds the rest."""
 
 
-def detect(config: ClusterConfig, environment: Mapping[str, str] = os.environ) -> Cluster | None:
+def detect_cluster(config: ClusterConfig, environment: Mapping[str, str] = os.environ) -> Cluster | None:
     """None for a job of one process."""
     if config.coordinator is not None:
         if config.hosts == 1:
@@ -37,7 +37,7 @@ def detect(config: ClusterConfig, environment: Mapping[str, str] = os.environ) -
     return None
 
 
-def allotted_gpus(environment: Mapping[str, str] = os.environ) -> int | None:
+def count_allocated_gpus(environment: Mapping[str, str] = os.environ) -> int | None:
     """What Slurm has given this step, if its nodes are alike."""
     if "SLURM_GPUS_ON_NODE" not in environment or environment.get("JAX_PLATFORMS") == "cpu":
         return None

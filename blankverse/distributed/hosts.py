@@ -13,7 +13,7 @@ import jax
 from jax._src.distributed import global_state  # JAX has no public name for it; Orbax uses this one too.
 
 from blankverse.configs.schema import ClusterConfig
-from blankverse.distributed.cluster import Cluster, detect
+from blankverse.distributed.cluster import Cluster, detect_cluster
 from blankverse.distributed.watchdog import Watchdog
 from blankverse.errors import RunError, UserError, first_cause
 
@@ -80,7 +80,7 @@ class Hosts:
         self.gather_and_broadcast(dict(values), compare)
 
     @contextlib.contextmanager
-    def failing_together(self) -> Iterator[None]:
+    def abort_on_error(self) -> Iterator[None]:
         """If the block fails on one of several hosts, every host's process ends, since the others cannot be unwound."""
         try:
             yield
@@ -96,7 +96,7 @@ class Hosts:
 @contextlib.contextmanager
 def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
     prefix = f"blankverse/{next(_runs_in_this_process)}"
-    cluster = None if jax.distributed.is_initialized() else detect(config)
+    cluster = None if jax.distributed.is_initialized() else detect_cluster(config)
     if cluster is not None:
         _connect(cluster, config)
     store = global_state.client if global_state.num_processes > 1 else None
@@ -111,7 +111,7 @@ def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
     if cluster is not None:
         logger.info("Joined %d hosts, as found from %s", hosts.count, cluster.name)
     try:
-        with hosts.failing_together():
+        with hosts.abort_on_error():
             hosts.set_phase("starting the accelerators")
             _check_devices_span(hosts)
             yield hosts

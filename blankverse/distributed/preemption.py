@@ -27,7 +27,7 @@ class StopRequest:
 
 
 @contextlib.contextmanager
-def stop_requests() -> Iterator[StopRequest]:
+def catch_stop_signals() -> Iterator[StopRequest]:
     """Record SIGTERM and Ctrl-C instead of exiting, so that the loop can save between steps.
 
     A second Ctrl-C exits at once. A second SIGTERM does not, since schedulers often send several.

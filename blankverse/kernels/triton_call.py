@@ -24,7 +24,7 @@ def is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def missing_requirement(platform: str) -> str | None:
+def find_missing_requirement(platform: str) -> str | None:
     """Say what Triton kernels need on this platform and do not have, if anything."""
     if is_interpreted():
         if all(map(importlib.util.find_spec, ("triton", "torch"))):
@@ -39,7 +39,7 @@ def missing_requirement(platform: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Launch:
+class KernelLaunch:
     """Everything about one call of a kernel except its arrays."""
 
     kernel: Any
@@ -64,7 +64,7 @@ class Launch:
 
 
 def triton_call(
-    launch: Launch, inputs: Mapping[str, Array | None], outputs: Mapping[str, jax.ShapeDtypeStruct]
+    launch: KernelLaunch, inputs: Mapping[str, Array | None], outputs: Mapping[str, jax.ShapeDtypeStruct]
 ) -> Sequence[Array]:
     """Run a kernel. The keys are its parameters' names, and `outputs` must be in the order of those parameters."""
     if is_interpreted():
@@ -84,7 +84,7 @@ def triton_call(
 
 
 def _interpret(
-    launch: Launch, inputs: Mapping[str, Any], outputs: Mapping[str, jax.ShapeDtypeStruct]
+    launch: KernelLaunch, inputs: Mapping[str, Any], outputs: Mapping[str, jax.ShapeDtypeStruct]
 ) -> list[np.ndarray]:
     import torch
 

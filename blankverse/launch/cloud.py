@@ -22,14 +22,14 @@ _CREDENTIALS = {
 }
 
 
-def is_set_up_for(address: str) -> bool:
+def has_credentials(address: str) -> bool:
     """Whether a path is local, or this machine has credentials for its service. No request is made."""
     if (known := _CREDENTIALS.get(address.partition("://")[0] if "://" in address else "")) is None:
         return True
     return any(map(os.environ.get, known[0].split())) or Path(known[1]).expanduser().exists()
 
 
-def checked_target(job: Job, backend: str) -> Target:
+def require_target(job: Job, backend: str) -> Target:
     config = job.config
     if job.target is None:
         raise UserError(f"--on {backend} needs the hardware. Set launch.target, as in v6e-256.")

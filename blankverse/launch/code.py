@@ -46,11 +46,14 @@ def snapshot(config: Config, folder: Path) -> tuple[Path, dict[Path, str | bytes
     if os.pathsep in str(folder):
         raise UserError(f"{folder} is to go on the hosts' PYTHONPATH, so it cannot contain a colon. Change run.dir.")
     packed = wheels(config)
-    root, archives = folder / f"code-{digest_of(packed)}", [zipfile.ZipFile(io.BytesIO(one)) for one in packed.values()]
+    root, archives = (
+        folder / f"code-{hash_files(packed)}",
+        [zipfile.ZipFile(io.BytesIO(one)) for one in packed.values()],
+    )
     return root, {root / name: archive.read(name) for archive in archives for name in archive.namelist()}
 
 
-def digest_of(files: Mapping[str, bytes]) -> str:
+def hash_files(files: Mapping[str, bytes]) -> str:
     return hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
 
 

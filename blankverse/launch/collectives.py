@@ -12,7 +12,7 @@ _SHARD_MAP_CHANNEL = "1"  # JAX gives it to every collective that it writes itse
 _ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\]")
 
 
-def collectives(program: str) -> dict[str, dict[str, int]]:
+def count_collectives(program: str) -> dict[str, dict[str, int]]:
     """For each kind, count the program's collectives and the bytes that they give one device. A loop counts once."""
     counts, sizes = Counter[str](), Counter[str]()
     seen: set[tuple[str, str]] = set()

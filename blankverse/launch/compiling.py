@@ -42,7 +42,7 @@ def compute_capability(target: Target) -> int:
     return _GPUS[target.chip.kind].compute_capability
 
 
-def use_no_hardware(target: Target, compiles: bool, job_variables: Mapping[str, str]) -> None:
+def configure_aot(target: Target, compiles: bool, job_variables: Mapping[str, str]) -> None:
     """Set up this process, before it loads JAX, to compile as the target's hosts would and to touch no device."""
     # libtpu would otherwise look for a cloud's metadata service.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
@@ -68,7 +68,7 @@ def use_no_hardware(target: Target, compiles: bool, job_variables: Mapping[str, 
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each thing that it would ask a device.
 
 
-def absent_devices(target: Target) -> list[Any]:
+def get_topology_devices(target: Target) -> list[Any]:
     return _absent_tpus(target) if target.is_tpu else _absent_gpus(target)
 
 
@@ -114,7 +114,7 @@ def _absent_gpus(target: Target) -> list[Any]:
         }}
     """
     jax.devices()  # This registers the plug-in.
-    shape = f"1x{target.hosts}x{target.devices_a_host}"
+    shape = f"1x{target.hosts}x{target.devices_per_host}"
     return topologies.get_topology_desc(target.family, "cuda", target_config=description, topology=shape).devices
 
 

@@ -10,7 +10,16 @@ import yaml
 from blankverse.configs.loader import read_yaml
 from blankverse.errors import UserError
 from blankverse.launch import cloud, code, gpudirect, pod
-from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission, call, call_for_json
+from blankverse.launch.job import (
+    Job,
+    JobFolder,
+    JobRecord,
+    JobState,
+    SchedulerBackend,
+    Submission,
+    run_command,
+    run_for_json,
+)
 from blankverse.launch.restarts import MAX_UNDECIDED
 from blankverse.launch.targets import Target
 
@@ -35,9 +44,9 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_str)
 
 
-class Gke(Backend):
+class Gke(SchedulerBackend):
     def describe(self, job: Job) -> Submission:
-        target, staging, launch = cloud.checked_target(job, "gke"), cloud.staging(job), job.config.launch
+        target, staging, launch = cloud.require_target(job, "gke"), cloud.staging(job), job.config.launch
         if (image := launch.image) is None:
             raise UserError("--on gke needs launch.image: a repository that the image can be pushed to.")
         if launch.capacity == "reserved" and _RESERVATION not in launch.node_selector:
@@ -45,7 +54,7 @@ class Gke(Backend):
         if target.hosts == target.slices > 1:
             raise UserError(f"GKE joins only slices that have several hosts. Ask for one larger slice than {target}.")
         files: dict[Path, str | bytes] = {}
-        commands, fabric = [], gpudirect.fabric_for(target, launch)
+        commands, fabric = [], gpudirect.choose_fabric(target, launch)
         if not {":", "@"} & set(image.rpartition("/")[2]):
             texts = {
                 "Dockerfile": Path(__file__).with_name("Dockerfile").read_text("utf-8"),
@@ -56,7 +65,7 @@ class Gke(Backend):
                 build_arguments.append(f"--build-arg=PACKAGES={' '.join(fabric.debian_packages)}")
             wheels = code.wheels(job.config)
             inputs = texts | {"arguments": " ".join(build_arguments)}
-            tag = code.digest_of(wheels | {name: text.encode() for name, text in inputs.items()})
+            tag = code.hash_files(wheels | {name: text.encode() for name, text in inputs.items()})
             image, context = f"{image}:{tag}", staging / tag
             files |= {context / name: text for name, text in texts.items()}
             files |= {context / name: content for name, content in wheels.items()}
@@ -66,32 +75,34 @@ class Gke(Backend):
         return Submission(files, [*commands, ["kubectl", "create", f"--filename={staging / 'jobset.yaml'}"]])
 
     def cluster_settings(self, job: Job) -> list[str]:
-        fabric = gpudirect.fabric_for(cloud.checked_target(job, "gke"), job.config.launch)
+        fabric = gpudirect.choose_fabric(cloud.require_target(job, "gke"), job.config.launch)
         return [] if fabric is None else gpudirect.cluster_settings(fabric, job.config.launch)
 
     def place(self, job: Job) -> list[str]:
-        context = str(call("kubectl", "config", "current-context")).strip()
+        context = str(run_command("kubectl", "config", "current-context")).strip()
         return [f"--context={context}", f"--namespace={job.config.launch.namespace}"]
 
     def clear(self, record: JobRecord, folder: JobFolder) -> None:
         self.cancel(record, folder)
 
-    def state(self, record: JobRecord, folder: JobFolder) -> State | None:
-        found = call_for_json("kubectl", *record.place, "get", "jobset", record.id, "--output=json", unless=_NOT_FOUND)
+    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
+        found = run_for_json("kubectl", *record.place, "get", "jobset", record.id, "--output=json", unless=_NOT_FOUND)
         if found is None:
             return None
         status = found.get("status", {})
         conditions = {one["type"]: one for one in status.get("conditions", []) if one["status"] == "True"}
         for condition, name in (("Completed", "finished"), ("Failed", "failed")):
             if condition in conditions:
-                return State(name, conditions[condition].get("message", ""))
+                return JobState(name, conditions[condition].get("message", ""))
         is_ready = any(group.get("ready") for group in status.get("replicatedJobsStatus", []))
-        return State(
+        return JobState(
             "running" if is_ready else "pending", f"JobSet {record.id}, {status.get('restarts', 0)} restart(s)"
         )
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
-        call("kubectl", *record.place, "delete", "jobset", record.id, "--ignore-not-found", "--cascade=foreground")
+        run_command(
+            "kubectl", *record.place, "delete", "jobset", record.id, "--ignore-not-found", "--cascade=foreground"
+        )
 
     def logs(self, record: JobRecord, folder: JobFolder, host: int | None) -> str:
         """Read the present pods. Hosts are numbered slice by slice."""
@@ -101,7 +112,7 @@ class Gke(Backend):
             job, pod = divmod(host, record.hosts // slices)
             labels += [f"jobset.sigs.k8s.io/job-index={job}", f"batch.kubernetes.io/job-completion-index={pod}"]
         options = [f"--selector={','.join(labels)}", f"--container={_CONTAINER}", "--tail=-1", "--ignore-errors"]
-        return call("kubectl", *record.place, "logs", *options, unless="waiting to start") or ""
+        return run_command("kubectl", *record.place, "logs", *options, unless="waiting to start") or ""
 
 
 def jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
@@ -117,7 +128,7 @@ def jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
         return {"name": name, "action": action, **matching}
 
     template = {"spec": _pod(job, target, image)}
-    if (fabric := gpudirect.fabric_for(target, launch)) is not None:
+    if (fabric := gpudirect.choose_fabric(target, launch)) is not None:
         gpudirect.add_to_pod(template, fabric, launch)
     evicted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     one_slice = {
@@ -167,7 +178,7 @@ def _pod(job: Job, target: Target, image: str) -> dict[str, Any]:
         "env": variables,
         "envFrom": [{"secretRef": {"name": secret}} for secret in launch.secrets],
         "ports": [{"containerPort": port} for port in (_TPU_PORTS if target.is_tpu else (_PORT,))],
-        "resources": {"limits": {resource: target.devices_a_host}},
+        "resources": {"limits": {resource: target.devices_per_host}},
         "volumeMounts": [{"name": "shared-memory", "mountPath": "/dev/shm"}],
     }
     return {

@@ -14,7 +14,7 @@ from typing import Any
 from blankverse.configs.launch import LaunchConfig
 from blankverse.errors import UserError
 from blankverse.launch import pod
-from blankverse.launch.job import call_for_json
+from blankverse.launch.job import run_for_json
 from blankverse.launch.targets import Target
 
 logger = logging.getLogger(__name__)
@@ -148,10 +148,10 @@ _FABRICS = {
 }
 
 
-def fabric_for(target: Target, launch: LaunchConfig) -> Fabric | None:
+def choose_fabric(target: Target, launch: LaunchConfig) -> Fabric | None:
     """Choose the GPUDirect of the job's machine type. It needs several nodes, and all the GPUs of each."""
     fabric = _FABRICS.get(launch.node_selector.get(ACCELERATOR_LABEL, target.chip.gke_label))
-    if fabric is None or target.hosts == 1 or target.devices_a_host != _GPUS or launch.gpu_networks == ():
+    if fabric is None or target.hosts == 1 or target.devices_per_host != _GPUS or launch.gpu_networks == ():
         return None
     if launch.gpu_networks is not None and len(launch.gpu_networks) != len(fabric.networks):
         raise UserError(
@@ -255,5 +255,5 @@ def _gpu_networks(fabric: Fabric, networks: Sequence[Mapping[str, Any]]) -> tupl
 
 
 def _list(*resource: str) -> list[dict[str, Any]] | None:
-    found = call_for_json("kubectl", "get", *resource, "--output=json", unless=_UNLISTABLE)
+    found = run_for_json("kubectl", "get", *resource, "--output=json", unless=_UNLISTABLE)
     return None if found is None else list(found["items"])

@@ -17,7 +17,7 @@ from blankverse.storage.files import absolute, check_version, json_bytes, read_j
 
 FORMAT_VERSION = 1
 
-ACTIVE = ("pending", "running")
+ACTIVE_STATES = ("pending", "running")
 
 
 class JobFolder:
@@ -87,13 +87,13 @@ class JobRecord:
             raise UserError(f"{folder.record} is damaged. Delete it, and use the scheduler's own commands.") from None
 
 
-class State(NamedTuple):
+class JobState(NamedTuple):
     name: str
     """pending, running, finished, failed, cancelled or preempted."""
     detail: str = ""
 
 
-class Backend(ABC):
+class SchedulerBackend(ABC):
     @abstractmethod
     def describe(self, job: Job) -> Submission:
         """It changes nothing, and asks the scheduler nothing."""
@@ -114,7 +114,7 @@ class Backend(ABC):
         """Remove what an earlier job of the run has left under its name."""
 
     @abstractmethod
-    def state(self, record: JobRecord, folder: JobFolder) -> State | None:
+    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         """None if the scheduler no longer knows the job."""
 
     @abstractmethod
@@ -130,7 +130,7 @@ class Backend(ABC):
         return "".join(path.read_bytes().decode(errors="replace") for path in chosen)
 
 
-def call(*command: str, unless: str | None = None) -> str | None:
+def run_command(*command: str, unless: str | None = None) -> str | None:
     """Standard output; or None if the command fails with a message that matches `unless`."""
     try:
         result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
@@ -143,6 +143,6 @@ def call(*command: str, unless: str | None = None) -> str | None:
     raise RunError(f"`{shlex.join(command)}` failed: {result.stderr.strip()[-2000:]}")
 
 
-def call_for_json(*command: str, unless: str) -> dict | None:
-    output = call(*command, unless=unless)
+def run_for_json(*command: str, unless: str) -> dict | None:
+    output = run_command(*command, unless=unless)
     return None if output is None else dict(json.loads(output))

@@ -8,11 +8,11 @@ import sys
 from blankverse.checkpoint.locks import LockHeldError, locked
 from blankverse.errors import UserError
 from blankverse.launch.code import snapshot
-from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission
+from blankverse.launch.job import Job, JobFolder, JobRecord, JobState, SchedulerBackend, Submission
 from blankverse.storage.files import is_remote, json_bytes, read_json
 
 
-class Local(Backend):
+class Local(SchedulerBackend):
     def describe(self, job: Job) -> Submission:
         if is_remote(job.folder.path):
             raise UserError("a local job keeps its process's lock in the run folder. Put run.dir on a disk.")
@@ -38,7 +38,7 @@ class Local(Backend):
     def identify(self, output: str) -> tuple[str, list[str]]:
         return output.strip(), []
 
-    def state(self, record: JobRecord, folder: JobFolder) -> State | None:
+    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         """By its lock, since a process's number may have been given to another since."""
         try:
             with locked(folder.path / "supervisor.lock", None):
@@ -46,9 +46,9 @@ class Local(Backend):
         except LockHeldError:
             processes = folder.path / "processes.json"
             if not processes.exists():
-                return State("running")
+                return JobState("running")
             started = read_json(processes)
-            return State(
+            return JobState(
                 "running", f"attempt {started['attempt']}, process(es) {', '.join(map(str, started['hosts']))}"
             )
 

@@ -14,8 +14,8 @@ from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.errors import RunError, UserError
 from blankverse.kernels.attention.dispatch import Backends
-from blankverse.launch.collectives import collectives
-from blankverse.launch.compiling import absent_devices, compute_capability
+from blankverse.launch.collectives import count_collectives
+from blankverse.launch.compiling import compute_capability, get_topology_devices
 from blankverse.launch.targets import GIB, Target
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
@@ -54,7 +54,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     target: Target
     footprint: Footprint
     alternative: Footprint | None
@@ -84,7 +84,7 @@ class Planner:
         self._margin = _ESTIMATE_MARGINS[self._backends.platform]
         self._measure = functools.cache(self._footprint)
 
-    def plan(self, mfu: float) -> Plan:
+    def plan(self, mfu: float) -> RunPlan:
         config, target, estimator = self._objective.config, self._target, self._estimator
         seen = f"{target} has {target.devices}. Change the mesh."
         mesh = resolve_mesh_shape(config, target.devices, target.slices, seen)
@@ -106,7 +106,7 @@ class Planner:
         rows = config.train.batch_size
         model = self._objective.device_half(self._tokens)
         flops = rows * model.training_flops(self._fields)
-        return Plan(
+        return RunPlan(
             target,
             footprint,
             None if footprint.fits else self._alternative(footprint),
@@ -132,14 +132,14 @@ class Planner:
             return Footprint(fits, arguments, estimate, arguments + estimate, True, layout, {}, attention)
         logger.info("Compiling for %s with %s", self._target, " ".join(layout.overrides()))
         objective = layout.apply(self._objective)
-        mesh = build_mesh(objective.config, absent_devices(self._target))
+        mesh = build_mesh(objective.config, get_topology_devices(self._target))
         steps = get_steps(objective.config, objective.device_half(self._tokens), self._fields, mesh)
         memory = compile_step(steps)
         program = None if memory.is_refused else steps.update.as_text()
         arguments = memory.argument_bytes or arguments
         total = max(memory.total_bytes or arguments + estimate, arguments)
         sizes, is_estimate = (arguments, total - arguments, memory.peak_bytes or total), memory.total_bytes is None
-        found = collectives(program or "")
+        found = count_collectives(program or "")
         return Footprint(memory.required_bytes <= self._usable, *sizes, is_estimate, layout, found, attention, program)
 
     def _alternative(self, failed: Footprint) -> Footprint | None:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from blankverse.distributed.preemption import StopRequest, stop_requests
+from blankverse.distributed.preemption import StopRequest, catch_stop_signals
 from blankverse.errors import RunError, first_cause
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import FAULT, FINISHED, MISTAKE, PREEMPTED, STOP, decide, read_state
@@ -36,7 +36,7 @@ def run_pod(command: Sequence[str], folder: JobFolder, allowed: int, host: str) 
     """Run one attempt of the trainer, and return the container's exit status."""
     # Left behind if the whole container is killed, as for lack of memory. The next attempt then counts that fault.
     marker = folder.path / f"faults-{host}-running.json"
-    with stop_requests() as stop:
+    with catch_stop_signals() as stop:
         with _best_effort():
             if read_state(marker):
                 decide(folder, _KILLED, allowed, host)

@@ -7,7 +7,7 @@ from pathlib import Path
 from blankverse.errors import UserError
 from blankverse.launch import restarts, slurm_resources
 from blankverse.launch.code import snapshot
-from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission, call
+from blankverse.launch.job import Job, JobFolder, JobRecord, JobState, SchedulerBackend, Submission, run_command
 from blankverse.storage.files import is_remote
 
 _SCRIPT = """#!/bin/bash
@@ -54,7 +54,7 @@ _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED",
 _ENDED = {"COMPLETED": "finished", "CANCELLED": "cancelled", "PREEMPTED": "preempted"}
 
 
-class Slurm(Backend):
+class Slurm(SchedulerBackend):
     def describe(self, job: Job) -> Submission:
         folder, launch = job.folder, job.config.launch
         if is_remote(folder.path):
@@ -85,16 +85,16 @@ class Slurm(Backend):
         number, _, cluster = output.strip().splitlines()[-1].partition(";")
         return number, [f"--clusters={cluster}"] if cluster else []
 
-    def state(self, record: JobRecord, folder: JobFolder) -> State | None:
+    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         options = ["--noheader", "--states=all", f"--jobs={record.id}", "--format=%T|%j|%r", *record.place]
-        lines = (call("squeue", *options, unless="Invalid job id") or "").splitlines()
+        lines = (run_command("squeue", *options, unless="Invalid job id") or "").splitlines()
         name, job_name, reason = next((line.split("|", 2) for line in lines if "|" in line), ("", "", ""))
         if job_name != folder.name:  # Forgotten, or the number has been used again.
             return None
         detail = f"Slurm job {record.id}: {name}" + ("" if reason == "None" else f" ({reason})")
         if name in ("RUNNING", "COMPLETING", "SIGNALING"):
-            return State("running", detail)
-        return State("pending" if name in _WAITING else _ENDED.get(name, "failed"), detail)
+            return JobState("running", detail)
+        return JobState("pending" if name in _WAITING else _ENDED.get(name, "failed"), detail)
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
-        call("scancel", *record.place, record.id)
+        run_command("scancel", *record.place, record.id)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from blankverse.configs.launch import LaunchConfig
 from blankverse.errors import RunError, UserError
-from blankverse.launch.job import call
+from blankverse.launch.job import run_command
 from blankverse.launch.targets import Target
 
 _CPUS_PER_GPU = 8
@@ -22,7 +22,7 @@ class _Node(NamedTuple):
 
 def resource_options(target: Target, launch: LaunchConfig) -> list[str]:
     """Build sbatch's options. Whatever the user asks for is left out, since Slurm refuses two ways of asking."""
-    gpus = target.devices_a_host
+    gpus = target.devices_per_host
     is_whole_node = gpus == target.gpus_per_host
     options = [f"--nodes={target.hosts}", "--ntasks-per-node=1", f"--gpus-per-node={gpus}"]
     if is_whole_node:
@@ -45,12 +45,12 @@ def cluster_settings(target: Target, launch: LaunchConfig) -> list[str]:
     if not nodes:
         return []
     most = max(node.gpus for node in nodes)
-    if launch.gpus_per_host is None and most < target.devices_a_host:
+    if launch.gpus_per_host is None and most < target.devices_per_host:
         return [f"launch.gpus_per_host={most}"]
-    if target.devices_a_host == target.gpus_per_host:
+    if target.devices_per_host == target.gpus_per_host:
         return []
     # No more than the GPUs' share of a node, so that its other GPUs stay usable.
-    nodes = [node for node in nodes if node.gpus >= min(most, target.devices_a_host)]
+    nodes = [node for node in nodes if node.gpus >= min(most, target.devices_per_host)]
     cpus = min(node.cpus // node.gpus for node in nodes)
     memory = min(node.memory_mib // node.gpus // 1024 for node in nodes)
     settings = []
@@ -79,7 +79,7 @@ def _gpu_nodes(sbatch: Sequence[str]) -> list[_Node]:
     place = [f"--partition={os.environ['SBATCH_PARTITION']}"] if "SBATCH_PARTITION" in os.environ else []
     place += [option for option in sbatch if re.match(r"--partition=|-p.|--clusters=|-M.", option)]
     try:
-        listing = str(call("sinfo", "--noheader", "--exact", "--format=%G|%c|%m", *place))
+        listing = str(run_command("sinfo", "--noheader", "--exact", "--format=%G|%c|%m", *place))
     except (UserError, RunError):  # Some sites hide their nodes. The defaults stand, and sbatch judges them.
         return []
     nodes = []

@@ -16,7 +16,16 @@ from blankverse.data_pipeline.locating import locate
 from blankverse.errors import RunError, UserError
 from blankverse.launch import cloud
 from blankverse.launch.gke import Gke
-from blankverse.launch.job import ACTIVE, Backend, Job, JobFolder, JobRecord, State, Submission, call
+from blankverse.launch.job import (
+    ACTIVE_STATES,
+    Job,
+    JobFolder,
+    JobRecord,
+    JobState,
+    SchedulerBackend,
+    Submission,
+    run_command,
+)
 from blankverse.launch.local import Local
 from blankverse.launch.restarts import PREEMPTED, record_outcome
 from blankverse.launch.slurm import Slurm
@@ -28,7 +37,7 @@ from blankverse.storage.files import make_folder, names_in, read_json, write_fil
 
 logger = logging.getLogger(__name__)
 
-BACKENDS: dict[str, Backend] = {"local": Local(), "slurm": Slurm(), "gke": Gke(), "tpu-vm": TpuVm()}
+BACKENDS: dict[str, SchedulerBackend] = {"local": Local(), "slurm": Slurm(), "gke": Gke(), "tpu-vm": TpuVm()}
 
 _SECONDS_BETWEEN_POLLS = {"local": 0.5, "slurm": 5, "gke": 30, "tpu-vm": 60}
 _FAILED_POLLS, _SECONDS_TO_LEAVE = 10, 600
@@ -62,7 +71,7 @@ def check_data(config: Config) -> None:
     config.data.require_files()
     for files, section in config.data.all_sets().values():
         names = files.files or ()
-        if unchecked := [name for name in names if not cloud.is_set_up_for(name)]:
+        if unchecked := [name for name in names if not cloud.has_credentials(name)]:
             logger.info("Not checked, for lack of credentials on this machine: %s", ", ".join(unchecked))
         if checked := tuple(name for name in names if name not in unchecked):
             locate(files.model_copy(update={"files": checked}), section)
@@ -83,7 +92,7 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
 
     folder, run = job.folder, RunFolder(job.folder.run)
     earlier = JobRecord.read(folder) if folder.record.exists() else None
-    if earlier is not None and (state := status(folder).state).name in ACTIVE:
+    if earlier is not None and (state := status(folder).state).name in ACTIVE_STATES:
         raise UserError(f"{folder.run} has a job that is {state.name}. `blankverse cancel {folder.run}` ends it.")
     run.check_usable()
     _check_job_folder(folder)
@@ -115,7 +124,7 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
         JobRecord(on, folder.name, job.hosts, known).write(folder)
     for command in submission.commands:
         logger.info("Running %s", " ".join(command[:2]) if on != "local" else "the supervisor")
-        output = str(call(*command))
+        output = str(run_command(*command))
     identity, place = backend.identify(output) or (folder.name, known)
     record = JobRecord(on, identity, job.hosts, place)
     record.write(folder)
@@ -123,9 +132,9 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
 
 
 @dataclass(frozen=True)
-class Status:
+class JobStatus:
     record: JobRecord
-    state: State
+    state: JobState
     exit_status: int | None
     """None while the job is active."""
     saved_step: int | None
@@ -133,20 +142,20 @@ class Status:
     """The last that were logged."""
 
 
-def status(folder: JobFolder) -> Status:
+def status(folder: JobFolder) -> JobStatus:
     record, run = JobRecord.read(folder), RunFolder(folder.run)
     state = BACKENDS[record.backend].state(record, folder)
     exit_status = None
     # The job's own word outlasts the scheduler's memory, and says more.
-    if (state is None or state.name not in ACTIVE) and folder.outcome.exists():
+    if (state is None or state.name not in ACTIVE_STATES) and folder.outcome.exists():
         outcome = read_json(folder.outcome)
-        state, exit_status = State(outcome["state"], outcome["detail"]), outcome["status"]
+        state, exit_status = JobState(outcome["state"], outcome["detail"]), outcome["status"]
     elif folder.outcome.exists() and state is not None:
-        state = State(state.name, f"{state.detail}; it has ended, and still holds its hosts")
-    state = state or State("failed", "it is no longer there, and left no word; see the logs")
-    if exit_status is None and state.name not in ACTIVE:
+        state = JobState(state.name, f"{state.detail}; it has ended, and still holds its hosts")
+    state = state or JobState("failed", "it is no longer there, and left no word; see the logs")
+    if exit_status is None and state.name not in ACTIVE_STATES:
         exit_status = {"finished": 0, "failed": 1}.get(state.name, PREEMPTED)
-    return Status(
+    return JobStatus(
         record, state, exit_status, max(run.saved_steps(), default=None), (run.read_metrics(10**18) or [{}])[-1]
     )
 
@@ -156,7 +165,7 @@ def logs(folder: JobFolder, host: int | None) -> str:
     return BACKENDS[record.backend].logs(record, folder, host)
 
 
-def earlier_log(folder: JobFolder) -> str:
+def read_earlier_log(folder: JobFolder) -> str:
     """A new job adds to it, and an old job's last words would pass for its own."""
     try:
         return logs(folder, None)
@@ -164,11 +173,11 @@ def earlier_log(folder: JobFolder) -> str:
         return ""
 
 
-def cancel(folder: JobFolder) -> Status:
+def cancel(folder: JobFolder) -> JobStatus:
     """The hosts get SIGTERM and save first. TPU VMs are deleted, and may not have the time to."""
     before = status(folder)
     backend = BACKENDS[before.record.backend]
-    if before.state.name not in (*ACTIVE, "preempted"):
+    if before.state.name not in (*ACTIVE_STATES, "preempted"):
         return before
     had_ended = folder.outcome.exists()
     if not had_ended:  # Beforehand, or a `submit --wait` could take the end for a preemption.
@@ -179,14 +188,14 @@ def cancel(folder: JobFolder) -> Status:
         if not had_ended:
             folder.outcome.unlink()  # The job goes on.
         raise
-    while (state := backend.state(before.record, folder)) is not None and state.name in ACTIVE:
+    while (state := backend.state(before.record, folder)) is not None and state.name in ACTIVE_STATES:
         time.sleep(1)
     return status(folder)
 
 
 def follow(
     folder: JobFolder, host: int | None, show: Callable[[str], None], *, shown: str = "", is_owner: bool = True
-) -> Status:
+) -> JobStatus:
     """Show the log as it grows, until the job is no longer active. Its owner also frees hosts that outlast it."""
     record, failures, ended_at, has_polled = JobRecord.read(folder), 0, math.inf, False
     while True:

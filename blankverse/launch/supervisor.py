@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from blankverse.checkpoint.locks import locked
-from blankverse.distributed.preemption import StopRequest, stop_requests
+from blankverse.distributed.preemption import StopRequest, catch_stop_signals
 from blankverse.launch.job import JobFolder
 from blankverse.launch.restarts import (
     FAULT,
@@ -33,7 +33,7 @@ _SECONDS_TO_FOLLOW = 5
 def supervise(folder: JobFolder, detach: Callable[[], None]) -> None:
     job = read_json(folder.path / "local.json")
     folder.logs.mkdir(exist_ok=True)
-    with locked(folder.path / "supervisor.lock", f"{os.getpid()} {os.uname().nodename}"), stop_requests() as stop:
+    with locked(folder.path / "supervisor.lock", f"{os.getpid()} {os.uname().nodename}"), catch_stop_signals() as stop:
         detach()
         undecided = 0
         for attempt in itertools.count(1):

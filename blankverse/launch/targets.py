@@ -89,7 +89,7 @@ class Target:
         return math.prod(self.topology) * self.slices
 
     @property
-    def devices_a_host(self) -> int:
+    def devices_per_host(self) -> int:
         chips = math.prod(self.topology)
         if not self.is_tpu:
             return min(chips, self.gpus_per_host)
@@ -97,7 +97,7 @@ class Target:
 
     @property
     def hosts(self) -> int:
-        return self.devices // self.devices_a_host
+        return self.devices // self.devices_per_host
 
     @property
     def shape(self) -> str:

@@ -10,7 +10,16 @@ from pathlib import Path
 
 from blankverse.errors import UserError
 from blankverse.launch import cloud, code, restarts
-from blankverse.launch.job import Backend, Job, JobFolder, JobRecord, State, Submission, call, call_for_json
+from blankverse.launch.job import (
+    Job,
+    JobFolder,
+    JobRecord,
+    JobState,
+    SchedulerBackend,
+    Submission,
+    run_command,
+    run_for_json,
+)
 from blankverse.launch.targets import Target
 
 _QUEUE = ("gcloud", "compute", "tpus", "queued-resources")
@@ -111,15 +120,15 @@ while [[ -e startup.pid ]] && kill -0 "$startup"; do sleep 0.2; done
 """
 
 
-class TpuVm(Backend):
+class TpuVm(SchedulerBackend):
     def describe(self, job: Job) -> Submission:
-        target, launch, folder = cloud.checked_target(job, "tpu-vm"), job.config.launch, job.folder
+        target, launch, folder = cloud.require_target(job, "tpu-vm"), job.config.launch, job.folder
         if not target.is_tpu or launch.zone is None:
             raise UserError("--on tpu-vm needs a TPU in launch.target, and its launch.zone, such as us-east5-b.")
         if odd := [name for name in launch.secrets if not name.isidentifier()]:
             raise UserError(f"launch.secrets has {odd[0]}. For tpu-vm, name each secret as its variable: HF_TOKEN.")
         shipped = code.wheels(job.config) | {"requirements.txt": code.requirements(job.config, True).encode()}
-        name = f"code-{code.digest_of(shipped)}"
+        name = f"code-{code.hash_files(shipped)}"
         startup, shutdown = cloud.staging(job) / "startup.sh", cloud.staging(job) / "shutdown.sh"
         files: dict[Path, str | bytes] = {
             folder.path / name / file: content if file.endswith(".whl") else content.decode()
@@ -143,23 +152,23 @@ class TpuVm(Backend):
         return Submission(files, [[*_CREATE, folder.name, *_place(job), *_resource_options(job, target), scripts]])
 
     def place(self, job: Job) -> list[str]:
-        project = job.config.launch.project or str(call("gcloud", "config", "get-value", "project")).strip()
+        project = job.config.launch.project or str(run_command("gcloud", "config", "get-value", "project")).strip()
         return [f"--zone={job.config.launch.zone}", f"--project={project}"]
 
     def clear(self, record: JobRecord, folder: JobFolder) -> None:
         self.cancel(record, folder)
 
-    def state(self, record: JobRecord, folder: JobFolder) -> State | None:
-        found = call_for_json(*_QUEUE, "describe", record.id, *record.place, "--format=json", unless=_NOT_FOUND)
+    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
+        found = run_for_json(*_QUEUE, "describe", record.id, *record.place, "--format=json", unless=_NOT_FOUND)
         name = found["state"]["state"] if found else "DELETING"
         if name == "DELETING":
             return None
         if name.startswith("SUSPEND") and found and found["state"].get("stateInitiator") == "USER":
-            return State("cancelled", f"queued resource {record.id} was deleted")
-        return State(_STATES.get(name, "pending"), f"queued resource {record.id}: {name}")
+            return JobState("cancelled", f"queued resource {record.id} was deleted")
+        return JobState(_STATES.get(name, "pending"), f"queued resource {record.id}: {name}")
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
-        call(*_deletion(record.id, record.place), unless=_NOT_FOUND)
+        run_command(*_deletion(record.id, record.place), unless=_NOT_FOUND)
 
 
 def _resource_options(job: Job, target: Target) -> list[str]:

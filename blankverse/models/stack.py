@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
 from blankverse.configs.model import ModelConfig
-from blankverse.kernels.attention.masks import Kind, Mask
+from blankverse.kernels.attention.masks import Mask, MaskKind
 from blankverse.kernels.barrier import barrier
 from blankverse.models.auxiliary import Auxiliary
 from blankverse.models.block import AttentionInputs, Block, LayerIndex
@@ -83,7 +83,7 @@ class Stack(nnx.Module):
 
     def attention_inputs(self, tokens: Tokens, context: Context) -> InputsByPattern:
         """Return a function that builds the inputs of self-attention, once for each pattern."""
-        kind: Kind = "full" if not self.causal else "causal" if tokens.in_prefix is None else "prefix"
+        kind: MaskKind = "full" if not self.causal else "causal" if tokens.in_prefix is None else "prefix"
         bias = None if self.relative_bias is None else self.relative_bias(tokens.segments.shape[1])
 
         @functools.cache

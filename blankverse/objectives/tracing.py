@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from blankverse.data_pipeline.batches import ROW_KEYS, Field
-from blankverse.kernels.attention.masks import Kind, Mask
+from blankverse.kernels.attention.masks import Mask, MaskKind
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import AbstractModel, Params
@@ -16,9 +16,9 @@ from blankverse.models.weights import top_module
 from blankverse.objectives.device_half import Batch, DeviceHalf
 
 
-def mask_kinds(model: DeviceHalf, fields: Mapping[str, Field], rows: int) -> frozenset[Kind]:
+def mask_kinds(model: DeviceHalf, fields: Mapping[str, Field], rows: int) -> frozenset[MaskKind]:
     """Return the kinds of attention mask that the model is trained with."""
-    abstract_model, kinds = AbstractModel(model), set[Kind]()
+    abstract_model, kinds = AbstractModel(model), set[MaskKind]()
 
     def record(query: Array, key: Array, value: Array, mask: Mask, *_: Any, **__: Any) -> Array:
         kinds.add(mask.kind)

@@ -12,13 +12,13 @@ import numpy as np
 from blankverse.data_pipeline.cache import cache_folder
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
-from blankverse.kernels.attention.autotune import Trial, choose_kernel, worst_trial
+from blankverse.kernels.attention.autotune import KernelTrial, choose_kernel, merge_trials
 from blankverse.kernels.attention.backend import AttentionSpec, Backend
-from blankverse.kernels.attention.dispatch import Backends, Choice
+from blankverse.kernels.attention.dispatch import BackendChoice, Backends
 from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.attention.probe import AttentionProbe
-from blankverse.kernels.attention.self_check import synthetic_mask
-from blankverse.kernels.triton_call import missing_requirement
+from blankverse.kernels.attention.self_check import make_synthetic_mask
+from blankverse.kernels.triton_call import find_missing_requirement
 from blankverse.parallel.mesh import mesh_shape
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.storage.files import json_bytes, json_hash, make_folder, read_json, write_file
@@ -40,7 +40,7 @@ def tune_attention(
     *,
     validates: bool,
     cache_dir: str | None,
-) -> dict[AttentionSpec, Choice]:
+) -> dict[AttentionSpec, BackendChoice]:
     """Choose a kernel for each use of attention in the train step, and in validation if the run `validates`.
 
     Args:
@@ -54,20 +54,20 @@ def tune_attention(
     backends = steps.attention.backends
     if all(backend.name == "xla" for backend in backends.considered()):
         return {}
-    if backends.requested == "auto" and backends.platform == "gpu" and (missing := missing_requirement("gpu")):
+    if backends.requested == "auto" and backends.platform == "gpu" and (missing := find_missing_requirement("gpu")):
         logger.warning("Triton attention would be faster on packed rows, windows, biases and dropout. It %s", missing)
     rows = read_rows()
     training = _compute_masks(steps, rows, training=True)
     validation = _compute_masks(steps, rows, training=False) if validates else {}
-    choices: dict[AttentionSpec, Choice] = {}
-    trials: list[Trial] = []
+    choices: dict[AttentionSpec, BackendChoice] = {}
+    trials: list[KernelTrial] = []
 
-    def agree(own: Trial) -> Trial:
-        trials.append(Trial(*hosts.gather_and_broadcast(own, worst_trial)))
+    def agree(own: KernelTrial) -> KernelTrial:
+        trials.append(KernelTrial(*hosts.gather_and_broadcast(own, merge_trials)))
         return trials[-1]
 
     for spec in training | validation:
-        candidates, local = backends.candidates(spec), spec.on_each_of(mesh_shape(steps.mesh).shards("heads"))
+        candidates, local = backends.candidates(spec), spec.per_device(mesh_shape(steps.mesh).shards("heads"))
         labels = {backend.label for backend in candidates}
         hosts.require_same("their packages", {"the attention kernels": sorted(labels)}, "Install the same on each.")
         if not candidates:
@@ -99,7 +99,7 @@ def _compute_masks(steps: StepFunctions, rows: Rows, *, training: bool) -> dict[
     try:
         found = jax.jit(masks, compiler_options=compiler_options(jax.default_backend()))(dict(rows))
     except jax.errors.UnexpectedTracerError:  # The objective makes its masks inside a loop or a checkpoint.
-        found = [synthetic_mask(spec, mask.query_segments.shape[0]) for spec, mask in probe.masks.items()]
+        found = [make_synthetic_mask(spec, mask.query_segments.shape[0]) for spec, mask in probe.masks.items()]
     return dict(zip(probe.masks, found, strict=True))
 
 

@@ -148,7 +148,7 @@ class MemoryEstimator:
         logits = (4 + self._dtype.itemsize) * positions * model.vocab_size(self._tokens) / layout.mesh.shards("vocab")
         # Masks with different specs can all be alive at once.
         workspace = sum(
-            self._backends.default(spec).backend.workspace_bytes(spec.on_each_of(layout.mesh.shards("heads")), rows)
+            self._backends.default(spec).backend.workspace_bytes(spec.per_device(layout.mesh.shards("heads")), rows)
             for spec in self.attention_specs()
         )
         return round(activations + gradients + weights + logits + workspace)

@@ -17,7 +17,7 @@ from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
-from blankverse.distributed.cluster import allotted_gpus
+from blankverse.distributed.cluster import count_allocated_gpus
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
 from blankverse.huggingface.families import select_family
@@ -72,7 +72,7 @@ def check_hosts(config: Config, hosts: Hosts) -> None:
     settings = flatten(config.model_dump(mode="json", exclude={"cluster": {"host"}, "run": {"cache_dir"}}))
     versions = {"blankverse's version": __version__, "JAX's version": jax.__version__}
     hosts.require_same("the config", settings | versions, "Start every host with the same command and packages.")
-    expected = config.cluster.devices or allotted_gpus()
+    expected = config.cluster.devices or count_allocated_gpus()
     if expected not in (None, jax.device_count()):
         source = "cluster.devices" if config.cluster.devices else "Slurm's allocation"
         raise UserError(

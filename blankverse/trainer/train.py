@@ -13,7 +13,7 @@ from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.distributed.hosts import Hosts, initialize_distributed
-from blankverse.distributed.preemption import StopRequest, StopSync, stop_requests
+from blankverse.distributed.preemption import StopRequest, StopSync, catch_stop_signals
 from blankverse.objectives.device_half import Batch
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.axes import check_parameters_divide
@@ -70,7 +70,7 @@ def train(objective: Objective) -> TrainResult:
         inherited = startup.read_inherited_state(start, steps, inputs, hosts)
 
         # The train step, with the kernels and remat that suit these devices. From here on, a signal means save and stop.
-        stop = stack.enter_context(stop_requests())
+        stop = stack.enter_context(catch_stop_signals())
         steps, tuning = tune_steps(objective, steps, inputs, start.saved_steps, start.resumed, hosts)
         startup.describe_run(config, steps, inputs)
 
@@ -113,7 +113,7 @@ def _loop(
             loader.training(step + 1, last_step, rows.indices),
             lambda batch: (rows.place(batch.arrays), count_batch(batch)),
         ) as batches,
-        hosts.failing_together(),  # Innermost, since closing the others would wait for hosts that cannot come.
+        hosts.abort_on_error(),  # Innermost, since closing the others would wait for hosts that cannot come.
     ):
 
         def save() -> None:

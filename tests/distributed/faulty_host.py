@@ -20,7 +20,7 @@ from jax._src.lib import xla_client
 
 import blankverse
 from blankverse.checkpoint import manager
-from blankverse.cli.reporting import logged, reported
+from blankverse.cli.reporting import report_errors, show_logs
 from blankverse.data_pipeline.loader import Loader
 from blankverse.trainer import train, validation
 
@@ -71,7 +71,7 @@ def record(steps, state, batch, step, schedule):
         np.save(folder / f"{step}-{shard.index[0].start or 0}-of-{jax.process_count()}", shard.data)
 
 
-@reported
+@report_errors
 def main(job):
     global fault, config
     renumber_devices()
@@ -79,7 +79,7 @@ def main(job):
         arm(phase, *target)
     for run in job["runs"]:
         fault = run.get("fault", {})
-        with logged(as_json=True):
+        with show_logs(as_json=True):
             config = blankverse.load_config("gpt-tiny", job["overrides"] + run.get("overrides", []))
             result = blankverse.train(config)
         assert jax.process_count() == 1 or jax.process_index() != global_state.process_id

@@ -9,7 +9,7 @@ import blankverse
 from blankverse import UserError
 from blankverse.configs.schema import ClusterConfig
 from blankverse.distributed import cluster
-from blankverse.distributed.cluster import detect
+from blankverse.distributed.cluster import detect_cluster
 from blankverse.distributed.hosts import initialize_distributed
 from blankverse.launch.gke import jobset
 from blankverse.launch.job import Job, JobFolder
@@ -34,7 +34,7 @@ SLURM = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_NODEID": "1", "SLURM_GPUS_ON_NODE":
 )
 def test_a_slurm_task_takes_its_whole_share_of_the_nodes_gpus(tasks, task, visible, gpus):
     own = {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": str(task), "CUDA_VISIBLE_DEVICES": visible}
-    assert detect(ClusterConfig(), SLURM | own).arguments["local_device_ids"] == gpus
+    assert detect_cluster(ClusterConfig(), SLURM | own).arguments["local_device_ids"] == gpus
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_a_slurm_task_takes_its_whole_share_of_the_nodes_gpus(tasks, task, visib
 )
 def test_a_cluster_is_known_by_its_variables(environment, name, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "libtpu" or None)
-    assert getattr(detect(ClusterConfig(), environment), "name", None) == name
+    assert getattr(detect_cluster(ClusterConfig(), environment), "name", None) == name
 
 
 @pytest.mark.parametrize("target", ["v5e-1", "v6e-8", "v5p-8", "h100-1", "h100-8"])
@@ -75,13 +75,13 @@ def test_the_only_pod_of_a_submitted_jobset_looks_for_no_other_host(target, monk
         {"TPU_WORKER_HOSTNAMES": "job-hosts-0-0.job", "TPU_PROCESS_ADDRESSES": "job-hosts-0-0.job:8471"},
         {"TPU_WORKER_HOSTNAMES": "localhost", "JAX_PLATFORMS": "cpu"},
     ):
-        assert detect(settings, INDEXED_JOB | variables) is None, variables
+        assert detect_cluster(settings, INDEXED_JOB | variables) is None, variables
 
 
 def test_a_tpu_vm_leaves_it_to_jax_to_count_its_hosts(monkeypatch):
     monkeypatch.setattr(cluster, "_has_tpu_chips", lambda: True)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name == "libtpu" or None)
-    assert detect(ClusterConfig(), {}).name == "TPU"
+    assert detect_cluster(ClusterConfig(), {}).name == "TPU"
 
 
 def test_devices_that_span_another_number_of_hosts_are_refused(monkeypatch):

@@ -8,11 +8,11 @@ import pytest
 
 from blankverse.errors import RunError
 from blankverse.kernels.attention import autotune
-from blankverse.kernels.attention.autotune import CheckedAttention, Trial, choose_kernel, worst_trial
+from blankverse.kernels.attention.autotune import CheckedAttention, KernelTrial, choose_kernel, merge_trials
 from blankverse.kernels.attention.backend import AttentionSpec
 from blankverse.kernels.attention.cudnn import Cudnn, CudnnPacked
 from blankverse.kernels.attention.dispatch import Backends
-from blankverse.kernels.attention.self_check import KernelError, Reference, synthetic_mask
+from blankverse.kernels.attention.self_check import KernelError, Reference, make_synthetic_mask
 from blankverse.kernels.attention.splash import Splash
 from blankverse.kernels.attention.triton_attention import Triton
 from blankverse.kernels.attention.xla import Xla
@@ -95,7 +95,7 @@ CANDIDATES = [Kernel(label) for label in ("does not compile", "slow", "ignores s
 
 
 def test_the_fastest_correct_candidate_wins_and_the_dropped_ones_are_named(timed, caplog):
-    choice = choose_kernel(CANDIDATES, SPEC, synthetic_mask(SPEC, 2))
+    choice = choose_kernel(CANDIDATES, SPEC, make_synthetic_mask(SPEC, 2))
     assert choice.backend.label == "fast" and "slow 3e+03 ms" in choice.reason
     assert timed == ["slow", "fast", "too large"]
     assert [record.args[1] for record in caplog.records] == ["does not compile", "ignores segments", "too large"]
@@ -103,14 +103,14 @@ def test_the_fastest_correct_candidate_wins_and_the_dropped_ones_are_named(timed
 
 @pytest.mark.parametrize(("known", "chosen", "timings"), [("slow", "slow", 0), ("ignores segments", "fast", 2)])
 def test_a_known_choice_is_kept_untimed_unless_it_fails_its_check(timed, known, chosen, timings):
-    choice = choose_kernel(CANDIDATES[1:4], SPEC, synthetic_mask(SPEC, 2), (known, "as before"))
+    choice = choose_kernel(CANDIDATES[1:4], SPEC, make_synthetic_mask(SPEC, 2), (known, "as before"))
     assert (choice.backend.label, len(timed)) == (chosen, timings)
 
 
 def test_a_candidate_that_fails_on_another_host_is_dropped_on_this_one(timed):
-    others = iter([Trial(None, 0.0, 1.0), Trial("it cannot run there")])
-    candidates, mask = [Kernel("slow"), Kernel("fast")], synthetic_mask(SPEC, 2)
-    choice = choose_kernel(candidates, SPEC, mask, agree=lambda own: worst_trial([own, next(others)]))
+    others = iter([KernelTrial(None, 0.0, 1.0), KernelTrial("it cannot run there")])
+    candidates, mask = [Kernel("slow"), Kernel("fast")], make_synthetic_mask(SPEC, 2)
+    choice = choose_kernel(candidates, SPEC, mask, agree=lambda own: merge_trials([own, next(others)]))
     assert choice.backend.label == "slow" and "3e+03 ms" in choice.reason
 
 
@@ -122,5 +122,5 @@ def test_a_run_whose_every_kernel_fails_stops_rather_than_run_slowly():
 def test_a_kernel_is_checked_for_real_while_a_forward_pass_is_being_traced(monkeypatch):
     monkeypatch.setattr(Triton, "__call__", lambda self, *arrays: Kernel("does not compile")(*arrays))
     attention, x = CheckedAttention(Backends("auto", "gpu", interpret=True)), jnp.ones((2, 128, 1, 16))
-    jax.eval_shape(lambda x: attention(x, x, x, synthetic_mask(SPEC, 2), None, None, 1.0), x)
+    jax.eval_shape(lambda x: attention(x, x, x, make_synthetic_mask(SPEC, 2), None, None, 1.0), x)
     assert [choice.backend.name for choice in attention.choices.values()] == ["cudnn"]

@@ -12,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 
 from blankverse.errors import UserError
 from blankverse.kernels.attention.dispatch import Attention, Backends
-from blankverse.launch.collectives import collectives
+from blankverse.launch.collectives import count_collectives
 from blankverse.launch.targets import GIB, Target
 from blankverse.objectives import registry
 from tests.support import SMALL_NETWORKS, VARIANTS, Rig, cli, objective_settings, uses_a_back_end
@@ -99,7 +99,7 @@ ENTRY %main (a: bf16[2,128]) -> f32[] {
   %other = f32[] add(%all-gather.1, %sum)
 }
 """
-    assert collectives(program) == {
+    assert count_collectives(program) == {
         "all-gather": {"count": 2, "bytes": 2048 + 192},
         "all-reduce": {"count": 3, "bytes": 28},
         "reduce-scatter": {"count": 1, "bytes": 4096},

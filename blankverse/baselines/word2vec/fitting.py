@@ -23,7 +23,7 @@ from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import Loader
-from blankverse.distributed.preemption import StopRequest, stop_requests
+from blankverse.distributed.preemption import StopRequest, catch_stop_signals
 from blankverse.errors import RunError, UserError
 from blankverse.trainer.compilation_cache import use_compilation_cache
 from blankverse.trainer.loggers import MetricsLog
@@ -96,7 +96,7 @@ def train(baseline: Baseline) -> TrainResult:
             f"Model: {config.objective.name}, {np.count_nonzero(counts):,} words; {config.train.steps:,} steps, "
             f"{loader.epochs_after(config.train.steps)[UNNAMED]:.3g} epochs"
         )
-        with stop_requests() as stop, run.held(config) as saved:
+        with catch_stop_signals() as stop, run.held(config) as saved:
             loop = _Loop(run, config, Word2Vec(baseline, counts, saved.arrays if saved else {}), loader, saved)
             latest = loop.run(stop)
     return TrainResult(run.folder.path, loop.step, latest, stop.by if loop.step < config.train.steps else None)

@@ -18,7 +18,7 @@ from blankverse.evaluation.studies.evaluate import StoppedError, check_cross_tes
 from blankverse.evaluation.studies.results import Outcome, Results
 from blankverse.evaluation.studies.trials import Trial, check_study_folder, plan_trials, yardstick
 from blankverse.launch import submitting
-from blankverse.launch.job import ACTIVE, JobFolder
+from blankverse.launch.job import ACTIVE_STATES, JobFolder
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import train
@@ -82,7 +82,7 @@ def _is_trained(trial: Trial) -> bool:
 
 def _submit(trial: Trial, on: str, hosts: int | None) -> JobFolder:
     job, submission = submitting.describe_job(trial.objective, on, hosts)
-    if not job.folder.record.exists() or submitting.status(job.folder).state.name not in ACTIVE:
+    if not job.folder.record.exists() or submitting.status(job.folder).state.name not in ACTIVE_STATES:
         logger.info("Submitted %s as %s", job.folder.run, submitting.submit(job, submission, on).id)
     return job.folder
 

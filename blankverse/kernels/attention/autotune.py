@@ -11,16 +11,16 @@ import numpy as np
 
 from blankverse.errors import RunError, first_line
 from blankverse.kernels.attention.backend import AttentionSpec, Backend
-from blankverse.kernels.attention.dispatch import Attention, Choice
+from blankverse.kernels.attention.dispatch import Attention, BackendChoice
 from blankverse.kernels.attention.masks import Mask
-from blankverse.kernels.attention.self_check import KernelError, Reference, forward_and_backward, random_sample
+from blankverse.kernels.attention.self_check import KernelError, Reference, draw_sample, forward_and_backward
 
 logger = logging.getLogger(__name__)
 
 _ROUNDS, _CALLS_PER_ROUND = 3, 5
 
 
-class Trial(NamedTuple):
+class KernelTrial(NamedTuple):
     """What one candidate did."""
 
     failure: str | None = None
@@ -30,10 +30,10 @@ class Trial(NamedTuple):
     """Of a forward and a backward pass."""
 
 
-def worst_trial(trials: Sequence[Sequence]) -> Trial:
+def merge_trials(trials: Sequence[Sequence]) -> KernelTrial:
     """Merge the hosts' trials. A failure on one host is a failure, and the slowest host sets the pace."""
     failures, errors, seconds = zip(*trials, strict=True)
-    return Trial(next(filter(None, failures), None), max(errors), max(seconds))
+    return KernelTrial(next(filter(None, failures), None), max(errors), max(seconds))
 
 
 def choose_kernel(
@@ -41,8 +41,8 @@ def choose_kernel(
     spec: AttentionSpec,
     mask: Mask | None = None,
     known: tuple[str, str] | None = None,
-    agree: Callable[[Trial], Trial] = lambda trial: trial,
-) -> Choice:
+    agree: Callable[[KernelTrial], KernelTrial] = lambda trial: trial,
+) -> BackendChoice:
     """Return the fastest correct candidate for one device's share of a spec, and warn of each that is dropped.
 
     Args:
@@ -52,7 +52,7 @@ def choose_kernel(
         known: The label of a candidate that wins untimed if it is correct, and the reason to log.
         agree: Merges this host's trial with the others'.
     """
-    reference, passed, failures = Reference(spec), dict[Backend, Trial](), []
+    reference, passed, failures = Reference(spec), dict[Backend, KernelTrial](), []
     known_label, known_reason = known or (None, "")
     for backend in sorted(candidates, key=lambda backend: backend.label != known_label):
         is_timed = mask is not None and len(candidates) > 1 and backend.label != known_label
@@ -64,7 +64,7 @@ def choose_kernel(
             passed[backend] = trial
         else:
             reason = known_reason if backend.label == known_label else "the first that passed its check"
-            return Choice(backend, f"{reason}; within {trial.error:.2%} of XLA")
+            return BackendChoice(backend, f"{reason}; within {trial.error:.2%} of XLA")
     if not passed:
         raise RunError(
             f"no attention kernel passed its check ({spec}):\n  " + "\n  ".join(failures) + "\n"
@@ -72,12 +72,12 @@ def choose_kernel(
         )
     fastest = min(passed, key=lambda backend: passed[backend].seconds)
     times = ", ".join(f"{backend.label} {1000 * trial.seconds:.3g} ms" for backend, trial in passed.items())
-    return Choice(fastest, f"the fastest of {times}; within {passed[fastest].error:.2%} of XLA")
+    return BackendChoice(fastest, f"the fastest of {times}; within {passed[fastest].error:.2%} of XLA")
 
 
 def time_kernel(backend: Backend, spec: AttentionSpec, mask: Mask) -> float:
     """Return the seconds that a forward and a backward pass take."""
-    run, sample = forward_and_backward(backend, spec), random_sample(spec, mask)
+    run, sample = forward_and_backward(backend, spec), draw_sample(spec, mask)
     if not all(np.isfinite(np.asarray(result)).all() for result in run(sample).values()):
         raise KernelError("its results are not finite")
     rounds = []
@@ -90,21 +90,21 @@ def time_kernel(backend: Backend, spec: AttentionSpec, mask: Mask) -> float:
     return min(rounds)
 
 
-def _try(backend: Backend, reference: Reference, spec: AttentionSpec, mask: Mask | None) -> Trial:
+def _try(backend: Backend, reference: Reference, spec: AttentionSpec, mask: Mask | None) -> KernelTrial:
     try:
         error = reference.check(backend)
     except KernelError as failure:
-        return Trial(str(failure))
+        return KernelTrial(str(failure))
     try:
-        return Trial(None, error, 0.0 if mask is None else time_kernel(backend, spec, mask))
+        return KernelTrial(None, error, 0.0 if mask is None else time_kernel(backend, spec, mask))
     except Exception as failure:  # Such as a dense mask that does not fit in memory.
-        return Trial(f"it cannot run on the run's shapes: {first_line(failure)}")
+        return KernelTrial(f"it cannot run on the run's shapes: {first_line(failure)}")
 
 
 class CheckedAttention(Attention):
     """Gives each spec, when it is first traced, the first candidate that passes its check. For one host only."""
 
-    def choose(self, spec: AttentionSpec) -> Choice:
+    def choose(self, spec: AttentionSpec) -> BackendChoice:
         if spec in self.choices:
             return self.choices[spec]
         choice = super().choose(spec)

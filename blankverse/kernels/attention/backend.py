@@ -7,7 +7,7 @@ from typing import Protocol
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from blankverse.kernels.attention.masks import Kind, Mask
+from blankverse.kernels.attention.masks import Mask, MaskKind
 from blankverse.kernels.dropout import Dropout
 from blankverse.parallel.sharding import mesh_axes, shard_map
 
@@ -20,7 +20,7 @@ Bias = Float[Array, "heads queries keys"]
 class AttentionSpec:
     """One use of attention in a model. Layers with the same spec use the same kernel."""
 
-    kind: Kind
+    kind: MaskKind
     window: int | None
     queries: int
     keys: int
@@ -33,7 +33,7 @@ class AttentionSpec:
     is_packed: bool = True
     scale: float = 1.0
 
-    def on_each_of(self, devices: int) -> "AttentionSpec":
+    def per_device(self, devices: int) -> "AttentionSpec":
         """Return the share of one device in a tensor-parallel group. Heads that do not divide are replicated."""
         if self.kv_heads % devices:
             return self

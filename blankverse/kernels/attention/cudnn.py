@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries, run_sharded
-from blankverse.kernels.attention.cudnn_call import CudnnInputs, CudnnOptions, Spans, cudnn_attention
+from blankverse.kernels.attention.cudnn_call import CudnnInputs, CudnnOptions, DocumentSpans, cudnn_attention
 from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.dropout import Dropout
 
@@ -119,11 +119,11 @@ def _can_pack(segments: Segments) -> Bool[Array, ""]:
     return is_in_order.all() & (segments.max() <= MAX_PACKED_DOCUMENTS)
 
 
-def _spans(segments: Segments) -> Spans:
+def _spans(segments: Segments) -> DocumentSpans:
     is_own = segments[:, None] == jnp.arange(1, MAX_PACKED_DOCUMENTS + 1)[:, None]
     lengths, offsets = is_own.sum(-1, dtype=jnp.int32), is_own.argmax(-1).astype(jnp.int32)
     lengths, offsets = (jnp.where(lengths > 0, x, _UNUSED) for x in (lengths, offsets))
-    return Spans(lengths, jnp.pad(offsets, [(0, 0), (0, 1)], constant_values=_UNUSED))
+    return DocumentSpans(lengths, jnp.pad(offsets, [(0, 0), (0, 1)], constant_values=_UNUSED))
 
 
 def _paired_segments(mask: Mask) -> tuple[Segments, Segments]:
@@ -138,7 +138,7 @@ def _paired_segments(mask: Mask) -> tuple[Segments, Segments]:
 def _emulate(options: CudnnOptions, inputs: CudnnInputs) -> Queries:
     """Compute what cuDNN does from the same arguments, with NaN where it leaves memory unwritten."""
 
-    def segments(spans: Spans, length: int) -> Segments:
+    def segments(spans: DocumentSpans, length: int) -> Segments:
         within = jnp.arange(length) - spans.offsets[:, :-1, None]
         is_own = (within >= 0) & (within < spans.lengths[..., None])
         return (is_own * (spans.lengths >= 0).cumsum(1)[..., None]).sum(1)

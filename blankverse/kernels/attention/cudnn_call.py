@@ -23,7 +23,7 @@ _bind_backward: Any = fused._dot_product_attention_bwd_impl
 _MASKED_LOGIT = -(2.0**41)  # JAX's value: cuDNN mishandles differences of more negative ones.
 
 
-class Spans(NamedTuple):
+class DocumentSpans(NamedTuple):
     """Where each row's documents lie. Unused entries are -1."""
 
     lengths: Int[Array, "batch documents"]
@@ -44,7 +44,7 @@ class CudnnInputs(NamedTuple):
     bias: Bias | None = None
     mask: Mask | None = None
     """It reaches cuDNN as a dense additive bias."""
-    spans: tuple[Spans, Spans] | None = None
+    spans: tuple[DocumentSpans, DocumentSpans] | None = None
     """Those of the queries and of the keys, for the packed layout."""
 
 

@@ -18,7 +18,7 @@ from blankverse.kernels.dropout import Dropout
 _FUSED_KERNELS = {"tpu": ("splash",), "gpu": ("triton", "cudnn", "cudnn-packed")}
 
 
-class Choice(NamedTuple):
+class BackendChoice(NamedTuple):
     backend: Backend
     reason: str
 
@@ -80,12 +80,12 @@ class Backends:
         reasons = {backend.name: backend.unsupported_reason(spec, self.platform) for backend in self.considered()}
         return "; ".join(f"{name} {reason}" for name, reason in reasons.items() if reason)
 
-    def default(self, spec: AttentionSpec) -> Choice:
+    def default(self, spec: AttentionSpec) -> BackendChoice:
         """Choose without measuring anything."""
         candidates, default = self.candidates(spec), f"the default on a {self.platform.upper()}"
         if not candidates:
-            return Choice(Xla(), self.unsupported(spec) or default)
-        return Choice(candidates[0], default if self.requested == "auto" else "asked for by name")
+            return BackendChoice(Xla(), self.unsupported(spec) or default)
+        return BackendChoice(candidates[0], default if self.requested == "auto" else "asked for by name")
 
 
 class Attention:
@@ -94,9 +94,11 @@ class Attention:
     After a trace, `choices` has every spec that the traced function uses.
     """
 
-    def __init__(self, backends: Backends = Backends(), tuned: Mapping[AttentionSpec, Choice] | None = None) -> None:
+    def __init__(
+        self, backends: Backends = Backends(), tuned: Mapping[AttentionSpec, BackendChoice] | None = None
+    ) -> None:
         self.backends, self.tuned = backends, tuned or {}
-        self.choices: dict[AttentionSpec, Choice] = {}
+        self.choices: dict[AttentionSpec, BackendChoice] = {}
 
     def __call__(
         self,
@@ -108,15 +110,15 @@ class Attention:
         dropout: Dropout | None,
         scale: float,
     ) -> Queries:
-        spec = spec_of(query, key, mask, bias, dropout, scale)
+        spec = make_spec(query, key, mask, bias, dropout, scale)
         self.choices[spec] = self.choose(spec)
         return self.choices[spec].backend(query, key, value, mask, bias, dropout, scale)
 
-    def choose(self, spec: AttentionSpec) -> Choice:
+    def choose(self, spec: AttentionSpec) -> BackendChoice:
         return self.tuned.get(spec) or self.backends.default(spec)
 
 
-def spec_of(
+def make_spec(
     query: Queries, key: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None, scale: float
 ) -> AttentionSpec:
     return AttentionSpec(

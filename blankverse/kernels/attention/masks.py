@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 BLOCKED = -1e30
 """A score that a softmax ignores. It is finite, so that a query with no keys gives a harmless mean and not NaN."""
 
-Kind = Literal["full", "causal", "prefix"]
+MaskKind = Literal["full", "causal", "prefix"]
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +21,7 @@ class Mask:
     Padding is segment 0, so no token sees it. What padding itself sees is of no account.
     """
 
-    kind: Kind = field(metadata={"static": True})
+    kind: MaskKind = field(metadata={"static": True})
     query_segments: Int[Array, "batch queries"]
     key_segments: Int[Array, "batch keys"]
     window: int | None = field(default=None, metadata={"static": True})

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries
-from blankverse.kernels.attention.dispatch import spec_of
+from blankverse.kernels.attention.dispatch import make_spec
 from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.dropout import Dropout
 
@@ -26,7 +26,7 @@ class AttentionProbe:
         dropout: Dropout | None,
         scale: float,
     ) -> Queries:
-        self.masks.setdefault(spec_of(query, key, mask, bias, dropout, scale), mask)
+        self.masks.setdefault(make_spec(query, key, mask, bias, dropout, scale), mask)
         return _placeholder(query, key, value)
 
 

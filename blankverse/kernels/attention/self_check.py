@@ -28,7 +28,7 @@ class KernelError(RunError):
     """A kernel does not compile, fails to run, or gives wrong or irreproducible results."""
 
 
-class Sample(NamedTuple):
+class KernelSample(NamedTuple):
     """Random inputs for one spec, and a gradient for its output."""
 
     arrays: dict[str, Array]
@@ -37,7 +37,7 @@ class Sample(NamedTuple):
     d_output: Array
 
 
-def random_sample(spec: AttentionSpec, mask: Mask) -> Sample:
+def draw_sample(spec: AttentionSpec, mask: Mask) -> KernelSample:
     """Draw inputs whose logits have about unit variance."""
     rng, batch = np.random.default_rng(0), len(mask.query_segments)
 
@@ -51,13 +51,13 @@ def random_sample(spec: AttentionSpec, mask: Mask) -> Sample:
         arrays["bias"] = normal(spec.heads, spec.queries, spec.keys)
     seeds, d_output = rng.integers(2**32, size=(batch, spec.heads, 2), dtype=np.uint32), normal(*queries)
     d_output[np.asarray(mask.query_segments) == 0] = 0  # No loss reads the output at padding.
-    return Sample(*jax.device_put((arrays, mask, seeds, d_output)))
+    return KernelSample(*jax.device_put((arrays, mask, seeds, d_output)))
 
 
-def forward_and_backward(backend: Backend, spec: AttentionSpec) -> Callable[[Sample], dict[str, Array]]:
+def forward_and_backward(backend: Backend, spec: AttentionSpec) -> Callable[[KernelSample], dict[str, Array]]:
     """Return a function from a sample to the output and every gradient, compiled as the train step is."""
 
-    def run(sample: Sample) -> dict[str, Array]:
+    def run(sample: KernelSample) -> dict[str, Array]:
         dropout = None
         if spec.dropout:
             dropout = Dropout.from_seeds(spec.dropout, sample.dropout_seeds, spec.queries, spec.keys)
@@ -79,7 +79,7 @@ class Reference:
             spec = dataclasses.replace(spec, queries=spec.queries // 4 * 2, keys=spec.keys // 4 * 2)
         # A window must be shorter than a document for the check to see it.
         self._spec = dataclasses.replace(spec, window=spec.window and min(spec.window, max(1, spec.keys // 8)))
-        self._sample = sample = random_sample(self._spec, synthetic_mask(self._spec, rows=2))
+        self._sample = sample = draw_sample(self._spec, make_synthetic_mask(self._spec, rows=2))
         arrays, d_output = jax.tree.map(lambda x: np.asarray(x, np.float32), (sample.arrays, sample.d_output))
         exact = sample._replace(arrays=arrays, d_output=d_output)
         self._expected = self._on_host(forward_and_backward(Xla(), self._spec)(exact))
@@ -111,7 +111,7 @@ class Reference:
         return arrays
 
 
-def synthetic_mask(spec: AttentionSpec, rows: int) -> Mask:
+def make_synthetic_mask(spec: AttentionSpec, rows: int) -> Mask:
     """Make rows that alternate between three documents (or one) with padding, and one whole document."""
 
     def segments(length: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Quer
 from blankverse.kernels.attention.key_ranges import KeyRanges
 from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.dropout import Dropout, threshold
-from blankverse.kernels.triton_call import Launch, missing_requirement, triton_call
+from blankverse.kernels.triton_call import KernelLaunch, find_missing_requirement, triton_call
 
 _AMPERE, _HOPPER = 80, 90
 _MAX_HEAD_DIM = 256
@@ -77,7 +77,7 @@ class Triton:
         longest = max(spec.queries, spec.keys) + _LARGEST_BLOCK
         if longest * max(spec.heads * spec.head_size, longest if spec.has_bias else 0) >= 2**31:
             return "addresses one row with 32 bits (data.seq_len)"
-        return missing_requirement(platform)
+        return find_missing_requirement(platform)
 
     def workspace_bytes(self, spec: AttentionSpec, rows: int) -> int:
         return 0
@@ -224,7 +224,9 @@ def _call(
         "Schedule": ranges.schedule(tile.queries, tile.keys, by_keys=name == "key_value_gradient"),
     }
     kernel = getattr(triton_kernels, name)
-    launch = Launch(kernel, f"attention_{name}", grid, tile.warps, tile.stages, options.compute_capability, static)
+    launch = KernelLaunch(
+        kernel, f"attention_{name}", grid, tile.warps, tile.stages, options.compute_capability, static
+    )
     return list(triton_call(launch, arrays | more_inputs, outputs))
 
 

@@ -17,7 +17,7 @@ _REINSTALL = "Install blankverse, with the extra for this accelerator, in a new 
 _SHARED_FOLDER = "Put run.dir on a disk that all hosts share or at gs://, and check its permissions and free space."
 
 
-def examine(config: Config, run_dir: str | None, on_result: Callable[[Check], None]) -> list[Check]:
+def run_checks(config: Config, run_dir: str | None, on_result: Callable[[Check], None]) -> list[Check]:
     """Run every check on the hosts of `config.cluster`. Storage is checked for `run_dir` and the config's data."""
     configure_runtime()
     cluster = config.cluster

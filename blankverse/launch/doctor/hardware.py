@@ -14,7 +14,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from blankverse.configs.schema import ClusterConfig
-from blankverse.distributed.cluster import allotted_gpus
+from blankverse.distributed.cluster import count_allocated_gpus
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import first_line
 from blankverse.launch.doctor.checks import CheckError, NotApplicableError
@@ -56,7 +56,7 @@ def check_devices(cluster: ClusterConfig) -> str:
         found = f"an NVIDIA GPU with driver {driver}" if driver else f"a TPU {attached_tpu()}"
         raise CheckError(f"this machine has {found}, but JAX sees only the CPU", installation_remedy())
     detail = f"{jax.device_count()} x {jax.devices()[0].device_kind} on {jax.process_count()} host(s)"
-    if (expected := cluster.devices or allotted_gpus()) not in (None, jax.device_count()):
+    if (expected := cluster.devices or count_allocated_gpus()) not in (None, jax.device_count()):
         remedy = "Check CUDA_VISIBLE_DEVICES on each host, and that every host was started; or set cluster.devices."
         raise CheckError(f"{detail}, but the job should have {expected} devices", remedy)
     return f"{detail}, NVIDIA driver {driver}" if driver else detail
