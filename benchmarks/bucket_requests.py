@@ -67,7 +67,7 @@ def job_of(config: Config, target_name: str) -> Job:
         tokenizer = train_tokenizer(text, 1000, ())
         maker = Centres(Baseline.of(config).settings, np.ones(len(tokenizer), np.int64), config.data.seq_len)
         return Job(tokenizer, maker, 1, rows * config.data.seq_len / WORD2VEC_WORDS_A_SECOND)
-    objective, target = Objective.of(config), Target.named(target_name)
+    objective, target = Objective.of(config), Target.from_name(target_name)
     tokenizer = train_tokenizer(text, 1000, objective.special_tokens)
     host = objective.host_half(tokenizer)
     flops = rows * objective.device_half(config.data.vocab_size).training_flops(batch_fields(host))

@@ -21,7 +21,7 @@ from pathlib import Path
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
 
 import blankverse
-from blankverse.launch import submitting
+from blankverse.launch import client
 from blankverse.launch.job import JobFolder
 from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run, write_corpus
 
@@ -42,7 +42,7 @@ def soak(folder, faults, hosts, seed):
 
     def wait_until(condition):
         while not (found := condition()):
-            assert not (run / "job/outcome.json").exists(), submitting.logs(JobFolder(run), None)[-3000:]
+            assert not (run / "job/outcome.json").exists(), client.read_logs(JobFolder(run), None)[-3000:]
             time.sleep(0.002)
         return found
 
@@ -75,9 +75,9 @@ def soak(folder, faults, hosts, seed):
             time.sleep(rng.uniform(0, 0.03))
             os.kill(rng.choice(started["hosts"]), number)
             dealt[number.name, moment] += 1
-        assert submitting.follow(JobFolder(run), None, lambda _: None).state.name == "finished"
+        assert client.follow(JobFolder(run), None, lambda _: None).state.name == "finished"
     finally:
-        submitting.cancel(JobFolder(run))
+        client.cancel(JobFolder(run))
     assert json.loads((run / "job/processes.json").read_text())["attempt"] > faults
     assert repeatable(read_metrics(run)) == repeatable(read_metrics(folder / "unbroken"))
     assert_trees_close(blankverse.load(run).params, blankverse.load(folder / "unbroken").params, 0)

@@ -7,7 +7,7 @@ import typer
 
 import blankverse
 from blankverse.cli import baselines, data, evaluation, jobs, models, training
-from blankverse.cli.reporting import report_errors
+from blankverse.cli.output import report_errors
 
 app = typer.Typer(
     help="Pretrain language models with any objective, resume exactly, and export to Hugging Face.\n\n"

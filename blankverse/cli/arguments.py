@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from blankverse import api
-from blankverse.cli.reporting import show_logs
+from blankverse.cli.output import show_logs
 from blankverse.configs.data import FilesConfig, Format, Sentences, Split
 from blankverse.configs.validation import from_flags
 from blankverse.objectives.registry import Objective

@@ -14,7 +14,7 @@ from blankverse.cli.arguments import (
     Step,
     split_overrides,
 )
-from blankverse.cli.reporting import print_json, print_metrics, show_logs
+from blankverse.cli.output import print_json, print_metrics, show_logs
 from blankverse.configs.validation import from_flags
 from blankverse.display import Table, escape_control_characters
 from blankverse.errors import UserError, refuse_flags

@@ -8,7 +8,7 @@ from typing import Annotated, cast
 import typer
 
 from blankverse.cli import arguments
-from blankverse.cli.reporting import print_json, show_logs
+from blankverse.cli.output import print_json, show_logs
 from blankverse.configs.data import Kind, NewTokenizer, Subwords
 from blankverse.configs.validation import from_flags
 from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout

@@ -7,7 +7,7 @@ import typer
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, split_overrides
-from blankverse.cli.reporting import exit_status, print_json, print_metrics, print_stop, show_logs
+from blankverse.cli.output import exit_status, print_json, print_metrics, print_stop, show_logs
 from blankverse.configs.launch import Scheduler
 from blankverse.display import Table, format_number
 from blankverse.errors import UserError, refuse_flags

@@ -10,21 +10,21 @@ import typer
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, load_objective
-from blankverse.cli.reporting import print_json, show_logs
+from blankverse.cli.output import print_json, show_logs
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
 from blankverse.configs.loader import override_keys, with_overrides
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError, refuse_flags
-from blankverse.launch.compiling import configure_aot, has_compiler
+from blankverse.launch.aot import configure_aot, has_compiler
 from blankverse.launch.targets import GIB, Target
 from blankverse.storage.files import check_writable, write_file
 
 if TYPE_CHECKING:
+    from blankverse.launch.client import JobStatus
     from blankverse.launch.doctor.checks import Check
     from blankverse.launch.job import Submission
-    from blankverse.launch.planning import Footprint, RunPlan
-    from blankverse.launch.submitting import JobStatus
+    from blankverse.launch.planner import Footprint, RunPlan
 
 Arguments = Annotated[
     list[str] | None,
@@ -42,7 +42,7 @@ def doctor(arguments: Arguments = None, as_json: AsJson = False) -> None:
     with show_logs(as_json):
         config = api.load_config(arguments[0], arguments[1:]) if has_config else with_overrides(Config(), arguments)
         has_run_dir = has_config or any(argument.startswith("run.dir=") for argument in arguments)
-        from blankverse.launch.doctor.examination import run_checks
+        from blankverse.launch.doctor.suite import run_checks
 
         checks = run_checks(config, config.run.dir if has_run_dir else None, _print_check)
         failures = sum(not check.passed for check in checks)
@@ -75,14 +75,14 @@ def plan(
     launch, steps = objective.config.launch, objective.config.train.steps
     if (name := target or launch.target) is None:
         raise UserError("name the hardware, as in --target v6e-256.")
-    hardware = Target.named(name, launch.slices, launch.gpus_per_host)
+    hardware = Target.from_name(name, launch.slices, launch.gpus_per_host)
     if estimate:
         refuse_flags("--estimate compiles nothing", hlo=hlo)
     if hlo is not None:
         check_writable(hlo, "--hlo", "HloModule jit__update", [config])
     compiles = not estimate and (hardware.is_tpu or hlo is not None or has_compiler(hardware))
     configure_aot(hardware, compiles, launch.env)
-    from blankverse.launch.planning import Planner
+    from blankverse.launch.planner import Planner
 
     with show_logs(as_json):
         if not (compiles or estimate):
@@ -159,22 +159,22 @@ def submit(
     """
     objective = load_objective(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
     refuse_unread(objective.config, override_keys(overrides or ()), f"submit --on {on}", "training", on)
-    from blankverse.launch import submitting
+    from blankverse.launch import client
 
-    job, submission = submitting.describe_job(objective, on, hosts)
+    job, submission = client.describe_job(objective, on, hosts)
     if dry_run:
         with show_logs(as_json=True):
-            submitting.check_data(job.config)
+            client.check_data(job.config)
         return _print_submission(submission, as_json)
     with show_logs(as_json):
         while True:
-            earlier = submitting.read_earlier_log(job.folder) if wait else ""
-            record = submitting.submit(job, submission, on)
+            earlier = client.read_earlier_log(job.folder) if wait else ""
+            record = client.submit(job, submission, on)
             print(f"Submitted {record.id} on {record.hosts} host(s). Next: blankverse status {job.config.run.dir}")
             if not wait:
-                status = submitting.status(job.folder)
+                status = client.get_status(job.folder)
                 break
-            status = submitting.follow(job.folder, None, lambda text: print(text, end="", flush=True), shown=earlier)
+            status = client.follow(job.folder, None, lambda text: print(text, end="", flush=True), shown=earlier)
             _print_status(status)
             # A queued resource that has lost its spot slice does not ask for another by itself.
             if status.state.name != "preempted":
@@ -210,9 +210,9 @@ def status(run: Run, as_json: AsJson = False) -> None:
 
     Example: blankverse status runs/llama3-8b
     """
-    from blankverse.launch import job, submitting
+    from blankverse.launch import client, job
 
-    _report(submitting.status(job.JobFolder(run)), as_json)
+    _report(client.get_status(job.JobFolder(run)), as_json)
 
 
 def logs(
@@ -224,12 +224,12 @@ def logs(
 
     Example: blankverse logs runs/llama3-8b --follow
     """
-    from blankverse.launch import job, submitting
+    from blankverse.launch import client, job
 
     if follow:
-        submitting.follow(job.JobFolder(run), host, lambda text: print(text, end="", flush=True), is_owner=False)
+        client.follow(job.JobFolder(run), host, lambda text: print(text, end="", flush=True), is_owner=False)
     else:
-        print(submitting.logs(job.JobFolder(run), host), end="")
+        print(client.read_logs(job.JobFolder(run), host), end="")
 
 
 def cancel(run: Run, as_json: AsJson = False) -> None:
@@ -237,9 +237,9 @@ def cancel(run: Run, as_json: AsJson = False) -> None:
 
     Example: blankverse cancel runs/llama3-8b
     """
-    from blankverse.launch import job, submitting
+    from blankverse.launch import client, job
 
-    _report(submitting.cancel(job.JobFolder(run)), as_json)
+    _report(client.cancel(job.JobFolder(run)), as_json)
 
 
 def _status_to_json(status: "JobStatus") -> dict[str, Any]:

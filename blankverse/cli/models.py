@@ -15,7 +15,7 @@ from rich.text import Text
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, Step
-from blankverse.cli.reporting import print_json, show_logs
+from blankverse.cli.output import print_json, show_logs
 from blankverse.display import escape_control_characters
 from blankverse.inference.request import Generation, Precision, Progress, Sampler
 

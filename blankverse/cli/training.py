@@ -10,7 +10,7 @@ from rich.text import Text
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Model, Overrides, load_objective
-from blankverse.cli.reporting import exit_status, print_json, print_metrics, print_stop, show_logs
+from blankverse.cli.output import exit_status, print_json, print_metrics, print_stop, show_logs
 from blankverse.configs import loader
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.loader import override_keys, to_yaml

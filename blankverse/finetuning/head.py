@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
-from blankverse.kernels.activations import activate
+from blankverse.kernels.elementwise import activate
 from blankverse.models.context import Context
 from blankverse.models.layers import Linear, Norm
 

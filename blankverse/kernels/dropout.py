@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
-from blankverse.kernels.barrier import barrier
+from blankverse.kernels.elementwise import barrier
 
 _WEYL_STEP = np.uint32(0x9E3779B9)
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from blankverse.kernels.barrier import barrier
+from blankverse.kernels.elementwise import barrier
 from blankverse.kernels.gather import segment_sum
 from blankverse.parallel.sharding import (
     all_gather_weight,

@@ -57,6 +57,6 @@ def spot_settings(config: Config) -> list[str]:
     return [f"checkpoint.every_minutes={_SPOT_CHECKPOINT_MINUTES}"]
 
 
-def staging(job: Job) -> Path:
+def staging_folder(job: Job) -> Path:
     """For the files that a scheduler's command must find on this machine."""
     return cache_folder(job.config.run.cache_dir).resolve() / "jobs" / job.folder.name

@@ -23,7 +23,7 @@ _PINNED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy
 _JAX_TRITON = "jax-triton>=0.4.1,<0.5; python_version >= '3.12'"
 
 
-def wheels(config: Config) -> dict[str, bytes]:
+def build_wheels(config: Config) -> dict[str, bytes]:
     """Ours, the objective's and those of `launch.packages`, by file name. The same code gives the same bytes."""
     host_class = host_class_named(config.objective.name)
     if not is_findable(config.objective.name) or host_class.__module__ == "__main__":
@@ -38,14 +38,14 @@ def wheels(config: Config) -> dict[str, bytes]:
     return dict(_wheel(distribution, names) for distribution, names in packages.items())
 
 
-def snapshot(config: Config, folder: Path) -> tuple[Path, dict[Path, str | bytes]]:
+def build_snapshot(config: Config, folder: Path) -> tuple[Path, dict[Path, str | bytes]]:
     """For hosts that share this machine's disk and packages: a folder for PYTHONPATH, and the files to put in it.
 
     A job that waits in a queue, or restarts, then runs the code that was submitted and not that of later edits.
     """
     if os.pathsep in str(folder):
         raise UserError(f"{folder} is to go on the hosts' PYTHONPATH, so it cannot contain a colon. Change run.dir.")
-    packed = wheels(config)
+    packed = build_wheels(config)
     root, archives = (
         folder / f"code-{hash_files(packed)}",
         [zipfile.ZipFile(io.BytesIO(one)) for one in packed.values()],
@@ -57,7 +57,7 @@ def hash_files(files: Mapping[str, bytes]) -> str:
     return hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
 
 
-def requirements(config: Config, is_tpu: bool) -> str:
+def pin_requirements(config: Config, is_tpu: bool) -> str:
     pinned = [f"{name}=={importlib.metadata.version(name)}" for name in _PINNED]
     # CUDA 12 runs on every driver that GKE installs, and Google's NCCL plugins link its runtime.
     extras = ["jax[tpu]"] if is_tpu else ["jax[cuda12]", _JAX_TRITON]

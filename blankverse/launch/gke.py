@@ -46,7 +46,7 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 class Gke(SchedulerBackend):
     def describe(self, job: Job) -> Submission:
-        target, staging, launch = cloud.require_target(job, "gke"), cloud.staging(job), job.config.launch
+        target, staging, launch = cloud.require_target(job, "gke"), cloud.staging_folder(job), job.config.launch
         if (image := launch.image) is None:
             raise UserError("--on gke needs launch.image: a repository that the image can be pushed to.")
         if launch.capacity == "reserved" and _RESERVATION not in launch.node_selector:
@@ -58,12 +58,12 @@ class Gke(SchedulerBackend):
         if not {":", "@"} & set(image.rpartition("/")[2]):
             texts = {
                 "Dockerfile": Path(__file__).with_name("Dockerfile").read_text("utf-8"),
-                "requirements.txt": code.requirements(job.config, target.is_tpu),
+                "requirements.txt": code.pin_requirements(job.config, target.is_tpu),
             }
             build_arguments = [f"--build-arg=PYTHON={code.python_version()}"]
             if fabric is not None:
                 build_arguments.append(f"--build-arg=PACKAGES={' '.join(fabric.debian_packages)}")
-            wheels = code.wheels(job.config)
+            wheels = code.build_wheels(job.config)
             inputs = texts | {"arguments": " ".join(build_arguments)}
             tag = code.hash_files(wheels | {name: text.encode() for name, text in inputs.items()})
             image, context = f"{image}:{tag}", staging / tag
@@ -71,7 +71,7 @@ class Gke(SchedulerBackend):
             files |= {context / name: content for name, content in wheels.items()}
             options = ["--platform=linux/amd64", *build_arguments, f"--tag={image}"]
             commands = [["docker", "build", *options, str(context)], ["docker", "push", image]]
-        files[staging / "jobset.yaml"] = yaml.dump(jobset(job, target, image), Dumper=_Dumper, sort_keys=False)
+        files[staging / "jobset.yaml"] = yaml.dump(build_jobset(job, target, image), Dumper=_Dumper, sort_keys=False)
         return Submission(files, [*commands, ["kubectl", "create", f"--filename={staging / 'jobset.yaml'}"]])
 
     def cluster_settings(self, job: Job) -> list[str]:
@@ -115,7 +115,7 @@ class Gke(SchedulerBackend):
         return run_command("kubectl", *record.place, "logs", *options, unless="waiting to start") or ""
 
 
-def jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
+def build_jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
     launch, hosts = job.config.launch, target.hosts // target.slices
 
     def on_statuses(statuses: Sequence[int]) -> dict[str, Any]:

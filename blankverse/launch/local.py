@@ -7,7 +7,7 @@ import sys
 
 from blankverse.checkpoint.locks import LockHeldError, locked
 from blankverse.errors import UserError
-from blankverse.launch.code import snapshot
+from blankverse.launch.code import build_snapshot
 from blankverse.launch.job import Job, JobFolder, JobRecord, JobState, SchedulerBackend, Submission
 from blankverse.storage.files import is_remote, json_bytes, read_json
 
@@ -18,7 +18,7 @@ class Local(SchedulerBackend):
             raise UserError("a local job keeps its process's lock in the run folder. Put run.dir on a disk.")
         if job.target is not None and (job.target.hosts > 1 or (job.target.is_tpu and job.hosts > 1)):
             raise UserError(f"launch.target={job.target} cannot be run as {job.hosts} process(es) of one machine.")
-        code, files = snapshot(job.config, job.folder.path)
+        code, files = build_snapshot(job.config, job.folder.path)
         path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
         environment = job.environment() | {"PYTHONPATH": path}
         # Several processes cannot all take every accelerator: each gets its share of a target's, or else a CPU.

@@ -50,7 +50,7 @@ class Target:
     """How many GPUs a node has. A smaller job takes part of one."""
 
     @classmethod
-    def named(cls, name: str, slices: int = 1, gpus_per_host: int | None = None) -> "Target":
+    def from_name(cls, name: str, slices: int = 1, gpus_per_host: int | None = None) -> "Target":
         match = re.fullmatch(r"([a-z]\w+(?:-40gb)?)(?:-([1-9]\d{0,5}))?", name.lower().replace("v5litepod", "v5e"))
         if match is None or match[1] not in _CHIPS or (_CHIPS[match[1]].axes and not match[2]):
             raise UserError(

@@ -127,9 +127,9 @@ class TpuVm(SchedulerBackend):
             raise UserError("--on tpu-vm needs a TPU in launch.target, and its launch.zone, such as us-east5-b.")
         if odd := [name for name in launch.secrets if not name.isidentifier()]:
             raise UserError(f"launch.secrets has {odd[0]}. For tpu-vm, name each secret as its variable: HF_TOKEN.")
-        shipped = code.wheels(job.config) | {"requirements.txt": code.requirements(job.config, True).encode()}
+        shipped = code.build_wheels(job.config) | {"requirements.txt": code.pin_requirements(job.config, True).encode()}
         name = f"code-{code.hash_files(shipped)}"
-        startup, shutdown = cloud.staging(job) / "startup.sh", cloud.staging(job) / "shutdown.sh"
+        startup, shutdown = cloud.staging_folder(job) / "startup.sh", cloud.staging_folder(job) / "shutdown.sh"
         files: dict[Path, str | bytes] = {
             folder.path / name / file: content if file.endswith(".whl") else content.decode()
             for file, content in shipped.items()

@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
-from blankverse.kernels.activations import activate
+from blankverse.kernels.elementwise import activate
 from blankverse.models.embeddings import Embeddings
 from blankverse.models.layers import Linear, Norm, initial_std
 from blankverse.models.logits import Logits

@@ -6,8 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
-from blankverse.kernels.activations import activate
-from blankverse.kernels.norm import normalize
+from blankverse.kernels.elementwise import activate, normalize
 from blankverse.models.context import Context
 from blankverse.models.parameters import Role, parameter
 from blankverse.parallel.sharding import all_gather_weight, with_logical_constraint

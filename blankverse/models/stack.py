@@ -14,7 +14,7 @@ from jaxtyping import Array, Int
 
 from blankverse.configs.model import ModelConfig
 from blankverse.kernels.attention.masks import Mask, MaskKind
-from blankverse.kernels.barrier import barrier
+from blankverse.kernels.elementwise import barrier
 from blankverse.models.auxiliary import Auxiliary
 from blankverse.models.block import AttentionInputs, Block, LayerIndex
 from blankverse.models.context import Context

@@ -14,9 +14,8 @@ from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
 from blankverse.kernels.attention.autotune import KernelTrial, choose_kernel, merge_trials
 from blankverse.kernels.attention.backend import AttentionSpec, Backend
-from blankverse.kernels.attention.dispatch import BackendChoice, Backends
+from blankverse.kernels.attention.dispatch import AttentionProbe, BackendChoice, Backends
 from blankverse.kernels.attention.masks import Mask
-from blankverse.kernels.attention.probe import AttentionProbe
 from blankverse.kernels.attention.self_check import make_synthetic_mask
 from blankverse.kernels.triton_call import find_missing_requirement
 from blankverse.parallel.mesh import mesh_shape

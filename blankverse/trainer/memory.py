@@ -19,8 +19,7 @@ from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.batches import ROW_KEYS, Field
 from blankverse.errors import RunError, first_cause
 from blankverse.kernels.attention.backend import AttentionSpec
-from blankverse.kernels.attention.dispatch import Backends
-from blankverse.kernels.attention.probe import AttentionProbe
+from blankverse.kernels.attention.dispatch import AttentionProbe, Backends
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, ParamSpec
 from blankverse.objectives.registry import Objective

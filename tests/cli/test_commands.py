@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from blankverse.cli import app
-from blankverse.cli.reporting import print_json
+from blankverse.cli.output import print_json
 from blankverse.cli.training import render
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.objectives.host_half import View

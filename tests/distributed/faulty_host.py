@@ -20,7 +20,7 @@ from jax._src.lib import xla_client
 
 import blankverse
 from blankverse.checkpoint import manager
-from blankverse.cli.reporting import report_errors, show_logs
+from blankverse.cli.output import report_errors, show_logs
 from blankverse.data_pipeline.loader import Loader
 from blankverse.trainer import train, validation
 

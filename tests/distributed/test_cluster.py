@@ -11,7 +11,7 @@ from blankverse.configs.schema import ClusterConfig
 from blankverse.distributed import cluster
 from blankverse.distributed.cluster import detect_cluster
 from blankverse.distributed.hosts import initialize_distributed
-from blankverse.launch.gke import jobset
+from blankverse.launch.gke import build_jobset
 from blankverse.launch.job import Job, JobFolder
 from blankverse.launch.targets import Target
 from blankverse.parallel.axes import resolve_mesh_shape
@@ -59,8 +59,8 @@ def test_a_cluster_is_known_by_its_variables(environment, name, monkeypatch):
 
 @pytest.mark.parametrize("target", ["v5e-1", "v6e-8", "v5p-8", "h100-1", "h100-8"])
 def test_the_only_pod_of_a_submitted_jobset_looks_for_no_other_host(target, monkeypatch):
-    config, hardware = blankverse.load_config("gpt-tiny"), Target.named(target)
-    (group,) = jobset(Job(config, JobFolder("run"), 1, hardware), hardware, "image")["spec"]["replicatedJobs"]
+    config, hardware = blankverse.load_config("gpt-tiny"), Target.from_name(target)
+    (group,) = build_jobset(Job(config, JobFolder("run"), 1, hardware), hardware, "image")["spec"]["replicatedJobs"]
     job = group["template"]["spec"]
     assert (group["replicas"], job["completions"], job["completionMode"]) == (1, 1, "Indexed")
     (container,) = job["template"]["spec"]["containers"]

@@ -13,9 +13,8 @@ from scipy import special, stats
 from torch.nn import functional
 
 from blankverse.kernels import cross_entropy, gather
-from blankverse.kernels.activations import activate
 from blankverse.kernels.dropout import Dropout
-from blankverse.kernels.norm import normalize
+from blankverse.kernels.elementwise import activate, normalize
 
 
 def assert_matches_torch(ours, theirs, *arrays):

@@ -10,12 +10,12 @@ import pytest
 from blankverse.distributed.hosts import Hosts
 from blankverse.kernels.attention.cudnn import Cudnn
 from blankverse.kernels.attention.dispatch import Backends
-from blankverse.launch.doctor import examination, hardware, kernels, training
+from blankverse.launch.doctor import hardware, kernels, suite, tiny_run
 from blankverse.launch.doctor.checks import CheckError, Checklist
 from blankverse.trainer.step import StepFunctions
 from tests.support import ONE_QUICK_DEVICE, cli, snapshot
 
-COMPUTATION = ["matmul", "collectives", "attention: xla", *(f"training: {stack}" for stack in training.RECIPES)]
+COMPUTATION = ["matmul", "collectives", "attention: xla", *(f"training: {stack}" for stack in tiny_run.RECIPES)]
 
 
 def by_name(output):
@@ -55,7 +55,7 @@ def test_two_hosts_pass_every_check_and_leave_the_run_folder_as_it_was(corpus, t
 
 def test_storage_that_cannot_be_reached_fails_with_a_remedy(tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "check_attention", lambda _: set())
-    monkeypatch.setattr(examination, "RECIPES", {})
+    monkeypatch.setattr(suite, "RECIPES", {})
     (tmp_path / "file").touch()
     result = cli("doctor", f"run.dir={tmp_path}/file/run", f"data.files={tmp_path}/absent.txt", "--json")
     checks = by_name(result.stdout)
@@ -111,4 +111,4 @@ def test_training_that_varies_between_runs_fails(monkeypatch):
     monkeypatch.setattr(StepFunctions, "initialize", lambda self, _: initialize(self, next(seeds)))
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
     with pytest.raises(CheckError, match="different bits"):
-        training.TinyRun("decoder", ()).check_reproducible()
+        tiny_run.TinyRun("decoder", ()).check_reproducible()

@@ -12,8 +12,8 @@ import yaml
 import blankverse
 from blankverse.configs.loader import with_overrides
 from blankverse.launch import pod, restarts
+from blankverse.launch.client import BACKENDS, describe_job
 from blankverse.launch.job import JobFolder, JobRecord
-from blankverse.launch.submitting import BACKENDS, describe_job
 from blankverse.objectives.registry import Objective
 from tests.launch.support import A3_MEGA, GKE, dry_run, file_of, wait_until
 from tests.support import ONE_QUICK_DEVICE, TINY, short_run
@@ -215,6 +215,6 @@ def test_a_hosts_log_is_found_by_its_slice_and_its_place_in_it(tmp_path, monkeyp
     folder = JobFolder(tmp_path)
     folder.path.mkdir()
     folder.config.write_text("launch: {slices: 2}")
-    monkeypatch.setattr("blankverse.launch.gke.call", lambda *command, unless: " ".join(command))
+    monkeypatch.setattr("blankverse.launch.gke.run_command", lambda *command, unless: " ".join(command))
     asked = BACKENDS["gke"].logs(JobRecord("gke", "job", hosts=8), folder, 5)
     assert "jobset.sigs.k8s.io/job-index=1,batch.kubernetes.io/job-completion-index=1 " in asked

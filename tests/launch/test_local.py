@@ -10,7 +10,7 @@ import pytest
 
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.errors import RunError, UserError
-from blankverse.launch import restarts, submitting, supervisor
+from blankverse.launch import client, restarts, supervisor
 from blankverse.launch.job import JobFolder, JobRecord
 from blankverse.launch.restarts import should_restart
 from tests.soak import soak
@@ -82,9 +82,9 @@ def test_waiting_for_a_job_survives_failed_reads_of_its_folder(folder, monkeypat
     JobRecord("local", "1", 1).write(folder)
     running, finished = mock.Mock(exit_status=None), mock.Mock(exit_status=0)
     polls = [running, ConnectionError("reset"), UserError("has no job"), finished]
-    monkeypatch.setattr(submitting, "status", mock.Mock(side_effect=polls))
-    monkeypatch.setitem(submitting._SECONDS_BETWEEN_POLLS, "local", 0)
-    assert submitting.follow(folder, None, print) is finished
+    monkeypatch.setattr(client, "get_status", mock.Mock(side_effect=polls))
+    monkeypatch.setitem(client._SECONDS_BETWEEN_POLLS, "local", 0)
+    assert client.follow(folder, None, print) is finished
 
 
 @pytest.mark.slow

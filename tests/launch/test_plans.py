@@ -12,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 
 from blankverse.errors import UserError
 from blankverse.kernels.attention.dispatch import Attention, Backends
-from blankverse.launch.collectives import count_collectives
+from blankverse.launch.aot import count_collectives
 from blankverse.launch.targets import GIB, Target
 from blankverse.objectives import registry
 from tests.support import SMALL_NETWORKS, VARIANTS, Rig, cli, objective_settings, uses_a_back_end
@@ -33,14 +33,14 @@ from tests.support import SMALL_NETWORKS, VARIANTS, Rig, cli, objective_settings
     ],
 )
 def test_a_targets_name_gives_its_published_shape(name, shape, chips, hosts):
-    target = Target.named(name)
+    target = Target.from_name(name)
     assert (target.shape, target.devices, target.hosts) == (shape, chips, hosts)
 
 
 @pytest.mark.parametrize("name", ["v6e", "v6e-12", "v4-100", "v3-8", "h100-12", "h100-0", ""])
 def test_a_target_that_does_not_exist_is_refused(name):
     with pytest.raises(UserError, match=r"is not a target|there is no"):
-        Target.named(name)
+        Target.from_name(name)
 
 
 def planned(*arguments):

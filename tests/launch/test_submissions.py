@@ -14,8 +14,8 @@ import yaml
 
 import blankverse
 from blankverse.launch import code, gke, pod, tpu_vm
+from blankverse.launch.client import BACKENDS
 from blankverse.launch.job import JobRecord
-from blankverse.launch.submitting import BACKENDS
 from tests.launch.support import A3_MEGA, AWKWARD, GKE, LLAMA, TPU_VM, dry_run, file_of
 from tests.support import cli, snapshot
 
@@ -262,7 +262,7 @@ def test_the_wheels_install_and_hold_a_users_objective_but_no_hidden_file(tmp_pa
         "from blankverse.objectives.causal.clm.host import CausalHost\nclass Theirs(CausalHost): ...\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    wheels = code.wheels(blankverse.load_config("gpt-tiny", ["objective.name=their_code:Theirs"]))
+    wheels = code.build_wheels(blankverse.load_config("gpt-tiny", ["objective.name=their_code:Theirs"]))
     for name, content in wheels.items():
         (tmp_path / name).write_bytes(content)
         assert not any("token" in one.split("/") for one in zipfile.ZipFile(tmp_path / name).namelist())

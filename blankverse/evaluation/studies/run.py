@@ -17,7 +17,7 @@ from blankverse.evaluation.studies.config import Study
 from blankverse.evaluation.studies.evaluate import StoppedError, check_cross_test, check_task, scores_of
 from blankverse.evaluation.studies.results import Outcome, Results
 from blankverse.evaluation.studies.trials import Trial, check_study_folder, plan_trials, yardstick
-from blankverse.launch import submitting
+from blankverse.launch import client
 from blankverse.launch.job import ACTIVE_STATES, JobFolder
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.xla_flags import configure_runtime
@@ -81,15 +81,15 @@ def _is_trained(trial: Trial) -> bool:
 
 
 def _submit(trial: Trial, on: str, hosts: int | None) -> JobFolder:
-    job, submission = submitting.describe_job(trial.objective, on, hosts)
-    if not job.folder.record.exists() or submitting.status(job.folder).state.name not in ACTIVE_STATES:
-        logger.info("Submitted %s as %s", job.folder.run, submitting.submit(job, submission, on).id)
+    job, submission = client.describe_job(trial.objective, on, hosts)
+    if not job.folder.record.exists() or client.get_status(job.folder).state.name not in ACTIVE_STATES:
+        logger.info("Submitted %s as %s", job.folder.run, client.submit(job, submission, on).id)
     return job.folder
 
 
 def _wait_for(trial: Trial, on: str, hosts: int | None) -> None:
     folder = _submit(trial, on, hosts)
-    state = submitting.follow(folder, None, lambda text: None).state
+    state = client.follow(folder, None, lambda text: None).state
     if state.name != "preempted" and not _is_trained(trial):
         raise RunError(f"the job of {folder.run} has {state.name} {state.detail}. See `blankverse logs {folder.run}`.")
 

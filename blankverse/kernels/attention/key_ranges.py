@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int
 
 from blankverse.kernels.attention.masks import Mask
 
-Schedule = Int[Array, "batch ranges blocks 4"]
+BlockSchedule = Int[Array, "batch ranges blocks 4"]
 """For each block of one side, four bounds on the other side's blocks: `start`, `full_start`, `full_stop`, `stop`.
 
 Nothing is visible outside [start, stop), and everything is inside [full_start, full_stop).
@@ -45,7 +45,7 @@ class KeyRanges(NamedTuple):
         segments = mask.query_segments.astype(jnp.int32), mask.key_segments.astype(jnp.int32)
         return cls(*segments, starts[:, None].astype(jnp.int32), stops[:, None].astype(jnp.int32))
 
-    def schedule(self, block_q: int, block_k: int, *, by_keys: bool = False) -> Schedule:
+    def schedule(self, block_q: int, block_k: int, *, by_keys: bool = False) -> BlockSchedule:
         """Find the key blocks that each query block must visit, or the reverse. The sizes must divide the lengths."""
         query_segments = self.query_segments.reshape(len(self.starts), 1, -1, 1, block_q)
         key_segments = self.key_segments.reshape(len(self.starts), 1, 1, -1, block_k)
@@ -82,7 +82,7 @@ def _prefix_stops(mask: Mask) -> Int[Array, "batch keys"]:
     return jnp.where(mask.in_prefix, stops, 0)
 
 
-def _bounds(any_visible: Bool[Array, "*leading blocks"], all_visible: Bool[Array, "*leading blocks"]) -> Schedule:
+def _bounds(any_visible: Bool[Array, "*leading blocks"], all_visible: Bool[Array, "*leading blocks"]) -> BlockSchedule:
     count = any_visible.shape[-1]
     blocks = jnp.arange(count, dtype=jnp.int32)
     stop = jnp.where(any_visible, blocks + 1, 0).max(-1)

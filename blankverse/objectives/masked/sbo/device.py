@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.kernels.activations import activate
+from blankverse.kernels.elementwise import activate
 from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Embeddings

@@ -9,7 +9,7 @@ from blankverse.distributed.hosts import Hosts, initialize_distributed
 from blankverse.errors import RunError, first_line
 from blankverse.launch.doctor import hardware, kernels, storage
 from blankverse.launch.doctor.checks import Check, Checklist, NotApplicableError
-from blankverse.launch.doctor.training import RECIPES, TinyRun
+from blankverse.launch.doctor.tiny_run import RECIPES, TinyRun
 from blankverse.parallel.xla_flags import configure_runtime
 
 _MOST_SECONDS_PER_CHECK = 300.0

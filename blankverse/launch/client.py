@@ -92,7 +92,7 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
 
     folder, run = job.folder, RunFolder(job.folder.run)
     earlier = JobRecord.read(folder) if folder.record.exists() else None
-    if earlier is not None and (state := status(folder).state).name in ACTIVE_STATES:
+    if earlier is not None and (state := get_status(folder).state).name in ACTIVE_STATES:
         raise UserError(f"{folder.run} has a job that is {state.name}. `blankverse cancel {folder.run}` ends it.")
     run.check_usable()
     _check_job_folder(folder)
@@ -142,7 +142,7 @@ class JobStatus:
     """The last that were logged."""
 
 
-def status(folder: JobFolder) -> JobStatus:
+def get_status(folder: JobFolder) -> JobStatus:
     record, run = JobRecord.read(folder), RunFolder(folder.run)
     state = BACKENDS[record.backend].state(record, folder)
     exit_status = None
@@ -160,7 +160,7 @@ def status(folder: JobFolder) -> JobStatus:
     )
 
 
-def logs(folder: JobFolder, host: int | None) -> str:
+def read_logs(folder: JobFolder, host: int | None) -> str:
     record = JobRecord.read(folder)
     return BACKENDS[record.backend].logs(record, folder, host)
 
@@ -168,14 +168,14 @@ def logs(folder: JobFolder, host: int | None) -> str:
 def read_earlier_log(folder: JobFolder) -> str:
     """A new job adds to it, and an old job's last words would pass for its own."""
     try:
-        return logs(folder, None)
+        return read_logs(folder, None)
     except (UserError, RunError, OSError):
         return ""
 
 
 def cancel(folder: JobFolder) -> JobStatus:
     """The hosts get SIGTERM and save first. TPU VMs are deleted, and may not have the time to."""
-    before = status(folder)
+    before = get_status(folder)
     backend = BACKENDS[before.record.backend]
     if before.state.name not in (*ACTIVE_STATES, "preempted"):
         return before
@@ -190,7 +190,7 @@ def cancel(folder: JobFolder) -> JobStatus:
         raise
     while (state := backend.state(before.record, folder)) is not None and state.name in ACTIVE_STATES:
         time.sleep(1)
-    return status(folder)
+    return get_status(folder)
 
 
 def follow(
@@ -200,9 +200,9 @@ def follow(
     record, failures, ended_at, has_polled = JobRecord.read(folder), 0, math.inf, False
     while True:
         try:
-            now = status(folder)
+            now = get_status(folder)
             with contextlib.suppress(FileNotFoundError):
-                text = logs(folder, host)
+                text = read_logs(folder, host)
                 show(text.removeprefix(shown))
                 shown = text
             if now.exit_status is not None:

@@ -14,8 +14,7 @@ from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.errors import RunError, UserError
 from blankverse.kernels.attention.dispatch import Backends
-from blankverse.launch.collectives import count_collectives
-from blankverse.launch.compiling import compute_capability, get_topology_devices
+from blankverse.launch.aot import compute_capability, count_collectives, get_topology_devices
 from blankverse.launch.targets import GIB, Target
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective

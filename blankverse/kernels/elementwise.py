@@ -1,15 +1,56 @@
-"""LayerNorm and RMSNorm, with a backward pass that needs only their input.
+"""Activation functions, LayerNorm and RMSNorm, with backward passes that need only their inputs.
 
-Automatic differentiation would keep several float32 copies of the activation, and a norm's time is its memory traffic.
+These operations are bound by memory traffic, and automatic differentiation would store several float32 copies of each
+activation. The custom gradients recompute those values instead, behind a `barrier` that stops XLA from reusing them.
 """
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from blankverse.kernels.barrier import barrier
+from blankverse.parallel.sharding import mesh_platform
+
+Tree = TypeVar("Tree")
+
+
+def barrier(values: Tree) -> Tree:
+    """Stop XLA from merging, fusing or reordering work across these values. It is skipped on a CPU, for speed."""
+    return values if mesh_platform() == "cpu" else jax.lax.optimization_barrier(values)
+
+
+Activations = Float[Array, "*shape"]
+
+_FUNCTIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def activate(name: str, x: Activations, multiplier: Activations | None = None) -> Activations:
+    """Apply an activation function. A gated feed-forward multiplies the result by a second projection."""
+    return _activate(name, x, multiplier)
+
+
+def _activate(name: str, x: Activations, multiplier: Activations | None) -> Activations:
+    return _FUNCTIONS[name](x) if multiplier is None else _FUNCTIONS[name](x) * multiplier
+
+
+def _activate_backward(
+    name: str, inputs: tuple[Activations, Activations | None], d_y: Activations
+) -> tuple[Array, ...]:
+    # Without the barrier, XLA would reuse the forward pass's intermediate values, and so store them.
+    return jax.vjp(functools.partial(_activate, name), *barrier(inputs))[1](d_y)
+
+
+activate.defvjp(lambda name, *inputs: (_activate(name, *inputs), inputs), _activate_backward)
+
 
 Rows = Float[Array, "*rows width"]
 Vector = Float[Array, " width"]
@@ -20,10 +61,10 @@ _Residuals = tuple[Rows, Statistic | None, Statistic, Vector, Vector | None]
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def normalize(x: Rows, scale: Vector, bias: Vector | None, epsilon: float, subtract_mean: bool) -> Rows:
     """Normalize the last axis in float32, and return the dtype of `x`."""
-    return _forward(x, scale, bias, epsilon, subtract_mean)[0]
+    return _normalize_forward(x, scale, bias, epsilon, subtract_mean)[0]
 
 
-def _forward(
+def _normalize_forward(
     x: Rows, scale: Vector, bias: Vector | None, epsilon: float, subtract_mean: bool
 ) -> tuple[Rows, _Residuals]:
     mean = x.astype(jnp.float32).mean(-1, keepdims=True) if subtract_mean else None
@@ -38,7 +79,7 @@ def _forward(
     return (y if bias is None else y + bias).astype(x.dtype), (x, mean, inverse_std, scale, bias)
 
 
-def _backward(
+def _normalize_backward(
     epsilon: float, subtract_mean: bool, residuals: _Residuals, d_y: Rows
 ) -> tuple[Rows, Vector, Vector | None]:
     x, mean, inverse_std, scale, bias = residuals
@@ -54,7 +95,7 @@ def _backward(
     return (d_centered * inverse_std).astype(x.dtype), (d_y * normalized).sum(rows), d_bias
 
 
-normalize.defvjp(_forward, _backward)
+normalize.defvjp(_normalize_forward, _normalize_backward)
 
 
 def _center(x: Rows, mean: Statistic | None) -> Rows:
