@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.data_pipeline.discovery import TokenizedFiles, locate
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
-from blankverse.data_pipeline.locating import Tokenized, locate
 from blankverse.data_pipeline.pieces import Arrays
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.data_pipeline.sentences import DocumentEncoder, Marks
 from blankverse.data_pipeline.stores.prepared import store_in_memory
 from blankverse.data_pipeline.stores.store import TokenStore
@@ -47,7 +47,7 @@ class EvalText:
         return sum(map(len, self.documents))
 
 
-def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> EvalText:
+def read_text(corpus: Corpus | TokenizedFiles, tokenizer: Tokenizer, max_tokens: int | None) -> EvalText:
     documents: list[Ids] = []
     sentence_starts: list[Marks] = []
     size, left, is_spelt = 0, max_tokens or sys.maxsize, True
@@ -62,7 +62,7 @@ def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int 
             yield from zip(batch, own, strict=True)
 
     def store() -> TokenStore:
-        if isinstance(corpus, Tokenized):
+        if isinstance(corpus, TokenizedFiles):
             return corpus.open(tokenizer)
         return store_in_memory(documents, len(tokenizer), np.concatenate(sentence_starts))
 
