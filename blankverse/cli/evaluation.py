@@ -238,18 +238,18 @@ def compare(
 
 def _submit_trial(on: Scheduler, hosts: int | None, trial: "StudyTrial", *, wait: bool) -> None:
     """Submit a trial's pretraining unless its job is active. With `wait`, return only when the job has ended."""
-    from blankverse.launch import submitting
-    from blankverse.launch.job import ACTIVE
+    from blankverse.launch import client
+    from blankverse.launch.job import ACTIVE_STATES
 
     if on == "local" and not wait:
         return  # Local jobs share this machine, so each starts only when its turn comes.
-    job, submission = submitting.describe_job(trial.objective, on, hosts)
+    job, submission = client.describe_job(trial.objective, on, hosts)
     folder = job.folder
-    if not folder.record.exists() or submitting.status(folder).state.name not in ACTIVE:
-        logger.info("Submitted %s as %s", folder.run, submitting.submit(job, submission, on).id)
+    if not folder.record.exists() or client.get_status(folder).state.name not in ACTIVE_STATES:
+        logger.info("Submitted %s as %s", folder.run, client.submit(job, submission, on).id)
     if not wait:
         return
-    state = submitting.follow(folder, None, lambda text: None).state
+    state = client.follow(folder, None, lambda text: None).state
     if state.name != "preempted" and not trial.is_trained():
         raise RunError(f"the job of {folder.run} has {state.name} {state.detail}. See `blankverse logs {folder.run}`.")
 
