@@ -30,7 +30,7 @@ def report(name: str, tokenizer: str, length: int, pairs: int) -> None:
     import numpy as np
 
     import blankverse
-    from blankverse.objectives.causal.clm.host import CausalHost
+    from blankverse.objectives.causal.host import CausalHost
     from blankverse.objectives.registry import Objective
     from blankverse.trainer.inputs import open_inputs
 

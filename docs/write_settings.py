@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from blankverse.baselines.settings import BASELINES
 from blankverse.configs.presets import PRESETS
 from blankverse.configs.schema import Config
-from blankverse.objectives.registry import host_class_named, objectives
+from blankverse.objectives.registry import get_host_class, objectives
 from blankverse.plugins import TASKS
 
 HEADING = """# Settings
@@ -40,7 +40,7 @@ def objective_tables() -> list[str]:
     """One for each schema, without what it shares with an earlier objective's."""
     names: dict[type[BaseModel], list[str]] = {}
     for name in objectives() | TASKS:
-        names.setdefault(host_class_named(name).settings_schema, []).append(name)
+        names.setdefault(get_host_class(name).settings_schema, []).append(name)
     for name, schema in BASELINES.items():
         alike = (one for one in names if one.model_fields.keys() == schema.model_fields.keys())
         names.setdefault(next(alike, schema), []).append(name)

@@ -59,7 +59,7 @@ WORDS = 90
 def objective_settings(objective):
     """Of an objective or a variant, with a model that it can train."""
     name, *own = VARIANTS.get(objective, [objective])
-    preset = "xlnet" if name == "plm" else PRESET_OF_STACK[registry.host_class_named(name).stack]
+    preset = "xlnet" if name == "plm" else PRESET_OF_STACK[registry.get_host_class(name).stack]
     return [f"objective.name={name}", f"model.preset={preset}", *own]
 
 

@@ -17,11 +17,11 @@ from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.evaluation.scorer import make_plain_runner
-from blankverse.inference.runner import Runner, running_config
+from blankverse.inference.runner import Runner, inference_config
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch, tokens_of
+from blankverse.objectives.packing import pack_windows, sliding_windows
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
-from blankverse.objectives.sliding import batches_of, windows
 
 
 class TokenLogProbs(NamedTuple):
@@ -39,7 +39,7 @@ class LogProbScorer:
         if self._ngrams is not None:
             self.tokenizer = self._ngrams.tokenizer
             return
-        config = running_config(source, (), overrides)
+        config = inference_config(source, (), overrides)
         model = Objective.of(config).device_half(source.vocab_size)
         if not model.reads_left_to_right or source.is_prefix_decoder:
             raise UserError(f"{source.name} gives no text a chance from left to right. Use a causal model or n-grams.")
@@ -77,7 +77,9 @@ class LogProbScorer:
             return *logits.map(of_target, jnp.maximum(batch["targets"], 0)), scored
 
         sequences = (np.append(self.tokenizer["bos"], ids) for ids in documents)
-        batches = batches_of((piece for ids in sequences for piece in windows(ids, length, length // 2)), rows, length)
+        batches = pack_windows(
+            (piece for ids in sequences for piece in sliding_windows(ids, length, length // 2)), rows, length
+        )
         steps = runner.steps(dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((length,))))
         outputs = runner.over(steps, steps.compile_forward(forward), batches)
         logs, ranks = zip(*((logs[scored], ranks[scored]) for logs, ranks, scored in outputs), strict=True)

@@ -10,24 +10,24 @@ from blankverse.baselines.ngram.model import Ngrams
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
-from blankverse.inference.device_model import DeviceModel, tokens_of_rows
-from blankverse.inference.generator import NEW_TOKENS
-from blankverse.inference.request import Generation, OnProgress, Precision, Progress, Request
-from blankverse.inference.sampling import Sampling, row_keys
-from blankverse.inference.texts import Completion, Texts
+from blankverse.inference.device_model import DeviceModel, rows_to_tokens
+from blankverse.inference.generator import DEFAULT_NEW_TOKENS
+from blankverse.inference.request import Generation, GenerationProgress, OnProgress, Precision, Request
+from blankverse.inference.text import Completion, TextCodec
+from blankverse.inference.token_sampler import TokenSampler, row_keys
 from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import AbstractModel, Params
 
 
 @jax.jit
-def _chosen(sampling: Sampling, logits: jax.Array, seed: int, places: jax.Array, row: int) -> jax.Array:
+def _chosen(sampling: TokenSampler, logits: jax.Array, seed: int, places: jax.Array, row: int) -> jax.Array:
     return sampling.choose(logits, row_keys(seed, places)[row])
 
 
 class UncachedGenerator:
     def __init__(self, tokenizer: Tokenizer, next_logits: Callable[[Ids], np.ndarray | jax.Array]) -> None:
         """`next_logits` is given the beginning of a document."""
-        self._texts, self._next_logits = Texts(tokenizer, ((), ())), next_logits
+        self._texts, self._next_logits = TextCodec(tokenizer, ((), ())), next_logits
 
     @classmethod
     def of_ngrams(cls, model: Ngrams) -> "UncachedGenerator":
@@ -45,7 +45,7 @@ class UncachedGenerator:
 
         def next_logits(document: Ids) -> jax.Array:
             row = np.append(start, document)[-length:]
-            return at(placed.params, tokens_of_rows([row]), len(row) - 1)
+            return at(placed.params, rows_to_tokens([row]), len(row) - 1)
 
         return cls(trained.tokenizer, next_logits)
 
@@ -55,8 +55,8 @@ class UncachedGenerator:
         request.refuse("speculative", "sampler", "steps", "block_length", since="this model writes a token at a time")
         if suffixes is not None:
             raise UserError("--suffix has no use here, since this model reads from left to right. Leave it out.")
-        texts, sampling, results = self._texts, Sampling.of(request), []
-        ends, limit = [texts.tokenizer["eos"]], request.max_new_tokens or NEW_TOKENS
+        texts, sampling, results = self._texts, TokenSampler.of(request), []
+        ends, limit = [texts.tokenizer["eos"]], request.max_new_tokens or DEFAULT_NEW_TOKENS
         for row, prompt in enumerate(prompts):
             given = texts.tokenizer.encode(prompt)
             written = Completion(texts, ends, request.stop, (limit, "length"), continues=bool(prompt))
@@ -65,6 +65,6 @@ class UncachedGenerator:
                 places = np.full(len(prompts), len(written.ids))
                 written.add([int(_chosen(sampling, logits, np.uint32(request.seed), places, row))])
                 if on_progress is not None:
-                    on_progress(Progress(row, written.text, False))
+                    on_progress(GenerationProgress(row, written.text, False))
             results.append(Generation(written.text, written.ids, written.finish, len(written.ids)))
         return results

@@ -21,7 +21,7 @@ from blankverse.huggingface.writer import write_model, write_tokenizer
 from blankverse.models.parameters import AbstractModel
 from blankverse.models.weights import Weights, top_module
 from blankverse.objectives.device_half import DeviceHalf
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, host_class_named, objectives
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, get_host_class, objectives
 from blankverse.plugins import TASKS
 from blankverse.storage.files import staged_folder
 
@@ -150,7 +150,7 @@ def _described(source: PretrainedModel, objective: Objective, family: Family, *,
     if not (has_heads or model.exports_settings or source.store_fim or (is_whole and not source.objective_is_guessed)):
         return None
     # Reading a model never imports a module that its files name, so an import path cannot be written.
-    known = (other for other, found in (objectives() | TASKS).items() if found in (name, host_class_named(name)))
+    known = (other for other, found in (objectives() | TASKS).items() if found in (name, get_host_class(name)))
     if ":" not in name or (name := next(known, "")):
         named = objective.config.objective.model_copy(update={"name": name})
         return objective.config.model_copy(update={"objective": named})

@@ -68,7 +68,7 @@ class PretrainedModel:
 
     @functools.cached_property
     def _mask_kinds(self) -> frozenset[str]:
-        from blankverse.objectives.tracing import mask_kinds
+        from blankverse.objectives.introspection import mask_kinds
 
         objective = Objective.of(self.config)
         host = objective.host_half(self._own_tokenizer().with_special(objective.special_tokens))
@@ -81,7 +81,7 @@ class PretrainedModel:
 
     def check_standard(self) -> None:
         """Refuse a model that its backbone and head, with the usual attention masks, would not compute."""
-        from blankverse.objectives.tracing import modules_in_logits
+        from blankverse.objectives.introspection import modules_in_logits
 
         model, name = self.config.model, f"{self.name} is no standard {self.config.model.stack}"
         sides = 2 if model.stack == "encoder-decoder" else 1

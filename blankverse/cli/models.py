@@ -17,7 +17,7 @@ from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, Step
 from blankverse.cli.reporting import logged, print_json
 from blankverse.display import escape_control_characters
-from blankverse.inference.request import Generation, Precision, Progress, Sampler
+from blankverse.inference.request import Generation, GenerationProgress, Precision, Sampler
 
 
 def export(
@@ -168,7 +168,7 @@ class _Display:
         self.printed, self._texts = 0, [""] * len(prompts)
         self._live = Live(console=Console(stderr=True), transient=True, refresh_per_second=20, redirect_stdout=False)
 
-    def show(self, progress: Progress) -> None:
+    def show(self, progress: GenerationProgress) -> None:
         if len(self._texts) == 1 and not progress.is_draft:
             print(_safe(progress.text[self.printed :]), end="", flush=True)
             self.printed = max(self.printed, len(progress.text))

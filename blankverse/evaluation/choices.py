@@ -28,7 +28,7 @@ from blankverse.finetuning.readers.columns import (
     template_fields,
 )
 from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, read_labelled, shown
-from blankverse.inference.runner import running_config
+from blankverse.inference.runner import inference_config
 
 _PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
 _CHOICES, _ANSWERS = ("choices", "endings", "options"), ("answer", "answerKey", "gold", *LABEL_FIELDS)
@@ -63,7 +63,7 @@ def choose(
     """Each question has its own draw of `shots` solved ones before it, which never includes itself."""
     if len(wording.choices) == 1:
         raise UserError("one --choice is no choice. Give one for each label.")
-    config = running_config(source, files, overrides)
+    config = inference_config(source, files, overrides)
     check_file_settings(config)
     questions = _read(config.data, wording)
     solved = _read(config.data.model_copy(update={"files": tuple(shots_from)}), wording) if shots_from else questions

@@ -14,7 +14,7 @@ from blankverse.data_pipeline.discovery import locate_text
 from blankverse.data_pipeline.pieces import Piece, sequence
 from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.evaluation.features import Layers, Pooling, States, hidden_states, pooled
-from blankverse.inference.runner import running_config
+from blankverse.inference.runner import inference_config
 from blankverse.storage.files import check_unused, json_bytes, staged_folder
 
 FORMAT_VERSION = 1
@@ -30,7 +30,7 @@ def embed(
 ) -> dict[str, Any]:
     """A text that is longer than a row is read a row at a time. With no `pooling`, each of its tokens has a vector."""
     check_unused(out, "--out")
-    config = running_config(source, files, ["data.split=line", *overrides])
+    config = inference_config(source, files, ["data.split=line", *overrides])
     chosen, (tokenizer, framing) = Layers.named(layers, config.model.layers), source.tokenizer_and_framing()
     texts = list(locate_text(config.data, DATA_FLAG, override_keys(overrides)))
     encoded, template = tokenizer.encode_with_offsets(texts), tokenizer.template(framing, is_pair=False)

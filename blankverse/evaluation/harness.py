@@ -17,7 +17,7 @@ from blankverse.errors import UserError
 from blankverse.evaluation.scorer import Scorer
 from blankverse.inference.dispatch import generator_for
 from blankverse.inference.request import Request
-from blankverse.inference.runner import running_config
+from blankverse.inference.runner import inference_config
 
 try:
     from lm_eval import utils
@@ -40,7 +40,7 @@ class BlankverseLM(LM):
         if unknown := unused.keys() - {"batch_size", "max_batch_size", "device"}:
             raise UserError(f"--model_args has no {min(unknown)}. It takes pretrained, step and max_length.")
         self._source, self._scorer = with_model(
-            pretrained, step, lambda source: (source, Scorer(source, running_config(source, (), (), max_length)))
+            pretrained, step, lambda source: (source, Scorer(source, inference_config(source, (), (), max_length)))
         )
         self._trained: TrainedModel | None = None
 

@@ -24,7 +24,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation.scorer import Scorer
-from blankverse.inference.runner import Runner, running_config
+from blankverse.inference.runner import Runner, inference_config
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.metrics import Metrics, compute_metrics
@@ -95,7 +95,7 @@ def evaluate(
     max_tokens: int | None,
     draws: int | None,
 ) -> Metrics:
-    objective = Objective.of(running_config(source, files, overrides))
+    objective = Objective.of(inference_config(source, files, overrides))
     config, corpus = objective.config, locate(objective.config.data, DATA_FLAG, objective.config.given)
     tokenizer = source.tokenizer_for(objective)
     host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
@@ -143,7 +143,7 @@ def evaluate_pseudo(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
 ) -> Metrics:
     """Each token is masked in turn, and predicted from the rest of its row (Salazar et al., 2020)."""
-    config = running_config(source, files, overrides)
+    config = inference_config(source, files, overrides)
     corpus, scorer = locate(config.data, DATA_FLAG, config.given), Scorer(source, config)
     if not scorer.is_masked:
         raise UserError(f"--pseudo is for a masked LM. Leave it out, and {source.name} is scored by its own objective.")

@@ -28,7 +28,7 @@ from blankverse.evaluation.features import (
 )
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.predictions import check_overrides
-from blankverse.inference.runner import running_config
+from blankverse.inference.runner import inference_config
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_unused, json_bytes, staged_folder
 
@@ -137,7 +137,7 @@ def probe(
     fresh = source.config.model_copy(
         update={"objective": ObjectiveConfig(name=task)}
     )  # Not a fine-tuned model's labels.
-    config = running_config(replace(source, config=fresh), train, overrides)
+    config = inference_config(replace(source, config=fresh), train, overrides)
     check_overrides(Objective.of(config), overrides)
     with unlogged():  # The files are read again below.
         objective = Objective.of(config).for_training()

@@ -14,11 +14,11 @@ from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.pieces import Arrays, Piece, sequence, sequence_fields
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.inference.prompts import PromptFormat
 from blankverse.inference.runner import Runner, row_length
+from blankverse.inference.text import PromptFormat
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
-from blankverse.objectives.device_half import Batch, at_columns, tokens_of
+from blankverse.objectives.device_half import Batch, gather_columns, tokens_of
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 
 _FEWEST_TARGETS = 16
@@ -138,7 +138,7 @@ def compute_target_logits(model: Any, batch: Batch, context: Context) -> Logits:
     """At the `scored` positions, one for each of the `targets`."""
     sides = [tokens_of(batch, prefix) for prefix in ("", "decoder_") if f"{prefix}inputs" in batch]
     columns = jnp.argsort(~batch["scored"], axis=1, stable=True)[:, : batch["targets"].shape[1]]
-    return model.head(at_columns(model.backbone(*sides, context), columns), model.backbone.embeddings)
+    return model.head(gather_columns(model.backbone(*sides, context), columns), model.backbone.embeddings)
 
 
 def _chances(model: Any, batch: Batch, context: Context) -> dict[str, Array]:

@@ -25,9 +25,9 @@ from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.layers import Hidden, Linear, Norm
-from blankverse.objectives.causal.clm.device import CausalDevice
+from blankverse.objectives.causal.device import CausalDevice
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, row_losses, softmax_losses, tokens_of
-from blankverse.objectives.seq2seq.span.device import SpanDevice
+from blankverse.objectives.seq2seq.device import SpanDevice
 
 
 class TaskHead(nnx.Module):

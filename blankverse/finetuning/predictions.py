@@ -18,7 +18,7 @@ from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskHost, check_file_settings
 from blankverse.finetuning.loader import ExampleSet
 from blankverse.inference.autoregressive import AutoregressiveGenerator
-from blankverse.inference.runner import Runner, running_config
+from blankverse.inference.runner import Runner, inference_config
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_writable, to_path, write_file
 from blankverse.trainer.metrics import Metrics, compute_metrics
@@ -63,7 +63,7 @@ def judge(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], examples: Sequence[Any] = ()
 ) -> ScoredPredictions:
     """On the files, or else on examples that have been read."""
-    objective = Objective.of(running_config(source, files, overrides, source.config.data.seq_len))
+    objective = Objective.of(inference_config(source, files, overrides, source.config.data.seq_len))
     check_overrides(objective, overrides)
     config, host = objective.config, objective.host_half(source.tokenizer_for(objective))
     assert isinstance(host, TaskHost)

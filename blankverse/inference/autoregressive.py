@@ -8,12 +8,11 @@ import numpy as np
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, SENTINEL, Ids
 from blankverse.errors import UserError
-from blankverse.inference.decoding import Decoder
-from blankverse.inference.generator import Generator
-from blankverse.inference.prompts import PromptFormat
-from blankverse.inference.request import Generation, OnProgress, Progress, Request
-from blankverse.inference.sampling import Sampling
-from blankverse.inference.texts import Completion
+from blankverse.inference.decode_loop import DecodeLoop
+from blankverse.inference.generator import TransformerGenerator
+from blankverse.inference.request import Generation, GenerationProgress, OnProgress, Request
+from blankverse.inference.text import Completion, PromptFormat
+from blankverse.inference.token_sampler import TokenSampler
 from blankverse.models.weights import top_module
 from blankverse.objectives.host_half import Infilling
 
@@ -22,12 +21,12 @@ logger = logging.getLogger(__name__)
 _ROWS_AT_A_TIME = 32
 
 
-class AutoregressiveGenerator(Generator):
+class AutoregressiveGenerator(TransformerGenerator):
     def prepare(self) -> None:
         self._is_paired = self.objective.config.model.stack == "encoder-decoder"
         self.source.check_standard()
         self._format = PromptFormat(self.source)
-        self._decoder = Decoder(self.placed, reads_both_ways=self.source.is_prefix_decoder)
+        self._decoder = DecodeLoop(self.placed, reads_both_ways=self.source.is_prefix_decoder)
 
     def __call__(
         self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
@@ -60,7 +59,7 @@ class AutoregressiveGenerator(Generator):
         ]
 
         passes, drafted, accepted = np.zeros((3, len(rows)), int)
-        most, sampling = max(count for count, _ in limits), Sampling.of(request)
+        most, sampling = max(count for count, _ in limits), TokenSampler.of(request)
         for tokens, counts in self._decoder.rounds(
             rows, sources, most, sampling, request.seed, drafts=request.speculative, forced=list(map(len, gaps))
         ):
@@ -70,7 +69,9 @@ class AutoregressiveGenerator(Generator):
                 drafted[row] += tokens.shape[1] - 1
                 accepted[row] += counts[row] - 1
                 if on_progress is not None:
-                    on_progress(Progress(row, self._text(prompts[row], completions[row])[0], fills_spans[row]))
+                    on_progress(
+                        GenerationProgress(row, self._text(prompts[row], completions[row])[0], fills_spans[row])
+                    )
             if all(one.finish for one in completions):
                 break
         results = []
@@ -92,7 +93,7 @@ class AutoregressiveGenerator(Generator):
             completions = [
                 Completion(self.texts, self._end_tokens(), (), (most, "length"), continues=False) for _ in rows
             ]
-            for tokens, _ in self._decoder.rounds(rows, sources, most, Sampling(), 0, drafts=False):
+            for tokens, _ in self._decoder.rounds(rows, sources, most, TokenSampler(), 0, drafts=False):
                 for completion, own in zip(completions, tokens.tolist(), strict=True):
                     completion.add(own)
                 if all(one.finish for one in completions):

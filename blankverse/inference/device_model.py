@@ -50,7 +50,7 @@ def rounded_up(length: int) -> int:
     return -(-length // unit) * unit
 
 
-def tokens_of_rows(rows: Sequence[Ids]) -> Tokens:
+def rows_to_tokens(rows: Sequence[Ids]) -> Tokens:
     length = rounded_up(max(map(len, rows)))
     ids, segments = padded(rows, length), padded(list(map(np.ones_like, rows)), length)
     return Tokens(*map(jnp.asarray, (ids, segments, np.arange(length, dtype=np.int32) * segments)))

@@ -8,15 +8,17 @@ from blankverse.baselines.word2vec.vectors import WordVectors
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
 from blankverse.inference.autoregressive import AutoregressiveGenerator
-from blankverse.inference.generator import Generator
+from blankverse.inference.generator import TransformerGenerator
 from blankverse.inference.mask_filling import MaskFillingGenerator
 from blankverse.inference.request import Precision
 from blankverse.trainer.compilation_cache import use_compilation_cache
 
-_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Generator | UncachedGenerator]]()
+_generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, TransformerGenerator | UncachedGenerator]]()
 
 
-def generator_for(trained: TrainedModel | Ngrams | WordVectors, dtype: Precision) -> Generator | UncachedGenerator:
+def generator_for(
+    trained: TrainedModel | Ngrams | WordVectors, dtype: Precision
+) -> TransformerGenerator | UncachedGenerator:
     if isinstance(trained, WordVectors):
         raise UserError("word vectors write no text. `blankverse neighbours` gives the words that are near one.")
     if isinstance(trained, Ngrams):

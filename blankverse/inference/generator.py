@@ -7,25 +7,25 @@ from collections.abc import Sequence
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
 from blankverse.inference.device_model import DeviceModel
-from blankverse.inference.request import Finish, Generation, OnProgress, Precision, Request
-from blankverse.inference.texts import Texts
+from blankverse.inference.request import FinishReason, Generation, OnProgress, Precision, Request
+from blankverse.inference.text import TextCodec
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 
 logger = logging.getLogger(__name__)
 
-NEW_TOKENS = 64
+DEFAULT_NEW_TOKENS = 64
 _RELATIVE_CONTEXT = 8192
 """T5's positions have no end, but its attention scores need the square of this in memory."""
 
 
-class Generator(ABC):
+class TransformerGenerator(ABC):
     """It keeps what it has compiled."""
 
     def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
         self.name, self.is_run, self.vocab_size = trained.pretrained.name, trained.step is not None, trained.vocab_size
         self.source, self.objective = trained.pretrained, Objective.of(trained.config)
-        self.texts = Texts(*trained.pretrained.tokenizer_and_framing())
+        self.texts = TextCodec(*trained.pretrained.tokenizer_and_framing())
         self.placed = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
         model = trained.config.sized_model()
         self._context = max(model.max_positions or 0, _RELATIVE_CONTEXT * (model.positions == "relative"))
@@ -50,10 +50,10 @@ class Generator(ABC):
         if given + new > self._trained_on:
             logger.warning(f"the prompt has {given:,} tokens, and {self.name} trained on rows of {self._trained_on:,}")
 
-    def limit(self, given: int, request: Request) -> tuple[int, Finish]:
+    def limit(self, given: int, request: Request) -> tuple[int, FinishReason]:
         """The most tokens to add to that many, and what sets that limit."""
         self.check_fits(given, 1)
         room, wanted = self._context - given, request.max_new_tokens
         if wanted is not None and wanted > room:
             logger.warning(f"the context of {self._context:,} tokens has room for {room:,} new ones, not {wanted:,}")
-        return (room, "context") if room < (wanted or NEW_TOKENS) else (wanted or NEW_TOKENS, "length")
+        return (room, "context") if room < (wanted or DEFAULT_NEW_TOKENS) else (wanted or DEFAULT_NEW_TOKENS, "length")

@@ -6,13 +6,12 @@ import numpy as np
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.inference.denoising import DENOISERS
-from blankverse.inference.device_model import tokens_of_rows
-from blankverse.inference.generator import Generator
-from blankverse.inference.request import Finish, Generation, OnProgress, Progress, Request
-from blankverse.inference.sampling import Sampling
-from blankverse.inference.texts import Completion
-from blankverse.inference.unmasking import Proposer, plan, unmask
+from blankverse.inference.device_model import rows_to_tokens
+from blankverse.inference.diffusion_samplers import DENOISERS, Proposer, plan, unmask
+from blankverse.inference.generator import TransformerGenerator
+from blankverse.inference.request import FinishReason, Generation, GenerationProgress, OnProgress, Request
+from blankverse.inference.text import Completion
+from blankverse.inference.token_sampler import TokenSampler
 from blankverse.models.embeddings import Tokens
 from blankverse.models.weights import padded_vocab
 
@@ -20,7 +19,7 @@ _SHOWN_MASK = "░"
 _DENOISING_STEPS = 200
 
 
-class MaskFillingGenerator(Generator):
+class MaskFillingGenerator(TransformerGenerator):
     def prepare(self) -> None:
         model, tokenizer = self.placed.abstract_model.module, self.texts.tokenizer
         self._is_diffusion = model.noise is not None
@@ -41,17 +40,17 @@ class MaskFillingGenerator(Generator):
             self._row(prompt, suffixes[row] if suffixes else None, request, diffuses)
             for row, prompt in enumerate(prompts)
         ]
-        tokens = tokens_of_rows([ids for ids, _ in laid_out])
+        tokens = rows_to_tokens([ids for ids, _ in laid_out])
         is_free, passes = np.asarray((tokens.ids == self._mask) & (tokens.segments > 0)), 0
         finishes = [finish for _, finish in laid_out]
         for ids in self._passes(tokens, is_free, request, diffuses):
             passes, new = passes + 1, [own[free].tolist() for own, free in zip(ids, is_free, strict=True)]
             if on_progress is not None:
                 for row, text in enumerate(map(self._draft, prompts, new, finishes)):
-                    on_progress(Progress(row, text, is_draft=True))
+                    on_progress(GenerationProgress(row, text, is_draft=True))
         return [self._result(*row, request, passes) for row in zip(prompts, new, finishes, strict=True)]
 
-    def _row(self, prompt: str, suffix: str | None, request: Request, diffuses: bool) -> tuple[Ids, Finish]:
+    def _row(self, prompt: str, suffix: str | None, request: Request, diffuses: bool) -> tuple[Ids, FinishReason]:
         texts, spelling = self.texts, self.texts.mask
         before = np.concatenate([texts.opening, texts.parsed(prompt)])
         # As it reads after a token, and not at the start of a text.
@@ -79,7 +78,7 @@ class MaskFillingGenerator(Generator):
             request.refuse(
                 "block_length", *["sampler"] * (request.sampler != "ancestral"), since=f"{self.name} unmasks nothing"
             )
-            sampling = Sampling.of(request, by_default=self._denoiser.samples_by_default)
+            sampling = TokenSampler.of(request, by_default=self._denoiser.samples_by_default)
             return self._denoiser.denoise(tokens, is_free, request.steps or _DENOISING_STEPS, sampling, request.seed)
         sampler = request.sampler or ("confidence" if request.block_length else "ancestral")
         steps = request.steps or (int(is_free.sum(axis=1).max()) if diffuses else 1)
@@ -90,16 +89,16 @@ class MaskFillingGenerator(Generator):
         # Training's level of noise is a share of what may be masked.
         words = np.asarray(tokens.segments).sum(axis=1) - len(self.texts.opening) - len(self.texts.closing)
         maskable = is_free.sum(axis=1) if self.objective.host_class.spares_prompts(self.objective.settings) else words
-        propose = self._proposer.on(tokens, maskable, Sampling.of(request, by_default=diffuses), request.seed)
+        propose = self._proposer.on(tokens, maskable, TokenSampler.of(request, by_default=diffuses), request.seed)
         return unmask(propose, np.asarray(tokens.ids), is_free, plans)
 
-    def _draft(self, prompt: str, ids: list[int], finish: Finish) -> str:
+    def _draft(self, prompt: str, ids: list[int], finish: FinishReason) -> str:
         def spelt(ids: list[int]) -> str:
             return self.texts.decoded(ids).replace(str(self.texts.mask), _SHOWN_MASK)
 
         return self.texts.with_masks_filled(prompt, ids, spelt)[0] if finish == "filled" else spelt(ids)
 
-    def _result(self, prompt: str, ids: list[int], finish: Finish, request: Request, passes: int) -> Generation:
+    def _result(self, prompt: str, ids: list[int], finish: FinishReason, request: Request, passes: int) -> Generation:
         if finish == "filled":
             text, fills = self.texts.with_masks_filled(prompt, ids, self.texts.decoded)
             return Generation(text, ids, finish, passes, list(map(str.strip, fills)))

@@ -11,7 +11,7 @@ from blankverse.errors import refuse_flags
 
 Sampler = Literal["ancestral", "confidence", "random"]
 Precision = Literal["auto", "float32", "bfloat16"]
-Finish = Literal["end", "stop", "length", "context", "filled"]
+FinishReason = Literal["end", "stop", "length", "context", "filled"]
 
 
 class Request(Settings):
@@ -42,7 +42,7 @@ class Generation:
     """What was generated; or the prompt with its blanks filled, if it had any."""
     token_ids: list[int]
     """The new tokens, with the one that ended them."""
-    finish: Finish
+    finish: FinishReason
     """An end token, a stop string, `max_new_tokens`, the model's context, or no blank left."""
     passes: int
     """Through the model."""
@@ -61,7 +61,7 @@ class Generation:
         return self.accepted / self.drafted if self.drafted else None
 
 
-class Progress(NamedTuple):
+class GenerationProgress(NamedTuple):
     row: int
     """Which prompt it is of."""
     text: str
@@ -70,4 +70,4 @@ class Progress(NamedTuple):
     """Any of it may still change. Otherwise it only grows."""
 
 
-OnProgress = Callable[[Progress], None]
+OnProgress = Callable[[GenerationProgress], None]

@@ -40,7 +40,7 @@ _POSITIONS_A_DEVICE = 2048
 _SHORTEST_ROW = 128
 
 
-def running_config(
+def inference_config(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], seq_len: int | None = None
 ) -> Config:
     """Only the model and the objective are the source's."""

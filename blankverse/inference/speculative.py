@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
 from blankverse.inference.kv_cache import Cache, DecodeOutput, Positions, empty_cache, run_cached
-from blankverse.inference.sampling import Sampling
+from blankverse.inference.token_sampler import TokenSampler
 from blankverse.models.context import Context
 from blankverse.models.logits import draw_token
-from blankverse.objectives.causal.mtp.device import MtpDevice
+from blankverse.objectives.causal.device import MtpDevice
 
 Ids = Int[Array, "batch slots"]
 
@@ -35,7 +35,7 @@ class Drafter(NamedTuple):
         ids: Ids,
         positions: Positions,
         context: Context,
-        drawing: tuple[Sampling, Key[Array, "depth batch"]] | None = None,
+        drawing: tuple[TokenSampler, Key[Array, "depth batch"]] | None = None,
     ) -> tuple["Drafter", Ids, list[Float[Array, "batch vocab"]]]:
         """Bring the heads' caches up to date. With `drawing`, each also drafts from the last position, into `ids`."""
         embeddings, caches, all_logits = model.backbone.embeddings, [], []
@@ -57,8 +57,8 @@ def stale_positions(model: MtpDevice) -> int:
     return depth + 1 if model.settings.heads == "parallel" else 2 * depth
 
 
-def verified(
-    sampling: Sampling,
+def verify_drafts(
+    sampling: TokenSampler,
     logits: Float[Array, "depth+1 vocab"],
     draft_logits: Float[Array, "depth vocab"],
     drafts: Int[Array, " depth"],

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError
-from blankverse.objectives.registry import host_class_named, is_findable
+from blankverse.objectives.registry import get_host_class, is_findable
 
 _WHEEL = "Wheel-Version: 1.0\nGenerator: blankverse\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 # Those whose versions can change a run's numbers or its files.
@@ -25,7 +25,7 @@ _JAX_TRITON = "jax-triton>=0.4.1,<0.5; python_version >= '3.12'"
 
 def wheels(config: Config) -> dict[str, bytes]:
     """Ours, the objective's and those of `launch.packages`, by file name. The same code gives the same bytes."""
-    host_class = host_class_named(config.objective.name)
+    host_class = get_host_class(config.objective.name)
     if not is_findable(config.objective.name) or host_class.__module__ == "__main__":
         raise UserError(
             f"objective.name={config.objective.name} is known to this process alone. "

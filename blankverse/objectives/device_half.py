@@ -19,7 +19,7 @@ from blankverse.models.logits import CrossEntropy, Logits
 
 Batch = Mapping[str, Array]
 Scalar = Float[Array, ""]
-Noise = Literal["masks", "uniform", "gaussian"]
+NoiseKind = Literal["masks", "uniform", "gaussian"]
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class DeviceHalf(nnx.Module, ABC):
     """The term that is a text's negative log-likelihood or a bound on it, if the loss has others too."""
     reads_left_to_right: ClassVar[bool] = False
     """`next_token_logits` is the whole model, and so gives a text's likelihood."""
-    noise: Noise | None = None
+    noise: NoiseKind | None = None
     """What a diffusion model undoes, which picks its sampler."""
 
     @abstractmethod
@@ -127,7 +127,7 @@ def tokens_of(batch: Batch, prefix: str = "") -> Tokens:
     return Tokens(batch[f"{prefix}inputs"], **arrays)
 
 
-def at_columns(
+def gather_columns(
     hidden: Float[Array, "batch length width"], columns: Int[Array, "batch count"]
 ) -> Float[Array, "batch count width"]:
     return jax.vmap(take_rows)(hidden, columns)

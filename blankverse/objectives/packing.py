@@ -1,36 +1,38 @@
 """Laying several documents out in one row, each with its own segment id and positions."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from blankverse.data_pipeline.rows import RawRows
+from blankverse.data_pipeline.rows import NO_TOKEN, RawRows
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 
 Rows = Int[np.ndarray, "rows length"]
 
 
-class Framed(NamedTuple):
+class FramedRows(NamedTuple):
     ids: Rows
     segments: Rows
     is_text: Bool[np.ndarray, "rows length"]
 
 
-class Packed(NamedTuple):
+class PackedRows(NamedTuple):
     segments: Rows
     starts: Int[np.ndarray, " texts"]
     """Counted through all the rows, end to end."""
 
 
-def pack(shape: tuple[int, int], rows: Int[np.ndarray, " texts"], lengths: Int[np.ndarray, " texts"]) -> Packed:
+def pack(shape: tuple[int, int], rows: Int[np.ndarray, " texts"], lengths: Int[np.ndarray, " texts"]) -> PackedRows:
     """Places for texts of those lengths, from the left of their rows. `rows` is sorted."""
     starts = rows * shape[1] + offsets_within(rows, lengths)
     numbers = offsets_within(rows, np.ones_like(rows)).astype(np.int32) + 1
-    return Packed(painted(shape[0] * shape[1], starts, lengths, numbers).reshape(shape), starts)
+    return PackedRows(fill_runs(shape[0] * shape[1], starts, lengths, numbers).reshape(shape), starts)
 
 
-def listed(chosen: Bool[np.ndarray, "rows length"], most: int) -> tuple[Rows, Bool[np.ndarray, "rows most"]]:
+def list_columns(chosen: Bool[np.ndarray, "rows length"], most: int) -> tuple[Rows, Bool[np.ndarray, "rows most"]]:
     """The chosen columns of each row in order, then zeros; and which entries are not those."""
     columns, is_used = np.zeros((len(chosen), most), np.int32), np.arange(most) < chosen.sum(axis=1)[:, None]
     columns[is_used] = np.flatnonzero(chosen) % chosen.shape[1]
@@ -62,7 +64,7 @@ def segment_lengths(segments: Rows) -> Int[np.ndarray, " segments"]:
     return np.diff(np.flatnonzero(segment_starts(segments)[segments > 0]), append=np.count_nonzero(segments))
 
 
-def ended(rows: RawRows, last: int, filler: int) -> Rows:
+def append_end_token(rows: RawRows, last: int, filler: int) -> Rows:
     """Each document's text with a special token after it, in the gap of 1 that the raw rows need."""
     return np.where(rows.segments > 0, np.where(rows.is_text, rows.tokens, last), filler)
 
@@ -80,7 +82,7 @@ def shift_right(ids: Rows, segments: Rows, start: int, filler: int) -> Rows:
     return np.where(segments > 0, shifted, filler)
 
 
-def frame(rows: RawRows, first: int, last: int, filler: int) -> Framed:
+def frame(rows: RawRows, first: int, last: int, filler: int) -> FramedRows:
     """Put each document's text between two special tokens, in rows two longer than the raw ones.
 
     The raw rows need a gap of 2. It holds one document's closing token and the next one's opening token,
@@ -96,7 +98,7 @@ def frame(rows: RawRows, first: int, last: int, filler: int) -> Framed:
     closes = np.roll(is_text, 1, axis=1) & ~is_text
     is_real = is_text | opens | closes
     ids[opens], ids[closes], ids[~is_real] = first, last, filler
-    return Framed(ids, opens.cumsum(axis=1, dtype=np.int32) * is_real, is_text)
+    return FramedRows(ids, opens.cumsum(axis=1, dtype=np.int32) * is_real, is_text)
 
 
 def ranges(starts: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " total"]:
@@ -112,7 +114,7 @@ def offsets_within(groups: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"]
     return before - np.repeat(before[firsts], np.diff(firsts, append=len(groups)))
 
 
-def painted(
+def fill_runs(
     size: int, starts: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " n"], values: np.ndarray, background: int = 0
 ) -> np.ndarray:
     """A flat array with each value over its run. The runs are in order and do not overlap."""
@@ -120,3 +122,35 @@ def painted(
     colours = np.full(len(edges) + 1, background, values.dtype)
     colours[1::2] = values
     return np.repeat(colours, np.diff(edges, prepend=0, append=size))
+
+
+def sliding_windows(sequence: Ids, length: int, stride: int) -> Iterator[tuple[Ids, Ids]]:
+    """Inputs and targets of windows of `length` tokens. Each token but the first is a target once, in its first."""
+    scored_to = 1
+    for start in range(0, len(sequence), stride):
+        if scored_to == len(sequence):
+            return
+        window = sequence[start : start + length]
+        is_new = start + np.arange(1, len(window)) >= scored_to
+        yield window[:-1], np.where(is_new, window[1:], NO_TOKEN)
+        scored_to = start + len(window)
+
+
+def pack_windows(pieces: Iterable[tuple[Ids, Ids]], rows: int, length: int) -> Iterator[dict[str, np.ndarray]]:
+    """Each piece goes whole into a row, so that it keeps all its context."""
+    batch, row, column, segment = np.zeros((3, rows, length), np.int32), 0, 0, 0
+
+    def finished() -> dict[str, np.ndarray]:
+        return {"inputs": batch[0], "targets": batch[1], "segments": batch[2], "positions": positions_of(batch[2])}
+
+    for inputs, targets in pieces:
+        if column + len(inputs) > length:
+            row, column, segment = row + 1, 0, 0
+        if row == rows:
+            yield finished()
+            batch, row = np.zeros_like(batch), 0
+        segment += 1
+        batch[:, row, column : column + len(inputs)] = inputs, targets, np.full(len(inputs), segment)
+        column += len(inputs)
+    if segment:
+        yield finished()

@@ -23,23 +23,23 @@ logger = logging.getLogger(__name__)
 _ENTRY_POINTS = "blankverse.objectives"
 
 _registered: dict[str, str | type[HostHalf]] = {
-    "causal": "blankverse.objectives.causal.clm.host:CausalHost",
-    "mlm": "blankverse.objectives.masked.mlm.host:MlmHost",
-    "nsp": "blankverse.objectives.masked.sentence.host:NspHost",
-    "sop": "blankverse.objectives.masked.sentence.host:SopHost",
-    "sbo": "blankverse.objectives.masked.sbo.host:SboHost",
-    "rtd": "blankverse.objectives.masked.rtd.host:RtdHost",
-    "span": "blankverse.objectives.seq2seq.span.host:SpanHost",
-    "prefix": "blankverse.objectives.seq2seq.prefix.host:PrefixHost",
-    "ul2": "blankverse.objectives.seq2seq.ul2.host:Ul2Host",
+    "causal": "blankverse.objectives.causal.host:CausalHost",
+    "mlm": "blankverse.objectives.masked.host:MlmHost",
+    "nsp": "blankverse.objectives.masked.host:NspHost",
+    "sop": "blankverse.objectives.masked.host:SopHost",
+    "sbo": "blankverse.objectives.masked.host:SboHost",
+    "rtd": "blankverse.objectives.masked.host:RtdHost",
+    "span": "blankverse.objectives.seq2seq.host:SpanHost",
+    "prefix": "blankverse.objectives.seq2seq.host:PrefixHost",
+    "ul2": "blankverse.objectives.seq2seq.host:Ul2Host",
     "plm": "blankverse.objectives.masked.plm.host:PlmHost",
-    "fim": "blankverse.objectives.causal.fim.host:FimHost",
-    "mtp": "blankverse.objectives.causal.mtp.host:MtpHost",
-    "mdlm": "blankverse.objectives.diffusion.mdlm.host:MdlmHost",
-    "llada": "blankverse.objectives.diffusion.mdlm.host:LladaHost",
-    "d3pm": "blankverse.objectives.diffusion.d3pm.host:D3pmHost",
-    "sedd": "blankverse.objectives.diffusion.sedd.host:SeddHost",
-    "diffusion-lm": "blankverse.objectives.diffusion.diffusion_lm.host:DiffusionLmHost",
+    "fim": "blankverse.objectives.causal.host:FimHost",
+    "mtp": "blankverse.objectives.causal.host:MtpHost",
+    "mdlm": "blankverse.objectives.diffusion.host:MdlmHost",
+    "llada": "blankverse.objectives.diffusion.host:LladaHost",
+    "d3pm": "blankverse.objectives.diffusion.host:D3pmHost",
+    "sedd": "blankverse.objectives.diffusion.host:SeddHost",
+    "diffusion-lm": "blankverse.objectives.diffusion.host:DiffusionLmHost",
     **plugins.OBJECTIVES,
 }
 
@@ -82,7 +82,7 @@ def all_special_tokens() -> list[str]:
     wanted: list[str] = []
     for name in objectives():
         try:
-            host_class = host_class_named(name)
+            host_class = get_host_class(name)
             wanted += host_class.special_tokens(validate(host_class.settings_schema, {}, ("objective",)))
         except UserError as error:  # Another package's fault must not stop a tokenizer for ours.
             logger.warning("the special tokens of the objective %s are left out: %s", name, error)
@@ -122,7 +122,7 @@ class Objective:
 
     @staticmethod
     def host_class_of(config: Config) -> type[Host]:
-        return host_class_named(config.objective.name).for_model(config.model)
+        return get_host_class(config.objective.name).for_model(config.model)
 
     @property
     def has_own_loader(self) -> bool:
@@ -170,7 +170,7 @@ class Objective:
         return self.device_class(self.settings, model, model.vocab_size(tokens))
 
 
-def host_class_named(name: str) -> type[Host]:
+def get_host_class(name: str) -> type[Host]:
     if name in plugins.STANDALONE:
         raise UserError(f"this needs a neural language model, and {name} is a baseline. Use another objective.")
     found = name if ":" in name else (_registered | plugins.TASKS).get(name) or objectives().get(name)

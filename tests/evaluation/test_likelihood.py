@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import blankverse
 from blankverse import UserError
 from blankverse.cli import app
-from blankverse.objectives.sliding import batches_of, windows
+from blankverse.objectives.packing import pack_windows, sliding_windows
 from tests.huggingface.support import BOOK, VOCAB_SIZE, edit_tensors, publish
 
 TEXTS = [BOOK[:900], "café 日本語", "a", BOOK[2000:2040], BOOK[5000:5300]]
@@ -40,7 +40,9 @@ def test_every_token_but_each_first_is_scored_once_after_its_predecessor(lengths
     stride = data.draw(st.integers(1, length - 1))
     sequences = [100 * number + np.arange(size) for number, size in enumerate(lengths)]
     scored = []
-    for batch in batches_of((piece for ids in sequences for piece in windows(ids, length, stride)), 3, length):
+    for batch in pack_windows(
+        (piece for ids in sequences for piece in sliding_windows(ids, length, stride)), 3, length
+    ):
         is_scored = (batch["segments"] > 0) & (batch["targets"] >= 0)
         targets, context = batch["targets"][is_scored], batch["positions"][is_scored] + 1
         np.testing.assert_array_equal(batch["inputs"][is_scored] + 1, targets)

@@ -10,7 +10,7 @@ import pytest
 
 from blankverse import UserError
 from blankverse.configs.data import FilesConfig
-from blankverse.objectives.registry import host_class_named
+from blankverse.objectives.registry import get_host_class
 
 A, B = 'He said "no', "It rained, then."
 GLUE = {
@@ -30,7 +30,7 @@ PASSAGE = "Ahab sailed north. Ahab sank."
 
 
 def read(task, path, *, is_labelled=True, files=None, **settings):
-    host = host_class_named(task)
+    host = get_host_class(task)
     files = FilesConfig(files=str(path), **files or {})
     return host.read(host.settings_schema(**settings), files, "data", is_labelled=is_labelled)
 
@@ -142,7 +142,7 @@ def test_a_test_set_needs_no_labels(tmp_path):
 
 
 def test_numbers_are_not_taken_for_labels_whose_order_was_never_given(tmp_path):
-    host = host_class_named("classify")
+    host = get_host_class("classify")
     found = host.found_in(
         host.settings_schema(), lambda: read("classify", written(tmp_path, "a.tsv", "text\tlabel\nx\tyes\ny\tno\n"))
     )

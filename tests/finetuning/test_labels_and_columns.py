@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse import UserError
-from blankverse.objectives.registry import host_class_named
+from blankverse.objectives.registry import get_host_class
 from tests.finetuning.test_labeled_files import read, written
 
 FIRST = [f"the mill turns {count} times" for count in range(6)]
@@ -21,7 +21,7 @@ MOODS = ["good", "bad"] * 3
 
 def learned(task, path, **settings):
     """The settings that are found in a training file, and the examples that are then read from it."""
-    host = host_class_named(task)
+    host = get_host_class(task)
     found = host.found_in(host.settings_schema(**settings), lambda: read(task, path, **settings))
     return found, read(task, path, **settings | found)
 

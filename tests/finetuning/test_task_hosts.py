@@ -24,7 +24,7 @@ from blankverse.finetuning.readers.squad import Question, answer_scores
 from blankverse.finetuning.tag import Sentence
 from blankverse.finetuning.text2text import Pair
 from blankverse.huggingface.tokenizer import convert_tokenizer
-from blankverse.objectives.registry import host_class_named
+from blankverse.objectives.registry import get_host_class
 from tests.huggingface.support import BOOK, json_tokenizer
 from tests.support import assert_trees_close
 
@@ -43,7 +43,7 @@ def tokenizers():
 @pytest.fixture
 def host_of(tokenizers):
     def make(task, preset, kind, seq_len=40, **settings):
-        host = host_class_named(task).for_model(ModelConfig(preset=preset))
+        host = get_host_class(task).for_model(ModelConfig(preset=preset))
         settings = host.settings_schema(**settings)
         return host(settings, tokenizers[kind].with_special(host.special_tokens(settings)), seq_len)
 

@@ -11,7 +11,7 @@ from blankverse.cli import app
 from blankverse.configs.data import SourceConfig
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
-from blankverse.objectives.registry import host_class_named, objectives
+from blankverse.objectives.registry import get_host_class, objectives
 from blankverse.plugins import TASKS
 from tests.guides.support import ROOT
 
@@ -34,7 +34,7 @@ def test_each_command_has_its_flags(page):
 
 @each_page
 def test_each_setting_exists(page):
-    schemas = [*BASELINES.values(), *(host_class_named(name).settings_schema for name in objectives() | TASKS)]
+    schemas = [*BASELINES.values(), *(get_host_class(name).settings_schema for name in objectives() | TASKS)]
     known = {*flatten(Config().model_dump()), *(f"objective.{key}" for one in schemas for key in one.model_fields)}
     known |= {"data.sources", "data.stages", "data.validation", "launch.env", "launch.node_selector"}
     text = page.read_text()

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import blankverse
 from blankverse import Tokens
-from blankverse.inference import decoding
-from blankverse.inference.sampling import Sampling
-from blankverse.inference.texts import Completion, Texts
+from blankverse.inference import decode_loop
+from blankverse.inference.text import Completion, TextCodec
+from blankverse.inference.token_sampler import TokenSampler
 from tests.huggingface.support import BOOK, PARTS, json_tokenizer, publish
 from tests.inference.support import random_model
 from tests.support import cli
@@ -23,7 +23,7 @@ PROMPTS = [BOOK[:60], "a", BOOK[5000:5030]]
 
 @functools.cache
 def byte_level():
-    return Texts(json_tokenizer("byte-level"), ((), ()))
+    return TextCodec(json_tokenizer("byte-level"), ((), ()))
 
 
 def published(folder, name):
@@ -43,7 +43,7 @@ def gpt2(tmp_path_factory):
     ["gpt2", "qwen2", "t5", *(pytest.param(name, marks=pytest.mark.wide) for name in ("llama", "qwen3", "t5 1.1"))],
 )
 def test_a_batch_of_greedy_outputs_is_what_transformers_gives_each_alone(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", 8)
+    monkeypatch.setattr(decode_loop, "_LONGEST_CHUNK", 8)
     theirs, _ = published(tmp_path, name)
     model, prompts = blankverse.load(tmp_path), PROMPTS
     for prompt, ours in zip(prompts, blankverse.generate(model, prompts, max_new_tokens=14), strict=True):
@@ -55,9 +55,9 @@ def test_a_batch_of_greedy_outputs_is_what_transformers_gives_each_alone(name, t
 
 @pytest.mark.parametrize("objective", ["prefix decoder", "ul2 decoder"])
 def test_a_prefix_decoder_reads_its_prompt_both_ways(objective, monkeypatch):
-    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", 2)
+    monkeypatch.setattr(decode_loop, "_LONGEST_CHUNK", 2)
     model, words = random_model(objective, "model.preset=llama"), [5, 6, 7, 8, 9]
-    monkeypatch.setattr(Texts, "parsed", lambda *_: np.array(words))
+    monkeypatch.setattr(TextCodec, "parsed", lambda *_: np.array(words))
     new = blankverse.generate(model, "five words", max_new_tokens=10).token_ids
     bos, eos, mode, gap = (model.tokenizer.find(name) for name in ("bos", "eos", "[S2S]", "<extra_id_0>"))
     prompt, forced = ([bos, mode, *words, gap, eos], [gap]) if objective == "ul2 decoder" else ([bos, *words], [])
@@ -74,7 +74,13 @@ def test_a_prefix_decoder_reads_its_prompt_both_ways(objective, monkeypatch):
 
 @pytest.mark.parametrize(
     "sampling",
-    [Sampling(0.7), Sampling(1.3, 5), Sampling(1.0, None, 0.6), Sampling(0.8, 20, 0.9), Sampling(1.0, 999, 1.0)],
+    [
+        TokenSampler(0.7),
+        TokenSampler(1.3, 5),
+        TokenSampler(1.0, None, 0.6),
+        TokenSampler(0.8, 20, 0.9),
+        TokenSampler(1.0, 999, 1.0),
+    ],
 )
 def test_temperature_top_k_and_top_p_are_those_of_transformers(sampling):
     logits = np.random.default_rng(0).normal(0, 2, (40, 300)).astype(np.float32)
@@ -125,7 +131,10 @@ def test_what_is_streamed_is_never_taken_back(text, stops):
 
 
 def test_sentinels_are_filled_by_name_and_one_with_no_answer_stays():
-    texts, prompt = Texts(json_tokenizer("unigram"), ((), ("eos",))), "The <extra_id_1> is\n<extra_id_0>. <extra_id_7>"
+    texts, prompt = (
+        TextCodec(json_tokenizer("unigram"), ((), ("eos",))),
+        "The <extra_id_1> is\n<extra_id_0>. <extra_id_7>",
+    )
     target = texts.parsed("<extra_id_0> an object <extra_id_1> class <extra_id_2> more </s>").tolist()
     assert texts.with_sentinels_filled(prompt, texts.sentinel_fills(target)) == "The class is\n an object. <extra_id_7>"
     assert texts.decoded(target[:-1], continues=False) == "<extra_id_0> an object<extra_id_1> class<extra_id_2> more"
@@ -133,7 +142,7 @@ def test_sentinels_are_filled_by_name_and_one_with_no_answer_stays():
 
 def test_a_mask_takes_one_space_and_neighbouring_masks_spell_one_character():
     tokenizer = json_tokenizer("byte-level").with_special(["mask"])
-    texts, ids = Texts(tokenizer, ((), ())), tokenizer.encode("日").tolist()
+    texts, ids = TextCodec(tokenizer, ((), ())), tokenizer.encode("日").tolist()
     prompt = f"if x:\n    {'[MASK]' * len(ids)} y"
     assert len(ids) > 1
     assert texts.parsed(prompt).tolist() == [

@@ -8,9 +8,8 @@ from blankverse import UserError
 from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.evaluation.scorer import Scorer
-from blankverse.inference.prompts import PromptFormat
-from blankverse.inference.runner import running_config
-from blankverse.inference.texts import Texts
+from blankverse.inference.runner import inference_config
+from blankverse.inference.text import PromptFormat, TextCodec
 from blankverse.objectives.device_half import tokens_of
 from tests.inference.support import random_model
 from tests.support import Rig, random_documents
@@ -38,7 +37,7 @@ def test_a_continuation_is_scored_as_in_a_training_row(objective):
     model, batch, is_answer, context, answer = training_row(objective)
     logits = logits_of(model, batch)[is_answer]
     expected = (logits[np.arange(len(answer)), answer] - np.log(np.exp(logits).sum(axis=1))).sum()
-    scorer = Scorer(model.pretrained, running_config(model.pretrained, (), ()))
+    scorer = Scorer(model.pretrained, inference_config(model.pretrained, (), ()))
     first, *others = scorer.score([(context, answer), (np.tile(context, 9), answer), (context[:0], answer)])
     assert first.log_prob == pytest.approx(expected, rel=1e-5)
     assert all(np.isfinite(score.log_prob) for score in others)
@@ -47,7 +46,7 @@ def test_a_continuation_is_scored_as_in_a_training_row(objective):
 @pytest.mark.parametrize("objective", ["ul2", "ul2 decoder"])
 def test_a_prompt_is_continued_as_in_a_training_row(objective, monkeypatch):
     model, batch, is_answer, context, _ = training_row(objective)
-    monkeypatch.setattr(Texts, "parsed", lambda *_: context)
+    monkeypatch.setattr(TextCodec, "parsed", lambda *_: context)
     draws = blankverse.generate(model, ["words"] * 8, max_new_tokens=1, top_k=2, temperature=99)
     assert {one.token_ids[0] for one in draws} == set(np.argsort(logits_of(model, batch)[is_answer][0])[-2:])
 

@@ -9,10 +9,9 @@ from scipy.special import softmax
 
 import blankverse
 from blankverse import UserError
-from blankverse.inference.denoising import Jump, uniform_posterior
-from blankverse.inference.texts import Texts
-from blankverse.inference.unmasking import plan, unmask
-from blankverse.objectives.diffusion.diffusion_lm.device import DiffusionLmDevice
+from blankverse.inference.diffusion_samplers import Jump, plan, uniform_posterior, unmask
+from blankverse.inference.text import TextCodec
+from blankverse.objectives.diffusion.device import DiffusionLmDevice
 from tests.inference.support import random_model
 from tests.support import WORDS
 
@@ -112,7 +111,7 @@ def test_it_continues_and_infills_with_words_alone_and_shows_each_step(objective
     model, seen = random_model(objective, change=fond_of_masks), []
     ids = {"[MASK]": model.tokenizer["mask"]}
     monkeypatch.setattr(
-        Texts,
+        TextCodec,
         "parsed",
         lambda _, text: np.array([ids.get(word, 7) for word in text.replace("]", "] ").split()], np.int32),
     )

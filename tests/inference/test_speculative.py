@@ -9,10 +9,10 @@ from scipy import special, stats
 
 import blankverse
 from blankverse import Tokens
-from blankverse.inference import decoding
-from blankverse.inference.sampling import Sampling
-from blankverse.inference.speculative import verified
-from blankverse.inference.texts import Texts
+from blankverse.inference import decode_loop
+from blankverse.inference.speculative import verify_drafts
+from blankverse.inference.text import TextCodec
+from blankverse.inference.token_sampler import TokenSampler
 from blankverse.models.context import Context
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
@@ -40,14 +40,14 @@ def model_of_few_words(heads):
 
 @pytest.fixture(autouse=True)
 def prompts_of_digits(monkeypatch):
-    monkeypatch.setattr(Texts, "parsed", lambda _, prompt: np.array(list(map(int, prompt)), np.int32))
-    monkeypatch.setattr(decoding, "_LONGEST_CHUNK", 4)
+    monkeypatch.setattr(TextCodec, "parsed", lambda _, prompt: np.array(list(map(int, prompt)), np.int32))
+    monkeypatch.setattr(decode_loop, "_LONGEST_CHUNK", 4)
 
 
 def test_the_worked_example_accepts_seven_in_ten_and_follows_p():
     p, q, count = np.log([0.5, 0.3, 0.2]), np.log([0.2, 0.3, 0.5]), 40_000
     drafts = np.random.default_rng(0).choice(3, (count, 1), p=np.exp(q))
-    verify = functools.partial(verified, Sampling(1.0), jnp.array([p, q]), jnp.array([q]))
+    verify = functools.partial(verify_drafts, TokenSampler(1.0), jnp.array([p, q]), jnp.array([q]))
     kept, after = map(np.asarray, jax.jit(jax.vmap(verify))(drafts, jax.random.split(jax.random.key(0), count)))
     assert kept.mean() == pytest.approx(0.7, abs=0.008) and not after[kept == 0].any()
     np.testing.assert_allclose(np.bincount(np.where(kept, drafts[:, 0], after)) / count, np.exp(p), atol=0.008)

@@ -96,7 +96,7 @@ def test_a_short_soak(tmp_path):
 def test_a_job_runs_the_code_that_was_submitted_and_is_followed_and_cancelled(corpus, tmp_path, monkeypatch):
     run, package = tmp_path / "a run; $(false) 'quoted' %j", tmp_path / "code/my_objective.py"
     package.parent.mkdir()
-    package.write_text("from blankverse.objectives.causal.clm.host import CausalHost\nclass Mine(CausalHost): ...\n")
+    package.write_text("from blankverse.objectives.causal.host import CausalHost\nclass Mine(CausalHost): ...\n")
     monkeypatch.syspath_prepend(package.parent)
     for name, value in ONE_QUICK_DEVICE.items():
         monkeypatch.setenv(name, value)

@@ -259,7 +259,7 @@ def test_the_wheels_install_and_hold_a_users_objective_but_no_hidden_file(tmp_pa
     (tmp_path / "their_code/.keys").mkdir(parents=True)
     (tmp_path / "their_code/.keys/token").write_text("the secret")
     (tmp_path / "their_code/__init__.py").write_text(
-        "from blankverse.objectives.causal.clm.host import CausalHost\nclass Theirs(CausalHost): ...\n"
+        "from blankverse.objectives.causal.host import CausalHost\nclass Theirs(CausalHost): ...\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     wheels = code.wheels(blankverse.load_config("gpt-tiny", ["objective.name=their_code:Theirs"]))

@@ -13,8 +13,8 @@ import blankverse
 from blankverse import Tokens, UserError
 from blankverse.data_pipeline.batches import finish_batch
 from blankverse.models.context import Context
-from blankverse.objectives.diffusion.d3pm.device import _uniform_losses
-from blankverse.objectives.diffusion.diffusion_lm.host import DiffusionLmSettings
+from blankverse.objectives.diffusion.device import _uniform_losses
+from blankverse.objectives.diffusion.host import DiffusionLmSettings
 from tests.huggingface.support import publish
 from tests.support import WORDS, Rig, cli, random_documents, random_params, raw_rows, short_run
 

@@ -20,7 +20,7 @@ from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePiec
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
-from blankverse.objectives.causal.fim.host import FimHost, RowFimSettings
+from blankverse.objectives.causal.host import FimHost, RowFimSettings
 from blankverse.storage.folders import Folder
 from tests.huggingface.support import BOOK, PARTS, json_tokenizer, trained_pipeline
 from tests.support import WORDS, Rig, assert_trees_close, cli, random_documents, raw_rows, store_of

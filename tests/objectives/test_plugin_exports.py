@@ -10,10 +10,10 @@ from blankverse import UserError
 from blankverse.checkpoint.export import export_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.objectives import kit, registry
-from blankverse.objectives.causal.clm.device import CausalDevice
-from blankverse.objectives.causal.clm.host import CausalHost
-from blankverse.objectives.masked.mlm.device import MlmDevice
-from blankverse.objectives.masked.mlm.host import MlmHost
+from blankverse.objectives.causal.device import CausalDevice
+from blankverse.objectives.causal.host import CausalHost
+from blankverse.objectives.masked.device import MlmDevice
+from blankverse.objectives.masked.host import MlmHost
 from tests.inference.support import random_model
 from tests.support import Rig
 

@@ -9,13 +9,13 @@ import blankverse
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.errors import UserError
 from blankverse.objectives import registry
-from blankverse.objectives.causal.clm.host import CausalHost
+from blankverse.objectives.causal.host import CausalHost
 from tests.support import Rig, read_metrics, tiny_config, word_tokenizer
 
 PLUGIN = """
 from blankverse.configs.settings import Settings
-from blankverse.objectives.causal.clm.device import CausalDevice
-from blankverse.objectives.causal.clm.host import CausalHost
+from blankverse.objectives.causal.device import CausalDevice
+from blankverse.objectives.causal.host import CausalHost
 
 class Louder(Settings):
     factor: float = 2.0

@@ -6,7 +6,7 @@ import pytest
 
 import blankverse
 from blankverse.models.context import Context
-from blankverse.objectives.masked.rtd.device import RtdDevice, generator_config
+from blankverse.objectives.masked.device import RtdDevice, generator_config
 from tests.support import Rig, random_documents, random_params, uneven_rows
 
 RIG = Rig("rtd")

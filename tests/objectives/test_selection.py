@@ -13,7 +13,7 @@ from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.training import train_tokenizer
 from blankverse.errors import UserError
 from blankverse.models.context import Context
-from blankverse.objectives.masked.mlm import selection
+from blankverse.objectives.masked import selection
 from tests.huggingface.support import BOOK, json_tokenizer
 from tests.objectives.test_mlm import originals
 from tests.support import Rig, random_documents, random_params, uneven_rows

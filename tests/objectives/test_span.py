@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.errors import UserError
-from blankverse.objectives.seq2seq.span.noise import Noise, Runs, run_lengths
+from blankverse.objectives.seq2seq.spans import SpanNoise, SpanRuns, run_lengths
 from tests.support import WORDS, Rig, random_documents, tiny_config
 
-T5 = Noise(0.15, 3.0)
+T5 = SpanNoise(0.15, 3.0)
 
 
 def splice(source, target):
@@ -38,13 +38,13 @@ def test_counts_are_rounded_in_float64():
 
 
 def test_at_half_density_the_target_is_no_longer_than_the_input():
-    noise = Noise(0.5, 3.0)
+    noise = SpanNoise(0.5, 3.0)
     assert all(noise.lengths(noise.raw_length(length))[1] <= length for length in range(4, 300))
 
 
 def test_there_are_fifteen_equally_likely_masks_that_start_kept_and_end_in_noise():
     draws = np.random.default_rng(0).random((15000, 10))
-    each = [np.full(len(draws), count) for count in (10, *Noise(0.4, 2.0).counts(10))]
+    each = [np.full(len(draws), count) for count in (10, *SpanNoise(0.4, 2.0).counts(10))]
     masks = Counter(map(tuple, run_lengths(draws, np.arange(len(draws)), *each).reshape(-1, 4)))
     assert len(masks) == 15
     assert all(min(runs) > 0 and sum(runs[1::2]) == 4 and sum(runs) == 10 for runs in masks)
@@ -56,7 +56,7 @@ def test_a_batch_has_the_runs_that_each_text_would_get_alone(lengths_by_row, see
     def composition(draws, parts):
         return np.diff([0, *sorted(np.argsort(draws[1:])[: parts - 1] + 1), len(draws)])
 
-    noise, draws = Noise(0.4, 2.0), np.random.default_rng(seed).random((len(lengths_by_row), 160))
+    noise, draws = SpanNoise(0.4, 2.0), np.random.default_rng(seed).random((len(lengths_by_row), 160))
     texts, expected = [], []
     for row, lengths in enumerate(lengths_by_row):
         for length, own in zip(lengths, np.split(draws[row], np.cumsum(lengths, dtype=int)), strict=False):
@@ -116,7 +116,7 @@ def test_rotating_runs_is_rotating_the_mask(texts, data):
         ]
 
     texts = [text[: len(text) // 2 * 2] for text in texts]
-    runs = Runs(np.array([len(text) // 2 for text in texts]), *np.concatenate(texts).reshape(-1, 2).T)
+    runs = SpanRuns(np.array([len(text) // 2 for text in texts]), *np.concatenate(texts).reshape(-1, 2).T)
     shifts = np.array([data.draw(st.integers(0, sum(text) - 1)) for text in texts])
     assert masks(runs.rotated(shifts)) == [
         np.roll(mask, by).tolist() for mask, by in zip(masks(runs), shifts, strict=True)
@@ -125,7 +125,7 @@ def test_rotating_runs_is_rotating_the_mask(texts, data):
 
 def test_the_papers_illustration_has_a_closing_sentinel(monkeypatch):
     rig = Rig("span", "objective.density=0.5", "objective.mean_span=1.5", "objective.sampler=unbiased")
-    monkeypatch.setattr(Runs, "rotated", lambda *_: Runs(*map(np.array, ([3], [1, 1, 1], [2, 1, 0]))))
+    monkeypatch.setattr(SpanRuns, "rotated", lambda *_: SpanRuns(*map(np.array, ([3], [1, 1, 1], [2, 1, 0]))))
     (a, b, c, d, e, f), eos = range(6), rig.tokenizer["eos"]
     s0, s1, s2 = (rig.tokenizer[f"<extra_id_{index}>"] for index in range(3))
     batch = rig.batch([[[a, b, c, d, e, f]]])

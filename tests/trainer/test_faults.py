@@ -13,8 +13,8 @@ import blankverse
 from blankverse import RunError, UserError
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.loader import Loader
-from blankverse.objectives.causal.clm.device import CausalDevice
-from blankverse.objectives.causal.clm.host import CausalHost
+from blankverse.objectives.causal.device import CausalDevice
+from blankverse.objectives.causal.host import CausalHost
 from blankverse.objectives.device_half import Losses
 from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run
 

@@ -12,7 +12,7 @@ from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import PlainHead
 from blankverse.models.logits import Logits
-from blankverse.objectives.causal.clm.device import NextTokenDevice
+from blankverse.objectives.causal.device import NextTokenDevice
 
 
 class NplmDevice(NextTokenDevice):

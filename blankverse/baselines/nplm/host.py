@@ -6,7 +6,7 @@ import numpy as np
 
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids
-from blankverse.objectives.causal.clm.host import CausalHost
+from blankverse.objectives.causal.host import CausalHost
 
 
 class NplmSettings(Settings):

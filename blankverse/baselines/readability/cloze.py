@@ -28,7 +28,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError
 from blankverse.evaluation.scorer import compute_target_logits, make_plain_runner
-from blankverse.inference.runner import row_length, running_config
+from blankverse.inference.runner import inference_config, row_length
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch
 
@@ -85,7 +85,7 @@ def cloze(
 ) -> list[Passage]:
     if not (procedure.offset or 0) < procedure.every > 1:
         raise UserError("--every must be at least 2, and --offset under it.")
-    config = running_config(source, files, ["data.split=file", *overrides])
+    config = inference_config(source, files, ["data.split=file", *overrides])
     corpus, texts = locate_text(config.data, DATA_FLAG, override_keys(overrides)), {}
     for file in corpus.formats:
         documents = list(filter(word_spans, corpus.subset([file])))

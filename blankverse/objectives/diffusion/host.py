@@ -10,20 +10,20 @@ import itertools
 import logging
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pydantic
 from jaxtyping import Bool, Float
 
-from blankverse.configs.effects import Remembered
+from blankverse.configs.effects import Remembered, only
 from blankverse.configs.settings import Count, NonNegative, Settings, Share, share_or_count
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError
-from blankverse.objectives.diffusion.schedules import ScheduleName
 from blankverse.objectives.host_half import HostHalf, View
+from blankverse.objectives.noise import SCHEDULES, ScheduleName
 from blankverse.objectives.packing import Rows, frame, positions_of
 
 logger = logging.getLogger(__name__)
@@ -161,3 +161,136 @@ class DiscreteHost(DiffusionHost):
                 # The start of a document is still its prompt, and what goes on from an earlier row is taken for answer.
                 lengths.append(length if column or rows.previous[row] == NO_TOKEN else 0)
         return lengths
+
+
+class MdlmSettings(DiscreteSettings):
+    schedule: Annotated[ScheduleName, only("objective.estimator", "time")] = "linear"
+    """The share of noise at time t: t, 1 - cos(πt/2), or t²."""
+    estimator: Literal["time", "count"] = "time"
+    """Mask each token with a drawn chance, or mask a drawn number of them, which has less variance and no schedule."""
+    min_time: Annotated[float, pydantic.Field(gt=0, lt=1), only("objective.estimator", "time")] = 0.001
+    """Times are drawn from here to 1, which bounds a token's weight."""
+
+
+class LladaSettings(MdlmSettings):
+    strata: Count | None = 1
+    """LLaDA's times are independent."""
+    short_share: Share = 0.01
+    """And one row in a hundred is short."""
+
+
+class MdlmHost(DiscreteHost):
+    """MASK is never predicted, and one token in a thousand survives to the end of time."""
+
+    settings_schema: ClassVar[type[MdlmSettings]] = MdlmSettings
+    device_half = "blankverse.objectives.diffusion.device:MdlmDevice"
+    settings: MdlmSettings
+    for_the_bound: ClassVar[Mapping[str, Any]] = {"estimator": "count"}
+    reaches_pure_noise: ClassVar[bool] = False
+
+    @property
+    def noise_fields(self) -> Mapping[str, Field]:
+        return {"weights": Field((self.seq_len,), "float32"), "mask_id": Field(())}
+
+    def noised(self, rows: RawRows, ids: Rows, scored: Flags, draws: PerRow) -> Mapping[str, Any]:
+        settings, mask = self.settings, self.tokenizer["mask"]
+        chances = np.where(scored, rows.uniform("masks", self.seq_len), np.inf)
+        if settings.estimator == "count":
+            # The kth lowest chance has just the law of the level, given that k tokens are masked.
+            maskable = scored.sum(axis=1)
+            counts = 1 + (draws * maskable).astype(np.intp)
+            levels, weights = np.minimum(np.sort(chances)[np.arange(len(rows)), counts - 1], 1), maskable / counts
+        else:
+            times, schedule = settings.min_time + (1 - settings.min_time) * draws, SCHEDULES[settings.schedule]
+            levels = schedule.level(times) * (1 if self.reaches_pure_noise else 1 - settings.min_time)
+            weights = schedule.weight(times)
+        masked = chances <= levels[:, None]
+        inputs = np.where(masked, mask, ids)
+        return {"inputs": inputs, "noise_level": levels, "weights": masked * weights[:, None], "mask_id": mask}
+
+
+class LladaHost(MdlmHost):
+    """MASK is one of the classes, and time runs until everything is masked."""
+
+    settings_schema = LladaSettings
+    device_half = "blankverse.objectives.diffusion.device:LladaDevice"
+    reaches_pure_noise = True
+
+
+class SeddSettings(MdlmSettings):
+    time_input: bool = True
+    """The network is told the noise level. Without that, it exports as a masked LM."""
+
+
+class SeddHost(MdlmHost):
+    settings_schema = SeddSettings
+    device_half = "blankverse.objectives.diffusion.device:SeddDevice"
+
+
+class D3pmSettings(DiscreteSettings):
+    transition: Literal["absorbing", "uniform"] = "absorbing"
+    """Noise is MASK, or any token of the tokenizer."""
+    timesteps: Count = 1000
+    """Steps from clean text to pure noise."""
+    clean_weight: NonNegative | None = None
+    """The factor of the clean tokens' cross-entropy, which is added to the bound. Unset: 0.01, or 0 for `uniform`."""
+    time_input: bool = True
+    """The network is told the noise level. Without that, an absorbing model exports as a masked LM."""
+
+
+class D3pmHost(DiscreteHost):
+    settings_schema = D3pmSettings
+    device_half = "blankverse.objectives.diffusion.device:D3pmDevice"
+    settings: D3pmSettings
+    for_the_bound: ClassVar[Mapping[str, Any]] = {"clean_weight": 0.0}
+
+    @property
+    def noise_fields(self) -> Mapping[str, Field]:
+        share = Field((), "float32")
+        if self.settings.transition == "absorbing":
+            return {"weights": Field((self.seq_len,), "float32"), "mask_id": Field(()), "clean_weight": share}
+        return {"previous_level": share, "step_rate": share, "classes": Field(()), "clean_weight": share}
+
+    def noised(self, rows: RawRows, ids: Rows, scored: Flags, draws: PerRow) -> Mapping[str, Any]:
+        settings, is_absorbing = self.settings, self.settings.transition == "absorbing"
+        done = np.floor(draws * settings.timesteps)
+        before, after = SCHEDULES[settings.schedule].level(np.array([done, done + 1]) / settings.timesteps)
+        is_noise = scored & (rows.uniform("masks", self.seq_len) < after[:, None])
+        clean_weight = 0.01 * is_absorbing if settings.clean_weight is None else settings.clean_weight
+        shared = {"noise_level": after, "clean_weight": clean_weight}
+        if is_absorbing:
+            # A step's KL is the cross-entropy at each mask, times the chance that this step made it.
+            weights, mask = is_noise * (settings.timesteps * (1 - before / after))[:, None], self.tokenizer["mask"]
+            return shared | {"inputs": np.where(is_noise, mask, ids), "weights": weights, "mask_id": mask}
+        noise = (rows.uniform("replacement", self.seq_len) * len(self.tokenizer)).astype(np.int32)
+        step = {"previous_level": before, "step_rate": (after - before) / (1 - before), "classes": len(self.tokenizer)}
+        return shared | step | {"inputs": np.where(is_noise, noise, ids)}
+
+
+class DiffusionLmSettings(DiffusionSettings):
+    ignores = ("model.head_activation", "model.head_dense", "model.scale_output", "train.z_loss")
+
+    vector_width: Count = 16
+    """Of the word vectors that are diffused."""
+    timesteps: Annotated[Count, pydantic.Field(ge=2, le=5000)] = 2000
+    """Steps from those to pure noise."""
+
+    @property
+    def levels(self) -> Float[np.ndarray, " timesteps"]:
+        """The noise's share of the variance after each step, by the square-root schedule."""
+        signal = 1 - np.sqrt(np.arange(self.timesteps + 1) / self.timesteps + 1e-4)
+        return 1 - np.cumprod(np.maximum(signal[1:] / signal[:-1], 1e-3))  # The formula's last value is negative.
+
+
+class DiffusionLmHost(DiffusionHost):
+    settings_schema = DiffusionLmSettings
+    device_half = "blankverse.objectives.diffusion.device:DiffusionLmDevice"
+    settings: DiffusionLmSettings
+
+    @property
+    def noise_fields(self) -> Mapping[str, Field]:
+        return {"is_first_step": Field((), "bool")}
+
+    def noised(self, rows: RawRows, ids: Rows, scored: Flags, draws: PerRow) -> Mapping[str, Any]:
+        steps, inputs = (draws * self.settings.timesteps).astype(np.intp), np.where(scored, self.tokenizer["mask"], ids)
+        return {"inputs": inputs, "noise_level": self.settings.levels[steps], "is_first_step": steps == 0}

@@ -19,7 +19,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
-from blankverse.objectives.packing import Rows, categorical, frame, listed, lowest, positions_of, ranges
+from blankverse.objectives.packing import Rows, categorical, frame, list_columns, lowest, positions_of, ranges
 
 Grid = Bool[np.ndarray, "rows length"]
 
@@ -90,7 +90,7 @@ class PlmHost(HostHalf):
         is_ranked, ranks = is_target | (~is_text & (segments > 0)), np.zeros_like(ids)
         order = lowest(rows.uniform("order", self.seq_len) + ~is_ranked, max(1, is_ranked.sum(axis=1).max()))
         np.put_along_axis(ranks, order, 1 + np.arange(order.shape[1], dtype=np.int32), axis=1)
-        selected, scored = listed(is_target, most)
+        selected, scored = list_columns(is_target, most)
         return HostBatch(
             {
                 "inputs": ids,

@@ -3,17 +3,22 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
+from blankverse.models.auxiliary import Ratio
 from blankverse.models.backbones import EncoderDecoder
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.logits import Logits
+from blankverse.objectives.causal.device import CausalDevice
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, softmax_losses, tokens_of
+from blankverse.objectives.seq2seq.host import Ul2Settings
 
 
 class SpanDevice(DeviceHalf):
@@ -43,3 +48,37 @@ class SpanDevice(DeviceHalf):
 
     def _predict(self, source: Tokens, target: Tokens, context: Context) -> Logits:
         return self.head(self.backbone(source, target, context), self.backbone.embeddings)
+
+
+class PrefixDevice(SpanDevice):
+    term = "prefix"
+    exports_settings = True
+
+
+class PrefixDecoderDevice(CausalDevice):
+    term = "prefix"
+
+
+class _ByDenoiser(DeviceHalf):
+    term = "ul2"
+
+    def __init__(self, settings: Ul2Settings, model: ModelConfig, vocab_size: int) -> None:
+        super().__init__(settings, model, vocab_size)  # type: ignore[safe-super]
+        self.names = tuple(one.name for one in settings.denoisers)
+
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        losses = super().losses(batch, context)  # type: ignore[safe-super]
+        by_row = losses.by_row["ul2"], jax.vmap(self.counts)(batch)["ul2"]
+        parts = {
+            f"ul2_loss/{name}": Ratio(*(jnp.sum(values, where=batch["denoisers"] == at) for values in by_row))
+            for at, name in enumerate(self.names)
+        }
+        return losses | Losses({}, parts)
+
+
+class Ul2Device(_ByDenoiser, SpanDevice):
+    exports_settings = True
+
+
+class Ul2DecoderDevice(_ByDenoiser, PrefixDecoderDevice):
+    pass

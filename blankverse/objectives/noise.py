@@ -8,14 +8,14 @@ import numpy as np
 ScheduleName = Literal["linear", "cosine", "square"]
 
 
-class Schedule(NamedTuple):
+class NoiseSchedule(NamedTuple):
     level: Callable[[np.ndarray], np.ndarray]
     weight: Callable[[np.ndarray], np.ndarray]
     """The level's slope over the level. Under it, every schedule has the same expected loss."""
 
 
-SCHEDULES: dict[ScheduleName, Schedule] = {
-    "linear": Schedule(lambda t: t, lambda t: 1 / t),
-    "cosine": Schedule(lambda t: 2 * np.sin(np.pi * t / 4) ** 2, lambda t: np.pi / 2 / np.tan(np.pi * t / 4)),
-    "square": Schedule(np.square, lambda t: 2 / t),
+SCHEDULES: dict[ScheduleName, NoiseSchedule] = {
+    "linear": NoiseSchedule(lambda t: t, lambda t: 1 / t),
+    "cosine": NoiseSchedule(lambda t: 2 * np.sin(np.pi * t / 4) ** 2, lambda t: np.pi / 2 / np.tan(np.pi * t / 4)),
+    "square": NoiseSchedule(np.square, lambda t: 2 / t),
 }

@@ -1,18 +1,22 @@
 """T5's arithmetic of spans: how many, how long, and which."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from blankverse.objectives.packing import offsets_within, painted, ranges
+from blankverse.data_pipeline.rows import RowShape
+from blankverse.errors import UserError
+from blankverse.objectives.packing import fill_runs, offsets_within, ranges
 
 PerText = Int[np.ndarray, " texts"]
 
 
 @dataclass(frozen=True)
-class Noise:
+class SpanNoise:
     density: float
     mean_span: float | None
     """None: one span that reaches the end, of any length up to twice `density` of the text."""
@@ -68,7 +72,7 @@ def run_lengths(
     keys.ravel()[starts] = 0
     keys <<= bits
     keys |= np.arange(width)
-    keys |= painted(draws.size, starts, sizes, columns << (63 - bits), width << (63 - bits)).reshape(draws.shape)
+    keys |= fill_runs(draws.size, starts, sizes, columns << (63 - bits), width << (63 - bits)).reshape(draws.shape)
     keys.sort(axis=1)
 
     runs = np.repeat(spans, 2)
@@ -80,7 +84,7 @@ def run_lengths(
     return np.stack([(ends - cuts)[~is_noise], (ends - cuts)[is_noise]], axis=1)
 
 
-class Runs(NamedTuple):
+class SpanRuns(NamedTuple):
     """Texts as runs of kept tokens, each followed by one of noise. A text's last may have no noise."""
 
     counts: PerText
@@ -91,7 +95,7 @@ class Runs(NamedTuple):
     def texts(self) -> Int[np.ndarray, " runs"]:
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
-    def rotated(self, shifts: PerText) -> "Runs":
+    def rotated(self, shifts: PerText) -> "SpanRuns":
         """Each mask moved right, round the end of its text. A span that then lies across the end becomes two."""
         texts, ends = self.texts, np.cumsum(self.kept + self.noise)
         text_ends = ends[np.cumsum(self.counts) - 1]
@@ -104,10 +108,66 @@ class Runs(NamedTuple):
         starts, texts = np.append(starts, text_ends[ends_kept]), np.append(texts, np.flatnonzero(ends_kept))
         order = np.lexsort((starts, texts))
         starts, noise = starts[order], np.pad(noise, (0, ends_kept.sum()))[order]
-        return Runs(np.bincount(texts, minlength=len(self.counts)), np.diff(starts + noise, prepend=0) - noise, noise)
+        return SpanRuns(
+            np.bincount(texts, minlength=len(self.counts)), np.diff(starts + noise, prepend=0) - noise, noise
+        )
 
-    def closed(self) -> "Runs":
+    def closed(self) -> "SpanRuns":
         """With an empty run after each text that ends in noise, for a last sentinel."""
         ends = np.cumsum(self.counts)
         is_open = self.noise[ends - 1] > 0
-        return Runs(self.counts + is_open, *(np.insert(runs, ends[is_open], 0) for runs in (self.kept, self.noise)))
+        return SpanRuns(self.counts + is_open, *(np.insert(runs, ends[is_open], 0) for runs in (self.kept, self.noise)))
+
+
+# What a document adds to each side beyond its share: EOS, and half a token for rounding.
+_OVERHEAD = 1.5
+
+
+@dataclass(frozen=True)
+class SpanSizes:
+    noises: tuple[SpanNoise, ...]
+    seq_len: int
+    extra_input: int
+    extra_target: int
+    """The most tokens that a text's side has beyond T5's."""
+    is_joined: bool
+    """Both sides share one row."""
+
+    @functools.cached_property
+    def raw_length(self) -> int:
+        if not self.is_joined:
+            return min(noise.raw_length(self.seq_len - self.extra_input) for noise in self.noises)
+        return next((raw for raw in range(self.seq_len, 2, -1) if self._joined_length(raw) <= self.seq_len), 2)
+
+    @functools.cached_property
+    def target_length(self) -> int:
+        return max(noise.lengths(self.raw_length)[1] for noise in self.noises) + self.extra_target
+
+    @property
+    def row_shape(self) -> RowShape:
+        """A gap costs what a document adds to the side on which that is dearest."""
+        rates = [max(side) for side in zip(*(noise.rates for noise in self.noises), strict=True)]
+        overheads = [_OVERHEAD + self.extra_input, _OVERHEAD + self.extra_target]
+        gap = sum(overheads) if self.is_joined else max(one / rate for one, rate in zip(overheads, rates, strict=True))
+        return RowShape(self.raw_length, math.ceil(gap))
+
+    def check(self, sentinels: int) -> None:
+        shortest = self._joined_length(2) if self.is_joined else 3 + self.extra_input
+        if self.seq_len < shortest:
+            raise UserError(f"data.seq_len={self.seq_len} has no room for a span. Set at least {shortest}.")
+        for noise in self.noises:
+            if any(spans > raw - count for raw, (count, spans) in enumerate(noise.tables(self.raw_length).T)):
+                raise UserError(
+                    f"the objective's density={noise.density} with mean_span={noise.mean_span} "
+                    "leaves too few tokens to keep the spans apart. Lower the first or raise the second."
+                )
+        spans = max(noise.counts(self.raw_length)[1] for noise in self.noises) + self.extra_target
+        if spans > sentinels:
+            raise UserError(
+                f"a row of data.seq_len={self.seq_len} has up to {spans} spans, but there are {sentinels} "
+                f"sentinels. Set objective.sentinels={spans}, or raise the objective's mean_span."
+            )
+
+    def _joined_length(self, raw: int) -> int:
+        spans = max(noise.counts(raw)[1] for noise in self.noises)
+        return raw + 2 * (spans + 1) + self.extra_input + self.extra_target

@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.words import Words
-from blankverse.objectives.packing import Framed, Rows, listed, pack, ranges
+from blankverse.objectives.packing import FramedRows, Rows, list_columns, pack, ranges
 
 SPECIAL_TOKENS = 3
 SHORTEST = SPECIAL_TOKENS + 2
@@ -53,7 +53,7 @@ class _Pair:
 
 
 class Pairs(NamedTuple):
-    framed: Framed
+    framed: FramedRows
     types: Rows
     starts: Int[np.ndarray, "rows pairs"]
     labels: Int[np.ndarray, "rows pairs"]
@@ -182,10 +182,10 @@ class PairMaker:
         ids.ravel()[starts] = cls
         ids[is_text] = np.concatenate([ids[0, :0], *(text for pair in pairs for text in (pair.first, pair.second))])
         is_labelled.ravel()[starts[has_second]] = True
-        columns, scored = listed(is_labelled, self.length // SHORTEST)
+        columns, scored = list_columns(is_labelled, self.length // SHORTEST)
         listed_labels = np.zeros_like(columns)
         listed_labels[scored] = labels[has_second]
-        return Pairs(Framed(ids, segments, is_text), types, columns, listed_labels, scored, dropped)
+        return Pairs(FramedRows(ids, segments, is_text), types, columns, listed_labels, scored, dropped)
 
 
 def _evened(text: Ids, words: Words) -> Ids:

@@ -11,10 +11,10 @@ from jaxtyping import Array, Int
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.inference import speculative
-from blankverse.inference.device_model import DeviceModel, padded, power_of_two, rounded_up, tokens_of_rows
+from blankverse.inference.device_model import DeviceModel, padded, power_of_two, rounded_up, rows_to_tokens
 from blankverse.inference.kv_cache import Cache, DecodeOutput, EncoderOutput, Positions, empty_cache, run_cached
-from blankverse.inference.sampling import Sampling, row_keys
 from blankverse.inference.speculative import Drafter, put, take
+from blankverse.inference.token_sampler import TokenSampler, row_keys
 from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import Params
 
@@ -38,7 +38,7 @@ class _State(NamedTuple):
     drafter: Drafter | None
 
 
-class Decoder:
+class DecodeLoop:
     def __init__(self, placed: DeviceModel, *, reads_both_ways: bool) -> None:
         self._placed, self._context, self._reads_both_ways = placed, placed.context, reads_both_ways
         self._begin = jax.jit(self._initial, static_argnames="drafts")
@@ -50,7 +50,7 @@ class Decoder:
         prompts: Sequence[Ids],
         sources: Sequence[Ids] | None,
         most: int,
-        sampling: Sampling,
+        sampling: TokenSampler,
         seed: int,
         *,
         drafts: bool,
@@ -63,7 +63,7 @@ class Decoder:
         params, lengths = self._placed.params, np.array(list(map(len, prompts)), np.int32)
         longest, spare = int(lengths.max()), self._placed.abstract_model.module.settings.depth if drafts else 0
         slots = power_of_two(max(longest + most + spare, _FEWEST_SLOTS))
-        source = None if sources is None else tokens_of_rows(sources)
+        source = None if sources is None else rows_to_tokens(sources)
         state = self._begin(params, padded(prompts, slots), lengths, source, drafts=drafts)
         size = 1 if sources is not None else rounded_up(longest)
         size = size if self._reads_both_ways else min(size, _LONGEST_CHUNK)
@@ -96,7 +96,7 @@ class Decoder:
         state: _State,
         start: Array,
         prefix_lengths: Array | None,
-        sampling: Sampling,
+        sampling: TokenSampler,
         seed: Array,
         size: int,
     ) -> tuple[_State, Round]:
@@ -112,7 +112,7 @@ class Decoder:
             state = state._replace(drafter=state.drafter.run(model, state.ids, positions, self._context)[0])
         return state, Round(first, jnp.ones_like(state.lengths))
 
-    def _round(self, params: Params, state: _State, sampling: Sampling, seed: Array) -> tuple[_State, Round]:
+    def _round(self, params: Params, state: _State, sampling: TokenSampler, seed: Array) -> tuple[_State, Round]:
         model, last, keys = self._placed.bind(params), state.lengths[:, None] - 1, row_keys(seed, state.lengths)
         if state.drafter is None:
             state, passed = self._passed(model, state, last)
@@ -125,7 +125,7 @@ class Decoder:
             drafter, ids, proposals = state.drafter.run(model, state.ids, recent, self._context, (sampling, keys[1:]))
             state, passed = self._passed(model, state._replace(ids=ids, drafter=drafter), span)
             logits = model.head(passed.output, model.backbone.embeddings).dense()
-            verify = jax.vmap(functools.partial(speculative.verified, sampling))
+            verify = jax.vmap(functools.partial(speculative.verify_drafts, sampling))
             kept, chosen = verify(logits, jnp.stack(proposals, axis=1), take(ids, span[:, 1:]), keys[0])
         ids = put(state.ids, last + 1 + kept[:, None], chosen[:, None])
         return state._replace(ids=ids, lengths=state.lengths + kept + 1), Round(take(ids, span + 1), kept + 1)

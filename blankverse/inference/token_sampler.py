@@ -15,14 +15,14 @@ Scores = Float[Array, "vocab"]
 _COLDEST = 1e-6
 
 
-class Sampling(NamedTuple):
+class TokenSampler(NamedTuple):
     temperature: float | None = None
     """None: greedy."""
     top_k: int | None = None
     top_p: float | None = None
 
     @classmethod
-    def of(cls, request: Request, *, by_default: bool = False) -> "Sampling":
+    def of(cls, request: Request, *, by_default: bool = False) -> "TokenSampler":
         truncates = request.top_k is not None or request.top_p is not None
         temperature = float(by_default or truncates) if request.temperature is None else request.temperature
         return cls(temperature, request.top_k, request.top_p) if temperature >= _COLDEST else cls()

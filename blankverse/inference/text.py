@@ -8,16 +8,18 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import numpy as np
 import tokenizers
 
+from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.tokenizers.json_model import special_token
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Framing, Ids, Tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
-from blankverse.inference.request import Finish
+from blankverse.inference.request import FinishReason
+from blankverse.objectives.registry import Objective
 
 _SENTINEL = re.compile(f" ?({SENTINEL.pattern})")
 _UNFINISHED = "\ufffd"
 
 
-class Texts:
+class TextCodec:
     def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
         self.tokenizer, self._framing, self._word = tokenizer, framing, tokenizer.encode("a").tolist()
         if self._word == [tokenizer.find("unk")]:  # A vocabulary of whole words may lack it.
@@ -96,11 +98,17 @@ class Completion:
     """One row's new tokens, up to its end."""
 
     def __init__(
-        self, texts: Texts, ends: Collection[int], stops: Sequence[str], limit: tuple[int, Finish], *, continues: bool
+        self,
+        texts: TextCodec,
+        ends: Collection[int],
+        stops: Sequence[str],
+        limit: tuple[int, FinishReason],
+        *,
+        continues: bool,
     ) -> None:
         self._texts, self._ends, self._stops, self._limit, self._continues = texts, ends, stops, limit, continues
         self.ids: list[int] = []
-        self.finish: Finish | None = None
+        self.finish: FinishReason | None = None
 
     def add(self, tokens: Iterable[int]) -> None:
         for token in tokens:
@@ -125,3 +133,33 @@ class Completion:
 
     def _whole(self) -> str:
         return self._texts.decoded(self.ids[: -1 if self.finish == "end" else None], continues=self._continues)
+
+
+class PromptFormat:
+    """How one model is asked for a continuation, or for the spans that a prompt's sentinels stand for."""
+
+    def __init__(self, source: PretrainedModel) -> None:
+        self.tokenizer, framing = source.tokenizer_and_framing()
+        objective = Objective.of(source.config)
+        host, settings = objective.host_class, objective.settings
+        self._opening, self.closing = map(self._ids, framing)
+        self._modes = self._ids(host.prompt_openings(settings))
+        self._default_mode = {
+            has_sentinels: self._ids([host.default_opening(settings, has_sentinels=has_sentinels)])
+            for has_sentinels in (False, True)
+        }
+        # A published T5 may have been fine-tuned to answer without a sentinel, and none of its files says so.
+        self.gap = self._ids([] if source.objective_is_guessed else [host.gap_token])
+        """The sentinel that stands for a continuation. It ends the prompt and begins the answer."""
+        is_paired = source.config.model.stack == "encoder-decoder"
+        self.answer_continues = not (is_paired and (source.objective_is_guessed or objective.has_own_loader))
+        """Whether the answer is the rest of the prompt's text, and not a text of its own."""
+
+    def framed(self, prompt: Ids, *, has_sentinels: bool = False) -> Ids:
+        """Return what the model reads before it answers. A mode token that begins the prompt is kept."""
+        mode = prompt[:0] if np.isin(prompt[:1], self._modes).any() else self._default_mode[has_sentinels]
+        gap = prompt[:0] if has_sentinels else self.gap
+        return np.concatenate([self._opening, mode, prompt, gap, self.closing]).astype(np.int32)
+
+    def _ids(self, names: Iterable[str | None]) -> Ids:
+        return np.array([self.tokenizer[name] for name in names if name is not None], np.int32)

@@ -1,26 +1,84 @@
-"""The rows of causal LM, in which what a row holds of each document may be rearranged.
+"""A document is read as BOS and its tokens, and predicts its tokens and EOS.
 
-That makes it longer, by the sentinels and by the words that the cuts split. The row's last text pays for it: with the
-end of its suffix, then the start of its prefix, and only then its middle. So every middle keeps its end token.
+Every token is a target exactly once an epoch. A row that starts inside a document takes the token before
+it as its first input, and no position is spent on a target that would cross into the next document.
 """
 
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
 
-from blankverse.configs.settings import Share
+from blankverse.configs.settings import Count, NonNegative, Settings, Share
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import DRAWS, Fim, FimSettings, Parts
-from blankverse.data_pipeline.rows import RawRows
-from blankverse.data_pipeline.tokenizers.tokenizer import Ids
+from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
+from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids
 from blankverse.errors import UserError
-from blankverse.objectives.causal.clm.host import CausalHost
-from blankverse.objectives.host_half import Infilling, View
-from blankverse.objectives.packing import pack, painted, positions_of, segment_lengths, segment_starts, shift_right
+from blankverse.objectives.host_half import HostHalf, Infilling, View
+from blankverse.objectives.packing import (
+    append_end_token,
+    fill_runs,
+    pack,
+    pack_windows,
+    positions_of,
+    segment_lengths,
+    segment_starts,
+    shift_right,
+    sliding_windows,
+)
+
+
+class CausalHost(HostHalf):
+    stack = "decoder"
+    device_half = "blankverse.objectives.causal.device:CausalDevice"
+    may_join_documents = True
+
+    @classmethod
+    def special_tokens(cls, settings: Settings) -> Sequence[str]:
+        return ("bos", "eos")
+
+    @property
+    def framing(self) -> Framing:
+        # Most rows start inside a document, so a tokenizer that puts nothing before a prompt can go on so.
+        return ((), ()) if self.tokenizer.framing == ((), ()) else (("bos",), ())
+
+    @property
+    def row_shape(self) -> RowShape:
+        return RowShape(self.seq_len, gap=1)  # The gap is where EOS is predicted.
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((self.seq_len,)))
+
+    def make_batch(self, rows: RawRows) -> HostBatch:
+        segments = rows.segments
+        targets = append_end_token(rows, self.tokenizer["eos"], self.filler)
+        inputs = shift_right(targets, segments, self.tokenizer["bos"], self.filler)
+        inputs[:, 0] = np.where(rows.previous == NO_TOKEN, inputs[:, 0], rows.previous)
+        return HostBatch(
+            {"inputs": inputs, "segments": segments, "positions": positions_of(segments), "targets": targets}
+        )
+
+    def likelihood_batches(
+        self, sequences: Iterable[Ids], rows: int, stride: int | None
+    ) -> Iterator[dict[str, np.ndarray]]:
+        if stride is not None and stride > self.seq_len:
+            raise UserError(
+                f"--stride {stride} is over the window of {self.seq_len} tokens, so it would skip text. Lower it."
+            )
+        # Windows share at least one token, or the first of each would go unscored.
+        step = min(stride or self.seq_len // 2, self.seq_len - 1)
+        return pack_windows(
+            (piece for ids in sequences for piece in sliding_windows(ids, self.seq_len, step)), rows, self.seq_len
+        )
+
+    def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
+        return super().views(row) | {"targets": View(row["targets"], row["segments"])}
+
 
 _ADDED = 4
 """Three sentinels and the end token."""
@@ -55,7 +113,7 @@ class _Decoded(NamedTuple):
 
 class FimHost(CausalHost):
     settings_schema: ClassVar[type[RowFimSettings]] = RowFimSettings
-    device_half = "blankverse.objectives.causal.fim.device:FimDevice"
+    device_half = "blankverse.objectives.causal.device:FimDevice"
     settings: RowFimSettings
 
     @classmethod
@@ -179,7 +237,7 @@ class FimHost(CausalHost):
         inputs = shift_right(targets, segments, self.filler, self.filler)
         inputs.ravel()[starts] = first_inputs
         middles = np.array([len(text.middle) if isinstance(text, Parts) else 0 for text in texts], np.intp)
-        in_middle = painted(segments.size, starts + lengths - 1 - middles, middles, np.ones(len(texts), bool))
+        in_middle = fill_runs(segments.size, starts + lengths - 1 - middles, middles, np.ones(len(texts), bool))
         arrays = {"inputs": inputs, "segments": segments, "positions": positions_of(segments), "targets": targets}
         return arrays | {"in_middle": in_middle.reshape(segments.shape)}
 
@@ -201,3 +259,34 @@ class FimHost(CausalHost):
 
 def _length(text: Ids | Parts) -> int:
     return len(text.prefix) + len(text.middle) + len(text.suffix) + _ADDED if isinstance(text, Parts) else len(text)
+
+
+class MtpSettings(RowFimSettings):
+    fim_rate: Share | None = None
+    """Set it to train on rearranged texts too."""
+    heads: Literal["parallel", "sequential"] = "parallel"
+    """Meta's, which stand beside the last block, or DeepSeek-V3's, each of which reads the one before and its token."""
+    depth: Count = 3
+    """Tokens that are predicted beyond the next one, each by a block of its own."""
+    weight: NonNegative | None = None
+    """The factor of each parallel head's loss, or of the sequential modules' mean loss. Unset: 1, or 0.3."""
+    final_weight: NonNegative | None = None
+    """That factor after `weight_until`. Unset: `weight`."""
+    weight_until: NonNegative | None = None
+    """The last step with the first weight: a share of `train.steps` if under 1, else a number of steps."""
+
+    @pydantic.model_validator(mode="after")
+    def _schedule_is_whole(self) -> Self:
+        if (self.final_weight is None) != (self.weight_until is None):
+            raise ValueError("objective.final_weight and objective.weight_until go together. Set both")
+        return self
+
+
+class MtpHost(FimHost):
+    settings_schema = MtpSettings
+    device_half = "blankverse.objectives.causal.device:MtpDevice"
+
+    @classmethod
+    def check(cls, settings: MtpSettings, seq_len: int) -> None:
+        if settings.depth >= seq_len:
+            raise UserError(f"objective.depth={settings.depth} leaves no target in data.seq_len={seq_len}. Lower it.")

@@ -1,1 +1,0 @@
-"""Causal LM on texts whose middles are moved to their ends."""

@@ -1,0 +1,265 @@
+"""How a network is told the time."""
+
+import math
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from blankverse.configs.model import ModelConfig
+from blankverse.configs.settings import Settings
+from blankverse.data_pipeline.batches import Field
+from blankverse.kernels.embedding import lookup_embeddings
+from blankverse.models.auxiliary import Ratio
+from blankverse.models.backbones import Encoder
+from blankverse.models.context import Context
+from blankverse.models.embeddings import Tokens
+from blankverse.models.heads import VocabularyHead
+from blankverse.models.layers import Hidden, Linear, broadcast_cast
+from blankverse.models.logits import Logits
+from blankverse.models.parameters import parameter
+from blankverse.models.weights import padded_vocab
+from blankverse.objectives.device_half import (
+    Batch,
+    DeviceHalf,
+    Losses,
+    NoiseKind,
+    Scalar,
+    row_losses,
+    softmax_losses,
+    tokens_of,
+)
+from blankverse.objectives.diffusion.host import D3pmSettings, DiffusionLmSettings
+
+Levels = Float[Array, " batch"]
+"""The share of noise in each row."""
+
+_FREQUENCIES = np.geomspace(1, 1000, 16, dtype=np.float32)
+
+
+class TimestepEmbedding(nnx.Module):
+    """The noise level, as a vector to add to every embedding. It starts at zero, so an imported encoder is itself."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        inputs, width = 2 * len(_FREQUENCIES), model.embedding_size
+        self.up = Linear(model.model_copy(update={"init": "fan_in"}), (inputs, width), (None, "embed"), bias=True)
+        self.down = Linear(model, (width, width), ("embed", None), gain=0.0, bias=False)
+
+    def __call__(self, levels: Levels, length: int, context: Context) -> Float[Array, "batch length width"]:
+        angles = levels[:, None, None] * _FREQUENCIES
+        waves = jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+        vectors = self.down(jax.nn.silu(self.up(waves.astype(context.dtype))))
+        return broadcast_cast(vectors, (len(levels), length, vectors.shape[-1]), context.dtype)
+
+
+class MdlmDevice(DeviceHalf):
+    task = "masked-lm"
+    exports_settings = True
+    noise: NoiseKind = "masks"
+    term: ClassVar[str] = "mdlm"
+
+    def __init__(self, settings: Settings, model: ModelConfig, vocab_size: int) -> None:
+        self.settings = settings
+        self.backbone = Encoder(model, vocab_size)
+        self.head = VocabularyHead(model, vocab_size)
+        self.clock = TimestepEmbedding(model) if getattr(settings, "time_input", False) else None
+        if self.clock is not None:
+            self.export_obstacle = (
+                "no Hugging Face class takes the time as an input, as objective.time_input=true asks. Train without it."
+            )
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        return {self.term: batch["scored"].sum()}
+
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        sums = self.predict(batch, context).cross_entropy(batch["targets"], batch["weights"], context.z_loss)
+        return softmax_losses(self.term, sums, batch["weights"].sum(), context)
+
+    def hidden(self, tokens: Tokens, levels: Levels, context: Context) -> Hidden:
+        x = self.backbone.embeddings(tokens, context)
+        if self.clock is not None:
+            x += self.clock(levels, x.shape[1], context)
+        return self.backbone.encoder(x, tokens, context)
+
+    def predict(self, batch: Batch, context: Context) -> Logits:
+        hidden = self.hidden(tokens_of(batch), batch["noise_level"], context)
+        return self.possible(self.head(hidden, self.backbone.embeddings), batch)
+
+    def possible(self, logits: Logits, batch: Batch) -> Logits:
+        """Without the classes that no clean text has."""
+        return logits.only(lambda ids: ids != batch["mask_id"].max())
+
+    def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
+        return self.head(
+            self.hidden(inputs[0], jnp.zeros(len(inputs[0].ids)), context), self.backbone.embeddings
+        ).dense()
+
+    def flops(self, fields: Mapping[str, Field]) -> float:
+        (length,) = fields["inputs"].shape
+        return self.backbone.encoder.flops(length) + self.head.flops(length)
+
+
+class LladaDevice(MdlmDevice):
+    term = "llada"
+
+    def possible(self, logits: Logits, batch: Batch) -> Logits:
+        return logits
+
+
+class SeddDevice(MdlmDevice):
+    term = "sedd"
+
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        logits = self.predict(batch, context).shifted(-math.log(self.head.vocab_size - 1))
+        sums = logits.cross_entropy(batch["targets"], batch["weights"], context.z_loss, _off_normal)
+        return softmax_losses(self.term, sums, batch["weights"].sum(), context)
+
+
+def _off_normal(log_z: Array) -> Array:
+    return jnp.expm1(log_z) - log_z
+
+
+# In place of no noise before the first step, and of no survivor of the last, whose logarithms are not finite.
+_ALMOST_NONE = 1e-7
+
+
+class D3pmDevice(MdlmDevice):
+    term = "d3pm"
+    settings: D3pmSettings
+
+    def __init__(self, settings: D3pmSettings, model: ModelConfig, vocab_size: int) -> None:
+        super().__init__(settings, model, vocab_size)
+        if settings.transition == "uniform":
+            self.noise = "uniform"
+            self.export_obstacle = "objective.transition=uniform has no masks, so it makes no masked LM. Use absorbing."
+
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        logits, scored = self.predict(batch, context), batch["scored"]
+        clean_weights = scored * batch["clean_weight"][:, None]
+        if self.settings.transition == "absorbing":
+            weights = batch["weights"] + clean_weights
+            sums = logits.cross_entropy(batch["targets"], weights, context.z_loss)
+            bounds = sums.by_position * batch["weights"] / jnp.where(weights > 0, weights, 1)
+            return Losses(
+                {self.term: sums.loss}, {"d3pm_bound": Ratio(bounds.sum(), scored.sum())}, {self.term: sums.by_row}
+            )
+        step = (
+            jnp.broadcast_to(batch[name][:, None], scored.shape) for name in ("previous_level", "step_rate", "classes")
+        )
+        divergences, clean_losses, log_z = logits.map(_uniform_losses, batch["targets"], batch["inputs"], *step)
+        bounds = self.settings.timesteps * divergences * scored
+        by_row = (bounds + clean_weights * clean_losses + scored * context.z_loss * jnp.square(log_z)).sum(axis=1)
+        return row_losses(self.term, by_row, d3pm_bound=Ratio(bounds.sum(), scored.sum()))
+
+    def possible(self, logits: Logits, batch: Batch) -> Logits:
+        if self.settings.transition == "absorbing":
+            return super().possible(logits, batch)
+        return logits.only(lambda ids: ids < batch["classes"].max())
+
+
+def add_uniform_noise(log_chances: Array, level: Array, classes: Array | int) -> Array:
+    """The log-chances of tokens after uniform noise of that level."""
+    level = jnp.clip(level, _ALMOST_NONE, 1 - _ALMOST_NONE)
+    return jnp.logaddexp(jnp.log1p(-level) + log_chances, jnp.log(level / classes))
+
+
+def _uniform_losses(
+    logits: Float[Array, " vocab"],
+    clean: Int[Array, ""],
+    noisy: Int[Array, ""],
+    level: Scalar,
+    rate: Scalar,
+    classes: Array,
+) -> tuple[Scalar, Scalar, Scalar]:
+    """One step's KL, the clean token's cross-entropy, and the log-normaliser.
+
+    Let g be the law of the token before this step given the clean one, h the model's, and w the true posterior's chance
+    that this step drew afresh. The KL is w * (KL(g, h) - ln(g / h)) + ln(1 - w + w * g / h), with g and h at the noisy
+    token. Summing over the two posteriors would lose to rounding what is then multiplied by the number of steps.
+    """
+    ids, log_z = jnp.arange(len(logits)), jax.nn.logsumexp(logits)
+
+    def at(token: Array, values: Array) -> Scalar:
+        return jnp.sum(values, where=ids == token)
+
+    log_g, log_h = (
+        add_uniform_noise(one, level, classes) for one in (jnp.where(ids == clean, 0.0, -jnp.inf), logits - log_z)
+    )
+    apart = jnp.sum(jnp.exp(log_g) * (log_g - log_h), where=ids < classes)
+    odds = jnp.log(rate / classes) - jnp.log(jnp.maximum(1 - rate, _ALMOST_NONE))
+    true, modelled = odds - at(noisy, log_g), odds - at(noisy, log_h)
+    divergence = jax.nn.sigmoid(true) * (apart + true - modelled) + jax.nn.softplus(modelled) - jax.nn.softplus(true)
+    return divergence, log_z - at(clean, logits), log_z
+
+
+Vectors = Float[Array, "batch length vector_width"]
+
+
+class LatentEmbeddings(nnx.Module):
+    def __init__(self, width: int, model: ModelConfig, vocab_size: int) -> None:
+        self.vocab_size, self.chunk = vocab_size, model.loss_chunk_size
+        self.tokens = parameter((padded_vocab(vocab_size), width), ("vocab", None), "embedding", std=1.0)
+        by_fan_in = model.model_copy(update={"init": "fan_in"})
+        self.up = Linear(by_fan_in, (width, model.embedding_size), (None, "embed"))
+        self.down = Linear(model, (model.width, width), ("embed", None), role="head")
+
+    def rounded(self, vectors: Vectors) -> Logits:
+        """Minus half the squared distance to each word, but for what all words share."""
+        table = self.tokens[...]
+        return Logits(vectors, table, -jnp.square(table).sum(axis=1) / 2, self.vocab_size, self.chunk)
+
+
+class DiffusionLmDevice(DeviceHalf):
+    term: ClassVar[str] = "diffusion_lm"
+    noise = "gaussian"
+
+    def __init__(self, settings: DiffusionLmSettings, model: ModelConfig, vocab_size: int) -> None:
+        self.settings = settings
+        self.backbone = Encoder(model, vocab_size)
+        self.vectors = LatentEmbeddings(settings.vector_width, model, vocab_size)
+        self.clock = TimestepEmbedding(model)
+
+    def counts(self, batch: Batch) -> dict[str, Array]:
+        return {self.term: batch["scored"].sum()}
+
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        scored, levels, schedule = batch["scored"], batch["noise_level"], self.settings.levels
+        words = lookup_embeddings(self.vectors.tokens[...], batch["targets"], jnp.float32, "vocab")
+        jitter, noise = jax.vmap(lambda key: jax.random.normal(key, (2, *words.shape[1:])), out_axes=1)(
+            context.keys("noise")
+        )
+        start = words + math.sqrt(schedule[0]) * jitter
+        noisy = jnp.sqrt(1 - levels)[:, None, None] * start + jnp.sqrt(levels)[:, None, None] * noise
+        denoised = self.denoised(tokens_of(batch), noisy, scored, levels, context)
+
+        goals = jnp.where(batch["is_first_step"][:, None, None], words, start)
+        errors = jnp.sum(jnp.square(denoised - goals).mean(axis=2), axis=1, where=scored)
+        priors = float(1 - schedule[-1]) * jnp.sum(jnp.square(start).mean(axis=2), axis=1, where=scored)
+        rounding = self.vectors.rounded(start).cross_entropy(batch["targets"], scored)
+        parts = {"squared_error": errors.sum(), "rounding_error": rounding.loss}
+        return Losses(
+            {self.term: errors.sum() + priors.sum() + rounding.loss},
+            {name: Ratio(total, scored.sum()) for name, total in parts.items()},
+            {self.term: errors + priors + rounding.by_row},
+        )
+
+    def denoised(
+        self, tokens: Tokens, noisy: Vectors, is_word: Bool[Array, "batch length"], levels: Levels, context: Context
+    ) -> Vectors:
+        lifted = self.vectors.up(noisy.astype(context.dtype)) * is_word[..., None]
+        x = self.backbone.embeddings(tokens, context) + lifted + self.clock(levels, lifted.shape[1], context)
+        return self.vectors.down(self.backbone.encoder(x, tokens, context).astype(jnp.float32))
+
+    def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
+        tokens = inputs[0]
+        words, levels = self.vectors.tokens[...][tokens.ids], jnp.zeros(len(tokens.ids))
+        return self.vectors.rounded(self.denoised(tokens, words, tokens.segments > 0, levels, context)).dense()
+
+    def flops(self, fields: Mapping[str, Field]) -> float:
+        (length,), model = fields["inputs"].shape, self.backbone.encoder.config
+        outside = self.settings.vector_width * (model.embedding_size + model.width + self.vectors.vocab_size)
+        return self.backbone.encoder.flops(length) + 2 * length * outside

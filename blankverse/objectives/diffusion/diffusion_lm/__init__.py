@@ -1,1 +1,0 @@
-"""Diffusion-LM: Gaussian diffusion of learned word vectors."""

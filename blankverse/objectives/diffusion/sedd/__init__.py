@@ -1,1 +1,0 @@
-"""SEDD: masked diffusion whose network predicts ratios of probabilities."""

@@ -1,1 +1,0 @@
-"""Masked language modelling as in BERT and RoBERTa, with their input formats and several ways to select."""

@@ -1,1 +1,0 @@
-"""Replaced-token detection as in ELECTRA."""

@@ -1,1 +1,0 @@
-"""Prefix LM: the end of each text is predicted from its start, which is read in both directions."""

@@ -1,1 +1,0 @@
-"""Span corruption as in T5."""

@@ -1,1 +1,0 @@
-"""UL2: a mixture of denoisers, on an encoder-decoder or a prefix decoder."""
