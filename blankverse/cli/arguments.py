@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from blankverse import api
-from blankverse.cli.reporting import logged
-from blankverse.configs.data import FilesConfig, Format, Sentences, Split
-from blankverse.configs.validation import from_flags
+from blankverse.cli.output import show_logs
+from blankverse.configs.data import DocumentSplit, FilesConfig, Format, Sentences
+from blankverse.configs.validation import validate_flags
 from blankverse.objectives.registry import Objective
 
 _OVERRIDE = re.compile(r"\w+(\.[\w-]+)+=.*", re.DOTALL)
@@ -30,7 +30,7 @@ Data = Annotated[list[str], typer.Option(metavar="FILES...", help="Files, folder
 
 Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Files, folders, globs or URLs of text.")]
 FileFormat = Annotated[Format | None, typer.Option(help="How every file is read. Default: by its extension.")]
-TextSplit = Annotated[Split | None, typer.Option(help="What a document is in plain text. Default: the file.")]
+TextSplit = Annotated[DocumentSplit | None, typer.Option(help="What a document is in plain text. Default: the file.")]
 SentenceLayout = Annotated[
     Sentences | None, typer.Option(help="lines: a sentence a line, and a blank line between documents. Default: find.")
 ]
@@ -42,16 +42,16 @@ MaxCharacters = Annotated[
 ]
 
 
-def objective_of(config: str, overrides: list[str] | None) -> Objective:
-    with logged(as_json=True):  # So that a warning looks like any other.
+def load_objective(config: str, overrides: list[str] | None) -> Objective:
+    with show_logs(as_json=True):  # So that a warning looks like any other.
         return Objective.of(api.load_config(config, overrides or ()))
 
 
 def files_config(**flags: object) -> FilesConfig:
-    return from_flags(FilesConfig, **flags)
+    return validate_flags(FilesConfig, **flags)
 
 
-def without_overrides(words: list[str] | None) -> tuple[list[str], list[str]]:
+def split_overrides(words: list[str] | None) -> tuple[list[str], list[str]]:
     """Files and settings. An option takes one word, so the rest of a glob that the shell expanded comes among these."""
     overrides = [word for word in words or () if _OVERRIDE.fullmatch(word) and not Path(word).exists()]
     return [word for word in words or () if word not in overrides], overrides

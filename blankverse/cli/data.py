@@ -8,9 +8,9 @@ from typing import Annotated, cast
 import typer
 
 from blankverse.cli import arguments
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.output import print_json, show_logs
 from blankverse.configs.data import Kind, NewTokenizer, Subwords
-from blankverse.configs.validation import from_flags
+from blankverse.configs.validation import validate_flags
 from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
 from blankverse.errors import UserError, refuse_flags
 from blankverse.objectives.registry import all_special_tokens
@@ -61,7 +61,7 @@ def train_tokenizer(
     wanted = [*(special or ()), *all_special_tokens()]
     if new.has_subwords:
         check_room(vocab_size, wanted, cast(Subwords, kind))
-    with logged(as_json), staged_folder(out.resolve(), "--out") as draft:
+    with show_logs(as_json), staged_folder(out.resolve(), "--out") as draft:
         corpus = locate_text(settings)
         passages = sample_passages([corpus], vocab_size, sample if new.has_subwords else _SAMPLE_FOR_THE_REPORT)
         characters = sum(map(len, passages))
@@ -127,7 +127,7 @@ def prepare(
     from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
     from blankverse.storage.folders import Folder
 
-    with logged(as_json):
+    with show_logs(as_json):
         folder, corpus = Folder(out), locate_text(settings)
         preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"), fim)
         outcome = preparation.run(folder, Shard(number, machines), overwrite=overwrite)
@@ -151,7 +151,7 @@ def _fim(sentences: str | None, **flags: object) -> FimSettings | None:
         refuse_flags("there is no --fim-rate", **dict.fromkeys(given, True))
     if given and sentences == "lines":
         raise UserError("--fim-rate cuts documents at any character, so it cannot keep --sentences lines. Drop one.")
-    return from_flags(FimSettings, **given) if given else None
+    return validate_flags(FimSettings, **given) if given else None
 
 
 def _shard(text: str) -> tuple[int, int]:

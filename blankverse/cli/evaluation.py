@@ -1,18 +1,25 @@
 """The commands that evaluate models: `eval`, `choose`, `embed`, `probe`, `compare` and `report`."""
 
+import functools
+import logging
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, without_overrides
-from blankverse.cli.reporting import exit_status, logged, print_figures, print_json, print_stop
+from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, split_overrides
+from blankverse.cli.output import exit_status, print_json, print_metrics, print_stop, show_logs
 from blankverse.configs.launch import Scheduler
 from blankverse.display import Table, format_number
-from blankverse.errors import UserError, refuse_flags
+from blankverse.errors import RunError, UserError, refuse_flags
 from blankverse.evaluation.studies.config import list_studies, read_study
 from blankverse.storage.files import check_writable, to_path
+
+if TYPE_CHECKING:
+    from blankverse.evaluation.studies.trials import StudyTrial
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -47,13 +54,13 @@ def evaluate(
 
     Example: blankverse eval openai-community/gpt2 --data books/*.txt
     """
-    more, overrides = without_overrides(rest)
+    more, overrides = split_overrides(rest)
     files = [*data, *more]
-    with logged(as_json):
+    with show_logs(as_json):
         limits: dict[str, Any] = {"step": step, "stride": stride, "max_tokens": max_tokens, "draws": draws}
         baselines: dict[str, Any] = {"interpolate": interpolate, "weight": weight, "analogies": analogies}
         figures = api.evaluate(model, files, overrides, pseudo=pseudo, predictions=predictions, **limits, **baselines)
-        print_figures(figures)
+        print_metrics(figures)
         if "standard_error" in figures:
             print("This loss is an upper bound on the negative log-likelihood, estimated with that standard error.")
     if as_json:
@@ -87,7 +94,7 @@ def choose(
     from blankverse.evaluation import choices
     from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE
 
-    more, overrides = without_overrides(rest)
+    more, overrides = split_overrides(rest)
     if not shots:
         refuse_flags("there are no --shots", shots_from=shots_from)
     if more and shots_from:
@@ -102,8 +109,8 @@ def choose(
             judged.write_predictions(to_path(predictions))
         return judged.metrics
 
-    with logged(as_json):
-        print_figures(figures := with_model(model, step, answered))
+    with show_logs(as_json):
+        print_metrics(figures := with_model(model, step, answered))
     if as_json:
         print_json(figures)
 
@@ -132,9 +139,9 @@ def embed(
     from blankverse.checkpoint.loader import with_model
     from blankverse.evaluation import embedding
 
-    more, overrides = without_overrides(rest)
+    more, overrides = split_overrides(rest)
     options = out.expanduser(), layers, None if pooling == "none" else pooling
-    with logged(as_json):
+    with show_logs(as_json):
         made = with_model(model, step, lambda source: embedding.embed(source, [*data, *more], overrides, *options))
         print(
             "Wrote {:,} vectors of {:,} for {:,} texts to {}".format(*made["shape"], made["texts"], out / "vectors.npy")
@@ -163,7 +170,7 @@ def probe(
     from blankverse.evaluation import probes
 
     options = overrides or (), out.expanduser(), pooling, l2
-    with logged(as_json):
+    with show_logs(as_json):
         result = with_model(model, step, lambda source: probes.probe(source, task, train, dev, *options))
         print(f"See {out / 'probe.svg'}. `blankverse embed --layers mix:{out}` uses the mix.")
     if as_json:
@@ -196,7 +203,7 @@ def compare(
 
     Example: blankverse compare bert-tiny electra-tiny --flops 1e13 --task classify=sst2 --out study
     """
-    sources, overrides = without_overrides(words)
+    sources, overrides = split_overrides(words)
     if not sources:
         raise UserError("there is nothing to compare. Name configs or a study.")
     if on is None:
@@ -208,7 +215,7 @@ def compare(
     from blankverse.evaluation.studies.tables import make_tables
     from blankverse.evaluation.studies.trials import REPORT
 
-    with logged(as_json):
+    with show_logs(as_json):
         trials = run.plan_study(study, overrides, folder)
         planned = [(one.arm, one.budget, one.parameters, one.config.train.steps) for one in trials]
         rows = [
@@ -216,8 +223,9 @@ def compare(
             for arm, budget, size, steps in dict.fromkeys(planned)
         ]
         print(Table(f"{study.seeds} seed(s) of:", ["Arm", "FLOPs", "Parameters", "Steps"], rows).as_text(), end="\n\n")
+        submit = None if on is None else functools.partial(_submit_trial, on, hosts)
         try:
-            results = None if dry_run else run.run_study(study, trials, folder, on, hosts)
+            results = None if dry_run else run.run_study(study, trials, folder, submit)
         except StoppedError as stop:
             print_stop(stop.by)
             raise typer.Exit(exit_status(stop.by)) from None
@@ -226,6 +234,24 @@ def compare(
             print("", *(table.as_text() for table in make_tables(results)), f"See {folder / REPORT}", sep="\n\n")
     if as_json:
         print_json(results.to_json() if results else [one.config.model_dump(mode="json") for one in trials])
+
+
+def _submit_trial(on: Scheduler, hosts: int | None, trial: "StudyTrial", *, wait: bool) -> None:
+    """Submit a trial's pretraining unless its job is active. With `wait`, return only when the job has ended."""
+    from blankverse.launch import submitting
+    from blankverse.launch.job import ACTIVE
+
+    if on == "local" and not wait:
+        return  # Local jobs share this machine, so each starts only when its turn comes.
+    job, submission = submitting.describe_job(trial.objective, on, hosts)
+    folder = job.folder
+    if not folder.record.exists() or submitting.status(folder).state.name not in ACTIVE:
+        logger.info("Submitted %s as %s", folder.run, submitting.submit(job, submission, on).id)
+    if not wait:
+        return
+    state = submitting.follow(folder, None, lambda text: None).state
+    if state.name != "preempted" and not trial.is_trained():
+        raise RunError(f"the job of {folder.run} has {state.name} {state.detail}. See `blankverse logs {folder.run}`.")
 
 
 def report(
@@ -240,7 +266,7 @@ def report(
     """
     from blankverse.evaluation import report as reporting
 
-    with logged(as_json):
+    with show_logs(as_json):
         reporting.write_report(runs, to_path(out), samples=samples)
         print(f"Wrote {out}")
     if as_json:

@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, NamedTuple, Self
 import numpy as np
 import pydantic
 
-from blankverse.configs.settings import Count, NonNegative, Settings, Share
+from blankverse.configs.settings import Count, Fraction, NonNegative, Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import DRAWS, Fim, FimSettings, Parts
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
@@ -85,7 +85,7 @@ _ADDED = 4
 
 
 class RowFimSettings(FimSettings):
-    fim_rates: dict[str, Share] = {}  # noqa: RUF012
+    fim_rates: dict[str, Fraction] = {}  # noqa: RUF012
     """For a source or a validation set, its own rate."""
 
     @pydantic.field_validator("fim_rates", mode="before")
@@ -262,7 +262,7 @@ def _length(text: Ids | Parts) -> int:
 
 
 class MtpSettings(RowFimSettings):
-    fim_rate: Share | None = None
+    fim_rate: Fraction | None = None
     """Set it to train on rearranged texts too."""
     heads: Literal["parallel", "sequential"] = "parallel"
     """Meta's, which stand beside the last block, or DeepSeek-V3's, each of which reads the one before and its token."""

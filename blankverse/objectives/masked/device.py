@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.kernels.activations import activate
+from blankverse.kernels.elementwise import activate
 from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.auxiliary import Ratio
 from blankverse.models.backbones import Encoder, encoder_stack

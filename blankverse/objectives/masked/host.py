@@ -14,7 +14,7 @@ import pydantic
 from jaxtyping import Bool, Int
 
 from blankverse.configs.effects import only, unless
-from blankverse.configs.settings import Count, Positive, Settings, Share
+from blankverse.configs.settings import Count, Fraction, Positive, Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
@@ -46,15 +46,15 @@ class MlmSettings(Settings):
     """For `nth-word`, in place of `rate`."""
     copies: Count | None = None
     """Static masking: each row has this many forms, which it takes in turn. Unset: a new one in each epoch."""
-    mask_share: Share = 0.8
+    mask_share: Fraction = 0.8
     """The chance that a selected token becomes MASK."""
-    random_share: Share = 0.1
+    random_share: Fraction = 0.1
     """The chance that it becomes a random ordinary token. Otherwise it stays."""
     format: Format = "documents"
     """How text is laid out: cut anywhere, or in one of RoBERTa's four formats of whole sentences."""
     sentence_slack: Annotated[Count | None, unless("objective.format", "documents")] = None
     """The most tokens that move to the next row to keep a sentence whole. Unset: an eighth of a row, up to 48."""
-    short_share: Annotated[Share, only("objective.format", "segment-pair")] = 0.1
+    short_share: Annotated[Fraction, only("objective.format", "segment-pair")] = 0.1
     """For `segment-pair`: the chance that a text makes two shorter pairs."""
 
     @pydantic.model_validator(mode="after")
@@ -266,7 +266,7 @@ _MOST_WITHOUT_BOUNDARIES = 0.2
 class SentenceSettings(MlmSettings):
     format: PairFormat = "segment-pair"
     """Each text of a pair is several sentences, or one."""
-    negative_share: Share = 0.5
+    negative_share: Fraction = 0.5
     """The chance that B does not follow A."""
     lone_sentences: Literal["unlabelled", "negative"] = "unlabelled"
     """A sentence with no partner in its row is only masked, or as in BERT gets a B from another document."""
@@ -348,9 +348,9 @@ class RtdSettings(MlmSettings):
     # A generator that is narrower than the embeddings needs the head's dense layer anyway.
     conditions: ClassVar = {"model.head_dense": (only("objective.generator_size", 1),)}
 
-    mask_share: Share = 0.85
+    mask_share: Fraction = 0.85
     """The chance that a selected token becomes MASK in the generator's input."""
-    random_share: Share = 0.0
+    random_share: Fraction = 0.0
     """The chance that it becomes a random ordinary token there. Otherwise it stays."""
     generator_size: Positive = 0.25
     """The generator's width, as a share of the discriminator's."""

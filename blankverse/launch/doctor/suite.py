@@ -9,7 +9,7 @@ from blankverse.distributed.hosts import Hosts, initialize_distributed
 from blankverse.errors import RunError, first_line
 from blankverse.launch.doctor import hardware, kernels, storage
 from blankverse.launch.doctor.checks import Check, Checklist, NotApplicableError
-from blankverse.launch.doctor.training import RECIPES, TinyRun
+from blankverse.launch.doctor.tiny_run import RECIPES, TinyRun
 from blankverse.parallel.xla_flags import configure_runtime
 
 _MOST_SECONDS_PER_CHECK = 300.0
@@ -17,7 +17,7 @@ _REINSTALL = "Install blankverse, with the extra for this accelerator, in a new 
 _SHARED_FOLDER = "Put run.dir on a disk that all hosts share or at gs://, and check its permissions and free space."
 
 
-def examine(config: Config, run_dir: str | None, on_result: Callable[[Check], None]) -> list[Check]:
+def run_checks(config: Config, run_dir: str | None, on_result: Callable[[Check], None]) -> list[Check]:
     """Run every check on the hosts of `config.cluster`. Storage is checked for `run_dir` and the config's data."""
     configure_runtime()
     cluster = config.cluster

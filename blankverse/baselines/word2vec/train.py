@@ -14,7 +14,7 @@ from jaxtyping import Int
 
 from blankverse.baselines.runs import Documents, Run, Saved
 from blankverse.baselines.settings import Baseline
-from blankverse.baselines.word2vec.batches import Centres
+from blankverse.baselines.word2vec.batches import CenterBatcher
 from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
 from blankverse.checkpoint.manager import CheckpointManager
@@ -23,7 +23,7 @@ from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import Loader
-from blankverse.distributed.preemption import StopRequest, stop_requests
+from blankverse.distributed.preemption import StopRequest, catch_stop_signals
 from blankverse.errors import RunError, UserError
 from blankverse.trainer.compilation_cache import use_compilation_cache
 from blankverse.trainer.loggers import MetricsLog
@@ -42,7 +42,7 @@ class Word2Vec:
 
     def __init__(self, baseline: Baseline, counts: Int[np.ndarray, " words"], arrays: Mapping[str, np.ndarray]) -> None:
         config, settings = baseline.config, baseline.settings
-        self.counts, self.centres = counts, Centres(settings, counts, config.data.seq_len)
+        self.counts, self.centres = counts, CenterBatcher(settings, counts, config.data.seq_len)
         self._paths = jax.device_put(huffman_paths(counts)) if settings.output == "hierarchical" else None
         self._window, self._averages = settings.window, settings.averages
         self._tables = Tables.initial(len(counts), settings.width, config.run.seed)
@@ -75,7 +75,7 @@ def train(baseline: Baseline) -> TrainResult:
     use_compilation_cache(config.run.cache_dir)
     with on_the_host():
         counts = _counts(run)
-        centres = Centres(baseline.settings, counts, config.data.seq_len)
+        centres = CenterBatcher(baseline.settings, counts, config.data.seq_len)
         loader = Loader(
             config.data,
             run.stores,
@@ -96,7 +96,7 @@ def train(baseline: Baseline) -> TrainResult:
             f"Model: {config.objective.name}, {np.count_nonzero(counts):,} words; {config.train.steps:,} steps, "
             f"{loader.epochs_after(config.train.steps)[UNNAMED]:.3g} epochs"
         )
-        with stop_requests() as stop, run.held(config) as saved:
+        with catch_stop_signals() as stop, run.held(config) as saved:
             loop = _Loop(run, config, Word2Vec(baseline, counts, saved.arrays if saved else {}), loader, saved)
             latest = loop.run(stop)
     return TrainResult(run.folder.path, loop.step, latest, stop.by if loop.step < config.train.steps else None)

@@ -3,6 +3,8 @@
 import importlib.util
 import math
 import os
+import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -42,7 +44,7 @@ def compute_capability(target: Target) -> int:
     return _GPUS[target.chip.kind].compute_capability
 
 
-def use_no_hardware(target: Target, compiles: bool, job_variables: Mapping[str, str]) -> None:
+def configure_aot(target: Target, compiles: bool, job_variables: Mapping[str, str]) -> None:
     """Set up this process, before it loads JAX, to compile as the target's hosts would and to touch no device."""
     # libtpu would otherwise look for a cloud's metadata service.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
@@ -68,7 +70,7 @@ def use_no_hardware(target: Target, compiles: bool, job_variables: Mapping[str, 
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each thing that it would ask a device.
 
 
-def absent_devices(target: Target) -> list[Any]:
+def get_topology_devices(target: Target) -> list[Any]:
     return _absent_tpus(target) if target.is_tpu else _absent_gpus(target)
 
 
@@ -114,9 +116,43 @@ def _absent_gpus(target: Target) -> list[Any]:
         }}
     """
     jax.devices()  # This registers the plug-in.
-    shape = f"1x{target.hosts}x{target.devices_a_host}"
+    shape = f"1x{target.hosts}x{target.devices_per_host}"
     return topologies.get_topology_desc(target.family, "cuda", target_config=description, topology=shape).devices
 
 
 def _cuda_version() -> str | None:
     return next((version for name, version in _CUDA_VERSIONS.items() if importlib.util.find_spec(name)), None)
+
+
+_COLLECTIVE = re.compile(
+    r"= (?P<result>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)"
+    r"(?P<start>-start)?\((?:.*?channel_id=(?P<channel>\d+))?"
+)
+_SHARD_MAP_CHANNEL = "1"  # JAX gives it to every collective that it writes itself.
+_ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\]")
+
+
+def count_collectives(program: str) -> dict[str, dict[str, int]]:
+    """For each kind, count the program's collectives and the bytes that they give one device. A loop counts once."""
+    counts, sizes = Counter[str](), Counter[str]()
+    seen: set[tuple[str, str]] = set()
+    # On a TPU, a reduce-scatter is an all-reduce and a slice inside a fusion of this name.
+    for computation in re.split(r"\n(?=\S.*\{\n)", program):
+        is_scatter = computation.lstrip("%").startswith("all-reduce-scatter")
+        for match in _COLLECTIVE.finditer(computation):
+            # One that overlaps with computation is repeated in each fusion that carries it on.
+            identity = match["channel"], match["result"].partition("{")[0]
+            if match["channel"] not in (None, _SHARD_MAP_CHANNEL) and identity in seen:
+                continue
+            seen.add(identity)
+            kind = "reduce-scatter" if is_scatter else match["kind"]
+            arrays = _ARRAY.findall(match["result"])
+            # A start's result lists its operands too, except in an all-reduce's older form. Scalar flags may follow.
+            if match["start"] and (kind != "all-reduce" or match["result"].startswith("((")):
+                arrays = arrays[:-2] if match["result"].count("u32[]") == 2 else arrays
+                arrays = arrays[len(arrays) // 2 :]
+            counts[kind] += 1
+            sizes[kind] += sum(
+                int(bits or 8) // 8 * math.prod(map(int, filter(None, dims.split(",")))) for bits, dims in arrays
+            )
+    return {kind: {"count": counts[kind], "bytes": sizes[kind]} for kind in sorted(counts)}
