@@ -29,7 +29,7 @@ from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, batch_fields
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.launch.targets import Target
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.throughput import rated_tflops

@@ -36,7 +36,7 @@ def report(name: str, tokenizer: str, length: int, pairs: int) -> None:
 
     config = blankverse.load_config("fim-tiny", [f"data.tokenizer={tokenizer}", f"data.seq_len={length}"])
     inputs = open_inputs(Objective.of(config), None)
-    windows, host, own = inputs.loader.train_rows[""], inputs.host, inputs.tokenizer.continuing
+    windows, host, own = inputs.loader.train_rows[""], inputs.host, inputs.tokenizer.without_prefix_space
     rows = windows.read(np.linspace(0, len(windows) - 1, ROWS, dtype=int), np.arange(ROWS), 0)
     with mock.patch.object(own, "encode_all", wraps=own.encode_all) as encode:
         dropped = host.make_batch(rows).counters["dropped_tokens"] / rows.is_text.sum()

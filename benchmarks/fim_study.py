@@ -32,8 +32,8 @@ def main() -> None:
     sizes = np.array([len(one.middle) for one in parts])
     contexts = {
         "the prefix": [np.concatenate([start, one.prefix, one.middle]) for one in parts],
-        "PSM": [np.concatenate([start, *fim.arranged(one._replace(layout="psm"))]) for one in parts],
-        "SPM": [np.concatenate([start, *fim.arranged(one._replace(layout="joined"))]) for one in parts],
+        "PSM": [np.concatenate([start, *fim.arrange(one._replace(layout="psm"))]) for one in parts],
+        "SPM": [np.concatenate([start, *fim.arrange(one._replace(layout="joined"))]) for one in parts],
     }
     print(f"{len(parts):,} middles of {sizes.sum():,} tokens, from {len(windows):,} windows. Nats a token:\n")
     print(f"| FIM rate | Left to right | {' | '.join(f'Middles, given {name}' for name in contexts)} |\n{'|---' * 5}|")

@@ -89,7 +89,7 @@ def collators(store: Path, folder: Path) -> Iterator[Callable[[], int]]:
     import transformers
 
     from blankverse.data_pipeline.stores.folders import Folder
-    from blankverse.data_pipeline.stores.prepared import Manifest
+    from blankverse.data_pipeline.stores.manifest import Manifest
     from blankverse.huggingface.tokenizer import convert_tokenizer
 
     manifest = Manifest.find(Folder(str(store)))

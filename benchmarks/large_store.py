@@ -26,9 +26,9 @@ def make_stores(folder: Path, megatron: bool) -> None:
     import numpy as np
 
     from blankverse.data_pipeline.stores.folders import Folder
-    from blankverse.data_pipeline.stores.prepared import PARTS as PARTS_FOLDER
-    from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, part_name
-    from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+    from blankverse.data_pipeline.stores.manifest import PARTS as PARTS_FOLDER
+    from blankverse.data_pipeline.stores.manifest import Manifest, PartWriter, StoreContents, part_name
+    from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 
     rng, tokenizer = np.random.default_rng(0), read_tokenizer(folder / "tokenizer")
     cuts = np.sort(rng.choice(TOKENS - 1, DOCUMENTS - 1, replace=False) + 1)
@@ -44,7 +44,7 @@ def make_stores(folder: Path, megatron: bool) -> None:
                 f"{folder}/small/{part_name(0, 0)}{suffix}"
             )
     receipts = [dataclasses.replace(receipt, index=index) for index in range(PARTS)]
-    whole = Contents(PARTS * DOCUMENTS, PARTS * TOKENS)
+    whole = StoreContents(PARTS * DOCUMENTS, PARTS * TOKENS)
     Manifest(Folder(f"{folder}/large"), "large", len(tokenizer), whole).write(receipts, tokenizer)
     if not megatron:
         return

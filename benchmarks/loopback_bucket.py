@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 from blankverse.data_pipeline.stores.folders import MEMORY, Folder
-from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, part_name
+from blankverse.data_pipeline.stores.manifest import Manifest, PartWriter, StoreContents, part_name
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 
@@ -42,7 +42,9 @@ class Bucket(ThreadingHTTPServer):
         part = PartWriter(vocab_size)
         part.add(np.split(ids, starts[1:]), sentence_starts)
         receipt, one = part.write(folder, 0, 0, is_last=True), part.contents
-        whole = Contents(parts * one.documents, parts * one.tokens, digest=one.digest, sentences=parts * one.sentences)
+        whole = StoreContents(
+            parts * one.documents, parts * one.tokens, digest=one.digest, sentences=parts * one.sentences
+        )
         manifest = Manifest(folder, "inputs", vocab_size, whole)
         with mock.patch.object(Manifest, "_checked"):  # The other parts exist only when they are served.
             manifest.write([dataclasses.replace(receipt, index=index) for index in range(parts)], tokenizer)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from blankverse.data_pipeline.sentences import DocumentEncoder, SentenceFinder
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 
 
 def main(file: str, *names: str) -> None:

@@ -37,7 +37,7 @@ def format_number(count: float) -> str:
 
 
 @contextlib.contextmanager
-def unlogged() -> Iterator[None]:
+def suppress_logging() -> Iterator[None]:
     """For work that is done again later, and speaks then."""
     logging.disable(logging.WARNING)
     try:

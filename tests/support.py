@@ -23,8 +23,8 @@ from blankverse.configs.data import UNNAMED, DataConfig
 from blankverse.data_pipeline.batches import batch_fields, finish_batch
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
-from blankverse.data_pipeline.stores.prepared import store_in_memory
-from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
+from blankverse.data_pipeline.stores.manifest import store_in_memory
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import PieceProto, SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import is_fim_token
 from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.objectives import registry
@@ -123,9 +123,9 @@ def word_tokenizer(special=(), pad="<pad>"):
     proto.trainer_spec.pad_piece = pad or "<none>"
     for index in range(WORDS):
         proto.pieces.add(piece=chr(0x4E00 + index) if is_cut else f"▁w{index}", score=-index)
-    proto.pieces.add(piece="<unk>", type=Piece.UNKNOWN)
+    proto.pieces.add(piece="<unk>", type=PieceProto.UNKNOWN)
     for text in dict.fromkeys(["</s>", pad or "</s>"]):
-        proto.pieces.add(piece=text, type=Piece.CONTROL)
+        proto.pieces.add(piece=text, type=PieceProto.CONTROL)
     return SentencePieceTokenizer(proto.SerializeToString()).with_special(special)
 
 

@@ -19,9 +19,9 @@ from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.loader import evaluation_batches
 from blankverse.data_pipeline.locating import locate, locate_text
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
-from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.sampling.stream import Stream
+from blankverse.data_pipeline.sampling.windows import Windows
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import UserError
 from blankverse.evaluation.likelihood import as_likelihood
 from blankverse.evaluation.text import read_text

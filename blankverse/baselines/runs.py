@@ -17,10 +17,10 @@ from blankverse.configs.data import UNNAMED
 from blankverse.configs.defaults import with_stored_defaults
 from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.holdout import Split, count_tokens, split_sources
-from blankverse.data_pipeline.mixture import BranchPoint, TokenRanges
+from blankverse.data_pipeline.sampling.holdout import SourceSplit, count_tokens, split_sources
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, TokenRanges
+from blankverse.data_pipeline.sampling.stream import Stream
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.trainer.inputs import open_stores
 from blankverse.trainer.loggers import check_loggers
@@ -64,7 +64,7 @@ class Run:
     earlier: RunMetadata | None
     tokenizer: Tokenizer
     stores: Mapping[str, TokenStore]
-    split: Split
+    split: SourceSplit
     origin: BranchPoint
 
     @classmethod

@@ -13,9 +13,9 @@ from blankverse.checkpoint.checksums import Checksums
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import validate
-from blankverse.data_pipeline.mixture import BranchPoint
-from blankverse.data_pipeline.order import Order
-from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
+from blankverse.data_pipeline.sampling.mixture import BranchPoint
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
+from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import check_version
 
@@ -100,9 +100,9 @@ def _origin_of(stored: dict[str, Any]) -> BranchPoint:
     origin = stored["origin"]
     if stored["format_version"] == 1:
         # Version 1 had only the full shuffle. A source that a branch dropped has a cursor in that order too.
-        orders = dict.fromkeys([*origin["cursors"], *stored["sources"].values()], Order())
+        orders = dict.fromkeys([*origin["cursors"], *stored["sources"].values()], RowOrder())
     else:
-        orders = {key: Order(**order) for key, order in origin["orders"].items()}
+        orders = {key: RowOrder(**order) for key, order in origin["orders"].items()}
     holdouts = {key: list(map(tuple, ranges)) for key, ranges in origin.get("holdouts", {}).items()}
     # A record with no ranges holds out the end of each source.
     began = [":".join(key.split(":")[:2]) for key in [*origin["cursors"], *stored["sources"].values()]]

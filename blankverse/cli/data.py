@@ -54,13 +54,11 @@ def train_tokenizer(
     if short := [text for text in special or () if len(text) < 2 or len(text.split()) != 1]:
         raise UserError(f"--special {short[0]!r} is not a token. Give two or more characters and no space.")
     from blankverse.data_pipeline.locating import locate_text
-    from blankverse.data_pipeline.tokenizers.making import make_tokenizer
-    from blankverse.data_pipeline.tokenizers.sampling import sample_passages
-    from blankverse.data_pipeline.tokenizers.training import check_room
+    from blankverse.data_pipeline.tokenizers.trainer import check_vocab_size, make_tokenizer, sample_passages
 
     wanted = [*(special or ()), *all_special_tokens()]
     if new.has_subwords:
-        check_room(vocab_size, wanted, cast(Subwords, kind))
+        check_vocab_size(vocab_size, wanted, cast(Subwords, kind))
     with logged(as_json), staged_folder(out.resolve(), "--out") as draft:
         corpus = locate_text(settings)
         passages = sample_passages([corpus], vocab_size, sample if new.has_subwords else _SAMPLE_FOR_THE_REPORT)
@@ -125,7 +123,7 @@ def prepare(
     from blankverse.data_pipeline.locating import locate_text
     from blankverse.data_pipeline.preparation import Preparation, Shard
     from blankverse.data_pipeline.stores.folders import Folder
-    from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+    from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 
     with logged(as_json):
         folder, corpus = Folder(out), locate_text(settings)

@@ -62,9 +62,9 @@ def finish_batch(maker: BatchMaker, rows: RawRows) -> HostBatch:
             raise TypeError(
                 f"{type(maker).__name__} declares field {name!r} as {declared.get(name)} but made {made.get(name)}"
             )
-    return with_row_fields(batch, rows.uniform, rows.sources)
+    return add_row_fields(batch, rows.uniform, rows.sources)
 
 
-def with_row_fields(batch: HostBatch, uniform: Callable[[str, int], np.ndarray], sources: np.ndarray) -> HostBatch:
+def add_row_fields(batch: HostBatch, uniform: Callable[[str, int], np.ndarray], sources: np.ndarray) -> HostBatch:
     keys = (uniform(ROW_KEYS, 2) * 2**32).astype(np.uint32)
     return HostBatch(batch.arrays | {ROW_KEYS: keys, ROW_SOURCES: sources}, batch.counters)

@@ -4,17 +4,20 @@ import contextlib
 import errno
 import logging
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder
-from blankverse.data_pipeline.stores.prepared import Manifest
-from blankverse.data_pipeline.tokenizers.making import make_tokenizer
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.stores.manifest import Manifest
+from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import make_tokenizer
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash, names_in, staged_folder
 
@@ -69,3 +72,23 @@ def find_store(shelf: Path, source_key: str) -> Manifest | None:
 def has_source(manifest: Manifest, source_key: str) -> bool:
     fingerprint, _, *sentences = source_key.split(":")
     return manifest.contents.fingerprint == fingerprint and sentences in ([], [str(manifest.contents.sentences)])
+
+
+def open_with_repair(manifest: Manifest, find_corpus: Callable[[], Corpus], tokenizer: Tokenizer) -> TokenStore:
+    """Open a store that was prepared from text. A read that meets damage rebuilds the part, and goes on."""
+    lock = threading.Lock()
+
+    def repair(damage: DamagedStoreError) -> None:
+        with lock:
+            # The files are listed afresh, since text that has changed must not enter the store under its old name.
+            preparation = Preparation(find_corpus(), tokenizer)
+            if preparation.inputs == manifest.inputs:
+                logger.info("%s. Rebuilding it from the text", damage.finding)
+                if preparation.run(manifest.folder, overwrite=True).contents == manifest.contents:
+                    return
+        raise UserError(
+            f"{damage.finding}. It cannot be rebuilt, since the text has changed. Restore the text, and run the same "
+            "command again."
+        )
+
+    return replace(manifest, folder=Folder(manifest.folder.location, repair)).open()

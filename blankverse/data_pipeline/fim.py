@@ -7,7 +7,7 @@ in as ids. `prepare` does this to whole documents, and the `fim` objective to wh
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,15 +15,14 @@ from jaxtyping import Float, Int
 from blankverse.configs.effects import unless
 from blankverse.configs.settings import Settings, Share
 from blankverse.data_pipeline.readers.long_text import Document, chunks_of
-from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
-from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS, Ids, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_TOKENS, Ids, Tokenizer, encode_chunked
 from blankverse.errors import UserError
 
 SpmLayout = Literal["joined", "split"]
 FimFamily = Literal["starcoder", "code-llama", "deepseek", "qwen"]
 Layout = Literal["psm", SpmLayout]
 
-DRAWS = 4
+DRAWS_PER_TEXT = 4
 """For each text: whether it is rearranged, its order, and its two cuts."""
 
 _AWKWARD = "if Ab_c:\r\n\t  return  x \n\n"
@@ -43,10 +42,10 @@ class FimSettings(Settings):
 
     @property
     def sentinels(self) -> tuple[str, ...]:
-        return () if self.fim_rate is None else FIM_SPELLINGS[self.fim_tokens]
+        return () if self.fim_rate is None else FIM_TOKENS[self.fim_tokens]
 
 
-class Parts(NamedTuple):
+class FimParts(NamedTuple):
     prefix: Ids
     middle: Ids
     suffix: Ids
@@ -60,34 +59,33 @@ class Fim:
         if None in sentinels:
             raise UserError("the tokenizer has no FIM tokens. Start a run that adds them, with model.init_from.")
         self._sentinels = np.array(sentinels, np.int32)[:, None]
-        self.own_end = np.array([] if end is None else [end], np.int32)
+        self.end_ids = np.array([] if end is None else [end], np.int32)
         """The token that ends a middle, unless that is EOS."""
 
-    def checked(self) -> Self:
-        if (spelt := self._spelt(self._tokenizer.continuing.encode(_AWKWARD))) != _AWKWARD:
+    def check_tokenizer(self) -> None:
+        if (spelt := self._spelt(self._tokenizer.without_prefix_space.encode(_AWKWARD))) != _AWKWARD:
             raise UserError(
                 f"FIM needs a tokenizer that keeps every character, and this one turns {_AWKWARD!r} into "
                 f"{spelt!r}. Use another; `blankverse tokenizer train` makes one."
             )
-        return self
 
-    def cut(self, texts: Sequence[str], draws: Float[np.ndarray, "texts 4"]) -> list[Parts]:
+    def cut(self, texts: Sequence[str], draws: Float[np.ndarray, "texts 4"]) -> list[FimParts]:
         """No part gains a space, so that their tokens spell the text."""
         sizes = np.fromiter(map(len, texts), np.int64, len(texts))
         cuts, layouts = self._chosen(sizes, draws)
         parts = [part for text, (a, b) in zip(texts, cuts, strict=True) for part in (text[:a], text[a:b], text[b:])]
-        ids = self._tokenizer.continuing.encode_all(parts)
-        return list(map(Parts, ids[::3], ids[1::3], ids[2::3], layouts))
+        ids = self._tokenizer.without_prefix_space.encode_all(parts)
+        return list(map(FimParts, ids[::3], ids[1::3], ids[2::3], layouts))
 
-    def arranged(self, parts: Parts) -> list[Ids]:
+    def arrange(self, parts: FimParts) -> list[Ids]:
         """All but the end token. The middle is last."""
         return self._in_order(*parts)
 
     def prompt(self, prefix: str, suffix: str) -> Ids:
         """What comes before a middle: in PSM order, unless training had none of that."""
         layout: Layout = "psm" if self._settings.spm_share < 1 else self._settings.spm_layout
-        before, after = self._tokenizer.encode(prefix), self._tokenizer.continuing.encode(suffix)
-        return np.concatenate(self.arranged(Parts(before, before[:0], after, layout)))
+        before, after = self._tokenizer.encode(prefix), self._tokenizer.without_prefix_space.encode(suffix)
+        return np.concatenate(self.arrange(FimParts(before, before[:0], after, layout)))
 
     def encode_documents(self, texts: Sequence[str]) -> list[Ids]:
         """A document's draws are a hash of its text, so they do not depend on the machine or the part that has it."""
@@ -97,7 +95,7 @@ class Fim:
         leads = {is_spaced: self._lead(" " * is_spaced + "a") for is_spaced in (False, True)}
         chosen = [leads[text.startswith(" ")] + text for text, cut in zip(texts, is_cut, strict=True) if cut]
         parts = iter(self.cut(chosen, draws[is_cut]))
-        return [np.concatenate([*self.arranged(next(parts)), self.own_end]) if cut else next(whole) for cut in is_cut]
+        return [np.concatenate([*self.arrange(next(parts)), self.end_ids]) if cut else next(whole) for cut in is_cut]
 
     def encode_in_blocks(self, document: Document) -> Iterator[Ids]:
         """Yield the ids that `encode_documents` gives one document, in bounded memory."""
@@ -114,10 +112,10 @@ class Fim:
         for part in self._in_order(range(first), range(first, second), range(second, size), layout):
             if isinstance(part, range):
                 chunks = _characters_in(part, itertools.chain([lead], chunks_of(document)))
-                yield from (ids for ids, _ in encode_chunked(self._tokenizer.continuing, [chunks]))
+                yield from (ids for ids, _ in encode_chunked(self._tokenizer.without_prefix_space, [chunks]))
             else:
                 yield part
-        yield self.own_end
+        yield self.end_ids
 
     def _chosen(
         self, sizes: Int[np.ndarray, " texts"], draws: Float[np.ndarray, "texts 4"]
@@ -144,7 +142,7 @@ class Fim:
 
 
 def _draws_from(digests: Iterable[bytes]) -> Float[np.ndarray, "texts 4"]:
-    return (np.frombuffer(b"".join(digests), "<u8").reshape(-1, DRAWS) >> 11) / 2**53
+    return (np.frombuffer(b"".join(digests), "<u8").reshape(-1, DRAWS_PER_TEXT) >> 11) / 2**53
 
 
 def _characters_in(span: range, chunks: Iterable[str]) -> Iterator[str]:

@@ -7,8 +7,9 @@ import functools
 import itertools
 import logging
 import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
 from typing import TypeVar
 
 import grain
@@ -16,24 +17,48 @@ import numpy as np
 
 from blankverse.configs.data import UNNAMED, DataConfig, source_section
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
-from blankverse.data_pipeline.holdout import split_sources
-from blankverse.data_pipeline.kept_batches import KeptBatches
-from blankverse.data_pipeline.mixture import BranchPoint, Mixture, source_key
-from blankverse.data_pipeline.order import Order
-from blankverse.data_pipeline.ranges import Ranges
-from blankverse.data_pipeline.read_ahead import ChunkCache, Demand, ReadAhead
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
+from blankverse.data_pipeline.sampling.holdout import split_sources
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, source_key
+from blankverse.data_pipeline.sampling.read_ahead import ChunkCache, ReadAhead, SourceDemand
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
+from blankverse.data_pipeline.sampling.stream import Ranges, SpanReader, Stream
+from blankverse.data_pipeline.sampling.windows import RowLocations, Windows, read_rows
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.stream import Reader, Stream
-from blankverse.data_pipeline.windows import Places, Windows, read_rows
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
+
+
+class KeptBatches:
+    """Keeps the first batches that fit. Evicting would not help, since they are always read in the same order."""
+
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
+        self._batches: dict[tuple[Hashable, int], HostBatch] = {}
+        self._lock = threading.Lock()
+
+    def keeping(self, key: Hashable, batches: grain.MapDataset) -> grain.MapDataset:
+        """The same batches. Data sets with the same key must be equal."""
+
+        def get(index: int) -> HostBatch:
+            if (kept := self._batches.get((key, index))) is not None:
+                return kept
+            batch: HostBatch = batches[index]
+            size = sum(array.nbytes for array in batch.arrays.values())
+            with self._lock:
+                if size <= self._room:
+                    self._batches[key, index] = batch
+                    self._room -= size
+            return batch
+
+        return grain.MapDataset.range(len(batches)).map(get)
+
 
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
-Rows = slice | np.ndarray
-EVERY_ROW = slice(None)
+RowSelection = slice | np.ndarray
+ALL_ROWS = slice(None)
 
 # The same for every run, so that their validation losses can be compared.
 VALIDATION_SEED = 0
@@ -61,11 +86,11 @@ class RowLoader(ABC):
         return json_hash([sorted(self.fingerprints.items()), sorted(rows.items())])[:16]
 
     @abstractmethod
-    def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
+    def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
         """The batch of an update. Steps count from 1."""
 
     @abstractmethod
-    def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]: ...
+    def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]: ...
 
     @abstractmethod
     def describe(self, name: str) -> str: ...
@@ -80,11 +105,11 @@ class RowLoader(ABC):
     def epochs_after(self, step: int) -> dict[str, float]:
         return {name: rows / len(self.train_rows[name]) for name, rows in self.mixture.cursors_after(step).items()}
 
-    def training(self, first_step: int, last_step: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
+    def training(self, first_step: int, last_step: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
         return grain.MapDataset.range(first_step, last_step + 1).map(functools.partial(self.batch, rows=rows))
 
     @contextlib.contextmanager
-    def prefetched(self, batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
+    def prefetch(self, batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
         """Iterate in order, while other threads build the next batches and `place` them on the devices."""
         options = grain.ReadOptions(num_threads=self._threads, prefetch_buffer_size=2 * self._threads)
         with contextlib.closing(iter(batches.map(place).to_iter_dataset(options))) as iterator:
@@ -121,7 +146,7 @@ class Loader(RowLoader):
             dataclasses.replace(one, rearranged=()) if name in self._legacy else one for name, one in stores.items()
         ]
         self._shape = shape = maker.row_shape
-        self._stream = Stream(TokenStore.joined(read), shape.gap, sentences=shape.sentences)
+        self._stream = Stream(TokenStore.concatenate(read), shape.gap, sentences=shape.sentences)
         self.train_rows: dict[str, Windows] = {}
         self.validation_rows: dict[str, Windows] = {}
         bounds = itertools.pairwise(itertools.accumulate((store.num_tokens for store in read), initial=0))
@@ -137,7 +162,7 @@ class Loader(RowLoader):
             for name, one in self.train_rows.items()
         }
         orders = {
-            self.source_keys[name]: Order.choose(data, len(one), one.stride) for name, one in self.train_rows.items()
+            self.source_keys[name]: RowOrder.choose(data, len(one), one.stride) for name, one in self.train_rows.items()
         } | dict(origin.orders)
         self.orders = {name: orders[key] for name, key in self.source_keys.items()}
         self.mixture = Mixture(data, self.source_keys, batch_size, dataclasses.replace(origin, orders=orders))
@@ -156,11 +181,11 @@ class Loader(RowLoader):
             except UserError as error:
                 raise error if name == UNNAMED else UserError(f"in the data named {name}, {error}") from None
 
-    def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
+    def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
         """The batch of one step, read row by row. `training` gives the same batches with far fewer requests."""
         return self._batch(self._stream, step, rows)
 
-    def training(self, first_step: int, last_step: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
+    def training(self, first_step: int, last_step: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
         cache = ChunkCache(self._data.read_ahead_bytes)
         stages = sorted({first_step, *(step for step in self._data.stages if first_step < step <= last_step)})
         readers = [ReadAhead(self._stream, self._demands(step, rows), cache) for step in stages]
@@ -178,29 +203,31 @@ class Loader(RowLoader):
                 source_section(min(names)) if len(names) == 1 else f"{len(names):,} sources",
             )
 
-    def _batch(self, reader: Reader, step: int, rows: Rows) -> HostBatch:
+    def _batch(self, reader: SpanReader, step: int, rows: RowSelection) -> HostBatch:
         numbers, sources, cursors = self._rows_of(step, rows)
-        places = np.empty((len(Places._fields), len(numbers)), np.int64)
+        places = np.empty((len(RowLocations._fields), len(numbers)), np.int64)
         for windows, order, own in self._by_source(sources):
             indices = order.indices(cursors[own], len(windows), self._seed)
-            places[:, own] = windows.places(indices, cursors[own] // len(windows))
+            places[:, own] = windows.locate(indices, cursors[own] // len(windows))
         nearby = functools.partial(self._nearby, sources, cursors) if self._has_blocks else None
-        raw = read_rows(reader, self._shape, Places(*places), numbers, sources, self._seed, self._trained_slots, nearby)
+        raw = read_rows(
+            reader, self._shape, RowLocations(*places), numbers, sources, self._seed, self._trained_slots, nearby
+        )
         return finish_batch(self._maker, dataclasses.replace(raw, source_names=self.mixture.names))
 
-    def _rows_of(self, step: int, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _rows_of(self, step: int, rows: RowSelection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The number, source and cursor of some of a step's rows. With blocks, the batch is sorted by lane."""
         if not self._has_blocks:
             numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
             return numbers, *self.mixture.locate(numbers)
-        sources, cursors = self.mixture.rows_of(step)
+        sources, cursors = self.mixture.locate_step(step)
         keys = np.empty_like(cursors)
         for windows, order, own in self._by_source(sources):
             keys[own] = order.batch_keys(cursors[own], len(windows))
         chosen = np.argsort(keys, kind="stable")[rows]
-        return self.mixture.numbers_of(step, sources[chosen], cursors[chosen]), sources[chosen], cursors[chosen]
+        return self.mixture.row_numbers(step, sources[chosen], cursors[chosen]), sources[chosen], cursors[chosen]
 
-    def _by_source(self, sources: np.ndarray) -> Iterator[tuple[Windows, Order, np.ndarray]]:
+    def _by_source(self, sources: np.ndarray) -> Iterator[tuple[Windows, RowOrder, np.ndarray]]:
         for source in np.unique(sources):
             name = self.mixture.names[source]
             yield self.train_rows[name], self.orders[name], sources == source
@@ -209,11 +236,11 @@ class Loader(RowLoader):
         starts = np.full(len(rows), -1)
         for windows, order, own in self._by_source(sources[rows]):
             if order.has_blocks:
-                others = order.neighbours(cursors[rows[own]], len(windows), which[own])
-                starts[own] = windows.places(order.indices(others, len(windows), self._seed)).starts
+                others = order.neighbors(cursors[rows[own]], len(windows), which[own])
+                starts[own] = windows.locate(order.indices(others, len(windows), self._seed)).starts
         return starts
 
-    def _demands(self, step: int, rows: Rows) -> list[Demand]:
+    def _demands(self, step: int, rows: RowSelection) -> list[SourceDemand]:
         """What the host that reads `rows` needs of each source, under the weights of that step."""
         positions, weights = np.arange(self.batch_size)[rows], self._data.weights_at(step)
         # A lane's position varies by a few rows, and by more in a mixture, so lanes near an edge reach two hosts.
@@ -224,10 +251,10 @@ class Loader(RowLoader):
             store, order = self.stores[name], self.orders[name]
             token_bytes = store.pair(0).dtype.itemsize + 8 * store.num_documents / store.num_tokens
             row_bytes = windows.stride * (token_bytes + self._shape.sentences / 8)
-            demands.append(Demand(windows, order, weights[name], row_bytes, share * order.lanes))
+            demands.append(SourceDemand(windows, order, weights[name], row_bytes, share * order.lanes))
         return demands
 
-    def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]:
+    def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]:
         sets, positions = {}, np.arange(self.batch_size)[rows].tobytes()
         for name, windows in self.validation_rows.items():
             spread = name not in self._legacy
@@ -263,7 +290,7 @@ def evaluation_batches(
     maker: BatchMaker,
     batch_size: int,
     max_rows: int,
-    rows: Rows = EVERY_ROW,
+    rows: RowSelection = ALL_ROWS,
     draw: int = 0,
     *,
     spread: bool = False,

@@ -13,8 +13,8 @@ from blankverse.data_pipeline.readers.corpus import Corpus, name_left_out
 from blankverse.data_pipeline.readers.faults import Options
 from blankverse.data_pipeline.readers.listing import InputFile, is_url, list_files
 from blankverse.data_pipeline.selection import holding_tokens, read_manifest, regroup_expanded_glob, select_files
+from blankverse.data_pipeline.stores.manifest import MANIFEST, Manifest
 from blankverse.data_pipeline.stores.megatron import open_megatron
-from blankverse.data_pipeline.stores.prepared import MANIFEST, Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Tokenizer
 from blankverse.errors import UserError
@@ -56,7 +56,7 @@ class Tokenized:
             return entry.open()
 
         with ThreadPoolExecutor(16) as pool:
-            return TokenStore.joined(list(pool.map(open_one, self.entries)))
+            return TokenStore.concatenate(list(pool.map(open_one, self.entries)))
 
 
 def locate(settings: FilesConfig, section: str | None, given: Collection[str] = ()) -> Corpus | Tokenized:

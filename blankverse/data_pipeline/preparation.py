@@ -7,9 +7,11 @@ second try keeps what the first finished, and a changed file or tokenizer can ne
 
 import collections
 import contextlib
+import glob
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,17 +24,69 @@ from blankverse.data_pipeline.readers.long_text import LONGEST_STRING, Document,
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.sentences import DocumentEncoder, Encoded
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.inventory import (
-    Receipts,
-    delete_unused,
-    is_intact,
-    list_store_files,
-    read_receipts,
+from blankverse.data_pipeline.stores.manifest import (
+    MANIFEST,
+    NAMING_VERSION,
+    PARTS,
+    Manifest,
+    PartMetadata,
+    PartWriter,
+    StoreContents,
+    part_name,
 )
-from blankverse.data_pipeline.stores.prepared import NAMING_VERSION, PARTS, Contents, Manifest, PartMetadata, PartWriter
-from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer, in_batches
+from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer, batch_texts
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
+
+FinishedParts = Mapping[tuple[int, int], PartMetadata]
+
+_PART = rf"{PARTS}/[0-9a-f]{{16}}-\d{{6,}}"
+_RECEIPT = re.compile(rf"{_PART}\.json")
+_OWN_FILE = re.compile(
+    rf"{_PART}\.(bin|idx|sentences|checksums|json)|{PARTS}/([0-9a-f]{{24}}\.(table|tokenizer)|shards-[0-9a-f]{{24}}\.begun)"
+)
+
+
+def list_store_files(folder: Folder) -> list[str]:
+    """List the store's files but its manifest. Refuse a folder that holds other files and no store."""
+    if folder.is_remote and glob.has_magic(folder.location):
+        raise UserError(f"data.files would read {folder.location} as a glob. Choose an --out with no *, ? or [.")
+    names = folder.names()
+    own = [name for name in names if _OWN_FILE.fullmatch(name)]
+    others = [name for name in names if not name.startswith(".") and "/." not in name]
+    if others and not own and not (others == [MANIFEST] and _has_manifest(folder)):
+        raise UserError(f"{folder.location} is not a token store: it holds {min(others)}. Choose another --out.")
+    return own
+
+
+def _has_manifest(folder: Folder) -> bool:
+    with contextlib.suppress(UserError):
+        return Manifest.find(folder) is not None
+    return False
+
+
+def read_finished_parts(folder: Folder, names: Sequence[str], known: FinishedParts) -> FinishedParts:
+    """Add the other finished parts' receipts to `known`. A part with a lost file or a bad receipt is unfinished."""
+    receipts, present = dict(known), set(names)
+    unread = sorted({name for name in names if _RECEIPT.fullmatch(name)} - {f"{part_name(*key)}.json" for key in known})
+    for content in folder.read_all(unread):
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            receipt = PartMetadata.from_bytes(content or b"")
+            if present.issuperset(receipt.files):
+                receipts[receipt.group, receipt.index] = receipt
+    return receipts
+
+
+def is_intact(folder: Folder, receipt: PartMetadata) -> bool:
+    """Read a whole part and compare it with its checksums. A part of version 1 has none, and does not pass."""
+    return receipt.crcs is not None and list(map(folder.crc, receipt.files)) == receipt.crcs
+
+
+def delete_unused(manifest: Manifest, receipts: Sequence[PartMetadata], names: Sequence[str]) -> None:
+    """Delete those of a store's files that an earlier store, or an earlier try at other inputs, has left."""
+    used = {part_name(one.group, one.index) for one in receipts} | {f"{PARTS}/{manifest.inputs}"}
+    manifest.folder.delete([name for name in names if name.rpartition(".")[0] not in used])
+
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +104,7 @@ class Shard(NamedTuple):
     machines: int
 
 
-EVERYTHING = Shard(0, 1)
+SINGLE_SHARD = Shard(0, 1)
 
 
 @dataclass(frozen=True)
@@ -63,8 +117,8 @@ class _Group:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    contents: Contents
+class PreparationResult:
+    contents: StoreContents
     """Of the parts that are finished, by any machine."""
     manifest: Manifest | None
     """None while other machines have parts to finish."""
@@ -74,7 +128,9 @@ class Preparation:
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, fim: FimSettings | None = None) -> None:
         self._corpus, self._tokenizer = corpus, tokenizer if fim is None else tokenizer.with_special(fim.sentinels)
         self._fim = None if fim is None else fim.model_dump(mode="json")
-        rearranger = None if fim is None else Fim(fim, self._tokenizer).checked()
+        rearranger = None if fim is None else Fim(fim, self._tokenizer)
+        if rearranger is not None:
+            rearranger.check_tokenizer()
         sentences = corpus.options.settings.sentences
         self._encode = DocumentEncoder(self._tokenizer, sentences, rearranger, is_code=corpus.is_code)
         recipe: list[object] = [
@@ -88,7 +144,7 @@ class Preparation:
         self._size = sum(group.size for group in self._groups)
         self.inputs = json_hash([group.key for group in self._groups])[:24]
 
-    def run(self, folder: Folder, shard: Shard = EVERYTHING, *, overwrite: bool = False) -> Outcome:
+    def run(self, folder: Folder, shard: Shard = SINGLE_SHARD, *, overwrite: bool = False) -> PreparationResult:
         """Make this shard's missing parts, and the manifest if they were the last. An old store lasts until then."""
         names = list_store_files(folder)
         old = None if overwrite else Manifest.find(folder)
@@ -97,7 +153,7 @@ class Preparation:
                 f"{folder.location} holds a store of other files, options or another tokenizer, or the files have "
                 "changed since, or an earlier release made it. Choose another --out, or pass --overwrite."
             )
-        done = read_receipts(folder, names, {})
+        done = read_finished_parts(folder, names, {})
         if overwrite:
             done = self._without_damaged(folder, shard, done)
         groups = [group for group in self._groups if self._has_work(group, shard, done)]
@@ -108,10 +164,10 @@ class Preparation:
                 logger.info("Going on from %s finished part(s)", f"{kept:,}")
             self._make_parts(groups, folder, shard, done)
             names = list_store_files(folder)
-            done = read_receipts(folder, names, done)
+            done = read_finished_parts(folder, names, done)
         return self._finish(folder, names, done, None if groups else old)
 
-    def _without_damaged(self, folder: Folder, shard: Shard, done: Receipts) -> Receipts:
+    def _without_damaged(self, folder: Folder, shard: Shard, done: FinishedParts) -> FinishedParts:
         """Verify this shard's finished parts, and leave out those that fail, so that they are made again."""
         groups = {group.key: group for group in self._groups}
 
@@ -152,11 +208,11 @@ class Preparation:
         position = group.start + (index * GOLDEN_RATIO % 2**64 * group.size >> 64)
         return position * machines // self._size
 
-    def _has_work(self, group: _Group, shard: Shard, done: Receipts) -> bool:
+    def _has_work(self, group: _Group, shard: Shard, done: FinishedParts) -> bool:
         first, last = (at * shard.machines // self._size for at in (group.start, group.start + group.size - 1))
         return first <= shard.number <= last and not _is_whole(group, done)
 
-    def _make_parts(self, groups: list[_Group], folder: Folder, shard: Shard, done: Receipts) -> None:
+    def _make_parts(self, groups: list[_Group], folder: Folder, shard: Shard, done: FinishedParts) -> None:
         tally, files = ReadStats(), sum(len(group.corpus.formats) for group in groups)
         progress = ReadingProgress(f"Tokenizing {files:,} file(s)", sum(group.corpus.size for group in groups))
         # Two calls are under way while the next batch is read, so the tokenizer's threads never wait for Python.
@@ -170,7 +226,7 @@ class Preparation:
                         collections.deque(batches, maxlen=0)
                     else:
                         part = self._tokenized(batches, pool.submit)
-                        part.contents.add(Contents(0, 0, texts.bytes, tally.dropped, tally.text_fields))
+                        part.contents.add(StoreContents(0, 0, texts.bytes, tally.dropped, tally.text_fields))
                         if len(self._groups) == 1 and not index and not part.contents.documents and texts.is_last:
                             raise self._corpus.emptiness(part.contents.dropped)  # Before anything is written.
                         part.write(folder, group.key, index, is_last=texts.is_last)
@@ -197,14 +253,16 @@ class Preparation:
         collect()
         return part
 
-    def _finish(self, folder: Folder, names: list[str], done: Receipts, current: Manifest | None) -> Outcome:
-        receipts, contents = [receipt for group in self._groups for receipt in _finished(group, done)], Contents()
+    def _finish(
+        self, folder: Folder, names: list[str], done: FinishedParts, current: Manifest | None
+    ) -> PreparationResult:
+        receipts, contents = [receipt for group in self._groups for receipt in _finished(group, done)], StoreContents()
         for receipt in receipts:
             contents.add(receipt.contents)
         if not all(_is_whole(group, done) for group in self._groups):
             if sum(name.endswith(_MARKER) for name in names) > 1:
                 self._join_shards(folder, names, overwrite=False)  # They began at the same moment.
-            return Outcome(contents, None)
+            return PreparationResult(contents, None)
         manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents, self._fim)
         if not contents.documents:
             raise self._corpus.emptiness(contents.dropped)
@@ -218,7 +276,7 @@ class Preparation:
             logger.info("Text field: %s", ", ".join(sorted(contents.text_fields)))
         if left_out := describe_dropped(contents.dropped):
             logger.info("Left out: %s", left_out)
-        return Outcome(contents, manifest)
+        return PreparationResult(contents, manifest)
 
 
 class _PartTexts:
@@ -245,10 +303,10 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[str] | Document]:
         if is_long:
             yield from group
         else:
-            yield from in_batches(map(str, group))
+            yield from batch_texts(map(str, group))
 
 
-def _finished(group: _Group, done: Receipts) -> list[PartMetadata]:
+def _finished(group: _Group, done: FinishedParts) -> list[PartMetadata]:
     """Up to the first that is missing."""
     receipts: list[PartMetadata] = []
     while receipt := done.get((group.key, len(receipts))):
@@ -256,5 +314,5 @@ def _finished(group: _Group, done: Receipts) -> list[PartMetadata]:
     return receipts
 
 
-def _is_whole(group: _Group, done: Receipts) -> bool:
+def _is_whole(group: _Group, done: FinishedParts) -> bool:
     return any(receipt.is_last for receipt in _finished(group, done))

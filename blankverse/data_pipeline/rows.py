@@ -28,7 +28,7 @@ class RowShape:
     """With sentences: up to this many tokens move to the next row to keep theirs whole. Rows keep room for them."""
 
 
-class Texts(NamedTuple):
+class TextRuns(NamedTuple):
     """Runs of tokens, in order of row and column."""
 
     rows: Int[np.ndarray, " texts"]
@@ -86,7 +86,7 @@ class RawRows:
     def is_text(self) -> Bool[np.ndarray, "rows width"]:
         return self.tokens != NO_TOKEN
 
-    def texts(self) -> Texts:
+    def texts(self) -> TextRuns:
         """The part of each document that lies in each row."""
         # An empty column at each side keeps the edges of one row from running into the next.
         numbered = np.pad(self.segments * self.is_text, ((0, 0), (1, 1)))
@@ -94,7 +94,7 @@ class RawRows:
         edges = np.flatnonzero(flat[1:] != flat[:-1]) + 1
         opens = np.flatnonzero(flat[edges])
         rows, columns = np.divmod(edges[opens], numbered.shape[1])
-        return Texts(rows, columns - 1, edges[opens + 1] - edges[opens])
+        return TextRuns(rows, columns - 1, edges[opens + 1] - edges[opens])
 
     def repeating(self, epochs: int) -> "RawRows":
         """The same rows, with draws that come round again after that many epochs."""

@@ -13,7 +13,7 @@ from blankverse.data_pipeline.readers.formats import BINARY, LEFT_OUT, OUTPUT, f
 from blankverse.data_pipeline.readers.listing import InputFile, exists
 from blankverse.data_pipeline.readers.outputs import output_containing
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest
+from blankverse.data_pipeline.stores.manifest import MANIFEST, PARTS, Manifest
 from blankverse.errors import UserError
 
 _HIGHEST_COMPRESSION = 100

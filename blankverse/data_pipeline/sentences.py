@@ -17,11 +17,10 @@ from jaxtyping import Bool, Int
 from blankverse.configs.data import Sentences
 from blankverse.data_pipeline.fim import Fim
 from blankverse.data_pipeline.readers.long_text import Document, chunks_of, stripped
-from blankverse.data_pipeline.tokenizers.chunking import encode_chunked
-from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer, encode_chunked
 from blankverse.data_pipeline.tokenizers.words import Words
 
-Marks = Bool[np.ndarray, " tokens"]
+TokenMask = Bool[np.ndarray, " tokens"]
 Places = Int[np.ndarray, " places"]
 Verdicts = Bool[np.ndarray, " places"]
 Runs = Int[np.ndarray, "places length"]
@@ -49,7 +48,7 @@ _BLOCK_TOKENS, _MARGIN_TOKENS = 2**18, 2 * _CASE_WINDOW
 
 class Encoded(NamedTuple):
     documents: list[Ids]
-    sentence_starts: Marks
+    sentence_starts: TokenMask
     """Of all the documents, end to end."""
 
 
@@ -71,12 +70,12 @@ class DocumentEncoder:
         documents = self._encode_all(texts)
         return Encoded(documents, self._finder.starts(documents))
 
-    def in_blocks(self, document: Document) -> Iterator[tuple[Ids, Marks]]:
+    def in_blocks(self, document: Document) -> Iterator[tuple[Ids, TokenMask]]:
         """Yield the ids and sentence starts of one document, in bounded memory however long it is."""
         if self._fim is not None:
             return self._finder.in_blocks(self._fim.encode_in_blocks(document))
         if self._by_line:
-            lines = _lines(document, self._tokenizer.space_before_a_word)
+            lines = _lines(document, self._tokenizer.word_prefix)
             return ((ids, np.arange(len(ids)) < is_first) for ids, is_first in encode_chunked(self._tokenizer, lines))
         return self._finder.in_blocks(ids for ids, _ in encode_chunked(self._tokenizer, [chunks_of(document)]))
 
@@ -87,10 +86,10 @@ class DocumentEncoder:
     def _from_lines(self, texts: Sequence[str]) -> Encoded:
         """The line breaks are layout, and become spaces."""
         lines = [[line.strip() for line in text.split("\n") if line.strip()] for text in texts]
-        space = self._tokenizer.space_before_a_word
+        space = self._tokenizer.word_prefix
         sentences = self._tokenizer.encode_all([space * bool(at) + one for own in lines for at, one in enumerate(own)])
         remaining = iter(sentences)
-        return Encoded([_joined([next(remaining) for _ in own]) for own in lines], first_tokens(sentences))
+        return Encoded([_joined([next(remaining) for _ in own]) for own in lines], mark_first_tokens(sentences))
 
 
 class SentenceFinder:
@@ -101,7 +100,7 @@ class SentenceFinder:
     """
 
     def __init__(self, tokenizer: Tokenizer, *, is_code: bool = False) -> None:
-        spellings, self._words, self._is_code = tokenizer.spellings, Words(tokenizer), is_code
+        spellings, self._words, self._is_code = tokenizer.token_texts, Words(tokenizer), is_code
         bare = [text.strip() for text in spellings]
         has_capitals = not np.array_equal(tokenizer.encode("The"), tokenizer.encode("the"))
         self._ends = np.array([_ENDING.search(text) is not None for text in spellings])
@@ -129,9 +128,9 @@ class SentenceFinder:
         self._titles = self._keys(tokenizer, [f"{word}." for word in words])
         self._lower_titles = self._keys(tokenizer, [word.lower() + stop for word in words for stop in (".", " .")])
 
-    def starts(self, documents: Sequence[Ids]) -> Marks:
+    def starts(self, documents: Sequence[Ids]) -> TokenMask:
         """No rule looks across a document's edge, or a store would depend on how its documents were batched."""
-        ids, starts = _joined(documents), first_tokens(documents)
+        ids, starts = _joined(documents), mark_first_tokens(documents)
         edges = np.append(np.flatnonzero(starts), len(ids))
         # Where the text goes on after each token, past any spaces and closing marks.
         trails = self._trails.take(ids)
@@ -163,7 +162,7 @@ class SentenceFinder:
         starts[found - self._is_space[ids[found - 1]]] = True
         return starts
 
-    def in_blocks(self, parts: Iterable[Ids]) -> Iterator[tuple[Ids, Marks]]:
+    def in_blocks(self, parts: Iterable[Ids]) -> Iterator[tuple[Ids, TokenMask]]:
         """Do what `starts` does for one document that arrives in parts. Each block is judged with a margin round it."""
         held, margin = _joined([]), 0
         for part in parts:
@@ -173,7 +172,7 @@ class SentenceFinder:
                 held, margin = held[stop - _MARGIN_TOKENS :], _MARGIN_TOKENS
         yield held[margin:], self.starts([held])[margin:]
 
-    def _stop_tokens(self, ids: Ids, starts: Marks) -> tuple[Marks, Marks]:
+    def _stop_tokens(self, ids: Ids, starts: TokenMask) -> tuple[TokenMask, TokenMask]:
         """Mark the tokens that end in a stop, and those whose stop needs no space. A stop's bytes may span three."""
         ends, needs_no_space = self._ends.take(ids), self._needs_no_space.take(ids)
         places = np.flatnonzero(self._is_fragment.take(ids) & ~starts)
@@ -185,7 +184,9 @@ class SentenceFinder:
         needs_no_space[places] = np.isin(tails, _STOP_CODES[-len(_WIDE_STOPS) :])
         return ends, needs_no_space
 
-    def _is_uncased(self, ids: Ids, edges: Places, opens: Marks, openings: Places, after_points: Verdicts) -> Verdicts:
+    def _is_uncased(
+        self, ids: Ids, edges: Places, opens: TokenMask, openings: Places, after_points: Verdicts
+    ) -> Verdicts:
         """For each possible start of a sentence, whether the text round it begins sentences with small letters.
 
         Lower-cased text has no capitalised word, though it may have placeholders such as N. Truecased and informal
@@ -216,7 +217,7 @@ class SentenceFinder:
     def _keys(self, tokenizer: Tokenizer, words: Sequence[str]) -> list[list[int]]:
         """Hash the tokens of some words, grouped by their number. A word has other tokens after a bracket."""
         lead = len(tokenizer.encode("("))
-        encoded = tokenizer.encode_all([tokenizer.space_before_a_word + word for word in words])
+        encoded = tokenizer.encode_all([tokenizer.word_prefix + word for word in words])
         encoded += [ids[lead:] for ids in tokenizer.encode_all([f"({word}" for word in words])]
         return [
             [self._key(ids[None])[0] for ids in encoded if len(ids) == length]
@@ -231,7 +232,7 @@ class SentenceFinder:
         return runs @ np.int64(1_000_003) ** np.arange(runs.shape[1])
 
 
-def first_tokens(texts: Sequence[Ids]) -> Marks:
+def mark_first_tokens(texts: Sequence[Ids]) -> TokenMask:
     """Of the texts end to end."""
     lengths = np.fromiter(map(len, texts), np.int64)
     marks = np.zeros(lengths.sum(), bool)

@@ -8,7 +8,7 @@ from blankverse.configs.schema import Config
 from blankverse.data_pipeline.locating import Tokenized, refuse_unused
 from blankverse.data_pipeline.readers.applicability import READING_SETTINGS, is_default
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.errors import UserError
 
 

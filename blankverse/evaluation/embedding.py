@@ -10,8 +10,8 @@ import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import override_keys
+from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_arrays
 from blankverse.data_pipeline.locating import locate_text
-from blankverse.data_pipeline.pieces import Piece, sequence
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.evaluation.features import Layers, Pooling, States, hidden_states, pooled
 from blankverse.inference.runner import running_config
@@ -36,10 +36,10 @@ def embed(
     encoded, template = tokenizer.encode_with_offsets(texts), tokenizer.template(framing, is_pair=False)
     room, opening = config.data.seq_len - len(template) + 1, len(framing[0])
 
-    def piece(number: int, ids: np.ndarray, start: int) -> Piece:
+    def piece(number: int, ids: np.ndarray, start: int) -> ExamplePiece:
         parts = [ids[start : start + room] if text is None else [tokenizer[text]] for text, _ in template]
         types = np.repeat([kind for _, kind in template], list(map(len, parts)))
-        return Piece(sequence(np.concatenate(parts).astype(np.int32)) | {"types": types}, number, start)
+        return ExamplePiece(sequence_arrays(np.concatenate(parts).astype(np.int32)) | {"types": types}, number, start)
 
     pieces = [piece(at, ids, start) for at, (ids, _) in enumerate(encoded) for start in range(0, len(ids) or 1, room)]
     firsts = np.cumsum([0, *(1 if pooling else len(ids) for ids, _ in encoded)]).tolist()

@@ -16,7 +16,7 @@ from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Piece, sequence_fields
+from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_fields
 from blankverse.errors import UserError
 from blankverse.inference.runner import Runner, row_length
 from blankverse.models.backbones import Decoder, Encoder
@@ -72,8 +72,8 @@ def pooled(states: States, pooling: Pooling) -> States:
 
 
 def hidden_states(
-    source: PretrainedModel, config: Config, pieces: Sequence[Piece], layers: Layers
-) -> Iterator[tuple[Piece, States]]:
+    source: PretrainedModel, config: Config, pieces: Sequence[ExamplePiece], layers: Layers
+) -> Iterator[tuple[ExamplePiece, States]]:
     """For each position of each piece, in nearly their order. An encoder-decoder gives its encoder's."""
     runner = Runner(source, config, _Backbone(None, config.sized_model(), config.model.vocab_size(source.vocab_size)))
     length = row_length(max(len(piece.arrays["inputs"]) for piece in pieces), config.data.seq_len)

@@ -10,12 +10,12 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.data_pipeline.example_packing import Arrays
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
 from blankverse.data_pipeline.locating import locate
-from blankverse.data_pipeline.pieces import Arrays
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
-from blankverse.data_pipeline.stream import Stream
-from blankverse.data_pipeline.windows import Windows
+from blankverse.data_pipeline.sampling.stream import Stream
+from blankverse.data_pipeline.sampling.windows import Windows
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation.scoring import Scorer
 from blankverse.evaluation.text import Text, read_text

@@ -11,8 +11,8 @@ import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config, ObjectiveConfig
-from blankverse.data_pipeline.pieces import Answer, Piece
-from blankverse.display import unlogged
+from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
+from blankverse.display import suppress_logging
 from blankverse.evaluation import plots
 from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, Layers, Pooling, hidden_states, pooled
 from blankverse.evaluation.linear import fit_linear, fit_mix
@@ -30,7 +30,7 @@ _VECTORS_FOR_THE_MIX = 10_000
 @dataclass(frozen=True)
 class _Frozen:
     examples: Sequence[Any]
-    pieces: list[Piece]
+    pieces: list[ExamplePiece]
     states: np.ndarray
     """By layer, on disk: one for each target."""
     targets: np.ndarray
@@ -40,13 +40,13 @@ class _Frozen:
         return np.concatenate([layers.gather_and_broadcast(chunk.swapaxes(0, 1)) for chunk in chunks])
 
     def scores(self, host: TaskHost[Any], by_target: np.ndarray) -> dict[str, float]:
-        answers: list[list[Answer]] = [[] for _ in self.examples]
+        answers: list[list[PieceOutput]] = [[] for _ in self.examples]
         first = 0
         for piece in self.pieces:
             scored = piece.arrays["scored"]
             own = np.zeros((len(scored), by_target.shape[1]))
             own[scored], first = by_target[first : first + scored.sum()], first + scored.sum()
-            answers[piece.example].append(Answer(piece, {"scores": own}))
+            answers[piece.example].append(PieceOutput(piece, {"scores": own}))
         return host.scores(self.examples, host.predictions(self.examples, answers))
 
 
@@ -67,7 +67,7 @@ def probe(
     )  # Not a fine-tuned model's labels.
     config = running_config(replace(source, config=fresh), train, overrides)
     check_overrides(Objective.of(config), overrides)
-    with unlogged():  # The files are read again below.
+    with suppress_logging():  # The files are read again below.
         objective = Objective.of(config).for_training()
     tokenizer, framing = (
         source.tokenizer_and_framing()
@@ -112,7 +112,7 @@ def _frozen(
     firsts, depth = np.cumsum([0, *map(len, targets)]), config.model.layers + 1
     logger.info(f"Reading {depth} layers' states for {firsts[-1]:,} targets")
     states = np.memmap(file, np.float32, "w+", shape=(depth, firsts[-1], config.model.width))
-    numbered = [Piece(piece.arrays, at) for at, piece in enumerate(pieces)]
+    numbered = [ExamplePiece(piece.arrays, at) for at, piece in enumerate(pieces)]
     for piece, own in hidden_states(source, config, numbered, Layers(tuple(range(depth)))):
         chosen = pooled(own, pooling) if pooling else own[piece.arrays["scored"]]
         states[:, firsts[piece.example] : firsts[piece.example + 1]] = chosen.swapaxes(0, 1)

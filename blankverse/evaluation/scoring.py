@@ -11,7 +11,7 @@ from jaxtyping import Array
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Arrays, Piece, sequence, sequence_fields
+from blankverse.data_pipeline.example_packing import Arrays, ExamplePiece, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.inference.prompts import PromptFormat
@@ -97,9 +97,9 @@ class Scorer:
             fields["in_prefix"] = Field((length,), "bool")
         return fields | (sequence_fields(targets, "decoder_") if self._stack == "encoder-decoder" else {})
 
-    def _pieces(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[Piece]:
+    def _pieces(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[ExamplePiece]:
         make = {"decoder": self._following, "encoder": self._masked, "encoder-decoder": self._answering}[self._stack]
-        return (Piece(arrays, at) for at, pair in enumerate(pairs) if len(pair[1]) for arrays in make(*pair))
+        return (ExamplePiece(arrays, at) for at, pair in enumerate(pairs) if len(pair[1]) for arrays in make(*pair))
 
     def _following(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
         prompt = self._format.framed(_last(context, self.room - len(targets) + 1))
@@ -107,7 +107,7 @@ class Scorer:
             prompt = np.array([self.tokenizer.find("bos") or 0], np.int32)
         ids = np.concatenate([prompt, self._gap, targets[:-1]])
         columns = np.arange(len(ids))
-        yield sequence(ids) | {
+        yield sequence_arrays(ids) | {
             "targets": targets,
             "scored": columns >= len(ids) - len(targets),
             "in_prefix": columns < len(prompt),
@@ -118,7 +118,7 @@ class Scorer:
         first = len(ids) - len(self._format.closing) - len(self._gap) - len(targets)
         for at in range(len(targets)):
             scored = np.arange(len(ids)) == first + at
-            yield sequence(np.where(scored, self.tokenizer["mask"], ids)) | {
+            yield sequence_arrays(np.where(scored, self.tokenizer["mask"], ids)) | {
                 "targets": targets[at, None],
                 "scored": scored,
             }
@@ -127,7 +127,7 @@ class Scorer:
         source = self._format.framed(_last(context, self.room))
         ids = np.concatenate([[self.tokenizer["pad"]], self._gap, targets[:-1]])
         scored = np.arange(len(ids)) >= len(self._gap)
-        yield sequence(source) | sequence(ids, "decoder_") | {"targets": targets, "scored": scored}
+        yield sequence_arrays(source) | sequence_arrays(ids, "decoder_") | {"targets": targets, "scored": scored}
 
 
 def _last(ids: Ids, count: int) -> Ids:

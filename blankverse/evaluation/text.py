@@ -9,8 +9,8 @@ import numpy as np
 
 from blankverse.data_pipeline.locating import Tokenized
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.sentences import DocumentEncoder, Marks
-from blankverse.data_pipeline.stores.prepared import store_in_memory
+from blankverse.data_pipeline.sentences import DocumentEncoder, TokenMask
+from blankverse.data_pipeline.stores.manifest import store_in_memory
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
@@ -35,7 +35,7 @@ class Text:
 
 def read_text(corpus: Corpus | Tokenized, tokenizer: Tokenizer, max_tokens: int | None) -> Text:
     documents: list[Ids] = []
-    sentence_starts: list[Marks] = []
+    sentence_starts: list[TokenMask] = []
     size, left, is_spelt = 0, max_tokens or sys.maxsize, True
 
     def encoded(corpus: Corpus) -> Iterator[tuple[str, Ids]]:

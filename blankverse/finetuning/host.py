@@ -13,7 +13,7 @@ from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
+from blankverse.data_pipeline.example_packing import Arrays, ExamplePiece, PieceOutput, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
@@ -21,7 +21,7 @@ from blankverse.finetuning.readers.labelled import Columns, Record, Selection, r
 from blankverse.objectives.host_half import LoaderHost
 
 if TYPE_CHECKING:
-    from blankverse.data_pipeline.mixture import BranchPoint
+    from blankverse.data_pipeline.sampling.mixture import BranchPoint
     from blankverse.finetuning.loader import ExampleLoader
 
 logger = logging.getLogger(__name__)
@@ -160,17 +160,19 @@ class TaskHost(LoaderHost, Generic[Example]):
         return cls.main_figure(settings)
 
     @abstractmethod
-    def pieces(self, examples: Sequence[Example]) -> list[Piece]: ...
+    def pieces(self, examples: Sequence[Example]) -> list[ExamplePiece]: ...
 
     @abstractmethod
-    def predictions(self, examples: Sequence[Example], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predictions(
+        self, examples: Sequence[Example], answers: Sequence[Sequence[PieceOutput]]
+    ) -> list[dict[str, Any]]:
         """For each example, from the answers to its pieces: its `prediction`, and whatever helps to read that."""
 
     @abstractmethod
     def scores(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """Over the examples that have an answer."""
 
-    def fitted(self, pieces: Sequence[Piece]) -> dict[str, int]:
+    def fitted(self, pieces: Sequence[ExamplePiece]) -> dict[str, int]:
         """Settings for rows that are no longer than these pieces need."""
         return {"data.seq_len": self.row_for(max(len(piece.arrays["inputs"]) for piece in pieces))}
 
@@ -195,7 +197,7 @@ class TaskHost(LoaderHost, Generic[Example]):
         template, remaining = self._templates[len(texts) - 1], iter(texts)
         parts = [next(remaining) if text is None else [self.tokenizer[text]] for text, _ in template]
         ids, lengths = np.concatenate(parts).astype(np.int32), list(map(len, parts))
-        arrays = sequence(ids) | {"types": np.repeat([kind for _, kind in template], lengths)}
+        arrays = sequence_arrays(ids) | {"types": np.repeat([kind for _, kind in template], lengths)}
         # An encoder-decoder answers from its decoder, which reads the input again.
         arrays["decoder_inputs"] = np.append(self.filler, ids[:-1])
         starts = [sum(lengths[:at]) for at, (text, _) in enumerate(template) if text is None]

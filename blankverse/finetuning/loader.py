@@ -10,12 +10,19 @@ import numpy as np
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.settings import share_or_count
-from blankverse.data_pipeline.batches import Field, HostBatch, with_row_fields
-from blankverse.data_pipeline.loader import EVERY_ROW, VALIDATION_SEED, RowLoader, Rows
-from blankverse.data_pipeline.mixture import BranchPoint, Mixture
-from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
+from blankverse.data_pipeline.batches import Field, HostBatch, add_row_fields
+from blankverse.data_pipeline.example_packing import (
+    Arrays,
+    ExamplePiece,
+    PieceOutput,
+    pack_pieces,
+    rows_to_arrays,
+    split_outputs,
+)
+from blankverse.data_pipeline.loader import ALL_ROWS, VALIDATION_SEED, RowLoader, RowSelection
 from blankverse.data_pipeline.rows import row_draws
-from blankverse.data_pipeline.shuffle import shuffle_indices
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture
+from blankverse.data_pipeline.sampling.shuffle import shuffle_indices
 from blankverse.errors import UserError
 
 
@@ -23,9 +30,9 @@ class Task(Protocol):
     @property
     def fields(self) -> Mapping[str, Field]: ...
 
-    def pieces(self, examples: Sequence[Any]) -> list[Piece]: ...
+    def pieces(self, examples: Sequence[Any]) -> list[ExamplePiece]: ...
 
-    def predictions(self, examples: Sequence[Any], answers: Sequence[Sequence[Answer]]) -> list[Any]: ...
+    def predictions(self, examples: Sequence[Any], answers: Sequence[Sequence[PieceOutput]]) -> list[Any]: ...
 
     def scores(self, examples: Sequence[Any], predictions: Sequence[Any]) -> dict[str, float]: ...
 
@@ -34,20 +41,20 @@ class Task(Protocol):
 class ExampleSet:
     task: Task
     examples: Sequence[Any]
-    rows: list[list[Piece]]
+    rows: list[list[ExamplePiece]]
 
     @classmethod
     def of(cls, task: Task, examples: Sequence[Any]) -> "ExampleSet":
         """Files are often sorted by label, so the pieces are shuffled first, in the same way for every run."""
         pieces = task.pieces(examples)
         order = shuffle_indices(np.arange(len(pieces)), len(pieces), VALIDATION_SEED)
-        return cls(task, examples, list(packed((pieces[at] for at in order), task.fields)))
+        return cls(task, examples, list(pack_pieces((pieces[at] for at in order), task.fields)))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[ExamplePiece]:
         return [piece for row in self.rows for piece in row]
 
     @property
@@ -58,7 +65,7 @@ class ExampleSet:
                 digest.update(piece.arrays[name].astype(field.dtype).tobytes())
         return digest.hexdigest()
 
-    def batches(self, batch_size: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
+    def batches(self, batch_size: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
         """Each row once, in order. Empty rows fill the last batch."""
 
         def read(first: int) -> HostBatch:
@@ -70,11 +77,11 @@ class ExampleSet:
 
     def predictions(self, outputs: Iterable[Arrays]) -> list[Any]:
         """For each example, from the model's outputs for each of `batches`."""
-        answers: list[list[Answer]] = [[] for _ in self.examples]
+        answers: list[list[PieceOutput]] = [[] for _ in self.examples]
         first = 0
         for batch in outputs:
             stop = first + len(next(iter(batch.values())))
-            for answer in answers_of(self.rows[first:stop], batch, "inputs"):
+            for answer in split_outputs(self.rows[first:stop], batch, "inputs"):
                 answers[answer.piece.example].append(answer)
             first = stop
         return self.task.predictions(self.examples, answers)
@@ -109,7 +116,7 @@ class ExampleLoader(RowLoader):
     def fingerprints(self) -> dict[str, str]:
         return {name: one.fingerprint for name, one in (self.validation_rows | self.train_rows).items()}
 
-    def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
+    def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
         numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
         sources, cursors = self.mixture.locate(numbers)
         sets = [self.train_rows[self.mixture.names[source]] for source in sources]
@@ -119,7 +126,7 @@ class ExampleLoader(RowLoader):
         ]
         return _batch(chosen, self._task, numbers, sources, self._seed)
 
-    def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]:
+    def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]:
         """Whole, whatever `max_rows` says: an example's pieces may be in any rows."""
         return {name: one.batches(self.batch_size, rows) for name, one in self.validation_rows.items()}
 
@@ -148,6 +155,8 @@ def _divided(examples: Sequence[Any], holdout: float) -> tuple[list[Any], list[A
     return trained, held
 
 
-def _batch(rows: list[list[Piece]], task: Task, numbers: np.ndarray, sources: np.ndarray, seed: int) -> HostBatch:
-    batch = HostBatch(arrays_of(rows, task.fields), {"sequences": sum(map(len, rows))})
-    return with_row_fields(batch, lambda purpose, count: row_draws(seed, numbers, purpose, count), sources)
+def _batch(
+    rows: list[list[ExamplePiece]], task: Task, numbers: np.ndarray, sources: np.ndarray, seed: int
+) -> HostBatch:
+    batch = HostBatch(rows_to_arrays(rows, task.fields), {"sequences": sum(map(len, rows))})
+    return add_row_fields(batch, lambda purpose, count: row_draws(seed, numbers, purpose, count), sources)

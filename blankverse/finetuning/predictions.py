@@ -12,7 +12,7 @@ from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.effects import UsedBy, marks_of, refuse_ineffective
 from blankverse.configs.loader import override_keys
-from blankverse.data_pipeline.pieces import Answer
+from blankverse.data_pipeline.example_packing import PieceOutput
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskHost, check_labelled_settings
@@ -80,7 +80,7 @@ def judge(
         pieces = sorted(own.pieces, key=lambda piece: piece.example)
         generator = AutoregressiveGenerator(TrainedModel.from_pretrained(source), config.model.dtype)
         texts = generator.greedy([piece.notes for piece in pieces], host.longest_answer)
-        answers = [[Answer(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
+        answers = [[PieceOutput(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
         predictions = host.predictions(examples, answers)
     figures = host.scores(examples, predictions)
     if figures:

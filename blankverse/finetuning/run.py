@@ -23,7 +23,7 @@ from blankverse.configs.effects import refuse_unread
 from blankverse.configs.loader import as_overrides, override_keys, with_overrides
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
-from blankverse.display import unlogged
+from blankverse.display import suppress_logging
 from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.loader import ExampleSet
@@ -90,7 +90,7 @@ class Finetuning:
         context = config.model.max_positions if config.model.is_transformer else None  # An LSTM has no positions.
         longest = min(task.longest_row, context or task.longest_row)
         widest = chosen({"data.seq_len": longest, **_rates(config.model)})
-        with unlogged():  # The run reads the files again, and says then what it leaves out.
+        with suppress_logging():  # The run reads the files again, and says then what it leaves out.
             config = (widest := widest.for_training() if stored is None else widest).config
             host = widest.host_half(find_tokenizer_of_run(widest))
             assert isinstance(host, TaskHost)
@@ -99,7 +99,7 @@ class Finetuning:
             raise UserError("no example is held out, so no step could be called the best. Give --dev.")
         sets = [*loader.train_rows.values(), *loader.validation_rows.values()]
         config = (fitted := chosen(host.fitted([piece for own in sets for piece in own.pieces]))).config
-        with unlogged():
+        with suppress_logging():
             final = fitted.host_half(host.tokenizer)
             assert isinstance(final, TaskHost)
             training = [ExampleSet.of(final, own.examples) for own in loader.train_rows.values()]

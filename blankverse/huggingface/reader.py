@@ -10,7 +10,7 @@ import numpy as np
 
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.validation import validate
-from blankverse.data_pipeline.tokenizers.reading import find_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import find_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.families import TASK_FAMILIES, find_family

@@ -5,8 +5,8 @@ import re
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
-from blankverse.data_pipeline.tokenizers.json_model import breaking, special_token
-from blankverse.data_pipeline.tokenizers.sentencepiece_model import Piece, SentencePieceTokenizer
+from blankverse.data_pipeline.tokenizers.json_model import reserved_text_splitter, special_token
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import PieceProto, SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Tokenizer, is_fim_token
 from blankverse.errors import UserError
 
@@ -32,7 +32,7 @@ def convert_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Token
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         + [decoders.Strip(" ", 1, 0)] * prefixed
     )
-    markers = {tokenizer.spelling(role) for role in ROLES if role != "mask"}
+    markers = {tokenizer.special_text(role) for role in ROLES if role != "mask"}
     converted.add_special_tokens(
         [
             special_token(text, stands_for_words=False)
@@ -53,7 +53,7 @@ def _model(tokenizer: SentencePieceTokenizer) -> models.Model:
     if spec.model_type == spec.UNIGRAM:
         return models.Unigram([(piece.piece, piece.score) for piece in pieces], tokenizer["unk"], spec.byte_fallback)
     # SentencePiece keeps no merge list: it joins whichever neighbours make the piece with the best score.
-    scores = _scores(tokenizer, Piece.NORMAL)
+    scores = _scores(tokenizer, PieceProto.NORMAL)
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(scores, key=lambda text: -scores[text])
@@ -63,20 +63,24 @@ def _model(tokenizer: SentencePieceTokenizer) -> models.Model:
     return models.BPE(
         {piece.piece: index for index, piece in enumerate(pieces)},
         merges,
-        unk_token=tokenizer.spelling("unk"),
+        unk_token=tokenizer.special_text("unk"),
         fuse_unk=True,
         byte_fallback=spec.byte_fallback,
-        ignore_merges=bool(_scores(tokenizer, Piece.USER_DEFINED)),  # No merge leads to a user's symbol.
+        ignore_merges=bool(_scores(tokenizer, PieceProto.USER_DEFINED)),  # No merge leads to a user's symbol.
     )
 
 
 def _pre_tokenizer(tokenizer: SentencePieceTokenizer) -> pre_tokenizers.PreTokenizer:
     """Keep users' symbols whole, and keep text that spells "[MASK]" or "<0x41>" from matching that piece."""
     spec, steps = tokenizer.proto.trainer_spec, []
-    symbols = sorted(_scores(tokenizer, Piece.USER_DEFINED), key=len, reverse=True)
+    symbols = sorted(_scores(tokenizer, PieceProto.USER_DEFINED), key=len, reverse=True)
     if symbols or spec.model_type == spec.UNIGRAM:
-        ordinary = _scores(tokenizer, Piece.NORMAL, Piece.USER_DEFINED)
-        steps.append(breaking(_scores(tokenizer, Piece.CONTROL, Piece.UNKNOWN, Piece.BYTE, Piece.UNUSED), ordinary))
+        ordinary = _scores(tokenizer, PieceProto.NORMAL, PieceProto.USER_DEFINED)
+        steps.append(
+            reserved_text_splitter(
+                _scores(tokenizer, PieceProto.CONTROL, PieceProto.UNKNOWN, PieceProto.BYTE, PieceProto.UNUSED), ordinary
+            )
+        )
     if symbols:
         steps.append(pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
     return pre_tokenizers.Sequence(steps)

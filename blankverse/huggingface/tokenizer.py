@@ -47,7 +47,7 @@ def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_type
     if isinstance(tokenizer, JsonTokenizer):
         own = tokenizer.roles
     else:
-        own = {role: text for role in ROLES if (text := tokenizer.spelling(role))}
+        own = {role: text for role in ROLES if (text := tokenizer.special_text(role))}
     options = {key: value for key, value in tokenizer.settings.items() if key not in ("stop_token_ids", BASE_MODEL)}
     named = {key: options.pop(key) for key in list(options) if key.endswith("_token")}
     named |= {f"{role}_token": text for role, text in own.items()}

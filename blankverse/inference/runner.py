@@ -20,7 +20,14 @@ from blankverse.configs.effects import refuse_ineffective, refuse_unread
 from blankverse.configs.loader import override_keys, with_overrides
 from blankverse.configs.schema import Config, MeshConfig, TrainConfig
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field
-from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
+from blankverse.data_pipeline.example_packing import (
+    Arrays,
+    ExamplePiece,
+    PieceOutput,
+    pack_pieces,
+    rows_to_arrays,
+    split_outputs,
+)
 from blankverse.errors import UserError
 from blankverse.kernels.attention.autotune import CheckedAttention
 from blankverse.kernels.attention.dispatch import Backends
@@ -117,19 +124,19 @@ class Runner:
         yield from jax.device_get(pending)
 
     def answers(
-        self, forward: Forward, pieces: Iterable[Piece], fields: Mapping[str, Field], along: str = "inputs"
-    ) -> Iterator[Answer]:
+        self, forward: Forward, pieces: Iterable[ExamplePiece], fields: Mapping[str, Field], along: str = "inputs"
+    ) -> Iterator[PieceOutput]:
         """What `forward` gives for each piece, in any order."""
         steps, compiled = self._forward(forward, tuple(fields.items()))
-        rows, size, waiting = packed(pieces, fields), steps.config.batch_size, list[list[list[Piece]]]()
+        rows, size, waiting = pack_pieces(pieces, fields), steps.config.batch_size, list[list[list[ExamplePiece]]]()
 
         def batches() -> Iterator[Arrays]:
             while some := list(islice(rows, size)):
                 waiting.append(some)
-                yield arrays_of(some + [[]] * (size - len(some)), fields)
+                yield rows_to_arrays(some + [[]] * (size - len(some)), fields)
 
         for outputs in self.over(steps, compiled, batches()):
-            yield from answers_of(waiting.pop(0), outputs, along)
+            yield from split_outputs(waiting.pop(0), outputs, along)
 
     def _compile_forward(self, forward: Forward, fields: tuple[tuple[str, Field], ...]) -> tuple[StepFunctions, Any]:
         shorter = self.config.data.seq_len // dict(fields)["inputs"].shape[0]

@@ -23,11 +23,11 @@ class Texts:
         if self._word == [tokenizer.find("unk")]:  # A vocabulary of whole words may lack it.
             self._word = tokenizer.ordinary_ids[:1].tolist()
         self.mask, self._special = (
-            tokenizer.spelling("mask"),
+            tokenizer.special_text("mask"),
             {index: text for text, index in tokenizer.special.items()},
         )
         if tokenizer.has_whole_words:
-            self._special[tokenizer["unk"]] = f" {tokenizer.spelling('unk')}"
+            self._special[tokenizer["unk"]] = f" {tokenizer.special_text('unk')}"
         self.opening, self.closing = (np.array([tokenizer[name] for name in names], np.int32) for names in framing)
 
     def parsed(self, prompt: str) -> Ids:

@@ -10,8 +10,8 @@ from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.batches import batch_fields
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import RunError, UserError
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.launch.collectives import collectives

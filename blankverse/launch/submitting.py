@@ -77,7 +77,7 @@ def _check_job_folder(folder: JobFolder) -> None:
 
 def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     """Whatever a host would refuse at once is refused here, before the queue."""
-    from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+    from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
     from blankverse.trainer.inputs import locate_data
     from blankverse.trainer.resume import find_parent, read_resumed_metadata
 

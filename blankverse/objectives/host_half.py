@@ -19,7 +19,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenize
 
 if TYPE_CHECKING:
     from blankverse.data_pipeline.loader import RowLoader
-    from blankverse.data_pipeline.mixture import BranchPoint
+    from blankverse.data_pipeline.sampling.mixture import BranchPoint
 
 
 class View(NamedTuple):
@@ -40,7 +40,7 @@ class View(NamedTuple):
         for number, (_, document) in enumerate(itertools.groupby(real, self.segments.__getitem__)):
             yield from [("boundary", " | ")] * (number > 0)
             for kind, columns in itertools.groupby(document, kinds.__getitem__):
-                yield str(kind), tokenizer.spell(self.ids[list(columns)])
+                yield str(kind), tokenizer.render(self.ids[list(columns)])
         if padding := len(self.ids) - len(real):
             yield "padding", f" (+{padding} padding)"
 

@@ -10,17 +10,16 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, source_section
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source
+from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source, open_with_repair
 from blankverse.data_pipeline.loader import Loader, RowLoader
 from blankverse.data_pipeline.locating import Tokenized, locate, locate_text
-from blankverse.data_pipeline.mixture import BranchPoint, fingerprint_in
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.repair import open_with_repair
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, key_fingerprint
 from blankverse.data_pipeline.setting_checks import check_reading_settings, check_tokenizer_settings
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
+from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
@@ -181,7 +180,7 @@ def _find_format_1_stores(
     reading = set(FilesConfig.model_fields)
     for name in earlier.sources.keys() & stores.keys() & now.keys():
         key = earlier.sources[name]
-        is_legacy = fingerprint_in(key) in map(fingerprint_in, earlier.origin.legacy_sources)
+        is_legacy = key_fingerprint(key) in map(key_fingerprint, earlier.origin.legacy_sources)
         is_alike = before[name].model_dump(include=reading) == now[name].model_dump(include=reading)
         if is_legacy and is_alike and not has_source(stores[name], key) and (store := find_store(parent_folder, key)):
             logger.info(

@@ -14,7 +14,7 @@ from blankverse.checkpoint.run_folder import RunFolder, parse_checkpoint_path
 from blankverse.configs.data import DataConfig, source_section
 from blankverse.configs.resume import check_branchable, check_resumable
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.mixture import BranchPoint, Mixture, fingerprint_in
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, key_fingerprint
 from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import absolute, to_path
@@ -66,7 +66,7 @@ def check_sources(config: Config, keys: Mapping[str, str], origin: BranchPoint, 
                 f"{config.run.dir} was trained on other text than {source_section(name)}.files now gives (then: "
                 f"{before}; now: {now}). Restore the files to resume it, or choose another run.dir to start a new run."
             )
-        version = origin.versions.get(fingerprint := fingerprint_in(key))
+        version = origin.versions.get(fingerprint := key_fingerprint(key))
         if resumed.origin.versions.get(fingerprint, version) != version:
             raise UserError(
                 f"the Megatron files in {source_section(name)}.files have another size or version (time of "
@@ -89,10 +89,10 @@ class Parent:
 
     def check_sources(self, keys: Mapping[str, str]) -> None:
         """Check the sources that have no cursor. They start from their first row, which is right only for new text."""
-        fingerprints = {fingerprint_in(key) for key in self.origin.cursors}
+        fingerprints = {key_fingerprint(key) for key in self.origin.cursors}
         for name, key in keys.items():
             source = name or "data.files"
-            if key not in self.origin.cursors and fingerprint_in(key) in fingerprints:
+            if key not in self.origin.cursors and key_fingerprint(key) in fingerprints:
                 raise UserError(
                     f"another data.holdout would give {source} other rows, and lose its cursor. Restore it."
                 )
@@ -139,7 +139,7 @@ def find_parent(
 def branch_point(metadata: RunMetadata, step: int) -> BranchPoint:
     """Return the cursors and the learning rate from which a branch of this run continues after `step`."""
     mixture = Mixture(metadata.config.data, metadata.sources, metadata.config.train.batch_size, metadata.origin)
-    return mixture.origin_at(step, LearningRateSchedule.of_run(metadata)(step))
+    return mixture.branch_at(step, LearningRateSchedule.of_run(metadata)(step))
 
 
 def _find_checkpoint(path: Path) -> Path:

@@ -7,7 +7,7 @@ from typing import Self
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.configs.settings import share_or_count
-from blankverse.data_pipeline.mixture import BranchPoint
+from blankverse.data_pipeline.sampling.mixture import BranchPoint
 
 
 @dataclass(frozen=True)

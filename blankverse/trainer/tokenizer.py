@@ -11,7 +11,7 @@ from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_tokenizer
 from blankverse.data_pipeline.locating import Tokenized
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 

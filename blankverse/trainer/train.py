@@ -109,7 +109,7 @@ def _loop(
         contextlib.closing(ProfileWindow(config.log, folder.tensorboard, is_active=hosts.is_primary)) as profiler,
         contextlib.closing(CheckpointManager(folder, config.checkpoint)) as checkpoints,
         contextlib.closing(TrainingProgress(step, last_step, config.checkpoint.best, is_shown=hosts.is_primary)) as bar,
-        loader.prefetched(
+        loader.prefetch(
             loader.training(step + 1, last_step, rows.indices),
             lambda batch: (rows.place(batch.arrays), count_batch(batch)),
         ) as batches,

@@ -30,7 +30,7 @@ def validate(
     """
     rows, sums = HostRows(steps.mesh, loader.batch_size), defaultdict[str, list[LossSums]](list)
     for name, batches in loader.validation(max_rows, rows.indices).items():
-        with loader.prefetched(batches, lambda batch: rows.place(batch.arrays)) as placed:
+        with loader.prefetch(batches, lambda batch: rows.place(batch.arrays)) as placed:
             for batch in placed:
                 sums[name].append(steps.evaluate(variables, batch))
                 sums[name][-2:-1] = jax.device_get(sums[name][-2:-1])  # The previous one, so the devices stay busy.

@@ -16,7 +16,7 @@ from blankverse.baselines.word2vec.batches import Centres, keep_chances
 from blankverse.baselines.word2vec.descent import Tables, descend
 from blankverse.baselines.word2vec.huffman import huffman_paths
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.data_pipeline.order import Order
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from tests.support import cli, raw_rows, read_metrics, repeatable, rewind, snapshot
 
 COUNTS = np.array([0, 40, 20, 10, 10, 5, 3, 1])
@@ -148,7 +148,7 @@ def test_a_run_keeps_its_order_when_a_new_one_would_have_blocks(trained, tmp_pat
         del stored["origin"]["orders"], stored["sha256"]
         stored["config"]["model"] |= {"remat": "none", "scan": True, "loss_chunk": 1024}
     (tmp_path / "resumed/run.json").write_text(json.dumps(stored))
-    monkeypatch.setattr(Order, "choose", lambda *_: Order(2, 16))
+    monkeypatch.setattr(RowOrder, "choose", lambda *_: RowOrder(2, 16))
     assert cli("train", "skipgram-tiny", *settings, f"run.dir={tmp_path}/resumed").exit_code == 0
     assert repeatable(read_metrics(tmp_path / "resumed")) == repeatable(read_metrics(run))
 

@@ -7,7 +7,7 @@ import pytest
 from blankverse.cli import app
 from blankverse.cli.reporting import print_json
 from blankverse.cli.training import render
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.objectives.host_half import View
 from blankverse.trainer import train
 from tests.support import TINY, cli, short_run, snapshot

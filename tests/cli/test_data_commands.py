@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.objectives import registry
 from tests.data_pipeline.support import read, write
 from tests.support import cli, snapshot, tiny_config, write_corpus

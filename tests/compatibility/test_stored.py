@@ -11,7 +11,7 @@ import transformers
 
 import blankverse
 from blankverse.checkpoint.metadata import RunMetadata
-from blankverse.data_pipeline.order import Order
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.models.context import Context
 from blankverse.objectives import kit
 from blankverse.trainer.resume import branch_point
@@ -41,7 +41,7 @@ def test_a_stored_run_goes_on_as_it_would_have(expected):
 @pytest.fixture
 def large_sources(monkeypatch):
     """A run that chose its order now would shuffle even the tiny stored corpus in blocks."""
-    monkeypatch.setattr(Order, "choose", lambda *_: Order(4, 16))
+    monkeypatch.setattr(RowOrder, "choose", lambda *_: RowOrder(4, 16))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_record_of_version_1_has_the_full_shuffle_for_the_sources_that_its_bra
     stored = json.loads(path.read_text())
     stored["origin"] |= {"step": 2, "rows": 8, "cursors": {"dropped:99": 8}}
     record = RunMetadata.from_json(stored, path)
-    assert branch_point(record, 3).orders == {"dropped:99": Order(), stored["sources"][""]: Order()}
+    assert branch_point(record, 3).orders == {"dropped:99": RowOrder(), stored["sources"][""]: RowOrder()}
     assert RunMetadata.from_json(json.loads(json.dumps(record.to_json())), path).origin == record.origin
 
 

@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.data_pipeline import preparation
+from blankverse.data_pipeline.sampling.stream import Stream
 from blankverse.data_pipeline.stores import checksums
 from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder
-from blankverse.data_pipeline.stores.prepared import Manifest, store_in_memory
-from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.stores.manifest import Manifest, store_in_memory
 from blankverse.errors import UserError
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import open_inputs

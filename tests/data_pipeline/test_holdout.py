@@ -13,10 +13,10 @@ import blankverse
 from blankverse.baselines.settings import Baseline
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.configs.data import DataConfig
-from blankverse.data_pipeline.holdout import sample_ranges
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.mixture import BranchPoint, source_key
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
+from blankverse.data_pipeline.sampling.holdout import sample_ranges
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, source_key
 from blankverse.trainer.inputs import open_stores
 from blankverse.trainer.resume import branch_point
 from tests.data_pipeline.support import RawMaker, write

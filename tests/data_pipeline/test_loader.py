@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.data_pipeline import stream
 from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
-from blankverse.data_pipeline.shuffle import shuffle_indices
+from blankverse.data_pipeline.sampling import stream
+from blankverse.data_pipeline.sampling.shuffle import shuffle_indices
+from blankverse.data_pipeline.sampling.stream import Stream
+from blankverse.data_pipeline.sampling.windows import Windows
 from blankverse.data_pipeline.stores.megatron import open_megatron
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.stream import Stream
-from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import UserError
 from tests.data_pipeline.support import write_megatron
 from tests.support import WORDS, Rig, assert_trees_close, random_documents, raw_rows, store_of
@@ -32,7 +32,7 @@ def stored_somehow(documents, data, folder):
         sentence = data.draw(st.sampled_from([3, 99]))
         write_megatron(folder / str(start), [np.split(ids, range(sentence, len(ids), sentence)) for ids in framed])
         stores.append(open_megatron(f"{folder}/{start}.idx", RIG.tokenizer))
-    return TokenStore.joined(stores)
+    return TokenStore.concatenate(stores)
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=14), st.integers(1, 30), st.integers(0, 5), st.data())
@@ -106,7 +106,8 @@ def test_a_holdout_of_everything_is_refused():
 @pytest.fixture
 def reads(monkeypatch):
     """How many ranges of bytes each round of reading has asked for."""
-    from blankverse.data_pipeline.stores import folders, pairs
+    from blankverse.data_pipeline.stores import file_pair as pairs
+    from blankverse.data_pipeline.stores import folders
 
     rounds = []
 
@@ -191,6 +192,6 @@ def test_draws_depend_on_the_seed_the_purpose_and_the_row_number_alone():
 
 def test_prefetching_keeps_the_order():
     loader = numbered_loader()
-    with loader.prefetched(loader.training(5, 20), lambda batch: batch.arrays) as batches:
+    with loader.prefetch(loader.training(5, 20), lambda batch: batch.arrays) as batches:
         for step, arrays in zip(range(5, 21), batches, strict=True):
             assert_trees_close(arrays, loader.batch(step).arrays, 0)

@@ -13,12 +13,12 @@ from blankverse.data_pipeline import preparation, sentences
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers import long_text
-from blankverse.data_pipeline.stores import folders, prepared
+from blankverse.data_pipeline.stores import folders, manifest
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.tokenizers import chunking, vocabularies
+from blankverse.data_pipeline.tokenizers import tokenizer as chunking
+from blankverse.data_pipeline.tokenizers import vocabularies
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
-from blankverse.data_pipeline.tokenizers.making import make_tokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import make_tokenizer, train_tokenizer
 from tests.data_pipeline.support import corpus_of, write
 from tests.huggingface.support import BOOK, json_tokenizer
 
@@ -82,7 +82,7 @@ def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, fim,
         for module in (long_text, preparation):
             monkeypatch.setattr(module, "LONGEST_STRING", longest)
         monkeypatch.setattr(folders, "_LARGEST_IN_MEMORY", longest)
-        monkeypatch.setattr(prepared, "_SPOOL_BYTES", longest)
+        monkeypatch.setattr(manifest, "_SPOOL_BYTES", longest)
         Preparation(corpus_of(tmp_path / "text", **settings), tokenizer, fim).run(Folder(f"{tmp_path}/{longest}"))
         stores.append({path.name: path.read_bytes() for path in tmp_path.glob(f"{longest}/**/*.*")})
     assert stores[0] == stores[1] and len(stores[0]) > 5
@@ -91,7 +91,7 @@ def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, fim,
 @pytest.mark.parametrize("fim", [None, FimSettings(fim_rate=1)])
 def test_preparing_and_verifying_take_no_more_memory_for_a_longer_document(fim, tmp_path, monkeypatch):
     sizes = {long_text: "LONGEST_STRING", preparation: "LONGEST_STRING", sentences: "_BLOCK_TOKENS"}
-    sizes |= {prepared: "_SPOOL_BYTES", folders: "_LARGEST_IN_MEMORY"}
+    sizes |= {manifest: "_SPOOL_BYTES", folders: "_LARGEST_IN_MEMORY"}
     for module, name in sizes.items():
         monkeypatch.setattr(module, name, 20_000)
     monkeypatch.setattr(chunking, "in_batches", lambda texts: ([text] for text in texts))

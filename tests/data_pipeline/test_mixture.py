@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.mixture import BranchPoint, Mixture
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture
 from tests.support import Rig, assert_trees_close, random_documents, store_of
 
 WEIGHTS = st.lists(st.sampled_from([0, 1e-9, 0.001, 0.1, 1 / 3, 1, 7, 1e6]), min_size=4, max_size=4).filter(any)
@@ -40,8 +40,8 @@ def test_each_source_gives_its_rows_in_order_and_in_proportion_to_the_weights_in
 @given(WEIGHTS, WEIGHTS, st.integers(2, 50), st.sampled_from([-1, 0, 10**12]))
 def test_a_steps_rows_by_source_are_the_rows_that_are_located_one_by_one(first, second, stage, later):
     mixture, step = mixture_of(by_name(first), {stage: by_name(second)}), stage + later
-    sources, cursors = mixture.rows_of(step)
-    numbers = mixture.numbers_of(step, sources, cursors)
+    sources, cursors = mixture.locate_step(step)
+    numbers = mixture.row_numbers(step, sources, cursors)
     assert sorted(numbers) == list(range((step - 1) * 10, step * 10))
     np.testing.assert_array_equal(mixture.locate(numbers), (sources, cursors))
 
@@ -63,7 +63,7 @@ def test_a_stage_changes_only_the_sources_that_it_names_and_the_order_in_the_fil
 @given(WEIGHTS, WEIGHTS, st.integers(1, 50))
 def test_a_branch_has_the_rows_of_a_stage_that_begins_there(first, second, step):
     later = np.arange(step * 10, 1000)
-    origin = mixture_of(by_name(first)).origin_at(step, 0.0)
+    origin = mixture_of(by_name(first)).branch_at(step, 0.0)
     staged = mixture_of(by_name(first), {step + 1: by_name(second)})
     np.testing.assert_array_equal(mixture_of(by_name(second), origin=origin).locate(later), staged.locate(later))
     unchanged = mixture_of(by_name(first), origin=origin)
@@ -71,8 +71,8 @@ def test_a_branch_has_the_rows_of_a_stage_that_begins_there(first, second, step)
 
 
 def test_a_cursor_outlives_a_branch_that_drops_its_source_and_a_change_of_batch_size():
-    origin = mixture_of({"a": 1, "b": 1}).origin_at(10, 0.0)
-    origin = mixture_of({"b": 1}, origin=origin, batch_size=3).origin_at(20, 0.0)
+    origin = mixture_of({"a": 1, "b": 1}).branch_at(10, 0.0)
+    origin = mixture_of({"b": 1}, origin=origin, batch_size=3).branch_at(20, 0.0)
     assert (origin.step, origin.rows) == (20, 130)
     assert mixture_of({"a": 1, "b": 0, "c": 1}, origin=origin).cursors_after(21) == {"a": 55, "b": 80, "c": 5}
 
@@ -101,7 +101,7 @@ def test_two_then_one_then_four_hosts_read_the_global_batches_of_an_unbroken_run
 def test_new_weights_neither_repeat_nor_skip_a_row():
     rig = Rig("causal", "data.seq_len=8")
     parent = three_sources(rig, a=3, b=2)
-    branch = three_sources(rig, parent.mixture.origin_at(6, 0.0), c=1, b=1, a=4)
+    branch = three_sources(rig, parent.mixture.branch_at(6, 0.0), c=1, b=1, a=4)
     batches = [(parent if step <= 6 else branch).batch(step).arrays for step in range(1, 50)]
     targets, sources = (np.concatenate([batch[name] for batch in batches]) for name in ("targets", "row_sources"))
     for source, (name, size) in enumerate({"a": 900, "b": 400, "c": 100}.items()):

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.order import Order
 from blankverse.data_pipeline.rows import RowShape, row_draws
-from blankverse.data_pipeline.shuffle import shuffle_indices
+from blankverse.data_pipeline.sampling.shuffle import RowOrder, shuffle_indices
 from tests.data_pipeline.support import RawMaker
 from tests.support import assert_trees_close, store_of
 
@@ -38,26 +37,26 @@ def rows_of(loader, steps):
 
 @given(st.integers(2, 9), st.integers(16, 40), st.integers(0, 700), st.integers(0, 2**40), st.integers(0, 2**70))
 def test_any_epoch_in_any_blocks_is_a_permutation(block_rows, lanes, extra, epoch, seed):
-    order, size = Order(block_rows, lanes), block_rows * lanes + extra
+    order, size = RowOrder(block_rows, lanes), block_rows * lanes + extra
     cursors = epoch * size + np.arange(size)
     assert sorted(order.indices(cursors, size, seed)) == list(range(size))
-    neighbours = order.neighbours(cursors, size, np.arange(size))
+    neighbours = order.neighbors(cursors, size, np.arange(size))
     assert (neighbours // size == epoch).all() and (neighbours != cursors).all()
 
 
 def test_a_small_source_keeps_the_full_shuffle_and_a_large_one_has_a_block_for_each_lane():
     def chosen(tokens, **settings):
-        return Order.choose(DataConfig(**settings), tokens // 512, 512)
+        return RowOrder.choose(DataConfig(**settings), tokens // 512, 512)
 
-    assert chosen(2**26) == chosen(10**12, block_rows=1) == chosen(10**6, block_rows=64) == Order()
-    assert [chosen(2**27), chosen(10**12)] == [Order(32, 8192), Order(512, 8192)]
-    assert chosen(10**6, block_rows=64, open_blocks=16) == Order(64, 16)
-    np.testing.assert_array_equal(Order().indices(np.arange(99), 50, 3), shuffle_indices(np.arange(99), 50, 3))
+    assert chosen(2**26) == chosen(10**12, block_rows=1) == chosen(10**6, block_rows=64) == RowOrder()
+    assert [chosen(2**27), chosen(10**12)] == [RowOrder(32, 8192), RowOrder(512, 8192)]
+    assert chosen(10**6, block_rows=64, open_blocks=16) == RowOrder(64, 16)
+    np.testing.assert_array_equal(RowOrder().indices(np.arange(99), 50, 3), shuffle_indices(np.arange(99), 50, 3))
 
 
 def test_the_order_in_blocks_never_changes():
     """Stored runs depend on these."""
-    assert Order(512, 8192).indices(np.array([0, 1, 8192, 3 * 10**9]), 2 * 10**9 + 7, 5).tolist() == [
+    assert RowOrder(512, 8192).indices(np.array([0, 1, 8192, 3 * 10**9]), 2 * 10**9 + 7, 5).tolist() == [
         1268625709,
         693929703,
         1268625710,
@@ -83,7 +82,7 @@ def test_the_variance_of_a_mean_has_its_closed_form_even_if_each_block_is_a_topi
     rows, topics = int(turns * lanes), np.random.default_rng(0).normal(size=size // block_rows + 1)
     starts = lanes * 64 * np.arange(600)
     cursors = (starts[:, None] + np.arange(rows)).ravel()
-    means = topics[Order(block_rows, lanes).indices(cursors, size, 0) // block_rows].reshape(-1, rows).mean(axis=1)
+    means = topics[RowOrder(block_rows, lanes).indices(cursors, size, 0) // block_rows].reshape(-1, rows).mean(axis=1)
     # Two rows of a lane that are `lag` turns apart share a block with probability 1 - lag / block_rows.
     lags = np.arange(1, min(turns, block_rows))
     expected = 1 + 2 * ((1 - lags / turns) * (1 - lags / block_rows)).sum()
@@ -91,7 +90,7 @@ def test_the_variance_of_a_mean_has_its_closed_form_even_if_each_block_is_a_topi
 
 
 def test_a_batch_covers_a_sorted_corpus_as_evenly_as_the_full_shuffle():
-    size, rows, order = 2 * 10**9, 8192, Order(512, 8192)
+    size, rows, order = 2 * 10**9, 8192, RowOrder(512, 8192)
     batches = np.array([order.indices(np.arange(rows) + step * 123_456_789, size, 0) for step in range(80)])
     distances = np.abs(np.sort(batches) / size - np.arange(rows) / rows).max(axis=1)
     assert distances.mean() * rows**0.5 == pytest.approx(np.sqrt(np.pi / 2) * np.log(2), abs=0.09)  # Kolmogorov's mean.
@@ -100,7 +99,7 @@ def test_a_batch_covers_a_sorted_corpus_as_evenly_as_the_full_shuffle():
 
 
 def test_the_lanes_do_not_all_open_a_new_block_at_once():
-    order, size = Order(32, 1024), 2**22
+    order, size = RowOrder(32, 1024), 2**22
     blocks = order.indices(np.arange(65 * 1024), size, 0).reshape(65, 1024) // 32
     assert (blocks[1:] != blocks[:-1]).sum(axis=1).max() < 2 * 1024 / 32
 
@@ -114,7 +113,7 @@ def test_a_row_is_the_same_whatever_the_batch_size():
 
 def test_stages_and_a_branch_with_another_batch_size_read_each_row_once_an_epoch():
     parent = loader_of({"a": 3, "b": 2}, 24, rows=600, stages={4: {"b": 5}})
-    branch = loader_of({"a": 1, "b": 1, "c": 1}, 100, parent.mixture.origin_at(9, 0.0), rows=600)
+    branch = loader_of({"a": 1, "b": 1, "c": 1}, 100, parent.mixture.branch_at(9, 0.0), rows=600)
     before, after = rows_of(parent, range(1, 10)), rows_of(branch, range(10, 48))
     windows, sources = (np.concatenate([before[name], after[name]]) for name in ("windows", "row_sources"))
     for source, size in enumerate([600, 601, 602]):

@@ -7,14 +7,14 @@ import pytest
 
 from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline import cache, preparation
-from blankverse.data_pipeline.mixture import source_key
 from blankverse.data_pipeline.preparation import Preparation, Shard
 from blankverse.data_pipeline.readers.listing import InputFile
+from blankverse.data_pipeline.sampling.mixture import source_key
 from blankverse.data_pipeline.sentences import SentenceFinder
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.prepared import PartWriter
-from blankverse.data_pipeline.tokenizers import making
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.stores.manifest import PartWriter
+from blankverse.data_pipeline.tokenizers import trainer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import UserError
 from tests.data_pipeline.support import corpus_of, read
 from tests.support import snapshot, write_corpus
@@ -224,11 +224,11 @@ def test_a_store_of_other_rules_is_not_reused_but_a_run_can_find_it_by_its_token
 
 def test_losing_a_race_to_train_a_tokenizer_is_no_error(files, tmp_path, monkeypatch):
     def train_while_another_finishes(*arguments, **options):
-        monkeypatch.setattr(making, "train_tokenizer", lambda *_, **__: TOKENIZER)
+        monkeypatch.setattr(trainer, "train_tokenizer", lambda *_, **__: TOKENIZER)
         cache.cached_tokenizer([corpus_of(files)], NewTokenizer(vocab_size=400), [], tmp_path / "cache")
         return train_tokenizer(*arguments, **options)
 
-    monkeypatch.setattr(making, "train_tokenizer", train_while_another_finishes)
+    monkeypatch.setattr(trainer, "train_tokenizer", train_while_another_finishes)
     assert (
         cache.cached_tokenizer([corpus_of(files)], NewTokenizer(vocab_size=400), [], tmp_path / "cache").model
         == TOKENIZER.model

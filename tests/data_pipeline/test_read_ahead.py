@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from benchmarks.loopback_bucket import serving
 from blankverse.configs.data import DataConfig
-from blankverse.data_pipeline import read_ahead
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.order import Order
-from blankverse.data_pipeline.read_ahead import ChunkCache, Demand, ReadAhead, plan_chunks
 from blankverse.data_pipeline.rows import RowShape
-from blankverse.data_pipeline.stream import Stream
-from blankverse.data_pipeline.windows import Windows
+from blankverse.data_pipeline.sampling import read_ahead
+from blankverse.data_pipeline.sampling.read_ahead import ChunkCache, ReadAhead, SourceDemand, plan_chunks
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
+from blankverse.data_pipeline.sampling.stream import Stream
+from blankverse.data_pipeline.sampling.windows import Windows
 from blankverse.errors import RunError
 from tests.data_pipeline.support import RawMaker
 from tests.data_pipeline.test_loader import stored_somehow
@@ -32,7 +32,7 @@ def test_any_stretch_is_read_from_the_chunks_as_from_the_stream(tmp_path_factory
     edges = sorted(data.draw(st.sets(st.integers(0, split), max_size=6)))
     ranges = list(zip(edges[::2], edges[1::2], strict=False))
     sources = [Windows(stream, shape, 0, split, ranges=ranges), Windows(stream, shape, split, sum(lengths))]
-    demands = [Demand(one, Order(data.draw(st.integers(1, 7)), 16), 1, 1, 1) for one in sources]
+    demands = [SourceDemand(one, RowOrder(data.draw(st.integers(1, 7)), 16), 1, 1, 1) for one in sources]
     cache = ChunkCache(data.draw(st.sampled_from([0, 5000, 10**6])))
     with pytest.MonkeyPatch.context() as patched:
         patched.setattr(read_ahead, "plan_chunks", lambda *_: [data.draw(st.integers(0, 9)) for _ in demands])
@@ -81,7 +81,7 @@ class Sized:
 def test_the_chunks_that_are_in_use_together_fit_the_cache(sources, data):
     lanes, capacity = data.draw(st.sampled_from([20, 8192])), 2 ** data.draw(st.integers(20, 34))
     demands = [
-        Demand(Sized(2**bits), Order.choose(DataConfig(), 2**bits, 512), weight, 1024, lanes)
+        SourceDemand(Sized(2**bits), RowOrder.choose(DataConfig(), 2**bits, 512), weight, 1024, lanes)
         for bits, weight in sources
     ]
     used = 0
@@ -94,7 +94,9 @@ def test_the_chunks_that_are_in_use_together_fit_the_cache(sources, data):
 
 def test_memory_goes_to_the_sources_that_are_read_most_and_can_use_it():
     def plan(*sources):
-        demands = [Demand(Sized(rows), Order.choose(DataConfig(), rows, 512), w, 1024, 8192) for rows, w in sources]
+        demands = [
+            SourceDemand(Sized(rows), RowOrder.choose(DataConfig(), rows, 512), w, 1024, 8192) for rows, w in sources
+        ]
         return plan_chunks(demands, 2**30)
 
     assert plan((10**9, 1)) == [86]
@@ -194,6 +196,6 @@ def test_a_small_source_is_fully_shuffled_and_fetched_once(bucket):
     store = bucket.put_store("small", Rig("causal").tokenizer, [300, 2000, 700] * 100, parts=2)
     loader = Loader(DataConfig(holdout=0), {"": store}, RawMaker(RowShape(512, 1)), batch_size=256, seed=0)
     batches = loader.training(1, 99)
-    assert loader.orders[""] == Order()
+    assert loader.orders[""] == RowOrder()
     assert 0 < requests_of(bucket, batches, [0]) < 10
     assert requests_of(bucket, batches, range(1, 12)) == 0

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 import blankverse
 from blankverse.data_pipeline import sentences as finding
 from blankverse.data_pipeline.rows import RowShape
+from blankverse.data_pipeline.sampling.stream import Stream
+from blankverse.data_pipeline.sampling.windows import Windows, read_rows
 from blankverse.data_pipeline.sentences import DocumentEncoder
+from blankverse.data_pipeline.stores.manifest import store_in_memory
 from blankverse.data_pipeline.stores.megatron import open_megatron
-from blankverse.data_pipeline.stores.prepared import store_in_memory
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.stream import Stream
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
-from blankverse.data_pipeline.windows import Windows, read_rows
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import UserError
 from tests.data_pipeline.support import write_megatron
 from tests.huggingface.support import BOOK, awkward_strings, json_tokenizer
@@ -145,7 +145,7 @@ def test_rows_have_the_sentences_of_our_stores_and_of_megatrons(tmp_path_factory
     write_megatron(prefix, [[before + first, *others, last + after] for first, *others, last in sentences])
     marks = [at == 0 for lengths in documents for length in lengths for at in range(length)]
     ours = store_in_memory([np.concatenate(one) for one in sentences], len(tokenizer), np.array(marks))
-    store = TokenStore.joined([ours, open_megatron(f"{prefix}.idx", tokenizer)])
+    store = TokenStore.concatenate([ours, open_megatron(f"{prefix}.idx", tokenizer)])
     shape = RowShape(data.draw(st.integers(1, 30)), data.draw(st.integers(0, 3)))
     windows = Windows(Stream(store, shape.gap, sentences=True), shape, 0, store.num_tokens)
     rows = windows.read(*[np.arange(len(windows))] * 2, 0)
@@ -166,7 +166,7 @@ def test_a_row_with_slack_is_the_plain_row_between_its_cuts(documents, data):
     cuts = np.array([edge if at is None else at for edge, at in zip(edges, found, strict=True)] + [len(can_cut)] * 2)
 
     windows, indices = Windows(stream, shape, 0, store.num_tokens), np.arange(len(edges) + 1)
-    rows, plain = windows.read(indices, indices, 0), windows.places(indices)._replace(starts=cuts[:-1], stops=cuts[1:])
+    rows, plain = windows.read(indices, indices, 0), windows.locate(indices)._replace(starts=cuts[:-1], stops=cuts[1:])
     expected = read_rows(stream, RowShape(shape.width, shape.gap), plain, indices, indices, 0)
     for name in ("tokens", "segments", "sentence_starts", "previous"):
         np.testing.assert_array_equal(getattr(rows, name), getattr(expected, name), name, strict=True)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from blankverse.data_pipeline.sampling.stream import Stream
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, store_in_memory
-from blankverse.data_pipeline.stream import Stream
+from blankverse.data_pipeline.stores.manifest import Manifest, PartWriter, StoreContents, store_in_memory
 from blankverse.errors import UserError
 from tests.data_pipeline.support import corpus_of, write_megatron
 from tests.support import WORDS, random_documents, word_tokenizer
@@ -65,11 +65,11 @@ def test_the_fingerprint_covers_ids_boundaries_and_order_but_not_the_width():
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.integers(0, 9))
 def test_the_fingerprint_does_not_depend_on_where_parts_end(lengths, cut):
-    documents, total = random_documents(lengths), Contents()
+    documents, total = random_documents(lengths), StoreContents()
     for some in (documents[:cut], documents[cut:]):
         part = PartWriter(WORDS)
         part.add(some)
-        total.add(Contents.from_json(part.contents.to_json()))
+        total.add(StoreContents.from_json(part.contents.to_json()))
     assert total.fingerprint == store_in_memory(documents, WORDS).fingerprint
 
 

@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
-from blankverse.data_pipeline.tokenizers.sampling import sample_passages
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import sample_passages, train_tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from tests.data_pipeline.support import corpus_of
@@ -43,7 +42,7 @@ def sentencepiece_model(**options):
 def test_any_text_survives_and_none_becomes_a_special_token(tokenizer, parts):
     text = "".join(parts)
     ids = tokenizer.encode(text)
-    assert tokenizer.decode(ids) == tokenizer.spell(ids) == text
+    assert tokenizer.decode(ids) == tokenizer.render(ids) == text
     assert not set(ids) & set(tokenizer.special.values())
 
 
@@ -119,7 +118,7 @@ def test_a_long_text_encodes_as_its_pipeline_encodes_it_whole(name):
 
 
 def test_a_tokenizer_encodes_like_its_export_and_like_itself_with_more_special_tokens(tokenizer):
-    exported = JsonTokenizer.prepared(convert_tokenizer(tokenizer, ((), ())), {}, {})
+    exported = JsonTokenizer.from_pipeline(convert_tokenizer(tokenizer, ((), ())), {}, {})
     assert exported.encodes_like(tokenizer) and tokenizer.encodes_like(tokenizer.with_special(["cls"]))
     assert not tokenizer.encodes_like(train_tokenizer(PASSAGES[1:9], 800, SPECIAL))
     uncased = exported.pipeline()

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse import UserError, load_config
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from tests.support import cli
 

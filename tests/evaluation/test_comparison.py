@@ -10,7 +10,7 @@ import scipy.stats
 
 import blankverse
 from blankverse.configs.loader import read_config
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.evaluation.studies import run
 from blankverse.evaluation.studies.config import read_study, studies
 from blankverse.evaluation.studies.results import Outcome, Results

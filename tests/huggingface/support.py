@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from blankverse import Tokens
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from tests.support import short_run
 
 BOOK = "\n\n".join(topics.values())[:150_000]

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import blankverse
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from tests.huggingface.support import BOOK, edit_config, json_tokenizer, publish, short_run_from
 from tests.huggingface.test_tokenizer import export as export_tokenizer
 from tests.support import rewind

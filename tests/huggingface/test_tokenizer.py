@@ -6,9 +6,9 @@ import sentencepiece
 import tokenizers
 import transformers
 
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer, tokenizer_from_json
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer, tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.writer import write_tokenizer
 from tests.huggingface.support import BOOK, awkward_strings, json_tokenizer
@@ -81,8 +81,8 @@ def test_a_tokenizer_comes_back_from_its_record_its_files_and_its_export(pair, t
 
 def test_a_preview_spells_words_with_their_spaces(pair):
     ours, _ = pair
-    assert ours.spell(ours.encode("the object is")[1:]) == " object is"
-    assert ours.spelling("mask") in ours.spell([ours["mask"]])
+    assert ours.render(ours.encode("the object is")[1:]) == " object is"
+    assert ours.special_text("mask") in ours.render([ours["mask"]])
 
 
 def test_a_prompt_is_framed_and_its_special_tokens_stand_for_whole_words(pair):

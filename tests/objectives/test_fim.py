@@ -12,14 +12,14 @@ import blankverse
 from blankverse import UserError
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.mixture import BranchPoint
+from blankverse.data_pipeline.sampling.mixture import BranchPoint
 from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.prepared import Manifest
-from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
+from blankverse.data_pipeline.stores.manifest import Manifest
+from blankverse.data_pipeline.stores.store import FimRange, TokenStore
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_SPELLINGS
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, FIM_TOKENS
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.objectives.causal.fim.host import FimHost, RowFimSettings
 from tests.huggingface.support import BOOK, PARTS, json_tokenizer, trained_pipeline
@@ -48,7 +48,7 @@ def tokenizer_of(kind):
     else:
         pipeline = tokenizers.Tokenizer.from_str(trained_pipeline("byte-level"))
         pipeline.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=kind == "prefix space")
-    return JsonTokenizer.prepared(pipeline, {}, {}).with_special(special)
+    return JsonTokenizer.from_pipeline(pipeline, {}, {}).with_special(special)
 
 
 def undone(tokenizer, ids):
@@ -94,7 +94,8 @@ def test_undoing_a_row_gives_its_documents_byte_for_byte(kind, layout, documents
 @given(st.lists(texts, max_size=4))
 def test_undoing_a_prepared_document_gives_it_byte_for_byte(kind, documents):
     tokenizer = tokenizer_of(kind)
-    fim = Fim(FimSettings(fim_rate=0.8), tokenizer).checked()
+    fim = Fim(FimSettings(fim_rate=0.8), tokenizer)
+    fim.check_tokenizer()
     for text, ids in zip(documents, fim.encode_documents(documents), strict=True):
         assert tokenizer.decode(undone(tokenizer, ids)[1]) == tokenizer.decode(tokenizer.encode(text))
         np.testing.assert_array_equal(ids, fim.encode_documents([text])[0])
@@ -166,15 +167,15 @@ def test_each_source_has_its_own_rate_in_training_and_in_validation():
         blankverse.load_config("fim-tiny", [mixture, "objective.fim_rates.cod=1"])
 
 
-@pytest.mark.parametrize("family", FIM_SPELLINGS)
+@pytest.mark.parametrize("family", FIM_TOKENS)
 def test_a_familys_sentinels_are_found_or_added_and_take_no_space(family):
-    spellings, bare = FIM_SPELLINGS[family], json_tokenizer("byte-level")
+    spellings, bare = FIM_TOKENS[family], json_tokenizer("byte-level")
     added = bare.with_special(FimSettings(fim_tokens=family).sentinels)
-    assert [added.spelling(role) for role in FIM_ROLES[: len(spellings)]] == list(spellings)
+    assert [added.special_text(role) for role in FIM_ROLES[: len(spellings)]] == list(spellings)
     # As Qwen and DeepSeek publish them: in the vocabulary, but not marked as special.
     pipeline = bare.pipeline()
     pipeline.add_tokens(list(spellings[:3]))
-    found = JsonTokenizer.prepared(pipeline, bare.roles, {}).with_special(FimSettings().sentinels)
+    found = JsonTokenizer.from_pipeline(pipeline, bare.roles, {}).with_special(FimSettings().sentinels)
     assert len(found) == len(bare) + 3 and found["fim_middle"] == len(bare) + 2
     assert found["fim_middle"] not in found.encode(spellings[2])
 
@@ -184,7 +185,7 @@ def test_a_familys_sentinels_are_found_or_added_and_take_no_space(family):
         assert Fim(FimSettings(), tokenizer).prompt("if x: \n  ", " y \n").tolist() == expected
     host = FimHost(RowFimSettings(fim_rate=1), added, 32)
     (ids,) = pieces(host.make_batch(raw_rows(host.row_shape, [[added.encode("a b")]])).arrays, 0)
-    assert added.spell(ids[-1:]) == ("▁<EOT>" if family == "code-llama" else "<|endoftext|>")
+    assert added.render(ids[-1:]) == ("▁<EOT>" if family == "code-llama" else "<|endoftext|>")
 
 
 @pytest.mark.parametrize("kind", ["WordPiece", "unigram"])
@@ -219,8 +220,8 @@ def test_prepare_rearranges_whole_documents_and_a_run_needs_its_sentinels(corpus
 def test_only_the_rows_of_a_rearranged_store_are_left_alone_except_by_a_run_of_version_1():
     rig = Rig("fim", "objective.fim_rate=1", "data.holdout=0")
     plain, other = (store_of([np.full(31 * 9, word)]) for word in (1, 2))
-    rearranged = dataclasses.replace(other, rearranged=[Rearranged(0, other.num_tokens, FimSettings())])
-    stores = {"": TokenStore.joined([plain, rearranged])}
+    rearranged = dataclasses.replace(other, rearranged=[FimRange(0, other.num_tokens, FimSettings())])
+    stores = {"": TokenStore.concatenate([plain, rearranged])}
 
     def cut_words(origin):
         loader = Loader(rig.config.data, stores, rig.host, batch_size=32, seed=0, origin=origin)
@@ -246,5 +247,5 @@ def test_a_run_and_its_export_ask_for_a_middle_in_the_layout_of_the_store(job, c
     monkeypatch.setattr(Fim, "prompt", lambda *parts: prompts.append(prompt(*parts)) or prompts[-1])
     for model in (run, blankverse.export(run, tmp_path / "out").out):
         blankverse.generate(model, "a", suffix="b", max_new_tokens=1)
-    spelt = [blankverse.load(run).tokenizer.spell(ids) for ids in prompts]
+    spelt = [blankverse.load(run).tokenizer.render(ids) for ids in prompts]
     assert spelt == ["<fim_suffix>b<fim_prefix>a<fim_middle>"] * 2

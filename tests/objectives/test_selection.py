@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import UserError
 from blankverse.models.context import Context
 from blankverse.objectives.masked.mlm import selection
@@ -115,7 +115,7 @@ def test_every_kind_of_tokenizer_masks_a_word_whole_or_not_at_all(kind, masking)
     batch, long_words = rig.batch([[ids]] * 40), 0
     for selected, scored in zip(batch["selected"], batch["scored"], strict=True):
         for start, stop in zip([0, *ends], ends, strict=False):
-            pieces = [at for at in range(start, stop) if rig.tokenizer.spellings[ids[at]].strip()]
+            pieces = [at for at in range(start, stop) if rig.tokenizer.token_texts[ids[at]].strip()]
             chosen = np.isin(np.array(pieces) + 1, selected[scored])
             assert chosen.all() or not chosen.any()
             long_words += len(pieces) > 1 and chosen.all()
@@ -125,7 +125,7 @@ def test_every_kind_of_tokenizer_masks_a_word_whole_or_not_at_all(kind, masking)
 def test_a_tokenizer_that_hides_its_words_is_refused():
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(97 + at): at for at in range(26)}, []))
     letters.decoder = tokenizers.decoders.Fuse()
-    rig = with_tokenizer(JsonTokenizer.prepared(letters, {}, {}), "objective.masking=word")
+    rig = with_tokenizer(JsonTokenizer.from_pipeline(letters, {}, {}), "objective.masking=word")
     with pytest.raises(UserError, match="masking=word needs to know where words begin"):
         rig.loader([np.arange(26)]).check()
 

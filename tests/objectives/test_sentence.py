@@ -12,7 +12,7 @@ import blankverse
 from blankverse.configs.data import UNNAMED, DataConfig
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.sentences import DocumentEncoder
-from blankverse.data_pipeline.stores.prepared import store_in_memory
+from blankverse.data_pipeline.stores.manifest import store_in_memory
 from blankverse.errors import UserError
 from tests.huggingface.support import json_tokenizer
 from tests.objectives.test_mlm import originals
@@ -150,7 +150,7 @@ def test_spacing_does_not_show_which_text_opens_or_ends_its_document(task):
     ids, checked = originals(batch), 0
     for row, pair in zip(*np.nonzero(batch["pair_scored"]), strict=True):
         own = ids[row][batch["segments"][row] == batch["segments"][row, batch["pair_starts"][row, pair]]]
-        texts = rig.tokenizer.spell(own[1:]).split("[SEP]")[:2]
+        texts = rig.tokenizer.render(own[1:]).split("[SEP]")[:2]
         assert all(text == text.rstrip() for text in texts)
         checked += sum(text.startswith(" The") for text in texts)
         assert not any(text.startswith("The") for text in texts)

@@ -15,7 +15,7 @@ from hypothesis import strategies
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.model import ModelConfig
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.finetuning.classify.host import Labelled
 from blankverse.finetuning.classify.scores import class_scores, number_scores
 from blankverse.finetuning.loader import ExampleLoader, ExampleSet
@@ -132,7 +132,9 @@ def test_a_model_that_gives_its_targets_has_every_tag_right_however_long_the_sen
     assert [one["prediction"] for one in predictions] == [example.tags for example in examples]
     assert len(pieces := host.pieces(examples)) > len(examples)
     (piece,) = host.pieces([Sentence(["Assertions", "are", "statements"], labels)])
-    firsts = [host.tokenizer.spell([index]).strip().lower() for index in piece.arrays["inputs"][piece.arrays["scored"]]]
+    firsts = [
+        host.tokenizer.render([index]).strip().lower() for index in piece.arrays["inputs"][piece.arrays["scored"]]
+    ]
     assert all(
         first and word.startswith(first)
         for first, word in zip(firsts, ["assertions", "are", "statements"], strict=True)

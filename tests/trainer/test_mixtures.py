@@ -9,7 +9,7 @@ import pytest
 import blankverse
 from blankverse import UserError
 from blankverse.checkpoint.metadata import RunMetadata
-from blankverse.data_pipeline.order import Order
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import open_inputs
 from blankverse.trainer.resume import Parent, branch_point
@@ -120,7 +120,7 @@ def test_a_run_in_blocks_resumes_and_branches_in_the_order_that_its_record_has(m
     orders = json.loads((tmp_path / "run/run.json").read_text())["origin"]["orders"]
     assert {"block_rows": 2, "lanes": 16} in orders.values()
     rewind(tmp_path / "run", tmp_path / "killed", 4)
-    monkeypatch.setattr(Order, "choose", lambda *_: Order())  # As if a later release chose otherwise.
+    monkeypatch.setattr(RowOrder, "choose", lambda *_: RowOrder())  # As if a later release chose otherwise.
     resumed = blankverse.train(mixed(tmp_path / "killed", *blocks, "data.read_ahead_mib=0"))
     branch = blankverse.train(mixed(tmp_path / "branch", *blocks, f"run.branch_from={tmp_path}/run/checkpoints/4"))
     assert repeatable([resumed.metrics, branch.metrics]) == 2 * repeatable(read_metrics(tmp_path / "run")[-1:])

@@ -11,7 +11,7 @@ from orbax.checkpoint import v1 as ocp
 import blankverse
 from blankverse import UserError
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from tests.support import assert_trees_close, read_metrics, repeatable, rewind, snapshot, truncate, write_corpus
 
 # Outside pytest these go to standard error, where the trainer holds them back.

@@ -12,7 +12,7 @@ from blankverse.baselines.runs import Documents, Run
 from blankverse.baselines.settings import Baseline
 from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
-from blankverse.data_pipeline.mixture import TokenRanges
+from blankverse.data_pipeline.sampling.mixture import TokenRanges
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.trainer.loggers import MetricsLog

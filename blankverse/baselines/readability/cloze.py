@@ -21,8 +21,8 @@ from blankverse.configs.loader import override_keys
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Count, CountOrZero, Settings
 from blankverse.data_pipeline.batches import Field
+from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.locating import locate_text
-from blankverse.data_pipeline.pieces import Piece, sequence, sequence_fields
 from blankverse.data_pipeline.readers.faults import DATA_FLAG
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.words import Words
@@ -116,7 +116,7 @@ class _Reader:
             raise UserError(f"--pieces {procedure.pieces} is more than a row holds. Lower it.")
         words, ordinary = Words(self._tokenizer), self._tokenizer.ordinary_ids
         self._opens = words.starts(np.arange(len(self._tokenizer))[:, None])[:, 0]
-        is_wordy = np.array([bool(word_spans(text)) for text in self._tokenizer.spellings])
+        is_wordy = np.array([bool(word_spans(text)) for text in self._tokenizer.token_texts])
         # Tokens that continue a word, and tokens that open one.
         self._allowed = np.zeros((2, len(self._tokenizer)), bool)
         self._allowed[self._opens[ordinary].astype(int), ordinary] = is_wordy[ordinary]
@@ -139,7 +139,7 @@ class _Reader:
             restored[blank.passage].append(is_right)
         return restored
 
-    def _pieces(self, number: int, text: str) -> Iterator[Piece]:
+    def _pieces(self, number: int, text: str) -> Iterator[ExamplePiece]:
         ((ids, offsets),) = self._tokenizer.encode_with_offsets([text])
         spans = np.array(word_spans(text))
         firsts, stops = (
@@ -165,12 +165,12 @@ class _Reader:
         for _, own in itertools.groupby(range(len(parts)), lambda at: (ends[at] - 1) * rows // ends[-1]):
             yield [parts[at] for at in own]
 
-    def _masked(self, row: Sequence[int | _Blank], size: int) -> Piece:
+    def _masked(self, row: Sequence[int | _Blank], size: int) -> ExamplePiece:
         mask, blanks = self._tokenizer["mask"], [part for part in row if isinstance(part, _Blank)]
         middle = (index for part in row for index in ([mask] * size if isinstance(part, _Blank) else [part]))
         ids: Ids = np.array([*self._opening, *middle, *self._closing], np.int32)
         opens = np.array([[self._opens[blank.ids[0]], *[False] * (size - 1)] for blank in blanks], np.int32).ravel()
-        return Piece(sequence(ids) | {"scored": ids == mask, "targets": opens}, 0, blanks)
+        return ExamplePiece(sequence_arrays(ids) | {"scored": ids == mask, "targets": opens}, 0, blanks)
 
     def _likeliest(self, model: Any, batch: Batch, context: Context) -> dict[str, Array]:
         def of_mask(logits: Array, opens: Array) -> dict[str, Array]:

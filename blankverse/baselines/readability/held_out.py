@@ -4,11 +4,11 @@ from blankverse.baselines.runs import Documents
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.cache import cache_folder, cached_store
-from blankverse.data_pipeline.holdout import Split
 from blankverse.data_pipeline.locating import locate_text
-from blankverse.data_pipeline.mixture import fingerprint_in
 from blankverse.data_pipeline.readers.listing import list_files
-from blankverse.data_pipeline.stores.prepared import MANIFEST
+from blankverse.data_pipeline.sampling.holdout import SourceSplit
+from blankverse.data_pipeline.sampling.mixture import key_fingerprint
+from blankverse.data_pipeline.stores.manifest import MANIFEST
 from blankverse.errors import UserError
 
 
@@ -23,8 +23,8 @@ def held_out_passages(source: PretrainedModel, text: FilesConfig) -> list[str] |
         shares_files = not _addresses(own).isdisjoint(_addresses(text))
         corpus = locate_text(own.model_copy(update={"files": text.files}) if shares_files else text, "data")
         store = cached_store(corpus, record.tokenizer, cache_folder(None) / "stores").open()
-        if store.fingerprint == fingerprint_in(record.sources[name]):
-            ranges = Split.of(name, store, own.holdout or 0, record.origin).held_out
+        if store.fingerprint == key_fingerprint(record.sources[name]):
+            ranges = SourceSplit.create(name, store, own.holdout or 0, record.origin).held_out
             documents = Documents.read(store, ranges).each() if ranges else []
             # A range's edge can fall inside a character.
             return [record.tokenizer.decode(ids).strip("\ufffd") for ids in documents]

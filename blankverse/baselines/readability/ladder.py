@@ -21,7 +21,7 @@ from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.locating import locate_text
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
-from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary, to_letters
+from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary, letters_normalizer
 from blankverse.display import Table
 from blankverse.errors import UserError
 from blankverse.inference.runner import file_settings
@@ -89,7 +89,7 @@ def _in_alphabet(documents: Iterable[str], alphabet: Alphabet) -> str:
     if alphabet == "characters":
         return "\n".join(documents)
     # A line at a time, since the library's memory is many times its text.
-    letters = to_letters().normalize_str
+    letters = letters_normalizer().normalize_str
     return " ".join(filter(None, (letters(line).strip() for one in documents for line in one.split("\n"))))
 
 
@@ -164,7 +164,7 @@ def as_table(rungs: Sequence[Rung], text: Text) -> Table:
 def game_of(source: PretrainedModel, text: Text) -> Game:
     reader = LogProbScorer(source)
     tokenizer = reader.tokenizer
-    if any(len(tokenizer.spell([index])) != 1 for index in tokenizer.ordinary_ids):
+    if any(len(tokenizer.render([index])) != 1 for index in tokenizer.ordinary_ids):
         raise UserError(
             f"the game is to guess characters, and {source.name} has longer tokens. "
             "Train a model with data.kind=letters, or use `blankverse ladder`."

@@ -132,7 +132,7 @@ class _Loop:
             contextlib.closing(MetricsLog(folder, self.step, config)) as log,
             contextlib.closing(CheckpointManager(folder, config.checkpoint)) as saver,
             contextlib.closing(TrainingProgress(self.step, last, None, is_shown=True)) as progress,
-            self._loader.prefetched(self._loader.training(self.step + 1, last), lambda batch: batch) as batches,
+            self._loader.prefetch(self._loader.training(self.step + 1, last), lambda batch: batch) as batches,
         ):
             since = time.perf_counter(), self.step, self._counters["tokens"]
             while self.step < last and stop.by is None:

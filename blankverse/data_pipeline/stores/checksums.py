@@ -82,7 +82,7 @@ def build_pages(
     return pages.tobytes()
 
 
-def crc_of(file: IO[bytes]) -> int:
+def file_crc(file: IO[bytes]) -> int:
     file.seek(0)
     crc = 0
     while block := file.read(2**20):

@@ -4,8 +4,8 @@ import hashlib
 
 import numpy as np
 
+from blankverse.data_pipeline.stores.file_pair import FilePair, open_pair, read_offsets
 from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder, read_ranges
-from blankverse.data_pipeline.stores.pairs import Pair, open_pair, read_offsets
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import json_hash
@@ -13,7 +13,7 @@ from blankverse.storage.files import json_hash
 _SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 64, 256
 
 
-def open_index(index: str) -> Pair:
+def open_index(index: str) -> FilePair:
     """Open the pair of files that the path or URL of an `.idx` file names."""
     location, _, name = index.removesuffix(".idx").rpartition("/")
     return open_pair(Folder(location or ("/" if index.startswith("/") else ".")), name)
@@ -48,7 +48,7 @@ def open_megatron(index: str, tokenizer: Tokenizer) -> TokenStore:
     return store
 
 
-def _fingerprint(pair: Pair, bounds: list[list[int]], sample: list[np.ndarray]) -> str:
+def _fingerprint(pair: FilePair, bounds: list[list[int]], sample: list[np.ndarray]) -> str:
     """Hashing all of it at each start would take hours."""
     described = np.array([pair.documents, pair.tokens, *np.ravel(bounds)], "<i8")
     return hashlib.sha256(b"".join(array.astype("<i8").tobytes() for array in (described, *sample))).hexdigest()

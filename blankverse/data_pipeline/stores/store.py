@@ -12,13 +12,13 @@ from jaxtyping import Int
 
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.stores.checksums import PAGE_DOCUMENTS
+from blankverse.data_pipeline.stores.file_pair import Excerpt, FilePair, read_offsets
 from blankverse.data_pipeline.stores.folders import Range, read_ranges
-from blankverse.data_pipeline.stores.pairs import Excerpt, Pair, read_offsets
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
 
 
-class Rearranged(NamedTuple):
+class FimRange(NamedTuple):
     """Tokens [start, stop) of a store, whose documents `prepare` rearranged for FIM."""
 
     start: int
@@ -28,7 +28,7 @@ class Rearranged(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenStore:
-    pair: Callable[[int], Pair]
+    pair: Callable[[int], FilePair]
     """Made on demand, since a store can have very many."""
     documents_before: Int[np.ndarray, " pairs+1"]
     tokens_before: Int[np.ndarray, " pairs+1"]
@@ -38,15 +38,15 @@ class TokenStore:
     num_sentences: int
     version: str = ""
     """The sizes and versions of the files of Megatron pairs, whose fingerprint covers only a sample of their tokens."""
-    rearranged: Sequence[Rearranged] = ()
+    rearranged: Sequence[FimRange] = ()
 
     @classmethod
-    def joined(cls, stores: Sequence["TokenStore"]) -> "TokenStore":
+    def concatenate(cls, stores: Sequence["TokenStore"]) -> "TokenStore":
         if len(stores) == 1:
             return stores[0]
         pairs_before = [0, *itertools.accumulate(len(store.tokens_before) - 1 for store in stores)]
 
-        def pair(index: int) -> Pair:
+        def pair(index: int) -> FilePair:
             owner = bisect.bisect_right(pairs_before, index) - 1
             return stores[owner].pair(index - pairs_before[owner])
 
@@ -55,7 +55,7 @@ class TokenStore:
 
         firsts = itertools.accumulate((store.num_tokens for store in stores), initial=0)
         rearranged = [
-            Rearranged(first + start, first + stop, settings)
+            FimRange(first + start, first + stop, settings)
             for first, store in zip(firsts, stores, strict=False)
             for start, stop, settings in store.rearranged
         ]

@@ -17,8 +17,8 @@ from blankverse.data_pipeline.tokenizers.tokenizer import (
     Offsets,
     Template,
     Tokenizer,
+    candidate_texts,
     is_fim_token,
-    spellings_of,
 )
 from blankverse.storage.files import json_bytes
 
@@ -37,7 +37,9 @@ class JsonTokenizer(Tokenizer):
         self.special = {token.content: index for index, token in added if token.special}
 
     @classmethod
-    def prepared(cls, pipeline: tokenizers.Tokenizer, roles: Mapping[str, str], settings: Mapping[str, Any]) -> Self:
+    def from_pipeline(
+        cls, pipeline: tokenizers.Tokenizer, roles: Mapping[str, str], settings: Mapping[str, Any]
+    ) -> Self:
         """Made fit for a corpus: it cuts and pads nothing, draws nothing, and reads no text as a special token."""
         pipeline.no_truncation()
         pipeline.no_padding()
@@ -49,12 +51,12 @@ class JsonTokenizer(Tokenizer):
         matched = [
             text
             for (text, index), ids in zip(tokenizer.special.items(), encoded, strict=True)
-            if index in ids and len(text) > 1 and (text != tokenizer.spelling("unk") or len(ids) <= 2)
+            if index in ids and len(text) > 1 and (text != tokenizer.special_text("unk") or len(ids) <= 2)
         ]
         # Among whole words, a corpus's own <unk> is one unknown word, and breaking it would make two.
-        if not matched or (matched == [tokenizer.spelling("unk")] and isinstance(pipeline.model, models.WordLevel)):
+        if not matched or (matched == [tokenizer.special_text("unk")] and isinstance(pipeline.model, models.WordLevel)):
             return tokenizer
-        guard = breaking(matched, pipeline.get_vocab().keys() - tokenizer.special.keys())
+        guard = reserved_text_splitter(matched, pipeline.get_vocab().keys() - tokenizer.special.keys())
         pipeline.pre_tokenizer = pre_tokenizers.Sequence([*filter(None, [pipeline.pre_tokenizer]), guard])
         return cls(pipeline.to_str(), roles, settings)
 
@@ -80,10 +82,10 @@ class JsonTokenizer(Tokenizer):
     def has_whole_words(self) -> bool:
         model = self._pipeline.model
         is_spelt = isinstance(model, models.BPE) and model.ignore_merges and model.byte_fallback
-        return self.spelling("unk") is not None and (isinstance(model, models.WordLevel) or is_spelt)
+        return self.special_text("unk") is not None and (isinstance(model, models.WordLevel) or is_spelt)
 
     def frames_as(self, framing: Framing) -> bool:
-        return self.framing == tuple(tuple(map(self.spelling, names)) for names in framing)
+        return self.framing == tuple(tuple(map(self.special_text, names)) for names in framing)
 
     def template(self, framing: Framing, *, is_pair: bool) -> Template:
         """A file that frames a text in that way has its own rule for a pair."""
@@ -96,25 +98,25 @@ class JsonTokenizer(Tokenizer):
         parts = zip(framed.tokens, framed.special_tokens_mask, framed.type_ids, strict=True)
         return [(token if is_added else None, kind) for token, is_added, kind in parts]
 
-    def spelling(self, name: str) -> str | None:
+    def special_text(self, name: str) -> str | None:
         before, after = self.framing
         # What the model knows under another name serves better than a token that it has never seen.
         stand_ins = {"bos": ("<|endoftext|>", self.roles.get("eos")), "cls": before[:1], "sep": after[-1:]}
-        candidates = (self.roles.get(name), *spellings_of(name), *stand_ins.get(name, ()))
+        candidates = (self.roles.get(name), *candidate_texts(name), *stand_ins.get(name, ()))
         return next((text for text in candidates if text in self.special), None)
 
     def with_special(self, names: Iterable[str]) -> Self:
-        missing = [name for name in dict.fromkeys(names) if self.spelling(name) is None]
+        missing = [name for name in dict.fromkeys(names) if self.special_text(name) is None]
         if not missing:
             return self
         pipeline, roles = self.pipeline(), dict(self.roles)
         for name in missing:
-            spellings = spellings_of(name)
+            spellings = candidate_texts(name)
             text = next((text for text in spellings if pipeline.token_to_id(text) is not None), spellings[0])
             is_marker = is_fim_token(name) or (name in ROLES and name != "mask")
             pipeline.add_special_tokens([special_token(text, stands_for_words=not is_marker)])
             roles |= {name: text} if name in ROLES else {}
-        return self.prepared(pipeline, roles, self.settings)
+        return self.from_pipeline(pipeline, roles, self.settings)
 
     def pieces(self) -> list[str]:
         return [self._pipeline.id_to_token(index) or "" for index in range(len(self))]
@@ -137,11 +139,11 @@ class JsonTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         return self._pipeline.decode([int(index) for index in ids])
 
-    def spell(self, ids: Iterable[int]) -> str:
+    def render(self, ids: Iterable[int]) -> str:
         return self._spell_all([list(map(int, ids))])[0]
 
     @functools.cached_property
-    def spellings(self) -> list[str]:
+    def token_texts(self) -> list[str]:
         if isinstance(model := self._pipeline.model, models.WordPiece):
             mark = model.continuing_subword_prefix
             return [piece.removeprefix(mark) if piece.startswith(mark) else f" {piece}" for piece in self.pieces()]
@@ -165,7 +167,7 @@ class JsonTokenizer(Tokenizer):
         return [piece.encode() if index in added else spelt(piece) for index, piece in enumerate(self.pieces())]
 
     @functools.cached_property
-    def continuing(self) -> Tokenizer:
+    def without_prefix_space(self) -> Tokenizer:
         described = json.loads(self.text)
         steps = {key: _adding_no_space(described[key]) for key in ("normalizer", "pre_tokenizer")}
         changed = described | steps
@@ -199,7 +201,7 @@ def special_token(text: str, *, stands_for_words: bool, takes_next_space: bool =
     return AddedToken(text, lstrip=stands_for_words, rstrip=takes_next_space, normalized=False, special=True)
 
 
-def breaking(reserved: Iterable[str], ordinary: Collection[str]) -> pre_tokenizers.PreTokenizer:
+def reserved_text_splitter(reserved: Iterable[str], ordinary: Collection[str]) -> pre_tokenizers.PreTokenizer:
     """A step that breaks text inside each reserved spelling, so that the model cannot match it whole."""
     joined = {text[at : at + 2] for text in ordinary for at in range(len(text) - 1)}
 

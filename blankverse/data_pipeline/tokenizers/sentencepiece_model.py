@@ -9,9 +9,9 @@ import numpy as np
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Offsets, Tokenizer, spellings_of
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Offsets, Tokenizer, candidate_texts
 
-Piece = ModelProto.SentencePiece
+PieceProto = ModelProto.SentencePiece
 
 _SPACE = "▁"
 
@@ -26,7 +26,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.special = {
             piece.piece: index
             for index, piece in enumerate(self.proto.pieces)
-            if piece.type in (Piece.CONTROL, Piece.UNKNOWN)
+            if piece.type in (PieceProto.CONTROL, PieceProto.UNKNOWN)
         }
 
     def __len__(self) -> int:
@@ -39,41 +39,43 @@ class SentencePieceTokenizer(Tokenizer):
         stored = {"sentencepiece": base64.b64encode(self.model).decode()}
         return {**stored, "settings": self.settings} if self.settings else stored
 
-    def spelling(self, name: str) -> str | None:
+    def special_text(self, name: str) -> str | None:
         spec = self.proto.trainer_spec
         own = [getattr(spec, f"{name}_piece")] if name in ("pad", "unk", "bos", "eos") else []
-        return next((text for text in (*own, *spellings_of(name)) if text in self.special), None)
+        return next((text for text in (*own, *candidate_texts(name)) if text in self.special), None)
 
     def with_special(self, names: Iterable[str]) -> Self:
         proto = ModelProto.FromString(self.model)
         pieces = {piece.piece: piece for piece in proto.pieces}
         for name in dict.fromkeys(names):
-            if self.spelling(name) is None:
-                spellings = spellings_of(name)
+            if self.special_text(name) is None:
+                spellings = candidate_texts(name)
                 present = [pieces[text] for text in spellings if text in pieces]
                 # A user-defined piece keeps its id, but text that spells it no longer matches it.
                 piece = present[0] if present else proto.pieces.add(piece=spellings[0], score=0.0)
-                piece.type = Piece.CONTROL
+                piece.type = PieceProto.CONTROL
         return type(self)(proto.SerializeToString()).with_settings(self.settings)
 
-    def spell(self, ids: Iterable[int]) -> str:
+    def render(self, ids: Iterable[int]) -> str:
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="backslashreplace")
 
     @functools.cached_property
     def token_bytes(self) -> list[bytes]:
         return [
-            bytes.fromhex(piece.piece[3:5]) if piece.type == Piece.BYTE else piece.piece.replace(_SPACE, " ").encode()
+            bytes.fromhex(piece.piece[3:5])
+            if piece.type == PieceProto.BYTE
+            else piece.piece.replace(_SPACE, " ").encode()
             for piece in self.proto.pieces
         ]
 
     @functools.cached_property
-    def continuing(self) -> Tokenizer:
+    def without_prefix_space(self) -> Tokenizer:
         proto = ModelProto.FromString(self.model)
         proto.normalizer_spec.add_dummy_prefix = False
         return type(self)(proto.SerializeToString()) if self.proto.normalizer_spec.add_dummy_prefix else self
 
     @functools.cached_property
-    def spellings(self) -> list[str]:
+    def token_texts(self) -> list[str]:
         return [piece.decode(errors="backslashreplace") for piece in self.token_bytes]
 
     def decode(self, ids: Iterable[int]) -> str:

@@ -1,5 +1,6 @@
 """What the rest of the product knows of a tokenizer."""
 
+import collections
 import copy
 import functools
 import hashlib
@@ -31,7 +32,7 @@ SENTINEL = re.compile(r"<extra_id_\d+>")
 """The tokens that stand for T5's spans."""
 
 FIM_ROLES = ("fim_prefix", "fim_suffix", "fim_middle", "fim_end")
-FIM_SPELLINGS = {
+FIM_TOKENS = {
     "starcoder": ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     "qwen": ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     "deepseek": ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"),
@@ -40,8 +41,7 @@ FIM_SPELLINGS = {
 """Of those roles, in order. Without the last, a middle ends in EOS."""
 
 _FIM_SYNONYMS = {
-    role: tuple(family[at] for family in FIM_SPELLINGS.values() if at < len(family))
-    for at, role in enumerate(FIM_ROLES)
+    role: tuple(family[at] for family in FIM_TOKENS.values() if at < len(family)) for at, role in enumerate(FIM_ROLES)
 }
 _FIM_SYNONYMS |= {text: (text, *others) for others in _FIM_SYNONYMS.values() for text in others}
 
@@ -67,7 +67,7 @@ _SPACE_BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
 _PROBE = "The 12 Quick naïve Привет 日本語 foxes don't  jump,\n\n\tover 3.14 (A b) ﬁne ١٢٣ 🙂 dogs."
 
 
-def spellings_of(name: str) -> tuple[str, ...]:
+def candidate_texts(name: str) -> tuple[str, ...]:
     """What serves for a role or a spelling, best first. Any family's FIM token serves for another's."""
     return ROLES.get(name) or _FIM_SYNONYMS.get(name) or (name,)
 
@@ -76,7 +76,7 @@ def is_fim_token(name: str) -> bool:
     return name in _FIM_SYNONYMS
 
 
-def in_batches(texts: Iterable[str]) -> Iterator[list[str]]:
+def batch_texts(texts: Iterable[str]) -> Iterator[list[str]]:
     batch: list[str] = []
     characters = 0
     for text in texts:
@@ -110,7 +110,7 @@ class Tokenizer(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def spelling(self, name: str) -> str | None:
+    def special_text(self, name: str) -> str | None:
         """How this tokenizer spells a special token, if it has it."""
 
     @abstractmethod
@@ -133,12 +133,12 @@ class Tokenizer(ABC):
         """The text of the ordinary tokens."""
 
     @abstractmethod
-    def spell(self, ids: Iterable[int]) -> str:
+    def render(self, ids: Iterable[int]) -> str:
         """Tokens as they read in the middle of a text: special ones spelt out, and no space removed."""
 
     @functools.cached_property
     @abstractmethod
-    def spellings(self) -> list[str]:
+    def token_texts(self) -> list[str]:
         """What `spell` gives for each id, with a space before any that cannot continue a word."""
 
     @functools.cached_property
@@ -148,7 +148,7 @@ class Tokenizer(ABC):
 
     @functools.cached_property
     @abstractmethod
-    def continuing(self) -> "Tokenizer":
+    def without_prefix_space(self) -> "Tokenizer":
         """For the rest of a text: the same, but it puts no space before what it encodes."""
 
     @abstractmethod
@@ -175,7 +175,7 @@ class Tokenizer(ABC):
 
     def template(self, framing: Framing, *, is_pair: bool) -> Template:
         """How an input is put together, in training and by an exported tokenizer alike."""
-        opening, closing = ([str(self.spelling(name)) for name in names] for names in framing)
+        opening, closing = ([str(self.special_text(name)) for name in names] for names in framing)
         # Of two closing tokens, as in XLNet, the last comes once, at the very end, and is a text of its own.
         each, last = closing[:1], closing[1:]
         texts = [(part, kind) for kind in range(1 + is_pair) for part in (None, *each)]
@@ -195,7 +195,7 @@ class Tokenizer(ABC):
     def encode_all(self, texts: Sequence[str]) -> list[Ids]:
         """The cores share even a single long text, which is cut where that does not change its ids."""
         chunked = [[text] if len(text) <= _CHUNK_CHARACTERS else self._chunks(text) for text in texts]
-        batches = in_batches(itertools.chain.from_iterable(chunked))
+        batches = batch_texts(itertools.chain.from_iterable(chunked))
         encoded = itertools.chain.from_iterable(map(self._encode_whole, batches))
         return [
             next(encoded) if len(chunks) == 1 else np.concatenate([next(encoded) for _ in chunks]) for chunks in chunked
@@ -205,12 +205,12 @@ class Tokenizer(ABC):
         return self.encode_all([text])[0]
 
     @property
-    def space_before_a_word(self) -> str:
+    def word_prefix(self) -> str:
         """What to put before a text, so that it encodes as it would after other words."""
         return "" if self._skipped_at_a_cut else " "
 
     def find(self, name: str) -> int | None:
-        spelling = self.spelling(name)
+        spelling = self.special_text(name)
         return None if spelling is None else self.special[spelling]
 
     def __getitem__(self, name: str) -> int:
@@ -248,3 +248,53 @@ class Tokenizer(ABC):
                 if np.array_equal(whole, np.concatenate(parts)):
                     return skipped
         return None
+
+
+_WINDOW_CHARACTERS = 2**15
+_CONTEXT_CHARACTERS = 256
+_WORD_END = re.compile(r"(?<=\w)\W")
+
+
+def encode_chunked(tokenizer: Tokenizer, texts: Iterable[Iterable[str]]) -> Iterator[tuple[Ids, bool]]:
+    """Encode texts that are each given in chunks. Yield each window's ids, and whether they begin a text."""
+    pending: collections.deque[tuple[int, bool]] = collections.deque()
+
+    def windows() -> Iterator[str]:
+        for chunks in texts:
+            for number, (window, dropped) in enumerate(_windows(tokenizer, chunks)):
+                pending.append((dropped, not number))
+                yield window
+
+    for batch in batch_texts(windows()):
+        for ids in tokenizer.encode_all(batch):
+            dropped, is_first = pending.popleft()
+            yield ids[dropped:], is_first
+
+
+def _windows(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
+    """Yield each text to encode, and how many of its first tokens belong to the window before."""
+    rest, dropped = "", 0
+    for chunk in chunks:
+        # The same cuts as `encode_all` makes, since a unigram model breaks ties by the rounding of its running score.
+        *finished, rest = tokenizer._chunks(rest + chunk)
+        for text in finished:
+            yield text, dropped
+            dropped = 0
+        while len(rest) > _WINDOW_CHARACTERS + 2 * _CONTEXT_CHARACTERS:
+            start, cut, context_tokens = _find_cut(tokenizer, rest)
+            yield rest[:cut], dropped
+            rest, dropped = rest[start:], context_tokens
+    yield rest, dropped
+
+
+def _find_cut(tokenizer: Tokenizer, text: str) -> tuple[int, int, int]:
+    """Return the start of the context before a token boundary, the boundary, and the number of tokens between them."""
+    start, first, end = (_WINDOW_CHARACTERS + step * _CONTEXT_CHARACTERS for step in (-1, 0, 1))
+    whole = tokenizer.encode(text[start : end + _CONTEXT_CHARACTERS])
+    # A word's end is safest: inside a run of digits or of one letter, tokens depend on where the run began.
+    word_ends = (match.start() for match in _WORD_END.finditer(text, first, end))
+    for cut in itertools.chain(word_ends, range(first, end)):
+        before = tokenizer.encode(text[start:cut])
+        if np.array_equal(before, whole[: len(before)]):
+            return start, cut, len(before)
+    return first, first, 0  # Only tokens longer than the context leave no boundary.

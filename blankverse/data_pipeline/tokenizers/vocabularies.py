@@ -25,7 +25,7 @@ _COUNTER_BYTES, _COUNTER_BYTES_A_TOKEN, _BYTES_AN_ENTRY = 2**27, 2**10, 100
 _LONGEST_WORD, _CHARACTERS_A_CHECK = 2**16, 2**20
 
 
-def to_letters() -> normalizers.Normalizer:
+def letters_normalizer() -> normalizers.Normalizer:
     """Accents and apostrophes go, and any run of other marks is one space."""
     dropped, others = Regex(r"[\p{M}'\u2019]"), Regex("[^a-z]+")
     steps = [normalizers.NFKD(), normalizers.Lowercase(), normalizers.Replace(dropped, "")]
@@ -45,7 +45,7 @@ def count_vocabulary(
     """The commonest first, and at most `vocab_size` with the special tokens."""
     has_words = kind.startswith("words")
     pipeline = tokenizers.Tokenizer(models.BPE())
-    pipeline.normalizer = to_letters() if kind == "letters" else normalizers.Lowercase() if lowercase else None
+    pipeline.normalizer = letters_normalizer() if kind == "letters" else normalizers.Lowercase() if lowercase else None
     if kind == "words":
         pipeline.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     elif has_words:
@@ -81,7 +81,7 @@ def count_vocabulary(
         # With no merges, BPE reads a character at a time, far faster than a splitter would.
         pipeline.model = models.WordLevel(ids, _UNKNOWN) if has_words else models.BPE(ids, [], unk_token=_UNKNOWN)
     pipeline.add_special_tokens(list(_FIRST_ROLES.values()))
-    return JsonTokenizer.prepared(pipeline, _FIRST_ROLES, {}).with_special(special_tokens)
+    return JsonTokenizer.from_pipeline(pipeline, _FIRST_ROLES, {}).with_special(special_tokens)
 
 
 def _spell_the_rest(pipeline: tokenizers.Tokenizer, words: Sequence[str]) -> None:

@@ -20,7 +20,7 @@ class Words:
     """A word runs from one space or line break to the next. WordPiece also takes each punctuation mark for one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, spellings = tokenizer, tokenizer.spellings
+        self._tokenizer, spellings = tokenizer, tokenizer.token_texts
         self._opens = np.array([_OPENS_A_WORD.match(text) is not None for text in spellings])
         self.has_letters = np.array([_LETTER.search(text) is not None for text in spellings])
         # A lone space is the front of the word after it. A line break or a tab is not.
@@ -48,12 +48,12 @@ class Words:
 
     @functools.cached_property
     def blanks(self) -> frozenset[int]:
-        return frozenset(index for index, text in enumerate(self._tokenizer.spellings) if text.isspace())
+        return frozenset(index for index, text in enumerate(self._tokenizer.token_texts) if text.isspace())
 
     @functools.cached_property
     def spaced(self) -> dict[int, int]:
         """For a token, the one that is the same with a space before it, where the tokenizer keeps such spaces."""
         if np.array_equal(self._tokenizer.encode("a (a"), self._tokenizer.encode("a(a")):
             return {}
-        ids = {text: index for index, text in enumerate(self._tokenizer.spellings)}
+        ids = {text: index for index, text in enumerate(self._tokenizer.token_texts)}
         return {index: ids[f" {text}"] for text, index in ids.items() if f" {text}" in ids}

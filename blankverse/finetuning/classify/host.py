@@ -19,7 +19,7 @@ from blankverse.configs.data import FilesConfig
 from blankverse.configs.effects import TRAINING, only, unless
 from blankverse.configs.settings import NonNegative
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Piece
+from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
@@ -120,7 +120,7 @@ class _SummaryHost(TaskHost[Labelled]):
         row = (self.seq_len,)
         return self.input_fields | {"targets": Field(row, self.target_type), "scored": Field(row, "bool")}
 
-    def pieces(self, examples: Sequence[Labelled]) -> list[Piece]:
+    def pieces(self, examples: Sequence[Labelled]) -> list[ExamplePiece]:
         encoded = iter(self.tokenizer.encode_all([text for example in examples for text in example.texts]))
         pieces, cut = [], 0
         for number, example in enumerate(examples):
@@ -129,7 +129,7 @@ class _SummaryHost(TaskHost[Labelled]):
             arrays, _, summary = self.framed(*_shortened(texts, room))
             scored = (arrays["positions"] == summary) & (example.label is not None)
             targets = scored * (0 if example.label is None else self.target(example.label))
-            pieces.append(Piece(arrays | {"targets": targets, "scored": scored}, number, summary))
+            pieces.append(ExamplePiece(arrays | {"targets": targets, "scored": scored}, number, summary))
         self.warn_of_cuts(cut, len(examples), "examples")
         return pieces
 
@@ -177,7 +177,9 @@ class ClassifyHost(_SummaryHost):
     def target(self, label: str) -> int:
         return self.settings.labels.index(label)
 
-    def predictions(self, examples: Sequence[Labelled], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predictions(
+        self, examples: Sequence[Labelled], answers: Sequence[Sequence[PieceOutput]]
+    ) -> list[dict[str, Any]]:
         predictions = []
         for example, ((piece, outputs),) in zip(examples, answers, strict=True):
             scores = outputs["scores"][piece.notes]
@@ -238,7 +240,9 @@ class RegressHost(_SummaryHost):
     def target(self, label: float) -> float:
         return label
 
-    def predictions(self, examples: Sequence[Labelled], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predictions(
+        self, examples: Sequence[Labelled], answers: Sequence[Sequence[PieceOutput]]
+    ) -> list[dict[str, Any]]:
         return [
             {"prediction": float(outputs["scores"][piece.notes, 0]), **example._asdict()}
             for example, ((piece, outputs),) in zip(examples, answers, strict=True)

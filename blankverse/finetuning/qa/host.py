@@ -10,7 +10,7 @@ import numpy as np
 
 from blankverse.configs.settings import Count, CountOrZero
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Piece
+from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
 from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
@@ -73,7 +73,7 @@ class QaHost(TaskHost[Question]):
     def fields(self) -> Mapping[str, Field]:
         return self.input_fields | dict.fromkeys(("is_start", "is_end"), Field((self.seq_len,), "bool"))
 
-    def pieces(self, examples: Sequence[Question]) -> list[Piece]:
+    def pieces(self, examples: Sequence[Question]) -> list[ExamplePiece]:
         contexts = list(dict.fromkeys(example.context for example in examples))
         passages = dict(zip(contexts, self.tokenizer.encode_with_offsets(contexts), strict=True))
         asked, longest = (
@@ -91,10 +91,12 @@ class QaHost(TaskHost[Question]):
                 for name, token in (("is_start", first), ("is_end", last)):
                     target = token - start + column if has_answer else summary
                     arrays[name] = (arrays["positions"] == target) & (example.answers is not None)
-                pieces.append(Piece(arrays, number, _Window(column, offsets[start : start + size], summary)))
+                pieces.append(ExamplePiece(arrays, number, _Window(column, offsets[start : start + size], summary)))
         return pieces
 
-    def predictions(self, examples: Sequence[Question], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predictions(
+        self, examples: Sequence[Question], answers: Sequence[Sequence[PieceOutput]]
+    ) -> list[dict[str, Any]]:
         predictions = []
         for example, windows in zip(examples, answers, strict=True):
             score, start, stop = max(map(self._best_span, windows))
@@ -113,7 +115,7 @@ class QaHost(TaskHost[Question]):
         is_inside = row["is_start"].cumsum() - row["is_end"].cumsum() + row["is_end"] > 0
         return {"inputs": View(row["inputs"], row["segments"], is_inside)}
 
-    def _best_span(self, answer: Answer) -> tuple[float, int, int]:
+    def _best_span(self, answer: PieceOutput) -> tuple[float, int, int]:
         """Its score, and its bounds in the passage's characters."""
         column, offsets, _ = answer.piece.notes
         if not len(offsets):

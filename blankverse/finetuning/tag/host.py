@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Piece
+from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Offsets
 from blankverse.errors import UserError
 from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, TaskHost
@@ -117,10 +117,10 @@ class TagHost(TaskHost[Sentence]):
     def fields(self) -> Mapping[str, Field]:
         return self.input_fields | {"targets": Field((self.seq_len,)), "scored": Field((self.seq_len,), "bool")}
 
-    def pieces(self, examples: Sequence[Sentence]) -> list[Piece]:
+    def pieces(self, examples: Sequence[Sentence]) -> list[ExamplePiece]:
         """A sentence that no row can hold is cut into several, between words. Each notes its words and columns."""
         encoded = self.tokenizer.encode_with_offsets([" ".join(sentence.words) for sentence in examples])
-        pieces, room = list[Piece](), self.room(1)
+        pieces, room = list[ExamplePiece](), self.room(1)
         for number, (sentence, (ids, offsets)) in enumerate(zip(examples, encoded, strict=True)):
             words, firsts = _first_tokens(sentence.words, offsets)
             classes = np.array([self.settings.labels.index(tag) for tag in sentence.tags or ()], np.int32)
@@ -133,11 +133,13 @@ class TagHost(TaskHost[Sentence]):
                 columns, targets = firsts[is_own] - start + offset, np.full_like(arrays["inputs"], -1)
                 targets[columns] = classes[words[is_own]] if len(classes) else -1
                 arrays |= {"targets": np.maximum(targets, 0), "scored": targets >= 0}
-                pieces.append(Piece(arrays, number, (words[is_own], columns)))
+                pieces.append(ExamplePiece(arrays, number, (words[is_own], columns)))
                 start = stop
         return pieces
 
-    def predictions(self, examples: Sequence[Sentence], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predictions(
+        self, examples: Sequence[Sentence], answers: Sequence[Sequence[PieceOutput]]
+    ) -> list[dict[str, Any]]:
         labels, predictions = self.settings.labels, []
         for sentence, own in zip(examples, answers, strict=True):
             # A word that the tokenizer drops is still marked.

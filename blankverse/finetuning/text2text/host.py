@@ -8,7 +8,7 @@ import numpy as np
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Piece, sequence, sequence_fields
+from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.readers.faults import ParseError
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
@@ -166,7 +166,7 @@ class Text2TextHost(TaskHost[Pair]):
             | {"targets": Field((self.longest_answer,))}
         )
 
-    def pieces(self, examples: Sequence[Pair]) -> list[Piece]:
+    def pieces(self, examples: Sequence[Pair]) -> list[ExamplePiece]:
         sources = self.tokenizer.encode_all([example.source for example in examples])
         targets = self.tokenizer.encode_all([example.target or "" for example in examples])
         room = self.room(1) - (self.longest_answer - 1) * (self.stack == "decoder")
@@ -182,13 +182,15 @@ class Text2TextHost(TaskHost[Pair]):
             )
             if self.stack == "decoder":
                 unscored = np.full(len(prompt["inputs"]) - 1, NO_TOKEN)
-                arrays = sequence(np.append(prompt["inputs"], target[:-1])) | {"targets": np.append(unscored, target)}
+                arrays = sequence_arrays(np.append(prompt["inputs"], target[:-1])) | {
+                    "targets": np.append(unscored, target)
+                }
             else:
-                arrays = prompt | sequence(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
-            pieces.append(Piece(arrays, number, prompt["inputs"]))
+                arrays = prompt | sequence_arrays(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
+            pieces.append(ExamplePiece(arrays, number, prompt["inputs"]))
         return pieces
 
-    def fitted(self, pieces: Sequence[Piece]) -> dict[str, int]:
+    def fitted(self, pieces: Sequence[ExamplePiece]) -> dict[str, int]:
         sources = [len(piece.notes) for piece in pieces]
         targets = [int(np.count_nonzero(piece.arrays["targets"] != NO_TOKEN)) for piece in pieces]
         longest = self.settings.target_len or min(self.longest_answer, -(-max(targets) // 8) * 8)
@@ -200,7 +202,7 @@ class Text2TextHost(TaskHost[Pair]):
         share = min(length, 8 * int(_ROOM_FOR_TARGETS * length * sum(targets) / sum(sources) / 8 + 1))
         return {"data.seq_len": length, "objective.target_len": max(longest, share)}
 
-    def predictions(self, examples: Sequence[Pair], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predictions(self, examples: Sequence[Pair], answers: Sequence[Sequence[PieceOutput]]) -> list[dict[str, Any]]:
         return [
             {"prediction": str(outputs["text"]).strip(), "source": example.source, "label": example.target}
             for example, ((_, outputs),) in zip(examples, answers, strict=True)

@@ -11,8 +11,8 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.locating import Tokenized, locate
+from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.data_pipeline.stores.megatron import open_index
-from blankverse.data_pipeline.stores.prepared import Manifest
 from blankverse.distributed.hosts import Hosts
 from blankverse.storage.files import absolute, is_remote, make_folder, read_file, to_path, write_file
 

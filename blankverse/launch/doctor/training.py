@@ -17,8 +17,8 @@ from blankverse.configs.data import UNNAMED
 from blankverse.configs.loader import read_config
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.loader import Loader
-from blankverse.data_pipeline.stores.prepared import store_in_memory
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.stores.manifest import store_in_memory
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError
 from blankverse.kernels.attention.dispatch import Attention, Backends

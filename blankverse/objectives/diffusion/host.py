@@ -154,7 +154,7 @@ class DiscreteHost(DiffusionHost):
             return [share_or_count(share, length) for length in rows.texts().lengths.tolist()] if share else None
         lengths = []
         for row, column, length in zip(*rows.texts(), strict=True):
-            spelt = [self.tokenizer.spellings[index] for index in rows.tokens[row, column : column + length].tolist()]
+            spelt = [self.tokenizer.token_texts[index] for index in rows.tokens[row, column : column + length].tolist()]
             if (found := "".join(spelt).find(end)) >= 0:
                 lengths.append(bisect.bisect_left(list(itertools.accumulate(map(len, spelt))), found + len(end)) + 1)
             else:

@@ -14,7 +14,7 @@ import pydantic
 
 from blankverse.configs.settings import Share
 from blankverse.data_pipeline.batches import Field, HostBatch
-from blankverse.data_pipeline.fim import DRAWS, Fim, FimSettings, Parts
+from blankverse.data_pipeline.fim import DRAWS_PER_TEXT, Fim, FimParts, FimSettings
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
@@ -78,7 +78,7 @@ class FimHost(CausalHost):
                 "store already. Leave it out."
             )
         if self.settings.rearranges:
-            self._fim.checked()
+            self._fim.check_tokenizer()
         super().check_sample(rows)
 
     @property
@@ -93,7 +93,7 @@ class FimHost(CausalHost):
         row, columns = np.nonzero(segment_starts(rows.segments))
         lengths, first_inputs = segment_lengths(rows.segments), causal.arrays["inputs"][row, columns]
         ids, bounds = causal.arrays["targets"][rows.segments > 0], itertools.pairwise([0, *np.cumsum(lengths).tolist()])
-        texts: list[Ids | Parts] = [ids[start:stop] for start, stop in bounds]
+        texts: list[Ids | FimParts] = [ids[start:stop] for start, stop in bounds]
         for at, parts in self._cut(rows, row, columns, lengths).items():
             texts[at], lengths[at], first_inputs[at] = parts, _length(parts), self.tokenizer["bos"]
 
@@ -121,13 +121,13 @@ class FimHost(CausalHost):
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return super().views(row) | {"targets": View(row["targets"], row["segments"], row.get("in_middle"))}
 
-    def _cut(self, rows: RawRows, row: np.ndarray, columns: np.ndarray, lengths: np.ndarray) -> dict[int, Parts]:
+    def _cut(self, rows: RawRows, row: np.ndarray, columns: np.ndarray, lengths: np.ndarray) -> dict[int, FimParts]:
         """The parts of the texts that are chosen, by their places among all."""
         rates = np.array([self.settings.fim_rates.get(name, self.settings.fim_rate) for name in rows.source_names])
         rates = (
             rates[rows.sources] if rows.is_rearranged is None else np.where(rows.is_rearranged, 0, rates[rows.sources])
         )
-        draws = rows.uniform("fim", DRAWS * (self.seq_len // 2 + 1)).reshape(len(rows), -1, DRAWS)
+        draws = rows.uniform("fim", DRAWS_PER_TEXT * (self.seq_len // 2 + 1)).reshape(len(rows), -1, DRAWS_PER_TEXT)
         draws = draws[row, rows.segments[row, columns] - 1]
         lengths = lengths - ~rows.is_text[row, columns + lengths - 1]  # Without the place of EOS.
         chosen = np.flatnonzero((draws[:, 0] < rates[row]) & (lengths > 0))
@@ -157,28 +157,28 @@ class FimHost(CausalHost):
                 stop -= 1
         return None
 
-    def _trimmed(self, text: Ids | Parts, excess: int) -> tuple[Ids | Parts, int]:
+    def _trimmed(self, text: Ids | FimParts, excess: int) -> tuple[Ids | FimParts, int]:
         """And how many of its own tokens it has lost."""
-        if not isinstance(text, Parts):
+        if not isinstance(text, FimParts):
             return text[:-excess], int(np.count_nonzero(text[-excess:] != self.tokenizer["eos"]))
         prefix, middle, suffix, layout = text
         if excess >= _length(text) - _ADDED:
             return prefix[:0], _length(text) - _ADDED
         past_suffix = max(excess - len(suffix), 0)
         past_prefix = max(past_suffix - len(prefix), 0)
-        return Parts(prefix[past_suffix:], middle[: len(middle) - past_prefix], suffix[:-excess], layout), excess
+        return FimParts(prefix[past_suffix:], middle[: len(middle) - past_prefix], suffix[:-excess], layout), excess
 
     def _packed(
-        self, rows: int, row: np.ndarray, texts: list[Ids | Parts], lengths: np.ndarray, first_inputs: np.ndarray
+        self, rows: int, row: np.ndarray, texts: list[Ids | FimParts], lengths: np.ndarray, first_inputs: np.ndarray
     ) -> dict[str, np.ndarray]:
         segments, starts = pack((rows, self.seq_len), row, lengths)
         targets, runs = np.full(segments.shape, self.filler, np.int32), [self._end[:0]]
         for text in texts:
-            runs += [*self._fim.arranged(text), self._end] if isinstance(text, Parts) else [text]
+            runs += [*self._fim.arrange(text), self._end] if isinstance(text, FimParts) else [text]
         targets[segments > 0] = np.concatenate(runs)
         inputs = shift_right(targets, segments, self.filler, self.filler)
         inputs.ravel()[starts] = first_inputs
-        middles = np.array([len(text.middle) if isinstance(text, Parts) else 0 for text in texts], np.intp)
+        middles = np.array([len(text.middle) if isinstance(text, FimParts) else 0 for text in texts], np.intp)
         in_middle = painted(segments.size, starts + lengths - 1 - middles, middles, np.ones(len(texts), bool))
         arrays = {"inputs": inputs, "segments": segments, "positions": positions_of(segments), "targets": targets}
         return arrays | {"in_middle": in_middle.reshape(segments.shape)}
@@ -189,7 +189,7 @@ class FimHost(CausalHost):
 
     @functools.cached_property
     def _end(self) -> Ids:
-        return np.append(self._fim.own_end, np.int32(self.tokenizer["eos"]))[:1]
+        return np.append(self._fim.end_ids, np.int32(self.tokenizer["eos"]))[:1]
 
     @functools.cached_property
     def _spelt(self) -> np.ndarray:
@@ -199,5 +199,5 @@ class FimHost(CausalHost):
         return spelt
 
 
-def _length(text: Ids | Parts) -> int:
-    return len(text.prefix) + len(text.middle) + len(text.suffix) + _ADDED if isinstance(text, Parts) else len(text)
+def _length(text: Ids | FimParts) -> int:
+    return len(text.prefix) + len(text.middle) + len(text.suffix) + _ADDED if isinstance(text, FimParts) else len(text)

@@ -14,7 +14,7 @@ from jaxtyping import Float, Int
 
 from blankverse.configs.settings import Count, Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
-from blankverse.data_pipeline.rows import RawRows, RowShape, Texts
+from blankverse.data_pipeline.rows import RawRows, RowShape, TextRuns
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer, sentinel
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
@@ -141,8 +141,8 @@ class SpanHost(HostHalf):
         return batches.views(row, self._sentinels)
 
     def _fitted(
-        self, texts: Texts, kinds: PerRow, draws: Float[np.ndarray, "rows width"]
-    ) -> tuple[Texts, PerText, PerText]:
+        self, texts: TextRuns, kinds: PerRow, draws: Float[np.ndarray, "rows width"]
+    ) -> tuple[TextRuns, PerText, PerText]:
         """With their noise and spans. Each round takes one token from the longest text of every row that overflows."""
         (rows, columns, lengths), sizes = texts, self.sizes
         while True:
@@ -157,7 +157,7 @@ class SpanHost(HostHalf):
                 is_over = (inputs > self.seq_len) | (targets > sizes.target_length)
             over = np.flatnonzero(is_over[rows])
             if not len(over):
-                return Texts(rows, columns, lengths), noise, spans
+                return TextRuns(rows, columns, lengths), noise, spans
             longest_first = over[np.lexsort((-lengths[over], rows[over]))]
             lengths[longest_first[np.diff(rows[longest_first], prepend=-1) > 0]] -= 1
 

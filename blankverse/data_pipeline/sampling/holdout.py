@@ -14,8 +14,8 @@ import numpy as np
 
 from blankverse.configs.data import DataConfig, source_section
 from blankverse.configs.settings import share_or_count
-from blankverse.data_pipeline.mixture import BranchPoint, TokenRanges, source_key
-from blankverse.data_pipeline.shuffle import hashed
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, TokenRanges, source_key
+from blankverse.data_pipeline.sampling.shuffle import hash_values
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.errors import UserError
 
@@ -25,14 +25,14 @@ _TOKENS_A_RANGE_PER_RANGE = 16
 """Up to `_MOST_RANGES`, the ranges' number and their length grow together: 8 of 128 tokens, or 64 of 1,024."""
 
 
-class Split(NamedTuple):
+class SourceSplit(NamedTuple):
     key: str
     """The source's key, without its count of sentences."""
     trained: TokenRanges
     held_out: TokenRanges
 
     @classmethod
-    def of(cls, name: str, store: TokenStore, holdout: float, origin: BranchPoint) -> "Split":
+    def create(cls, name: str, store: TokenStore, holdout: float, origin: BranchPoint) -> "SourceSplit":
         """Split a source as the run at `origin` did, if it has read that source."""
         total = store.num_tokens
         trained = total - share_or_count(holdout, total)
@@ -52,11 +52,13 @@ class Split(NamedTuple):
 
 def split_sources(
     data: DataConfig, stores: Mapping[str, TokenStore], origin: BranchPoint
-) -> tuple[dict[str, Split], BranchPoint]:
+) -> tuple[dict[str, SourceSplit], BranchPoint]:
     """Split each source. Also return the origin with all that a resumed run or a branch must know of these stores."""
     sources = data.training_sources()
     stores = {name: store for name, store in stores.items() if name in sources}
-    splits = {name: Split.of(name, store, sources[name].holdout or 0, origin) for name, store in stores.items()}
+    splits = {
+        name: SourceSplit.create(name, store, sources[name].holdout or 0, origin) for name, store in stores.items()
+    }
     fims = (one.settings.model_dump() for store in stores.values() for one in store.rearranged)
     return splits, replace(
         origin,
@@ -71,7 +73,7 @@ def sample_ranges(total: int, count: int) -> TokenRanges:
     strata = min(max(1, math.isqrt(min(count, total - count) // _TOKENS_A_RANGE_PER_RANGE)), _MOST_RANGES)
     ranges = []
     # Equal spacing would miss every second file of a corpus whose files have one size.
-    for stratum, draw in enumerate(hashed(np.arange(1, strata + 1), 0).tolist()):
+    for stratum, draw in enumerate(hash_values(np.arange(1, strata + 1), 0).tolist()):
         (held, next_held), (kept, next_kept) = (
             (size * stratum // strata, size * (stratum + 1) // strata) for size in (count, total - count)
         )

@@ -188,7 +188,7 @@ def _json(files: Mapping[str, Path]) -> Tokenizer:
     # In some T5 files a prompt's sentinel leaves the space before it as a token, which training never shows.
     sentinels = sorted(filter(SENTINEL.fullmatch, marked))
     pipeline.add_special_tokens([special_token(text, stands_for_words=True) for text in sentinels])
-    return JsonTokenizer.prepared(pipeline, roles, _passed_on(settings))
+    return JsonTokenizer.from_pipeline(pipeline, roles, _passed_on(settings))
 
 
 def _apply_class_options(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Int
 
 from blankverse.configs.data import DataConfig
-from blankverse.data_pipeline.order import Order
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.data_pipeline.stores.store import TokenStore
 
 TokenRanges = Sequence[tuple[int, int]]
@@ -29,7 +29,7 @@ class BranchPoint:
     cursors: Mapping[str, int] = field(default_factory=dict)
     """The rows read so far from each source. The key is of its tokens, not its name, so it may be renamed."""
     learning_rate: float = 0.0
-    orders: Mapping[str, Order] = field(default_factory=dict)
+    orders: Mapping[str, RowOrder] = field(default_factory=dict)
     """By the same keys, the order that each cursor counts in. It is chosen when a run first opens the source."""
     holdouts: Mapping[str, TokenRanges] = field(default_factory=dict)
     """The held-out tokens of each source, chosen likewise. These keys have no count of sentences."""
@@ -47,7 +47,7 @@ def source_key(store: TokenStore, trained_tokens: int, *, by_sentence: bool) -> 
     return f"{store.fingerprint}:{trained_tokens}" + f":{store.num_sentences}" * by_sentence
 
 
-def fingerprint_in(key: str) -> str:
+def key_fingerprint(key: str) -> str:
     return key.partition(":")[0]
 
 
@@ -80,14 +80,14 @@ class Mixture:
         sources = (self._counts(numbers + 1) - before).argmax(axis=0)
         return sources.astype(np.int32), before[sources, np.arange(len(numbers))]
 
-    def rows_of(self, step: int) -> tuple[Int[np.ndarray, " batch"], Int[np.ndarray, " batch"]]:
+    def locate_step(self, step: int) -> tuple[Int[np.ndarray, " batch"], Int[np.ndarray, " batch"]]:
         """The source and the cursor of all of a step's rows, by source. It is much cheaper than locating each."""
         before, after = self._counts(np.array([self.rows_after(step - 1), self.rows_after(step)])).T
         counts = after - before
         sources = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
         return sources, np.arange(self.batch_size) + (after - np.cumsum(counts))[sources]
 
-    def numbers_of(
+    def row_numbers(
         self, step: int, sources: Int[np.ndarray, " rows"], cursors: Int[np.ndarray, " rows"]
     ) -> Int[np.ndarray, " rows"]:
         """The inverse of `locate`, for rows of one step."""
@@ -106,7 +106,7 @@ class Mixture:
         """By name."""
         return dict(zip(self.names, self._counts(np.array([self.rows_after(step)]))[:, 0].tolist(), strict=True))
 
-    def origin_at(self, step: int, learning_rate: float) -> BranchPoint:
+    def branch_at(self, step: int, learning_rate: float) -> BranchPoint:
         """For a branch from that step. It keeps the cursors of sources that this run dropped."""
         cursors = dict(zip(self._keys, self.cursors_after(step).values(), strict=True))
         cursors = {**self.origin.cursors, **cursors}

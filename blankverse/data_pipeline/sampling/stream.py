@@ -10,17 +10,44 @@ and all the searches of a batch go forward together.
 import copy
 import functools
 import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-from blankverse.data_pipeline.ranges import Ranges
 from blankverse.data_pipeline.stores.checksums import BlockEdges
+from blankverse.data_pipeline.stores.file_pair import Excerpt, FilePair, read_offsets, read_sentence_starts
 from blankverse.data_pipeline.stores.folders import DamagedStoreError, read_ranges
-from blankverse.data_pipeline.stores.pairs import Excerpt, Pair, read_offsets, read_sentence_starts
 from blankverse.data_pipeline.stores.store import TokenStore
+
+Integers = Int[np.ndarray, " _"]
+
+
+class Ranges:
+    def __init__(self, bounds: Int[np.ndarray, "ranges 2"]) -> None:
+        """There is at least one range, and they are in order."""
+        self.bounds, (self.starts, self.stops) = bounds, bounds.T
+        self._before = np.append(0, np.cumsum(self.stops - self.starts))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Ranges"]) -> "Ranges":
+        return cls(np.concatenate([part.bounds for part in parts]))
+
+    def count_below(self, values: Integers) -> Integers:
+        """How many members are less than each value. For a member, that is its number."""
+        at = np.maximum(self.starts.searchsorted(values, "right") - 1, 0)
+        return self._before[at] + np.clip(values, self.starts[at], self.stops[at]) - self.starts[at]
+
+    def overlap(self, starts: Integers, stops: Integers) -> Bool[np.ndarray, " _"]:
+        """Whether each [start, stop) holds a member."""
+        return self.count_below(stops) > self.count_below(starts)
+
+    def locate(self, numbers: Integers) -> tuple[Integers, Integers, Integers]:
+        """Return the bounds, in numbers, of the range that each number is in, and its members' offset from them."""
+        at = self._before.searchsorted(numbers, "right") - 1
+        return self._before[at], self._before[at + 1], self.starts[at] - self._before[at]
+
 
 _PAGE_DOCUMENTS = 512
 _CACHED_BYTES = 2**23
@@ -29,7 +56,7 @@ _GUESSES_BEFORE_HALVING = 4
 Slots = Int[np.ndarray, " _"]
 
 
-class Stretches(NamedTuple):
+class Spans(NamedTuple):
     """What some stretches of the stream hold. A document has an entry for each stretch that it reaches into."""
 
     tokens: Int[np.ndarray, " tokens"]
@@ -41,7 +68,7 @@ class Stretches(NamedTuple):
     """The whole document's slots, its gap included."""
 
 
-class Reader(Protocol):
+class SpanReader(Protocol):
     """A stream, or a cache in front of one."""
 
     gap: int
@@ -49,14 +76,14 @@ class Reader(Protocol):
     @property
     def rearranged(self) -> Ranges | None: ...
 
-    def read(self, starts: Slots, stops: Slots) -> Stretches: ...
+    def read(self, starts: Slots, stops: Slots) -> Spans: ...
 
 
 class _Span(NamedTuple):
     """Slots [begin, end) of the store's pair number `at`."""
 
     at: int
-    pair: Pair
+    pair: FilePair
     begin: int
     end: int
 
@@ -89,13 +116,13 @@ class Stream:
         self._pages: dict[tuple[int, int], _Page] = {}
         self._page_documents, self._cached_bytes = _PAGE_DOCUMENTS, 0
 
-    def with_pages_of(self, documents: int) -> "Stream":
+    def with_page_size(self, documents: int) -> "Stream":
         """The same stream, reading the index that many documents at a time."""
         other = copy.copy(self)
         other._pages, other._page_documents, other._cached_bytes = {}, documents, 0
         return other
 
-    def slots_of(self, tokens: Int[np.ndarray, " _"]) -> Slots:
+    def token_slots(self, tokens: Int[np.ndarray, " _"]) -> Slots:
         """The slot of each token, or the stream's end for the store's. All the searches go forward together."""
         ats = np.searchsorted(self.store.tokens_before, tokens, "right") - 1
         documents, insides = self.store.documents_before[ats], tokens - self.store.tokens_before[ats]
@@ -115,7 +142,7 @@ class Stream:
     def _without_gaps(self) -> "Stream":
         return Stream(self.store, gap=0)
 
-    def read(self, starts: Slots, stops: Slots) -> Stretches:
+    def read(self, starts: Slots, stops: Slots) -> Spans:
         """No stretch may be empty."""
         # A stretch that crosses from one pair into the next is read as two spans.
         firsts, lasts = np.searchsorted(self._slots_before, [starts, stops - 1], "right") - 1
@@ -133,9 +160,9 @@ class Stream:
         bounds = np.concatenate([one.bounds for one in found]) + np.repeat(origins, entries + 1)
         after = np.cumsum(entries + 1)
         documents = np.delete(bounds, after - 1), np.delete(bounds, after - entries - 1)
-        return Stretches(*self._tokens(spans, found), np.repeat(stretch, entries), *documents)
+        return Spans(*self._tokens(spans, found), np.repeat(stretch, entries), *documents)
 
-    def read_each(self, starts: Slots, stops: Slots) -> list[Stretches]:
+    def read_each(self, starts: Slots, stops: Slots) -> list[Spans]:
         """Read the stretches together, and return each by itself."""
         found = self.read(starts, stops)
         texts = np.minimum(found.stops - self.gap, stops[found.stretch]) - np.maximum(
@@ -147,7 +174,7 @@ class Stream:
         for (first, left), (end, right) in itertools.pairwise(zip(entries.tolist(), tokens.tolist(), strict=True)):
             marks = None if found.sentence_starts is None else found.sentence_starts[left:right]
             documents = np.zeros(end - first, np.intp), found.starts[first:end], found.stops[first:end]
-            each.append(Stretches(found.tokens[left:right], marks, *documents))
+            each.append(Spans(found.tokens[left:right], marks, *documents))
         return each
 
     def _tokens(self, spans: list[_Span], found: list[_Found]) -> tuple[Slots, Bool[np.ndarray, " _"] | None]:
@@ -196,7 +223,7 @@ class Stream:
             waiting = [(index, search, pages[key]) for index, search, key in asking]
         return [found[index] for index in range(len(spans))]
 
-    def _search(self, at: int, pair: Pair, begin: int, end: int) -> Generator[int, _Page, _Found]:
+    def _search(self, at: int, pair: FilePair, begin: int, end: int) -> Generator[int, _Page, _Found]:
         """The documents that slots [begin, end) of a pair are in. It yields the number of each page that it lacks."""
         low, high = 0, pair.documents
         low_slot, high_slot = 0, pair.tokens + self.gap * pair.documents
@@ -225,7 +252,7 @@ class Stream:
         cached = self._pages.get((at, page))
         return (yield page) if cached is None else cached
 
-    def _read_pages(self, wanted: dict[tuple[int, int], Pair]) -> dict[tuple[int, int], _Page]:
+    def _read_pages(self, wanted: dict[tuple[int, int], FilePair]) -> dict[tuple[int, int], _Page]:
         documents = [
             (pair, page * self._page_documents, min((page + 1) * self._page_documents, pair.documents))
             for (_, page), pair in wanted.items()

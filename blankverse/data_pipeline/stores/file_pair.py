@@ -29,7 +29,7 @@ _DTYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4
 _INT32, _INT64 = _DTYPES[4], _DTYPES[5]
 
 
-class Pair(NamedTuple):
+class FilePair(NamedTuple):
     folder: Folder
     name: str
     dtype: np.dtype
@@ -94,7 +94,7 @@ def dtype_for(vocab_size: int) -> np.dtype:
     return _DTYPES[8] if vocab_size <= 2**16 else _INT32
 
 
-def index_of(lengths: Int[np.ndarray, " documents"], dtype: np.dtype) -> bytes:
+def build_index(lengths: Int[np.ndarray, " documents"], dtype: np.dtype) -> bytes:
     """The content of an .idx file in which each document is one sequence."""
     code = next(code for code, one in _DTYPES.items() if one == dtype)
     pointers = (np.cumsum(lengths, dtype=_INT64) - lengths) * dtype.itemsize
@@ -104,7 +104,7 @@ def index_of(lengths: Int[np.ndarray, " documents"], dtype: np.dtype) -> bytes:
     )
 
 
-def open_pair(folder: Folder, name: str) -> Pair:
+def open_pair(folder: Folder, name: str) -> FilePair:
     """It reads the header and the ends of both files, so a file that is cut short is found now."""
     index = f"{name}.idx"
     (header,) = read_ranges([Range(folder, index, 0, _DTYPES[1], 0, _HEADER.size)])
@@ -120,7 +120,7 @@ def open_pair(folder: Folder, name: str) -> Pair:
             f"{folder.path(index)} is not a Megatron index of token ids, or is empty. "
             "Make it with preprocess_data.py and --dataset-impl mmap, or prepare the text instead."
         )
-    pair = Pair(folder, name, _DTYPES[code], sequences, sequences, 0)
+    pair = FilePair(folder, name, _DTYPES[code], sequences, sequences, 0)
     length, pointer, last_boundary = read_ranges(
         [
             Range(folder, index, _HEADER.size, _INT32, sequences - 1, sequences),
@@ -144,7 +144,7 @@ class Offsets(NamedTuple):
     """The checksums of their tokens, if the pair has any."""
 
 
-def read_offsets(wanted: Sequence[tuple[Pair, int, int]]) -> list[Offsets]:
+def read_offsets(wanted: Sequence[tuple[FilePair, int, int]]) -> list[Offsets]:
     """Read the offsets of documents [start, stop) of each pair."""
     pages = iter(read_ranges([pair.pages(start, stop) for pair, start, stop in wanted if pair.has_checksums]))
     plain = iter(_read_pointers([one for one in wanted if not one[0].has_checksums]))
@@ -159,7 +159,7 @@ def read_offsets(wanted: Sequence[tuple[Pair, int, int]]) -> list[Offsets]:
     return offsets
 
 
-def _read_pointers(wanted: Sequence[tuple[Pair, int, int]]) -> list[Int[np.ndarray, " _"]]:
+def _read_pointers(wanted: Sequence[tuple[FilePair, int, int]]) -> list[Int[np.ndarray, " _"]]:
     by_sentence = [pair.first_sequences(start, stop + 1) for pair, start, stop in wanted if _by_sentence(pair)]
     looked_up = iter(read_ranges(by_sentence))
     firsts = [next(looked_up) if _by_sentence(pair) else range(start, stop + 1) for pair, start, stop in wanted]
@@ -178,7 +178,7 @@ def _read_pointers(wanted: Sequence[tuple[Pair, int, int]]) -> list[Int[np.ndarr
 class Excerpt(NamedTuple):
     """Stored tokens [start, stop) of a pair, and the documents that they are in."""
 
-    pair: Pair
+    pair: FilePair
     start: int
     stop: int
     documents: range
@@ -207,7 +207,7 @@ class Excerpt(NamedTuple):
 
 
 def read_sentence_starts(excerpts: Sequence[Excerpt]) -> list[Bool[np.ndarray, " _"]]:
-    def first_read(pair: Pair, start: int, stop: int, documents: range, blocks: BlockEdges | None) -> Range:
+    def first_read(pair: FilePair, start: int, stop: int, documents: range, blocks: BlockEdges | None) -> Range:
         if pair.has_sentence_file:
             return pair.sentence_bytes(start, stop, blocks)
         if not _by_sentence(pair):
@@ -232,5 +232,5 @@ def read_sentence_starts(excerpts: Sequence[Excerpt]) -> list[Bool[np.ndarray, "
     return marks
 
 
-def _by_sentence(pair: Pair) -> bool:
+def _by_sentence(pair: FilePair) -> bool:
     return pair.documents != pair.sequences

@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt8
 
-from blankverse.data_pipeline.order import BLOCK_TOKENS, Order
-from blankverse.data_pipeline.stream import Slots, Stream, Stretches
-from blankverse.data_pipeline.windows import Windows
+from blankverse.data_pipeline.sampling.shuffle import BLOCK_TOKENS, RowOrder
+from blankverse.data_pipeline.sampling.stream import Slots, Spans, Stream
+from blankverse.data_pipeline.sampling.windows import Windows
 
 Bounds = tuple[int, int]
 
@@ -28,28 +28,28 @@ _SLOTS_A_LOAD = 2**24
 _FEWEST_PAGE_DOCUMENTS = 4096
 
 
-class Demand(NamedTuple):
+class SourceDemand(NamedTuple):
     """What one host reads of one source."""
 
     windows: Windows
-    order: Order
+    order: RowOrder
     weight: float
     row_bytes: float
     open_blocks: float
     """How many of the source's lanes reach this host."""
 
 
-def plan_chunks(demands: Sequence[Demand], capacity: int) -> list[int]:
+def plan_chunks(demands: Sequence[SourceDemand], capacity: int) -> list[int]:
     """The rows in a chunk of each source, or 0 for a source that is read row by row.
 
     A source's requests go as its weight over its memory, so their sum is least when the memory goes as the square root
     of the weight. What a source cannot use is passed on to the others.
     """
 
-    def whole_bytes(demand: Demand) -> float:
+    def whole_bytes(demand: SourceDemand) -> float:
         return len(demand.windows) * demand.row_bytes
 
-    def useful_bytes(demand: Demand) -> float:
+    def useful_bytes(demand: SourceDemand) -> float:
         if not demand.order.has_blocks:
             return whole_bytes(demand)
         return demand.open_blocks * (demand.order.block_rows * demand.row_bytes + _CHUNK_OVERHEAD_BYTES)
@@ -82,7 +82,7 @@ class _Chunk(NamedTuple):
     """The slot that `tokens[0]` would have if no gap came before it in the chunk."""
 
     @classmethod
-    def copied(cls, found: Stretches, begin: int, gap: int) -> "_Chunk":
+    def copied(cls, found: Spans, begin: int, gap: int) -> "_Chunk":
         """Copy one stretch, so that evicting it frees its memory."""
         bits = None if found.sentence_starts is None else np.packbits(found.sentence_starts)
         bounds = np.append(found.starts, found.stops[-1])
@@ -165,7 +165,7 @@ def _load(keys: Sequence[Bounds], stream: Stream) -> Iterator[tuple[Bounds, _Chu
 class ReadAhead:
     """Reads what a `Stream` reads, but takes the sources' rows from cached chunks."""
 
-    def __init__(self, stream: Stream, demands: Sequence[Demand], cache: ChunkCache) -> None:
+    def __init__(self, stream: Stream, demands: Sequence[SourceDemand], cache: ChunkCache) -> None:
         """The demands are in the stream's order."""
         self.gap, self.rearranged, self._stream, self._cache = stream.gap, stream.rearranged, stream, cache
         shape, stride = demands[0].windows.shape, demands[0].windows.stride
@@ -184,9 +184,9 @@ class ReadAhead:
         self._tails = 1 + np.minimum(self._chunk_slots // 8, 2 * shape.width + 512)
         documents = self._chunk_slots.max() * stream.store.num_documents / stream.store.num_tokens
         # Pages of the index that are much longer than a chunk usually locate it in one request.
-        self._chunk_stream = stream.with_pages_of(max(_FEWEST_PAGE_DOCUMENTS, 4 * int(documents)))
+        self._chunk_stream = stream.with_page_size(max(_FEWEST_PAGE_DOCUMENTS, 4 * int(documents)))
 
-    def read(self, starts: Slots, stops: Slots) -> Stretches:
+    def read(self, starts: Slots, stops: Slots) -> Spans:
         begins, ends = self._chunks_at(starts)
         is_cached = (begins <= starts) & (stops <= ends)
         if not is_cached.any():
@@ -202,7 +202,7 @@ class ReadAhead:
         entries = np.array([len(piece.bounds) - 1 for piece in pieces])
         bounds, after = np.concatenate([piece.bounds for piece in pieces]), np.cumsum(entries + 1)
         marks = [piece.sentence_starts for piece in pieces if piece.sentence_starts is not None]
-        return Stretches(
+        return Spans(
             np.concatenate([piece.tokens for piece in pieces]),
             np.concatenate(marks).view(bool) if marks else None,
             np.repeat(np.arange(len(pieces)), entries),

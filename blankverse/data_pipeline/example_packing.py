@@ -15,7 +15,7 @@ Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Piece:
+class ExamplePiece:
     arrays: Arrays
     """Its part of each field. Those that hold segment ids have 1 here."""
     example: int
@@ -24,16 +24,16 @@ class Piece:
     """Whatever its maker needs in order to read the model's answer."""
 
 
-class Answer(NamedTuple):
-    piece: Piece
+class PieceOutput(NamedTuple):
+    piece: ExamplePiece
     outputs: Arrays
     """The model's, at this piece's places."""
 
 
-def packed(pieces: Iterable[Piece], fields: Mapping[str, Field]) -> Iterator[list[Piece]]:
+def pack_pieces(pieces: Iterable[ExamplePiece], fields: Mapping[str, Field]) -> Iterator[list[ExamplePiece]]:
     """Rows, in nearly the order of their pieces."""
     size = [field.shape[0] for field in fields.values()]
-    rows: list[tuple[list[Piece], list[int]]] = []
+    rows: list[tuple[list[ExamplePiece], list[int]]] = []
     for piece in pieces:
         needed = [len(piece.arrays[name]) for name in fields]
         row = next((row for row in rows if all(map(int.__le__, needed, row[1]))), None)
@@ -46,7 +46,7 @@ def packed(pieces: Iterable[Piece], fields: Mapping[str, Field]) -> Iterator[lis
     yield from (own for own, _ in rows)
 
 
-def arrays_of(rows: Sequence[Sequence[Piece]], fields: Mapping[str, Field]) -> Arrays:
+def rows_to_arrays(rows: Sequence[Sequence[ExamplePiece]], fields: Mapping[str, Field]) -> Arrays:
     """Each field's parts from the left of their rows, and then zeros."""
     arrays = {name: np.zeros((len(rows), *field.shape), field.dtype) for name, field in fields.items()}
     for name, array in arrays.items():
@@ -59,17 +59,19 @@ def arrays_of(rows: Sequence[Sequence[Piece]], fields: Mapping[str, Field]) -> A
     return arrays
 
 
-def answers_of(rows: Sequence[Sequence[Piece]], outputs: Mapping[str, np.ndarray], along: str) -> Iterator[Answer]:
+def split_outputs(
+    rows: Sequence[Sequence[ExamplePiece]], outputs: Mapping[str, np.ndarray], along: str
+) -> Iterator[PieceOutput]:
     """Outputs that are laid out like the field `along`, taken apart again."""
     for row, pieces in enumerate(rows):
         start = 0
         for piece in pieces:
             stop = start + len(piece.arrays[along])
-            yield Answer(piece, {name: array[row, start:stop] for name, array in outputs.items()})
+            yield PieceOutput(piece, {name: array[row, start:stop] for name, array in outputs.items()})
             start = stop
 
 
-def sequence(ids: np.ndarray, prefix: str = "") -> Arrays:
+def sequence_arrays(ids: np.ndarray, prefix: str = "") -> Arrays:
     """A piece's part of the fields that a backbone reads."""
     return {f"{prefix}inputs": ids, f"{prefix}segments": np.ones_like(ids), f"{prefix}positions": np.arange(len(ids))}
 

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from blankverse.data_pipeline.mixture import TokenRanges
-from blankverse.data_pipeline.order import NEIGHBOURS
-from blankverse.data_pipeline.ranges import Ranges
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
-from blankverse.data_pipeline.stream import Reader, Stream, Stretches
+from blankverse.data_pipeline.sampling.mixture import TokenRanges
+from blankverse.data_pipeline.sampling.shuffle import NEIGHBOURS
+from blankverse.data_pipeline.sampling.stream import Ranges, SpanReader, Spans, Stream
 from blankverse.errors import UserError
 
 Rows = Int[np.ndarray, " rows"]
@@ -20,7 +19,7 @@ Nearby = Callable[[Rows, Rows], Rows]
 """For some of a batch's rows, the first slot of the given neighbour's window, or -1 for a row with no neighbours."""
 
 
-class Places(NamedTuple):
+class RowLocations(NamedTuple):
     """Where some rows are, in slots of the stream."""
 
     starts: Rows
@@ -55,7 +54,7 @@ class Windows:
         tokens = start + np.array([(0, stop - start), *(ranges or [(0, stop - start)])])
         self.stream, self.shape, self.name, self.stride = stream, shape, name, shape.width - shape.slack
         self.num_tokens = int(np.diff(tokens[1:]).sum())
-        slots = stream.slots_of(tokens.ravel()).reshape(-1, 2)
+        slots = stream.token_slots(tokens.ravel()).reshape(-1, 2)
         self._source, self.slots = slots[0], Ranges(slots[1:])
         self.readable = Ranges(slots[:1]) if is_held_out else self.slots
         self.rows_before = np.append(0, np.cumsum(-((self.slots.starts - self.slots.stops) // self.stride)))
@@ -64,25 +63,25 @@ class Windows:
     def __len__(self) -> int:
         return int(self.rows_before[-1])
 
-    def places(self, indices: Rows, epochs: Rows | int = 0) -> Places:
+    def locate(self, indices: Rows, epochs: Rows | int = 0) -> RowLocations:
         """An index past the last window gives no slots."""
         at = self.rows_before[:-1].searchsorted(indices, "right") - 1
         firsts, ends = self.slots.bounds[at].T
         starts = firsts + (indices - self.rows_before[at]) * self.stride
         edges = np.minimum([starts, starts + self.stride], ends)
-        return Places(*np.broadcast_arrays(*edges, firsts, ends, *self._source, indices, epochs))
+        return RowLocations(*np.broadcast_arrays(*edges, firsts, ends, *self._source, indices, epochs))
 
     def read(self, indices: Rows, numbers: Rows, seed: int) -> RawRows:
         """Windows `indices` as rows `numbers`."""
         sources = np.zeros(len(indices), np.int32)
-        rows = read_rows(self.stream, self.shape, self.places(indices), numbers, sources, seed, self.readable)
+        rows = read_rows(self.stream, self.shape, self.locate(indices), numbers, sources, seed, self.readable)
         return dataclasses.replace(rows, source_names=(self.name,))
 
 
 def read_rows(
-    stream: Reader,
+    stream: SpanReader,
     shape: RowShape,
-    places: Places,
+    places: RowLocations,
     numbers: Rows,
     sources: Rows,
     seed: int,
@@ -115,7 +114,9 @@ class _Documents(NamedTuple):
     stops: Int[np.ndarray, " entries"]
 
 
-def _read_sentences(stream: Reader, readable: Ranges, shape: RowShape, places: Places) -> tuple[RawRows, _Documents]:
+def _read_sentences(
+    stream: SpanReader, readable: Ranges, shape: RowShape, places: RowLocations
+) -> tuple[RawRows, _Documents]:
     """With each edge moved back to the start of its sentence, if that is near. The rows on both sides decide alike."""
     edges, row = np.array(places[:2]), np.arange(len(places.starts))[:, None]
     origins = np.where(edges[0] < edges[1], np.maximum(edges[0] - shape.slack, places.firsts), places.ends)
@@ -140,9 +141,9 @@ def _read_sentences(stream: Reader, readable: Ranges, shape: RowShape, places: P
 
 
 def _other_text(
-    stream: Reader,
+    stream: SpanReader,
     readable: Ranges,
-    places: Places,
+    places: RowLocations,
     documents: _Documents,
     nearby: Nearby | None,
     stride: int,
@@ -184,7 +185,7 @@ def _other_text(
     return _read(stream, readable, width, starts + to_slots, np.minimum(starts + width, high) + to_slots)[0]
 
 
-def _read(stream: Reader, readable: Ranges, width: int, starts: Rows, stops: Rows) -> tuple[RawRows, _Documents]:
+def _read(stream: SpanReader, readable: Ranges, width: int, starts: Rows, stops: Rows) -> tuple[RawRows, _Documents]:
     # Column 0 is the slot before the window.
     tokens = np.full((len(starts), width + 1), NO_TOKEN, np.int32)
     segments, sentence_starts = np.zeros_like(tokens), np.zeros(tokens.shape, bool)
@@ -214,7 +215,7 @@ def _read(stream: Reader, readable: Ranges, width: int, starts: Rows, stops: Row
     return RawRows(*text, numbers=zeros, sources=zeros, windows=zeros, epochs=zeros, seed=0), documents
 
 
-def _counted_in_row(found: Stretches, is_counted: np.ndarray) -> Int[np.ndarray, " entries"]:
+def _counted_in_row(found: Spans, is_counted: np.ndarray) -> Int[np.ndarray, " entries"]:
     counted = np.cumsum(is_counted, dtype=np.int32)
     opens_row = np.flatnonzero(np.diff(found.stretch, prepend=-1))
     return counted - (counted - is_counted)[opens_row][found.stretch]

@@ -22,12 +22,12 @@ import numpy as np
 from jaxtyping import Int
 
 from blankverse.data_pipeline.fim import FimSettings
-from blankverse.data_pipeline.sentences import Marks, first_tokens
-from blankverse.data_pipeline.stores.checksums import build_pages, crc_of
+from blankverse.data_pipeline.sentences import TokenMask, mark_first_tokens
+from blankverse.data_pipeline.stores.checksums import build_pages, file_crc
+from blankverse.data_pipeline.stores.file_pair import CHECKSUMS, SENTENCES, FilePair, build_index, dtype_for
 from blankverse.data_pipeline.stores.folders import MEMORY, DamagedStoreError, Folder, read_ranges
-from blankverse.data_pipeline.stores.pairs import CHECKSUMS, SENTENCES, Pair, dtype_for, index_of
-from blankverse.data_pipeline.stores.store import Rearranged, TokenStore
-from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
+from blankverse.data_pipeline.stores.store import FimRange, TokenStore
+from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 from blankverse.errors import UserError
 from blankverse.storage.files import check_version, json_bytes
@@ -47,7 +47,7 @@ _PRIME, _BASE = 2**255 - 19, int.from_bytes(hashlib.sha256(b"blankverse").digest
 
 
 @dataclass
-class Contents:
+class StoreContents:
     """Of one part or of many. Adding is associative, so the whole does not depend on where the parts end."""
 
     documents: int = 0
@@ -58,7 +58,7 @@ class Contents:
     digest: int = 0
     sentences: int = 0
 
-    def add(self, later: "Contents") -> None:
+    def add(self, later: "StoreContents") -> None:
         self.digest = (self.digest * pow(_BASE, later.documents, _PRIME) + later.digest) % _PRIME
         self.documents += later.documents
         self.tokens += later.tokens
@@ -77,7 +77,7 @@ class Contents:
         return counts | listed | {"fingerprint": self.fingerprint}
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Contents":
+    def from_json(cls, stored: dict[str, Any]) -> "StoreContents":
         return cls(
             **{name: stored[name] for name in _COUNTS},
             dropped=Counter(stored["dropped"]),
@@ -92,7 +92,7 @@ class PartMetadata:
     index: int
     is_last: bool
     """Of its group."""
-    contents: Contents
+    contents: StoreContents
     crcs: list[int] | None
     """The CRC-32 of each of `files`. None in version 1."""
 
@@ -107,7 +107,7 @@ class PartMetadata:
         if "crcs" in stored or "own_crc" in stored:
             _verify_json(stored)
         place = int(stored["group"], 16), stored["index"], stored["is_last"]
-        return cls(*place, Contents.from_json(stored), stored.get("crcs"))
+        return cls(*place, StoreContents.from_json(stored), stored.get("crcs"))
 
     def to_bytes(self) -> bytes:
         place = {"group": f"{self.group:016x}", "index": self.index, "is_last": self.is_last}
@@ -131,7 +131,7 @@ class PartWriter:
     """Gathers one part. Its tokens and sentence bits overflow to temporary files, since a document may be any size."""
 
     def __init__(self, vocab_size: int) -> None:
-        self.contents = Contents()
+        self.contents = StoreContents()
         self._vocab_size, self._dtype = vocab_size, dtype_for(vocab_size)
         self._ids, self._bits = (tempfile.SpooledTemporaryFile(_SPOOL_BYTES) for _ in range(2))  # noqa: SIM115
         for file in (self._ids, self._bits):
@@ -139,19 +139,19 @@ class PartWriter:
         self._lengths = [np.zeros(0, np.int64)]
         self._unpacked_marks = np.zeros(0, bool)
 
-    def add(self, documents: Sequence[Ids], sentence_starts: Marks | None = None) -> None:
+    def add(self, documents: Sequence[Ids], sentence_starts: TokenMask | None = None) -> None:
         """Unless it is told otherwise, each document is one sentence."""
         kept = [ids for ids in documents if len(ids)]
         self.contents.dropped["empty_documents"] += len(documents) - len(kept)
         if kept:
             content = self._append(
-                np.concatenate(kept), first_tokens(kept) if sentence_starts is None else sentence_starts
+                np.concatenate(kept), mark_first_tokens(kept) if sentence_starts is None else sentence_starts
             )
             lengths = np.fromiter(map(len, kept), np.int64)
             bounds = itertools.pairwise([0, *(4 * np.cumsum(lengths)).tolist()])
             self._count(lengths, (hashlib.sha256(content[start:stop]).digest() for start, stop in bounds))
 
-    def add_in_blocks(self, blocks: Iterable[tuple[Ids, Marks]]) -> None:
+    def add_in_blocks(self, blocks: Iterable[tuple[Ids, TokenMask]]) -> None:
         """Add one document, without holding all of it."""
         hashed, length = hashlib.sha256(), 0
         for ids, sentence_starts in blocks:
@@ -168,17 +168,17 @@ class PartWriter:
             self._bits.write(np.packbits(self._unpacked_marks, bitorder="little").tobytes())
             lengths = np.concatenate(self._lengths)
             pages = build_pages(lengths, self._ids, self._dtype.itemsize, self._bits)
-            offsets = index_of(lengths, self._dtype)
+            offsets = build_index(lengths, self._dtype)
             files: list[IO[bytes]] = [self._ids, io.BytesIO(offsets), self._bits, io.BytesIO(pages)]
             for suffix, file in zip(_SUFFIXES, files, strict=True):
                 with file:
-                    crcs.append(crc_of(file))
+                    crcs.append(file_crc(file))
                     folder.upload(name + suffix, file)
         receipt = PartMetadata(group, index, is_last, self.contents, crcs)
         folder.write(f"{name}.json", receipt.to_bytes())
         return receipt
 
-    def _append(self, ids: Ids, sentence_starts: Marks) -> bytes:
+    def _append(self, ids: Ids, sentence_starts: TokenMask) -> bytes:
         """Store tokens, and return them in the form that the fingerprint hashes."""
         if len(ids) and (ids.min() < 0 or ids.max() >= self._vocab_size):
             raise UserError(f"the tokenizer gives ids outside its vocabulary of {self._vocab_size:,}. Use another.")
@@ -193,7 +193,7 @@ class PartWriter:
         digest = 0
         for hashed in hashes:
             digest = (digest * _BASE + int.from_bytes(hashed)) % _PRIME
-        self.contents.add(Contents(len(lengths), int(lengths.sum()), digest=digest))
+        self.contents.add(StoreContents(len(lengths), int(lengths.sum()), digest=digest))
         self._lengths.append(lengths)
 
 
@@ -203,7 +203,7 @@ class Manifest:
     inputs: str
     """A hash of all that went into it. It also names the table of parts and the copy of the tokenizer."""
     vocab_size: int
-    contents: Contents
+    contents: StoreContents
     fim: dict[str, Any] | None = None
     """The settings under which its documents were rearranged, if they were. It then holds FIM's special tokens."""
     format_version: int = FORMAT_VERSION
@@ -220,7 +220,7 @@ class Manifest:
             check_version(stored, FORMAT_VERSION, f"the store {folder.location}")
             if stored["format_version"] != 1 or "own_crc" in stored:
                 _verify_json(stored)
-            described = stored["inputs"], stored["vocab_size"], Contents.from_json(stored), stored.get("fim")
+            described = stored["inputs"], stored["vocab_size"], StoreContents.from_json(stored), stored.get("fim")
             return cls(folder, *described, stored["format_version"], stored.get("crcs", {}))
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedStoreError(folder, MANIFEST, f"it cannot be read ({error})") from None
@@ -282,20 +282,20 @@ class Manifest:
         dtype, contents = dtype_for(self.vocab_size), self.contents
         files: dict[str, Any] = {"has_sentence_file": True, "has_checksums": self.format_version > 1}
 
-        def pair(at: int) -> Pair:
+        def pair(at: int) -> FilePair:
             (group, index, *before), (_, _, *after) = table[at : at + 2].tolist()
             documents, tokens = after[0] - before[0], after[1] - before[1]
-            return Pair(self.folder, part_name(group, index), dtype, documents, documents, tokens, **files)
+            return FilePair(self.folder, part_name(group, index), dtype, documents, documents, tokens, **files)
 
         store = TokenStore(
             pair, table["documents"], table["tokens"], self.vocab_size, contents.fingerprint, contents.sentences
         )
         if self.fim and self.fim["fim_rate"]:
-            return replace(store, rearranged=[Rearranged(0, contents.tokens, FimSettings(**self.fim))])
+            return replace(store, rearranged=[FimRange(0, contents.tokens, FimSettings(**self.fim))])
         return store
 
 
-def store_in_memory(documents: Sequence[Ids], vocab_size: int, sentence_starts: Marks | None = None) -> TokenStore:
+def store_in_memory(documents: Sequence[Ids], vocab_size: int, sentence_starts: TokenMask | None = None) -> TokenStore:
     folder, part = Folder(MEMORY), PartWriter(vocab_size)
     part.add(documents, sentence_starts)
     return Manifest(folder, "", vocab_size, part.contents)._store(_table([part.write(folder, 0, 0, is_last=True)]))

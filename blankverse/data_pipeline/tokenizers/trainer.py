@@ -1,17 +1,65 @@
 """Learning subwords. All but WordPiece fall back on bytes and normalise nothing, so they lose no text."""
 
+import heapq
 import io
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import sentencepiece
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
-from blankverse.configs.data import Subwords
+from blankverse.configs.data import NewTokenizer, Subwords
+from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats
+from blankverse.data_pipeline.readers.long_text import Document, chunks_of
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from blankverse.errors import UserError
+
+_PASSAGE_CHARACTERS = 2000
+_CHARACTERS_A_TOKEN = 1000
+_READ_FOR_EACH_KEPT = 30
+_FEWEST_FILES = 250
+
+
+def sample_passages(corpora: Sequence[Corpus], vocab_size: int, characters: int | None = None) -> list[str]:
+    """A uniform sample of the passages that are read, of at most `characters` in all. It is deterministic."""
+    characters = room = characters or _CHARACTERS_A_TOKEN * vocab_size
+    rng, size = random.Random(0), min(_PASSAGE_CHARACTERS, characters)
+    kept: list[tuple[float, str]] = []
+    for corpus in corpora:
+        for document in _some_documents(corpus, _READ_FOR_EACH_KEPT * characters):
+            for passage in chunks_of(document, size):
+                heapq.heappush(kept, (rng.random(), passage))
+                room -= len(passage)
+                while room < 0:
+                    room += len(heapq.heappop(kept)[1])
+    return [passage for _, passage in kept]
+
+
+def _some_documents(corpus: Corpus, budget: int) -> Iterator[Document]:
+    """All of a corpus that is within the budget. Of a larger one, the beginnings of files in a random order."""
+    if corpus.size <= budget:
+        yield from corpus.documents()
+        return
+    files, tally, left = list(corpus.formats), ReadStats(), budget
+    random.Random(0).shuffle(files)
+    mean_size = corpus.size / len(files)
+    for file in files:
+        quota = budget * file.size / mean_size / min(len(files), _FEWEST_FILES)
+        for document in corpus.subset([file]).read(tally):
+            yield document
+            quota, left = quota - len(document), left - len(document)
+            if min(quota, left) <= 0:
+                break
+        if left <= 0:
+            return
+    if left == budget:
+        raise corpus.emptiness(tally.dropped)
+
 
 # The special tokens that each kind has as its first ids. The others come last.
 _SENTENCEPIECE_ROLES = {"pad": "<pad>", "eos": "</s>", "unk": "<unk>", "bos": "<s>"}
@@ -34,10 +82,10 @@ def train_tokenizer(
 ) -> Tokenizer:
     """A tokenizer of at most `vocab_size` tokens, the special ones included."""
     roles, added = _FIRST_ROLES[kind], _added(special_tokens, kind)
-    check_room(vocab_size, special_tokens, kind, size_option)
+    check_vocab_size(vocab_size, special_tokens, kind, size_option)
     if kind in ("byte-bpe", "wordpiece"):
         pipeline = _pipeline(passages, vocab_size - added, kind, lowercase)
-        return JsonTokenizer.prepared(pipeline, roles, {}).with_special(special_tokens)
+        return JsonTokenizer.from_pipeline(pipeline, roles, {}).with_special(special_tokens)
     # Every character that is kept takes a place. When they do not fit, the rarer ones are left to bytes.
     for coverage in (0.9995, 0.98):
         try:
@@ -48,7 +96,7 @@ def train_tokenizer(
     raise UserError(f"{size_option}{vocab_size} cannot hold the corpus's common characters. Raise it.")
 
 
-def check_room(
+def check_vocab_size(
     vocab_size: int, special_tokens: Sequence[str], kind: Subwords, size_option: str = "--vocab-size "
 ) -> None:
     reserved = 256 + len(_FIRST_ROLES[kind]) + _added(special_tokens, kind)
@@ -106,3 +154,20 @@ def _pipeline(passages: Sequence[str], vocab_size: int, kind: Subwords, lowercas
         trainer = trainers.WordPieceTrainer(limit_alphabet=(vocab_size - len(roles)) // 2, **options)
     pipeline.train_from_iterator(passages, trainer)
     return pipeline
+
+
+def make_tokenizer(
+    corpora: Sequence[Corpus],
+    wanted: NewTokenizer,
+    special: Sequence[str],
+    options: tuple[str, str] = ("data.vocab_size=", "data.min_count="),
+    sample: Sequence[str] = (),
+) -> Tokenizer:
+    """Subwords are learned from a sample, and whole words or characters are counted everywhere."""
+    kind: Any = wanted.kind
+    if wanted.has_subwords:
+        passages = sample or sample_passages(corpora, wanted.vocab_size)
+        return train_tokenizer(passages, wanted.vocab_size, special, options[0], kind=kind, lowercase=wanted.lowercase)
+    rules: dict[str, Any] = {"min_count": wanted.min_count, "lowercase": wanted.lowercase, "options": options}
+    documents = (document for corpus in corpora for document in corpus.documents())
+    return count_vocabulary(documents, kind, wanted.vocab_size, special, **rules)

@@ -1,0 +1,1 @@
+"""Which tokens of the stores each row of each step holds."""
