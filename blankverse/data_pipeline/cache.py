@@ -12,14 +12,14 @@ from pathlib import Path
 from blankverse.configs.data import NewTokenizer
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder
 from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.data_pipeline.tokenizers.trainer import make_tokenizer
 from blankverse.errors import UserError
-from blankverse.storage.files import json_hash, names_in, staged_folder
+from blankverse.storage.files import json_hash, list_folder, staged_folder
+from blankverse.storage.folders import CorruptStoreError, Folder
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
         if manifest := Manifest.find(folder):
             manifest.open()
             return manifest
-    except DamagedStoreError as damage:
-        logger.info("%s. Rebuilding it from the text", damage.finding)
+    except CorruptStoreError as damage:
+        logger.info("%s. Rebuilding it from the text", damage.problem)
     manifest = preparation.run(folder, overwrite=True).manifest
     assert manifest is not None
     return manifest
@@ -62,7 +62,7 @@ def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
 
 def find_store(shelf: Path, source_key: str) -> Manifest | None:
     """Find a cached store by the tokens and sentences that a run trained on, whichever release made it."""
-    for name in sorted(names_in(shelf)):
+    for name in sorted(list_folder(shelf)):
         with contextlib.suppress(UserError):  # A damaged store of another run.
             if (manifest := Manifest.find(Folder(str(shelf / name)))) and has_source(manifest, source_key):
                 return manifest
@@ -78,16 +78,16 @@ def open_with_repair(manifest: Manifest, find_corpus: Callable[[], Corpus], toke
     """Open a store that was prepared from text. A read that meets damage rebuilds the part, and goes on."""
     lock = threading.Lock()
 
-    def repair(damage: DamagedStoreError) -> None:
+    def repair(damage: CorruptStoreError) -> None:
         with lock:
             # The files are listed afresh, since text that has changed must not enter the store under its old name.
             preparation = Preparation(find_corpus(), tokenizer)
             if preparation.inputs == manifest.inputs:
-                logger.info("%s. Rebuilding it from the text", damage.finding)
+                logger.info("%s. Rebuilding it from the text", damage.problem)
                 if preparation.run(manifest.folder, overwrite=True).contents == manifest.contents:
                     return
         raise UserError(
-            f"{damage.finding}. It cannot be rebuilt, since the text has changed. Restore the text, and run the same "
+            f"{damage.problem}. It cannot be rebuilt, since the text has changed. Restore the text, and run the same "
             "command again."
         )
 

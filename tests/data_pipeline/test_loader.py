@@ -107,7 +107,7 @@ def test_a_holdout_of_everything_is_refused():
 def reads(monkeypatch):
     """How many ranges of bytes each round of reading has asked for."""
     from blankverse.data_pipeline.stores import file_pair as pairs
-    from blankverse.data_pipeline.stores import folders
+    from blankverse.storage import folders
 
     rounds = []
 

@@ -18,8 +18,8 @@ from jaxtyping import Bool, Int
 
 from blankverse.data_pipeline.stores.checksums import BlockEdges
 from blankverse.data_pipeline.stores.file_pair import Excerpt, FilePair, read_offsets, read_sentence_starts
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, read_ranges
 from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.storage.folders import CorruptStoreError, read_ranges
 
 Integers = Int[np.ndarray, " _"]
 
@@ -229,7 +229,7 @@ class Stream:
         low_slot, high_slot = 0, pair.tokens + self.gap * pair.documents
         for attempt in itertools.count():
             if low >= high or not low_slot <= begin < high_slot:
-                raise DamagedStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
+                raise CorruptStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
             guess = low + (begin - low_slot) * (high - low) // (high_slot - low_slot)
             if attempt >= _GUESSES_BEFORE_HALVING and attempt % 2:
                 guess = (low + high) // 2  # This bounds the search, however uneven the documents are.

@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 
 from blankverse.configs.data import NewTokenizer, Subwords
 from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats
-from blankverse.data_pipeline.readers.long_text import Document, chunks_of
+from blankverse.data_pipeline.readers.long_text import Document, iter_chunks
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ def sample_passages(corpora: Sequence[Corpus], vocab_size: int, characters: int 
     kept: list[tuple[float, str]] = []
     for corpus in corpora:
         for document in _some_documents(corpus, _READ_FOR_EACH_KEPT * characters):
-            for passage in chunks_of(document, size):
+            for passage in iter_chunks(document, size):
                 heapq.heappush(kept, (rng.random(), passage))
                 room -= len(passage)
                 while room < 0:
@@ -58,7 +58,7 @@ def _some_documents(corpus: Corpus, budget: int) -> Iterator[Document]:
         if left <= 0:
             return
     if left == budget:
-        raise corpus.emptiness(tally.dropped)
+        raise corpus.empty_error(tally.dropped)
 
 
 # The special tokens that each kind has as its first ids. The others come last.
