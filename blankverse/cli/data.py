@@ -8,7 +8,7 @@ from typing import Annotated, cast
 import typer
 
 from blankverse.cli import arguments
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.output import print_json, show_logs
 from blankverse.configs.data import Kind, NewTokenizer, Subwords
 from blankverse.configs.validation import validate_flags
 from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
@@ -59,7 +59,7 @@ def train_tokenizer(
     wanted = [*(special or ()), *all_special_tokens()]
     if new.has_subwords:
         check_vocab_size(vocab_size, wanted, cast(Subwords, kind))
-    with logged(as_json), staged_folder(out.resolve(), "--out") as draft:
+    with show_logs(as_json), staged_folder(out.resolve(), "--out") as draft:
         corpus = locate_text(settings)
         passages = sample_passages([corpus], vocab_size, sample if new.has_subwords else _SAMPLE_FOR_THE_REPORT)
         characters = sum(map(len, passages))
@@ -125,7 +125,7 @@ def prepare(
     from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
     from blankverse.storage.folders import Folder
 
-    with logged(as_json):
+    with show_logs(as_json):
         folder, corpus = Folder(out), locate_text(settings)
         preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"), fim)
         outcome = preparation.run(folder, Shard(number, machines), overwrite=overwrite)

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, objective_of
-from blankverse.cli.reporting import logged, print_json
+from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, load_objective
+from blankverse.cli.output import print_json, show_logs
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
 from blankverse.configs.loader import override_keys, with_overrides
 from blankverse.configs.schema import Config
 from blankverse.errors import UserError, refuse_flags
-from blankverse.launch.compiling import has_compiler, use_no_hardware
+from blankverse.launch.aot import configure_aot, has_compiler
 from blankverse.launch.targets import GIB, Target
 from blankverse.storage.files import check_writable, write_file
 
 if TYPE_CHECKING:
+    from blankverse.launch.client import JobStatus
     from blankverse.launch.doctor.checks import Check
     from blankverse.launch.job import Submission
-    from blankverse.launch.planning import Footprint, Plan
-    from blankverse.launch.submitting import Status
+    from blankverse.launch.planner import Footprint, RunPlan
 
 Arguments = Annotated[
     list[str] | None,
@@ -39,12 +39,12 @@ def doctor(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """
     arguments = arguments or []
     has_config = bool(arguments) and "=" not in arguments[0]
-    with logged(as_json):
+    with show_logs(as_json):
         config = api.load_config(arguments[0], arguments[1:]) if has_config else with_overrides(Config(), arguments)
         has_run_dir = has_config or any(argument.startswith("run.dir=") for argument in arguments)
-        from blankverse.launch.doctor.examination import examine
+        from blankverse.launch.doctor.suite import run_checks
 
-        checks = examine(config, config.run.dir if has_run_dir else None, _print_check)
+        checks = run_checks(config, config.run.dir if has_run_dir else None, _print_check)
         failures = sum(not check.passed for check in checks)
         print(f"\n{failures} of {len(checks)} checks failed." if failures else "\nNo check failed.")
     if as_json:
@@ -71,20 +71,20 @@ def plan(
 
     Example: blankverse plan llama3-8b --target v6e-256
     """
-    objective = objective_of(config, overrides)
+    objective = load_objective(config, overrides)
     launch, steps = objective.config.launch, objective.config.train.steps
     if (name := target or launch.target) is None:
         raise UserError("name the hardware, as in --target v6e-256.")
-    hardware = Target.named(name, launch.slices, launch.gpus_per_host)
+    hardware = Target.from_name(name, launch.slices, launch.gpus_per_host)
     if estimate:
         refuse_flags("--estimate compiles nothing", hlo=hlo)
     if hlo is not None:
         check_writable(hlo, "--hlo", "HloModule jit__update", [config])
     compiles = not estimate and (hardware.is_tpu or hlo is not None or has_compiler(hardware))
-    use_no_hardware(hardware, compiles, launch.env)
-    from blankverse.launch.planning import Planner
+    configure_aot(hardware, compiles, launch.env)
+    from blankverse.launch.planner import Planner
 
-    with logged(as_json):
+    with show_logs(as_json):
         if not (compiles or estimate):
             print("The memory is an estimate. With blankverse[cuda], the step is compiled, even with no GPU.\n")
         result = Planner(objective, hardware, compiles).plan(mfu)
@@ -101,7 +101,7 @@ def plan(
         )
 
 
-def _save_program(result: "Plan", path: Path) -> None:
+def _save_program(result: "RunPlan", path: Path) -> None:
     if result.footprint.program is None:
         raise UserError(f"--hlo {path}: the compiler refused the step, so there is no program. Plan one that fits.")
     write_file(path, result.footprint.program)
@@ -114,7 +114,7 @@ def _footprint_to_json(footprint: "Footprint") -> dict[str, Any]:
     return {key: getattr(footprint, key) for key in keys} | {"mesh": mesh, "overrides": layout.overrides()}
 
 
-def _print_plan(result: "Plan", steps: int, mfu: float) -> None:
+def _print_plan(result: "RunPlan", steps: int, mfu: float) -> None:
     target, own = result.target, result.footprint
     lines = {
         "Target": f"{target}: {target.devices} chip(s) of {target.chip.memory_gib:g} GiB on {target.hosts} host(s)",
@@ -157,24 +157,24 @@ def submit(
 
     Example: blankverse submit llama3-8b --target h100-64 'launch.sbatch=[--time=24:00:00]' --on slurm
     """
-    objective = objective_of(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
+    objective = load_objective(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
     refuse_unread(objective.config, override_keys(overrides or ()), f"submit --on {on}", "training", on)
-    from blankverse.launch import submitting
+    from blankverse.launch import client
 
-    job, submission = submitting.describe_job(objective, on, hosts)
+    job, submission = client.describe_job(objective, on, hosts)
     if dry_run:
-        with logged(as_json=True):
-            submitting.check_data(job.config)
+        with show_logs(as_json=True):
+            client.check_data(job.config)
         return _print_submission(submission, as_json)
-    with logged(as_json):
+    with show_logs(as_json):
         while True:
-            earlier = submitting.earlier_log(job.folder) if wait else ""
-            record = submitting.submit(job, submission, on)
+            earlier = client.read_earlier_log(job.folder) if wait else ""
+            record = client.submit(job, submission, on)
             print(f"Submitted {record.id} on {record.hosts} host(s). Next: blankverse status {job.config.run.dir}")
             if not wait:
-                status = submitting.status(job.folder)
+                status = client.get_status(job.folder)
                 break
-            status = submitting.follow(job.folder, None, lambda text: print(text, end="", flush=True), shown=earlier)
+            status = client.follow(job.folder, None, lambda text: print(text, end="", flush=True), shown=earlier)
             _print_status(status)
             # A queued resource that has lost its spot slice does not ask for another by itself.
             if status.state.name != "preempted":
@@ -210,9 +210,9 @@ def status(run: Run, as_json: AsJson = False) -> None:
 
     Example: blankverse status runs/llama3-8b
     """
-    from blankverse.launch import job, submitting
+    from blankverse.launch import client, job
 
-    _report(submitting.status(job.JobFolder(run)), as_json)
+    _report(client.get_status(job.JobFolder(run)), as_json)
 
 
 def logs(
@@ -224,12 +224,12 @@ def logs(
 
     Example: blankverse logs runs/llama3-8b --follow
     """
-    from blankverse.launch import job, submitting
+    from blankverse.launch import client, job
 
     if follow:
-        submitting.follow(job.JobFolder(run), host, lambda text: print(text, end="", flush=True), is_owner=False)
+        client.follow(job.JobFolder(run), host, lambda text: print(text, end="", flush=True), is_owner=False)
     else:
-        print(submitting.logs(job.JobFolder(run), host), end="")
+        print(client.read_logs(job.JobFolder(run), host), end="")
 
 
 def cancel(run: Run, as_json: AsJson = False) -> None:
@@ -237,18 +237,18 @@ def cancel(run: Run, as_json: AsJson = False) -> None:
 
     Example: blankverse cancel runs/llama3-8b
     """
-    from blankverse.launch import job, submitting
+    from blankverse.launch import client, job
 
-    _report(submitting.cancel(job.JobFolder(run)), as_json)
+    _report(client.cancel(job.JobFolder(run)), as_json)
 
 
-def _status_to_json(status: "Status") -> dict[str, Any]:
+def _status_to_json(status: "JobStatus") -> dict[str, Any]:
     job = {"backend": status.record.backend, "id": status.record.id, "hosts": status.record.hosts}
     progress = {"step": status.figures.get("step"), "loss": status.figures.get("loss"), "checkpoint": status.saved_step}
     return {"state": status.state.name, "detail": status.state.detail, **job, **progress}
 
 
-def _print_status(status: "Status") -> None:
+def _print_status(status: "JobStatus") -> None:
     record, state, figures = status.record, status.state, status.figures
     print(f"{state.name} on {record.backend}, {record.hosts} host(s)" + f": {state.detail}" * bool(state.detail))
     if figures:
@@ -257,7 +257,7 @@ def _print_status(status: "Status") -> None:
     print("no checkpoint" if status.saved_step is None else f"last checkpoint: step {status.saved_step:,}")
 
 
-def _report(status: "Status", as_json: bool) -> None:
+def _report(status: "JobStatus", as_json: bool) -> None:
     if as_json:
         print_json(_status_to_json(status))
     else:

@@ -18,7 +18,7 @@ from blankverse.data_pipeline.batches import Field
 from blankverse.finetuning.classify import RegressSettings
 from blankverse.finetuning.qa import QaSettings
 from blankverse.finetuning.tag import TagSettings
-from blankverse.kernels.activations import activate
+from blankverse.kernels.elementwise import activate
 from blankverse.models.auxiliary import Ratio
 from blankverse.models.backbones import Decoder, Encoder, EncoderDecoder
 from blankverse.models.context import Context
