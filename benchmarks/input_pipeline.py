@@ -88,7 +88,7 @@ def collators(store: Path, folder: Path) -> Iterator[Callable[[], int]]:
     import numpy as np
     import transformers
 
-    from blankverse.data_pipeline.stores.prepared import Manifest
+    from blankverse.data_pipeline.stores.manifest import Manifest
     from blankverse.huggingface.tokenizer import convert_tokenizer
     from blankverse.storage.folders import Folder
 

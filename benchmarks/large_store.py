@@ -25,9 +25,9 @@ JOB = ["gpt-tiny", "data.seq_len=512", "model.width=32", "train.batch_size=32", 
 def make_stores(folder: Path, megatron: bool) -> None:
     import numpy as np
 
-    from blankverse.data_pipeline.stores.prepared import PARTS as PARTS_FOLDER
-    from blankverse.data_pipeline.stores.prepared import Contents, Manifest, PartWriter, part_name
-    from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+    from blankverse.data_pipeline.stores.manifest import PARTS as PARTS_FOLDER
+    from blankverse.data_pipeline.stores.manifest import Manifest, PartWriter, StoreContents, part_name
+    from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
     from blankverse.storage.folders import Folder
 
     rng, tokenizer = np.random.default_rng(0), read_tokenizer(folder / "tokenizer")
@@ -44,7 +44,7 @@ def make_stores(folder: Path, megatron: bool) -> None:
                 f"{folder}/small/{part_name(0, 0)}{suffix}"
             )
     receipts = [dataclasses.replace(receipt, index=index) for index in range(PARTS)]
-    whole = Contents(PARTS * DOCUMENTS, PARTS * TOKENS)
+    whole = StoreContents(PARTS * DOCUMENTS, PARTS * TOKENS)
     Manifest(Folder(f"{folder}/large"), "large", len(tokenizer), whole).write(receipts, tokenizer)
     if not megatron:
         return

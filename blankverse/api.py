@@ -102,7 +102,7 @@ def plan_finetuning(
     RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
     settings = list(overrides)
     config = read_config(None, settings, _architecture_of, make_base_overrides(model, task, train, dev, out))
-    if not issubclass(Objective.host_class_of(config), TaskHost):
+    if not issubclass(Objective.host_class_for(config), TaskHost):
         raise UserError(f"{config.objective.name} is no task for labelled files. {suggest(task, TASKS)}")
     Objective.of(config).config.check_effects(Objective.of(config).settings)
     configure_runtime()  # Planning counts the devices, which starts their runtime.

@@ -21,6 +21,7 @@ from blankverse.inference.runner import Runner, inference_config
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch, tokens_of
 from blankverse.objectives.packing import pack_windows, sliding_windows
+from blankverse.objectives.protocols import NextTokenModel
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 
 
@@ -41,7 +42,7 @@ class LogProbScorer:
             return
         config = inference_config(source, (), overrides)
         model = Objective.of(config).device_half(source.vocab_size)
-        if not model.reads_left_to_right or source.is_prefix_decoder:
+        if not isinstance(model, NextTokenModel) or source.is_prefix_decoder:
             raise UserError(f"{source.name} gives no text a chance from left to right. Use a causal model or n-grams.")
         self._runner = (
             make_plain_runner(source, config) if model.task in OBJECTIVE_OF_TASK else Runner(source, config, model)
@@ -81,7 +82,7 @@ class LogProbScorer:
             (piece for ids in sequences for piece in sliding_windows(ids, length, length // 2)), rows, length
         )
         steps = runner.steps(dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((length,))))
-        outputs = runner.over(steps, steps.compile_forward(forward), batches)
+        outputs = runner.run_batches(steps, steps.compile_forward(forward), batches)
         logs, ranks = zip(*((logs[scored], ranks[scored]) for logs, ranks, scored in outputs), strict=True)
         return TokenLogProbs(np.concatenate(logs).astype(float), np.concatenate(ranks))
 

@@ -55,7 +55,7 @@ class UncachedGenerator:
         request.refuse("speculative", "sampler", "steps", "block_length", since="this model writes a token at a time")
         if suffixes is not None:
             raise UserError("--suffix has no use here, since this model reads from left to right. Leave it out.")
-        texts, sampling, results = self._texts, TokenSampler.of(request), []
+        texts, sampling, results = self._texts, TokenSampler.from_request(request), []
         ends, limit = [texts.tokenizer["eos"]], request.max_new_tokens or DEFAULT_NEW_TOKENS
         for row, prompt in enumerate(prompts):
             given = texts.tokenizer.encode(prompt)

@@ -78,7 +78,7 @@ def preview(
         record = read_previewed_metadata(objective)
         parent = None if record else find_parent(objective)
         earlier = record or (parent.metadata if parent else None)
-        inputs = open_inputs(objective.continuing(earlier.config if earlier else None), record, parent)
+        inputs = open_inputs(objective.with_stored_settings(earlier.config if earlier else None), record, parent)
     loader, first = inputs.loader, inputs.loader.mixture.origin.step + 1
     step = first if step is None else step
     if 0 < step < first:
@@ -96,7 +96,7 @@ def preview(
         title = f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}"
         console.print(title + f", from {source}" * bool(source), style="bold")
         own = {name: array[row] for name, array in batch.arrays.items()}
-        for name, runs in inputs.host.shown(own).items():
+        for name, runs in inputs.host.preview(own).items():
             console.print(Text.assemble((f"{name:>8}  ", "dim"), render(runs)))
         console.print()
 

@@ -9,7 +9,7 @@ from blankverse.data_pipeline.discovery import TokenizedFiles, refuse_unused
 from blankverse.data_pipeline.readers.applicability import is_default
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.readers.options import READING_SETTINGS
-from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.errors import UserError
 
 

@@ -12,7 +12,7 @@ from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.effects import UsedBy, find_marks, refuse_ineffective
 from blankverse.configs.loader import override_keys
-from blankverse.data_pipeline.pieces import Answer
+from blankverse.data_pipeline.example_packing import PieceOutput
 from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskHost, check_file_settings
@@ -73,14 +73,14 @@ def judge(
     runner = Runner(source, config, model, optional=model.training_only)
     steps = runner.steps(host.fields)
     batches = own.batches(config.train.batch_size).map(lambda batch: batch.arrays)
-    sums = list(runner.over(steps, steps.evaluate, batches))
+    sums = list(runner.run_batches(steps, steps.evaluate, batches))
     if sums[0].outputs:
         predictions = own.predictions(one.outputs for one in sums)
     else:
         pieces = sorted(own.pieces, key=lambda piece: piece.example)
         generator = AutoregressiveGenerator(TrainedModel.from_pretrained(source), config.model.dtype)
-        texts = generator.greedy([piece.notes for piece in pieces], host.longest_answer)
-        answers = [[Answer(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
+        texts = generator.generate_greedy([piece.notes for piece in pieces], host.longest_answer)
+        answers = [[PieceOutput(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
         predictions = host.predictions(examples, answers)
     figures = host.scores(examples, predictions)
     if figures:

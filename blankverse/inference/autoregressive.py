@@ -37,7 +37,7 @@ class AutoregressiveGenerator(TransformerGenerator):
         gaps = [self._format.gap[: 0 if fills or suffixes else None] for fills in fills_spans]
         if suffixes is None:
             parsed = zip(map(texts.parsed, prompts), fills_spans, strict=True)
-            rows = [self._format.framed(ids, has_sentinels=fills) for ids, fills in parsed]
+            rows = [self._format.frame(ids, has_sentinels=fills) for ids, fills in parsed]
         else:
             rows, ends = self._infilling(prompts, suffixes, ends)
         sources, rows = (rows, [self._only("pad")] * len(rows)) if self._is_paired else (None, rows)
@@ -59,7 +59,7 @@ class AutoregressiveGenerator(TransformerGenerator):
         ]
 
         passes, drafted, accepted = np.zeros((3, len(rows)), int)
-        most, sampling = max(count for count, _ in limits), TokenSampler.of(request)
+        most, sampling = max(count for count, _ in limits), TokenSampler.from_request(request)
         for tokens, counts in self._decoder.rounds(
             rows, sources, most, sampling, request.seed, drafts=request.speculative, forced=list(map(len, gaps))
         ):
@@ -83,7 +83,7 @@ class AutoregressiveGenerator(TransformerGenerator):
             results.append(Generation(text, one.ids, one.finish or "length", *counted))
         return results
 
-    def greedy(self, prompts: Sequence[Ids], most: int) -> list[str]:
+    def generate_greedy(self, prompts: Sequence[Ids], most: int) -> list[str]:
         """The likeliest answer to each of many prompts that are already framed."""
         order, answers = np.argsort(list(map(len, prompts))), [""] * len(prompts)
         for first in range(0, len(order), _ROWS_AT_A_TIME):

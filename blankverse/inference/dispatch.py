@@ -11,6 +11,7 @@ from blankverse.inference.autoregressive import AutoregressiveGenerator
 from blankverse.inference.generator import TransformerGenerator
 from blankverse.inference.mask_filling import MaskFillingGenerator
 from blankverse.inference.request import Precision
+from blankverse.objectives.protocols import get_labels
 from blankverse.trainer.compilation_cache import use_compilation_cache
 
 _generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, TransformerGenerator | UncachedGenerator]]()
@@ -23,7 +24,7 @@ def generator_for(
         raise UserError("word vectors write no text. `blankverse neighbours` gives the words that are near one.")
     if isinstance(trained, Ngrams):
         return UncachedGenerator.of_ngrams(trained)
-    if trained.pretrained.model.labels:
+    if get_labels(trained.pretrained.model):
         raise UserError(
             f"{trained.pretrained.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
             "`blankverse eval --predictions FILE` gives its answers."

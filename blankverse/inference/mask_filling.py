@@ -14,6 +14,7 @@ from blankverse.inference.text import Completion
 from blankverse.inference.token_sampler import TokenSampler
 from blankverse.models.embeddings import Tokens
 from blankverse.models.weights import padded_vocab
+from blankverse.objectives.protocols import PromptedDiffusion, get_parts
 
 _SHOWN_MASK = "░"
 _DENOISING_STEPS = 200
@@ -24,7 +25,9 @@ class MaskFillingGenerator(TransformerGenerator):
         model, tokenizer = self.placed.abstract_model.module, self.texts.tokenizer
         self._is_diffusion = model.noise is not None
         if not (self._is_diffusion or model.task == "masked-lm") or tokenizer.find("mask") is None:
-            hint = f"Export its {min(model.parts())} with --part, and use that." if model.parts() else "Use another."
+            hint = (
+                f"Export its {min(get_parts(model))} with --part, and use that." if get_parts(model) else "Use another."
+            )
             raise UserError(f"{self.name} is not a model that fills masks or continues text. {hint}")
         is_ordinary = np.isin(np.arange(padded_vocab(self.vocab_size)), tokenizer.ordinary_ids)
         self._mask, self._proposer = tokenizer["mask"], Proposer(self.placed, is_ordinary, tokenizer["mask"])
@@ -78,7 +81,7 @@ class MaskFillingGenerator(TransformerGenerator):
             request.refuse(
                 "block_length", *["sampler"] * (request.sampler != "ancestral"), since=f"{self.name} unmasks nothing"
             )
-            sampling = TokenSampler.of(request, by_default=self._denoiser.samples_by_default)
+            sampling = TokenSampler.from_request(request, by_default=self._denoiser.samples_by_default)
             return self._denoiser.denoise(tokens, is_free, request.steps or _DENOISING_STEPS, sampling, request.seed)
         sampler = request.sampler or ("confidence" if request.block_length else "ancestral")
         steps = request.steps or (int(is_free.sum(axis=1).max()) if diffuses else 1)
@@ -88,8 +91,12 @@ class MaskFillingGenerator(TransformerGenerator):
         ]
         # Training's level of noise is a share of what may be masked.
         words = np.asarray(tokens.segments).sum(axis=1) - len(self.texts.opening) - len(self.texts.closing)
-        maskable = is_free.sum(axis=1) if self.objective.host_class.spares_prompts(self.objective.settings) else words
-        propose = self._proposer.on(tokens, maskable, TokenSampler.of(request, by_default=diffuses), request.seed)
+        host = self.objective.host_class
+        spares_prompts = isinstance(host, PromptedDiffusion) and host.spares_prompts(self.objective.settings)
+        maskable = is_free.sum(axis=1) if spares_prompts else words
+        propose = self._proposer.on(
+            tokens, maskable, TokenSampler.from_request(request, by_default=diffuses), request.seed
+        )
         return unmask(propose, np.asarray(tokens.ids), is_free, plans)
 
     def _draft(self, prompt: str, ids: list[int], finish: FinishReason) -> str:

@@ -13,6 +13,7 @@ from blankverse.data_pipeline.tokenizers.json_model import special_token
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Framing, Ids, Tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.inference.request import FinishReason
+from blankverse.objectives.protocols import GapFiller
 from blankverse.objectives.registry import Objective
 
 _SENTINEL = re.compile(f" ?({SENTINEL.pattern})")
@@ -25,11 +26,11 @@ class TextCodec:
         if self._word == [tokenizer.find("unk")]:  # A vocabulary of whole words may lack it.
             self._word = tokenizer.ordinary_ids[:1].tolist()
         self.mask, self._special = (
-            tokenizer.spelling("mask"),
+            tokenizer.special_text("mask"),
             {index: text for text, index in tokenizer.special.items()},
         )
         if tokenizer.has_whole_words:
-            self._special[tokenizer["unk"]] = f" {tokenizer.spelling('unk')}"
+            self._special[tokenizer["unk"]] = f" {tokenizer.special_text('unk')}"
         self.opening, self.closing = (np.array([tokenizer[name] for name in names], np.int32) for names in framing)
 
     def parsed(self, prompt: str) -> Ids:
@@ -149,13 +150,14 @@ class PromptFormat:
             for has_sentinels in (False, True)
         }
         # A published T5 may have been fine-tuned to answer without a sentinel, and none of its files says so.
-        self.gap = self._ids([] if source.objective_is_guessed else [host.gap_token])
+        gap_token = host.gap_token if isinstance(host, GapFiller) else None
+        self.gap = self._ids([] if source.objective_is_guessed else [gap_token])
         """The sentinel that stands for a continuation. It ends the prompt and begins the answer."""
         is_paired = source.config.model.stack == "encoder-decoder"
         self.answer_continues = not (is_paired and (source.objective_is_guessed or objective.has_own_loader))
         """Whether the answer is the rest of the prompt's text, and not a text of its own."""
 
-    def framed(self, prompt: Ids, *, has_sentinels: bool = False) -> Ids:
+    def frame(self, prompt: Ids, *, has_sentinels: bool = False) -> Ids:
         """Return what the model reads before it answers. A mode token that begins the prompt is kept."""
         mode = prompt[:0] if np.isin(prompt[:1], self._modes).any() else self._default_mode[has_sentinels]
         gap = prompt[:0] if has_sentinels else self.gap

@@ -22,7 +22,7 @@ class TokenSampler(NamedTuple):
     top_p: float | None = None
 
     @classmethod
-    def of(cls, request: Request, *, by_default: bool = False) -> "TokenSampler":
+    def from_request(cls, request: Request, *, by_default: bool = False) -> "TokenSampler":
         truncates = request.top_k is not None or request.top_p is not None
         temperature = float(by_default or truncates) if request.temperature is None else request.temperature
         return cls(temperature, request.top_k, request.top_p) if temperature >= _COLDEST else cls()

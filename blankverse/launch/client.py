@@ -86,7 +86,7 @@ def _check_job_folder(folder: JobFolder) -> None:
 
 def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     """Whatever a host would refuse at once is refused here, before the queue."""
-    from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+    from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
     from blankverse.trainer.inputs import locate_data
     from blankverse.trainer.resume import find_parent, read_resumed_metadata
 
@@ -104,7 +104,7 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
             read_tokenizer(named)
     locate_data(objective.config, is_new=continued is None, is_labelled=objective.has_own_loader)
     # The hosts read a resolved config, in which a default cannot be told from the user's own value.
-    config = objective.continuing(continued.config if continued else None).config
+    config = objective.with_stored_settings(continued.config if continued else None).config
     if settings := BACKENDS[on].cluster_settings(job):
         logger.info("For this cluster: %s", " ".join(settings))
     if settings or config != job.config:

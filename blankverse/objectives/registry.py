@@ -101,7 +101,7 @@ class Objective:
 
     @classmethod
     def of(cls, config: Config) -> "Objective":
-        name, host_class = config.objective.name, cls.host_class_of(config)
+        name, host_class = config.objective.name, cls.host_class_for(config)
         settings = validate(host_class.settings_schema, config.objective.model_extra or {}, ("objective",))
         settings = settings.for_batch_size(config.train.batch_size)
         if config.model.stack != host_class.stack:
@@ -121,7 +121,7 @@ class Objective:
         return cls(config.model_copy(update={"objective": complete}), host_class, settings)
 
     @staticmethod
-    def host_class_of(config: Config) -> type[Host]:
+    def host_class_for(config: Config) -> type[Host]:
         return get_host_class(config.objective.name).for_model(config.model)
 
     @property
@@ -142,7 +142,7 @@ class Objective:
             self.config.model_copy(update={"objective": self.config.objective.model_copy(update=found)})
         )
 
-    def continuing(self, stored: Config | None) -> "Objective":
+    def with_stored_settings(self, stored: Config | None) -> "Objective":
         """With the remembered settings of the run that this one resumes or branches from, if there is one."""
         return self if stored is None else Objective.of(with_stored_defaults(self.config, stored, self.settings))
 

@@ -64,7 +64,7 @@ def test_a_prompt_is_continued_as_in_a_training_row(objective, monkeypatch):
 def test_a_prompt_gets_a_mode_that_the_model_knows_unless_it_has_one(overrides, prompt, expected):
     model = random_model("ul2", *overrides)
     ids, expected = ([model.tokenizer.find(part) or 5 for part in text.split()] for text in (prompt, expected))
-    assert PromptFormat(model.pretrained).framed(np.array(ids), has_sentinels="extra" in prompt).tolist() == expected
+    assert PromptFormat(model.pretrained).frame(np.array(ids), has_sentinels="extra" in prompt).tolist() == expected
 
 
 def test_a_model_that_always_had_a_prompt_gives_a_whole_text_no_likelihood():

@@ -1,5 +1,6 @@
 """A decoder, scored at every real position that has a target."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -30,6 +31,9 @@ def scored_positions(batch: Batch) -> Bool[Array, "batch length"]:
 class NextTokenDevice(DeviceHalf):
     term: ClassVar[str]
     reads_left_to_right = True
+
+    @abstractmethod
+    def next_token_logits(self, tokens: Tokens, context: Context) -> Logits: ...
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {self.term: scored_positions(batch).sum()}

@@ -61,6 +61,7 @@ class MdlmDevice(DeviceHalf):
     exports_settings = True
     noise: NoiseKind = "masks"
     term: ClassVar[str] = "mdlm"
+    export_obstacle: str | None = None
 
     def __init__(self, settings: Settings, model: ModelConfig, vocab_size: int) -> None:
         self.settings = settings

@@ -26,13 +26,13 @@ from blankverse.objectives.device_half import (
     Batch,
     DeviceHalf,
     Losses,
-    Part,
     gather_columns,
     row_losses,
     softmax_losses,
     tokens_of,
 )
 from blankverse.objectives.masked.host import MlmSettings, RtdSettings, SboSettings, SentenceSettings
+from blankverse.objectives.protocols import Part
 
 
 class MlmDevice(DeviceHalf):
