@@ -21,7 +21,8 @@ from blankverse.huggingface.writer import write_model, write_tokenizer
 from blankverse.models.parameters import AbstractModel
 from blankverse.models.weights import Weights, top_module
 from blankverse.objectives.device_half import DeviceHalf
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, host_class_named, objectives
+from blankverse.objectives.protocols import get_export_obstacle, get_labels
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, get_host_class, objectives
 from blankverse.plugins import TASKS
 from blankverse.storage.files import staged_folder
 
@@ -84,8 +85,8 @@ def export_model(
     source = whole if part is None else whole.part(part)
     objective, _, weights = source.open_complete()
     model, device_half = objective.config.sized_model(), source.model
-    if device_half.export_obstacle is not None:
-        raise UserError(f"{source.name} was not exported: {device_half.export_obstacle}")
+    if obstacle := get_export_obstacle(device_half):
+        raise UserError(f"{source.name} was not exported: {obstacle}")
     tokenizer, framing = source.tokenizer_and_framing()
     family = select_family(model, device_half.task, tokenizer, set(map(top_module, weights.shapes)))
     source.check_standard()
@@ -98,7 +99,7 @@ def export_model(
     dropped = (*(name for name in weights.shapes if name not in {*kept.shapes, *beside}), *weights.unused)
     skipped = reason_to_skip(verify, family, weights.size, source.vocab_size)
     with staged_export(out, whole.name, overwrite=overwrite) as draft:
-        labels, options = device_half.labels, {"is_trained": bool(source.step)}
+        labels, options = get_labels(device_half), {"is_trained": bool(source.step)}
         files = write_model(
             draft, family, model, kept, tokenizer, dtype=dtype, shard_bytes=shard_bytes, labels=labels, **options
         )
@@ -150,7 +151,7 @@ def _described(source: PretrainedModel, objective: Objective, family: Family, *,
     if not (has_heads or model.exports_settings or source.store_fim or (is_whole and not source.objective_is_guessed)):
         return None
     # Reading a model never imports a module that its files name, so an import path cannot be written.
-    known = (other for other, found in (objectives() | TASKS).items() if found in (name, host_class_named(name)))
+    known = (other for other, found in (objectives() | TASKS).items() if found in (name, get_host_class(name)))
     if ":" not in name or (name := next(known, "")):
         named = objective.config.objective.model_copy(update={"name": name})
         return objective.config.model_copy(update={"objective": named})

@@ -17,6 +17,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.families import KNOWN_TASKS
 from blankverse.models.weights import Shapes, Weights, top_module, unpadded_shapes
+from blankverse.objectives.protocols import get_addends, get_head_task, get_labels, get_parts
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class PretrainedModel:
 
     @functools.cached_property
     def _mask_kinds(self) -> frozenset[str]:
-        from blankverse.objectives.tracing import mask_kinds
+        from blankverse.objectives.introspection import mask_kinds
 
         objective = Objective.of(self.config)
         host = objective.host_half(self._own_tokenizer().with_special(objective.special_tokens))
@@ -81,7 +82,7 @@ class PretrainedModel:
 
     def check_standard(self) -> None:
         """Refuse a model that its backbone and head, with the usual attention masks, would not compute."""
-        from blankverse.objectives.tracing import modules_in_logits
+        from blankverse.objectives.introspection import modules_in_logits
 
         model, name = self.config.model, f"{self.name} is no standard {self.config.model.stack}"
         sides = 2 if model.stack == "encoder-decoder" else 1
@@ -90,7 +91,7 @@ class PretrainedModel:
                 f"{name}: its logits depend on its {min(others)}. Use `blankverse eval` or `blankverse.load`."
             )
         # XLNet has an attention module of its own, and a T5 that tags has lost its decoder.
-        is_traced = model.positions != "transformer-xl" and not (self.objective_is_guessed or self.model.labels)
+        is_traced = model.positions != "transformer-xl" and not (self.objective_is_guessed or get_labels(self.model))
         if is_traced and (needed := _NEEDED_MASKS.get(model.stack)) and not needed <= self._mask_kinds:
             raise UserError(
                 f"{name}: it was trained with no {min(needed - self._mask_kinds)} attention mask. "
@@ -105,7 +106,7 @@ class PretrainedModel:
         own = self.model
         theirs = unpadded_shapes(AbstractModel(own).param_specs, self.vocab_size)
         is_alike = type(own) is type(model) or (own.task is not None and own.task == model.task)
-        if not is_alike or own.labels != model.labels:
+        if not is_alike or get_labels(own) != get_labels(model):
             kept = {"backbone", "head"} if _share_a_head(own, model) else {"backbone"}
             shapes = {name: shape for name, shape in shapes.items() if top_module(name) in kept}
         if any(name.startswith("backbone.decoder.") and name not in theirs for name in shapes):
@@ -116,7 +117,7 @@ class PretrainedModel:
         for module in set(map(top_module, shapes)) - {"backbone"}:
             if any(top_module(name) == module for name, _ in shapes.items() ^ theirs.items()):
                 shapes = {name: shape for name, shape in shapes.items() if top_module(name) != module}
-        addends = {name: addend for name, addend in own.addends().items() if name in shapes and addend not in shapes}
+        addends = {name: addend for name, addend in get_addends(own).items() if name in shapes and addend not in shapes}
         # A backbone is opened whole, though a model may use its encoder alone.
         spare = {name: shape for name, shape in theirs.items() if top_module(name) == "backbone" and name not in shapes}
         weights = self.open_weights(shapes | spare | {addend: shapes[name] for name, addend in addends.items()})
@@ -158,7 +159,7 @@ class PretrainedModel:
         objective, model = Objective.of(self.config), self.model
         weights = self.weights_for(model)
         self.require_weights(model, weights, but=model.training_only)
-        return objective, self._own_tokenizer(), weights.folded(model.addends())
+        return objective, self._own_tokenizer(), weights.folded(get_addends(model))
 
     def require_weights(self, model: "DeviceHalf", weights: Weights, but: tuple[str, ...] = ()) -> None:
         from blankverse.models.parameters import AbstractModel
@@ -176,9 +177,9 @@ class PretrainedModel:
         """A second model that the objective trains beside the first."""
         model = self.model
         weights = self.weights_for(model)
-        part = model.parts().get(name)
+        part = get_parts(model).get(name)
         if part is None:
-            others = f"It has: {', '.join(model.parts())}." if model.parts() else "Leave --part out."
+            others = f"It has: {', '.join(get_parts(model))}." if get_parts(model) else "Leave --part out."
             raise UserError(f"objective.name={self.config.objective.name} trains no part named {name}. {others}")
         self.require_weights(model, weights)
 
@@ -191,7 +192,7 @@ class PretrainedModel:
 
 def _share_a_head(one: "DeviceHalf", other: "DeviceHalf") -> bool:
     """Whether the `head` of one serves the other. Where a task is unknown, the heads' classes decide."""
-    tasks = {model.head_task or model.task for model in (one, other)}
+    tasks = {get_head_task(model) for model in (one, other)}
     if tasks <= set(KNOWN_TASKS):
         return len(tasks) == 1
     return type(getattr(one, "head", None)) is type(getattr(other, "head", None))

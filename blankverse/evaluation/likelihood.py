@@ -12,19 +12,19 @@ import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.discovery import TokenizedFiles, locate
+from blankverse.data_pipeline.example_packing import Arrays
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
-from blankverse.data_pipeline.pieces import Arrays
 from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.readers.options import DATA_FLAG
-from blankverse.data_pipeline.sentences import DocumentEncoder, Marks
-from blankverse.data_pipeline.stores.prepared import store_in_memory
+from blankverse.data_pipeline.sampling.stream import Stream
+from blankverse.data_pipeline.sampling.windows import Windows
+from blankverse.data_pipeline.sentences import DocumentEncoder, TokenMask
+from blankverse.data_pipeline.stores.manifest import store_in_memory
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.stream import Stream
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
-from blankverse.data_pipeline.windows import Windows
 from blankverse.errors import RunError, UserError
 from blankverse.evaluation.scorer import Scorer
-from blankverse.inference.runner import Runner, running_config
+from blankverse.inference.runner import Runner, inference_config
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.metrics import Metrics, compute_metrics
@@ -49,7 +49,7 @@ class EvalText:
 
 def read_text(corpus: Corpus | TokenizedFiles, tokenizer: Tokenizer, max_tokens: int | None) -> EvalText:
     documents: list[Ids] = []
-    sentence_starts: list[Marks] = []
+    sentence_starts: list[TokenMask] = []
     size, left, is_spelt = 0, max_tokens or sys.maxsize, True
 
     def encoded(corpus: Corpus) -> Iterator[tuple[str, Ids]]:
@@ -95,7 +95,7 @@ def evaluate(
     max_tokens: int | None,
     draws: int | None,
 ) -> Metrics:
-    objective = Objective.of(running_config(source, files, overrides))
+    objective = Objective.of(inference_config(source, files, overrides))
     config, corpus = objective.config, locate(objective.config.data, DATA_FLAG, objective.config.given)
     tokenizer = source.tokenizer_for(objective)
     host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
@@ -114,7 +114,7 @@ def evaluate(
     )
     logger.info(f"Scoring {text.tokens:,} tokens in rows of {host.seq_len:,}, as {config.objective.name}")
     steps = runner.steps(host.fields)
-    by_pass = [list(runner.over(steps, steps.evaluate, batches)) for batches in passes]
+    by_pass = [list(runner.run_batches(steps, steps.evaluate, batches)) for batches in passes]
 
     sums, factors = by_pass[0], steps.loss_weights(source.step or 1, source.config.train.steps)
     tokens = (
@@ -143,7 +143,7 @@ def evaluate_pseudo(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
 ) -> Metrics:
     """Each token is masked in turn, and predicted from the rest of its row (Salazar et al., 2020)."""
-    config = running_config(source, files, overrides)
+    config = inference_config(source, files, overrides)
     corpus, scorer = locate(config.data, DATA_FLAG, config.given), Scorer(source, config)
     if not scorer.is_masked:
         raise UserError(f"--pseudo is for a masked LM. Leave it out, and {source.name} is scored by its own objective.")

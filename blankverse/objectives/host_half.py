@@ -19,7 +19,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenize
 
 if TYPE_CHECKING:
     from blankverse.data_pipeline.loader import RowLoader
-    from blankverse.data_pipeline.mixture import BranchPoint
+    from blankverse.data_pipeline.sampling.mixture import BranchPoint
 
 
 class View(NamedTuple):
@@ -40,7 +40,7 @@ class View(NamedTuple):
         for number, (_, document) in enumerate(itertools.groupby(real, self.segments.__getitem__)):
             yield from [("boundary", " | ")] * (number > 0)
             for kind, columns in itertools.groupby(document, kinds.__getitem__):
-                yield str(kind), tokenizer.spell(self.ids[list(columns)])
+                yield str(kind), tokenizer.render(self.ids[list(columns)])
         if padding := len(self.ids) - len(real):
             yield "padding", f" (+{padding} padding)"
 
@@ -65,8 +65,6 @@ class Host(ABC):
     """Whether a row may train as one text, under `train.isolate_documents=false`."""
     free_on_resume: ClassVar[tuple[str, ...]] = ()
     """The keys of its settings that may change when a run resumes."""
-    gap_token: ClassVar[str | None] = None
-    """If the model has only ever filled gaps: the token by which it is asked for a continuation."""
 
     def __init__(self, settings: Any, tokenizer: Tokenizer, seq_len: int) -> None:
         self.settings, self.tokenizer, self.seq_len = settings, tokenizer, seq_len
@@ -102,11 +100,6 @@ class Host(ABC):
         return Infilling(FimSettings(), is_trained=False)
 
     @classmethod
-    def spares_prompts(cls, settings: Any) -> bool:
-        """For diffusion: whether a row's level of noise leaves its prompt out."""
-        return False
-
-    @classmethod
     def for_model(cls, model: ModelConfig) -> type["Host"]:
         """The half that trains this model: a twin, if it has one for another stack. May raise `UserError`."""
         return cls
@@ -129,7 +122,7 @@ class Host(ABC):
         """And what it says of that row in words."""
         return {}
 
-    def shown(self, row: Mapping[str, np.ndarray]) -> dict[str, list[tuple[str, str]]]:
+    def preview(self, row: Mapping[str, np.ndarray]) -> dict[str, list[tuple[str, str]]]:
         """Both, as runs of text."""
         views = {name: list(view.runs(self.tokenizer)) for name, view in self.views(row).items()}
         return views | {name: [("text", note)] for name, note in self.notes(row).items()}

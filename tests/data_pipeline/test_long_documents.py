@@ -13,11 +13,11 @@ from blankverse.data_pipeline import preparation, sentences
 from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers import long_text
-from blankverse.data_pipeline.stores import prepared
-from blankverse.data_pipeline.tokenizers import chunking, vocabularies
+from blankverse.data_pipeline.stores import manifest
+from blankverse.data_pipeline.tokenizers import tokenizer as chunking
+from blankverse.data_pipeline.tokenizers import vocabularies
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
-from blankverse.data_pipeline.tokenizers.making import make_tokenizer
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import make_tokenizer, train_tokenizer
 from blankverse.storage import folders
 from blankverse.storage.folders import Folder
 from tests.data_pipeline.support import corpus_of, write
@@ -83,7 +83,7 @@ def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, fim,
         for module in (long_text, preparation):
             monkeypatch.setattr(module, "MAX_STRING_LENGTH", longest)
         monkeypatch.setattr(folders, "_MAX_BYTES_IN_MEMORY", longest)
-        monkeypatch.setattr(prepared, "_SPOOL_BYTES", longest)
+        monkeypatch.setattr(manifest, "_SPOOL_BYTES", longest)
         Preparation(corpus_of(tmp_path / "text", **settings), tokenizer, fim).run(Folder(f"{tmp_path}/{longest}"))
         stores.append({path.name: path.read_bytes() for path in tmp_path.glob(f"{longest}/**/*.*")})
     assert stores[0] == stores[1] and len(stores[0]) > 5
@@ -92,10 +92,10 @@ def test_a_store_does_not_depend_on_which_documents_were_streamed(settings, fim,
 @pytest.mark.parametrize("fim", [None, FimSettings(fim_rate=1)])
 def test_preparing_and_verifying_take_no_more_memory_for_a_longer_document(fim, tmp_path, monkeypatch):
     sizes = {long_text: "MAX_STRING_LENGTH", preparation: "MAX_STRING_LENGTH", sentences: "_BLOCK_TOKENS"}
-    sizes |= {prepared: "_SPOOL_BYTES", folders: "_MAX_BYTES_IN_MEMORY"}
+    sizes |= {manifest: "_SPOOL_BYTES", folders: "_MAX_BYTES_IN_MEMORY"}
     for module, name in sizes.items():
         monkeypatch.setattr(module, name, 20_000)
-    monkeypatch.setattr(chunking, "in_batches", lambda texts: ([text] for text in texts))
+    monkeypatch.setattr(chunking, "batch_texts", lambda texts: ([text] for text in texts))
     tokenizer, peaks = tokenizer_of("bpe"), []
     for characters in (1_200_000, 2_400_000):
         write(tmp_path, {"a.txt": chinese(characters)})

@@ -133,7 +133,7 @@ def _cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
         inputs = open_inputs(objective, None, origin=source.metadata.origin if source.metadata else None)
         steps, sets = runner.steps(inputs.host.fields), inputs.loader.validation(objective.config.eval.max_rows)
         batches = (batch.arrays for own in sets.values() for batch in own)
-        sums = list(runner.over(steps, steps.evaluate, batches))
+        sums = list(runner.run_batches(steps, steps.evaluate, batches))
         if not sums:
             raise UserError("a cross-test needs held-out text. Set data.holdout.")
         figures, own = (
