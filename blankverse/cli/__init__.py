@@ -1,4 +1,4 @@
-"""The command line: one thin module for each command."""
+"""The command line. Commands import what needs JAX only when they run, so `--help` and config errors are fast."""
 
 import io
 import sys
@@ -17,40 +17,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(report_errors(training.recipes))
-app.command()(report_errors(training.train))
-app.command()(report_errors(training.preview))
 tokenizer_app = typer.Typer(
-    help="Make a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
+    help="Train a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 tokenizer_app.command("train")(report_errors(data.train_tokenizer))
 app.add_typer(tokenizer_app, name="tokenizer")
-app.command()(report_errors(data.prepare))
-app.command()(report_errors(jobs.doctor))
-app.command()(report_errors(jobs.plan))
-app.command()(report_errors(jobs.submit))
-app.command()(report_errors(jobs.status))
-app.command()(report_errors(jobs.logs))
-app.command()(report_errors(jobs.cancel))
-app.command()(report_errors(models.export))
-app.command("eval")(report_errors(evaluation.evaluate))
-app.command()(report_errors(models.generate))
-app.command()(report_errors(training.finetune))
-app.command()(report_errors(evaluation.embed))
-app.command()(report_errors(evaluation.probe))
-app.command()(report_errors(evaluation.choose))
-app.command()(report_errors(evaluation.compare))
-app.command()(report_errors(evaluation.report))
-app.command()(report_errors(baselines.ladder))
-app.command()(report_errors(baselines.guess))
-app.command()(report_errors(baselines.cloze))
-app.command()(report_errors(baselines.neighbours))
+
+# In the order of `--help`.
+for command in (
+    *(training.recipes, training.train, training.preview, data.prepare),
+    *(jobs.doctor, jobs.plan, jobs.submit, jobs.status, jobs.logs, jobs.cancel),
+    *(models.export, evaluation.evaluate, models.generate, training.finetune),
+    *(evaluation.embed, evaluation.probe, evaluation.choose, evaluation.compare, evaluation.report),
+    *(baselines.ladder, baselines.guess, baselines.cloze, baselines.neighbours),
+):
+    app.command("eval" if command is evaluation.evaluate else None)(report_errors(command))
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(blankverse.__version__)
         raise typer.Exit
 
@@ -64,5 +51,5 @@ def _options(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack the corpus's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not encode the corpus's characters.
     app(prog_name="blankverse")

@@ -6,14 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from blankverse.cli.arguments import (
-    AsJson,
-    Data,
-    Model,
-    Overrides,
-    Step,
-    split_overrides,
-)
+from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, split_overrides
 from blankverse.cli.output import print_json, print_metrics, show_logs
 from blankverse.configs.validation import validate_flags
 from blankverse.display import Table, escape_control_characters
@@ -21,30 +14,33 @@ from blankverse.errors import UserError, refuse_flags
 from blankverse.storage.files import check_writable, write_file
 
 Alphabet = Annotated[
-    Literal["letters", "characters"], typer.Option(help="Shannon's 26 letters and space, or the text as it is.")
+    Literal["letters", "characters"],
+    typer.Option(help="Reduce the text to Shannon's 26 letters and space, or keep it."),
 ]
 Texts = Annotated[
-    list[str], typer.Argument(metavar="FILES... [KEY=VALUE]...", help="Text, and settings such as data.encoding.")
+    list[str], typer.Argument(metavar="FILES... [KEY=VALUE]...", help="Text files, and settings such as data.encoding.")
 ]
 HeldOut = Annotated[
     int | None,
-    typer.Option(min=1, metavar="N", help="Characters to score, of a run's holdout or the end. Default: up to 20,000."),
+    typer.Option(
+        min=1, metavar="N", help="Characters to score, from a run's holdout or the end. Default: up to 20,000."
+    ),
 ]
 
-_SHANNONS_CONTEXT = 100
+_CONTEXT_CHARACTERS = 100  # As in Shannon's experiment.
 
 
 def ladder(
     files: Texts,
     model: Annotated[
-        list[str] | None, typer.Option("--model", metavar="MODEL", help="A causal or n-gram model. Repeat it for more.")
+        list[str] | None, typer.Option("--model", metavar="MODEL", help="A causal or n-gram model. Can be repeated.")
     ] = None,
     alphabet: Alphabet = "letters",
     held_out: HeldOut = None,
-    plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw the ladder.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also plot the results.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Give a text's bits a character under uniform, unigram, bigram and trigram models, and under yours.
+    """Compute a text's bits per character under uniform, unigram, bigram and trigram models, and under your own.
 
     Example: blankverse ladder 'books/*.txt' --model openai-community/gpt2 --plot ladder.svg
     """
@@ -54,14 +50,14 @@ def ladder(
     names, overrides = split_overrides(files)
     if plot is not None:
         if plot.suffix.lower() != ".svg":
-            raise UserError(f"--plot {plot} is to be an SVG file. End its name in .svg.")
+            raise UserError(f"--plot {plot} must be an SVG file. End its name in .svg.")
         check_writable(plot, "--plot", plots.SIGNATURE, names)
     with show_logs(as_json):
         text = ScoredText.read(names, overrides, alphabet, held_out, model or ())
         rungs = compute_ladder(text, model or ())
         print(make_table(rungs, text).as_text())
         if plot is not None:
-            write_file(plot, plots.plot_bars("bits a character", {rung.name: rung.bits for rung in rungs}))
+            write_file(plot, plots.plot_bars("bits per character", {rung.name: rung.bits for rung in rungs}))
     if as_json:
         sizes = {"characters": len(text.whole), "held_out": text.num_scored}
         print_json(sizes | {"rungs": [rung._asdict() for rung in rungs]})
@@ -69,14 +65,20 @@ def ladder(
 
 def guess(
     files: Texts,
-    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help="Of characters. Default: you.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="A character-level model to play. Default: you play.")
+    ] = None,
     alphabet: Alphabet = "letters",
     held_out: HeldOut = None,
-    rounds: Annotated[int | None, typer.Option(min=1, metavar="N", help="A person's characters. Default: 100.")] = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="For the places that a person is shown.")] = 0,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The number of characters that you guess. Default: 100.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, metavar="N", help="The random seed for the positions that you guess.")
+    ] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Play Shannon's game: guess each next character until it is right. The counts bound the text's entropy.
+    """Play Shannon's game: guess each next character until correct. The guess counts bound the text's entropy.
 
     Example: blankverse guess book.txt
     """
@@ -88,49 +90,49 @@ def guess(
 
     names, overrides = split_overrides(files)
     if model is None:
-        refuse_flags("a person is shown places all through the text", held_out=held_out)
+        refuse_flags("a person guesses at positions throughout the text", held_out=held_out)
     else:
-        refuse_flags("a model guesses all that --held-out gives", rounds=rounds, seed=seed)
+        refuse_flags("a model guesses every character of --held-out", rounds=rounds, seed=seed)
     with show_logs(as_json):
         text = ScoredText.read(names, overrides, alphabet, held_out, [] if model is None else [model])
         if model is not None:
             game = with_model(model, None, lambda source: play_with_model(source, text))
         else:
             print("Type the next character until it is right. Ctrl-D ends the game.")
-            first, person = (
-                min(_SHANNONS_CONTEXT, len(text.whole) // 2),
-                _Person(set(text.whole), alphabet == "letters"),
-            )
-            places = np.random.default_rng(seed).integers(first, len(text.whole), rounds or 100)
-            if not (guesses := list(play(text.whole, places, _SHANNONS_CONTEXT, person.guess))):
-                raise UserError("no character was guessed, so there are no bounds. Play on, or name a --model.")
+            person = _Person(set(text.whole), lowercase=alphabet == "letters")
+            first = min(_CONTEXT_CHARACTERS, len(text.whole) // 2)
+            positions = np.random.default_rng(seed).integers(first, len(text.whole), rounds or 100)
+            if not (guesses := list(play(text.whole, positions, _CONTEXT_CHARACTERS, person.guess))):
+                raise UserError("no character was guessed, so there are no bounds. Play a round, or give a --model.")
             game = GameResult.of(np.array(guesses))
-        rows = [[str(tries), f"{share:.1%}"] for tries, share in enumerate(game.shares, 1) if share]
-        # After a few rounds, later guesses can have larger shares, and the lower formula then bounds nothing.
+            print()
+        rows = [[str(tries), f"{fraction:.1%}"] for tries, fraction in enumerate(game.shares, 1) if fraction]
+        # With few rounds, later guesses can be more frequent than earlier ones, which invalidates the lower bound.
         lower = f"Between {game.lower:.2f} and" if game.lower <= game.upper + 1e-9 else "At most"
-        bounds = f"{lower} {game.upper:.2f} bits a character, from {game.characters:,} characters."
-        print("\n" * (model is None) + Table("", ["Found at guess", "Share"], rows, bounds).as_text())
+        bounds = f"{lower} {game.upper:.2f} bits per character, from {game.characters:,} characters."
+        print(Table("", ["Found at guess", "Fraction"], rows, bounds).as_text())
     if as_json:
         print_json(game._asdict())
 
 
 class _Person:
+    """A player who types guesses at the terminal."""
+
     def __init__(self, symbols: set[str], lowercase: bool) -> None:
         self._symbols, self._lowercase = symbols, lowercase
 
     def guess(self, before: str, wrong: str) -> str:
-        """A key that the text does not have is no guess."""
-        print(
-            f" no ({escape_control_characters(wrong[-1])})" if wrong else f"\n{escape_control_characters(before)}_",
-            end="",
-            flush=True,
-        )
-        while key := self._key():
+        """Show the context or the last wrong guess, and read a guess. Keys that are not in the text are ignored."""
+        if wrong:
+            print(f" no ({escape_control_characters(wrong[-1])})", end="", flush=True)
+        else:
+            print(f"\n{escape_control_characters(before)}_", end="", flush=True)
+        while key := self._read_key():
             if (key := key.lower() if self._lowercase else key) in self._symbols:
                 return key
         return ""
 
-    def _key(self) -> str:
+    def _read_key(self) -> str:
         try:
             return typer.getchar()[:1].replace("\r", "\n") if sys.stdin.isatty() else sys.stdin.read(1)
         except EOFError:
@@ -143,29 +145,26 @@ def cloze(
     rest: Overrides = None,
     every: Annotated[int, typer.Option(metavar="N", help="Delete every Nth word.")] = 5,
     offset: Annotated[
-        int | None, typer.Option(metavar="K", help="One set of deletions, from 0. Default: all N in turn.")
+        int | None, typer.Option(metavar="K", help="Start deleting at word K, from 0. Default: all N offsets.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Delete as many words, but at random.")] = None,
-    pieces: Annotated[int, typer.Option(metavar="N", help="The most tokens in an answer.")] = 3,
-    max_words: Annotated[int, typer.Option(metavar="N", help="Read only so many of each passage.")] = 500,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Delete words at random, with this seed.")] = None,
+    pieces: Annotated[int, typer.Option(metavar="N", help="The maximum number of tokens in an answer.")] = 3,
+    max_words: Annotated[int, typer.Option(metavar="N", help="Use only the first N words of each passage.")] = 500,
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score passages by the deleted words that a masked model restores, beside Flesch and Dale-Chall.
+    """Score readability by how many deleted words a masked LM restores, alongside Flesch and Dale-Chall scores.
 
     Example: blankverse cloze google-bert/bert-base-uncased --data passages/*.txt
     """
-    from blankverse.baselines.readability import cloze as taylor
+    from blankverse.baselines.readability.cloze import ClozeSettings, score_cloze
     from blankverse.checkpoint.loader import with_model
 
-    more, overrides = split_overrides(rest)
-    procedure = validate_flags(
-        taylor.ClozeSettings, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words
-    )
+    more_files, overrides = split_overrides(rest)
+    files = [*data, *more_files]
+    settings = validate_flags(ClozeSettings, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)
     with show_logs(as_json):
-        passages = with_model(
-            model, step, lambda source: taylor.score_cloze(source, [*data, *more], overrides, procedure)
-        )
+        passages = with_model(model, step, lambda source: score_cloze(source, files, overrides, settings))
         rows = [
             [one.name, f"{one.words:,}", f"{one.cloze:.1f}%", f"{one.flesch:.1f}", f"{one.dale_chall:.1f}"]
             for one in passages
@@ -177,16 +176,16 @@ def cloze(
 
 
 def neighbours(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A run of cbow or skipgram.")],
-    words: Annotated[list[str], typer.Argument(metavar="WORDS...", help="Their vectors are added.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A cbow or skipgram run.")],
+    words: Annotated[list[str], typer.Argument(metavar="WORDS...", help="The words whose vectors are added.")],
     minus: Annotated[
-        list[str] | None, typer.Option(metavar="WORD", help="Subtract this one's. It may be repeated.")
+        list[str] | None, typer.Option(metavar="WORD", help="Subtract this word's vector. Can be repeated.")
     ] = None,
-    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many to show.")] = 10,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="The number of words to show.")] = 10,
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the words whose vectors are nearest by cosine to a word's, or answer an analogy.
+    """List a word's nearest neighbors by cosine similarity, or solve an analogy.
 
     Example: blankverse neighbours runs/skipgram king woman --minus man
     """

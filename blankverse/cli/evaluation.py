@@ -2,13 +2,12 @@
 
 import functools
 import logging
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, Data, Model, Overrides, Step, split_overrides
+from blankverse.cli.arguments import AsJson, Data, Model, OutFolder, Overrides, Step, split_overrides
 from blankverse.cli.output import exit_status, print_json, print_metrics, print_stop, show_logs
 from blankverse.configs.launch import Scheduler
 from blankverse.display import Table, format_number
@@ -32,39 +31,49 @@ def evaluate(
     step: Step = None,
     stride: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Tokens between a causal model's windows. Default: half a row."),
+        typer.Option(min=1, metavar="N", help="The sliding window's stride, for a causal LM. Default: half a row."),
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="Read only the first N tokens.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, metavar="N", help="Use only the first N tokens.")] = None,
     draws: Annotated[
-        int | None, typer.Option(metavar="N", help="Draws of noise for a diffusion model's bound. Default: 8.")
+        int | None, typer.Option(metavar="N", help="Noise samples for a diffusion model's bound. Default: 8.")
     ] = None,
-    pseudo: Annotated[bool, typer.Option("--pseudo", help="A masked LM's pseudo-perplexity.")] = False,
+    pseudo: Annotated[bool, typer.Option("--pseudo", help="Compute a masked LM's pseudo-perplexity.")] = False,
     predictions: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write a fine-tuned model's answers. The data needs no labels.")
+        str | None, typer.Option(metavar="FILE", help="Write a fine-tuned model's predictions. Labels are optional.")
     ] = None,
     interpolate: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="Mix each token's chance with this model's, such as a trigram's."),
+        typer.Option(metavar="MODEL", help="Interpolate token probabilities with this model, such as a trigram model."),
     ] = None,
-    weight: Annotated[float | None, typer.Option(metavar="W", help="That model's share. Default: 0.5.")] = None,
-    analogies: Annotated[bool, typer.Option("--analogies", help="The files are analogies, for word vectors.")] = False,
+    weight: Annotated[float | None, typer.Option(metavar="W", help="That model's weight. Default: 0.5.")] = None,
+    analogies: Annotated[bool, typer.Option("--analogies", help="Evaluate word vectors on analogies.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a model's loss and perplexity on text, or a fine-tuned model's scores on labelled files.
+    """Compute a model's loss and perplexity on text, or a fine-tuned model's scores on labeled files.
 
     Example: blankverse eval openai-community/gpt2 --data books/*.txt
     """
-    more, overrides = split_overrides(rest)
-    files = [*data, *more]
+    more_files, overrides = split_overrides(rest)
     with show_logs(as_json):
-        limits: dict[str, Any] = {"step": step, "stride": stride, "max_tokens": max_tokens, "draws": draws}
-        baselines: dict[str, Any] = {"interpolate": interpolate, "weight": weight, "analogies": analogies}
-        figures = api.evaluate(model, files, overrides, pseudo=pseudo, predictions=predictions, **limits, **baselines)
-        print_metrics(figures)
-        if "standard_error" in figures:
+        metrics = api.evaluate(
+            model,
+            [*data, *more_files],
+            overrides,
+            step=step,
+            stride=stride,
+            max_tokens=max_tokens,
+            draws=draws,
+            pseudo=pseudo,
+            predictions=predictions,
+            interpolate=interpolate,
+            weight=weight,
+            analogies=analogies,
+        )
+        print_metrics(metrics)
+        if "standard_error" in metrics:
             print("This loss is an upper bound on the negative log-likelihood, estimated with that standard error.")
     if as_json:
-        print_json(figures)
+        print_json(metrics)
 
 
 def choose(
@@ -72,20 +81,23 @@ def choose(
     data: Data,
     rest: Overrides = None,
     template: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The prompt, with fields in braces. Default: a usual field.")
+        str | None, typer.Option(metavar="TEXT", help="The prompt, with {field} placeholders. Default: a common field.")
     ] = None,
     choice: Annotated[
         list[str] | None,
-        typer.Option(metavar="[LABEL=]TEXT", help="One for each label, in order. Default: each record's `choices`."),
+        typer.Option(metavar="[LABEL=]TEXT", help="One answer per label, in order. Default: each record's `choices`."),
     ] = None,
-    shots: Annotated[int, typer.Option(min=0, metavar="N", help="Solved examples before each question.")] = 0,
-    shots_from: Annotated[list[str] | None, typer.Option(metavar="FILE", help="Default: the other questions.")] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="For the draw of those examples.")] = 0,
+    shots: Annotated[int, typer.Option(min=0, metavar="N", help="Few-shot examples before each question.")] = 0,
+    shots_from: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="The source of few-shot examples. Default: the other questions."),
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The random seed for choosing few-shot examples.")] = 0,
     predictions: Annotated[str | None, typer.Option(metavar="FILE", help="Write each answer and its scores.")] = None,
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer multiple-choice questions by likelihood, with no training.
+    """Answer multiple-choice questions by likelihood, zero-shot or few-shot.
 
     Example: blankverse choose runs/gpt --data dev.tsv --template '{sentence} It was' --choice bad --choice good
     """
@@ -94,71 +106,70 @@ def choose(
     from blankverse.evaluation import choices
     from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE
 
-    more, overrides = split_overrides(rest)
+    more_files, overrides = split_overrides(rest)
     if not shots:
         refuse_flags("there are no --shots", shots_from=shots_from)
-    if more and shots_from:
-        raise UserError(f"{more[0]} could belong to --data or to --shots-from. Quote each glob, or repeat the flag.")
-    files, wording = [*data, *more], choices.PromptSpec(template, choice or ())
+    if more_files and shots_from:
+        raise UserError(
+            f"{more_files[0]} could belong to --data or to --shots-from. Quote each glob, or repeat the flag."
+        )
+    files, prompt = [*data, *more_files], choices.PromptSpec(template, choice or ())
     if predictions is not None:
         check_writable(to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, [*files, *(shots_from or ())])
 
-    def answered(source: PretrainedModel) -> dict[str, float]:
-        judged = choices.choose(source, files, overrides, wording, shots=shots, shots_from=shots_from or (), seed=seed)
+    def answer(source: PretrainedModel) -> dict[str, float]:
+        result = choices.choose(source, files, overrides, prompt, shots=shots, shots_from=shots_from or (), seed=seed)
         if predictions is not None:
-            judged.write_predictions(to_path(predictions))
-        return judged.metrics
+            result.write_predictions(to_path(predictions))
+        return result.metrics
 
     with show_logs(as_json):
-        print_metrics(figures := with_model(model, step, answered))
+        print_metrics(metrics := with_model(model, step, answer))
     if as_json:
-        print_json(figures)
-
-
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]
+        print_json(metrics)
 
 
 def embed(
     model: Model,
     data: Data,
-    out: Out,
+    out: OutFolder,
     rest: Overrides = None,
     layers: Annotated[
-        str, typer.Option(metavar="WHICH", help="Numbers as in 0,6,-1; last, last4 or all, joined; or mix:PROBE.")
+        str, typer.Option(metavar="WHICH", help="Layers to concatenate (0,6,-1, last, last4 or all), or mix:PROBE.")
     ] = "last",
     pooling: Annotated[
-        Literal["mean", "first", "last", "none"], typer.Option(help="Over a text's tokens. none: a vector for each.")
+        Literal["mean", "first", "last", "none"], typer.Option(help="How to pool tokens. none keeps a vector for each.")
     ] = "mean",
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a frozen model's vectors for texts. In plain text, each line is one.
+    """Write a frozen model's embeddings of texts. Each line of a plain text file is one text.
 
     Example: blankverse embed runs/bert --data sentences.txt --layers last4 --out vectors
     """
     from blankverse.checkpoint.loader import with_model
     from blankverse.evaluation import embedding
 
-    more, overrides = split_overrides(rest)
+    more_files, overrides = split_overrides(rest)
+    files = [*data, *more_files]
     options = out.expanduser(), layers, None if pooling == "none" else pooling
     with show_logs(as_json):
-        made = with_model(model, step, lambda source: embedding.embed(source, [*data, *more], overrides, *options))
-        print(
-            "Wrote {:,} vectors of {:,} for {:,} texts to {}".format(*made["shape"], made["texts"], out / "vectors.npy")
-        )
+        result = with_model(model, step, lambda source: embedding.embed(source, files, overrides, *options))
+        count, width = result["shape"]
+        print(f"Wrote {count:,} vectors of width {width:,} for {result['texts']:,} texts to {out / 'vectors.npy'}")
     if as_json:
-        print_json(made)
+        print_json(result)
 
 
 def probe(
     model: Model,
-    task: Annotated[Literal["classify", "regress", "tag"], typer.Option(help="What to read from the layers.")],
-    train: Annotated[list[str], typer.Option(metavar="FILE", help="Labelled examples to fit.")],
-    dev: Annotated[list[str], typer.Option(metavar="FILE", help="Examples to score on.")],
-    out: Out,
+    task: Annotated[Literal["classify", "regress", "tag"], typer.Option(help="The task to probe for.")],
+    train: Annotated[list[str], typer.Option(metavar="FILE", help="Labeled training examples.")],
+    dev: Annotated[list[str], typer.Option(metavar="FILE", help="Validation examples.")],
+    out: OutFolder,
     overrides: Overrides = None,
-    pooling: Annotated[Literal["mean", "first", "last"], typer.Option(help="Over a text's tokens.")] = "mean",
-    l2: Annotated[float, typer.Option(min=0, max=1e6, metavar="X", help="The penalty on the probe's weights.")] = 1e-3,
+    pooling: Annotated[Literal["mean", "first", "last"], typer.Option(help="How to pool a text's tokens.")] = "mean",
+    l2: Annotated[float, typer.Option(min=0, max=1e6, metavar="X", help="The L2 penalty on the weights.")] = 1e-3,
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
@@ -182,24 +193,25 @@ def compare(
         list[str],
         typer.Argument(
             metavar="CONFIG... [KEY=VALUE]...",
-            help=f"Recipes or YAML files, or one study: a file, or {', '.join(list_studies())}. Then settings for all.",
+            help=f"Recipes, YAML files or one study (a file, or {', '.join(list_studies())}), then shared overrides.",
         ),
     ],
-    out: Annotated[str, typer.Option(metavar="DIR", help="For the runs and the results. The same command goes on.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The study's folder. Run the same command to resume.")],
     flops: Annotated[
-        list[float] | None, typer.Option(metavar="F", help="Each run's compute. Give several for a scaling law.")
+        list[float] | None,
+        typer.Option(metavar="F", help="The compute budget of each run. Repeat to fit a scaling law."),
     ] = None,
-    seeds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Runs of each config. Default: 3.")] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, metavar="N", help="Seeds per config. Default: 3.")] = None,
     task: Annotated[
         list[str] | None,
-        typer.Option(metavar="TASK=DIR", help="Fine-tune each run on a folder's train.* and dev.*, as classify=sst2."),
+        typer.Option(metavar="TASK=DIR", help="Fine-tune each run on DIR/train.* and DIR/dev.*, as in classify=sst2."),
     ] = None,
-    on: Annotated[Scheduler | None, typer.Option(help="Pretrain through this scheduler.")] = None,
-    hosts: Annotated[int | None, typer.Option(min=1, metavar="N", help="With --on: for each run.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs, and start none.")] = False,
+    on: Annotated[Scheduler | None, typer.Option(help="Submit the pretraining runs to this scheduler.")] = None,
+    hosts: Annotated[int | None, typer.Option(min=1, metavar="N", help="Hosts per run, with --on.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs without starting them.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train configs on the same documents to the same FLOPs, and judge them by the same tasks.
+    """Train configs on the same documents with the same FLOPs, and evaluate them on the same tasks.
 
     Example: blankverse compare bert-tiny electra-tiny --flops 1e13 --task classify=sst2 --out study
     """
@@ -217,7 +229,7 @@ def compare(
 
     with show_logs(as_json):
         trials = run.plan_study(study, overrides, folder)
-        planned = [(one.arm, one.budget, one.parameters, one.config.train.steps) for one in trials]
+        planned = [(trial.arm, trial.budget, trial.parameters, trial.config.train.steps) for trial in trials]
         rows = [
             [arm, f"{budget:g}", format_number(size), f"{steps:,}"]
             for arm, budget, size, steps in dict.fromkeys(planned)
@@ -233,7 +245,7 @@ def compare(
             write_report([out], folder / REPORT)
             print("", *(table.as_text() for table in make_tables(results)), f"See {folder / REPORT}", sep="\n\n")
     if as_json:
-        print_json(results.to_json() if results else [one.config.model_dump(mode="json") for one in trials])
+        print_json(results.to_json() if results else [trial.config.model_dump(mode="json") for trial in trials])
 
 
 def _submit_trial(on: Scheduler, hosts: int | None, trial: "StudyTrial", *, wait: bool) -> None:
@@ -255,19 +267,19 @@ def _submit_trial(on: Scheduler, hosts: int | None, trial: "StudyTrial", *, wait
 
 
 def report(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or folders of `compare`.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or output folders of `compare`.")],
     out: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write.")],
     samples: Annotated[bool, typer.Option(help="Include rows of the runs' training text.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write one self-contained page: curves, throughput, settings that differ, sample rows and comparisons.
+    """Write a self-contained HTML report of curves, throughput, differing settings, sample rows and comparisons.
 
     Example: blankverse report runs/bert runs/electra --out report.html
     """
-    from blankverse.evaluation import report as reporting
+    from blankverse.evaluation.report import write_report
 
     with show_logs(as_json):
-        reporting.write_report(runs, to_path(out), samples=samples)
+        write_report(runs, to_path(out), samples=samples)
         print(f"Wrote {out}")
     if as_json:
         print_json({"out": out})

@@ -26,13 +26,14 @@ if TYPE_CHECKING:
     from blankverse.launch.job import Submission
     from blankverse.launch.planner import Footprint, RunPlan
 
-Arguments = Annotated[
+OptionalConfig = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A run's settings: its cluster, run.dir and data are used."),
+    typer.Argument(metavar="[CONFIG] [KEY=VALUE]...", help="A config whose cluster, run.dir and data are checked."),
 ]
+JobRun = Annotated[str, typer.Argument(metavar="RUN", help="The folder of a submitted run.")]
 
 
-def doctor(arguments: Arguments = None, as_json: AsJson = False) -> None:
+def doctor(arguments: OptionalConfig = None, as_json: AsJson = False) -> None:
     """Check that this machine, or every host of a job, can train: drivers, kernels, reproducibility and storage.
 
     Example: blankverse doctor run.dir=gs://my-bucket/run data.files=gs://my-bucket/store
@@ -48,7 +49,7 @@ def doctor(arguments: Arguments = None, as_json: AsJson = False) -> None:
         failures = sum(not check.passed for check in checks)
         print(f"\n{failures} of {len(checks)} checks failed." if failures else "\nNo check failed.")
     if as_json:
-        print_json({"passed": not failures, "checks": [{"passed": one.passed, **one._asdict()} for one in checks]})
+        print_json({"passed": not failures, "checks": [{"passed": each.passed, **each._asdict()} for each in checks]})
     raise typer.Exit(1 if failures else 0)
 
 
@@ -62,19 +63,19 @@ def plan(
     config: ConfigName,
     overrides: Overrides = None,
     target: Hardware = None,
-    mfu: Annotated[float, typer.Option(min=0.001, max=1, help="The share of the peak to assume for the time.")] = 0.4,
-    estimate: Annotated[bool, typer.Option("--estimate", help="Estimate the memory, and compile nothing.")] = False,
-    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the compiled step there, as HLO text.")] = None,
+    mfu: Annotated[float, typer.Option(min=0.001, max=1, help="The model FLOPs utilization to assume.")] = 0.4,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Estimate memory without compiling.")] = False,
+    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the compiled step as HLO text.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """See whether a run fits some hardware and how long it would take, with no accelerator and no data.
+    """Check whether a run fits on given hardware and estimate its duration. This needs no accelerator or data.
 
     Example: blankverse plan llama3-8b --target v6e-256
     """
     objective = load_objective(config, overrides)
     launch, steps = objective.config.launch, objective.config.train.steps
     if (name := target or launch.target) is None:
-        raise UserError("name the hardware, as in --target v6e-256.")
+        raise UserError("no hardware was given. Add --target, as in --target v6e-256.")
     hardware = Target.from_name(name, launch.slices, launch.gpus_per_host)
     if estimate:
         refuse_flags("--estimate compiles nothing", hlo=hlo)
@@ -103,62 +104,66 @@ def plan(
 
 def _save_program(result: "RunPlan", path: Path) -> None:
     if result.footprint.program is None:
-        raise UserError(f"--hlo {path}: the compiler refused the step, so there is no program. Plan one that fits.")
+        raise UserError(
+            f"--hlo {path}: the compiler rejected the step, so there is no program. Use a layout that fits."
+        )
     write_file(path, result.footprint.program)
 
 
 def _footprint_to_json(footprint: "Footprint") -> dict[str, Any]:
-    layout = footprint.layout
-    mesh = layout.mesh._asdict()
     keys = ("fits", "argument_bytes", "temp_bytes", "peak_bytes", "is_estimate", "collectives", "attention")
-    return {key: getattr(footprint, key) for key in keys} | {"mesh": mesh, "overrides": layout.overrides()}
+    layout = {"mesh": footprint.layout.mesh._asdict(), "overrides": footprint.layout.overrides()}
+    return {key: getattr(footprint, key) for key in keys} | layout
 
 
 def _print_plan(result: "RunPlan", steps: int, mfu: float) -> None:
-    target, own = result.target, result.footprint
+    target, footprint = result.target, result.footprint
     lines = {
         "Target": f"{target}: {target.devices} chip(s) of {target.chip.memory_gib:g} GiB on {target.hosts} host(s)",
         "Model": f"{result.parameters:,} parameters, vocabulary {result.vocab_size:,}",
-        "Layout": " ".join(own.layout.overrides()),
-        "Memory": f"{_memory(own)}: {'it fits' if own.fits else 'it does not fit'}",
-        "Attention": "; ".join(own.attention),
-        "Collectives": ", ".join(f"{one['count']} {kind}" for kind, one in own.collectives.items()),
+        "Layout": " ".join(footprint.layout.overrides()),
+        "Memory": f"{_format_memory(footprint)}: {'it fits' if footprint.fits else 'it does not fit'}",
+        "Attention": "; ".join(footprint.attention),
+        "Collectives": ", ".join(f"{totals['count']} {kind}" for kind, totals in footprint.collectives.items()),
         "Step": f"{result.flops_per_step:.3g} FLOPs for {result.tokens_per_step:,} tokens",
         "Time": f"{result.step_seconds * steps / 86400:,.2f} days for {steps:,} steps at an assumed MFU of {mfu:.0%}",
-        "Replicated": ", ".join(f"{name} ({size / GIB:.2f} GiB a chip)" for name, size in result.replicated.items()),
+        "Replicated": ", ".join(f"{name} ({size / GIB:.2f} GiB per chip)" for name, size in result.replicated.items()),
     }
     for title, line in lines.items():
         if line:
             print(f"{title:12} {line}")
-    if result.alternative is not None:
-        print(f"\nThese fit, in {_memory(result.alternative)}:\n  {' '.join(result.alternative.layout.overrides())}")
-    elif not own.fits:
+    if (alternative := result.alternative) is not None:
+        print(f"\nThese settings fit, in {_format_memory(alternative)}:\n  {' '.join(alternative.layout.overrides())}")
+    elif not footprint.fits:
         print(
-            "\nNo mesh or number of micro-batches that was tried fits. Use more or larger chips, or lower data.seq_len."
+            "\nNone of the meshes and micro-batch counts tried fits. Use more or larger chips, or lower data.seq_len."
         )
 
 
-def _memory(footprint: "Footprint") -> str:
-    peak, arguments = footprint.peak_bytes / GIB, footprint.argument_bytes / GIB
-    return f"{'an estimated ' * footprint.is_estimate}{peak:.2f} GiB a chip ({arguments:.2f} of it state and inputs)"
+def _format_memory(footprint: "Footprint") -> str:
+    text = f"{footprint.peak_bytes / GIB:.2f} GiB per chip ({footprint.argument_bytes / GIB:.2f} for state and inputs)"
+    return f"an estimated {text}" if footprint.is_estimate else text
 
 
 def submit(
     config: ConfigName,
-    on: Annotated[Scheduler, typer.Option(help="The scheduler.")],
+    on: Annotated[Scheduler, typer.Option(help="The scheduler to submit to.")],
     overrides: Overrides = None,
     target: Hardware = None,
-    hosts: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: launch.target's, or 1.")] = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Show the log, and end with the job's status.")] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print what would be sent, and send nothing.")] = False,
+    hosts: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The number of hosts. Default: the target's, or 1.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the log, and exit with the job's status.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the job without submitting it.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train through a scheduler, which restarts the run after a fault. The same command resumes it.
+    """Submit a training job to a scheduler, which restarts it after a failure. Run the same command to resume.
 
     Example: blankverse submit llama3-8b --target h100-64 'launch.sbatch=[--time=24:00:00]' --on slurm
     """
-    objective = load_objective(config, [*(overrides or ()), *[f"launch.target={target}"] * bool(target)])
-    refuse_unread(objective.config, override_keys(overrides or ()), f"submit --on {on}", "training", on)
+    overrides = overrides or []
+    objective = load_objective(config, [*overrides, f"launch.target={target}"] if target else overrides)
+    refuse_unread(objective.config, override_keys(overrides), f"submit --on {on}", "training", on)
     from blankverse.launch import client
 
     job, submission = client.describe_job(objective, on, hosts)
@@ -174,9 +179,9 @@ def submit(
             if not wait:
                 status = client.get_status(job.folder)
                 break
-            status = client.follow(job.folder, None, lambda text: print(text, end="", flush=True), shown=earlier)
+            status = client.follow(job.folder, None, _print_log, shown=earlier)
             _print_status(status)
-            # A queued resource that has lost its spot slice does not ask for another by itself.
+            # A queued resource that has lost its spot slice does not request another, so submit it again.
             if status.state.name != "preempted":
                 break
     if as_json:
@@ -185,12 +190,13 @@ def submit(
 
 
 def _print_submission(submission: "Submission", as_json: bool) -> None:
-    """Text in full, and code by its size and hash."""
+    """Print a submission's commands and text files in full, and its code by size or hash."""
     texts = {str(path): content for path, content in submission.files.items() if isinstance(content, str)}
     code = {str(path): content for path, content in submission.files.items() if isinstance(content, bytes)}
     if as_json:
         hashes = {path: hashlib.sha256(content).hexdigest() for path, content in code.items()}
-        return print_json({"files": texts, "code": hashes, "commands": submission.commands})
+        print_json({"files": texts, "code": hashes, "commands": submission.commands})
+        return
     for path, text in texts.items():
         print(f"# Writes {path}\n{text}")
     for name, group in itertools.groupby(
@@ -199,66 +205,65 @@ def _print_submission(submission: "Submission", as_json: bool) -> None:
         contents = [code[path] for path in group]
         print(f"# Writes {len(contents)} file(s) of code, {sum(map(len, contents)):,} bytes, to {name}")
     print("\n# Runs", *map(shlex.join, submission.commands), sep="\n")
-    return None
 
 
-Run = Annotated[str, typer.Argument(metavar="RUN", help="The folder of a run that was submitted.")]
-
-
-def status(run: Run, as_json: AsJson = False) -> None:
+def status(run: JobRun, as_json: AsJson = False) -> None:
     """Show a job's state, its last step and its last checkpoint.
 
     Example: blankverse status runs/llama3-8b
     """
     from blankverse.launch import client, job
 
-    _report(client.get_status(job.JobFolder(run)), as_json)
+    _print_status(client.get_status(job.JobFolder(run)), as_json)
 
 
 def logs(
-    run: Run,
-    host: Annotated[int | None, typer.Option(min=0, metavar="N", help="Default: the host that logs the steps.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
+    run: JobRun,
+    host: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="The host whose log to print. Default: the primary host.")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep printing until the job ends.")] = False,
 ) -> None:
-    """Print what a job's host has printed.
+    """Print the log of one of a job's hosts.
 
     Example: blankverse logs runs/llama3-8b --follow
     """
     from blankverse.launch import client, job
 
     if follow:
-        client.follow(job.JobFolder(run), host, lambda text: print(text, end="", flush=True), is_owner=False)
+        client.follow(job.JobFolder(run), host, _print_log, is_owner=False)
     else:
         print(client.read_logs(job.JobFolder(run), host), end="")
 
 
-def cancel(run: Run, as_json: AsJson = False) -> None:
-    """End a job, and wait until it has gone. The same `submit` resumes it.
+def cancel(run: JobRun, as_json: AsJson = False) -> None:
+    """Cancel a job and wait for it to stop. Submit it again to resume.
 
     Example: blankverse cancel runs/llama3-8b
     """
     from blankverse.launch import client, job
 
-    _report(client.cancel(job.JobFolder(run)), as_json)
+    _print_status(client.cancel(job.JobFolder(run)), as_json)
 
 
 def _status_to_json(status: "JobStatus") -> dict[str, Any]:
     job = {"backend": status.record.backend, "id": status.record.id, "hosts": status.record.hosts}
-    progress = {"step": status.figures.get("step"), "loss": status.figures.get("loss"), "checkpoint": status.saved_step}
+    progress = {"step": status.metrics.get("step"), "loss": status.metrics.get("loss"), "checkpoint": status.saved_step}
     return {"state": status.state.name, "detail": status.state.detail, **job, **progress}
 
 
-def _print_status(status: "JobStatus") -> None:
-    record, state, figures = status.record, status.state, status.figures
-    print(f"{state.name} on {record.backend}, {record.hosts} host(s)" + f": {state.detail}" * bool(state.detail))
-    if figures:
-        loss = "not finite" if figures["loss"] is None else f"{figures['loss']:.4f}"
-        print(f"step {figures['step']:,}, loss {loss}, {figures['step_seconds']:.3g} s a step")
+def _print_status(status: "JobStatus", as_json: bool = False) -> None:
+    if as_json:
+        print_json(_status_to_json(status))
+        return
+    record, state, metrics = status.record, status.state, status.metrics
+    summary = f"{state.name} on {record.backend}, {record.hosts} host(s)"
+    print(f"{summary}: {state.detail}" if state.detail else summary)
+    if metrics:
+        loss = "not finite" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
+        print(f"step {metrics['step']:,}, loss {loss}, {metrics['step_seconds']:.3g} s per step")
     print("no checkpoint" if status.saved_step is None else f"last checkpoint: step {status.saved_step:,}")
 
 
-def _report(status: "JobStatus", as_json: bool) -> None:
-    if as_json:
-        print_json(_status_to_json(status))
-    else:
-        _print_status(status)
+def _print_log(text: str) -> None:
+    print(text, end="", flush=True)

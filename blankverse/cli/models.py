@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +13,7 @@ from rich.live import Live
 from rich.text import Text
 
 from blankverse import api
-from blankverse.cli.arguments import AsJson, Model, Step
+from blankverse.cli.arguments import AsJson, Model, OutFolder, Step
 from blankverse.cli.output import print_json, show_logs
 from blankverse.display import escape_control_characters
 from blankverse.inference.request import Generation, GenerationProgress, Precision, Sampler
@@ -22,7 +21,7 @@ from blankverse.inference.request import Generation, GenerationProgress, Precisi
 
 def export(
     model: Model,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    out: OutFolder,
     step: Step = None,
     verify: Annotated[
         bool | None,
@@ -31,20 +30,20 @@ def export(
             help="Compare token ids and logits with transformers. Default: if it is installed and the model fits.",
         ),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an unchanged export in DIR.")] = False,
-    dtype: Annotated[str, typer.Option(metavar="TYPE", help="float32 or bfloat16.")] = "float32",
-    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most in one file of weights.")] = "2GB",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an unmodified export in DIR.")] = False,
+    dtype: Annotated[str, typer.Option(metavar="TYPE", help="The weights' dtype: float32 or bfloat16.")] = "float32",
+    shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The maximum size of a weight file.")] = "2GB",
     part: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A second model of the run: ELECTRA's generator.")
+        str | None, typer.Option(metavar="NAME", help="Export another model of the run, such as ELECTRA's generator.")
     ] = None,
-    push: Annotated[str | None, typer.Option(metavar="REPO", help="Also upload to this hub repository.")] = None,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Also upload to this Hub repository.")] = None,
     public: Annotated[bool, typer.Option("--public", help="If --push creates the repository, make it public.")] = False,
     as_causal: Annotated[
-        bool, typer.Option("--as-causal", help="Export a prefix decoder, though transformers will attend differently.")
+        bool, typer.Option("--as-causal", help="Export a prefix LM, although transformers will run it as causal.")
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a model and its tokenizer as a Hugging Face folder.
+    """Export a model and its tokenizer as a Hugging Face folder.
 
     Example: blankverse export runs/bert --out bert-hf
     """
@@ -63,17 +62,14 @@ def export(
             as_causal=as_causal,
         )
         what = model if result.step is None else f"step {result.step}"
-        print(
-            f"Wrote {what} to {result.out} as {result.architecture}, in {len(result.weight_files)} file(s) of {dtype}."
-        )
+        files = f"{len(result.weight_files)} file(s) of {dtype}"
+        print(f"Wrote {what} to {result.out} as {result.architecture}, in {files}.")
         if result.extra_heads_file:
-            print(
-                f"Its extra heads are in {result.extra_heads_file}, which blankverse reads and transformers does not."
-            )
+            print(f"Its extra heads are in {result.extra_heads_file}, which only blankverse reads.")
         if result.dropped:
             groups = itertools.groupby(sorted(name.split(".") for name in result.dropped), lambda path: path[:2])
             modules = [_common_module(list(paths)) for _, paths in groups]
-            print(f"Left out, as that class has no use for it: {', '.join(modules)}.")
+            print(f"Omitted, since that class does not use them: {', '.join(modules)}.")
         for finding in result.verified:
             print(f"Verified: {finding}.")
         for omission in result.not_verified:
@@ -85,7 +81,7 @@ def export(
 
 
 def _common_module(paths: list[list[str]]) -> str:
-    """Return the dotted name of the innermost module that holds all of those parameters."""
+    """Return the dotted name of the innermost module that contains all the given parameters."""
     shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
     return ".".join(parts[0] for parts in shared)
 
@@ -93,37 +89,40 @@ def _common_module(paths: list[list[str]]) -> str:
 def generate(
     model: Model,
     prompt: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="It may have masks or sentinels. Repeat it for a batch.")
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="The prompt, with any masks or sentinels. Repeat for a batch."),
     ] = None,
     suffix: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="Infill between the prompt and this.")
+        list[str] | None, typer.Option(metavar="TEXT", help="Fill in between the prompt and this text.")
     ] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(metavar="N", help="Default: 64.")] = None,
+    max_new_tokens: Annotated[int | None, typer.Option(metavar="N", help="The token limit. Default: 64.")] = None,
     temperature: Annotated[
-        float | None, typer.Option(metavar="T", help="0 is greedy. Default: 0; with top-k, top-p or diffusion, 1.")
+        float | None, typer.Option(metavar="T", help="0 is greedy. Default: 0, or 1 with top-k, top-p or diffusion.")
     ] = None,
-    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", help="Sample from the K most likely tokens.")] = None,
     top_p: Annotated[
-        float | None, typer.Option(metavar="P", help="Sample from the likeliest that add up to P.")
+        float | None, typer.Option(metavar="P", help="Sample from the most likely tokens with total probability P.")
     ] = None,
-    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same text.")] = 0,
-    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="End before this. It may be repeated.")] = None,
-    speculative: Annotated[bool, typer.Option("--speculative", help="Draft from an mtp model's extra heads.")] = False,
-    sampler: Annotated[Sampler | None, typer.Option(help="Diffusion: which masks a step reveals.")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Diffusion: its steps. Default: one a token.")] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The random seed for sampling.")] = 0,
+    stop: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Stop before TEXT. Can be repeated.")] = None,
+    speculative: Annotated[bool, typer.Option("--speculative", help="Draft tokens with an mtp model's heads.")] = False,
+    sampler: Annotated[Sampler | None, typer.Option(help="Diffusion: how to choose the tokens to unmask.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(metavar="N", help="Diffusion: the number of denoising steps. Default: one per token.")
+    ] = None,
     block_length: Annotated[
-        int | None, typer.Option(metavar="N", help="Diffusion: finish N tokens at a time, from the left.")
+        int | None, typer.Option(metavar="N", help="Diffusion: generate blocks of N tokens, left to right.")
     ] = None,
-    dtype: Annotated[Precision, typer.Option(help="auto: bfloat16 on an accelerator.")] = "auto",
+    dtype: Annotated[Precision, typer.Option(help="The compute dtype. auto is bfloat16 on an accelerator.")] = "auto",
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a prompt, infill, or fill a prompt's blanks.
+    """Generate text: continue a prompt, infill before a suffix, or fill in masks.
 
     Example: blankverse generate openai-community/gpt2 --prompt 'Call me' --temperature 0.8
     """
     prompts = prompt or [""]
-    with show_logs(as_json), contextlib.closing(_Display(prompts)) as display:
+    with show_logs(as_json), contextlib.closing(_LiveOutput(prompts)) as display:
         results = api.generate(
             model,
             prompts,
@@ -143,34 +142,37 @@ def generate(
             on_progress=None if as_json else display.show,
         )
     if as_json:
-        described = list(map(_described, results))
-        return print_json(described[0] if len(described) == 1 else described)
+        values = [_generation_to_json(result) for result in results]
+        print_json(values[0] if len(values) == 1 else values)
+        return
     for number, result in enumerate(results, 1):
-        print(f"--- {number}\n" * (len(results) > 1) + _safe(result.text[display.printed :]), flush=True)
+        if len(results) > 1:
+            print(f"--- {number}")
+        print(_escape_for_terminal(result.text[display.printed :]), flush=True)
         if speculative:
             kept = f"{result.accepted:,} of {result.drafted:,} drafted tokens accepted ({result.acceptance or 0:.0%})"
-            print(f"{kept}; {result.tokens_per_pass:.2f} tokens a pass", file=sys.stderr)
-    return None
+            print(f"{kept}; {result.tokens_per_pass:.2f} tokens per pass", file=sys.stderr)
 
 
-def _described(result: Generation) -> dict[str, Any]:
+def _generation_to_json(result: Generation) -> dict[str, Any]:
     return dataclasses.asdict(result) | {"tokens_per_pass": result.tokens_per_pass, "acceptance": result.acceptance}
 
 
-def _safe(text: str) -> str:
+def _escape_for_terminal(text: str) -> str:
     return escape_control_characters(text, but="\n\t\r") if sys.stdout.isatty() else text
 
 
-class _Display:
-    """One text that only grows is printed as it comes. Others are redrawn in place, if there is a terminal."""
+class _LiveOutput:
+    """Streams a single text that only grows. Batches and drafts are redrawn in place, if there is a terminal."""
 
     def __init__(self, prompts: Sequence[str]) -> None:
-        self.printed, self._texts = 0, [""] * len(prompts)
+        self.printed = 0
+        self._texts = [""] * len(prompts)
         self._live = Live(console=Console(stderr=True), transient=True, refresh_per_second=20, redirect_stdout=False)
 
     def show(self, progress: GenerationProgress) -> None:
         if len(self._texts) == 1 and not progress.is_draft:
-            print(_safe(progress.text[self.printed :]), end="", flush=True)
+            print(_escape_for_terminal(progress.text[self.printed :]), end="", flush=True)
             self.printed = max(self.printed, len(progress.text))
         elif self._live.console.is_terminal:
             self._texts[progress.row] = escape_control_characters(progress.text.replace("\r", ""), but="\n\t")

@@ -1,4 +1,4 @@
-"""How every command reports: its log, its JSON result and its errors."""
+"""The output of a command: its log, its JSON result, its errors and its exit status."""
 
 import contextlib
 import functools
@@ -14,27 +14,24 @@ import typer
 
 from blankverse.errors import RunError, UserError
 
-Arguments = ParamSpec("Arguments")
+P = ParamSpec("P")
 
 
-class _Lines(logging.Handler):
-    """Looks the streams up for each line, since the progress bar and --json both redirect them."""
+class _ConsoleHandler(logging.Handler):
+    """Prints log records. It looks up the stream for each, since the progress bar and --json redirect the streams."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
-        # A closed pipe, as after `| head`, must not end a run.
-        with contextlib.suppress(OSError):
-            print(
-                "warning: " * warning + record.getMessage(),
-                file=sys.stderr if warning else sys.stdout,
-                flush=True,
-            )
+        with contextlib.suppress(OSError):  # A closed pipe, as after `| head`, must not end a run.
+            if record.levelno >= logging.WARNING:
+                print(f"warning: {record.getMessage()}", file=sys.stderr, flush=True)
+            else:
+                print(record.getMessage(), flush=True)
 
 
 @contextlib.contextmanager
 def show_logs(as_json: bool) -> Iterator[None]:
-    """Show the log on standard output, or on standard error when that is kept for JSON."""
-    logger, handler = logging.getLogger("blankverse"), _Lines()
+    """Show the log on standard output, or on standard error if standard output is reserved for JSON."""
+    logger, handler = logging.getLogger("blankverse"), _ConsoleHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
@@ -50,7 +47,7 @@ def show_logs(as_json: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Redirect the file descriptor too, since Gloo and NCCL print to it directly."""
+    """Redirect both `sys.stdout` and its file descriptor, which Gloo and NCCL write to directly."""
     sys.stdout.flush()
     original = os.dup(1)
     os.dup2(2, 1)
@@ -66,28 +63,30 @@ def print_json(value: Any) -> None:
     print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)))  # JSON has no NaN.
 
 
-def print_metrics(figures: Mapping[str, float]) -> None:
-    for name, value in figures.items():
-        print(f"{name:{max(map(len, figures))}}  {value:{',' if isinstance(value, int) else ',.4f'}}")
+def print_metrics(metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        print(f"{name:{max(map(len, metrics))}}  {value:{',' if isinstance(value, int) else ',.4f'}}")
 
 
-def print_stop(by: signal.Signals, step: int | None = None) -> None:
-    print(f"Stopped by {by.name}{f' at step {step}' * (step is not None)}. The same command goes on from there.")
+def print_stop(stopped_by: signal.Signals, step: int | None = None) -> None:
+    where = "" if step is None else f" at step {step}"
+    print(f"Stopped by {stopped_by.name}{where}. Run the same command to resume.")
 
 
-def exit_status(stopped_by: signal.Signals) -> int:
-    return 128 + stopped_by
+def exit_status(stopped_by: signal.Signals | None) -> int:
+    """Return the status of a command that a signal may have stopped, following the shell's convention."""
+    return 0 if stopped_by is None else 128 + stopped_by
 
 
-def report_errors(command: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """A user's mistake ends with one message and status 2, and a failed run with one and status 1."""
+def report_errors(command: Callable[P, None]) -> Callable[P, None]:
+    """Wrap a command so that a user error exits with status 2 and a failed run with 1, each after one message."""
 
     @functools.wraps(command)
-    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+    def run(*args: P.args, **kwargs: P.kwargs) -> None:
         try:
             command(*args, **kwargs)
         except BrokenPipeError:
-            raise  # Typer ends quietly.
+            raise  # Typer exits quietly.
         except (UserError, RunError, OSError) as error:
             print(f"error: {error}", file=sys.stderr)
             raise typer.Exit(2 if isinstance(error, UserError) else 1) from None

@@ -21,7 +21,7 @@ from blankverse.finetuning.defaults import TaskName
 
 
 def recipes(as_json: AsJson = False) -> None:
-    """List the built-in configs.
+    """List the built-in recipes.
 
     Example: blankverse recipes
     """
@@ -35,7 +35,7 @@ def recipes(as_json: AsJson = False) -> None:
 
 
 def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Train a model. The same command resumes it.
+    """Train a model. Run the same command again to resume.
 
     Example: blankverse train bert-tiny 'data.files=books/*.txt' run.dir=runs/bert
     """
@@ -49,8 +49,7 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = Fal
             print_stop(result.stopped_by, result.step)
     if as_json:
         print_json(dataclasses.asdict(result) | {"stopped_by": result.stopped_by and result.stopped_by.name})
-    if result.stopped_by is not None:
-        raise typer.Exit(exit_status(result.stopped_by))
+    raise typer.Exit(exit_status(result.stopped_by))
 
 
 _STYLES = {"text": "", "marked": "black on yellow", "special": "cyan", "boundary": "bold magenta", "padding": "dim"}
@@ -61,12 +60,12 @@ def preview(
     overrides: Overrides = None,
     step: Annotated[
         int | None,
-        typer.Option(min=0, metavar="N", help="A step as the log counts them. Default: the first. 0 is held out."),
+        typer.Option(min=0, metavar="N", help="The training step, or 0 for held-out rows. Default: the first step."),
     ] = None,
-    rows: Annotated[int, typer.Option(min=1, metavar="N", help="How many rows to show. --json has them all.")] = 4,
+    rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows to show. --json prints all rows.")] = 4,
     as_json: AsJson = False,
 ) -> None:
-    """Show what the model sees at a step.
+    """Show the decoded batch that the model trains on at a given step.
 
     Example: blankverse preview t5-tiny --step 100
     """
@@ -75,17 +74,17 @@ def preview(
     from blankverse.trainer.resume import find_parent, read_previewed_metadata
 
     with show_logs(as_json):
-        record = read_previewed_metadata(objective)
-        parent = None if record else find_parent(objective)
-        earlier = record or (parent.metadata if parent else None)
-        inputs = open_inputs(objective.with_stored_settings(earlier.config if earlier else None), record, parent)
+        metadata = read_previewed_metadata(objective)
+        parent = None if metadata else find_parent(objective)
+        earlier = metadata or (parent.metadata if parent else None)
+        inputs = open_inputs(objective.with_stored_settings(earlier.config if earlier else None), metadata, parent)
     loader, first = inputs.loader, inputs.loader.mixture.origin.step + 1
     step = first if step is None else step
     if 0 < step < first:
         raise UserError(f"this run begins at step {first}. Preview step {step} with the run that it branches from.")
     held_out = next(iter(loader.validation(objective.config.eval.max_rows).values()), None)
     if step == 0 and held_out is None:
-        raise UserError("--step 0 shows held-out rows, and data.holdout leaves none. Training steps count from 1.")
+        raise UserError("--step 0 shows held-out rows, but data.holdout leaves none. Training steps count from 1.")
     batch = held_out[0] if held_out is not None and step == 0 else loader.batch(step)
     if as_json:
         print_json({name: array.tolist() for name, array in batch.arrays.items()})
@@ -94,33 +93,34 @@ def preview(
     for row in range(min(rows, total)):
         source = loader.mixture.names[batch.arrays[ROW_SOURCES][row]] if step else next(iter(loader.validation_rows))
         title = f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}"
-        console.print(title + f", from {source}" * bool(source), style="bold")
-        own = {name: array[row] for name, array in batch.arrays.items()}
-        for name, runs in inputs.host.preview(own).items():
+        console.print(f"{title}, from {source}" if source else title, style="bold")
+        fields = {name: array[row] for name, array in batch.arrays.items()}
+        for name, runs in inputs.host.preview(fields).items():
             console.print(Text.assemble((f"{name:>8}  ", "dim"), render(runs)))
         console.print()
 
 
 def render(runs: Iterable[tuple[str, str]]) -> Text:
+    """Style a row's `(kind, text)` runs for the terminal."""
     return Text.assemble(*((escape_control_characters(text), _STYLES[kind]) for kind, text in runs))
 
 
 def finetune(
     model: Model,
-    task: Annotated[TaskName, typer.Option(help="What to learn.")],
-    train: Annotated[list[str], typer.Option(metavar="FILE", help="Labelled examples to learn from.")],
-    out: Annotated[str, typer.Option(metavar="DIR", help="The run folder. The same command resumes it.")],
+    task: Annotated[TaskName, typer.Option(help="The task to fine-tune for.")],
+    train: Annotated[list[str], typer.Option(metavar="FILE", help="Labeled training examples.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The run folder. Run the same command to resume.")],
     overrides: Overrides = None,
     dev: Annotated[
-        list[str] | None, typer.Option(metavar="FILE", help="Examples to score on. Default: a tenth of --train.")
+        list[str] | None, typer.Option(metavar="FILE", help="Validation examples. Default: a tenth of --train.")
     ] = None,
-    epochs: Annotated[float, typer.Option(metavar="N", help="Passes over the examples.")] = 3,
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="About how many make one update.")] = 32,
-    export: Annotated[bool, typer.Option(help="Write the best step to DIR/export.")] = True,
+    epochs: Annotated[float, typer.Option(metavar="N", help="The number of passes over the training examples.")] = 3,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Approximate examples per update.")] = 32,
+    export: Annotated[bool, typer.Option(help="Export the best checkpoint to DIR/export.")] = True,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the config, for `preview` or `submit`.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fine-tune a model on labelled files. Keep, score and export its best step.
+    """Fine-tune a model on labeled files, then evaluate and export its best checkpoint.
 
     Example: blankverse finetune google-bert/bert-base-uncased --task classify --train train.tsv --dev dev.tsv --out run
     """
@@ -142,4 +142,4 @@ def finetune(
         return print_json(config.model_dump(mode="json")) if as_json else print(to_yaml(config), end="")
     if as_json:
         print_json(dataclasses.asdict(result) | {"stopped_by": result.stopped_by and result.stopped_by.name})
-    raise typer.Exit(0 if result.stopped_by is None else exit_status(result.stopped_by))
+    raise typer.Exit(exit_status(result.stopped_by))

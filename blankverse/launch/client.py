@@ -138,7 +138,7 @@ class JobStatus:
     exit_status: int | None
     """None while the job is active."""
     saved_step: int | None
-    figures: dict[str, Any]
+    metrics: dict[str, Any]
     """The last that were logged."""
 
 

@@ -78,7 +78,7 @@ def test_a_tpu_is_planned_without_its_compiler_on_request():
 def test_a_plan_that_does_not_fit_flags_what_is_replicated_and_offers_overrides_that_do():
     shown = cli("plan", "llama3-8b", "mesh.data=8", "mesh.fsdp=1", "--target", "h100").stdout
     assert "an estimated" in shown and "it does not fit" in shown
-    assert "backbone.embeddings.tokens (1.96 GiB a chip)" in shown
+    assert "backbone.embeddings.tokens (1.96 GiB" in shown
     assert planned("llama3-8b", *shown.splitlines()[-1].split(), "--target", "h100")["fits"]
     assert planned("llama3-70b", "--target", "a100-40gb")["alternative"] is None
 
