@@ -11,7 +11,7 @@ from blankverse.data_pipeline.readers.corpus import name_left_out
 from blankverse.data_pipeline.readers.formats import BINARY, LEFT_OUT, OUTPUT, formats_of, side_kind
 from blankverse.data_pipeline.readers.options import ReadOptions
 from blankverse.data_pipeline.readers.outputs import output_containing
-from blankverse.data_pipeline.stores.prepared import MANIFEST, PARTS, Manifest
+from blankverse.data_pipeline.stores.manifest import MANIFEST, PARTS, Manifest
 from blankverse.errors import UserError
 from blankverse.storage.folders import Folder
 from blankverse.storage.listing import InputFile, exists

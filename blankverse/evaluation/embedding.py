@@ -11,10 +11,10 @@ import numpy as np
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.discovery import locate_text
-from blankverse.data_pipeline.pieces import Piece, sequence
+from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_arrays
 from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.evaluation.features import Layers, Pooling, States, hidden_states, pooled
-from blankverse.inference.runner import running_config
+from blankverse.inference.runner import inference_config
 from blankverse.storage.files import check_unused, json_bytes, staged_folder
 
 FORMAT_VERSION = 1
@@ -30,16 +30,16 @@ def embed(
 ) -> dict[str, Any]:
     """A text that is longer than a row is read a row at a time. With no `pooling`, each of its tokens has a vector."""
     check_unused(out, "--out")
-    config = running_config(source, files, ["data.split=line", *overrides])
+    config = inference_config(source, files, ["data.split=line", *overrides])
     chosen, (tokenizer, framing) = Layers.named(layers, config.model.layers), source.tokenizer_and_framing()
     texts = list(locate_text(config.data, DATA_FLAG, override_keys(overrides)))
     encoded, template = tokenizer.encode_with_offsets(texts), tokenizer.template(framing, is_pair=False)
     room, opening = config.data.seq_len - len(template) + 1, len(framing[0])
 
-    def piece(number: int, ids: np.ndarray, start: int) -> Piece:
+    def piece(number: int, ids: np.ndarray, start: int) -> ExamplePiece:
         parts = [ids[start : start + room] if text is None else [tokenizer[text]] for text, _ in template]
         types = np.repeat([kind for _, kind in template], list(map(len, parts)))
-        return Piece(sequence(np.concatenate(parts).astype(np.int32)) | {"types": types}, number, start)
+        return ExamplePiece(sequence_arrays(np.concatenate(parts).astype(np.int32)) | {"types": types}, number, start)
 
     pieces = [piece(at, ids, start) for at, (ids, _) in enumerate(encoded) for start in range(0, len(ids) or 1, room)]
     firsts = np.cumsum([0, *(1 if pooling else len(ids) for ids, _ in encoded)]).tolist()

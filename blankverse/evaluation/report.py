@@ -169,4 +169,4 @@ def _samples(page: Page, groups: Groups) -> None:
             continue
         arrays = inputs.loader.batch(record.origin.step + 1, slice(_SAMPLE_ROWS)).arrays
         for at in range(len(arrays["inputs"])):
-            page.lines(inputs.host.shown({name: array[at] for name, array in arrays.items()}).items())
+            page.lines(inputs.host.preview({name: array[at] for name, array in arrays.items()}).items())

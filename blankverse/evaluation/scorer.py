@@ -11,14 +11,15 @@ from jaxtyping import Array
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Arrays, Piece, sequence, sequence_fields
+from blankverse.data_pipeline.example_packing import Arrays, ExamplePiece, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.inference.prompts import PromptFormat
 from blankverse.inference.runner import Runner, row_length
+from blankverse.inference.text import PromptFormat
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
-from blankverse.objectives.device_half import Batch, at_columns, tokens_of
+from blankverse.objectives.device_half import Batch, gather_columns, tokens_of
+from blankverse.objectives.protocols import get_export_obstacle
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 
 _FEWEST_TARGETS = 16
@@ -32,8 +33,8 @@ class Score(NamedTuple):
 
 def make_plain_runner(source: PretrainedModel, config: Config) -> Runner:
     """With the one head that the source's task has, whatever others it trained beside that."""
-    if source.model.export_obstacle is not None:
-        raise UserError(f"{source.name} cannot be read as a plain model: {source.model.export_obstacle}")
+    if obstacle := get_export_obstacle(source.model):
+        raise UserError(f"{source.name} cannot be read as a plain model: {obstacle}")
     source.check_standard()
     plain = config.model_copy(update={"objective": ObjectiveConfig(name=OBJECTIVE_OF_TASK[str(source.model.task)])})
     return Runner(source, plain, Objective.of(plain).device_half(source.vocab_size))
@@ -55,7 +56,7 @@ class Scorer:
     @property
     def room(self) -> int:
         """The most tokens in a continuation. A context that does not fit with it loses its start."""
-        room = self._length - len(self._format.framed(np.zeros(0, np.int32)))
+        room = self._length - len(self._format.frame(np.zeros(0, np.int32)))
         return room - len(self._gap) if self._stack == "decoder" else room
 
     def split(self, pairs: Sequence[tuple[str, str]]) -> list[tuple[Ids, Ids]]:
@@ -77,7 +78,9 @@ class Scorer:
             )
         totals, is_greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
         if longest:
-            for piece, outputs in self._runner.answers(_chances, self._pieces(pairs), self._fields(pairs), "targets"):
+            for piece, outputs in self._runner.run_pieces(
+                _chances, self._pieces(pairs), self._fields(pairs), "targets"
+            ):
                 totals[piece.example] += outputs["log_chances"].sum(dtype=float)
                 is_greedy[piece.example] &= outputs["is_likeliest"].all()
         return list(map(Score, totals.tolist(), is_greedy.tolist()))
@@ -97,37 +100,37 @@ class Scorer:
             fields["in_prefix"] = Field((length,), "bool")
         return fields | (sequence_fields(targets, "decoder_") if self._stack == "encoder-decoder" else {})
 
-    def _pieces(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[Piece]:
+    def _pieces(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[ExamplePiece]:
         make = {"decoder": self._following, "encoder": self._masked, "encoder-decoder": self._answering}[self._stack]
-        return (Piece(arrays, at) for at, pair in enumerate(pairs) if len(pair[1]) for arrays in make(*pair))
+        return (ExamplePiece(arrays, at) for at, pair in enumerate(pairs) if len(pair[1]) for arrays in make(*pair))
 
     def _following(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
-        prompt = self._format.framed(_last(context, self.room - len(targets) + 1))
+        prompt = self._format.frame(_last(context, self.room - len(targets) + 1))
         if not len(prompt):
             prompt = np.array([self.tokenizer.find("bos") or 0], np.int32)
         ids = np.concatenate([prompt, self._gap, targets[:-1]])
         columns = np.arange(len(ids))
-        yield sequence(ids) | {
+        yield sequence_arrays(ids) | {
             "targets": targets,
             "scored": columns >= len(ids) - len(targets),
             "in_prefix": columns < len(prompt),
         }
 
     def _masked(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
-        ids = self._format.framed(np.concatenate([_last(context, self.room - len(targets)), targets]))
+        ids = self._format.frame(np.concatenate([_last(context, self.room - len(targets)), targets]))
         first = len(ids) - len(self._format.closing) - len(self._gap) - len(targets)
         for at in range(len(targets)):
             scored = np.arange(len(ids)) == first + at
-            yield sequence(np.where(scored, self.tokenizer["mask"], ids)) | {
+            yield sequence_arrays(np.where(scored, self.tokenizer["mask"], ids)) | {
                 "targets": targets[at, None],
                 "scored": scored,
             }
 
     def _answering(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
-        source = self._format.framed(_last(context, self.room))
+        source = self._format.frame(_last(context, self.room))
         ids = np.concatenate([[self.tokenizer["pad"]], self._gap, targets[:-1]])
         scored = np.arange(len(ids)) >= len(self._gap)
-        yield sequence(source) | sequence(ids, "decoder_") | {"targets": targets, "scored": scored}
+        yield sequence_arrays(source) | sequence_arrays(ids, "decoder_") | {"targets": targets, "scored": scored}
 
 
 def _last(ids: Ids, count: int) -> Ids:
@@ -138,7 +141,7 @@ def compute_target_logits(model: Any, batch: Batch, context: Context) -> Logits:
     """At the `scored` positions, one for each of the `targets`."""
     sides = [tokens_of(batch, prefix) for prefix in ("", "decoder_") if f"{prefix}inputs" in batch]
     columns = jnp.argsort(~batch["scored"], axis=1, stable=True)[:, : batch["targets"].shape[1]]
-    return model.head(at_columns(model.backbone(*sides, context), columns), model.backbone.embeddings)
+    return model.head(gather_columns(model.backbone(*sides, context), columns), model.backbone.embeddings)
 
 
 def _chances(model: Any, batch: Batch, context: Context) -> dict[str, Array]:

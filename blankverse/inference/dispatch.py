@@ -10,13 +10,14 @@ from blankverse.errors import UserError
 from blankverse.inference.autoregressive import AutoregressiveGenerator
 from blankverse.inference.mask_filling import MaskFillingGenerator
 from blankverse.inference.request import Generation, Precision
+from blankverse.objectives.protocols import get_labels
 from blankverse.trainer.compilation_cache import use_compilation_cache
 
 _generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Callable[..., list[Generation]]]]()
 
 
 def generator_for(trained: TrainedModel, dtype: Precision) -> Callable[..., list[Generation]]:
-    if trained.pretrained.model.labels:
+    if get_labels(trained.pretrained.model):
         raise UserError(
             f"{trained.pretrained.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
             "`blankverse eval --predictions FILE` gives its answers."

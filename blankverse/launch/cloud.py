@@ -22,14 +22,14 @@ _CREDENTIALS = {
 }
 
 
-def is_set_up_for(address: str) -> bool:
+def has_credentials(address: str) -> bool:
     """Whether a path is local, or this machine has credentials for its service. No request is made."""
     if (known := _CREDENTIALS.get(address.partition("://")[0] if "://" in address else "")) is None:
         return True
     return any(map(os.environ.get, known[0].split())) or Path(known[1]).expanduser().exists()
 
 
-def checked_target(job: Job, backend: str) -> Target:
+def require_target(job: Job, backend: str) -> Target:
     config = job.config
     if job.target is None:
         raise UserError(f"--on {backend} needs the hardware. Set launch.target, as in v6e-256.")
@@ -57,6 +57,6 @@ def spot_settings(config: Config) -> list[str]:
     return [f"checkpoint.every_minutes={_SPOT_CHECKPOINT_MINUTES}"]
 
 
-def staging(job: Job) -> Path:
+def staging_folder(job: Job) -> Path:
     """For the files that a scheduler's command must find on this machine."""
     return cache_folder(job.config.run.cache_dir).resolve() / "jobs" / job.folder.name

@@ -15,11 +15,11 @@ from blankverse.kernels.gather import take_rows
 from blankverse.models.auxiliary import Ratio
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
-from blankverse.models.logits import CrossEntropy, Logits
+from blankverse.models.logits import CrossEntropy
 
 Batch = Mapping[str, Array]
 Scalar = Float[Array, ""]
-Noise = Literal["masks", "uniform", "gaussian"]
+NoiseKind = Literal["masks", "uniform", "gaussian"]
 
 
 @dataclass(frozen=True)
@@ -37,41 +37,20 @@ class Losses:
         return Losses(**{name: own | getattr(other, name) for name, own in vars(self).items()})
 
 
-@dataclass(frozen=True)
-class Part:
-    """A second model inside a device half, which can be exported as the model of another objective."""
-
-    objective: str
-    model: ModelConfig
-    prefixes: Mapping[str, str]
-    """Where its parameters are: from the start of a name in that objective to the start of the name in this."""
-
-    def parameter(self, name: str) -> str:
-        return next(ours + name.removeprefix(its) for its, ours in self.prefixes.items() if name.startswith(its))
-
-
 class DeviceHalf(nnx.Module, ABC):
     """Its `backbone`, its heads, and the losses of a batch. Any other objective can start from that backbone."""
 
     task: ClassVar[str | None] = None
     """What `logits` computes. It picks the Hugging Face class of an export, if there is one for that task."""
-    head_task: ClassVar[str | None] = None
-    """What its `head` computes, if that is not `task`. A model with such a head can lend it."""
-    labels: tuple[str, ...] = ()
-    """The names of the outputs of a task's head."""
     training_only: ClassVar[tuple[str, ...]] = ()
     """Attributes whose parameters an export leaves behind, unless its class has a place for them."""
     exports_settings: ClassVar[bool] = False
     """An export names the objective and its settings, and is read back as a model of it."""
     exported_beside: ClassVar[tuple[str, ...]] = ()
     """Those of `training_only` that an export keeps in a file of their own, as it does any undeclared head."""
-    export_obstacle: str | None = None
-    """Why this model does not export, though its task does."""
     term: ClassVar[str | None] = None
     """The term that is a text's negative log-likelihood or a bound on it, if the loss has others too."""
-    reads_left_to_right: ClassVar[bool] = False
-    """`next_token_logits` is the whole model, and so gives a text's likelihood."""
-    noise: Noise | None = None
+    noise: NoiseKind | None = None
     """What a diffusion model undoes, which picks its sampler."""
 
     @abstractmethod
@@ -100,13 +79,6 @@ class DeviceHalf(nnx.Module, ABC):
         """The backward pass costs twice the forward one. Recomputation is not useful work."""
         return 3 * self.flops(fields)
 
-    def parts(self) -> Mapping[str, Part]:
-        return {}
-
-    def addends(self) -> Mapping[str, str]:
-        """For a parameter that is trained as a sum, the name of its other term. Other models get the sum."""
-        return {}
-
     def logits(self, *inputs: Tokens, context: Context) -> Array:
         """What the exported model computes from clean inputs: one `Tokens`, or a source and a target."""
         raise NotImplementedError
@@ -117,17 +89,13 @@ class DeviceHalf(nnx.Module, ABC):
         """What an encoder's head reads, given each row's share of noise."""
         return self.backbone(tokens, context)  # type: ignore[attr-defined]
 
-    def next_token_logits(self, tokens: Tokens, context: Context) -> Logits:
-        """For a model that reads from left to right."""
-        raise NotImplementedError
-
 
 def tokens_of(batch: Batch, prefix: str = "") -> Tokens:
     arrays: dict[str, Any] = {name: batch[prefix + name] for name in Tokens._fields if prefix + name in batch}
     return Tokens(batch[f"{prefix}inputs"], **arrays)
 
 
-def at_columns(
+def gather_columns(
     hidden: Float[Array, "batch length width"], columns: Int[Array, "batch count"]
 ) -> Float[Array, "batch count width"]:
     return jax.vmap(take_rows)(hidden, columns)

@@ -17,13 +17,14 @@ from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
-from blankverse.distributed.cluster import allotted_gpus
+from blankverse.distributed.cluster import count_allocated_gpus
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
 from blankverse.huggingface.families import select_family
 from blankverse.huggingface.sentencepiece import check_convertible
 from blankverse.models.parameters import Params
 from blankverse.models.weights import Weights
+from blankverse.objectives.protocols import get_export_obstacle
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import Inputs, describe_data
 from blankverse.trainer.resume import Parent, find_parent, read_resumed_metadata
@@ -72,7 +73,7 @@ def check_hosts(config: Config, hosts: Hosts) -> None:
     settings = flatten(config.model_dump(mode="json", exclude={"cluster": {"host"}, "run": {"cache_dir"}}))
     versions = {"blankverse's version": __version__, "JAX's version": jax.__version__}
     hosts.require_same("the config", settings | versions, "Start every host with the same command and packages.")
-    expected = config.cluster.devices or allotted_gpus()
+    expected = config.cluster.devices or count_allocated_gpus()
     if expected not in (None, jax.device_count()):
         source = "cluster.devices" if config.cluster.devices else "Slurm's allocation"
         raise UserError(
@@ -91,7 +92,9 @@ def find_start(objective: Objective, hosts: Hosts) -> RunStart:
     resumed = read_resumed_metadata(objective, saved_steps)
     parent = find_parent(objective, hosts.run_on_primary) if resumed is None else None
     earlier = resumed or (parent.metadata if parent else None)
-    return RunStart(objective.continuing(earlier.config if earlier else None), folder, saved_steps, resumed, parent)
+    return RunStart(
+        objective.with_stored_settings(earlier.config if earlier else None), folder, saved_steps, resumed, parent
+    )
 
 
 def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InheritedState:
@@ -138,8 +141,8 @@ def describe_run(config: Config, steps: StepFunctions, inputs: Inputs) -> None:
     if not config.model.is_transformer:
         return
     try:
-        if steps.model.export_obstacle is not None:
-            raise UserError(steps.model.export_obstacle)
+        if obstacle := get_export_obstacle(steps.model):
+            raise UserError(obstacle)
         check_convertible(inputs.tokenizer)
         select_family(config.sized_model(), steps.model.task, inputs.tokenizer)
     except UserError as error:

@@ -144,7 +144,7 @@ def test_a_run_resumes_with_its_batch_and_rate_on_any_number_of_devices(plan):
         again = plan().objective
     stored = read_resumed_metadata(again, [1]).config
     assert first.objective.config.train.batch_size == 8
-    assert again.continuing(stored).config == first.objective.config
+    assert again.with_stored_settings(stored).config == first.objective.config
 
 
 def test_another_batch_size_is_refused_on_resume(plan, tmp_path):

@@ -15,7 +15,7 @@ from hypothesis import strategies
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.model import ModelConfig
-from blankverse.data_pipeline.tokenizers.training import train_tokenizer
+from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.finetuning.classify import Labelled
 from blankverse.finetuning.device import QaDevice
 from blankverse.finetuning.loader import ExampleLoader, ExampleSet
@@ -24,7 +24,7 @@ from blankverse.finetuning.readers.squad import Question, answer_scores
 from blankverse.finetuning.tag import Sentence
 from blankverse.finetuning.text2text import Pair
 from blankverse.huggingface.tokenizer import convert_tokenizer
-from blankverse.objectives.registry import host_class_named
+from blankverse.objectives.registry import get_host_class
 from tests.huggingface.support import BOOK, json_tokenizer
 from tests.support import assert_trees_close
 
@@ -43,7 +43,7 @@ def tokenizers():
 @pytest.fixture
 def host_of(tokenizers):
     def make(task, preset, kind, seq_len=40, **settings):
-        host = host_class_named(task).for_model(ModelConfig(preset=preset))
+        host = get_host_class(task).for_model(ModelConfig(preset=preset))
         settings = host.settings_schema(**settings)
         return host(settings, tokenizers[kind].with_special(host.special_tokens(settings)), seq_len)
 
@@ -131,7 +131,9 @@ def test_a_model_that_gives_its_targets_has_every_tag_right_however_long_the_sen
     assert [one["prediction"] for one in predictions] == [example.tags for example in examples]
     assert len(pieces := host.pieces(examples)) > len(examples)
     (piece,) = host.pieces([Sentence(["Assertions", "are", "statements"], labels)])
-    firsts = [host.tokenizer.spell([index]).strip().lower() for index in piece.arrays["inputs"][piece.arrays["scored"]]]
+    firsts = [
+        host.tokenizer.render([index]).strip().lower() for index in piece.arrays["inputs"][piece.arrays["scored"]]
+    ]
     assert all(
         first and word.startswith(first)
         for first, word in zip(firsts, ["assertions", "are", "statements"], strict=True)

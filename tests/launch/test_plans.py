@@ -12,7 +12,7 @@ from orbax.checkpoint import v1 as ocp
 
 from blankverse.errors import UserError
 from blankverse.kernels.attention.dispatch import Attention, Backends
-from blankverse.launch.collectives import collectives
+from blankverse.launch.aot import count_collectives
 from blankverse.launch.targets import GIB, Target
 from blankverse.objectives import registry
 from tests.support import SMALL_NETWORKS, VARIANTS, Rig, cli, objective_settings, uses_a_back_end
@@ -33,14 +33,14 @@ from tests.support import SMALL_NETWORKS, VARIANTS, Rig, cli, objective_settings
     ],
 )
 def test_a_targets_name_gives_its_published_shape(name, shape, chips, hosts):
-    target = Target.named(name)
+    target = Target.from_name(name)
     assert (target.shape, target.devices, target.hosts) == (shape, chips, hosts)
 
 
 @pytest.mark.parametrize("name", ["v6e", "v6e-12", "v4-100", "v3-8", "h100-12", "h100-0", ""])
 def test_a_target_that_does_not_exist_is_refused(name):
     with pytest.raises(UserError, match=r"is not a target|there is no"):
-        Target.named(name)
+        Target.from_name(name)
 
 
 def planned(*arguments):
@@ -78,7 +78,7 @@ def test_a_tpu_is_planned_without_its_compiler_on_request():
 def test_a_plan_that_does_not_fit_flags_what_is_replicated_and_offers_overrides_that_do():
     shown = cli("plan", "llama3-8b", "mesh.data=8", "mesh.fsdp=1", "--target", "h100").stdout
     assert "an estimated" in shown and "it does not fit" in shown
-    assert "backbone.embeddings.tokens (1.96 GiB a chip)" in shown
+    assert "backbone.embeddings.tokens (1.96 GiB" in shown
     assert planned("llama3-8b", *shown.splitlines()[-1].split(), "--target", "h100")["fits"]
     assert planned("llama3-70b", "--target", "a100-40gb")["alternative"] is None
 
@@ -99,7 +99,7 @@ ENTRY %main (a: bf16[2,128]) -> f32[] {
   %other = f32[] add(%all-gather.1, %sum)
 }
 """
-    assert collectives(program) == {
+    assert count_collectives(program) == {
         "all-gather": {"count": 2, "bytes": 2048 + 192},
         "all-reduce": {"count": 3, "bytes": 28},
         "reduce-scatter": {"count": 1, "bytes": 4096},

@@ -1,0 +1,311 @@
+"""The stores that `prepare` writes. docs/data.md lays out the format.
+
+A store is many small pairs of files, called parts, so that machines can write it side by side, a kill loses little
+and no file is too large for one write to a bucket. Each part has a receipt, written after it. The manifest is written
+last, and makes the folder a store. Receipts and the manifest hold their own checksums and those of the files that they
+name.
+"""
+
+import hashlib
+import io
+import itertools
+import json
+import tempfile
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
+
+import numpy as np
+from jaxtyping import Int
+
+from blankverse.data_pipeline.fim import FimSettings
+from blankverse.data_pipeline.sentences import TokenMask, mark_first_tokens
+from blankverse.data_pipeline.stores.checksums import build_pages, file_crc
+from blankverse.data_pipeline.stores.file_pair import CHECKSUMS, SENTENCES, FilePair, build_index, dtype_for
+from blankverse.data_pipeline.stores.store import FimRange, TokenStore
+from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
+from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
+from blankverse.errors import UserError
+from blankverse.storage.files import check_version, json_bytes
+from blankverse.storage.folders import MEMORY, CorruptStoreError, Folder, read_ranges
+
+FORMAT_VERSION = 2
+NAMING_VERSION = 1
+"""Part of the hash that names a part. It rises only when the same inputs come to give other tokens."""
+MANIFEST, PARTS = "token_store.json", "token_parts"
+
+_TABLE = np.dtype([("group", "<u8"), ("index", "<u8"), ("documents", "<i8"), ("tokens", "<i8")])
+_SUFFIXES = (".bin", ".idx", SENTENCES, CHECKSUMS)
+_CHECKED_PARTS = 16
+_SPOOL_BYTES = 2**24
+_COUNTS = ("documents", "sentences", "tokens", "text_bytes")
+# The documents' hashes are the digits of one number in this base, modulo a prime. Parts' numbers join by a shift.
+_PRIME, _BASE = 2**255 - 19, int.from_bytes(hashlib.sha256(b"blankverse").digest()[:31])
+
+
+@dataclass
+class StoreContents:
+    """Of one part or of many. Adding is associative, so the whole does not depend on where the parts end."""
+
+    documents: int = 0
+    tokens: int = 0
+    text_bytes: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    text_fields: set[str] = field(default_factory=set)
+    digest: int = 0
+    sentences: int = 0
+
+    def add(self, later: "StoreContents") -> None:
+        self.digest = (self.digest * pow(_BASE, later.documents, _PRIME) + later.digest) % _PRIME
+        self.documents += later.documents
+        self.tokens += later.tokens
+        self.sentences += later.sentences
+        self.text_bytes += later.text_bytes
+        self.dropped.update(later.dropped)
+        self.text_fields |= later.text_fields
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.digest:064x}"
+
+    def to_json(self) -> dict[str, Any]:
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        listed = {"dropped": dict(sorted((+self.dropped).items())), "text_fields": sorted(self.text_fields)}
+        return counts | listed | {"fingerprint": self.fingerprint}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "StoreContents":
+        return cls(
+            **{name: stored[name] for name in _COUNTS},
+            dropped=Counter(stored["dropped"]),
+            text_fields=set(stored["text_fields"]),
+            digest=int(stored["fingerprint"], 16),
+        )
+
+
+@dataclass(frozen=True)
+class PartMetadata:
+    group: int
+    index: int
+    is_last: bool
+    """Of its group."""
+    contents: StoreContents
+    crcs: list[int] | None
+    """The CRC-32 of each of `files`. None in version 1."""
+
+    @property
+    def files(self) -> list[str]:
+        suffixes = _SUFFIXES[:-1] if self.crcs is None else _SUFFIXES
+        return [part_name(self.group, self.index) + suffix for suffix in suffixes if self.contents.documents]
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "PartMetadata":
+        stored = json.loads(content)
+        if "crcs" in stored or "own_crc" in stored:
+            _verify_json(stored)
+        place = int(stored["group"], 16), stored["index"], stored["is_last"]
+        return cls(*place, StoreContents.from_json(stored), stored.get("crcs"))
+
+    def to_bytes(self) -> bytes:
+        place = {"group": f"{self.group:016x}", "index": self.index, "is_last": self.is_last}
+        return _json_with_crc(place | self.contents.to_json() | {"crcs": self.crcs})
+
+
+def _json_with_crc(content: dict[str, Any]) -> bytes:
+    return json_bytes(content | {"own_crc": zlib.crc32(json_bytes(content))})
+
+
+def _verify_json(stored: dict[str, Any]) -> None:
+    if stored.pop("own_crc") != zlib.crc32(json_bytes(stored)):
+        raise ValueError("it does not match its checksum")
+
+
+def part_name(group: int, index: int) -> str:
+    return f"{PARTS}/{group:016x}-{index:06d}"
+
+
+class PartWriter:
+    """Gathers one part. Its tokens and sentence bits overflow to temporary files, since a document may be any size."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.contents = StoreContents()
+        self._vocab_size, self._dtype = vocab_size, dtype_for(vocab_size)
+        self._ids, self._bits = (tempfile.SpooledTemporaryFile(_SPOOL_BYTES) for _ in range(2))  # noqa: SIM115
+        for file in (self._ids, self._bits):
+            weakref.finalize(self, file.close)
+        self._lengths = [np.zeros(0, np.int64)]
+        self._unpacked_marks = np.zeros(0, bool)
+
+    def add(self, documents: Sequence[Ids], sentence_starts: TokenMask | None = None) -> None:
+        """Unless it is told otherwise, each document is one sentence."""
+        kept = [ids for ids in documents if len(ids)]
+        self.contents.dropped["empty_documents"] += len(documents) - len(kept)
+        if kept:
+            content = self._append(
+                np.concatenate(kept), mark_first_tokens(kept) if sentence_starts is None else sentence_starts
+            )
+            lengths = np.fromiter(map(len, kept), np.int64)
+            bounds = itertools.pairwise([0, *(4 * np.cumsum(lengths)).tolist()])
+            self._count(lengths, (hashlib.sha256(content[start:stop]).digest() for start, stop in bounds))
+
+    def add_in_blocks(self, blocks: Iterable[tuple[Ids, TokenMask]]) -> None:
+        """Add one document, without holding all of it."""
+        hashed, length = hashlib.sha256(), 0
+        for ids, sentence_starts in blocks:
+            hashed.update(self._append(ids, sentence_starts))
+            length += len(ids)
+        if length:
+            self._count(np.array([length]), [hashed.digest()])
+        else:
+            self.contents.dropped["empty_documents"] += 1
+
+    def write(self, folder: Folder, group: int, index: int, *, is_last: bool) -> PartMetadata:
+        name, crcs = part_name(group, index), []
+        if self.contents.documents:
+            self._bits.write(np.packbits(self._unpacked_marks, bitorder="little").tobytes())
+            lengths = np.concatenate(self._lengths)
+            pages = build_pages(lengths, self._ids, self._dtype.itemsize, self._bits)
+            offsets = build_index(lengths, self._dtype)
+            files: list[IO[bytes]] = [self._ids, io.BytesIO(offsets), self._bits, io.BytesIO(pages)]
+            for suffix, file in zip(_SUFFIXES, files, strict=True):
+                with file:
+                    crcs.append(file_crc(file))
+                    folder.upload(name + suffix, file)
+        receipt = PartMetadata(group, index, is_last, self.contents, crcs)
+        folder.write(f"{name}.json", receipt.to_bytes())
+        return receipt
+
+    def _append(self, ids: Ids, sentence_starts: TokenMask) -> bytes:
+        """Store tokens, and return them in the form that the fingerprint hashes."""
+        if len(ids) and (ids.min() < 0 or ids.max() >= self._vocab_size):
+            raise UserError(f"the tokenizer gives ids outside its vocabulary of {self._vocab_size:,}. Use another.")
+        self._ids.write(ids.astype(self._dtype).tobytes())
+        marks = np.append(self._unpacked_marks, sentence_starts)
+        whole_bytes, self._unpacked_marks = np.split(marks, [len(marks) // 8 * 8])
+        self._bits.write(np.packbits(whole_bytes, bitorder="little").tobytes())
+        self.contents.sentences += int(np.count_nonzero(sentence_starts))
+        return ids.astype("<i4", copy=False).tobytes()
+
+    def _count(self, lengths: Int[np.ndarray, " documents"], hashes: Iterable[bytes]) -> None:
+        digest = 0
+        for hashed in hashes:
+            digest = (digest * _BASE + int.from_bytes(hashed)) % _PRIME
+        self.contents.add(StoreContents(len(lengths), int(lengths.sum()), digest=digest))
+        self._lengths.append(lengths)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Folder
+    inputs: str
+    """A hash of all that went into it. It also names the table of parts and the copy of the tokenizer."""
+    vocab_size: int
+    contents: StoreContents
+    fim: dict[str, Any] | None = None
+    """The settings under which its documents were rearranged, if they were. It then holds FIM's special tokens."""
+    format_version: int = FORMAT_VERSION
+    crcs: dict[str, int] = field(default_factory=dict)
+    """The CRC-32 of the table and of the tokenizer, by file name."""
+
+    @classmethod
+    def find(cls, folder: Folder) -> "Manifest | None":
+        content = folder.read(MANIFEST)
+        if content is None:
+            return None
+        try:
+            stored = json.loads(content)
+            check_version(stored, FORMAT_VERSION, f"the store {folder.location}")
+            if stored["format_version"] != 1 or "own_crc" in stored:
+                _verify_json(stored)
+            described = stored["inputs"], stored["vocab_size"], StoreContents.from_json(stored), stored.get("fim")
+            return cls(folder, *described, stored["format_version"], stored.get("crcs", {}))
+        except (ValueError, KeyError, TypeError) as error:
+            raise CorruptStoreError(folder, MANIFEST, f"it cannot be read ({error})") from None
+
+    @property
+    def table_file(self) -> str:
+        return f"{PARTS}/{self.inputs}.table"
+
+    @property
+    def tokenizer_file(self) -> str:
+        return f"{PARTS}/{self.inputs}.tokenizer"
+
+    def write(self, receipts: Sequence[PartMetadata], tokenizer: Tokenizer) -> "Manifest":
+        """Complete the store, and return its manifest as written. It has version 1 if any of its parts has."""
+        table = _table(receipts)
+        files = {self.table_file: table.tobytes(), self.tokenizer_file: json_bytes(tokenizer.to_json())}
+        version = 1 if any(receipt.crcs is None for receipt in receipts) else FORMAT_VERSION
+        written = replace(self, format_version=version, crcs={name: zlib.crc32(one) for name, one in files.items()})
+        written._checked(table)  # First, while any store that this replaces is still whole.
+        for name, content in files.items():
+            self.folder.write(name, content)
+        described = {name: getattr(written, name) for name in ("format_version", "inputs", "vocab_size", "crcs")}
+        described |= {"fim": self.fim} if self.fim else {}
+        self.folder.write(MANIFEST, _json_with_crc(described | self.contents.to_json()))
+        return written
+
+    def tokenizer(self) -> Tokenizer:
+        try:
+            return tokenizer_from_json(json.loads(self._read(self.tokenizer_file)))
+        except (ValueError, KeyError, TypeError):
+            raise CorruptStoreError(self.folder, self.tokenizer_file, "it is missing or cannot be read") from None
+
+    def open(self) -> TokenStore:
+        content = self._read(self.table_file)
+        table = np.frombuffer(content, _TABLE, len(content) // _TABLE.itemsize)
+        if len(table) < 2 or table[-1].item()[2:] != (self.contents.documents, self.contents.tokens):
+            raise CorruptStoreError(self.folder, self.table_file, "it is missing or cut short")
+        return self._checked(table)
+
+    def _read(self, name: str) -> bytes:
+        content = self.folder.read(name) or b""
+        if name in self.crcs and zlib.crc32(content) != self.crcs[name]:
+            raise CorruptStoreError(self.folder, name, "it is missing or does not match its checksum")
+        return content
+
+    def _checked(self, table: np.ndarray) -> TokenStore:
+        """It reads the ends of a few parts, to find a copy that was never finished."""
+        store = self._store(table)
+        pairs = [store.pair(at) for at in np.unique(np.linspace(0, len(table) - 2, _CHECKED_PARTS, dtype=int))]
+        read_ranges(
+            [one.ids(one.tokens - 1, one.tokens) for one in pairs]
+            + [one.sentence_bytes(one.tokens - 1, one.tokens) for one in pairs]
+            + [one.first_sequences(one.documents, one.documents + 1) for one in pairs]
+            + [one.pages(one.documents - 1, one.documents) for one in pairs if one.has_checksums]
+        )
+        return store
+
+    def _store(self, table: np.ndarray) -> TokenStore:
+        dtype, contents = dtype_for(self.vocab_size), self.contents
+        files: dict[str, Any] = {"has_sentence_file": True, "has_checksums": self.format_version > 1}
+
+        def pair(at: int) -> FilePair:
+            (group, index, *before), (_, _, *after) = table[at : at + 2].tolist()
+            documents, tokens = after[0] - before[0], after[1] - before[1]
+            return FilePair(self.folder, part_name(group, index), dtype, documents, documents, tokens, **files)
+
+        store = TokenStore(
+            pair, table["documents"], table["tokens"], self.vocab_size, contents.fingerprint, contents.sentences
+        )
+        if self.fim and self.fim["fim_rate"]:
+            return replace(store, rearranged=[FimRange(0, contents.tokens, FimSettings(**self.fim))])
+        return store
+
+
+def store_in_memory(documents: Sequence[Ids], vocab_size: int, sentence_starts: TokenMask | None = None) -> TokenStore:
+    folder, part = Folder(MEMORY), PartWriter(vocab_size)
+    part.add(documents, sentence_starts)
+    return Manifest(folder, "", vocab_size, part.contents)._store(_table([part.write(folder, 0, 0, is_last=True)]))
+
+
+def _table(receipts: Sequence[PartMetadata]) -> np.ndarray:
+    """A row for each part, with the documents and tokens before it, and a last row with the totals."""
+    rows, documents, tokens = [], 0, 0
+    for receipt in receipts:
+        if receipt.contents.documents:
+            rows.append((receipt.group, receipt.index, documents, tokens))
+        documents, tokens = documents + receipt.contents.documents, tokens + receipt.contents.tokens
+    return np.array([*rows, (0, 0, documents, tokens)], _TABLE)
