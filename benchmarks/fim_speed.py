@@ -30,13 +30,13 @@ def report(name: str, tokenizer: str, length: int, pairs: int) -> None:
     import numpy as np
 
     import blankverse
-    from blankverse.objectives.causal.clm.host import CausalHost
+    from blankverse.objectives.causal.host import CausalHost
     from blankverse.objectives.registry import Objective
     from blankverse.trainer.inputs import open_inputs
 
     config = blankverse.load_config("fim-tiny", [f"data.tokenizer={tokenizer}", f"data.seq_len={length}"])
     inputs = open_inputs(Objective.of(config), None)
-    windows, host, own = inputs.loader.train_rows[""], inputs.host, inputs.tokenizer.continuing
+    windows, host, own = inputs.loader.train_rows[""], inputs.host, inputs.tokenizer.without_prefix_space
     rows = windows.read(np.linspace(0, len(windows) - 1, ROWS, dtype=int), np.arange(ROWS), 0)
     with mock.patch.object(own, "encode_all", wraps=own.encode_all) as encode:
         dropped = host.make_batch(rows).counters["dropped_tokens"] / rows.is_text.sum()

@@ -13,11 +13,11 @@ import pydantic
 from blankverse.baselines.settings import Baseline, is_baseline
 from blankverse.configs.loader import read_config
 from blankverse.configs.schema import Config
-from blankverse.configs.validation import from_flags
+from blankverse.configs.validation import validate_flags
 from blankverse.errors import UserError, refuse_flags, suggest
 from blankverse.finetuning.defaults import Files, make_base_overrides, to_file_list
 from blankverse.finetuning.host import TaskHost
-from blankverse.inference.request import Generation, OnProgress, Precision, Request, Sampler
+from blankverse.inference.request import OnProgress, Precision, Request, Sampler
 from blankverse.objectives.registry import Objective, warn_if_shadowed
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.plugins import TASKS
@@ -57,7 +57,7 @@ def train(config: Config) -> "TrainResult":
     """Train in `config.run.dir`, going on from its latest checkpoint if it has one."""
     if is_baseline(config):
         baseline = Baseline.of(config)
-        from blankverse.baselines import using as baselines
+        from blankverse.baselines import dispatch as baselines
 
         return baselines.train(baseline)
     objective = Objective.of(config).for_training()
@@ -102,7 +102,7 @@ def plan_finetuning(
     RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
     settings = list(overrides)
     config = read_config(None, settings, _architecture_of, make_base_overrides(model, task, train, dev, out))
-    if not issubclass(Objective.host_class_of(config), TaskHost):
+    if not issubclass(Objective.host_class_for(config), TaskHost):
         raise UserError(f"{config.objective.name} is no task for labelled files. {suggest(task, TASKS)}")
     Objective.of(config).config.check_effects(Objective.of(config).settings)
     configure_runtime()  # Planning counts the devices, which starts their runtime.
@@ -116,10 +116,10 @@ def load(model: str | Path, *, step: int | None = None) -> Any:
 
     It is a `TrainedModel`; or from a baseline's run, `Ngrams` or `WordVectors`.
     """
-    from blankverse.baselines.using import opened
+    from blankverse.baselines.dispatch import load_model
     from blankverse.checkpoint.loader import with_model
 
-    return with_model(model, step, opened)
+    return with_model(model, step, load_model)
 
 
 def export(
@@ -148,7 +148,7 @@ def export(
         refuse_flags("there is no --push", public=public)
     else:
         hub.check_repository_name(push)
-    from blankverse.baselines import using as baselines
+    from blankverse.baselines import export as baselines
     from blankverse.checkpoint.export import check_destination, export_model
     from blankverse.checkpoint.loader import with_model
     from blankverse.checkpoint.pretrained import PretrainedModel
@@ -212,13 +212,19 @@ def evaluate(
             raise UserError(f"{name} is empty or under 1. Give at least one.")
     if weight is not None and (interpolate is None or not 0 <= weight <= 1):
         raise UserError("--weight is the share of the model in --interpolate. Give both, with a weight from 0 to 1.")
+    from blankverse.baselines import evaluation as baselines
     from blankverse.checkpoint.loader import with_model
+    from blankverse.checkpoint.pretrained import PretrainedModel
     from blankverse.evaluation.dispatch import EvalOptions, score
 
-    asked = EvalOptions(
-        names, list(overrides), stride, max_tokens, draws, pseudo, predictions, interpolate, weight, analogies
-    )
-    return with_model(model, step, lambda source: score(source, asked))
+    options = EvalOptions(names, list(overrides), stride, max_tokens, draws, pseudo, predictions)
+
+    def score_model(source: PretrainedModel) -> dict[str, float]:
+        if analogies or interpolate is not None or is_baseline(source.config):
+            return baselines.score(source, options, interpolate=interpolate, weight=weight, analogies=analogies)
+        return score(source, options)
+
+    return with_model(model, step, score_model)
 
 
 def generate(
@@ -243,7 +249,7 @@ def generate(
     """A `Generation` for a prompt, or a list of them for a batch. A model from `load` keeps what it has compiled."""
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "speculative": speculative}
     diffusion = {"sampler": sampler, "steps": steps, "block_length": block_length}
-    request = from_flags(Request, max_new_tokens=max_new_tokens, stop=stop, dtype=dtype, **sampling, **diffusion)
+    request = validate_flags(Request, max_new_tokens=max_new_tokens, stop=stop, dtype=dtype, **sampling, **diffusion)
     prompts = [prompt] if isinstance(prompt, str) else list(prompt)
     suffixes = [suffix] * len(prompts) if isinstance(suffix, str) else suffix
     if suffixes is not None and len(suffixes) != len(prompts):
@@ -252,10 +258,15 @@ def generate(
         raise UserError("the prompt or the suffix has bytes that are not UTF-8. Check the terminal's encoding.")
     if step is not None and not isinstance(model, str | Path):
         raise UserError("a model that is loaded has its step already. Pass `step` to `load`.")
+    from blankverse.baselines.uncached import make_baseline_generator
+    from blankverse.checkpoint.trained import TrainedModel
     from blankverse.inference.dispatch import generator_for
 
     loaded = load(model, step=step) if isinstance(model, str | Path) else model
-    results: list[Generation] = generator_for(loaded, dtype)(prompts, suffixes, request, on_progress) if prompts else []
+    if not prompts:
+        return []
+    generator = generator_for(loaded, dtype) if isinstance(loaded, TrainedModel) else make_baseline_generator(loaded)
+    results = generator(prompts, suffixes, request, on_progress)
     return results[0] if isinstance(prompt, str) else results
 
 

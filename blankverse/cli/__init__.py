@@ -1,4 +1,4 @@
-"""The command line: one thin module for each command."""
+"""The command line. Commands import what needs JAX only when they run, so `--help` and config errors are fast."""
 
 import io
 import sys
@@ -7,7 +7,7 @@ import typer
 
 import blankverse
 from blankverse.cli import baselines, data, evaluation, jobs, models, training
-from blankverse.cli.reporting import reported
+from blankverse.cli.output import report_errors
 
 app = typer.Typer(
     help="Pretrain language models with any objective, resume exactly, and export to Hugging Face.\n\n"
@@ -17,40 +17,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(reported(training.recipes))
-app.command()(reported(training.train))
-app.command()(reported(training.preview))
 tokenizer_app = typer.Typer(
-    help="Make a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
+    help="Train a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-tokenizer_app.command("train")(reported(data.train_tokenizer))
+tokenizer_app.command("train")(report_errors(data.train_tokenizer))
 app.add_typer(tokenizer_app, name="tokenizer")
-app.command()(reported(data.prepare))
-app.command()(reported(jobs.doctor))
-app.command()(reported(jobs.plan))
-app.command()(reported(jobs.submit))
-app.command()(reported(jobs.status))
-app.command()(reported(jobs.logs))
-app.command()(reported(jobs.cancel))
-app.command()(reported(models.export))
-app.command("eval")(reported(evaluation.evaluate))
-app.command()(reported(models.generate))
-app.command()(reported(training.finetune))
-app.command()(reported(evaluation.embed))
-app.command()(reported(evaluation.probe))
-app.command()(reported(evaluation.choose))
-app.command()(reported(evaluation.compare))
-app.command()(reported(evaluation.report))
-app.command()(reported(baselines.ladder))
-app.command()(reported(baselines.guess))
-app.command()(reported(baselines.cloze))
-app.command()(reported(baselines.neighbours))
+
+# In the order of `--help`.
+for command in (
+    *(training.recipes, training.train, training.preview, data.prepare),
+    *(jobs.doctor, jobs.plan, jobs.submit, jobs.status, jobs.logs, jobs.cancel),
+    *(models.export, evaluation.evaluate, models.generate, training.finetune),
+    *(evaluation.embed, evaluation.probe, evaluation.choose, evaluation.compare, evaluation.report),
+    *(baselines.ladder, baselines.guess, baselines.cloze, baselines.neighbours),
+):
+    app.command("eval" if command is evaluation.evaluate else None)(report_errors(command))
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         print(blankverse.__version__)
         raise typer.Exit
 
@@ -64,5 +51,5 @@ def _options(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A locale may lack the corpus's characters.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not encode the corpus's characters.
     app(prog_name="blankverse")

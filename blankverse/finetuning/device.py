@@ -3,6 +3,7 @@
 A text's class is read at one position and a tag at several, so pieces of any kind and number pack into one row.
 """
 
+import pkgutil
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,22 +13,22 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from blankverse.baselines.elmo.lstm import BiLstm, LayerMix
+from blankverse import plugins
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
 from blankverse.finetuning.classify import RegressSettings
 from blankverse.finetuning.qa import QaSettings
 from blankverse.finetuning.tag import TagSettings
-from blankverse.kernels.activations import activate
+from blankverse.kernels.elementwise import activate
 from blankverse.models.auxiliary import Ratio
 from blankverse.models.backbones import Decoder, Encoder, EncoderDecoder
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import VocabularyHead
 from blankverse.models.layers import Hidden, Linear, Norm
-from blankverse.objectives.causal.clm.device import CausalDevice
+from blankverse.objectives.causal.device import CausalDevice
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, row_losses, softmax_losses, tokens_of
-from blankverse.objectives.seq2seq.span.device import SpanDevice
+from blankverse.objectives.seq2seq.device import SpanDevice
 
 
 class TaskHead(nnx.Module):
@@ -57,7 +58,7 @@ class TaskHead(nnx.Module):
 
 Scores = Float[Array, "batch length outputs"]
 
-_BACKBONES = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder, "lstm": BiLstm}
+_BACKBONES = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder}
 
 
 class TaskDevice(DeviceHalf):
@@ -66,8 +67,10 @@ class TaskDevice(DeviceHalf):
 
     def build(self, model: ModelConfig, vocab_size: int, outputs: int, stack: str | None = None) -> None:
         self.stack = stack or model.stack
-        self.backbone: Any = _BACKBONES[self.stack](model, vocab_size)
-        self.mix = LayerMix(model) if self.stack == "lstm" else None
+        plugin = plugins.STACKS.get(self.stack)
+        backbone_class = pkgutil.resolve_name(plugin.backbone) if plugin and plugin.backbone else _BACKBONES[self.stack]
+        self.backbone: Any = backbone_class(model, vocab_size)
+        self.mix = self.backbone.make_layer_mix() if plugin else None
         self.task_head = TaskHead(model, outputs, is_summary=self.task == "sequence-classification")
 
     def counts(self, batch: Batch) -> dict[str, Array]:

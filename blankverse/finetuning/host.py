@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, T
 
 import numpy as np
 
+from blankverse import plugins
 from blankverse.configs.data import DataConfig, FilesConfig, source_section
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, sequence, sequence_fields
+from blankverse.data_pipeline.example_packing import Arrays, ExamplePiece, PieceOutput, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
@@ -21,13 +22,13 @@ from blankverse.finetuning.readers.records import Columns, Record, Selection, re
 from blankverse.objectives.host_half import LoaderHost
 
 if TYPE_CHECKING:
-    from blankverse.data_pipeline.mixture import BranchPoint
+    from blankverse.data_pipeline.sampling.mixture import BranchPoint
     from blankverse.finetuning.loader import ExampleLoader
 
 logger = logging.getLogger(__name__)
 
 Example = TypeVar("Example")
-Layout = Literal["encoder", "xlnet", "decoder", "encoder-decoder", "lstm"]
+Layout = Literal["encoder", "xlnet", "decoder", "encoder-decoder", "plugin"]
 
 _FRAMING: dict[Layout, Framing] = {
     "encoder": (("cls",), ("sep",)),
@@ -35,7 +36,7 @@ _FRAMING: dict[Layout, Framing] = {
     # GPT-1's start, delimiter and extract tokens. By spelling, since BOS would otherwise stand in for CLS.
     "decoder": (("bos",), ("<sep>", "<cls>")),
     "encoder-decoder": ((), ("eos",)),
-    "lstm": (("bos",), ("eos",)),
+    "plugin": (("bos",), ("eos",)),
 }
 _LEAST_ROW = 128
 
@@ -84,10 +85,10 @@ class TaskHost(LoaderHost, Generic[Example]):
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type["TaskHost[Any]"]:
-        if model.stack == "window":
-            raise UserError(
-                "model.stack=window sees only a few words, and has no states for a task. Use another model."
-            )
+        if plugin := plugins.STACKS.get(model.stack):
+            if plugin.backbone is None:
+                raise UserError(f"model.stack={model.stack} has no hidden states for a task. Use another model.")
+            return _for_layout(cls, "plugin", model.stack)
         return _for_layout(cls, "xlnet" if model.positions == "transformer-xl" else model.stack, model.stack)
 
     @classmethod
@@ -160,17 +161,19 @@ class TaskHost(LoaderHost, Generic[Example]):
         return cls.main_metric(settings)
 
     @abstractmethod
-    def pieces(self, examples: Sequence[Example]) -> list[Piece]: ...
+    def pieces(self, examples: Sequence[Example]) -> list[ExamplePiece]: ...
 
     @abstractmethod
-    def predictions(self, examples: Sequence[Example], answers: Sequence[Sequence[Answer]]) -> list[dict[str, Any]]:
+    def predictions(
+        self, examples: Sequence[Example], answers: Sequence[Sequence[PieceOutput]]
+    ) -> list[dict[str, Any]]:
         """For each example, from the answers to its pieces: its `prediction`, and whatever helps to read that."""
 
     @abstractmethod
     def scores(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """Over the examples that have an answer."""
 
-    def fitted(self, pieces: Sequence[Piece]) -> dict[str, int]:
+    def fitted(self, pieces: Sequence[ExamplePiece]) -> dict[str, int]:
         """Settings for rows that are no longer than these pieces need."""
         return {"data.seq_len": self.row_for(max(len(piece.arrays["inputs"]) for piece in pieces))}
 
@@ -195,11 +198,11 @@ class TaskHost(LoaderHost, Generic[Example]):
         template, remaining = self._templates[len(texts) - 1], iter(texts)
         parts = [next(remaining) if text is None else [self.tokenizer[text]] for text, _ in template]
         ids, lengths = np.concatenate(parts).astype(np.int32), list(map(len, parts))
-        arrays = sequence(ids) | {"types": np.repeat([kind for _, kind in template], lengths)}
+        arrays = sequence_arrays(ids) | {"types": np.repeat([kind for _, kind in template], lengths)}
         # An encoder-decoder answers from its decoder, which reads the input again.
         arrays["decoder_inputs"] = np.append(self.filler, ids[:-1])
         starts = [sum(lengths[:at]) for at, (text, _) in enumerate(template) if text is None]
-        summary = 0 if self.layout in ("encoder", "lstm") else len(ids) - 1
+        summary = 0 if self.layout in ("encoder", "plugin") else len(ids) - 1
         return Input({name: arrays[name] for name in self._input_names}, starts, summary)
 
     def warn_of_cuts(self, cut: int, total: int, what: str, setting: str = "data.seq_len") -> None:

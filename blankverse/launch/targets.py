@@ -50,7 +50,7 @@ class Target:
     """How many GPUs a node has. A smaller job takes part of one."""
 
     @classmethod
-    def named(cls, name: str, slices: int = 1, gpus_per_host: int | None = None) -> "Target":
+    def from_name(cls, name: str, slices: int = 1, gpus_per_host: int | None = None) -> "Target":
         match = re.fullmatch(r"([a-z]\w+(?:-40gb)?)(?:-([1-9]\d{0,5}))?", name.lower().replace("v5litepod", "v5e"))
         if match is None or match[1] not in _CHIPS or (_CHIPS[match[1]].axes and not match[2]):
             raise UserError(
@@ -89,7 +89,7 @@ class Target:
         return math.prod(self.topology) * self.slices
 
     @property
-    def devices_a_host(self) -> int:
+    def devices_per_host(self) -> int:
         chips = math.prod(self.topology)
         if not self.is_tpu:
             return min(chips, self.gpus_per_host)
@@ -97,7 +97,7 @@ class Target:
 
     @property
     def hosts(self) -> int:
-        return self.devices // self.devices_a_host
+        return self.devices // self.devices_per_host
 
     @property
     def shape(self) -> str:

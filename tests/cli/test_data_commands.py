@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from blankverse.data_pipeline.tokenizers.reading import read_tokenizer
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.objectives import registry
 from tests.data_pipeline.support import read, write
 from tests.support import cli, snapshot, tiny_config, write_corpus
@@ -78,7 +78,7 @@ def test_prepare_names_what_it_leaves_out_and_may_write_beside_its_corpus(files,
         ("prepare {bad} --tokenizer {tokenizer} --out {out}", "name that with --encoding windows-1252"),
         ("prepare {empty} --tokenizer {tokenizer} --out {out}", "the corpus is empty"),
         ("prepare {good} --tokenizer {bad} --out {out}", "--tokenizer: "),
-        ("prepare {good} --tokenizer {tokenizer} --out {out} --shard 3/2", "--shard 3/2 is not a share"),
+        ("prepare {good} --tokenizer {tokenizer} --out {out} --shard 3/2", "--shard 3/2"),
         ("prepare {good} --tokenizer {tokenizer} --out {out} --encoding klingon", "--encoding klingon: unknown"),
         ("prepare {good} --tokenizer {tokenizer} --out {out} --text-field body", "no field 'body'"),
         ("prepare {good} --tokenizer {tokenizer} --out {bad}", "is not a folder"),

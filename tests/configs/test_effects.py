@@ -18,7 +18,7 @@ import pytest
 import blankverse
 from blankverse import Config, UserError
 from blankverse.configs.data import UNNAMED, FilesConfig, NewTokenizer
-from blankverse.configs.effects import fields_along
+from blankverse.configs.effects import walk_fields
 from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.loader import to_yaml, with_overrides
 from blankverse.configs.settings import Settings
@@ -97,7 +97,7 @@ DOCUMENTS = random_documents([3, 9, 40, 70, 150, 25] * 12)
 
 def other_values(config, settings, key):
     """Values that the key does not have, and that are not its default."""
-    (*_, field), now = fields_along(config, key, settings), flatten(config.model_dump(mode="json"))[key]
+    (*_, field), now = walk_fields(config, key, settings), flatten(config.model_dump(mode="json"))[key]
     if key in VALUES:
         return VALUES[key]
     if typing.get_origin(field.annotation) is typing.Literal:
@@ -188,7 +188,7 @@ def cases():
 @pytest.mark.parametrize(("context", "is_own"), list(cases()))
 def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
     # As a stored config, so that the one override is all that the user gives.
-    small = ["model.filters=[4,4,8]", "model.word_bytes=6", "model.window=2"] if context in ("nplm", "elmo") else []
+    small = {"nplm": ["model.window=2"], "elmo": ["model.filters=[4,4,8]", "model.word_bytes=6"]}.get(context, [])
     base = unchecked_config(None, [*SMALL, *small, *CONTEXTS[context]])
     (path := tmp_path / "base.yaml").write_text(to_yaml(base))
     run, settings = Run(base), Objective.of(base).settings

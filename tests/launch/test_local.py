@@ -10,7 +10,7 @@ import pytest
 
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.errors import RunError, UserError
-from blankverse.launch import restarts, submitting, supervisor
+from blankverse.launch import client, restarts, supervisor
 from blankverse.launch.job import JobFolder, JobRecord
 from blankverse.launch.restarts import should_restart
 from tests.soak import soak
@@ -82,9 +82,9 @@ def test_waiting_for_a_job_survives_failed_reads_of_its_folder(folder, monkeypat
     JobRecord("local", "1", 1).write(folder)
     running, finished = mock.Mock(exit_status=None), mock.Mock(exit_status=0)
     polls = [running, ConnectionError("reset"), UserError("has no job"), finished]
-    monkeypatch.setattr(submitting, "status", mock.Mock(side_effect=polls))
-    monkeypatch.setitem(submitting._SECONDS_BETWEEN_POLLS, "local", 0)
-    assert submitting.follow(folder, None, print) is finished
+    monkeypatch.setattr(client, "get_status", mock.Mock(side_effect=polls))
+    monkeypatch.setitem(client._SECONDS_BETWEEN_POLLS, "local", 0)
+    assert client.follow(folder, None, print) is finished
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_a_short_soak(tmp_path):
 def test_a_job_runs_the_code_that_was_submitted_and_is_followed_and_cancelled(corpus, tmp_path, monkeypatch):
     run, package = tmp_path / "a run; $(false) 'quoted' %j", tmp_path / "code/my_objective.py"
     package.parent.mkdir()
-    package.write_text("from blankverse.objectives.causal.clm.host import CausalHost\nclass Mine(CausalHost): ...\n")
+    package.write_text("from blankverse.objectives.causal.host import CausalHost\nclass Mine(CausalHost): ...\n")
     monkeypatch.syspath_prepend(package.parent)
     for name, value in ONE_QUICK_DEVICE.items():
         monkeypatch.setenv(name, value)

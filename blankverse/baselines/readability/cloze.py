@@ -22,13 +22,13 @@ from blankverse.configs.schema import Config
 from blankverse.configs.settings import Count, CountOrZero, Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.discovery import locate_text
-from blankverse.data_pipeline.pieces import Piece, sequence, sequence_fields
+from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError
 from blankverse.evaluation.scorer import compute_target_logits, make_plain_runner
-from blankverse.inference.runner import row_length, running_config
+from blankverse.inference.runner import inference_config, row_length
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch
 
@@ -47,7 +47,7 @@ def word_spans(text: str) -> list[tuple[int, int]]:
     return [one.span() for one in found if "'" not in one[0]]
 
 
-class Procedure(Settings):
+class ClozeSettings(Settings):
     every: Count = 5
     offset: CountOrZero | None = None
     """Unset: each in turn, so that every word is deleted once."""
@@ -80,12 +80,12 @@ class _Blank(NamedTuple):
     ids: tuple[int, ...]
 
 
-def cloze(
-    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], procedure: Procedure
+def score_cloze(
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], procedure: ClozeSettings
 ) -> list[Passage]:
     if not (procedure.offset or 0) < procedure.every > 1:
         raise UserError("--every must be at least 2, and --offset under it.")
-    config = running_config(source, files, ["data.split=file", *overrides])
+    config = inference_config(source, files, ["data.split=file", *overrides])
     corpus, texts = locate_text(config.data, DATA_FLAG, override_keys(overrides)), {}
     for file in corpus.formats:
         documents = list(filter(word_spans, corpus.subset([file])))
@@ -105,7 +105,7 @@ def cloze(
 
 
 class _Reader:
-    def __init__(self, source: PretrainedModel, config: Config, procedure: Procedure) -> None:
+    def __init__(self, source: PretrainedModel, config: Config, procedure: ClozeSettings) -> None:
         if source.model.task != "masked-lm":
             raise UserError(f"{source.name} fills no masks. Use a masked LM, such as google-bert/bert-base-uncased.")
         self._runner, self._procedure = make_plain_runner(source, config), procedure
@@ -116,7 +116,7 @@ class _Reader:
             raise UserError(f"--pieces {procedure.pieces} is more than a row holds. Lower it.")
         words, ordinary = Words(self._tokenizer), self._tokenizer.ordinary_ids
         self._opens = words.starts(np.arange(len(self._tokenizer))[:, None])[:, 0]
-        is_wordy = np.array([bool(word_spans(text)) for text in self._tokenizer.spellings])
+        is_wordy = np.array([bool(word_spans(text)) for text in self._tokenizer.token_texts])
         # Tokens that continue a word, and tokens that open one.
         self._allowed = np.zeros((2, len(self._tokenizer)), bool)
         self._allowed[self._opens[ordinary].astype(int), ordinary] = is_wordy[ordinary]
@@ -130,7 +130,7 @@ class _Reader:
         )
         most = max((len(one.arrays["targets"]) for one in pieces), default=1)
         fields = sequence_fields(length) | {"scored": Field((length,), "bool"), "targets": Field((most,))}
-        for piece, outputs in self._runner.answers(self._likeliest, pieces, fields, "targets"):
+        for piece, outputs in self._runner.run_pieces(self._likeliest, pieces, fields, "targets"):
             ids, log_chances = (outputs[name].reshape(len(piece.notes), -1) for name in ("ids", "log_chances"))
             for blank, answer, own in zip(piece.notes, ids.tolist(), log_chances, strict=True):
                 best[blank] = max(best.get(blank, (-np.inf, False)), (float(own.sum()), tuple(answer) == blank.ids))
@@ -139,7 +139,7 @@ class _Reader:
             restored[blank.passage].append(is_right)
         return restored
 
-    def _pieces(self, number: int, text: str) -> Iterator[Piece]:
+    def _pieces(self, number: int, text: str) -> Iterator[ExamplePiece]:
         ((ids, offsets),) = self._tokenizer.encode_with_offsets([text])
         spans = np.array(word_spans(text))
         firsts, stops = (
@@ -165,12 +165,12 @@ class _Reader:
         for _, own in itertools.groupby(range(len(parts)), lambda at: (ends[at] - 1) * rows // ends[-1]):
             yield [parts[at] for at in own]
 
-    def _masked(self, row: Sequence[int | _Blank], size: int) -> Piece:
+    def _masked(self, row: Sequence[int | _Blank], size: int) -> ExamplePiece:
         mask, blanks = self._tokenizer["mask"], [part for part in row if isinstance(part, _Blank)]
         middle = (index for part in row for index in ([mask] * size if isinstance(part, _Blank) else [part]))
         ids: Ids = np.array([*self._opening, *middle, *self._closing], np.int32)
         opens = np.array([[self._opens[blank.ids[0]], *[False] * (size - 1)] for blank in blanks], np.int32).ravel()
-        return Piece(sequence(ids) | {"scored": ids == mask, "targets": opens}, 0, blanks)
+        return ExamplePiece(sequence_arrays(ids) | {"scored": ids == mask, "targets": opens}, 0, blanks)
 
     def _likeliest(self, model: Any, batch: Batch, context: Context) -> dict[str, Array]:
         def of_mask(logits: Array, opens: Array) -> dict[str, Array]:

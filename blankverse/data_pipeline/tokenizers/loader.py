@@ -1,0 +1,234 @@
+"""A tokenizer from a file, a folder, the hub or a run's record."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from google.protobuf.message import DecodeError
+
+from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer, special_token
+from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, SENTINEL, Tokenizer
+from blankverse.errors import UserError
+from blankverse.storage.files import read_json
+from blankverse.storage.hub import Repository
+
+_VOCABULARIES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.txt", "vocab.json")
+_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
+_OTHERS = ("merges.txt", "added_tokens.json", "chat_template.jinja", "generation_config.json", "config.json")
+_NAMED_TEMPLATES = "additional_chat_templates"
+_GENERIC_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# The options of every tokenizer class in transformers. A family's own options are already part of the pipeline.
+_PASSED_ON = (
+    "chat_control_tokens",
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+    "model_max_length",
+    "padding_side",
+    "response_schema",
+    "response_template",
+    "sanitize_control_tokens",
+    "split_special_tokens",
+    "stop_token_ids",
+    "truncation_side",
+)
+
+# What these families' tokenizer classes assume, and their files therefore leave unsaid.
+_END = "<|endoftext|>"
+_FAMILY_ROLES = {
+    "albert": {"bos": "[CLS]", "eos": "[SEP]"},
+    "roberta": {"cls": "<s>", "sep": "</s>"},
+    "gpt2": {"bos": _END, "unk": _END},
+}
+_BERT_OPTIONS = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+
+
+def tokenizer_from_json(stored: Mapping[str, Any]) -> Tokenizer:
+    if "sentencepiece" in stored:
+        return SentencePieceTokenizer(base64.b64decode(stored["sentencepiece"])).with_settings(
+            stored.get("settings", {})
+        )
+    return JsonTokenizer(stored["json"], stored["roles"], stored["settings"])
+
+
+def read_tokenizer(name: str | Path, option: str = "data.tokenizer") -> Tokenizer:
+    path = Path(name).expanduser()
+    try:
+        if path.is_file() or path.suffix.lower() in (".model", ".json"):
+            if path.suffix.lower() != ".json":
+                return _sentencepiece(path)
+            beside = _fetch(Repository(str(path.parent))) if path.name == "tokenizer.json" else {}
+            return _json(beside | {"tokenizer.json": path})
+        tokenizer = find_tokenizer(Repository(str(name)))
+        if tokenizer is None:
+            raise UserError(f"{name} holds none of {', '.join(_VOCABULARIES)}.")
+    except UserError as error:
+        raise UserError(f"{option}: {error} `blankverse tokenizer train` makes one.") from None
+    return tokenizer
+
+
+def _fetch(repository: Repository) -> dict[str, Path]:
+    return repository.fetch([*_VOCABULARIES, *_SETTINGS, *_OTHERS], patterns=[f"{_NAMED_TEMPLATES}/*.jinja"])
+
+
+def find_tokenizer(repository: Repository) -> Tokenizer | None:
+    files = _fetch(repository)
+    best = next((name for name in _VOCABULARIES if name in files), None)
+    if best is None:
+        return None
+    if not best.endswith(".model"):
+        return _json(files)
+    tokenizer, settings = _sentencepiece(files[best]), _settings(files)
+    added = [token.content for index, token in _added_tokens(files, settings) if index >= len(tokenizer)]
+    # T5's sentinels are the exception: span corruption appends them under the same ids.
+    adds_tokens = not all(map(SENTINEL.fullmatch, added))
+    if adds_tokens or settings.get("do_lower_case", _content(files, "config.json").get("model_type") == "albert"):
+        raise UserError(
+            f"{repository.name} has tokens or rules beyond its {best}, and no tokenizer.json. "
+            "Load its tokenizer with transformers and save it with save_pretrained, which writes one."
+        )
+    return tokenizer.with_settings(_passed_on(settings))
+
+
+def _sentencepiece(path: Path) -> Tokenizer:
+    try:
+        tokenizer = SentencePieceTokenizer(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
+    except (DecodeError, RuntimeError):
+        tokenizer = None
+    if not tokenizer:
+        raise UserError(f"{path} is not a SentencePiece model. Name one, or a tokenizer.json.")
+    return tokenizer
+
+
+def _content(files: Mapping[str, Path], name: str) -> dict[str, Any]:
+    return read_json(files[name]) if name in files else {}
+
+
+def _settings(files: Mapping[str, Path]) -> dict[str, Any]:
+    settings = {key: value for name in _SETTINGS for key, value in _content(files, name).items()}
+    paths = {"default": files["chat_template.jinja"]} if "chat_template.jinja" in files else {}
+    paths |= {path.stem: path for name, path in files.items() if name.startswith(_NAMED_TEMPLATES)}
+    templates = [{"name": name, "template": path.read_text("utf-8", "replace")} for name, path in paths.items()]
+    if templates:
+        settings["chat_template"] = templates[0]["template"] if list(paths) == ["default"] else templates
+    generation = _content(files, "generation_config.json" if "generation_config.json" in files else "config.json")
+    if (stops := generation.get("eos_token_id")) is not None:
+        settings["stop_token_ids"] = stops if isinstance(stops, list) else [stops]
+    if "LlamaTokenizer" in str(settings.get("tokenizer_class")):
+        settings.setdefault("padding_side", "left")  # The default of that class, and not of the generic one.
+    return settings
+
+
+def _token_text(token: Any) -> str | None:
+    """Files give a token as its text, or as an object with its options."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return the tokens that a chat template can use by name, such as `eot_token`."""
+    extra = settings.get("extra_special_tokens")
+    named = {**settings, **(extra if isinstance(extra, dict) else {})}
+    return {key: text for key, token in named.items() if key.endswith("_token") and (text := _token_text(token))}
+
+
+def _listed_tokens(settings: Mapping[str, Any]) -> list[str]:
+    lists = (settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    tokens = (token for one in lists if isinstance(one, list) for token in one)
+    return [*filter(None, map(_token_text, tokens)), *_named_tokens(settings).values()]
+
+
+def _passed_on(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: settings[key] for key in _PASSED_ON if key in settings} | _named_tokens(settings)
+
+
+def _added_tokens(files: Mapping[str, Path], settings: Mapping[str, Any]) -> list[tuple[int, tokenizers.AddedToken]]:
+    """Those that the files list beside the vocabulary, by id."""
+    try:
+        added = {int(index): {"content": text} for text, index in _content(files, "added_tokens.json").items()}
+        added |= {int(index): token for index, token in settings.get("added_tokens_decoder", {}).items()}
+        flags = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+        return [
+            (index, tokenizers.AddedToken(**{key: token[key] for key in flags if key in token}))
+            for index, token in sorted(added.items())
+        ]
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"cannot read the list of added tokens ({error}). Fetch the tokenizer again.") from None
+
+
+def _json(files: Mapping[str, Path]) -> Tokenizer:
+    settings, model = _settings(files), _content(files, "config.json")
+    pipeline = _pipeline(files, settings)
+    if settings.get("tokenizer_class") not in _GENERIC_CLASSES:
+        _apply_class_options(pipeline, settings)
+    roles = _roles(pipeline, settings, model)
+    for index, token in _added_tokens(files, settings):
+        if pipeline.token_to_id(token.content) is None:
+            (pipeline.add_special_tokens if token.special else pipeline.add_tokens)([token])
+            if pipeline.token_to_id(token.content) != index:
+                raise UserError(f"the added token {token.content} cannot have id {index}. Fetch the tokenizer again.")
+    if "tokenizer.json" not in files and model.get("model_type") == "roberta" and {"sep", "cls"} <= roles.keys():
+        ends = ((roles[role], pipeline.token_to_id(roles[role])) for role in ("sep", "cls"))
+        pipeline.post_processor = tokenizers.processors.RobertaProcessing(*ends, add_prefix_space=False)
+    marked = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
+    unmarked = [text for text in dict.fromkeys(roles.values()) if text not in marked]
+    pipeline.add_special_tokens([special_token(text, stands_for_words=text == roles.get("mask")) for text in unmarked])
+    added = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    listed = [text for text in _listed_tokens(settings) if text not in added and pipeline.token_to_id(text) is not None]
+    pipeline.add_special_tokens([special_token(text, stands_for_words=False) for text in listed])
+    # In some T5 files a prompt's sentinel leaves the space before it as a token, which training never shows.
+    sentinels = sorted(filter(SENTINEL.fullmatch, marked))
+    pipeline.add_special_tokens([special_token(text, stands_for_words=True) for text in sentinels])
+    return JsonTokenizer.from_pipeline(pipeline, roles, _passed_on(settings))
+
+
+def _apply_class_options(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+    """In a family's tokenizer class, these options of tokenizer_config.json override tokenizer.json."""
+    if isinstance(pipeline.normalizer, tokenizers.normalizers.BertNormalizer):
+        for key, attribute in _BERT_OPTIONS.items():
+            if isinstance(settings.get(key), bool):
+                setattr(pipeline.normalizer, attribute, settings[key])
+    if isinstance(pipeline.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel) and "add_prefix_space" in settings:
+        pipeline.pre_tokenizer.add_prefix_space = bool(settings["add_prefix_space"])
+
+
+def _pipeline(files: Mapping[str, Path], settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    name = next(name for name in _VOCABULARIES if name in files)
+    try:
+        if name == "tokenizer.json":
+            return tokenizers.Tokenizer.from_str(files[name].read_text("utf-8-sig"))
+        # Older models ship only a vocabulary, and leave the rest to their family's class.
+        if name == "vocab.txt":
+            rules = {"lowercase": settings.get("do_lower_case", True), "strip_accents": settings.get("strip_accents")}
+            built = tokenizers.BertWordPieceTokenizer(str(files[name]), **rules)
+        else:
+            paths = str(files[name]), str(files[name].with_name("merges.txt"))
+            built = tokenizers.ByteLevelBPETokenizer(*paths, add_prefix_space=bool(settings.get("add_prefix_space")))
+        return tokenizers.Tokenizer.from_str(built.to_str())
+    except Exception as error:  # The library raises nothing narrower.
+        raise UserError(f"cannot read {files[name]} as a tokenizer ({error}). Mend it, or fetch it again.") from None
+
+
+def _roles(pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, str]:
+    """A role's token is the one that the files name, or else the one that the family or custom would."""
+    special = {token.content for token in pipeline.get_added_tokens_decoder().values() if token.special}
+    assumed, roles = _FAMILY_ROLES.get(str(model.get("model_type")), {}), {}
+    assumes_nothing = settings.get("tokenizer_class") in _GENERIC_CLASSES
+    for role, spellings in ROLES.items():
+        candidates = [assumed[role], *spellings] if role in assumed else spellings
+        # Without a file that marks them, special tokens are known only by being in the vocabulary.
+        usual = (
+            text for text in candidates if text in special or (not special and pipeline.token_to_id(text) is not None)
+        )
+        if named := _token_text(settings.get(f"{role}_token", None if assumes_nothing else next(usual, None))):
+            roles[role] = named
+    return roles

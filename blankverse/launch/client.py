@@ -1,0 +1,219 @@
+"""Sending a job to a scheduler, and following it through its run folder."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.checkpoint.run_paths import check_run_path
+from blankverse.configs.loader import is_resolved, read_yaml, to_yaml, with_overrides
+from blankverse.configs.schema import STALL_SECONDS, Config
+from blankverse.data_pipeline.discovery import locate
+from blankverse.errors import RunError, UserError
+from blankverse.launch import cloud
+from blankverse.launch.gke import Gke
+from blankverse.launch.job import (
+    ACTIVE_STATES,
+    Job,
+    JobFolder,
+    JobRecord,
+    JobState,
+    SchedulerBackend,
+    Submission,
+    run_command,
+)
+from blankverse.launch.local import Local
+from blankverse.launch.restarts import PREEMPTED, record_outcome
+from blankverse.launch.slurm import Slurm
+from blankverse.launch.targets import Target
+from blankverse.launch.tpu_vm import TpuVm
+from blankverse.objectives.registry import Objective
+from blankverse.parallel.axes import resolve_mesh_shape
+from blankverse.storage.files import list_folder, make_folder, read_json, write_file
+
+logger = logging.getLogger(__name__)
+
+BACKENDS: dict[str, SchedulerBackend] = {"local": Local(), "slurm": Slurm(), "gke": Gke(), "tpu-vm": TpuVm()}
+
+_SECONDS_BETWEEN_POLLS = {"local": 0.5, "slurm": 5, "gke": 30, "tpu-vm": 60}
+_FAILED_POLLS, _SECONDS_TO_LEAVE = 10, 600
+
+
+def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job, Submission]:
+    """It reads no data and asks no service."""
+    config, launch = objective.config, objective.config.launch
+    if config.cluster.coordinator is not None:
+        raise UserError("submit tells each host of the others. Leave cluster.coordinator, .hosts and .host out.")
+    target = None if launch.target is None else Target.named(launch.target, launch.slices, launch.gpus_per_host)
+    settings = [f"cluster.stall_seconds={config.cluster.stall_seconds or STALL_SECONDS}"]
+    if on in ("gke", "tpu-vm"):
+        settings += cloud.spot_settings(config)
+    if target is not None:
+        if on != "local" and hosts not in (None, target.hosts):
+            hint = "Leave --hosts out" if target.is_tpu else "Leave --hosts out, or set launch.gpus_per_host"
+            raise UserError(f"launch.target={target} has {target.hosts} host(s), not {hosts}. {hint}.")
+        resolve_mesh_shape(config, target.devices, target.slices, f"{target} has {target.devices}. Change the mesh.")
+        settings.append(f"cluster.devices={config.cluster.devices or target.devices}")
+    hosts = hosts or (target.hosts if target else 1)
+    job = Job(with_overrides(config, settings), JobFolder(config.run.dir), hosts, target)
+    check_run_path(job.folder.run, "run.dir")
+    submission = BACKENDS[on].describe(job)
+    return job, Submission({job.folder.config: to_yaml(job.config)} | submission.files, submission.commands)
+
+
+def check_data(config: Config) -> None:
+    """Check the data's paths for a dry run. A bucket is listed only if this machine is set up to reach one."""
+
+    config.data.require_files()
+    for files, section in config.data.all_sets().values():
+        names = files.files or ()
+        if unchecked := [name for name in names if not cloud.has_credentials(name)]:
+            logger.info("Not checked, for lack of credentials on this machine: %s", ", ".join(unchecked))
+        if checked := tuple(name for name in names if name not in unchecked):
+            locate(files.model_copy(update={"files": checked}), section)
+
+
+def _check_job_folder(folder: JobFolder) -> None:
+    names = list_folder(folder.path)
+    is_ours = folder.config.name in names and is_resolved(read_yaml(folder.config))
+    if names and not is_ours:
+        raise UserError(f"{folder.path} was not written by `submit`, which would overwrite it. Choose another run.dir.")
+
+
+def submit(job: Job, submission: Submission, on: str) -> JobRecord:
+    """Whatever a host would refuse at once is refused here, before the queue."""
+    from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
+    from blankverse.trainer.inputs import locate_data
+    from blankverse.trainer.resume import find_parent, read_resumed_metadata
+
+    folder, run = job.folder, RunFolder(job.folder.run)
+    earlier = JobRecord.read(folder) if folder.record.exists() else None
+    if earlier is not None and (state := get_status(folder).state).name in ACTIVE_STATES:
+        raise UserError(f"{folder.run} has a job that is {state.name}. `blankverse cancel {folder.run}` ends it.")
+    run.check_usable()
+    _check_job_folder(folder)
+    objective, named = Objective.of(job.config), job.config.data.tokenizer
+    if (continued := read_resumed_metadata(objective, run.saved_steps())) is None:
+        parent = find_parent(objective)
+        continued = parent.metadata if parent else None
+        if named is not None:
+            read_tokenizer(named)
+    locate_data(objective.config, is_new=continued is None, is_labelled=objective.has_own_loader)
+    # The hosts read a resolved config, in which a default cannot be told from the user's own value.
+    config = objective.with_stored_settings(continued.config if continued else None).config
+    if settings := BACKENDS[on].cluster_settings(job):
+        logger.info("For this cluster: %s", " ".join(settings))
+    if settings or config != job.config:
+        job, submission = describe_job(
+            Objective.of(with_overrides(config, settings)), on, None if settings else job.hosts
+        )
+    if earlier is not None:
+        BACKENDS[earlier.backend].clear(earlier, folder)
+    for path, content in submission.files.items():
+        make_folder(path.parent, "run.dir")
+        write_file(path, content)
+    for path in [folder.outcome, *folder.path.glob("faults-*.json")]:
+        path.unlink(missing_ok=True)
+    backend, output = BACKENDS[on], ""
+    # First, where the name is ours to choose, so that an interrupted command cannot leave a job unrecorded.
+    if known := backend.place(job):
+        JobRecord(on, folder.name, job.hosts, known).write(folder)
+    for command in submission.commands:
+        logger.info("Running %s", " ".join(command[:2]) if on != "local" else "the supervisor")
+        output = str(run_command(*command))
+    identity, place = backend.identify(output) or (folder.name, known)
+    record = JobRecord(on, identity, job.hosts, place)
+    record.write(folder)
+    return record
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    record: JobRecord
+    state: JobState
+    exit_status: int | None
+    """None while the job is active."""
+    saved_step: int | None
+    metrics: dict[str, Any]
+    """The last that were logged."""
+
+
+def get_status(folder: JobFolder) -> JobStatus:
+    record, run = JobRecord.read(folder), RunFolder(folder.run)
+    state = BACKENDS[record.backend].state(record, folder)
+    exit_status = None
+    # The job's own word outlasts the scheduler's memory, and says more.
+    if (state is None or state.name not in ACTIVE_STATES) and folder.outcome.exists():
+        outcome = read_json(folder.outcome)
+        state, exit_status = JobState(outcome["state"], outcome["detail"]), outcome["status"]
+    elif folder.outcome.exists() and state is not None:
+        state = JobState(state.name, f"{state.detail}; it has ended, and still holds its hosts")
+    state = state or JobState("failed", "it is no longer there, and left no word; see the logs")
+    if exit_status is None and state.name not in ACTIVE_STATES:
+        exit_status = {"finished": 0, "failed": 1}.get(state.name, PREEMPTED)
+    return JobStatus(
+        record, state, exit_status, max(run.saved_steps(), default=None), (run.read_metrics(10**18) or [{}])[-1]
+    )
+
+
+def read_logs(folder: JobFolder, host: int | None) -> str:
+    record = JobRecord.read(folder)
+    return BACKENDS[record.backend].logs(record, folder, host)
+
+
+def read_earlier_log(folder: JobFolder) -> str:
+    """A new job adds to it, and an old job's last words would pass for its own."""
+    try:
+        return read_logs(folder, None)
+    except (UserError, RunError, OSError):
+        return ""
+
+
+def cancel(folder: JobFolder) -> JobStatus:
+    """The hosts get SIGTERM and save first. TPU VMs are deleted, and may not have the time to."""
+    before = get_status(folder)
+    backend = BACKENDS[before.record.backend]
+    if before.state.name not in (*ACTIVE_STATES, "preempted"):
+        return before
+    had_ended = folder.outcome.exists()
+    if not had_ended:  # Beforehand, or a `submit --wait` could take the end for a preemption.
+        record_outcome(folder, "cancelled", "", PREEMPTED)
+    try:
+        backend.cancel(before.record, folder)
+    except (UserError, RunError):
+        if not had_ended:
+            folder.outcome.unlink()  # The job goes on.
+        raise
+    while (state := backend.state(before.record, folder)) is not None and state.name in ACTIVE_STATES:
+        time.sleep(1)
+    return get_status(folder)
+
+
+def follow(
+    folder: JobFolder, host: int | None, show: Callable[[str], None], *, shown: str = "", is_owner: bool = True
+) -> JobStatus:
+    """Show the log as it grows, until the job is no longer active. Its owner also frees hosts that outlast it."""
+    record, failures, ended_at, has_polled = JobRecord.read(folder), 0, math.inf, False
+    while True:
+        try:
+            now = get_status(folder)
+            with contextlib.suppress(FileNotFoundError):
+                text = read_logs(folder, host)
+                show(text.removeprefix(shown))
+                shown = text
+            if now.exit_status is not None:
+                return now
+            ended_at = min(ended_at, time.monotonic() if folder.outcome.exists() else math.inf)
+            if is_owner and time.monotonic() > ended_at + _SECONDS_TO_LEAVE:
+                return cancel(folder)  # Its hosts could not give themselves back.
+            failures, has_polled = 0, True
+        except Exception as error:  # A bucket's client has many types of error, and may report a file as missing.
+            is_final = isinstance(error, BrokenPipeError) or (isinstance(error, UserError) and not has_polled)
+            if is_final or (failures := failures + 1) > _FAILED_POLLS:
+                raise
+            logger.warning("%s", error)
+        time.sleep(_SECONDS_BETWEEN_POLLS[record.backend])

@@ -1,0 +1,173 @@
+"""T5's arithmetic of spans: how many, how long, and which."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from blankverse.data_pipeline.rows import RowShape
+from blankverse.errors import UserError
+from blankverse.objectives.packing import fill_runs, offsets_within, ranges
+
+PerText = Int[np.ndarray, " texts"]
+
+
+@dataclass(frozen=True)
+class SpanNoise:
+    density: float
+    mean_span: float | None
+    """None: one span that reaches the end, of any length up to twice `density` of the text."""
+
+    def counts(self, raw: int) -> tuple[int, int]:
+        """Noise tokens and spans in a text of `raw` >= 2 tokens. Python's floats and rounding define them."""
+        if self.mean_span is None:
+            return min(max(round(2 * self.density * raw) - 1, 1), raw - 1), 1
+        noise = min(max(round(self.density * raw), 1), raw - 1)
+        return noise, max(1, round(noise / self.mean_span))
+
+    def lengths(self, raw: int) -> tuple[int, int]:
+        """The lengths of that text's input and target, each with its EOS; the most, if they vary."""
+        noise, spans = self.counts(raw)
+        return raw - (1 if self.mean_span is None else noise) + spans + 1, noise + spans + 1
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """What a token of a long text adds to those."""
+        if self.mean_span is None:
+            return 1.0, min(2 * self.density, 1.0)
+        sentinels = self.density / self.mean_span
+        return 1 - self.density + sentinels, self.density + sentinels
+
+    def raw_length(self, input_length: int) -> int:
+        """The longest text whose input fits."""
+        raw = 2
+        while self.lengths(raw + 1)[0] <= input_length:
+            raw += 1
+        return raw - 1 if self.density == 0.5 and self.lengths(raw)[1] > input_length else raw
+
+    def tables(self, longest: int) -> Int[np.ndarray, "2 longest+1"]:
+        """`counts` for each length. A text of under two tokens cannot be corrupted, and has none."""
+        return np.array([self.counts(raw) if raw >= 2 else (0, 0) for raw in range(longest + 1)]).T
+
+
+def run_lengths(
+    draws: Float[np.ndarray, "rows width"], rows: PerText, lengths: PerText, noise: PerText, spans: PerText
+) -> Int[np.ndarray, "spans 2"]:
+    """The kept run and the noise run of every span of some texts, chosen uniformly.
+
+    Texts are in order of row, and each uses one of its row's draws for each token. Its noise tokens, and then its kept
+    ones, are a group that is cut into `spans` runs before its first token and before those with the lowest draws.
+    One sort of each row ranks the draws of all its groups.
+    """
+    width = draws.shape[1]
+    sizes = np.stack([noise, lengths - noise], axis=1).ravel()
+    columns = offsets_within(np.repeat(rows, 2), sizes)
+    starts = np.repeat(rows, 2) * width + columns
+    # A sort key is the column of the group's start, the draw, and the draw's own column. Unused draws stay behind all.
+    bits = width.bit_length()
+    keys = (draws * 2.0 ** (63 - 2 * bits)).astype(np.int64)
+    keys.ravel()[starts] = 0
+    keys <<= bits
+    keys |= np.arange(width)
+    keys |= fill_runs(draws.size, starts, sizes, columns << (63 - bits), width << (63 - bits)).reshape(draws.shape)
+    keys.sort(axis=1)
+
+    runs = np.repeat(spans, 2)
+    lowest = ranges(starts, runs)
+    cuts = np.sort(lowest - lowest % width + (keys.ravel()[lowest] & (2**bits - 1)))
+    ends = np.append(cuts[1:], 0)
+    ends[np.cumsum(runs) - 1] = starts + sizes
+    is_noise = np.repeat(np.arange(len(runs)) % 2 == 0, runs)
+    return np.stack([(ends - cuts)[~is_noise], (ends - cuts)[is_noise]], axis=1)
+
+
+class SpanRuns(NamedTuple):
+    """Texts as runs of kept tokens, each followed by one of noise. A text's last may have no noise."""
+
+    counts: PerText
+    kept: Int[np.ndarray, " runs"]
+    noise: Int[np.ndarray, " runs"]
+
+    @property
+    def texts(self) -> Int[np.ndarray, " runs"]:
+        return np.repeat(np.arange(len(self.counts)), self.counts)
+
+    def rotated(self, shifts: PerText) -> "SpanRuns":
+        """Each mask moved right, round the end of its text. A span that then lies across the end becomes two."""
+        texts, ends = self.texts, np.cumsum(self.kept + self.noise)
+        text_ends = ends[np.cumsum(self.counts) - 1]
+        origins = text_ends - np.diff(text_ends, prepend=0)
+        starts = origins[texts] + (ends - self.noise - origins[texts] + shifts[texts]) % (text_ends - origins)[texts]
+        over = np.maximum(starts + self.noise - text_ends[texts], 0)
+        starts, noise = np.append(starts, origins[texts][over > 0]), np.append(self.noise - over, over[over > 0])
+        texts = np.append(texts, texts[over > 0])
+        ends_kept = ~np.isin(text_ends, starts + noise)
+        starts, texts = np.append(starts, text_ends[ends_kept]), np.append(texts, np.flatnonzero(ends_kept))
+        order = np.lexsort((starts, texts))
+        starts, noise = starts[order], np.pad(noise, (0, ends_kept.sum()))[order]
+        return SpanRuns(
+            np.bincount(texts, minlength=len(self.counts)), np.diff(starts + noise, prepend=0) - noise, noise
+        )
+
+    def closed(self) -> "SpanRuns":
+        """With an empty run after each text that ends in noise, for a last sentinel."""
+        ends = np.cumsum(self.counts)
+        is_open = self.noise[ends - 1] > 0
+        return SpanRuns(self.counts + is_open, *(np.insert(runs, ends[is_open], 0) for runs in (self.kept, self.noise)))
+
+
+# What a document adds to each side beyond its share: EOS, and half a token for rounding.
+_OVERHEAD = 1.5
+
+
+@dataclass(frozen=True)
+class SpanSizes:
+    noises: tuple[SpanNoise, ...]
+    seq_len: int
+    extra_input: int
+    extra_target: int
+    """The most tokens that a text's side has beyond T5's."""
+    is_joined: bool
+    """Both sides share one row."""
+
+    @functools.cached_property
+    def raw_length(self) -> int:
+        if not self.is_joined:
+            return min(noise.raw_length(self.seq_len - self.extra_input) for noise in self.noises)
+        return next((raw for raw in range(self.seq_len, 2, -1) if self._joined_length(raw) <= self.seq_len), 2)
+
+    @functools.cached_property
+    def target_length(self) -> int:
+        return max(noise.lengths(self.raw_length)[1] for noise in self.noises) + self.extra_target
+
+    @property
+    def row_shape(self) -> RowShape:
+        """A gap costs what a document adds to the side on which that is dearest."""
+        rates = [max(side) for side in zip(*(noise.rates for noise in self.noises), strict=True)]
+        overheads = [_OVERHEAD + self.extra_input, _OVERHEAD + self.extra_target]
+        gap = sum(overheads) if self.is_joined else max(one / rate for one, rate in zip(overheads, rates, strict=True))
+        return RowShape(self.raw_length, math.ceil(gap))
+
+    def check(self, sentinels: int) -> None:
+        shortest = self._joined_length(2) if self.is_joined else 3 + self.extra_input
+        if self.seq_len < shortest:
+            raise UserError(f"data.seq_len={self.seq_len} has no room for a span. Set at least {shortest}.")
+        for noise in self.noises:
+            if any(spans > raw - count for raw, (count, spans) in enumerate(noise.tables(self.raw_length).T)):
+                raise UserError(
+                    f"the objective's density={noise.density} with mean_span={noise.mean_span} "
+                    "leaves too few tokens to keep the spans apart. Lower the first or raise the second."
+                )
+        spans = max(noise.counts(self.raw_length)[1] for noise in self.noises) + self.extra_target
+        if spans > sentinels:
+            raise UserError(
+                f"a row of data.seq_len={self.seq_len} has up to {spans} spans, but there are {sentinels} "
+                f"sentinels. Set objective.sentinels={spans}, or raise the objective's mean_span."
+            )
+
+    def _joined_length(self, raw: int) -> int:
+        spans = max(noise.counts(raw)[1] for noise in self.noises)
+        return raw + 2 * (spans + 1) + self.extra_input + self.extra_target
