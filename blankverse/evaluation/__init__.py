@@ -1,1 +1,1 @@
-"""Judging a model: its loss on held-out text."""
+"""Evaluation: perplexity, multiple choice, embeddings, probes, studies and reports."""

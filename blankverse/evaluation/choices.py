@@ -1,4 +1,4 @@
-"""Multiple choice with no training: the answer is the continuation that the model finds likeliest."""
+"""Zero- and few-shot multiple choice: the prediction is the continuation with the highest likelihood."""
 
 import functools
 import math
@@ -16,139 +16,130 @@ from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.errors import UserError
 from blankverse.evaluation.scorer import Scorer
 from blankverse.finetuning.host import check_file_settings
-from blankverse.finetuning.labels import ClassSettings, holds_classes, is_total, label_of, note_missing
+from blankverse.finetuning.labels import ClassSettings, holds_classes, parse_class, skip_totals_row
 from blankverse.finetuning.predictions import ScoredPredictions
-from blankverse.finetuning.readers.columns import (
-    KNOWN_FIELDS,
-    LABEL_FIELDS,
-    filled_in,
-    select_label,
-    select_texts,
-    selection,
-    template_fields,
-)
-from blankverse.finetuning.readers.records import Columns, Record, Selection, find_name, read_labelled, shown
+from blankverse.finetuning.readers.columns import KNOWN_FIELDS, LABEL_FIELDS, fill_template, find_template_fields, select_label, select_texts
+from blankverse.finetuning.readers.records import Columns, FieldSelection, LabeledRecord, find_name, format_value, read_labeled
 from blankverse.inference.runner import inference_config
 
-_PROMPTS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
-_CHOICES, _ANSWERS = ("choices", "endings", "options"), ("answer", "answerKey", "gold", *LABEL_FIELDS)
+_PROMPT_FIELDS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")
+_CHOICE_FIELDS = ("choices", "endings", "options")
+_ANSWER_FIELDS = ("answer", "answerKey", "gold", *LABEL_FIELDS)
 
 
 class PromptSpec(NamedTuple):
     template: str | None
     choices: Sequence[str]
-    """For every question, each as TEXT or LABEL=TEXT. If there are none, the files have each question's own."""
+    """The choices of every question, each as TEXT or LABEL=TEXT. If empty, each record has its own."""
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(one.partition("=")[0] for one in self.choices)
+        return tuple(choice.partition("=")[0] for choice in self.choices)
 
 
-class _Question(NamedTuple):
+class _ChoiceQuestion(NamedTuple):
     prompt: str
     choices: list[str]
     answer: int
 
 
 def choose(
-    source: PretrainedModel,
+    pretrained: PretrainedModel,
     files: Sequence[str],
     overrides: Sequence[str],
-    wording: PromptSpec,
+    spec: PromptSpec,
     *,
     shots: int,
     shots_from: Sequence[str],
     seed: int,
 ) -> ScoredPredictions:
-    """Each question has its own draw of `shots` solved ones before it, which never includes itself."""
-    if len(wording.choices) == 1:
-        raise UserError("one --choice is no choice. Give one for each label.")
-    config = inference_config(source, files, overrides)
+    """Answer each question, after its own sample of `shots` solved examples, which never includes the question."""
+    if len(spec.choices) == 1:
+        raise UserError("only one --choice is given. Pass one for each label.")
+    config = inference_config(pretrained, files, overrides)
     check_file_settings(config)
-    questions = _read(config.data, wording)
-    solved = _read(config.data.model_copy(update={"files": tuple(shots_from)}), wording) if shots_from else questions
+    questions = _read(config.data, spec)
+    solved = _read(config.data.model_copy(update={"files": tuple(shots_from)}), spec) if shots_from else questions
     if shots >= len(solved) + bool(shots_from):
-        raise UserError(f"--shots {shots} needs more than the {len(solved)} questions there are. Lower it.")
+        raise UserError(f"--shots {shots} needs more than the {len(solved)} questions available. Lower it.")
+
     pairs, rng = [], random.Random(seed)
     for question in questions:
-        drawn = [one for one in rng.sample(solved, min(shots + 1, len(solved))) if one.prompt != question.prompt][
-            :shots
-        ]
-        context = "".join(f"{one.prompt} {one.choices[one.answer]}\n\n" for one in drawn) + question.prompt
-        pairs += [(context, f" {choice}") for choice in question.choices]
-    scorer = Scorer(source, config)
-    scores, predictions = iter(scorer.score(scorer.split(pairs))), list[dict[str, Any]]()
+        sample = [shot for shot in rng.sample(solved, min(shots + 1, len(solved))) if shot.prompt != question.prompt]
+        context = "".join(f"{shot.prompt} {shot.choices[shot.answer]}\n\n" for shot in sample[:shots])
+        pairs += [(context + question.prompt, f" {choice}") for choice in question.choices]
+    scorer = Scorer(pretrained, config)
+    scores = iter(scorer.score(scorer.encode_pairs(pairs)))
+
+    predictions: list[dict[str, Any]] = []
     for prompt, choices, answer in questions:
-        chances = [next(scores).log_prob for _ in choices]
-        picks = {
-            "prediction": np.argmax(chances),
-            "by_character": np.argmax(np.divide(chances, list(map(len, choices)))),
-        }
-        own = {name: choices[at] for name, at in (picks | {"label": answer}).items()}
-        predictions.append(own | {"log_chances": chances, "prompt": prompt})
-    accuracy, by_character = (
-        sum(one[name] == one["label"] for one in predictions) / len(questions)
-        for name in ("prediction", "by_character")
-    )
-    figures = {
+        log_probs = [next(scores).log_prob for _ in choices]
+        best, best_by_character = np.argmax(log_probs), np.argmax(np.divide(log_probs, list(map(len, choices))))
+        chosen = {"prediction": choices[best], "by_character": choices[best_by_character], "label": choices[answer]}
+        predictions.append(chosen | {"log_chances": log_probs, "prompt": prompt})
+    count = len(questions)
+    accuracy = sum(line["prediction"] == line["label"] for line in predictions) / count
+    metrics = {
         "accuracy": accuracy,
-        "standard_error": math.sqrt(accuracy * (1 - accuracy) / max(len(questions) - 1, 1)),
-        "accuracy_by_character": by_character,
-        "chance": sum(1 / len(question.choices) for question in questions) / len(questions),
+        "standard_error": math.sqrt(accuracy * (1 - accuracy) / max(count - 1, 1)),
+        "accuracy_by_character": sum(line["by_character"] == line["label"] for line in predictions) / count,
+        "chance": sum(1 / len(question.choices) for question in questions) / count,
+        "examples": count,
     }
-    return ScoredPredictions(figures | {"examples": len(questions)}, predictions)
+    return ScoredPredictions(metrics, predictions)
 
 
-def _read(files: FilesConfig, wording: PromptSpec) -> list[_Question]:
-    select, parse = functools.partial(_selected, wording), functools.partial(_parsed, wording)
-    known = (*_PROMPTS, *_ANSWERS, *KNOWN_FIELDS)
-    return read_labelled(locate_labeled(files, DATA_FLAG), select, parse, known, by_word=False)
+def _read(files: FilesConfig, spec: PromptSpec) -> list[_ChoiceQuestion]:
+    select, parse = functools.partial(_select_fields, spec), functools.partial(_parse, spec)
+    known_fields = (*_PROMPT_FIELDS, *_ANSWER_FIELDS, *KNOWN_FIELDS)
+    return read_labeled(locate_labeled(files, DATA_FLAG), select, parse, known_fields, by_word=False)
 
 
-def _selected(wording: PromptSpec, columns: Columns) -> Selection:
-    texts: Sequence[str] = template_fields(wording.template, "--template") if wording.template else ()
-    if not texts and {"ctx", "endings"} <= columns.values.keys():  # HellaSwag also has the parts of its context.
+def _select_fields(spec: PromptSpec, columns: Columns) -> FieldSelection:
+    texts: Sequence[str] = find_template_fields(spec.template, "--template") if spec.template else ()
+    if not texts and {"ctx", "endings"} <= columns.values.keys():  # HellaSwag also has its context in two parts.
         texts = ["ctx"]
-    fits = functools.partial(holds_classes, columns, ClassSettings.model_construct(labels=wording.labels or None))
-    given, hint = find_name(["answer"], columns.values), "Name its field `answer`"
-    label = select_label(columns, given, [*texts, *_CHOICES], fits, usual=_ANSWERS, is_needed=True, hint=hint)
+    fits = functools.partial(holds_classes, columns, ClassSettings.model_construct(labels=spec.labels or None))
+    given, excluded = find_name(["answer"], columns.values), [*texts, *_CHOICE_FIELDS]
+    hint = "Name its field `answer`"
+    label = select_label(columns, given, excluded, fits, usual=_ANSWER_FIELDS, is_required=True, hint=hint)
     if not texts:
         hint = "Set --template, with fields in braces"
-        if len(texts := select_texts(columns, label, hint, _PROMPTS)) > 1:
+        if len(texts := select_texts(columns, label, hint, _PROMPT_FIELDS)) > 1:
             raise AmbiguousFormatError(f"its prompt has two parts, {texts[0]!r} and {texts[1]!r}", hint=hint)
-    return selection(columns, texts, label)
+    return columns.select(texts, label)
 
 
-def _parsed(wording: PromptSpec, record: Record, fields: Selection) -> Iterator[_Question]:
-    if is_total(record, fields, wording.labels):
+def _parse(spec: PromptSpec, record: LabeledRecord, fields: FieldSelection) -> Iterator[_ChoiceQuestion]:
+    if skip_totals_row(record, fields, spec.labels):
         return
-    prompt = filled_in(wording.template, record, "--template") if wording.template else record.text(fields.texts)
-    if wording.choices:
-        labels, choices = wording.labels, [one.split("=", 1)[-1] for one in wording.choices]
+    prompt = fill_template(spec.template, record, "--template") if spec.template else record.get_text(*fields.texts)
+    if spec.choices:
+        labels, choices = spec.labels, [choice.split("=", 1)[-1] for choice in spec.choices]
     else:
-        labels, choices = _own_choices(record)
-    choices = [record.as_text(choice, "a choice").strip() for choice in choices]
+        labels, choices = _parse_choices(record)
+    choices = [record.check_text(choice, "a choice").strip() for choice in choices]
     if len(choices) < 2 or not all(choices):
-        raise record.fault("it needs at least two choices, none of them empty")
-    # A file that joins several data sets has each one's name for the answer.
-    answer = record.value([fields.label or "answer", *_ANSWERS])
+        raise record.error("it needs at least two choices, none of them empty")
+    # A file that combines several datasets may name the answer field differently in each record.
+    answer = record.get(fields.label or "answer", *_ANSWER_FIELDS)
     if answer in choices and answer not in labels:
-        yield _Question(prompt.rstrip(), choices, choices.index(answer))
+        yield _ChoiceQuestion(prompt.rstrip(), choices, choices.index(answer))
         return
-    hint = "Mend it, or give --choice LABEL=TEXT for each label"
-    label = label_of(answer, record, ClassSettings.model_construct(labels=labels), fields.class_names, hint=hint)
+    hint = "Fix it, or pass --choice LABEL=TEXT for each label"
+    label = parse_class(answer, record, ClassSettings.model_construct(labels=labels), fields.class_names, hint=hint)
     if label is None:
-        note_missing(answer, record, is_left_out=True)
+        record.note_missing_label(answer, is_left_out=True)
     else:
-        yield _Question(prompt.rstrip(), choices, labels.index(label))
+        yield _ChoiceQuestion(prompt.rstrip(), choices, labels.index(label))
 
 
-def _own_choices(record: Record) -> tuple[tuple[str, ...], list[Any]]:
-    """Read a list, which is lettered from A; or lists of labels and of texts, as in ARC."""
-    given = record.value(_CHOICES, "--choice")
+def _parse_choices(record: LabeledRecord) -> tuple[tuple[str, ...], list[Any]]:
+    """Return the labels and texts of a record's choices: a list, which is lettered from A, or two lists as in ARC."""
+    given = record.get(*_CHOICE_FIELDS, setting="--choice")
     if isinstance(given, list):
-        return tuple(chr(ord("A") + at) for at in range(len(given))), given
+        return tuple(chr(ord("A") + index) for index in range(len(given))), given
     labels, texts = (given.get(key) if isinstance(given, dict) else None for key in ("label", "text"))
     if not (isinstance(labels, list) and isinstance(texts, list) and len(labels) == len(texts)):
-        raise record.fault(f"its choices are {shown(given)}, not a list")
+        raise record.error(f"its choices are {format_value(given)}, not a list")
     return tuple(map(str, labels)), texts

@@ -1,4 +1,4 @@
-"""A frozen model's hidden states, and the ways to make one vector of several."""
+"""The hidden states of a frozen model, and ways to combine them across layers and tokens."""
 
 import functools
 import pkgutil
@@ -28,62 +28,68 @@ from blankverse.storage.files import check_version, read_json
 Pooling = Literal["mean", "first", "last"]
 States = Float[np.ndarray, "vectors layers width"]
 
-PROBE_FILE, PROBE_VERSION = "probe.json", 1
+PROBE_FILE = "probe.json"
+PROBE_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Layers:
-    """Layer 0 is the embeddings, and the last has the stack's final norm."""
+class LayerSelection:
+    """Some of a model's layers. Layer 0 is the embeddings, and the last layer includes the stack's final norm."""
 
-    chosen: tuple[int, ...]
+    indices: tuple[int, ...]
     mix: tuple[float, ...] | None = None
-    """A weight for each. Without it they are joined end to end."""
+    """A weight for each layer. If None, the layers are concatenated."""
 
     @classmethod
-    def named(cls, name: str, depth: int) -> "Layers":
-        every = tuple(range(depth + 1))
-        if name.startswith("mix:"):
-            return cls(every, _learned_mix(Path(name.removeprefix("mix:")).expanduser() / PROBE_FILE, len(every)))
-        if name == "all" or re.fullmatch(r"last([1-9]\d*)?", name):
-            return cls(every if name == "all" else every[-int(name.removeprefix("last") or 1) :])
-        if not re.fullmatch(r"-?\d+(,-?\d+)*", name) or not all(
-            -depth - 1 <= int(one) <= depth for one in name.split(",")
-        ):
+    def parse(cls, spec: str, depth: int) -> "LayerSelection":
+        """Parse the value of `--layers`."""
+        layers = tuple(range(depth + 1))
+        if spec == "all":
+            return cls(layers)
+        if spec.startswith("mix:"):
+            return cls(layers, _read_mix(Path(spec.removeprefix("mix:")).expanduser() / PROBE_FILE, len(layers)))
+        if match := re.fullmatch(r"last([1-9]\d*)?", spec):
+            return cls(layers[-int(match[1] or 1) :])
+        numbers = list(map(int, spec.split(","))) if re.fullmatch(r"-?\d+(,-?\d+)*", spec) else []
+        if not numbers or not all(-len(layers) <= number <= depth for number in numbers):
             raise UserError(
-                f"--layers {name} is not understood. Give numbers from 0 to {depth}, as in 0,{depth}; "
+                f"--layers {spec} is not valid. Pass numbers from 0 to {depth}, as in 0,{depth}; "
                 "or last, last4, all, or mix:DIR with the folder of a probe."
             )
-        return cls(tuple(every[int(one)] for one in name.split(",")))
+        return cls(tuple(layers[number] for number in numbers))
 
-    def gather_and_broadcast(self, states: States) -> Float[np.ndarray, "vectors features"]:
-        """From the chosen layers' states."""
+    def combine(self, states: States) -> Float[np.ndarray, "vectors features"]:
+        """Concatenate or mix the states of the selected layers."""
         if self.mix is None:
             return states.reshape(len(states), states.shape[1] * states.shape[2])
-        return np.einsum("vlw,l->vw", normalised(states), np.array(self.mix, np.float32))
+        return np.einsum("vlw,l->vw", normalize(states), np.array(self.mix, np.float32))
 
 
-def normalised(states: States) -> States:
+def normalize(states: States) -> States:
     """Normalize each state before mixing, since layers differ in scale by orders of magnitude."""
-    centred = states - states.mean(-1, keepdims=True)
-    return centred / np.sqrt(np.square(centred).mean(-1, keepdims=True) + 1e-12)
+    centered = states - states.mean(-1, keepdims=True)
+    return centered / np.sqrt(np.square(centered).mean(-1, keepdims=True) + 1e-12)
 
 
-def pooled(states: States, pooling: Pooling) -> States:
+def pool(states: States, pooling: Pooling) -> States:
     return states.mean(0, keepdims=True) if pooling == "mean" else states[:1] if pooling == "first" else states[-1:]
 
 
-def hidden_states(
-    source: PretrainedModel, config: Config, pieces: Sequence[ExamplePiece], layers: Layers
+def compute_hidden_states(
+    pretrained: PretrainedModel, config: Config, pieces: Sequence[ExamplePiece], layers: Sequence[int]
 ) -> Iterator[tuple[ExamplePiece, States]]:
-    """For each position of each piece, in nearly their order. An encoder-decoder gives its encoder's."""
-    runner = Runner(source, config, _Backbone(None, config.sized_model(), config.model.vocab_size(source.vocab_size)))
+    """Yield each piece with its states at every position, in roughly their order. An encoder-decoder uses its encoder."""
+    model = _Backbone(None, config.sized_model(), config.model.vocab_size(pretrained.vocab_size))
+    runner = Runner(pretrained, config, model)
     length = row_length(max(len(piece.arrays["inputs"]) for piece in pieces), config.data.seq_len)
     fields = sequence_fields(length) | ({"types": Field((length,))} if "types" in pieces[0].arrays else {})
-    answers = runner.run_pieces(functools.partial(_states, layers.chosen), pieces, fields)
-    return ((piece, outputs["states"]) for piece, outputs in answers)
+    results = runner.run_pieces(functools.partial(_stack_states, layers), pieces, fields)
+    return ((piece, outputs["states"]) for piece, outputs in results)
 
 
 class _Backbone(DeviceHalf):
+    """A backbone with no head and no loss."""
+
     def __init__(self, settings: Any, model: ModelConfig, vocab_size: int) -> None:
         if model.is_transformer:
             self.backbone = (Decoder if model.stack == "decoder" else Encoder)(model, vocab_size)
@@ -102,18 +108,18 @@ class _Backbone(DeviceHalf):
         return 0.0
 
 
-def _states(layers: Iterable[int], model: Any, batch: Batch, context: Context) -> dict[str, Array]:
+def _stack_states(layers: Iterable[int], model: Any, batch: Batch, context: Context) -> dict[str, Array]:
     states = model.backbone.hidden_states(tokens_of(batch), context)
     return {"states": jnp.stack([states[layer] for layer in layers], axis=2).astype(jnp.float32)}
 
 
-def _learned_mix(path: Path, layers: int) -> tuple[float, ...]:
+def _read_mix(path: Path, layers: int) -> tuple[float, ...]:
     stored = read_json(path)
     try:
         check_version(stored, PROBE_VERSION, path)
         mix = tuple(map(float, stored["mix"]))
     except (KeyError, TypeError, ValueError):
-        raise UserError(f"{path} has no mix. `blankverse probe` learns one.") from None
+        raise UserError(f"{path} has no layer mix. Run `blankverse probe` to learn one.") from None
     if len(mix) != layers:
-        raise UserError(f"{path} mixes {len(mix)} layers, and this model has {layers}. Probe this model.")
+        raise UserError(f"{path} mixes {len(mix)} layers, but this model has {layers}. Probe this model.")
     return mix

@@ -1,4 +1,4 @@
-"""A model for lm-evaluation-harness, which the `lm-eval` extra installs.
+"""An adapter for lm-evaluation-harness, which the `lm-eval` extra installs.
 
 python -m blankverse.evaluation.harness --model blankverse --model_args pretrained=RUN --tasks hellaswag
 """
@@ -26,65 +26,78 @@ try:
 except ImportError:
     raise UserError("lm-evaluation-harness is not installed. Run `pip install 'blankverse[lm-eval]'`.") from None
 
-_NEW_TOKENS, _PROMPTS_AT_A_TIME = 256, 16
+_DEFAULT_NEW_TOKENS = 256
+_PROMPTS_PER_BATCH = 16
 
 
 @register_model("blankverse")
 class BlankverseLM(LM):
-    """`pretrained` is a run, a Hugging Face folder or a hub name. Rows are packed, so a `batch_size` is not needed."""
+    """A blankverse model for `lm_eval.simple_evaluate`.
+
+    Args:
+        pretrained: A run folder, a Hugging Face folder or a hub name.
+        step: The checkpoint of a run to load. By default its best step, or else its latest.
+        max_length: The maximum number of tokens in a context and its continuation together.
+        **unused: The harness's `batch_size`, `max_batch_size` and `device`, which are ignored: rows are packed.
+    """
 
     def __init__(
         self, pretrained: str | Path, step: int | None = None, max_length: int | None = None, **unused: Any
     ) -> None:
         super().__init__()
         if unknown := unused.keys() - {"batch_size", "max_batch_size", "device"}:
-            raise UserError(f"--model_args has no {min(unknown)}. It takes pretrained, step and max_length.")
-        self._source, self._scorer = with_model(
-            pretrained, step, lambda source: (source, Scorer(source, inference_config(source, (), (), max_length)))
+            raise UserError(f"--model_args has no option {min(unknown)}. Use pretrained, step and max_length.")
+        self._pretrained, self._scorer = with_model(
+            pretrained, step, lambda model: (model, Scorer(model, inference_config(model, (), (), max_length)))
         )
         self._trained: TrainedModel | None = None
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        return list(map(tuple, self._scorer.score(self._scorer.split([request.args for request in requests]))))  # type: ignore[arg-type]
+        """Return each continuation's log-probability, and whether greedy decoding would produce it."""
+        pairs = self._scorer.encode_pairs([request.args for request in requests])
+        return [(score.log_prob, score.is_greedy) for score in self._scorer.score(pairs)]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
-        """In the harness's own windows. Its start token is left to the scorer, which knows the model's."""
+        """Return each text's log-probability, summed over the harness's own rolling windows."""
         owners, pairs = [], []
-        for at, ids in enumerate(self._scorer.tokenizer.encode_all([request.args[0] for request in requests])):
-            for window in utils.get_rolling_token_windows(ids.tolist(), -1, self._scorer.room, 1):
+        for index, ids in enumerate(self._scorer.tokenizer.encode_all([request.args[0] for request in requests])):
+            # The start token is a placeholder that is removed again, since the scorer adds the model's own.
+            for window in utils.get_rolling_token_windows(ids.tolist(), -1, self._scorer.max_tokens, 1):
                 context, targets = (np.array(part, np.int32) for part in utils.make_disjoint_window(window))
-                owners.append(at)
+                owners.append(index)
                 pairs.append((context[context >= 0], targets))
-        chances = [score.log_prob for score in self._scorer.score(pairs)]
-        return np.bincount(np.array(owners, np.intp), chances, len(requests)).tolist()
+        log_probs = [score.log_prob for score in self._scorer.score(pairs)]
+        return np.bincount(np.array(owners, np.intp), log_probs, len(requests)).tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        self._trained = self._trained or TrainedModel.from_pretrained(self._source)
+        """Return the text generated from each prompt, up to a stop string."""
+        self._trained = self._trained or TrainedModel.from_pretrained(self._pretrained)
         generator = generator_for(self._trained, "auto")
-        answers, alike = dict[int, str](), defaultdict[Request, list[int]](list)
-        for at, request in enumerate(requests):
-            alike[self._request(request.args[1])].append(at)
-        for asked, own in alike.items():
-            for first in range(0, len(own), _PROMPTS_AT_A_TIME):
-                some = own[first : first + _PROMPTS_AT_A_TIME]
-                prompts = [self._ending(requests[at].args[0], asked.max_new_tokens or 0) for at in some]
-                results = generator(prompts, None, asked.model_copy(update={"seed": some[0]}), None)
-                answers |= {at: result.text for at, result in zip(some, results, strict=True)}
-        return [answers[at] for at in range(len(requests))]
+        by_options = defaultdict[Request, list[int]](list)
+        for index, request in enumerate(requests):
+            by_options[self._parse_options(request.args[1])].append(index)
+        texts: dict[int, str] = {}
+        for options, indices in by_options.items():
+            for first in range(0, len(indices), _PROMPTS_PER_BATCH):
+                batch = indices[first : first + _PROMPTS_PER_BATCH]
+                prompts = [self._truncate(requests[index].args[0], options.max_new_tokens or 0) for index in batch]
+                results = generator(prompts, None, options.model_copy(update={"seed": batch[0]}), None)
+                texts |= {index: result.text for index, result in zip(batch, results, strict=True)}
+        return [texts[index] for index in range(len(requests))]
 
-    def _request(self, options: dict[str, Any]) -> Request:
-        most = min(options.get("max_gen_toks") or options.get("max_new_tokens") or _NEW_TOKENS, self._scorer.room // 2)
-        is_drawn = options.get("do_sample", bool(options.get("temperature")))
-        sampling = {"temperature": 1.0} | {
-            key: options[key] for key in ("temperature", "top_k", "top_p") if key in options
-        }
-        limits = {"max_new_tokens": most, "stop": options.get("until") or ()}
-        return validate(Request, limits | (sampling if is_drawn else {}), ("gen_kwargs",))
+    def _parse_options(self, kwargs: dict[str, Any]) -> Request:
+        new_tokens = kwargs.get("max_gen_toks") or kwargs.get("max_new_tokens") or _DEFAULT_NEW_TOKENS
+        options = {"max_new_tokens": min(new_tokens, self._scorer.max_tokens // 2), "stop": kwargs.get("until") or ()}
+        if kwargs.get("do_sample", bool(kwargs.get("temperature"))):
+            options["temperature"] = 1.0
+            options |= {key: kwargs[key] for key in ("temperature", "top_k", "top_p") if key in kwargs}
+        return validate(Request, options, ("gen_kwargs",))
 
-    def _ending(self, prompt: str, new_tokens: int) -> str:
-        """As much of it as leaves room for the answer."""
-        ((_, offsets),), room = self._scorer.tokenizer.encode_with_offsets([prompt]), self._scorer.room - new_tokens
-        return prompt if len(offsets) <= room else prompt[offsets[-room - 1, 1] :]
+    def _truncate(self, prompt: str, new_tokens: int) -> str:
+        """Truncate a prompt from the left, to leave room for the new tokens."""
+        ((_, offsets),) = self._scorer.tokenizer.encode_with_offsets([prompt])
+        limit = self._scorer.max_tokens - new_tokens
+        return prompt if len(offsets) <= limit else prompt[offsets[-limit - 1, 1] :]
 
 
 if __name__ == "__main__":

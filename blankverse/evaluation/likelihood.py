@@ -1,4 +1,4 @@
-"""A model's loss on a corpus, under the objective that fits it."""
+"""A model's loss on a corpus under its own objective, and its perplexity where that is defined."""
 
 import itertools
 import logging
@@ -29,18 +29,28 @@ from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.metrics import Metrics, compute_metrics
 
-_DOCUMENTS_A_CALL = 256
+logger = logging.getLogger(__name__)
+
+_DOCUMENTS_PER_CALL = 256
+_DEFAULT_DRAWS = 8
 
 
 @dataclass(frozen=True)
 class EvalText:
+    """A tokenized corpus in memory.
+
+    Attributes:
+        bytes: The size of the text in UTF-8.
+        unknown: The number of unknown tokens.
+        is_lossless: Whether the tokens preserve the text apart from whitespace, so that bits per byte are defined.
+        store: Returns a token store that starts with these documents and has their sentence boundaries.
+    """
+
     documents: list[Ids]
     bytes: int
     unknown: int
     is_lossless: bool
-    """The tokens lose nothing but spacing, so their bits are the bytes'."""
     store: Callable[[], TokenStore]
-    """One that begins with the documents, and has their sentences."""
 
     @property
     def tokens(self) -> int:
@@ -50,44 +60,40 @@ class EvalText:
 def read_text(corpus: Corpus | TokenizedFiles, tokenizer: Tokenizer, max_tokens: int | None) -> EvalText:
     documents: list[Ids] = []
     sentence_starts: list[TokenMask] = []
-    size, left, is_spelt = 0, max_tokens or sys.maxsize, True
+    remaining = max_tokens or sys.maxsize
+    num_bytes, is_lossless = 0, True
 
-    def encoded(corpus: Corpus) -> Iterator[tuple[str, Ids]]:
+    def tokenize(corpus: Corpus) -> Iterator[tuple[str, Ids]]:
         encode = DocumentEncoder(tokenizer, corpus.options.settings.sentences)
         texts = iter(corpus)
-        # With a limit, no more is read than is scored.
-        while batch := list(itertools.islice(texts, 1 if max_tokens else _DOCUMENTS_A_CALL)):
-            own, starts = encode(batch)
-            sentence_starts.append(starts[:left])
-            yield from zip(batch, own, strict=True)
+        # With a limit, read no more than is scored.
+        while batch := list(itertools.islice(texts, 1 if max_tokens else _DOCUMENTS_PER_CALL)):
+            encoded, starts = encode(batch)
+            sentence_starts.append(starts[:remaining])
+            yield from zip(batch, encoded, strict=True)
 
     def store() -> TokenStore:
         if isinstance(corpus, TokenizedFiles):
             return corpus.open(tokenizer)
         return store_in_memory(documents, len(tokenizer), np.concatenate(sentence_starts))
 
-    both = encoded(corpus) if isinstance(corpus, Corpus) else ((tokenizer.decode(ids), ids) for ids in store())
-    for text, ids in both:
-        is_spelt = is_spelt and "".join(tokenizer.decode(ids).split()) == "".join(text.split())
+    pairs = tokenize(corpus) if isinstance(corpus, Corpus) else ((tokenizer.decode(ids), ids) for ids in store())
+    for text, ids in pairs:
+        is_lossless = is_lossless and "".join(tokenizer.decode(ids).split()) == "".join(text.split())
         if len(ids):
-            documents.append(ids[:left])
-            size += len((text if len(ids) <= left else tokenizer.decode(ids[:left])).encode())
-            left -= len(documents[-1])
-        if not left:
+            documents.append(ids[:remaining])
+            num_bytes += len((text if len(ids) <= remaining else tokenizer.decode(ids[:remaining])).encode())
+            remaining -= len(documents[-1])
+        if not remaining:
             break
     if not documents:
         raise UserError("the tokenizer finds no tokens in the text. Check --data.")
-    unknown = tokenizer.find("unk")
-    return EvalText(documents, size, sum(int(np.count_nonzero(ids == unknown)) for ids in documents), is_spelt, store)
-
-
-logger = logging.getLogger(__name__)
-
-_DRAWS = 8
+    unknown = sum(int(np.count_nonzero(ids == tokenizer.find("unk"))) for ids in documents)
+    return EvalText(documents, num_bytes, unknown, is_lossless, store)
 
 
 def evaluate(
-    source: PretrainedModel,
+    pretrained: PretrainedModel,
     files: Sequence[str],
     overrides: Sequence[str],
     *,
@@ -95,89 +101,83 @@ def evaluate(
     max_tokens: int | None,
     draws: int | None,
 ) -> Metrics:
-    objective = Objective.of(inference_config(source, files, overrides))
-    config, corpus = objective.config, locate(objective.config.data, DATA_FLAG, objective.config.given)
-    tokenizer = source.tokenizer_for(objective)
-    host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
+    """Return the loss, with the perplexity of a causal model or the bound on that of a diffusion model."""
+    objective = Objective.of(inference_config(pretrained, files, overrides))
+    config = objective.config
+    corpus = locate(config.data, DATA_FLAG, config.given)
+    tokenizer = pretrained.tokenizer_for(objective)
+    host, model = objective.host_half(tokenizer), objective.device_half(pretrained.vocab_size)
     assert isinstance(host, HostHalf)
-    runner = Runner(source, config, model)
-
-    bounding = host.bounding()
-    if draws is not None and bounding is None:
-        raise UserError(
-            "--draws is for diffusion models that bound the likelihood. Leave it out, or set objective.name=mdlm."
-        )
+    runner = Runner(pretrained, config, model)
+    bound = host.bounding()
+    if draws is not None and bound is None:
+        raise UserError("--draws is for diffusion models with a likelihood bound. Remove it, or set objective.name=mdlm.")
 
     text = read_text(corpus, tokenizer, max_tokens)
-    passes, scored_bytes = _batches(
-        bounding or host, text, config.train.batch_size, stride, draws or _DRAWS if bounding else 1
-    )
+    draws = (draws or _DEFAULT_DRAWS) if bound else 1
+    passes, scored_bytes = _make_passes(bound or host, text, config.train.batch_size, stride, draws)
     logger.info(f"Scoring {text.tokens:,} tokens in rows of {host.seq_len:,}, as {config.objective.name}")
     steps = runner.steps(host.fields)
     by_pass = [list(runner.run_batches(steps, steps.evaluate, batches)) for batches in passes]
 
-    sums, factors = by_pass[0], steps.loss_weights(source.step or 1, source.config.train.steps)
-    tokens = (
-        max((sum(int(one.terms[term].divisor) for one in sums) for term in sums[0].terms), default=0) if sums else 0
-    )
+    terms = by_pass[0][0].terms if by_pass[0] else ()
+    tokens = max((sum(int(batch.terms[term].divisor) for batch in by_pass[0]) for term in terms), default=0)
     if not tokens:
-        raise UserError("the text is too short to score. Give more of it.")
-    figures = compute_metrics(list(itertools.chain(*by_pass)), factors) | {"tokens": tokens}
-    if not math.isfinite(figures["loss"]):
-        raise RunError(
-            f"the loss of {source.name} is {figures['loss']}. Check its weights, or try model.dtype=float32."
-        )
-    if bounding is not None:
-        estimates = [compute_metrics(one, factors)["loss"] for one in by_pass]
-        figures["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
-        # Which bytes the answers spell is not known where prompts go unscored.
-        spelt = text.bytes if text.is_lossless and tokens == text.tokens else None
-        figures |= compute_perplexity_metrics(figures["loss"], tokens, spelt, "_bound")
+        raise UserError("the text is too short to score. Use a longer text.")
+    weights = steps.loss_weights(pretrained.step or 1, pretrained.config.train.steps)
+    metrics = compute_metrics(list(itertools.chain(*by_pass)), weights) | {"tokens": tokens}
+    if not math.isfinite(loss := metrics["loss"]):
+        raise RunError(f"the loss of {pretrained.name} is {loss}. Check its weights, or try model.dtype=float32.")
+    if bound is not None:
+        estimates = [compute_metrics(sums, weights)["loss"] for sums in by_pass]
+        metrics["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
+        # If prompts are not scored, the size of the scored text is unknown.
+        num_bytes = text.bytes if text.is_lossless and tokens == text.tokens else None
+        metrics |= compute_perplexity_metrics(loss, tokens, num_bytes, "_bound")
     elif scored_bytes is not None:
-        figures["loss"] = figures[f"{model.term}_loss"] if model.term else figures["loss"]
-        figures |= compute_perplexity_metrics(figures["loss"], tokens, scored_bytes if text.is_lossless else None)
-    return figures
+        metrics["loss"] = metrics[f"{model.term}_loss"] if model.term else loss
+        metrics |= compute_perplexity_metrics(metrics["loss"], tokens, scored_bytes if text.is_lossless else None)
+    return metrics
 
 
 def evaluate_pseudo(
-    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
+    pretrained: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
 ) -> Metrics:
-    """Each token is masked in turn, and predicted from the rest of its row (Salazar et al., 2020)."""
-    config = inference_config(source, files, overrides)
-    corpus, scorer = locate(config.data, DATA_FLAG, config.given), Scorer(source, config)
+    """Return the pseudo-perplexity: each token is masked in turn, and predicted from its row (Salazar et al., 2020)."""
+    config = inference_config(pretrained, files, overrides)
+    corpus = locate(config.data, DATA_FLAG, config.given)
+    scorer = Scorer(pretrained, config)
     if not scorer.is_masked:
-        raise UserError(f"--pseudo is for a masked LM. Leave it out, and {source.name} is scored by its own objective.")
-    text, size = read_text(corpus, scorer.tokenizer, max_tokens), scorer.room
+        raise UserError(f"--pseudo is for a masked LM. Remove it to score {pretrained.name} by its own objective.")
+    text, size = read_text(corpus, scorer.tokenizer, max_tokens), scorer.max_tokens
     windows = [part for ids in text.documents for part in np.array_split(ids, -(-len(ids) // size))]
-    logger.info(f"Scoring {text.tokens:,} tokens, each in a pass over up to {max(map(len, windows)):,}")
+    logger.info(f"Scoring {text.tokens:,} tokens, each with its own pass over up to {max(map(len, windows)):,} tokens")
     loss = -sum(score.log_prob for score in scorer.score([(ids[:0], ids) for ids in windows])) / text.tokens
-    return {
-        "loss": loss,
-        "tokens": text.tokens,
-        "pseudo_perplexity": compute_perplexity_metrics(loss, 0, None)["perplexity"],
-    }
+    perplexity = compute_perplexity_metrics(loss, text.tokens, None)["perplexity"]
+    return {"loss": loss, "tokens": text.tokens, "pseudo_perplexity": perplexity}
 
 
-def compute_perplexity_metrics(loss: float, tokens: int, spelt_bytes: int | None, suffix: str = "") -> Metrics:
-    figures = {f"perplexity{suffix}": math.exp(min(loss, math.log(sys.float_info.max)))}
-    if spelt_bytes is not None:
-        figures[f"bits_per_byte{suffix}"] = loss * tokens / (math.log(2) * max(spelt_bytes, 1))
-    return figures
+def compute_perplexity_metrics(loss: float, tokens: int, num_bytes: int | None, suffix: str = "") -> Metrics:
+    """Return the perplexity for a mean loss in nats, and the bits per byte if the text's size is known."""
+    metrics = {f"perplexity{suffix}": math.exp(min(loss, math.log(sys.float_info.max)))}
+    if num_bytes is not None:
+        metrics[f"bits_per_byte{suffix}"] = loss * tokens / (math.log(2) * max(num_bytes, 1))
+    return metrics
 
 
-def _batches(
+def _make_passes(
     host: HostHalf, text: EvalText, rows: int, stride: int | None, draws: int
 ) -> tuple[list[Iterable[Arrays]], int | None]:
-    """For each draw of noise. And the bytes that their targets spell, if the objective gives a text a likelihood."""
-    tokenizer, opening = host.tokenizer, np.array([host.tokenizer[name] for name in host.framing[0]], np.int32)
-    sequences = (np.concatenate([opening, ids]) for ids in text.documents)
-    batches = host.likelihood_batches(sequences, rows, stride)
+    """Return the batches for each draw of noise, and the bytes that they score if the objective has a likelihood."""
+    tokenizer = host.tokenizer
+    opening = np.array([tokenizer[name] for name in host.framing[0]], np.int32)
+    batches = host.likelihood_batches((np.concatenate([opening, ids]) for ids in text.documents), rows, stride)
     if batches is not None:
-        # With nothing before it, a document's first token is given, not predicted.
+        # With no start token, a document's first token is given and not predicted.
         given = 0 if len(opening) else sum(len(tokenizer.decode(ids[:1]).encode()) for ids in text.documents)
         return [batches], text.bytes - given
     if stride is not None:
-        raise UserError("--stride is for causal models, which have a sliding window. Leave it out.")
+        raise UserError("--stride is for causal models, which are scored with a sliding window. Remove it.")
     shape = host.row_shape
     windows = Windows(Stream(text.store(), shape.gap, sentences=shape.sentences), shape, 0, text.tokens)
     try:

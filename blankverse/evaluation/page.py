@@ -1,4 +1,4 @@
-"""A page of HTML that needs no other file and runs nothing. Every text passes through `_text` on its way in."""
+"""A self-contained HTML page with no scripts. All text passes through `_escape`."""
 
 import base64
 import html
@@ -35,46 +35,46 @@ dd span { unicode-bidi: isolate; }
 </style>
 """
 
-
 SIGNATURE = re.escape(_HEAD.partition("<style>")[0])
-"""The start of a page's file."""
+"""A pattern for the start of a page's file, which shows that it may be overwritten."""
 
 
 class Page:
     def __init__(self, title: str) -> None:
-        self._parts = [_HEAD, f"<title>{_text(title)}</title>", f"<h1>{_text(title)}</h1>"]
+        self._parts = [_HEAD, f"<title>{_escape(title)}</title>", f"<h1>{_escape(title)}</h1>"]
 
-    def heading(self, text: str, level: int = 2) -> None:
-        self._parts.append(f"<h{level}>{_text(text)}</h{level}>")
+    def add_heading(self, text: str, level: int = 2) -> None:
+        self._parts.append(f"<h{level}>{_escape(text)}</h{level}>")
 
-    def note(self, text: str) -> None:
-        self._parts += [f'<p class="note">{_text(text)}</p>'] * bool(text)
+    def add_note(self, text: str) -> None:
+        if text:
+            self._parts.append(f'<p class="note">{_escape(text)}</p>')
 
-    def table(self, table: Table) -> None:
-        def row(cells: Sequence[str], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+    def add_table(self, table: Table) -> None:
+        def render_row(cells: Sequence[str], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{_escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
         if table.title:
-            self.heading(table.title, 3)
-        rows = row(table.header, "th") + "\n".join(row(cells, "td") for cells in table.rows)
+            self.add_heading(table.title, 3)
+        rows = render_row(table.header, "th") + "\n".join(render_row(cells, "td") for cells in table.rows)
         self._parts.append(f'<div class="wide"><table>{rows}</table></div>')
-        self.note(table.note)
+        self.add_note(table.note)
 
-    def chart(self, svg: bytes, description: str) -> None:
-        source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
-        self._parts.append(f'<img alt="{_text(description)}" src="{source}">')
+    def add_chart(self, svg: bytes, description: str) -> None:
+        uri = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+        self._parts.append(f'<img alt="{_escape(description)}" src="{uri}">')
 
-    def lines(self, lines: Iterable[tuple[str, Iterable[tuple[str, str]]]]) -> None:
-        """Each has a name, and runs of text with their kinds."""
-        spelt = (
-            (_text(name), "".join(f'<span class="{_text(kind)}">{_text(text)}</span>' for kind, text in runs))
-            for name, runs in lines
+    def add_lines(self, lines: Iterable[tuple[str, Iterable[tuple[str, str]]]]) -> None:
+        """Add named lines, each of which is a sequence of (CSS class, text) spans."""
+        items = (
+            (_escape(name), "".join(f'<span class="{_escape(kind)}">{_escape(text)}</span>' for kind, text in spans))
+            for name, spans in lines
         )
-        self._parts.append(f"<dl>{''.join(f'<dt>{name}</dt><dd>{line}</dd>' for name, line in spelt)}</dl>")
+        self._parts.append(f"<dl>{''.join(f'<dt>{name}</dt><dd>{line}</dd>' for name, line in items)}</dl>")
 
-    def html(self) -> bytes:
+    def render(self) -> bytes:
         return "\n".join([*self._parts, "</html>\n"]).encode(errors="backslashreplace")
 
 
-def _text(text: str) -> str:
+def _escape(text: str) -> str:
     return html.escape(escape_control_characters(text))

@@ -1,4 +1,7 @@
-"""What a linear model can read from each layer of a frozen one."""
+"""Linear probes on each layer of a frozen model.
+
+The probes are fitted to convergence with L-BFGS, so they have no learning rate or schedule to tune.
+"""
 
 import logging
 import tempfile
@@ -16,16 +19,7 @@ from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
 from blankverse.display import suppress_logging
 from blankverse.evaluation import plots
-from blankverse.evaluation.features import (
-    PROBE_FILE,
-    PROBE_VERSION,
-    Layers,
-    Pooling,
-    States,
-    hidden_states,
-    normalised,
-    pooled,
-)
+from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, LayerSelection, Pooling, States, compute_hidden_states, normalize, pool
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.predictions import check_overrides
 from blankverse.inference.runner import inference_config
@@ -33,98 +27,44 @@ from blankverse.objectives.protocols import get_labels
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_unused, json_bytes, staged_folder
 
-Features = Float[np.ndarray, "vectors features"]
-Scores = Float[np.ndarray, "vectors outputs"]
-
-_MOST_ITERATIONS = 200
-
-
-def fit_linear(features: Features, targets: np.ndarray, outputs: int, l2: float) -> Callable[[Features], Scores]:
-    """Logistic regression, or for one output ridge regression, on standardised features."""
-    mean, spread = features.mean(0), features.std(0) + 1e-6
-    x = (features - mean) / spread
-
-    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        weights, bias = _linear(flat, outputs)
-        value, slope = _cost(x @ weights + bias, targets)
-        return value + l2 / 2 * np.square(weights).sum(), np.vstack([x.T @ slope + l2 * weights, slope.sum(0)]).ravel()
-
-    weights, bias = _linear(_minimum(loss, (x.shape[1] + 1) * outputs), outputs)
-    return lambda features: (features - mean) / spread @ weights + bias
-
-
-def fit_mix(states: States, targets: np.ndarray, outputs: int, l2: float) -> tuple[float, ...]:
-    """Learn a softmax over the layers together with a linear model of their sum (Peters et al., 2018)."""
-    layers = np.ascontiguousarray(normalised(states).swapaxes(0, 1))
-    layers -= layers.mean(1, keepdims=True)
-    flattened = layers.reshape(len(layers), -1)
-
-    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        mix, (weights, bias) = special.softmax(flat[: len(layers)]), _linear(flat[len(layers) :], outputs)
-        x = (mix.astype(np.float32) @ flattened).reshape(layers.shape[1:])
-        value, slope = _cost(x @ weights + bias, targets)
-        by_layer = flattened @ (slope @ weights.T).ravel()
-        slopes = mix * (by_layer - mix @ by_layer), (x.T @ slope + l2 * weights).ravel(), slope.sum(0)
-        return value + l2 / 2 * np.square(weights).sum(), np.concatenate(slopes)
-
-    return tuple(special.softmax(_minimum(loss, len(layers) + (layers.shape[2] + 1) * outputs)[: len(layers)]).tolist())
-
-
-def _linear(flat: np.ndarray, outputs: int) -> tuple[np.ndarray, np.ndarray]:
-    both = flat.astype(np.float32).reshape(-1, outputs)
-    return both[:-1], both[-1]
-
-
-def _cost(scores: Scores, targets: np.ndarray) -> tuple[float, Scores]:
-    """The mean loss, and its gradient."""
-    if scores.shape[1] == 1:
-        errors = scores - targets[:, None]
-        return float(np.square(errors).mean(dtype=float)) / 2, errors / len(scores)
-    log_chances, rows = special.log_softmax(scores, axis=1), np.arange(len(scores))
-    slope = np.exp(log_chances)
-    slope[rows, targets] -= 1
-    return -float(log_chances[rows, targets].mean(dtype=float)), slope / len(scores)
-
-
-def _minimum(loss: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int) -> np.ndarray:
-    def in_double(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = loss(flat)
-        return float(value), gradient.astype(float)
-
-    options = {"maxiter": _MOST_ITERATIONS, "gtol": 1e-4}
-    return optimize.minimize(in_double, np.zeros(size), jac=True, method="L-BFGS-B", options=options).x
-
-
 logger = logging.getLogger(__name__)
 
-_VECTORS_FOR_THE_MIX = 10_000
+Features = Float[np.ndarray, "vectors features"]
+Outputs = Float[np.ndarray, "vectors outputs"]
+
+_MAX_ITERATIONS = 200
+_MAX_MIX_VECTORS = 10_000
+_CHUNK = 4096
 
 
 @dataclass(frozen=True)
-class _Frozen:
+class _FrozenSet:
+    """Examples, with the hidden states at each of their targets. The states are memory-mapped."""
+
     examples: Sequence[Any]
     pieces: list[ExamplePiece]
-    states: np.ndarray
-    """By layer, on disk: one for each target."""
+    states: Float[np.ndarray, "layers targets width"]
     targets: np.ndarray
 
-    def features(self, layers: Layers) -> np.ndarray:
-        chunks = (self.states[layers.chosen, first : first + 4096] for first in range(0, len(self.targets), 4096))
-        return np.concatenate([layers.gather_and_broadcast(chunk.swapaxes(0, 1)) for chunk in chunks])
+    def read_features(self, layers: LayerSelection) -> Features:
+        chunks = (self.states[layers.indices, first : first + _CHUNK] for first in range(0, len(self.targets), _CHUNK))
+        return np.concatenate([layers.combine(chunk.swapaxes(0, 1)) for chunk in chunks])
 
-    def scores(self, host: TaskHost[Any], by_target: np.ndarray) -> dict[str, float]:
-        answers: list[list[PieceOutput]] = [[] for _ in self.examples]
+    def score(self, host: TaskHost[Any], outputs: Outputs) -> dict[str, float]:
+        """Return the task's metrics, given a probe's output for each target."""
+        by_example: list[list[PieceOutput]] = [[] for _ in self.examples]
         first = 0
         for piece in self.pieces:
             scored = piece.arrays["scored"]
-            own = np.zeros((len(scored), by_target.shape[1]))
-            own[scored], first = by_target[first : first + scored.sum()], first + scored.sum()
-            answers[piece.example].append(PieceOutput(piece, {"scores": own}))
-        return host.scores(self.examples, host.predictions(self.examples, answers))
+            logits = np.zeros((len(scored), outputs.shape[1]))
+            logits[scored] = outputs[first : first + scored.sum()]
+            first += scored.sum()
+            by_example[piece.example].append(PieceOutput(piece, {"scores": logits}))
+        return host.score(host.predict(self.examples, by_example))
 
 
 def probe(
-    source: PretrainedModel,
+    pretrained: PretrainedModel,
     task: str,
     train: Sequence[str],
     dev: Sequence[str],
@@ -133,62 +73,123 @@ def probe(
     pooling: Pooling,
     l2: float,
 ) -> dict[str, Any]:
-    """Each layer, the last four joined, and a learned mix of all. `pooling` is for tasks with one answer to a text."""
+    """Probe each layer, the last four concatenated, and a learned mix. `pooling` is for tasks with one label per text."""
     check_unused(out, "--out")
-    fresh = source.config.model_copy(
-        update={"objective": ObjectiveConfig(name=task)}
-    )  # Not a fine-tuned model's labels.
-    config = inference_config(replace(source, config=fresh), train, overrides)
+    # A new objective section, so that a fine-tuned model's labels are not inherited.
+    base = pretrained.config.model_copy(update={"objective": ObjectiveConfig(name=task)})
+    config = inference_config(replace(pretrained, config=base), train, overrides)
     check_overrides(Objective.of(config), overrides)
     with suppress_logging():  # The files are read again below.
         objective = Objective.of(config).for_training()
-    tokenizer, framing = (
-        source.tokenizer_and_framing()
-    )  # A frozen model has never seen the tokens that fine-tuning may add.
+    # Use the model's own framing: a frozen model has never seen the special tokens that fine-tuning may add.
+    tokenizer, framing = pretrained.tokenizer_and_framing()
     assert issubclass(objective.host_class, TaskHost)
     host = objective.host_class(objective.settings, tokenizer, config.data.seq_len, framing)
-    sets = (
-        host.read(host.settings, config.data.model_copy(update={"files": tuple(own)}), "data") for own in (train, dev)
-    )
-    every = Layers(tuple(range(config.model.layers + 1)))
-    outputs, figure = len(get_labels(objective.device_half(source.vocab_size))), host.main_metric(host.settings)
-    with staged_folder(out, "--out") as draft, tempfile.TemporaryFile(dir=draft) as file:
-        known, tested = _frozen(source, config, host, list(sets), None if host.by_word else pooling, file)
-        some = np.sort(np.random.default_rng(0).permutation(len(known.targets))[:_VECTORS_FOR_THE_MIX])
-        mix = fit_mix(known.states[:, some].swapaxes(0, 1), known.targets[some], outputs, l2)
-        choices = {str(layer): Layers((layer,)) for layer in every.chosen}
-        choices |= {"last4": Layers(every.chosen[-4:]), "mix": Layers(every.chosen, mix)}
+    splits = [config.data.model_copy(update={"files": tuple(files)}) for files in (train, dev)]
+    num_outputs = len(get_labels(objective.device_half(pretrained.vocab_size)))
+    layers, metric = tuple(range(config.model.layers + 1)), host.main_metric
+
+    with staged_folder(out, "--out") as staging, tempfile.TemporaryFile(dir=staging) as file:
+        examples = [host.read(host.settings, split, "data") for split in splits]
+        train_set, dev_set = _extract_states(pretrained, config, host, examples, None if host.by_word else pooling, file)
+        sample = np.sort(np.random.default_rng(0).permutation(len(train_set.targets))[:_MAX_MIX_VECTORS])
+        mix = fit_mix(train_set.states[:, sample].swapaxes(0, 1), train_set.targets[sample], num_outputs, l2)
+        selections = {str(layer): LayerSelection((layer,)) for layer in layers}
+        selections |= {"last4": LayerSelection(layers[-4:]), "mix": LayerSelection(layers, mix)}
         scores = {}
-        for name, layers in choices.items():
-            model = fit_linear(known.features(layers), known.targets, outputs, l2)
-            scores[name] = tested.scores(host, model(tested.features(layers)))
-            logger.info("%-6s %s %.4f", name, figure, scores[name][figure])
-        result = {"model": source.name, "task": task, "figure": figure, "scores": scores, "mix": mix}
-        (draft / PROBE_FILE).write_bytes(json_bytes({"format_version": PROBE_VERSION, **result}))
-        (draft / "probe.svg").write_bytes(
-            plots.by_layer(source.name, figure, {name: own[figure] for name, own in scores.items()})
-        )
+        for name, selection in selections.items():
+            predict = fit_linear(train_set.read_features(selection), train_set.targets, num_outputs, l2)
+            scores[name] = dev_set.score(host, predict(dev_set.read_features(selection)))
+            logger.info("%-6s %s %.4f", name, metric, scores[name][metric])
+        result = {"model": pretrained.name, "task": task, "figure": metric, "scores": scores, "mix": mix}
+        (staging / PROBE_FILE).write_bytes(json_bytes({"format_version": PROBE_VERSION, **result}))
+        chart = plots.plot_layers(pretrained.name, metric, {name: scores[name][metric] for name in scores})
+        (staging / "probe.svg").write_bytes(chart)
     return result
 
 
-def _frozen(
-    source: PretrainedModel,
+def _extract_states(
+    pretrained: PretrainedModel,
     config: Config,
     host: TaskHost[Any],
-    sets: list[list[Any]],
+    splits: list[list[Any]],
     pooling: Pooling | None,
     file: IO[bytes],
-) -> list[_Frozen]:
-    by_set = [host.pieces(examples) for examples in sets]
-    pieces = [piece for own in by_set for piece in own]
-    targets = [piece.arrays["targets"][piece.arrays["scored"]] for piece in pieces]
-    firsts, depth = np.cumsum([0, *map(len, targets)]), config.model.layers + 1
-    logger.info(f"Reading {depth} layers' states for {firsts[-1]:,} targets")
-    states = np.memmap(file, np.float32, "w+", shape=(depth, firsts[-1], config.model.width))
-    numbered = [ExamplePiece(piece.arrays, at) for at, piece in enumerate(pieces)]
-    for piece, own in hidden_states(source, config, numbered, Layers(tuple(range(depth)))):
-        chosen = pooled(own, pooling) if pooling else own[piece.arrays["scored"]]
-        states[:, firsts[piece.example] : firsts[piece.example + 1]] = chosen.swapaxes(0, 1)
-    every_target = np.concatenate(targets).astype(host.fields["targets"].dtype)
-    parts = slice(firsts[len(by_set[0])]), slice(firsts[len(by_set[0])], None)
-    return [_Frozen(sets[at], by_set[at], states[:, part], every_target[part]) for at, part in enumerate(parts)]
+) -> tuple[_FrozenSet, _FrozenSet]:
+    """Run the model once over the training and dev examples, and keep every layer's states at the targets in `file`."""
+    train_pieces, dev_pieces = map(host.make_pieces, splits)
+    pieces = [ExamplePiece(piece.arrays, index) for index, piece in enumerate(train_pieces + dev_pieces)]
+    by_piece = [piece.arrays["targets"][piece.arrays["scored"]] for piece in pieces]
+    offsets = np.cumsum([0, *map(len, by_piece)])
+    num_layers = config.model.layers + 1
+    logger.info(f"Computing the states of {num_layers} layers for {offsets[-1]:,} targets")
+    states = np.memmap(file, np.float32, "w+", shape=(num_layers, offsets[-1], config.model.width))
+    for piece, hidden in compute_hidden_states(pretrained, config, pieces, tuple(range(num_layers))):
+        at_targets = pool(hidden, pooling) if pooling else hidden[piece.arrays["scored"]]
+        states[:, offsets[piece.example] : offsets[piece.example + 1]] = at_targets.swapaxes(0, 1)
+    targets = np.concatenate(by_piece).astype(host.fields["targets"].dtype)
+    cut = offsets[len(train_pieces)]
+    return (
+        _FrozenSet(splits[0], train_pieces, states[:, :cut], targets[:cut]),
+        _FrozenSet(splits[1], dev_pieces, states[:, cut:], targets[cut:]),
+    )
+
+
+def fit_linear(features: Features, targets: np.ndarray, num_outputs: int, l2: float) -> Callable[[Features], Outputs]:
+    """Fit logistic regression, or with one output ridge regression, on standardized features."""
+    mean, std = features.mean(0), features.std(0) + 1e-6
+    x = (features - mean) / std
+
+    def loss_and_grad(params: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, bias = _unpack(params, num_outputs)
+        loss, grad = _output_loss_and_grad(x @ weights + bias, targets)
+        return loss + l2 / 2 * np.square(weights).sum(), np.vstack([x.T @ grad + l2 * weights, grad.sum(0)]).ravel()
+
+    weights, bias = _unpack(_minimize(loss_and_grad, (x.shape[1] + 1) * num_outputs), num_outputs)
+    return lambda features: (features - mean) / std @ weights + bias
+
+
+def fit_mix(states: States, targets: np.ndarray, num_outputs: int, l2: float) -> tuple[float, ...]:
+    """Learn a softmax over the layers together with a linear model of their sum (Peters et al., 2018)."""
+    layers = np.ascontiguousarray(normalize(states).swapaxes(0, 1))
+    layers -= layers.mean(1, keepdims=True)
+    num_layers, _, width = layers.shape
+    flat = layers.reshape(num_layers, -1)
+
+    def loss_and_grad(params: np.ndarray) -> tuple[float, np.ndarray]:
+        mix = special.softmax(params[:num_layers])
+        weights, bias = _unpack(params[num_layers:], num_outputs)
+        x = (mix.astype(np.float32) @ flat).reshape(layers.shape[1:])
+        loss, grad = _output_loss_and_grad(x @ weights + bias, targets)
+        mix_grad = flat @ (grad @ weights.T).ravel()
+        grads = mix * (mix_grad - mix @ mix_grad), (x.T @ grad + l2 * weights).ravel(), grad.sum(0)
+        return loss + l2 / 2 * np.square(weights).sum(), np.concatenate(grads)
+
+    params = _minimize(loss_and_grad, num_layers + (width + 1) * num_outputs)
+    return tuple(special.softmax(params[:num_layers]).tolist())
+
+
+def _unpack(params: np.ndarray, num_outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """Split a flat vector into weights and a bias."""
+    matrix = params.astype(np.float32).reshape(-1, num_outputs)
+    return matrix[:-1], matrix[-1]
+
+
+def _output_loss_and_grad(outputs: Outputs, targets: np.ndarray) -> tuple[float, Outputs]:
+    """Return the mean squared error or cross-entropy, and its gradient with respect to the outputs."""
+    if outputs.shape[1] == 1:
+        errors = outputs - targets[:, None]
+        return float(np.square(errors).mean(dtype=float)) / 2, errors / len(outputs)
+    log_probs, rows = special.log_softmax(outputs, axis=1), np.arange(len(outputs))
+    grad = np.exp(log_probs)
+    grad[rows, targets] -= 1
+    return -float(log_probs[rows, targets].mean(dtype=float)), grad / len(outputs)
+
+
+def _minimize(loss_and_grad: Callable[[np.ndarray], tuple[float, np.ndarray]], size: int) -> np.ndarray:
+    def in_float64(params: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, grad = loss_and_grad(params)
+        return float(loss), grad.astype(float)
+
+    options = {"maxiter": _MAX_ITERATIONS, "gtol": 1e-4}
+    return optimize.minimize(in_float64, np.zeros(size), jac=True, method="L-BFGS-B", options=options).x

@@ -21,7 +21,7 @@ from blankverse.configs.data import FilesConfig
 from blankverse.configs.effects import TRAINING, only, unless
 from blankverse.configs.settings import NonNegative
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Piece
+from blankverse.data_pipeline.example_packing import ExamplePiece
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
@@ -124,7 +124,7 @@ class _SequenceLabelHost(TaskHost[LabeledTexts]):
         shape = (self.seq_len,)
         return self.input_fields | {"targets": Field(shape, self.target_dtype), "scored": Field(shape, "bool")}
 
-    def make_pieces(self, examples: Sequence[LabeledTexts]) -> list[Piece]:
+    def make_pieces(self, examples: Sequence[LabeledTexts]) -> list[ExamplePiece]:
         """Return one piece per example. Its notes hold the position at which the output is read."""
         encoded = iter(self.tokenizer.encode_all([text for example in examples for text in example.texts]))
         pieces, truncated = [], 0
@@ -135,7 +135,7 @@ class _SequenceLabelHost(TaskHost[LabeledTexts]):
             arrays, _, summary = self.add_special_tokens(*_truncate(texts, max_tokens))
             scored = (arrays["positions"] == summary) & (example.label is not None)
             targets = scored * (0 if example.label is None else self._encode_label(example.label))
-            pieces.append(Piece(arrays | {"targets": targets, "scored": scored}, index, summary))
+            pieces.append(ExamplePiece(arrays | {"targets": targets, "scored": scored}, index, summary))
         warn_truncated(truncated, len(examples), "examples")
         return pieces
 

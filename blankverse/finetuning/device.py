@@ -1,6 +1,6 @@
-"""What the device halves of tasks share: any backbone, and a head that scores every position.
+"""The device halves of the tasks: any backbone, and a head that gives logits at every position.
 
-A text's class is read at one position and a tag at several, so pieces of any kind and number pack into one row.
+A class is read at one position and tags at several, so any number of examples can be packed into one row.
 """
 
 import pkgutil
@@ -30,21 +30,26 @@ from blankverse.objectives.causal.device import CausalDevice
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, row_losses, softmax_losses, tokens_of
 from blankverse.objectives.seq2seq.device import SpanDevice
 
+TaskLogits = Float[Array, "batch length outputs"]
+
+_BACKBONES = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder}
+
 
 class TaskHead(nnx.Module):
-    """Scores every position, with the layers that the family's Hugging Face class has for the task."""
+    """The layers that the family's Hugging Face class has for the task, applied at every position."""
 
     def __init__(self, config: ModelConfig, outputs: int, *, is_summary: bool) -> None:
-        """With `is_summary`, the scores are read at one position and stand for the whole text."""
+        """With `is_summary`, the logits are read at one position and describe the whole input."""
         self.config, self.outputs = config, outputs
-        is_normed, is_plain = config.task_head == "normed", config.stack == "decoder" and is_summary
+        is_normed = config.task_head == "normed"
+        is_plain = config.stack == "decoder" and is_summary
         has_dense = is_normed or (is_summary and not is_plain)
         shape = (config.width, config.width)
         self.dense = Linear(config, shape, ("embed", None), bias=config.bias or not is_normed) if has_dense else None
         self.norm = Norm(config, config.width) if is_normed else None
         self.output = Linear(config, (config.width, outputs), (None, None), role="head", bias=not is_plain)
 
-    def __call__(self, x: Float[Array, "batch length width"], context: Context) -> Float[Array, "batch length outputs"]:
+    def __call__(self, x: Hidden, context: Context) -> TaskLogits:
         config = self.config
         if self.dense is not None and self.norm is not None:
             x = self.norm(activate(config.head_activation or config.activation, self.dense(x)))
@@ -53,12 +58,10 @@ class TaskHead(nnx.Module):
         return self.output(context.dropout(x, config.dropout, "task head").astype(jnp.float32))
 
     def flops(self, positions: int) -> float:
-        return 2 * positions * self.config.width * (self.outputs + self.config.width * (self.dense is not None))
+        dense_outputs = 0 if self.dense is None else self.config.width
+        return 2 * positions * self.config.width * (dense_outputs + self.outputs)
 
 
-Scores = Float[Array, "batch length outputs"]
-
-_BACKBONES = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder}
 
 
 class TaskDevice(DeviceHalf):
@@ -77,46 +80,52 @@ class TaskDevice(DeviceHalf):
         return {self.term: batch["scored"].sum()}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
-        tokens = tokens_of(batch)
-        again = [tokens._replace(ids=batch["decoder_inputs"])] if self.stack == "encoder-decoder" else []
-        return self.head_losses(self._hidden([tokens, *again], context), batch, context)
+        inputs = [tokens_of(batch)]
+        if self.stack == "encoder-decoder":
+            inputs.append(inputs[0]._replace(ids=batch["decoder_inputs"]))
+        return self.head_losses(self._encode(inputs, context), batch, context)
 
-    def _hidden(self, inputs: Sequence[Tokens], context: Context) -> Hidden:
+    def _encode(self, inputs: Sequence[Tokens], context: Context) -> Hidden:
         if self.mix is None:
             return self.backbone(*inputs, context)
         return self.mix(self.backbone.hidden_states(inputs[0], context), inputs[0])
 
     def head_losses(self, hidden: Hidden, batch: Batch, context: Context) -> Losses:
-        scores = self.task_head(hidden, context)
-        return self.score_losses(scores, batch) | Losses({}, outputs={"scores": scores})
+        logits = self.task_head(hidden, context)
+        return self.task_losses(logits, batch) | Losses({}, outputs={"scores": logits})
 
-    def score_losses(self, scores: Scores, batch: Batch) -> Losses:
-        """By default, of a class at each scored position."""
+    def task_losses(self, logits: TaskLogits, batch: Batch) -> Losses:
+        """Return the task's own loss, which by default is the cross-entropy at each scored position."""
         targets, scored = batch["targets"], batch["scored"]
-        by_row = jnp.sum(optax.softmax_cross_entropy_with_integer_labels(scores, targets), axis=1, where=scored)
-        accuracy = Ratio(jnp.sum(scores.argmax(-1) == targets, where=scored), scored.sum())
+        by_row = jnp.sum(optax.softmax_cross_entropy_with_integer_labels(logits, targets), axis=1, where=scored)
+        accuracy = Ratio(jnp.sum(logits.argmax(-1) == targets, where=scored), scored.sum())
         return row_losses(self.term, by_row, **{f"{self.term}_accuracy": accuracy})
 
-    def logits(self, *inputs: Tokens, context: Context) -> Scores:
-        return self.task_head(self._hidden(inputs[: 1 + (self.stack == "encoder-decoder")], context), context)
+    def logits(self, *inputs: Tokens, context: Context) -> TaskLogits:
+        used = inputs[:2] if self.stack == "encoder-decoder" else inputs[:1]
+        return self.task_head(self._encode(used, context), context)
 
     def flops(self, fields: Mapping[str, Field]) -> float:
-        (length,), is_paired = fields["inputs"].shape, self.stack == "encoder-decoder"
+        (length,) = fields["inputs"].shape
         if self.mix is not None:
             return self.backbone.flops(length) + self.task_head.flops(length)
+        encoder_length = length if self.stack == "encoder-decoder" else 0
         encoder = self.backbone.encoder.flops(length) if self.stack != "decoder" else 0
-        decoder = self.backbone.decoder.flops(length, length * is_paired) if self.stack != "encoder" else 0
+        decoder = self.backbone.decoder.flops(length, encoder_length) if self.stack != "encoder" else 0
         return encoder + decoder + self.task_head.flops(length)
 
 
 class ClassifyDevice(TaskDevice):
+    """A decoder keeps its causal LM loss as an auxiliary term, as GPT-1 does."""
+
     task = "sequence-classification"
     head_task = "causal-lm"
     training_only = ("head",)
     term = "classify"
 
     def __init__(self, settings: RegressSettings, model: ModelConfig, vocab_size: int) -> None:
-        self.labels, self.lm_weight = getattr(settings, "labels", None) or ("score",), settings.lm_weight
+        self.labels = getattr(settings, "labels", None) or ("score",)
+        self.lm_weight = settings.lm_weight
         self.build(model, vocab_size, len(self.labels))
         self.head = VocabularyHead(model, vocab_size) if model.stack == "decoder" and self.lm_weight else None
 
@@ -141,8 +150,8 @@ class ClassifyDevice(TaskDevice):
 class RegressDevice(ClassifyDevice):
     term = "regress"
 
-    def score_losses(self, scores: Scores, batch: Batch) -> Losses:
-        return row_losses(self.term, jnp.sum((scores[..., 0] - batch["targets"]) ** 2, axis=1, where=batch["scored"]))
+    def task_losses(self, logits: TaskLogits, batch: Batch) -> Losses:
+        return row_losses(self.term, jnp.sum((logits[..., 0] - batch["targets"]) ** 2, axis=1, where=batch["scored"]))
 
 
 def _has_next(batch: Batch) -> Bool[Array, "batch length"]:
@@ -150,6 +159,8 @@ def _has_next(batch: Batch) -> Bool[Array, "batch length"]:
 
 
 class TagDevice(TaskDevice):
+    """An encoder-decoder tags with its encoder alone, as T5 does in transformers."""
+
     task = "token-classification"
     term = "tag"
 
@@ -159,6 +170,8 @@ class TagDevice(TaskDevice):
 
 
 class QaDevice(TaskDevice):
+    """One softmax over a piece's own positions gives the answer's start, and another gives its end."""
+
     task = "question-answering"
     term = "qa"
 
@@ -169,14 +182,16 @@ class QaDevice(TaskDevice):
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {self.term: batch["is_start"].sum()}
 
-    def score_losses(self, scores: Scores, batch: Batch) -> Losses:
+    def task_losses(self, logits: TaskLogits, batch: Batch) -> Losses:
         is_same = batch["segments"][:, :, None] == batch["segments"][:, None]
-        totals = jax.nn.logsumexp(jnp.where(is_same[..., None], scores[:, None], -jnp.inf), axis=2)
+        log_totals = jax.nn.logsumexp(jnp.where(is_same[..., None], logits[:, None], -jnp.inf), axis=2)
         is_target = jnp.stack([batch["is_start"], batch["is_end"]], axis=-1)
-        return row_losses(self.term, jnp.sum(totals - scores, axis=(1, 2), where=is_target) / 2)
+        return row_losses(self.term, jnp.sum(log_totals - logits, axis=(1, 2), where=is_target) / 2)
 
 
 class Text2TextDevice(SpanDevice):
+    """Only the batch differs from span corruption, and for a decoder from causal LM."""
+
     term = "text2text"
     exports_settings = True
 

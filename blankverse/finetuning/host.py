@@ -1,9 +1,10 @@
-"""The host half of a fine-tuning task. It reads labelled examples where another objective's reads text."""
+"""The base class of the tasks' host halves, which read labeled examples instead of a token store."""
 
 import functools
 import logging
+import pkgutil
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from blankverse.data_pipeline.example_packing import Arrays, ExamplePiece, Piece
 from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 from blankverse.errors import UserError
-from blankverse.finetuning.readers.records import Columns, Record, Selection, read_labelled
+from blankverse.finetuning.readers.records import Columns, FieldSelection, LabeledRecord, read_labeled
 from blankverse.objectives.host_half import LoaderHost
 
 if TYPE_CHECKING:
@@ -28,20 +29,24 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Example = TypeVar("Example")
-Layout = Literal["encoder", "xlnet", "decoder", "encoder-decoder", "plugin"]
+InputLayout = Literal["encoder", "xlnet", "decoder", "encoder-decoder", "plugin"]
+ExampleOutputs = Sequence[Sequence[PieceOutput]]
+"""For each example, the model's outputs for its pieces."""
+Predictions = list[dict[str, Any]]
+"""For each example, its line of `predictions.jsonl`."""
 
-_FRAMING: dict[Layout, Framing] = {
+_FRAMING: dict[InputLayout, Framing] = {
     "encoder": (("cls",), ("sep",)),
     "xlnet": ((), ("sep", "cls")),
-    # GPT-1's start, delimiter and extract tokens. By spelling, since BOS would otherwise stand in for CLS.
+    # GPT-1's start, delimiter and extract tokens. Named by spelling, since the role `cls` would fall back to BOS.
     "decoder": (("bos",), ("<sep>", "<cls>")),
     "encoder-decoder": ((), ("eos",)),
     "plugin": (("bos",), ("eos",)),
 }
-_LEAST_ROW = 128
+_MIN_SEQ_LEN = 128
 
 VOCABULARY_LOSS_KEYS = ("train.z_loss", "model.loss_chunk")
-"""The settings that only a softmax over the vocabulary reads."""
+"""The settings that affect only a softmax over the vocabulary."""
 
 
 class TaskSettings(Settings):
@@ -56,30 +61,33 @@ class TaskSettings(Settings):
     )
 
 
-class Input(NamedTuple):
+class FramedInput(NamedTuple):
     arrays: Arrays
     starts: list[int]
-    """Where each of its texts begins."""
+    """The position of each text's first token."""
     summary: int
-    """The position that sees all the others, and stands for the whole."""
+    """The position that attends to all the others, and represents the whole input."""
 
 
 class TaskHost(LoaderHost, Generic[Example]):
-    layout: ClassVar[Layout] = "encoder"
+    """Reads a task's examples, tokenizes them into pieces, and turns the model's outputs into predictions and metrics."""
+
+    layout: ClassVar[InputLayout] = "encoder"
     stack = "encoder"
+    loader_class: ClassVar[str] = "blankverse.finetuning.loader:ExampleLoader"
+    """An import path, like `device_half`, since the loader imports grain and therefore JAX."""
     free_on_resume = ("objective.label", "objective.texts")  # The sources' fingerprints check what these select.
     known_fields: ClassVar[Sequence[str]]
-    """Names by which a table's header is told from its title."""
+    """The usual field names, which distinguish a table's header from a title row."""
     by_word: ClassVar[bool] = False
-    """Its plain files have a word on each line."""
-    longest_row: ClassVar[int] = 512
-    """What `finetune` allows by default."""
+    """Whether the task's plain-text files have one word per line."""
+    max_seq_len: ClassVar[int] = 512
+    """The longest row that `finetune` chooses by default."""
 
     def __init__(self, settings: Any, tokenizer: Tokenizer, seq_len: int, framing: Framing | None = None) -> None:
-        """`framing` replaces the task's own."""
         super().__init__(settings, tokenizer, seq_len)
         self._templates = [tokenizer.template(framing or self.framing, is_pair=is_pair) for is_pair in (False, True)]
-        if self.room(2) < 2:
+        if self.max_text_tokens(2) < 2:
             raise UserError(f"data.seq_len={seq_len} leaves no room for text between the special tokens. Raise it.")
         self._input_names = list(self.input_fields)
 
@@ -88,25 +96,26 @@ class TaskHost(LoaderHost, Generic[Example]):
         if plugin := plugins.STACKS.get(model.stack):
             if plugin.backbone is None:
                 raise UserError(f"model.stack={model.stack} has no hidden states for a task. Use another model.")
-            return _for_layout(cls, "plugin", model.stack)
-        return _for_layout(cls, "xlnet" if model.positions == "transformer-xl" else model.stack, model.stack)
+            return _specialize(cls, "plugin", model.stack)
+        return _specialize(cls, "xlnet" if model.positions == "transformer-xl" else model.stack, model.stack)
 
     @classmethod
-    def frame(cls) -> Framing:
+    def default_framing(cls) -> Framing:
         return _FRAMING[cls.layout]
 
     @classmethod
     def special_tokens(cls, settings: Any) -> Sequence[str]:
-        return ("pad", *cls.frame()[0], *cls.frame()[1])
+        opening, closing = cls.default_framing()
+        return ("pad", *opening, *closing)
 
     @property
     def framing(self) -> Framing:
-        return self.frame()
+        return self.default_framing()
 
     @classmethod
     def settings_from_data(cls, settings: Any, data: DataConfig) -> dict[str, Any]:
         sources = [(files, source_section(name)) for name, files in data.training_sources().items()]
-        return cls.found_in(settings, lambda: [example for one in sources for example in cls.read(settings, *one)])
+        return cls.infer_settings(settings, lambda: [item for args in sources for item in cls.read(settings, *args)])
 
     @classmethod
     def check_data(cls, config: Config, *, is_new: bool) -> None:
@@ -119,99 +128,98 @@ class TaskHost(LoaderHost, Generic[Example]):
     def open_loader(
         self, data: DataConfig, batch_size: int, seed: int, origin: "BranchPoint | None"
     ) -> "ExampleLoader":
-        from blankverse.finetuning.loader import ExampleLoader  # It imports grain, which imports JAX.
-
         examples = {name: self.read(self.settings, *files) for name, files in data.all_sets().items()}
-        return ExampleLoader(data, examples, self, batch_size=batch_size, seed=seed, origin=origin)
+        loader_class = pkgutil.resolve_name(self.loader_class)
+        return loader_class(data, examples, self, batch_size=batch_size, seed=seed, origin=origin)
 
     @classmethod
-    def read(cls, settings: Any, files: FilesConfig, section: str, *, is_labelled: bool = True) -> list[Example]:
-        """If the files need not be labelled, an example may lack its answer."""
+    def read(cls, settings: Any, files: FilesConfig, section: str, *, needs_labels: bool = True) -> list[Example]:
+        """Return the examples in `files`. Without `needs_labels`, that includes those with no label."""
         from blankverse.data_pipeline.discovery import locate_labeled  # It imports tensorstore, which takes seconds.
 
-        select = functools.partial(cls.select, settings, is_labelled=is_labelled)
-        parse = functools.partial(cls.parse, settings, is_labelled=is_labelled)
-        return read_labelled(locate_labeled(files, section), select, parse, cls.known_fields, by_word=cls.by_word)
+        select = functools.partial(cls.select_fields, settings, needs_labels=needs_labels)
+        parse = functools.partial(cls.parse, settings, needs_labels=needs_labels)
+        return read_labeled(locate_labeled(files, section), select, parse, cls.known_fields, by_word=cls.by_word)
 
     @classmethod
     @abstractmethod
-    def select(cls, settings: Any, columns: Columns, *, is_labelled: bool) -> Selection:
+    def select_fields(cls, settings: Any, columns: Columns, *, needs_labels: bool) -> FieldSelection:
         """Choose the fields to read from one file."""
 
     @classmethod
     @abstractmethod
     def parse(
-        cls, settings: Any, record: Record, fields: Selection, *, is_labelled: bool
+        cls, settings: Any, record: LabeledRecord, fields: FieldSelection, *, needs_labels: bool
     ) -> Iterator[Example | ParseError]:
-        """Yield a record's examples. If the files must be labelled, one with no label is left out and noted."""
-
-    @classmethod
-    def found_in(cls, settings: Any, examples: Callable[[], list[Example]]) -> dict[str, Any]:
-        """The settings that are left to the training examples, such as the labels."""
-        return {}
+        """Yield a record's examples. With `needs_labels`, leave out and count those with no label."""
 
     @classmethod
     @abstractmethod
-    def main_metric(cls, settings: Any) -> str:
-        """The one by which the best step is chosen."""
-
-    @classmethod
-    def reported_metric(cls, settings: Any) -> str:
-        """The one of its scores that a study reports."""
-        return cls.main_metric(settings)
-
-    @abstractmethod
-    def pieces(self, examples: Sequence[Example]) -> list[ExamplePiece]: ...
-
-    @abstractmethod
-    def predictions(
-        self, examples: Sequence[Example], answers: Sequence[Sequence[PieceOutput]]
-    ) -> list[dict[str, Any]]:
-        """For each example, from the answers to its pieces: its `prediction`, and whatever helps to read that."""
-
-    @abstractmethod
-    def scores(self, examples: Sequence[Example], predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        """Over the examples that have an answer."""
-
-    def fitted(self, pieces: Sequence[ExamplePiece]) -> dict[str, int]:
-        """Settings for rows that are no longer than these pieces need."""
-        return {"data.seq_len": self.row_for(max(len(piece.arrays["inputs"]) for piece in pieces))}
+    def infer_settings(cls, settings: Any, read: Callable[[], list[Example]]) -> dict[str, Any]:
+        """Return the unset settings, such as the labels, that follow from the training examples that `read` returns."""
 
     @property
-    def longest_answer(self) -> int:
-        """In tokens, for a task whose answers are generated."""
-        return 0
+    @abstractmethod
+    def main_metric(self) -> str:
+        """The validation metric that selects the best step."""
 
-    def row_for(self, longest: int) -> int:
-        return min(self.seq_len, max(_LEAST_ROW, -(-longest // 32) * 32))
+    @property
+    def reported_metric(self) -> str:
+        """The key of `score` that a study reports."""
+        return self.main_metric
+
+    @abstractmethod
+    def make_pieces(self, examples: Sequence[Example]) -> list[ExamplePiece]:
+        """Tokenize the examples into pieces, each of which fits in a row."""
+
+    @abstractmethod
+    def predict(self, examples: Sequence[Example], outputs: ExampleOutputs) -> Predictions:
+        """Return each example's `prediction` and `label`, with any fields that help a person to read them."""
+
+    @abstractmethod
+    def score(self, predictions: Predictions) -> dict[str, float]:
+        """Return the task's metrics over the predictions that have a label. If none has, the result is empty."""
+
+    def fit_lengths(self, pieces: Sequence[ExamplePiece]) -> dict[str, int]:
+        """Return settings that make the rows no longer than these pieces need."""
+        return {"data.seq_len": self.round_seq_len(max(len(piece.arrays["inputs"]) for piece in pieces))}
+
+    def round_seq_len(self, length: int) -> int:
+        return min(self.seq_len, max(_MIN_SEQ_LEN, -(-length // 32) * 32))
 
     @property
     def input_fields(self) -> dict[str, Field]:
-        more = {"types": self.stack == "encoder", "decoder_inputs": self.stack == "encoder-decoder"}
-        return sequence_fields(self.seq_len) | {name: Field((self.seq_len,)) for name in more if more[name]}
+        fields = sequence_fields(self.seq_len)
+        if self.stack == "encoder":
+            fields["types"] = Field((self.seq_len,))
+        elif self.stack == "encoder-decoder":
+            fields["decoder_inputs"] = Field((self.seq_len,))
+        return fields
 
-    def room(self, texts: int) -> int:
-        """The tokens of that many texts that one input can hold."""
-        return self.seq_len - len(self._templates[texts - 1]) + texts
+    def max_text_tokens(self, num_texts: int) -> int:
+        """Return how many tokens of one text or a pair fit in a row beside the special tokens."""
+        return self.seq_len - len(self._templates[num_texts - 1]) + num_texts
 
-    def framed(self, *texts: Ids) -> Input:
+    def add_special_tokens(self, *texts: Ids) -> FramedInput:
         template, remaining = self._templates[len(texts) - 1], iter(texts)
-        parts = [next(remaining) if text is None else [self.tokenizer[text]] for text, _ in template]
-        ids, lengths = np.concatenate(parts).astype(np.int32), list(map(len, parts))
+        parts = [next(remaining) if token is None else [self.tokenizer[token]] for token, _ in template]
+        lengths = list(map(len, parts))
+        ids = np.concatenate(parts).astype(np.int32)
         arrays = sequence_arrays(ids) | {"types": np.repeat([kind for _, kind in template], lengths)}
-        # An encoder-decoder answers from its decoder, which reads the input again.
+        # An encoder-decoder predicts from its decoder, which reads the same input shifted right.
         arrays["decoder_inputs"] = np.append(self.filler, ids[:-1])
-        starts = [sum(lengths[:at]) for at, (text, _) in enumerate(template) if text is None]
+        starts = [sum(lengths[:index]) for index, (token, _) in enumerate(template) if token is None]
         summary = 0 if self.layout in ("encoder", "plugin") else len(ids) - 1
-        return Input({name: arrays[name] for name in self._input_names}, starts, summary)
+        return FramedInput({name: arrays[name] for name in self._input_names}, starts, summary)
 
-    def warn_of_cuts(self, cut: int, total: int, what: str, setting: str = "data.seq_len") -> None:
-        if cut:
-            logger.warning(f"{cut:,} of {total:,} {what} are too long, and lose their ends. See {setting}")
+
+def warn_truncated(count: int, total: int, what: str, setting: str = "data.seq_len") -> None:
+    if count:
+        logger.warning(f"{count:,} of {total:,} {what} are too long and will be truncated. See {setting}")
 
 
 def check_file_settings(config: Config) -> None:
-    """Refuse a file-reading setting of the user's that none of the labelled files uses."""
+    """Reject a file-reading setting from the user that applies to none of the labeled files."""
     # These import tensorstore, which takes seconds.
     from blankverse.data_pipeline.discovery import locate_labeled
     from blankverse.data_pipeline.readers.options import READING_SETTINGS
@@ -223,5 +231,6 @@ def check_file_settings(config: Config) -> None:
 
 
 @functools.cache
-def _for_layout(task: type, layout: Layout, stack: str) -> Any:
+def _specialize(task: type, layout: InputLayout, stack: str) -> Any:
+    """Return a subclass for this kind of model, since special tokens are needed before there is an instance."""
     return type(task.__name__, (task,), {"layout": layout, "stack": stack, "__module__": task.__module__})

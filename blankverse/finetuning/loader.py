@@ -10,13 +10,13 @@ import grain
 import numpy as np
 
 from blankverse.configs.data import DataConfig
-from blankverse.configs.settings import share_or_count
-from blankverse.data_pipeline.batches import HostBatch, with_row_fields
-from blankverse.data_pipeline.loader import EVERY_ROW, VALIDATION_SEED, RowLoader, Rows
-from blankverse.data_pipeline.mixture import BranchPoint, Mixture
-from blankverse.data_pipeline.pieces import Answer, Arrays, Piece, answers_of, arrays_of, packed
+from blankverse.configs.settings import resolve_count
+from blankverse.data_pipeline.batches import HostBatch, add_row_fields
+from blankverse.data_pipeline.loader import ALL_ROWS, VALIDATION_SEED, RowLoader, RowSelection
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture
+from blankverse.data_pipeline.example_packing import PieceOutput, Arrays, ExamplePiece, split_outputs, rows_to_arrays, pack_pieces
 from blankverse.data_pipeline.rows import row_draws
-from blankverse.data_pipeline.shuffle import shuffle_indices
+from blankverse.data_pipeline.sampling.shuffle import shuffle_indices
 from blankverse.errors import UserError
 from blankverse.finetuning.host import Predictions, TaskHost
 
@@ -27,20 +27,20 @@ class ExampleSet:
 
     task: TaskHost[Any]
     examples: Sequence[Any]
-    rows: list[list[Piece]]
+    rows: list[list[ExamplePiece]]
 
     @classmethod
     def pack(cls, task: TaskHost[Any], examples: Sequence[Any]) -> "ExampleSet":
         pieces = task.make_pieces(examples)
         # Files are often sorted by label, so shuffle first, in the same way for every run.
         order = shuffle_indices(np.arange(len(pieces)), len(pieces), VALIDATION_SEED)
-        return cls(task, examples, list(packed((pieces[index] for index in order), task.fields)))
+        return cls(task, examples, list(pack_pieces((pieces[index] for index in order), task.fields)))
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[ExamplePiece]:
         return [piece for row in self.rows for piece in row]
 
     @property
@@ -51,7 +51,7 @@ class ExampleSet:
                 digest.update(piece.arrays[name].astype(field.dtype).tobytes())
         return digest.hexdigest()
 
-    def batches(self, batch_size: int, rows: Rows = EVERY_ROW) -> grain.MapDataset:
+    def batches(self, batch_size: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
         """Return batches that hold each row once, in order. Empty rows pad the last batch."""
 
         def read(first: int) -> HostBatch:
@@ -63,11 +63,11 @@ class ExampleSet:
 
     def predict(self, outputs: Iterable[Arrays]) -> Predictions:
         """Return a prediction for each example, given the model's outputs for each of `batches`."""
-        by_example: list[list[Answer]] = [[] for _ in self.examples]
+        by_example: list[list[PieceOutput]] = [[] for _ in self.examples]
         first = 0
         for batch in outputs:
             stop = first + len(next(iter(batch.values())))
-            for output in answers_of(self.rows[first:stop], batch, "inputs"):
+            for output in split_outputs(self.rows[first:stop], batch, "inputs"):
                 by_example[output.piece.example].append(output)
             first = stop
         return self.task.predict(self.examples, by_example)
@@ -103,7 +103,7 @@ class ExampleLoader(RowLoader):
     def fingerprints(self) -> dict[str, str]:
         return {name: rows.fingerprint for name, rows in (self.validation_rows | self.train_rows).items()}
 
-    def batch(self, step: int, rows: Rows = EVERY_ROW) -> HostBatch:
+    def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
         numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
         sources, cursors = self.mixture.locate(numbers)
         chosen = []
@@ -112,7 +112,7 @@ class ExampleLoader(RowLoader):
             chosen.append(source_rows[shuffle_indices(cursor[None], len(source_rows), self._seed)[0]])
         return _make_batch(chosen, self._task, numbers, sources, self._seed)
 
-    def validation(self, max_rows: int, rows: Rows = EVERY_ROW) -> dict[str, grain.MapDataset]:
+    def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]:
         """Return each validation set in full, ignoring `max_rows`, since an example's pieces may be in any row."""
         return {name: dataset.batches(self.batch_size, rows) for name, dataset in self.validation_rows.items()}
 
@@ -130,7 +130,7 @@ class ExampleLoader(RowLoader):
 
 def _split_holdout(examples: Sequence[Any], holdout: float) -> tuple[list[Any], list[Any]]:
     """Return the training examples and the held-out examples, which are sampled from throughout the files."""
-    count = share_or_count(holdout, len(examples))
+    count = resolve_count(holdout, len(examples))
     if count >= len(examples):
         raise UserError(
             f"data.holdout={holdout:g} leaves nothing to train on: there are {len(examples):,} examples. Lower it."
@@ -140,7 +140,7 @@ def _split_holdout(examples: Sequence[Any], holdout: float) -> tuple[list[Any], 
 
 
 def _make_batch(
-    rows: list[list[Piece]], task: TaskHost[Any], numbers: np.ndarray, sources: np.ndarray, seed: int
+    rows: list[list[ExamplePiece]], task: TaskHost[Any], numbers: np.ndarray, sources: np.ndarray, seed: int
 ) -> HostBatch:
-    batch = HostBatch(arrays_of(rows, task.fields), {"sequences": sum(map(len, rows))})
-    return with_row_fields(batch, lambda purpose, count: row_draws(seed, numbers, purpose, count), sources)
+    batch = HostBatch(rows_to_arrays(rows, task.fields), {"sequences": sum(map(len, rows))})
+    return add_row_fields(batch, lambda purpose, count: row_draws(seed, numbers, purpose, count), sources)

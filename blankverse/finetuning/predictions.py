@@ -1,4 +1,4 @@
-"""A fine-tuned model's predictions for labelled files, and their scores."""
+"""Evaluating a fine-tuned model: its predictions for labeled files, and their metrics."""
 
 import json
 from collections.abc import Sequence
@@ -15,8 +15,9 @@ from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.example_packing import PieceOutput
 from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.errors import UserError
-from blankverse.finetuning.host import TaskHost, check_file_settings
+from blankverse.finetuning.host import Predictions, TaskHost, check_file_settings
 from blankverse.finetuning.loader import ExampleSet
+from blankverse.finetuning.text2text import Text2TextHost
 from blankverse.inference.autoregressive import AutoregressiveGenerator
 from blankverse.inference.runner import Runner, inference_config
 from blankverse.objectives.registry import Objective
@@ -24,66 +25,71 @@ from blankverse.storage.files import check_writable, to_path, write_file
 from blankverse.trainer.metrics import Metrics, compute_metrics
 
 PREDICTIONS_SIGNATURE = r'\{"prediction": [^\n]*"label": [^\n]*\}\n'
-"""The first line of a file of predictions."""
+"""A pattern for the first line of a predictions file, which shows that it may be overwritten."""
 
 
 @dataclass(frozen=True)
 class ScoredPredictions:
+    """Predictions in file order. If no example has a label, `metrics` holds only the number of `examples`."""
+
     metrics: Metrics
-    """Only the count of examples, if none has an answer."""
-    predictions: list[dict[str, Any]]
-    """In the order of the files."""
+    predictions: Predictions
 
     def write_predictions(self, path: Path) -> None:
-        write_file(path, "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in self.predictions))
+        write_file(path, "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in self.predictions))
 
 
-def evaluate(
-    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], predictions: str | Path | None
+def evaluate_files(
+    pretrained: PretrainedModel, files: Sequence[str], overrides: Sequence[str], predictions: str | Path | None
 ) -> Metrics:
+    """Return the task's metrics on `files`, and write the predictions if given a path for them."""
     if predictions is not None:
         check_writable(predictions := to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, files)
-    scored = judge(source, files, overrides)
+    scored = evaluate_task(pretrained, files, overrides)
     if predictions is not None:
         scored.write_predictions(predictions)
     elif len(scored.metrics) == 1:
-        raise UserError("no example has a label, so there is nothing to score. To label them, give --predictions FILE.")
+        raise UserError("no example has a label, so there is nothing to score. To label them, pass --predictions FILE.")
     return scored.metrics
 
 
 def check_overrides(objective: Objective, overrides: Sequence[str]) -> None:
-    """Refuse an override that the task does not read, or reads only in training."""
+    """Reject an override that the task does not read, or reads only in training."""
     refuse_ineffective(objective.config, keys := override_keys(overrides), objective.settings)
     for key in keys:
         if any("scoring" not in mark.uses for mark in find_marks(UsedBy, objective.config, key, objective.settings)):
-            raise UserError(f"{key} has no effect on a trained model's scores. Leave it out.")
+            raise UserError(f"{key} has no effect on a trained model's scores. Remove it.")
 
 
-def judge(
-    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], examples: Sequence[Any] = ()
+def evaluate_task(
+    pretrained: PretrainedModel, files: Sequence[str], overrides: Sequence[str], examples: Sequence[Any] = ()
 ) -> ScoredPredictions:
-    """On the files, or else on examples that have been read."""
-    objective = Objective.of(inference_config(source, files, overrides, source.config.data.seq_len))
+    """Predict and score `examples`, or if there are none, the examples in `files`."""
+    objective = Objective.of(inference_config(pretrained, files, overrides, pretrained.config.data.seq_len))
     check_overrides(objective, overrides)
-    config, host = objective.config, objective.host_half(source.tokenizer_for(objective))
+    config = objective.config
+    host = objective.host_half(pretrained.tokenizer_for(objective))
     assert isinstance(host, TaskHost)
     check_file_settings(config)
-    examples = examples or host.read(host.settings, config.data, DATA_FLAG, is_labelled=False)
-    own, model = ExampleSet.of(host, examples), objective.device_half(source.vocab_size)
-    runner = Runner(source, config, model, optional=model.training_only)
+    examples = examples or host.read(host.settings, config.data, DATA_FLAG, needs_labels=False)
+    dataset = ExampleSet.pack(host, examples)
+
+    model = objective.device_half(pretrained.vocab_size)
+    runner = Runner(pretrained, config, model, optional=model.training_only)
     steps = runner.steps(host.fields)
-    batches = own.batches(config.train.batch_size).map(lambda batch: batch.arrays)
+    batches = dataset.batches(config.train.batch_size).map(lambda batch: batch.arrays)
     sums = list(runner.run_batches(steps, steps.evaluate, batches))
-    if sums[0].outputs:
-        predictions = own.predictions(one.outputs for one in sums)
+    if isinstance(host, Text2TextHost):
+        pieces = sorted(dataset.pieces, key=lambda piece: piece.example)
+        generator = AutoregressiveGenerator(TrainedModel.from_pretrained(pretrained), config.model.dtype)
+        texts = generator.generate_greedy([piece.notes for piece in pieces], host.target_len)
+        outputs = [[PieceOutput(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
+        predictions = host.predict(examples, outputs)
     else:
-        pieces = sorted(own.pieces, key=lambda piece: piece.example)
-        generator = AutoregressiveGenerator(TrainedModel.from_pretrained(source), config.model.dtype)
-        texts = generator.generate_greedy([piece.notes for piece in pieces], host.longest_answer)
-        answers = [[PieceOutput(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
-        predictions = host.predictions(examples, answers)
-    figures = host.scores(examples, predictions)
-    if figures:
-        figures["loss"] = compute_metrics(sums, steps.loss_weights(1, 1))[f"{model.term}_loss"]
-        figures["tokens"] = sum(int(one.terms[model.term].divisor) for one in sums)
-    return ScoredPredictions(figures | {"examples": len(examples)}, predictions)
+        predictions = dataset.predict(batch.outputs for batch in sums)
+
+    metrics = host.score(predictions)
+    if metrics:
+        metrics["loss"] = compute_metrics(sums, steps.loss_weights(1, 1))[f"{model.term}_loss"]
+        metrics["tokens"] = sum(int(batch.terms[model.term].divisor) for batch in sums)
+    return ScoredPredictions(metrics | {"examples": len(examples)}, predictions)

@@ -11,7 +11,7 @@ import numpy as np
 
 from blankverse.configs.settings import Count, CountOrZero
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Answer, Piece
+from blankverse.data_pipeline.example_packing import PieceOutput, ExamplePiece
 from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
@@ -79,7 +79,7 @@ class QaHost(TaskHost[Question]):
     def fields(self) -> Mapping[str, Field]:
         return self.input_fields | dict.fromkeys(("is_start", "is_end"), Field((self.seq_len,), "bool"))
 
-    def make_pieces(self, examples: Sequence[Question]) -> list[Piece]:
+    def make_pieces(self, examples: Sequence[Question]) -> list[ExamplePiece]:
         contexts = list(dict.fromkeys(example.context for example in examples))
         passages = dict(zip(contexts, self.tokenizer.encode_with_offsets(contexts), strict=True))
         questions = self.tokenizer.encode_all([example.question for example in examples])
@@ -97,7 +97,7 @@ class QaHost(TaskHost[Question]):
                 for name, token in (("is_start", first), ("is_end", last)):
                     target = token - start + position if has_answer else summary
                     arrays[name] = (arrays["positions"] == target) & (example.answers is not None)
-                pieces.append(Piece(arrays, index, _PassageWindow(position, offsets[start : start + size], summary)))
+                pieces.append(ExamplePiece(arrays, index, _PassageWindow(position, offsets[start : start + size], summary)))
         return pieces
 
     def predict(self, examples: Sequence[Question], outputs: ExampleOutputs) -> Predictions:
@@ -119,7 +119,7 @@ class QaHost(TaskHost[Question]):
         is_inside = row["is_start"].cumsum() - row["is_end"].cumsum() + row["is_end"] > 0
         return {"inputs": View(row["inputs"], row["segments"], is_inside)}
 
-    def _find_best_span(self, window: Answer) -> tuple[float, int, int]:
+    def _find_best_span(self, window: PieceOutput) -> tuple[float, int, int]:
         """Return the score of a window's best span, and its character range in the passage."""
         position, offsets, _ = window.piece.notes
         if not len(offsets):

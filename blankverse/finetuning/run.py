@@ -1,4 +1,4 @@
-"""Fine-tuning is an ordinary run. This chooses its settings, and scores and exports its best step."""
+"""Fine-tuning as an ordinary run: choose its settings, train, then evaluate and export the best step."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ from blankverse.display import suppress_logging
 from blankverse.errors import UserError
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.loader import ExampleSet
-from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE, judge
+from blankverse.finetuning.predictions import PREDICTIONS_SIGNATURE, evaluate_task
 from blankverse.huggingface.writer import SHARD_BYTES
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.axes import max_batch_shards
@@ -46,69 +46,61 @@ _SIGNATURES = {
     PREDICTIONS: PREDICTIONS_SIGNATURE,
     OPTIONS: r'\{\s*"format_version": \d+,\s*"batch_size": ',
 }
-_FEWEST_VALIDATIONS = 4
-_FOUND_IN_THE_FILES = {"labels", "numbered", "missing", "unanswerable"}
+_MIN_VALIDATIONS = 4
+_INFERRED_SETTINGS = {"labels", "numbered", "missing", "unanswerable"}
+
+
+@dataclass(frozen=True)
+class FinetuneResult:
+    """The outcome of `blankverse.finetune`.
+
+    Attributes:
+        run_dir: The run folder.
+        step: The step with the best validation metric, or the last step if the run was stopped.
+        scores: The task's metrics on the held-out examples at that step, with `loss`, `tokens` and `examples`.
+            Empty if the run was stopped.
+        predictions: The JSON Lines file with a prediction for each held-out example, or None if the run was stopped.
+        export: The folder that the step was exported to. None with `export=False`, if the model cannot be exported,
+            or if the run was stopped.
+        stopped_by: The signal that stopped the run, or None if it finished. The same call resumes a stopped run.
+    """
+
+    run_dir: Path
+    step: int
+    scores: dict[str, float]
+    predictions: Path | None
+    export: Path | None
+    stopped_by: signal.Signals | None
 
 
 @dataclass(frozen=True)
 class FinetunePlan:
+    """A fine-tuning run with all its settings chosen. `batch_size` counts examples, whereas the config counts rows."""
+
     objective: Objective
     held_out: Sequence[Any]
     reported_metric: str
     batch_size: int
-    """In examples, as it was asked for. The config has it in rows."""
 
     @classmethod
     def create(cls, config: Config, overrides: Sequence[str], *, epochs: float, batch_size: int) -> "FinetunePlan":
-        """`config` has the model, the task and the files. `overrides` outrank whatever is chosen here."""
-        # Null leaves a task's setting to the files, so it must not undo what is found there.
-        overrides = [one for one in overrides if not re.fullmatch(r"objective\.\w+=null", one)]
+        """Complete a config that names the model, the task and the files. `overrides` take precedence."""
+        # Null means "infer this from the files", so it must not undo what is inferred.
+        overrides = [override for override in overrides if not re.fullmatch(r"objective\.\w+=null", override)]
         folder = RunFolder(config.run.dir)
         stored = folder.read_metadata().config if folder.saved_steps() else None
         if stored is None or stored.objective.name != config.objective.name:
-            return cls._planned(config, overrides, epochs, batch_size, None)
+            return _make_plan(config, overrides, epochs, batch_size, None)
         try:
             if "train.batch_size" not in override_keys(overrides):
                 _check_batch_size(folder.path, batch_size)
-            found = stored.objective.model_dump(mode="json", include=_FOUND_IN_THE_FILES)
-            values = {f"objective.{key}": value for key, value in found.items()}
-            return cls._planned(with_values(config, values), overrides, epochs, batch_size, stored)
+            inferred = stored.objective.model_dump(mode="json", include=_INFERRED_SETTINGS)
+            values = {f"objective.{key}": value for key, value in inferred.items()}
+            return _make_plan(with_values(config, values), overrides, epochs, batch_size, stored)
         except UserError as error:
             raise UserError(
                 f"{error} This command resumes the run in {config.run.dir}. For a new run, choose another --out."
             ) from None
-
-    @classmethod
-    def _planned(
-        cls, config: Config, overrides: Sequence[str], epochs: float, batch_size: int, stored: Config | None
-    ) -> "FinetunePlan":
-        def chosen(settings: dict[str, Any]) -> Objective:
-            # These are defaults: they do not count as the user's, and a resumed run may remember others.
-            return Objective.of(with_overrides(with_values(config, settings), overrides))
-
-        task = Objective.host_class_for(config)
-        assert issubclass(task, TaskHost)
-        context = config.model.max_positions if config.model.is_transformer else None
-        longest = min(task.longest_row, context or task.longest_row)
-        widest = chosen({"data.seq_len": longest, **_rates(config.model)})
-        with suppress_logging():  # The run reads the files again, and says then what it leaves out.
-            config = (widest := widest.for_training() if stored is None else widest).config
-            host = widest.host_half(find_tokenizer_of_run(widest))
-            assert isinstance(host, TaskHost)
-            loader = host.open_loader(widest.config.data, batch_size=1, seed=0, origin=None)
-        if not loader.validation_rows:
-            raise UserError("no example is held out, so no step could be called the best. Give --dev.")
-        sets = [*loader.train_rows.values(), *loader.validation_rows.values()]
-        config = (fitted := chosen(host.fitted([piece for own in sets for piece in own.pieces]))).config
-        with suppress_logging():
-            final = fitted.host_half(host.tokenizer)
-            assert isinstance(final, TaskHost)
-            training = [ExampleSet.of(final, own.examples) for own in loader.train_rows.values()]
-        given = ({"batch_size": stored.train.batch_size} if stored else {}) | _given(overrides, config)
-        settings: dict[str, Any] = _schedule(config, training, epochs, batch_size, given)
-        held_out = [example for own in loader.validation_rows.values() for example in own.examples]
-        settings |= {"checkpoint.best": f"validation_{host.main_metric(host.settings)}"}
-        return cls(chosen(settings), held_out, host.reported_metric(host.settings), batch_size)
 
     def describe_files(self) -> None:
         """Log what is read from each file, as the run does when it starts."""
@@ -117,15 +109,15 @@ class FinetunePlan:
         for files, section in self.objective.config.data.all_sets().values():
             task.read(self.objective.settings, files, section)
 
-    def run(self, *, export: bool) -> "FinetuneResult":
+    def run(self, *, export: bool) -> FinetuneResult:
         config = self.objective.config
         run = RunFolder(config.run.dir)
         folder = run.path
         refuse_unread(config, config.given, "finetune without --dry-run", "training")
         if export and is_remote(folder):
-            raise UserError("an export is written to a disk. Pass --no-export, and use `blankverse export` afterwards.")
+            raise UserError("an export needs a local folder. Pass --no-export, and run `blankverse export` afterwards.")
         run.check_usable("--out", [SCORES, PREDICTIONS, EXPORT] if export else [SCORES, PREDICTIONS])
-        # A user may also have put a file of one of these names in a run's folder.
+        # Even an existing run's folder may hold a file of the user's with one of these names.
         for name in _SIGNATURES.keys() & list_folder(folder):
             check_writable(folder / name, "--out", _SIGNATURES[name])
         if export:
@@ -136,67 +128,95 @@ class FinetunePlan:
         trained = train.train(self.objective)
         if trained.stopped_by is not None:
             return FinetuneResult(folder, trained.step, {}, None, None, trained.stopped_by)
-        return with_model(folder, None, lambda source: self._finish(source, folder, export))
+        return with_model(folder, None, lambda best: self._finish(best, folder, export))
 
-    def _finish(self, source: PretrainedModel, folder: Path, export: bool) -> "FinetuneResult":
-        scored = judge(source, (), as_overrides({"mesh": self.objective.config.mesh.model_dump()}), self.held_out)
+    def _finish(self, best: PretrainedModel, folder: Path, export: bool) -> FinetuneResult:
+        mesh = as_overrides({"mesh": self.objective.config.mesh.model_dump()})
+        scored = evaluate_task(best, (), mesh, self.held_out)
         scored.write_predictions(folder / PREDICTIONS)
-        scores = {"format_version": FORMAT_VERSION, "step": source.step, **scored.metrics}
-        write_file(folder / SCORES, json_bytes(scores))
-        out = _exported(source, folder / EXPORT) if export else None
-        return FinetuneResult(folder, source.step or 0, scored.metrics, folder / PREDICTIONS, out, None)
+        write_file(folder / SCORES, json_bytes({"format_version": FORMAT_VERSION, "step": best.step, **scored.metrics}))
+        out = _try_export(best, folder / EXPORT) if export else None
+        return FinetuneResult(folder, best.step or 0, scored.metrics, folder / PREDICTIONS, out, None)
 
 
-@dataclass(frozen=True)
-class FinetuneResult:
-    run_dir: Path
-    step: int
-    """The best one, or the one at which it was stopped."""
-    scores: dict[str, float]
-    predictions: Path | None
-    export: Path | None
-    stopped_by: signal.Signals | None
+def _make_plan(
+    config: Config, overrides: Sequence[str], epochs: float, batch_size: int, stored: Config | None
+) -> FinetunePlan:
+    def apply_defaults(base: Config, defaults: dict[str, Any]) -> Objective:
+        # Defaults do not count as given by the user, so a resumed run may keep other values.
+        return Objective.of(with_overrides(with_values(base, defaults), overrides))
+
+    # Read the examples with the longest rows allowed.
+    task = Objective.host_class_for(config)
+    assert issubclass(task, TaskHost)
+    max_positions = config.model.max_positions if config.model.is_transformer else None
+    seq_len = min(task.max_seq_len, max_positions or task.max_seq_len)
+    objective = apply_defaults(config, {"data.seq_len": seq_len, **_choose_learning_rates(config.model)})
+    with suppress_logging():  # The run reads the files again, and logs what it leaves out then.
+        if stored is None:
+            objective = objective.for_training()
+        host = objective.host_half(find_tokenizer_of_run(objective))
+        assert isinstance(host, TaskHost)
+        loader = host.open_loader(objective.config.data, batch_size=1, seed=0, origin=None)
+    train_sets, validation_sets = list(loader.train_rows.values()), list(loader.validation_rows.values())
+    if not validation_sets:
+        raise UserError("no example is held out, so the best step cannot be chosen. Pass --dev.")
+
+    # Shorten the rows to what the examples need, and repack them to count the rows in an epoch.
+    pieces = [piece for dataset in train_sets + validation_sets for piece in dataset.pieces]
+    objective = apply_defaults(objective.config, host.fit_lengths(pieces))
+    with suppress_logging():
+        fitted = objective.host_half(host.tokenizer)
+        assert isinstance(fitted, TaskHost)
+        train_sets = [ExampleSet.pack(fitted, dataset.examples) for dataset in train_sets]
+
+    config = objective.config
+    fixed = {"batch_size": stored.train.batch_size} if stored else {}
+    keys = override_keys(overrides)
+    fixed |= {key: getattr(config.train, key) for key in ("steps", "batch_size") if f"train.{key}" in keys}
+    schedule = _choose_schedule(config, train_sets, epochs, batch_size, fixed)
+    objective = apply_defaults(config, {**schedule, "checkpoint.best": f"validation_{host.main_metric}"})
+    held_out = [example for dataset in validation_sets for example in dataset.examples]
+    return FinetunePlan(objective, held_out, host.reported_metric, batch_size)
 
 
 def _check_batch_size(folder: Path, batch_size: int) -> None:
-    """A resumed run keeps its rows a batch on any devices, so another --batch-size would have no effect."""
+    """Reject a changed --batch-size, which would have no effect: a resumed run keeps its rows per batch."""
     if OPTIONS in list_folder(folder):
-        with contextlib.suppress(CorruptCheckpointError):  # Then it is not ours, and `run` refuses to replace it.
+        with contextlib.suppress(CorruptCheckpointError):  # Then the file is not ours, and `run` will not replace it.
             if (before := read_stored_json(folder / OPTIONS, ["batch_size"])["batch_size"]) != batch_size:
-                raise UserError(f"--batch-size is {batch_size}, and the run began with {before}. Restore it.")
+                raise UserError(f"--batch-size is {batch_size}, but the run began with {before}. Restore it.")
 
 
-def _rates(model: ModelConfig) -> dict[str, Any]:
-    """Near ELECTRA's for its three sizes, and continued to any. Fan-in initialization has larger weights and steps."""
-    depth = model.layers + model.num_decoder_layers * (model.stack == "encoder-decoder")
+def _choose_learning_rates(model: ModelConfig) -> dict[str, float]:
+    """Return a learning rate and layer-wise decay that are close to ELECTRA's at its three sizes, for any size."""
+    depth = model.layers + (model.num_decoder_layers if model.stack == "encoder-decoder" else 0)
+    scale = 3 if model.init == "fan_in" else 1  # Fan-in initialization gives larger weights, which need larger steps.
     return {
-        "optimizer.learning_rate": float(f"{0.077 / model.width * (3 if model.init == 'fan_in' else 1):.1e}"),
+        "optimizer.learning_rate": float(f"{0.077 / model.width * scale:.1e}"),
         "optimizer.layer_decay": max(0.8, round(0.06 ** (1 / (depth + 1)), 2)),
     }
 
 
-def _given(overrides: Sequence[str], config: Config) -> dict[str, int]:
-    keys = override_keys(overrides)
-    return {key: getattr(config.train, key) for key in ("steps", "batch_size") if f"train.{key}" in keys}
-
-
-def _schedule(
-    config: Config, training: Sequence[ExampleSet], epochs: float, batch_size: int, given: dict[str, int]
+def _choose_schedule(
+    config: Config, train_sets: Sequence[ExampleSet], epochs: float, batch_size: int, fixed: dict[str, int]
 ) -> dict[str, int]:
-    rows, pieces = sum(map(len, training)), sum(len(own.pieces) for own in training)
-    parts = max_batch_shards(config.mesh, jax.device_count()) * config.train.microbatches
-    batch = given.get("batch_size") or parts * max(1, round(batch_size * rows / pieces / parts))
-    steps = given.get("steps") or math.ceil(epochs * rows / batch)
-    every = math.ceil(steps / max(_FEWEST_VALIDATIONS, round(steps * batch / rows)))
+    """Convert examples per batch and epochs to rows and steps, unless they are `fixed`. Validate about every epoch."""
+    rows = sum(map(len, train_sets))
+    pieces = sum(len(dataset.pieces) for dataset in train_sets)
+    multiple = max_batch_shards(config.mesh, jax.device_count()) * config.train.microbatches
+    batch = fixed.get("batch_size") or multiple * max(1, round(batch_size * rows / pieces / multiple))
+    steps = fixed.get("steps") or math.ceil(epochs * rows / batch)
+    every = math.ceil(steps / max(_MIN_VALIDATIONS, round(steps * batch / rows)))
     return {"train.batch_size": batch, "train.steps": steps, "eval.every": every, "checkpoint.every": every}
 
 
-def _exported(source: PretrainedModel, out: Path) -> Path | None:
+def _try_export(pretrained: PretrainedModel, out: Path) -> Path | None:
     options: dict[str, Any] = {"part": None, "dtype": "float32", "verify": None, "as_causal": False}
     try:
-        if plugin := plugins.STACKS.get(source.config.model.stack):
-            return pkgutil.resolve_name(plugin.exporter)(source, out, overwrite=True).out
-        return export_model(source, out, shard_bytes=SHARD_BYTES, overwrite=True, **options).out
+        if plugin := plugins.STACKS.get(pretrained.config.model.stack):
+            return pkgutil.resolve_name(plugin.exporter)(pretrained, out, overwrite=True).out
+        return export_model(pretrained, out, shard_bytes=SHARD_BYTES, overwrite=True, **options).out
     except UserError as error:
-        logger.warning("It was not exported: %s", error)
+        logger.warning("The model was not exported: %s", error)
         return None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Piece
+from blankverse.data_pipeline.example_packing import ExamplePiece
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Offsets
 from blankverse.errors import UserError
 from blankverse.finetuning.host import VOCABULARY_LOSS_KEYS, ExampleOutputs, Predictions, TaskHost
@@ -109,11 +109,11 @@ class TagHost(TaskHost[TaggedSentence]):
     def fields(self) -> Mapping[str, Field]:
         return self.input_fields | {"targets": Field((self.seq_len,)), "scored": Field((self.seq_len,), "bool")}
 
-    def make_pieces(self, examples: Sequence[TaggedSentence]) -> list[Piece]:
+    def make_pieces(self, examples: Sequence[TaggedSentence]) -> list[ExamplePiece]:
         """Split long sentences between words. A piece's notes hold its words' indices and their positions in it."""
         encoded = self.tokenizer.encode_with_offsets([" ".join(sentence.words) for sentence in examples])
         max_tokens = self.max_text_tokens(1)
-        pieces: list[Piece] = []
+        pieces: list[ExamplePiece] = []
         for index, (sentence, (ids, offsets)) in enumerate(zip(examples, encoded, strict=True)):
             words, firsts = _find_first_tokens(sentence.words, offsets)
             classes = np.array([self.settings.labels.index(tag) for tag in sentence.tags or ()], np.int32)
@@ -127,7 +127,7 @@ class TagHost(TaskHost[TaggedSentence]):
                 targets = np.full_like(arrays["inputs"], -1)
                 targets[positions] = classes[words[is_inside]] if len(classes) else -1
                 arrays |= {"targets": np.maximum(targets, 0), "scored": targets >= 0}
-                pieces.append(Piece(arrays, index, (words[is_inside], positions)))
+                pieces.append(ExamplePiece(arrays, index, (words[is_inside], positions)))
                 start = stop
         return pieces
 

@@ -11,7 +11,7 @@ import numpy as np
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.settings import Count
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.pieces import Piece, sequence, sequence_fields
+from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_arrays, sequence_fields
 from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
@@ -73,8 +73,8 @@ class Text2TextHost(TaskHost[Text2TextExample]):
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type[TaskHost[Any]]:
-        if model.stack in ("encoder", "lstm"):
-            raise UserError("text2text needs a model that generates, and this is an encoder. Use classify, tag or qa.")
+        if model.stack == "encoder" or not model.is_transformer:
+            raise UserError("text2text needs a decoder or an encoder-decoder. Use classify, tag or qa.")
         if model.stack == "decoder" and cls is Text2TextHost:
             return Text2TextDecoderHost.for_model(model)
         return super().for_model(model)
@@ -158,7 +158,7 @@ class Text2TextHost(TaskHost[Text2TextExample]):
             return self.input_fields | {"targets": Field((self.seq_len,))}
         return self.input_fields | sequence_fields(self.target_len, "decoder_") | {"targets": Field((self.target_len,))}
 
-    def make_pieces(self, examples: Sequence[Text2TextExample]) -> list[Piece]:
+    def make_pieces(self, examples: Sequence[Text2TextExample]) -> list[ExamplePiece]:
         sources = self.tokenizer.encode_all([example.source for example in examples])
         targets = self.tokenizer.encode_all([example.target or "" for example in examples])
         max_tokens = self.max_text_tokens(1)
@@ -174,13 +174,13 @@ class Text2TextHost(TaskHost[Text2TextExample]):
             target = np.append(text, self.tokenizer["eos"])[: self.target_len]
             if self.stack == "decoder":
                 unscored = np.full(len(prompt["inputs"]) - 1, NO_TOKEN)
-                arrays = sequence(np.append(prompt["inputs"], target[:-1])) | {"targets": np.append(unscored, target)}
+                arrays = sequence_arrays(np.append(prompt["inputs"], target[:-1])) | {"targets": np.append(unscored, target)}
             else:
-                arrays = prompt | sequence(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
-            pieces.append(Piece(arrays, index, prompt["inputs"]))
+                arrays = prompt | sequence_arrays(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
+            pieces.append(ExamplePiece(arrays, index, prompt["inputs"]))
         return pieces
 
-    def fit_lengths(self, pieces: Sequence[Piece]) -> dict[str, int]:
+    def fit_lengths(self, pieces: Sequence[ExamplePiece]) -> dict[str, int]:
         sources = [len(piece.notes) for piece in pieces]
         targets = [int(np.count_nonzero(piece.arrays["targets"] != NO_TOKEN)) for piece in pieces]
         target_len = self.settings.target_len or min(self.target_len, -(-max(targets) // 8) * 8)

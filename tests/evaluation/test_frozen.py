@@ -1,4 +1,4 @@
-"""What is read from a model with no training: likelihoods, choices, vectors and probes."""
+"""Evaluating a frozen model: likelihoods, choices, vectors and probes."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import blankverse
-from blankverse.evaluation.features import normalised
+from blankverse.evaluation.features import normalize
 from blankverse.evaluation.probes import fit_linear, fit_mix
 from tests.finetuning.support import read_lines, write_task
 from tests.huggingface.support import BOOK, publish
@@ -23,25 +23,25 @@ QUESTIONS = [
 ]
 
 
-def published(folder, name):
+def publish_with_encoder(folder, name):
     model = publish(folder, name).requires_grad_(False)
     pipeline = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
     return model, lambda text, **options: pipeline(text, **options)["input_ids"]
 
 
-def masked_chances(model, ids, columns):
+def masked_log_prob(model, ids, columns):
     rows, at = torch.tensor([ids] * len(columns)), torch.arange(len(columns))
     rows[at, columns] = 4
     return model(rows).logits.log_softmax(-1)[at, columns, torch.tensor(ids)[columns]].sum().item()
 
 
-def log_chance(model, encode, context, choice):
-    """With as much of the context as 45 positions hold."""
+def log_prob(model, encode, context, choice):
+    """Return a choice's log-probability, with as much of the context as fits in 45 positions."""
     targets = encode(f" {choice}", add_special_tokens=False)
     given = encode(context, add_special_tokens=False)
     if model.config.model_type == "bert":
         ids = [2, *(given + targets)[-43:], 3]
-        return masked_chances(model, ids, list(range(len(ids) - 1 - len(targets), len(ids) - 1)))
+        return masked_log_prob(model, ids, list(range(len(ids) - 1 - len(targets), len(ids) - 1)))
     if model.config.model_type == "t5":
         return -model(torch.tensor([[*given[-44:], 1]]), labels=torch.tensor([targets])).loss.item() * len(targets)
     logits = model(torch.tensor([(given + targets)[-46:-1]])).logits[0, -len(targets) :]
@@ -50,10 +50,10 @@ def log_chance(model, encode, context, choice):
 
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])
 def test_each_choice_has_the_likelihood_that_transformers_gives_it(name, tmp_path):
-    model, encode = published(tmp_path / name, name)
+    model, encode = publish_with_encoder(tmp_path / name, name)
     (tmp_path / "q.json").write_text(json.dumps(QUESTIONS))
     (tmp_path / "solved.json").write_text(json.dumps([{"prompt": "It is", "options": ["in", "of"], "label": "of"}]))
-    shots = ["--shots", 1, "--shots-from", tmp_path / "solved.json"] * (name == "gpt2")
+    shots = ["--shots", 1, "--shots-from", tmp_path / "solved.json"] if name == "gpt2" else []
 
     result = cli(
         "choose",
@@ -69,8 +69,8 @@ def test_each_choice_has_the_likelihood_that_transformers_gives_it(name, tmp_pat
     right = 0
     for question, ours, answer in zip(QUESTIONS, read_lines(tmp_path / "p.jsonl"), (1, 2, 0), strict=True):
         choices = question["choices"]["text"] if "answerKey" in question else question["choices"]
-        context = "It is of\n\n" * bool(shots) + question["question"].strip()
-        expected = [log_chance(model, encode, context, choice) for choice in choices]
+        context = ("It is of\n\n" if shots else "") + question["question"].strip()
+        expected = [log_prob(model, encode, context, choice) for choice in choices]
         np.testing.assert_allclose(ours["log_chances"], expected, rtol=1e-4)
         assert ours["label"] == choices[answer]
         right += np.argmax(expected) == answer
@@ -78,28 +78,28 @@ def test_each_choice_has_the_likelihood_that_transformers_gives_it(name, tmp_pat
 
 
 def test_pseudo_perplexity_masks_each_token_in_turn(tmp_path):
-    model, encode = published(tmp_path / "bert", "bert")
+    model, encode = publish_with_encoder(tmp_path / "bert", "bert")
     texts = ["The object is a class.", "A name binds a value to it."]
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    figures = blankverse.evaluate(tmp_path / "bert", tmp_path / "text.jsonl", pseudo=True)
+    metrics = blankverse.evaluate(tmp_path / "bert", tmp_path / "text.jsonl", pseudo=True)
     rows = list(map(encode, texts))
-    assert figures["tokens"] == sum(len(ids) - 2 for ids in rows)
-    total = sum(masked_chances(model, ids, list(range(1, len(ids) - 1))) for ids in rows)
-    assert figures["pseudo_perplexity"] == pytest.approx(math.exp(-total / figures["tokens"]), rel=1e-4)
+    assert metrics["tokens"] == sum(len(ids) - 2 for ids in rows)
+    total = sum(masked_log_prob(model, ids, list(range(1, len(ids) - 1))) for ids in rows)
+    assert metrics["pseudo_perplexity"] == pytest.approx(math.exp(-total / metrics["tokens"]), rel=1e-4)
 
 
 @pytest.mark.parametrize(
     "name", ["bert", *(pytest.param(name, marks=pytest.mark.wide) for name in ("albert", "modernbert", "llama", "t5"))]
 )
 def test_vectors_are_transformers_hidden_states(name, tmp_path):
-    model, encode = published(tmp_path / name, name)
+    model, encode = publish_with_encoder(tmp_path / name, name)
     texts = ["The object is a class.", "It", " ".join(BOOK.split()[:60])]
     (tmp_path / "lines.txt").write_text("\n".join(texts))
     body = model.encoder if name == "t5" else model
     states = [body(torch.tensor([encode(text)]), output_hidden_states=True).hidden_states for text in texts[:2]]
     states = [torch.cat(layers, -1)[0].numpy() for layers in states]
 
-    def embedded(pooling):
+    def embed(pooling):
         cli(
             "embed",
             tmp_path / name,
@@ -114,8 +114,8 @@ def test_vectors_are_transformers_hidden_states(name, tmp_path):
         )
         return np.load(tmp_path / pooling / "vectors.npy")
 
-    np.testing.assert_allclose(embedded("mean")[:2], [own.mean(0) for own in states], atol=2e-4)
-    vectors, listed = embedded("none"), read_lines(tmp_path / "none/texts.jsonl")
+    np.testing.assert_allclose(embed("mean")[:2], [own.mean(0) for own in states], atol=2e-4)
+    vectors, listed = embed("none"), read_lines(tmp_path / "none/texts.jsonl")
     start = encode(texts[0]).index(listed[0]["token_ids"][0])
     np.testing.assert_allclose(vectors[: listed[1]["row"]], states[0][start:][: listed[1]["row"]], atol=2e-4)
     assert len(vectors) - listed[2]["row"] == len(encode(texts[2], add_special_tokens=False)) > 45
@@ -160,7 +160,7 @@ def test_the_mix_goes_to_the_layer_that_has_the_answer_whatever_its_size():
     states = np.random.default_rng(0).normal(size=(500, 4, 8)).astype(np.float32) * np.float32(
         [[1], [1], [0.01], [100]]
     )
-    assert fit_mix(states, (normalised(states)[:, 2, 0] > 0).astype(int), 2, 1e-3)[2] > 0.9
+    assert fit_mix(states, (normalize(states)[:, 2, 0] > 0).astype(int), 2, 1e-3)[2] > 0.9
 
 
 @pytest.mark.wide

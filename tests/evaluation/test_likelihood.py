@@ -59,19 +59,19 @@ def test_a_causal_models_figures_are_those_of_transformers(stride, texts, tmp_pa
     losses = [loss for ids in encoded for loss in token_losses(model, ids, 45, stride or 22)]
     size = sum(len(tokenizer.decode(ids[1:]).encode()) for ids in encoded)
 
-    figures = blankverse.evaluate(tmp_path / "model", texts, ["train.batch_size=4"], stride=stride)
+    metrics = blankverse.evaluate(tmp_path / "model", texts, ["train.batch_size=4"], stride=stride)
 
-    assert figures["tokens"] == len(losses)
-    assert figures["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
-    assert figures["perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-4)
-    assert figures["bits_per_byte"] == pytest.approx(sum(losses) / math.log(2) / size, rel=1e-5)
+    assert metrics["tokens"] == len(losses)
+    assert metrics["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert metrics["perplexity"] == pytest.approx(math.exp(np.mean(losses)), rel=1e-4)
+    assert metrics["bits_per_byte"] == pytest.approx(sum(losses) / math.log(2) / size, rel=1e-5)
 
 
 def test_uniform_logits_give_the_vocabulary_as_perplexity(texts, tmp_path):
     publish(tmp_path / "model", "llama")
     edit_tensors(tmp_path / "model", lambda tensors: tensors | {"lm_head.weight": 0 * tensors["lm_head.weight"]})
-    figures = blankverse.evaluate(tmp_path / "model", texts, max_tokens=100)
-    assert (figures["tokens"], figures["perplexity"]) == (99, pytest.approx(VOCAB_SIZE, rel=1e-5))
+    metrics = blankverse.evaluate(tmp_path / "model", texts, max_tokens=100)
+    assert (metrics["tokens"], metrics["perplexity"]) == (99, pytest.approx(VOCAB_SIZE, rel=1e-5))
 
 
 @pytest.mark.parametrize("objective", ["causal", "mlm", "span"])
@@ -80,12 +80,12 @@ def test_a_run_and_its_export_score_the_same_on_any_batch_size_and_mesh(
 ):
     run = finished(objective)
     blankverse.export(run, tmp_path / "out", verify=False)
-    figures = blankverse.evaluate(run, corpus, ["train.batch_size=8"])
-    assert ("perplexity" in figures) == ("bits_per_byte" in figures) == (objective == "causal")
-    assert figures["loss"] < blankverse.evaluate(run, corpus, ["train.batch_size=8"], step=4)["loss"]
+    metrics = blankverse.evaluate(run, corpus, ["train.batch_size=8"])
+    assert ("perplexity" in metrics) == ("bits_per_byte" in metrics) == (objective == "causal")
+    assert metrics["loss"] < blankverse.evaluate(run, corpus, ["train.batch_size=8"], step=4)["loss"]
     use_devices(4)
     other = blankverse.evaluate(tmp_path / "out", corpus, ["mesh.fsdp=2", "mesh.tensor=2", "train.batch_size=12"])
-    assert other == pytest.approx(figures, rel=1e-5)
+    assert other == pytest.approx(metrics, rel=1e-5)
 
 
 def test_the_command_takes_several_files_and_settings(texts, tmp_path):

@@ -13,8 +13,8 @@ from blankverse.configs.loader import read_config
 from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.evaluation.studies import run
 from blankverse.evaluation.studies.config import list_studies, read_study
-from blankverse.evaluation.studies.results import Outcome, Results, difference, mean_of, significant
-from blankverse.evaluation.studies.scaling import Point, can_fit, fit_law
+from blankverse.evaluation.studies.results import TrialResult, StudyResults, estimate_difference, estimate_mean, apply_holm
+from blankverse.evaluation.studies.scaling import ScalingPoint, can_fit, fit_law
 from blankverse.evaluation.studies.tables import make_tables
 from blankverse.objectives.registry import Objective
 from blankverse.trainer import train as start
@@ -24,7 +24,7 @@ from tests.support import TINY, cli, read_metrics, snapshot
 HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(1)>"
 
 
-class Parsed(html.parser.HTMLParser):
+class ParsedPage(html.parser.HTMLParser):
     def __init__(self, path):
         super().__init__()
         self.tags, self.sources, self.text = set(), [], ""
@@ -38,17 +38,17 @@ class Parsed(html.parser.HTMLParser):
         self.text += data
 
 
-def chinchilla(rng, noise):
+def sample_chinchilla(rng, noise):
     points = []
     for flops in np.geomspace(1e18, 1e21, 6):
         for size in np.geomspace(0.2, 5, 7) * (flops / 120) ** 0.5:
             loss = 1.69 + 406.4 / size**0.34 + 410.7 / (flops / 6 / size) ** 0.28
-            points.append(Point(size, flops / 6 / size, flops, loss * np.exp(noise * rng.normal())))
+            points.append(ScalingPoint(size, flops / 6 / size, flops, loss * np.exp(noise * rng.normal())))
     return points
 
 
 def test_the_fit_recovers_a_known_law_and_its_best_size():
-    law = fit_law(chinchilla(np.random.default_rng(0), 0)).law
+    law = fit_law(sample_chinchilla(np.random.default_rng(0), 0)).law
     assert [law.floor, law.a, law.b, law.alpha, law.beta] == pytest.approx([1.69, 406.4, 410.7, 0.34, 0.28], rel=1e-3)
     best = scipy.optimize.minimize_scalar(
         lambda x: 406.4 / 10 ** (0.34 * x) + 410.7 / (1e22 / 6 / 10**x) ** 0.28, (8, 11)
@@ -60,7 +60,7 @@ def test_the_fit_recovers_a_known_law_and_its_best_size():
 def test_its_intervals_are_narrow_and_hold_the_truth_despite_noise_and_a_diverged_run(sweeps):
     rng, held = np.random.default_rng(0), []
     for _ in range(sweeps):
-        points = chinchilla(rng, 0.003)
+        points = sample_chinchilla(rng, 0.003)
         fit = fit_law([*points, points[17]._replace(loss=2 * points[17].loss)])
         for name, truth in (("alpha", 0.34), ("beta", 0.28), ("growth", 0.28 / 0.62)):
             _, low, high = fit.interval(name)
@@ -70,7 +70,7 @@ def test_its_intervals_are_narrow_and_hold_the_truth_despite_noise_and_a_diverge
 
 
 def test_one_budget_gives_no_law_however_many_sizes_and_seeds():
-    points = chinchilla(np.random.default_rng(0), 0)
+    points = sample_chinchilla(np.random.default_rng(0), 0)
     assert can_fit(points[:14])
     assert not can_fit([one._replace(tokens=one.tokens + seed) for one in points[:7] for seed in range(3)])
 
@@ -90,27 +90,29 @@ def test_a_cross_test_is_refused_for_arms_whose_rows_differ(corpus, tmp_path):
         "--out",
         tmp_path / "out",
     )
-    assert "would not measure the same thing in rows-32 and rows-64" in result.stderr
+    assert "cross-test mlm" in result.stderr and "rows-32 and rows-64" in result.stderr
 
 
 def test_intervals_are_students_and_welchs_and_verdicts_follow_holm():
     one, other = [0.71, 0.74, 0.69], [0.60, 0.68, 0.52, 0.61]
-    assert mean_of(one).margin == pytest.approx(np.ptp(scipy.stats.ttest_1samp(one, 0).confidence_interval()) / 2)
-    expected = scipy.stats.ttest_ind(one, other, equal_var=False)
-    interval = expected.confidence_interval()
-    assert difference(one, other) == pytest.approx((np.mean(interval), np.ptp(interval) / 2, expected.pvalue))
-    assert difference([279 / 408] * 3, [129 / 408] * 3).p_value is difference([0.5], other).p_value is None
-    assert significant([0.04, 0.001, 0.03, 0.016]) == [False, True, False, True]
+    assert estimate_mean(one).margin == pytest.approx(np.ptp(scipy.stats.ttest_1samp(one, 0).confidence_interval()) / 2)
+    for baseline in (other, [0.6] * 3):
+        variances = np.array([np.var(side, ddof=1) / len(side) for side in (one, baseline)])
+        gap, error = np.mean(one) - np.mean(baseline), np.sqrt(variances.sum())
+        t = scipy.stats.t(error**4 / (variances**2 / [len(one) - 1, len(baseline) - 1]).sum())
+        assert estimate_difference(one, baseline) == pytest.approx((gap, t.ppf(0.975) * error, 2 * t.sf(gap / error)))
+    assert estimate_difference([279 / 408] * 3, [129 / 408] * 3).p_value is estimate_difference([0.5], other).p_value is None
+    assert apply_holm([0.04, 0.001, 0.03, 0.016]) == [False, True, False, True]
 
 
-def test_losses_are_compared_only_under_one_yardstick():
+def test_losses_are_compared_only_under_one_comparability_key():
     arms = {"a": ("x", 3.0, 0.50), "b": ("y", 1.0, 0.51), "c": ("x", 2.0, 0.90)}
     outcomes = [
-        Outcome(arm, 1e9, seed, "", 1e9, 1, 1, 1, 1, 1.0, loss + seed / 100, yardstick, {"t f1": score + seed / 100})
+        TrialResult(arm, 1e9, seed, "", 1e9, 1, 1, 1, 1, 1.0, loss + seed / 100, key, {"t f1": score + seed / 100})
         for seed in range(3)
-        for arm, (yardstick, loss, score) in arms.items()
+        for arm, (key, loss, score) in arms.items()
     ]
-    means, differences, _ = make_tables(Results(outcomes))
+    means, differences, _ = make_tables(StudyResults(outcomes))
     assert [row[-1][:2] for row in means.rows] == ["A:", "B:", "A:"]
     assert [(row[0], row[3], row[-1]) for row in differences.rows] == [
         ("b", "t f1", "no significant difference"),
@@ -119,14 +121,24 @@ def test_losses_are_compared_only_under_one_yardstick():
     ]
 
 
+def test_results_keep_their_stored_keys(tmp_path):
+    results = StudyResults([TrialResult(arm, 1e9, 0, "", 1e9, 1, 1, 1, 1, 1.0, 2.0, "key", {}) for arm in "ab"])
+    results.write(tmp_path)
+    stored, printed = json.loads((tmp_path / "results.json").read_text()), results.to_json()
+    assert stored["outcomes"] == printed["outcomes"]
+    assert stored["outcomes"][0]["yardstick"] == "key"
+    assert printed["means"][0]["figure"] == printed["differences"][0]["figure"] == "loss A"
+    assert StudyResults.read(tmp_path) == results
+
+
 @pytest.mark.parametrize("name", list_studies())
 def test_each_shipped_study_has_arms_that_differ(name):
     study = read_study([name], flops=(), seeds=None, tasks=())
-    configs = [Objective.of(read_config(*study.source_of(arm), None)).config.model_dump_json() for arm in study.arms]
+    configs = [Objective.of(read_config(*study.resolve_arm(arm), None)).config.model_dump_json() for arm in study.arms]
     assert len(set(configs)) == len(configs) > 1
 
 
-def small(corpus):
+def small_settings(corpus):
     return [*TINY, f"data.files={corpus}", "data.vocab_size=420", "data.holdout=0.2", "log.peak_tflops=1"]
 
 
@@ -151,7 +163,7 @@ def test_every_head_and_generator_is_paid_for(corpus, tmp_path):
         planned = cli(
             "compare",
             *configs,
-            *small(corpus),
+            *small_settings(corpus),
             "--flops",
             1e11,
             "--seeds",
@@ -180,7 +192,7 @@ def test_a_study_goes_on_after_a_stop_and_is_reported(prose, tmp_path, monkeypat
     command = [
         "compare",
         tmp_path / "study.yaml",
-        *small(prose),
+        *small_settings(prose),
         "--task",
         f"classify={tmp_path / 'moods'}",
         "--out",
@@ -205,7 +217,7 @@ def test_a_study_goes_on_after_a_stop_and_is_reported(prose, tmp_path, monkeypat
     assert first["loss"] == read_metrics(tmp_path / "out" / first["run"])[-1]["validation_loss"] != second["loss"]
     assert first["flops"] == pytest.approx(6e8, rel=0.05)
     assert first["tokens_scored"] == pytest.approx(0.15 * first["tokens_read"], rel=0.15)
-    report = Parsed(tmp_path / "out/report.html").text
+    report = ParsedPage(tmp_path / "out/report.html").text
     assert "moods accuracy" in report and "Tokens scored" in report and "[MASK]" not in report
     assert "other settings" in cli(*command, "optimizer.learning_rate=1").stderr
     assert (
@@ -220,7 +232,7 @@ def test_a_sweep_goes_through_a_scheduler_and_gets_a_law(corpus, tmp_path, monke
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     arms = {f"w{width}": {"model": {"width": width, "ffn_width": 2 * width}} for width in (16, 24, 32)}
     (tmp_path / "sweep.yaml").write_text(json.dumps({"extends": "llama-tiny", "arms": arms, "seeds": 1}))
-    settings = [one for one in small(corpus) if not one.startswith("model.width")]
+    settings = [one for one in small_settings(corpus) if not one.startswith("model.width")]
     result = cli(
         "compare",
         tmp_path / "sweep.yaml",
@@ -237,17 +249,17 @@ def test_a_sweep_goes_through_a_scheduler_and_gets_a_law(corpus, tmp_path, monke
     )
     assert list(json.loads(result.stdout)["laws"]) == ["A"]
     assert len(list((tmp_path / "out/runs").glob("*/*/job/outcome.json"))) == 6
-    assert "The compute-optimal size" in Parsed(tmp_path / "out/report.html").text
+    assert "The compute-optimal size" in ParsedPage(tmp_path / "out/report.html").text
 
 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["gpt-tiny", "other.yaml", "--flops", 1e13], "differ in data.holdout"),
-        (["gpt-tiny", "bert-tiny"], "no budget"),
-        (["sentence-task"], "Did you mean sentence-tasks?"),
-        (["rtd-vs-mlm", "--task", "classify=."], "one file named train.*"),
-        (["rtd-vs-mlm", "--task", "text2text=moods"], "in the arm mlm, text2text needs"),
+        (["gpt-tiny", "other.yaml", "--flops", 1e13], "data.holdout"),
+        (["gpt-tiny", "bert-tiny"], "--flops"),
+        (["sentence-task"], "sentence-tasks"),
+        (["rtd-vs-mlm", "--task", "classify=."], "train.*"),
+        (["rtd-vs-mlm", "--task", "text2text=moods"], "arm mlm, text2text"),
         (["rtd-vs-mlm", "--task", "regress=moods"], 'train.jsonl, line 1: the label "'),
     ],
 )
@@ -267,10 +279,10 @@ def test_a_report_is_one_file_in_which_text_stays_text(job, tmp_path):
     other = blankverse.train(job(*settings, "optimizer.learning_rate=0.5")).run_dir
 
     assert cli("report", one, other, "--out", tmp_path / "page.html").exit_code == 0
-    assert "alert" not in Parsed(tmp_path / "page.html").text
+    assert "alert" not in ParsedPage(tmp_path / "page.html").text
     assert cli("report", one, other, "--out", tmp_path / "page.html", "--samples").exit_code == 0
 
-    page = Parsed(tmp_path / "page.html")
+    page = ParsedPage(tmp_path / "page.html")
     assert not page.tags & {"script", "b", "link", "iframe"}
     assert [source[:18] for source in page.sources] == ["data:image/svg+xml"] * 2
     assert all(words in page.text for words in ("<script>alert(1)", "<b>$x^$", "optimizer.learning_rate0.0030.5"))
@@ -279,4 +291,4 @@ def test_a_report_is_one_file_in_which_text_stays_text(job, tmp_path):
     (tmp_path / "hostile.txt").unlink()
     shutil.rmtree(other / "checkpoints")
     cli("report", other, "--out", tmp_path / "page.html", "--samples")
-    assert "Its data cannot be read from here" in Parsed(tmp_path / "page.html").text
+    assert "Its data cannot be read from here" in ParsedPage(tmp_path / "page.html").text

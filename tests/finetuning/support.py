@@ -1,4 +1,4 @@
-"""Labelled files whose rule a tiny model can learn: all turns on whether, and where, a text says "class"."""
+"""Labeled files with a rule that a tiny model can learn: the label depends on whether, and where, a text says "class"."""
 
 import json
 import random
@@ -17,7 +17,7 @@ def example(task, rng):
             "tokens": words,
             "tags": ["B-KEY" if has_key and column == at else "O" for column in range(len(words))],
         },
-        "qa": {"question": "is", "context": text, "answers": [{"text": "class"}] * has_key},
+        "qa": {"question": "is", "context": text, "answers": [{"text": "class"}] if has_key else []},
         "text2text": {"source": text, "target": ["of the", "is"][has_key]},
     }[task]
 

@@ -80,7 +80,7 @@ def test_a_classifier_learns_and_its_best_step_predicts_the_same_in_transformers
 @pytest.mark.parametrize(
     ("name", "task"),
     [
-        pytest.param(name, task, marks=[pytest.mark.wide] * ((name, task) != ("t5", "text2text")))
+        pytest.param(name, task, marks=[] if (name, task) == ("t5", "text2text") else [pytest.mark.wide])
         for name in ("bert", "xlnet", "gpt2", "t5")
         for task in MAIN
         if task != "text2text" or name in ("gpt2", "t5")

@@ -1,1 +1,1 @@
-"""Training several configs to the same compute, and saying what differs."""
+"""Studies: training several configs with the same compute, and testing how they differ."""

@@ -1,4 +1,4 @@
-"""Judging a study's run by its tasks and cross-tests. Each result is kept in the run's folder."""
+"""Evaluating a study's run on its tasks and cross-tests. Each result is cached in the run's folder."""
 
 import functools
 import signal
@@ -15,9 +15,9 @@ from blankverse.configs.schema import Config, MeshConfig, ObjectiveConfig
 from blankverse.configs.validation import Tree
 from blankverse.data_pipeline.discovery import locate_labeled
 from blankverse.errors import UserError
-from blankverse.evaluation.studies.config import Downstream, Study
+from blankverse.evaluation.studies.config import DownstreamTask, Study
 from blankverse.evaluation.studies.results import FORMAT_VERSION
-from blankverse.evaluation.studies.trials import StudyTrial, yardstick
+from blankverse.evaluation.studies.trials import StudyTrial, compute_comparability_key
 from blankverse.finetuning.defaults import make_base_overrides
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.run import FinetunePlan
@@ -27,119 +27,118 @@ from blankverse.storage.files import check_version, json_bytes, json_hash, make_
 from blankverse.trainer.inputs import open_inputs
 from blankverse.trainer.metrics import Metrics, compute_metrics
 
-# The last step is scored, since the best of several on the same examples would flatter a noisy arm.
+# Score the last step, since choosing the best of several on the same examples would favor a noisy arm.
 _NO_SELECTION = ("checkpoint.best=null", "eval.every=null", "checkpoint.every=null", "log.tensorboard=false")
 
 
 class StoppedError(Exception):
+    """A signal stopped one of a study's runs."""
+
     def __init__(self, by: signal.Signals) -> None:
         super().__init__(by.name)
         self.by = by
 
 
-def scores_of(study: Study, trial: StudyTrial) -> Metrics:
+def evaluate_trial(study: Study, trial: StudyTrial) -> Metrics:
+    """Return a trained run's metrics, each keyed by its task or cross-test and its own name."""
     run = RunFolder(trial.config.run.dir).path
     tests = {
-        name: _remembered(run, name, test, functools.partial(_cross_test, trial, test))
+        name: _load_or_compute(run, name, test, functools.partial(_run_cross_test, trial, test))
         for name, test in study.cross_tests.items()
     }
     tasks = {
-        name: _remembered(run, name, _identity(task), functools.partial(_downstream, trial, task))
+        name: _load_or_compute(run, name, _make_cache_key(task), functools.partial(_run_task, trial, task))
         for name, task in study.tasks.items()
     }
-    return {f"{name} {key}": value for name, figures in (tasks | tests).items() for key, value in figures.items()}
+    return {f"{name} {key}": value for name, metrics in (tasks | tests).items() for key, value in metrics.items()}
 
 
-def check_task(task: Downstream, arm: Config, *, read_files: bool) -> None:
-    settings = [
-        *make_base_overrides("null", task.task, task.train, task.dev, "unused"),
-        f"data.seq_len={arm.data.seq_len}",
-    ]
-    bare = Config(model=arm.sized_model(), data=DataConfig(seq_len=arm.data.seq_len))
-    objective = Objective.of(with_overrides(bare, [*settings, *as_overrides(task.settings)]))
+def check_task(task: DownstreamTask, arm: Config, *, read_files: bool) -> None:
+    """Raise `UserError` if the arm's model cannot be fine-tuned on the task, or if its files are invalid."""
+    base = Config(model=arm.sized_model(), data=DataConfig(seq_len=arm.data.seq_len))
+    overrides = make_base_overrides("null", task.task, task.train, task.dev, "unused")
+    overrides += [f"data.seq_len={arm.data.seq_len}", *as_overrides(task.settings)]
+    objective = Objective.of(with_overrides(base, overrides))
     if read_files and issubclass(host := objective.host_class, TaskHost):
         host.read(objective.for_training().settings, objective.config.data.validation_sets()["dev"], "data")
 
 
 def check_cross_test(name: str, test: Tree, trials: Sequence[StudyTrial]) -> None:
-    fitting = [trial for trial in trials if _refusal(trial.config, test) is None]
-    if not fitting:
-        raise UserError(f"the cross-test {name} fits no arm: {_refusal(trials[0].config, test)}")
-    arms = {yardstick(_tested(trial.config, test).config, trial.tokenizer): trial.arm for trial in fitting}
+    """Raise `UserError` unless the cross-test fits some arms, and is comparable across them."""
+    arms, errors = {}, []
+    for trial in trials:
+        try:
+            arms[compute_comparability_key(_make_objective(trial.config, test).config, trial.tokenizer)] = trial.arm
+        except UserError as error:
+            errors.append(error)
+    if not arms:
+        raise UserError(f"the cross-test {name} fits no arm: {errors[0]}")
     if len(arms) > 1:
         raise UserError(
             f"the cross-test {name} would not measure the same thing in {' and '.join(arms.values())}, which differ in "
-            "their tokenizers, rows or stacks. Leave it out, and judge them by --task."
+            "their tokenizers, rows or stacks. Remove it, and compare them with --task."
         )
 
 
-def _tested(config: Config, test: Tree) -> Objective:
-    bare = config.model_copy(update={"objective": ObjectiveConfig(name=config.objective.name), "mesh": MeshConfig()})
-    return Objective.of(with_overrides(bare, as_overrides(test, "objective.")))
+def _make_objective(config: Config, test: Tree) -> Objective:
+    base = config.model_copy(update={"objective": ObjectiveConfig(name=config.objective.name), "mesh": MeshConfig()})
+    return Objective.of(with_overrides(base, as_overrides(test, "objective.")))
 
 
-def _refusal(config: Config, test: Tree) -> str | None:
-    try:
-        _tested(config, test)
-    except UserError as error:
-        return str(error)
-    return None
-
-
-def _identity(task: Downstream) -> dict[str, Any]:
-    """It changes when a file does."""
+def _make_cache_key(task: DownstreamTask) -> dict[str, Any]:
+    """Return the task's settings with its files' signatures, so that a changed file is evaluated again."""
     files = (locate_labeled(FilesConfig(files=(name,)), "data").signature() for name in (task.train, task.dev))
     return task.model_dump() | {"files": list(files)}
 
 
-def _remembered(run: Path, name: str, settings: Mapping[str, Any], measure: Callable[[Path], Metrics]) -> Metrics:
-    folder = run / "judged" / f"{name}-{json_hash(settings)[:8]}"
+def _load_or_compute(run: Path, name: str, key: Mapping[str, Any], compute: Callable[[Path], Metrics]) -> Metrics:
+    folder = run / "judged" / f"{name}-{json_hash(key)[:8]}"
     if not (path := folder / "figures.json").exists():
-        figures = measure(folder)
+        metrics = compute(folder)
         make_folder(folder, "--out")
-        write_file(path, json_bytes({"format_version": FORMAT_VERSION, "figures": figures}))
+        write_file(path, json_bytes({"format_version": FORMAT_VERSION, "figures": metrics}))
     try:
         check_version(stored := read_json(path), FORMAT_VERSION, path)
         return dict(stored["figures"])
     except (KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Delete it, and run the same command again.") from None
+        raise UserError(f"{path} is corrupt. Delete it, and run the same command again.") from None
 
 
-def _downstream(trial: StudyTrial, task: Downstream, folder: Path) -> Metrics:
-    settings = [*_NO_SELECTION, f"run.seed={trial.config.run.seed}", *as_overrides(task.settings)]
-    first = make_base_overrides(trial.config.run.dir, task.task, task.train, task.dev, folder)
-    config = read_config(None, settings, read_architecture, first)
-    planned = FinetunePlan.create(config, settings, epochs=task.epochs, batch_size=task.batch_size)
-    result = planned.run(export=False)
+def _run_task(trial: StudyTrial, task: DownstreamTask, folder: Path) -> Metrics:
+    overrides = [*_NO_SELECTION, f"run.seed={trial.config.run.seed}", *as_overrides(task.settings)]
+    base = make_base_overrides(trial.config.run.dir, task.task, task.train, task.dev, folder)
+    config = read_config(None, overrides, read_architecture, base)
+    plan = FinetunePlan.create(config, overrides, epochs=task.epochs, batch_size=task.batch_size)
+    result = plan.run(export=False)
     if result.stopped_by is not None:
         raise StoppedError(result.stopped_by)
-    return {planned.reported_metric: result.scores[planned.reported_metric]}
+    return {plan.reported_metric: result.scores[plan.reported_metric]}
 
 
-def _cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
-    """Nothing, if the arm lacks a head for it. With several terms, the accuracy of the objective's own."""
-    if _refusal(trial.config, test):
+def _run_cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
+    """Return the loss, or with several terms the objective's own accuracy. Return nothing if the arm lacks a head."""
+    try:
+        objective = _make_objective(trial.config, test)
+    except UserError:
         return {}
-    objective = _tested(trial.config, test)
 
-    def measure(source: PretrainedModel) -> Metrics:
-        model = objective.device_half(source.vocab_size)
+    def measure(pretrained: PretrainedModel) -> Metrics:
+        model = objective.device_half(pretrained.vocab_size)
         try:
-            source.require_weights(model, source.weights_for(model))
-            source.tokenizer_for(objective)
+            pretrained.require_weights(model, pretrained.weights_for(model))
+            pretrained.tokenizer_for(objective)
         except UserError:
             return {}
-        runner = Runner(source, objective.config, model)
-        inputs = open_inputs(objective, None, origin=source.metadata.origin if source.metadata else None)
-        steps, sets = runner.steps(inputs.host.fields), inputs.loader.validation(objective.config.eval.max_rows)
-        batches = (batch.arrays for own in sets.values() for batch in own)
+        runner = Runner(pretrained, objective.config, model)
+        inputs = open_inputs(objective, None, origin=pretrained.metadata.origin if pretrained.metadata else None)
+        steps = runner.steps(inputs.host.fields)
+        datasets = inputs.loader.validation(objective.config.eval.max_rows)
+        batches = (batch.arrays for dataset in datasets.values() for batch in dataset)
         sums = list(runner.run_batches(steps, steps.evaluate, batches))
         if not sums:
             raise UserError("a cross-test needs held-out text. Set data.holdout.")
-        figures, own = (
-            compute_metrics(sums, steps.loss_weights(1, 1)),
-            f"{model.term or objective.config.objective.name}_accuracy",
-        )
-        return {"accuracy": figures[own]} if len(sums[0].terms) > 1 and own in figures else {"loss": figures["loss"]}
+        metrics = compute_metrics(sums, steps.loss_weights(1, 1))
+        key = f"{model.term or objective.config.objective.name}_accuracy"
+        return {"accuracy": metrics[key]} if len(sums[0].terms) > 1 and key in metrics else {"loss": metrics["loss"]}
 
     return with_model(trial.config.run.dir, None, measure)

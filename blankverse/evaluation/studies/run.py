@@ -1,4 +1,4 @@
-"""Carrying a study out. Whatever is done stays done, so the same command goes on after an interruption."""
+"""Running a study. Finished work is kept, so the same command resumes after an interruption."""
 
 import logging
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from blankverse.configs.loader import as_overrides, override_keys, read_config
 from blankverse.configs.validation import flatten
 from blankverse.errors import UserError
 from blankverse.evaluation.studies.config import Study
-from blankverse.evaluation.studies.evaluate import StoppedError, check_cross_test, check_task, scores_of
-from blankverse.evaluation.studies.results import Outcome, Results
-from blankverse.evaluation.studies.trials import StudyTrial, check_study_folder, plan_trials, yardstick
+from blankverse.evaluation.studies.evaluate import StoppedError, check_cross_test, check_task, evaluate_trial
+from blankverse.evaluation.studies.results import StudyResults, TrialResult
+from blankverse.evaluation.studies.trials import StudyTrial, check_study_folder, compute_comparability_key, plan_trials
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import train
@@ -32,41 +32,43 @@ class SubmitFn(Protocol):
 
 
 def plan_study(study: Study, overrides: Sequence[str], out: Path) -> list[StudyTrial]:
-    """Whatever can be refused is refused here, before the first run."""
+    """Return the study's trials. Every mistake that can be found before the first run is raised here."""
     check_study_folder(out)
-    arms, objectives = {}, {}
+    objectives: dict[str, Objective] = {}
     for arm in study.arms:
-        source, settings = study.source_of(arm)
+        recipe, settings = study.resolve_arm(arm)
         try:
-            objective = Objective.of(read_config(source, [*settings, *overrides], read_architecture)).for_training()
-            arms[arm], objectives[arm] = objective.config, objective
+            objective = Objective.of(read_config(recipe, [*settings, *overrides], read_architecture)).for_training()
+            objectives[arm] = objective
             refuse_ineffective(objective.config, flatten(study.arms[arm] or {}), objective.settings)
             for task in study.tasks.values():
-                check_task(task, arms[arm], read_files=len(arms) == 1)
+                check_task(task, objective.config, read_files=len(objectives) == 1)
         except UserError as error:
             raise UserError(f"in the arm {arm}, {error}") from None
-    for key in override_keys([*as_overrides(study.settings), *overrides]):  # A shared setting need only serve one arm.
-        if all(find_disabling_key(one.config, key, one.settings) for one in objectives.values()):
+    # A shared setting only needs to affect one arm.
+    for key in override_keys([*as_overrides(study.settings), *overrides]):
+        if all(find_disabling_key(other.config, key, other.settings) for other in objectives.values()):
             refuse_ineffective(objective.config, [key], objective.settings)
-    trials = plan_trials(study, arms, out)
+    trials = plan_trials(study, {arm: objective.config for arm, objective in objectives.items()}, out)
     for name, test in study.cross_tests.items():
         check_cross_test(name, test, trials)
-    begun = {}
+    # A finished run is not resumed, so nothing else would notice that its data has changed.
+    started = {}
     for trial in trials:
-        if record := read_resumed_metadata(trial.objective, RunFolder(trial.config.run.dir).saved_steps()):
-            begun[trial.arm] = trial.objective, record
-    for objective, record in begun.values():
-        open_inputs(objective, record)  # A finished run is not resumed, so nothing else would notice other text.
+        if metadata := read_resumed_metadata(trial.objective, RunFolder(trial.config.run.dir).saved_steps()):
+            started[trial.arm] = trial.objective, metadata
+    for objective, metadata in started.values():
+        open_inputs(objective, metadata)
     return trials
 
 
-def run_study(study: Study, trials: Sequence[StudyTrial], out: Path, submit: SubmitFn | None = None) -> Results:
+def run_study(study: Study, trials: Sequence[StudyTrial], out: Path, submit: SubmitFn | None = None) -> StudyResults:
     """Pretrain and evaluate every trial. With `submit`, a scheduler pretrains, and only the evaluation runs here."""
     configure_runtime()  # A resumed study evaluates a model before it trains one.
     for trial in trials:
         if submit is not None and not trial.is_trained():
             submit(trial, wait=False)
-    outcomes = []
+    results = []
     for number, trial in enumerate(trials, 1):
         logger.info(f"Run {number} of {len(trials)}: {trial.arm}, {trial.budget:g} FLOPs, seed {trial.config.run.seed}")
         while not trial.is_trained():
@@ -74,16 +76,16 @@ def run_study(study: Study, trials: Sequence[StudyTrial], out: Path, submit: Sub
                 submit(trial, wait=True)
             elif stopped_by := train.train(trial.objective).stopped_by:
                 raise StoppedError(stopped_by)
-        outcomes.append(_outcome(study, trial))
-        Results(outcomes).write(out)
-    return Results(outcomes)
+        results.append(_summarize_trial(study, trial))
+        StudyResults(results).write(out)
+    return StudyResults(results)
 
 
-def _outcome(study: Study, trial: StudyTrial) -> Outcome:
+def _summarize_trial(study: Study, trial: StudyTrial) -> TrialResult:
     config, folder = trial.config, RunFolder(trial.config.run.dir)
     lines = folder.read_metrics(config.train.steps)
     seconds = float(np.diff([line["step"] for line in lines], prepend=0) @ [line["step_seconds"] for line in lines])
-    return Outcome(
+    return TrialResult(
         arm=trial.arm,
         budget=trial.budget,
         seed=config.run.seed,
@@ -95,6 +97,6 @@ def _outcome(study: Study, trial: StudyTrial) -> Outcome:
         tokens_scored=int(lines[-1]["scored_tokens"]),
         seconds=seconds,
         loss=lines[-1].get("validation_loss"),
-        yardstick=yardstick(config, trial.tokenizer),
-        scores=scores_of(study, trial),
+        comparability_key=compute_comparability_key(config, trial.tokenizer),
+        scores=evaluate_trial(study, trial),
     )

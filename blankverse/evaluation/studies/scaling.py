@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-# A residual of over 1% counts less than its square, so that one unlucky run does not bend the law.
-_HUBER = 0.01
+# The Huber loss is linear in residuals above 1%, so that one diverged run does not distort the fit.
+_HUBER_DELTA = 0.01
 _RESAMPLES = 300
 _BOUNDS = ([-10, -20, -20, 0.01, 0.01], [5, 10, 10, 3, 3])
 
 
-class Point(NamedTuple):
+class ScalingPoint(NamedTuple):
     parameters: float
     tokens: float
     flops: float
@@ -22,14 +22,14 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Law:
+class ScalingLaw:
     floor: float
     a: float
     b: float
     alpha: float
     beta: float
     cost: tuple[float, float]
-    """A token's FLOPs are the first times the parameters to the power of the second: 6 and 1, for large models."""
+    """FLOPs per token are `cost[0] * parameters ** cost[1]`, which approaches 6 * parameters for large models."""
 
     def loss(self, parameters: np.ndarray | float, flops: np.ndarray | float) -> np.ndarray | float:
         return self.floor + self.a / parameters**self.alpha + self.b / self.tokens(parameters, flops) ** self.beta
@@ -39,7 +39,7 @@ class Law:
 
     @property
     def growth(self) -> float:
-        """The best size goes as this power of the compute."""
+        """The exponent with which the compute-optimal size grows with compute."""
         return self.beta / (self.alpha + self.beta * self.cost[1])
 
     def best_size(self, flops: float) -> float:
@@ -48,60 +48,59 @@ class Law:
 
 
 @dataclass(frozen=True)
-class Fit:
-    law: Law
-    resampled: Sequence[Law]
-    """The same fit, on runs drawn with replacement."""
+class ScalingFit:
+    law: ScalingLaw
+    resampled: Sequence[ScalingLaw]
+    """The fits to bootstrap samples of the runs."""
     error: float
-    """The root mean square of the residuals, as a share of the loss."""
+    """The root mean square residual, as a fraction of the loss."""
 
     def interval(self, name: str, *arguments: float) -> tuple[float, float, float]:
-        """An attribute or a method of the law, and the bounds of its 95% interval."""
-        first, *others = (getattr(law, name) for law in (self.law, *self.resampled))
-        first, others = (first(*arguments), [one(*arguments) for one in others]) if arguments else (first, others)
-        return first, *np.quantile(others, [0.025, 0.975]).tolist()
+        """Return the value of one of the law's attributes or methods, and the bounds of its 95% interval."""
+        members = [getattr(law, name) for law in (self.law, *self.resampled)]
+        value, *samples = [method(*arguments) for method in members] if arguments else members
+        return value, *np.quantile(samples, [0.025, 0.975]).tolist()
 
 
-def can_fit(points: Sequence[Point]) -> bool:
-    """Five unknowns need more than five kinds of run. At one budget, a model's size would also fix its tokens."""
+def can_fit(points: Sequence[ScalingPoint]) -> bool:
+    """Return whether the runs determine the five unknowns. With one budget, the size would also fix the tokens."""
     kinds, sizes = {(point.parameters, point.flops) for point in points}, {point.parameters for point in points}
     budgets = [point.flops for point in points]
     return len(sizes) >= 3 and len(kinds) >= 6 and max(budgets) > 1.2 * min(budgets)
 
 
-def fit_law(points: Sequence[Point]) -> Fit:
+def fit_law(points: Sequence[ScalingPoint]) -> ScalingFit:
     sizes, tokens, flops, losses = np.log(np.array(points, float)).T
-    # About their means, or the coefficients would swing with every change of an exponent.
-    centres = sizes.mean(), tokens.mean()
+    # Center the inputs, or the coefficients would swing with every change of an exponent.
+    means = sizes.mean(), tokens.mean()
     power, factor = np.polyfit(sizes, flops - tokens, 1)
 
-    def terms(x: np.ndarray, runs: np.ndarray) -> np.ndarray:
-        parts = x[1] - x[3] * (sizes[runs] - centres[0]), x[2] - x[4] * (tokens[runs] - centres[1])
+    # `x` holds the logs of the floor, A and B, and then alpha and beta.
+    def log_terms(x: np.ndarray, runs: np.ndarray) -> np.ndarray:
+        parts = x[1] - x[3] * (sizes[runs] - means[0]), x[2] - x[4] * (tokens[runs] - means[1])
         return np.stack(np.broadcast_arrays(x[0], *parts))
 
     def residuals(x: np.ndarray, runs: np.ndarray) -> np.ndarray:
-        return special.logsumexp(terms(x, runs), axis=0) - losses[runs]
+        return special.logsumexp(log_terms(x, runs), axis=0) - losses[runs]
 
-    def slopes(x: np.ndarray, runs: np.ndarray) -> np.ndarray:
-        shares = special.softmax(terms(x, runs), axis=0)
-        return np.stack([*shares, shares[1] * (centres[0] - sizes[runs]), shares[2] * (centres[1] - tokens[runs])], 1)
+    def jacobian(x: np.ndarray, runs: np.ndarray) -> np.ndarray:
+        weights = special.softmax(log_terms(x, runs), axis=0)
+        return np.stack([*weights, weights[1] * (means[0] - sizes[runs]), weights[2] * (means[1] - tokens[runs])], 1)
 
-    def solved(start: Sequence[float], runs: np.ndarray) -> optimize.OptimizeResult:
+    def solve(start: Sequence[float], runs: np.ndarray) -> optimize.OptimizeResult:
         return optimize.least_squares(
-            residuals, np.clip(start, *_BOUNDS), slopes, _BOUNDS, loss="huber", f_scale=_HUBER, gtol=1e-12, args=(runs,)
+            residuals, np.clip(start, *_BOUNDS), jacobian, _BOUNDS, loss="huber", f_scale=_HUBER_DELTA, gtol=1e-12, args=(runs,)
         )
 
-    def law(x: np.ndarray) -> Law:
-        floor, a, b = np.exp([x[0], x[1] + x[3] * centres[0], x[2] + x[4] * centres[1]]).tolist()
-        return Law(floor, a, b, float(x[3]), float(x[4]), (float(np.exp(factor)), float(power)))
+    def to_law(x: np.ndarray) -> ScalingLaw:
+        floor, a, b = np.exp([x[0], x[1] + x[3] * means[0], x[2] + x[4] * means[1]]).tolist()
+        return ScalingLaw(floor, a, b, float(x[3]), float(x[4]), (float(np.exp(factor)), float(power)))
 
-    every, least = np.arange(len(points)), losses.min()
-    starts = itertools.product([least - 2, least - 0.3], [least - 1], [least - 1], [0.2, 0.8], [0.2, 0.8])
-    best = min((solved(start, every) for start in starts), key=lambda result: result.cost)
-    draws = (runs for runs in np.random.default_rng(0).choice(every, (20 * _RESAMPLES, len(every))))
-    usable = itertools.islice((runs for runs in draws if can_fit([points[at] for at in runs])), _RESAMPLES)
-    return Fit(
-        law(best.x),
-        [law(solved(best.x, runs).x) for runs in usable] or [law(best.x)],
-        float(np.sqrt(np.mean(best.fun**2))),
-    )
+    all_runs = np.arange(len(points))
+    lowest = losses.min()
+    starts = itertools.product([lowest - 2, lowest - 0.3], [lowest - 1], [lowest - 1], [0.2, 0.8], [0.2, 0.8])
+    best = min((solve(start, all_runs) for start in starts), key=lambda result: result.cost)
+    draws = (runs for runs in np.random.default_rng(0).choice(all_runs, (20 * _RESAMPLES, len(points))))
+    usable = itertools.islice((runs for runs in draws if can_fit([points[run] for run in runs])), _RESAMPLES)
+    resampled = [to_law(solve(best.x, runs).x) for runs in usable] or [to_law(best.x)]
+    return ScalingFit(to_law(best.x), resampled, float(np.sqrt(np.mean(best.fun**2))))

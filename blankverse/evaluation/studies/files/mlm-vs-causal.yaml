@@ -1,7 +1,7 @@
-# Does seeing both sides beat predicting every token? (Devlin et al., 2019, table 5)
+# Does bidirectional context beat predicting every token? (Devlin et al., 2019, table 5)
 extends: bert-tiny
 settings:
-  # With RoPE, a small encoder finds its neighbours at once, so a short study compares more than the wait for that.
+  # With RoPE, a small encoder attends to neighbors from the start, so a short study measures more than that delay.
   model: {positions: rotary}
   data: {seq_len: 64}
   train: {batch_size: 32}

@@ -5,7 +5,7 @@ settings:
   model: {tied_head: true, kv_heads: null}
   optimizer: {schedule: linear, final_ratio: 0, warmup: 0.1}
   eval: {every: null}
-# A narrower model takes a higher rate.
+# A narrower model needs a higher learning rate.
 arms:
   width-16: {model: {width: 16, heads: 1, ffn_width: 48}, optimizer: {learning_rate: 1.6e-2}}
   width-32: {model: {width: 32, heads: 2, ffn_width: 96}, optimizer: {learning_rate: 1.1e-2}}

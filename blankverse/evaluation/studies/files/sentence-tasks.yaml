@@ -2,7 +2,7 @@
 extends: bert-tiny
 settings:
   model: {positions: rotary}
-  data: {seq_len: 128}  # SOP leaves out the sentences that a row's edges cut, which is much of a shorter one.
+  data: {seq_len: 128}  # SOP drops sentences that cross a row's edges, which would be much of a shorter row.
   train: {batch_size: 16}
   eval: {every: null}
 arms:

@@ -1,4 +1,4 @@
-# Do new masks in each epoch help? It takes a corpus that is read many times. (Liu et al., 2019, table 1)
+# Do new masks in each epoch help? This needs a corpus that is read many times. (Liu et al., 2019, table 1)
 extends: bert-tiny
 arms:
   dynamic: {}
