@@ -1,1 +1,1 @@
-"""The typed schema of a run, its presets and recipes, and how they are loaded. Imports no JAX."""
+"""The typed schema of a run, its presets and recipes, and their loading. This package does not import JAX."""

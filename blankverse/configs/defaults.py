@@ -1,7 +1,6 @@
-"""Defaults that follow from other settings, or from the run that is being resumed."""
+"""Defaults that are derived from other settings, or taken from the run that is being resumed."""
 
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import Any
 
 from blankverse.configs.effects import Remembered, find_marks
@@ -11,10 +10,10 @@ from blankverse.configs.validation import flatten
 
 
 def derive_learning_rate(config: Config) -> float:
-    """Return a peak rate that is safe for pretrained weights, given a config whose rate is for random ones.
+    """Return a peak learning rate that is safe for pretrained weights, given one that was meant for random weights.
 
-    The steps of Adam and Muon have a fixed size, which must fall as the width grows. Those of Adafactor and LAMB are
-    relative to each tensor.
+    Adam's and Muon's updates have a fixed size, which must shrink as the width grows. Those of Adafactor and LAMB are
+    relative to each tensor's scale.
     """
     is_relative = config.optimizer.name in ("adafactor", "lamb")
     rate = min(config.optimizer.learning_rate / 10, 1e-3 if is_relative else 0.04 / config.model.width)
@@ -22,7 +21,7 @@ def derive_learning_rate(config: Config) -> float:
 
 
 def derive_warmup(config: Config) -> float:
-    """Return a recipe's warm-up, cut to a tenth of the run if it is a number of steps."""
+    """Return a recipe's warmup, limited to a tenth of the run if it is a number of steps."""
     warmup = config.optimizer.warmup
     return float(min(warmup, config.train.steps // 10)) if warmup >= 1 and config.train.steps else warmup
 
@@ -41,8 +40,8 @@ def with_stored_defaults(config: Config, stored: Config, objective: Settings | N
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    """Replace settings by values that are known to be valid. They do not count as the user's."""
+    """Return a config with some values replaced, without validation. They do not count as set by the user."""
     for key, value in values.items():
         section, name = key.split(".")
-        config = config.model_copy(update={section: attrgetter(section)(config).model_copy(update={name: value})})
+        config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
     return config

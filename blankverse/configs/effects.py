@@ -1,4 +1,4 @@
-"""When a setting has an effect. Each field of the schema says so in its annotation, and one with none is refused."""
+"""Annotations that say when a setting has an effect, so that a setting with no effect can be refused."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -19,10 +19,10 @@ Use = Literal["training", "scoring", "plan", "local", "slurm", "gke", "tpu-vm"]
 
 @dataclass(frozen=True)
 class Needs:
-    """Marks a setting, or a group of them, that has an effect only if `holds` is true of the whole config."""
+    """Marks a setting or a section that has an effect only if `holds` is true of the whole config."""
 
     key: str
-    """The setting that the condition depends on most, which an error names."""
+    """The setting on which the condition mainly depends, which the error message names."""
     holds: Callable[[Any], bool]
 
 
@@ -36,7 +36,7 @@ def unless(key: str, *values: object) -> Needs:
 
 @dataclass(frozen=True)
 class UsedBy:
-    """Marks a setting, or a group of them, that only some commands or schedulers read."""
+    """Marks a setting or a section that only some commands or schedulers read."""
 
     uses: tuple[Use, ...]
 
@@ -54,22 +54,22 @@ class Remembered:
 
 
 def walk_fields(config: BaseModel, key: str, objective: Settings | None = None) -> Iterator[FieldInfo]:
-    """Yield the field of each group that a dotted key is in, and then its own."""
+    """Yield the field of each group that contains a dotted key, and then the key's own field."""
     node: Any = config
     for name in key.split("."):
         if isinstance(node, BaseModel) and name in type(node).model_fields:
             yield type(node).model_fields[name]
             node = objective if node is config and name == "objective" else getattr(node, name)
         else:
-            node = _child(node, name)
+            node = _get_child(node, name)
 
 
 def find_marks(kind: type[Mark], config: BaseModel, key: str, objective: Settings | None = None) -> list[Mark]:
-    return [one for field in walk_fields(config, key, objective) for one in field.metadata if isinstance(one, kind)]
+    return [mark for field in walk_fields(config, key, objective) for mark in field.metadata if isinstance(mark, kind)]
 
 
 def find_disabling_key(config: BaseModel, key: str, objective: Settings | None = None) -> str | None:
-    """Return the setting that leaves `key` without effect, if there is one. `objective` is that section, checked."""
+    """Return the key that leaves `key` without effect, if any. `objective` is the validated `objective` section."""
     if objective is not None and is_ignored(key, objective):
         return "objective.name"
     section, _, name = key.partition(".")
@@ -86,19 +86,19 @@ def is_ignored(key: str, objective: Settings) -> bool:
 def is_default(config: BaseModel, key: str, objective: Settings | None = None) -> bool:
     node: Any = config
     for name in key.split("."):
-        node = objective if node is config and name == "objective" else _child(node, name)
+        node = objective if node is config and name == "objective" else _get_child(node, name)
     # Null also removes an entry from a group whose entries the user names.
     return node is None or any(node == field.default for field in list(walk_fields(config, key, objective))[-1:])
 
 
-def _child(node: Any, name: str) -> Any:
+def _get_child(node: Any, name: str) -> Any:
     if isinstance(node, dict):
         return {str(key): value for key, value in node.items()}.get(name)
     return getattr(node, name, None)
 
 
 def refuse_ineffective(config: BaseModel, keys: Iterable[str], objective: Settings | None = None) -> None:
-    """Raise `UserError` if one of those keys has no effect. A key's default value asks for nothing, so it may stay."""
+    """Raise `UserError` if one of `keys` has no effect. A key at its default value asks for nothing, and is allowed."""
     for key in keys:
         if (cause := find_disabling_key(config, key, objective)) and not is_default(config, key, objective):
             raise no_effect_error(config, key, cause)
@@ -111,7 +111,7 @@ def no_effect_error(config: BaseModel, key: str, cause: str) -> UserError:
 
 
 def refuse_unread(config: BaseModel, keys: Iterable[str], command: str, *uses: Use) -> None:
-    """Raise `UserError` if one of those keys is for another command. Pass only overrides: a file may serve several."""
+    """Raise `UserError` if one of `keys` is for another command. Pass only overrides, as a file may serve several."""
     for key in keys:
         if any(set(mark.uses).isdisjoint(uses) for mark in find_marks(UsedBy, config, key)):
             raise UserError(f"{key} has no effect on {command}. Leave it out.")

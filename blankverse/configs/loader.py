@@ -1,4 +1,4 @@
-"""From a recipe or a YAML file, and KEY=VALUE overrides, to a checked config."""
+"""Loading a config from a recipe or a YAML file, with `KEY=VALUE` overrides."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _PATHS = ("run.dir", "run.cache_dir", "run.branch_from", "model.init_from", "dat
 
 
 def list_recipes() -> dict[str, str]:
-    """The name of each shipped recipe, and its description: the comment on its first line."""
+    """Return the name and description of each built-in recipe. The description is the comment on its first line."""
     paths = sorted(_RECIPES.glob("*.yaml"))
     return {path.stem: path.read_text("utf-8").splitlines()[0].removeprefix("# ") for path in paths}
 
@@ -33,32 +33,33 @@ def list_recipes() -> dict[str, str]:
 def read_config(
     source: str | Path | None,
     overrides: Iterable[str],
-    architecture_of: Callable[[str, str], Tree],
+    read_architecture: Callable[[str, str], Tree],
     defaults: Iterable[str] = (),
 ) -> Config:
-    """Read a config, and check all but the objective's own settings, whose schema this package cannot see.
+    """Read a config, and validate all but the objective's own settings, whose schema this package cannot import.
 
-    `architecture_of(model.init_from, run.dir)` gives the model's settings where the config is silent. `defaults` are
-    overrides that a command supplies, which rank like a recipe's values.
+    Args:
+        source: A recipe's name or a YAML file, if there is one.
+        overrides: The user's `KEY=VALUE` overrides.
+        read_architecture: Called with `model.init_from` and `run.dir`, it returns defaults for the `model` section.
+        defaults: Overrides that a command supplies, which rank like a recipe's values.
     """
-    merged = _Merged().extended(_parse_overrides(defaults), "recipe")
+    merged = _MergedConfig().extend(_parse_overrides(defaults), "recipe")
     if source is not None:
         path = _locate(str(source), Path())
-        merged = _read_with_parents(path, merged.extended({"run": {"dir": f"runs/{path.stem}"}}, "recipe"), ())
+        merged = _read_with_parents(path, merged.extend({"run": {"dir": f"runs/{path.stem}"}}, "recipe"), ())
         if path.name == "config.yaml" and (path.parent / "run.json").exists():
             # A run may have been moved or copied since it began.
-            merged = merged.extended({"run": {"dir": str(path.parent)}}, "stored")
-    merged = merged.extended(_parse_overrides(overrides), "user")
+            merged = merged.extend({"run": {"dir": str(path.parent)}}, "stored")
+    merged = merged.extend(_parse_overrides(overrides), "user")
     tree = merged.tree
     init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
     if init_from and isinstance(init_from, str):
         _refuse_unknown_keys(tree)  # Before a download.
-        tree = _merge({"model": architecture_of(init_from, str(run_dir))}, tree)
-    config = _build_config(tree, merged.layers)
+        tree = _merge({"model": read_architecture(init_from, str(run_dir))}, tree)
+    config = _build_config(tree, merged.provenance)
     if merged.replaced_model is not None:
-        _check_context_is_clear(
-            config, validate(select_model_class(merged.replaced_model), merged.replaced_model, ("model",))
-        )
+        _check_context(config, validate(select_model_class(merged.replaced_model), merged.replaced_model, ("model",)))
     if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
         config = with_values(config, {"optimizer.learning_rate": derive_learning_rate(config)})
     if config.is_inherited("optimizer.warmup") and derive_warmup(config) != config.optimizer.warmup:
@@ -66,8 +67,8 @@ def read_config(
     return config
 
 
-def _build_config(tree: Tree, layers: Mapping[str, Provenance]) -> Config:
-    config = validate(Config, tree).with_layers(layers)
+def _build_config(tree: Tree, provenance: Mapping[str, Provenance]) -> Config:
+    config = validate(Config, tree).with_provenance(provenance)
     # The schema drops the keys of other stacks, so `Config.check_effects` cannot see their values.
     for name, spec in ModelConfig.all_fields().items():
         key = f"model.{name}"
@@ -81,14 +82,14 @@ def _build_config(tree: Tree, layers: Mapping[str, Provenance]) -> Config:
     return config
 
 
-def _check_context_is_clear(config: Config, stored: ModelConfig) -> None:
-    """A stored config does not say whether its context settings were the user's, or those of its own base model."""
+def _check_context(config: Config, stored: ModelConfig) -> None:
+    """Refuse context settings that differ from the new model's, since they may be the user's or the old model's."""
     keys = {key for key in CONTEXT_KEYS if f"model.{key}" not in config.given}
-    theirs = config.model.model_copy(update=stored.model_dump(include=keys))
-    if changed := diff_models(config.model, theirs):
+    with_stored_context = config.model.model_copy(update=stored.model_dump(include=keys))
+    if changed := diff_models(config.model, with_stored_context):
         raise UserError(
             f"the stored config has {format_settings(changed)}, and model.init_from={config.model.init_from} has "
-            f"{format_settings(config.model.model_dump(include=set(changed)))}. Give the values that you want as overrides."
+            f"{format_settings(config.model.model_dump(include=set(changed)))}. Choose the values with overrides."
         )
 
 
@@ -103,9 +104,9 @@ def as_overrides(settings: Tree, section: str = "") -> list[str]:
 
 def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
     tree = config.model_dump(mode="json")
-    layers = dict.fromkeys(flatten(tree), Provenance("stored")) if config.layers is None else config.layers
-    merged = _Merged(tree, layers).extended(_parse_overrides(overrides), "user")
-    return _build_config(merged.tree, merged.layers)
+    provenance = dict.fromkeys(flatten(tree), Provenance("stored")) if config.provenance is None else config.provenance
+    merged = _MergedConfig(tree, provenance).extend(_parse_overrides(overrides), "user")
+    return _build_config(merged.tree, merged.provenance)
 
 
 def to_yaml(config: Config) -> str:
@@ -133,24 +134,24 @@ def _locate(source: str, folder: Path) -> Path:
     raise UserError(f"{source} is neither a recipe nor a file. {suggest(source, list_recipes())}")
 
 
-def _read_with_parents(path: Path, base: "_Merged", children: tuple[Path, ...]) -> "_Merged":
+def _read_with_parents(path: Path, base: "_MergedConfig", children: tuple[Path, ...]) -> "_MergedConfig":
     if resolve_path(path) in children:
-        raise UserError(f"{path} extends itself. Remove one `extends:` from the circle.")
+        raise UserError(f"{path} extends itself. Remove one `extends:` from the cycle.")
     tree = read_yaml(path)
     if (parent := tree.pop("extends", None)) is not None:
         base = _read_with_parents(_locate(str(parent), path.parent), base, (*children, resolve_path(path)))
-    return base.extended(tree, "recipe" if path.parent == _RECIPES else "stored" if is_resolved(tree) else "user")
+    return base.extend(tree, "recipe" if path.parent == _RECIPES else "stored" if is_resolved(tree) else "user")
 
 
 def is_resolved(tree: Tree) -> bool:
-    """Whether a file is a run's config.yaml or a copy of one. Nobody spells out all of these by hand."""
+    """Return whether a file is a run's config.yaml or a copy of one. Nobody writes all of these keys by hand."""
     return {"cluster.coordinator", "cluster.join_seconds", "launch.notice_seconds"} <= flatten(tree).keys()
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for the schema to read, so that a folder named 010 is not the number 8.
+    """A loader that leaves scalars as text for the schema to parse, so that a folder named 010 is not the number 8.
 
-    Also refuses a key that is given twice, where YAML would silently keep the last.
+    It also refuses duplicate keys, of which YAML would silently keep the last.
     """
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -170,10 +171,10 @@ def read_yaml(path: Path) -> Tree:
     try:
         tree = yaml.load(read_file(path), _TextLoader)
     except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or 'it is not there'}. Check the path.") from None
+        raise UserError(f"cannot read {path}: {error.strerror or 'no such file'}. Check the path.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: not valid YAML: {error.problem}. Mend it.") from None
+        raise UserError(f"{path}{line}: not valid YAML: {error.problem}. Fix it.") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not text in UTF-8. Save it in that encoding.") from None
     if not isinstance(tree, dict):
@@ -183,8 +184,8 @@ def read_yaml(path: Path) -> Tree:
         if value is None and "." not in str(key):  # A section whose keys are all commented out.
             continue
         own = _nest(str(key), value)
-        if twice := flatten(own).keys() & flatten(nested).keys():
-            raise UserError(f"{path}: {min(twice)} is given twice. Keep one.")
+        if duplicates := flatten(own).keys() & flatten(nested).keys():
+            raise UserError(f"{path}: {min(duplicates)} is given twice. Keep one.")
         nested = _merge(nested, own)
     return nested
 
@@ -198,7 +199,7 @@ def _parse_override(override: str) -> Tree:
     if not equals or not key:
         raise UserError(
             f"expected KEY=VALUE, such as train.steps=100, but got {override}. "
-            "Quote a glob so that the shell leaves it whole: 'data.files=books/*.txt'."
+            "Quote a glob so that the shell does not expand it: 'data.files=books/*.txt'."
         )
     value: Any = text
     if text == "null" or (text.startswith(("[", "{")) and key not in _PATHS):
@@ -221,16 +222,16 @@ def _merge(base: Tree, changes: Tree) -> Tree:
 
 
 @dataclass(frozen=True)
-class _Merged:
-    """The layers of a config so far, and which layer set each key."""
+class _MergedConfig:
+    """The files and overrides that have been merged so far, and which of them set each key."""
 
     tree: Tree = field(default_factory=dict)
-    layers: Mapping[str, Provenance] = field(default_factory=dict)
+    provenance: Mapping[str, Provenance] = field(default_factory=dict)
     replaced_model: Tree | None = None
     """The model of a stored config whose `model.init_from` has been replaced."""
 
-    def extended(self, changes: Tree, kind: ProvenanceKind) -> "_Merged":
-        """Merge, except that one objective's or one model's settings are not handed on to another."""
+    def extend(self, changes: Tree, kind: ProvenanceKind) -> "_MergedConfig":
+        """Merge in `changes`. If they replace the objective or the base model, drop the old one's settings."""
         base, old, new = self, flatten(self.tree), flatten(changes)
 
         def is_replaced(key: str) -> bool:
@@ -239,21 +240,23 @@ class _Merged:
         if is_replaced("objective.name") and old.get("objective.name"):
             base = replace(base, tree=base.tree | {"objective": {}})
         if is_replaced("model.init_from"):
-            base = base._for_another_model()
-        layer = Provenance(kind, 1 + max((one.rank for one in self.layers.values()), default=0))
-        tree, layers = _merge(base.tree, changes), {**base.layers, **dict.fromkeys(new, layer)}
-        # Sections that were dropped take their keys with them. Defaults that were filled in have no layer.
-        return _Merged(tree, {key: layers[key] for key in flatten(tree) if key in layers}, base.replaced_model)
+            base = base._drop_model()
+        origin = Provenance(kind, 1 + max((origin.rank for origin in self.provenance.values()), default=0))
+        tree, provenance = _merge(base.tree, changes), {**base.provenance, **dict.fromkeys(new, origin)}
+        # Sections that were dropped take their keys with them. Defaults that were filled in have no provenance.
+        return _MergedConfig(
+            tree, {key: provenance[key] for key in flatten(tree) if key in provenance}, base.replaced_model
+        )
 
-    def _for_another_model(self) -> "_Merged":
+    def _drop_model(self) -> "_MergedConfig":
         """Drop the architecture and the tokenizer, but keep the user's own model settings if they set the context."""
         model = self.tree["model"] if isinstance(self.tree.get("model"), dict) else {}
-        kinds = {key: layer.kind for key, layer in self.layers.items()}
+        kinds = {key: origin.kind for key, origin in self.provenance.items()}
         own = {key for key in model if kinds.get(f"model.{key}") == "user"}
         kept = RUN_KEYS | (own if own & {*CONTEXT_KEYS, "max_positions"} else set())
         tree = self.tree | {"model": {key: model[key] for key in model if key in kept}}
-        layers, was_continued = dict(self.layers), bool(model.get("init_from"))
+        provenance, was_continued = dict(self.provenance), bool(model.get("init_from"))
         if kinds.get("optimizer.learning_rate") == "stored" and not was_continued:
-            del layers["optimizer.learning_rate"]  # It was for random weights, like a recipe's.
+            del provenance["optimizer.learning_rate"]  # It was meant for random weights, like a recipe's.
         stored_model = model if kinds.get("model.width") == "stored" and was_continued else None
-        return _Merged(_merge(tree, {"data": {"tokenizer": None}}), layers, stored_model)
+        return _MergedConfig(_merge(tree, {"data": {"tokenizer": None}}), provenance, stored_model)

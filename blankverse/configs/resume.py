@@ -1,4 +1,4 @@
-"""Which settings may differ when a run goes on from a checkpoint: its own, or that of the run that it branches from."""
+"""The settings that may change when a run resumes from its own checkpoint, or branches from another run's."""
 
 import json
 from collections.abc import Iterable
@@ -12,8 +12,8 @@ from blankverse.configs.settings import Settings
 from blankverse.configs.validation import flatten
 from blankverse.errors import UserError
 
-# These change where, how fast or how visibly a run computes, and its result only by rounding.
-_FREE = (
+# These affect a run's location, speed or logging, and change its result only by rounding.
+_MAY_CHANGE = (
     "run.dir",
     "run.cache_dir",
     "mesh.*",
@@ -31,21 +31,21 @@ _FREE = (
     "model.scan",
     "model.remat",
     "model.loss_chunk",
-    # Files may move. Their tokens may not change, which fingerprints check.
+    # Files may move. Fingerprints check that their tokens do not change.
     "data.tokenizer",
     "data.built_in_corpus",
     *(f"data.{source}{key}" for source in ("", "sources.*.") for key in FilesConfig.model_fields),
 )
 
-# What is left fixes the shapes of the state, or which row a source's cursor points at.
-_FREE_IN_A_BRANCH = (
-    *_FREE,
+# The remaining keys determine the shapes of the state, or the row that a source's cursor points to.
+_MAY_CHANGE_IN_BRANCH = (
+    *_MAY_CHANGE,
     "run.branch_from",
     "checkpoint.best",
     "train.*",
     "data.sources.*",
     "data.stages.*",
-    "data.holdout",  # For new sources. The sources that go on are held to theirs by their keys.
+    "data.holdout",  # For new sources. The keys of the continuing sources pin their holdouts.
     "model.dtype",
     "model.*dropout",
     *(f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"),
@@ -55,43 +55,45 @@ _FREE_IN_A_BRANCH = (
 def check_resumable(
     saved: Config, given: Config, step: int, objective: Settings | None = None, but: Iterable[str] = ()
 ) -> None:
-    """Refuse a config that would turn the run that is saved at `step` into a different one."""
-    free = [
-        *_FREE,
+    """Refuse a config that would turn the run saved at `step` into a different run. Keys in `but` may change."""
+    may_change = [
+        *_MAY_CHANGE,
         *but,
         *(f"data.stages.{first}.*" for first in saved.data.stages | given.data.stages if first > step),
     ]
     if given.train.steps > saved.train.steps:
-        free.append("train.steps")
-    if changes := _changes(saved, given, free, objective):
+        may_change.append("train.steps")
+    if changes := _describe_changes(saved, given, may_change, objective):
         raise UserError(
             f"{given.run.dir} holds a run with other settings:\n{changes}\n"
             "Restore them to resume it, or choose another run.dir to start a new run; "
-            "run.branch_from starts one from a checkpoint of this."
+            "run.branch_from starts one from one of its checkpoints."
         )
 
 
 def check_branchable(parent: Config, given: Config, step: int, objective: Settings, by_source: Iterable[str]) -> None:
-    """The objective's settings that are `by_source` come and go with their sources."""
-    if changes := _changes(parent, given, [*_FREE_IN_A_BRANCH, *(f"{key}.*" for key in by_source)], objective):
+    """Refuse a config that cannot branch from `parent`. Keys in `by_source` hold per-source values, and may change."""
+    if changes := _describe_changes(
+        parent, given, [*_MAY_CHANGE_IN_BRANCH, *(f"{key}.*" for key in by_source)], objective
+    ):
         raise UserError(
             f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"
             "Restore them, or take the weights alone with model.init_from."
         )
-    in_force, before = given.data.weights_at(step + 1), parent.data.weights_at(step + 1)
+    current, before = given.data.weights_at(step + 1), parent.data.weights_at(step + 1)
     for name in given.data.sources.keys() & parent.data.sources.keys():
         weight = given.data.sources[name].weight
-        if parent.data.sources[name].weight != weight != in_force[name] == before[name]:
+        if parent.data.sources[name].weight != weight != current[name] == before[name]:
             raise UserError(
-                f"data.sources.{name}.weight={weight:g} would do nothing, since a stage has set that weight since. "
+                f"data.sources.{name}.weight={weight:g} has no effect, since a stage has replaced that weight. "
                 f"Set data.stages.{step + 1}.{name}={weight:g} instead."
             )
 
 
-def _changes(old: Config, new: Config, free: list[str], objective: Settings | None) -> str:
+def _describe_changes(old: Config, new: Config, may_change: list[str], objective: Settings | None) -> str:
     new = with_stored_defaults(new, old, objective)
     before, now = (flatten(config.model_dump(mode="json")) for config in (old, new))
-    keys = [key for key in before | now if not any(fnmatchcase(key, pattern) for pattern in free)]
+    keys = [key for key in before | now if not any(fnmatchcase(key, pattern) for pattern in may_change)]
 
     def matters(key: str) -> bool:
         # Where the objectives differ, that is the change to report, and neither schema fits both.

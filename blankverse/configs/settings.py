@@ -1,4 +1,4 @@
-"""What every group of settings is made from."""
+"""The base class and the value types of every group of settings."""
 
 import contextlib
 import re
@@ -9,18 +9,18 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic.fields import FieldInfo
 
 
-def _whole_number(value: Any) -> Any:
+def _parse_integer(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a whole number")
-    # Lets `train.steps=1e5` through; pydantic still refuses a fraction.
+    # Accept `train.steps=1e5`. Pydantic still refuses a fraction.
     if isinstance(value, str) and "e" in value.lower():
         with contextlib.suppress(ValueError):
             return float(value)
     return value
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_whole_number)]
-CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(_parse_integer)]
+CountOrZero = Annotated[int, Field(ge=0), BeforeValidator(_parse_integer)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -28,18 +28,18 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 def must_match(pattern: str, hint: str) -> AfterValidator:
-    """Pydantic's own message would show the user a regular expression."""
+    """Return a validator that gives `hint` for a mismatch, where pydantic would show the regular expression."""
 
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.DOTALL):
-            raise ValueError(f"that is not understood. {hint}")
+            raise ValueError(f"not a valid value. {hint}")
         return text
 
     return AfterValidator(check)
 
 
 def must_be(description: str) -> WrapValidator:
-    """Give a union of types one error message. Pydantic reports each member, under a key that names it."""
+    """Return a validator that gives a union one error message, where pydantic would report each member type."""
 
     def check(value: Any, validate: Callable[[Any], Any]) -> Any:
         try:
@@ -50,20 +50,26 @@ def must_be(description: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-def resolve_count(value: float, whole: int) -> int:
-    """Read a setting that is a share of `whole` when under 1, and otherwise a count."""
-    return round(value * whole if value < 1 else value)
+def resolve_count(value: float, total: int) -> int:
+    """Interpret a setting as a fraction of `total` if it is under 1, and otherwise as a count."""
+    return round(value * total if value < 1 else value)
 
 
 class Settings(BaseModel):
-    """A frozen group of settings that refuses unknown keys."""
+    """A frozen pydantic model of a group of settings, which refuses unknown keys.
+
+    Subclass it to declare an objective's settings: each annotated attribute becomes a key under `objective`, and its
+    docstring becomes the key's description.
+
+    Attributes:
+        ignores: Glob patterns of the keys in other sections that have no effect with this objective.
+        conditions: The `Needs` marks that this objective adds to keys in other sections.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     ignores: ClassVar[tuple[str, ...]] = ()
-    """For an objective's settings: patterns of the keys in other sections that have no effect with this objective."""
     conditions: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """For an objective's settings: the `Needs` marks that it adds to keys in other sections."""
 
     @classmethod
     def all_fields(cls) -> dict[str, FieldInfo]:
@@ -71,5 +77,5 @@ class Settings(BaseModel):
         return cls.model_fields
 
     def for_batch_size(self, batch_size: int) -> Self:
-        """For an objective's settings: fill in the defaults that follow from `train.batch_size`."""
+        """Return an objective's settings with the defaults that depend on `train.batch_size` filled in."""
         return self

@@ -1,4 +1,4 @@
-"""Checking settings against a schema, and saying by key what is wrong."""
+"""Validation against a schema, with error messages that name the key."""
 
 import re
 from typing import Any, TypeVar, get_args
@@ -14,7 +14,7 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def validate(schema: type[Schema], values: Tree, section: tuple[str, ...] = ()) -> Schema:
-    """Check `values`, which sit under `section` in the config, and explain what is wrong by key."""
+    """Validate `values`, which are under `section` in the config. Raise `UserError` for the first mistake."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -24,7 +24,7 @@ def validate(schema: type[Schema], values: Tree, section: tuple[str, ...] = ()) 
 
 
 def validate_flags(schema: type[Schema], **flags: object) -> Schema:
-    """As `validate`, but a message spells a setting as a command's flag."""
+    """Validate as `validate` does, but name a setting in an error as a command-line flag."""
     try:
         return validate(schema, flags)
     except UserError as error:
@@ -32,7 +32,7 @@ def validate_flags(schema: type[Schema], **flags: object) -> Schema:
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
-    """Nested settings under their dotted keys."""
+    """Return nested settings as one dictionary with dotted keys."""
     flat: Tree = {}
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
@@ -45,44 +45,46 @@ def _explain(detail: ErrorDetails, schema: type[BaseModel], section: tuple[str, 
     if detail["type"] == "extra_forbidden":
         if isinstance(value, dict) and value:
             key = next(iter(flatten(value, f"{key}.")))
-        known = _keys(schema, "".join(f"{name}." for name in section), key)
-        return f"unknown setting {key}. {_nearest_key(key, known)}"
+        known = _list_keys(schema, "".join(f"{name}." for name in section), key)
+        return f"unknown setting {key}. {_suggest_key(key, known)}"
     if detail["type"] in ("model_type", "dict_type"):
         return f"{key} is a group of settings, not a value. Set one of them, as in {key}.NAME=VALUE."
     if detail["type"] == "tuple_type":
         return f"{key}={value} is not a list. Put it in brackets: '{key}=[{value}]'."
     reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "should")
-    reason += "" if reason.endswith((".", "?")) else "."
+    if not reason.endswith((".", "?")):
+        reason += "."
     # A check of several settings has a whole group as its input, and names the keys itself.
     if detail["type"] == "value_error" and isinstance(value, dict):
         return reason
     return f"{key} is not set." if detail["type"] == "missing" else f"{key}={value}: {reason}"
 
 
-def _nearest_key(key: str, known: list[str]) -> str:
+def _suggest_key(key: str, known: list[str]) -> str:
     group, dot, name = key.rpartition(".")
     in_other_groups = [other for other in known if other.endswith(f".{name}")]
     if in_other_groups:
         return f"Did you mean {' or '.join(in_other_groups)}?"
     siblings = [other.removeprefix(group + dot) for other in known if dot and other.startswith(group + dot)]
-    # Compared without the group, which would make every sibling look near.
+    # Compare without the group's name, which would make every sibling look similar.
     return suggest(name, siblings, prefix=group + dot) if siblings else suggest(key, known)
 
 
-def _keys(schema: type[BaseModel], prefix: str, sought: str) -> list[str]:
-    """Of a group whose entries the user names, only those of the entry that `sought` is in."""
+def _list_keys(schema: type[BaseModel], prefix: str, wanted: str) -> list[str]:
+    """List a schema's dotted keys. In a group of user-named entries, list only the entry that contains `wanted`."""
     keys = []
-    for name, field in (schema.all_fields() if issubclass(schema, Settings) else schema.model_fields).items():
+    fields = schema.all_fields() if issubclass(schema, Settings) else schema.model_fields
+    for name, field in fields.items():
         group = f"{prefix}{name}."
         if isinstance(field.default, BaseModel):
-            keys += _keys(type(field.default), group, sought)
+            keys += _list_keys(type(field.default), group, wanted)
         elif (
             field.default == {}
             and isinstance(get_args(field.annotation)[-1], type(BaseModel))
-            and sought.startswith(group)
+            and wanted.startswith(group)
         ):
-            entry = sought.removeprefix(group).partition(".")[0]
-            keys += _keys(get_args(field.annotation)[-1], f"{group}{entry}.", sought)
+            entry = wanted.removeprefix(group).partition(".")[0]
+            keys += _list_keys(get_args(field.annotation)[-1], f"{group}{entry}.", wanted)
         else:
             keys.append(f"{prefix}{name}")
     return keys

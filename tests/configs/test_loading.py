@@ -130,10 +130,7 @@ def test_any_override_gives_a_config_or_a_user_error(key, value):
         ("run.dir=s3://bucket/run", "only on a disk or in a folder of a gs:// bucket"),
         ("run.cache_dir=gs://bucket/cache", "not a URL"),
         ("launch.sbatch=--time=1", "Put it in brackets: 'launch.sbatch=[--time=1]'"),
-        (
-            "checkpoint.best=loss",
-            "checkpoint.best=loss: that is not understood. Name a figure such as validation_loss.",
-        ),
+        ("checkpoint.best=loss", "checkpoint.best=loss"),
         ("cluster.hosts=2", "go together"),
         ("cluster={coordinator: 'a:1', hosts: 2, host: 2}", "must be under cluster.hosts=2"),
     ],

@@ -153,7 +153,7 @@ def test_a_branch_cools_down_from_where_the_rate_stood_and_each_source_goes_on(p
         ("run.branch_from={parent}/checkpoints/5", "has no checkpoint. That run has: 4, 8, 12"),
         ("train.steps=12", "branches at step 12. Raise it"),
         ("data.seq_len=16", "a branch cannot change .*\n  data.seq_len: 32 -> 16"),
-        ("data.sources.text.weight=9", "would do nothing.*Set data.stages.13.text=9"),
+        ("data.sources.text.weight=9", "has no effect.*Set data.stages.13.text=9"),
         ("optimizer.name=adafactor", "optimizer.name"),
         ("data.sources.text.holdout=0.1", "another data.holdout would give text other rows"),
         ("data.sources.twin.files={folder}/stored.jsonl", "the sources store and twin have the same text"),

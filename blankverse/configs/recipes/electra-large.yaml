@@ -1,4 +1,4 @@
-# Replaced-token detection on ELECTRA-large's 335M shape, with a quarter masked and a generator a quarter as wide
+# Replaced-token detection on ELECTRA-large's 335M shape, with 25% masked and a generator a quarter as wide
 extends: bert-large
 objective: {name: rtd, rate: 0.25, generator_size: 0.25}
 model: {preset: electra}

@@ -1,4 +1,4 @@
-# ELMo at its published size: two layers of 4,096 cells each way, and a sampled softmax, for ten passes over a billion words
+# ELMo at its published size: two layers of 4,096 cells per direction, and a sampled softmax, for ten epochs of a billion words
 objective: {name: elmo, samples: 8192}
 model: {preset: elmo, dropout: 0.1}
 data: {kind: words-or-bytes, vocab_size: 793471, min_count: 3, seq_len: 128, split: line}

@@ -1,4 +1,4 @@
-# ELMo: two small LSTMs each way over a convolution of each word's bytes; about two minutes on two cores
+# ELMo: two small LSTMs per direction over a convolution of each word's bytes; about two minutes on two cores
 objective: {name: elmo}
 model: {preset: elmo, width: 128, ffn_width: 256, filters: [16, 32, 48, 32], word_bytes: 14}
 data: {built_in_corpus: true, kind: words-or-bytes, vocab_size: 4096, seq_len: 64, split: line}

@@ -1,4 +1,4 @@
-# Fill in the middle at 0.5 on DeepSeek-Coder 6.7B's shape, for two trillion tokens
+# Fill in the middle at a rate of 0.5 on DeepSeek-Coder 6.7B's shape, for two trillion tokens
 objective: {name: fim, fim_rate: 0.5, spm_share: 0, fim_tokens: deepseek}
 model: {preset: llama, width: 4096, layers: 32, heads: 32, ffn_width: 11008, rope_theta: 100000}
 data: {vocab_size: 32256, seq_len: 4096}

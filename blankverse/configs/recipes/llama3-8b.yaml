@@ -1,4 +1,4 @@
-# Causal LM on Llama 3.1 8B's shape, with 256 rows of 8,192 a step
+# Causal LM on Llama 3.1 8B's shape, with 256 rows of 8,192 per step
 objective: {name: causal}
 model:
   preset: llama

@@ -1,4 +1,4 @@
-# Masked LM on ModernBERT-base's 149M shape: its first phase, of rows of 1,024 with 30% masked
+# Masked LM on ModernBERT-base's 149M shape: its first phase, with rows of 1,024 tokens and 30% masked
 objective: {name: mlm, rate: 0.3}
 model: {preset: modernbert, width: 768, layers: 22, heads: 12, ffn_width: 1152, rope_theta: 10000}
 data: {vocab_size: 50368, seq_len: 1024}

@@ -1,4 +1,4 @@
-# Four tokens at a time by parallel heads, with 32 blocks in all as in Meta's 7B model, for a trillion tokens
+# Multi-token prediction of four tokens with parallel heads and 32 layers in all, as in Meta's 7B model, for a trillion tokens
 objective: {name: mtp, heads: parallel, depth: 3}
 model: {preset: llama, width: 4096, layers: 29, heads: 32, ffn_width: 11008}
 data: {vocab_size: 32000, seq_len: 4096}

@@ -1,3 +1,3 @@
-# Skip-gram word vectors from 13M words, or from as many passes as objective.epochs says
+# Skip-gram word vectors from 13M words, or for objective.epochs if that is set
 extends: cbow-tiny
 objective: {name: skipgram}
