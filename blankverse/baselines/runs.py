@@ -41,7 +41,7 @@ class Documents(NamedTuple):
         """Read the part of each document that lies in each range of tokens."""
         starts, stops = np.array(ranges).T
         found = Stream(store, gap=0).read(starts, stops)
-        starts, stops = starts[found.stretch], stops[found.stretch]
+        starts, stops = starts[found.span_index], stops[found.span_index]
         lengths = np.minimum(found.stops, stops) - np.maximum(found.starts, starts)
         return cls(found.tokens, lengths[lengths > 0], (found.stops <= stops)[lengths > 0])
 

@@ -1,4 +1,4 @@
-"""What the loader asks of an objective's host half, and the batch that it gets back."""
+"""Batches, and the interface through which the loader asks an objective to build one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,12 @@ from blankverse.data_pipeline.rows import RawRows, RowShape
 
 @dataclass(frozen=True)
 class Field:
-    """One array of a batch, described without the leading axis of rows."""
+    """The spec of one array of a batch.
+
+    Attributes:
+        shape: The array's shape without the leading axis of rows, such as `(seq_len,)`.
+        dtype: The name of its NumPy dtype.
+    """
 
     shape: tuple[int, ...]
     dtype: str = "int32"
@@ -19,9 +24,15 @@ class Field:
 
 @dataclass(frozen=True)
 class HostBatch:
+    """One host's rows of a batch, as `HostHalf.make_batch` returns them.
+
+    Attributes:
+        arrays: For each of the objective's fields, an array of shape `[rows, *field.shape]` and dtype `field.dtype`.
+        counters: Counts over these rows, such as `dropped_tokens`, which are summed over the run and logged.
+    """
+
     arrays: dict[str, np.ndarray]
     counters: dict[str, int] = field(default_factory=dict)
-    """Tallies to add up in the log, such as `dropped_tokens`."""
 
 
 class HasFields(Protocol):
@@ -39,9 +50,9 @@ class BatchMaker(HasFields, Protocol):
 
 
 ROW_KEYS = "row_keys"
-"""A field that the loader adds to every batch: for each row, the key of its randomness on the device."""
+"""A field that the loader adds to every batch: each row's key for randomness on the device."""
 ROW_SOURCES = "row_sources"
-"""And the other: each row's source, counted in order of name."""
+"""A field that the loader adds to every batch: each row's index among the sources' sorted names."""
 
 
 def is_segments(name: str) -> bool:
@@ -49,18 +60,19 @@ def is_segments(name: str) -> bool:
 
 
 def batch_fields(maker: HasFields) -> dict[str, Field]:
+    """Return the objective's fields together with those that the loader adds."""
     return {**maker.fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
 
 
 def finish_batch(maker: BatchMaker, rows: RawRows) -> HostBatch:
-    """Run the objective and hold it to its declared fields: another shape would compile another step."""
+    """Build a batch and check it against the objective's fields, since another shape would recompile the step."""
     batch = maker.make_batch(rows)
-    made = {name: (array.shape, array.dtype.name) for name, array in batch.arrays.items()}
-    declared = {name: ((len(rows), *spec.shape), spec.dtype) for name, spec in maker.fields.items()}
-    for name in made | declared:
-        if made.get(name) != declared.get(name):
+    actual = {name: (array.shape, array.dtype.name) for name, array in batch.arrays.items()}
+    expected = {name: ((len(rows), *spec.shape), spec.dtype) for name, spec in maker.fields.items()}
+    for name in actual | expected:
+        if actual.get(name) != expected.get(name):
             raise TypeError(
-                f"{type(maker).__name__} declares field {name!r} as {declared.get(name)} but made {made.get(name)}"
+                f"{type(maker).__name__} declares field {name!r} as {expected.get(name)} but made {actual.get(name)}"
             )
     return add_row_fields(batch, rows.uniform, rows.sources)
 

@@ -1,4 +1,4 @@
-"""Tokenizers and token stores that a run makes on first use, and then finds again by what went into them."""
+"""The cache of tokenizers and token stores, which a run builds on first use and finds again by a hash of the inputs."""
 
 import contextlib
 import errno
@@ -29,42 +29,45 @@ def cache_folder(configured: str | None) -> Path:
     return Path(configured or os.environ.get("BLANKVERSE_CACHE") or default).expanduser()
 
 
-def cached_tokenizer(corpora: Sequence[Corpus], wanted: NewTokenizer, special: Sequence[str], cache: Path) -> Tokenizer:
-    inputs = [[corpus.signature() for corpus in corpora], wanted.model_dump(), list(special)]
+def cached_tokenizer(corpora: Sequence[Corpus], spec: NewTokenizer, special: Sequence[str], cache: Path) -> Tokenizer:
+    inputs = [[corpus.signature() for corpus in corpora], spec.model_dump(), list(special)]
     folder = cache / "tokenizers" / json_hash(inputs)[:24]
     if not folder.exists():
-        logger.info("Training a tokenizer of up to %s tokens", f"{wanted.vocab_size:,}")
-        tokenizer = make_tokenizer(corpora, wanted, special)
+        logger.info("Training a tokenizer of up to %s tokens", f"{spec.vocab_size:,}")
+        tokenizer = make_tokenizer(corpora, spec, special)
         try:
-            with staged_folder(folder, "run.cache_dir") as draft:
-                tokenizer.write(draft)
+            with staged_folder(folder, "run.cache_dir") as staging:
+                tokenizer.write(staging)
         except OSError as error:
-            # Another process finished first, and its copy is as good as ours.
+            # Another process finished first, and its copy is equivalent.
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
     return read_tokenizer(folder)
 
 
-def cached_store(corpus: Corpus, tokenizer: Tokenizer, shelf: Path) -> Manifest:
-    """Processes that make the same store at once write the same files, each of them atomically."""
+def cached_store(corpus: Corpus, tokenizer: Tokenizer, parent: Path) -> Manifest:
+    """Return a corpus's store, preparing it first if it is missing or corrupt.
+
+    Processes may prepare the same store concurrently, since they write identical files, each of them atomically.
+    """
     preparation = Preparation(corpus, tokenizer)
-    folder = Folder(str(shelf / preparation.inputs))
+    folder = Folder(str(parent / preparation.inputs))
     try:
         if manifest := Manifest.find(folder):
             manifest.open()
             return manifest
-    except CorruptStoreError as damage:
-        logger.info("%s. Rebuilding it from the text", damage.problem)
+    except CorruptStoreError as error:
+        logger.info("%s. Rebuilding it from the text", error.problem)
     manifest = preparation.run(folder, overwrite=True).manifest
     assert manifest is not None
     return manifest
 
 
-def find_store(shelf: Path, source_key: str) -> Manifest | None:
-    """Find a cached store by the tokens and sentences that a run trained on, whichever release made it."""
-    for name in sorted(list_folder(shelf)):
-        with contextlib.suppress(UserError):  # A damaged store of another run.
-            if (manifest := Manifest.find(Folder(str(shelf / name)))) and has_source(manifest, source_key):
+def find_store(parent: Path, source_key: str) -> Manifest | None:
+    """Find a cached store by the tokens and sentences that a run trained on, whichever release prepared it."""
+    for name in sorted(list_folder(parent)):
+        with contextlib.suppress(UserError):  # Another run's store may be corrupt.
+            if (manifest := Manifest.find(Folder(str(parent / name)))) and has_source(manifest, source_key):
                 return manifest
     return None
 
@@ -75,19 +78,19 @@ def has_source(manifest: Manifest, source_key: str) -> bool:
 
 
 def open_with_repair(manifest: Manifest, find_corpus: Callable[[], Corpus], tokenizer: Tokenizer) -> TokenStore:
-    """Open a store that was prepared from text. A read that meets damage rebuilds the part, and goes on."""
+    """Open a store that was prepared from text, so that a read rebuilds any corrupt part and then continues."""
     lock = threading.Lock()
 
-    def repair(damage: CorruptStoreError) -> None:
+    def repair(error: CorruptStoreError) -> None:
         with lock:
-            # The files are listed afresh, since text that has changed must not enter the store under its old name.
+            # List the files again, since changed text must not enter the store under its old name.
             preparation = Preparation(find_corpus(), tokenizer)
             if preparation.inputs == manifest.inputs:
-                logger.info("%s. Rebuilding it from the text", damage.problem)
+                logger.info("%s. Rebuilding it from the text", error.problem)
                 if preparation.run(manifest.folder, overwrite=True).contents == manifest.contents:
                     return
         raise UserError(
-            f"{damage.problem}. It cannot be rebuilt, since the text has changed. Restore the text, and run the same "
+            f"{error.problem}. It cannot be rebuilt, since the text has changed. Restore the text, and run the same "
             "command again."
         )
 

@@ -1,5 +1,6 @@
-"""Whole sequences packed into rows. Unlike a document, a piece never goes on in the next row."""
+"""Packing whole examples into rows. Unlike a document, a piece of an example is never split across rows."""
 
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,46 +9,53 @@ import numpy as np
 
 from blankverse.data_pipeline.batches import Field, is_segments
 
-# A piece goes into the first of these that has room. More would fill the rows little further.
-_OPEN_ROWS = 16
+# The number of rows that can still take a piece. More would barely improve the packing.
+_MAX_OPEN_ROWS = 16
 
 Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class ExamplePiece:
+    """One sequence to pack. An example that is too long for a row may have several.
+
+    Attributes:
+        arrays: The piece's values for each field. Fields of segment ids hold 1.
+        example: The index of its example.
+        notes: Anything that the caller needs to interpret the model's outputs for this piece.
+    """
+
     arrays: Arrays
-    """Its part of each field. Those that hold segment ids have 1 here."""
     example: int
-    """What it is of. A long example may have several."""
     notes: Any = None
-    """Whatever its maker needs in order to read the model's answer."""
 
 
 class PieceOutput(NamedTuple):
+    """A piece, and the model's outputs at its positions."""
+
     piece: ExamplePiece
     outputs: Arrays
-    """The model's, at this piece's places."""
 
 
 def pack_pieces(pieces: Iterable[ExamplePiece], fields: Mapping[str, Field]) -> Iterator[list[ExamplePiece]]:
-    """Rows, in nearly the order of their pieces."""
-    size = [field.shape[0] for field in fields.values()]
+    """Pack pieces into rows by first fit, which roughly preserves their order."""
+    capacity = [field.shape[0] for field in fields.values()]
     rows: list[tuple[list[ExamplePiece], list[int]]] = []
     for piece in pieces:
         needed = [len(piece.arrays[name]) for name in fields]
-        row = next((row for row in rows if all(map(int.__le__, needed, row[1]))), None)
+        row = next((row for row in rows if all(map(operator.le, needed, row[1]))), None)
         if row is None:
-            rows.append(row := ([], list(size)))
-        row[0].append(piece)
-        row[1][:] = map(int.__sub__, row[1], needed)
-        if len(rows) > _OPEN_ROWS:
+            rows.append(row := ([], list(capacity)))
+        members, free = row
+        members.append(piece)
+        free[:] = map(operator.sub, free, needed)
+        if len(rows) > _MAX_OPEN_ROWS:
             yield rows.pop(0)[0]
-    yield from (own for own, _ in rows)
+    yield from (members for members, _ in rows)
 
 
 def rows_to_arrays(rows: Sequence[Sequence[ExamplePiece]], fields: Mapping[str, Field]) -> Arrays:
-    """Each field's parts from the left of their rows, and then zeros."""
+    """Concatenate each row's pieces, number their segments from 1, and pad on the right with zeros."""
     arrays = {name: np.zeros((len(rows), *field.shape), field.dtype) for name, field in fields.items()}
     for name, array in arrays.items():
         for row, pieces in zip(array, rows, strict=True):
@@ -62,7 +70,7 @@ def rows_to_arrays(rows: Sequence[Sequence[ExamplePiece]], fields: Mapping[str, 
 def split_outputs(
     rows: Sequence[Sequence[ExamplePiece]], outputs: Mapping[str, np.ndarray], along: str
 ) -> Iterator[PieceOutput]:
-    """Outputs that are laid out like the field `along`, taken apart again."""
+    """Split outputs that are aligned with the field `along` into one slice per piece."""
     for row, pieces in enumerate(rows):
         start = 0
         for piece in pieces:
@@ -72,7 +80,7 @@ def split_outputs(
 
 
 def sequence_arrays(ids: np.ndarray, prefix: str = "") -> Arrays:
-    """A piece's part of the fields that a backbone reads."""
+    """Return one piece's values for the fields that a backbone reads."""
     return {f"{prefix}inputs": ids, f"{prefix}segments": np.ones_like(ids), f"{prefix}positions": np.arange(len(ids))}
 
 

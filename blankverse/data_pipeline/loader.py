@@ -1,4 +1,4 @@
-"""The grain pipeline. A batch is a pure function of the seed, the stores and the step, so it has no state."""
+"""The grain loader. A batch is a pure function of the seed, the stores and the step, so the loader has no state."""
 
 import bisect
 import contextlib
@@ -28,32 +28,6 @@ from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
 
-
-class KeptBatches:
-    """Keeps the first batches that fit. Evicting would not help, since they are always read in the same order."""
-
-    def __init__(self, capacity: int) -> None:
-        self._room = capacity
-        self._batches: dict[tuple[Hashable, int], HostBatch] = {}
-        self._lock = threading.Lock()
-
-    def keeping(self, key: Hashable, batches: grain.MapDataset) -> grain.MapDataset:
-        """The same batches. Data sets with the same key must be equal."""
-
-        def get(index: int) -> HostBatch:
-            if (kept := self._batches.get((key, index))) is not None:
-                return kept
-            batch: HostBatch = batches[index]
-            size = sum(array.nbytes for array in batch.arrays.values())
-            with self._lock:
-                if size <= self._room:
-                    self._batches[key, index] = batch
-                    self._room -= size
-            return batch
-
-        return grain.MapDataset.range(len(batches)).map(get)
-
-
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
@@ -63,43 +37,45 @@ ALL_ROWS = slice(None)
 # The same for every run, so that their validation losses can be compared.
 VALIDATION_SEED = 0
 _SAMPLED_ROWS = 64
-_THREADS_FOR_A_DISK, _THREADS_FOR_A_BUCKET = 2, 8
+_LOCAL_THREADS, _REMOTE_THREADS = 2, 8
 
 
 class RowLoader(ABC):
-    """`rows`, wherever it is taken, picks the rows of each global batch that one host reads."""
+    """The base class of loaders. Every `rows` argument selects the rows of a global batch that one host reads."""
 
     batch_size: int
     mixture: Mixture
     source_keys: dict[str, str]
     train_rows: Mapping[str, Sized]
     validation_rows: Mapping[str, Sized]
-    """By name: what is held out of each source, and the other sets."""
+    """The held-out rows of each source and the rows of each separate validation set, by name."""
 
     @property
     @abstractmethod
     def fingerprints(self) -> dict[str, str]: ...
 
     def identity(self, max_rows: int) -> str:
-        """Of what a validation reads."""
-        rows = {name: min(len(own), max_rows) for name, own in self.validation_rows.items()}
+        """Return a hash of the data that a validation reads."""
+        rows = {name: min(len(held_out), max_rows) for name, held_out in self.validation_rows.items()}
         return json_hash([sorted(self.fingerprints.items()), sorted(rows.items())])[:16]
 
     @abstractmethod
     def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
-        """The batch of an update. Steps count from 1."""
+        """Return the batch of one step. Steps count from 1."""
 
     @abstractmethod
-    def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]: ...
+    def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]:
+        """Return the batches of each validation set, with at most `max_rows` rows from each."""
 
     @abstractmethod
-    def describe(self, name: str) -> str: ...
+    def describe(self, name: str) -> str:
+        """Summarize a source or a validation set in one line for the log."""
 
     def check(self) -> None:  # noqa: B027
-        """Let the objective refuse data that it cannot use."""
+        """Let the objective reject data that it cannot use."""
 
     def scores(self, outputs: Mapping[str, Sequence[dict[str, np.ndarray]]]) -> dict[str, float]:
-        """Figures that are no sums, from the model's outputs for each batch of some validation sets."""
+        """Compute the metrics that are not sums, from the model's outputs for each batch of some validation sets."""
         return {}
 
     def epochs_after(self, step: int) -> dict[str, float]:
@@ -110,21 +86,46 @@ class RowLoader(ABC):
 
     @contextlib.contextmanager
     def prefetch(self, batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
-        """Iterate in order, while other threads build the next batches and `place` them on the devices."""
+        """Iterate in order, while background threads build the next batches and `place` them on the devices."""
         options = grain.ReadOptions(num_threads=self._threads, prefetch_buffer_size=2 * self._threads)
         with contextlib.closing(iter(batches.map(place).to_iter_dataset(options))) as iterator:
             yield iterator
 
     @property
     def _threads(self) -> int:
-        return _THREADS_FOR_A_DISK
+        return _LOCAL_THREADS
+
+
+class _BatchCache:
+    """A cache of validation batches, which are the same at every validation and slow to read from a bucket.
+
+    It keeps the first batches that fit. Eviction would not help, since they are always read in the same order.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._free_bytes = capacity
+        self._batches: dict[tuple[Hashable, int], HostBatch] = {}
+        self._lock = threading.Lock()
+
+    def wrap(self, key: Hashable, batches: grain.MapDataset) -> grain.MapDataset:
+        """Return a cached view of `batches`. Datasets with the same key must be equal."""
+
+        def get(index: int) -> HostBatch:
+            if (cached := self._batches.get((key, index))) is not None:
+                return cached
+            batch: HostBatch = batches[index]
+            size = sum(array.nbytes for array in batch.arrays.values())
+            with self._lock:
+                if size <= self._free_bytes:
+                    self._batches[key, index] = batch
+                    self._free_bytes -= size
+            return batch
+
+        return grain.MapDataset.range(len(batches)).map(get)
 
 
 class Loader(RowLoader):
-    """Training batches from the sources, and validation batches from their held-out ranges and from the other sets.
-
-    `stores` has both by name.
-    """
+    """Reads batches from token stores. `stores` holds both the sources and the validation sets, by name."""
 
     def __init__(
         self,
@@ -136,45 +137,48 @@ class Loader(RowLoader):
         seed: int,
         origin: BranchPoint | None = None,
     ) -> None:
-        self.stores, self.batch_size, self._maker, self._seed = stores, batch_size, maker, seed
+        self.stores, self.batch_size = stores, batch_size
+        self._data, self._maker, self._seed = data, maker, seed
         splits, origin = split_sources(data, stores, origin or BranchPoint())
         self._legacy = {name for name, split in splits.items() if split.key in origin.legacy_sources}
         if origin.legacy_sources:
             self._legacy |= stores.keys() - splits.keys()
-        # One stream for all, so that a batch's reads are under way together, whatever sources they are from.
-        read = [
-            dataclasses.replace(one, rearranged=()) if name in self._legacy else one for name, one in stores.items()
+        # All stores share one stream, so that a batch's reads are concurrent across sources.
+        parts = [
+            dataclasses.replace(store, rearranged=()) if name in self._legacy else store
+            for name, store in stores.items()
         ]
         self._shape = shape = maker.row_shape
-        self._stream = Stream(TokenStore.concatenate(read), shape.gap, sentences=shape.sentences)
+        self._stream = Stream(TokenStore.concatenate(parts), shape.gap, sentences=shape.sentences)
         self.train_rows: dict[str, Windows] = {}
         self.validation_rows: dict[str, Windows] = {}
-        bounds = itertools.pairwise(itertools.accumulate((store.num_tokens for store in read), initial=0))
+        bounds = itertools.pairwise(itertools.accumulate((store.num_tokens for store in parts), initial=0))
         for name, (start, stop) in zip(stores, bounds, strict=True):
             windows = functools.partial(Windows, self._stream, shape, start, stop, name)
             if name in splits:
                 self.train_rows[name] = windows(splits[name].trained)
             if held_out := splits[name].held_out if name in splits else [(0, stop - start)]:
                 self.validation_rows[name] = windows(held_out, is_held_out=True)
-        self._trained_slots = Ranges.joined(one.slots for one in self.train_rows.values())
+        self._trained_slots = Ranges.concatenate(rows.slots for rows in self.train_rows.values())
         self.source_keys = {
-            name: source_key(stores[name], one.num_tokens, by_sentence=shape.sentences)
-            for name, one in self.train_rows.items()
+            name: source_key(stores[name], rows.num_tokens, by_sentence=shape.sentences)
+            for name, rows in self.train_rows.items()
         }
         orders = {
-            self.source_keys[name]: RowOrder.choose(data, len(one), one.stride) for name, one in self.train_rows.items()
+            self.source_keys[name]: RowOrder.choose(data, len(rows), rows.stride)
+            for name, rows in self.train_rows.items()
         } | dict(origin.orders)
         self.orders = {name: orders[key] for name, key in self.source_keys.items()}
         self.mixture = Mixture(data, self.source_keys, batch_size, dataclasses.replace(origin, orders=orders))
-        self._data, self._has_blocks = data, any(order.has_blocks for order in self.orders.values())
-        self._held_out = KeptBatches(data.read_ahead_bytes // 4)
+        self._has_blocks = any(order.has_blocks for order in self.orders.values())
+        self._validation_cache = _BatchCache(data.read_ahead_bytes // 4)
 
     @property
     def fingerprints(self) -> dict[str, str]:
         return {name: store.fingerprint for name, store in self.stores.items()}
 
     def check(self) -> None:
-        """Held-out text is judged with the rest of its source."""
+        """Let the objective check a sample of each source's training rows, and of each separate validation set."""
         for name, windows in (self.validation_rows | self.train_rows).items():
             try:
                 check_windows(windows, self._maker)
@@ -182,19 +186,19 @@ class Loader(RowLoader):
                 raise error if name == UNNAMED else UserError(f"in the data named {name}, {error}") from None
 
     def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
-        """The batch of one step, read row by row. `training` gives the same batches with far fewer requests."""
+        """Read one step's batch row by row. `training` returns the same batches with far fewer requests."""
         return self._batch(self._stream, step, rows)
 
     def training(self, first_step: int, last_step: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
         cache = ChunkCache(self._data.read_ahead_bytes)
         stages = sorted({first_step, *(step for step in self._data.stages if first_step < step <= last_step)})
         readers = [ReadAhead(self._stream, self._demands(step, rows), cache) for step in stages]
-        self._report_uncached(readers)
+        self._warn_uncached(readers)
         return grain.MapDataset.range(first_step, last_step + 1).map(
             lambda step: self._batch(readers[bisect.bisect_right(stages, step) - 1], step, rows)
         )
 
-    def _report_uncached(self, readers: Sequence[ReadAhead]) -> None:
+    def _warn_uncached(self, readers: Sequence[ReadAhead]) -> None:
         names = {name for reader in readers for name in reader.uncached if self._is_remote(name)}
         if names:
             logger.warning(
@@ -204,26 +208,33 @@ class Loader(RowLoader):
             )
 
     def _batch(self, reader: SpanReader, step: int, rows: RowSelection) -> HostBatch:
-        numbers, sources, cursors = self._rows_of(step, rows)
-        places = np.empty((len(RowLocations._fields), len(numbers)), np.int64)
-        for windows, order, own in self._by_source(sources):
-            indices = order.indices(cursors[own], len(windows), self._seed)
-            places[:, own] = windows.locate(indices, cursors[own] // len(windows))
-        nearby = functools.partial(self._nearby, sources, cursors) if self._has_blocks else None
+        numbers, sources, cursors = self._locate_rows(step, rows)
+        locations = np.empty((len(RowLocations._fields), len(numbers)), np.int64)
+        for windows, order, mask in self._by_source(sources):
+            indices = order.indices(cursors[mask], len(windows), self._seed)
+            locations[:, mask] = windows.locate(indices, cursors[mask] // len(windows))
+        neighbor_starts = functools.partial(self._neighbor_starts, sources, cursors) if self._has_blocks else None
         raw = read_rows(
-            reader, self._shape, RowLocations(*places), numbers, sources, self._seed, self._trained_slots, nearby
+            reader,
+            self._shape,
+            RowLocations(*locations),
+            numbers,
+            sources,
+            self._seed,
+            self._trained_slots,
+            neighbor_starts,
         )
         return finish_batch(self._maker, dataclasses.replace(raw, source_names=self.mixture.names))
 
-    def _rows_of(self, step: int, rows: RowSelection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The number, source and cursor of some of a step's rows. With blocks, the batch is sorted by lane."""
+    def _locate_rows(self, step: int, rows: RowSelection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the number, source and cursor of some of a step's rows. A block shuffle sorts the batch by lane."""
         if not self._has_blocks:
             numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
             return numbers, *self.mixture.locate(numbers)
         sources, cursors = self.mixture.locate_step(step)
         keys = np.empty_like(cursors)
-        for windows, order, own in self._by_source(sources):
-            keys[own] = order.batch_keys(cursors[own], len(windows))
+        for windows, order, mask in self._by_source(sources):
+            keys[mask] = order.batch_keys(cursors[mask], len(windows))
         chosen = np.argsort(keys, kind="stable")[rows]
         return self.mixture.row_numbers(step, sources[chosen], cursors[chosen]), sources[chosen], cursors[chosen]
 
@@ -232,35 +243,40 @@ class Loader(RowLoader):
             name = self.mixture.names[source]
             yield self.train_rows[name], self.orders[name], sources == source
 
-    def _nearby(self, sources: np.ndarray, cursors: np.ndarray, rows: np.ndarray, which: np.ndarray) -> np.ndarray:
+    def _neighbor_starts(
+        self, sources: np.ndarray, cursors: np.ndarray, rows: np.ndarray, neighbor: np.ndarray
+    ) -> np.ndarray:
         starts = np.full(len(rows), -1)
-        for windows, order, own in self._by_source(sources[rows]):
+        for windows, order, mask in self._by_source(sources[rows]):
             if order.has_blocks:
-                others = order.neighbors(cursors[rows[own]], len(windows), which[own])
-                starts[own] = windows.locate(order.indices(others, len(windows), self._seed)).starts
+                others = order.neighbors(cursors[rows[mask]], len(windows), neighbor[mask])
+                starts[mask] = windows.locate(order.indices(others, len(windows), self._seed)).starts
         return starts
 
     def _demands(self, step: int, rows: RowSelection) -> list[SourceDemand]:
-        """What the host that reads `rows` needs of each source, under the weights of that step."""
-        positions, weights = np.arange(self.batch_size)[rows], self._data.weights_at(step)
+        """Return what the host that reads `rows` needs from each source, under that step's weights."""
+        positions = np.arange(self.batch_size)[rows]
+        weights = self._data.weights_at(step)
         # A lane's position varies by a few rows, and by more in a mixture, so lanes near an edge reach two hosts.
-        runs, sources = 1 + np.count_nonzero(np.diff(positions) != 1), np.count_nonzero(list(weights.values()))
-        share = min(1.0, (len(positions) + runs * 4 * math.sqrt(sources)) / self.batch_size)
+        runs = 1 + np.count_nonzero(np.diff(positions) != 1)
+        sources = np.count_nonzero(list(weights.values()))
+        fraction = min(1.0, (len(positions) + runs * 4 * math.sqrt(sources)) / self.batch_size)
         demands = []
         for name, windows in self.train_rows.items():
             store, order = self.stores[name], self.orders[name]
             token_bytes = store.pair(0).dtype.itemsize + 8 * store.num_documents / store.num_tokens
             row_bytes = windows.stride * (token_bytes + self._shape.sentences / 8)
-            demands.append(SourceDemand(windows, order, weights[name], row_bytes, share * order.lanes))
+            demands.append(SourceDemand(windows, order, weights[name], row_bytes, fraction * order.lanes))
         return demands
 
     def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]:
-        sets, positions = {}, np.arange(self.batch_size)[rows].tobytes()
+        sets = {}
+        positions = np.arange(self.batch_size)[rows].tobytes()
         for name, windows in self.validation_rows.items():
             spread = name not in self._legacy
             sets[name] = evaluation_batches(windows, self._maker, self.batch_size, max_rows, rows, spread=spread)
             if self._is_remote(name):
-                sets[name] = self._held_out.keeping((name, max_rows, positions), sets[name])
+                sets[name] = self._validation_cache.wrap((name, max_rows, positions), sets[name])
         return sets
 
     def describe(self, name: str) -> str:
@@ -277,7 +293,7 @@ class Loader(RowLoader):
 
     @property
     def _threads(self) -> int:
-        return _THREADS_FOR_A_BUCKET if any(map(self._is_remote, self.stores)) else _THREADS_FOR_A_DISK
+        return _REMOTE_THREADS if any(map(self._is_remote, self.stores)) else _LOCAL_THREADS
 
 
 def check_windows(windows: Windows, maker: BatchMaker) -> None:
@@ -295,21 +311,23 @@ def evaluation_batches(
     *,
     spread: bool = False,
 ) -> grain.MapDataset:
-    """Up to `max_rows` windows, each once, corrupted alike for the same `draw`. Empty rows fill the last batch.
+    """Batch up to `max_rows` windows, each once, and pad the last batch with empty rows.
 
-    They are taken in order, or if `spread`, so that any number of first rows covers all the windows evenly.
+    The same `draw` gives the same corruption. Windows are taken in order or, with `spread`, in an order whose every
+    prefix covers the set evenly.
     """
     size = len(windows)
-    count, step = min(size, max_rows), _golden_step(size) if spread else 1
+    count = min(size, max_rows)
+    stride = _golden_stride(size) if spread else 1
 
     def read(first: int) -> HostBatch:
         numbers = first + np.arange(batch_size)[rows]
-        indices = np.where(numbers < count, numbers * step % size, size)
+        indices = np.where(numbers < count, numbers * stride % size, size)
         return finish_batch(maker, windows.read(indices, numbers, VALIDATION_SEED + draw))
 
     return grain.MapDataset.range(0, count, batch_size).map(read)
 
 
-def _golden_step(size: int) -> int:
-    """A step near `size` over the golden ratio, whose multiples modulo `size` reach every index."""
+def _golden_stride(size: int) -> int:
+    """Return a stride near `size` over the golden ratio, whose multiples modulo `size` reach every index."""
     return next(step for step in itertools.count(size * GOLDEN_RATIO >> 64) if math.gcd(step, size) == 1)

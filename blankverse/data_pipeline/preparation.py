@@ -1,8 +1,9 @@
-"""Tokenizing a corpus into a store, in parts that depend on the corpus alone.
+"""Tokenizing a corpus into a store, in parts whose boundaries depend only on the corpus.
 
-Files are taken in groups of about a part's size, so a large file is a group by itself, and a group's text is cut into
-parts as it is read. A part is named by a hash of all that goes into its group. So any machine can make any part, a
-second try keeps what the first finished, and a changed file or tokenizer can never pick up an old part.
+Files are taken in groups of about a part's size, so a large file is a group by itself, and a group's text is divided
+into parts as it is read. A part is named by a hash of all of its group's inputs. So any machine can write any part, a
+retry keeps the finished parts, and a changed file or tokenizer can never reuse an old part. Only files whose names
+match a store's own are ever replaced or deleted.
 """
 
 import collections
@@ -17,7 +18,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from blankverse.data_pipeline.fim import Fim, FimSettings
-from blankverse.data_pipeline.progress import ReadingProgress
 from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats, describe_dropped
 from blankverse.data_pipeline.readers.long_text import MAX_STRING_LENGTH, Document, iter_chunks
 from blankverse.data_pipeline.rows import GOLDEN_RATIO
@@ -33,72 +33,32 @@ from blankverse.data_pipeline.stores.manifest import (
     part_name,
 )
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer, batch_texts
+from blankverse.display import ByteProgress
 from blankverse.errors import UserError
 from blankverse.storage.files import json_hash
 from blankverse.storage.folders import Folder
 from blankverse.storage.listing import InputFile
-
-FinishedParts = Mapping[tuple[int, int], PartMetadata]
-
-_PART = rf"{PARTS}/[0-9a-f]{{16}}-\d{{6,}}"
-_RECEIPT = re.compile(rf"{_PART}\.json")
-_OWN_FILE = re.compile(
-    rf"{_PART}\.(bin|idx|sentences|checksums|json)|{PARTS}/([0-9a-f]{{24}}\.(table|tokenizer)|shards-[0-9a-f]{{24}}\.begun)"
-)
-
-
-def list_store_files(folder: Folder) -> list[str]:
-    """List the store's files but its manifest. Refuse a folder that holds other files and no store."""
-    if folder.is_remote and glob.has_magic(folder.location):
-        raise UserError(f"data.files would read {folder.location} as a glob. Choose an --out with no *, ? or [.")
-    names = folder.names()
-    own = [name for name in names if _OWN_FILE.fullmatch(name)]
-    others = [name for name in names if not name.startswith(".") and "/." not in name]
-    if others and not own and not (others == [MANIFEST] and _has_manifest(folder)):
-        raise UserError(f"{folder.location} is not a token store: it holds {min(others)}. Choose another --out.")
-    return own
-
-
-def _has_manifest(folder: Folder) -> bool:
-    with contextlib.suppress(UserError):
-        return Manifest.find(folder) is not None
-    return False
-
-
-def read_finished_parts(folder: Folder, names: Sequence[str], known: FinishedParts) -> FinishedParts:
-    """Add the other finished parts' receipts to `known`. A part with a lost file or a bad receipt is unfinished."""
-    receipts, present = dict(known), set(names)
-    unread = sorted({name for name in names if _RECEIPT.fullmatch(name)} - {f"{part_name(*key)}.json" for key in known})
-    for content in folder.read_all(unread):
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            receipt = PartMetadata.from_bytes(content or b"")
-            if present.issuperset(receipt.files):
-                receipts[receipt.group, receipt.index] = receipt
-    return receipts
-
-
-def is_intact(folder: Folder, receipt: PartMetadata) -> bool:
-    """Read a whole part and compare it with its checksums. A part of version 1 has none, and does not pass."""
-    return receipt.crcs is not None and list(map(folder.crc, receipt.files)) == receipt.crcs
-
-
-def delete_unused(manifest: Manifest, receipts: Sequence[PartMetadata], names: Sequence[str]) -> None:
-    """Delete those of a store's files that an earlier store, or an earlier try at other inputs, has left."""
-    used = {part_name(one.group, one.index) for one in receipts} | {f"{PARTS}/{manifest.inputs}"}
-    manifest.folder.delete([name for name in names if name.rpartition(".")[0] not in used])
-
 
 logger = logging.getLogger(__name__)
 
 PART_CHARACTERS = 2**24
 
 _DOCUMENT_OVERHEAD = 32
-"""Counted towards a part's size for each document, which bounds the memory of its index too."""
+"""The characters added to a part's size for each document, which also bounds the size of its index."""
 _MARKER = ".begun"
+
+FinishedParts = Mapping[tuple[int, int], PartMetadata]
+"""The metadata of each finished part, by its group's key and its index in the group."""
+
+_PART = rf"{PARTS}/[0-9a-f]{{16}}-\d{{6,}}"
+_METADATA_FILE = re.compile(rf"{_PART}\.json")
+_STORE_FILE = re.compile(
+    rf"{_PART}\.(bin|idx|sentences|checksums|json)|{PARTS}/([0-9a-f]{{24}}\.(table|tokenizer)|shards-[0-9a-f]{{24}}\.begun)"
+)
 
 
 class Shard(NamedTuple):
-    """Machine `number` of `machines`, from 0."""
+    """The work of machine `number` out of `machines`, counting from 0."""
 
     number: int
     machines: int
@@ -109,86 +69,89 @@ SINGLE_SHARD = Shard(0, 1)
 
 @dataclass(frozen=True)
 class _Group:
+    """Consecutive files, which are bytes [start, start + size) of the whole corpus."""
+
     corpus: Corpus
     key: int
     start: int
     size: int
-    """Its place among the bytes of all the files."""
 
 
 @dataclass(frozen=True)
 class PreparationResult:
     contents: StoreContents
-    """Of the parts that are finished, by any machine."""
+    """The totals over the parts that any machine has finished."""
     manifest: Manifest | None
-    """None while other machines have parts to finish."""
+    """The finished store's manifest, or None while other machines have parts to finish."""
 
 
 class Preparation:
+    """The job of tokenizing one corpus. `inputs` is a hash of everything that determines the store."""
+
     def __init__(self, corpus: Corpus, tokenizer: Tokenizer, fim: FimSettings | None = None) -> None:
-        self._corpus, self._tokenizer = corpus, tokenizer if fim is None else tokenizer.with_special(fim.sentinels)
-        self._fim = None if fim is None else fim.model_dump(mode="json")
-        rearranger = None if fim is None else Fim(fim, self._tokenizer)
-        if rearranger is not None:
+        self._corpus = corpus
+        self._tokenizer = tokenizer if fim is None else tokenizer.with_special(fim.sentinels)
+        recipe: list[object] = [self._tokenizer.fingerprint, NAMING_VERSION, PART_CHARACTERS, corpus.is_code]
+        self._fim, rearranger = None, None
+        if fim is not None:
+            rearranger = Fim(fim, self._tokenizer)
             rearranger.check_tokenizer()
+            self._fim = fim.model_dump(mode="json")
+            recipe.append(self._fim)
         sentences = corpus.options.settings.sentences
         self._encode = DocumentEncoder(self._tokenizer, sentences, rearranger, is_code=corpus.is_code)
-        recipe: list[object] = [
-            self._tokenizer.fingerprint,
-            NAMING_VERSION,
-            PART_CHARACTERS,
-            corpus.is_code,
-            *filter(None, [self._fim]),
-        ]
-        self._groups = list(self._grouped(recipe))
+        self._groups = list(self._group_files(recipe))
         self._size = sum(group.size for group in self._groups)
         self.inputs = json_hash([group.key for group in self._groups])[:24]
 
     def run(self, folder: Folder, shard: Shard = SINGLE_SHARD, *, overwrite: bool = False) -> PreparationResult:
-        """Make this shard's missing parts, and the manifest if they were the last. An old store lasts until then."""
-        names = list_store_files(folder)
+        """Write this shard's missing parts, and then the manifest if every part is finished.
+
+        An existing store in the folder stays readable until the new manifest is written.
+        """
+        names = _list_store_files(folder)
         old = None if overwrite else Manifest.find(folder)
         if old is not None and old.inputs != self.inputs:
             raise UserError(
-                f"{folder.location} holds a store of other files, options or another tokenizer, or the files have "
-                "changed since, or an earlier release made it. Choose another --out, or pass --overwrite."
+                f"{folder.location} holds a store of other files: the files, options or tokenizer have changed, or an "
+                "earlier release prepared it. Choose another --out, or pass --overwrite."
             )
-        done = read_finished_parts(folder, names, {})
+        done = _read_finished_parts(folder, names, {})
         if overwrite:
-            done = self._without_damaged(folder, shard, done)
+            done = self._drop_corrupt(folder, shard, done)
         groups = [group for group in self._groups if self._has_work(group, shard, done)]
         if groups:
             if shard.machines > 1:
                 self._join_shards(folder, names, overwrite=overwrite)
-            if kept := sum(len(_finished(group, done)) for group in self._groups):
-                logger.info("Going on from %s finished part(s)", f"{kept:,}")
-            self._make_parts(groups, folder, shard, done)
-            names = list_store_files(folder)
-            done = read_finished_parts(folder, names, done)
+            if kept := sum(len(_finished_parts(group, done)) for group in self._groups):
+                logger.info("Resuming from %s finished part(s)", f"{kept:,}")
+            self._write_parts(groups, folder, shard, done)
+            names = _list_store_files(folder)
+            done = _read_finished_parts(folder, names, done)
         return self._finish(folder, names, done, None if groups else old)
 
-    def _without_damaged(self, folder: Folder, shard: Shard, done: FinishedParts) -> FinishedParts:
-        """Verify this shard's finished parts, and leave out those that fail, so that they are made again."""
+    def _drop_corrupt(self, folder: Folder, shard: Shard, done: FinishedParts) -> FinishedParts:
+        """Verify this shard's finished parts, and drop those that fail so that they are written again."""
         groups = {group.key: group for group in self._groups}
 
         def is_own(key: int, index: int) -> bool:
             return key in groups and self._owner(groups[key], index, shard.machines) == shard.number
 
-        return {place: one for place, one in done.items() if not is_own(*place) or is_intact(folder, one)}
+        return {key: part for key, part in done.items() if not is_own(*key) or _is_intact(folder, part)}
 
     def _join_shards(self, folder: Folder, names: list[str], *, overwrite: bool) -> None:
-        """Shards that disagree on the inputs would each finish, and the store never."""
+        """Check that all shards have the same inputs. Otherwise each would finish, but the store never would."""
         marker = f"{PARTS}/shards-{self.inputs}{_MARKER}"
         others = [name for name in names if name.endswith(_MARKER) and name != marker]
         if others and not overwrite:
             raise UserError(
-                f"a shard began {folder.location} with other files, options or another tokenizer. Every shard needs "
-                "the same paths, sizes and dates. If the inputs have changed on purpose, pass --overwrite."
+                f"another shard started {folder.location} with different files, options or tokenizer. Every shard "
+                "needs the same paths, sizes and modification times. If the change is intended, pass --overwrite."
             )
         folder.delete(others)
         folder.write(marker, b"")
 
-    def _grouped(self, recipe: list[object]) -> Iterator[_Group]:
+    def _group_files(self, recipe: list[object]) -> Iterator[_Group]:
         files: list[InputFile] = []
         start = size = 0
         for file in [*self._corpus.formats, None]:
@@ -201,52 +164,54 @@ class Preparation:
                 size += file.size
 
     def _owner(self, group: _Group, index: int, machines: int) -> int:
-        """Each machine has an equal stretch of the bytes, and so reads only the groups that its stretch touches.
+        """Return the machine that writes a part.
 
-        A group's parts are spread evenly over its bytes, though their number is not known until it has been read.
+        Each machine owns an equal range of the corpus's bytes, and so reads only the groups that overlap it. A group's
+        parts are spread evenly over its bytes, even though their number is unknown until it has been read.
         """
         position = group.start + (index * GOLDEN_RATIO % 2**64 * group.size >> 64)
         return position * machines // self._size
 
     def _has_work(self, group: _Group, shard: Shard, done: FinishedParts) -> bool:
-        first, last = (at * shard.machines // self._size for at in (group.start, group.start + group.size - 1))
-        return first <= shard.number <= last and not _is_whole(group, done)
+        first, last = (offset * shard.machines // self._size for offset in (group.start, group.start + group.size - 1))
+        return first <= shard.number <= last and not _is_complete(group, done)
 
-    def _make_parts(self, groups: list[_Group], folder: Folder, shard: Shard, done: FinishedParts) -> None:
-        tally, files = ReadStats(), sum(len(group.corpus.formats) for group in groups)
-        progress = ReadingProgress(f"Tokenizing {files:,} file(s)", sum(group.corpus.size for group in groups))
-        # Two calls are under way while the next batch is read, so the tokenizer's threads never wait for Python.
+    def _write_parts(self, groups: list[_Group], folder: Folder, shard: Shard, done: FinishedParts) -> None:
+        stats = ReadStats()
+        files = sum(len(group.corpus.formats) for group in groups)
+        progress = ByteProgress(f"Tokenizing {files:,} file(s)", sum(group.corpus.size for group in groups))
+        # Two calls are in flight while the next batch is read, so the tokenizer's threads never wait for Python.
         with contextlib.closing(progress), ThreadPoolExecutor(2) as pool:
             for group in groups:
-                documents = group.corpus.read(tally)
+                documents = group.corpus.read(stats)
                 for index in itertools.count():
                     texts = _PartTexts(documents)
-                    batches = progress.following(_batches(texts), lambda: tally.bytes_read)
+                    batches = progress.track(_batch_documents(texts), lambda: stats.bytes_read)
                     if (group.key, index) in done or self._owner(group, index, shard.machines) != shard.number:
                         collections.deque(batches, maxlen=0)
                     else:
-                        part = self._tokenized(batches, pool.submit)
-                        part.contents.add(StoreContents(0, 0, texts.bytes, tally.dropped, tally.text_fields))
+                        part = self._tokenize(batches, pool.submit)
+                        part.contents.add(StoreContents(0, 0, texts.bytes, stats.dropped, stats.text_fields))
                         if len(self._groups) == 1 and not index and not part.contents.documents and texts.is_last:
                             raise self._corpus.empty_error(part.contents.dropped)  # Before anything is written.
                         part.write(folder, group.key, index, is_last=texts.is_last)
-                    tally.dropped.clear()
-                    tally.text_fields.clear()
+                    stats.dropped.clear()
+                    stats.text_fields.clear()
                     if texts.is_last:
                         break
 
-    def _tokenized(self, batches: Iterator[list[str] | Document], submit: Callable[..., Future[Encoded]]) -> PartWriter:
+    def _tokenize(self, batches: Iterator[list[str] | Document], submit: Callable[..., Future[Encoded]]) -> PartWriter:
         part = PartWriter(len(self._tokenizer))
         pending: collections.deque[Future[Encoded]] = collections.deque()
 
-        def collect(leaving: int = 0) -> None:
-            while len(pending) > leaving:
+        def collect(max_pending: int = 0) -> None:
+            while len(pending) > max_pending:
                 part.add(*pending.popleft().result())
 
         for batch in batches:
             if isinstance(batch, list):
                 pending.append(submit(self._encode, batch))
-                collect(leaving=2)
+                collect(max_pending=2)
             else:
                 collect()
                 part.add_in_blocks(self._encode.in_blocks(batch))
@@ -256,22 +221,23 @@ class Preparation:
     def _finish(
         self, folder: Folder, names: list[str], done: FinishedParts, current: Manifest | None
     ) -> PreparationResult:
-        receipts, contents = [receipt for group in self._groups for receipt in _finished(group, done)], StoreContents()
-        for receipt in receipts:
-            contents.add(receipt.contents)
-        if not all(_is_whole(group, done) for group in self._groups):
+        parts = [part for group in self._groups for part in _finished_parts(group, done)]
+        contents = StoreContents()
+        for part in parts:
+            contents.add(part.contents)
+        if not all(_is_complete(group, done) for group in self._groups):
             if sum(name.endswith(_MARKER) for name in names) > 1:
-                self._join_shards(folder, names, overwrite=False)  # They began at the same moment.
+                self._join_shards(folder, names, overwrite=False)  # They started at the same time.
             return PreparationResult(contents, None)
         manifest = Manifest(folder, self.inputs, len(self._tokenizer), contents, self._fim)
         if not contents.documents:
             raise self._corpus.empty_error(contents.dropped)
         if current is None:
-            manifest = manifest.write(receipts, self._tokenizer)
-            delete_unused(manifest, receipts, names)
+            manifest = manifest.write(parts, self._tokenizer)
+            _delete_unused(manifest, parts, names)
         else:
             manifest = current
-            manifest.open()  # Finds a part that was cut short after it was written.
+            manifest.open()  # Detects a part that was truncated after it was written.
         if contents.text_fields:
             logger.info("Text field: %s", ", ".join(sorted(contents.text_fields)))
         if left_out := describe_dropped(contents.dropped):
@@ -280,10 +246,12 @@ class Preparation:
 
 
 class _PartTexts:
-    """The next part's worth of a group's documents."""
+    """Iterates over the documents of a group's next part, and counts their bytes."""
 
     def __init__(self, documents: Iterator[Document]) -> None:
-        self._documents, self.bytes, self.is_last = documents, 0, False
+        self._documents = documents
+        self.bytes = 0
+        self.is_last = False
 
     def __iter__(self) -> Iterator[Document]:
         size = 0
@@ -297,7 +265,7 @@ class _PartTexts:
         self.is_last = True
 
 
-def _batches(documents: Iterable[Document]) -> Iterator[list[str] | Document]:
+def _batch_documents(documents: Iterable[Document]) -> Iterator[list[str] | Document]:
     """Yield lists of short documents, and each long document by itself."""
     for is_long, group in itertools.groupby(documents, lambda document: len(document) > MAX_STRING_LENGTH):
         if is_long:
@@ -306,13 +274,56 @@ def _batches(documents: Iterable[Document]) -> Iterator[list[str] | Document]:
             yield from batch_texts(map(str, group))
 
 
-def _finished(group: _Group, done: FinishedParts) -> list[PartMetadata]:
-    """Up to the first that is missing."""
-    receipts: list[PartMetadata] = []
-    while receipt := done.get((group.key, len(receipts))):
-        receipts.append(receipt)
-    return receipts
+def _finished_parts(group: _Group, done: FinishedParts) -> list[PartMetadata]:
+    """Return a group's finished parts, up to the first one that is missing."""
+    parts: list[PartMetadata] = []
+    while part := done.get((group.key, len(parts))):
+        parts.append(part)
+    return parts
 
 
-def _is_whole(group: _Group, done: FinishedParts) -> bool:
-    return any(receipt.is_last for receipt in _finished(group, done))
+def _is_complete(group: _Group, done: FinishedParts) -> bool:
+    return any(part.is_last for part in _finished_parts(group, done))
+
+
+def _list_store_files(folder: Folder) -> list[str]:
+    """List a store's files, except its manifest. Reject a folder that holds other files and no store."""
+    if folder.is_remote and glob.has_magic(folder.location):
+        raise UserError(f"data.files would read {folder.location} as a glob. Choose an --out with no *, ? or [.")
+    names = folder.names()
+    own = [name for name in names if _STORE_FILE.fullmatch(name)]
+    others = [name for name in names if not name.startswith(".") and "/." not in name]
+    if others and not own and not (others == [MANIFEST] and _has_manifest(folder)):
+        raise UserError(f"{folder.location} is not a token store: it holds {min(others)}. Choose another --out.")
+    return own
+
+
+def _has_manifest(folder: Folder) -> bool:
+    with contextlib.suppress(UserError):
+        return Manifest.find(folder) is not None
+    return False
+
+
+def _read_finished_parts(folder: Folder, names: Sequence[str], known: FinishedParts) -> FinishedParts:
+    """Return `known` plus the other finished parts. A part with a missing file or corrupt metadata is unfinished."""
+    parts, present = dict(known), set(names)
+    unread = sorted(
+        {name for name in names if _METADATA_FILE.fullmatch(name)} - {f"{part_name(*key)}.json" for key in known}
+    )
+    for content in folder.read_all(unread):
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            part = PartMetadata.from_bytes(content or b"")
+            if present.issuperset(part.files):
+                parts[part.group, part.index] = part
+    return parts
+
+
+def _is_intact(folder: Folder, part: PartMetadata) -> bool:
+    """Read a whole part and verify its checksums. A version 1 part has none, and so fails."""
+    return part.crcs is not None and list(map(folder.crc, part.files)) == part.crcs
+
+
+def _delete_unused(manifest: Manifest, parts: Sequence[PartMetadata], names: Sequence[str]) -> None:
+    """Delete the files left by an earlier store, or by an earlier attempt with different inputs."""
+    used = {part_name(part.group, part.index) for part in parts} | {f"{PARTS}/{manifest.inputs}"}
+    manifest.folder.delete([name for name in names if name.rpartition(".")[0] not in used])

@@ -1,4 +1,4 @@
-"""Raw rows: what an objective is given to make a batch from."""
+"""Raw rows: the windows of tokens from which an objective builds a batch."""
 
 import dataclasses
 import itertools
@@ -11,25 +11,31 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 NO_TOKEN = -1
+"""The value in `RawRows.tokens` of a slot that holds no text: a gap after a document, or padding after the data."""
 GOLDEN_RATIO = 0x9E3779B97F4A7C15
-"""Its fractional part, times 2**64. Its multiples are as evenly spread as any sequence can be."""
+"""The golden ratio's fractional part times 2**64. Its multiples modulo 2**64 are spread as evenly as possible."""
 
 
 @dataclass(frozen=True)
 class RowShape:
-    """The raw rows that an objective wants."""
+    """The layout of the raw rows that an objective asks for.
+
+    Attributes:
+        width: The number of slots in a row, including gaps.
+        gap: The number of empty slots after each document, which leave room for special tokens.
+        sentences: Whether to read `RawRows.sentence_starts`.
+        slack: With `sentences`, the most tokens that may move to the next row to keep a sentence whole. Rows advance
+            by `width - slack` slots on average, which leaves room for the tokens that move in.
+    """
 
     width: int
     gap: int
-    """Empty slots after each document."""
     sentences: bool = False
-    """Whether to read `sentence_starts`."""
     slack: int = 0
-    """With sentences: up to this many tokens move to the next row to keep theirs whole. Rows keep room for them."""
 
 
 class TextRuns(NamedTuple):
-    """Runs of tokens, in order of row and column."""
+    """The row, first column and length of each run of one document's tokens, ordered by row and then column."""
 
     rows: Int[np.ndarray, " texts"]
     columns: Int[np.ndarray, " texts"]
@@ -44,7 +50,17 @@ class OtherText(Protocol):
         draws: Float[np.ndarray, " n"],
         width: int,
     ) -> "RawRows":
-        """For each document named by row and segment, the window of its source's other documents that a draw picks."""
+        """Read windows of text from other documents of the same source.
+
+        Args:
+            rows: For each window to read, the index of a row in the batch.
+            segments: The segment id, within that row, of the document to avoid.
+            draws: A value in [0, 1) that selects the window.
+            width: The number of slots in each window.
+
+        Returns:
+            The `n` windows, with `tokens` of shape `[n, width]`.
+        """
 
 
 def _no_other_text(rows: np.ndarray, segments: np.ndarray, draws: np.ndarray, width: int) -> "RawRows":
@@ -53,89 +69,125 @@ def _no_other_text(rows: np.ndarray, segments: np.ndarray, draws: np.ndarray, wi
 
 @dataclass(frozen=True)
 class RawRows:
-    """Windows of text with no special tokens, and the only randomness that an objective may use."""
+    """Windows of text without special tokens, and the only source of randomness that a host half may use.
+
+    Attributes:
+        tokens: `[rows, width]` token ids, with `NO_TOKEN` in gaps and past the end of the data.
+        segments: `[rows, width]` ids that number each row's documents from 1. A gap belongs to the document before it,
+            and 0 marks slots past the end of the data.
+        sentence_starts: `[rows, width]` flags for the first token of each sentence. They are all False unless
+            `RowShape.sentences` is set.
+        is_cut: `[rows]` flags for the rows that end inside a sentence too long for `RowShape.slack`.
+        previous: `[rows]` the token before each row if the row starts inside a document, and otherwise `NO_TOKEN`.
+        numbers: `[rows]` each row's position in the run, which keeps increasing across epochs.
+        sources: `[rows]` each row's source, as an index into `source_names`.
+        windows: `[rows]` each row's index within its source, which is the same in every epoch.
+        epochs: `[rows]` each row's epoch of its source, from 0.
+        seed: The seed of all random draws.
+        other_text: A function that reads text from other documents. See `OtherText`.
+        source_names: The sources' names, sorted. Held-out rows have the name of their source or validation set.
+        is_rearranged: `[rows]` flags for the rows of a store that `prepare` rearranged for FIM, or None if there is no
+            such store.
+    """
 
     tokens: Int[np.ndarray, "rows width"]
-    """`NO_TOKEN` in gaps and past the end of the data."""
     segments: Int[np.ndarray, "rows width"]
-    """Counts the row's documents from 1. A gap belongs to the document before it; 0 is past the end."""
     sentence_starts: Bool[np.ndarray, "rows width"]
-    """All false unless the row shape asks for them."""
     is_cut: Bool[np.ndarray, " rows"]
-    """With slack: the row ends inside a sentence that was too long to move to the next."""
     previous: Int[np.ndarray, " rows"]
-    """The slot before the window: a token if the row starts inside a document, else `NO_TOKEN`."""
     numbers: Int[np.ndarray, " rows"]
-    """Each row's place in the run. It goes on rising from one epoch to the next."""
     sources: Int[np.ndarray, " rows"]
-    """Each row's source, counted in order of name."""
     windows: Int[np.ndarray, " rows"]
-    """Which of its source's rows each is, and so the same in every epoch."""
     epochs: Int[np.ndarray, " rows"]
     seed: int
     other_text: OtherText = _no_other_text
     source_names: Sequence[str] = ("",)
-    """What `sources` counts. Held-out rows have the name of their source or validation set."""
     is_rearranged: Bool[np.ndarray, " rows"] | None = None
-    """Which rows come from a store that `prepare` rearranged for FIM. None if no store is such."""
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     @property
     def is_text(self) -> Bool[np.ndarray, "rows width"]:
+        """The `[rows, width]` mask of the slots that hold a token."""
         return self.tokens != NO_TOKEN
 
     def texts(self) -> TextRuns:
-        """The part of each document that lies in each row."""
-        # An empty column at each side keeps the edges of one row from running into the next.
+        """Return the position and length of each document's tokens in each row."""
+        # Padding both sides keeps a run from continuing into the next row.
         numbered = np.pad(self.segments * self.is_text, ((0, 0), (1, 1)))
         flat = numbered.ravel()
         edges = np.flatnonzero(flat[1:] != flat[:-1]) + 1
-        opens = np.flatnonzero(flat[edges])
-        rows, columns = np.divmod(edges[opens], numbered.shape[1])
-        return TextRuns(rows, columns - 1, edges[opens + 1] - edges[opens])
+        run_starts = np.flatnonzero(flat[edges])
+        rows, columns = np.divmod(edges[run_starts], numbered.shape[1])
+        return TextRuns(rows, columns - 1, edges[run_starts + 1] - edges[run_starts])
 
     def repeating(self, epochs: int) -> "RawRows":
-        """The same rows, with draws that come round again after that many epochs."""
-        turn = self.epochs % epochs
-        return dataclasses.replace(self, numbers=self.windows * epochs + turn, epochs=turn)
+        """Return the same rows, renumbered so that their random draws repeat every `epochs` epochs."""
+        phase = self.epochs % epochs
+        return dataclasses.replace(self, numbers=self.windows * epochs + phase, epochs=phase)
 
     def uniform(self, purpose: str, count: int) -> Float[np.ndarray, "rows count"]:
-        """Draws from [0, 1) that depend only on the seed, `purpose`, `count` and each row's number."""
+        """Draw independent uniform values that depend only on the seed, the arguments and each row's number.
+
+        Args:
+            purpose: The name of a random stream. Different names give independent values.
+            count: The number of values for each row.
+
+        Returns:
+            `[rows, count]` values in [0, 1).
+        """
         return row_draws(self.seed, self.numbers, purpose, count)
 
     def spread(self, purpose: str) -> Float[np.ndarray, " rows"]:
-        """One draw from [0, 1) for each row, such that any consecutive rows cover that range evenly."""
-        steps = self.numbers.astype(np.uint64) * np.uint64(GOLDEN_RATIO) + _key(self.seed, purpose)[0]
+        """Draw from a low-discrepancy sequence, so that any run of consecutive rows covers the range evenly.
+
+        Args:
+            purpose: The name of a random stream.
+
+        Returns:
+            `[rows]` values in [0, 1).
+        """
+        steps = self.numbers.astype(np.uint64) * np.uint64(GOLDEN_RATIO) + _philox_key(self.seed, purpose)[0]
         return (steps >> 11) / 2**53
 
     def stratified(self, purpose: str, strata: int) -> Float[np.ndarray, " rows"]:
-        """One draw from [0, 1) for each row. Each group of `strata` row numbers has one in each such share of it."""
-        groups, own = np.unique(self.numbers // strata, return_inverse=True)
-        # Shuffled, or a mixture that takes its sources in turn would give each of them a part of the range.
+        """Draw a stratified sample: each group of `strata` consecutive row numbers has one value in each stratum.
+
+        Args:
+            purpose: The name of a random stream.
+            strata: The number of equal intervals into which the range is divided.
+
+        Returns:
+            `[rows]` values in [0, 1).
+        """
+        groups, group_index = np.unique(self.numbers // strata, return_inverse=True)
+        # Without a shuffle, a mixture that alternates its sources would confine each of them to some strata.
         orders = dataclasses.replace(self, numbers=groups).uniform(f"{purpose} strata", strata).argsort(axis=1)
-        return (orders[own, self.numbers % strata] + self.uniform(purpose, 1)[:, 0]) / strata
+        return (orders[group_index, self.numbers % strata] + self.uniform(purpose, 1)[:, 0]) / strata
 
 
 def row_draws(
     seed: int, numbers: Int[np.ndarray, " rows"], purpose: str, count: int
 ) -> Float[np.ndarray, "rows count"]:
-    """Philox is a counter-based generator, so it can jump straight to a row, and consecutive rows take one call."""
-    key, blocks = _key(seed, purpose), -(-count // 4)  # One step of the counter gives four draws.
+    """Draw `count` uniform values for each row number.
+
+    Philox is a counter-based generator, so it can jump straight to a row, and consecutive rows take one call.
+    """
+    key, blocks = _philox_key(seed, purpose), -(-count // 4)  # One step of the counter gives four draws.
     draws = np.empty((len(numbers), 4 * blocks))
     bits = np.random.Philox(key=key)
     generator, state = np.random.Generator(bits), bits.state
     counter = state["state"]["counter"]
     for start, stop in _consecutive_runs(numbers):
-        # Setting the state is six times as fast as making a generator.
+        # Setting the state is six times as fast as creating a generator.
         counter[1], counter[0] = divmod(numbers.item(start) * blocks, 2**64)
         bits.state = state
         generator.random(out=draws[start:stop])
     return draws[:, :count]
 
 
-def _key(seed: int, purpose: str) -> np.ndarray:
+def _philox_key(seed: int, purpose: str) -> np.ndarray:
     return np.random.SeedSequence([seed, zlib.crc32(purpose.encode())]).generate_state(2, np.uint64)
 
 

@@ -2,15 +2,13 @@
 
 import dataclasses
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from rich import console, progress
 
 from blankverse import plugins
 from blankverse.checkpoint.placement import place_weights
@@ -28,6 +26,7 @@ from blankverse.data_pipeline.example_packing import (
     rows_to_arrays,
     split_outputs,
 )
+from blankverse.display import track
 from blankverse.errors import UserError
 from blankverse.kernels.attention.autotune import CheckedAttention
 from blankverse.kernels.attention.dispatch import Backends
@@ -38,7 +37,6 @@ from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.compilation_cache import use_compilation_cache
 from blankverse.trainer.step import StepFunctions, get_steps
 
-Item = TypeVar("Item")
 Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
 
 # Attention's cost grows with the square of a row, so a long context is used only when it is asked for.
@@ -123,7 +121,7 @@ class Runner:
         rows = steps.config.batch_size
         blank = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
         pending: list[Any] = []
-        for batch in tracked(batches):
+        for batch in track(batches):
             pending.append(compiled(self._params, place_batch(blank | batch, self._mesh)))
             if len(pending) > 1:
                 yield jax.device_get(pending.pop(0))
@@ -148,9 +146,3 @@ class Runner:
         shorter = self.config.data.seq_len // dict(fields)["inputs"].shape[0]
         steps = self.steps(dict(fields), self.config.train.batch_size * max(shorter, 1))
         return steps, steps.compile_forward(forward)
-
-
-def tracked(items: Iterable[Item]) -> Iterable[Item]:
-    """With a bar, on a terminal."""
-    terminal = console.Console(stderr=True)
-    return progress.track(items, "", console=terminal, transient=True, disable=not sys.stderr.isatty())

@@ -123,6 +123,6 @@ def test_prepare_goes_on_after_a_real_kill_and_never_loads_jax(tokenizer, tmp_pa
     resumed, whole = (
         subprocess.run(command(out), capture_output=True, text=True, check=True) for out in ("killed", "whole")
     )
-    assert "Going on from 1 finished part" in resumed.stderr
+    assert "1 finished part" in resumed.stderr
     assert json.loads(resumed.stdout)["fingerprint"] == json.loads(whole.stdout)["fingerprint"]
     assert " jax\n" not in whole.stderr

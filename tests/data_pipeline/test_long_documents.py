@@ -14,7 +14,7 @@ from blankverse.data_pipeline.fim import FimSettings
 from blankverse.data_pipeline.preparation import Preparation
 from blankverse.data_pipeline.readers import long_text
 from blankverse.data_pipeline.stores import manifest
-from blankverse.data_pipeline.tokenizers import tokenizer as chunking
+from blankverse.data_pipeline.tokenizers import tokenizer as tokenizer_module
 from blankverse.data_pipeline.tokenizers import vocabularies
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.trainer import make_tokenizer, train_tokenizer
@@ -58,9 +58,9 @@ def test_text_without_spaces_is_encoded_in_windows_as_the_library_encodes_it_who
     tokenizer, sizes = tokenizer_of(kind), []
     encode = tokenizer._encode_whole
     (whole,) = encode([TEXT])
-    monkeypatch.setattr(chunking, "_WINDOW_CHARACTERS", 1000)
+    monkeypatch.setattr(tokenizer_module, "_WINDOW_CHARACTERS", 1000)
     monkeypatch.setattr(tokenizer, "_encode_whole", lambda texts: sizes.extend(map(len, texts)) or encode(texts))
-    windows = chunking.encode_chunked(tokenizer, [long_text.iter_chunks(TEXT, 777)])
+    windows = tokenizer_module.encode_chunked(tokenizer, [long_text.iter_chunks(TEXT, 777)])
     assert np.concatenate([ids for ids, _ in windows]).tolist() == whole.tolist()
     assert max(sizes) < 2500
 
@@ -95,7 +95,7 @@ def test_preparing_and_verifying_take_no_more_memory_for_a_longer_document(fim, 
     sizes |= {manifest: "_SPOOL_BYTES", folders: "_MAX_BYTES_IN_MEMORY"}
     for module, name in sizes.items():
         monkeypatch.setattr(module, name, 20_000)
-    monkeypatch.setattr(chunking, "batch_texts", lambda texts: ([text] for text in texts))
+    monkeypatch.setattr(tokenizer_module, "batch_texts", lambda texts: ([text] for text in texts))
     tokenizer, peaks = tokenizer_of("bpe"), []
     for characters in (1_200_000, 2_400_000):
         write(tmp_path, {"a.txt": chinese(characters)})
@@ -110,7 +110,7 @@ def test_preparing_and_verifying_take_no_more_memory_for_a_longer_document(fim, 
 @pytest.mark.parametrize("kind", ["bpe", "words", "characters"])
 def test_training_a_tokenizer_takes_no_more_memory_for_a_longer_document(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(long_text, "MAX_STRING_LENGTH", 10_000)
-    for name in ("_COUNTER_BYTES", "_CHARACTERS_A_CHECK"):
+    for name in ("_COUNTER_BYTES", "_CHARACTERS_PER_CHECK"):
         monkeypatch.setattr(vocabularies, name, 50_000)
     peaks = []
     for characters in (400_000, 1_200_000):
@@ -126,10 +126,10 @@ def test_training_a_tokenizer_takes_no_more_memory_for_a_longer_document(kind, t
 def test_words_are_counted_across_chunks_and_the_common_ones_survive_pruning(monkeypatch):
     rng = random.Random(0)
     words = [f"w{int(rng.paretovariate(0.5))}" for _ in range(20_000)]
-    for name, value in {"_LONGEST_WORD": 50, "_CHARACTERS_A_CHECK": 500, "_COUNTER_BYTES": 5000}.items():
+    for name, value in {"_MAX_WORD_LENGTH": 50, "_CHARACTERS_PER_CHECK": 500, "_COUNTER_BYTES": 5000}.items():
         monkeypatch.setattr(vocabularies, name, value)
     pipeline = tokenizers.Tokenizer(tokenizers.models.BPE())
     pipeline.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    assert vocabularies._counts(pipeline, [" ".join(words)], 10**9) == Counter(words)
-    pruned = vocabularies._counts(pipeline, [" ".join(words)], 20_000)
+    assert vocabularies._count_pieces(pipeline, [" ".join(words)], 10**9) == Counter(words)
+    pruned = vocabularies._count_pieces(pipeline, [" ".join(words)], 20_000)
     assert len(pruned) < 200 < len(set(words)) and pruned.most_common(20) == Counter(words).most_common(20)

@@ -149,7 +149,7 @@ def test_a_store_is_reused_only_for_the_same_inputs_and_replaced_only_on_request
     for changes in ({"tokenizer": other}, {"skip_bad": True}, {}):
         if not changes:
             change_in_place(files / "0.jsonl")
-        with pytest.raises(UserError, match=r"holds a store of other files.*--overwrite"):
+        with pytest.raises(UserError, match=r"--out.*--overwrite"):
             prepare(files, store, **changes)
     assert snapshot(store) == before
 
@@ -168,7 +168,7 @@ def test_a_shard_that_sees_other_inputs_is_refused_before_it_works(files, tmp_pa
     prepare(files, tmp_path / "store", (0, 2))
     change_in_place(files / "4.jsonl")
     written.clear()
-    with pytest.raises(UserError, match=r"a shard began .* with other files"):
+    with pytest.raises(UserError, match=r"shard .*--overwrite"):
         prepare(files, tmp_path / "store", (1, 2))
     assert not written
     assert prepare(files, tmp_path / "store", (1, 2), overwrite=True).manifest is not None

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import blankverse
-from blankverse.data_pipeline import sentences as finding
+from blankverse.data_pipeline import sentences as sentences_module
 from blankverse.data_pipeline.rows import RowShape
 from blankverse.data_pipeline.sampling.stream import Stream
 from blankverse.data_pipeline.sampling.windows import Windows, read_rows
@@ -112,7 +112,7 @@ def test_sentences_are_found_in_scripts_without_case_even_if_their_stops_are_byt
 
 @pytest.mark.parametrize("how", [None, "lines"])
 def test_a_long_document_gets_the_same_tokens_and_sentences_block_by_block(tokenizer, how, monkeypatch):
-    monkeypatch.setattr(finding, "_BLOCK_TOKENS", 3000)
+    monkeypatch.setattr(sentences_module, "_BLOCK_TOKENS", 3000)
     text, encode = BOOK[:40_000] + BOOK[:40_000].lower(), DocumentEncoder(tokenizer, how)
     blocks, ((ids,), starts) = list(encode.in_blocks(text)), encode([text])
     assert len(blocks) > 5

@@ -1,8 +1,8 @@
-"""Which of a source's tokens are trained on, and which are held out for validation.
+"""Splitting a source's tokens into training and held-out ranges.
 
-The held-out tokens are a stratified sample: the source is cut into equal strata, and each gives one range at a
-pseudo-random place. The ranges depend only on the source's size and on `data.holdout`, so runs with other seeds,
-objectives or row lengths hold out the same text.
+The held-out tokens are a stratified sample: the source is divided into equal strata, and each contributes one range at
+a pseudo-random position. The ranges depend only on the source's size and on `data.holdout`, so runs with different
+seeds, objectives or row lengths hold out the same text.
 """
 
 import math
@@ -19,15 +19,15 @@ from blankverse.data_pipeline.sampling.shuffle import hash_values
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.errors import UserError
 
-# Each range costs two look-ups at start-up, and ends in a row that is partly empty.
-_MOST_RANGES = 64
-_TOKENS_A_RANGE_PER_RANGE = 16
-"""Up to `_MOST_RANGES`, the ranges' number and their length grow together: 8 of 128 tokens, or 64 of 1,024."""
+# Each range costs two lookups at startup, and ends in a partly empty row.
+_MAX_RANGES = 64
+_LENGTH_TO_COUNT_RATIO = 16
+"""Up to `_MAX_RANGES`, the number of ranges and their length grow together: 8 of 128 tokens, or 64 of 1,024."""
 
 
 class SourceSplit(NamedTuple):
     key: str
-    """The source's key, without its count of sentences."""
+    """The source's key, without its sentence count."""
     trained: TokenRanges
     held_out: TokenRanges
 
@@ -44,8 +44,10 @@ class SourceSplit(NamedTuple):
         key = source_key(store, trained, by_sentence=False)
         if key in origin.holdouts:
             held_out = origin.holdouts[key]
+        elif key in origin.legacy_sources:
+            held_out = [(trained, total)]
         else:
-            held_out = [(trained, total)] if key in origin.legacy_sources else sample_ranges(total, total - trained)
+            held_out = sample_ranges(total, total - trained)
         held_out = [(start, stop) for start, stop in held_out if start < stop]
         return cls(key, complement(held_out, total), held_out)
 
@@ -53,26 +55,29 @@ class SourceSplit(NamedTuple):
 def split_sources(
     data: DataConfig, stores: Mapping[str, TokenStore], origin: BranchPoint
 ) -> tuple[dict[str, SourceSplit], BranchPoint]:
-    """Split each source. Also return the origin with all that a resumed run or a branch must know of these stores."""
+    """Split each source, and return the splits and `origin`, updated with what a resumed run or a branch needs."""
     sources = data.training_sources()
     stores = {name: store for name, store in stores.items() if name in sources}
     splits = {
         name: SourceSplit.create(name, store, sources[name].holdout or 0, origin) for name, store in stores.items()
     }
-    fims = (one.settings.model_dump() for store in stores.values() for one in store.rearranged)
+    fim_settings = (part.settings.model_dump() for store in stores.values() for part in store.rearranged)
     return splits, replace(
         origin,
         holdouts={**origin.holdouts, **{split.key: split.held_out for split in splits.values()}},
-        versions={**origin.versions, **{one.fingerprint: one.version for one in stores.values() if one.version}},
-        store_fim=next(fims, origin.store_fim),
+        versions={
+            **origin.versions,
+            **{store.fingerprint: store.version for store in stores.values() if store.version},
+        },
+        store_fim=next(fim_settings, origin.store_fim),
     )
 
 
 def sample_ranges(total: int, count: int) -> TokenRanges:
-    """Return ranges, in order, that hold `count` of `total` tokens."""
-    strata = min(max(1, math.isqrt(min(count, total - count) // _TOKENS_A_RANGE_PER_RANGE)), _MOST_RANGES)
+    """Return sorted ranges that together hold `count` of `total` tokens."""
+    strata = min(max(1, math.isqrt(min(count, total - count) // _LENGTH_TO_COUNT_RATIO)), _MAX_RANGES)
     ranges = []
-    # Equal spacing would miss every second file of a corpus whose files have one size.
+    # Equal spacing would miss every second file of a corpus whose files are all the same size.
     for stratum, draw in enumerate(hash_values(np.arange(1, strata + 1), 0).tolist()):
         (held, next_held), (kept, next_kept) = (
             (size * stratum // strata, size * (stratum + 1) // strata) for size in (count, total - count)

@@ -1,10 +1,14 @@
-"""A shuffle of rows or of blocks: for each epoch, a permutation that is computed and never stored.
+"""The order in which a source's rows are read: a full shuffle, or an interleaving of shuffled blocks.
 
-It is a Feistel network over the two digits of an index, each about the square root of the size. grain's shuffle is
-the same idea, but takes one index a call, which cost a quarter of the time of a batch. Stored runs depend on every
-constant here.
+A full shuffle costs one request per row in a bucket. Taking a batch from a few large blocks is cheap, but mixes it
+badly. So each epoch's blocks are shuffled, concatenated and divided into equal lanes, and rows are taken from the lanes
+in turn. Consecutive rows then come from unrelated blocks, while each lane reads its block sequentially, so one request
+serves it for many turns.
+
+Permutations are computed, never stored. Existing runs depend on every constant and all of the arithmetic here.
 """
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -16,29 +20,33 @@ from blankverse.configs.data import DataConfig
 _ROUNDS = 8
 
 
-def shuffle_indices(places: Int[np.ndarray, " rows"], size: int, seed: int) -> Int[np.ndarray, " rows"]:
-    """The index at each place of an endless sequence in which each `size` places hold every index once."""
-    epochs, indices = np.divmod(places.astype(np.uint64), np.uint64(size))
-    keys = _mixed(_mixed(epochs)[None] + np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)[:, None])
-    # The digits cover a few more indices than there are. One that lands outside goes round again.
+def shuffle_indices(positions: Int[np.ndarray, " rows"], size: int, seed: int) -> Int[np.ndarray, " rows"]:
+    """Return the index at each position of an endless sequence of permutations of `range(size)`, one per epoch.
+
+    This is a Feistel network over the two digits of an index, each with a base near the square root of `size`. grain's
+    shuffle uses the same idea, but takes one index per call, which cost a quarter of the time to build a batch.
+    """
+    epochs, indices = np.divmod(positions.astype(np.uint64), np.uint64(size))
+    keys = _mix(_mix(epochs)[None] + np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)[:, None])
+    # The digits cover slightly more than `size` indices, so any result out of range is permuted again (cycle walking).
     bases = (math.isqrt(size) + 1, -(-size // (math.isqrt(size) + 1)))
-    outside = np.arange(len(places))
+    outside = np.arange(len(positions))
     while len(outside):
         digits = list(np.divmod(indices[outside], bases[1]))
-        for at, key in enumerate(keys[:, outside]):
-            digits[at % 2] = (digits[at % 2] + (_mixed(digits[1 - at % 2] + key) >> 1)) % bases[at % 2]
+        for side, key in zip(itertools.cycle((0, 1)), keys[:, outside]):
+            digits[side] = (digits[side] + (_mix(digits[1 - side] + key) >> 1)) % bases[side]
         indices[outside] = digits[0] * bases[1] + digits[1]
         outside = outside[indices[outside] >= size]
     return indices.astype(np.int64)
 
 
 def hash_values(values: Int[np.ndarray, " rows"], seed: int) -> UInt64[np.ndarray, " rows"]:
-    """64 random bits for each value, independent of `shuffle_indices` with the same seed."""
-    return _mixed(_mixed(values.astype(np.uint64)) + np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64))
+    """Return 64 random bits for each value, independent of `shuffle_indices` with the same seed."""
+    return _mix(_mix(values.astype(np.uint64)) + np.random.SeedSequence([seed, 1]).generate_state(1, np.uint64))
 
 
-def _mixed(x: UInt64[np.ndarray, "..."]) -> UInt64[np.ndarray, "..."]:
-    """SplitMix64's finaliser."""
+def _mix(x: UInt64[np.ndarray, "..."]) -> UInt64[np.ndarray, "..."]:
+    """Apply SplitMix64's finalizer."""
     x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> 31)
@@ -48,26 +56,26 @@ Rows = Int[np.ndarray, " rows"]
 
 BLOCK_TOKENS = 2**18
 SMALL_SOURCE_TOKENS = 2**26
-"""A source of up to this size keeps the full shuffle, since a host can hold all of it."""
-NEIGHBOURS = 15
+"""A source of up to this size gets the full shuffle, since a host can cache all of it."""
+NEIGHBORS = 15
 
 _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
 @dataclass(frozen=True)
 class RowOrder:
-    """A permutation of a source's rows for each epoch. The default, a block of one row, is the full shuffle."""
+    """A permutation of a source's rows for each epoch. The default, with one row per block, is the full shuffle."""
 
     block_rows: int = 1
     lanes: int = 1
 
     @classmethod
     def choose(cls, data: DataConfig, size: int, row_tokens: int) -> "RowOrder":
-        """The order for a source of `size` rows that no run has read from yet."""
+        """Choose the order for a source of `size` rows that the run has not read before."""
         is_small = size * row_tokens <= SMALL_SOURCE_TOKENS
-        wanted = data.block_rows or (1 if is_small else BLOCK_TOKENS // row_tokens)
+        requested = data.block_rows or (1 if is_small else BLOCK_TOKENS // row_tokens)
         # With fewer blocks than lanes, consecutive rows would share a block.
-        block_rows = min(wanted, size // data.open_blocks)
+        block_rows = min(requested, size // data.open_blocks)
         return cls(block_rows, data.open_blocks) if block_rows > 1 else cls()
 
     @property
@@ -75,11 +83,11 @@ class RowOrder:
         return self.block_rows > 1
 
     def indices(self, cursors: Rows, size: int, seed: int) -> Rows:
-        """The row at each cursor of an endless sequence, in which each epoch holds all `size` rows once."""
+        """Return the row at each cursor of an endless sequence, in which each epoch holds all `size` rows once."""
         if not self.has_blocks:
             return shuffle_indices(cursors, size, seed)
-        epochs, places = np.divmod(cursors, size)
-        turns, lanes = np.divmod(places, self.lanes)
+        epochs, positions = np.divmod(cursors, size)
+        turns, lanes = np.divmod(positions, self.lanes)
         shortest, longer = divmod(size, self.lanes)
         lengths = shortest + (lanes < longer)
         # Each lane starts at a random row and wraps around, so that the lanes do not all need a new block at once.
@@ -92,7 +100,7 @@ class RowOrder:
         return blocks * self.block_rows + within
 
     def batch_keys(self, cursors: Rows, size: int) -> Rows:
-        """Sort keys that keep each lane at nearly the same position in every batch, and so on one host.
+        """Return sort keys that keep each lane at nearly the same position in every batch, and so on one host.
 
         The key is the lane's number with its bits reversed. Any run of consecutive lanes is spread evenly over the
         keys' range, so a lane's rank hardly depends on the batch size or on the other sources in the batch.
@@ -100,10 +108,10 @@ class RowOrder:
         lanes = cursors % size % self.lanes if self.has_blocks else cursors
         return _REVERSED_BYTES[lanes.astype("<u4").view(np.uint8)].view(">u4").astype(np.int64)
 
-    def neighbors(self, cursors: Rows, size: int, which: Rows) -> Rows:
-        """The cursor of the same turn in one of the `NEIGHBOURS` lanes whose batch keys are nearest."""
-        epochs, places = np.divmod(cursors, size)
-        turns, lanes = np.divmod(places, self.lanes)
-        others = (lanes + (1 + which % NEIGHBOURS) * (self.lanes // (NEIGHBOURS + 1))) % self.lanes
-        places = turns * self.lanes + others
-        return epochs * size + np.where(places < size, places, places - self.lanes)
+    def neighbors(self, cursors: Rows, size: int, neighbor: Rows) -> Rows:
+        """Return the cursor of the same turn in one of the `NEIGHBORS` lanes whose batch keys are nearest."""
+        epochs, positions = np.divmod(cursors, size)
+        turns, lanes = np.divmod(positions, self.lanes)
+        others = (lanes + (1 + neighbor % NEIGHBORS) * (self.lanes // (NEIGHBORS + 1))) % self.lanes
+        positions = turns * self.lanes + others
+        return epochs * size + np.where(positions < size, positions, positions - self.lanes)

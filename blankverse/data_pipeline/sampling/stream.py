@@ -1,10 +1,10 @@
-"""A store as one stream of slots, any stretch of which costs the same to read.
+"""A token store as one stream of slots, with random access to any span of it.
 
-Picture every document followed by `gap` empty slots, which leave room for the objective's special tokens, and all
-of them laid end to end. The stream is never built: a document starts at the tokens before it plus `gap` times the
-documents before it. Finding the document at a slot is therefore a search in the store's index. That may be on the far
-side of a network, so the search guesses by proportion, which takes a read or two where halving would take twenty,
-and all the searches of a batch go forward together.
+Picture all documents concatenated, each followed by `gap` empty slots that leave room for the objective's special
+tokens. The stream is never built: a document starts at the number of tokens before it plus `gap` times the number of
+documents before it. Finding the document at a slot is therefore a search in the store's index. The index may be remote,
+so we use interpolation search, which takes a read or two where bisection would take twenty, and run all of a batch's
+searches concurrently.
 """
 
 import copy
@@ -21,51 +21,66 @@ from blankverse.data_pipeline.stores.file_pair import Excerpt, FilePair, read_of
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.storage.folders import CorruptStoreError, read_ranges
 
+_PAGE_DOCUMENTS = 512
+_MAX_CACHED_BYTES = 2**23
+_GUESSES_BEFORE_BISECTION = 4
+
 Integers = Int[np.ndarray, " _"]
+Slots = Integers
 
 
 class Ranges:
+    """One or more sorted, disjoint ranges of integers, whose members are ranked from 0 across all the ranges."""
+
     def __init__(self, bounds: Int[np.ndarray, "ranges 2"]) -> None:
-        """There is at least one range, and they are in order."""
-        self.bounds, (self.starts, self.stops) = bounds, bounds.T
+        self.bounds = bounds
+        self.starts, self.stops = bounds.T
         self._before = np.append(0, np.cumsum(self.stops - self.starts))
 
     @classmethod
-    def joined(cls, parts: Iterable["Ranges"]) -> "Ranges":
+    def concatenate(cls, parts: Iterable["Ranges"]) -> "Ranges":
         return cls(np.concatenate([part.bounds for part in parts]))
 
     def count_below(self, values: Integers) -> Integers:
-        """How many members are less than each value. For a member, that is its number."""
-        at = np.maximum(self.starts.searchsorted(values, "right") - 1, 0)
-        return self._before[at] + np.clip(values, self.starts[at], self.stops[at]) - self.starts[at]
+        """Count the members that are less than each value. For a member, this is its rank."""
+        index = np.maximum(self.starts.searchsorted(values, "right") - 1, 0)
+        return self._before[index] + np.clip(values, self.starts[index], self.stops[index]) - self.starts[index]
 
     def overlap(self, starts: Integers, stops: Integers) -> Bool[np.ndarray, " _"]:
-        """Whether each [start, stop) holds a member."""
+        """Return whether each [start, stop) contains a member."""
         return self.count_below(stops) > self.count_below(starts)
 
-    def locate(self, numbers: Integers) -> tuple[Integers, Integers, Integers]:
-        """Return the bounds, in numbers, of the range that each number is in, and its members' offset from them."""
-        at = self._before.searchsorted(numbers, "right") - 1
-        return self._before[at], self._before[at + 1], self.starts[at] - self._before[at]
-
-
-_PAGE_DOCUMENTS = 512
-_CACHED_BYTES = 2**23
-_GUESSES_BEFORE_HALVING = 4
-
-Slots = Int[np.ndarray, " _"]
+    def locate(self, ranks: Integers) -> tuple[Integers, Integers, Integers]:
+        """For each rank, return its range's start and stop as ranks, and the offset from a rank to its member."""
+        index = self._before.searchsorted(ranks, "right") - 1
+        return self._before[index], self._before[index + 1], self.starts[index] - self._before[index]
 
 
 class Spans(NamedTuple):
-    """What some stretches of the stream hold. A document has an entry for each stretch that it reaches into."""
+    """The contents of some spans of the stream. A document has one entry for each span that it overlaps.
+
+    Attributes:
+        tokens: The concatenated tokens of all spans, without the gaps.
+        sentence_starts: Whether each token starts a sentence, if the stream reads sentences.
+        span_index: The span of each entry.
+        starts: The first slot of each entry's document, which may be outside the span.
+        stops: The end of that document, including its gap.
+    """
 
     tokens: Int[np.ndarray, " tokens"]
-    """Of all the stretches, end to end, without the gaps."""
     sentence_starts: Bool[np.ndarray, " tokens"] | None
-    stretch: Int[np.ndarray, " entries"]
+    span_index: Int[np.ndarray, " entries"]
     starts: Int[np.ndarray, " entries"]
     stops: Int[np.ndarray, " entries"]
-    """The whole document's slots, its gap included."""
+
+    @classmethod
+    def from_bounds(
+        cls, tokens: Integers, sentence_starts: np.ndarray | None, bounds: Slots, entries: Integers, spans: Integers
+    ) -> "Spans":
+        """Build from runs of consecutive documents. Run `i` is in `spans[i]` and has `entries[i] + 1` bounds."""
+        ends = np.cumsum(entries + 1)
+        starts, stops = np.delete(bounds, ends - 1), np.delete(bounds, ends - entries - 1)
+        return cls(tokens, sentence_starts, np.repeat(spans, entries), starts, stops)
 
 
 class SpanReader(Protocol):
@@ -79,25 +94,25 @@ class SpanReader(Protocol):
     def read(self, starts: Slots, stops: Slots) -> Spans: ...
 
 
-class _Span(NamedTuple):
-    """Slots [begin, end) of the store's pair number `at`."""
+class _PairSpan(NamedTuple):
+    """Slots [begin, end) of the store's file pair number `pair_index`."""
 
-    at: int
+    pair_index: int
     pair: FilePair
     begin: int
     end: int
 
 
-class _Found(NamedTuple):
+class _SearchResult(NamedTuple):
     first_document: int
     bounds: Slots
-    """Where it and the next ones start, and where the last ends, in slots of their pair."""
+    """The start of each consecutive document and the end of the last, in slots of their file pair."""
     blocks: BlockEdges | None
 
 
 class _Page(NamedTuple):
     slots: Slots
-    """Where its documents start, and then where the next page's first does."""
+    """The start of each document on this page, and of the first on the next."""
     blocks: BlockEdges | None
 
     @property
@@ -117,25 +132,28 @@ class Stream:
         self._page_documents, self._cached_bytes = _PAGE_DOCUMENTS, 0
 
     def with_page_size(self, documents: int) -> "Stream":
-        """The same stream, reading the index that many documents at a time."""
+        """Return a copy that reads the index `documents` entries at a time."""
         other = copy.copy(self)
         other._pages, other._page_documents, other._cached_bytes = {}, documents, 0
         return other
 
     def token_slots(self, tokens: Int[np.ndarray, " _"]) -> Slots:
-        """The slot of each token, or the stream's end for the store's. All the searches go forward together."""
-        ats = np.searchsorted(self.store.tokens_before, tokens, "right") - 1
-        documents, insides = self.store.documents_before[ats], tokens - self.store.tokens_before[ats]
-        sought = np.flatnonzero(tokens < self.store.num_tokens)
-        places = zip(ats[sought].tolist(), insides[sought].tolist(), strict=True)
-        found = self._without_gaps._find([_Span(at, self.store.pair(at), one, one + 1) for at, one in places])
-        documents[sought] += np.array([one.first_document for one in found], np.int64)
+        """Return the slot of each token index. The store's end maps to the stream's end."""
+        pair_indices = np.searchsorted(self.store.tokens_before, tokens, "right") - 1
+        documents = self.store.documents_before[pair_indices]
+        offsets = tokens - self.store.tokens_before[pair_indices]
+        in_store = np.flatnonzero(tokens < self.store.num_tokens)
+        targets = zip(pair_indices[in_store].tolist(), offsets[in_store].tolist(), strict=True)
+        found = self._without_gaps._find(
+            [_PairSpan(pair_index, self.store.pair(pair_index), token, token + 1) for pair_index, token in targets]
+        )
+        documents[in_store] += np.array([result.first_document for result in found], np.int64)
         return tokens + self.gap * documents
 
     @functools.cached_property
     def rearranged(self) -> Ranges | None:
         """The slots of the stores that `prepare` rearranged for FIM."""
-        tokens = [one[:2] for one in self.store.rearranged]
+        tokens = [(part.start, part.stop) for part in self.store.rearranged]
         return Ranges(self._slots_before[self.store.tokens_before.searchsorted(tokens)]) if tokens else None
 
     @functools.cached_property
@@ -143,98 +161,103 @@ class Stream:
         return Stream(self.store, gap=0)
 
     def read(self, starts: Slots, stops: Slots) -> Spans:
-        """No stretch may be empty."""
-        # A stretch that crosses from one pair into the next is read as two spans.
+        """Read the spans [start, stop), none of which may be empty."""
+        # A span that crosses from one file pair into the next is split between them.
         firsts, lasts = np.searchsorted(self._slots_before, [starts, stops - 1], "right") - 1
         counts = lasts - firsts + 1
-        stretch = np.repeat(np.arange(len(starts)), counts)
-        ats = np.arange(len(stretch)) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
-        origins = self._slots_before[ats]
-        begins = np.maximum(starts[stretch], origins) - origins
-        ends = np.minimum(stops[stretch], self._slots_before[ats + 1]) - origins
-        pairs = {at: self.store.pair(at) for at in set(ats.tolist())}
-        spans = [_Span(at, pairs[at], begin, end) for at, begin, end in np.stack([ats, begins, ends], 1).tolist()]
+        span_index = np.repeat(np.arange(len(starts)), counts)
+        pair_indices = np.arange(len(span_index)) + np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+        origins = self._slots_before[pair_indices]
+        begins = np.maximum(starts[span_index], origins) - origins
+        ends = np.minimum(stops[span_index], self._slots_before[pair_indices + 1]) - origins
+        pairs = {pair_index: self.store.pair(pair_index) for pair_index in set(pair_indices.tolist())}
+        spans = [
+            _PairSpan(pair_index, pairs[pair_index], begin, end)
+            for pair_index, begin, end in np.stack([pair_indices, begins, ends], 1).tolist()
+        ]
         found = self._find(spans)
 
-        entries = np.array([len(one.bounds) - 1 for one in found])
-        bounds = np.concatenate([one.bounds for one in found]) + np.repeat(origins, entries + 1)
-        after = np.cumsum(entries + 1)
-        documents = np.delete(bounds, after - 1), np.delete(bounds, after - entries - 1)
-        return Spans(*self._tokens(spans, found), np.repeat(stretch, entries), *documents)
+        entries = np.array([len(result.bounds) - 1 for result in found])
+        bounds = np.concatenate([result.bounds for result in found]) + np.repeat(origins, entries + 1)
+        return Spans.from_bounds(*self._read_tokens(spans, found), bounds, entries, span_index)
 
     def read_each(self, starts: Slots, stops: Slots) -> list[Spans]:
-        """Read the stretches together, and return each by itself."""
+        """Read the spans concurrently, and return each one separately."""
         found = self.read(starts, stops)
-        texts = np.minimum(found.stops - self.gap, stops[found.stretch]) - np.maximum(
-            found.starts, starts[found.stretch]
-        )
-        entries = np.searchsorted(found.stretch, np.arange(len(starts) + 1))
-        tokens = np.append(0, np.cumsum(np.maximum(texts, 0)))[entries]
+        text_starts = np.maximum(found.starts, starts[found.span_index])
+        text_stops = np.minimum(found.stops - self.gap, stops[found.span_index])
+        entries = np.searchsorted(found.span_index, np.arange(len(starts) + 1))
+        tokens = np.append(0, np.cumsum(np.maximum(text_stops - text_starts, 0)))[entries]
         each = []
         for (first, left), (end, right) in itertools.pairwise(zip(entries.tolist(), tokens.tolist(), strict=True)):
-            marks = None if found.sentence_starts is None else found.sentence_starts[left:right]
+            sentence_starts = None if found.sentence_starts is None else found.sentence_starts[left:right]
             documents = np.zeros(end - first, np.intp), found.starts[first:end], found.stops[first:end]
-            each.append(Spans(found.tokens[left:right], marks, *documents))
+            each.append(Spans(found.tokens[left:right], sentence_starts, *documents))
         return each
 
-    def _tokens(self, spans: list[_Span], found: list[_Found]) -> tuple[Slots, Bool[np.ndarray, " _"] | None]:
+    def _read_tokens(
+        self, spans: list[_PairSpan], found: list[_SearchResult]
+    ) -> tuple[Slots, Bool[np.ndarray, " _"] | None]:
         excerpts: list[Excerpt] = []
-        marked: dict[int, Slots] = {}
+        marker_offsets: dict[int, Slots] = {}
         for (_, pair, begin, end), (first, bounds, blocks) in zip(spans, found, strict=True):
-            # Each document before a slot has put its gap into the stream, and its special tokens into the file.
-            marks = pair.opening + pair.closing
-            shift, last = marks - self.gap, first + len(bounds) - 2
+            # Each earlier document adds its gap to the stream, and its special tokens to the file.
+            num_markers = pair.opening + pair.closing
+            shift = num_markers - self.gap
+            last = first + len(bounds) - 2
             start = min(begin, bounds.item(1) - self.gap) + first * shift + pair.opening
             stop = min(end, bounds.item(-1) - self.gap) + last * shift + pair.opening
-            if marks:
-                # The special tokens at the span's own edges are read too, to be checked.
-                marked[len(excerpts)] = offsets = bounds + np.arange(first, last + 2) * shift
+            if num_markers:
+                # Also read the special tokens at the span's edges, so that they are checked.
+                marker_offsets[len(excerpts)] = offsets = bounds + np.arange(first, last + 2) * shift
                 start = offsets.item(0) if start == offsets.item(0) + pair.opening else start
                 stop = offsets.item(-1) if stop == offsets.item(-1) - pair.closing else stop
             excerpts.append(Excerpt(pair, start, stop, range(first, last + 1), blocks))
 
         ranges = [excerpt.ids for excerpt in excerpts]
         ids = read_ranges(ranges)
-        markers = {index: excerpts[index].check_markers(ids[index], offsets) for index, offsets in marked.items()}
+        markers = {
+            index: excerpts[index].check_markers(ids[index], offsets) for index, offsets in marker_offsets.items()
+        }
 
-        def joined(pieces: list[np.ndarray]) -> np.ndarray:
-            for index, places in markers.items():
-                pieces[index] = np.delete(pieces[index], places)
+        def join_without_markers(pieces: list[np.ndarray]) -> np.ndarray:
+            for index, positions in markers.items():
+                pieces[index] = np.delete(pieces[index], positions)
             return np.concatenate(pieces)
 
-        tokens = joined(ids)
+        tokens = join_without_markers(ids)
         if len(tokens) and not 0 <= tokens.min() <= tokens.max() < self.store.vocab_size:
-            self.store.checked(ranges, ids)
-        return tokens, joined(read_sentence_starts(excerpts)) if self._reads_sentences else None
+            self.store.check_ids(ranges, ids)
+        return tokens, join_without_markers(read_sentence_starts(excerpts)) if self._reads_sentences else None
 
-    def _find(self, spans: list[_Span]) -> list[_Found]:
-        """Runs the searches in rounds. Each round reads, all at once, the pages that they are waiting for."""
-        found: dict[int, _Found] = {}
-        waiting: list[tuple[int, Generator[int, _Page, _Found], _Page | None]]
+    def _find(self, spans: list[_PairSpan]) -> list[_SearchResult]:
+        """Run the searches in rounds. Each round concurrently reads the index pages that they are waiting for."""
+        found: dict[int, _SearchResult] = {}
+        waiting: list[tuple[int, Generator[int, _Page, _SearchResult], _Page | None]]
         waiting = [(index, self._search(*span), None) for index, span in enumerate(spans)]
         while waiting:
-            asking = []
-            for index, search, answer in waiting:
+            requests = []
+            for index, search, page in waiting:
                 try:
-                    asking.append((index, search, (spans[index].at, search.send(answer))))  # type: ignore[arg-type]
+                    requests.append((index, search, (spans[index].pair_index, search.send(page))))  # type: ignore[arg-type]
                 except StopIteration as finished:
                     found[index] = finished.value
-            pages = self._read_pages({key: spans[index].pair for index, _, key in asking}) if asking else {}
-            waiting = [(index, search, pages[key]) for index, search, key in asking]
+            pages = self._read_pages({key: spans[index].pair for index, _, key in requests}) if requests else {}
+            waiting = [(index, search, pages[key]) for index, search, key in requests]
         return [found[index] for index in range(len(spans))]
 
-    def _search(self, at: int, pair: FilePair, begin: int, end: int) -> Generator[int, _Page, _Found]:
-        """The documents that slots [begin, end) of a pair are in. It yields the number of each page that it lacks."""
+    def _search(self, pair_index: int, pair: FilePair, begin: int, end: int) -> Generator[int, _Page, _SearchResult]:
+        """Find the documents in slots [begin, end) of a file pair, yielding the number of each uncached page."""
         low, high = 0, pair.documents
         low_slot, high_slot = 0, pair.tokens + self.gap * pair.documents
         for attempt in itertools.count():
             if low >= high or not low_slot <= begin < high_slot:
                 raise CorruptStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
             guess = low + (begin - low_slot) * (high - low) // (high_slot - low_slot)
-            if attempt >= _GUESSES_BEFORE_HALVING and attempt % 2:
+            if attempt >= _GUESSES_BEFORE_BISECTION and attempt % 2:
                 guess = (low + high) // 2  # This bounds the search, however uneven the documents are.
             page = guess // self._page_documents
-            found = yield from self._page(at, page)
+            found = yield from self._page(pair_index, page)
             if begin < found.slots.item(0):
                 high, high_slot = page * self._page_documents, found.slots.item(0)
             elif begin >= found.slots.item(-1):
@@ -244,26 +267,26 @@ class Stream:
         first_document = page * self._page_documents
         while found.slots.item(-1) < end:
             page += 1
-            found = found.join((yield from self._page(at, page)))
+            found = found.join((yield from self._page(pair_index, page)))
         left, right = found.slots.searchsorted(begin, "right") - 1, found.slots.searchsorted(end)
-        return _Found(first_document + int(left), found.slots[left : right + 1], found.blocks)
+        return _SearchResult(first_document + int(left), found.slots[left : right + 1], found.blocks)
 
-    def _page(self, at: int, page: int) -> Generator[int, _Page, _Page]:
-        cached = self._pages.get((at, page))
+    def _page(self, pair_index: int, page: int) -> Generator[int, _Page, _Page]:
+        cached = self._pages.get((pair_index, page))
         return (yield page) if cached is None else cached
 
-    def _read_pages(self, wanted: dict[tuple[int, int], FilePair]) -> dict[tuple[int, int], _Page]:
+    def _read_pages(self, pairs: dict[tuple[int, int], FilePair]) -> dict[tuple[int, int], _Page]:
         documents = [
             (pair, page * self._page_documents, min((page + 1) * self._page_documents, pair.documents))
-            for (_, page), pair in wanted.items()
+            for (_, page), pair in pairs.items()
         ]
         pages = {}
-        for key, (pair, start, stop), (offsets, blocks) in zip(wanted, documents, read_offsets(documents), strict=True):
+        for key, (pair, start, stop), (offsets, blocks) in zip(pairs, documents, read_offsets(documents), strict=True):
             pair.check_lengths(start, offsets)
             pages[key] = _Page(offsets + np.arange(start, stop + 1) * (self.gap - pair.opening - pair.closing), blocks)
-        # Rows are shuffled, so no page is likelier than another to be wanted again.
+        # Rows are shuffled, so every page is equally likely to be needed again.
         size = sum(page.nbytes for page in pages.values())
-        if self._cached_bytes + size > _CACHED_BYTES:
+        if self._cached_bytes + size > _MAX_CACHED_BYTES:
             self._pages, self._cached_bytes = pages, size
         else:
             self._pages, self._cached_bytes = self._pages | pages, self._cached_bytes + size

@@ -1,1 +1,1 @@
-"""Tokenized corpora, read in place from a disk or a bucket: our own stores, and Megatron pairs."""
+"""Tokenized corpora, read in place from a disk or a bucket: the stores of `prepare`, and Megatron datasets."""

@@ -1,9 +1,9 @@
-"""The file of a part that holds its documents' offsets together with the checksums of their tokens.
+"""A part's `.checksums` file, which holds its documents' offsets together with checksums of their tokens.
 
-Reading tokens always begins with reading offsets, so a checksum that is stored beside them costs a bucket no request.
-The file is a sequence of pages of one size, each for `PAGE_DOCUMENTS` documents. A page divides its tokens into equal
-blocks, and holds the running CRC-32 of the ids and of the sentence bits at each block's edge. Any run of blocks is then
-verified by one call, which starts from the first edge's CRC and must arrive at the last's.
+Reading tokens always begins with reading offsets, so a checksum stored beside them costs no extra request. The file is
+a sequence of equal-sized pages, each for `PAGE_DOCUMENTS` documents. A page divides its tokens into equal blocks, and
+holds the running CRC-32 of the ids and of the sentence bits at each block edge. Any run of blocks can then be verified
+in one call, which starts from the first edge's CRC and must end at the last edge's.
 """
 
 import functools
@@ -19,11 +19,11 @@ from blankverse.storage.folders import Checksum
 PAGE_DOCUMENTS = 512
 _MEAN_BLOCK_TOKENS = 2048
 _RESIDUE = 0x2144DF1C
-"""The CRC-32 of any bytes that are followed by their own CRC. The CRC of each page starts from it and ends on it."""
+"""The CRC-32 of any bytes followed by their own CRC. Each page's CRC starts from this value and ends on it."""
 
 
 class BlockEdges(NamedTuple):
-    """The edges of some blocks of a part, in order."""
+    """The token offsets and running CRCs at some of a part's block edges, in order."""
 
     tokens: Int[np.ndarray, " edges"]
     id_crcs: UInt32[np.ndarray, " edges"]
@@ -37,13 +37,13 @@ class BlockEdges(NamedTuple):
         return BlockEdges(*map(np.append, self, later))._sorted()
 
     def ids_checksum(self, start: int, stop: int) -> Checksum:
-        """The checksum of the ids in the blocks that hold tokens [start, stop)."""
+        """Return the checksum of the ids in the blocks that hold tokens [start, stop)."""
         left, right = self.tokens.searchsorted(start, "right") - 1, self.tokens.searchsorted(stop)
         crcs = self.id_crcs
         return Checksum(self.tokens.item(left), self.tokens.item(right), crcs.item(left), crcs.item(right))
 
     def sentences_checksum(self, start: int, stop: int) -> Checksum:
-        """The checksum of those blocks' sentence bits, with its bounds in bytes."""
+        """Return the checksum of the same blocks' sentence bits, with its bounds in bytes."""
         first, last, *crcs = self._replace(id_crcs=self.sentence_crcs).ids_checksum(start, stop)
         return Checksum(-(-first // 8), -(-last // 8), *crcs)
 
@@ -53,7 +53,7 @@ class BlockEdges(NamedTuple):
 
 
 def page_dtype(documents: int, tokens: int) -> np.dtype:
-    """The layout of a page in a part of that size."""
+    """Return the layout of a page in a part of the given size."""
     return _page_dtype(-(-tokens // (_MEAN_BLOCK_TOKENS * -(-documents // PAGE_DOCUMENTS))))
 
 
@@ -70,7 +70,7 @@ def pages_checksum(start: int, stop: int) -> Checksum:
 def build_pages(
     lengths: Int[np.ndarray, " documents"], ids: IO[bytes], id_bytes: int, sentence_bits: IO[bytes]
 ) -> bytes:
-    """Return the content of the file. The last page repeats its last offset until it is full."""
+    """Return the file's contents. The last page is padded by repeating its last offset."""
     offsets, tokens = np.append(0, np.cumsum(lengths)), int(lengths.sum())
     firsts = np.arange(0, len(lengths), PAGE_DOCUMENTS)
     pages = np.zeros(len(firsts), page_dtype(len(lengths), tokens))
@@ -99,6 +99,7 @@ def _running_crcs(file: IO[bytes], ends: Int[np.ndarray, "pages edges"]) -> Int[
 
 
 def _edge_tokens(pages: np.ndarray, tokens: int) -> Int[np.ndarray, "pages edges"]:
-    """An edge lies between two bytes of sentence bits, so the blocks of neighbouring pages may overlap by a byte."""
-    first, last, blocks = pages["offsets"][:, :1] // 8, -(-pages["offsets"][:, -1:] // 8), pages["id_crcs"].shape[1] - 1
+    """Return the block edges. They align to bytes of sentence bits, so adjacent pages may overlap by one byte."""
+    first, last = pages["offsets"][:, :1] // 8, -(-pages["offsets"][:, -1:] // 8)
+    blocks = pages["id_crcs"].shape[1] - 1
     return np.minimum(8 * (first + (last - first) * np.arange(blocks + 1) // blocks), tokens)

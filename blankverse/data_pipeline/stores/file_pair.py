@@ -1,12 +1,12 @@
-"""Megatron's pair of files, which is also the unit that our own stores are made of.
+"""Megatron's pair of files, which is also the unit that `prepare` writes.
 
-NAME.bin  the ids of all sequences, end to end
-NAME.idx  a header; each sequence's length (int32); where each begins in NAME.bin, in bytes (int64);
+NAME.bin  the concatenated ids of all sequences
+NAME.idx  a header; each sequence's length (int32); each sequence's byte offset in NAME.bin (int64);
           and the first sequence of each document, followed by the number of sequences (int64)
 
-Megatron keeps sentences by making each a sequence, which costs every read of a document's place a second one. Our
-sequences are documents, and a third file has a bit for each token, set where a sentence begins. A fourth has the
-offsets again, with checksums, and is read in place of NAME.idx.
+Megatron stores sentences as separate sequences, so locating a document takes two reads. Our sequences are documents,
+and NAME.sentences has one bit per token, set where a sentence begins. NAME.checksums repeats the offsets with
+checksums, and is read instead of NAME.idx.
 """
 
 import struct
@@ -30,16 +30,21 @@ _INT32, _INT64 = _DTYPES[4], _DTYPES[5]
 
 
 class FilePair(NamedTuple):
+    """The layout of one file pair. Its methods return ranges to pass to `read_ranges`.
+
+    Attributes:
+        documents: The number of documents, which is less than `sequences` if each sequence is a sentence.
+        opening_id, closing_id: Any special tokens stored around each document, which reads verify and then skip.
+    """
+
     folder: Folder
     name: str
     dtype: np.dtype
     sequences: int
     documents: int
-    """Fewer than the sequences, if each of those is a sentence."""
     stored_tokens: int
     opening_id: int | None = None
     closing_id: int | None = None
-    """The special tokens that are stored before and after each document. Reading checks them and passes over them."""
     has_sentence_file: bool = False
     has_checksums: bool = False
 
@@ -60,12 +65,13 @@ class FilePair(NamedTuple):
         return ArrayRange(self.folder, f"{self.name}.bin", 0, self.dtype, start, stop, checksum)
 
     def sentence_bytes(self, start: int, stop: int, blocks: BlockEdges | None = None) -> ArrayRange:
-        """The bytes that hold the bits of tokens [start, stop)."""
-        checksum, end = blocks and blocks.sentences_checksum(start, stop), -(-stop // 8) if start < stop else 0
+        """Return the range of bytes that holds the sentence bits of tokens [start, stop)."""
+        checksum = blocks and blocks.sentences_checksum(start, stop)
+        end = -(-stop // 8) if start < stop else 0
         return ArrayRange(self.folder, self.name + SENTENCES, 0, _DTYPES[1], start // 8, end, checksum)
 
     def pages(self, start: int, stop: int) -> ArrayRange:
-        """The pages of offsets and checksums that hold documents [start, stop)."""
+        """Return the range of `.checksums` pages that holds documents [start, stop)."""
         first, end = start // PAGE_DOCUMENTS, -(-stop // PAGE_DOCUMENTS)
         dtype = page_dtype(self.documents, self.stored_tokens)
         return ArrayRange(self.folder, self.name + CHECKSUMS, 0, dtype, first, end, pages_checksum(first, end))
@@ -81,11 +87,11 @@ class FilePair(NamedTuple):
         if (shortest := lengths.min()) < 0:
             raise CorruptStoreError(self.folder, f"{self.name}.idx", "its documents are not in order")
         if shortest < self.opening + self.closing:
-            raise self.unmarked(first_document + int(lengths.argmin()), "lacks a special token at its start or end")
+            raise self.marker_error(first_document + int(lengths.argmin()), "lacks a special token at its start or end")
 
-    def unmarked(self, document: int, finding: str) -> UserError:
+    def marker_error(self, document: int, problem: str) -> UserError:
         return UserError(
-            f"{self.folder.path(self.name)}.bin: document {document:,} (from 0) {finding}, unlike the others. Make the "
+            f"{self.folder.path(self.name)}.bin: document {document:,} (from 0) {problem}, unlike the others. Make the "
             "pair again with the same special tokens around every document, or prepare the text instead."
         )
 
@@ -95,25 +101,24 @@ def dtype_for(vocab_size: int) -> np.dtype:
 
 
 def build_index(lengths: Int[np.ndarray, " documents"], dtype: np.dtype) -> bytes:
-    """The content of an .idx file in which each document is one sequence."""
-    code = next(code for code, one in _DTYPES.items() if one == dtype)
+    """Return the contents of an `.idx` file in which each document is one sequence."""
+    code = next(code for code, candidate in _DTYPES.items() if candidate == dtype)
     pointers = (np.cumsum(lengths, dtype=_INT64) - lengths) * dtype.itemsize
     arrays = (lengths.astype(_INT32), pointers, np.arange(len(lengths) + 1, dtype=_INT64))
-    return _HEADER.pack(_MAGIC, _VERSION, code, len(lengths), len(lengths) + 1) + b"".join(
-        map(np.ndarray.tobytes, arrays)
-    )
+    header = _HEADER.pack(_MAGIC, _VERSION, code, len(lengths), len(lengths) + 1)
+    return header + b"".join(array.tobytes() for array in arrays)
 
 
 def open_pair(folder: Folder, name: str) -> FilePair:
-    """It reads the header and the ends of both files, so a file that is cut short is found now."""
+    """Open a Megatron file pair. This reads the header and the ends of both files, to detect truncation early."""
     index = f"{name}.idx"
     (header,) = read_ranges([ArrayRange(folder, index, 0, _DTYPES[1], 0, _HEADER.size)])
     magic, version, code, sequences, boundaries = _HEADER.unpack(header.tobytes())
     # fairseq's index has the same magic and version. It has no list of documents, and no count of them in its header.
     if magic == _MAGIC and folder.stat(index)[0] == _FAIRSEQ_HEADER.size + 12 * sequences:
         raise UserError(
-            f"{folder.path(index)} is in fairseq's format, not Megatron's. Its ids are places in fairseq's dict.txt, "
-            "which need not be a tokenizer's. Give the text that it was made from."
+            f"{folder.path(index)} is in fairseq's format, not Megatron's. Its ids index fairseq's dict.txt, "
+            "which may not match any tokenizer. Give the text that it was made from."
         )
     if (magic, version) != (_MAGIC, _VERSION) or code not in _DTYPES or not sequences:
         raise UserError(
@@ -130,45 +135,49 @@ def open_pair(folder: Folder, name: str) -> FilePair:
     )
     stored_tokens = int(pointer[0]) // pair.dtype.itemsize + int(length[0])
     read_ranges([pair.ids(max(stored_tokens - 1, 0), stored_tokens)])
-    # Some writers never mark a document's end. Megatron then takes each sequence for one, and so do we.
+    # Some writers never mark a document's end. Like Megatron, we then treat each sequence as a document.
     by_sentence = 1 < boundaries <= sequences and last_boundary[0] == sequences
     return pair._replace(documents=boundaries - 1 if by_sentence else sequences, stored_tokens=stored_tokens)
 
 
 class Offsets(NamedTuple):
-    """Where some consecutive documents of a pair are."""
+    """The positions of consecutive documents in a file pair."""
 
     tokens_before: Int[np.ndarray, " documents+1"]
-    """The stored tokens before each of them, and before the next."""
+    """The number of stored tokens before each document, and before the one after the last."""
     blocks: BlockEdges | None
-    """The checksums of their tokens, if the pair has any."""
+    """The checksums of their tokens, if the pair has checksums."""
 
 
-def read_offsets(wanted: Sequence[tuple[FilePair, int, int]]) -> list[Offsets]:
+def read_offsets(requests: Sequence[tuple[FilePair, int, int]]) -> list[Offsets]:
     """Read the offsets of documents [start, stop) of each pair."""
-    pages = iter(read_ranges([pair.pages(start, stop) for pair, start, stop in wanted if pair.has_checksums]))
-    plain = iter(_read_pointers([one for one in wanted if not one[0].has_checksums]))
+    pages = iter(read_ranges([pair.pages(start, stop) for pair, start, stop in requests if pair.has_checksums]))
+    plain = iter(_read_pointers([(pair, start, stop) for pair, start, stop in requests if not pair.has_checksums]))
     offsets = []
-    for pair, start, stop in wanted:
+    for pair, start, stop in requests:
         if pair.has_checksums:
-            own = next(pages)
-            before = np.append(own["offsets"][:, :-1], own["offsets"][-1, -1])[start % PAGE_DOCUMENTS :]
-            offsets.append(Offsets(before[: stop - start + 1], BlockEdges.from_pages(own, pair.stored_tokens)))
+            pair_pages = next(pages)
+            before = np.append(pair_pages["offsets"][:, :-1], pair_pages["offsets"][-1, -1])[start % PAGE_DOCUMENTS :]
+            offsets.append(Offsets(before[: stop - start + 1], BlockEdges.from_pages(pair_pages, pair.stored_tokens)))
         else:
             offsets.append(Offsets(next(plain), None))
     return offsets
 
 
-def _read_pointers(wanted: Sequence[tuple[FilePair, int, int]]) -> list[Int[np.ndarray, " _"]]:
-    by_sentence = [pair.first_sequences(start, stop + 1) for pair, start, stop in wanted if _by_sentence(pair)]
+def _read_pointers(requests: Sequence[tuple[FilePair, int, int]]) -> list[Int[np.ndarray, " _"]]:
+    by_sentence = [
+        pair.first_sequences(start, stop + 1) for pair, start, stop in requests if _has_sentence_sequences(pair)
+    ]
     looked_up = iter(read_ranges(by_sentence))
-    firsts = [next(looked_up) if _by_sentence(pair) else range(start, stop + 1) for pair, start, stop in wanted]
+    firsts = [
+        next(looked_up) if _has_sentence_sequences(pair) else range(start, stop + 1) for pair, start, stop in requests
+    ]
     ranges = [
         pair.pointers(int(first[0]), min(int(first[-1]) + 1, pair.sequences))
-        for (pair, _, _), first in zip(wanted, firsts, strict=True)
+        for (pair, _, _), first in zip(requests, firsts, strict=True)
     ]
     offsets = []
-    for (pair, _, _), first, pointers in zip(wanted, firsts, read_ranges(ranges), strict=True):
+    for (pair, _, _), first, pointers in zip(requests, firsts, read_ranges(ranges), strict=True):
         before = pointers // pair.dtype.itemsize
         before = np.append(before, pair.stored_tokens) if first[-1] == pair.sequences else before
         offsets.append(before if isinstance(first, range) else before[first - first[0]])
@@ -176,7 +185,7 @@ def _read_pointers(wanted: Sequence[tuple[FilePair, int, int]]) -> list[Int[np.n
 
 
 class Excerpt(NamedTuple):
-    """Stored tokens [start, stop) of a pair, and the documents that they are in."""
+    """Stored tokens [start, stop) of a file pair, and the documents that they belong to."""
 
     pair: FilePair
     start: int
@@ -191,46 +200,51 @@ class Excerpt(NamedTuple):
     def check_markers(
         self, ids: Int[np.ndarray, " tokens"], offsets: Int[np.ndarray, " documents+1"]
     ) -> Int[np.ndarray, " markers"]:
-        """Return the places in `ids` of the documents' opening and closing tokens. Refuse a document that lacks one."""
+        """Return the positions in `ids` of the opening and closing tokens. Reject a document that lacks one."""
         pair, found = self.pair, []
-        for verb, marker, places in (
+        for verb, marker, positions in (
             ("begin", pair.opening_id, offsets[:-1]),
             ("end", pair.closing_id, offsets[1:] - 1),
         ):
             if marker is None:
                 continue
-            inside = np.flatnonzero((self.start <= places) & (places < self.stop))
-            found.append(places[inside] - self.start)
-            if len(lacking := inside[ids[found[-1]] != marker]):
-                raise pair.unmarked(self.documents[lacking[0]], f"does not {verb} with the id {marker}")
+            inside = np.flatnonzero((self.start <= positions) & (positions < self.stop))
+            found.append(positions[inside] - self.start)
+            if len(missing := inside[ids[found[-1]] != marker]):
+                raise pair.marker_error(self.documents[missing[0]], f"does not {verb} with the id {marker}")
         return np.concatenate(found) if found else offsets[:0]
 
 
 def read_sentence_starts(excerpts: Sequence[Excerpt]) -> list[Bool[np.ndarray, " _"]]:
+    """Read which tokens of each excerpt begin a sentence, from sentence bits or from Megatron's sequences."""
+
     def first_read(pair: FilePair, start: int, stop: int, documents: range, blocks: BlockEdges | None) -> ArrayRange:
         if pair.has_sentence_file:
             return pair.sentence_bytes(start, stop, blocks)
-        if not _by_sentence(pair):
+        if not _has_sentence_sequences(pair):
             raise UserError(
                 f"the objective needs sentences, and {pair.folder.path(pair.name)}.idx has none. Make it with "
                 "Megatron's --split-sentences, or prepare the text instead."
             )
         return pair.first_sequences(documents.start, documents.stop + 1)
 
-    both = list(zip(excerpts, read_ranges([first_read(*one) for one in excerpts]), strict=True))
-    pointers = iter(
-        read_ranges([one.pair.pointers(*map(int, got[[0, -1]])) for one, got in both if not one.pair.has_sentence_file])
-    )
+    loaded = list(zip(excerpts, read_ranges([first_read(*excerpt) for excerpt in excerpts]), strict=True))
+    ranges = [
+        excerpt.pair.pointers(*map(int, values[[0, -1]]))
+        for excerpt, values in loaded
+        if not excerpt.pair.has_sentence_file
+    ]
+    pointers = iter(read_ranges(ranges))
     marks = []
-    for (pair, start, stop, *_), got in both:
+    for (pair, start, stop, *_), values in loaded:
         if pair.has_sentence_file:
-            marks.append(np.unpackbits(got, bitorder="little").view(bool)[start % 8 :][: stop - start])
+            marks.append(np.unpackbits(values, bitorder="little").view(bool)[start % 8 :][: stop - start])
         else:
             starts = next(pointers) // pair.dtype.itemsize
-            starts[got[:-1][got[:-1] < got[-1]] - got[0]] += pair.opening
+            starts[values[:-1][values[:-1] < values[-1]] - values[0]] += pair.opening
             marks.append(np.isin(np.arange(start, stop), starts))
     return marks
 
 
-def _by_sentence(pair: FilePair) -> bool:
+def _has_sentence_sequences(pair: FilePair) -> bool:
     return pair.documents != pair.sequences

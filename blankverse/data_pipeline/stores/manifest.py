@@ -1,9 +1,8 @@
-"""The stores that `prepare` writes. docs/data.md lays out the format.
+"""The format of the stores that `prepare` writes, which docs/data.md specifies.
 
-A store is many small pairs of files, called parts, so that machines can write it side by side, a kill loses little
-and no file is too large for one write to a bucket. Each part has a receipt, written after it. The manifest is written
-last, and makes the folder a store. Receipts and the manifest hold their own checksums and those of the files that they
-name.
+A store is many small file pairs, called parts, so that machines can write it in parallel, an interruption loses little
+work, and no file is too large for one write to a bucket. Each part's metadata is written after its data. The manifest
+is written last, and marks the store as finished. Both hold their own checksum and those of the files that they name.
 """
 
 import hashlib
@@ -34,7 +33,7 @@ from blankverse.storage.folders import MEMORY, CorruptStoreError, Folder, read_r
 
 FORMAT_VERSION = 2
 NAMING_VERSION = 1
-"""Part of the hash that names a part. It rises only when the same inputs come to give other tokens."""
+"""An input to the hash that names a part. Increase it only when the same inputs would give different tokens."""
 MANIFEST, PARTS = "token_store.json", "token_parts"
 
 _TABLE = np.dtype([("group", "<u8"), ("index", "<u8"), ("documents", "<i8"), ("tokens", "<i8")])
@@ -42,13 +41,13 @@ _SUFFIXES = (".bin", ".idx", SENTENCES, CHECKSUMS)
 _CHECKED_PARTS = 16
 _SPOOL_BYTES = 2**24
 _COUNTS = ("documents", "sentences", "tokens", "text_bytes")
-# The documents' hashes are the digits of one number in this base, modulo a prime. Parts' numbers join by a shift.
+# The fingerprint is a polynomial hash of the documents' hashes, so parts' digests can be combined by a shift.
 _PRIME, _BASE = 2**255 - 19, int.from_bytes(hashlib.sha256(b"blankverse").digest()[:31])
 
 
 @dataclass
 class StoreContents:
-    """Of one part or of many. Adding is associative, so the whole does not depend on where the parts end."""
+    """Totals over one or more parts. `add` is associative, so the result does not depend on the parts' boundaries."""
 
     documents: int = 0
     tokens: int = 0
@@ -73,8 +72,8 @@ class StoreContents:
 
     def to_json(self) -> dict[str, Any]:
         counts = {name: getattr(self, name) for name in _COUNTS}
-        listed = {"dropped": dict(sorted((+self.dropped).items())), "text_fields": sorted(self.text_fields)}
-        return counts | listed | {"fingerprint": self.fingerprint}
+        collections = {"dropped": dict(sorted((+self.dropped).items())), "text_fields": sorted(self.text_fields)}
+        return counts | collections | {"fingerprint": self.fingerprint}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "StoreContents":
@@ -88,13 +87,15 @@ class StoreContents:
 
 @dataclass(frozen=True)
 class PartMetadata:
+    """The JSON file that marks a part as finished."""
+
     group: int
     index: int
     is_last: bool
-    """Of its group."""
+    """Whether this is the last part of its group."""
     contents: StoreContents
     crcs: list[int] | None
-    """The CRC-32 of each of `files`. None in version 1."""
+    """The CRC-32 of each of `files`, or None in version 1."""
 
     @property
     def files(self) -> list[str]:
@@ -106,12 +107,12 @@ class PartMetadata:
         stored = json.loads(content)
         if "crcs" in stored or "own_crc" in stored:
             _verify_json(stored)
-        place = int(stored["group"], 16), stored["index"], stored["is_last"]
-        return cls(*place, StoreContents.from_json(stored), stored.get("crcs"))
+        identity = int(stored["group"], 16), stored["index"], stored["is_last"]
+        return cls(*identity, StoreContents.from_json(stored), stored.get("crcs"))
 
     def to_bytes(self) -> bytes:
-        place = {"group": f"{self.group:016x}", "index": self.index, "is_last": self.is_last}
-        return _json_with_crc(place | self.contents.to_json() | {"crcs": self.crcs})
+        identity = {"group": f"{self.group:016x}", "index": self.index, "is_last": self.is_last}
+        return _json_with_crc(identity | self.contents.to_json() | {"crcs": self.crcs})
 
 
 def _json_with_crc(content: dict[str, Any]) -> bytes:
@@ -128,7 +129,7 @@ def part_name(group: int, index: int) -> str:
 
 
 class PartWriter:
-    """Gathers one part. Its tokens and sentence bits overflow to temporary files, since a document may be any size."""
+    """Accumulates one part. Tokens and sentence bits spill to temporary files, since a document can be any size."""
 
     def __init__(self, vocab_size: int) -> None:
         self.contents = StoreContents()
@@ -140,25 +141,24 @@ class PartWriter:
         self._unpacked_marks = np.zeros(0, bool)
 
     def add(self, documents: Sequence[Ids], sentence_starts: TokenMask | None = None) -> None:
-        """Unless it is told otherwise, each document is one sentence."""
+        """Add documents. Without `sentence_starts`, each document is one sentence."""
         kept = [ids for ids in documents if len(ids)]
         self.contents.dropped["empty_documents"] += len(documents) - len(kept)
         if kept:
-            content = self._append(
-                np.concatenate(kept), mark_first_tokens(kept) if sentence_starts is None else sentence_starts
-            )
+            starts = mark_first_tokens(kept) if sentence_starts is None else sentence_starts
+            content = self._append(np.concatenate(kept), starts)
             lengths = np.fromiter(map(len, kept), np.int64)
             bounds = itertools.pairwise([0, *(4 * np.cumsum(lengths)).tolist()])
             self._count(lengths, (hashlib.sha256(content[start:stop]).digest() for start, stop in bounds))
 
     def add_in_blocks(self, blocks: Iterable[tuple[Ids, TokenMask]]) -> None:
-        """Add one document, without holding all of it."""
-        hashed, length = hashlib.sha256(), 0
+        """Add one document without holding all of it in memory."""
+        hasher, length = hashlib.sha256(), 0
         for ids, sentence_starts in blocks:
-            hashed.update(self._append(ids, sentence_starts))
+            hasher.update(self._append(ids, sentence_starts))
             length += len(ids)
         if length:
-            self._count(np.array([length]), [hashed.digest()])
+            self._count(np.array([length]), [hasher.digest()])
         else:
             self.contents.dropped["empty_documents"] += 1
 
@@ -174,14 +174,16 @@ class PartWriter:
                 with file:
                     crcs.append(file_crc(file))
                     folder.upload(name + suffix, file)
-        receipt = PartMetadata(group, index, is_last, self.contents, crcs)
-        folder.write(f"{name}.json", receipt.to_bytes())
-        return receipt
+        metadata = PartMetadata(group, index, is_last, self.contents, crcs)
+        folder.write(f"{name}.json", metadata.to_bytes())
+        return metadata
 
     def _append(self, ids: Ids, sentence_starts: TokenMask) -> bytes:
-        """Store tokens, and return them in the form that the fingerprint hashes."""
+        """Store tokens, and return the bytes that the fingerprint hashes."""
         if len(ids) and (ids.min() < 0 or ids.max() >= self._vocab_size):
-            raise UserError(f"the tokenizer gives ids outside its vocabulary of {self._vocab_size:,}. Use another.")
+            raise UserError(
+                f"the tokenizer gives ids outside its vocabulary of {self._vocab_size:,}. Use another tokenizer."
+            )
         self._ids.write(ids.astype(self._dtype).tobytes())
         marks = np.append(self._unpacked_marks, sentence_starts)
         whole_bytes, self._unpacked_marks = np.split(marks, [len(marks) // 8 * 8])
@@ -191,27 +193,30 @@ class PartWriter:
 
     def _count(self, lengths: Int[np.ndarray, " documents"], hashes: Iterable[bytes]) -> None:
         digest = 0
-        for hashed in hashes:
-            digest = (digest * _BASE + int.from_bytes(hashed)) % _PRIME
+        for document_hash in hashes:
+            digest = (digest * _BASE + int.from_bytes(document_hash)) % _PRIME
         self.contents.add(StoreContents(len(lengths), int(lengths.sum()), digest=digest))
         self._lengths.append(lengths)
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of a finished store."""
+
     folder: Folder
     inputs: str
-    """A hash of all that went into it. It also names the table of parts and the copy of the tokenizer."""
+    """A hash of the store's inputs, which also names its table of parts and its copy of the tokenizer."""
     vocab_size: int
     contents: StoreContents
     fim: dict[str, Any] | None = None
-    """The settings under which its documents were rearranged, if they were. It then holds FIM's special tokens."""
+    """The FIM settings, if its documents were rearranged. The store then contains FIM's special tokens."""
     format_version: int = FORMAT_VERSION
     crcs: dict[str, int] = field(default_factory=dict)
     """The CRC-32 of the table and of the tokenizer, by file name."""
 
     @classmethod
     def find(cls, folder: Folder) -> "Manifest | None":
+        """Read a folder's manifest, or return None if it has none."""
         content = folder.read(MANIFEST)
         if content is None:
             return None
@@ -220,8 +225,8 @@ class Manifest:
             check_version(stored, FORMAT_VERSION, f"the store {folder.location}")
             if stored["format_version"] != 1 or "own_crc" in stored:
                 _verify_json(stored)
-            described = stored["inputs"], stored["vocab_size"], StoreContents.from_json(stored), stored.get("fim")
-            return cls(folder, *described, stored["format_version"], stored.get("crcs", {}))
+            header = stored["inputs"], stored["vocab_size"], StoreContents.from_json(stored), stored.get("fim")
+            return cls(folder, *header, stored["format_version"], stored.get("crcs", {}))
         except (ValueError, KeyError, TypeError) as error:
             raise CorruptStoreError(folder, MANIFEST, f"it cannot be read ({error})") from None
 
@@ -233,18 +238,20 @@ class Manifest:
     def tokenizer_file(self) -> str:
         return f"{PARTS}/{self.inputs}.tokenizer"
 
-    def write(self, receipts: Sequence[PartMetadata], tokenizer: Tokenizer) -> "Manifest":
-        """Complete the store, and return its manifest as written. It has version 1 if any of its parts has."""
-        table = _table(receipts)
+    def write(self, parts: Sequence[PartMetadata], tokenizer: Tokenizer) -> "Manifest":
+        """Finish the store, and return the manifest as written. It has version 1 if any of its parts does."""
+        table = _build_table(parts)
         files = {self.table_file: table.tobytes(), self.tokenizer_file: json_bytes(tokenizer.to_json())}
-        version = 1 if any(receipt.crcs is None for receipt in receipts) else FORMAT_VERSION
-        written = replace(self, format_version=version, crcs={name: zlib.crc32(one) for name, one in files.items()})
-        written._checked(table)  # First, while any store that this replaces is still whole.
+        version = 1 if any(part.crcs is None for part in parts) else FORMAT_VERSION
+        crcs = {name: zlib.crc32(content) for name, content in files.items()}
+        written = replace(self, format_version=version, crcs=crcs)
+        written._open_and_check(table)  # Check first, while any store that this replaces is intact.
         for name, content in files.items():
             self.folder.write(name, content)
-        described = {name: getattr(written, name) for name in ("format_version", "inputs", "vocab_size", "crcs")}
-        described |= {"fim": self.fim} if self.fim else {}
-        self.folder.write(MANIFEST, _json_with_crc(described | self.contents.to_json()))
+        header = {name: getattr(written, name) for name in ("format_version", "inputs", "vocab_size", "crcs")}
+        if self.fim:
+            header["fim"] = self.fim
+        self.folder.write(MANIFEST, _json_with_crc(header | self.contents.to_json()))
         return written
 
     def tokenizer(self) -> Tokenizer:
@@ -257,8 +264,8 @@ class Manifest:
         content = self._read(self.table_file)
         table = np.frombuffer(content, _TABLE, len(content) // _TABLE.itemsize)
         if len(table) < 2 or table[-1].item()[2:] != (self.contents.documents, self.contents.tokens):
-            raise CorruptStoreError(self.folder, self.table_file, "it is missing or cut short")
-        return self._checked(table)
+            raise CorruptStoreError(self.folder, self.table_file, "it is missing or truncated")
+        return self._open_and_check(table)
 
     def _read(self, name: str) -> bytes:
         content = self.folder.read(name) or b""
@@ -266,24 +273,26 @@ class Manifest:
             raise CorruptStoreError(self.folder, name, "it is missing or does not match its checksum")
         return content
 
-    def _checked(self, table: np.ndarray) -> TokenStore:
-        """It reads the ends of a few parts, to find a copy that was never finished."""
-        store = self._store(table)
-        pairs = [store.pair(at) for at in np.unique(np.linspace(0, len(table) - 2, _CHECKED_PARTS, dtype=int))]
+    def _open_and_check(self, table: np.ndarray) -> TokenStore:
+        """Open the store and read the ends of a few parts, to detect an incomplete copy."""
+        store = self._build_store(table)
+        pairs = [
+            store.pair(position) for position in np.unique(np.linspace(0, len(table) - 2, _CHECKED_PARTS, dtype=int))
+        ]
         read_ranges(
-            [one.ids(one.tokens - 1, one.tokens) for one in pairs]
-            + [one.sentence_bytes(one.tokens - 1, one.tokens) for one in pairs]
-            + [one.first_sequences(one.documents, one.documents + 1) for one in pairs]
-            + [one.pages(one.documents - 1, one.documents) for one in pairs if one.has_checksums]
+            [pair.ids(pair.tokens - 1, pair.tokens) for pair in pairs]
+            + [pair.sentence_bytes(pair.tokens - 1, pair.tokens) for pair in pairs]
+            + [pair.first_sequences(pair.documents, pair.documents + 1) for pair in pairs]
+            + [pair.pages(pair.documents - 1, pair.documents) for pair in pairs if pair.has_checksums]
         )
         return store
 
-    def _store(self, table: np.ndarray) -> TokenStore:
+    def _build_store(self, table: np.ndarray) -> TokenStore:
         dtype, contents = dtype_for(self.vocab_size), self.contents
         files: dict[str, Any] = {"has_sentence_file": True, "has_checksums": self.format_version > 1}
 
-        def pair(at: int) -> FilePair:
-            (group, index, *before), (_, _, *after) = table[at : at + 2].tolist()
+        def pair(position: int) -> FilePair:
+            (group, index, *before), (_, _, *after) = table[position : position + 2].tolist()
             documents, tokens = after[0] - before[0], after[1] - before[1]
             return FilePair(self.folder, part_name(group, index), dtype, documents, documents, tokens, **files)
 
@@ -298,14 +307,16 @@ class Manifest:
 def store_in_memory(documents: Sequence[Ids], vocab_size: int, sentence_starts: TokenMask | None = None) -> TokenStore:
     folder, part = Folder(MEMORY), PartWriter(vocab_size)
     part.add(documents, sentence_starts)
-    return Manifest(folder, "", vocab_size, part.contents)._store(_table([part.write(folder, 0, 0, is_last=True)]))
+    return Manifest(folder, "", vocab_size, part.contents)._build_store(
+        _build_table([part.write(folder, 0, 0, is_last=True)])
+    )
 
 
-def _table(receipts: Sequence[PartMetadata]) -> np.ndarray:
-    """A row for each part, with the documents and tokens before it, and a last row with the totals."""
+def _build_table(parts: Sequence[PartMetadata]) -> np.ndarray:
+    """Return a row for each part, with the number of documents and tokens before it, and a last row of totals."""
     rows, documents, tokens = [], 0, 0
-    for receipt in receipts:
-        if receipt.contents.documents:
-            rows.append((receipt.group, receipt.index, documents, tokens))
-        documents, tokens = documents + receipt.contents.documents, tokens + receipt.contents.tokens
+    for part in parts:
+        if part.contents.documents:
+            rows.append((part.group, part.index, documents, tokens))
+        documents, tokens = documents + part.contents.documents, tokens + part.contents.tokens
     return np.array([*rows, (0, 0, documents, tokens)], _TABLE)

@@ -1,4 +1,4 @@
-"""A token store: the documents of any number of pairs of files, in order, with no special tokens."""
+"""The token store: the documents of a sequence of file pairs, without special tokens."""
 
 import bisect
 import hashlib
@@ -28,16 +28,23 @@ class FimRange(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenStore:
+    """A tokenized corpus that is read in place.
+
+    Attributes:
+        pair: Returns the file pair with a given index. Pairs are built on demand, since a store can have very many.
+        documents_before: The number of documents before each pair, followed by the total.
+        tokens_before: The same for tokens.
+        fingerprint: A hash of the token ids and the document boundaries only.
+        version: A hash of the sizes and versions of any Megatron files, whose fingerprint covers only a sample.
+    """
+
     pair: Callable[[int], FilePair]
-    """Made on demand, since a store can have very many."""
     documents_before: Int[np.ndarray, " pairs+1"]
     tokens_before: Int[np.ndarray, " pairs+1"]
     vocab_size: int
     fingerprint: str
-    """Of the ids and the documents' boundaries, and of nothing else."""
     num_sentences: int
     version: str = ""
-    """The sizes and versions of the files of Megatron pairs, whose fingerprint covers only a sample of their tokens."""
     rearranged: Sequence[FimRange] = ()
 
     @classmethod
@@ -50,7 +57,7 @@ class TokenStore:
             owner = bisect.bisect_right(pairs_before, index) - 1
             return stores[owner].pair(index - pairs_before[owner])
 
-        def running(counts: Iterator[np.ndarray]) -> np.ndarray:
+        def cumulative(counts: Iterator[np.ndarray]) -> np.ndarray:
             return np.cumsum(np.concatenate([[0], *map(np.diff, counts)]))
 
         firsts = itertools.accumulate((store.num_tokens for store in stores), initial=0)
@@ -62,8 +69,8 @@ class TokenStore:
         versions = [store.version for store in stores if store.version]
         return cls(
             pair,
-            running(store.documents_before for store in stores),
-            running(store.tokens_before for store in stores),
+            cumulative(store.documents_before for store in stores),
+            cumulative(store.tokens_before for store in stores),
             max(store.vocab_size for store in stores),
             hashlib.sha256(" ".join(store.fingerprint for store in stores).encode()).hexdigest(),
             sum(store.num_sentences for store in stores),
@@ -86,17 +93,17 @@ class TokenStore:
                 ((offsets, blocks),) = read_offsets([(pair, first, documents.stop)])
                 pair.check_lengths(first, offsets)
                 excerpt = Excerpt(pair, offsets.item(0), offsets.item(-1), documents, blocks)
-                (ids,) = self.checked([excerpt.ids], read_ranges([excerpt.ids]))
+                (ids,) = read_ranges([excerpt.ids])
+                self.check_ids([excerpt.ids], [ids])
                 excerpt.check_markers(ids, offsets)
-                for own in np.split(ids, offsets[1:-1] - offsets[0]):
-                    yield own[pair.opening : len(own) - pair.closing].astype(np.int32)
+                for document in np.split(ids, offsets[1:-1] - offsets[0]):
+                    yield document[pair.opening : len(document) - pair.closing].astype(np.int32)
 
-    def checked(self, ranges: Sequence[ArrayRange], ids: list[np.ndarray]) -> list[np.ndarray]:
-        """An id past the embeddings would not fail on the device. It would be read as another."""
-        for (folder, name, *_), some in zip(ranges, ids, strict=True):
-            if len(outside := some[(some < 0) | (some >= self.vocab_size)]):
+    def check_ids(self, ranges: Sequence[ArrayRange], ids: list[np.ndarray]) -> None:
+        """Reject ids outside the vocabulary, which the device would silently read as other tokens."""
+        for (folder, name, *_), values in zip(ranges, ids, strict=True):
+            if len(outside := values[(values < 0) | (values >= self.vocab_size)]):
                 raise UserError(
                     f"{folder.path(name)} has the id {outside[0]}, outside the vocabulary of {self.vocab_size:,}. "
                     "Name the tokenizer that it was made with."
                 )
-        return ids

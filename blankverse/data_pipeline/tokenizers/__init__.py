@@ -1,1 +1,1 @@
-"""One interface over SentencePiece models and `tokenizer.json`, and how each is read or trained."""
+"""One interface to SentencePiece models and `tokenizer.json` files, and the code that loads or trains them."""

@@ -1,4 +1,4 @@
-"""A SentencePiece model and the special tokens that an objective needs on top of it."""
+"""A tokenizer backed by a SentencePiece model."""
 
 import base64
 import functools
@@ -17,7 +17,7 @@ _SPACE = "▁"
 
 
 class SentencePieceTokenizer(Tokenizer):
-    """Special tokens are control pieces of the model, so `model` alone is the whole tokenizer."""
+    """A SentencePiece model. Special tokens are stored as control pieces, so `model` is the whole tokenizer."""
 
     def __init__(self, model: bytes) -> None:
         self.model = model
@@ -41,18 +41,18 @@ class SentencePieceTokenizer(Tokenizer):
 
     def special_text(self, name: str) -> str | None:
         spec = self.proto.trainer_spec
-        own = [getattr(spec, f"{name}_piece")] if name in ("pad", "unk", "bos", "eos") else []
-        return next((text for text in (*own, *candidate_texts(name)) if text in self.special), None)
+        configured = [getattr(spec, f"{name}_piece")] if name in ("pad", "unk", "bos", "eos") else []
+        return next((text for text in (*configured, *candidate_texts(name)) if text in self.special), None)
 
     def with_special(self, names: Iterable[str]) -> Self:
         proto = ModelProto.FromString(self.model)
         pieces = {piece.piece: piece for piece in proto.pieces}
         for name in dict.fromkeys(names):
             if self.special_text(name) is None:
-                spellings = candidate_texts(name)
-                present = [pieces[text] for text in spellings if text in pieces]
-                # A user-defined piece keeps its id, but text that spells it no longer matches it.
-                piece = present[0] if present else proto.pieces.add(piece=spellings[0], score=0.0)
+                candidates = candidate_texts(name)
+                present = [pieces[text] for text in candidates if text in pieces]
+                # A user-defined piece keeps its id, but no longer matches any text.
+                piece = present[0] if present else proto.pieces.add(piece=candidates[0], score=0.0)
                 piece.type = PieceProto.CONTROL
         return type(self)(proto.SerializeToString()).with_settings(self.settings)
 
@@ -89,4 +89,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_with_offsets(self, texts: list[str]) -> list[tuple[Ids, Offsets]]:
         encoded = self._processor.encode(texts, return_type="offset_mapping") if texts else []
-        return [(np.array(one["ids"], np.int32), np.array(one["offsets"], np.intp).reshape(-1, 2)) for one in encoded]
+        return [
+            (np.array(encoding["ids"], np.int32), np.array(encoding["offsets"], np.intp).reshape(-1, 2))
+            for encoding in encoded
+        ]

@@ -1,4 +1,4 @@
-"""What the rest of the product knows of a tokenizer."""
+"""The tokenizer interface, and the encoding of texts of any length in bounded memory."""
 
 import collections
 import copy
@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from blankverse.storage.files import write_file
 
-# The spellings under which a role is looked for. A missing one is added under the first.
+# The token texts to try for each role. A missing role is added under the first.
 ROLES = {
     "pad": ("<pad>", "[PAD]"),
     "unk": ("<unk>", "[UNK]"),
@@ -29,7 +29,7 @@ ROLES = {
 }
 
 SENTINEL = re.compile(r"<extra_id_\d+>")
-"""The tokens that stand for T5's spans."""
+"""Matches the tokens that replace spans in T5."""
 
 FIM_ROLES = ("fim_prefix", "fim_suffix", "fim_middle", "fim_end")
 FIM_TOKENS = {
@@ -38,37 +38,41 @@ FIM_TOKENS = {
     "deepseek": ("<\uff5cfim▁begin\uff5c>", "<\uff5cfim▁hole\uff5c>", "<\uff5cfim▁end\uff5c>"),
     "code-llama": ("▁<PRE>", "▁<SUF>", "▁<MID>", "▁<EOT>"),
 }
-"""Of those roles, in order. Without the last, a middle ends in EOS."""
+"""Each family's tokens for `FIM_ROLES`, in order. If there is no `fim_end`, a middle ends with EOS."""
 
 _FIM_SYNONYMS = {
-    role: tuple(family[at] for family in FIM_TOKENS.values() if at < len(family)) for at, role in enumerate(FIM_ROLES)
+    role: tuple(family[index] for family in FIM_TOKENS.values() if index < len(family))
+    for index, role in enumerate(FIM_ROLES)
 }
 _FIM_SYNONYMS |= {text: (text, *others) for others in _FIM_SYNONYMS.values() for text in others}
 
 Ids = Int[np.ndarray, " tokens"]
 Framing = tuple[Sequence[str], Sequence[str]]
-"""The special tokens before a text and after it."""
+"""The special tokens that go before a text, and those that go after it."""
 Offsets = Int[np.ndarray, "tokens 2"]
-"""The character at which each token starts, and the one after its last."""
+"""The range [start, stop) of characters that each token covers."""
+
+
+Template = list[tuple[str | None, int]]
+"""The parts of an input: a special token's text or None for the next text, each with its token type id."""
+
+_CHARACTERS_PER_CALL = 2**18 * (os.cpu_count() or 1)
+"""Enough to keep every core busy, but bounded, since a library's working memory is many times its input."""
+
+_CHUNK_CHARACTERS = 4096
+_WINDOW_CHARACTERS = 2**15
+_CONTEXT_CHARACTERS = 256
+_WORD_END = re.compile(r"(?<=\w)\W")
+_SPACE_BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_PROBE = "The 12 Quick naïve Привет 日本語 foxes don't  jump,\n\n\tover 3.14 (A b) ﬁne ١٢٣ 🙂 dogs."
 
 
 def sentinel(index: int) -> str:
     return f"<extra_id_{index}>"
 
 
-Template = list[tuple[str | None, int]]
-"""For each part of an input, a special token's spelling or None for the next text; and its segment type."""
-
-CHARACTERS_A_CALL = 2**18 * (os.cpu_count() or 1)
-"""Enough to keep every core busy. A library's working memory is many times the text that it is given."""
-
-_CHUNK_CHARACTERS = 4096
-_SPACE_BETWEEN_WORDS = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
-_PROBE = "The 12 Quick naïve Привет 日本語 foxes don't  jump,\n\n\tover 3.14 (A b) ﬁne ١٢٣ 🙂 dogs."
-
-
 def candidate_texts(name: str) -> tuple[str, ...]:
-    """What serves for a role or a spelling, best first. Any family's FIM token serves for another's."""
+    """Return the tokens that can serve as a role or a token, best first. FIM families are interchangeable."""
     return ROLES.get(name) or _FIM_SYNONYMS.get(name) or (name,)
 
 
@@ -82,7 +86,7 @@ def batch_texts(texts: Iterable[str]) -> Iterator[list[str]]:
     for text in texts:
         batch.append(text)
         characters += len(text)
-        if characters >= CHARACTERS_A_CALL:
+        if characters >= _CHARACTERS_PER_CALL:
             yield batch
             batch, characters = [], 0
     if batch:
@@ -90,18 +94,21 @@ def batch_texts(texts: Iterable[str]) -> Iterator[list[str]]:
 
 
 class Tokenizer(ABC):
-    """Text to ids and back. No text, however it is spelt, encodes to a special token other than the unknown one.
+    """Converts between text and token ids. No text encodes to a special token, except the unknown token.
 
-    Special tokens are named by role ("mask") or by spelling ("<extra_id_0>").
+    A special token is named by its role ("mask") or by its text ("<extra_id_0>"). `len(tokenizer)` is the vocabulary
+    size, including special tokens.
+
+    Attributes:
+        special: The id of each special token, by its text.
+        settings: Options that training ignores but an export keeps, such as chat templates and sampling defaults.
     """
 
     special: dict[str, int]
-    """The id of each special token's spelling."""
     settings: Mapping[str, Any] = {}
-    """What training does not use but an export passes on, such as chat templates and sampling defaults."""
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
-        """Return a copy that has these settings as well."""
+        """Return a copy with these settings added."""
         other = copy.copy(self)
         other.settings = {**self.settings, **settings}
         return other
@@ -111,49 +118,50 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def special_text(self, name: str) -> str | None:
-        """How this tokenizer spells a special token, if it has it."""
+        """Return the text of a special token, or None if the tokenizer lacks it."""
 
     @abstractmethod
     def with_special(self, names: Iterable[str]) -> Self:
-        """A tokenizer that has these special tokens. Missing ones are appended in the order given."""
+        """Return a tokenizer that has these special tokens. Missing ones are appended in the order given."""
 
     @abstractmethod
     def pieces(self) -> list[str]:
-        """The spelling of each id."""
+        """Return the vocabulary entry of each id."""
 
     @abstractmethod
     def _encode_whole(self, texts: list[str]) -> list[Ids]:
-        """Encode on all cores, and add no special tokens."""
+        """Encode texts on all cores, without splitting them or adding special tokens."""
 
     @abstractmethod
-    def encode_with_offsets(self, texts: list[str]) -> list[tuple[Ids, Offsets]]: ...
+    def encode_with_offsets(self, texts: list[str]) -> list[tuple[Ids, Offsets]]:
+        """Return each text's `[tokens]` ids and `[tokens, 2]` character offsets."""
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of the ordinary tokens."""
+        """Return the text of the ordinary tokens among `ids`."""
 
     @abstractmethod
     def render(self, ids: Iterable[int]) -> str:
-        """Tokens as they read in the middle of a text: special ones spelt out, and no space removed."""
+        """Return tokens as they read in the middle of a text, keeping special tokens and any leading space."""
 
     @functools.cached_property
     @abstractmethod
     def token_texts(self) -> list[str]:
-        """What `spell` gives for each id, with a space before any that cannot continue a word."""
+        """The result of `render` for each id, with a space before any token that cannot continue a word."""
 
     @functools.cached_property
     @abstractmethod
     def token_bytes(self) -> list[bytes]:
-        """The UTF-8 that each id stands for, which may be part of a character."""
+        """The UTF-8 bytes of each id, which may be only part of a character."""
 
     @functools.cached_property
     @abstractmethod
     def without_prefix_space(self) -> "Tokenizer":
-        """For the rest of a text: the same, but it puts no space before what it encodes."""
+        """A variant that prepends no space, for encoding the continuation of a text."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
-        """The whole tokenizer, as the files of a folder that `data.tokenizer` can name."""
+        """Serialize the tokenizer as the files of a folder that `data.tokenizer` can name."""
 
     def write(self, folder: Path) -> None:
         for name, content in self.files().items():
@@ -161,39 +169,40 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def to_json(self) -> dict[str, Any]:
-        """The whole tokenizer, as a run's record keeps it."""
+        """Serialize the tokenizer for a run's metadata."""
 
     @property
     def framing(self) -> Framing | None:
-        """What the tokenizer's own file puts round a text. None if its format cannot say."""
+        """The special tokens that the tokenizer's file adds around a text, or None if its format has no such rule."""
         return None
 
     @property
     def has_whole_words(self) -> bool:
-        """Whether its unknown token stands for a whole word."""
+        """Whether the unknown token stands for a whole word."""
         return False
 
     def template(self, framing: Framing, *, is_pair: bool) -> Template:
-        """How an input is put together, in training and by an exported tokenizer alike."""
+        """Return the layout of an input, which training and an exported tokenizer must share."""
         opening, closing = ([str(self.special_text(name)) for name in names] for names in framing)
-        # Of two closing tokens, as in XLNet, the last comes once, at the very end, and is a text of its own.
+        # With two closing tokens, as in XLNet, the second appears once, at the very end, and has its own token type.
         each, last = closing[:1], closing[1:]
-        texts = [(part, kind) for kind in range(1 + is_pair) for part in (None, *each)]
+        texts = [(part, token_type) for token_type in range(1 + is_pair) for part in (None, *each)]
         return [*((part, 0) for part in opening), *texts, *((part, 2) for part in last)]
 
     @property
     def fingerprint(self) -> str:
-        """A hash of what decides the ids, which the settings do not."""
+        """A hash of everything that determines the ids, which excludes `settings`."""
         bare = copy.copy(self)
         bare.settings = {}
         return hashlib.sha256(b"".join(bare.files().values())).hexdigest()
 
     @functools.cached_property
     def ordinary_ids(self) -> Int[np.ndarray, " ordinary"]:
+        """The ids of all tokens that are not special, as a sorted int32 array of shape `[ordinary]`."""
         return np.setdiff1d(np.arange(len(self)), list(self.special.values())).astype(np.int32)
 
     def encode_all(self, texts: Sequence[str]) -> list[Ids]:
-        """The cores share even a single long text, which is cut where that does not change its ids."""
+        """Encode texts in parallel. A long text is split between cores wherever that does not change its ids."""
         chunked = [[text] if len(text) <= _CHUNK_CHARACTERS else self._chunks(text) for text in texts]
         batches = batch_texts(itertools.chain.from_iterable(chunked))
         encoded = itertools.chain.from_iterable(map(self._encode_whole, batches))
@@ -202,45 +211,57 @@ class Tokenizer(ABC):
         ]
 
     def encode(self, text: str) -> Ids:
+        """Return a text's ids as an int32 array of shape `[tokens]`, without special tokens."""
         return self.encode_all([text])[0]
 
     @property
     def word_prefix(self) -> str:
-        """What to put before a text, so that it encodes as it would after other words."""
-        return "" if self._skipped_at_a_cut else " "
+        """The prefix that makes a text encode as it would after other words: a space or nothing."""
+        return "" if self._skipped_at_split else " "
 
     def find(self, name: str) -> int | None:
-        spelling = self.special_text(name)
-        return None if spelling is None else self.special[spelling]
+        """Return the id of a special token, or None if the tokenizer lacks it."""
+        text = self.special_text(name)
+        return None if text is None else self.special[text]
 
     def __getitem__(self, name: str) -> int:
-        """The id of a special token that the objective declared."""
+        """Return the id of a special token.
+
+        Args:
+            name: A role, such as "cls" or "mask", or a token's text, such as "<extra_id_0>".
+
+        Raises:
+            KeyError: If the tokenizer lacks it. An objective lists the tokens that it needs in `special_tokens`.
+        """
         index = self.find(name)
         if index is None:
             raise KeyError(f"no special token {name}; the objective must list it in special_tokens()")
         return index
 
     def encodes_like(self, other: "Tokenizer") -> bool:
-        """Whether the other's ids serve for this one, whatever their formats and the special tokens appended."""
-        ours, theirs = self.pieces(), other.pieces()
-        same_pieces = all(index < len(ours) and ours[index] == theirs[index] for index in other.ordinary_ids.tolist())
-        more = set(range(len(theirs), len(ours))) - set(self.special.values())
-        return same_pieces and not more and np.array_equal(self.encode(_PROBE), other.encode(_PROBE))
+        """Return whether `other`'s ids are valid for this tokenizer, ignoring format and appended special tokens."""
+        own_pieces, other_pieces = self.pieces(), other.pieces()
+        same_pieces = all(
+            index < len(own_pieces) and own_pieces[index] == other_pieces[index]
+            for index in other.ordinary_ids.tolist()
+        )
+        extra_ids = set(range(len(other_pieces), len(own_pieces))) - set(self.special.values())
+        return same_pieces and not extra_ids and np.array_equal(self.encode(_PROBE), other.encode(_PROBE))
 
     def _joins_words(self) -> bool:
-        """Whether a token can reach across the space between two words."""
+        """Return whether a token can span the space between two words."""
         return any(re.search(r"[^▁Ġ\s][▁Ġ ]", piece) for piece in self.pieces())
 
     def _chunks(self, text: str) -> list[str]:
-        chunks, start, skipped = [], 0, self._skipped_at_a_cut
+        chunks, start, skipped = [], 0, self._skipped_at_split
         while skipped is not None and (cut := _SPACE_BETWEEN_WORDS.search(text, start + _CHUNK_CHARACTERS)):
             chunks.append(text[start : cut.start()])
             start = cut.start() + skipped
         return [*chunks, text[start:]]
 
     @functools.cached_property
-    def _skipped_at_a_cut(self) -> int | None:
-        """1 if it puts a space before every text, and so restores the one at a cut. None if no cut is safe."""
+    def _skipped_at_split(self) -> int | None:
+        """The characters to drop when splitting at a space: 1 if the tokenizer prepends one. None if it is unsafe."""
         if not self._joins_words():
             first, *others = _SPACE_BETWEEN_WORDS.split(_PROBE)
             for skipped in (0, 1):
@@ -250,13 +271,14 @@ class Tokenizer(ABC):
         return None
 
 
-_WINDOW_CHARACTERS = 2**15
-_CONTEXT_CHARACTERS = 256
-_WORD_END = re.compile(r"(?<=\w)\W")
-
-
 def encode_chunked(tokenizer: Tokenizer, texts: Iterable[Iterable[str]]) -> Iterator[tuple[Ids, bool]]:
-    """Encode texts that are each given in chunks. Yield each window's ids, and whether they begin a text."""
+    """Encode texts that each arrive in chunks. Yield each window's ids, and whether the window begins a text.
+
+    A tokenizer needs up to several hundred bytes per input character. `Tokenizer.encode_all` splits a text at spaces,
+    but Chinese has none, and some tokenizers join words. Such a text is split wherever a trial encoding shows a token
+    boundary. The next window repeats the characters before the split and drops their tokens, so a tokenizer that
+    prepends a space or strips whitespace does so only at the real ends of the text.
+    """
     pending: collections.deque[tuple[int, bool]] = collections.deque()
 
     def windows() -> Iterator[str]:
@@ -272,10 +294,10 @@ def encode_chunked(tokenizer: Tokenizer, texts: Iterable[Iterable[str]]) -> Iter
 
 
 def _windows(tokenizer: Tokenizer, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
-    """Yield each text to encode, and how many of its first tokens belong to the window before."""
+    """Yield each window to encode, and the number of its leading tokens that belong to the previous window."""
     rest, dropped = "", 0
     for chunk in chunks:
-        # The same cuts as `encode_all` makes, since a unigram model breaks ties by the rounding of its running score.
+        # Split as `encode_all` does, since a unigram model breaks ties by the rounding of its running score.
         *finished, rest = tokenizer._chunks(rest + chunk)
         for text in finished:
             yield text, dropped

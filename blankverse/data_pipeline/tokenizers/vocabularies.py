@@ -1,4 +1,4 @@
-"""Vocabularies of whole words or of characters. They are counted on all of a corpus, and what is rare is unknown."""
+"""Word and character vocabularies, which are counted over a whole corpus. Rare entries map to the unknown token."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,14 +19,14 @@ _UNKNOWN = ROLES["unk"][0]
 _FIRST_ROLES = {role: ROLES[role][0] for role in ("unk", "bos", "eos")}
 _SPACE = "\u2581"
 _BYTES = (_SPACE, *(f"<0x{byte:02X}>" for byte in range(256)))
-# A word keeps the apostrophes and hyphens inside it. Any other mark stands alone.
+# A word keeps the apostrophes and hyphens inside it. Any other punctuation mark is its own word.
 _WORD_OR_MARK = r"\w+(?:['\u2019-]\w+)*|\S"
-_COUNTER_BYTES, _COUNTER_BYTES_A_TOKEN, _BYTES_AN_ENTRY = 2**27, 2**10, 100
-_LONGEST_WORD, _CHARACTERS_A_CHECK = 2**16, 2**20
+_COUNTER_BYTES, _COUNTER_BYTES_PER_TOKEN, _BYTES_PER_ENTRY = 2**27, 2**10, 100
+_MAX_WORD_LENGTH, _CHARACTERS_PER_CHECK = 2**16, 2**20
 
 
 def letters_normalizer() -> normalizers.Normalizer:
-    """Accents and apostrophes go, and any run of other marks is one space."""
+    """Return a normalizer that lowercases, drops accents and apostrophes, and maps other non-letters to one space."""
     dropped, others = Regex(r"[\p{M}'\u2019]"), Regex("[^a-z]+")
     steps = [normalizers.NFKD(), normalizers.Lowercase(), normalizers.Replace(dropped, "")]
     return normalizers.Sequence([*steps, normalizers.Replace(others, " ")])
@@ -42,7 +42,7 @@ def count_vocabulary(
     lowercase: bool = False,
     options: tuple[str, str] = ("--vocab-size ", "--min-count "),
 ) -> Tokenizer:
-    """The commonest first, and at most `vocab_size` with the special tokens."""
+    """Build a vocabulary in order of frequency, with at most `vocab_size` tokens including the special ones."""
     has_words = kind.startswith("words")
     pipeline = tokenizers.Tokenizer(models.BPE())
     pipeline.normalizer = letters_normalizer() if kind == "letters" else normalizers.Lowercase() if lowercase else None
@@ -53,29 +53,32 @@ def count_vocabulary(
     else:
         pipeline.decoder = decoders.Fuse()
 
-    room = vocab_size - len(_FIRST_ROLES) - len(set(special_tokens) - {*_FIRST_ROLES, *_FIRST_ROLES.values()})
-    room -= len(_BYTES) * (kind == "words-or-bytes")
-    if room < (len(LETTERS) if kind == "letters" else 1):
+    capacity = vocab_size - len(_FIRST_ROLES) - len(set(special_tokens) - {*_FIRST_ROLES, *_FIRST_ROLES.values()})
+    if kind == "words-or-bytes":
+        capacity -= len(_BYTES)
+    if capacity < (len(LETTERS) if kind == "letters" else 1):
         raise UserError(
-            f"{options[0]}{vocab_size} is too small: bytes and special tokens take {vocab_size - room}. Raise it."
+            f"{options[0]}{vocab_size} is too small: bytes and special tokens take {vocab_size - capacity}. Raise it."
         )
     if kind == "letters":
         kept = list(LETTERS)
     else:
-        counts = _counts(pipeline, texts, max(_COUNTER_BYTES, _COUNTER_BYTES_A_TOKEN * vocab_size))
-        # Text that spells a special token is an unknown word, so that no objective's token can come from a corpus.
-        for spelling in (*special_tokens, *(text for spellings in ROLES.values() for text in spellings)):
-            if spelling not in ROLES:
-                counts.pop(spelling, None)
-        kept = sorted((one for one in counts if counts[one] >= min_count), key=lambda one: (-counts[one], one))[:room]
+        counts = _count_pieces(pipeline, texts, max(_COUNTER_BYTES, _COUNTER_BYTES_PER_TOKEN * vocab_size))
+        # The text of a special token is an unknown word, so that a corpus cannot produce an objective's token.
+        for token in (*special_tokens, *(text for candidates in ROLES.values() for text in candidates)):
+            if token not in ROLES:
+                counts.pop(token, None)
+        frequent = (piece for piece in counts if counts[piece] >= min_count)
+        kept = sorted(frequent, key=lambda piece: (-counts[piece], piece))[:capacity]
         if not kept:
-            unit, most = "word" if has_words else "character", max(counts.values(), default=0)
+            unit = "word" if has_words else "character"
+            max_count = max(counts.values(), default=0)
             raise UserError(
-                f"the vocabulary is empty: the commonest {unit} occurs {most:,} time(s), under "
+                f"the vocabulary is empty: the most frequent {unit} occurs {max_count:,} time(s), fewer than "
                 f"{options[1]}{min_count}. Lower that, or give more text."
             )
     if kind == "words-or-bytes":
-        _spell_the_rest(pipeline, kept)
+        _add_byte_fallback(pipeline, kept)
     else:
         ids = {piece: index for index, piece in enumerate([_UNKNOWN, *kept])}
         # With no merges, BPE reads a character at a time, far faster than a splitter would.
@@ -84,8 +87,8 @@ def count_vocabulary(
     return JsonTokenizer.from_pipeline(pipeline, _FIRST_ROLES, {}).with_special(special_tokens)
 
 
-def _spell_the_rest(pipeline: tokenizers.Tokenizer, words: Sequence[str]) -> None:
-    """Any other word is a space and then its bytes."""
+def _add_byte_fallback(pipeline: tokenizers.Tokenizer, words: Sequence[str]) -> None:
+    """Set up a word vocabulary in which any other word is encoded as a space followed by its bytes."""
     pieces = dict.fromkeys([_UNKNOWN, *(_SPACE + word for word in words if _SPACE not in word), *_BYTES])
     ids = {piece: index for index, piece in enumerate(pieces)}
     pipeline.model = models.BPE(ids, [], unk_token=_UNKNOWN, byte_fallback=True, ignore_merges=True)
@@ -94,44 +97,42 @@ def _spell_the_rest(pipeline: tokenizers.Tokenizer, words: Sequence[str]) -> Non
     pipeline.decoder = decoders.Sequence(steps)
 
 
-def _counts(pipeline: tokenizers.Tokenizer, documents: Iterable[Document], most_bytes: int) -> Counter[str]:
-    """Count words or characters. Whenever the counts outgrow `most_bytes`, drop the rarest, as word2vec does."""
+def _count_pieces(pipeline: tokenizers.Tokenizer, documents: Iterable[Document], max_bytes: int) -> Counter[str]:
+    """Count words or characters. Whenever the counts outgrow `max_bytes`, drop the rarest, as word2vec does."""
 
     def pieces(text: str) -> Iterable[str]:
         text = text if pipeline.normalizer is None else pipeline.normalizer.normalize_str(text)
-        return (
-            text
-            if pipeline.pre_tokenizer is None
-            else [one for one, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
-        )
+        if pipeline.pre_tokenizer is None:
+            return text
+        return [piece for piece, _ in pipeline.pre_tokenizer.pre_tokenize_str(text)]
 
     counts: Counter[str] = Counter()
-    for stretches in _stretches(documents, by_word=pipeline.pre_tokenizer is not None):
-        for stretch, count in stretches.items():
-            for piece in pieces(stretch):
+    for strings in _count_strings(documents, by_word=pipeline.pre_tokenizer is not None):
+        for string, count in strings.items():
+            for piece in pieces(string):
                 counts[piece] += count
-        while _bytes_of(counts) > most_bytes:
+        while _estimate_bytes(counts) > max_bytes:
             counts = Counter(dict(counts.most_common(len(counts) // 2)))
     return counts
 
 
-def _stretches(documents: Iterable[Document], *, by_word: bool) -> Iterator[Counter[str]]:
-    """Count characters, or what lies between spaces, so that the slow library seldom sees one of them twice."""
-    stretches: Counter[str] = Counter()
+def _count_strings(documents: Iterable[Document], *, by_word: bool) -> Iterator[Counter[str]]:
+    """Count characters or space-separated strings first, so that the slow library seldom sees a duplicate."""
+    strings: Counter[str] = Counter()
     unchecked = 0
     for text in (text for document in documents for text in _cut_between_words(document)):
-        stretches.update(text.replace("\n", " ").split(" ") if by_word else text)
-        if (unchecked := unchecked + len(text)) > _CHARACTERS_A_CHECK:
+        strings.update(text.replace("\n", " ").split(" ") if by_word else text)
+        if (unchecked := unchecked + len(text)) > _CHARACTERS_PER_CHECK:
             unchecked = 0
-            if _bytes_of(stretches) > _COUNTER_BYTES // 4:
-                yield stretches
-                stretches = Counter()
-    yield stretches
+            if _estimate_bytes(strings) > _COUNTER_BYTES // 4:
+                yield strings
+                strings = Counter()
+    yield strings
 
 
 def _cut_between_words(document: Document) -> Iterator[str]:
     rest = ""
-    for chunk in iter_chunks(document, _LONGEST_WORD):
+    for chunk in iter_chunks(document, _MAX_WORD_LENGTH):
         if rest:
             cut = max(rest.rfind(" "), rest.rfind("\n")) + 1 or len(rest)
             yield rest[:cut]
@@ -140,5 +141,5 @@ def _cut_between_words(document: Document) -> Iterator[str]:
     yield rest
 
 
-def _bytes_of(counts: Counter[str]) -> int:
-    return _BYTES_AN_ENTRY * len(counts) + 2 * sum(map(len, counts))
+def _estimate_bytes(counts: Counter[str]) -> int:
+    return _BYTES_PER_ENTRY * len(counts) + 2 * sum(map(len, counts))
