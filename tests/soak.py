@@ -25,16 +25,16 @@ from blankverse.launch import client
 from blankverse.launch.job import JobFolder
 from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run, write_corpus
 
-STEPS_A_FAULT = 16
+STEPS_PER_FAULT = 16
 
 
 def soak(folder, faults, hosts, seed):
-    """Returns how many faults there were of each kind."""
-    rng, run, dealt = random.Random(seed), folder / "run", Counter()
+    """Inject the faults, and return how many there were of each kind."""
+    rng, run, injected = random.Random(seed), folder / "run", Counter()
     write_corpus(folder / "corpus.jsonl")
 
     def submit(run, *options):
-        settings = [*TINY, *short_run(folder / "corpus.jsonl", run), f"train.steps={STEPS_A_FAULT * (faults + 1)}"]
+        settings = [*TINY, *short_run(folder / "corpus.jsonl", run), f"train.steps={STEPS_PER_FAULT * (faults + 1)}"]
         settings += ["model.dropout=0.1", f"mesh.fsdp={hosts}", "checkpoint.keep=2", f"launch.restarts={faults}"]
         command = [sys.executable, "-m", "blankverse", "submit", "bert-tiny", *settings, "--on", "local", *options]
         environment = os.environ | ONE_QUICK_DEVICE
@@ -74,14 +74,14 @@ def soak(folder, faults, hosts, seed):
                 wait_until(lambda: any(run.glob("checkpoints/*tmp*")))
             time.sleep(rng.uniform(0, 0.03))
             os.kill(rng.choice(started["hosts"]), number)
-            dealt[number.name, moment] += 1
+            injected[number.name, moment] += 1
         assert client.follow(JobFolder(run), None, lambda _: None).state.name == "finished"
     finally:
         client.cancel(JobFolder(run))
     assert json.loads((run / "job/processes.json").read_text())["attempt"] > faults
     assert repeatable(read_metrics(run)) == repeatable(read_metrics(folder / "unbroken"))
     assert_trees_close(blankverse.load(run).params, blankverse.load(folder / "unbroken").params, 0)
-    return dealt
+    return injected
 
 
 if __name__ == "__main__":

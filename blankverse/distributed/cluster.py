@@ -1,4 +1,4 @@
-"""Finding the other hosts of a job. Each kind of cluster is known by its variables, so a laptop asks no network."""
+"""Finding the other hosts of a job. Clusters are detected from environment variables, without using the network."""
 
 import importlib.util
 import os
@@ -14,11 +14,11 @@ from blankverse.configs.schema import ClusterConfig
 class Cluster:
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
-    """For `jax.distributed.initialize`, which finds the rest."""
+    """The arguments of `jax.distributed.initialize`, which detects any that are missing."""
 
 
 def detect_cluster(config: ClusterConfig, environment: Mapping[str, str] = os.environ) -> Cluster | None:
-    """None for a job of one process."""
+    """Return the cluster that this process belongs to, or None for a single-process job."""
     if config.coordinator is not None:
         if config.hosts == 1:
             return None
@@ -30,15 +30,17 @@ def detect_cluster(config: ClusterConfig, environment: Mapping[str, str] = os.en
         return Cluster("TPU")
     # The batch script itself has the job's variables but not a step's, and is one process.
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return Cluster("Slurm", {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus(environment)})
+        return Cluster(
+            "Slurm", {"cluster_detection_method": "slurm", "local_device_ids": _assign_slurm_gpus(environment)}
+        )
     is_indexed_job = {"KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX"} <= environment.keys()
-    if is_indexed_job and _tpu_hosts(environment) != 1:
+    if is_indexed_job and _count_tpu_hosts(environment) != 1:
         return Cluster("Kubernetes")
     return None
 
 
 def count_allocated_gpus(environment: Mapping[str, str] = os.environ) -> int | None:
-    """What Slurm has given this step, if its nodes are alike."""
+    """Return the number of GPUs that Slurm has allocated to this step, assuming that its nodes are identical."""
     if "SLURM_GPUS_ON_NODE" not in environment or environment.get("JAX_PLATFORMS") == "cpu":
         return None
     return int(environment["SLURM_GPUS_ON_NODE"]) * int(environment.get("SLURM_STEP_NUM_NODES", 1))
@@ -47,13 +49,13 @@ def count_allocated_gpus(environment: Mapping[str, str] = os.environ) -> int | N
 def _is_tpu_pod(environment: Mapping[str, str]) -> bool:
     if "tpu" not in (environment.get("JAX_PLATFORMS") or "tpu") or importlib.util.find_spec("libtpu") is None:
         return False
-    if (hosts := _tpu_hosts(environment)) is not None:
+    if (hosts := _count_tpu_hosts(environment)) is not None:
         return hosts > 1
     # A TPU VM says how many hosts it has only through its metadata service, which JAX asks.
     return _has_tpu_chips() and "TPU_SKIP_MDS_QUERY" not in environment
 
 
-def _tpu_hosts(environment: Mapping[str, str]) -> int | None:
+def _count_tpu_hosts(environment: Mapping[str, str]) -> int | None:
     """Count the hosts of a TPU job from its variables. Return None if they do not tell, or if there is no TPU."""
     workers = environment.get("TPU_PROCESS_ADDRESSES") or environment.get("TPU_WORKER_HOSTNAMES")
     if workers:
@@ -71,8 +73,8 @@ def _has_tpu_chips() -> bool:
     return num_available_tpu_chips_and_device_id()[0] > 0
 
 
-def _slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """This task's share of the GPUs that it can see. Left alone, JAX takes one, even if the task has eight."""
+def _assign_slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
+    """Return this task's part of the visible GPUs. By default JAX takes only one, even if the task has eight."""
     visible = len([name for name in environment.get("CUDA_VISIBLE_DEVICES", "").split(",") if name])
     if not visible:
         return None

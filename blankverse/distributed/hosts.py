@@ -1,4 +1,4 @@
-"""The hosts of a job, and how they agree. With one host, each method is the plain thing and needs no service."""
+"""Coordination between the hosts of a job. With one host, every operation is local and needs no coordinator."""
 
 import contextlib
 import importlib.util
@@ -19,8 +19,8 @@ from blankverse.errors import RunError, UserError, first_cause
 
 logger = logging.getLogger(__name__)
 
-Value = TypeVar("Value")
-Result = TypeVar("Result")
+T = TypeVar("T")
+R = TypeVar("R")
 
 _FOREVER_MS = 2**31 - 1  # The watchdog ends a wait that is too long.
 _runs_in_this_process = itertools.count()
@@ -37,20 +37,21 @@ class Hosts:
     def __init__(self, watchdog: Watchdog | None = None, store: Any = None, prefix: str = "") -> None:
         self.index: int = 0 if store is None else global_state.process_id
         self.count: int = 1 if store is None else global_state.num_processes
-        self._watchdog, self._store, self._prefix, self._round = watchdog, store, prefix, 0
+        self._watchdog, self._store, self._prefix = watchdog, store, prefix
+        self._round = 0
 
     @property
     def is_primary(self) -> bool:
-        """The one host that prepares data and writes the log."""
+        """Whether this is host 0, which prepares the data and writes the log."""
         return self.index == 0
 
     def set_phase(self, phase: str, step: int | None = None) -> None:
-        """Begin a phase, named as in "it failed while ...". One with a step has the shorter time limit."""
+        """Begin a phase, worded to complete "it failed while ...". A phase with a step has the shorter time limit."""
         if self._watchdog is not None:
             self._watchdog.set_phase(phase, step)
 
-    def gather_and_broadcast(self, value: Value, combine: Callable[[list[Value]], Result]) -> Result:
-        """What the leader makes of every host's value."""
+    def gather_and_broadcast(self, value: T, combine: Callable[[list[T]], R]) -> R:
+        """Gather every host's value, apply `combine` on the primary host, and return its result on every host."""
         if self._store is None:
             return combine([value])
         self._round += 1
@@ -60,14 +61,16 @@ class Hosts:
             return self._get(f"{prefix}/result")
         result = json.dumps(combine([self._get(f"{prefix}/{index}") for index in range(self.count)]))
         self._store.key_value_set(f"{prefix}/result", result)
-        self._store.key_value_delete(f"{self._prefix}/{self._round - 1}/")  # All who are here have read it.
-        return json.loads(result)  # So that the leader has the same types as the others.
+        self._store.key_value_delete(f"{self._prefix}/{self._round - 1}/")  # Every host has read the last round.
+        return json.loads(result)  # The round trip gives the primary host the same types as the others.
 
-    def run_on_primary(self, work: Callable[[], Result]) -> Result:
-        """The leader does it once all have come this far, and the others wait for the result."""
+    def run_on_primary(self, work: Callable[[], R]) -> R:
+        """Wait for all hosts, run `work` on the primary host, and return its result on every host."""
         return self.gather_and_broadcast(None, lambda _: work())
 
     def require_same(self, what: str, values: Mapping[str, Any], hint: str) -> None:
+        """Raise `UserError` if any of `values` differs between the hosts."""
+
         def compare(all_values: list[dict[str, Any]]) -> None:
             first = all_values[0]
             for index, own in enumerate(all_values):
@@ -81,7 +84,7 @@ class Hosts:
 
     @contextlib.contextmanager
     def abort_on_error(self) -> Iterator[None]:
-        """If the block fails on one of several hosts, every host's process ends, since the others cannot be unwound."""
+        """End every host's process if the block raises on any host, since a host in a collective cannot be unwound."""
         try:
             yield
         except BaseException as error:
@@ -95,6 +98,7 @@ class Hosts:
 
 @contextlib.contextmanager
 def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
+    """Connect to the job's other hosts, if there are any, and run the watchdog for the duration of the block."""
     prefix = f"blankverse/{next(_runs_in_this_process)}"
     cluster = None if jax.distributed.is_initialized() else detect_cluster(config)
     if cluster is not None:
@@ -104,10 +108,11 @@ def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
         yield Hosts()
         return
     watchdog = Watchdog(config, store, f"{prefix}/health", global_state.process_id)
-    hosts, ours = Hosts(watchdog, store, prefix), logging.getLogger("blankverse")
-    level = ours.level
+    hosts = Hosts(watchdog, store, prefix)
+    package_logger = logging.getLogger("blankverse")
+    level = package_logger.level
     if not hosts.is_primary:
-        ours.setLevel(logging.ERROR)
+        package_logger.setLevel(logging.ERROR)
     if cluster is not None:
         logger.info("Joined %d hosts, as found from %s", hosts.count, cluster.name)
     try:
@@ -118,7 +123,7 @@ def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
             hosts.run_on_primary(lambda: None)
     finally:
         watchdog.close()
-        ours.setLevel(level)
+        package_logger.setLevel(level)
 
 
 def _connect(cluster: Cluster, config: ClusterConfig) -> None:
@@ -137,7 +142,7 @@ def _connect(cluster: Cluster, config: ClusterConfig) -> None:
         )
     except (RuntimeError, ValueError) as error:
         raise RunError(f"it failed while joining the hosts found from {cluster.name}: {first_cause(error)}") from None
-    # JAX takes SIGTERM for its own protocol, which knows no other reason to stop or to save.
+    # Undo JAX's SIGTERM handler, whose preemption protocol supports no other reason to stop or to save.
     with contextlib.suppress(ValueError):
         signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
 

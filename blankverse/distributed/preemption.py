@@ -51,12 +51,13 @@ def catch_stop_signals() -> Iterator[StopRequest]:
 class StopSync:
     """Turns one host's signal, or its timer for a save, into a decision that every host takes after the same step.
 
-    The requests meet in a tiny collective that is queued before each step. Reading its result, once that step has been
-    queued too, waits only for the step before, so the devices never fall idle. One host needs no collective.
+    The requests merge in a tiny collective that is queued before each step. Reading its result, once that step has been
+    queued too, waits only for the previous step, so the devices are never idle. One host needs no collective.
     """
 
     def __init__(self, request: StopRequest, is_save_due: Callable[[], bool], mesh: Mesh, hosts: Hosts) -> None:
-        self._request, self._is_save_due, self._is_alone = request, is_save_due, hosts.count == 1
+        self._request, self._is_save_due = request, is_save_due
+        self._is_single_host = hosts.count == 1
         self._sharding, self._shape = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), (mesh.size, 2)
         self._reduce = jax.jit(functools.partial(jnp.max, axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
         self._placed: dict[tuple[int, bool], Array] = {}
@@ -64,7 +65,7 @@ class StopSync:
 
     def exchange(self) -> None:
         """Queue the collective. Call this before each step."""
-        if self._is_alone:
+        if self._is_single_host:
             return
         own = (int(self._request.by or 0), self._is_save_due())
         if own not in self._placed:
@@ -76,11 +77,11 @@ class StopSync:
     @property
     def signal(self) -> Signals | None:
         """The signal on which all hosts are to stop, if any."""
-        if self._is_alone:
+        if self._is_single_host:
             return self._request.by
         number = int(np.asarray(self._agreed)[0])
         return Signals(number) if number else None
 
     @property
     def wants_save(self) -> bool:
-        return self._is_save_due() if self._is_alone else bool(np.asarray(self._agreed)[1])
+        return self._is_save_due() if self._is_single_host else bool(np.asarray(self._agreed)[1])

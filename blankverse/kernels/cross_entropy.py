@@ -1,7 +1,7 @@
 """Cross-entropy over a large vocabulary, a chunk of positions at a time.
 
 Rematerializing each chunk's logits in the backward pass would repeat the model's largest matmul. But the loss is a
-sum, so its gradient is known up to one scalar, and each chunk adds its share while its logits are at hand.
+sum, so its gradient is known up to one scalar, and each chunk adds its part while its logits are still in memory.
 """
 
 import functools
@@ -20,20 +20,20 @@ from blankverse.parallel.sharding import (
     with_logical_constraint,
 )
 
-# Up to this many chunks, the table's gradient is kept in the step's precision, which halves a large step's largest
-# array. Adding it up over a ring of as many devices rounds as often.
-_MOST_ROUNDINGS = 16
+# Up to this many chunks, the table's gradient is accumulated in the compute dtype, which halves a large step's largest
+# array. A ring all-reduce over as many devices rounds just as often.
+_MAX_ROUNDINGS = 16
 _ALIGNMENT = 16
 
 Penalty = Callable[[Array], Array]
-"""Of each position's log-normaliser."""
+"""An extra loss, as a function of each position's log-normalizer."""
 
 
-def chunk_size(count: int, most: int) -> int:
-    """Return the size of the fewest equal chunks, of at most `most`, that cover `count`."""
-    size = -(-count // -(-count // most))
+def chunk_size(count: int, max_size: int) -> int:
+    """Return the size of the fewest equal chunks, of at most `max_size`, that cover `count`."""
+    size = -(-count // -(-count // max_size))
     # cuBLAS needs aligned sizes, and XLA would otherwise pad the logits' gradient in a copy.
-    return min(size + -size % _ALIGNMENT, most) if size > _ALIGNMENT**2 else size
+    return min(size + -size % _ALIGNMENT, max_size) if size > _ALIGNMENT**2 else size
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
@@ -47,7 +47,13 @@ def chunked_cross_entropy(
     z_loss: float,
     penalty: Penalty,
 ) -> tuple[Array, ...]:
-    # With nothing to read them, the compiler drops the gradients.
+    """Compute the cross-entropy of the logits `hidden @ table.T + offsets`, `chunk` positions at a time.
+
+    Returns:
+        The weighted sums of the loss, of its z-loss part and of correct predictions, and then each position's weighted
+        loss. Only the first has a gradient.
+    """
+    # If nothing reads the gradients, the compiler removes them.
     return _forward(hidden, table, offsets, targets, weights, chunk, z_loss, penalty)[0]
 
 
@@ -64,13 +70,13 @@ def _forward(
     vocab_axes = mesh_axes("vocab", len(table))
     rows, vocab = mesh_axes("batch", len(hidden)) or None, vocab_axes or None
     by_row = PartitionSpec(rows)
-    # A table in shards is turned before it is gathered. A TPU would turn the whole one in a copy, and its gradient too.
+    # Transpose a sharded table before gathering it. A TPU would otherwise copy the whole table and its gradient.
     order, axes = ((1, 0), ("embed", "vocab")) if mesh_axes("embed", table.shape[1]) else ((0, 1), ("vocab", "embed"))
     kernel = all_gather_weight(
         with_logical_constraint(table.astype(hidden.dtype).transpose(order), *axes), hidden.dtype, *axes
     )
     split, letters = [(vocab, None)[side] for side in order], "".join("vw"[side] for side in order)
-    # Each device returns its own share of the table's gradient, on a new leading axis.
+    # Each device returns its own part of the table's gradient, on a new leading axis.
     scores, d_hidden, d_kernel, d_offsets = shard_map(
         functools.partial(_local_loss, letters, chunk=chunk, z_loss=z_loss, penalty=penalty, vocab_axes=vocab_axes),
         in_specs=(by_row, PartitionSpec(*split), PartitionSpec(vocab), by_row, by_row),
@@ -83,7 +89,7 @@ def _forward(
 def _backward(
     chunk: int, z_loss: float, penalty: Penalty, gradients: tuple[Array, Array, Array], cotangents: tuple[Array, ...]
 ) -> tuple[Array | None, ...]:
-    # Or the compiler puts off the table's reduction, and keeps a whole gradient through the backward pass.
+    # Without the barrier, XLA delays the table's reduction and keeps an unsharded gradient through the backward pass.
     gradients = jax.lax.optimization_barrier(gradients)
     return *((cotangents[0] * gradient).astype(gradient.dtype) for gradient in gradients), None, None
 
@@ -104,7 +110,7 @@ def _local_loss(
     penalty: Penalty,
     vocab_axes: tuple[str, ...],
 ) -> tuple[Array, Array, Array, Array]:
-    """One device's rows against its slice of the vocabulary: each position's scores, and the loss's gradients.
+    """Compute each position's scores and the loss's gradients, for one device's rows and slice of the vocabulary.
 
     `letters` names the kernel's axes in their order: `v` for the vocabulary and `w` for the width.
     """
@@ -112,7 +118,7 @@ def _local_loss(
     size = chunk_size(count, chunk)
     first_id = jax.lax.axis_index(vocab_axes) * len(offsets) if vocab_axes else 0
 
-    def chunked(x: Array) -> Array:
+    def split_chunks(x: Array) -> Array:
         x = x.reshape(count, *x.shape[2:])
         return jnp.pad(x, [(0, -count % size)] + [(0, 0)] * (x.ndim - 1)).reshape(-1, size, *x.shape[1:])
 
@@ -129,7 +135,7 @@ def _local_loss(
         exps = jnp.exp(logits - top[:, None])
         log_z = top + jnp.log(mass)
         squared = z_loss * jnp.square(log_z)
-        # Where nothing is scored, nothing keeps the normaliser from making a penalty infinite.
+        # At unscored positions the normalizer is unconstrained, and could make the penalty infinite.
         extra, extra_slope = jax.jvp(penalty, (jnp.where(weight > 0, log_z, 0),), (jnp.ones_like(log_z),))
         scores = jnp.stack([log_z - target_logit + squared + extra, squared, target_logit >= top], -1) * weight[:, None]
 
@@ -139,13 +145,13 @@ def _local_loss(
         d_logits = jax.lax.platform_dependent(d_logits, cuda=jax.lax.optimization_barrier, default=lambda x: x)
         d_x = jnp.einsum(f"nv,{letters}->nw", d_logits, kernel, preferred_element_type=jnp.float32)
         d_kernel = jnp.einsum(f"nv,nw->{letters}", d_logits, x, preferred_element_type=total_type)
-        shares = (d_kernel, d_logits.sum(0, dtype=jnp.float32))
-        return jax.tree.map(jnp.add, totals, shares), (scores, d_x)
+        partials = (d_kernel, d_logits.sum(0, dtype=jnp.float32))
+        return jax.tree.map(jnp.add, totals, partials), (scores, d_x)
 
-    total_type = kernel.dtype if count <= _MOST_ROUNDINGS * size else jnp.float32
+    total_type = kernel.dtype if count <= _MAX_ROUNDINGS * size else jnp.float32
     zeros: tuple[Array, ...] = (jnp.zeros(kernel.shape, total_type), jnp.zeros(offsets.shape))
     (d_kernel, d_offsets), (scores, d_hidden) = jax.lax.scan(
-        add_chunk, zeros, (chunked(hidden), chunked(targets - first_id), chunked(weights))
+        add_chunk, zeros, (split_chunks(hidden), split_chunks(targets - first_id), split_chunks(weights))
     )
     d_hidden = jax.lax.psum(d_hidden.reshape(-1, hidden.shape[-1])[:count], vocab_axes)
     scores = scores.reshape(-1, 3)[:count].reshape(*targets.shape, 3)
@@ -164,7 +170,7 @@ def _two_pass_statistics(logits: Float[Array, "positions vocab"]) -> tuple[Array
 
 
 def _online_statistics(logits: Float[Array, "positions vocab"]) -> tuple[Array, Array]:
-    """Return the same in one pass, by rescaling a partial sum whenever its maximum rises."""
+    """Compute `_two_pass_statistics` in one pass, by rescaling a partial sum whenever its maximum rises."""
 
     def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         (left_top, left_sum), (right_top, right_sum) = left, right

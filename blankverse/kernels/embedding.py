@@ -1,8 +1,8 @@
-"""Reading rows of a table whose columns are spread over the devices.
+"""Embedding look-up in a table whose columns are sharded over the devices.
 
-Left alone, the compiler has each device read its few columns for every token of the global batch, and then
-exchange them. On 256 chips that is a gather and a scatter of two million slivers each. Here the table travels, as
-every other weight does, and a device reads whole rows for its own tokens alone.
+By default, the compiler has each device read its few columns for every token of the global batch and then exchange
+them. On 256 chips, that is a gather and a scatter of two million tiny slices each. Here the table is all-gathered like
+any other weight, and each device reads whole rows for its own tokens only.
 """
 
 import functools
@@ -28,14 +28,14 @@ from blankverse.parallel.sharding import (
 def lookup_embeddings(
     table: Float[Array, "rows width"], ids: Int[Array, "batch length"], dtype: DTypeLike, axis: str | None = None
 ) -> Float[Array, "batch length width"]:
-    """In float32, with the precision of `dtype`. `axis` is the logical axis of the table's rows."""
+    """Return `table[ids]`, rounded to `dtype` and then cast to float32. `axis` is the logical axis of the rows."""
     return _look_up(table, ids, jnp.dtype(dtype), axis, len(table))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3, 4))
 def _look_up(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size: int) -> Array:
-    is_spread = mesh_axes("embed", table.shape[1]) or mesh_axes(axis, size)
-    rows = all_gather_weight(table, dtype, axis, "embed")[ids] if is_spread else table[ids].astype(dtype)
+    is_sharded = mesh_axes("embed", table.shape[1]) or mesh_axes(axis, size)
+    rows = all_gather_weight(table, dtype, axis, "embed")[ids] if is_sharded else table[ids].astype(dtype)
     # Without the barrier, XLA repeats the gather in every kernel that reads its result.
     return barrier(with_logical_constraint(rows, "batch", "length", None)).astype(jnp.float32)
 
@@ -46,15 +46,15 @@ def _forward(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size:
 
 def _backward(dtype: jnp.dtype, axis: str | None, size: int, ids: Array, d_rows: Array) -> tuple[Array, None]:
     batch_axes, table_axes = mesh_axes("batch", len(ids)), mesh_axes(axis, size)
-    own = local_size(axis, size)
+    local_rows = local_size(axis, size)
 
-    def share(ids: Array, d_rows: Array) -> Array:
-        ids -= jax.lax.axis_index(table_axes) * own if table_axes else 0
-        return segment_sum(d_rows, ids, own, dtype)[None]
+    def local_gradient(ids: Array, d_rows: Array) -> Array:
+        ids -= jax.lax.axis_index(table_axes) * local_rows if table_axes else 0
+        return segment_sum(d_rows, ids, local_rows, dtype)[None]
 
     by_row = PartitionSpec(batch_axes or None)
-    shares = shard_map(share, (by_row, by_row), PartitionSpec(*by_row, table_axes or None))(ids, d_rows)
-    return reduce_scatter_grad(shares, axis, "embed"), None
+    partials = shard_map(local_gradient, (by_row, by_row), PartitionSpec(*by_row, table_axes or None))(ids, d_rows)
+    return reduce_scatter_grad(partials, axis, "embed"), None
 
 
 _look_up.defvjp(_forward, _backward)

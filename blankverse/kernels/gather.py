@@ -17,7 +17,7 @@ _BLOCK = 128
 def take_rows(table: Float[Array, "size width"], indices: Int[Array, "*shape"]) -> Float[Array, "*shape width"]:
     """Return `table[indices]`, with JAX's wrapping of negative indices and clamping of others.
 
-    The gradient sees all of `indices` at once. For a weight and a sharded batch, use `embedding.look_up`.
+    The gradient sees all of `indices` at once. For a weight and a sharded batch, use `lookup_embeddings`.
     """
     size = len(table)
     return _take_rows(size, table, jnp.clip(jnp.where(indices < 0, indices + size, indices), 0, size - 1))
@@ -42,7 +42,7 @@ def segment_sum(
     The sums are taken in float32, since bfloat16 would lose most of a frequent token's rows, and returned in `dtype`.
     """
     arguments = rows.reshape(-1, rows.shape[-1]), indices.ravel()
-    by_sorting, by_scatter = (functools.partial(one, size=size, dtype=dtype) for one in (sorted_sum, _scatter_sum))
+    by_sorting, by_scatter = (functools.partial(add, size=size, dtype=dtype) for add in (sorted_sum, _scatter_sum))
     return jax.lax.platform_dependent(*arguments, cuda=by_sorting, default=by_scatter)
 
 
@@ -70,7 +70,7 @@ def sorted_sum(
     blocks, block_rows = indices.reshape(-1, _BLOCK), rows.at[order.reshape(-1, _BLOCK)].get(mode="clip")
     # Each row becomes the sum of its run within its block.
     sums = select_and_add(blocks[:, :, None] == blocks[:, None, :], block_rows)
-    # A run that goes on past a block's end gets the rest from the first rows of later blocks.
+    # A run that continues past a block's end gets the rest from the first rows of later blocks.
     is_later = jnp.arange(len(blocks))[:, None] < jnp.arange(len(blocks))
     rest = select_and_add(is_later & (blocks[:, -1:] == blocks[:, 0]), sums[:, 0])
 

@@ -20,12 +20,12 @@ _PTX_VERSIONS = {103: 88, 110: 90, 121: 88}
 
 
 def is_interpreted() -> bool:
-    """Report whether Triton's own switch for its interpreter is on."""
+    """Return whether Triton's interpreter is enabled."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def find_missing_requirement(platform: str) -> str | None:
-    """Say what Triton kernels need on this platform and do not have, if anything."""
+    """Describe what Triton kernels need but lack on this platform, or return None if they can run."""
     if is_interpreted():
         if all(map(importlib.util.find_spec, ("triton", "torch"))):
             return None

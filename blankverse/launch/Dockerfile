@@ -6,7 +6,7 @@ ARG PACKAGES=""
 RUN if [ -n "$PACKAGES" ]; then \
         apt-get update && apt-get install --yes --no-install-recommends $PACKAGES && rm -rf /var/lib/apt/lists/*; \
     fi
-# First and by themselves, so that a change of code does not install JAX again.
+# A separate layer, so that a code change does not reinstall JAX.
 COPY requirements.txt /job/
 RUN pip install --no-cache-dir --requirement /job/requirements.txt
 COPY *.whl /job/

@@ -1,1 +1,1 @@
-"""Planning a job for hardware that is absent, and sending it to a scheduler."""
+"""Planning a job without the hardware, submitting it to a scheduler, and checking that a machine can train."""

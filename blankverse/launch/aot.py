@@ -1,4 +1,4 @@
-"""Devices to compile for that are not there: a TPU slice through libtpu, or GPUs through XLA's CUDA plug-in."""
+"""Ahead-of-time compilation without the hardware, through libtpu or XLA's CUDA plugin, and analysis of the program."""
 
 import importlib.util
 import math
@@ -17,7 +17,7 @@ _COMPILER_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS")
 
 
 class _Gpu(NamedTuple):
-    """What XLA's cost models and code generators read, from NVIDIA's data sheets."""
+    """The properties that XLA's cost models and code generators read, taken from NVIDIA's data sheets."""
 
     compute_capability: int
     cores: int
@@ -45,7 +45,7 @@ def compute_capability(target: Target) -> int:
 
 
 def configure_aot(target: Target, compiles: bool, job_variables: Mapping[str, str]) -> None:
-    """Set up this process, before it loads JAX, to compile as the target's hosts would and to touch no device."""
+    """Make this process compile as the target's hosts would, without using a device. Call it before importing JAX."""
     # libtpu would otherwise look for a cloud's metadata service.
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     if not compiles:
@@ -53,32 +53,33 @@ def configure_aot(target: Target, compiles: bool, job_variables: Mapping[str, st
     if not has_compiler(target):
         extra = "tpu" if target.is_tpu else "cuda"
         raise UserError(
-            f"compiling for {target} needs its compiler, though no device. Install blankverse[{extra}], "
-            "or add --estimate for the memory alone."
+            f"compiling for {target} needs its compiler, but no device. Install blankverse[{extra}], "
+            "or add --estimate to estimate the memory only."
         )
     os.environ.update({name: job_variables[name] for name in _COMPILER_VARIABLES if name in job_variables})
     if target.is_tpu:
         configure_runtime(target.family)
         os.environ.update(
             TPU_WORKER_HOSTNAMES="localhost",
-            TPU_ACCELERATOR_TYPE="v5litepod-4",  # Any will do.
+            TPU_ACCELERATOR_TYPE="v5litepod-4",  # Any valid type works.
             TPU_LOG_DIR="disabled",
             ALLOW_MULTIPLE_LIBTPU_LOAD="1",
         )
     else:
         os.environ.update(JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns of each thing that it would ask a device.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns about every device query that fails.
 
 
 def get_topology_devices(target: Target) -> list[Any]:
-    return _absent_tpus(target) if target.is_tpu else _absent_gpus(target)
+    """Return compile-only devices with the target's topology."""
+    return _get_tpu_devices(target) if target.is_tpu else _get_gpu_devices(target)
 
 
-def _absent_tpus(target: Target) -> list[Any]:
+def _get_tpu_devices(target: Target) -> list[Any]:
     from jax.experimental import topologies
 
     has_megacore, chips = target.chip.axes == 3, math.prod(target.topology)
-    # A torus closes on itself in whole cubes, and along a flat pod's full side.
+    # A 3D torus wraps around only in whole cubes, and a 2D one only along a full side of the pod.
     wrap = [min(target.topology) >= 4] * 3 if has_megacore else [*(side == 16 for side in target.topology), False]
     return topologies.get_topology_desc(
         f"{target.family.replace('v5p', 'v5')}:{target.shape}",
@@ -90,7 +91,7 @@ def _absent_tpus(target: Target) -> list[Any]:
     ).devices
 
 
-def _absent_gpus(target: Target) -> list[Any]:
+def _get_gpu_devices(target: Target) -> list[Any]:
     import jax
     from jax.experimental import topologies
 
@@ -115,7 +116,7 @@ def _absent_gpus(target: Target) -> list[Any]:
             dnn_version: "9.19.0"
         }}
     """
-    jax.devices()  # This registers the plug-in.
+    jax.devices()  # This registers the plugin.
     shape = f"1x{target.hosts}x{target.devices_per_host}"
     return topologies.get_topology_desc(target.family, "cuda", target_config=description, topology=shape).devices
 
@@ -128,26 +129,26 @@ _COLLECTIVE = re.compile(
     r"= (?P<result>.*?) (?P<kind>all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)"
     r"(?P<start>-start)?\((?:.*?channel_id=(?P<channel>\d+))?"
 )
-_SHARD_MAP_CHANNEL = "1"  # JAX gives it to every collective that it writes itself.
+_SHARD_MAP_CHANNEL = "1"  # JAX gives this channel to every collective that it emits itself.
 _ARRAY = re.compile(r"[a-z]+(\d*)\w*\[([\d,]*)\]")
 
 
 def count_collectives(program: str) -> dict[str, dict[str, int]]:
-    """For each kind, count the program's collectives and the bytes that they give one device. A loop counts once."""
+    """Count an HLO program's collectives of each kind, and their output bytes per device. A loop body counts once."""
     counts, sizes = Counter[str](), Counter[str]()
     seen: set[tuple[str, str]] = set()
     # On a TPU, a reduce-scatter is an all-reduce and a slice inside a fusion of this name.
     for computation in re.split(r"\n(?=\S.*\{\n)", program):
         is_scatter = computation.lstrip("%").startswith("all-reduce-scatter")
         for match in _COLLECTIVE.finditer(computation):
-            # One that overlaps with computation is repeated in each fusion that carries it on.
+            # A collective that overlaps with computation is repeated in each fusion that continues it.
             identity = match["channel"], match["result"].partition("{")[0]
             if match["channel"] not in (None, _SHARD_MAP_CHANNEL) and identity in seen:
                 continue
             seen.add(identity)
             kind = "reduce-scatter" if is_scatter else match["kind"]
             arrays = _ARRAY.findall(match["result"])
-            # A start's result lists its operands too, except in an all-reduce's older form. Scalar flags may follow.
+            # An async start's result also lists its operands, except in the older all-reduce. Scalar flags may follow.
             if match["start"] and (kind != "all-reduce" or match["result"].startswith("((")):
                 arrays = arrays[:-2] if match["result"].count("u32[]") == 2 else arrays
                 arrays = arrays[len(arrays) // 2 :]

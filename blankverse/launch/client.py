@@ -1,4 +1,4 @@
-"""Sending a job to a scheduler, and following it through its run folder."""
+"""Submitting a job to a scheduler, and monitoring or canceling it through its run folder."""
 
 import contextlib
 import logging
@@ -40,15 +40,16 @@ logger = logging.getLogger(__name__)
 BACKENDS: dict[str, SchedulerBackend] = {"local": Local(), "slurm": Slurm(), "gke": Gke(), "tpu-vm": TpuVm()}
 
 _SECONDS_BETWEEN_POLLS = {"local": 0.5, "slurm": 5, "gke": 30, "tpu-vm": 60}
-_FAILED_POLLS, _SECONDS_TO_LEAVE = 10, 600
+_MAX_FAILED_POLLS = 10
+_RELEASE_SECONDS = 600  # How long the hosts of a finished job have to release themselves.
 
 
 def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job, Submission]:
-    """It reads no data and asks no service."""
+    """Build the job and its submission for the backend `on`, without reading data or contacting any service."""
     config, launch = objective.config, objective.config.launch
     if config.cluster.coordinator is not None:
-        raise UserError("submit tells each host of the others. Leave cluster.coordinator, .hosts and .host out.")
-    target = None if launch.target is None else Target.named(launch.target, launch.slices, launch.gpus_per_host)
+        raise UserError("submit connects the hosts itself. Leave out cluster.coordinator, .hosts and .host.")
+    target = None if launch.target is None else Target.from_name(launch.target, launch.slices, launch.gpus_per_host)
     settings = [f"cluster.stall_seconds={config.cluster.stall_seconds or STALL_SECONDS}"]
     if on in ("gke", "tpu-vm"):
         settings += cloud.spot_settings(config)
@@ -66,8 +67,7 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
 
 
 def check_data(config: Config) -> None:
-    """Check the data's paths for a dry run. A bucket is listed only if this machine is set up to reach one."""
-
+    """Check the data's paths for a dry run. A bucket is listed only if this machine has credentials for it."""
     config.data.require_files()
     for files, section in config.data.all_sets().values():
         names = files.files or ()
@@ -85,7 +85,7 @@ def _check_job_folder(folder: JobFolder) -> None:
 
 
 def submit(job: Job, submission: Submission, on: str) -> JobRecord:
-    """Whatever a host would refuse at once is refused here, before the queue."""
+    """Submit a job. Errors that a host would find at start-up are raised here, before the job is queued."""
     from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
     from blankverse.trainer.inputs import locate_data
     from blankverse.trainer.resume import find_parent, read_resumed_metadata
@@ -93,19 +93,19 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     folder, run = job.folder, RunFolder(job.folder.run)
     earlier = JobRecord.read(folder) if folder.record.exists() else None
     if earlier is not None and (state := get_status(folder).state).name in ACTIVE_STATES:
-        raise UserError(f"{folder.run} has a job that is {state.name}. `blankverse cancel {folder.run}` ends it.")
+        raise UserError(f"{folder.run} has a job that is {state.name}. End it with `blankverse cancel {folder.run}`.")
     run.check_usable()
     _check_job_folder(folder)
-    objective, named = Objective.of(job.config), job.config.data.tokenizer
+    objective = Objective.of(job.config)
     if (continued := read_resumed_metadata(objective, run.saved_steps())) is None:
         parent = find_parent(objective)
         continued = parent.metadata if parent else None
-        if named is not None:
-            read_tokenizer(named)
+        if (tokenizer := job.config.data.tokenizer) is not None:
+            read_tokenizer(tokenizer)
     locate_data(objective.config, is_new=continued is None, is_labelled=objective.has_own_loader)
-    # The hosts read a resolved config, in which a default cannot be told from the user's own value.
+    # The hosts read a resolved config, in which a default cannot be distinguished from a user's value.
     config = objective.with_stored_settings(continued.config if continued else None).config
-    if settings := BACKENDS[on].cluster_settings(job):
+    if settings := BACKENDS[on].fit_to_cluster(job):
         logger.info("For this cluster: %s", " ".join(settings))
     if settings or config != job.config:
         job, submission = describe_job(
@@ -119,8 +119,8 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     for path in [folder.outcome, *folder.path.glob("faults-*.json")]:
         path.unlink(missing_ok=True)
     backend, output = BACKENDS[on], ""
-    # First, where the name is ours to choose, so that an interrupted command cannot leave a job unrecorded.
-    if known := backend.place(job):
+    # If the job's name is known in advance, record it first, so that an interruption cannot leave the job unrecorded.
+    if known := backend.locate(job):
         JobRecord(on, folder.name, job.hosts, known).write(folder)
     for command in submission.commands:
         logger.info("Running %s", " ".join(command[:2]) if on != "local" else "the supervisor")
@@ -133,26 +133,31 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job's state and progress.
+
+    Attributes:
+        exit_status: The job's exit status, or None while it is active.
+        metrics: The last metrics that the run logged.
+    """
+
     record: JobRecord
     state: JobState
     exit_status: int | None
-    """None while the job is active."""
     saved_step: int | None
     metrics: dict[str, Any]
-    """The last that were logged."""
 
 
 def get_status(folder: JobFolder) -> JobStatus:
     record, run = JobRecord.read(folder), RunFolder(folder.run)
-    state = BACKENDS[record.backend].state(record, folder)
+    state = BACKENDS[record.backend].get_state(record, folder)
     exit_status = None
-    # The job's own word outlasts the scheduler's memory, and says more.
+    # The outcome that the job recorded outlives the scheduler's record, and has more detail.
     if (state is None or state.name not in ACTIVE_STATES) and folder.outcome.exists():
         outcome = read_json(folder.outcome)
         state, exit_status = JobState(outcome["state"], outcome["detail"]), outcome["status"]
     elif folder.outcome.exists() and state is not None:
         state = JobState(state.name, f"{state.detail}; it has ended, and still holds its hosts")
-    state = state or JobState("failed", "it is no longer there, and left no word; see the logs")
+    state = state or JobState("failed", "the job is gone and recorded no outcome; see the logs")
     if exit_status is None and state.name not in ACTIVE_STATES:
         exit_status = {"finished": 0, "failed": 1}.get(state.name, PREEMPTED)
     return JobStatus(
@@ -162,11 +167,11 @@ def get_status(folder: JobFolder) -> JobStatus:
 
 def read_logs(folder: JobFolder, host: int | None) -> str:
     record = JobRecord.read(folder)
-    return BACKENDS[record.backend].logs(record, folder, host)
+    return BACKENDS[record.backend].read_logs(record, folder, host)
 
 
 def read_earlier_log(folder: JobFolder) -> str:
-    """A new job adds to it, and an old job's last words would pass for its own."""
+    """Read the previous job's log. A new job appends to it, so this part must not be shown as the new job's output."""
     try:
         return read_logs(folder, None)
     except (UserError, RunError, OSError):
@@ -174,21 +179,21 @@ def read_earlier_log(folder: JobFolder) -> str:
 
 
 def cancel(folder: JobFolder) -> JobStatus:
-    """The hosts get SIGTERM and save first. TPU VMs are deleted, and may not have the time to."""
+    """Cancel a job and wait for it. The hosts get SIGTERM and save first, but deleted TPU VMs may not have time to."""
     before = get_status(folder)
     backend = BACKENDS[before.record.backend]
     if before.state.name not in (*ACTIVE_STATES, "preempted"):
         return before
     had_ended = folder.outcome.exists()
-    if not had_ended:  # Beforehand, or a `submit --wait` could take the end for a preemption.
+    if not had_ended:  # Record it first, or `submit --wait` could mistake the cancellation for a preemption.
         record_outcome(folder, "cancelled", "", PREEMPTED)
     try:
         backend.cancel(before.record, folder)
     except (UserError, RunError):
         if not had_ended:
-            folder.outcome.unlink()  # The job goes on.
+            folder.outcome.unlink()  # The job is still running.
         raise
-    while (state := backend.state(before.record, folder)) is not None and state.name in ACTIVE_STATES:
+    while (state := backend.get_state(before.record, folder)) is not None and state.name in ACTIVE_STATES:
         time.sleep(1)
     return get_status(folder)
 
@@ -196,8 +201,9 @@ def cancel(folder: JobFolder) -> JobStatus:
 def follow(
     folder: JobFolder, host: int | None, show: Callable[[str], None], *, shown: str = "", is_owner: bool = True
 ) -> JobStatus:
-    """Show the log as it grows, until the job is no longer active. Its owner also frees hosts that outlast it."""
-    record, failures, ended_at, has_polled = JobRecord.read(folder), 0, math.inf, False
+    """Pass new log text to `show` until the job ends. With `is_owner`, also release hosts that outlive the job."""
+    record = JobRecord.read(folder)
+    failures, ended_at, has_polled = 0, math.inf, False
     while True:
         try:
             now = get_status(folder)
@@ -208,12 +214,12 @@ def follow(
             if now.exit_status is not None:
                 return now
             ended_at = min(ended_at, time.monotonic() if folder.outcome.exists() else math.inf)
-            if is_owner and time.monotonic() > ended_at + _SECONDS_TO_LEAVE:
-                return cancel(folder)  # Its hosts could not give themselves back.
+            if is_owner and time.monotonic() > ended_at + _RELEASE_SECONDS:
+                return cancel(folder)  # The hosts failed to release themselves.
             failures, has_polled = 0, True
-        except Exception as error:  # A bucket's client has many types of error, and may report a file as missing.
+        except Exception as error:  # Bucket clients raise many types of error, and may report a file as missing.
             is_final = isinstance(error, BrokenPipeError) or (isinstance(error, UserError) and not has_polled)
-            if is_final or (failures := failures + 1) > _FAILED_POLLS:
+            if is_final or (failures := failures + 1) > _MAX_FAILED_POLLS:
                 raise
             logger.warning("%s", error)
         time.sleep(_SECONDS_BETWEEN_POLLS[record.backend])

@@ -1,4 +1,7 @@
-"""The code that a job runs, as wheels. They are packed from what is installed, so no source tree or build is needed."""
+"""Packaging a job's code as wheels, from the installed packages, so that no source tree or build step is needed.
+
+The wheels are written here because the `wheel` package supports only its command line, and timestamps what it writes.
+"""
 
 import base64
 import functools
@@ -18,38 +21,36 @@ from blankverse.errors import UserError
 from blankverse.objectives.registry import get_host_class, is_findable
 
 _WHEEL = "Wheel-Version: 1.0\nGenerator: blankverse\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-# Those whose versions can change a run's numbers or its files.
+# The packages whose versions can change a run's results or its files.
 _PINNED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "sentencepiece", "tokenizers")
 _JAX_TRITON = "jax-triton>=0.4.1,<0.5; python_version >= '3.12'"
 
 
 def build_wheels(config: Config) -> dict[str, bytes]:
-    """Ours, the objective's and those of `launch.packages`, by file name. The same code gives the same bytes."""
+    """Build reproducible wheels of blankverse, the objective's package and `launch.packages`, keyed by file name."""
     host_class = get_host_class(config.objective.name)
     if not is_findable(config.objective.name) or host_class.__module__ == "__main__":
         raise UserError(
-            f"objective.name={config.objective.name} is known to this process alone. "
+            f"objective.name={config.objective.name} is registered only in this process. "
             "Name it by import path, as package.module:Class, or by an entry point."
         )
-    own = [re.split(r"[.:]", name)[0] for name in (host_class.__module__, host_class.device_half)]
+    objective_packages = [re.split(r"[.:]", name)[0] for name in (host_class.__module__, host_class.device_half)]
     packages: dict[str, list[str]] = {}
-    for package in dict.fromkeys(["blankverse", *own, *config.launch.packages]):
-        packages.setdefault(_owners().get(package, [package])[0], []).append(package)
-    return dict(_wheel(distribution, names) for distribution, names in packages.items())
+    for package in dict.fromkeys(["blankverse", *objective_packages, *config.launch.packages]):
+        packages.setdefault(_package_distributions().get(package, [package])[0], []).append(package)
+    return dict(_build_wheel(distribution, names) for distribution, names in packages.items())
 
 
 def build_snapshot(config: Config, folder: Path) -> tuple[Path, dict[Path, str | bytes]]:
-    """For hosts that share this machine's disk and packages: a folder for PYTHONPATH, and the files to put in it.
+    """Return a folder for PYTHONPATH and the files to write there, for hosts that share this machine's disk.
 
-    A job that waits in a queue, or restarts, then runs the code that was submitted and not that of later edits.
+    A job that waits in a queue or restarts then runs the code as it was submitted, regardless of later edits.
     """
     if os.pathsep in str(folder):
-        raise UserError(f"{folder} is to go on the hosts' PYTHONPATH, so it cannot contain a colon. Change run.dir.")
-    packed = build_wheels(config)
-    root, archives = (
-        folder / f"code-{hash_files(packed)}",
-        [zipfile.ZipFile(io.BytesIO(one)) for one in packed.values()],
-    )
+        raise UserError(f"{folder} is added to the hosts' PYTHONPATH, so it cannot contain a colon. Change run.dir.")
+    wheels = build_wheels(config)
+    root = folder / f"code-{hash_files(wheels)}"
+    archives = [zipfile.ZipFile(io.BytesIO(wheel)) for wheel in wheels.values()]
     return root, {root / name: archive.read(name) for archive in archives for name in archive.namelist()}
 
 
@@ -71,12 +72,12 @@ def python_version() -> str:
 
 
 @functools.cache
-def _owners() -> Mapping[str, list[str]]:
+def _package_distributions() -> Mapping[str, list[str]]:
     return importlib.metadata.packages_distributions()
 
 
-def _wheel(distribution: str, packages: list[str]) -> tuple[str, bytes]:
-    files = {name: content for package in packages for name, content in _sources(package).items()}
+def _build_wheel(distribution: str, packages: list[str]) -> tuple[str, bytes]:
+    files = {name: content for package in packages for name, content in _read_sources(package).items()}
     try:
         installed = importlib.metadata.distribution(distribution)
         version, requires, entry_points = installed.version, installed.requires, installed.read_text("entry_points.txt")
@@ -84,26 +85,26 @@ def _wheel(distribution: str, packages: list[str]) -> tuple[str, bytes]:
         version, requires, entry_points = "0", None, None
     stem = f"{re.sub(r'[-_.]+', '_', distribution)}-{version}"
     metadata = ["Metadata-Version: 2.1", f"Name: {distribution}", f"Version: {version}"]
-    metadata += [f"Requires-Dist: {one}" for one in requires or () if "extra ==" not in one]
-    described = {"METADATA": "\n".join([*metadata, ""]), "WHEEL": _WHEEL, "entry_points.txt": entry_points or ""}
-    files |= {f"{stem}.dist-info/{name}": text.encode() for name, text in described.items()}
+    metadata += [f"Requires-Dist: {requirement}" for requirement in requires or () if "extra ==" not in requirement]
+    dist_info = {"METADATA": "\n".join([*metadata, ""]), "WHEEL": _WHEEL, "entry_points.txt": entry_points or ""}
+    files |= {f"{stem}.dist-info/{name}": text.encode() for name, text in dist_info.items()}
 
-    def listed(name: str, content: bytes) -> str:
+    def record_line(name: str, content: bytes) -> str:
         digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
         return f"{name},sha256={digest},{len(content)}\n"
 
     record = f"{stem}.dist-info/RECORD"
-    files[record] = ("".join(listed(*item) for item in files.items()) + f"{record},,\n").encode()
-    return f"{stem}-py3-none-any.whl", _zipped(files)
+    files[record] = ("".join(record_line(*item) for item in files.items()) + f"{record},,\n").encode()
+    return f"{stem}-py3-none-any.whl", _zip(files)
 
 
-def _sources(package: str) -> dict[str, bytes]:
+def _read_sources(package: str) -> dict[str, bytes]:
     spec = importlib.util.find_spec(package) if package.isidentifier() else None
     if spec is None or not (spec.submodule_search_locations or spec.has_location):
-        raise UserError(f"launch.packages: cannot import {package}. Give the name that you import it by.")
+        raise UserError(f"launch.packages: cannot import {package}. Use the package's import name.")
     if not spec.submodule_search_locations:
         return {Path(str(spec.origin)).name: Path(str(spec.origin)).read_bytes()}
-    # Hidden files are where people keep their keys.
+    # Hidden files are skipped because they often hold credentials.
     return {
         f"{package}/{path.relative_to(root).as_posix()}": path.read_bytes()
         for root in map(Path, spec.submodule_search_locations)
@@ -112,11 +113,11 @@ def _sources(package: str) -> dict[str, bytes]:
     }
 
 
-def _zipped(files: dict[str, bytes]) -> bytes:
+def _zip(files: dict[str, bytes]) -> bytes:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:
         for name, file in files.items():
-            entry = zipfile.ZipInfo(name)  # With no date.
+            entry = zipfile.ZipInfo(name)  # It has a fixed date, so the bytes are reproducible.
             entry.external_attr = 0o644 << 16
             archive.writestr(entry, file, zipfile.ZIP_DEFLATED)
     return content.getvalue()

@@ -1,4 +1,4 @@
-"""The `gke` back end: a JobSet with a Job for each TPU slice, or one for all the GPU hosts."""
+"""The `gke` backend: a JobSet with a Job for each TPU slice, or one for all the GPU hosts."""
 
 import re
 from collections.abc import Sequence
@@ -25,16 +25,15 @@ from blankverse.launch.targets import Target
 
 _GROUP, _CONTAINER = "hosts", "trainer"
 _PORT = 8476
-_TPU_PORTS = (8471, 8080, 8431)
-"""Within a slice, between slices, and for metrics."""
+_TPU_PORTS = (8471, 8080, 8431)  # Within a slice, between slices, and for metrics.
 _RESERVATION = "cloud.google.com/reservation-name"
 _SPOT = {"key": "cloud.google.com/gke-spot", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
-_ONE_SLICE_A_POOL = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
+_ONE_SLICE_PER_POOL = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
 _NOT_FOUND = r"\(NotFound\)"
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes all but plain words. Kubernetes would read 1e-3 as a number and y as true, though PyYAML does not."""
+    """Quotes every string except plain words. Unlike PyYAML, Kubernetes reads 1e-3 as a number and y as true."""
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
         is_plain = re.fullmatch(r"[A-Za-z][\w./-]+", data)
@@ -52,45 +51,33 @@ class Gke(SchedulerBackend):
         if launch.capacity == "reserved" and _RESERVATION not in launch.node_selector:
             raise UserError(f"GKE finds a reservation by its name. Add {_RESERVATION} to launch.node_selector.")
         if target.hosts == target.slices > 1:
-            raise UserError(f"GKE joins only slices that have several hosts. Ask for one larger slice than {target}.")
+            raise UserError(
+                f"GKE joins only slices that have several hosts. Use a single larger slice instead of {target}."
+            )
         files: dict[Path, str | bytes] = {}
-        commands, fabric = [], gpudirect.choose_fabric(target, launch)
-        if not {":", "@"} & set(image.rpartition("/")[2]):
-            texts = {
-                "Dockerfile": Path(__file__).with_name("Dockerfile").read_text("utf-8"),
-                "requirements.txt": code.pin_requirements(job.config, target.is_tpu),
-            }
-            build_arguments = [f"--build-arg=PYTHON={code.python_version()}"]
-            if fabric is not None:
-                build_arguments.append(f"--build-arg=PACKAGES={' '.join(fabric.debian_packages)}")
-            wheels = code.build_wheels(job.config)
-            inputs = texts | {"arguments": " ".join(build_arguments)}
-            tag = code.hash_files(wheels | {name: text.encode() for name, text in inputs.items()})
-            image, context = f"{image}:{tag}", staging / tag
-            files |= {context / name: text for name, text in texts.items()}
-            files |= {context / name: content for name, content in wheels.items()}
-            options = ["--platform=linux/amd64", *build_arguments, f"--tag={image}"]
-            commands = [["docker", "build", *options, str(context)], ["docker", "push", image]]
+        commands: list[list[str]] = []
+        if not {":", "@"} & set(image.rpartition("/")[2]):  # An image with a tag or a digest is used as it is.
+            image, files, commands = _describe_build(job, target, image, staging)
         files[staging / "jobset.yaml"] = yaml.dump(build_jobset(job, target, image), Dumper=_Dumper, sort_keys=False)
         return Submission(files, [*commands, ["kubectl", "create", f"--filename={staging / 'jobset.yaml'}"]])
 
-    def cluster_settings(self, job: Job) -> list[str]:
+    def fit_to_cluster(self, job: Job) -> list[str]:
         fabric = gpudirect.choose_fabric(cloud.require_target(job, "gke"), job.config.launch)
-        return [] if fabric is None else gpudirect.cluster_settings(fabric, job.config.launch)
+        return [] if fabric is None else gpudirect.fit_to_cluster(fabric, job.config.launch)
 
-    def place(self, job: Job) -> list[str]:
+    def locate(self, job: Job) -> list[str]:
         context = str(run_command("kubectl", "config", "current-context")).strip()
         return [f"--context={context}", f"--namespace={job.config.launch.namespace}"]
 
     def clear(self, record: JobRecord, folder: JobFolder) -> None:
         self.cancel(record, folder)
 
-    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
+    def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         found = run_for_json("kubectl", *record.place, "get", "jobset", record.id, "--output=json", unless=_NOT_FOUND)
         if found is None:
             return None
         status = found.get("status", {})
-        conditions = {one["type"]: one for one in status.get("conditions", []) if one["status"] == "True"}
+        conditions = {entry["type"]: entry for entry in status.get("conditions", []) if entry["status"] == "True"}
         for condition, name in (("Completed", "finished"), ("Failed", "failed")):
             if condition in conditions:
                 return JobState(name, conditions[condition].get("message", ""))
@@ -104,8 +91,8 @@ class Gke(SchedulerBackend):
             "kubectl", *record.place, "delete", "jobset", record.id, "--ignore-not-found", "--cascade=foreground"
         )
 
-    def logs(self, record: JobRecord, folder: JobFolder, host: int | None) -> str:
-        """Read the present pods. Hosts are numbered slice by slice."""
+    def read_logs(self, record: JobRecord, folder: JobFolder, host: int | None) -> str:
+        """Read the logs of the current pods. Hosts are numbered slice by slice."""
         labels = [f"jobset.sigs.k8s.io/jobset-name={record.id}"]
         if host is not None:
             slices = int(read_yaml(folder.config)["launch"]["slices"])
@@ -113,6 +100,26 @@ class Gke(SchedulerBackend):
             labels += [f"jobset.sigs.k8s.io/job-index={job}", f"batch.kubernetes.io/job-completion-index={pod}"]
         options = [f"--selector={','.join(labels)}", f"--container={_CONTAINER}", "--tail=-1", "--ignore-errors"]
         return run_command("kubectl", *record.place, "logs", *options, unless="waiting to start") or ""
+
+
+def _describe_build(
+    job: Job, target: Target, repository: str, staging: Path
+) -> tuple[str, dict[Path, str | bytes], list[list[str]]]:
+    """Return the image, tagged with a hash of its inputs, and the files and commands that build and push it."""
+    texts = {
+        "Dockerfile": Path(__file__).with_name("Dockerfile").read_text("utf-8"),
+        "requirements.txt": code.pin_requirements(job.config, target.is_tpu),
+    }
+    arguments = [f"--build-arg=PYTHON={code.python_version()}"]
+    if (fabric := gpudirect.choose_fabric(target, job.config.launch)) is not None:
+        arguments.append(f"--build-arg=PACKAGES={' '.join(fabric.debian_packages)}")
+    wheels = code.build_wheels(job.config)
+    inputs = texts | {"arguments": " ".join(arguments)}
+    tag = code.hash_files(wheels | {name: text.encode() for name, text in inputs.items()})
+    image, context = f"{repository}:{tag}", staging / tag
+    files = {context / name: content for name, content in (texts | wheels).items()}
+    build = ["docker", "build", "--platform=linux/amd64", *arguments, f"--tag={image}", str(context)]
+    return image, files, [build, ["docker", "push", image]]
 
 
 def build_jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
@@ -123,11 +130,11 @@ def build_jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
         return {"action": "FailJob", "onExitCodes": codes}
 
     def on_rule(name: str, action: str, indices: str) -> dict[str, Any]:
-        """A Job's failure names the rule of its pods that matched."""
+        """Match a Job's failure by the index of the pod failure rule that its message names."""
         matching = {"onJobFailureReasons": ["PodFailurePolicy"], "onJobFailureMessagePatterns": [f"at index {indices}"]}
         return {"name": name, "action": action, **matching}
 
-    template = {"spec": _pod(job, target, image)}
+    template = {"spec": _build_pod(job, target, image)}
     if (fabric := gpudirect.choose_fabric(target, launch)) is not None:
         gpudirect.add_to_pod(template, fabric, launch)
     evicted = {"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
@@ -142,7 +149,7 @@ def build_jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
     rules = [on_rule("stop", "FailJobSet", "0"), on_rule("restart", "RestartJobSetAndIgnoreMaxRestarts", "[12]")]
     # The pods apply launch.restarts. This limit counts only the failures on which they could not reach a decision.
     max_restarts = max(launch.restarts, MAX_UNDECIDED) if launch.restarts else 0
-    annotations = {"annotations": _ONE_SLICE_A_POOL} if target.is_tpu and hosts > 1 else {}
+    annotations = {"annotations": _ONE_SLICE_PER_POOL} if target.is_tpu and hosts > 1 else {}
     return {
         "apiVersion": "jobset.x-k8s.io/v1alpha2",
         "kind": "JobSet",
@@ -155,11 +162,11 @@ def build_jobset(job: Job, target: Target, image: str) -> dict[str, Any]:
     }
 
 
-def _pod(job: Job, target: Target, image: str) -> dict[str, Any]:
+def _build_pod(job: Job, target: Target, image: str) -> dict[str, Any]:
     launch, name = job.config.launch, job.folder.name
-    arguments = ["-m", pod.__name__, "train", _literal(str(job.folder.config))]
+    arguments = ["-m", pod.__name__, "train", _escape(str(job.folder.config))]
     environment = job.environment() | {pod.RUN_DIR: str(job.folder.run), pod.RESTARTS: str(launch.restarts)}
-    variables: list[dict[str, Any]] = [{"name": key, "value": _literal(value)} for key, value in environment.items()]
+    variables: list[dict[str, Any]] = [{"name": key, "value": _escape(value)} for key, value in environment.items()]
     if target.is_tpu:
         # GKE tells each pod its place in the slices, where JAX finds it.
         resource = "google.com/tpu"
@@ -170,7 +177,8 @@ def _pod(job: Job, target: Target, image: str) -> dict[str, Any]:
         arguments += ["cluster.host=$(HOST)"]
         index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
         variables.append({"name": "HOST", "valueFrom": index})
-    labels |= {"gke-spot": "true"} if launch.capacity == "spot" else {}
+    if launch.capacity == "spot":
+        labels["gke-spot"] = "true"
     container = {
         "name": _CONTAINER,
         "image": image,
@@ -192,6 +200,6 @@ def _pod(job: Job, target: Target, image: str) -> dict[str, Any]:
     }
 
 
-def _literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in a command or a variable, and reads $$ as $."""
+def _escape(text: str) -> str:
+    """Escape `$`, since Kubernetes expands $(NAME) in commands and environment variables."""
     return text.replace("$", "$$")

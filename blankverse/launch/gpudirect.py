@@ -36,10 +36,10 @@ class Daemon:
     command: tuple[str, ...]
     capabilities: tuple[str, ...]
     devices: tuple[str, ...] = ()
-    """Those that it needs besides the GPUs."""
+    """The device files that it needs besides the GPUs."""
     socket_folder: str | None = None
     health_file: str | None = None
-    """It writes this file once it is ready."""
+    """The file that it writes once it is ready."""
     tags: Mapping[str, str] = field(default_factory=dict)
     """The tag of its image for each release of the plugin, where the two must match."""
 
@@ -56,7 +56,7 @@ class Fabric:
     environment: Mapping[str, str]
     first_interface: int = 1
     host_folders: Mapping[str, str] = field(default_factory=dict)
-    """The node's folders that the trainer needs, by the path at which it needs them."""
+    """The node's folders that the trainer mounts, keyed by mount path."""
     capabilities: tuple[str, ...] = ()
     daemon: Daemon | None = None
     debian_packages: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ _TCPX = Fabric(
     name="GPUDirect-TCPX",
     installer="nccl-tcpx-installer",
     networks=tuple(f"vpc{number}" for number in range(1, 5)),
-    # This plugin has no script of settings.
+    # This plugin ships no script that sets these.
     environment={
         "NCCL_ALGO": "Ring",
         "NCCL_PROTO": "Simple",
@@ -149,7 +149,7 @@ _FABRICS = {
 
 
 def choose_fabric(target: Target, launch: LaunchConfig) -> Fabric | None:
-    """Choose the GPUDirect of the job's machine type. It needs several nodes, and all the GPUs of each."""
+    """Return the GPUDirect variant for the job's machine type, or None unless the job uses several whole nodes."""
     fabric = _FABRICS.get(launch.node_selector.get(ACCELERATOR_LABEL, target.chip.gke_label))
     if fabric is None or target.hosts == 1 or target.devices_per_host != _GPUS or launch.gpu_networks == ():
         return None
@@ -189,7 +189,7 @@ def add_to_pod(template: dict[str, Any], fabric: Fabric, launch: LaunchConfig) -
     if daemon is None:
         return
 
-    sidecar = _sidecar(daemon, launch.gpudirect_image or daemon.image)
+    sidecar = _build_sidecar(daemon, launch.gpudirect_image or daemon.image)
     spec["initContainers"] = [sidecar]
     for path, host_path in (libraries | {"/hostsysfs": "/sys", "/hostprocsysfs": "/proc/sys"}).items():
         mount(sidecar, path, {"hostPath": {"path": host_path}})
@@ -201,11 +201,11 @@ def add_to_pod(template: dict[str, Any], fabric: Fabric, launch: LaunchConfig) -
     annotations[f"devices.gke.io/container.{daemon.name}"] = "".join(f"- path: {path}\n" for path in devices)
 
 
-def _sidecar(daemon: Daemon, image: str) -> dict[str, Any]:
+def _build_sidecar(daemon: Daemon, image: str) -> dict[str, Any]:
     container: dict[str, Any] = {
         "name": daemon.name,
         "image": image,
-        "restartPolicy": "Always",  # As a native sidecar it outlasts the last save, and does not keep the Job open.
+        "restartPolicy": "Always",  # A native sidecar outlives the last save but does not keep the Job open.
         "command": list(daemon.command),
         "env": [{"name": "LD_LIBRARY_PATH", "value": _LIBRARIES}],
         "securityContext": {"capabilities": {"add": list(daemon.capabilities)}},
@@ -217,13 +217,13 @@ def _sidecar(daemon: Daemon, image: str) -> dict[str, Any]:
     return container
 
 
-def cluster_settings(fabric: Fabric, launch: LaunchConfig) -> list[str]:
-    """Ask the cluster for its GPU networks and its plugin's release, and return the overrides that they call for."""
-    daemon_sets = _list("daemonsets", "--all-namespaces")
-    installers = [one for one in daemon_sets or () if one["metadata"]["name"].startswith(fabric.installer)]
+def fit_to_cluster(fabric: Fabric, launch: LaunchConfig) -> list[str]:
+    """Query the cluster's GPU networks and plugin release, and return the overrides that match them."""
+    daemon_sets = _list_resources("daemonsets", "--all-namespaces")
+    installers = [item for item in daemon_sets or () if item["metadata"]["name"].startswith(fabric.installer)]
     settings = []
     if launch.gpu_networks is None:
-        networks = _gpu_networks(fabric, _list("networks.networking.gke.io") or ())
+        networks = _find_gpu_networks(fabric, _list_resources("networks.networking.gke.io") or ())
         # A user who may not list DaemonSets still gets GPUDirect, and each pod checks for the plugin.
         if networks is None or (daemon_sets is not None and not installers):
             missing = f"{len(fabric.networks)} GPU networks" if networks is None else f"DaemonSet {fabric.installer}"
@@ -235,25 +235,25 @@ def cluster_settings(fabric: Fabric, launch: LaunchConfig) -> list[str]:
         if networks != fabric.networks:
             settings.append(f"launch.gpu_networks={json.dumps(networks)}")
     if fabric.daemon is not None and launch.gpudirect_image is None:
-        releases = re.findall(r"nccl-plugin[\w-]*:(v[\d.]+)", json.dumps([one["spec"] for one in installers]))
+        releases = re.findall(r"nccl-plugin[\w-]*:(v[\d.]+)", json.dumps([item["spec"] for item in installers]))
         if len(set(releases)) == 1 and releases[0] in fabric.daemon.tags:
             repository = fabric.daemon.image.rpartition(":")[0]
             settings.append(f"launch.gpudirect_image={repository}:{fabric.daemon.tags[releases[0]]}")
     return settings
 
 
-def _gpu_networks(fabric: Fabric, networks: Sequence[Mapping[str, Any]]) -> tuple[str, ...] | None:
-    """Find Google's names, or else the only series of the right length, such as gpu-nic0 to gpu-nic7."""
-    names = sorted(one["metadata"]["name"] for one in networks if one["spec"].get("type") == "Device")
+def _find_gpu_networks(fabric: Fabric, networks: Sequence[Mapping[str, Any]]) -> tuple[str, ...] | None:
+    """Find the networks that Google's guide names, or else the only series as long, such as gpu-nic0 to gpu-nic7."""
+    names = sorted(network["metadata"]["name"] for network in networks if network["spec"].get("type") == "Device")
     if set(fabric.networks) <= set(names):
         return fabric.networks
     series = defaultdict[str, list[str]](list)
     for name in names:
         series[re.sub(r"\d+(?=\D*$)", "", name)].append(name)
-    fitting = [one for one in series.values() if len(one) == len(fabric.networks)]
-    return tuple(fitting[0]) if len(fitting) == 1 else None
+    matches = [group for group in series.values() if len(group) == len(fabric.networks)]
+    return tuple(matches[0]) if len(matches) == 1 else None
 
 
-def _list(*resource: str) -> list[dict[str, Any]] | None:
+def _list_resources(*resource: str) -> list[dict[str, Any]] | None:
     found = run_for_json("kubectl", "get", *resource, "--output=json", unless=_UNLISTABLE)
     return None if found is None else list(found["items"])

@@ -1,4 +1,4 @@
-"""A job: what every scheduler is told, and what the run folder remembers of it."""
+"""The description of a job, its record in the run folder, and the interface of a scheduler backend."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ ACTIVE_STATES = ("pending", "running")
 
 
 class JobFolder:
-    """`RUN/job`."""
+    """The paths in `RUN/job`."""
 
     def __init__(self, run_dir: str | Path) -> None:
         self.run = resolve_path(to_path(run_dir))
@@ -31,34 +31,35 @@ class JobFolder:
 
     @property
     def name(self) -> str:
-        """The same for each submission of a run, and short and plain enough for any scheduler."""
+        """The job's name, which is the same for every submission of a run and valid for any scheduler."""
         stem = re.sub(r"[^a-z0-9]+", "-", self.run.name.lower())[:16].strip("-")
         return f"bv-{stem}-{hashlib.sha256(str(self.run).encode()).hexdigest()[:6]}".replace("--", "-")
 
 
 @dataclass(frozen=True)
 class Job:
+    """A job to submit. `config` is fully resolved, as the hosts will read it."""
+
     config: Config
-    """As the hosts will read it."""
     folder: JobFolder
     hosts: int
     target: Target | None
 
     def environment(self) -> dict[str, str]:
-        """Return the hosts' variables. `train` adds the compiler's flags itself, to any that these or the shell set."""
+        """Return the hosts' environment variables. `train` later adds its own compiler flags to any that are set."""
         return {"PYTHONUNBUFFERED": "1", **self.config.launch.env}
 
     def exports(self) -> str:
         return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in self.environment().items())
 
     def train_arguments(self) -> list[str]:
-        """For a Python."""
+        """Return the Python interpreter's arguments that start training."""
         return ["-m", "blankverse", "train", str(self.folder.config)]
 
 
 @dataclass(frozen=True)
 class Submission:
-    """All that is sent: the files are written, and then the commands run."""
+    """The files to write and the commands to run afterwards, which together submit a job."""
 
     files: dict[Path, str | bytes]
     commands: list[list[str]]
@@ -66,11 +67,13 @@ class Submission:
 
 @dataclass(frozen=True)
 class JobRecord:
+    """The contents of `job.json`, which identify a submitted job."""
+
     backend: str
     id: str
     hosts: int
     place: list[str] = field(default_factory=list)
-    """The options that lead the scheduler's command to the job: a namespace, a zone."""
+    """The options that the scheduler's commands need to find the job, such as a namespace or a zone."""
 
     def write(self, folder: JobFolder) -> None:
         write_file(folder.record, json_bytes({"format_version": FORMAT_VERSION, **asdict(self)}))
@@ -84,54 +87,56 @@ class JobRecord:
             check_version(stored, FORMAT_VERSION, folder.record)
             return cls(**{name: value for name, value in stored.items() if name != "format_version"})
         except (KeyError, TypeError):
-            raise UserError(f"{folder.record} is damaged. Delete it, and use the scheduler's own commands.") from None
+            raise UserError(f"{folder.record} is corrupt. Delete it, and use the scheduler's own commands.") from None
 
 
 class JobState(NamedTuple):
     name: str
-    """pending, running, finished, failed, cancelled or preempted."""
+    """One of pending, running, finished, failed, cancelled and preempted."""
     detail: str = ""
 
 
 class SchedulerBackend(ABC):
+    """Submits, monitors and cancels jobs on one kind of scheduler."""
+
     @abstractmethod
     def describe(self, job: Job) -> Submission:
-        """It changes nothing, and asks the scheduler nothing."""
+        """Build the job's submission, without side effects and without contacting the scheduler."""
 
-    def cluster_settings(self, job: Job) -> list[str]:
-        """Ask the scheduler about its hardware, and return overrides for the defaults that do not suit it."""
+    def fit_to_cluster(self, job: Job) -> list[str]:
+        """Query the cluster's hardware, and return overrides for the defaults that do not fit it."""
         return []
 
-    def place(self, job: Job) -> list[str]:
-        """Where the job will be under the folder's name, with the command's present defaults spelt out."""
+    def locate(self, job: Job) -> list[str]:
+        """Return `JobRecord.place` for a job that is named after its folder, with current defaults made explicit."""
         return []
 
     def identify(self, output: str) -> tuple[str, list[str]] | None:
-        """Or, if the scheduler names the job: its id and place, from what the last command printed."""
+        """Parse the job's id and place from the last command's output, if the scheduler assigns them."""
         return None
 
     def clear(self, record: JobRecord, folder: JobFolder) -> None:  # noqa: B027
-        """Remove what an earlier job of the run has left under its name."""
+        """Remove any resources that the run's previous job left under its name."""
 
     @abstractmethod
-    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
-        """None if the scheduler no longer knows the job."""
+    def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
+        """Return the job's state, or None if the scheduler no longer knows the job."""
 
     @abstractmethod
     def cancel(self, record: JobRecord, folder: JobFolder) -> None: ...
 
-    def logs(self, record: JobRecord, folder: JobFolder, host: int | None) -> str:
-        """By default the longest, which is that of the host that writes the run's log."""
+    def read_logs(self, record: JobRecord, folder: JobFolder, host: int | None) -> str:
+        """Read one host's log. The default is the longest log, which is the primary host's."""
         files = list(folder.logs.iterdir()) if folder.logs.is_dir() else []
         files.sort(key=lambda path: (len(path.name), path.name))
         if host is not None and host >= record.hosts:
-            raise UserError(f"--host counts from 0, and the job has {record.hosts}. Lower it.")
-        chosen = files[host : host + 1] if host is not None else sorted(files, key=lambda one: -one.stat().st_size)[:1]
+            raise UserError(f"--host counts from 0, and the job has {record.hosts} host(s). Use a lower number.")
+        chosen = files[host : host + 1] if host is not None else sorted(files, key=lambda log: -log.stat().st_size)[:1]
         return "".join(path.read_bytes().decode(errors="replace") for path in chosen)
 
 
 def run_command(*command: str, unless: str | None = None) -> str | None:
-    """Standard output; or None if the command fails with a message that matches `unless`."""
+    """Run a command and return its standard output, or None if it fails with a message that matches `unless`."""
     try:
         result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     except FileNotFoundError:

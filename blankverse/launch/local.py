@@ -1,4 +1,4 @@
-"""The `local` back end: processes on this machine, under a supervisor that outlives the command."""
+"""The `local` backend: processes on this machine, under a supervisor that outlives the command."""
 
 import contextlib
 import os
@@ -15,16 +15,17 @@ from blankverse.storage.files import is_remote, json_bytes, read_json
 class Local(SchedulerBackend):
     def describe(self, job: Job) -> Submission:
         if is_remote(job.folder.path):
-            raise UserError("a local job keeps its process's lock in the run folder. Put run.dir on a disk.")
+            raise UserError("a local job keeps a lock file in the run folder. Put run.dir on a disk.")
         if job.target is not None and (job.target.hosts > 1 or (job.target.is_tpu and job.hosts > 1)):
             raise UserError(f"launch.target={job.target} cannot be run as {job.hosts} process(es) of one machine.")
         code, files = build_snapshot(job.config, job.folder.path)
         path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
         environment = job.environment() | {"PYTHONPATH": path}
-        # Several processes cannot all take every accelerator: each gets its share of a target's, or else a CPU.
-        environment |= {"JAX_PLATFORMS": "cpu"} if job.hosts > 1 and job.target is None else {}
+        # Processes cannot share accelerators, so each gets its part of the target's GPUs, or else runs on the CPU.
+        if job.hosts > 1 and job.target is None:
+            environment["JAX_PLATFORMS"] = "cpu"
         gpus = job.target.devices // job.hosts if job.target is not None and job.hosts > 1 else 0
-        described = {
+        supervisor_config = {
             "command": [sys.executable, "-P", *job.train_arguments()],
             "hosts": job.hosts,
             "gpus_a_host": gpus,
@@ -32,14 +33,14 @@ class Local(SchedulerBackend):
             "grace_seconds": job.config.launch.notice_seconds,
             "environment": environment,
         }
-        files[job.folder.path / "local.json"] = json_bytes(described).decode()
+        files[job.folder.path / "local.json"] = json_bytes(supervisor_config).decode()
         return Submission(files, [[sys.executable, "-m", "blankverse.launch.supervisor", str(job.folder.run)]])
 
     def identify(self, output: str) -> tuple[str, list[str]]:
         return output.strip(), []
 
-    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
-        """By its lock, since a process's number may have been given to another since."""
+    def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
+        """Check the supervisor's lock, since its process id may have been reused."""
         try:
             with hold_lock(folder.path / "supervisor.lock", None):
                 return None
@@ -48,13 +49,12 @@ class Local(SchedulerBackend):
             if not processes.exists():
                 return JobState("running")
             started = read_json(processes)
-            return JobState(
-                "running", f"attempt {started['attempt']}, process(es) {', '.join(map(str, started['hosts']))}"
-            )
+            pids = ", ".join(map(str, started["hosts"]))
+            return JobState("running", f"attempt {started['attempt']}, process(es) {pids}")
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
         holder = (folder.path / "supervisor.lock").read_text()
-        if not holder:  # It has just ended.
+        if not holder:  # The supervisor has just exited.
             return
         if holder != f"{record.id} {os.uname().nodename}":
             raise UserError(f"the job runs on {holder.partition(' ')[2]}. Cancel it there.")

@@ -17,30 +17,29 @@ from pathlib import Path
 from blankverse.distributed.preemption import StopRequest, catch_stop_signals
 from blankverse.errors import RunError, first_cause
 from blankverse.launch.job import JobFolder
-from blankverse.launch.restarts import FAULT, FINISHED, MISTAKE, PREEMPTED, STOP, decide, read_state
+from blankverse.launch.restarts import FAULT, FINISHED, PREEMPTED, STOP, USER_ERROR, decide, read_state
 from blankverse.storage.files import json_bytes, write_file
 
 RUN_DIR, RESTARTS = "BLANKVERSE_RUN_DIR", "BLANKVERSE_RESTARTS"
+# These variables hold the paths of the node's GPUDirect plugin and of the shell script with its NCCL settings.
 NCCL_PLUGIN, NCCL_PROFILE = "BLANKVERSE_NCCL_PLUGIN", "BLANKVERSE_NCCL_PROFILE"
-"""The variables that name the node's GPUDirect plugin, and the shell script that has its NCCL settings."""
 
 _RESTART, _KILLED = os.EX_TEMPFAIL, 128 + signal.SIGKILL
-STOP_STATUSES, RESTART_STATUSES = (MISTAKE, STOP), (_RESTART, _KILLED, PREEMPTED)
+STOP_STATUSES, RESTART_STATUSES = (USER_ERROR, STOP), (_RESTART, _KILLED, PREEMPTED)
 
-_INSTALLER_SECONDS = 600
-"""On a new node, the pod can start before the DaemonSet has installed the plugin."""
+_INSTALLER_SECONDS = 600  # On a new node, the pod can start before the DaemonSet has installed the plugin.
 _POLL_SECONDS = 0.1
 
 
 def run_pod(command: Sequence[str], folder: JobFolder, allowed: int, host: str) -> int:
     """Run one attempt of the trainer, and return the container's exit status."""
-    # Left behind if the whole container is killed, as for lack of memory. The next attempt then counts that fault.
+    # The marker survives if the whole container is killed, as when out of memory. The next attempt counts that fault.
     marker = folder.path / f"faults-{host}-running.json"
     with catch_stop_signals() as stop:
         with _best_effort():
             if read_state(marker):
                 decide(folder, _KILLED, allowed, host)
-            # It may also be another host that gave up, if a pod that asked for a restart was the first to exit.
+            # Another host may have given up, unnoticed by the JobSet if a pod that asked for a restart exited first.
             if (outcome := read_state(folder.outcome)).get("state") == "failed":
                 print(f"error: the job has failed: {outcome['detail']}. Submit it again to resume.", file=sys.stderr)
                 return STOP
@@ -55,7 +54,7 @@ def run_pod(command: Sequence[str], folder: JobFolder, allowed: int, host: str) 
         if status == PREEMPTED or (stop.by is not None and status != FINISHED):
             return PREEMPTED
         restart = decide(folder, status, allowed, host)
-    if status in (FINISHED, MISTAKE):
+    if status in (FINISHED, USER_ERROR):
         return status
     return {True: _RESTART, False: STOP, None: FAULT}[restart]
 
@@ -64,12 +63,12 @@ def _run_trainer(command: Sequence[str], stop: StopRequest, marker: Path) -> int
     _wait_for_files([Path(os.environ[name]) for name in (NCCL_PLUGIN, NCCL_PROFILE) if name in os.environ], stop)
     if stop.by is not None:
         return PREEMPTED
-    with subprocess.Popen(command, env=_trainer_environment()) as trainer:
+    with subprocess.Popen(command, env=_build_environment()) as trainer:
         while trainer.poll() is None and stop.by is None:
             time.sleep(_POLL_SECONDS)
         if stop.by is not None:
             trainer.terminate()
-            with _best_effort():  # At once, since the node may go before the trainer has saved.
+            with _best_effort():  # Do this now, since the node may disappear before the trainer has saved.
                 marker.unlink(missing_ok=True)
     return trainer.returncode if trainer.returncode >= 0 else 128 - trainer.returncode
 
@@ -85,8 +84,8 @@ def _wait_for_files(paths: Sequence[Path], stop: StopRequest) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _trainer_environment() -> Mapping[str, str]:
-    """Add the plugin's NCCL settings. A variable that the container already has, as from `launch.env`, wins."""
+def _build_environment() -> Mapping[str, str]:
+    """Add the plugin's NCCL settings to the environment. Existing variables, as from `launch.env`, take priority."""
     if NCCL_PROFILE not in os.environ:
         return os.environ
     script = ["bash", "-c", 'script=$1; shift; source "$script" >&2; exec env -0', "bash", os.environ[NCCL_PROFILE]]
@@ -102,7 +101,7 @@ def _trainer_environment() -> Mapping[str, str]:
 def _best_effort() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # A bucket's client has many types of error.
+    except Exception as error:  # Bucket clients raise many types of error.
         print(f"warning: cannot update the job's restart count: {first_cause(error)}", file=sys.stderr)
 
 

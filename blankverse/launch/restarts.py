@@ -1,7 +1,7 @@
-"""The restart policy of every back end. Shell scripts run it as `python -m blankverse.launch.restarts`.
+"""The restart policy of every backend. Shell scripts run it as `python -m blankverse.launch.restarts`.
 
-The policy reads and writes the run folder, so it can fail. That is never taken for a decision to stop: the job is
-restarted without being counted, a limited number of times.
+The policy reads and writes the run folder, so it can fail. Such a failure never stops the job at once: the job is
+restarted without counting a fault, a limited number of times.
 """
 
 import contextlib
@@ -19,81 +19,81 @@ from blankverse.errors import first_cause
 from blankverse.launch.job import JobFolder
 from blankverse.storage.files import json_bytes, read_file, write_file
 
-FINISHED, FAULT, MISTAKE, PREEMPTED = 0, 1, 2, 128 + signal.SIGTERM
+FINISHED, FAULT, USER_ERROR, PREEMPTED = 0, 1, 2, 128 + signal.SIGTERM
 STOP = 3
 """The exit status of a decision not to restart. It differs from those with which Python itself fails."""
 
 MAX_UNDECIDED = 20
-"""How many restarts in a row are made while the policy cannot decide."""
+"""The maximum number of consecutive restarts while the policy itself is failing."""
 
+# Consecutive preemptions with no new checkpoint. A time limit shorter than start-up would otherwise requeue forever.
 _MAX_PREEMPTIONS = 20
-"""With no progress. A time limit that is shorter than the start would otherwise be tried for ever."""
-_RETRY_SECONDS = (1, 2, 4, 8)
-"""Short enough to fit in the 30 seconds that Slurm allows after a time limit."""
+_RETRY_SECONDS = (1, 2, 4, 8)  # These fit in the 30 seconds that Slurm allows after a time limit.
 
 _SHELL_FUNCTION = """\
 # Succeeds if the job is to restart after exit status $1. If the policy itself fails, the status alone decides.
 should_restart() {{
-    timeout 600 {policy} "$1" {allowed} {asker}
+    timeout 600 {policy} "$1" {allowed} {caller}
     case $? in
         0) undecided=0; return 0 ;;
         {stop}) undecided=0; return 1 ;;
     esac
     echo "$(date -Is): the restart policy failed after status $1"
-    (( ++undecided <= {limit} && $1 != {finished} && $1 != {mistake} && ($1 == {preempted} || {allowed} > 0) ))
+    (( ++undecided <= {limit} && $1 != {finished} && $1 != {user_error} && ($1 == {preempted} || {allowed} > 0) ))
 }}"""
 
 
-def should_restart(folder: JobFolder, status: int, allowed: int, asker: str = "job") -> bool:
+def should_restart(folder: JobFolder, status: int, allowed: int, caller: str = "job") -> bool:
     """Count a fault or a preemption since the last checkpoint, and record the outcome if the job is to stop."""
-    if status in (FINISHED, MISTAKE):
-        detail = "" if status == FINISHED else "a mistake in the config or the data; see the logs"
+    if status in (FINISHED, USER_ERROR):
+        detail = "" if status == FINISHED else "an error in the config or the data; see the logs"
         record_outcome(folder, "finished" if status == FINISHED else "failed", detail, status)
         return False
-    path, step = folder.path / f"faults-{asker}.json", max(RunFolder(folder.run).saved_steps(), default=0)
+    path = folder.path / f"faults-{caller}.json"
+    step = max(RunFolder(folder.run).saved_steps(), default=0)
     earlier = read_state(path)
-    kind, most = ("preemption", max(allowed, _MAX_PREEMPTIONS)) if status == PREEMPTED else ("fault", allowed)
+    kind, limit = ("preemption", max(allowed, _MAX_PREEMPTIONS)) if status == PREEMPTED else ("fault", allowed)
     counts = earlier if earlier.get("step") == step else {"step": step}
     counts[kind] = counts.get(kind, 0) + 1
     write_file(path, json_bytes(counts))
-    if counts[kind] > most:
+    if counts[kind] > limit:
         record_outcome(folder, "failed", f"{counts[kind]} {kind}(s) in a row after step {step}; see the logs", FAULT)
-    return counts[kind] <= most
+    return counts[kind] <= limit
 
 
-def decide(folder: JobFolder, status: int, allowed: int, asker: str = "job") -> bool | None:
+def decide(folder: JobFolder, status: int, allowed: int, caller: str = "job") -> bool | None:
     """Apply `should_restart` with retries. Return None if it keeps failing."""
     for seconds in (0, *_RETRY_SECONDS):
         time.sleep(seconds)
         try:
-            return should_restart(folder, status, allowed, asker)
-        except Exception as error:  # A bucket's client has many types of error.
+            return should_restart(folder, status, allowed, caller)
+        except Exception as error:  # Bucket clients raise many types of error.
             with contextlib.suppress(OSError):  # The log may be on the disk that is full.
                 print(f"warning: the restart policy failed: {first_cause(error)}", file=sys.stderr, flush=True)
     return None
 
 
 def is_restartable(status: int, allowed: int) -> bool:
-    """Decide from the exit status alone, for when `decide` cannot."""
-    return status not in (FINISHED, MISTAKE) and (status == PREEMPTED or allowed > 0)
+    """Decide from the exit status alone. This is the fallback when `decide` fails."""
+    return status not in (FINISHED, USER_ERROR) and (status == PREEMPTED or allowed > 0)
 
 
-def shell_function(python: Sequence[str], folder: JobFolder, allowed: int, asker: str, limit: int) -> str:
-    """Define `should_restart STATUS` in bash. `asker` is shell text, and `$undecided` counts up to `limit`."""
+def make_shell_function(python: Sequence[str], folder: JobFolder, allowed: int, caller: str, limit: int) -> str:
+    """Define `should_restart STATUS` in bash. `caller` is shell text, and `$undecided` counts up to `limit`."""
     policy = shlex.join([*python, "-m", "blankverse.launch.restarts", str(folder.run)])
-    statuses = {"stop": STOP, "finished": FINISHED, "mistake": MISTAKE, "preempted": PREEMPTED}
-    return _SHELL_FUNCTION.format(policy=policy, allowed=allowed, asker=asker, limit=limit, **statuses)
+    statuses = {"stop": STOP, "finished": FINISHED, "user_error": USER_ERROR, "preempted": PREEMPTED}
+    return _SHELL_FUNCTION.format(policy=policy, allowed=allowed, caller=caller, limit=limit, **statuses)
 
 
 def record_outcome(folder: JobFolder, state: str, detail: str, status: int) -> None:
     outcome = {"state": state, "detail": detail, "status": status}
-    # Every host of a pod reports the same outcome, and a bucket takes one write a second to an object.
+    # Every host of a pod reports the same outcome, and a bucket allows only one write per second to an object.
     if read_state(folder.outcome) != outcome:
         write_file(folder.outcome, json_bytes(outcome))
 
 
 def read_state(path: Path) -> dict[str, Any]:
-    """Read a JSON file of the job. A missing or damaged file is empty, but a failed read raises."""
+    """Read a JSON file of the job. A missing or corrupt file reads as empty, but a failed read raises."""
     try:
         return dict(json.loads(read_file(path)))
     except (FileNotFoundError, ValueError, TypeError):
@@ -101,5 +101,5 @@ def read_state(path: Path) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    run_dir, status, allowed, asker = sys.argv[1:]
-    sys.exit({True: 0, False: STOP, None: FAULT}[decide(JobFolder(run_dir), int(status), int(allowed), asker)])
+    run_dir, status, allowed, caller = sys.argv[1:]
+    sys.exit({True: 0, False: STOP, None: FAULT}[decide(JobFolder(run_dir), int(status), int(allowed), caller)])

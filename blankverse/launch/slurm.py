@@ -1,4 +1,4 @@
-"""The `slurm` back end. Options go to sbatch as arguments, where no value can be read as a directive."""
+"""The `slurm` backend. Options are passed to sbatch as arguments, so that no value can be parsed as a directive."""
 
 import os
 import re
@@ -53,11 +53,12 @@ fi
 exit "$status"
 """
 
+# While the restart policy is failing, the only available count is Slurm's, which covers the job's whole life.
 _MAX_UNDECIDED = 100
-"""While the restart policy fails, the only count at hand is Slurm's, which covers the job's whole life."""
 
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SUSPENDED", "RESV_DEL_HOLD")
 _ENDED = {"COMPLETED": "finished", "CANCELLED": "cancelled", "PREEMPTED": "preempted"}
+_CPUS_PER_GPU = 8
 
 
 class Slurm(SchedulerBackend):
@@ -75,7 +76,7 @@ class Slurm(SchedulerBackend):
             exports=job.exports(),
             grace=job.config.cluster.silence_seconds,
             train=shlex.join([*python, *job.train_arguments()]),
-            should_restart=restarts.shell_function(python, folder, launch.restarts, "job", _MAX_UNDECIDED),
+            should_restart=restarts.make_shell_function(python, folder, launch.restarts, "job", _MAX_UNDECIDED),
             preempted=restarts.PREEMPTED,
         )
         options = [f"--job-name={folder.name}", f"--ntasks={job.hosts}", "--output=/dev/null", "--export=ALL"]
@@ -84,18 +85,18 @@ class Slurm(SchedulerBackend):
             options += _resource_options(job.target, launch)
         return Submission(files, [["sbatch", "--parsable", *options, *launch.sbatch, str(folder.path / "slurm.sh")]])
 
-    def cluster_settings(self, job: Job) -> list[str]:
+    def fit_to_cluster(self, job: Job) -> list[str]:
         return [] if job.target is None else _fit_to_nodes(job.target, job.config.launch)
 
     def identify(self, output: str) -> tuple[str, list[str]]:
         number, _, cluster = output.strip().splitlines()[-1].partition(";")
         return number, [f"--clusters={cluster}"] if cluster else []
 
-    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
+    def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         options = ["--noheader", "--states=all", f"--jobs={record.id}", "--format=%T|%j|%r", *record.place]
         lines = (run_command("squeue", *options, unless="Invalid job id") or "").splitlines()
         name, job_name, reason = next((line.split("|", 2) for line in lines if "|" in line), ("", "", ""))
-        if job_name != folder.name:  # Forgotten, or the number has been used again.
+        if job_name != folder.name:  # Slurm has forgotten the job, or has reused its id.
             return None
         detail = f"Slurm job {record.id}: {name}" + ("" if reason == "None" else f" ({reason})")
         if name in ("RUNNING", "COMPLETING", "SIGNALING"):
@@ -106,9 +107,6 @@ class Slurm(SchedulerBackend):
         run_command("scancel", *record.place, record.id)
 
 
-_CPUS_PER_GPU = 8
-
-
 class _Node(NamedTuple):
     gres: str
     gpus: int
@@ -117,7 +115,10 @@ class _Node(NamedTuple):
 
 
 def _resource_options(target: Target, launch: LaunchConfig) -> list[str]:
-    """Build sbatch's options. Whatever the user asks for is left out, since Slurm refuses two ways of asking."""
+    """Build sbatch's options for nodes, GPUs, CPUs and memory. By default, Slurm gives a task only one CPU.
+
+    Resources that the user requests in `launch.sbatch` are omitted, since Slurm rejects conflicting requests.
+    """
     gpus = target.devices_per_host
     is_whole_node = gpus == target.gpus_per_host
     options = [f"--nodes={target.hosts}", "--ntasks-per-node=1", f"--gpus-per-node={gpus}"]
@@ -135,18 +136,18 @@ def _resource_options(target: Target, launch: LaunchConfig) -> list[str]:
 
 
 def _fit_to_nodes(target: Target, launch: LaunchConfig) -> list[str]:
-    """Ask Slurm about its nodes, and return overrides for the defaults that they are too small for."""
-    nodes = _gpu_nodes(launch.sbatch)
+    """Query Slurm's nodes, and return overrides for the defaults that exceed their resources."""
+    nodes = _list_gpu_nodes(launch.sbatch)
     nodes = [node for node in nodes if target.family.partition("-")[0] in node.gres.lower()] or nodes
     if not nodes:
         return []
-    most = max(node.gpus for node in nodes)
-    if launch.gpus_per_host is None and most < target.devices_per_host:
-        return [f"launch.gpus_per_host={most}"]
+    max_gpus = max(node.gpus for node in nodes)
+    if launch.gpus_per_host is None and max_gpus < target.devices_per_host:
+        return [f"launch.gpus_per_host={max_gpus}"]
     if target.devices_per_host == target.gpus_per_host:
         return []
-    # No more than the GPUs' share of a node, so that its other GPUs stay usable.
-    nodes = [node for node in nodes if node.gpus >= min(most, target.devices_per_host)]
+    # Request no more than the GPUs' fraction of a node, so that its other GPUs stay usable.
+    nodes = [node for node in nodes if node.gpus >= min(max_gpus, target.devices_per_host)]
     cpus = min(node.cpus // node.gpus for node in nodes)
     memory = min(node.memory_mib // node.gpus // 1024 for node in nodes)
     settings = []
@@ -170,13 +171,13 @@ def _is_given(options: Sequence[str], pattern: str) -> bool:
     return any(re.match(pattern, option) for option in options)
 
 
-def _gpu_nodes(sbatch: Sequence[str]) -> list[_Node]:
+def _list_gpu_nodes(sbatch: Sequence[str]) -> list[_Node]:
     """List each kind of GPU node in the job's partition, or in all if it names none."""
     place = [f"--partition={os.environ['SBATCH_PARTITION']}"] if "SBATCH_PARTITION" in os.environ else []
     place += [option for option in sbatch if re.match(r"--partition=|-p.|--clusters=|-M.", option)]
     try:
         listing = str(run_command("sinfo", "--noheader", "--exact", "--format=%G|%c|%m", *place))
-    except (UserError, RunError):  # Some sites hide their nodes. The defaults stand, and sbatch judges them.
+    except (UserError, RunError):  # Some sites hide their nodes. Keep the defaults, and let sbatch check them.
         return []
     nodes = []
     for gres, cpus, memory in re.findall(r"^(.*)\|(\d+)\+?\|(\d+)", listing, re.MULTILINE):

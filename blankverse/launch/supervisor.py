@@ -1,4 +1,4 @@
-"""Runs a local job's processes, and again after a fault. It prints its own number and goes on in the background."""
+"""The daemon that runs a local job's processes and restarts them after a fault. It prints its pid and detaches."""
 
 import contextlib
 import itertools
@@ -18,16 +18,16 @@ from blankverse.launch.restarts import (
     FAULT,
     FINISHED,
     MAX_UNDECIDED,
-    MISTAKE,
     PREEMPTED,
+    USER_ERROR,
     decide,
     is_restartable,
     record_outcome,
 )
 from blankverse.storage.files import json_bytes, read_json, write_file
 
-_SECONDS_TO_FOLLOW = 5
-"""After one host has failed. A host that is suspended or hung would otherwise never leave."""
+# How long the other hosts have to exit after one fails. A suspended or hung host would otherwise never exit.
+_SECONDS_AFTER_FAILURE = 5
 
 
 def supervise(folder: JobFolder, detach: Callable[[], None]) -> None:
@@ -42,15 +42,15 @@ def supervise(folder: JobFolder, detach: Callable[[], None]) -> None:
         for attempt in itertools.count(1):
             status = _attempt(job, folder, attempt, stop)
             if stop.by is not None and status != FINISHED:
-                return record_outcome(folder, "cancelled", "", PREEMPTED)
+                record_outcome(folder, "cancelled", "", PREEMPTED)
+                return
             restart = decide(folder, status, job["restarts"])
             undecided = undecided + 1 if restart is None else 0
             if restart is None:
                 restart = undecided <= MAX_UNDECIDED and is_restartable(status, job["restarts"])
             if not restart:
-                return None
+                return
             _log(folder, f"Restarting after status {status}")
-    return None
 
 
 def _attempt(job: dict[str, Any], folder: JobFolder, attempt: int, stop: StopRequest) -> int:
@@ -89,20 +89,20 @@ def _start(job: dict[str, Any], folder: JobFolder) -> Iterator[subprocess.Popen[
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], stop: StopRequest, grace_seconds: float) -> int:
-    """The status of the job as a whole."""
-    deadline, is_told = float("inf"), False
+    """Wait for the hosts to exit, forwarding any stop request, and return the status of the whole job."""
+    deadline, is_forwarded = float("inf"), False
     while None in (codes := [process.poll() for process in processes]) and time.monotonic() < deadline:
-        if stop.by is not None and not is_told:
-            is_told, deadline = True, min(deadline, time.monotonic() + grace_seconds)
+        if stop.by is not None and not is_forwarded:
+            is_forwarded, deadline = True, min(deadline, time.monotonic() + grace_seconds)
             for process in processes:
                 process.terminate()
         if ended := {code for code in codes if code is not None}:
-            patience = grace_seconds if ended <= {FINISHED, PREEMPTED} else _SECONDS_TO_FOLLOW
+            patience = grace_seconds if ended <= {FINISHED, PREEMPTED} else _SECONDS_AFTER_FAILURE
             deadline = min(deadline, time.monotonic() + patience)
         time.sleep(0.05)
-    # As a shell reports them. A host that was stopped before it could handle signals was preempted all the same.
+    # Convert signals as a shell does, so a host that got SIGTERM before it could handle it also counts as preempted.
     statuses = {128 + signal.SIGKILL if code is None else 128 - code if code < 0 else code for code in codes}
-    return next((status for status in (MISTAKE, PREEMPTED) if status in statuses), max(statuses))
+    return next((status for status in (USER_ERROR, PREEMPTED) if status in statuses), max(statuses))
 
 
 def _main(folder: JobFolder) -> None:
@@ -111,7 +111,7 @@ def _main(folder: JobFolder) -> None:
     os.setsid()
 
     def detach() -> None:
-        """`submit` waits for these streams to close, and so knows that the lock is held."""
+        """Close the inherited streams, which tells `submit` that the lock is held."""
         print(os.getpid(), flush=True)
         with contextlib.closing((folder.path / "supervisor.log").open("ab")) as log:
             os.dup2(log.fileno(), 1)

@@ -1,4 +1,4 @@
-"""The hardware that a job can be planned for and sent to."""
+"""The hardware that a job can be planned for and submitted to."""
 
 import itertools
 import math
@@ -12,14 +12,20 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Chip:
+    """A kind of accelerator.
+
+    Attributes:
+        kind: JAX's `device_kind`.
+        runtime: The TPU VM image, or None for a GPU.
+        axes: The number of axes of a TPU's torus, or 0 for a GPU. Chips with three axes have two cores each, and the
+            names of their slices count cores.
+    """
+
     kind: str
-    """As JAX names it."""
     memory_gib: float
     gke_label: str
     runtime: str | None = None
-    """The TPU VM's image. None for a GPU."""
     axes: int = 0
-    """Of a TPU's torus. Those with three have two cores a chip, which their slices' names count."""
 
 
 _CHIPS = {
@@ -35,19 +41,26 @@ _CHIPS = {
 }
 _FLAT_SLICES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16), 256: (16, 16)}
 _PARTS_OF_A_CUBE = {4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}
-_CUBE, _LARGEST_SLICE, _GPUS_A_HOST = 64, 6144, 8
+_CUBE_CHIPS = 64
+_MAX_SLICE_CHIPS = 6144
+_GPUS_PER_HOST = 8
 
 
 @dataclass(frozen=True)
 class Target:
+    """A set of accelerators, such as v6e-256 or h100-8.
+
+    Attributes:
+        size: The number in the target's name.
+        topology: The shape of one TPU slice, or the number of GPUs.
+        gpus_per_host: The number of GPUs in a node. A smaller job uses part of a node.
+    """
+
     family: str
     size: int
-    """The number in its name."""
     slices: int
     topology: tuple[int, ...]
-    """Of one slice; for GPUs, their number."""
-    gpus_per_host: int = _GPUS_A_HOST
-    """How many GPUs a node has. A smaller job takes part of one."""
+    gpus_per_host: int = _GPUS_PER_HOST
 
     @classmethod
     def from_name(cls, name: str, slices: int = 1, gpus_per_host: int | None = None) -> "Target":
@@ -56,25 +69,26 @@ class Target:
             raise UserError(
                 f"{name} is not a target. Give one of {', '.join(_CHIPS)} and a size, as in v6e-256 or h100-8."
             )
-        family, size = match[1], int(match[2] or _GPUS_A_HOST)
-        chip, per_host = _CHIPS[family], gpus_per_host or _GPUS_A_HOST
+        family, size = match[1], int(match[2] or _GPUS_PER_HOST)
+        chip, per_host = _CHIPS[family], gpus_per_host or _GPUS_PER_HOST
         if chip.axes and gpus_per_host is not None:
             raise UserError(f"launch.gpus_per_host is for GPUs, and {name} is a TPU. Leave it out.")
-        topology = _topology(chip, size, per_host)
+        topology = _find_topology(chip, size, per_host)
         if topology is None and not chip.axes:
             raise UserError(
                 f"there is no {name} on nodes of {per_host} GPUs. "
                 f"Ask for a multiple of {per_host}, or set launch.gpus_per_host to what your nodes have."
             )
         if topology is None:
-            sizes = [one for one in range(1, 513) if _topology(chip, one, per_host)][:8]
-            raise UserError(f"there is no {name}. The sizes of {family} begin {', '.join(map(str, sizes))}.")
-        if slices > 1 and not _CHIPS[family].axes:
+            sizes = [valid for valid in range(1, 513) if _find_topology(chip, valid, per_host)][:8]
+            raise UserError(f"there is no {name}. The smallest sizes of {family} are {', '.join(map(str, sizes))}.")
+        if slices > 1 and not chip.axes:
             raise UserError(f"launch.slices is for TPUs. Name all the GPUs, as in {family}-{size * slices}.")
         return cls(family, size, slices, topology, per_host)
 
     def __str__(self) -> str:
-        return f"{self.slices} x " * (self.slices > 1) + f"{self.family}-{self.size}"
+        name = f"{self.family}-{self.size}"
+        return f"{self.slices} x {name}" if self.slices > 1 else name
 
     @property
     def chip(self) -> Chip:
@@ -105,19 +119,19 @@ class Target:
 
     @property
     def accelerator_type(self) -> str:
-        """As gcloud and libtpu spell it."""
+        """The target's name in gcloud and libtpu."""
         return f"{self.family.replace('v5e', 'v5litepod')}-{self.size}"
 
 
-def _topology(chip: Chip, size: int, gpus_per_host: int) -> tuple[int, ...] | None:
+def _find_topology(chip: Chip, size: int, gpus_per_host: int) -> tuple[int, ...] | None:
     if not chip.axes:
         return (size,) if size <= gpus_per_host or size % gpus_per_host == 0 else None
     if chip.axes == 2:
         return _FLAT_SLICES.get(size)
-    cubes, rest = divmod(size, 2 * _CUBE)
-    if rest or cubes * _CUBE > _LARGEST_SLICE:
+    cubes, rest = divmod(size, 2 * _CUBE_CHIPS)
+    if rest or cubes * _CUBE_CHIPS > _MAX_SLICE_CHIPS:
         return _PARTS_OF_A_CUBE.get(size // 2) if size % 2 == 0 else None
     # Whole cubes of 4 x 4 x 4 chips, stacked as near to a cube as their number allows.
     sides = [side for side in range(1, cubes + 1) if cubes % side == 0]
-    stacks = (one for one in itertools.combinations_with_replacement(sides, 3) if math.prod(one) == cubes)
+    stacks = (stack for stack in itertools.combinations_with_replacement(sides, 3) if math.prod(stack) == cubes)
     return tuple(4 * side for side in min(stacks, key=sum))

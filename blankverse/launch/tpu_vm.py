@@ -1,4 +1,4 @@
-"""The `tpu-vm` back end: a queued resource whose hosts install the code, train, and then give the slice back.
+"""The `tpu-vm` backend: a queued resource whose hosts install the code, train, and then release the slice.
 
 A notice reaches the trainer in two ways. Before maintenance, Autocheckpoint sends SIGTERM to the process that holds the
 TPU. On a shutdown, such as a spot preemption, systemd signals only the runner of the start-up script (its unit has
@@ -23,8 +23,7 @@ from blankverse.launch.job import (
 from blankverse.launch.targets import Target
 
 _QUEUE = ("gcloud", "compute", "tpus", "queued-resources")
-_CREATE = ("gcloud", "alpha", *_QUEUE[1:], "create")
-"""Only the alpha command has --autocheckpoint-enabled."""
+_CREATE = ("gcloud", "alpha", *_QUEUE[1:], "create")  # Only the alpha command has --autocheckpoint-enabled.
 _NOT_FOUND = "NOT_FOUND"
 _STATES = {"ACTIVE": "running", "FAILED": "failed", "SUSPENDING": "preempted", "SUSPENDED": "preempted"}
 
@@ -125,8 +124,8 @@ class TpuVm(SchedulerBackend):
         target, launch, folder = cloud.require_target(job, "tpu-vm"), job.config.launch, job.folder
         if not target.is_tpu or launch.zone is None:
             raise UserError("--on tpu-vm needs a TPU in launch.target, and its launch.zone, such as us-east5-b.")
-        if odd := [name for name in launch.secrets if not name.isidentifier()]:
-            raise UserError(f"launch.secrets has {odd[0]}. For tpu-vm, name each secret as its variable: HF_TOKEN.")
+        if invalid := [name for name in launch.secrets if not name.isidentifier()]:
+            raise UserError(f"launch.secrets has {invalid[0]}. For tpu-vm, name each secret as its variable: HF_TOKEN.")
         shipped = code.build_wheels(job.config) | {"requirements.txt": code.pin_requirements(job.config, True).encode()}
         name = f"code-{code.hash_files(shipped)}"
         startup, shutdown = cloud.staging_folder(job) / "startup.sh", cloud.staging_folder(job) / "shutdown.sh"
@@ -143,22 +142,24 @@ class TpuVm(SchedulerBackend):
             python=code.python_version(),
             secrets="".join(f" && retry fetch_secret {secret}" for secret in launch.secrets),
             train=shlex.join(job.train_arguments()),
-            should_restart=restarts.shell_function(
+            should_restart=restarts.make_shell_function(
                 ["venv/bin/python"], folder, launch.restarts, '"$(hostname)"', restarts.MAX_UNDECIDED
             ),
-            delete=shlex.join([*_deletion(folder.name, _place(job)), "--async"]),
+            delete=shlex.join([*_delete_command(folder.name, _location_options(job)), "--async"]),
         )
         scripts = f"--metadata-from-file=startup-script={startup},shutdown-script={shutdown}"
-        return Submission(files, [[*_CREATE, folder.name, *_place(job), *_resource_options(job, target), scripts]])
+        return Submission(
+            files, [[*_CREATE, folder.name, *_location_options(job), *_resource_options(job, target), scripts]]
+        )
 
-    def place(self, job: Job) -> list[str]:
+    def locate(self, job: Job) -> list[str]:
         project = job.config.launch.project or str(run_command("gcloud", "config", "get-value", "project")).strip()
         return [f"--zone={job.config.launch.zone}", f"--project={project}"]
 
     def clear(self, record: JobRecord, folder: JobFolder) -> None:
         self.cancel(record, folder)
 
-    def state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
+    def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         found = run_for_json(*_QUEUE, "describe", record.id, *record.place, "--format=json", unless=_NOT_FOUND)
         name = found["state"]["state"] if found else "DELETING"
         if name == "DELETING":
@@ -168,7 +169,7 @@ class TpuVm(SchedulerBackend):
         return JobState(_STATES.get(name, "pending"), f"queued resource {record.id}: {name}")
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
-        run_command(*_deletion(record.id, record.place), unless=_NOT_FOUND)
+        run_command(*_delete_command(record.id, record.place), unless=_NOT_FOUND)
 
 
 def _resource_options(job: Job, target: Target) -> list[str]:
@@ -187,10 +188,10 @@ def _resource_options(job: Job, target: Target) -> list[str]:
     return [*options, "--autocheckpoint-enabled", "--scopes=https://www.googleapis.com/auth/cloud-platform"]
 
 
-def _place(job: Job) -> list[str]:
+def _location_options(job: Job) -> list[str]:
     launch = job.config.launch
     return [f"--{flag}={value}" for flag, value in (("zone", launch.zone), ("project", launch.project)) if value]
 
 
-def _deletion(name: str, place: list[str]) -> list[str]:
+def _delete_command(name: str, place: list[str]) -> list[str]:
     return [*_QUEUE, "delete", name, *place, "--force", "--quiet"]

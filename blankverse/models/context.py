@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Key, UInt32
 
-from blankverse.kernels.attention.dispatch import Attention, AttentionFunction
+from blankverse.kernels.attention.backend import AttentionFunction
+from blankverse.kernels.attention.dispatch import Attention
 from blankverse.kernels.dropout import Dropout, fold_in
 from blankverse.models.auxiliary import AuxiliaryCollector
 

@@ -14,7 +14,8 @@ from jaxtyping import Array, UInt32
 
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field, is_segments
-from blankverse.kernels.attention.dispatch import Attention, AttentionFunction, Backends
+from blankverse.kernels.attention.backend import AttentionFunction
+from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.models.auxiliary import AuxiliaryCollector, Ratio
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, Params

@@ -120,10 +120,9 @@ def test_a_mistake_gets_one_message_before_compiling_and_changes_nothing(
 
 def test_a_kernel_that_cannot_run_is_refused_before_the_run_folder_exists(settings, tmp_path):
     result = cli("train", "gpt-tiny", *settings, "model.attention=splash")
-    assert (result.exit_code, result.stderr) == (
-        2,
-        "error: model.attention=splash needs a TPU, and this is a CPU. Set model.attention=auto.\n",
-    )
+    assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
+    assert result.stderr.startswith("error: model.attention=splash ")
+    assert "TPU" in result.stderr and "model.attention=auto" in result.stderr
     assert not (tmp_path / "run").exists()
 
 

@@ -61,14 +61,14 @@ def test_prepare_reports_what_it_kept_and_dropped_and_a_run_reads_the_store(toke
 
 @pytest.mark.parametrize("files", [["."], ["*"], ["b.txt", "a.txt", "README.md", "a.txt~"]])
 def test_prepare_names_what_it_leaves_out_and_may_write_beside_its_corpus(files, tokenizer, tmp_path, monkeypatch):
-    """The last is what a shell makes of a glob."""
+    """The last case is a glob as a shell expands it."""
     write(tmp_path, {"a.txt": "the ship", "b.txt": "a whale", "README.md": "Read me", "a.txt~": "the shi"})
     monkeypatch.chdir(tmp_path)
     options = ["--tokenizer", tokenizer, "--out", "store"]
     first = json.loads(cli("prepare", *files, *options, "--json").stdout)
     assert (first["documents"], first["dropped"]) == (2, {"companion_files": 1, "temporary_files": 1})
     assert first["left_out"] == {"README.md": "companion_files", "a.txt~": "temporary_files"}
-    again = cli("prepare", *files, *["store"] * (len(files) > 1), *options).stdout
+    again = cli("prepare", *files, *(["store"] if len(files) > 1 else []), *options).stdout
     assert "blankverse: store\n" in again and "has 2 document(s)" in again and "Tokenizing" not in again
 
 

@@ -281,7 +281,7 @@ SCHEDULERS = {
 @pytest.mark.parametrize("on", SCHEDULERS)
 def test_a_launch_setting_changes_what_is_sent_or_is_refused(on, monkeypatch):
     monkeypatch.setattr(
-        code, "_wheel", lambda name, _: (f"{name}.whl", b"PK\x05\x06" + bytes(16) + b"\x01\0" + name[:1].encode())
+        code, "_build_wheel", lambda name, _: (f"{name}.whl", b"PK\x05\x06" + bytes(16) + b"\x01\0" + name[:1].encode())
     )
 
     def sent(*overrides):

@@ -35,7 +35,7 @@ def settings(corpus, tmp_path):
 
 @pytest.fixture
 def run_hosts(settings, tmp_path):
-    """Runs a job until `waited_for` of its hosts have left. Gives their statuses, results and errors."""
+    """Run a job until `waited_for` of its hosts have exited, and return their statuses, results and errors."""
     started = []
 
     def run(count, runs, each=lambda host: [], waited_for=None):

@@ -138,7 +138,7 @@ def test_xla_skips_the_blocks_that_the_mask_empties_and_gives_the_same(monkeypat
     cotangent = rng.normal(size=shapes["query"]).astype(np.float32)
 
     whole, expected = run(Xla(), arrays, mask, cotangent, random_dropout(queries, keys))
-    monkeypatch.setattr(xla, "_LEAST_BLOCK", 35)
+    monkeypatch.setattr(xla, "_MIN_BLOCK", 35)
     output, gradients = run(Xla(), arrays, mask, cotangent, random_dropout(queries, keys))
     np.testing.assert_allclose(output, whole, atol=1e-5)
     assert_trees_close(gradients, expected, 1e-5)

@@ -61,7 +61,7 @@ def test_a_mask_alone_gets_no_gradient():
 
 
 def test_packed_rows_lower_as_jaxs_own_function_does():
-    mask, spans = Mask("causal", SEGMENTS, SEGMENTS), cudnn._spans(SEGMENTS)
+    mask, spans = Mask("causal", SEGMENTS, SEGMENTS), cudnn._find_spans(SEGMENTS)
 
     def theirs(*arrays):
         places = {"q_seqlen": spans.lengths, "kv_seqlen": spans.lengths}

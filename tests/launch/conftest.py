@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):
-    """Makes commands that note their arguments and `$NOTE`, and then run some shell. Gives the notes so far."""
+    """Create fake commands that record their arguments and `$NOTE` and then run a script. Return a reader of calls."""
     folder = tmp_path / "bin"
     folder.mkdir()
     monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")

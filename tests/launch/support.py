@@ -19,7 +19,7 @@ def dry_run(*arguments):
     return json.loads(result.stdout)
 
 
-def file_of(sent, name):
+def find_file(sent, name):
     return next(text for path, text in sent["files"].items() if path.endswith(name))
 
 

@@ -95,7 +95,7 @@ def test_a_slow_device_fails(monkeypatch):
 def test_a_wrong_kernel_fails_by_name_and_one_that_is_not_installed_is_skipped(monkeypatch):
     monkeypatch.setattr("blankverse.kernels.triton_call.is_interpreted", lambda: False)
     monkeypatch.setattr(kernels, "is_interpreted", lambda: False)
-    monkeypatch.setattr(kernels, "_specs", lambda length, specs=kernels._specs: specs(length)[:1])
+    monkeypatch.setattr(kernels, "_make_specs", lambda length, specs=kernels._make_specs: specs(length)[:1])
     monkeypatch.setattr(Backends, "for_device", lambda *_: Backends("auto", "gpu", 80, interpret=True))
     monkeypatch.setattr(Cudnn, "__call__", lambda self, query, *_: query)
     checklist = Checklist(Hosts(), lambda _: None)

@@ -15,21 +15,21 @@ from blankverse.launch import pod, restarts
 from blankverse.launch.client import BACKENDS, describe_job
 from blankverse.launch.job import JobFolder, JobRecord
 from blankverse.objectives.registry import Objective
-from tests.launch.support import A3_MEGA, GKE, dry_run, file_of, wait_until
+from tests.launch.support import A3_MEGA, GKE, dry_run, find_file, wait_until
 from tests.support import ONE_QUICK_DEVICE, TINY, short_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
 
-def jobset_of(sent):
-    return yaml.safe_load(file_of(sent, "jobset.yaml"))["spec"]
+def read_jobset(sent):
+    return yaml.safe_load(find_file(sent, "jobset.yaml"))["spec"]
 
 
-def template_of(sent):
-    return jobset_of(sent)["replicatedJobs"][0]["template"]["spec"]["template"]
+def read_template(sent):
+    return read_jobset(sent)["replicatedJobs"][0]["template"]["spec"]["template"]
 
 
-def networks_of(template):
+def read_networks(template):
     interfaces = json.loads(template["metadata"]["annotations"]["networking.gke.io/interfaces"])
     return {one["interfaceName"]: one["network"] for one in interfaces}
 
@@ -45,8 +45,8 @@ def networks_of(template):
 )
 def test_several_gpu_nodes_get_the_gpudirect_of_their_machine_type(settings, last_network, count, sidecar, variable):
     sent = dry_run(*settings, "launch.env.NCCL_ALGO=Tree", *GKE)
-    template = template_of(sent)
-    spec, networks = template["spec"], list(networks_of(template).items())
+    template = read_template(sent)
+    spec, networks = template["spec"], list(read_networks(template).items())
     assert (networks[0], networks[-1], len(networks)) == (("eth0", "default"), last_network, 1 + count)
 
     (trainer,), sidecars = spec["containers"], spec.get("initContainers", [])
@@ -62,7 +62,7 @@ def test_several_gpu_nodes_get_the_gpudirect_of_their_machine_type(settings, las
     folders = tuple(mount["mountPath"] for mount in trainer["volumeMounts"])
     paths = (pod.NCCL_PLUGIN, pod.NCCL_PROFILE, "NCCL_GPUDIRECTTCPX_UNIX_CLIENT_PREFIX")
     assert all(variables[name].startswith(folders) for name in paths if name in variables)
-    assert "jax[cuda12]" in file_of(sent, "requirements.txt").splitlines()
+    assert "jax[cuda12]" in find_file(sent, "requirements.txt").splitlines()
     assert any("libibverbs1" in word for word in sent["commands"][0]) == (sidecar is None)
 
 
@@ -70,7 +70,7 @@ def test_several_gpu_nodes_get_the_gpudirect_of_their_machine_type(settings, las
     "settings", ["h100-8", "a100-16", "v6e-64", "h100-16 launch.gpus_per_host=4", "h100-16 launch.gpu_networks=[]"]
 )
 def test_other_jobs_use_the_ordinary_network(settings):
-    template = template_of(dry_run(*f"launch.target={settings}".split(), *GKE))
+    template = read_template(dry_run(*f"launch.target={settings}".split(), *GKE))
     assert "metadata" not in template and "NCCL" not in json.dumps(template)
 
 
@@ -109,12 +109,12 @@ def test_gpudirect_is_fitted_to_the_cluster(settings, listed_networks, daemon_se
     stand_ins(kubectl=f"if [[ $2 == daemonsets ]]; then {daemon_sets}; else {listed_networks}; fi")
     config = blankverse.load_config("llama3-8b", ["launch.target=h100-16", A3_MEGA, *settings, *GKE[:-2]])
     job, _ = describe_job(Objective.of(config), "gke", None)
-    fitted = with_overrides(job.config, BACKENDS["gke"].cluster_settings(job))
+    fitted = with_overrides(job.config, BACKENDS["gke"].fit_to_cluster(job))
     _, submission = describe_job(Objective.of(fitted), "gke", None)
-    template = template_of({"files": {str(path): text for path, text in submission.files.items()}})
+    template = read_template({"files": {str(path): text for path, text in submission.files.items()}})
     assert ("ordinary network" in caplog.text) == ("metadata" not in template) == (expected is None)
     if expected is not None:
-        assert list(networks_of(template).values())[1:] == expected
+        assert list(read_networks(template).values())[1:] == expected
         assert template["spec"]["initContainers"][0]["image"].rpartition(":")[2] == tag
 
 
@@ -134,7 +134,7 @@ FREE, COUNTED, FAIL = "RestartJobSetAndIgnoreMaxRestarts", "RestartJobSet", "Fai
 
 @pytest.fixture(scope="module")
 def jobset():
-    return jobset_of(dry_run("launch.target=v6e-64", *GKE))
+    return read_jobset(dry_run("launch.target=v6e-64", *GKE))
 
 
 @pytest.fixture
@@ -198,7 +198,7 @@ def test_a_node_without_the_plugin_fails_and_names_the_way_out(folder, jobset, t
 
 
 def test_sigterm_to_the_pod_reaches_the_real_trainer_and_is_not_a_fault(corpus, folder):
-    command = template_of(dry_run("launch.target=v6e-64", *GKE))["spec"]["containers"][0]["command"]
+    command = read_template(dry_run("launch.target=v6e-64", *GKE))["spec"]["containers"][0]["command"]
     settings = ["gpt-tiny", *TINY, *short_run(corpus, folder.run), "train.steps=1e6", "checkpoint.every=null"]
     environment = os.environ | ONE_QUICK_DEVICE | {pod.RUN_DIR: str(folder.run), pod.RESTARTS: "0"}
     metrics = folder.run / "metrics.jsonl"
@@ -216,5 +216,5 @@ def test_a_hosts_log_is_found_by_its_slice_and_its_place_in_it(tmp_path, monkeyp
     folder.path.mkdir()
     folder.config.write_text("launch: {slices: 2}")
     monkeypatch.setattr("blankverse.launch.gke.run_command", lambda *command, unless: " ".join(command))
-    asked = BACKENDS["gke"].logs(JobRecord("gke", "job", hosts=8), folder, 5)
+    asked = BACKENDS["gke"].read_logs(JobRecord("gke", "job", hosts=8), folder, 5)
     assert "jobset.sigs.k8s.io/job-index=1,batch.kubernetes.io/job-completion-index=1 " in asked

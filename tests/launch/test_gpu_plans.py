@@ -30,12 +30,12 @@ def run(*arguments, **variables):
 
 @pytest.fixture
 def plan(tmp_path):
-    def compiled(*arguments, target="h100-8", **variables):
+    def compile_plan(*arguments, target="h100-8", **variables):
         path = tmp_path / "step.hlo"
         output = run("-m", "blankverse", "plan", *arguments, "--target", target, "--hlo", path, "--json", **variables)
         return json.loads(output), path.read_text()
 
-    return compiled
+    return compile_plan
 
 
 def calls(program, target):

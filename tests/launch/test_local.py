@@ -1,4 +1,4 @@
-"""The local back end, with real processes, and the rule by which every back end restarts."""
+"""The local backend, with real processes, and the rule by which every backend restarts."""
 
 import json
 import subprocess

@@ -43,12 +43,12 @@ def test_a_target_that_does_not_exist_is_refused(name):
         Target.from_name(name)
 
 
-def planned(*arguments):
+def run_plan(*arguments):
     return json.loads(cli("plan", *arguments, "--json").stdout)
 
 
 def test_a_gpu_plan_is_labelled_an_estimate_and_has_the_closed_forms():
-    plan = planned("llama3-8b", "--target", "h100-64", "--mfu", 0.5)
+    plan = run_plan("llama3-8b", "--target", "h100-64", "--mfu", 0.5)
     parameters, tokens = 8_030_261_248, 256 * 8192
     assert (plan["parameters"], plan["is_estimate"], plan["fits"], plan["replicated"]) == (parameters, True, True, {})
     assert plan["argument_bytes"] == pytest.approx(12 * parameters / 64, rel=0.01)
@@ -58,7 +58,7 @@ def test_a_gpu_plan_is_labelled_an_estimate_and_has_the_closed_forms():
 
 
 def test_a_plan_takes_the_vocabulary_of_the_run_that_it_starts_from(run):
-    plan = planned("gpt-tiny", f"model.init_from={run}", "data.seq_len=32", "--target", "h100-1")
+    plan = run_plan("gpt-tiny", f"model.init_from={run}", "data.seq_len=32", "--target", "h100-1")
     saved = ocp.load(run / "checkpoints/12", checkpointable_name="params")
     assert plan["parameters"] == sum(value.size for value in saved.values())
 
@@ -70,7 +70,7 @@ def test_a_program_cannot_be_saved_without_compiling_it(flags, message, tmp_path
 
 
 def test_a_tpu_is_planned_without_its_compiler_on_request():
-    plan = planned("bert-large", "--target", "v4-32", "--estimate")
+    plan = run_plan("bert-large", "--target", "v4-32", "--estimate")
     assert (plan["is_estimate"], plan["fits"], plan["hosts"]) == (True, True, 4)
     assert plan["argument_bytes"] / GIB == pytest.approx(3.75, abs=0.01)  # As libtpu finds.
 
@@ -79,8 +79,8 @@ def test_a_plan_that_does_not_fit_flags_what_is_replicated_and_offers_overrides_
     shown = cli("plan", "llama3-8b", "mesh.data=8", "mesh.fsdp=1", "--target", "h100").stdout
     assert "an estimated" in shown and "it does not fit" in shown
     assert "backbone.embeddings.tokens (1.96 GiB" in shown
-    assert planned("llama3-8b", *shown.splitlines()[-1].split(), "--target", "h100")["fits"]
-    assert planned("llama3-70b", "--target", "a100-40gb")["alternative"] is None
+    assert run_plan("llama3-8b", *shown.splitlines()[-1].split(), "--target", "h100")["fits"]
+    assert run_plan("llama3-70b", "--target", "a100-40gb")["alternative"] is None
 
 
 def test_collectives_are_counted_from_a_programs_text():
@@ -106,8 +106,8 @@ ENTRY %main (a: bf16[2,128]) -> f32[] {
     }
 
 
-def compiled(*arguments):
-    """In a process of its own, which must set libtpu's other variables itself."""
+def compile_plan(*arguments):
+    """Run `plan` in a separate process, which must set libtpu's other variables itself."""
     environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
     command = [sys.executable, "-m", "blankverse", "plan", *arguments, "--json"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -121,7 +121,7 @@ IN_CI = {"causal": "v6e-16", "mlm": "v4-32", "span": "v5e-16"}
 
 @pytest.mark.parametrize(
     "objective",
-    [pytest.param(one, marks=[pytest.mark.wide] * (one not in IN_CI)) for one in (*registry.objectives(), *VARIANTS)],
+    [pytest.param(one, marks=() if one in IN_CI else pytest.mark.wide) for one in (*registry.objectives(), *VARIANTS)],
 )
 def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
     """This needs no libtpu. It finds what JAX or Pallas refuses, but not what the compiler does."""
@@ -138,7 +138,7 @@ def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
 @pytest.mark.parametrize(
     ("objective", "target"),
     [
-        pytest.param(objective, target, marks=[pytest.mark.wide] * (IN_CI.get(objective) != target))
+        pytest.param(objective, target, marks=() if IN_CI.get(objective) == target else pytest.mark.wide)
         for objective in (*registry.objectives(), *VARIANTS)
         for target in ("v4-32", "v5e-16", "v5p-32", "v6e-16")
     ],
@@ -146,7 +146,7 @@ def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
 def test_every_objectives_step_compiles_for_a_slice(objective, target):
     mesh = ["mesh.fsdp=4", "mesh.tensor=2", "launch.slices=2" if objective == "causal" else "model.remat=attention"]
     own = SMALL_NETWORKS.get(objective.split()[-1], [])
-    plan, _ = compiled("gpt-tiny", *objective_settings(objective), *SMALL, *mesh, *own, "--target", target)
+    plan, _ = compile_plan("gpt-tiny", *objective_settings(objective), *SMALL, *mesh, *own, "--target", target)
     assert plan["fits"] and not plan["is_estimate"] and plan["temp_bytes"] > 0
     assert math.prod(plan["mesh"].values()) == plan["devices"] == (32 if objective == "causal" else 16)
     assert any(line.endswith("splash") for line in plan["attention"]) == uses_a_back_end(objective)
@@ -169,7 +169,7 @@ def test_llamas_step_gathers_in_bfloat16_scatters_its_gradients_and_moves_nothin
         f"model.kv_heads={width // 512}",
     ]
     job = [f"data.vocab_size={vocab}", f"data.seq_len={length}", f"train.batch_size={chips}", "model.remat=full"]
-    plan, _ = compiled("llama3-8b", *shape, *job, "--target", f"v6e-{chips}")
+    plan, _ = compile_plan("llama3-8b", *shape, *job, "--target", f"v6e-{chips}")
     found, block = plan["collectives"], 13 * width**2
     assert found.keys() == {"all-gather", "reduce-scatter", "all-reduce"}
     # A block's seven matrices come once on the way forward and once on the way back, and each of two tables once.
@@ -183,7 +183,7 @@ def test_llamas_step_gathers_in_bfloat16_scatters_its_gradients_and_moves_nothin
 @pytest.mark.wide
 def test_a_step_that_does_not_fit_gets_overrides_that_compile():
     job = ["gpt2-xl", "mesh.fsdp=1", "model.remat=none", "train.batch_size=256", "--target", "v5e-16"]
-    plan, log = compiled(*job)
+    plan, log = compile_plan(*job)
     assert not plan["fits"] and plan["argument_bytes"] + plan["temp_bytes"] > 16 * GIB and plan["replicated"]
     assert plan["alternative"]["fits"] and not plan["alternative"]["is_estimate"]
     assert plan["alternative"]["peak_bytes"] <= 16 * GIB

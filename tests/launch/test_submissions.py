@@ -16,7 +16,7 @@ import blankverse
 from blankverse.launch import code, gke, pod, tpu_vm
 from blankverse.launch.client import BACKENDS
 from blankverse.launch.job import JobRecord
-from tests.launch.support import A3_MEGA, AWKWARD, GKE, LLAMA, TPU_VM, dry_run, file_of
+from tests.launch.support import A3_MEGA, AWKWARD, GKE, LLAMA, TPU_VM, dry_run, find_file
 from tests.support import cli, snapshot
 
 pytestmark = [pytest.mark.slow, pytest.mark.smoke]
@@ -26,7 +26,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 def test_a_dry_run_writes_nothing_and_no_secret_is_in_it(arguments, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "the secret")
     monkeypatch.chdir(tmp_path)
-    arguments = [f"run.cache_dir={tmp_path}/cache", *["launch.target=v6e-256"] * (len(arguments) > 2), *arguments]
+    target = ["launch.target=v6e-256"] if arguments in (GKE, TPU_VM) else []
+    arguments = [f"run.cache_dir={tmp_path}/cache", *target, *arguments]
     sent, shown = dry_run(*arguments), cli("submit", *LLAMA, *arguments, "--dry-run").stdout
     assert all(text in shown for text in sent["files"].values()) and "the secret" not in shown
     assert sent == dry_run(*arguments)
@@ -53,10 +54,10 @@ def test_what_is_submitted_is_what_the_dry_run_showed(stand_ins, tmp_path):
 @pytest.mark.parametrize(("status", "requeues"), [(0, False), (2, False), (143, True), (1, True)])
 def test_the_batch_script_keeps_values_as_text_and_requeues_when_it_should(status, requeues, stand_ins, tmp_path):
     run, calls = tmp_path / AWKWARD, stand_ins(srun=f"exit {status}", scontrol="")
-    script = file_of(dry_run(f"run.dir={run}", f"launch.env.NOTE={AWKWARD}", "--on", "slurm"), "slurm.sh")
+    script = find_file(dry_run(f"run.dir={run}", f"launch.env.NOTE={AWKWARD}", "--on", "slurm"), "slurm.sh")
     assert subprocess.run(["bash", "-c", script], env=os.environ | {"SLURM_JOB_ID": "7"}).returncode == status
     assert calls()[0][-2:] == [f"{run}/job/config.yaml", AWKWARD]
-    assert [call[:3] for call in calls()[1:]] == [["scontrol", "requeue", "7"]] * requeues
+    assert [call[:3] for call in calls()[1:]] == ([["scontrol", "requeue", "7"]] if requeues else [])
     assert not Path("pwned").exists()
 
 
@@ -76,7 +77,7 @@ def test_the_batch_script_survives_a_crash_of_the_restart_policy(
 ):
     timed_out_once = f"[[ -e {tmp_path}/asked ]] || {{ touch {tmp_path}/asked; exit 1; }}"
     calls = stand_ins(srun=f"exit {status}", scontrol=timed_out_once, timeout="exit 1", sleep="")
-    script = file_of(dry_run(f"run.dir={tmp_path}/run", *settings, "--on", "slurm"), "slurm.sh")
+    script = find_file(dry_run(f"run.dir={tmp_path}/run", *settings, "--on", "slurm"), "slurm.sh")
     environment = os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(requeued_before)}
     assert subprocess.run(["bash", "-c", script], env=environment).returncode == status
     assert sum(call[:3] == ["scontrol", "requeue", "7"] for call in calls()) == (2 if requeues else 0)
@@ -140,7 +141,7 @@ def test_a_slurm_job_is_fitted_to_the_clusters_nodes(target, sinfo, expected, st
     ],
 )
 def test_a_spot_job_saves_often_unless_told_otherwise(backend, settings, minutes):
-    stored = yaml.safe_load(file_of(dry_run("launch.target=v6e-64", *settings, *backend), "config.yaml"))
+    stored = yaml.safe_load(find_file(dry_run("launch.target=v6e-64", *settings, *backend), "config.yaml"))
     assert stored["checkpoint"]["every_minutes"] == minutes
 
 
@@ -161,8 +162,8 @@ JOBSETS = {
 def test_a_jobset_has_a_pod_for_each_host_and_values_that_stay_text(kind):
     settings, jobs, pods, limits = JOBSETS[kind]
     sent = dry_run(*settings, *GKE, "launch.env.A=1e-3", "launch.env.B=y")
-    assert all(f'value: "{text}"' in file_of(sent, "jobset.yaml") for text in ("1e-3", "y"))
-    (group,) = yaml.safe_load(file_of(sent, "jobset.yaml"))["spec"]["replicatedJobs"]
+    assert all(f'value: "{text}"' in find_file(sent, "jobset.yaml") for text in ("1e-3", "y"))
+    (group,) = yaml.safe_load(find_file(sent, "jobset.yaml"))["spec"]["replicatedJobs"]
     (container,) = group["template"]["spec"]["template"]["spec"]["containers"]
     assert (group["replicas"], group["template"]["spec"]["parallelism"]) == (jobs, pods)
     assert container["resources"]["limits"] == limits
@@ -172,7 +173,7 @@ def test_a_jobset_has_a_pod_for_each_host_and_values_that_stay_text(kind):
         ["kubectl", "create"],
     ]
     assert sent["commands"][1][2] == container["image"]
-    assert ("jax[tpu]" in file_of(sent, "requirements.txt")) == (kind == "TPU")
+    assert ("jax[tpu]" in find_file(sent, "requirements.txt")) == (kind == "TPU")
 
     variables = {one["name"]: as_kubernetes_expands(one.get("value", "3"), {}) for one in container["env"]}
     config, *overrides = (as_kubernetes_expands(word, variables) for word in container["command"][4:])
@@ -194,7 +195,7 @@ def test_a_jobset_has_only_fields_of_the_published_schema(kind):
 
     (version,) = yaml.safe_load(Path(os.environ["JOBSET_CRD"]).read_text())["spec"]["versions"]
     validator = jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"]))
-    jobset = yaml.safe_load(file_of(dry_run(*JOBSETS[kind][0], *GKE), "jobset.yaml"))
+    jobset = yaml.safe_load(find_file(dry_run(*JOBSETS[kind][0], *GKE), "jobset.yaml"))
     validator.validate(jobset)
     jobset["spec"]["replicatedJobs"][0]["template"]["spec"]["backofLimit"] = 0
     assert not validator.is_valid(jobset)
@@ -218,16 +219,16 @@ def test_a_jobset_has_only_fields_of_the_published_schema(kind):
 def test_a_schedulers_answer_becomes_a_state(backend, answer, state, stand_ins):
     script = f"echo '{answer}' >&2; exit 1" if state is None else f"echo '{json.dumps(answer)}'"
     stand_ins(kubectl=script, gcloud=script)
-    assert getattr(backend.state(JobRecord("", "name", 1), None), "name", None) == state
+    assert getattr(backend.get_state(JobRecord("", "name", 1), None), "name", None) == state
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (GKE, "needs the hardware"),
-        (["launch.target=v6e-8", "launch.slices=2", *GKE], "only slices that have several hosts"),
-        (["launch.target=v6e-256", "launch.capacity=reserved", *GKE], "reservation-name to launch.node_selector"),
-        (["launch.target=v6e-256", *GKE, "run.dir=here"], "cannot reach run.dir=here"),
+        (GKE, "launch.target"),
+        (["launch.target=v6e-8", "launch.slices=2", *GKE], "2 x v6e-8"),
+        (["launch.target=v6e-256", "launch.capacity=reserved", *GKE], "reservation-name"),
+        (["launch.target=v6e-256", *GKE, "run.dir=here"], "run.dir=here"),
         (["launch.target=v6e-256", *GKE, "data.files=books"], "cannot reach books"),
         (["launch.target=v6e-256", *GKE, "--hosts", 2], "has 64 host(s), not 2"),
         (["launch.target=v6e-256", *TPU_VM, "launch.zone=null"], "launch.zone"),
@@ -249,7 +250,7 @@ def test_a_schedulers_answer_becomes_a_state(backend, answer, state, stand_ins):
 )
 def test_a_mistake_is_found_before_anything_is_sent(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = cli("submit", *LLAMA, *arguments, *["--dry-run"] * (arguments[-1] != "local"))
+    result = cli("submit", *LLAMA, *arguments, *([] if arguments[-1] == "local" else ["--dry-run"]))
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr and "the secret" not in result.stderr
     assert not snapshot(tmp_path)

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from blankverse.launch.restarts import MAX_UNDECIDED, STOP
-from tests.launch.support import AWKWARD, TPU_VM, dry_run, file_of, wait_until
+from tests.launch.support import AWKWARD, TPU_VM, dry_run, find_file, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.smoke]
 
@@ -42,7 +42,7 @@ class Host:
 
     def run(self, name):
         environment = os.environ | {"BLANKVERSE_HOME": str(self.home)}
-        return subprocess.Popen(["bash", "-c", file_of(self.sent, name)], env=environment)
+        return subprocess.Popen(["bash", "-c", find_file(self.sent, name)], env=environment)
 
     def calls(self, word):
         return [call for call in self._calls() if word in call]

@@ -1,1 +1,1 @@
-"""Mask descriptions, the kernels that can run them, and the choice between those."""
+"""Mask descriptions, the attention backends that run them, and the choice of a backend."""

@@ -21,13 +21,16 @@ _ROUNDS, _CALLS_PER_ROUND = 3, 5
 
 
 class KernelTrial(NamedTuple):
-    """What one candidate did."""
+    """The result of checking and timing one candidate.
+
+    Attributes:
+        error: The relative error against XLA.
+        seconds: The time of one forward and backward pass.
+    """
 
     failure: str | None = None
     error: float = 0.0
-    """Relative to XLA."""
     seconds: float = 0.0
-    """Of a forward and a backward pass."""
 
 
 def merge_trials(trials: Sequence[Sequence]) -> KernelTrial:
@@ -43,10 +46,10 @@ def choose_kernel(
     known: tuple[str, str] | None = None,
     agree: Callable[[KernelTrial], KernelTrial] = lambda trial: trial,
 ) -> BackendChoice:
-    """Return the fastest correct candidate for one device's share of a spec, and warn of each that is dropped.
+    """Return the fastest correct candidate for one device's part of a spec, and warn about each that fails.
 
     Args:
-        candidates: The back ends that support the spec, in order of preference.
+        candidates: The backends that support the spec, in order of preference.
         spec: The spec, with one device's heads.
         mask: One device's rows of a real mask. Without it nothing is timed, and the first correct candidate wins.
         known: The label of a candidate that wins untimed if it is correct, and the reason to log.
@@ -56,7 +59,7 @@ def choose_kernel(
     known_label, known_reason = known or (None, "")
     for backend in sorted(candidates, key=lambda backend: backend.label != known_label):
         is_timed = mask is not None and len(candidates) > 1 and backend.label != known_label
-        trial = agree(_try(backend, reference, spec, mask if is_timed else None))
+        trial = agree(_run_trial(backend, reference, spec, mask if is_timed else None))
         if trial.failure is not None:
             logger.warning("Attention (%s): %s is dropped, since %s", spec, backend.label, trial.failure)
             failures.append(f"{backend.label}: {trial.failure}")
@@ -90,7 +93,7 @@ def time_kernel(backend: Backend, spec: AttentionSpec, mask: Mask) -> float:
     return min(rounds)
 
 
-def _try(backend: Backend, reference: Reference, spec: AttentionSpec, mask: Mask | None) -> KernelTrial:
+def _run_trial(backend: Backend, reference: Reference, spec: AttentionSpec, mask: Mask | None) -> KernelTrial:
     try:
         error = reference.check(backend)
     except KernelError as failure:
@@ -102,7 +105,7 @@ def _try(backend: Backend, reference: Reference, spec: AttentionSpec, mask: Mask
 
 
 class CheckedAttention(Attention):
-    """Gives each spec, when it is first traced, the first candidate that passes its check. For one host only."""
+    """Gives each spec, when it is first traced, the first candidate that passes its check. It needs a single host."""
 
     def choose(self, spec: AttentionSpec) -> BackendChoice:
         if spec in self.choices:

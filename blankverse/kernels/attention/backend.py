@@ -1,4 +1,4 @@
-"""The interface of an attention back end, and the static facts that decide whether one can run."""
+"""The interface of an attention backend, and the static facts that decide whether one can run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ class AttentionSpec:
     scale: float = 1.0
 
     def per_device(self, devices: int) -> "AttentionSpec":
-        """Return the share of one device in a tensor-parallel group. Heads that do not divide are replicated."""
+        """Return the spec of one device in a tensor-parallel group. Heads that do not divide evenly are replicated."""
         if self.kv_heads % devices:
             return self
         return replace(self, heads=self.heads // devices, kv_heads=self.kv_heads // devices)
@@ -53,20 +53,8 @@ class AttentionSpec:
         return ", ".join(parts)
 
 
-class Backend(Protocol):
-    @property
-    def name(self) -> str:
-        """Its value of `model.attention`."""
-
-    @property
-    def label(self) -> str:
-        """Its name and any tuning parameters, as they are logged and recorded."""
-
-    def unsupported_reason(self, spec: AttentionSpec, platform: str) -> str | None:
-        """Say why this back end cannot run the spec, or return None if it can."""
-
-    def workspace_bytes(self, spec: AttentionSpec, rows: int) -> int:
-        """Return the size of the [queries, keys] arrays that it builds for one device's rows and heads."""
+class AttentionFunction(Protocol):
+    """The function that an attention layer calls."""
 
     def __call__(
         self,
@@ -79,6 +67,24 @@ class Backend(Protocol):
         scale: float,
     ) -> Queries:
         """Attend with the logits `scale * query . key + bias`. Query head i uses key head i // group size."""
+
+
+class Backend(AttentionFunction, Protocol):
+    """An implementation of attention."""
+
+    @property
+    def name(self) -> str:
+        """The value of `model.attention` that selects this backend."""
+
+    @property
+    def label(self) -> str:
+        """The name and any tuning parameters, as they are logged and recorded."""
+
+    def unsupported_reason(self, spec: AttentionSpec, platform: str) -> str | None:
+        """Return the reason why this backend cannot run the spec, or None if it can."""
+
+    def workspace_bytes(self, spec: AttentionSpec, rows: int) -> int:
+        """Return the size of the [queries, keys] arrays that it builds for one device's rows and heads."""
 
 
 def run_sharded(

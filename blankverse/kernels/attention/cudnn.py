@@ -1,4 +1,4 @@
-"""The cuDNN back ends for NVIDIA GPUs.
+"""The cuDNN backends for NVIDIA GPUs.
 
 cuDNN has no segment ids. `Cudnn` keeps documents apart with a dense mask, built on the device. `CudnnPacked` says
 where each document lies instead, and so does no work between them.
@@ -69,7 +69,7 @@ class Cudnn:
         self, scale: float, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, _: None
     ) -> Queries:
         needs_mask = bias is not None or mask.needs_segments
-        # Causal even beside a mask, since that lets the kernel skip blocks.
+        # Set the causal flag even with a mask, since that lets the kernel skip blocks.
         options = CudnnOptions(scale, mask.kind == "causal", None if needs_mask else mask.window)
         return self._call(options, CudnnInputs(query, key, value, bias, mask if needs_mask else None))
 
@@ -103,13 +103,15 @@ class CudnnPacked(Cudnn):
             # The kernel writes nothing at the padding, of its result or of the gradients.
             return jnp.where(segments[..., None, None] > 0, x, 0)
 
-        queries, keys = _paired_segments(mask)
+        queries, keys = _pair_segments(mask)
         if jax.__version_info__ < (0, 11, 2):
-            # These turn the keys' offsets into addresses by the queries' number of heads.
+            # These versions convert the keys' offsets to addresses using the number of query heads.
             key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
         arrays = zero_padding(query, queries), zero_padding(key, keys), zero_padding(value, keys)
         options = CudnnOptions(scale, mask.kind == "causal", mask.window)
-        return zero_padding(self._call(options, CudnnInputs(*arrays, spans=(_spans(queries), _spans(keys)))), queries)
+        return zero_padding(
+            self._call(options, CudnnInputs(*arrays, spans=(_find_spans(queries), _find_spans(keys)))), queries
+        )
 
 
 def _can_pack(segments: Segments) -> Bool[Array, ""]:
@@ -119,14 +121,14 @@ def _can_pack(segments: Segments) -> Bool[Array, ""]:
     return is_in_order.all() & (segments.max() <= MAX_PACKED_DOCUMENTS)
 
 
-def _spans(segments: Segments) -> DocumentSpans:
+def _find_spans(segments: Segments) -> DocumentSpans:
     is_own = segments[:, None] == jnp.arange(1, MAX_PACKED_DOCUMENTS + 1)[:, None]
     lengths, offsets = is_own.sum(-1, dtype=jnp.int32), is_own.argmax(-1).astype(jnp.int32)
     lengths, offsets = (jnp.where(lengths > 0, x, _UNUSED) for x in (lengths, offsets))
     return DocumentSpans(lengths, jnp.pad(offsets, [(0, 0), (0, 1)], constant_values=_UNUSED))
 
 
-def _paired_segments(mask: Mask) -> tuple[Segments, Segments]:
+def _pair_segments(mask: Mask) -> tuple[Segments, Segments]:
     """Turn a segment that only one side has into padding, since the kernel pairs the nth queries with the nth keys."""
     ids = jnp.arange(MAX_PACKED_DOCUMENTS + 1)[:, None]
     sides = mask.query_segments, mask.key_segments

@@ -2,7 +2,7 @@
 
 It binds the primitives under `jax.nn.dot_product_attention`, which live in a private module, because the public call
 has no packed layout, hides its softmax statistics from remat policies, and up to JAX 0.11.0 computes a
-[batch, heads, queries, keys] gradient for a Boolean mask. A test holds the lowered calls to those of the public API.
+[batch, heads, queries, keys] gradient for a Boolean mask. A test checks the lowered calls against the public API's.
 """
 
 import functools
@@ -24,7 +24,7 @@ _MASKED_LOGIT = -(2.0**41)  # JAX's value: cuDNN mishandles differences of more 
 
 
 class DocumentSpans(NamedTuple):
-    """Where each row's documents lie. Unused entries are -1."""
+    """The positions of each row's documents. Unused entries are -1."""
 
     lengths: Int[Array, "batch documents"]
     offsets: Int[Array, "batch documents+1"]
@@ -34,7 +34,7 @@ class CudnnOptions(NamedTuple):
     scale: float
     is_causal: bool
     window: int | None
-    """How far behind itself a query sees. cuDNN has no window beside a mask or a bias."""
+    """How many earlier keys a query attends to. cuDNN cannot combine a window with a mask or a bias."""
 
 
 class CudnnInputs(NamedTuple):
@@ -43,9 +43,9 @@ class CudnnInputs(NamedTuple):
     value: Keys
     bias: Bias | None = None
     mask: Mask | None = None
-    """It reaches cuDNN as a dense additive bias."""
+    """The mask, which is passed to cuDNN as a dense additive bias."""
     spans: tuple[DocumentSpans, DocumentSpans] | None = None
-    """Those of the queries and of the keys, for the packed layout."""
+    """The documents of the queries and of the keys, for the packed layout."""
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -1,8 +1,8 @@
-"""Which back end runs each use of attention."""
+"""Choosing the backend that runs each use of attention in a model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,24 +25,9 @@ class BackendChoice(NamedTuple):
     reason: str
 
 
-class AttentionFunction(Protocol):
-    """What an attention layer calls."""
-
-    def __call__(
-        self,
-        query: Queries,
-        key: Keys,
-        value: Keys,
-        mask: Mask,
-        bias: Bias | None,
-        dropout: Dropout | None,
-        scale: float,
-    ) -> Queries: ...
-
-
 @dataclass(frozen=True)
 class Backends:
-    """The back ends that a value of `model.attention` allows on one kind of device."""
+    """The backends that a value of `model.attention` allows on one kind of device."""
 
     requested: str = "xla"
     platform: str = "cpu"
@@ -50,7 +35,7 @@ class Backends:
     interpret: bool = False
     """Emulate cuDNN and splash, on any platform."""
     excluded: frozenset[str] = frozenset()
-    """The labels of back ends to leave out."""
+    """The labels of backends to leave out."""
 
     @classmethod
     def for_device(cls, requested: str, device: jax.Device) -> Self:
@@ -59,7 +44,7 @@ class Backends:
         return cls(requested, "gpu", int(device.compute_capability.replace(".", "")))
 
     def considered(self) -> list[Backend]:
-        """List them in order of preference, whether or not they can run. With `auto`, XLA is not among them."""
+        """List the allowed backends in order of preference, whether or not they can run. `auto` excludes XLA."""
         names = _FUSED_KERNELS.get(self.platform, ()) if self.requested == "auto" else (self.requested,)
         every: list[Backend] = [
             *(Triton(tiling, self.compute_capability) for tiling in TILING_NAMES),
@@ -71,19 +56,19 @@ class Backends:
         return [backend for backend in every if backend.name in names and backend.label not in self.excluded]
 
     def candidates(self, spec: AttentionSpec) -> list[Backend]:
-        """List those that support the spec. One that was asked for by name and does not is an error."""
+        """List the backends that support the spec. It is an error if a backend requested by name does not."""
         found = [backend for backend in self.considered() if not backend.unsupported_reason(spec, self.platform)]
         if not found and self.requested != "auto":
             raise UserError(f"model.attention={self.unsupported(spec)}. Set model.attention=auto.")
         return found
 
     def unsupported(self, spec: AttentionSpec) -> str:
-        """Say why each of those that are not candidates cannot run the spec."""
+        """Explain why each allowed backend that is not a candidate cannot run the spec."""
         reasons = {backend.name: backend.unsupported_reason(spec, self.platform) for backend in self.considered()}
         return "; ".join(f"{name} {reason}" for name, reason in reasons.items() if reason)
 
     def default(self, spec: AttentionSpec) -> BackendChoice:
-        """Choose without measuring anything."""
+        """Return the most preferred backend that supports the spec, without measuring anything."""
         candidates, default = self.candidates(spec), f"the default on a {self.platform.upper()}"
         if not candidates:
             return BackendChoice(Xla(), self.unsupported(spec) or default)
@@ -91,7 +76,7 @@ class Backends:
 
 
 class Attention:
-    """Runs each attention layer on the back end chosen for its spec, or else on the default one.
+    """Runs each attention layer on the backend chosen for its spec, or else on the default one.
 
     After a trace, `choices` has every spec that the traced function uses.
     """
@@ -140,7 +125,10 @@ def make_spec(
 
 
 class AttentionProbe:
-    """Keeps a mask for each spec. For the backward pass it holds on to the same arrays as a fused kernel."""
+    """A stand-in for attention that records each spec and its mask, in a trace that is never run.
+
+    It saves the same arrays for the backward pass as a fused kernel does.
+    """
 
     def __init__(self) -> None:
         self.masks: dict[AttentionSpec, Mask] = {}
@@ -164,9 +152,9 @@ def _placeholder(query: Queries, key: Keys, value: Keys) -> Queries:
     return query + jnp.sum(key * value)
 
 
-def _forward(query: Queries, key: Keys, value: Keys) -> tuple[Queries, tuple[jax.Array, ...]]:
+def _placeholder_forward(query: Queries, key: Keys, value: Keys) -> tuple[Queries, tuple[jax.Array, ...]]:
     output = checkpoint_name(query + jnp.sum(key * value), "attention")
     return output, (query, key, value, output)
 
 
-_placeholder.defvjp(_forward, lambda saved, d_output: (d_output * saved[0] * saved[3], saved[1], saved[2]))
+_placeholder.defvjp(_placeholder_forward, lambda saved, d_output: (d_output * saved[0] * saved[3], saved[1], saved[2]))

@@ -69,7 +69,7 @@ class KeyRanges(NamedTuple):
             & (starts.max(-1) <= key_starts)
             & (key_starts + block_k <= stops.min(-1))
         )
-        return _bounds(*(x.swapaxes(2, 3) if by_keys else x for x in (any_visible, all_visible)))
+        return _find_bounds(*(x.swapaxes(2, 3) if by_keys else x for x in (any_visible, all_visible)))
 
 
 def _prefix_stops(mask: Mask) -> Int[Array, "batch keys"]:
@@ -82,12 +82,14 @@ def _prefix_stops(mask: Mask) -> Int[Array, "batch keys"]:
     return jnp.where(mask.in_prefix, stops, 0)
 
 
-def _bounds(any_visible: Bool[Array, "*leading blocks"], all_visible: Bool[Array, "*leading blocks"]) -> BlockSchedule:
+def _find_bounds(
+    any_visible: Bool[Array, "*leading blocks"], all_visible: Bool[Array, "*leading blocks"]
+) -> BlockSchedule:
     count = any_visible.shape[-1]
     blocks = jnp.arange(count, dtype=jnp.int32)
     stop = jnp.where(any_visible, blocks + 1, 0).max(-1)
     start = jnp.minimum(jnp.where(any_visible, blocks, count).min(-1), stop)
     full_start = jnp.minimum(jnp.where(all_visible, blocks, count).min(-1), stop)
-    # Only the first run of unmasked blocks counts as such. Any later one is masked, which is slower but right.
+    # Only the first run of unmasked blocks counts as such. Any later one is masked, which is slower but correct.
     full_stop = jnp.where(~all_visible & (blocks >= full_start[..., None]), blocks, count).min(-1)
     return jnp.stack([start, full_start, full_stop, stop], axis=-1)

@@ -1,4 +1,4 @@
-"""A mask is a description. Each back end turns it into whatever its kernel takes."""
+"""Attention masks as descriptions, which each backend converts to its kernel's format."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 BLOCKED = -1e30
-"""A score that a softmax ignores. It is finite, so that a query with no keys gives a harmless mean and not NaN."""
+"""A score that a softmax ignores. It is finite, so that a query with no keys gives a harmless mean instead of NaN."""
 
 MaskKind = Literal["full", "causal", "prefix"]
 
@@ -16,20 +16,23 @@ MaskKind = Literal["full", "causal", "prefix"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mask:
-    """A query sees the keys of its own segment that `kind` and `window` allow.
+    """An attention mask: each query attends to the keys of its own segment that `kind` and `window` allow.
 
-    Padding is segment 0, so no token sees it. What padding itself sees is of no account.
+    Padding is segment 0, so no token attends to it. The output at a padding position is unspecified.
+
+    Attributes:
+        window: For sliding-window attention, the maximum distance between a query and a key that it attends to.
+        in_prefix: For a `prefix` mask, the leading keys of each segment, which all of its queries attend to. The mask
+            is causal elsewhere.
+        is_packed: False if each row is known to be a single segment followed by padding.
     """
 
     kind: MaskKind = field(metadata={"static": True})
     query_segments: Int[Array, "batch queries"]
     key_segments: Int[Array, "batch keys"]
     window: int | None = field(default=None, metadata={"static": True})
-    """The greatest distance between a query and a key that it sees."""
     in_prefix: Bool[Array, "batch keys"] | None = None
-    """A `prefix` mask is causal, except that every query of a segment sees these, its first keys."""
     is_packed: bool = field(default=True, metadata={"static": True})
-    """False if each row is known to be one segment and then padding."""
 
     @property
     def needs_segments(self) -> bool:

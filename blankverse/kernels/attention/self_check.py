@@ -17,7 +17,7 @@ from blankverse.kernels.dropout import Dropout
 from blankverse.parallel.xla_flags import compiler_options, wants_determinism
 
 # A kernel is compiled for its lengths, so the check keeps the run's own unless XLA would need more memory than this.
-_MOST_REFERENCE_BYTES = 2**31
+_MAX_REFERENCE_BYTES = 2**31
 # Accelerators multiply float32 in lower precision by default, so the same bounds serve it and bfloat16.
 _TOLERANCE = 0.03
 # A few wrong positions hardly move the error of a whole array, so each position has a bound too.
@@ -75,20 +75,20 @@ class Reference:
     """XLA's float32 results for two packed and padded rows of a spec."""
 
     def __init__(self, spec: AttentionSpec) -> None:
-        while Xla().workspace_bytes(spec, rows=2) > _MOST_REFERENCE_BYTES:
+        while Xla().workspace_bytes(spec, rows=2) > _MAX_REFERENCE_BYTES:
             spec = dataclasses.replace(spec, queries=spec.queries // 4 * 2, keys=spec.keys // 4 * 2)
         # A window must be shorter than a document for the check to see it.
         self._spec = dataclasses.replace(spec, window=spec.window and min(spec.window, max(1, spec.keys // 8)))
         self._sample = sample = draw_sample(self._spec, make_synthetic_mask(self._spec, rows=2))
         arrays, d_output = jax.tree.map(lambda x: np.asarray(x, np.float32), (sample.arrays, sample.d_output))
         exact = sample._replace(arrays=arrays, d_output=d_output)
-        self._expected = self._on_host(forward_and_backward(Xla(), self._spec)(exact))
+        self._expected = self._to_host(forward_and_backward(Xla(), self._spec)(exact))
 
     def check(self, backend: Backend) -> float:
-        """Return the back end's largest relative error in the output or a gradient, or raise `KernelError`."""
+        """Return the backend's largest relative error in the output or a gradient, or raise `KernelError`."""
         run = forward_and_backward(backend, self._spec)
         try:
-            actual, again = (self._on_host(run(self._sample)) for _ in range(2))
+            actual, again = (self._to_host(run(self._sample)) for _ in range(2))
         except Exception as error:  # Triton, cuDNN, Pallas and XLA each have their own types.
             raise KernelError(f"it cannot run here: {first_line(error)}") from error
         errors = []
@@ -104,9 +104,9 @@ class Reference:
                 raise KernelError(f"its {name} changes from one call to the next")
         return max(errors)
 
-    def _on_host(self, results: dict[str, Array]) -> dict[str, np.ndarray]:
+    def _to_host(self, results: dict[str, Array]) -> dict[str, np.ndarray]:
         arrays = {name: np.asarray(value).astype(np.float32) for name, value in results.items()}
-        # Back ends differ in what padding attends to. Multiplying keeps a NaN there, which would spread in a model.
+        # Backends differ in what padding attends to. Multiplying keeps a NaN there, which would spread in a model.
         arrays["output"] *= np.asarray(self._sample.mask.query_segments)[..., None, None] > 0
         return arrays
 
@@ -115,8 +115,8 @@ def make_synthetic_mask(spec: AttentionSpec, rows: int) -> Mask:
     """Make rows that alternate between three documents (or one) with padding, and one whole document."""
 
     def segments(length: int) -> np.ndarray:
-        share, ids = np.arange(length) / length, [1, 2, 3] if spec.is_packed else [1, 1, 1]
-        both = np.array([np.select([share < 0.2, share < 0.65, share < 0.9], ids), np.ones(length)], np.int32)
+        fraction, ids = np.arange(length) / length, [1, 2, 3] if spec.is_packed else [1, 1, 1]
+        both = np.array([np.select([fraction < 0.2, fraction < 0.65, fraction < 0.9], ids), np.ones(length)], np.int32)
         return both[np.arange(rows) % 2]
 
     keys, positions = segments(spec.keys), np.arange(spec.keys)

@@ -47,7 +47,7 @@ class Splash:
         # The kernel's pattern is static, and prefixes are not. So they attend in a pass of their own.
         prefixes = mask.key_segments * mask.in_prefix
         masks = Mask("full", prefixes, prefixes, mask.window), replace(mask, kind="causal", in_prefix=None)
-        within, after = (self(query, key, value, one, None, None, scale) for one in masks)
+        within, after = (self(query, key, value, part, None, None, scale) for part in masks)
         return jnp.where(mask.in_prefix[..., None, None], within, after)
 
     def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, *_: None) -> Queries:
@@ -85,5 +85,5 @@ class Splash:
 
 
 def _pad(x: Array) -> Array:
-    """Lengthen rows to whole tiles. The new positions are in segment 0, so they are padding."""
+    """Pad rows to whole tiles. The new positions are in segment 0, so they are padding."""
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % _LANES)] + [(0, 0)] * (x.ndim - 2))

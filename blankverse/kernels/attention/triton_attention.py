@@ -1,4 +1,4 @@
-"""The Triton back end for NVIDIA GPUs: its tile sizes, and the JAX function around its kernels."""
+"""The Triton backend for NVIDIA GPUs: its tile sizes, and the JAX function around its kernels."""
 
 import functools
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 
 
 _BIAS_GRADIENT_TILE = Tile(64, 64, 4, 1)
-# By the bytes of one head's vector. The first is the default. The last fits the 99 KiB of shared memory that the
+# Keyed by the bytes of one head's vector. The first is the default. The last fits the 99 KiB of shared memory that the
 # smaller Ampere and Ada GPUs have.
 _TILINGS: dict[int, dict[str, Tiling]] = {
     128: {

@@ -1,8 +1,8 @@
-"""Attention in plain array operations, which runs anything anywhere.
+"""Attention in plain array operations, which supports every spec on every platform.
 
 It takes one key head at a time and recomputes that head's weights in the backward pass. So the scores of only
 one head exist at once, not those of every head of every layer, and on a CPU they stay in the cache.
-A long row's queries go in blocks, each against only the keys that it can reach.
+A long row's queries are split into blocks, and each block attends only to the keys that it can reach.
 """
 
 import functools
@@ -20,8 +20,8 @@ from blankverse.kernels.attention.masks import BLOCKED, Mask
 from blankverse.kernels.dropout import Dropout
 
 _FEW_ROWS = 16
-# Smaller blocks lose more to their number than they skip, and each one is compiled.
-_LEAST_BLOCK, _MOST_BLOCKS = 512, 8
+# Smaller blocks cost more in overhead than they skip, and each block is compiled separately.
+_MIN_BLOCK, _MAX_BLOCKS = 512, 8
 
 
 class Xla:
@@ -57,7 +57,7 @@ class _Head(NamedTuple):
     dropout: Dropout | None
 
     def scores(self) -> Float[Array, "batch group queries keys"]:
-        scores = _product("bgqd,bkd->bgqk", self.query, self.key[:, 0])
+        scores = _einsum("bgqd,bkd->bgqk", self.query, self.key[:, 0])
         return scores if self.bias is None else scores + self.bias
 
     def drop(self, weights: Array) -> Array:
@@ -66,12 +66,12 @@ class _Head(NamedTuple):
 
 @dataclass(frozen=True)
 class _Block:
-    """Some queries, and the keys outside which the mask allows them nothing."""
+    """A range of queries, and the range of keys that the mask can allow them."""
 
     queries: tuple[int, int]
     keys: tuple[int, int]
 
-    def of(self, heads: _Head) -> _Head:
+    def select(self, heads: _Head) -> _Head:
         queries, keys = slice(*self.queries), slice(*self.keys)
         bias = None if heads.bias is None else heads.bias[..., queries, keys]
         dropout = heads.dropout
@@ -83,11 +83,11 @@ class _Block:
         return mask.dense()[:, None, slice(*self.queries), slice(*self.keys)]
 
 
-def _blocks(mask: Mask) -> list[_Block]:
+def _split_blocks(mask: Mask) -> list[_Block]:
     queries, keys = mask.query_segments.shape[1], mask.key_segments.shape[1]
     behind = queries if mask.window is None else mask.window
     ahead = 0 if mask.kind == "causal" else keys if mask.window is None else mask.window
-    count = min(queries // _LEAST_BLOCK, _MOST_BLOCKS)
+    count = min(queries // _MIN_BLOCK, _MAX_BLOCKS)
     if count < 2 or queries != keys or min(behind, ahead) >= keys:
         return [_Block((0, queries), (0, keys))]
     edges = itertools.pairwise(queries * index // count for index in range(count + 1))
@@ -104,7 +104,7 @@ def _on_device(
         query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), None if bias is None else bias[None], dropout
     )
     heads = jax.tree.map(by_key_head, heads)
-    mixed = [_attend(block, block.of(heads), mask) for block in _blocks(mask)]
+    mixed = [_attend(block, block.select(heads), mask) for block in _split_blocks(mask)]
     return jnp.concatenate(mixed, axis=3).transpose(1, 3, 0, 2, 4).reshape(query.shape)
 
 
@@ -121,7 +121,7 @@ def _forward(block: _Block, heads: _Head, mask: Mask) -> tuple[Array, tuple[_Hea
         top = scores.max(-1, keepdims=True)
         exps = jnp.exp(scores - top)
         mass = exps.sum(-1, keepdims=True)
-        mixed = _product("bgqk,bkd->bgqd", head.drop(exps).astype(head.value.dtype), head.value[:, 0]) / mass
+        mixed = _einsum("bgqk,bkd->bgqd", head.drop(exps).astype(head.value.dtype), head.value[:, 0]) / mass
         return mixed.astype(head.value.dtype), top + jnp.log(mass)
 
     mixed, log_mass = jax.lax.map(attend, heads)
@@ -138,16 +138,16 @@ def _backward(block: _Block, saved: tuple[_Head, Mask, Array, Array], d_mixed: A
         head, d_mixed, log_mass, baseline = inputs
         dtype = head.value.dtype
         weights = jnp.where(allowed, jnp.exp(head.scores() - log_mass), 0)
-        d_scores = weights * (head.drop(_product("bgqd,bkd->bgqk", d_mixed, head.value[:, 0])) - baseline)
+        d_scores = weights * (head.drop(_einsum("bgqd,bkd->bgqk", d_mixed, head.value[:, 0])) - baseline)
         gradients = (
-            _product("bgqk,bkd->bgqd", d_scores.astype(dtype), head.key[:, 0]),
-            _to_keys(d_scores.astype(dtype), head.query),
-            _to_keys(head.drop(weights).astype(dtype), d_mixed),
+            _einsum("bgqk,bkd->bgqd", d_scores.astype(dtype), head.key[:, 0]),
+            _sum_over_queries(d_scores.astype(dtype), head.query),
+            _sum_over_queries(head.drop(weights).astype(dtype), d_mixed),
         )
         d_query, d_key, d_value = (gradient.astype(dtype) for gradient in gradients)
-        return _Head(d_query, d_key, d_value, None if head.bias is None else _over_rows(d_scores), None)
+        return _Head(d_query, d_key, d_value, None if head.bias is None else _sum_over_rows(d_scores), None)
 
-    # Each query's weighted mean of its weights' gradients, which the softmax takes away from all of them.
+    # Each query's weighted mean of its weights' gradients, which the softmax subtracts from all of them.
     baseline = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
     return jax.lax.map(differentiate, (heads, d_mixed, log_mass, baseline)), None
 
@@ -155,26 +155,26 @@ def _backward(block: _Block, saved: tuple[_Head, Mask, Array, Array], d_mixed: A
 _attend.defvjp(_forward, _backward)
 
 
-def _over_rows(x: Float[Array, "batch group queries keys"]) -> Float[Array, "1 group queries keys"]:
-    """For a few rows as plain additions, which fuse. The CPU's reduction over a leading axis is ten times slower."""
+def _sum_over_rows(x: Float[Array, "batch group queries keys"]) -> Float[Array, "1 group queries keys"]:
+    """Sum a few rows with plain additions, which fuse. A CPU's reduction over a leading axis is ten times slower."""
     return functools.reduce(jnp.add, jnp.split(x, len(x))) if len(x) <= _FEW_ROWS else x.sum(0, keepdims=True)
 
 
-def _to_keys(
+def _sum_over_queries(
     weights: Float[Array, "batch group queries keys"], x: Float[Array, "batch group queries size"]
 ) -> Float[Array, "batch 1 keys size"]:
     """Sum over queries, transposing the small operand and the result but never the square one."""
     batch, _, _, keys = weights.shape
     x = x.reshape(batch, -1, x.shape[-1]).swapaxes(1, 2)
-    turned = _product("bdn,bnk->bdk", _kept_on_cpu(x), weights.reshape(batch, -1, keys))
-    return _kept_on_cpu(turned).swapaxes(1, 2)[:, None]
+    transposed = _einsum("bdn,bnk->bdk", _cpu_barrier(x), weights.reshape(batch, -1, keys))
+    return _cpu_barrier(transposed).swapaxes(1, 2)[:, None]
 
 
-def _kept_on_cpu(x: Array) -> Array:
-    """Or the compiler folds the transposes into the product, which is the CPU's slow kind."""
+def _cpu_barrier(x: Array) -> Array:
+    """Stop the compiler from folding the transposes into the matmul, which is slow on a CPU."""
     kept: Array = jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
     return kept
 
 
-def _product(equation: str, left: Array, right: Array) -> Array:
+def _einsum(equation: str, left: Array, right: Array) -> Array:
     return jnp.einsum(equation, left, right, preferred_element_type=jnp.float32)

@@ -1,4 +1,4 @@
-"""A check's result, and running one on every host."""
+"""The result of a check, and the checklist that runs each check on every host."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Check(NamedTuple):
 
 
 class CheckError(Exception):
-    """A failed check that knows a better remedy than its usual one."""
+    """A check's failure with a more specific remedy than the check's default."""
 
     def __init__(self, detail: str, remedy: str) -> None:
         super().__init__(detail)
@@ -33,7 +33,7 @@ class NotApplicableError(Exception):
 
 @dataclass
 class Checklist:
-    """Runs checks in step with the other hosts, so that all have the same results."""
+    """Runs checks in lockstep with the other hosts, so that all hosts have the same results."""
 
     hosts: Hosts
     on_result: Callable[[Check], None]
@@ -48,15 +48,16 @@ class Checklist:
             own = Check(name, "skipped", str(reason))
         except CheckError as error:
             own = Check(name, "failed", str(error), error.remedy)
-        except Exception as error:  # Broken hardware fails in any type, and the other checks are still of use.
+        except Exception as error:  # Broken hardware can raise any type, and the other checks are still useful.
             detail = str(error) if isinstance(error, UserError | RunError) else first_line(error)
             own = Check(name, "failed", detail, remedy)
-        self.results.append(Check(*self.hosts.gather_and_broadcast(own, _first_failure)))
+        self.results.append(Check(*self.hosts.gather_and_broadcast(own, _merge_results)))
         self.on_result(self.results[-1])
         return self.results[-1].status == "passed"
 
 
-def _first_failure(by_host: Sequence[Sequence]) -> Check:
+def _merge_results(by_host: Sequence[Sequence]) -> Check:
+    """Return the first host's failure, naming the hosts that failed, or else host 0's result."""
     checks = [Check(*check) for check in by_host]
     failed = [host for host, check in enumerate(checks) if not check.passed]
     if not failed or len(checks) == 1:

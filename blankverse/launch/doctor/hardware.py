@@ -29,7 +29,7 @@ _PACKAGES = (
 )
 _OLDEST_DRIVERS = {"cuda": 580, "cuda12": 525}
 # A healthy accelerator does a large matmul at well over half of its rated speed.
-_LEAST_SHARE_OF_PEAK = 0.4
+_MIN_FRACTION_OF_PEAK = 0.4
 _ALL_REDUCE_BYTES, _ALL_REDUCE_BYTES_ON_CPU = 2**28, 2**22
 
 
@@ -47,14 +47,14 @@ def check_versions(hosts: Hosts) -> str:
 
 
 def check_devices(cluster: ClusterConfig) -> str:
-    driver = _nvidia_driver()
+    driver = _find_nvidia_driver()
     try:
         backend = jax.default_backend()
     except RuntimeError as error:
-        raise CheckError(first_line(error), installation_remedy()) from None
+        raise CheckError(first_line(error), _suggest_installation()) from None
     if backend == "cpu" and os.environ.get("JAX_PLATFORMS") != "cpu" and (driver or attached_tpu()):
         found = f"an NVIDIA GPU with driver {driver}" if driver else f"a TPU {attached_tpu()}"
-        raise CheckError(f"this machine has {found}, but JAX sees only the CPU", installation_remedy())
+        raise CheckError(f"this machine has {found}, but JAX sees only the CPU", _suggest_installation())
     detail = f"{jax.device_count()} x {jax.devices()[0].device_kind} on {jax.process_count()} host(s)"
     if (expected := cluster.devices or count_allocated_gpus()) not in (None, jax.device_count()):
         remedy = "Check CUDA_VISIBLE_DEVICES on each host, and that every host was started; or set cluster.devices."
@@ -62,11 +62,11 @@ def check_devices(cluster: ClusterConfig) -> str:
     return f"{detail}, NVIDIA driver {driver}" if driver else detail
 
 
-def installation_remedy() -> str:
-    """Say which extra suits this machine's accelerator and driver."""
+def _suggest_installation() -> str:
+    """Return a remedy that names the extra for this machine's accelerator and driver."""
     if attached_tpu():
         return "Install blankverse[tpu], and stop any other process that holds the TPU."
-    if (driver := _nvidia_driver()) is None:
+    if (driver := _find_nvidia_driver()) is None:
         return "Check JAX_PLATFORMS, and for a GPU that nvidia-smi works."
     extra = next((name for name, oldest in _OLDEST_DRIVERS.items() if int(driver.split(".")[0]) >= oldest), None)
     if extra is None:
@@ -74,7 +74,7 @@ def installation_remedy() -> str:
     return f"For driver {driver}, install blankverse[{extra}] in a new environment, and check CUDA_VISIBLE_DEVICES."
 
 
-def _nvidia_driver() -> str | None:
+def _find_nvidia_driver() -> str | None:
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
         return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.split()[0]
@@ -85,13 +85,13 @@ def _nvidia_driver() -> str | None:
 def check_matmul() -> str:
     backend, rated = jax.default_backend(), rated_tflops(jax.devices()[0].device_kind)
     dtype = compute_dtype("auto", backend)
-    devices = jax.local_devices()[:1] if backend == "cpu" else jax.local_devices()  # Virtual ones share the cores.
+    devices = jax.local_devices()[:1] if backend == "cpu" else jax.local_devices()  # CPU devices share the cores.
     tflops, slowest = min((measure_flops(device, dtype) / 1e12, device.id) for device in devices)
     detail = f"{tflops:.3g} TFLOP/s in {dtype.name} on the slowest device, number {slowest}"
     if not rated:
         return detail
     detail += f", which is {tflops / rated:.0%} of its rated peak"
-    if tflops < _LEAST_SHARE_OF_PEAK * rated:
+    if tflops < _MIN_FRACTION_OF_PEAK * rated:
         raise CheckError(detail, "Look for other processes on that device, a power limit, thermal throttling or MIG.")
     return detail
 
@@ -119,6 +119,6 @@ def check_collectives() -> str:
         seconds.append(time.perf_counter() - start)
     if any((np.asarray(shard.data) != count * (count - 1) // 2).any() for shard in total.addressable_shards):
         raise CheckError("an all-reduce gave a wrong sum", "A device or a link is faulty. Do not train on these hosts.")
-    # NCCL's measure: what each device sends in a ring, so that any number of devices can be compared with a link.
+    # NCCL's bus bandwidth is what each device sends in a ring, which is comparable to a link's speed at any scale.
     bus_bandwidth = 2 * (count - 1) / count * size / min(seconds)
     return f"all-reduce of {size // 2**20} MiB over {count} devices: bus bandwidth {bus_bandwidth / 1e9:.3g} GB/s"

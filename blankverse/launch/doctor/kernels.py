@@ -1,4 +1,4 @@
-"""Checks of the attention back ends against XLA."""
+"""Checks of the attention backends against XLA."""
 
 import dataclasses
 import functools
@@ -20,12 +20,12 @@ _REMEDY = (
 
 
 def check_attention(checklist: Checklist) -> set[str]:
-    """Check every back end of this platform in bfloat16, and return the labels of those that did not pass."""
+    """Check every backend of this platform in bfloat16, and return the labels of those that did not pass."""
     device = jax.local_devices()[0]
     backends = [*Backends.for_device("auto", device).considered(), Xla()]
     if device.platform == "cpu" and is_interpreted():
         backends.append(Triton())
-    specs, reference = _specs(length=128 if device.platform == "cpu" else 512), functools.cache(Reference)
+    specs, reference = _make_specs(length=128 if device.platform == "cpu" else 512), functools.cache(Reference)
 
     def check(backend: Backend) -> str:
         supported = [spec for spec in specs if backend.unsupported_reason(spec, device.platform) is None]
@@ -48,7 +48,7 @@ def check_attention(checklist: Checklist) -> set[str]:
     }
 
 
-def _specs(length: int) -> list[AttentionSpec]:
+def _make_specs(length: int) -> list[AttentionSpec]:
     causal = AttentionSpec("causal", None, length, length, 4, 2, 64, "bfloat16", scale=1 / 8)
     full = dataclasses.replace(causal, kind="full")
     return [

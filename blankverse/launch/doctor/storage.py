@@ -19,7 +19,7 @@ from blankverse.storage.files import is_remote, make_folder, read_file, resolve_
 
 @contextlib.contextmanager
 def scratch_folder(run_dir: str | None, hosts: Hosts) -> Iterator[RunFolder]:
-    """Name a new folder inside `run_dir`, or a temporary one, and afterwards remove all that was made for it."""
+    """Yield a new path in `run_dir` or the temporary folder, and afterwards remove all that was created for it."""
     parent = resolve_path(to_path(run_dir or tempfile.gettempdir()))
     absent = [] if is_remote(parent) else [folder for folder in (parent, *parent.parents) if not folder.exists()]
     path = parent / hosts.run_on_primary(lambda: f"blankverse-doctor-{uuid.uuid4().hex[:8]}")
@@ -32,7 +32,7 @@ def scratch_folder(run_dir: str | None, hosts: Hosts) -> Iterator[RunFolder]:
 def _remove(path: Path, parents: list[Path]) -> None:
     with contextlib.suppress(Exception):  # A folder that could not be written has been reported already.
         if is_remote(path):
-            path.rmdir()  # In a bucket, with all that is in it.
+            path.rmdir()  # In a bucket, this also removes the contents.
         else:
             shutil.rmtree(path)
         for parent in parents:
@@ -46,7 +46,7 @@ def check_run_folder(folder: RunFolder, hosts: Hosts) -> str:
         make_folder(folder.path, "run.dir")
         write_file(folder.path / f"host-{hosts.index}", "")
     finally:
-        hosts.run_on_primary(lambda: None)  # Even after a failure, so that the hosts stay in step.
+        hosts.run_on_primary(lambda: None)  # Even after a failure, so that the hosts stay in lockstep.
     read_file(folder.path / f"host-{(hosts.index + 1) % hosts.count}")
     return f"{hosts.count} host(s) can write to {folder.path.parent} and read each other's files"
 
@@ -56,7 +56,7 @@ def check_data(files: FilesConfig, section: str) -> str:
     found = locate(files, section)
     if not isinstance(found, TokenizedFiles):
         next(iter(found))
-        return f"{found.size:,} bytes of text are listed, and the first document reads"
+        return f"{found.size:,} bytes of text are listed, and the first document is readable"
     stores = [entry.open() for entry in found.entries if isinstance(entry, Manifest)]
     for store in stores:
         next(iter(store))

@@ -1,4 +1,4 @@
-"""The order of the checks."""
+"""The full sequence of checks."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from blankverse.launch.doctor.checks import Check, Checklist, NotApplicableError
 from blankverse.launch.doctor.tiny_run import RECIPES, TinyRun
 from blankverse.parallel.xla_flags import configure_runtime
 
-_MOST_SECONDS_PER_CHECK = 300.0
+_MAX_SECONDS_PER_CHECK = 300.0
 _REINSTALL = "Install blankverse, with the extra for this accelerator, in a new environment."
 _SHARED_FOLDER = "Put run.dir on a disk that all hosts share or at gs://, and check its permissions and free space."
 
@@ -21,7 +21,7 @@ def run_checks(config: Config, run_dir: str | None, on_result: Callable[[Check],
     """Run every check on the hosts of `config.cluster`. Storage is checked for `run_dir` and the config's data."""
     configure_runtime()
     cluster = config.cluster
-    cluster = cluster.model_copy(update={"start_seconds": min(cluster.start_seconds, _MOST_SECONDS_PER_CHECK)})
+    cluster = cluster.model_copy(update={"start_seconds": min(cluster.start_seconds, _MAX_SECONDS_PER_CHECK)})
     with contextlib.ExitStack() as stack:
         try:
             hosts = stack.enter_context(initialize_distributed(cluster))

@@ -47,7 +47,7 @@ class TinyRun:
             f"mesh.fsdp={math.gcd(jax.local_device_count(), 8)}",
         ]
         objective = Objective.of(read_config(RECIPES[stack], settings, lambda *_: {}))
-        self._config, texts = objective.config, _random_texts()
+        self._config, texts = objective.config, _make_texts()
         self._tokenizer = train_tokenizer(texts, 512, objective.special_tokens)
         host = objective.host_half(self._tokenizer)
         assert isinstance(host, HostHalf)
@@ -71,8 +71,8 @@ class TinyRun:
         return f"{_STEPS} steps gave the same bits twice, with a loss from {losses[0]:.3f} to {losses[-1]:.3f}"
 
     def check_save(self, folder: RunFolder) -> str:
-        with contextlib.closing(CheckpointManager(folder, self._config.checkpoint)) as saver:
-            saver.save(
+        with contextlib.closing(CheckpointManager(folder, self._config.checkpoint)) as manager:
+            manager.save(
                 _STEPS,
                 self._first_result[0].to_trees(),
                 RunMetadata(self._config, self._tokenizer, self._loader.source_keys),
@@ -84,7 +84,7 @@ class TinyRun:
         restored = abstract.with_trees(load_state(folder.checkpoints / str(_STEPS), abstract.to_trees(), hosts))
         if not _are_identical(self._first_result[0], restored):
             raise RunError("the restored state differs from the one that was saved")
-        return "the restored state has the bits that were saved"
+        return "the restored state is bit-identical to the saved one"
 
     @functools.cached_property
     def _first_result(self) -> tuple[TrainState, list[float]]:
@@ -95,12 +95,12 @@ class TinyRun:
         state, losses = steps.initialize(0), []
         for step in range(1, _STEPS + 1):
             batch, weights = self._loader.batch(step, rows.indices), steps.loss_weights(step, _STEPS)
-            state, outcome = steps.update(state, rows.place(batch.arrays), 3e-3, weights)
-            losses.append(compute_metrics([outcome.sums], weights)["loss"])
+            state, output = steps.update(state, rows.place(batch.arrays), 3e-3, weights)
+            losses.append(compute_metrics([output.sums], weights)["loss"])
         return state, losses
 
 
-def _random_texts() -> list[str]:
+def _make_texts() -> list[str]:
     rng = np.random.default_rng(0)
     words = ["".join(rng.choice(list(string.ascii_lowercase), 4)) for _ in range(200)]
     return [" ".join(words[rank % 200] for rank in rng.zipf(1.5, rng.integers(10, 400))) for _ in range(100)]
@@ -110,6 +110,6 @@ def _are_identical(state: TrainState, other: TrainState) -> bool:
     """Compare the shards that this host holds."""
     return all(
         np.array_equal(left.data, right.data)
-        for one, another in zip(jax.tree.leaves(state), jax.tree.leaves(other), strict=True)
-        for left, right in zip(one.addressable_shards, another.addressable_shards, strict=True)
+        for array, other_array in zip(jax.tree.leaves(state), jax.tree.leaves(other), strict=True)
+        for left, right in zip(array.addressable_shards, other_array.addressable_shards, strict=True)
     )
