@@ -46,7 +46,7 @@ class Bucket(ThreadingHTTPServer):
             parts * one.documents, parts * one.tokens, digest=one.digest, sentences=parts * one.sentences
         )
         manifest = Manifest(folder, "inputs", vocab_size, whole)
-        with mock.patch.object(Manifest, "_checked"):  # The other parts exist only when they are served.
+        with mock.patch.object(Manifest, "_open_and_check"):  # The other parts exist only when they are served.
             manifest.write([dataclasses.replace(receipt, index=index) for index in range(parts)], tokenizer)
         self.files |= {f"/bucket/{name}/{file}": folder.read(file) or b"" for file in folder.names()}
         return dataclasses.replace(manifest, folder=Folder(f"s3://bucket/{name}")).open()

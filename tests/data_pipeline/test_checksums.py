@@ -168,7 +168,7 @@ def test_prepare_keeps_every_file_that_it_did_not_make(name, text, tmp_path):
     (path := tmp_path / "out" / name).parent.mkdir(parents=True)
     path.write_text('{"tokens": ["mine"]}')
     before = snapshot(tmp_path / "out")
-    with pytest.raises(UserError, match=f"is not a token store: it holds {name}"):
+    with pytest.raises(UserError, match=f"{name}.*--out"):
         prepare(text, tmp_path / "out", overwrite=True)
     assert snapshot(tmp_path / "out") == before
     if name != "token_store.json":

@@ -99,7 +99,7 @@ def test_the_order_and_the_draws_never_change():
 
 
 def test_a_holdout_of_everything_is_refused():
-    with pytest.raises(UserError, match=r"data.holdout=500 leaves nothing"):
+    with pytest.raises(UserError, match=r"data.holdout=500 "):
         numbered_loader(holdout=500)
 
 

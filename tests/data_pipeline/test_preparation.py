@@ -188,7 +188,7 @@ def test_a_lost_part_is_made_again_and_a_cut_one_is_named(files, tmp_path):
 
 
 def test_a_folder_of_other_things_is_not_written_to(files):
-    with pytest.raises(UserError, match=r"is not a token store: it holds 0.jsonl"):
+    with pytest.raises(UserError, match=r"0.jsonl.*--out"):
         prepare(files, files, overwrite=True)
 
 

@@ -28,7 +28,7 @@ def loader_of(weights, batch_size, origin=None, rows=4096, maker=None, document_
     return Loader(data, {name: stores[name] for name in weights}, maker, batch_size=batch_size, seed=0, origin=origin)
 
 
-def rows_of(loader, steps):
+def read_windows(loader, steps):
     """In order of row number."""
     batches = [loader.batch(step).arrays for step in steps]
     order = np.argsort(np.concatenate([batch["numbers"] for batch in batches]))
@@ -106,7 +106,7 @@ def test_the_lanes_do_not_all_open_a_new_block_at_once():
 
 def test_a_row_is_the_same_whatever_the_batch_size():
     weights = {"a": 3, "b": 0.7, "c": 1}
-    small, large = rows_of(loader_of(weights, 6), range(1, 21)), rows_of(loader_of(weights, 40), range(1, 4))
+    small, large = read_windows(loader_of(weights, 6), range(1, 21)), read_windows(loader_of(weights, 40), range(1, 4))
     assert small["numbers"].tolist() == list(range(120))
     assert_trees_close(small, large, 0)
 
@@ -114,7 +114,7 @@ def test_a_row_is_the_same_whatever_the_batch_size():
 def test_stages_and_a_branch_with_another_batch_size_read_each_row_once_an_epoch():
     parent = loader_of({"a": 3, "b": 2}, 24, rows=600, stages={4: {"b": 5}})
     branch = loader_of({"a": 1, "b": 1, "c": 1}, 100, parent.mixture.branch_at(9, 0.0), rows=600)
-    before, after = rows_of(parent, range(1, 10)), rows_of(branch, range(10, 48))
+    before, after = read_windows(parent, range(1, 10)), read_windows(branch, range(10, 48))
     windows, sources = (np.concatenate([before[name], after[name]]) for name in ("windows", "row_sources"))
     for source, size in enumerate([600, 601, 602]):
         first, second = windows[sources == source][: 2 * size].reshape(2, size).tolist()

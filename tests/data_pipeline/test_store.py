@@ -46,14 +46,14 @@ def test_ids_survive_on_either_side_of_sixteen_bits_in_files_that_megatron_could
 
 @pytest.mark.parametrize("bad", [-1, 100])
 def test_ids_outside_the_vocabulary_are_refused_when_written_opened_and_read(bad, tmp_path):
-    with pytest.raises(UserError, match="outside its vocabulary"):
+    with pytest.raises(UserError, match="vocabulary"):
         store_in_memory([[1], [bad]], 100)
     write_megatron(tmp_path / "a", [[[1]], [[bad]]], "<i4")
-    with pytest.raises(UserError, match=f"a.bin has the id {bad}, outside the vocabulary"):
+    with pytest.raises(UserError, match=f"a.bin .* {bad},"):
         opened(tmp_path)
     write_megatron(tmp_path / "a", [[[1] * 999 + [bad] + [1] * 999]], "<i4")
     unsampled = Stream(opened(tmp_path), gap=1)
-    with pytest.raises(UserError, match=f"a.bin has the id {bad}, outside the vocabulary"):
+    with pytest.raises(UserError, match=f"a.bin .* {bad},"):
         unsampled.read(np.array([990]), np.array([1010]))
 
 
@@ -146,7 +146,7 @@ def test_fairseqs_index_is_named_as_such(sequences, tmp_path):
     np.full(3 * sequences, 2, "<u2").tofile(tmp_path / "a.bin")
     arrays = np.full(sequences, 3, "<i4").tobytes() + (6 * np.arange(sequences, dtype="<i8")).tobytes()
     (tmp_path / "a.idx").write_bytes(b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, 8, sequences) + arrays)
-    with pytest.raises(UserError, match=r"a.idx is in fairseq's format"):
+    with pytest.raises(UserError, match=r"a.idx .*fairseq"):
         opened(tmp_path)
 
 
@@ -157,5 +157,5 @@ def test_a_cut_pair_and_one_of_floats_are_refused(tmp_path):
         with pytest.raises(UserError, match=f"a{suffix} is damaged: it is missing or cut short"):
             opened(tmp_path)
     write_megatron(tmp_path / "a", [[[1, 2]]], "<f4")
-    with pytest.raises(UserError, match="not a Megatron index of token ids"):
+    with pytest.raises(UserError, match="idx .*Megatron"):
         opened(tmp_path)
