@@ -14,11 +14,10 @@ from typing import Any
 
 from blankverse.errors import RunError, UserError, first_cause
 from blankverse.storage.files import list_folder, read_file
+from blankverse.storage.io_errors import is_transient
 
 # tensorstore's statuses for a failed checksum, a missing file and a short file, when it names what it was reading.
 _BAD_DATA = re.compile(r'(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): .*(OCDBT database|local file "|gs://)', re.DOTALL)
-# A failed connection can get those statuses too, as can errno values other than ENOENT, ENOTDIR and EISDIR.
-_BAD_TRANSPORT = re.compile(r"os_error_code='(?!2'|20'|21')|CURL error")
 
 
 class CorruptCheckpointError(Exception):
@@ -70,7 +69,7 @@ def diagnosing(checkpoint: Path, trees: Iterable[str] = ()) -> Iterator[None]:
 def _reports_bad_data(error: BaseException) -> bool:
     while error.__cause__ is not None:
         error = error.__cause__
-    return type(error) is ValueError and bool(_BAD_DATA.match(str(error))) and not _BAD_TRANSPORT.search(str(error))
+    return type(error) is ValueError and bool(_BAD_DATA.match(str(error))) and not is_transient(error)
 
 
 def _check_metadata(tree: Path) -> None:

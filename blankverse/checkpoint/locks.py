@@ -1,4 +1,4 @@
-"""One writer for each run folder. A lock must not outlive its holder, however that ends."""
+"""Locks that allow one writer per run folder, and that never outlive their holder, even if it is killed."""
 
 import contextlib
 import fcntl
@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from blankverse.errors import UserError
-from blankverse.storage.files import is_remote, read_file, write_file
+from blankverse.errors import RunError, UserError
+from blankverse.storage.files import is_remote, read_file
 
 logger = logging.getLogger(__name__)
 
@@ -26,35 +26,41 @@ class LockHeldError(UserError):
 
 
 def hold_lock(path: Path, holder: str | None) -> contextlib.AbstractContextManager[None]:
-    """Hold the lock and write `holder` in it. With None, only see that it is free."""
-    return _leased(path, holder) if is_remote(path) else _flocked(path, holder)
+    """Hold the lock and write `holder` into it. If `holder` is None, only check that the lock is free."""
+    return _hold_lease(path, holder) if is_remote(path) else _hold_flock(path, holder)
 
 
 def is_lock(path: Path) -> bool:
-    """Whether a file is empty or names a holder, so that taking it as a lock loses nothing."""
-    return (is_remote(path) or path.is_file()) and re.match(r"$|process \d+ on ", _content(path) or "") is not None
+    """Return whether a file is empty or names a holder, so that using it as a lock destroys nothing."""
+    if not is_remote(path) and not path.is_file():
+        return False
+    try:
+        return re.match(rb"$|process \d+ on ", read_file(path)) is not None
+    except FileNotFoundError:
+        return True
 
 
-def _taken(path: Path, holder: str) -> LockHeldError:
-    name = holder.partition("\n")[0] or "just starting"
+def _held_error(path: Path, content: bytes | None) -> LockHeldError:
+    name = (content or b"").decode(errors="replace").partition("\n")[0] or "just starting"
     return LockHeldError(f"another trainer is writing {path.parent} ({name}). Stop it, or choose another run.dir.")
 
 
 @contextlib.contextmanager
-def _flocked(path: Path, holder: str | None) -> Iterator[None]:
-    is_a_look = holder is None and path.exists()  # Which needs no leave to write.
+def _hold_flock(path: Path, holder: str | None) -> Iterator[None]:
+    """Lock a local file. A check takes a shared, read-only lock, which needs no write permission."""
+    is_check = holder is None and path.exists()
     try:
-        descriptor = os.open(path, os.O_RDONLY if is_a_look else os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(path, os.O_RDONLY if is_check else os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise UserError(f"cannot write to run.dir={path.parent}: {error.strerror}. Choose another.") from None
     try:
         try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if is_a_look else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if is_check else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _taken(path, os.read(descriptor, 256).decode(errors="replace")) from None
+            raise _held_error(path, os.read(descriptor, 256)) from None
         except OSError as error:
             raise UserError(
-                f"cannot lock run.dir={path.parent}: {error.strerror}. Use a file system that has flock."
+                f"cannot lock run.dir={path.parent}: {error.strerror}. Use a file system that supports flock."
             ) from None
         if holder is None:
             yield
@@ -71,36 +77,46 @@ def _flocked(path: Path, holder: str | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _leased(path: Path, holder: str | None) -> Iterator[None]:
-    """A bucket has no locks. The holder keeps changing the file, so one that stays the same has been abandoned."""
+def _hold_lease(path: Path, holder: str | None) -> Iterator[None]:
+    """Hold a lease on a file in a bucket, which has no locks.
+
+    The holder keeps rewriting the file, so one that stays the same has been abandoned. Every write is conditional on
+    the generation that was last read, so only one of several contenders can succeed.
+    """
     if holder is None:
         yield
         return
-    if (found := _content(path)) is not None:
+    from blankverse.storage.folders import Folder  # tensorstore takes seconds to import.
+
+    folder, name, mark = Folder(str(path.parent)), path.name, holder.encode()
+    found = folder.read_versioned(name)
+    if found.content is not None:
         logger.info("Waiting to see whether the trainer that last held %s is still alive", path.parent)
         for _ in range(10 * _MISSED_RENEWALS):
             time.sleep(_RENEWAL_SECONDS / 10)
-            if (now := _content(path)) is None:
+            previous, found = found, folder.read_versioned(name)
+            if found.content is None:
                 break
-            if now != found:
-                raise _taken(path, now)
-    write_file(path, holder)
-    time.sleep(_RENEWAL_SECONDS / 5)  # Of two that write at once, the later stays.
-    if (now := _content(path)) != holder:
-        raise _taken(path, now or "")
+            if found.content != previous.content:
+                raise _held_error(path, found.content)
+    # A write whose response was lost is retried, and then conflicts with itself.
+    if not folder.write_if_unchanged(name, mark, found) and (winner := folder.read(name)) != mark:
+        raise _held_error(path, winner)
     released = threading.Event()
 
     def renew() -> None:
         for count in itertools.takewhile(lambda _: not released.wait(_RENEWAL_SECONDS), itertools.count()):
-            with contextlib.suppress(Exception):  # The client has many types of error, and the next try may work.
-                if (now := _content(path)) and not now.startswith(holder):
-                    # This process was out of touch for so long that another took over. It must not even save.
-                    print(f"error: {_taken(path, now)}", file=sys.stderr, flush=True)
+            with contextlib.suppress(RunError, UserError):  # The next renewal may succeed.
+                current = folder.read_versioned(name)
+                if current.content and not current.content.startswith(mark):
+                    # This process was unreachable for so long that another took over. It must not even save.
+                    print(f"error: {_held_error(path, current.content)}", file=sys.stderr, flush=True)
                     os._exit(2)
-                path.write_text(f"{holder}\n{count}")
-        with contextlib.suppress(Exception):  # A lease that cannot be given up lapses.
-            if (_content(path) or "").startswith(holder):
-                path.unlink(missing_ok=True)
+                folder.write_if_unchanged(name, f"{holder}\n{count}".encode(), current)
+        with contextlib.suppress(RunError, UserError):  # A lease that cannot be released expires.
+            current = folder.read_versioned(name)
+            if current.content and current.content.startswith(mark):
+                folder.write_if_unchanged(name, None, current)
 
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
@@ -109,10 +125,3 @@ def _leased(path: Path, holder: str | None) -> Iterator[None]:
     finally:
         released.set()
         renewer.join(_RENEWAL_SECONDS * _MISSED_RENEWALS)
-
-
-def _content(path: Path) -> str | None:
-    try:
-        return read_file(path).decode(errors="replace")
-    except FileNotFoundError:
-        return None

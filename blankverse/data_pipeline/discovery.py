@@ -1,4 +1,4 @@
-"""What a list of files turns out to be: text that is still to be tokenized, or tokens."""
+"""Resolution of a `files` setting into either a corpus of text or files that are already tokenized."""
 
 import logging
 import os
@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from blankverse.configs.data import FilesConfig
-from blankverse.data_pipeline.readers.applicability import applies_to, is_default
-from blankverse.data_pipeline.readers.corpus import Corpus, name_left_out
-from blankverse.data_pipeline.readers.options import READING_SETTINGS, ReadOptions
-from blankverse.data_pipeline.selection import holding_tokens, read_manifest, regroup_expanded_glob, select_files
+from blankverse.data_pipeline.readers.corpus import Corpus, describe_left_out
+from blankverse.data_pipeline.readers.options import READING_SETTINGS, ReadOptions, is_default_setting
+from blankverse.data_pipeline.selection import find_token_files, read_manifest, regroup_expanded_glob, select_files
 from blankverse.data_pipeline.stores.manifest import MANIFEST, Manifest
 from blankverse.data_pipeline.stores.megatron import open_megatron
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, Tokenizer
 from blankverse.errors import UserError
-from blankverse.storage.listing import InputFile, is_url, list_files
+from blankverse.storage.io_errors import is_url
+from blankverse.storage.listing import InputFile, list_files
 
 logger = logging.getLogger(__name__)
 
-_UNUSED_BECAUSE = {
+_UNUSED_REASONS = {
     "split": "no file is plain text, and a record or a source file is always one document",
     "text_field": "no file has fields or columns",
     "encoding": "Parquet, Arrow and ArrayRecord files are always UTF-8",
@@ -30,62 +30,65 @@ _UNUSED_BECAUSE = {
 
 @dataclass(frozen=True)
 class TokenizedFiles:
-    """Prepared stores, and the .idx files of Megatron pairs, which are read as one in this order."""
+    """Prepared stores, and the .idx files of Megatron pairs, which are read in order as one store."""
 
     entries: Sequence[Manifest | str]
 
     def tokenizer(self) -> Tokenizer | None:
-        """A Megatron pair does not say what made it."""
+        """Return the first store's tokenizer, if any. A Megatron pair does not record its own."""
         return next((entry.tokenizer() for entry in self.entries if isinstance(entry, Manifest)), None)
 
     def open(self, tokenizer: Tokenizer) -> TokenStore:
-        def open_one(entry: Manifest | str) -> TokenStore:
+        def open_entry(entry: Manifest | str) -> TokenStore:
             if isinstance(entry, str):
                 return open_megatron(entry, tokenizer)
-            own = entry.tokenizer()
-            if not tokenizer.encodes_like(own):
+            stored = entry.tokenizer()
+            if not tokenizer.encodes_like(stored):
                 raise UserError(
                     f"the store {entry.folder.location} was prepared with another tokenizer than the one in use here. "
-                    "Prepare the text again with this one, or use the store's own by naming none."
+                    "Prepare the text again with this one, or name no tokenizer to use the store's."
                 )
-            if entry.fim and any(tokenizer.find(role) != own.find(role) for role in FIM_ROLES):
+            if entry.fim and any(tokenizer.find(role) != stored.find(role) for role in FIM_ROLES):
                 raise UserError(
                     f"the store {entry.folder.location} holds FIM tokens that the tokenizer in use lacks, or numbers "
-                    "differently. Name no data.tokenizer, or add them with objective.name=fim objective.fim_rate=0."
+                    "differently. Leave data.tokenizer unset, or add them with objective.name=fim objective.fim_rate=0."
                 )
             return entry.open()
 
         with ThreadPoolExecutor(16) as pool:
-            return TokenStore.concatenate(list(pool.map(open_one, self.entries)))
+            return TokenStore.concatenate(list(pool.map(open_entry, self.entries)))
 
 
 def locate(settings: FilesConfig, section: str | None, given: Collection[str] = ()) -> Corpus | TokenizedFiles:
-    """List the files, and refuse a setting of the user's that none of them uses.
+    """List the files, and reject any setting that the user gave but none of the files uses.
 
-    `section` is the group of the config that the settings are in, and `given` the keys that the user set. With no
-    section they are a command's flags, which are all the user's.
+    `section` is the config section that holds the settings, and `given` has the keys that the user set. With no
+    section, the settings are a command's flags, so all of them count as given.
     """
     options = ReadOptions(settings, section)
     found = _locate(options)
     for name in READING_SETTINGS:
-        if (section is None or options.spell(name) in given) and not is_default(settings, name):
-            refuse_unused(options.spell(name), name, [found])
+        if (section is None or options.setting(name) in given) and not is_default_setting(settings, name):
+            check_setting_is_used(options.setting(name), name, [found])
     return found
 
 
-def refuse_unused(key: str, name: str, sets: Sequence[Corpus | TokenizedFiles], *, is_labeled: bool = False) -> None:
-    """Raise `UserError` unless a file in `sets` is read with the setting `name`, which the user spelled `key`."""
+def check_setting_is_used(
+    key: str, name: str, sets: Sequence[Corpus | TokenizedFiles], *, is_labeled: bool = False
+) -> None:
+    """Raise `UserError` unless a file in `sets` is read with the setting `name`, which the user wrote as `key`."""
     corpora = [found for found in sets if isinstance(found, Corpus)]
-    if any(applies_to(corpus, name, is_labeled=is_labeled) for corpus in corpora):
+    is_applicable = not (is_labeled and name in ("split", "sentences", "text_field"))
+    if is_applicable and any(corpus.uses_setting(name) for corpus in corpora):
         return
     if not sets:
         cause = "every source has its own"
     elif not corpora:
-        cause = "the files hold tokens already"
+        cause = "the files are already tokenized"
     elif is_labeled and name != "encoding":
-        cause = "the files hold labelled examples"
+        cause = "the files hold labeled examples"
     else:
-        cause = _UNUSED_BECAUSE[name]
+        cause = _UNUSED_REASONS[name]
     raise UserError(f"{key} has no effect, since {cause}. Leave it out.")
 
 
@@ -93,7 +96,7 @@ def _locate(options: ReadOptions) -> Corpus | TokenizedFiles:
     settings, section = options.settings, options.section
     if settings.files is None:
         return Corpus.built_in(options)
-    listings = {pattern: _listed(pattern, options) for pattern in settings.files}
+    listings = {pattern: _expand_pattern(pattern, options) for pattern in settings.files}
     if section is None:
         listings = regroup_expanded_glob(listings)
     found: dict[str, tuple[InputFile, str]] = {}
@@ -101,55 +104,56 @@ def _locate(options: ReadOptions) -> Corpus | TokenizedFiles:
     for pattern, listed in listings.items():
         formats, others = select_files(pattern, listed, options)
         left_out |= others
-        # A file that several folders or globs name is read once, where it first comes.
+        # A file that several folders or globs name is read once, at its first occurrence.
         for file, kind in formats.items():
             found.setdefault(file.address, (file, kind))
     formats = dict(found.values())
     names = {file.name for file in formats}
     left_out = {name: reason for name, reason in left_out.items() if name not in names}
-    for line in name_left_out(left_out):
+    for line in describe_left_out(left_out):
         logger.info("Left out %s", line)
-    tokenized = dict.fromkeys(file.name for file in holding_tokens(list(formats)))
+    tokenized = dict.fromkeys(file.name for file in find_token_files(list(formats)))
     if not tokenized:
         return Corpus(formats, options, left_out)
     if text := next((file for file in formats if file.name not in tokenized), None):
         raise UserError(
-            f"{options.spell('files')} names both tokens ({next(iter(tokenized))}) and another file ({text.name}). "
-            "Name one kind alone, as the glob *.idx does; data.sources mixes them."
+            f"{options.setting('files')} names both tokens ({next(iter(tokenized))}) and another file ({text.name}). "
+            "Name only one kind, as the glob *.idx does, or mix them with data.sources."
         )
     entries = dict.fromkeys(name[:-4] + ".idx" if name.endswith(".bin") else name for name in tokenized)
     return TokenizedFiles([read_manifest(name) if name.endswith(MANIFEST) else name for name in entries])
 
 
 def locate_text(settings: FilesConfig, section: str | None = None, given: Collection[str] = ()) -> Corpus:
-    """For the commands that take text alone."""
+    """Locate the files of a command that accepts only text."""
     found = locate(settings, section, given)
     if isinstance(found, TokenizedFiles):
-        files = ReadOptions(settings, section).spell("files")
+        files = ReadOptions(settings, section).setting("files")
         raise UserError(
-            f"{files} names tokens, and this command reads text. A run reads them in place: set data.files."
+            f"{files} names tokens, and this command reads text. A run reads them in location: set data.files."
         )
     return found
 
 
 def locate_labeled(settings: FilesConfig, section: str) -> Corpus:
+    """Locate files of labeled examples."""
     found = None if settings.files is None else locate(settings, section)
     if not isinstance(found, Corpus):
         raise UserError(
-            "a task reads labelled examples, and neither tokens nor the built-in corpus. "
-            f"Set {ReadOptions(settings, section).spell('files')}."
+            "a task reads labeled examples, not tokens or the built-in corpus. "
+            f"Set {ReadOptions(settings, section).setting('files')}."
         )
     return found
 
 
-def _listed(pattern: str, options: ReadOptions) -> list[InputFile]:
+def _expand_pattern(pattern: str, options: ReadOptions) -> list[InputFile]:
     # Megatron's own settings name a pair without its extensions.
     files = list_files(pattern, stop_at=MANIFEST) or list_files(f"{pattern}.idx", stop_at=MANIFEST)
     if not files:
         is_folder = Path(os.path.expanduser(pattern)).is_dir()  # noqa: PTH111
         problem = "holds no files" if is_folder else "matches no file"
         origin = "" if is_url(pattern) else f" (from {Path.cwd()})"
-        raise UserError(f"{options.spell('files')}: {pattern} {problem}{origin}. Check the path.")
+        raise UserError(f"{options.setting('files')}: {pattern} {problem}{origin}. Check the path.")
     # A .bin is half of a pair if its .idx is beside it, though the glob may have matched only the first.
     if all(file.name.endswith(".bin") for file in files):
         files += [index for file in files for index in list_files(f"{file.name[:-4]}.idx", stop_at=MANIFEST)]

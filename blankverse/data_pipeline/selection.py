@@ -1,4 +1,4 @@
-"""Which files of a folder or a glob are the corpus, and which are left out."""
+"""The selection of the files in a folder or a glob that belong to the corpus."""
 
 import functools
 import glob
@@ -7,26 +7,30 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from blankverse.data_pipeline.readers.corpus import name_left_out
-from blankverse.data_pipeline.readers.formats import BINARY, LEFT_OUT, OUTPUT, formats_of, side_kind
+from blankverse.data_pipeline.readers.corpus import describe_left_out
+from blankverse.data_pipeline.readers.formats import BINARY, LEFT_OUT, OUTPUT, classify_side_file, infer_formats
 from blankverse.data_pipeline.readers.options import ReadOptions
-from blankverse.data_pipeline.readers.outputs import output_containing
+from blankverse.data_pipeline.readers.outputs import find_enclosing_output
 from blankverse.data_pipeline.stores.manifest import MANIFEST, PARTS, Manifest
 from blankverse.errors import UserError
 from blankverse.storage.folders import Folder
-from blankverse.storage.listing import InputFile, exists
+from blankverse.storage.listing import InputFile
 
-_HIGHEST_COMPRESSION = 100
+_MAX_COMPRESSION_RATIO = 100
 
 
 def regroup_expanded_glob(listings: dict[str, list[InputFile]]) -> dict[str, list[InputFile]]:
-    """If a command's arguments are what a shell makes of `folder/*` or `folder/*.ext`, treat them as that glob."""
+    """If a command's arguments are a shell's expansion of `folder/*` or `folder/*.ext`, treat them as that glob."""
     paths = set(map(Path, listings))
     first = min(paths)
     for wildcard in ("*", f"*{first.suffix}") if len(paths) > 1 else ():
         if paths == set(map(Path, glob.glob(str(Path(glob.escape(str(first.parent)), wildcard))))):  # noqa: PTH207
             listed = ((Path(entry).name, file) for entry, files in listings.items() for file in files)
-            return {str(first.parent / wildcard): [replace(file, below=(top, *file.below)) for top, file in listed]}
+            return {
+                str(first.parent / wildcard): [
+                    replace(file, relative_parts=(top, *file.relative_parts)) for top, file in listed
+                ]
+            }
     return listings
 
 
@@ -34,18 +38,20 @@ def select_files(
     pattern: str, files: list[InputFile], options: ReadOptions
 ) -> tuple[dict[InputFile, str], dict[str, str]]:
     """Divide one listing into the files to read, with their formats, and the names to leave out, with the reasons."""
-    is_there = functools.cache(functools.partial(exists, filesystem=files[0].filesystem))
-    outputs = {file: output_containing(file, is_there) for file in files}
+    exists = functools.cache(files[0].path_exists)
+    outputs = {file: find_enclosing_output(file, exists) for file in files}
     left_out = dict.fromkeys(filter(None, outputs.values()), OUTPUT)
     files = [file for file in files if outputs[file] is None]
     # A glob such as *.log or */README.md asks for files that would otherwise be left out.
-    if side_kind([last := pattern.rpartition("/")[2]]):
-        files = [replace(file, below=()) if fnmatch(file.name.rpartition("/")[2], last) else file for file in files]
-    stores = {file: store for file in files if (store := _store_containing(file))}
-    formats = formats_of([file for file in files if file not in stores], options.settings)
-    pairs = holding_tokens(list(formats))
-    # A named binary is refused when it is read. A .bin that lacks its .idx may be a lost part of the corpus.
-    kept = {file for file, kind in formats.items() if kind not in LEFT_OUT or file.named}
+    if classify_side_file([last := pattern.rpartition("/")[2]]):
+        files = [
+            replace(file, relative_parts=()) if fnmatch(file.name.rpartition("/")[2], last) else file for file in files
+        ]
+    stores = {file: store for file in files if (store := _find_enclosing_store(file))}
+    formats = infer_formats([file for file in files if file not in stores], options.settings)
+    pairs = find_token_files(list(formats))
+    # An explicit binary file is rejected when it is read. A .bin that lacks its .idx may be a lost part of the corpus.
+    kept = {file for file, kind in formats.items() if kind not in LEFT_OUT or file.is_explicit}
     kept |= {file for file in formats if pairs and file.name.endswith(".bin")}
     left_out |= {file.name: kind for file, kind in formats.items() if file not in kept}
     if stores and kept and not pairs and _could_be_their_source(kept, stores):
@@ -60,13 +66,13 @@ def select_files(
             kept.add(file)
     if not kept:
         raise UserError(
-            f"the corpus is empty: {pattern} holds only {'; '.join(name_left_out(left_out))}. Unpack or convert "
-            f"them. If they are the text, name them in {options.spell('files')}, or give a glob such as *.log."
+            f"the corpus is empty: {pattern} holds only {'; '.join(describe_left_out(left_out))}. Unpack or convert "
+            f"them. If they are the text, name them in {options.setting('files')}, or give a glob such as *.log."
         )
     return {file: formats.get(file, BINARY) for file in files if file in kept}, left_out
 
 
-def _store_containing(file: InputFile) -> str | None:
+def _find_enclosing_store(file: InputFile) -> str | None:
     store, inside, _ = f"/{file.name}".rpartition(f"/{PARTS}/")
     if not inside:
         store, _, name = f"/{file.name}".rpartition("/")
@@ -74,12 +80,13 @@ def _store_containing(file: InputFile) -> str | None:
 
 
 def _could_be_their_source(texts: Iterable[InputFile], stores: Iterable[InputFile]) -> bool:
-    """Whether a folder's text is the corpus, and not a note that lies beside the stores which are."""
+    """Return whether the text is large enough to be the source of the stores beside it, rather than a note."""
     stored = sum(read_manifest(file.name).contents.text_bytes for file in stores if file.name.endswith(MANIFEST))
-    return sum(file.size for file in texts) * _HIGHEST_COMPRESSION >= stored
+    return sum(file.size for file in texts) * _MAX_COMPRESSION_RATIO >= stored
 
 
-def holding_tokens(files: list[InputFile]) -> list[InputFile]:
+def find_token_files(files: list[InputFile]) -> list[InputFile]:
+    """Return the store manifests and the Megatron files among `files`."""
     names = {file.name for file in files}
     has_no_text = all(name.endswith((".idx", ".bin", MANIFEST)) for name in names)
 

@@ -1,44 +1,44 @@
-"""Refusing a `data` setting of the user's that has no effect on the files that a run turns out to have."""
+"""Checks that reject a `data` setting that the user gave but that has no effect on the run's files."""
 
 from collections.abc import Iterable, Mapping
 
 from blankverse.configs.data import FilesConfig, NewTokenizer, source_section
 from blankverse.configs.effects import is_default as is_schema_default
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.discovery import TokenizedFiles, refuse_unused
-from blankverse.data_pipeline.readers.applicability import is_default
+from blankverse.data_pipeline.discovery import TokenizedFiles, check_setting_is_used
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.readers.options import READING_SETTINGS
+from blankverse.data_pipeline.readers.options import READING_SETTINGS, is_default_setting
 from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.errors import UserError
 
 
 def check_reading_settings(config: Config, found: Mapping[str, Corpus | TokenizedFiles], *, is_labeled: bool) -> None:
-    """`found` has the files of each source and validation set, by its section of the config."""
+    """Reject unused reading settings. `found` has the files of each source and validation set, by config section."""
     data = config.data
     groups: dict[str, FilesConfig] = {"data": data}
     groups |= {source_section(name): source for name, source in data.sources.items()}
     groups |= {f"data.validation.{name}": files for name, files in data.validation.items()}
     for key in config.given:
         section, _, name = key.rpartition(".")
-        if section not in groups or name not in READING_SETTINGS or is_default(groups[section], name):
+        if section not in groups or name not in READING_SETTINGS or is_default_setting(groups[section], name):
             continue
-        heirs = [one for one in found if section == "data" and getattr(groups[one], name) is None]
-        readers = [one for one in found if one == section or one in heirs]
+        # A source or validation set that leaves a setting unset inherits it from `data`.
+        heirs = [other for other in found if section == "data" and getattr(groups[other], name) is None]
+        readers = [other for other in found if other == section or other in heirs]
         if not _has_later_files(config, key, readers):
-            refuse_unused(key, name, [found[one] for one in readers], is_labeled=is_labeled)
+            check_setting_is_used(key, name, [found[reader] for reader in readers], is_labeled=is_labeled)
 
 
 def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | TokenizedFiles]) -> None:
-    """Refuse settings for a new tokenizer in a new run that takes its tokenizer from a store."""
+    """Reject settings for a new tokenizer in a new run that takes its tokenizer from a store."""
     if config.data.tokenizer or config.model.init_from:
         return
     sources = {section: found[section] for section in map(source_section, config.data.training_sources())}
     stores = {
         section: entry
-        for section, own in sources.items()
-        if isinstance(own, TokenizedFiles)
-        for entry in own.entries
+        for section, files in sources.items()
+        if isinstance(files, TokenizedFiles)
+        for entry in files.entries
         if isinstance(entry, Manifest)
     }
     for key in (f"data.{name}" for name in NewTokenizer.model_fields if stores):
@@ -48,6 +48,6 @@ def check_tokenizer_settings(config: Config, found: Mapping[str, Corpus | Tokeni
 
 
 def _has_later_files(config: Config, key: str, sections: Iterable[str]) -> bool:
-    """Whether a later file or override replaced the files that the setting was written for, as the schema allows."""
+    """Return whether a later config file or override replaced the files that the setting was written for."""
     ranks = {key: layer.rank for key, layer in (config.layers or {}).items()}
     return any(ranks.get(f"{section}.files", 0) > ranks[key] for section in sections)

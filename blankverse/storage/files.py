@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, whenever the process is killed, and JSON in and out."""
+"""Whole files on a disk or at gs://: atomic writes of files and folders, checks of output paths, and JSON."""
 
 import contextlib
 import fcntl
@@ -17,12 +17,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, cast
 
-from blankverse.errors import RunError, UserError, first_cause
+from blankverse.errors import UserError
+from blankverse.storage.io_errors import wrap_io_errors
+
+UNSUPPORTED_BY_TENSORSTORE = re.compile(r"\\|\.__lock(?=/|$)|[\ud800-\udfff]")
+"""tensorstore treats a backslash in a path as a separator, reserves the suffix `.__lock`, and accepts only UTF-8."""
 
 
 def to_path(name: str | Path) -> Path:
-    """A folder on a disk or at gs://. Other hosts write to a bucket too, so its listings are never cached."""
-    if not str(name).startswith("gs://"):
+    """Return a local or gs:// path. A bucket's listings are never cached, because other hosts write there too."""
+    if not is_remote(name):
         return Path(name).expanduser()
     from upath import UPath
 
@@ -35,7 +39,7 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
     return not record.exc_info
 
 
-def is_remote(path: Path) -> bool:
+def is_remote(path: str | Path) -> bool:
     return str(path).startswith("gs://")
 
 
@@ -44,43 +48,39 @@ def resolve_path(path: Path) -> Path:
 
 
 def read_file(path: Path) -> bytes:
-    with _reaching(path):
+    with _wrap_bucket_errors("read", path):
         return path.read_bytes()
 
 
 def list_folder(folder: Path) -> list[str]:
-    """Empty if there is no such folder. A bucket's `is_dir` would also say that when the network fails."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), _reaching(folder):
+    """Return the names in a folder, or an empty list if the folder does not exist."""
+    # A bucket's `is_dir` cannot be used, since it also returns False when the network fails.
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), _wrap_bucket_errors("read", folder):
         paths = cast(Any, folder).fs.ls(str(folder), detail=False) if is_remote(folder) else folder.iterdir()
         return [Path(path).name for path in paths if not str(path).endswith(f"{folder.name}/")]
     return []
 
 
-@contextlib.contextmanager
-def _reaching(path: Path, verb: str = "read") -> Iterator[None]:
-    """A bucket's failure may pass, so it is no mistake of the user's, after which a job would not be restarted."""
-    try:
-        yield
-    except Exception as error:  # Its client has many types of error.
-        if not is_remote(path) or isinstance(error, FileNotFoundError):
-            raise
-        raise RunError(
-            f"cannot {verb} {path}: {first_cause(error)}. Check the network and your credentials."
-        ) from error
+def _wrap_bucket_errors(verb: str, path: Path) -> contextlib.AbstractContextManager[None]:
+    """Treat any failure of a run's bucket as transient. Callers handle missing files and local errors themselves."""
+    if not is_remote(path):
+        return contextlib.nullcontext()
+    return wrap_io_errors(verb, path, always_transient=True, propagate=(FileNotFoundError,))
 
 
-def _sibling(path: Path, purpose: str) -> Path:
+def _temporary_sibling(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{purpose}-{uuid.uuid4().hex[:8]}")
 
 
 def write_file(path: Path, content: bytes | str | IO[bytes]) -> None:
+    """Write a file atomically, so that a killed process leaves either the old content or the new."""
     content = content.encode() if isinstance(content, str) else content
     source = io.BytesIO(content) if isinstance(content, bytes) else content
     if is_remote(path):
-        with _reaching(path, "write"):
-            path.write_bytes(source.read())  # An object appears whole.
+        with _wrap_bucket_errors("write", path):
+            path.write_bytes(source.read())  # Uploads are atomic.
         return
-    draft = _sibling(path, "partial")
+    draft = _temporary_sibling(path, "partial")
     try:
         with draft.open("wb") as file:
             shutil.copyfileobj(source, file)
@@ -92,12 +92,13 @@ def write_file(path: Path, content: bytes | str | IO[bytes]) -> None:
 
 
 def make_folder(path: Path, setting: str) -> None:
-    """Create a folder that the user named in `setting`. A bucket has none."""
+    """Create a folder that the user named in `setting`. A bucket has no folders to create."""
     if is_remote(path):
         return
-    # `Path` makes a relative path of a URL.
-    if scheme := next((one.name for one in path.parents if re.fullmatch(r"\w+:", one.name) and not one.exists()), None):
-        raise UserError(f"{setting} cannot be at {scheme}// here. Write to a disk, and copy the result.")
+    # `Path` turns a URL into a relative path whose first component is the scheme.
+    for parent in path.parents:
+        if re.fullmatch(r"\w+:", parent.name) and not parent.exists():
+            raise UserError(f"{setting} cannot be at {parent.name}// here. Write to a disk, and copy the result.")
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -105,15 +106,16 @@ def make_folder(path: Path, setting: str) -> None:
 
 
 def check_unused(folder: Path, setting: str) -> None:
+    """Raise `UserError` unless the folder is missing or empty."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists. Delete it, or choose another {setting}.")
 
 
 def check_writable(path: Path, setting: str, signature: str, inputs: Iterable[str] = ()) -> None:
-    """Check an output file before the work that fills it.
+    """Check that an output file can be written, before starting the work that produces it.
 
-    An existing file is replaced only if it is empty or an earlier output, which the pattern `signature` finds in its
-    first bytes.
+    An existing file may be replaced only if it is empty or an earlier output, which is a file whose first bytes match
+    the regular expression `signature`.
     """
     check_outside(path, setting, inputs)
     if path.is_dir():
@@ -130,24 +132,24 @@ def _is_output(path: Path, signature: str) -> bool:
 
 
 def check_outside(path: Path, setting: str, inputs: Iterable[str]) -> None:
-    """Refuse an output that one of the input files, folders or globs covers."""
-    around = [resolve_path(path), *resolve_path(path).parents]
+    """Raise `UserError` if one of the input files, folders or globs includes the output `path`."""
+    enclosing = [resolve_path(path), *resolve_path(path).parents]
     for name in inputs:
         pattern = resolve_path(to_path(name))
-        if any(one == pattern or one.match(str(pattern)) for one in around):
+        if any(candidate == pattern or candidate.match(str(pattern)) for candidate in enclosing):
             raise UserError(f"{setting} {path} is among the inputs, {name}. Write it somewhere else.")
 
 
 @contextlib.contextmanager
 def staged_folder(path: Path, setting: str, *, replace: bool = False) -> Iterator[Path]:
-    """Yield a draft folder that becomes `path` if the block succeeds; otherwise leave no trace."""
+    """Yield a draft folder that is renamed to `path` if the block succeeds, and is deleted otherwise."""
     new_parents = [parent for parent in path.parents if not parent.exists()]
-    draft, old = _sibling(path, "partial"), _sibling(path, "old")
-    _clear_abandoned(path)
-    with _unwinding_on_sigterm():
+    draft, old = _temporary_sibling(path, "partial"), _temporary_sibling(path, "old")
+    _delete_abandoned_drafts(path)
+    with _unwind_on_sigterm():
         try:
             make_folder(draft, setting)
-            with _held(draft):
+            with _try_lock_folder(draft):
                 yield draft
                 if replace and path.exists():
                     path.rename(old)
@@ -165,35 +167,35 @@ def staged_folder(path: Path, setting: str, *, replace: bool = False) -> Iterato
                 shutil.rmtree(old, ignore_errors=True)
 
 
-def _clear_abandoned(path: Path) -> None:
-    """Delete the drafts of `path` that a killed process left."""
+def _delete_abandoned_drafts(path: Path) -> None:
+    """Delete the drafts of `path` that a killed process left behind."""
     is_draft = re.compile(rf"\.{re.escape(path.name)}\.partial-[0-9a-f]{{8}}").fullmatch
     for name in filter(is_draft, list_folder(path.parent)):
-        # An empty one may be so new that its writer does not hold it yet.
-        with contextlib.suppress(OSError), _held(draft := path.with_name(name)) as is_held:
-            if is_held and any(draft.iterdir()):
-                shutil.rmtree(draft.rename(_sibling(path, "partial")))
+        # An empty draft may be so new that its writer has not locked it yet.
+        with contextlib.suppress(OSError), _try_lock_folder(draft := path.with_name(name)) as is_locked:
+            if is_locked and any(draft.iterdir()):
+                shutil.rmtree(draft.rename(_temporary_sibling(path, "partial")))
 
 
 @contextlib.contextmanager
-def _held(folder: Path) -> Iterator[bool]:
-    """Try to lock a folder until the block or the process ends, and yield whether that worked."""
+def _try_lock_folder(folder: Path) -> Iterator[bool]:
+    """Try to lock a folder until the block or the process ends, and yield whether the lock was acquired."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
-            is_held = False
+            is_locked = False
         else:
-            is_held = True
-        yield is_held
+            is_locked = True
+        yield is_locked
     finally:
         os.close(descriptor)
 
 
 @contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Raise `SystemExit` on a SIGTERM, which by default ends the process without any clean-up."""
+def _unwind_on_sigterm() -> Iterator[None]:
+    """Raise `SystemExit` on a SIGTERM, which would otherwise end the process without any cleanup."""
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
         yield
         return
@@ -205,22 +207,22 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A user's file that must hold one JSON object."""
+    """Read a user's file that must hold one JSON object."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend it, or fetch it again.") from None
+        raise UserError(f"{path} is not valid JSON ({error}). Fix it, or download it again.") from None
     if not isinstance(content, dict):
-        raise UserError(f"{path} must hold one JSON object. Mend it, or fetch it again.")
+        raise UserError(f"{path} must hold one JSON object. Fix it, or download it again.")
     return content
 
 
-def check_version(stored: Mapping[str, Any], newest: int, where: object) -> None:
-    """Refuse what a later release wrote. A version that is missing or no number raises KeyError or TypeError."""
-    if stored["format_version"] > newest:
-        raise UserError(f"{where} was written by a newer blankverse. Upgrade to read it.")
+def check_version(stored: Mapping[str, Any], max_version: int, location: object) -> None:
+    """Reject data from a later release. A missing or non-numeric version raises `KeyError` or `TypeError`."""
+    if stored["format_version"] > max_version:
+        raise UserError(f"{location} was written by a newer blankverse. Upgrade to read it.")
 
 
 def json_hash(value: object) -> str:

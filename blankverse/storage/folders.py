@@ -1,12 +1,10 @@
-"""A folder on a disk or in a bucket, through tensorstore. A write is atomic, and a read can take a range of bytes."""
+"""Folders on a disk or in a bucket, accessed through tensorstore for concurrent range reads and atomic writes."""
 
-import contextlib
 import functools
 import os
-import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -14,70 +12,92 @@ import fsspec
 import numpy as np
 import tensorstore
 
-from blankverse.errors import RunError, UserError, first_cause
-from blankverse.storage.files import write_file
+from blankverse.errors import UserError, first_cause
+from blankverse.storage.files import UNSUPPORTED_BY_TENSORSTORE, write_file
+from blankverse.storage.io_errors import is_transient, is_url, wrap_io_errors
 
 MEMORY = "memory://"
-PASSING_STATUSES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED", "UNAUTHENTICATED", "RESOURCE_EXHAUSTED")
-"""How tensorstore begins the errors of a network or a disk that may recover."""
 
 _MAX_BYTES_IN_MEMORY = 2**24
-# About a minute in all. The default keeps trying an address that is wrong for a quarter of an hour.
+# About a minute in total. With the default, a wrong address is retried for a quarter of an hour.
 _RETRIES = {"max_retries": 8, "initial_delay": "0.5s", "max_delay": "16s"}
-# tensorstore reads a backslash as a slash, keeps that suffix for its locks, and takes only UTF-8.
-_UNUSABLE_IN_A_PATH = re.compile(r"\\|\.__lock/|[\ud800-\udfff]")
 
 
 class CorruptStoreError(UserError):
-    """A file of tokens does not hold what was written to it."""
+    """A token file does not hold what was written to it."""
 
     def __init__(self, folder: "Folder", name: str, cause: str) -> None:
-        self.folder, self.problem = folder, f"{folder.path(name)} is damaged: {cause}"
+        self.folder = folder
+        self.problem = f"{folder.path(name)} is corrupt: {cause}"
         super().__init__(
             f"{self.problem}. Copy it again. If `blankverse prepare` made it, the same command with --overwrite "
-            "rebuilds what is damaged."
+            "rebuilds the corrupt files."
         )
 
 
 @functools.cache
 def _context() -> tensorstore.Context:
-    # Rows are many small reads, so a bucket's latency is hidden only by having many under way.
-    many = {"limit": 128}
+    # A batch takes many small reads, so a bucket's latency is hidden only by keeping many in flight.
+    concurrency = {"limit": 128}
     return tensorstore.Context(
         {f"{cloud}_request_retries": _RETRIES for cloud in ("s3", "gcs")}
-        | {f"{cloud}_request_concurrency": many for cloud in ("s3", "gcs")}
+        | {f"{cloud}_request_concurrency": concurrency for cloud in ("s3", "gcs")}
     )
 
 
+class VersionedContent(NamedTuple):
+    """A file's content, which is None if the file is missing, and its generation for a conditional write."""
+
+    content: bytes | None
+    generation: bytes
+
+
 class Folder:
-    """Opening one neither reads nor creates anything."""
+    """A local, gs://, s3:// or in-memory folder. Constructing one neither reads nor creates anything.
+
+    Attributes:
+        repair: A function that restores the content of corrupt files, or raises if it cannot.
+    """
 
     def __init__(self, location: str, repair: Callable[[CorruptStoreError], None] | None = None) -> None:
-        """`repair` restores the content of damaged files, or raises."""
-        self.location, self.repair = location.removeprefix("file://"), repair
-        self.is_remote = "://" in self.location and location != MEMORY
-        with self._explained("open", ""):
+        self.location = location.removeprefix("file://")
+        self.repair = repair
+        self.is_remote = is_url(self.location) and location != MEMORY
+        with wrap_io_errors("open", self.location):
             context = None if location == MEMORY else _context()
-            self.keys = tensorstore.KvStore.open(self.spec(), context=context).result()
+            self._kvstore = tensorstore.KvStore.open(self.spec(), context=context).result()
 
     def path(self, name: str) -> str:
         return f"{self.location.rstrip('/')}/{name}".removesuffix("/")
 
     def read_all(self, names: Sequence[str]) -> list[bytes | None]:
-        """None for a file that is not there."""
-        with self._explained("read", ""):
-            results = [future.result() for future in [self.keys.read(name) for name in names]]
+        """Read several files concurrently. The content of a missing file is None."""
+        with wrap_io_errors("read", self.location):
+            results = [future.result() for future in [self._kvstore.read(name) for name in names]]
         return [result.value if result.state == "value" else None for result in results]
 
     def read(self, name: str) -> bytes | None:
         return self.read_all([name])[0]
 
     def write(self, name: str, content: bytes) -> None:
-        with self._explained("write", name):
-            self.keys.write(name, content).result()
+        with wrap_io_errors("write", self.path(name)):
+            self._kvstore.write(name, content).result()
+
+    def read_versioned(self, name: str) -> VersionedContent:
+        with wrap_io_errors("read", self.path(name)):
+            result = self._kvstore.read(name).result()
+        return VersionedContent(result.value if result.state == "value" else None, result.stamp.generation)
+
+    def write_if_unchanged(self, name: str, content: bytes | None, previous: VersionedContent) -> bool:
+        """Atomically write a file, or delete it with None, unless it has changed since `previous` was read.
+
+        Returns whether it was written. On Cloud Storage, this is a request with `ifGenerationMatch`.
+        """
+        with wrap_io_errors("write", self.path(name)):
+            return bool(self._kvstore.write(name, content, if_equal=previous.generation).result().generation)
 
     def upload(self, name: str, file: IO[bytes]) -> None:
-        """Write a file's content. tensorstore takes it only from memory, so a large one is streamed in another way."""
+        """Write the content of an open file. tensorstore writes only from memory, so a large file bypasses it."""
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if size <= _MAX_BYTES_IN_MEMORY or self.location == MEMORY:
@@ -85,10 +105,14 @@ class Folder:
         elif self.is_remote:
             filesystem, path = fsspec.url_to_fs(self.path(name), skip_instance_cache=True)
             # The object appears only when its transaction commits.
-            with self._explained("write", name), filesystem.transaction, filesystem.open(path, "wb") as target:
+            with (
+                wrap_io_errors("write", self.path(name)),
+                filesystem.transaction,
+                filesystem.open(path, "wb") as target,
+            ):
                 shutil.copyfileobj(file, target)
         else:
-            with self._explained("write", name):
+            with wrap_io_errors("write", self.path(name)):
                 path = Path(self.path(name)).expanduser()
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_file(path, file)
@@ -102,18 +126,18 @@ class Folder:
         return crc
 
     def delete(self, names: Sequence[str]) -> None:
-        with self._explained("write", ""):
-            for future in [self.keys.write(name, None) for name in names]:
+        with wrap_io_errors("write", self.location):
+            for future in [self._kvstore.write(name, None) for name in names]:
                 future.result()
 
     def names(self) -> list[str]:
-        """Of all the files below it."""
-        with self._explained("list", ""):
-            return [key.decode() for key in self.keys.list().result()]
+        """Return the relative paths of all the files in the folder, at any depth."""
+        with wrap_io_errors("list", self.location):
+            return [key.decode() for key in self._kvstore.list().result()]
 
     def stat(self, name: str) -> tuple[int, str]:
-        """Return a file's size and version: its time of modification, or in a bucket its generation or ETag."""
-        with self._explained("read", name):
+        """Return a file's size and version: its mtime, or in a bucket its generation or ETag."""
+        with wrap_io_errors("read", self.path(name)):
             if not self.is_remote:
                 status = Path(self.path(name)).expanduser().stat()
                 return status.st_size, str(status.st_mtime_ns)
@@ -122,10 +146,10 @@ class Folder:
             return entry["size"], str(entry.get("generation") or entry["ETag"])
 
     def spec(self) -> dict[str, Any]:
-        scheme, is_url, rest = self.location.partition("://")
-        if not is_url:
+        """Return the spec of a tensorstore key-value store for this folder."""
+        if not is_url(self.location):
             path = f"{Path(self.location).expanduser().resolve()}/"
-            if _UNUSABLE_IN_A_PATH.search(path):
+            if UNSUPPORTED_BY_TENSORSTORE.search(path):
                 raise UserError(
                     f"cannot use the folder {path!r}: its path has a backslash, bytes that are not UTF-8, or a name "
                     "that ends in .__lock. Rename it, or choose another."
@@ -133,13 +157,14 @@ class Folder:
             return {"driver": "file", "path": path}
         if self.location == MEMORY:
             return {"driver": "memory"}
+        scheme, _, rest = self.location.partition("://")
         bucket, _, path = rest.partition("/")
         spec: dict[str, Any] = {"bucket": bucket, "path": f"{path.strip('/')}/".lstrip("/")}
         if scheme == "gs":
             return spec | {"driver": "gcs"}
         if scheme != "s3":
-            raise UserError(f"tokens cannot be kept at {self.location}. Use a disk, gs:// or s3://.")
-        # Unlike AWS's own clients, tensorstore does not look at these variables.
+            raise UserError(f"tokens cannot be stored at {self.location}. Use a disk, gs:// or s3://.")
+        # Unlike AWS's own clients, tensorstore does not read these variables.
         region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
         if endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
             spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": region or "us-east-1"}
@@ -147,20 +172,9 @@ class Folder:
             spec["aws_credentials"] = {"type": "environment"}
         return spec | {"driver": "s3"}
 
-    @contextlib.contextmanager
-    def _explained(self, verb: str, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, OSError) as error:
-            cause = first_cause(error)
-            # These may go away without a change to the command.
-            kind = RunError if cause.startswith(PASSING_STATUSES) else UserError
-            advice = "Check the address, the network and your credentials" if self.is_remote else "Check the disk"
-            raise kind(f"cannot {verb} {self.path(name)}: {cause}. {advice}.") from None
-
 
 class Checksum(NamedTuple):
-    """Elements [start, stop) of an array take a CRC-32 from `before` to `after`."""
+    """A running CRC-32 of an array, `before` and `after` its elements [start, stop)."""
 
     start: int
     stop: int
@@ -178,7 +192,7 @@ class ArrayRange(NamedTuple):
     start: int
     stop: int
     checksum: Checksum | None = None
-    """It covers the range and may be wider. All that it covers is read and verified."""
+    """A checksum that covers the range. If it is wider, everything that it covers is read and verified."""
 
     @property
     def byte_range(self) -> slice:
@@ -187,40 +201,41 @@ class ArrayRange(NamedTuple):
 
 
 def read_ranges(ranges: Sequence[ArrayRange]) -> list[np.ndarray]:
-    """Read the ranges concurrently. Damage in a folder that can be repaired is repaired, and the read repeated."""
+    """Read the ranges concurrently. If a corrupt folder can be repaired, repair it once and retry."""
     repaired: set[Folder] = set()
     while True:
         try:
             return _read_ranges(ranges)
-        except CorruptStoreError as damage:
-            if damage.folder.repair is None or damage.folder in repaired:
+        except CorruptStoreError as error:
+            if error.folder.repair is None or error.folder in repaired:
                 raise
-            damage.folder.repair(damage)
-            repaired.add(damage.folder)
+            error.folder.repair(error)
+            repaired.add(error.folder)
 
 
 def _read_ranges(ranges: Sequence[ArrayRange]) -> list[np.ndarray]:
-    spans = [one.byte_range if one.start < one.stop else None for one in ranges]
+    spans = [request.byte_range if request.start < request.stop else None for request in ranges]
     with tensorstore.Batch() as batch:
         futures = [
-            span and one.folder.keys.read(one.name, byte_range=span, batch=batch)
-            for one, span in zip(ranges, spans, strict=True)
+            span and request.folder._kvstore.read(request.name, byte_range=span, batch=batch)
+            for request, span in zip(ranges, spans, strict=True)
         ]
     arrays = []
-    # From the last, which leaves one wait in place of one for each.
-    for future, span, one in zip(reversed(futures), reversed(spans), reversed(ranges), strict=True):
-        folder, name, _, dtype, start, stop, checksum = one
+    # Waiting for the last read first usually blocks once, instead of once per read.
+    for future, span, request in zip(reversed(futures), reversed(spans), reversed(ranges), strict=True):
+        folder, name, _, dtype, start, stop, checksum = request
         if future is None or span is None:
             arrays.append(np.zeros(0, dtype))
             continue
         try:
             content = future.result().value
         except (ValueError, OSError) as error:
-            if not first_cause(error).startswith("OUT_OF_RANGE"):
-                raise RunError(f"cannot read {folder.path(name)}: {first_cause(error)}.") from None
             content = b""
+            if is_transient(error) or not first_cause(error).startswith("OUT_OF_RANGE"):
+                with wrap_io_errors("read", folder.path(name), always_transient=True):
+                    raise
         if len(content) != span.stop - span.start:
-            raise CorruptStoreError(folder, name, "it is missing or cut short")
+            raise CorruptStoreError(folder, name, "it is missing or truncated")
         if checksum is not None and zlib.crc32(content, checksum.before) != checksum.after:
             raise CorruptStoreError(folder, name, f"bytes {span.start:,} to {span.stop:,} do not match their checksum")
         skipped = 0 if checksum is None else start - checksum.start

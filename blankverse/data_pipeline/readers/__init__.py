@@ -1,1 +1,1 @@
-"""Documents from the files that people have. `corpus.py` is the way in."""
+"""Readers that turn text, JSON, CSV, Parquet, Arrow and ArrayRecord files into documents. Start with `corpus.py`."""

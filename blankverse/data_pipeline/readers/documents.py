@@ -1,100 +1,132 @@
-"""The documents in one file, by the reader that its format has."""
+"""The documents in one file: the dispatch on its format, and the readers of prose and source code."""
 
 import contextlib
+import itertools
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO
 
 from blankverse.configs.data import FilesConfig
-from blankverse.data_pipeline.readers import built_in
-from blankverse.data_pipeline.readers.errors import ParseError
+from blankverse.data_pipeline.readers.errors import ParseError, UnsupportedFormatError
 from blankverse.data_pipeline.readers.fields import FieldChooser
 from blankverse.data_pipeline.readers.formats import BINARY_RECORDS, MARKUP, TABLES, UNKNOWN, infer_compression
 from blankverse.data_pipeline.readers.json_records import read_json_records
-from blankverse.data_pipeline.readers.long_text import Document
-from blankverse.data_pipeline.readers.plain_text import read_code, read_prose
-from blankverse.data_pipeline.readers.streams import TextStream, UnsupportedFormatError, read_blocks
+from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder, iter_chunks, strip_chunks
+from blankverse.data_pipeline.readers.options import ReadOptions
+from blankverse.data_pipeline.readers.streams import TextStream, read_blocks
 from blankverse.data_pipeline.readers.tables import read_table
-from blankverse.storage.listing import InputFile
+from blankverse.storage.listing import NOT_A_FILE, InputFile
 
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _MARKUP = re.compile(r"\s*<(!doctype html|html[ >]|\?xml )", re.IGNORECASE)
+_SPLITTERS: dict[str, Callable[[str], list[str]]] = {
+    "file": lambda text: [text],
+    "paragraph": re.compile(r"\n[^\S\n]*+(?=\n)").split,
+    "line": lambda text: text.split("\n"),
+}
 
 
-def documents_in(
-    file: InputFile, stored: IO[bytes], kind: str, fields: FieldChooser
-) -> Iterator[Document | ParseError]:
-    if kind == built_in.REFERENCE:
-        yield from built_in.reference()
-    elif kind in BINARY_RECORDS:
-        # Here, since pyarrow takes a moment and some memory to load.
-        from blankverse.data_pipeline.readers import array_records, columnar
-
-        needs_path = kind == "array-record"
-        with open_seekable(file, stored, needs_path=needs_path) as seekable:
-            if needs_path:
-                yield from array_records.read_array_record(
-                    file.address if seekable is stored else seekable.name, fields
-                )
-            else:
-                yield from (columnar.read_parquet if kind == "parquet" else columnar.read_arrow)(seekable, fields)
+def read_documents(file: InputFile, raw: IO[bytes], kind: str, fields: FieldChooser) -> Iterator[Document | ParseError]:
+    """Yield the documents in a file of format `kind`. `raw` is the open file, which may be compressed."""
+    if kind in BINARY_RECORDS:
+        yield from _read_binary_records(file, raw, kind, fields)
+        return
+    content, is_known_text = read_blocks(raw, infer_compression(file.name)), kind not in (UNKNOWN, MARKUP, "code")
+    text = TextStream(content, fields.options, keep_line_ends=kind == "code", is_surely_text=is_known_text)
+    if needs_sniffing(kind, fields.options.settings):
+        yield from _read_sniffed(text, fields)
+    elif (records := read_json_records(text, kind)) is not None:
+        yield from fields.extract_texts(records, "line")
+    elif kind in TABLES:
+        yield from read_table(text, fields, kind)
+    elif kind == "code":  # Source code is kept exactly as it is.
+        yield from (document for _, document in text.split(_SPLITTERS["file"]))
     else:
-        content, is_surely_text = (
-            read_blocks(stored, infer_compression(file.name)),
-            kind not in (UNKNOWN, MARKUP, "code"),
-        )
-        text = TextStream(content, fields.options, keep_line_ends=kind == "code", is_surely_text=is_surely_text)
-        if is_read_by_content(kind, fields.options.settings):
-            yield from _read_by_content(text, fields)
-        elif (records := read_json_records(text, kind)) is not None:
-            yield from fields.texts(records, "line")
-        elif kind in TABLES:
-            yield from read_table(text, fields, kind)
-        else:
-            yield from read_code(text) if kind == "code" else read_prose(text)
+        yield from _read_prose(text)
 
 
-def is_read_by_content(kind: str, settings: FilesConfig) -> bool:
+def needs_sniffing(kind: str, settings: FilesConfig) -> bool:
+    """Return whether a file's content decides its format. Exports and downloads name JSON and HTML as text too."""
     return kind in ("text", UNKNOWN) and settings.format is None
 
 
-def begins_like_json(text: TextStream) -> bool:
-    return _JSON.match(text.head) is not None
-
-
-def _read_by_content(text: TextStream, fields: FieldChooser) -> Iterator[Document | ParseError]:
-    """Read a file whose name suggests prose, though exports and downloads give such names to JSON and HTML too."""
-    as_prose = f", or set {fields.options.spell('format', 'text')} to read it as it is"
-    if _MARKUP.match(text.head):
-        raise UnsupportedFormatError("it is HTML or XML, not plain text", hint=f"Extract its text{as_prose}")
-    if not begins_like_json(text):
-        yield from read_prose(text)
-        return
-    try:
-        for document in fields.texts(read_json_records(text, "json") or (), "line"):
-            if isinstance(document, ParseError):
-                document.hint += as_prose
-            yield document
-    except ParseError as fault:
-        fault.hint += as_prose
-        raise
+def sniff_format(file: InputFile, options: ReadOptions) -> str | None:
+    """Return "json" or "text" from a file's first bytes, or None if it is unreadable, which its reader will report."""
+    if file.version != NOT_A_FILE:
+        with contextlib.suppress(ParseError), file.open() as raw:
+            content = read_blocks(raw, infer_compression(file.name))
+            text = TextStream(content, options, keep_line_ends=False, is_surely_text=True)
+            return "json" if _JSON.match(text.head) else "text"
+    return None
 
 
 @contextlib.contextmanager
-def open_seekable(file: InputFile, stored: IO[bytes], *, needs_path: bool = False) -> Iterator[IO[bytes]]:
-    """For a format that is read out of order: the file itself if it will do, or else a copy on disk."""
-    # Pandas' users write .parquet.gzip for a file whose pages are compressed.
-    compression = None if stored.read(4) == b"PAR1" else infer_compression(file.name)
-    stored.seek(0)
-    if compression is None and not (needs_path and file.filesystem is not None):
-        yield stored
+def open_seekable(file: InputFile, raw: IO[bytes], *, needs_path: bool = False) -> Iterator[IO[bytes]]:
+    """Yield the file for random access: `raw` itself if possible, or else a decompressed copy on a local disk."""
+    # pandas users write .parquet.gzip for a file in which only the pages are compressed.
+    compression = None if raw.read(4) == b"PAR1" else infer_compression(file.name)
+    raw.seek(0)
+    if compression is None and (file.is_local or not needs_path):
+        yield raw
         return
     with tempfile.NamedTemporaryFile() as copy:
         if compression is None:
-            shutil.copyfileobj(stored, copy)
+            shutil.copyfileobj(raw, copy)
         else:
-            copy.writelines(read_blocks(stored, compression))
+            copy.writelines(read_blocks(raw, compression))
         copy.seek(0)
         yield copy
+
+
+def _read_binary_records(
+    file: InputFile, raw: IO[bytes], kind: str, fields: FieldChooser
+) -> Iterator[Document | ParseError]:
+    from blankverse.data_pipeline.readers import array_records, columnar  # pyarrow takes time and memory to import.
+
+    with open_seekable(file, raw, needs_path=kind == "array-record") as seekable:
+        if kind == "array-record":
+            yield from array_records.read_array_record(file.address if seekable is raw else seekable.name, fields)
+        elif kind == "parquet":
+            yield from columnar.read_parquet(seekable, fields)
+        else:
+            yield from columnar.read_arrow(seekable, fields)
+
+
+def _read_sniffed(text: TextStream, fields: FieldChooser) -> Iterator[Document | ParseError]:
+    as_prose = f", or set {fields.options.setting('format', 'text')} to read it as it is"
+    if _MARKUP.match(text.head):
+        raise UnsupportedFormatError("it is HTML or XML, not plain text", hint=f"Extract its text{as_prose}")
+    if not _JSON.match(text.head):
+        yield from _read_prose(text)
+        return
+    try:
+        for document in fields.extract_texts(read_json_records(text, "json") or (), "line"):
+            if isinstance(document, ParseError):
+                document.hint += as_prose
+            yield document
+    except ParseError as error:
+        error.hint += as_prose
+        raise
+
+
+def _read_prose(text: TextStream) -> Iterator[Document | ParseError]:
+    settings, setting = text.options.settings, text.options.setting
+    split = settings.split or ("paragraph" if settings.sentences == "lines" else "file")
+    hint = f"Set {setting('split', 'paragraph')} or {setting('split', 'line')}" if split == "file" else "Fix it"
+    for _, part in text.split(_SPLITTERS[split], hint):
+        document = part if isinstance(part, ParseError) else _strip_blank_lines(part)
+        # A blank line between documents is only layout, but an empty file is counted.
+        if document or split == "file":
+            yield document
+
+
+def _strip_blank_lines(document: Document) -> Document:
+    """Drop blank lines at both ends, and the byte-order mark that concatenating files leaves at the start."""
+    if isinstance(document, str):
+        text = document.lstrip("\ufeff")
+        return "".join(strip_chunks([text], keep_margins=True)) if "\n" in text or text.isspace() else text
+    chunks = iter_chunks(document)
+    first = next(chunks).lstrip("\ufeff")
+    return DocumentBuilder(strip_chunks(itertools.chain([first], chunks), keep_margins=True)).build()

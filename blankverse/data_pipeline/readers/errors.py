@@ -1,4 +1,4 @@
-"""What can be wrong with a file, and how a message names the option that settles it."""
+"""Errors in the content of an input file."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,34 +8,48 @@ Item = TypeVar("Item")
 
 
 class ParseError(Exception):
-    """Bad input. A reader yields one in place of a record, or raises it if it cannot read on."""
+    """Bad input. A reader yields this error in place of a record, or raises it if it cannot continue.
 
-    def __init__(self, cause: str, place: str | None = None, *, hint: str = "Mend it") -> None:
+    Attributes:
+        cause: What is wrong.
+        location: Where it is in the file, such as "line 3".
+        hint: The remedy, without a final period.
+    """
+
+    def __init__(self, cause: str, location: str | None = None, *, hint: str = "Fix it") -> None:
         super().__init__(cause)
-        self.cause, self.place, self.hint = cause, place, hint
+        self.cause, self.location, self.hint = cause, location, hint
 
     def describe(self, file: str) -> str:
-        return f"{file}{f', {self.place}' if self.place else ''}: {self.cause}. {self.hint}"
+        where = f"{file}, {self.location}" if self.location else file
+        return f"{where}: {self.cause}. {self.hint}"
 
 
 class AmbiguousFormatError(ParseError):
-    """The user must say how to read the file. Skipping it would lose good text."""
+    """The user must say how to read the file. It is never skipped, because that would lose good text."""
 
 
 class NotTextError(ParseError):
-    """A picture, a program or the like, which a folder may well hold."""
+    """The file is an image, a program or other binary data, as a folder of text may well contain."""
+
+
+class UnsupportedFormatError(NotTextError):
+    """The file's first bytes show an unsupported format, whatever its name says."""
 
 
 def split_head(items: Iterator[Item], count: int | None) -> tuple[list[Item], Iterator[Item]]:
-    """Return the first `count` items, or all, and the rest. The rest raises any fault that ended the reading."""
+    """Return the first `count` items, or all of them, and an iterator over the rest.
 
-    def failing(fault: ParseError) -> Iterator[Item]:
+    A `ParseError` that is raised while reading the head is deferred until the rest is iterated.
+    """
+
+    def raise_later(error: ParseError) -> Iterator[Item]:
         yield from ()
-        raise fault
+        raise error
 
-    first: list[Item] = []
+    head: list[Item] = []
     try:
-        first.extend(itertools.islice(items, count))
-    except ParseError as fault:
-        return first, failing(fault)
-    return first, items
+        head.extend(itertools.islice(items, count))
+    except ParseError as error:
+        return head, raise_later(error)
+    return head, items

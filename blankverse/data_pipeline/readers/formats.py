@@ -1,4 +1,4 @@
-"""What a file's name, and the files beside it, say of its format, and of whether it is part of the corpus."""
+"""Inference of a file's format, and of whether it is part of the corpus, from its name and the files beside it."""
 
 import logging
 import re
@@ -46,12 +46,14 @@ _OTHERS = {
         "pptx pyc rar rtf safetensors svg tar tbz2 tfrecord tgz ttf txz wav webp whl woff woff2 xls xlsx zip"
     ),
 }
-_FORMAT_OF = {f".{suffix}": name for name, suffixes in (_RECORDS | _OTHERS).items() for suffix in suffixes.split()}
+_FORMAT_BY_SUFFIX = {
+    f".{suffix}": name for name, suffixes in (_RECORDS | _OTHERS).items() for suffix in suffixes.split()
+}
 _ARCHIVE = re.compile(r"\.(7z|rar|tar(\.\w+)?|tbz2|tgz|txz|zip)$")
 _SHARD_NUMBER = re.compile(r"-\d+(-of-\d+)?$")
 _PROJECT_FILES = re.compile(r"(package|package-lock|composer|tsconfig(\.\w+)?)\.json")
 
-# What publishers, the hub, `datasets`, TFDS, Spark and DVC put beside a data set.
+# What publishers, the hub, `datasets`, TFDS, Spark and DVC put beside a dataset.
 _COMPANIONS = re.compile(
     r"(read_?me|licen[cs]e|copying)(\.[\w.*]+|-\w+|\*)?|(urls|robots|requirements)\.txt"
     r"|(authors|changelog|citation|contents|copyright|datasheet|manifest|notice)(\.(txt|md|rst|cff|bib))?"
@@ -67,74 +69,82 @@ _TEMPORARY = re.compile(
 )
 _SYSTEM_FOLDERS = {"__MACOSX", "$RECYCLE.BIN", "System Volume Information", "lost+found"}
 _SCRIPTS = (".py", ".sh", ".bash", ".bat", ".ps1", ".r")
-_MOST_BYTES_OF_SCRIPTS = 100_000
-_MOST_MARKUP_A_FILE = 10
+_MAX_SCRIPT_BYTES = 100_000
+_MAX_MARKUP_PER_FILE = 10
 
 
 def infer_compression(name: str) -> str | None:
     return COMPRESSIONS.get(PurePosixPath(name).suffix.lower())
 
 
-def side_kind(path: Sequence[str]) -> str | None:
-    """Return TEMPORARY or COMPANION if the components of a path show that it is no part of a corpus."""
+def classify_side_file(path: Sequence[str]) -> str | None:
+    """Return TEMPORARY or COMPANION if the components of a path show that it is not part of a corpus."""
     name = path[-1].lower() if path else ""
     if _TEMPORARY.fullmatch(name) or not _SYSTEM_FOLDERS.isdisjoint(path[:-1]):
         return TEMPORARY
     return COMPANION if _COMPANIONS.fullmatch(name) else None
 
 
-def formats_of(files: Sequence[InputFile], settings: FilesConfig) -> dict[InputFile, str]:
-    """Give each file of one folder or glob its format, or one of the `LEFT_OUT` kinds."""
-    formats = {file: TEMPORARY if side_kind(file.below) == TEMPORARY else _by_name(file.name) for file in files}
-    readable = {file: one for file, one in formats.items() if one not in LEFT_OUT}
-    asked, has_layout = settings.format, settings.split is not None or settings.sentences == "lines"
-    archives = sum(_ARCHIVE.search(_base(file.name)) is not None for file in files)
-    may_be_code = asked is None and not has_layout and settings.text_field is None and len(readable) > 1
+def infer_formats(files: Sequence[InputFile], settings: FilesConfig) -> dict[InputFile, str]:
+    """Return the format of each file in one folder or glob, or one of the `LEFT_OUT` kinds."""
+    formats = {
+        file: TEMPORARY if classify_side_file(file.relative_parts) == TEMPORARY else _infer_from_name(file.name)
+        for file in files
+    }
+    readable = {file: kind for file, kind in formats.items() if kind not in LEFT_OUT}
+    requested = settings.format
+    has_layout = settings.split is not None or settings.sentences == "lines"
+    archives = sum(_ARCHIVE.search(_base_name(file.name)) is not None for file in files)
+    may_be_code = requested is None and not has_layout and settings.text_field is None and len(readable) > 1
     if may_be_code and _is_source_tree(readable, archives):
         logger.info("Reading the folder of %s as source code", files[0].name)
-        asked = "code"
-    if asked == "code":
-        formats |= {file: BINARY for file, one in readable.items() if one in BINARY_RECORDS}
+        requested = "code"
+    if requested == "code":
+        formats |= {file: BINARY for file, kind in readable.items() if kind in BINARY_RECORDS}
     else:
-        formats |= _strays(readable, archives)
-    if asked is not None:
-        return {file: one if one in LEFT_OUT and not file.named else asked for file, one in formats.items()}
+        formats |= _find_strays(readable, archives)
+    if requested is not None:
+        return {
+            file: kind if kind in LEFT_OUT and not file.is_explicit else requested for file, kind in formats.items()
+        }
     # In a corpus with a layout, europarl.cs and europarl.pl are Czech and Polish.
-    return {file: "text" if one == "code" and has_layout else one for file, one in formats.items()}
+    return {file: "text" if kind == "code" and has_layout else kind for file, kind in formats.items()}
 
 
-def _strays(formats: Mapping[InputFile, str], archives: int) -> dict[InputFile, str]:
-    """Find the documentation, the few scripts and the odd page or settings file that lie beside a corpus."""
-    strays = {file: COMPANION for file in formats if side_kind(file.below)}
-    scripts = {file for file in formats if _base(file.name).endswith(_SCRIPTS) and not file.named}
-    markup = {file for file, one in formats.items() if one == MARKUP and not file.named and file not in strays}
+def _find_strays(formats: Mapping[InputFile, str], archives: int) -> dict[InputFile, str]:
+    """Find the documentation, the few scripts and the occasional page or settings file that accompany a corpus."""
+    strays = {file: COMPANION for file in formats if classify_side_file(file.relative_parts)}
+    scripts = {file for file in formats if _base_name(file.name).endswith(_SCRIPTS) and not file.is_explicit}
+    markup = {file for file, kind in formats.items() if kind == MARKUP and not file.is_explicit and file not in strays}
     others = formats.keys() - strays.keys() - scripts - markup
-    if (others or markup or archives) and _size(scripts) <= _MOST_BYTES_OF_SCRIPTS:
+    if (others or markup or archives) and _total_size(scripts) <= _MAX_SCRIPT_BYTES:
         strays |= dict.fromkeys(scripts, COMPANION)
-    if others and (len(markup) <= _MOST_MARKUP_A_FILE * len(others) or _size(markup) <= _size(others)):
+    if others and (len(markup) <= _MAX_MARKUP_PER_FILE * len(others) or _total_size(markup) <= _total_size(others)):
         strays |= dict.fromkeys(markup, STRAY_MARKUP)
     return strays
 
 
-def _size(files: Iterable[InputFile]) -> int:
+def _total_size(files: Iterable[InputFile]) -> int:
     return sum(file.size for file in files)
 
 
-def _base(name: str) -> str:
+def _base_name(name: str) -> str:
     return PurePosixPath(name).name.lower()
 
 
-def _by_name(name: str) -> str:
-    path = PurePosixPath(_base(name))
+def _infer_from_name(name: str) -> str:
+    path = PurePosixPath(_base_name(name))
     if _PROJECT_FILES.fullmatch(path.name):
         return "code"
     plain = path.stem if path.suffix in COMPRESSIONS else path.name
-    return _FORMAT_OF.get(PurePosixPath(_SHARD_NUMBER.sub("", plain)).suffix, UNKNOWN)
+    return _FORMAT_BY_SUFFIX.get(PurePosixPath(_SHARD_NUMBER.sub("", plain)).suffix, UNKNOWN)
 
 
 def _is_source_tree(formats: Mapping[InputFile, str], archives: int) -> bool:
-    """Whether most of a folder is code, so that its JSON and CSV files are too. A data set's scripts do not count."""
-    # Markup is ignored, since a config or a report may be added while a run is under way.
-    code = [file for file, one in formats.items() if one == "code"]
-    others = [file for file, one in formats.items() if one not in ("code", MARKUP)]
-    return _size(code) > _size(others) and len(code) > archives + sum(one in _RECORDS for one in formats.values())
+    """Return whether a folder is mostly code, so its JSON and CSV are too. A dataset's scripts are not enough."""
+    # Markup is ignored, since a config or a report may be added while a run is in progress.
+    code = [file for file, kind in formats.items() if kind == "code"]
+    others = [file for file, kind in formats.items() if kind not in ("code", MARKUP)]
+    return _total_size(code) > _total_size(others) and len(code) > archives + sum(
+        kind in _RECORDS for kind in formats.values()
+    )

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 MAX_STRING_LENGTH = 2**20
-"""The most characters of a plain-text document that are held in memory."""
+"""The maximum number of characters of a plain-text document that are held in memory."""
 
 _CHUNK_CHARACTERS = 2**16
 
@@ -64,13 +64,15 @@ def iter_chunks(document: Document, size: int = _CHUNK_CHARACTERS) -> Iterator[s
 
 def strip_chunks(chunks: Iterable[str], *, keep_margins: bool = False) -> Iterator[str]:
     """Strip whitespace from both ends of a chunked text. With `keep_margins`, strip only whole blank lines."""
-    blank, has_begun = "", False
+    blank = ""
+    has_begun = False
     for chunk in chunks:
         if body := chunk.rstrip():
             text, blank = blank + body, chunk[len(body) :]
             if not has_begun:
                 first = len(text) - len(text.lstrip())
-                text, has_begun = text[text.rfind("\n", 0, first) + 1 if keep_margins else first :], True
+                text = text[text.rfind("\n", 0, first) + 1 if keep_margins else first :]
+                has_begun = True
             yield text
         else:
             blank += chunk

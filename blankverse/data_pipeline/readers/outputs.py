@@ -1,13 +1,12 @@
-"""Recognising what blankverse wrote, so that a folder or a glob never turns it into training text."""
+"""Detection of blankverse's own outputs, so that a folder or a glob never turns them into training text."""
 
 import re
 from collections.abc import Callable
 
 from blankverse.configs.schema import Config
-from blankverse.evaluation.studies.config import Study
 from blankverse.storage.listing import InputFile
 
-# For each kind of output folder: the paths that identify it, and its entries. A user's own files may lie beside them.
+# For each kind of output folder: the paths that identify it, and its entries. A user's own files may be beside them.
 _LAYOUTS = {
     "run.json config.yaml": (
         "run.json config.yaml metrics.jsonl checkpoints damaged tensorboard stores judged "
@@ -32,32 +31,36 @@ _PATHS = re.compile(
     r"|wandb/((offline-)?run-\d{8}_|latest-run/))"
 )
 # Reports, predictions and compiled programs, which the user names freely.
-_OPENINGS = re.compile(
+_SIGNATURES = re.compile(
     r'<!doctype html>\n.{,200}"default-src \'none\'; img-src data:; style-src \'unsafe-inline\'">\n<style>\nbody '
     r'|\{"prediction": |HloModule ',
     re.DOTALL,
 )
 _TOP_LEVEL_LINE = re.compile(r"^(?=[^\s#-])(?:(\w+)[\w.-]*:(?!\S))?", re.MULTILINE)
-_SECTIONS = {*Config.model_fields, *Study.model_fields}
-_TELLING_SECTIONS = {"extends", "arms", "data", "objective", "run", "train"}
+STUDY_KEYS = {"extends", "settings", "arms", "flops", "seeds", "tasks", "cross_tests"}
+"""The top-level keys of a study file. A test keeps them equal to its schema, which is in a higher layer."""
+_SECTIONS = {*Config.model_fields, *STUDY_KEYS}
+_DISTINCTIVE_SECTIONS = {"extends", "arms", "data", "objective", "run", "train"}
 
 
-def output_containing(file: InputFile, exists: Callable[[str], bool]) -> str | None:
+def find_enclosing_output(file: InputFile, exists: Callable[[str], bool]) -> str | None:
     """Return the file's name, or that of a folder above it, if blankverse wrote that."""
-    below = "/".join(file.below)
-    folder = file.name.removesuffix(below)
-    for entry in file.below:
+    relative = "/".join(file.relative_parts)
+    folder = file.name.removesuffix(relative)
+    for entry in file.relative_parts:
         for entries, markers in _MARKERS:
             if entry in entries and all(exists(folder + marker) for marker in markers):
                 return folder + entry
         folder += f"{entry}/"
-    match = _PATHS.search(below)
-    return match and file.name.removesuffix(below) + below[: match.end()] + below[match.end() :].partition("/")[0]
+    match = _PATHS.search(relative)
+    if match is None:
+        return None
+    return file.name.removesuffix(relative) + relative[: match.end()] + relative[match.end() :].partition("/")[0]
 
 
 def is_output_or_config(head: str) -> bool:
-    """Whether a file that begins so is a report, a list of predictions, a compiled program, a config or a study."""
-    if _OPENINGS.match(head):
+    """Return whether a file's first characters show a report, predictions, a compiled program, a config or a study."""
+    if _SIGNATURES.match(head):
         return True
     keys = set(_TOP_LEVEL_LINE.findall(head.rpartition("\n")[0] or head))
-    return keys <= _SECTIONS and bool(keys & _TELLING_SECTIONS)
+    return keys <= _SECTIONS and bool(keys & _DISTINCTIVE_SECTIONS)

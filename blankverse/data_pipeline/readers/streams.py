@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, in pieces, so that no record is held before it is known to be of a sane size."""
+"""Streaming decompression, decoding and splitting of text, which never holds an oversized record in memory."""
 
 import bz2
 import codecs
@@ -15,7 +15,7 @@ from typing import IO
 import webencodings
 
 from blankverse.configs.data import lookup_encoding
-from blankverse.data_pipeline.readers.errors import NotTextError, ParseError
+from blankverse.data_pipeline.readers.errors import NotTextError, ParseError, UnsupportedFormatError
 from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder
 from blankverse.data_pipeline.readers.options import ReadOptions
 
@@ -25,7 +25,7 @@ else:
     from backports import zstd
 
 _BLOCK = 2**16
-_LONGEST_BLANK_LINE = 4096
+_MAX_BLANK_LINE = 4096
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ\0": "xz"}
 _OPENERS: dict[str, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     "gzip": lambda file: gzip.GzipFile(fileobj=file),
@@ -34,27 +34,23 @@ _OPENERS: dict[str, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     # Archives made with `zstd --long=31`, as Reddit's and other dumps are, need a window over the default limit.
     "zstd": lambda file: zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31}),
 }
-# Formats whose first bytes can pass for text.
+# Formats whose first bytes look like text.
 _NOT_PLAIN_TEXT = {
     r"\{\\rtf\d": ("it is RTF, not plain text", "Convert it to plain text"),
     r"%PDF-\d|%!PS": ("it is PDF or PostScript, not plain text", "Extract its text"),
     r"(?s).{,256}\0ustar[\0 ]": ("it is a tar archive", "Unpack it"),
 }
 
-# No decoded text holds this, so it can stand for bad bytes until their record, and so their line, is known.
+# Decoded text never contains a lone surrogate, so this one can mark bad bytes until their record and line are known.
 _BAD_BYTES = "\udcff"
 codecs.register_error("blankverse.mark", lambda error: (_BAD_BYTES, error.end))
 
 NumberedLine = tuple[int, str | ParseError]
-"""The line on which it starts, and the text."""
-
-
-class UnsupportedFormatError(NotTextError):
-    """A file whose first bytes show a format that is not read, whatever its name says."""
+"""A line number, and the line's text or its error."""
 
 
 def read_blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
-    """Decompressed, if the name or the first bytes say so."""
+    """Yield a file's content, decompressed if its first bytes or `compression` name a format."""
     head = file.read(8)
     file.seek(0)
     compression = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), compression)
@@ -65,23 +61,24 @@ def read_blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
         with _OPENERS[compression](file) as unpacked:
             yield from iter(lambda: unpacked.read1(_BLOCK), b"")
     except EOFError:
-        raise ParseError(f"the {compression} archive is cut short", hint="Fetch it again") from None
+        raise ParseError(f"the {compression} archive is truncated", hint="Download it again") from None
     except (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
-        raise ParseError(f"not a sound {compression} archive ({error})", hint="Fetch it again") from None
+        raise ParseError(f"not a valid {compression} archive ({error})", hint="Download it again") from None
     if not head:
-        raise ParseError(f"the {compression} archive is empty", hint="Fetch it again")
-    # Python takes a damaged second stream of bzip2 or xz for the end of the file.
+        raise ParseError(f"the {compression} archive is empty", hint="Download it again")
+    # Python treats a corrupt second stream of bzip2 or xz as the end of the file.
     if file.read(_BLOCK).strip(b"\0"):
-        raise ParseError(f"the {compression} archive is damaged before its end", hint="Fetch it again")
+        raise ParseError(f"the {compression} archive is corrupt before its end", hint="Download it again")
 
 
 class TextStream:
-    """A file's text, to be read once. A byte-order mark overrides the `encoding` option."""
+    """A file's text, which can be read once. A byte-order mark overrides the `encoding` option."""
 
     def __init__(
         self, content: Iterator[bytes], options: ReadOptions, *, keep_line_ends: bool, is_surely_text: bool
     ) -> None:
-        self.options, self.encoding = options, options.settings.encoding or "utf-8"
+        self.options = options
+        self.encoding = options.settings.encoding or "utf-8"
         chunks = self._decode(content, keep_line_ends)
         self.head = next(chunks, "")
         """The first few thousand characters."""
@@ -89,61 +86,66 @@ class TextStream:
         for opening, (cause, hint) in _NOT_PLAIN_TEXT.items():
             if re.match(opening, self.head):
                 raise UnsupportedFormatError(cause, hint=hint)
-        # Old exports leave a stray NUL here and there.
+        # Old exports contain an occasional stray NUL.
         if self.head.count("\0") > (len(self.head) // 50 if is_surely_text else 0):
-            hint = f"Convert it to UTF-8, or if it is UTF-16, set {options.spell('encoding', 'utf-16le')}"
+            hint = f"Convert it to UTF-8, or if it is UTF-16, set {options.setting('encoding', 'utf-16le')}"
             raise NotTextError("it holds NUL bytes, as binary files, UTF-32 and unmarked UTF-16 do", hint=hint)
 
-    def pieces(
-        self, split: Callable[[str], list[str]], hint: str = "Mend it"
+    def split(
+        self, splitter: Callable[[str], list[str]], hint: str = "Fix it"
     ) -> Iterator[tuple[int, Document | ParseError]]:
-        """Yield the text between separators, with its first line. A separator begins with its only line end."""
-        limit = self.options.limit
+        """Yield each part between separators, with the number of its first line.
+
+        A separator must begin with a newline and contain no other. `hint` is the remedy for a part that is too long.
+        """
+        limit = self.options.max_characters
         line = first_line = 1
-        size, carried, is_bad = 0, "", False
-        held: DocumentBuilder | None = None
+        size, carry, is_bad = 0, "", False
+        builder: DocumentBuilder | None = None
         for chunk in itertools.chain(self.chunks, [None]):
-            parts = split(carried + (chunk or ""))
+            parts = splitter(carry + (chunk or ""))
             # A separator may begin in this chunk and end in the next.
-            last, cut, carried = parts[-1], parts[-1].rfind("\n", -_LONGEST_BLANK_LINE), ""
+            last, carry = parts[-1], ""
+            cut = last.rfind("\n", -_MAX_BLANK_LINE)
             if chunk is not None and cut >= 0 and last[cut:].isspace():
-                parts[-1], carried = last[:cut], last[cut:]
-            finished = len(parts) - (chunk is not None)
+                parts[-1], carry = last[:cut], last[cut:]
+            finished = len(parts) if chunk is None else len(parts) - 1
             for number, part in enumerate(parts):
                 size += len(part)
                 if not is_bad:
-                    found = self.checked(part, line)
+                    found = self.validate(part, line)
                     if size > limit:
-                        found = self.options.too_long(f"line {first_line}", hint)
+                        found = self.options.too_long_error(f"line {first_line}", hint)
                     is_bad = isinstance(found, ParseError)
-                    if is_bad or (held is None and number < finished):
+                    if is_bad or (builder is None and number < finished):
                         yield first_line, found
                     else:
-                        held = held or DocumentBuilder()
-                        held.add(part)
+                        builder = builder or DocumentBuilder()
+                        builder.add(part)
                         if number < finished:
-                            yield first_line, held.build()
+                            yield first_line, builder.build()
                 line += part.count("\n")
                 if number < finished:
                     line = first_line = line + 1
-                    size, is_bad, held = 0, False, None
+                    size, is_bad, builder = 0, False, None
 
     def lines(self) -> Iterator[NumberedLine]:
-        for number, line in self.pieces(lambda text: text.split("\n")):
+        for number, line in self.split(lambda text: text.split("\n")):
             yield number, line if isinstance(line, ParseError) else str(line)
 
-    def checked(self, text: str, line: int) -> str | ParseError:
-        """The text, unless there were bad bytes in it."""
-        at = text.find(_BAD_BYTES)
-        if at < 0:
+    def validate(self, text: str, line: int) -> str | ParseError:
+        """Return text that starts on `line`, or an error if some of its bytes could not be decoded."""
+        offset = text.find(_BAD_BYTES)
+        if offset < 0:
             return text
-        naming = self.options.spell("encoding", "windows-1252" if self.encoding == "utf-8" else None)
-        hint = f"Convert it to UTF-8, or if all the files share another encoding, name that with {naming}"
-        line += text.count("\n", 0, at)
+        setting = self.options.setting("encoding", "windows-1252" if self.encoding == "utf-8" else None)
+        hint = f"Convert it to UTF-8, or if all the files share another encoding, name that with {setting}"
+        line += text.count("\n", 0, offset)
         return ParseError(f"not valid {self.encoding}", f"line {line}", hint=hint)
 
     def _decode(self, content: Iterator[bytes], keep_line_ends: bool) -> Iterator[str]:
-        line, line_ends = 1, io.IncrementalNewlineDecoder(None, not keep_line_ends)
+        line = 1
+        line_ends = io.IncrementalNewlineDecoder(None, not keep_line_ends)
         try:
             chunks, encoding = webencodings.iter_decode(content, lookup_encoding(self.encoding), "blankverse.mark")
             self.encoding = encoding.name
@@ -151,8 +153,8 @@ class TextStream:
                 line += chunk.count("\n")
                 yield chunk
             yield line_ends.decode("", final=True)
-        except ParseError as fault:
-            fault.place = f"line {line}"
+        except ParseError as error:
+            error.location = f"line {line}"
             raise
-        except UnicodeError as error:  # Python's UTF-32 codec bypasses the error handler if there is no mark.
+        except UnicodeError as error:  # Python's UTF-32 codec bypasses the error handler if there is no BOM.
             raise ParseError(f"not valid {self.encoding} ({error})", hint="Convert it to UTF-8") from None

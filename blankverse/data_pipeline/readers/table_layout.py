@@ -1,4 +1,4 @@
-"""Which line of a table is its header, and what separates its cells."""
+"""Detection of a table's header line and delimiter. `csv.Sniffer` cannot skip a title above the header."""
 
 import contextlib
 import csv
@@ -7,20 +7,23 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 _NO_SEPARATOR = "\uffff"
-_TITLE_LINES, _LINES_COMPARED = 10, 200
+_MAX_TITLE_LINES = 10
+_LINES_COMPARED = 200
 _NUMBER = re.compile(r"\s*([-+]?[\d.,]*\d(e[-+]?\d+)?|true|false|)\s*", re.IGNORECASE)
 _NAME = re.compile(r"(?![\s\d]).{0,60}")
 
-csv.field_size_limit(2**31 - 1)  # The limit on a record stands in for this.
+csv.field_size_limit(2**31 - 1)  # `max_characters` limits whole records instead.
 
 
-class Layout(NamedTuple):
-    at: int
-    """The header's place among the file's lines, from 0."""
+class TableLayout(NamedTuple):
+    """The header and the dialect of a table."""
+
+    header_index: int
+    """The index of the header among the file's lines, from 0."""
     names: list[str]
     separator: str
     spaced: bool = False
-    """A space follows each separator."""
+    """Whether a space follows each separator."""
     quoted: bool = True
 
     def reader(self, lines: Iterable[str]) -> Any:
@@ -28,13 +31,13 @@ class Layout(NamedTuple):
         return csv.reader(lines, delimiter=self.separator, quotechar=quote, skipinitialspace=self.spaced, strict=True)
 
     def fits(self, row: list[str]) -> bool:
-        """Say whether a row has a cell for each column, and none after them but empty ones."""
+        """Return whether a row has a cell for each column, and only empty cells after those."""
         width = len(self.names)
-        return len(row) == width or (len(row) > width and (self.has_votes or len(_trimmed(row)) <= width))
+        return len(row) == width or (len(row) > width and (self.has_votes or len(_trim_row(row)) <= width))
 
     @property
     def has_votes(self) -> bool:
-        """Say whether it is GLUE's SNLI, whose rows have one to five annotators' labels before the gold label."""
+        """Whether the table is GLUE's SNLI, whose rows have one to five annotators' labels before the gold label."""
         return self.names[-2:] == ["label1", "gold_label"]
 
     def rows(self, lines: Sequence[str]) -> list[list[str]]:
@@ -52,56 +55,67 @@ def is_number(cell: str) -> bool:
 
 
 def find_header(
-    lines: Sequence[str], separators: str, names_text: Callable[[Collection[str]], object]
-) -> Layout | None:
-    """The first line that is as wide as the rows below it. Any cell may say "text", so that alone proves nothing."""
-    # Excel's hint is not a row.
-    filled = [
-        at for at, line in enumerate(lines) if line.strip(f'{separators} "') and not line.lower().startswith("sep=")
-    ]
+    lines: Sequence[str], separators: str, has_known_name: Callable[[Collection[str]], object]
+) -> TableLayout | None:
+    """Return the layout of the first line that is as wide as the rows below it, or None if the table is empty.
+
+    Any cell may contain the word "text", so a known name alone does not prove that a line is the header.
+    """
+    # Excel's `sep=` line is not a row.
+    blank = f'{separators} "'
+    filled = [i for i, line in enumerate(lines) if line.strip(blank) and not line.lower().startswith("sep=")]
     if not filled:
         return None
 
-    def fit(layout: Layout) -> float:
-        below = lines[layout.at + 1 :][:_LINES_COMPARED]
-        readings = [layout._replace(quoted=quoted).rows(below) for quoted in (True, False)]
-        shares = (sum(map(layout.fits, rows)) / len(rows) for rows in readings if rows)
-        return max(shares, default=1.0)
+    def fit_fraction(layout: TableLayout) -> float:
+        below = lines[layout.header_index + 1 :][:_LINES_COMPARED]
+        candidates = [layout._replace(quoted=quoted).rows(below) for quoted in (True, False)]
+        fractions = (sum(map(layout.fits, rows)) / len(rows) for rows in candidates if rows)
+        return max(fractions, default=1.0)
 
-    def best_reading(at: int) -> Layout:
-        readings = [_with_last_index(_as_header(lines[at], at, separator), lines) for separator in separators]
-        return max(readings, key=lambda one: (len(one.names) > 1, bool(names_text(one.names)), fit(one)))
+    def best_layout(index: int) -> TableLayout:
+        candidates = [
+            _add_index_column(_parse_header(lines[index], index, separator), lines) for separator in separators
+        ]
+        return max(
+            candidates,
+            key=lambda layout: (len(layout.names) > 1, bool(has_known_name(layout.names)), fit_fraction(layout)),
+        )
 
-    first, *later = map(best_reading, filled[:_TITLE_LINES])
-    # Below a title, a header must also look like one. Otherwise the title is the header of a single column.
-    below = next((one for one in later if len(one.names) > 1 and fit(one) >= 0.5), None)
+    first, *later = map(best_layout, filled[:_MAX_TITLE_LINES])
+    # A header below a title must also look like a header. Otherwise the first line heads a single column.
+    below = next((layout for layout in later if len(layout.names) > 1 and fit_fraction(layout) >= 0.5), None)
     if below is None or below.spaced or not all(map(_NAME.fullmatch, below.names)):
         return first
     if len(first.names) == 1:
         return below
     # A sentence with commas, or headings over groups of columns, can be as wide as the table.
-    is_title = (first.spaced or "" in first.names[1:]) and names_text(below.names) and not names_text(first.names)
-    return below if is_title or fit(first) < 0.5 else first
+    is_title = (
+        (first.spaced or "" in first.names[1:]) and has_known_name(below.names) and not has_known_name(first.names)
+    )
+    return below if is_title or fit_fraction(first) < 0.5 else first
 
 
-def _as_header(line: str, at: int, separator: str) -> Layout:
+def _parse_header(line: str, index: int, separator: str) -> TableLayout:
     spaced = line.count(separator) == line.count(f"{separator} ") > 0
-    layout = Layout(at, [], separator, spaced)
-    names = _trimmed(next(iter(layout.rows([line])), [line]))
+    layout = TableLayout(index, [], separator, spaced)
+    names = _trim_row(next(iter(layout.rows([line])), [line]))
     # With one column there is nothing to separate, so writers leave commas unquoted, unless they pad the rows.
     if len(names) == 1 and not line.rstrip(" ").endswith(separator):
-        return Layout(at, names, _NO_SEPARATOR)
+        return TableLayout(index, names, _NO_SEPARATOR)
     return layout._replace(names=names)
 
 
-def _with_last_index(layout: Layout, lines: Sequence[str]) -> Layout:
-    """Add a last column that has no name and a different whole number in each row, as pandas' index has."""
-    if not lines[layout.at].endswith(layout.separator):
+def _add_index_column(layout: TableLayout, lines: Sequence[str]) -> TableLayout:
+    """Add a last column that has no name and a different integer in each row, like a pandas index."""
+    if not lines[layout.header_index].endswith(layout.separator):
         return layout
-    extra = [_trimmed(row)[len(layout.names) :] for row in layout.rows(lines[layout.at + 1 :][:_LINES_COMPARED])]
+    extra = [
+        _trim_row(row)[len(layout.names) :] for row in layout.rows(lines[layout.header_index + 1 :][:_LINES_COMPARED])
+    ]
     numbers = {cells[0] for cells in extra if len(cells) == 1 and cells[0].isdecimal()}
     return layout._replace(names=[*layout.names, ""]) if 1 < len(extra) == len(numbers) else layout
 
 
-def _trimmed(row: list[str]) -> list[str]:
+def _trim_row(row: list[str]) -> list[str]:
     return row[: max((index + 1 for index, cell in enumerate(row) if cell.strip()), default=0)]

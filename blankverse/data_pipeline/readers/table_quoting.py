@@ -1,4 +1,4 @@
-"""Whether the quotes in a TSV enclose cells, as pandas and Excel write them, or are text, as in GLUE."""
+"""Detection of whether the quotes in a TSV enclose cells, as in pandas and Excel, or are text, as in GLUE."""
 
 import pickle
 import re
@@ -8,61 +8,63 @@ from collections.abc import Iterator
 from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError
 from blankverse.data_pipeline.readers.options import ReadOptions
 from blankverse.data_pipeline.readers.streams import NumberedLine
-from blankverse.data_pipeline.readers.table_layout import Layout
+from blankverse.data_pipeline.readers.table_layout import TableLayout
 
 _SPOOL_BYTES = 2**24
 _OPENED = '"(?:[^"]++|"")*+'
 _QUOTED = re.compile(f'{_OPENED}(?:"|$)')
 
 
-def sections(
-    lines: Iterator[NumberedLine], layout: Layout, options: ReadOptions
-) -> Iterator[tuple[Layout, Iterator[NumberedLine]]]:
-    """Yield the lines before the first quote and then the rest, each with the layout by which to read them.
+def split_by_quoting(
+    lines: Iterator[NumberedLine], layout: TableLayout, options: ReadOptions
+) -> Iterator[tuple[TableLayout, Iterator[NumberedLine]]]:
+    """Yield the lines before the first quote and then the rest, each with the layout for reading them.
 
-    The rest waits in a temporary file until all of it has been seen, so the reading depends on the whole file.
+    The rest is spooled to a temporary file until all of it has been seen, so the decision depends on the whole file.
     """
-    evidence, first_quoted = _Evidence(layout, options), list[NumberedLine]()
+    evidence = _QuotingEvidence(layout, options)
+    first_quoted: list[NumberedLine] = []
 
     def until_quote() -> Iterator[NumberedLine]:
-        for piece in lines:
-            evidence.add(*piece)
-            if isinstance(piece[1], str) and '"' in piece[1]:
-                first_quoted.append(piece)
+        for line in lines:
+            evidence.add(*line)
+            if isinstance(line[1], str) and '"' in line[1]:
+                first_quoted.append(line)
                 return
-            yield piece
+            yield line
 
     yield layout._replace(quoted=False), until_quote()
     if not first_quoted:
         return
     with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
         pickle.dump(first_quoted[0], spool)
-        count, damage = 1, None
+        count, deferred = 1, None
         try:
-            for piece in lines:
-                evidence.add(*piece)
-                pickle.dump(piece, spool)
+            for line in lines:
+                evidence.add(*line)
+                pickle.dump(line, spool)
                 count += 1
-        except ParseError as fault:  # The rows before the damage are still good.
-            damage = fault
+        except ParseError as error:  # The rows before the error are still good.
+            deferred = error
         spool.seek(0)
         yield layout._replace(quoted=evidence.is_quoted()), (pickle.load(spool) for _ in range(count))
-    if damage is not None:
-        raise damage
+    if deferred is not None:
+        raise deferred
 
 
-class _Evidence:
+class _QuotingEvidence:
     """Counts the rows that only a quoting writer would produce, and those that no quoting writer would."""
 
-    def __init__(self, layout: Layout, options: ReadOptions) -> None:
+    def __init__(self, layout: TableLayout, options: ReadOptions) -> None:
         self._layout, self._options = layout, options
         separator = re.escape(layout.separator)
         cell = f'(?:{_OPENED}"|[^"{separator}]*+)'
         cells = f"(?:{cell}{separator}{' *' if layout.spaced else ''})*+"
         self._closed, self._open = re.compile(cells + cell), re.compile(cells + _OPENED)
-        self._counts, self._first_lines = {"quoted": 0, "bare": 0}, dict[str, int]()
+        self._counts = {"quoted": 0, "bare": 0}
+        self._first_lines: dict[str, int] = {}
         self._quotes_follow_commas = True
-        # Of the row that is being read.
+        # The state of the current row.
         self._start, self._size, self._needs_quotes = 0, 0, False
 
     def add(self, number: int, line: str | ParseError) -> None:
@@ -72,7 +74,8 @@ class _Evidence:
             self._quotes_follow_commas &= "," not in line
             return
         text = f'"{line}' if self._start else line
-        self._start, self._size = self._start or number, self._size + len(line) + 1
+        self._start = self._start or number
+        self._size += len(line) + 1
         quoted = _QUOTED.findall(text)
         self._needs_quotes |= (
             any('""' in cell[1:-1] for cell in quoted)
@@ -82,7 +85,7 @@ class _Evidence:
         self._quotes_follow_commas &= all("," in cell for cell in quoted) and "," not in _QUOTED.sub("", text)
         if self._closed.fullmatch(text):
             self._end_row("quoted" if self._needs_quotes else None)
-        elif self._size > self._options.limit or not self._open.fullmatch(text):
+        elif self._size > self._options.max_characters or not self._open.fullmatch(text):
             self._end_row("bare")
 
     def is_quoted(self) -> bool:
@@ -94,7 +97,7 @@ class _Evidence:
             return quoted > 0 or self._quotes_follow_commas
         if bare > quoted:
             return False
-        as_cells, as_text = (self._options.spell("format", name) for name in ("csv", "plain-tsv"))
+        as_cells, as_text = (self._options.setting("format", name) for name in ("csv", "plain-tsv"))
         raise AmbiguousFormatError(
             f"its quotes are text, but those of line {self._first_lines['quoted']} enclose a cell",
             f"line {self._first_lines['bare']}",

@@ -1,4 +1,4 @@
-"""CSV and TSV as programs and spreadsheets write them: any usual separator, a title above the header, blank rows."""
+"""CSV and TSV as programs and spreadsheets write them, with any common delimiter, title lines and blank rows."""
 
 import csv
 import itertools
@@ -9,77 +9,84 @@ from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseE
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, is_metadata, normalize_name
 from blankverse.data_pipeline.readers.options import ReadOptions
 from blankverse.data_pipeline.readers.streams import NumberedLine, TextStream
-from blankverse.data_pipeline.readers.table_layout import Layout, find_header, is_number
-from blankverse.data_pipeline.readers.table_quoting import sections
+from blankverse.data_pipeline.readers.table_layout import TableLayout, find_header, is_number
+from blankverse.data_pipeline.readers.table_quoting import split_by_quoting
 
-_SAMPLE_LINES, _SAMPLE_CHARACTERS = 5000, 2**22
-_ROWS_TO_CHOOSE_BY = 200
+_SAMPLE_LINES = 5000
+_SAMPLE_CHARACTERS = 2**22
+_SAMPLE_ROWS = 200
 
 Rows = Iterator[tuple[int, list[str] | ParseError]]
-"""Each with the line on which it starts."""
+"""Rows, each with the number of its first line."""
 
 
-class Table(NamedTuple):
-    layout: Layout
+class DelimitedTable(NamedTuple):
+    layout: TableLayout
     header: str
     rows: Rows
 
 
 def read_table(text: TextStream, fields: FieldChooser, kind: str) -> Documents:
-    table = open_table(text, kind, fields.by_name)
+    table = open_table(text, kind, fields.match_names)
     if table is None:
         yield ""
         return
-    names, (first_rows, rest) = table.layout.names, split_head(table.rows, _ROWS_TO_CHOOSE_BY)
+    names = table.layout.names
+    first_rows, rest = split_head(table.rows, _SAMPLE_ROWS)
     columns = zip(*(row[: len(names)] for _, row in first_rows if isinstance(row, list)), strict=True)
-    numbers = {at for at, cells in enumerate(columns) if all(map(is_number, cells))}
-    column = _text_column(table.layout, numbers, fields)
-    # A column that began with numbers may go on with text.
+    numbers = {i for i, cells in enumerate(columns) if all(map(is_number, cells))}
+    column = _choose_text_column(table.layout, numbers, fields)
+    # A column that began with numbers may continue with text.
     watched = set() if fields.is_final(names[column]) else numbers
     for number, row in itertools.chain(first_rows, rest):
         if isinstance(row, ParseError):
             yield row
             continue
-        if watched and (changed := {at for at in watched if not is_number(row[at])}):
+        if watched and (changed := {i for i in watched if not is_number(row[i])}):
             watched -= changed
-            not_numbers = [name for at, name in enumerate(names) if at not in watched]
-            fields.confirm(names[column], names, not_numbers, f"line {number}")
+            non_numeric = [name for i, name in enumerate(names) if i not in watched]
+            fields.confirm(names[column], names, non_numeric, f"line {number}")
         yield row[column]
 
 
-def open_table(text: TextStream, kind: str, names_text: Callable[[Collection[str]], object]) -> Table | None:
-    """None if it is empty. `names_text` says whether some names are those of a header that the caller can use."""
+def open_table(
+    text: TextStream, kind: str, has_known_name: Callable[[Collection[str]], object]
+) -> DelimitedTable | None:
+    """Find a table's header, or return None if it is empty. `has_known_name` recognizes the caller's columns."""
     lines = text.lines()
-    sample = _sample(lines, text.options)
+    sample = _read_sample(lines, text.options)
     texts = [line if isinstance(line, str) else "" for _, line in sample]
-    layout = find_header(texts, ",;\t|" if kind == "csv" else "\t,;|", names_text)
+    layout = find_header(texts, ",;\t|" if kind == "csv" else "\t,;|", has_known_name)
     if layout is None:
         return None
-    header, below = texts[layout.at], itertools.chain(sample[layout.at + 1 :], lines)
-    parts: Iterable[tuple[Layout, Iterator[NumberedLine]]] = [(layout._replace(quoted=kind != "plain-tsv"), below)]
+    header = texts[layout.header_index]
+    below = itertools.chain(sample[layout.header_index + 1 :], lines)
+    parts: Iterable[tuple[TableLayout, Iterator[NumberedLine]]] = [(layout._replace(quoted=kind != "plain-tsv"), below)]
     if kind == "tsv" and not header.startswith('"'):
-        parts = sections(below, layout, text.options)
-    return Table(layout, header, (row for own, part in parts for row in _whole_rows(part, own, text.options, kind)))
+        parts = split_by_quoting(below, layout, text.options)
+    return DelimitedTable(
+        layout, header, (row for dialect, part in parts for row in _validate_rows(part, dialect, text.options, kind))
+    )
 
 
-def _whole_rows(lines: Iterator[NumberedLine], layout: Layout, options: ReadOptions, kind: str) -> Rows:
-    width, header = len(layout.names), [normalize_name(name) for name in layout.names]
-    hint = "Mend it"
+def _validate_rows(lines: Iterator[NumberedLine], layout: TableLayout, options: ReadOptions, kind: str) -> Rows:
+    """Yield the rows, without blank ones and repeated headers. A row of the wrong width is an error."""
+    width = len(layout.names)
+    header = [normalize_name(name) for name in layout.names]
+    hint = "Fix it"
     if kind == "tsv" and layout.quoted:
-        hint += f", or set {options.spell('format', 'plain-tsv')} if quotes are text"
-    for number, row in _rows(lines, layout, options, hint):
+        hint += f", or set {options.setting('format', 'plain-tsv')} if quotes are text"
+    for number, row in _parse_rows(lines, layout, options, hint):
         if isinstance(row, ParseError):
             yield number, row
         elif not (joined := "".join(row)).strip():
             continue
         elif not layout.fits(row):
-            yield (
-                number,
-                ParseError(f"it has {len(row)} columns, and the header {width}", f"line {number}", hint=hint),
-            )
+            cause = f"it has {len(row)} columns, and the header has {width}"
+            yield number, ParseError(cause, f"line {number}", hint=hint)
         elif len(row) > width and layout.has_votes:
             yield number, [*row[: width - 1], next(filter(str.strip, reversed(row[width - 1 :])), "")]
-        # Joined files repeat their header.
+        # Concatenated files repeat their header.
         elif (
             width == 1
             or len(joined) > 99 * width
@@ -88,7 +95,7 @@ def _whole_rows(lines: Iterator[NumberedLine], layout: Layout, options: ReadOpti
             yield number, row
 
 
-def _sample(lines: Iterator[NumberedLine], options: ReadOptions) -> list[NumberedLine]:
+def _read_sample(lines: Iterator[NumberedLine], options: ReadOptions) -> list[NumberedLine]:
     sample, size = [], 0
     for number, line in itertools.islice(lines, _SAMPLE_LINES):
         if isinstance(line, ParseError) and not options.settings.skip_bad:
@@ -99,35 +106,38 @@ def _sample(lines: Iterator[NumberedLine], options: ReadOptions) -> list[Numbere
     return sample
 
 
-def _text_column(layout: Layout, numbers: set[int], fields: FieldChooser) -> int:
+def _choose_text_column(layout: TableLayout, numbers: set[int], fields: FieldChooser) -> int:
     names = layout.names
-    not_numbers = [name for at, name in enumerate(names) if at not in numbers]
-    # Only a word above numbers, or a name such as an index has, shows that the line is not the first document.
-    is_header = any(not is_number(names[at]) for at in numbers) or (is_metadata(names[0]) and " " not in names[0])
+    non_numeric = [name for i, name in enumerate(names) if i not in numbers]
+    # Only a word above numbers, or the name of an index column, shows that the line is not the first document.
+    is_header = any(not is_number(names[i]) for i in numbers) or (is_metadata(names[0]) and " " not in names[0])
     try:
-        return names.index(fields.choose(names, not_numbers, f"line {layout.at + 1}", by_elimination=is_header))
-    except AmbiguousFormatError as ambiguity:
+        return names.index(
+            fields.choose(names, non_numeric, f"line {layout.header_index + 1}", by_elimination=is_header)
+        )
+    except AmbiguousFormatError as error:
         if len(names) == 1:
-            as_lines = " ".join(fields.options.spell(*option) for option in (("format", "text"), ("split", "line")))
-            ambiguity.hint += f"; or, if it has no header, {as_lines}"
+            as_lines = " ".join(fields.options.setting(*option) for option in (("format", "text"), ("split", "line")))
+            error.hint += f"; or, if it has no header, {as_lines}"
         raise
 
 
-def _rows(lines: Iterator[NumberedLine], layout: Layout, options: ReadOptions, hint: str) -> Rows:
+def _parse_rows(lines: Iterator[NumberedLine], layout: TableLayout, options: ReadOptions, hint: str) -> Rows:
     start = size = 0
-    spoilt: ParseError | None = None
+    bad_line: ParseError | None = None
 
     def feed() -> Iterator[str]:
-        nonlocal start, size, spoilt
+        nonlocal start, size, bad_line
         for number, line in lines:
-            start, size = start or number, size + len(str(line)) + 1
+            start = start or number
+            size += len(str(line)) + 1
             if isinstance(line, ParseError):
-                # It is not known whether the line opens or closes a quote, so there is no reading on inside one.
+                # The bad line may open or close a quote, so reading cannot continue inside a quoted cell.
                 if number > start:
                     raise line
-                spoilt, line = line, ""
-            elif size > options.limit + 1:
-                raise options.too_long(f"line {start}", "Close its quote")
+                bad_line, line = line, ""
+            elif size > options.max_characters + 1:
+                raise options.too_long_error(f"line {start}", "Close its quote")
             yield f"{line}\n"
 
     reader = layout.reader(feed())
@@ -137,8 +147,8 @@ def _rows(lines: Iterator[NumberedLine], layout: Layout, options: ReadOptions, h
         except csv.Error as error:
             if "end of data" in str(error):
                 raise ParseError("a quote is never closed", f"line {start}", hint=hint) from None
-            row = ParseError("a cell goes on after its closing quote", f"line {start}", hint=hint)
+            row = ParseError("a cell continues after its closing quote", f"line {start}", hint=hint)
         if row is None:
             return
-        yield start, spoilt or row
-        start, size, spoilt = 0, 0, None
+        yield start, bad_line or row
+        start, size, bad_line = 0, 0, None

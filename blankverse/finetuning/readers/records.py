@@ -246,7 +246,10 @@ def _table_records(text: TextStream, kind: str, knows: Callable[[Collection[str]
     names: Sequence[str] = table.layout.names
     # The one file of GLUE that has no header.
     if len(names) == len(_COLA) and names[1] in ("0", "1") and not names[2].strip("*?"):
-        yield table.layout.at + 1, dict(zip(names := _COLA, table.header.split(table.layout.separator), strict=False))
+        yield (
+            table.layout.header_index + 1,
+            dict(zip(names := _COLA, table.header.split(table.layout.separator), strict=False)),
+        )
     # Number a repeated name as pandas does, so that neither column hides the other.
     repeats = [list(map(normalize_name, names[:at])).count(normalize_name(name)) for at, name in enumerate(names)]
     names = [f"{name}.{repeat}" if repeat and name else name for name, repeat in zip(names, repeats, strict=True)]
