@@ -188,7 +188,7 @@ def cases():
 @pytest.mark.parametrize(("context", "is_own"), list(cases()))
 def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
     # As a stored config, so that the one override is all that the user gives.
-    small = ["model.filters=[4,4,8]", "model.word_bytes=6", "model.window=2"] if context in ("nplm", "elmo") else []
+    small = {"nplm": ["model.window=2"], "elmo": ["model.filters=[4,4,8]", "model.word_bytes=6"]}.get(context, [])
     base = unchecked_config(None, [*SMALL, *small, *CONTEXTS[context]])
     (path := tmp_path / "base.yaml").write_text(to_yaml(base))
     run, settings = Run(base), Objective.of(base).settings
@@ -281,7 +281,7 @@ SCHEDULERS = {
 @pytest.mark.parametrize("on", SCHEDULERS)
 def test_a_launch_setting_changes_what_is_sent_or_is_refused(on, monkeypatch):
     monkeypatch.setattr(
-        code, "_wheel", lambda name, _: (f"{name}.whl", b"PK\x05\x06" + bytes(16) + b"\x01\0" + name[:1].encode())
+        code, "_build_wheel", lambda name, _: (f"{name}.whl", b"PK\x05\x06" + bytes(16) + b"\x01\0" + name[:1].encode())
     )
 
     def sent(*overrides):
