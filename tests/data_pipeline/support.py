@@ -38,8 +38,8 @@ def read(*files, **settings):
 
 
 def read_counting(*files, **settings):
-    tally = ReadStats()
-    return list(map(str, corpus_of(*files, **settings).read(tally))), dict(tally.dropped)
+    stats = ReadStats()
+    return list(map(str, corpus_of(*files, **settings).read(stats))), dict(stats.dropped)
 
 
 def write(folder, files):

@@ -88,7 +88,7 @@ def test_no_flipped_bit_changes_what_a_manifest_says(text, tmp_path):
         try:
             assert Manifest.find(manifest.folder) == manifest
         except UserError as error:
-            assert "token_store.json is damaged" in str(error) or "newer blankverse" in str(error)
+            assert "token_store.json is corrupt" in str(error) or "newer blankverse" in str(error)
 
 
 @pytest.mark.parametrize("pattern", [*READ_FILES, "*1.idx", "*1.json"])
@@ -97,7 +97,7 @@ def test_overwrite_rebuilds_the_damaged_file_and_no_other_part(pattern, text, tm
     whole, other_part = content(store), next(store.rglob("*0.bin"))
     path, written = flip_middle(store, pattern), other_part.stat().st_ino
     if pattern in READ_FILES:
-        with pytest.raises(UserError, match=rf"{path.name} is damaged.*`blankverse prepare`.*--overwrite"):
+        with pytest.raises(UserError, match=rf"{path.name} is corrupt.*`blankverse prepare`.*--overwrite"):
             read_everything(corpus_of(store).open(TOKENIZER))
     prepare(text, store, overwrite=True)
     assert content(store) == whole
@@ -136,7 +136,7 @@ def test_damage_during_a_run_is_repaired_unless_the_text_has_changed(job, text, 
     assert_trees_close(first[0].arrays, arrays, 0)
     flip_middle(tmp_path / "cache/stores", "*1.bin")
     write_corpus(text, 40, seed=1)
-    with pytest.raises(UserError, match=r"1.bin is damaged.*the text has changed"):
+    with pytest.raises(UserError, match=r"1.bin is corrupt.*the text has changed"):
         second[0]
 
 

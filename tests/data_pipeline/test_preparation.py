@@ -183,7 +183,7 @@ def test_a_lost_part_is_made_again_and_a_cut_one_is_named(files, tmp_path):
     assert snapshot(tmp_path / "store") == before
     for path in (tmp_path / "store").rglob("*-000000.bin"):
         os.truncate(path, 1)
-    with pytest.raises(UserError, match=r"000000.bin is damaged"):
+    with pytest.raises(UserError, match=r"000000.bin is corrupt"):
         prepare(files, tmp_path / "store")
 
 

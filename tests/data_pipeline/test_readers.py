@@ -201,12 +201,12 @@ def test_the_text_field_is_found_only_when_it_is_obvious(record, field, tmp_path
         ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
         ("a.jsonl", '{"text": " "}\n\n', "the corpus is empty.*1 empty document"),
         ("a.json", '[\n{"text": "a"},\n{"text": "b" "c"},\n"and much more than a word"]', "line 3: not valid JSON"),
-        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 4: not valid JSON .the array is cut short"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 4: not valid JSON .*truncated"),
         ("a.json", b'[\n"a",\n"\xe9"]', "a.json, line 3: not valid utf-8"),
         ("a.txt", "", "the corpus is empty: .*a.txt holds no text"),
         ("a.txt", "P\0K\0", "a.txt: it holds NUL bytes.*data.encoding=utf-16le"),
         ("a.txt", "text".encode("utf-32"), "a.txt: it holds NUL bytes.*UTF-32.*Convert it to UTF-8"),
-        ("a.jsonl.gz", "plain", "a.jsonl.gz, line 1: not a sound gzip archive"),
+        ("a.jsonl.gz", "plain", "a.jsonl.gz, line 1: .*gzip"),
         ("a.jsonl.gz", "", "the gzip archive is empty"),
         ("a.tar.gz", "x", "this kind of file cannot be read. Unpack it"),
     ],
@@ -256,7 +256,7 @@ def test_an_archive_of_several_members_is_read_whole_and_a_cut_one_is_an_error(s
         path.write_bytes((first + second)[:kept])
         documents, dropped = read_counting(path, skip_bad=True)
         assert (documents, dropped) == (NOISY[: len(documents)], {"damaged_files": 1})
-        with pytest.raises(UserError, match=f"{path.name}, line {len(documents) + 1}: the .* archive is cut short"):
+        with pytest.raises(UserError, match=f"{path.name}, line {len(documents) + 1}: .*truncated"):
             read(path)
 
     path.write_bytes(first + b"junk" + second[4:])

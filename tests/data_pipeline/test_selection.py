@@ -9,7 +9,9 @@ import tarfile
 import pytest
 
 import blankverse
+from blankverse.data_pipeline.readers.outputs import STUDY_KEYS
 from blankverse.errors import UserError
+from blankverse.evaluation.studies.config import Study
 from tests.data_pipeline.support import ODD_NAMES, TEXTS, corpus_of, read, read_counting, write
 from tests.support import cli, read_metrics
 
@@ -54,6 +56,10 @@ def test_files_that_are_not_the_corpus_are_left_out_and_named(pattern, tmp_path,
     assert documents == list(BOOKS.values())
     assert sum(dropped.values()) == len(others)
     assert [name for name in others if f"{tmp_path}/{name}" not in caplog.text] == []
+
+
+def test_the_keys_that_identify_a_study_file_match_its_schema():
+    assert set(Study.model_fields) == STUDY_KEYS
 
 
 def test_a_file_that_is_asked_for_is_read_whatever_its_name(tmp_path):

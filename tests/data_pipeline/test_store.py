@@ -78,7 +78,7 @@ def test_a_store_with_a_file_cut_short_is_refused_as_it_opens(pattern, tmp_path)
     written(tmp_path, [[1, 2, 3]])
     path = next(tmp_path.rglob(pattern))
     os.truncate(path, path.stat().st_size - 2)
-    with pytest.raises(UserError, match=f"{path.name} is damaged"):
+    with pytest.raises(UserError, match=f"{path.name} is corrupt"):
         opened(tmp_path)
 
 
@@ -154,7 +154,7 @@ def test_a_cut_pair_and_one_of_floats_are_refused(tmp_path):
     for suffix in (".bin", ".idx"):
         write_megatron(tmp_path / "a", [[[1, 2]], [[3]]])
         os.truncate(tmp_path / f"a{suffix}", (tmp_path / f"a{suffix}").stat().st_size - 1)
-        with pytest.raises(UserError, match=f"a{suffix} is damaged: it is missing or cut short"):
+        with pytest.raises(UserError, match=f"a{suffix} is corrupt.*truncated"):
             opened(tmp_path)
     write_megatron(tmp_path / "a", [[[1, 2]]], "<f4")
     with pytest.raises(UserError, match="not a Megatron index of token ids"):

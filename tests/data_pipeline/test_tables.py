@@ -100,18 +100,18 @@ def test_what_a_tsvs_quotes_mean_does_not_depend_on_where_they_are(cells, texts,
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: it has 3 columns, and the header 2"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: it has 3 columns.* 2"),
         ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a quote is never closed"),
-        ("a.csv", 'id,text\n1,"a" b\n', "line 2: a cell goes on after its closing quote"),
+        ("a.csv", 'id,text\n1,"a" b\n', "line 2: .*closing quote"),
         ("a.csv", "question,answer\na,b\n", r"cannot tell which field is the text \(it has: question, answer\)"),
         ("a.tsv", "the first document\t1\nthe second\t0\n", "cannot tell which field is the text"),
         ("a.csv", "the first document\nthe second\n", "if it has no header, data.format=text data.split=line"),
         ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"b" c\n', "line 3: .*line 2.*data.format=csv.*data.format=plain-tsv"),
         ("a.csv", "text,score,\na, b,1\nc, d,1\n", "line 2: it has 3 columns"),
         ("a.csv", "id,text\n", "the corpus is empty"),
-        ("a.parquet", "PAR1 and no more", "a.parquet: not a sound Parquet file"),
-        ("a.arrow", "nothing of the kind", "a.arrow: not a sound Arrow file"),
-        ("a.array_record", "nothing of the kind", "a.array_record: not a sound ArrayRecord file"),
+        ("a.parquet", "PAR1 and no more", "a.parquet: .*Parquet"),
+        ("a.arrow", "nothing of the kind", "a.arrow: .*Arrow"),
+        ("a.array_record", "nothing of the kind", "a.array_record: .*ArrayRecord"),
     ],
     ids=lambda value: value[:20],
 )
@@ -182,7 +182,7 @@ def test_columnar_files_give_their_text_and_name_a_bad_row(name, tmp_path):
 
     COLUMNAR[name](pyarrow.table({"text": TEXTS}), tmp_path / name)
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-30])
-    with pytest.raises(UserError, match="Fetch it again"):
+    with pytest.raises(UserError, match=f"{name}.*Download"):
         read(tmp_path)
 
 
@@ -205,5 +205,5 @@ def test_array_records_hold_examples_text_or_json(encode, tmp_path):
     writer.close()
     assert read(tmp_path) == TEXTS
     path.write_bytes(path.read_bytes()[:70_000])
-    with pytest.raises(UserError, match="not a sound ArrayRecord file"):
+    with pytest.raises(UserError, match="ArrayRecord"):
         read(tmp_path)

@@ -46,7 +46,7 @@ def downloaded(name):
     fetch = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True
     )
-    if "the hub does not" in fetch.stderr:
+    if "cannot download" in fetch.stderr or "cannot list the files" in fetch.stderr:
         pytest.skip(f"{name} cannot be downloaded here, so only random weights test its family")
     assert fetch.returncode == 0, fetch.stderr
     return fetch.stdout.strip()

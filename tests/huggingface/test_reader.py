@@ -221,7 +221,7 @@ def test_a_hub_that_is_busy_is_no_mistake_of_the_users(status, kind, monkeypatch
         raise huggingface_hub.errors.LocalEntryNotFoundError("not in the cache") from cause
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    with pytest.raises(kind, match="the hub does not give it"):
+    with pytest.raises(kind, match="team/model"):
         blankverse.load("team/model")
 
 

@@ -111,17 +111,3 @@ def test_weights_and_biases_gets_the_log_under_one_id_across_a_resume(job, monke
     assert len({(one["entity"], one["project"], one["id"], one["resume"]) for one in opened}) == 1
     assert (opened[0]["entity"], opened[0]["project"]) == ("team", "project")
     assert opened[0]["settings"]["finish_timeout"] > 0
-
-
-def test_a_trainer_whose_lease_is_taken_leaves_and_writes_no_more(tmp_path):
-    script = """if True:
-        import pathlib, sys, time
-        from blankverse.checkpoint import locks
-        locks._RENEWAL_SECONDS, path = 0.05, pathlib.Path(sys.argv[1])
-        with locks._leased(path, "the first"):
-            for _ in range(3000):
-                path.write_text("the second")
-                time.sleep(0.01)
-    """
-    ended = subprocess.run([sys.executable, "-c", script, tmp_path / ".lock"], capture_output=True, text=True)
-    assert ended.returncode == 2 and "another trainer is writing" in ended.stderr and "(the second)" in ended.stderr

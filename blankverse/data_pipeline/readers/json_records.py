@@ -14,8 +14,6 @@ NamePredicate = Callable[[Collection[str]], object]
 """A function that returns whether any of the names is a field that the caller reads."""
 
 _WRAPPERS = ("data", "records", "rows", "items", "results", "examples", "documents")
-
-
 _SPACE = re.compile(r"[\s\ufeff]*")
 _MAX_LITERAL_LENGTH = 16
 _DECODER = json.JSONDecoder()
@@ -38,27 +36,23 @@ def read_json_records(
     else:
         return None
     if not text.head.lstrip().startswith("{"):
-        # The rows of pandas' `values` orient have no names, so their columns are numbered.
-        has_rows = kind == "json"
-        return (
-            (line, _number_columns(value) if has_rows and isinstance(value, list) else value) for line, value in records
-        )
+        return _number_columns(records) if kind == "json" else records
     return _unwrap_records(records, has_known_name or (lambda names: match_text_fields(names, text.options)), by_word)
 
 
-def _number_columns(row: list[Any]) -> dict[str, Any]:
-    return {str(column): value for column, value in enumerate(row)}
+def _number_columns(records: Records) -> Records:
+    """Number the columns of rows that have no names, as in pandas' `values` orient."""
+    for line, row in records:
+        yield line, {str(column): value for column, value in enumerate(row)} if isinstance(row, list) else row
 
 
 def _unwrap_records(records: Records, has_known_name: NamePredicate, by_word: bool) -> Records:
     """Yield the records inside an object that is the whole file, and any other records as they are."""
     first, rest = split_head(records, 2)
-    if (
-        len(first) == 1
-        and isinstance(first[0][1], dict)
-        and (inner := _extract_records(first[0][1], has_known_name, by_word=by_word))
-    ):
-        first = [(f"{first[0][0]}, record {number}", record) for number, record in enumerate(inner, 1)]
+    if len(first) == 1:
+        line, value = first[0]
+        if isinstance(value, dict) and (inner := _extract_records(value, has_known_name, by_word=by_word)):
+            first = [(f"{line}, record {number}", record) for number, record in enumerate(inner, 1)]
     yield from first
     yield from rest
 

@@ -40,6 +40,10 @@ class TableLayout(NamedTuple):
         """Whether the table is GLUE's SNLI, whose rows have one to five annotators' labels before the gold label."""
         return self.names[-2:] == ["label1", "gold_label"]
 
+    def lines_below(self, lines: Sequence[str]) -> Sequence[str]:
+        """Return a sample of the file's lines that follow the header."""
+        return lines[self.header_index + 1 :][:_LINES_COMPARED]
+
     def rows(self, lines: Sequence[str]) -> list[list[str]]:
         """Parse the rows that are not blank, up to any error."""
         rows: list[list[str]] = []
@@ -61,26 +65,23 @@ def find_header(
 
     Any cell may contain the word "text", so a known name alone does not prove that a line is the header.
     """
-    # Excel's `sep=` line is not a row.
     blank = f'{separators} "'
+    # Excel's `sep=` line is not a row.
     filled = [i for i, line in enumerate(lines) if line.strip(blank) and not line.lower().startswith("sep=")]
     if not filled:
         return None
 
     def fit_fraction(layout: TableLayout) -> float:
-        below = lines[layout.header_index + 1 :][:_LINES_COMPARED]
-        candidates = [layout._replace(quoted=quoted).rows(below) for quoted in (True, False)]
+        candidates = [layout._replace(quoted=quoted).rows(layout.lines_below(lines)) for quoted in (True, False)]
         fractions = (sum(map(layout.fits, rows)) / len(rows) for rows in candidates if rows)
         return max(fractions, default=1.0)
 
+    def score(layout: TableLayout) -> tuple[bool, bool, float]:
+        return len(layout.names) > 1, bool(has_known_name(layout.names)), fit_fraction(layout)
+
     def best_layout(index: int) -> TableLayout:
-        candidates = [
-            _add_index_column(_parse_header(lines[index], index, separator), lines) for separator in separators
-        ]
-        return max(
-            candidates,
-            key=lambda layout: (len(layout.names) > 1, bool(has_known_name(layout.names)), fit_fraction(layout)),
-        )
+        headers = (_parse_header(lines[index], index, separator) for separator in separators)
+        return max((_add_index_column(header, lines) for header in headers), key=score)
 
     first, *later = map(best_layout, filled[:_MAX_TITLE_LINES])
     # A header below a title must also look like a header. Otherwise the first line heads a single column.
@@ -90,9 +91,8 @@ def find_header(
     if len(first.names) == 1:
         return below
     # A sentence with commas, or headings over groups of columns, can be as wide as the table.
-    is_title = (
-        (first.spaced or "" in first.names[1:]) and has_known_name(below.names) and not has_known_name(first.names)
-    )
+    may_be_title = first.spaced or "" in first.names[1:]
+    is_title = may_be_title and has_known_name(below.names) and not has_known_name(first.names)
     return below if is_title or fit_fraction(first) < 0.5 else first
 
 
@@ -110,9 +110,7 @@ def _add_index_column(layout: TableLayout, lines: Sequence[str]) -> TableLayout:
     """Add a last column that has no name and a different integer in each row, like a pandas index."""
     if not lines[layout.header_index].endswith(layout.separator):
         return layout
-    extra = [
-        _trim_row(row)[len(layout.names) :] for row in layout.rows(lines[layout.header_index + 1 :][:_LINES_COMPARED])
-    ]
+    extra = [_trim_row(row)[len(layout.names) :] for row in layout.rows(layout.lines_below(lines))]
     numbers = {cells[0] for cells in extra if len(cells) == 1 and cells[0].isdecimal()}
     return layout._replace(names=[*layout.names, ""]) if 1 < len(extra) == len(numbers) else layout
 

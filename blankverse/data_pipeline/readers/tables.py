@@ -64,13 +64,12 @@ def open_table(
     parts: Iterable[tuple[TableLayout, Iterator[NumberedLine]]] = [(layout._replace(quoted=kind != "plain-tsv"), below)]
     if kind == "tsv" and not header.startswith('"'):
         parts = split_by_quoting(below, layout, text.options)
-    return DelimitedTable(
-        layout, header, (row for dialect, part in parts for row in _validate_rows(part, dialect, text.options, kind))
-    )
+    rows = (row for dialect, part in parts for row in _validate_rows(part, dialect, text.options, kind))
+    return DelimitedTable(layout, header, rows)
 
 
 def _validate_rows(lines: Iterator[NumberedLine], layout: TableLayout, options: ReadOptions, kind: str) -> Rows:
-    """Yield the rows, without blank ones and repeated headers. A row of the wrong width is an error."""
+    """Yield the rows, without blank ones and the headers that concatenated files repeat."""
     width = len(layout.names)
     header = [normalize_name(name) for name in layout.names]
     hint = "Fix it"
@@ -86,13 +85,10 @@ def _validate_rows(lines: Iterator[NumberedLine], layout: TableLayout, options: 
             yield number, ParseError(cause, f"line {number}", hint=hint)
         elif len(row) > width and layout.has_votes:
             yield number, [*row[: width - 1], next(filter(str.strip, reversed(row[width - 1 :])), "")]
-        # Concatenated files repeat their header.
-        elif (
-            width == 1
-            or len(joined) > 99 * width
-            or [normalize_name(cell.lstrip("\ufeff")) for cell in row[:width]] != header
-        ):
-            yield number, row
+        else:
+            may_be_header = width > 1 and len(joined) <= 99 * width
+            if not may_be_header or [normalize_name(cell.lstrip("\ufeff")) for cell in row[:width]] != header:
+                yield number, row
 
 
 def _read_sample(lines: Iterator[NumberedLine], options: ReadOptions) -> list[NumberedLine]:
@@ -111,10 +107,9 @@ def _choose_text_column(layout: TableLayout, numbers: set[int], fields: FieldCho
     non_numeric = [name for i, name in enumerate(names) if i not in numbers]
     # Only a word above numbers, or the name of an index column, shows that the line is not the first document.
     is_header = any(not is_number(names[i]) for i in numbers) or (is_metadata(names[0]) and " " not in names[0])
+    location = f"line {layout.header_index + 1}"
     try:
-        return names.index(
-            fields.choose(names, non_numeric, f"line {layout.header_index + 1}", by_elimination=is_header)
-        )
+        return names.index(fields.choose(names, non_numeric, location, by_elimination=is_header))
     except AmbiguousFormatError as error:
         if len(names) == 1:
             as_lines = " ".join(fields.options.setting(*option) for option in (("format", "text"), ("split", "line")))

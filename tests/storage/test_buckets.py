@@ -17,7 +17,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import blankverse
-from blankverse.errors import UserError
+from blankverse.errors import RunError, UserError
 from blankverse.storage import folders
 from tests.data_pipeline.support import ODD_NAMES, TEXTS, corpus_of, read, write_megatron
 from tests.support import cli, read_metrics, repeatable, wait_for_port, word_tokenizer
@@ -106,7 +106,7 @@ def test_a_file_too_large_for_memory_is_streamed_to_a_bucket_whole_or_not_at_all
     folder, content = folders.Folder("s3://corpora/large"), random.Random(0).randbytes(250_000)
     folder.upload("parts/a.bin", io.BytesIO(content))
     assert (folder.read("parts/a.bin"), folder.crc("parts/a.bin")) == (content, zlib.crc32(content))
-    with pytest.raises(UserError, match="the disk failed"):
+    with pytest.raises(RunError, match="the disk failed"):
         folder.upload("parts/b.bin", Failing(content))
     assert folder.names() == ["parts/a.bin"]
 
@@ -118,5 +118,5 @@ def test_a_megatron_pair_is_read_in_place_in_a_bucket_and_a_cut_one_refused(buck
     store = corpus_of("s3://corpora/megatron/pair").open(word_tokenizer())
     assert [ids.tolist() for ids in store] == [[1, 2], [3]]
     bucket.put_object(Key="megatron/pair.bin", Body=b"\1\0")
-    with pytest.raises(UserError, match=r"s3://corpora/megatron/pair.bin is damaged"):
+    with pytest.raises(UserError, match=r"s3://corpora/megatron/pair.bin is corrupt"):
         corpus_of("s3://corpora/megatron").open(word_tokenizer())

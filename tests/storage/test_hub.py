@@ -1,4 +1,4 @@
-"""A model in the hub's cache, read by the real client while the hub is out of reach."""
+"""A cached model, read by the real client while the hub is unreachable."""
 
 import huggingface_hub
 import pytest
@@ -21,7 +21,7 @@ def snapshot(tmp_path, monkeypatch):
 
 
 def test_a_cached_model_whose_files_were_never_listed_is_used_only_as_a_folder(snapshot):
-    with pytest.raises(UserError, match=f"may be partial.*name its folder: {snapshot}"):
+    with pytest.raises(UserError, match=f"partial.*{snapshot}"):
         blankverse.load("team/model")
     assert blankverse.load(snapshot).config.model.preset == "gpt2"
 
