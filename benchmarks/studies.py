@@ -36,12 +36,12 @@ def trained(folder: Path, recipe: str, *settings: str) -> "TrainedModel":
 
 def held_out(model: "TrainedModel") -> list[np.ndarray]:
     """The ids of each document that the run validates on, or of that part of it."""
-    from blankverse.baselines.runs import Documents
+    from blankverse.baselines.runs import DocumentBatch
     from blankverse.trainer.inputs import open_inputs
 
     loader = open_inputs(Objective.of(model.config), model.pretrained.metadata).loader
     (ranges,) = loader.mixture.origin.holdouts.values()
-    return Documents.read(loader.stores[""], ranges).each()
+    return DocumentBatch.read(loader.stores[""], ranges).each()
 
 
 def token_losses(model: "TrainedModel", rows: list[np.ndarray], length: int) -> list[np.ndarray]:

@@ -29,7 +29,7 @@ from blankverse.trainer.resume import check_sources
 logger = logging.getLogger(__name__)
 
 
-class Documents(NamedTuple):
+class DocumentBatch(NamedTuple):
     ids: Ids
     """End to end."""
     lengths: Int[np.ndarray, " documents"]
@@ -37,7 +37,7 @@ class Documents(NamedTuple):
     """False for a document that a range's end cuts short."""
 
     @classmethod
-    def read(cls, store: TokenStore, ranges: TokenRanges) -> "Documents":
+    def read(cls, store: TokenStore, ranges: TokenRanges) -> "DocumentBatch":
         """Read the part of each document that lies in each range of tokens."""
         starts, stops = np.array(ranges).T
         found = Stream(store, gap=0).read(starts, stops)

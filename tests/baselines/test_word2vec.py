@@ -13,8 +13,7 @@ from scipy.special import expit
 import blankverse
 from blankverse.baselines.settings import Word2VecSettings
 from blankverse.baselines.word2vec.batches import CenterBatcher, keep_chances
-from blankverse.baselines.word2vec.descent import Tables, descend
-from blankverse.baselines.word2vec.huffman import huffman_paths
+from blankverse.baselines.word2vec.descent import Tables, descend, huffman_paths
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from tests.support import cli, raw_rows, read_metrics, repeatable, rewind, snapshot

@@ -8,7 +8,7 @@ import time
 
 from blankverse.baselines.ngram.counts import fit
 from blankverse.baselines.ngram.model import Ngrams, framed
-from blankverse.baselines.runs import Documents, Run
+from blankverse.baselines.runs import DocumentBatch, Run
 from blankverse.baselines.settings import Baseline
 from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
@@ -50,7 +50,7 @@ def train(baseline: Baseline) -> TrainResult:
 
 
 def _read_framed(run: Run, name: str, ranges: TokenRanges) -> Ids:
-    ids, lengths, is_ended = Documents.read(run.stores[name], ranges)
+    ids, lengths, is_ended = DocumentBatch.read(run.stores[name], ranges)
     return framed(ids, lengths, run.tokenizer, ends=is_ended)
 
 

@@ -3,16 +3,43 @@
 from collections.abc import Mapping
 
 import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
 
 from blankverse.baselines.nplm.host import NplmSettings
-from blankverse.baselines.nplm.model import Window
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
+from blankverse.kernels.embedding import lookup_embeddings
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.heads import PlainHead
+from blankverse.models.layers import Linear
 from blankverse.models.logits import Logits
+from blankverse.models.parameters import parameter
+from blankverse.models.weights import padded_vocab
 from blankverse.objectives.causal.device import NextTokenDevice
+
+
+class Window(nnx.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        self.config, self.words = config, config.window or 1
+        shape = padded_vocab(vocab_size), config.embedding_size
+        self.tokens = parameter(shape, ("vocab", "embed"), "embedding", std=config.init_std)
+        self.hidden = Linear(config, (self.words * config.embedding_size, config.width), (None, "embed"))
+
+    def __call__(self, tokens: Tokens, context: Context) -> tuple[Array, Float[Array, "batch length width"]]:
+        """The joined vectors, the nearest first, and the hidden layer. Before a segment's start there are zeros."""
+        vectors, length = lookup_embeddings(self.tokens[...], tokens.ids, context.dtype, "vocab"), tokens.ids.shape[1]
+        padded = jnp.pad(vectors.astype(context.dtype), ((0, 0), (self.words, 0), (0, 0)))
+        earlier = [
+            padded[:, self.words - back :][:, :length] * (tokens.positions >= back)[..., None]
+            for back in range(self.words)
+        ]
+        joined = context.dropout(jnp.concatenate(earlier, axis=-1), self.config.dropout, "embeddings")
+        return joined, context.dropout(jnp.tanh(self.hidden(joined)), self.config.dropout, "hidden")
+
+    def flops(self, length: int) -> float:
+        return 2 * length * self.words * self.config.embedding_size * self.config.width
 
 
 class NplmDevice(NextTokenDevice):

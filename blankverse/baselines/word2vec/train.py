@@ -12,11 +12,10 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from blankverse.baselines.runs import Documents, Run, Saved
+from blankverse.baselines.runs import DocumentBatch, Run, Saved
 from blankverse.baselines.settings import Baseline
 from blankverse.baselines.word2vec.batches import CenterBatcher
-from blankverse.baselines.word2vec.descent import Tables, descend
-from blankverse.baselines.word2vec.huffman import huffman_paths
+from blankverse.baselines.word2vec.descent import Tables, descend, huffman_paths
 from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.resume import check_resumable
@@ -106,7 +105,7 @@ def _counts(run: Run) -> Int[np.ndarray, " words"]:
     counts, store = np.zeros(len(run.tokenizer), np.int64), run.stores[UNNAMED]
     for first, end in run.split.trained:
         for start in range(first, end, _TOKENS_A_READ):
-            ids = Documents.read(store, [(start, min(start + _TOKENS_A_READ, end))]).ids
+            ids = DocumentBatch.read(store, [(start, min(start + _TOKENS_A_READ, end))]).ids
             counts += np.bincount(ids, minlength=len(counts))
     counts[list(run.tokenizer.special.values())] = 0
     if np.count_nonzero(counts) < 2:
