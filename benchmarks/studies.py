@@ -41,7 +41,7 @@ def held_out(model: "TrainedModel") -> list[np.ndarray]:
 
     loader = open_inputs(Objective.of(model.config), model.pretrained.metadata).loader
     (ranges,) = loader.mixture.origin.holdouts.values()
-    return DocumentBatch.read(loader.stores[""], ranges).each()
+    return DocumentBatch.read(loader.stores[""], ranges).split()
 
 
 def token_losses(model: "TrainedModel", rows: list[np.ndarray], length: int) -> list[np.ndarray]:

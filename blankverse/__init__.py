@@ -33,8 +33,8 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that `import blankverse` does not bring JAX with it.
-_HOMES = {
+# Imported on first use, so that `import blankverse` does not import JAX.
+_MODULES = {
     "Config": "configs.schema",
     "DeviceHalf": "objectives.device_half",
     "Generation": "inference.request",
@@ -49,4 +49,4 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'blankverse' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"blankverse.{_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"blankverse.{_MODULES.get(name, 'api')}"), name)

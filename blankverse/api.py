@@ -1,7 +1,6 @@
-"""The functions of the Python API. Each imports JAX only once it has work for it."""
+"""The Python API. Each function validates its arguments before importing JAX, to report mistakes quickly."""
 
 import dataclasses
-import logging
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -30,40 +29,60 @@ if TYPE_CHECKING:
     from blankverse.finetuning.run import FinetunePlan, FinetuneResult
     from blankverse.trainer.train import TrainResult
 
-logger = logging.getLogger(__name__)
-
 _DTYPE_NAMES = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
 
 
 def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """Read a recipe or a YAML file, apply `KEY=VALUE` overrides, and check the result.
+    """Load and validate a config.
 
-    A `model.init_from` is opened, and downloaded if need be, for its architecture.
+    If `model.init_from` is set, that model is opened, and downloaded if necessary, to read its architecture.
+
+    Args:
+        source: The name of a recipe, or the path of a YAML file.
+        overrides: `KEY=VALUE` strings, as on the command line. They take precedence over the file.
+
+    Returns:
+        The resolved config, with the objective's defaults filled in.
+
+    Raises:
+        UserError: If a file cannot be read, or a setting is unknown, invalid or has no effect.
     """
-    config = read_config(source, overrides, _architecture_of)
+    config = read_config(source, overrides, _read_architecture)
     checked = Baseline.of(config) if is_baseline(config) else Objective.of(config).for_training()
     warn_if_shadowed(config.objective.name)
     checked.config.check_effects(checked.settings)
     return checked.config
 
 
-def _architecture_of(init_from: str, run_dir: str) -> dict[str, Any]:
+def _read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
     from blankverse.checkpoint import loader
 
     return loader.read_architecture(init_from, run_dir)
 
 
 def train(config: Config) -> "TrainResult":
-    """Train in `config.run.dir`, going on from its latest checkpoint if it has one."""
+    """Train in `config.run.dir`, resuming from its latest checkpoint if it has one.
+
+    Args:
+        config: A config from `load_config`. Every host of a job must pass the same settings.
+
+    Returns:
+        The run folder (`run_dir`), the last `step`, its `metrics`, and the signal that stopped the run, if any
+        (`stopped_by`).
+
+    Raises:
+        UserError: If the data cannot be read, or the run folder holds a run with other settings.
+        RunError: If training fails, for example because the loss is not finite.
+    """
     if is_baseline(config):
         baseline = Baseline.of(config)
         from blankverse.baselines import dispatch as baselines
 
         return baselines.train(baseline)
     objective = Objective.of(config).for_training()
-    from blankverse.trainer import train as start
+    from blankverse.trainer import train as trainer
 
-    return start.train(objective)
+    return trainer.train(objective)
 
 
 def finetune(
@@ -78,9 +97,27 @@ def finetune(
     batch_size: int = 32,
     export: bool = True,
 ) -> "FinetuneResult":
-    """Train on labelled files in the run folder `out`, and then score and export the best step.
+    """Fine-tune a model on labeled files, and then score and export its best checkpoint.
 
-    `batch_size` counts examples, which are packed into rows. With no `dev`, a tenth of `train` is held out.
+    Calling it again with the same arguments resumes the run.
+
+    Args:
+        model: A run folder, a Hugging Face folder or a hub name.
+        task: "classify", "regress", "tag", "qa" or "text2text".
+        train: The training files: a path, a glob or a list of them.
+        dev: The validation files. If None, a tenth of `train` is held out.
+        out: The run folder to write.
+        overrides: `KEY=VALUE` settings, which take precedence over the automatic ones.
+        epochs: The number of passes over `train`.
+        batch_size: The number of examples per step. They are packed into rows.
+        export: Whether to export the best checkpoint to `out/export`.
+
+    Returns:
+        The best `step`, its validation `scores`, and the paths of its `predictions` and `export`.
+
+    Raises:
+        UserError: If a file or a setting is invalid, or the model does not suit the task.
+        RunError: If training fails.
     """
     return plan_finetuning(model, task, train, dev, out, overrides, epochs, batch_size).run(export=export)
 
@@ -95,16 +132,18 @@ def plan_finetuning(
     epochs: float,
     batch_size: int,
 ) -> "FinetunePlan":
+    """Choose the settings of a fine-tuning run without starting it. The arguments are those of `finetune`."""
     if not (0 < epochs < math.inf and batch_size > 0):
-        raise UserError("--epochs or --batch-size is not above 0. Raise it.")
+        raise UserError("--epochs and --batch-size must be above 0. Raise the one that is not.")
     from blankverse.checkpoint.run_folder import RunFolder
 
     RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
     settings = list(overrides)
-    config = read_config(None, settings, _architecture_of, make_base_overrides(model, task, train, dev, out))
+    config = read_config(None, settings, _read_architecture, make_base_overrides(model, task, train, dev, out))
     if not issubclass(Objective.host_class_for(config), TaskHost):
-        raise UserError(f"{config.objective.name} is no task for labelled files. {suggest(task, TASKS)}")
-    Objective.of(config).config.check_effects(Objective.of(config).settings)
+        raise UserError(f"{config.objective.name} is not a fine-tuning task. {suggest(task, TASKS)}")
+    objective = Objective.of(config)
+    objective.config.check_effects(objective.settings)
     configure_runtime()  # Planning counts the devices, which starts their runtime.
     from blankverse.finetuning.run import FinetunePlan
 
@@ -112,9 +151,18 @@ def plan_finetuning(
 
 
 def load(model: str | Path, *, step: int | None = None) -> Any:
-    """A Hugging Face model, or the model at a kept step of a run; by default its best, or else the latest.
+    """Load a model into host memory.
 
-    It is a `TrainedModel`; or from a baseline's run, `Ngrams` or `WordVectors`.
+    Args:
+        model: A run folder, one of its checkpoints, a Hugging Face folder or a hub name.
+        step: The run's checkpoint to load. By default the best, if the run tracks one, or else the latest.
+
+    Returns:
+        A `TrainedModel`, with `config`, `tokenizer`, `params` and `logits`. An n-gram run gives `Ngrams`, and a
+        word2vec run gives `WordVectors`.
+
+    Raises:
+        UserError: If the model or the step does not exist, or the architecture is not supported.
     """
     from blankverse.baselines.dispatch import load_model
     from blankverse.checkpoint.loader import with_model
@@ -136,14 +184,34 @@ def export(
     public: bool = False,
     as_causal: bool = False,
 ) -> "ExportResult":
-    """Write a folder that transformers loads.
+    """Export a model as a folder that Hugging Face transformers can load.
 
-    Its token ids and logits are verified if PyTorch and transformers are installed and the model fits in memory.
-    `verify=True` insists on that, and `verify=False` skips it.
+    A baseline, for which transformers has no class, is written in its own format.
+
+    Args:
+        model: A run folder, one of its checkpoints, a Hugging Face folder or a hub name.
+        out: The folder to write.
+        step: The run's checkpoint to export. By default the best, or else the latest.
+        verify: Whether to compare token ids and logits with transformers. By default they are compared if PyTorch and
+            transformers are installed and the model fits in memory.
+        overwrite: Whether to replace an unmodified export in `out`.
+        dtype: The dtype of the weights: "float32" or "bfloat16".
+        shard_size: The maximum size of a weight file, in bytes or as a string such as "500MB".
+        part: Another model of the run to export instead, such as ELECTRA's "generator".
+        push: A Hub repository to upload the export to.
+        public: Whether a repository that `push` creates is public.
+        as_causal: Whether to export a prefix LM, although transformers will run it with a causal mask.
+
+    Returns:
+        The folder (`out`), the `step`, the transformers class (`architecture`), and what was `verified`.
+
+    Raises:
+        UserError: If no transformers class fits the model, or `out` cannot be written or replaced.
+        RunError: If verification finds that the export differs from the model.
     """
     if dtype not in _DTYPE_NAMES:
-        raise UserError(f"--dtype {dtype} is not offered. Choose float32 or bfloat16.")
-    shard_bytes = _bytes(shard_size)
+        raise UserError(f"--dtype {dtype} is not supported. Choose float32 or bfloat16.")
+    shard_bytes = _parse_size(shard_size)
     if push is None:
         refuse_flags("there is no --push", public=public)
     else:
@@ -198,11 +266,29 @@ def evaluate(
     weight: float | None = None,
     analogies: bool = False,
 ) -> dict[str, float]:
-    """The `loss` over `tokens` targets, each term, and a causal model's `perplexity` and `bits_per_byte`.
+    """Evaluate a model on text or, if it is fine-tuned, on labeled files.
 
-    A diffusion model's `loss` is a bound, from that many `draws` of noise, and comes with its `standard_error`.
-    `pseudo` masks each token in turn. A fine-tuned model gets its task's scores, and can write its `predictions`.
-    `interpolate` names a second model, whose chances get that `weight`. `analogies` are for word vectors.
+    Args:
+        model: A run folder, one of its checkpoints, a Hugging Face folder or a hub name.
+        files: A path, a glob or a list of them.
+        overrides: `KEY=VALUE` settings, such as `data.seq_len` or `data.text_field`.
+        step: The run's checkpoint to evaluate. By default the best, or else the latest.
+        stride: The stride of a causal LM's sliding window. By default half a row.
+        max_tokens: If set, only this many tokens are read.
+        draws: The number of noise samples for a diffusion model's bound.
+        pseudo: Whether to compute a masked LM's pseudo-perplexity, by masking each token in turn.
+        predictions: A file to which a fine-tuned model writes its predictions.
+        interpolate: A second left-to-right model, whose token probabilities are interpolated with those of `model`.
+        weight: The weight of that second model. By default 0.5.
+        analogies: Whether the files are word analogies, on which to evaluate word vectors.
+
+    Returns:
+        Metrics by name: `loss` over `tokens` targets, each loss term, and a causal model's `perplexity` and
+        `bits_per_byte`. A diffusion model's `loss` is an upper bound, and comes with its `standard_error`. A fine-tuned
+        model gives its task's scores.
+
+    Raises:
+        UserError: If the files cannot be read, or an option does not apply to the model.
     """
     if draws is not None and draws < 2:
         raise UserError("--draws gives a standard error, which needs at least two. Raise it.")
@@ -211,7 +297,7 @@ def evaluate(
         if count is not None and count < 1:
             raise UserError(f"{name} is empty or under 1. Give at least one.")
     if weight is not None and (interpolate is None or not 0 <= weight <= 1):
-        raise UserError("--weight is the share of the model in --interpolate. Give both, with a weight from 0 to 1.")
+        raise UserError("--weight is the weight of the model in --interpolate. Give both, with a value from 0 to 1.")
     from blankverse.baselines import evaluation as baselines
     from blankverse.checkpoint.loader import with_model
     from blankverse.checkpoint.pretrained import PretrainedModel
@@ -246,7 +332,33 @@ def generate(
     step: int | None = None,
     on_progress: OnProgress | None = None,
 ) -> Any:
-    """A `Generation` for a prompt, or a list of them for a batch. A model from `load` keeps what it has compiled."""
+    """Generate text: continue a prompt, fill its masks or sentinels, or fill in between it and a suffix.
+
+    Args:
+        model: A run folder, a Hugging Face folder, a hub name, or a model from `load`, which reuses its compiled
+            functions from call to call.
+        prompt: One prompt, or a batch of them.
+        suffix: The text that follows the generated text: one for all prompts, or one for each.
+        max_new_tokens: The maximum number of tokens to generate.
+        temperature: The sampling temperature, where 0 is greedy. By default 0, or 1 with top-k, top-p or diffusion.
+        top_k: If set, sample from this many of the most probable tokens.
+        top_p: If set, sample from the most probable tokens that have this total probability (nucleus sampling).
+        seed: The random seed for sampling.
+        stop: Strings before which generation stops.
+        speculative: Whether to use speculative decoding, with drafts from a multi-token prediction model's heads.
+        sampler: For diffusion: how to choose the tokens to unmask, "ancestral", "confidence" or "random".
+        steps: For diffusion: the number of denoising steps.
+        block_length: For diffusion: generate blocks of this many tokens, from left to right.
+        dtype: The compute dtype. "auto" is bfloat16 on an accelerator and float32 otherwise.
+        step: The run's checkpoint to use, if `model` is not already loaded.
+        on_progress: A function that is called with the text so far, as it is generated.
+
+    Returns:
+        A `Generation` for one prompt, or a list of them for a batch.
+
+    Raises:
+        UserError: If the model cannot generate, or an option is invalid or does not apply to it.
+    """
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "speculative": speculative}
     diffusion = {"sampler": sampler, "steps": steps, "block_length": block_length}
     request = validate_flags(Request, max_new_tokens=max_new_tokens, stop=stop, dtype=dtype, **sampling, **diffusion)
@@ -257,7 +369,7 @@ def generate(
     if any(re.search("[\ud800-\udfff]", text) for text in (*prompts, *(suffixes or ()))):
         raise UserError("the prompt or the suffix has bytes that are not UTF-8. Check the terminal's encoding.")
     if step is not None and not isinstance(model, str | Path):
-        raise UserError("a model that is loaded has its step already. Pass `step` to `load`.")
+        raise UserError("`step` does not apply to a model that is already loaded. Pass it to `load`.")
     from blankverse.baselines.uncached import make_baseline_generator
     from blankverse.checkpoint.trained import TrainedModel
     from blankverse.inference.dispatch import generator_for
@@ -270,7 +382,7 @@ def generate(
     return results[0] if isinstance(prompt, str) else results
 
 
-def _bytes(size: int | str) -> int:
+def _parse_size(size: int | str) -> int:
     try:
         count = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size)
     except pydantic.ValidationError:

@@ -1,4 +1,4 @@
-"""`eval` for n-grams, for a model mixed with n-grams, and for word vectors."""
+"""Evaluation of n-gram models, interpolated models and word vectors."""
 
 import math
 import re
@@ -13,7 +13,7 @@ from scipy.special import logsumexp
 from blankverse.baselines.dispatch import has_ngrams, load_vectors
 from blankverse.baselines.logprobs import LogProbScorer
 from blankverse.baselines.settings import Baseline
-from blankverse.baselines.word2vec.train import Word2Vec, on_the_host
+from blankverse.baselines.word2vec.train import Word2Vec, use_cpu
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.data import DataConfig
@@ -53,7 +53,7 @@ def score(
     return _score_word2vec(source, files, overrides, max_tokens)
 
 
-def _files(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
+def _data_config(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
     return file_settings(data_like(source, files), overrides)
 
 
@@ -65,60 +65,55 @@ def _score_perplexity(
     other: LogProbScorer | None = None,
     weight: float = 0.0,
 ) -> Metrics:
-    """Of each token and each document's EOS. With an `other` model, that has the `weight` in each chance."""
-    own = overrides if other is None else [one for one in overrides if one.startswith("data.")]
-    corpus, first = locate(_files(source, files, own), DATA_FLAG, override_keys(own)), LogProbScorer(source, overrides)
-    tokenizer, readers = first.tokenizer, [first, *filter(None, [other])]
-    if other is not None and not _are_alike(tokenizer, other.tokenizer):
-        raise UserError(
-            f"{other.name} has another vocabulary than {source.name}, so their chances cannot be mixed. "
-            f"Train it with data.tokenizer={source.name}."
-        )
+    """Score each token and each document's EOS, interpolating the probabilities of `other` with `weight`."""
+    data_overrides = overrides if other is None else [one for one in overrides if one.startswith("data.")]
+    corpus = locate(_data_config(source, files, data_overrides), DATA_FLAG, override_keys(data_overrides))
+    scorers, weights = [LogProbScorer(source, overrides)], [1 - weight]
+    tokenizer = scorers[0].tokenizer
+    if other is not None:
+        if not _have_same_vocabulary(tokenizer, other.tokenizer):
+            raise UserError(
+                f"{other.name} and {source.name} have different vocabularies, so they cannot be interpolated. "
+                f"Train the first with data.tokenizer={source.name}."
+            )
+        scorers.append(other)
+        weights.append(weight)
     text = read_text(corpus, tokenizer, max_tokens)
     documents = [np.append(ids, tokenizer["eos"]) for ids in text.documents]
-    each = np.stack([reader.log_chances(documents) for reader in readers])
-    shares = np.array([1.0] if other is None else [1 - weight, weight])
-    loss, tokens = float(-logsumexp(each, axis=0, b=shares[:, None]).mean()), each.shape[1]
-    figures = {"loss": loss, "tokens": tokens, "unknown_tokens": text.unknown}
-    alone = {
-        metric_key("perplexity", one.name): math.exp(-logs.mean()) for one, logs in zip(readers, each, strict=True)
-    }
-    return (
-        figures
-        | compute_perplexity_metrics(loss, tokens, text.bytes if text.is_lossless else None)
-        | (alone if other else {})
-    )
+    log_probs = np.stack([scorer.log_probs(documents) for scorer in scorers])
+    loss, tokens = float(-logsumexp(log_probs, axis=0, b=np.array(weights)[:, None]).mean()), log_probs.shape[1]
+    metrics = {"loss": loss, "tokens": tokens, "unknown_tokens": text.unknown}
+    metrics |= compute_perplexity_metrics(loss, tokens, text.bytes if text.is_lossless else None)
+    if other is not None:
+        for scorer, row in zip(scorers, log_probs, strict=True):
+            metrics[metric_key("perplexity", scorer.name)] = math.exp(-row.mean())
+    return metrics
 
 
-def _are_alike(one: Tokenizer, other: Tokenizer) -> bool:
+def _have_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
     return one.encodes_like(other) and other.encodes_like(one) and one["eos"] == other["eos"]
 
 
 def _score_word2vec(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
 ) -> Metrics:
-    """With the windows, subsampling and noise of training, drawn from a fixed seed."""
+    """Compute the training loss, with the windows, subsampling and negative samples drawn from a fixed seed."""
     assert source.tokenizer is not None
-    text, arrays = (
-        read_text(
-            locate(_files(source, files, overrides), DATA_FLAG, override_keys(overrides)), source.tokenizer, max_tokens
-        ),
-        source.arrays(),
-    )
-    with on_the_host():
+    corpus = locate(_data_config(source, files, overrides), DATA_FLAG, override_keys(overrides))
+    text, arrays = read_text(corpus, source.tokenizer, max_tokens), source.arrays()
+    with use_cpu():
         model = Word2Vec(Baseline.of(source.config), arrays["counts"], arrays)
-        windows = Windows(Stream(text.store(), gap=0), model.centres.row_shape, 0, text.tokens)
-        total, count = model.sums(
-            evaluation_batches(windows, model.centres, source.config.train.batch_size, sys.maxsize)
-        )
+        windows = Windows(Stream(text.store(), gap=0), model.batcher.row_shape, 0, text.tokens)
+        batches = evaluation_batches(windows, model.batcher, source.config.train.batch_size, sys.maxsize)
+        total, count = model.evaluate(batches)
     if not count:
         raise UserError("the text has no two known words near each other. Give more of it.")
     return {"loss": total / count, "tokens": int(count), "unknown_tokens": text.unknown}
 
 
 def _score_analogies(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> Metrics:
-    """A line has four words, or a colon and the name of a section. Questions with an unknown word are left out."""
-    vectors, settings = load_vectors(source), _files(source, files, overrides)
+    """Score files in which a line is four words, or a colon and a section name. Skip questions with unknown words."""
+    vectors, settings = load_vectors(source), _data_config(source, files, overrides)
     corpus = locate_text(settings.model_copy(update={"format": "code"}), DATA_FLAG)
     sections, section = defaultdict[str, list[list[str]]](list), ""
     for file in corpus.formats:
@@ -129,9 +124,15 @@ def _score_analogies(source: PretrainedModel, files: Sequence[str], overrides: S
                 sections[section].append(words)
             elif words:
                 raise UserError(f"{file.name}, line {number}: an analogy has four words, as in `man king woman queen`.")
-    answers = {name: [one for one in vectors.answers(own) if one is not None] for name, own in sections.items()}
-    every, asked = [one for own in answers.values() for one in own], sum(map(len, sections.values()))
-    if not every:
-        raise UserError(f"none of the {asked:,} questions has four words that {source.name} knows. Check --data.")
-    by_section = {metric_key("accuracy", name): sum(own) / len(own) for name, own in answers.items() if name and own}
-    return {"accuracy": sum(every) / len(every), "questions": len(every), "left_out": asked - len(every)} | by_section
+    answers = {
+        name: [answer for answer in vectors.solve_analogies(questions) if answer is not None]
+        for name, questions in sections.items()
+    }
+    scored = [answer for section_answers in answers.values() for answer in section_answers]
+    total = sum(map(len, sections.values()))
+    if not scored:
+        raise UserError(f"none of the {total:,} questions has four words that {source.name} knows. Check --data.")
+    metrics = {"accuracy": sum(scored) / len(scored), "questions": len(scored), "left_out": total - len(scored)}
+    return metrics | {
+        metric_key("accuracy", name): sum(own) / len(own) for name, own in answers.items() if name and own
+    }

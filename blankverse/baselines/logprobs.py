@@ -1,4 +1,4 @@
-"""Each token's chance after those before it, from n-grams or from any network that reads from left to right."""
+"""The probability of each token given those before it, under an n-gram model or any left-to-right network."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from blankverse.baselines.dispatch import load_ngrams
-from blankverse.baselines.ngram.model import framed
+from blankverse.baselines.ngram.model import frame_documents
 from blankverse.baselines.settings import is_baseline
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.batches import Field
@@ -26,13 +26,13 @@ from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 
 
 class TokenLogProbs(NamedTuple):
-    logs: Float[np.ndarray, " tokens"]
+    log_probs: Float[np.ndarray, " tokens"]
     ranks: Int[np.ndarray, " tokens"]
-    """Among the ordinary tokens, from 1. Of two that tie, the lower id comes first."""
+    """Each token's rank among the ordinary tokens, from 1. Ties go to the lower id."""
 
 
 class LogProbScorer:
-    """Each document is read after a BOS."""
+    """Scores documents under a model. Each document is preceded by a BOS."""
 
     def __init__(self, source: PretrainedModel, overrides: Sequence[str] = ()) -> None:
         self.name = source.name
@@ -43,39 +43,40 @@ class LogProbScorer:
         config = inference_config(source, (), overrides)
         model = Objective.of(config).device_half(source.vocab_size)
         if not isinstance(model, NextTokenModel) or source.is_prefix_decoder:
-            raise UserError(f"{source.name} gives no text a chance from left to right. Use a causal model or n-grams.")
+            raise UserError(f"{source.name} does not give left-to-right probabilities. Use a causal model or n-grams.")
         self._runner = (
             make_plain_runner(source, config) if model.task in OBJECTIVE_OF_TASK else Runner(source, config, model)
         )
         self.tokenizer = source.tokenizer_for(Objective.of(self._runner.config))
 
-    def log_chances(self, documents: Sequence[Ids]) -> Float[np.ndarray, " tokens"]:
-        """Of all the documents' tokens, end to end."""
+    def log_probs(self, documents: Sequence[Ids]) -> Float[np.ndarray, " tokens"]:
+        """Return the log-probabilities of all the documents' tokens, concatenated."""
         if self._ngrams is None:
-            return self._from_network(documents).logs
-        text = framed(np.concatenate(documents), list(map(len, documents)), self.tokenizer, ends=False)
-        return self._ngrams.log_chances(text)
+            return self._score_with_network(documents).log_probs
+        text = frame_documents(np.concatenate(documents), list(map(len, documents)), self.tokenizer, ends=False)
+        return self._ngrams.log_probs(text)
 
     def ranks(self, document: Ids) -> Int[np.ndarray, " tokens"]:
         if self._ngrams is None:
-            return self._from_network([document]).ranks
+            return self._score_with_network([document]).ranks
         ordinary = self.tokenizer.ordinary_ids
-        logs = (self._ngrams.next_log_chances(document[:at]) for at in range(len(document)))
-        return np.array(
-            [_rank(own[ordinary], ordinary, own[one], one) for own, one in zip(logs, document, strict=True)]
-        )
+        ranks = []
+        for position, target in enumerate(document):
+            log_probs = self._ngrams.next_log_probs(document[:position])
+            ranks.append(_rank(log_probs[ordinary], ordinary, log_probs[target], target))
+        return np.array(ranks)
 
-    def _from_network(self, documents: Sequence[Ids]) -> TokenLogProbs:
+    def _score_with_network(self, documents: Sequence[Ids]) -> TokenLogProbs:
         runner, ordinary = self._runner, self.tokenizer.ordinary_ids
         length, rows = runner.config.data.seq_len, runner.config.train.batch_size
 
-        def of_target(logits: Array, target: Array) -> tuple[Array, Array]:
+        def score_target(logits: Array, target: Array) -> tuple[Array, Array]:
             return jax.nn.log_softmax(logits)[target], _rank(logits[ordinary], ordinary, logits[target], target)
 
         def forward(model: Any, batch: Batch, context: Context) -> tuple[Array, ...]:
             logits = model.next_token_logits(tokens_of(batch), context)
             scored = (batch["segments"] > 0) & (batch["targets"] != NO_TOKEN)
-            return *logits.map(of_target, jnp.maximum(batch["targets"], 0)), scored
+            return *logits.map(score_target, jnp.maximum(batch["targets"], 0)), scored
 
         sequences = (np.append(self.tokenizer["bos"], ids) for ids in documents)
         batches = pack_windows(
@@ -83,9 +84,11 @@ class LogProbScorer:
         )
         steps = runner.steps(dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((length,))))
         outputs = runner.run_batches(steps, steps.compile_forward(forward), batches)
-        logs, ranks = zip(*((logs[scored], ranks[scored]) for logs, ranks, scored in outputs), strict=True)
-        return TokenLogProbs(np.concatenate(logs).astype(float), np.concatenate(ranks))
+        log_probs, ranks = zip(
+            *((log_probs[scored], ranks[scored]) for log_probs, ranks, scored in outputs), strict=True
+        )
+        return TokenLogProbs(np.concatenate(log_probs).astype(float), np.concatenate(ranks))
 
 
-def _rank(scores: Any, ids: Ids, own: Any, target: Any) -> Any:
-    return 1 + ((scores > own) | ((scores == own) & (ids < target))).sum()
+def _rank(scores: Any, ids: Ids, target_score: Any, target: Any) -> Any:
+    return 1 + ((scores > target_score) | ((scores == target_score) & (ids < target))).sum()

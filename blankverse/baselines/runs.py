@@ -1,4 +1,4 @@
-"""A baseline's data and its run folder, which are those of any run."""
+"""A baseline's data and run folder, which have the same formats as those of any run."""
 
 import contextlib
 import logging
@@ -30,11 +30,13 @@ logger = logging.getLogger(__name__)
 
 
 class DocumentBatch(NamedTuple):
+    """The tokens of several documents."""
+
     ids: Ids
-    """End to end."""
+    """The documents' tokens, concatenated."""
     lengths: Int[np.ndarray, " documents"]
     is_ended: Bool[np.ndarray, " documents"]
-    """False for a document that a range's end cuts short."""
+    """False for a document that is truncated by the end of a range."""
 
     @classmethod
     def read(cls, store: TokenStore, ranges: TokenRanges) -> "DocumentBatch":
@@ -45,72 +47,72 @@ class DocumentBatch(NamedTuple):
         lengths = np.minimum(found.stops, stops) - np.maximum(found.starts, starts)
         return cls(found.tokens, lengths[lengths > 0], (found.stops <= stops)[lengths > 0])
 
-    def each(self) -> list[Ids]:
+    def split(self) -> list[Ids]:
         return np.split(self.ids, np.cumsum(self.lengths)[:-1])
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
     step: int
     arrays: dict[str, np.ndarray]
-    record: RunMetadata
+    metadata: RunMetadata
 
 
 @dataclass(frozen=True)
-class Run:
+class BaselineRun:
     config: Config
-    """With the settings that the run remembers, such as which checkpoints it keeps."""
+    """The config with the settings that the run remembers, such as which checkpoints it keeps."""
     folder: RunFolder
     saved_steps: list[int]
-    earlier: RunMetadata | None
+    resumed: RunMetadata | None
     tokenizer: Tokenizer
     stores: Mapping[str, TokenStore]
     split: SourceSplit
     origin: BranchPoint
 
     @classmethod
-    def open(cls, baseline: Baseline) -> "Run":
-        """It changes nothing in the folder."""
+    def open(cls, baseline: Baseline) -> "BaselineRun":
+        """Open the data and check that the run can start or resume, without changing the run folder."""
         config, folder = baseline.config, RunFolder(baseline.config.run.dir)
         check_loggers(config.log)
         folder.check_usable()
         saved_steps = folder.saved_steps()
-        earlier = folder.read_metadata() if saved_steps else None
-        if earlier is not None:
-            # The steps are checked later, since they may follow from the size of the corpus.
-            free = ("train.steps", "objective.epochs")
-            check_resumable(earlier.config, config, saved_steps[-1], baseline.settings, but=free)
-            config = with_stored_defaults(config, earlier.config, baseline.settings)
-        tokenizer, stores = open_stores(baseline.config, baseline.special_tokens, earlier)
-        splits, origin = split_sources(config.data, stores, earlier.origin if earlier else BranchPoint())
-        run = cls(config, folder, saved_steps, earlier, tokenizer, stores, splits[UNNAMED], origin)
-        check_sources(config, run.record(config).sources, origin, earlier)
+        resumed = folder.read_metadata() if saved_steps else None
+        if resumed is not None:
+            # The steps are checked later, since they may depend on the size of the corpus.
+            may_change = ("train.steps", "objective.epochs")
+            check_resumable(resumed.config, config, saved_steps[-1], baseline.settings, but=may_change)
+            config = with_stored_defaults(config, resumed.config, baseline.settings)
+        tokenizer, stores = open_stores(baseline.config, ("bos", "eos"), resumed)
+        splits, origin = split_sources(config.data, stores, resumed.origin if resumed else BranchPoint())
+        run = cls(config, folder, saved_steps, resumed, tokenizer, stores, splits[UNNAMED], origin)
+        check_sources(config, run.make_metadata(config).sources, origin, resumed)
         store = stores[UNNAMED]
         logger.info(f"Vocabulary: {len(tokenizer):,} tokens")
         logger.info(
-            f"Data: {store.num_documents:,} document(s), {store.num_tokens - run.trained:,} tokens held out, "
-            f"{run.trained:,} to train on"
+            f"Data: {store.num_documents:,} document(s), {store.num_tokens - run.train_tokens:,} tokens held out, "
+            f"{run.train_tokens:,} to train on"
         )
         return run
 
     @property
-    def trained(self) -> int:
+    def train_tokens(self) -> int:
         return count_tokens(self.split.trained)
 
-    def record(self, config: Config) -> RunMetadata:
+    def make_metadata(self, config: Config) -> RunMetadata:
         return RunMetadata(config, self.tokenizer, {UNNAMED: self.split.key}, self.origin)
 
     @contextlib.contextmanager
-    def held(self, config: Config) -> Iterator[Saved | None]:
-        """Take the folder, and yield its newest readable checkpoint."""
+    def lock(self, config: Config) -> Iterator[SavedState | None]:
+        """Lock the run folder, and yield its newest readable checkpoint."""
         folder, steps = self.folder, self.saved_steps
         with folder.lock():
             folder.take_over(steps)
             saved = folder.read_newest(steps, self._read)[1] if steps else None
             folder.quarantine_after(saved.step if saved else 0, steps)
             logger.info(f"Resuming {folder.path} from step {saved.step}" if saved else f"Starting {folder.path}")
-            folder.write_metadata(self.record(config))
+            folder.write_metadata(self.make_metadata(config))
             yield saved
 
-    def _read(self, step: int) -> Saved:
+    def _read(self, step: int) -> SavedState:
         saved = CheckpointReader(self.folder.checkpoints / str(step))
-        return Saved(step, saved.arrays(), saved.metadata)
+        return SavedState(step, saved.arrays(), saved.metadata)

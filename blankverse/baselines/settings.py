@@ -1,11 +1,13 @@
-"""The settings of n-grams and word2vec, which are fitted by loops of their own."""
+"""The settings of n-grams and word2vec, which have their own training loops."""
 
-from collections.abc import Mapping, Sequence
+import pkgutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from blankverse import plugins
 from blankverse.configs.effects import is_ignored, only, refuse_ineffective, unless
 from blankverse.configs.loader import with_overrides
 from blankverse.configs.schema import Config, ObjectiveConfig
@@ -14,9 +16,9 @@ from blankverse.configs.validation import flatten, validate
 
 
 class BaselineSettings(Settings):
-    usual: ClassVar[Mapping[str, Any]] = {}
-    """The optimizer's settings that it reads, with their values if they are not given."""
-    fixed: ClassVar[tuple[str, ...]] = ()
+    optimizer_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The optimizer settings that the baseline reads, with its own defaults for them."""
+    fixed_overrides: ClassVar[tuple[str, ...]] = ()
     ignores: ClassVar[tuple[str, ...]] = (
         *("model.*", "mesh.*", "cluster.*", "run.branch_from", "data.sources.*", "data.stages.*", "checkpoint.best"),
         *("train.microbatches", "train.isolate_documents", "train.z_loss", "train.max_skipped_steps"),
@@ -27,81 +29,80 @@ class BaselineSettings(Settings):
 
 class NgramSettings(BaselineSettings):
     ignores = (*BaselineSettings.ignores, "optimizer.*", "train.batch_size", "data.seq_len")
-    fixed = ("train.steps=1",)  # Counting is one step, however many are asked for.
+    fixed_overrides = ("train.steps=1",)  # Counting is one step, however many are asked for.
 
     order: Annotated[Count, Field(le=20)] = 5
-    """The tokens in an n-gram, the predicted one included."""
+    """The n-gram order: the number of tokens in an n-gram, including the predicted one."""
     smoothing: Literal["modified-kneser-ney", "kneser-ney", "add-k"] = "modified-kneser-ney"
-    """The first estimates three discounts for each order."""
+    """The smoothing method. Modified Kneser-Ney estimates three discounts for each order."""
     discount: Annotated[float, Field(gt=0, le=1), only("objective.smoothing", "kneser-ney")] = 0.75
-    """What `kneser-ney` takes from each count."""
+    """The absolute discount that `kneser-ney` subtracts from each count."""
     k: Annotated[Positive, only("objective.smoothing", "add-k")] = 1.0
-    """What `add-k` adds to each count."""
+    """The pseudocount that `add-k` adds to each count."""
 
 
 class Word2VecSettings(BaselineSettings):
-    averages: ClassVar[bool]
-    """A window's words are one example, and not one each."""
+    is_cbow: ClassVar[bool]
+    """Whether a window's words are averaged into one example. In skip-gram, each is an example."""
 
     width: Count = 100
-    """Of a word's vector."""
+    """Dimension of the word vectors."""
     window: Annotated[Count, Field(le=100)] = 5
-    """The most words on each side of a centre."""
+    """Maximum number of context words on each side of the center word."""
     dynamic_window: Annotated[bool, unless("objective.window", 1)] = True
-    """Draw each centre's radius from 1 to `window`, so that near words count for more."""
+    """Sample each center word's window size from 1 to `window`, which gives nearby words more weight."""
     output: Literal["negative", "hierarchical"] = "negative"
-    """Negative sampling, or a softmax along a Huffman tree."""
+    """Negative sampling, or a hierarchical softmax over a Huffman tree."""
     negatives: Annotated[Count, Field(le=100), only("objective.output", "negative")] = 5
-    """Noise words for each centre."""
+    """Number of negative samples per center word."""
     subsample: NonNegative = 1e-3
-    """Words that are a larger share of the text than about this are dropped at random. 0 keeps all."""
+    """Subsampling threshold: words whose frequency is above about this are dropped at random. 0 keeps all."""
     epochs: Positive | None = None
-    """Passes over the corpus. If set, it outranks `train.steps`, and may rise on resuming."""
+    """Number of passes over the corpus. If set, it overrides `train.steps`. It may be raised when resuming."""
 
 
 _SCHEDULE = {"schedule": "linear", "warmup": 0, "final_ratio": 1e-4, "cooldown": 0.1}
 
 
 class CbowSettings(Word2VecSettings):
-    usual, averages = _SCHEDULE | {"learning_rate": 0.05}, True
+    is_cbow = True
+    optimizer_defaults = _SCHEDULE | {"learning_rate": 0.05}
 
 
 class SkipgramSettings(Word2VecSettings):
-    usual, averages = _SCHEDULE | {"learning_rate": 0.025}, False
+    is_cbow = False
+    optimizer_defaults = _SCHEDULE | {"learning_rate": 0.025}
 
 
 BASELINES: dict[str, type[BaselineSettings]] = {
-    "ngram": NgramSettings,
-    "cbow": CbowSettings,
-    "skipgram": SkipgramSettings,
+    name: pkgutil.resolve_name(path) for name, path in plugins.STANDALONE.items()
 }
 
-_ONCE_OTHER_DEFAULTS = ("model.remat", "model.scan", "model.loss_chunk")
-"""A stored run may hold their earlier defaults. `Config.check_effects` still refuses a value of the user's."""
+_CHANGED_DEFAULTS = ("model.remat", "model.scan", "model.loss_chunk")
+"""A stored run may hold earlier defaults of these keys. `Config.check_effects` still refuses a user's value."""
 
 
 @dataclass(frozen=True)
 class Baseline:
+    """The baseline that a config names, with its settings validated."""
+
     config: Config
-    """With the defaults filled in, so that a stored run does not depend on them."""
+    """The config with the baseline's defaults filled in, so that a stored run does not depend on them."""
     settings: Any
-    special_tokens: ClassVar[Sequence[str]] = ("bos", "eos")
-    is_task: ClassVar[bool] = False
 
     @classmethod
     def of(cls, config: Config) -> "Baseline":
         name = config.objective.name
         settings = validate(BASELINES[name], config.objective.model_extra or {}, ("objective",))
-        usual = settings.usual
-        # Inherited values too, since a neural recipe's learning rate and length would not suit a baseline.
+        # Refuse inherited values too, since a neural recipe's learning rate and length would not suit a baseline.
         values, defaults = (flatten(one.model_dump(mode="json")) for one in (config, Config()))
         changed = [key for key in values if values[key] != defaults.get(key) and is_ignored(key, settings)]
-        refuse_ineffective(config, [key for key in changed if key not in _ONCE_OTHER_DEFAULTS], settings)
-        unset = [f"optimizer.{key}={usual[key]}" for key in usual.keys() - config.optimizer.model_fields_set]
-        complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
-        return cls(
-            with_overrides(config, [*unset, *settings.fixed]).model_copy(update={"objective": complete}), settings
-        )
+        refuse_ineffective(config, [key for key in changed if key not in _CHANGED_DEFAULTS], settings)
+        unset = settings.optimizer_defaults.keys() - config.optimizer.model_fields_set
+        overrides = [f"optimizer.{key}={settings.optimizer_defaults[key]}" for key in unset]
+        config = with_overrides(config, [*overrides, *settings.fixed_overrides])
+        objective = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
+        return cls(config.model_copy(update={"objective": objective}), settings)
 
     @property
     def counts_ngrams(self) -> bool:

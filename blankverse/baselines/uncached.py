@@ -1,4 +1,4 @@
-"""Generating with a model that has no attention, and so no cache: n-grams, Bengio's network and ELMo's forward half."""
+"""Generation with models that have no attention, and so no KV cache: n-grams, Bengio's network and ELMo."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -21,40 +21,44 @@ from blankverse.models.parameters import AbstractModel, Params
 
 
 @jax.jit
-def _chosen(sampling: TokenSampler, logits: jax.Array, seed: int, places: jax.Array, row: int) -> jax.Array:
-    return sampling.choose(logits, row_keys(seed, places)[row])
+def _sample(sampler: TokenSampler, logits: jax.Array, seed: int, positions: jax.Array, row: int) -> jax.Array:
+    return sampler.choose(logits, row_keys(seed, positions)[row])
 
 
 class UncachedGenerator:
+    """Generates one token at a time, by calling `next_logits` with the whole document so far."""
+
     def __init__(self, tokenizer: Tokenizer, next_logits: Callable[[Ids], np.ndarray | jax.Array]) -> None:
-        """`next_logits` is given the beginning of a document."""
-        self._texts, self._next_logits = TextCodec(tokenizer, ((), ())), next_logits
+        self._codec, self._next_logits = TextCodec(tokenizer, ((), ())), next_logits
 
     def __call__(
         self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
     ) -> list[Generation]:
-        request.refuse("speculative", "sampler", "steps", "block_length", since="this model writes a token at a time")
+        request.refuse("speculative", "sampler", "steps", "block_length", since="this model is autoregressive")
         if suffixes is not None:
             raise UserError("--suffix has no use here, since this model reads from left to right. Leave it out.")
-        texts, sampling, results = self._texts, TokenSampler.from_request(request), []
-        ends, limit = [texts.tokenizer["eos"]], request.max_new_tokens or DEFAULT_NEW_TOKENS
+        codec, sampler = self._codec, TokenSampler.from_request(request)
+        limit = request.max_new_tokens or DEFAULT_NEW_TOKENS
+        results = []
         for row, prompt in enumerate(prompts):
-            given = texts.tokenizer.encode(prompt)
-            written = Completion(texts, ends, request.stop, (limit, "length"), continues=bool(prompt))
-            while written.finish is None:
-                logits = self._next_logits(np.array([*given, *written.ids], np.int32))
-                places = np.full(len(prompts), len(written.ids))
-                written.add([int(_chosen(sampling, logits, np.uint32(request.seed), places, row))])
+            prompt_ids = codec.tokenizer.encode(prompt)
+            completion = Completion(
+                codec, [codec.tokenizer["eos"]], request.stop, (limit, "length"), continues=bool(prompt)
+            )
+            while completion.finish is None:
+                logits = self._next_logits(np.array([*prompt_ids, *completion.ids], np.int32))
+                positions = np.full(len(prompts), len(completion.ids))
+                completion.add([int(_sample(sampler, logits, np.uint32(request.seed), positions, row))])
                 if on_progress is not None:
-                    on_progress(GenerationProgress(row, written.text, False))
-            results.append(Generation(written.text, written.ids, written.finish, len(written.ids)))
+                    on_progress(GenerationProgress(row, completion.text, False))
+            results.append(Generation(completion.text, completion.ids, completion.finish, len(completion.ids)))
         return results
 
 
 def make_baseline_generator(model: Ngrams | WordVectors) -> UncachedGenerator:
     if isinstance(model, WordVectors):
         raise UserError("word vectors cannot generate text. `blankverse neighbours` lists the words nearest to a word.")
-    return UncachedGenerator(model.tokenizer, model.next_log_chances)
+    return UncachedGenerator(model.tokenizer, model.next_log_probs)
 
 
 def make_network_generator(trained: TrainedModel, dtype: Precision) -> UncachedGenerator:

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import blankverse
-from blankverse.baselines.elmo.char_cnn import spelling_table
-from blankverse.baselines.elmo.device import sampled_cross_entropy, zipf_ids
+from blankverse.baselines.elmo.char_cnn import make_byte_table
+from blankverse.baselines.elmo.device import sample_zipf_ids, sampled_cross_entropy
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from blankverse.models.context import Context
@@ -24,7 +24,7 @@ from blankverse.objectives.registry import Objective
 from tests.support import cli, random_params, raw_rows, tiny_config
 
 
-def row_of(*documents, length):
+def pack_row(*documents, length):
     parts = [(ids, np.full(len(ids), at), np.arange(len(ids))) for at, ids in enumerate(documents, 1)]
     arrays = (np.concatenate(own).astype(np.int32) for own in zip(*parts, strict=True))
     return Tokens(*(np.pad(array, (0, length - len(array)))[None] for array in arrays))
@@ -36,7 +36,7 @@ def test_bengios_network_has_his_parameters_and_his_formula(objective, size):
     assert sum(map(math.prod, unpadded_shapes(abstract_model.param_specs, 100).values())) == size
     params, ids = random_params(abstract_model), np.arange(10, 19)
     logits = jax.jit(
-        lambda params: abstract_model.bind(params).logits(row_of(ids[:2], ids, length=12), context=Context())
+        lambda params: abstract_model.bind(params).logits(pack_row(ids[:2], ids, length=12), context=Context())
     )
     vectors = np.concatenate([np.zeros((3, 30)), params["backbone.tokens"][ids]])
     x = np.stack([vectors[at : at + 4][::-1].ravel() for at in range(len(ids))])
@@ -53,10 +53,10 @@ def elmo_in_pytorch(params, words):
         return x @ own[f"embeddings.{name}.kernel"] + own[f"embeddings.{name}.bias"]
 
     symbols = torch.tensor([[257, *(byte + 1 for byte in word[:6]), 258, *[0] * 6][:8] for word in words])
-    spelt, pooled = own["embeddings.symbols"][symbols].mT, []
+    embedded, pooled = own["embeddings.symbols"][symbols].mT, []
     for at in range(3):
         kernel = own[f"embeddings.filters.{at}.kernel"].reshape(at + 1, 16, -1).permute(2, 1, 0)
-        pooled.append(torch.conv1d(spelt, kernel, own[f"embeddings.filters.{at}.bias"]).amax(-1))
+        pooled.append(torch.conv1d(embedded, kernel, own[f"embeddings.filters.{at}.bias"]).amax(-1))
     x = torch.cat(pooled, -1).relu()
     for at in range(2):
         changed, gate = linear(f"highways.{at}", x).chunk(2, -1)
@@ -81,10 +81,10 @@ def test_elmo_spells_any_word_and_equals_pytorchs_layers():
     tokenizer = count_vocabulary(["the cat sat sleepily"], "words-or-bytes", 400, ["pad"])
     abstract_model = AbstractModel(Objective.of(tiny_config("elmo")).device_half(len(tokenizer)))
     params = {name: 0.6 * value for name, value in random_params(abstract_model).items()}
-    params["backbone.embeddings.spellings"] = spelling_table(tokenizer, params["backbone.embeddings.spellings"].shape)
+    params["backbone.embeddings.spellings"] = make_byte_table(tokenizer, params["backbone.embeddings.spellings"].shape)
     text = "the naïve cat ox sleepily unhurriedly"
     ids = np.array([tokenizer["bos"], *tokenizer.encode(text), tokenizer["eos"]])
-    row = row_of(ids[:5], ids, length=40)
+    row = pack_row(ids[:5], ids, length=40)
     states = jax.jit(lambda params: abstract_model.bind(params).backbone.hidden_states(row, Context()))(params)
     expected = elmo_in_pytorch(params, [b"\xff<s>", *text.encode().split(), b"\xff</s>"])
     words = np.repeat(range(8), [1, 1, 7, 1, 3, 1, 12, 1])
@@ -118,10 +118,10 @@ def test_the_sampled_softmax_estimates_the_full_one():
 
 def test_the_sampler_reaches_the_rarest_words_of_a_huge_vocabulary():
     size, draws = 2**21, 4 * 10**6
-    ids = np.asarray(zipf_ids(jax.random.key(0), draws, size))
-    chances = np.log1p(1 / np.arange(size // 2 + 1, size + 1)) / math.log(size + 1)
+    ids = np.asarray(sample_zipf_ids(jax.random.key(0), draws, size))
+    probs = np.log1p(1 / np.arange(size // 2 + 1, size + 1)) / math.log(size + 1)
     assert ids.min() == 0 and ids.max() < size
-    assert len(np.unique(ids[ids >= size // 2])) == pytest.approx(-np.expm1(-draws * chances).sum(), rel=0.01)
+    assert len(np.unique(ids[ids >= size // 2])) == pytest.approx(-np.expm1(-draws * probs).sum(), rel=0.01)
 
 
 def test_a_transformers_settings_and_objectives_are_refused():
@@ -177,9 +177,9 @@ def test_bengios_network_is_scored_alone_and_with_a_trigram_and_writes_and_expor
     network, ngrams = blankverse.load(run), blankverse.load(trigram)
     each = []
     for ids in network.tokenizer.encode_all(test.read_text().splitlines()):
-        logits = network.logits(row_of([network.tokenizer["bos"], *ids], length=4))[0]
+        logits = network.logits(pack_row([network.tokenizer["bos"], *ids], length=4))[0]
         for at, target in enumerate([*ids, network.tokenizer["eos"]]):
-            each.append(np.exp([log_softmax(logits[at])[target], ngrams.next_log_chances(ids[:at])[target]]))
+            each.append(np.exp([log_softmax(logits[at])[target], ngrams.next_log_probs(ids[:at])[target]]))
     assert alone["tokens"] == mixed["tokens"] == 7
     assert alone["loss"] == pytest.approx(-np.log(np.array(each)[:, 0]).mean(), rel=1e-4)
     assert mixed["loss"] == pytest.approx(-np.log(np.array(each) @ [0.7, 0.3]).mean(), rel=1e-4)

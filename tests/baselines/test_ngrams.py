@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import blankverse
 from blankverse.baselines.ngram.arpa import write_arpa
-from blankverse.baselines.ngram.counts import fit
-from blankverse.baselines.ngram.model import framed
+from blankverse.baselines.ngram.counts import fit_ngrams
+from blankverse.baselines.ngram.model import frame_documents
 from blankverse.baselines.settings import Baseline, NgramSettings
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
@@ -22,23 +22,23 @@ from tests.support import cli, read_metrics, snapshot
 SMOOTHINGS = ["modified-kneser-ney", "kneser-ney", "add-k"]
 
 
-def text_of(lines, tokenizer):
+def frame_lines(lines, tokenizer):
     documents = tokenizer.encode_all(lines)
-    return framed(np.concatenate(documents), list(map(len, documents)), tokenizer)
+    return frame_documents(np.concatenate(documents), list(map(len, documents)), tokenizer)
 
 
-def fitted(lines, kind="words", **settings):
+def fit_model(lines, kind="words", **settings):
     tokenizer = count_vocabulary(lines, kind, 10_000, ["mask"])
-    return fit(text_of(lines, tokenizer), tokenizer, NgramSettings(**settings))
+    return fit_ngrams(frame_lines(lines, tokenizer), tokenizer, NgramSettings(**settings))
 
 
-def zipfian(lines, seed):
+def zipf_lines(lines, seed):
     rng, words = random.Random(seed), [f"w{rank}" for rank in range(300)]
     weights = [1 / (1 + rank) ** 1.3 for rank in range(300)]
     return [" ".join(rng.choices(words, weights, k=rng.randint(1, 12))) for _ in range(lines)]
 
 
-def by_the_book(lines, order, smoothing):
+def reference_model(lines, order, smoothing):
     """Chen and Goodman's definitions, an n-gram at a time."""
     sentences = [("<s>", *line.split(), "</s>") for line in lines]
     seen = Counter(one[at : at + n] for one in sentences for n in range(1, order + 1) for at in range(len(one) - n + 1))
@@ -53,37 +53,37 @@ def by_the_book(lines, order, smoothing):
             return [0, 0.75, 0.75, 0.75]
         return [0, *(j - (j + 1) * n[1] / (n[1] + 2 * n[2]) * n[j + 1] / n[j] for j in (1, 2, 3))]
 
-    def chance(history, word):
+    def prob(history, word):
         followers = {gram[-1]: count for gram, count in counts.items() if gram[:-1] == history}
         total = sum(followers.values())
         if smoothing == "add-k":
             return (followers.get(word, 0) + 1) / (total + size)
-        lower = chance(history[1:], word) if history else 1 / size
+        lower = prob(history[1:], word) if history else 1 / size
         taken = {one: discounts(len(history) + 1)[min(count, 3)] for one, count in followers.items()}
         return (followers.get(word, 0) - taken.get(word, 0) + sum(taken.values()) * lower) / total if total else lower
 
-    return chance
+    return prob
 
 
 def test_the_worked_bigrams():
     """With <unk>, which never occurs, the vocabulary has four words."""
-    add_one, kneser_ney = (fitted(["a b", "a b", "b b"], order=2, smoothing=one) for one in ("add-k", "kneser-ney"))
+    add_one, kneser_ney = (fit_model(["a b", "a b", "b b"], order=2, smoothing=one) for one in ("add-k", "kneser-ney"))
     a, b = add_one.tokenizer.encode("a b")
     ids = [a, b, add_one.tokenizer["eos"], add_one.tokenizer["unk"]]
-    np.testing.assert_allclose(np.exp(add_one.next_log_chances([b]))[ids], np.array([1, 2, 4, 1]) / 8, rtol=1e-6)
+    np.testing.assert_allclose(np.exp(add_one.next_log_probs([b]))[ids], np.array([1, 2, 4, 1]) / 8, rtol=1e-6)
     continuation = (np.array([0.25, 2.25, 0.25, 0]) + 3 * 0.75 / 4) / 5
     expected = (np.array([0, 0.25, 2.25, 0]) + 2 * 0.75 * continuation) / 4
-    np.testing.assert_allclose(np.exp(kneser_ney.next_log_chances([b]))[ids], expected, rtol=1e-6)
+    np.testing.assert_allclose(np.exp(kneser_ney.next_log_probs([b]))[ids], expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("order", [1, 2, 4])
 @pytest.mark.parametrize("smoothing", SMOOTHINGS)
 def test_chances_follow_the_definitions(smoothing, order, caplog):
-    lines, unseen = zipfian(400, 0), [*zipfian(6, 1), "w0 never w1"]
-    model, chance = fitted(lines, order=order, smoothing=smoothing), by_the_book(lines, order, smoothing)
+    lines, unseen = zipf_lines(400, 0), [*zipf_lines(6, 1), "w0 never w1"]
+    model, prob = fit_model(lines, order=order, smoothing=smoothing), reference_model(lines, order, smoothing)
     sentences = [("<s>", *line.split(), "</s>") for line in unseen]
-    expected = [chance(one[max(0, at - order + 1) : at], one[at]) for one in sentences for at in range(1, len(one))]
-    np.testing.assert_allclose(np.exp(model.log_chances(text_of(unseen, model.tokenizer))), expected, rtol=1e-5)
+    expected = [prob(one[max(0, at - order + 1) : at], one[at]) for one in sentences for at in range(1, len(one))]
+    np.testing.assert_allclose(np.exp(model.log_probs(frame_lines(unseen, model.tokenizer))), expected, rtol=1e-5)
     assert not caplog.records
 
 
@@ -94,21 +94,21 @@ def test_chances_follow_the_definitions(smoothing, order, caplog):
     st.sampled_from(SMOOTHINGS),
 )
 def test_every_conditional_sums_to_one_and_is_the_one_that_scores(lines, text, order, smoothing):
-    model = fitted(lines, "characters", order=order, smoothing=smoothing)
+    model = fit_model(lines, "characters", order=order, smoothing=smoothing)
     ids = [*model.tokenizer.encode(text), model.tokenizer["eos"]]
-    each = np.array([model.next_log_chances(ids[:at]) for at in range(len(ids))])
+    each = np.array([model.next_log_probs(ids[:at]) for at in range(len(ids))])
     np.testing.assert_allclose(np.exp(each).sum(1), 1, rtol=1e-5)
     np.testing.assert_allclose(
-        each[range(len(ids)), ids], model.log_chances(text_of([text], model.tokenizer)), atol=1e-5
+        each[range(len(ids)), ids], model.log_probs(frame_lines([text], model.tokenizer)), atol=1e-5
     )
 
 
 def test_a_corpus_too_small_for_discounts_says_what_it_uses(caplog):
-    model = fitted(["b b", "b b"], order=2)
+    model = fit_model(["b b", "b b"], order=2)
     assert "no discounts for 2-grams" in caplog.text and "Using 0.5, 1.0, 1.5" in caplog.text
     b = model.tokenizer.encode("b")
-    lower = np.exp(model.orders[0].log_chances[b[0]])
-    assert np.exp(model.next_log_chances(b)[b[0]]) == pytest.approx((1 + (1 + 1) * lower) / 4)
+    lower = np.exp(model.orders[0].log_probs[b[0]])
+    assert np.exp(model.next_log_probs(b)[b[0]]) == pytest.approx((1 + (1 + 1) * lower) / 4)
 
 
 def arpa_scorer(path):
@@ -137,18 +137,18 @@ def kenlm_scorer(path):
 @pytest.mark.parametrize("scorer", [arpa_scorer, pytest.param(kenlm_scorer, marks=pytest.mark.wide)])
 @pytest.mark.parametrize(("smoothing", "order"), [*((one, 4) for one in SMOOTHINGS), ("kneser-ney", 1)])
 def test_an_arpa_file_scores_as_the_model_does(scorer, smoothing, order, tmp_path):
-    model = fitted(zipfian(400, 0), order=order, smoothing=smoothing)
+    model = fit_model(zipf_lines(400, 0), order=order, smoothing=smoothing)
     write_arpa(model, tmp_path / "model.arpa")
     score = scorer(tmp_path / "model.arpa")
-    for line in [*zipfian(30, 1), "w0 never w1"]:
-        expected = model.log_chances(text_of([line], model.tokenizer)).sum() / math.log(10)
+    for line in [*zipf_lines(30, 1), "w0 never w1"]:
+        expected = model.log_probs(frame_lines([line], model.tokenizer)).sum() / math.log(10)
         assert score(line) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_space_is_spelt_by_its_code(tmp_path):
-    model = fitted(["ab ba", "a\tb"], "characters", order=3)
+    model = fit_model(["ab ba", "a\tb"], "characters", order=3)
     write_arpa(model, tmp_path / "model.arpa")
-    expected = model.log_chances(text_of(["a b\t"], model.tokenizer)).sum() / math.log(10)
+    expected = model.log_probs(frame_lines(["a b\t"], model.tokenizer)).sum() / math.log(10)
     assert arpa_scorer(tmp_path / "model.arpa")("a <U+0020> b <U+0009>") == pytest.approx(expected, rel=1e-5)
 
 
@@ -167,7 +167,11 @@ def test_a_run_counts_all_but_its_held_out_ranges_and_scores_those_with_no_end_a
 
 
 def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
-    lines, unseen, run = [*zipfian(400, 0), *["once upon a time"] * 9], [*zipfian(6, 1), "w0 never"], tmp_path / "run"
+    lines, unseen, run = (
+        [*zipf_lines(400, 0), *["once upon a time"] * 9],
+        [*zipf_lines(6, 1), "w0 never"],
+        tmp_path / "run",
+    )
     for name, own in (("train", lines), ("test", unseen)):
         (tmp_path / f"{name}.txt").write_text("\n".join(own))
     command = ["train", "ngram-kneser-ney", f"data.files={tmp_path}/train.txt", f"run.dir={run}", "data.holdout=0"]
@@ -177,11 +181,11 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
     assert "objective.order: 3 -> 5" in cli(*command).stderr
     assert snapshot(run / "checkpoints") == before
 
-    figures = json.loads(cli("eval", run, "--data", tmp_path / "test.txt", "--json").stdout)
-    chance, sentences = by_the_book(lines, 3, SMOOTHINGS[0]), [("<s>", *one.split(), "</s>") for one in unseen]
-    logs = [math.log(chance(one[max(0, at - 2) : at], one[at])) for one in sentences for at in range(1, len(one))]
-    assert (figures["tokens"], figures["perplexity"]) == (len(logs), pytest.approx(math.exp(-np.mean(logs)), rel=1e-5))
-    assert figures["unknown_tokens"] >= 1 and "bits_per_byte" not in figures
+    metrics = json.loads(cli("eval", run, "--data", tmp_path / "test.txt", "--json").stdout)
+    prob, sentences = reference_model(lines, 3, SMOOTHINGS[0]), [("<s>", *one.split(), "</s>") for one in unseen]
+    logs = [math.log(prob(one[max(0, at - 2) : at], one[at])) for one in sentences for at in range(1, len(one))]
+    assert (metrics["tokens"], metrics["perplexity"]) == (len(logs), pytest.approx(math.exp(-np.mean(logs)), rel=1e-5))
+    assert metrics["unknown_tokens"] >= 1 and "bits_per_byte" not in metrics
 
     written = blankverse.generate(run, "once upon")
     assert (written.text, written.finish) == (" a time", "end")
@@ -208,7 +212,7 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
 
 
 def test_a_stored_run_opens_though_the_model_settings_that_it_ignores_had_other_defaults(tmp_path):
-    (tmp_path / "train.txt").write_text("\n".join(zipfian(50, 0)))
+    (tmp_path / "train.txt").write_text("\n".join(zipf_lines(50, 0)))
     run = tmp_path / "run"
     blankverse.train(blankverse.load_config("ngram-tiny", [f"data.files={tmp_path}/train.txt", f"run.dir={run}"]))
     stored = json.loads((run / "run.json").read_text())

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from blankverse.baselines.readability.cloze import ClozeSettings, word_spans
-from blankverse.baselines.readability.formulas import Counts, is_familiar
+from blankverse.baselines.readability.cloze import ClozeSettings, find_word_spans
+from blankverse.baselines.readability.formulas import TextStatistics, is_familiar
 from blankverse.baselines.readability.ladder import ScoredText
 from blankverse.baselines.readability.shannon import GameResult, compute_entropies, play
 from blankverse.cli import app
@@ -68,7 +68,7 @@ def test_the_ladder_reaches_a_known_sources_entropy(markov, tmp_path):
     assert "trigram" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
     assert "trained on all but 4,000" in cli("ladder", markov[0], "--model", markov[1], "--held-out", 5000).stderr
     assert "bits_per_byte" not in cli("eval", markov[1], "--data", markov[0]).stdout  # It has lost the capitals.
-    assert "cannot spell this text" in cli("ladder", markov[0], "--model", markov[1], "--alphabet", "characters").stderr
+    assert "cannot encode" in cli("ladder", markov[0], "--model", markov[1], "--alphabet", "characters").stderr
 
 
 def test_the_ladder_scores_only_what_a_run_held_out_even_of_a_copy_of_its_text(markov, tmp_path):
@@ -98,17 +98,24 @@ def test_a_model_and_a_person_play_the_game(markov):
 
 def test_the_formulas_and_their_counts_need_no_network(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("it looked for a host"))
-    worked = Counts(20, 1.5, 10)
+    worked = TextStatistics(20, 1.5, 10)
     assert (worked.flesch, worked.dale_chall) == pytest.approx((59.635, 6.2075))
-    assert Counts(20, 1.5, 5).dale_chall == pytest.approx(0.7895 + 0.992)
-    assert Counts.of("The dogs were running home.\nThey chased a quantum rabbit!") == (5, 1.3, 10)
+    assert TextStatistics(20, 1.5, 5).dale_chall == pytest.approx(0.7895 + 0.992)
+    assert TextStatistics.of("The dogs were running home.\nThey chased a quantum rabbit!") == (5, 1.3, 10)
     assert all(map(is_familiar, ["babies", "stopped", "baking", "boy's", "happier", "12"]))
     assert not any(map(is_familiar, ["sediment", "ontologies", "ing"]))
 
 
 def test_a_word_keeps_its_marks_and_a_contraction_is_passed_over():
     text = "हिन्दी भाषा, 'don't' nai\u0308ve 日本 x2"
-    assert [text[start:stop] for start, stop in word_spans(text)] == ["हिन्दी", "भाषा", "nai\u0308ve", "日", "本", "x2"]
+    assert [text[start:stop] for start, stop in find_word_spans(text)] == [
+        "हिन्दी",
+        "भाषा",
+        "nai\u0308ve",
+        "日",
+        "本",
+        "x2",
+    ]
 
 
 @pytest.mark.parametrize("seed", [None, 3])

@@ -12,8 +12,8 @@ from scipy.special import expit
 
 import blankverse
 from blankverse.baselines.settings import Word2VecSettings
-from blankverse.baselines.word2vec.batches import CenterBatcher, keep_chances
-from blankverse.baselines.word2vec.descent import Tables, descend, huffman_paths
+from blankverse.baselines.word2vec.batches import CenterBatcher, keep_probabilities
+from blankverse.baselines.word2vec.descent import EmbeddingTables, build_huffman_paths, sgd_step
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from tests.support import cli, raw_rows, read_metrics, repeatable, rewind, snapshot
@@ -21,12 +21,12 @@ from tests.support import cli, raw_rows, read_metrics, repeatable, rewind, snaps
 COUNTS = np.array([0, 40, 20, 10, 10, 5, 3, 1])
 
 
-def batch_of(documents, seq_len=40, **settings):
-    centres = CenterBatcher(Word2VecSettings(**{"subsample": 0, **settings}), COUNTS, seq_len)
-    return centres.make_batch(raw_rows(centres.row_shape, documents)).arrays
+def make_batch_arrays(documents, seq_len=40, **settings):
+    batcher = CenterBatcher(Word2VecSettings(**{"subsample": 0, **settings}), COUNTS, seq_len)
+    return batcher.make_batch(raw_rows(batcher.row_shape, documents)).arrays
 
 
-def one_at_a_time(tables, batch, rate, paths, averages):
+def reference_step(tables, batch, rate, paths, is_cbow):
     """The C code's loop, but that a noise word drawn twice for one example has the same vector both times."""
     ids, segments, radii = (batch[name].ravel() for name in ("ids", "segments", "radii"))
     (inputs, outputs), losses = (np.array(one, float) for one in tables), []
@@ -36,26 +36,29 @@ def one_at_a_time(tables, batch, rate, paths, averages):
         targets = [(ids[at], 1), *((one, 0) for one in batch["noise"].reshape(len(ids), -1)[at] if one != ids[at])]
         if paths is not None:
             targets = [(node, sign > 0) for node, sign in zip(*(one[ids[at]] for one in paths), strict=True) if sign]
-        for words in [near] * bool(near) if averages else [[one] for one in near]:
+        for words in [near] * bool(near) if is_cbow else [[one] for one in near]:
             hidden, old_outputs, loss = inputs[words].mean(0), outputs.copy(), 0
             for row, label in targets:
-                chance = expit(hidden @ old_outputs[row])
-                loss -= math.log(chance if label else 1 - chance)
-                outputs[row] += rate * (label - chance) * hidden
-                np.add.at(inputs, words, rate * (label - chance) * old_outputs[row])
+                prob = expit(hidden @ old_outputs[row])
+                loss -= math.log(prob if label else 1 - prob)
+                outputs[row] += rate * (label - prob) * hidden
+                np.add.at(inputs, words, rate * (label - prob) * old_outputs[row])
             losses.append(loss)
     return inputs, outputs, [sum(losses), len(losses)]
 
 
 @pytest.mark.parametrize("output", ["negative", "hierarchical"])
-@pytest.mark.parametrize("averages", [True, False], ids=["cbow", "skipgram"])
-def test_a_step_is_the_c_codes(averages, output):
+@pytest.mark.parametrize("is_cbow", [True, False], ids=["cbow", "skipgram"])
+def test_a_step_is_the_c_codes(is_cbow, output):
     rng = np.random.default_rng(0)
     rows = [[rng.integers(0, 8, length) for length in row] for row in ([17, 1, 22], [9], [40])]
-    batch, paths = batch_of(rows, window=3, output=output), huffman_paths(COUNTS) if output == "hierarchical" else None
-    tables = Tables(*rng.normal(0, 0.5, (2, 9, 6)).astype(np.float32))
-    *expected, expected_sums = one_at_a_time(tables, batch, 0.05, paths, averages)
-    step = descend.lower(tables, batch, 0.05, paths, window=3, averages=averages).compile()
+    batch, paths = (
+        make_batch_arrays(rows, window=3, output=output),
+        build_huffman_paths(COUNTS) if output == "hierarchical" else None,
+    )
+    tables = EmbeddingTables(*rng.normal(0, 0.5, (2, 9, 6)).astype(np.float32))
+    *expected, expected_sums = reference_step(tables, batch, 0.05, paths, is_cbow)
+    step = sgd_step.lower(tables, batch, 0.05, paths, window=3, is_cbow=is_cbow).compile()
     assert "xla_cpu_small_call" in step.as_text()
     assert not re.search(r"f32\[9,6\]\S* copy\(", step.as_text()), "its cost would grow with the vocabulary"
     updated, sums = step(tables, batch, 0.05, paths)
@@ -67,9 +70,9 @@ def test_a_step_is_the_c_codes(averages, output):
 @given(st.lists(st.integers(0, 50), min_size=2, max_size=30).filter(lambda counts: np.count_nonzero(counts) > 1))
 def test_the_trees_chances_sum_to_one_and_its_codes_are_shortest(counts):
     counts, rng = np.array(counts), np.random.default_rng(0)
-    nodes, signs = huffman_paths(counts)
-    chances = np.where(signs, expit(signs * rng.normal(size=len(counts))[nodes]), 1).prod(1)
-    assert chances[counts > 0].sum() == pytest.approx(1)
+    nodes, signs = build_huffman_paths(counts)
+    probs = np.where(signs, expit(signs * rng.normal(size=len(counts))[nodes]), 1).prod(1)
+    assert probs[counts > 0].sum() == pytest.approx(1)
     # Huffman's cost is the sum of what is merged.
     left, cost = sorted(counts[counts > 0]), 0
     while len(left) > 1:
@@ -78,16 +81,16 @@ def test_the_trees_chances_sum_to_one_and_its_codes_are_shortest(counts):
 
 
 def test_subsampling_windows_and_noise_have_their_distributions():
-    assert keep_chances(np.array([100, 899, 1, 0]), 1e-3)[[0, 2, 3]] == pytest.approx([0.11, 1, 0])
-    batch = batch_of([[np.arange(8).repeat(2500)]] * 4, 20_000, subsample=0.02)
+    assert keep_probabilities(np.array([100, 899, 1, 0]), 1e-3)[[0, 2, 3]] == pytest.approx([0.11, 1, 0])
+    batch = make_batch_arrays([[np.arange(8).repeat(2500)]] * 4, 20_000, subsample=0.02)
     kept = batch["segments"] > 0
-    np.testing.assert_allclose(np.bincount(batch["ids"][kept]) / 10_000, keep_chances(COUNTS, 0.02), atol=0.02)
+    np.testing.assert_allclose(np.bincount(batch["ids"][kept]) / 10_000, keep_probabilities(COUNTS, 0.02), atol=0.02)
     used = [np.mean(batch["radii"][kept] >= distance) for distance in range(1, 7)]
     np.testing.assert_allclose(used, [1, 0.8, 0.6, 0.4, 0.2, 0], atol=0.01)
     noise = np.bincount(batch["noise"][kept].ravel())
     np.testing.assert_allclose(noise / noise.sum(), COUNTS**0.75 / (COUNTS**0.75).sum(), atol=0.004)
     assert noise[0] == 0
-    assert set(batch_of([[np.ones(40, int)]], dynamic_window=False)["radii"].ravel()) == {5}
+    assert set(make_batch_arrays([[np.ones(40, int)]], dynamic_window=False)["radii"].ravel()) == {5}
 
 
 @pytest.fixture(scope="module")
@@ -167,9 +170,9 @@ def test_gensim_reads_both_exports_and_finds_the_same_neighbours_and_analogies(t
     true = [f"k{a}r0 K{a}R2 k{b}r0 k{b}r2" for a in range(4) for b in range(4) if a != b]
     others = [" ".join(rng.sample(ours.words, 4)) for _ in range(200)]
     questions.write_text("\n".join([": true", *true, ": others", *others, "k0r0 k0r1 k1r0 unheard"]))
-    figures = json.loads(cli("eval", run, "--data", questions, "--analogies", "--json").stdout)
-    assert figures["accuracy"] == pytest.approx(theirs.evaluate_word_analogies(questions)[0])
-    assert (figures["accuracy/true"], figures["questions"], figures["left_out"]) == (1, 212, 1)
+    metrics = json.loads(cli("eval", run, "--data", questions, "--analogies", "--json").stdout)
+    assert metrics["accuracy"] == pytest.approx(theirs.evaluate_word_analogies(questions)[0])
+    assert (metrics["accuracy/true"], metrics["questions"], metrics["left_out"]) == (1, 212, 1)
 
 
 def test_mistakes_are_named(trained, tmp_path):
@@ -180,7 +183,7 @@ def test_mistakes_are_named(trained, tmp_path):
         (["neighbours", run, "zzz"], "rarer than data.min_count"),
         (["eval", run, "--data", bad, "--analogies"], "bad.txt, line 4: an analogy has four words"),
         (["eval", run, "--data", bad], "no two known words"),
-        (["generate", run], "word vectors write no text"),
+        (["generate", run], "blankverse neighbours"),
         (["train", "cbow-tiny", *settings, f"run.dir={run}"], "holds a run with other settings"),
         (["train", "cbow-tiny", "optimizer.weight_decay=0"], "optimizer.weight_decay has no effect"),
     ):

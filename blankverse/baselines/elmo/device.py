@@ -1,4 +1,4 @@
-"""Each direction's top layer goes through the same softmax, and the loss is the mean of the two."""
+"""ELMo's device half. Both directions' top layers share one softmax, and the loss is the mean of the two."""
 
 import functools
 import math
@@ -40,7 +40,7 @@ class ElmoDevice(DeviceHalf):
         return {name: (batch[name] != NO_TOKEN).sum() for name in _DIRECTIONS}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
-        def of(name: str, logits: Logits) -> Losses:
+        def direction_losses(name: str, logits: Logits) -> Losses:
             scored = batch[name] != NO_TOKEN
             if context.training and self.samples:
                 by_position = sampled_cross_entropy(logits, jnp.maximum(batch[name], 0), self.samples, context)
@@ -49,51 +49,55 @@ class ElmoDevice(DeviceHalf):
                 name, logits.cross_entropy(batch[name], scored, context.z_loss), scored.sum(), context
             )
 
-        return functools.reduce(operator.or_, map(of, _DIRECTIONS, self._both(tokens_of(batch), context)))
+        return functools.reduce(
+            operator.or_, map(direction_losses, _DIRECTIONS, self._compute_logits(tokens_of(batch), context))
+        )
 
     def next_token_logits(self, tokens: Tokens, context: Context) -> Logits:
-        return self._both(tokens, context)[0]
+        return self._compute_logits(tokens, context)[0]
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length 2 vocab"]:
-        """Of the next word, and of the one before."""
-        return jnp.stack([one.dense() for one in self._both(inputs[0], context)], axis=2)
+        """Return the logits of the next word and of the previous word."""
+        return jnp.stack([one.dense() for one in self._compute_logits(inputs[0], context)], axis=2)
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,) = fields["inputs"].shape
-        share = 1 if self.samples is None else (1 + self.samples) / self.head.vocab_size
-        return self.backbone.flops(length) + len(_DIRECTIONS) * share * self.head.flops(length)
+        fraction = 1 if self.samples is None else (1 + self.samples) / self.head.vocab_size
+        return self.backbone.flops(length) + len(_DIRECTIONS) * fraction * self.head.flops(length)
 
-    def _both(self, tokens: Tokens, context: Context) -> list[Logits]:
+    def _compute_logits(self, tokens: Tokens, context: Context) -> list[Logits]:
         top = context.dropout(self.backbone.hidden_states(tokens, context)[-1], self.dropout, "output")
         return [self.head(half) for half in jnp.split(top, len(_DIRECTIONS), axis=-1)]
 
 
-def zipf_ids(key: Array, count: int, vocab_size: int) -> Int[Array, " count"]:
-    """A band of ids and then a place in it: one float32 has too few values to reach all of a million ids."""
-    band, place = jax.random.uniform(key, (2, count))
+def sample_zipf_ids(key: Array, count: int, vocab_size: int) -> Int[Array, " count"]:
+    """Sample a band of ids and then an offset in it, since one float32 has too few values to reach a million ids."""
+    band, offset = jax.random.uniform(key, (2, count))
     starts = jnp.asarray(np.geomspace(1, vocab_size + 1, _BANDS, endpoint=False))[(band * _BANDS).astype(jnp.int32)]
-    ranks = starts + starts * jnp.expm1(place * math.log(vocab_size + 1) / _BANDS)
+    ranks = starts + starts * jnp.expm1(offset * math.log(vocab_size + 1) / _BANDS)
     return jnp.minimum(ranks.astype(jnp.int32), vocab_size) - 1
 
 
 def sampled_cross_entropy(
     logits: Logits, targets: Int[Array, "batch length"], samples: int, context: Context
 ) -> Float[Array, "batch length"]:
-    """The normaliser is estimated from each row's own draws, by Zipf's law: a vocabulary's ids go by count."""
+    """Compute a sampled softmax loss. Each row samples from Zipf's law, since ids are sorted by frequency."""
     hidden, bias, scale = logits.hidden, logits.bias, math.log(logits.vocab_size + 1)
     assert bias is not None
-    drawn = jax.vmap(lambda key: zipf_ids(key, samples, logits.vocab_size))(context.keys("samples"))
-    expected = samples * jnp.log1p(1 / (drawn + 1)) / scale
-    own, others = (
-        lookup_embeddings(logits.table, ids, hidden.dtype, "vocab").astype(hidden.dtype) for ids in (targets, drawn)
+    sampled = jax.vmap(lambda key: sample_zipf_ids(key, samples, logits.vocab_size))(context.keys("samples"))
+    expected_count = samples * jnp.log1p(1 / (sampled + 1)) / scale
+    target_rows, sampled_rows = (
+        lookup_embeddings(logits.table, ids, hidden.dtype, "vocab").astype(hidden.dtype) for ids in (targets, sampled)
     )
-    own_bias, other_biases = (
-        lookup_embeddings(bias[:, None], ids, jnp.float32, "vocab")[..., 0] for ids in (targets, drawn)
+    target_bias, sampled_bias = (
+        lookup_embeddings(bias[:, None], ids, jnp.float32, "vocab")[..., 0] for ids in (targets, sampled)
     )
-    right = jnp.einsum("blw,blw->bl", hidden, own, preferred_element_type=jnp.float32) + own_bias
-    wrong = jnp.einsum("blw,bsw->bls", hidden, others, preferred_element_type=jnp.float32)
-    wrong = jnp.where(
-        targets[..., None] == drawn[:, None], BLOCKED, wrong + (other_biases - jnp.log(expected))[:, None]
+    target_logit = jnp.einsum("blw,blw->bl", hidden, target_rows, preferred_element_type=jnp.float32) + target_bias
+    sampled_logits = jnp.einsum("blw,bsw->bls", hidden, sampled_rows, preferred_element_type=jnp.float32)
+    sampled_logits = jnp.where(
+        targets[..., None] == sampled[:, None],
+        BLOCKED,
+        sampled_logits + (sampled_bias - jnp.log(expected_count))[:, None],
     )
-    normaliser = jnp.logaddexp(right, jax.nn.logsumexp(wrong, axis=-1))
-    return normaliser - right + context.z_loss * jnp.square(normaliser)
+    log_normalizer = jnp.logaddexp(target_logit, jax.nn.logsumexp(sampled_logits, axis=-1))
+    return log_normalizer - target_logit + context.z_loss * jnp.square(log_normalizer)

@@ -1,4 +1,4 @@
-"""A document is read between BOS and EOS. Each word's first token predicts the next word and the one before."""
+"""ELMo's host half. A document is framed by BOS and EOS, and a word's first token predicts the adjacent words."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from blankverse.objectives.packing import frame, positions_of
 
 class ElmoSettings(Settings):
     samples: Count | None = None
-    """In training, the softmax is over the target and this many drawn words. Unset: over all, as in validation."""
+    """Number of negative samples for a sampled softmax in training. Unset: the full softmax, as in validation."""
 
 
 class ElmoHost(HostHalf):
@@ -53,9 +53,9 @@ class ElmoHost(HostHalf):
         ids, segments, is_text = frame(rows, self.tokenizer["bos"], self.tokenizer["eos"], self.filler)
         is_alone = np.isin(ids, list(self.tokenizer.special.values())) | ~is_text
         starts = self._words.starts(ids[..., None])[..., 0] | is_alone | np.roll(is_alone, 1, axis=1)
-        # A word of several tokens is outside the vocabulary.
+        # A word of several tokens is out of vocabulary.
         words = np.where(np.roll(starts, -1, axis=1), ids, self.tokenizer["unk"])
-        # Where a row's edge cuts a document, the BOS or EOS is not the text's, and is no target.
+        # Where a row's edge splits a document, the added BOS or EOS is not part of the text, so it is not a target.
         words[(rows.previous != NO_TOKEN) & rows.is_text[:, 0], 0] = NO_TOKEN
         words[rows.is_text[:, -1], np.count_nonzero(segments[rows.is_text[:, -1]], axis=1) - 1] = NO_TOKEN
 

@@ -1,7 +1,7 @@
-"""From a text to a smoothed model: one sort for each order, and then sums over each history's followers.
+"""Counting and smoothing: one sort per order, followed by sums over each history's continuations.
 
-Every smoothing here is P(w|h) = own(hw) + weight(h) P(w|h'), where h' lacks the oldest word and the last resort is
-uniform. Add-k has that form too, once its lower orders are given no counts and so are uniform themselves.
+Every smoothing method here has the form P(w|h) = mass(hw) + weight(h) P(w|h'), where h' drops the oldest word and the
+recursion ends in a uniform distribution. Add-k fits this form if its lower orders have no counts, and so are uniform.
 """
 
 import logging
@@ -11,73 +11,72 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from blankverse.baselines.ngram.model import ABSENT, LAST_KEY, Ngrams, NgramTable, histories_of, predicted_ids
+from blankverse.baselines.ngram.model import ABSENT, LAST_KEY, Ngrams, NgramTable, find_histories, list_predicted_ids
 from blankverse.baselines.settings import NgramSettings
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Tokenizer
 
 logger = logging.getLogger(__name__)
 
 FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)
-"""KenLM's, for counts of 1, 2 and more."""
+"""KenLM's fallback discounts, for counts of 1, 2 and more."""
 
 
-class Counted(NamedTuple):
+class NgramCounts(NamedTuple):
     keys: Int[np.ndarray, " ngrams"]
     counts: Int[np.ndarray, " ngrams"]
     suffixes: Int[np.ndarray, " ngrams"]
-    """The place of each without its oldest id, in the order below."""
+    """The index, in the order below, of each n-gram without its oldest id."""
 
 
-def count(text: Ids, order: int, start: int) -> Iterator[Counted]:
-    """Each order of a `framed` text, from the first. That one has every id, seen or not."""
+def count_ngrams(text: Ids, order: int, start: int) -> Iterator[NgramCounts]:
+    """Yield the counts of each order of a text from `frame_documents`. The unigrams include unseen ids."""
     counts = np.bincount(text[text != start], minlength=start + 1)
-    yield Counted(np.arange(start + 1), counts, np.arange(start + 1))
-    places = text
+    yield NgramCounts(np.arange(start + 1), counts, np.arange(start + 1))
+    indices = text
     for _ in range(1, order):
-        keys = histories_of(places, text, start) * (start + 1) + text
+        keys = find_histories(indices, text, start) * (start + 1) + text
         # Where there is no history the key is negative, and sorts first.
         positions = np.argsort(keys)[np.count_nonzero(keys < 0) :]
         keys = keys[positions]
         is_new = np.diff(keys, prepend=ABSENT) != 0
         firsts = np.flatnonzero(is_new)
-        yield Counted(keys[firsts], np.diff(firsts, append=len(keys)).astype(np.int32), places[positions[firsts]])
-        places = np.full(len(text), ABSENT, np.int32)
-        places[positions] = np.cumsum(is_new, dtype=np.int32) - 1
+        yield NgramCounts(keys[firsts], np.diff(firsts, append=len(keys)).astype(np.int32), indices[positions[firsts]])
+        indices = np.full(len(text), ABSENT, np.int32)
+        indices[positions] = np.cumsum(is_new, dtype=np.int32) - 1
 
 
-def fit(text: Ids, tokenizer: Tokenizer, settings: NgramSettings) -> Ngrams:
-    start, predicted = len(tokenizer), predicted_ids(tokenizer)
-    counted, orders = list(count(text, settings.order, start)), list[NgramTable]()
-    chances = np.zeros(start + 1)
-    chances[predicted] = 1 / len(predicted)
+def fit_ngrams(text: Ids, tokenizer: Tokenizer, settings: NgramSettings) -> Ngrams:
+    start, predicted = len(tokenizer), list_predicted_ids(tokenizer)
+    counted, orders = list(count_ngrams(text, settings.order, start)), list[NgramTable]()
+    probs = np.zeros(start + 1)
+    probs[predicted] = 1 / len(predicted)
     while counted:
         keys, counts, suffixes = counted.pop(0)
         if counted:
-            # Only an n-gram that opens a document has nothing before it. It keeps its own count.
+            # Use continuation counts, except for an n-gram that starts a document and so has no predecessor.
             predecessors = np.bincount(counted[0].suffixes, minlength=len(keys)).astype(np.int32)
-            counts = np.where(predecessors == 0, counts, predecessors * (settings.smoothing != "add-k"))
+            counts = np.where(predecessors == 0, counts, 0 if settings.smoothing == "add-k" else predecessors)
         histories, size = keys // (start + 1), len(orders[-1].keys) if orders else 1
         totals = np.bincount(histories, counts, size).astype(float)
         if settings.smoothing == "add-k":
-            own, spare = counts.astype(float), np.full(size, settings.k * len(predicted))
-            totals += spare
+            mass, backoff_mass = counts.astype(float), np.full(size, settings.k * len(predicted))
+            totals += backoff_mass
         else:
-            taken = np.array([0, *_discounts(counts, len(orders) + 1, settings)])[np.minimum(counts, 3)]
-            spare = np.bincount(histories, taken, size)
-            own = np.subtract(counts, taken, out=taken)
-        own += spare[histories] * chances[suffixes]
-        chances = np.divide(own, totals[histories], out=own)
+            discounts = np.array([0, *_estimate_discounts(counts, len(orders) + 1, settings)])[np.minimum(counts, 3)]
+            backoff_mass = np.bincount(histories, discounts, size)
+            mass = np.subtract(counts, discounts, out=discounts)
+        mass += backoff_mass[histories] * probs[suffixes]
+        probs = np.divide(mass, totals[histories], out=mass)
         if orders:
-            weights = np.divide(spare, totals, out=np.ones(size), where=totals > 0)
-            orders[-1] = orders[-1]._replace(log_backoffs=_logs(weights))
-        orders.append(
-            NgramTable(np.append(keys, LAST_KEY), np.append(_logs(chances), _logs(np.ones(1))), _logs(np.ones(1)))
-        )
+            weights = np.divide(backoff_mass, totals, out=np.ones(size), where=totals > 0)
+            orders[-1] = orders[-1]._replace(log_backoffs=_log(weights))
+        log_one = _log(np.ones(1))
+        orders.append(NgramTable(np.append(keys, LAST_KEY), np.append(_log(probs), log_one), log_one))
     return Ngrams(orders, tokenizer)
 
 
-def _discounts(counts: Int[np.ndarray, " ngrams"], order: int, settings: NgramSettings) -> tuple[float, ...]:
-    """For counts of 1, 2 and more (Chen and Goodman, 1998)."""
+def _estimate_discounts(counts: Int[np.ndarray, " ngrams"], order: int, settings: NgramSettings) -> tuple[float, ...]:
+    """Return the discounts for counts of 1, 2 and more (Chen and Goodman, 1998)."""
     if settings.smoothing == "kneser-ney":
         return (settings.discount,) * 3
     seen = np.bincount(np.minimum(counts, 5), minlength=5).tolist()
@@ -93,6 +92,6 @@ def _discounts(counts: Int[np.ndarray, " ngrams"], order: int, settings: NgramSe
     return FALLBACK_DISCOUNTS
 
 
-def _logs(values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+def _log(values: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
     with np.errstate(divide="ignore"):
         return np.log(values).astype(np.float32)

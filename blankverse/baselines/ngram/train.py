@@ -1,4 +1,4 @@
-"""`train` for an n-gram model. Its run has one step."""
+"""Training an n-gram model, as a run of one step."""
 
 import contextlib
 import dataclasses
@@ -6,9 +6,9 @@ import logging
 import math
 import time
 
-from blankverse.baselines.ngram.counts import fit
-from blankverse.baselines.ngram.model import Ngrams, framed
-from blankverse.baselines.runs import DocumentBatch, Run
+from blankverse.baselines.ngram.counts import fit_ngrams
+from blankverse.baselines.ngram.model import Ngrams, frame_documents
+from blankverse.baselines.runs import BaselineRun, DocumentBatch
 from blankverse.baselines.settings import Baseline
 from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
@@ -21,47 +21,47 @@ from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
 
-_MOST_TOKENS = 2**30
-_TOKENS_FOR_THE_LOSS = 2**17
+_MAX_TOKENS = 2**30
+_TRAIN_LOSS_TOKENS = 2**17
 
 
 def train(baseline: Baseline) -> TrainResult:
-    run = Run.open(baseline)
+    run = BaselineRun.open(baseline)
     config = run.config
-    if run.trained > _MOST_TOKENS:
-        raise UserError(f"n-grams are counted in memory, on up to {_MOST_TOKENS:,} tokens. Give fewer data.files.")
-    with run.held(config) as saved, contextlib.closing(MetricsLog(run.folder, int(bool(saved)), config)) as log:
+    if run.train_tokens > _MAX_TOKENS:
+        raise UserError(f"n-grams are counted in memory, on up to {_MAX_TOKENS:,} tokens. Give fewer data.files.")
+    with run.lock(config) as saved, contextlib.closing(MetricsLog(run.folder, int(bool(saved)), config)) as log:
         if saved is None:
-            began = time.perf_counter()
-            model = fit(_read_framed(run, UNNAMED, run.split.trained), run.tokenizer, baseline.settings)
-            seconds, sizes = time.perf_counter() - began, [len(order.keys) - 1 for order in model.orders]
-            figures = {"step": 1, "step_seconds": seconds, "tokens": run.trained, "ngrams": sum(sizes)}
-            figures |= {"tokens_per_second": run.trained / seconds} | _losses(model, run)
+            start_time = time.perf_counter()
+            model = fit_ngrams(_read_framed(run, UNNAMED, run.split.trained), run.tokenizer, baseline.settings)
+            seconds, sizes = time.perf_counter() - start_time, [len(order.keys) - 1 for order in model.orders]
+            metrics = {"step": 1, "step_seconds": seconds, "tokens": run.train_tokens, "ngrams": sum(sizes)}
+            metrics |= {"tokens_per_second": run.train_tokens / seconds} | _compute_losses(model, run)
             counted = ", ".join(f"{size:,} {n}-grams" for n, size in enumerate(sizes, 1))
             logger.info(f"Counted {counted} in {seconds:.1f} s")
-            if "validation_loss" in figures:
-                logger.info(f"Held-out perplexity: {math.exp(figures['validation_loss']):,.2f}")
-            log.write(figures)
+            if "validation_loss" in metrics:
+                logger.info(f"Held-out perplexity: {math.exp(metrics['validation_loss']):,.2f}")
+            log.write(metrics)
             log.flush()
-            record = dataclasses.replace(run.record(config), counters={"tokens": run.trained})
-            with contextlib.closing(CheckpointManager(run.folder, config.checkpoint)) as saver:
-                saver.save(1, {"params": model.arrays()}, record)
+            metadata = dataclasses.replace(run.make_metadata(config), counters={"tokens": run.train_tokens})
+            with contextlib.closing(CheckpointManager(run.folder, config.checkpoint)) as checkpoints:
+                checkpoints.save(1, {"params": model.arrays()}, metadata)
     return TrainResult(run.folder.path, 1, log.latest, None)
 
 
-def _read_framed(run: Run, name: str, ranges: TokenRanges) -> Ids:
+def _read_framed(run: BaselineRun, name: str, ranges: TokenRanges) -> Ids:
     ids, lengths, is_ended = DocumentBatch.read(run.stores[name], ranges)
-    return framed(ids, lengths, run.tokenizer, ends=is_ended)
+    return frame_documents(ids, lengths, run.tokenizer, ends=is_ended)
 
 
-def _losses(model: Ngrams, run: Run) -> Metrics:
-    share = _TOKENS_FOR_THE_LOSS // len(run.split.trained)
-    scored = {"loss": (UNNAMED, [(start, min(stop, start + share)) for start, stop in run.split.trained])}
+def _compute_losses(model: Ngrams, run: BaselineRun) -> Metrics:
+    per_range = _TRAIN_LOSS_TOKENS // len(run.split.trained)
+    scored = {"loss": (UNNAMED, [(start, min(stop, start + per_range)) for start, stop in run.split.trained])}
     for name, store in run.stores.items():
         ranges = list(run.split.held_out) if name == UNNAMED else [(0, store.num_tokens)]
         scored[metric_key("validation_loss", name)] = name, ranges
     return {
-        key: float(-model.log_chances(_read_framed(run, name, ranges)).mean())
+        key: float(-model.log_probs(_read_framed(run, name, ranges)).mean())
         for key, (name, ranges) in scored.items()
         if ranges
     }

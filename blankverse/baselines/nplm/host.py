@@ -1,4 +1,4 @@
-"""The rows of causal LM."""
+"""The host half of Bengio's network, which has the same rows as causal LM."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +11,7 @@ from blankverse.objectives.causal.host import CausalHost
 
 class NplmSettings(Settings):
     direct: bool = False
-    """Also connect the word vectors straight to the output."""
+    """Add direct connections from the word embeddings to the output layer."""
 
 
 class NplmHost(CausalHost):
@@ -27,5 +27,5 @@ class NplmHost(CausalHost):
     def likelihood_batches(
         self, sequences: Iterable[Ids], rows: int, stride: int | None
     ) -> Iterator[dict[str, np.ndarray]]:
-        """Each document's EOS is scored too, so that its perplexity can stand beside an n-gram model's."""
+        """Score each document's EOS too, so that the perplexity is comparable with an n-gram model's."""
         return super().likelihood_batches((np.append(ids, self.tokenizer["eos"]) for ids in sequences), rows, stride)

@@ -1,7 +1,7 @@
-"""Taylor's cloze procedure (1953), with a masked model as the reader.
+"""Taylor's cloze procedure (1953), with a masked LM as the reader.
 
-Taylor's blanks are all one size. A mask for each token would tell the model a word's length, so each passage is read
-once with one mask in every blank, once with two, and so on, and a blank gets the likeliest of its answers.
+Taylor's blanks all have the same size. One mask per token would reveal a word's length, so each passage is read with
+one mask in every blank, then with two, and so on, and each blank gets the most probable of its answers.
 """
 
 import itertools
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from blankverse.baselines.readability.formulas import Counts
+from blankverse.baselines.readability.formulas import TextStatistics
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import override_keys
 from blankverse.configs.schema import Config
@@ -35,8 +35,8 @@ from blankverse.objectives.device_half import Batch
 _UNSPACED = re.compile("[\u3041-\u30ff\u3400-\u9fff]")
 
 
-def word_spans(text: str) -> list[tuple[int, int]]:
-    """A contraction is left out: WordPiece takes it for three words, so no answer could restore it."""
+def find_word_spans(text: str) -> list[tuple[int, int]]:
+    """Return the words' character spans, without contractions, which WordPiece splits into three words."""
 
     def kind(character: str) -> str:
         if unicodedata.category(character)[0] in "LMN":
@@ -50,15 +50,15 @@ def word_spans(text: str) -> list[tuple[int, int]]:
 class ClozeSettings(Settings):
     every: Count = 5
     offset: CountOrZero | None = None
-    """Unset: each in turn, so that every word is deleted once."""
+    """Which word of every `every` to delete. Unset: each in turn, so that every word is deleted once."""
     seed: CountOrZero | None = None
-    """Deal the words to the offsets at random."""
+    """If set, assign the words to the offsets at random."""
     pieces: Count = 3
-    """The most tokens in an answer."""
+    """Maximum number of tokens in an answer."""
     max_words: Count = 500
 
     def deletions(self, words: int) -> list[np.ndarray]:
-        """For each reading, the words that are hidden together. Offset 0 begins with word number `every`."""
+        """Return the words that are hidden together in each reading. Offset 0 starts with word number `every`."""
         order = np.arange(words) if self.seed is None else np.random.default_rng(self.seed).permutation(words)
         offsets = range(self.every) if self.offset is None else [self.offset]
         return [np.sort(order[(offset - 1) % self.every :: self.every]) for offset in offsets]
@@ -69,7 +69,7 @@ class Passage(NamedTuple):
     words: int
     blanks: int
     cloze: float
-    """The percentage restored exactly. Higher is easier."""
+    """The percentage of blanks that were restored exactly. Higher is easier."""
     flesch: float
     dale_chall: float
 
@@ -81,101 +81,105 @@ class _Blank(NamedTuple):
 
 
 def score_cloze(
-    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], procedure: ClozeSettings
+    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], settings: ClozeSettings
 ) -> list[Passage]:
-    if not (procedure.offset or 0) < procedure.every > 1:
+    if not (settings.offset or 0) < settings.every > 1:
         raise UserError("--every must be at least 2, and --offset under it.")
     config = inference_config(source, files, ["data.split=file", *overrides])
-    corpus, texts = locate_text(config.data, DATA_FLAG, override_keys(overrides)), {}
+    corpus = locate_text(config.data, DATA_FLAG, override_keys(overrides))
+    texts = {}
     for file in corpus.formats:
-        documents = list(filter(word_spans, corpus.subset([file])))
+        documents = list(filter(find_word_spans, corpus.subset([file])))
         for number, text in enumerate(documents, 1):
-            beyond = word_spans(text)[procedure.max_words :]
-            texts[file.name + f" #{number}" * (len(documents) > 1)] = text[: beyond[0][0]] if beyond else text
+            beyond = find_word_spans(text)[settings.max_words :]
+            name = f"{file.name} #{number}" if len(documents) > 1 else file.name
+            texts[name] = text[: beyond[0][0]] if beyond else text
     if not texts:
         raise UserError("the files have no words. Check --data.")
-    restored = _Reader(source, config, procedure).restored(list(texts.values()))
+    restored = _BlankFiller(source, config, settings).fill(list(texts.values()))
     passages = []
     for (name, text), own in zip(texts.items(), restored, strict=True):
         if not own:
             raise UserError(f"{name} is too short to have a blank. Give more words, or leave --offset out.")
-        counts, words = Counts.of(text), len(word_spans(text))
+        counts, words = TextStatistics.of(text), len(find_word_spans(text))
         passages.append(Passage(name, words, len(own), 100 * sum(own) / len(own), counts.flesch, counts.dale_chall))
     return passages
 
 
-class _Reader:
-    def __init__(self, source: PretrainedModel, config: Config, procedure: ClozeSettings) -> None:
+class _BlankFiller:
+    def __init__(self, source: PretrainedModel, config: Config, settings: ClozeSettings) -> None:
         if source.model.task != "masked-lm":
-            raise UserError(f"{source.name} fills no masks. Use a masked LM, such as google-bert/bert-base-uncased.")
-        self._runner, self._procedure = make_plain_runner(source, config), procedure
+            raise UserError(f"{source.name} cannot fill masks. Use a masked LM, such as google-bert/bert-base-uncased.")
+        self._runner, self._settings = make_plain_runner(source, config), settings
         self._tokenizer, framing = source.tokenizer_and_framing()
         self._opening, self._closing = ([self._tokenizer[name] for name in names] for names in framing)
-        self._room = config.data.seq_len - len(self._opening) - len(self._closing)
-        if procedure.pieces > self._room:
-            raise UserError(f"--pieces {procedure.pieces} is more than a row holds. Lower it.")
+        self._capacity = config.data.seq_len - len(self._opening) - len(self._closing)
+        if settings.pieces > self._capacity:
+            raise UserError(f"--pieces {settings.pieces} is more than a row holds. Lower it.")
         words, ordinary = Words(self._tokenizer), self._tokenizer.ordinary_ids
-        self._opens = words.starts(np.arange(len(self._tokenizer))[:, None])[:, 0]
-        is_wordy = np.array([bool(word_spans(text)) for text in self._tokenizer.token_texts])
-        # Tokens that continue a word, and tokens that open one.
+        self._starts_word = words.starts(np.arange(len(self._tokenizer))[:, None])[:, 0]
+        has_word = np.array([bool(find_word_spans(text)) for text in self._tokenizer.token_texts])
+        # Tokens that continue a word, and tokens that start one.
         self._allowed = np.zeros((2, len(self._tokenizer)), bool)
-        self._allowed[self._opens[ordinary].astype(int), ordinary] = is_wordy[ordinary]
+        self._allowed[self._starts_word[ordinary].astype(int), ordinary] = has_word[ordinary]
 
-    def restored(self, texts: Sequence[str]) -> list[list[bool]]:
-        """For each text, whether each of its blanks was."""
-        pieces = [piece for number, text in enumerate(texts) for piece in self._pieces(number, text)]
+    def fill(self, texts: Sequence[str]) -> list[list[bool]]:
+        """Return whether each blank of each text was restored."""
+        pieces = [piece for number, text in enumerate(texts) for piece in self._make_pieces(number, text)]
         best: dict[_Blank, tuple[float, bool]] = {}
         length = row_length(
             max((len(one.arrays["inputs"]) for one in pieces), default=1), self._runner.config.data.seq_len
         )
-        most = max((len(one.arrays["targets"]) for one in pieces), default=1)
-        fields = sequence_fields(length) | {"scored": Field((length,), "bool"), "targets": Field((most,))}
-        for piece, outputs in self._runner.run_pieces(self._likeliest, pieces, fields, "targets"):
-            ids, log_chances = (outputs[name].reshape(len(piece.notes), -1) for name in ("ids", "log_chances"))
-            for blank, answer, own in zip(piece.notes, ids.tolist(), log_chances, strict=True):
+        max_targets = max((len(one.arrays["targets"]) for one in pieces), default=1)
+        fields = sequence_fields(length) | {"scored": Field((length,), "bool"), "targets": Field((max_targets,))}
+        for piece, outputs in self._runner.run_pieces(self._predict, pieces, fields, "targets"):
+            ids, log_probs = (outputs[name].reshape(len(piece.notes), -1) for name in ("ids", "log_probs"))
+            for blank, answer, own in zip(piece.notes, ids.tolist(), log_probs, strict=True):
                 best[blank] = max(best.get(blank, (-np.inf, False)), (float(own.sum()), tuple(answer) == blank.ids))
         restored: list[list[bool]] = [[] for _ in texts]
-        for blank, (_, is_right) in best.items():
-            restored[blank.passage].append(is_right)
+        for blank, (_, is_correct) in best.items():
+            restored[blank.passage].append(is_correct)
         return restored
 
-    def _pieces(self, number: int, text: str) -> Iterator[ExamplePiece]:
+    def _make_pieces(self, number: int, text: str) -> Iterator[ExamplePiece]:
         ((ids, offsets),) = self._tokenizer.encode_with_offsets([text])
-        spans = np.array(word_spans(text))
+        spans = np.array(find_word_spans(text))
         firsts, stops = (
             np.searchsorted(offsets[:, 1], spans[:, 0], "right"),
             np.searchsorted(offsets[:, 0], spans[:, 1]),
         )
-        for hidden in self._procedure.deletions(len(spans)):
+        for hidden in self._settings.deletions(len(spans)):
             parts: list[int | _Blank] = []
             shown_to = 0
             for word in hidden.tolist():
-                if shown_to <= firsts[word] < stops[word]:  # One token may reach over two words.
+                if shown_to <= firsts[word] < stops[word]:  # One token may span two words.
                     blank = _Blank(number, word, tuple(ids[firsts[word] : stops[word]].tolist()))
                     parts, shown_to = [*parts, *ids[shown_to : firsts[word]].tolist(), blank], stops[word]
-            for row in self._rows([*parts, *ids[shown_to:].tolist()]):
+            for row in self._split_rows([*parts, *ids[shown_to:].tolist()]):
                 if any(isinstance(part, _Blank) for part in row):
-                    yield from (self._masked(row, size) for size in range(1, self._procedure.pieces + 1))
+                    yield from (self._mask_row(row, size) for size in range(1, self._settings.pieces + 1))
 
-    def _rows(self, parts: Sequence[int | _Blank]) -> Iterator[list[int | _Blank]]:
-        """As few and as even as hold the blanks at their largest."""
-        largest = self._procedure.pieces
+    def _split_rows(self, parts: Sequence[int | _Blank]) -> Iterator[list[int | _Blank]]:
+        """Split a passage evenly into the fewest rows that can hold the blanks at their largest size."""
+        largest = self._settings.pieces
         ends = np.cumsum([largest if isinstance(part, _Blank) else 1 for part in parts])
-        rows = -(-ends[-1] // (self._room - largest + 1)) if len(parts) else 0
+        rows = -(-ends[-1] // (self._capacity - largest + 1)) if len(parts) else 0
         for _, own in itertools.groupby(range(len(parts)), lambda at: (ends[at] - 1) * rows // ends[-1]):
             yield [parts[at] for at in own]
 
-    def _masked(self, row: Sequence[int | _Blank], size: int) -> ExamplePiece:
+    def _mask_row(self, row: Sequence[int | _Blank], size: int) -> ExamplePiece:
         mask, blanks = self._tokenizer["mask"], [part for part in row if isinstance(part, _Blank)]
         middle = (index for part in row for index in ([mask] * size if isinstance(part, _Blank) else [part]))
         ids: Ids = np.array([*self._opening, *middle, *self._closing], np.int32)
-        opens = np.array([[self._opens[blank.ids[0]], *[False] * (size - 1)] for blank in blanks], np.int32).ravel()
-        return ExamplePiece(sequence_arrays(ids) | {"scored": ids == mask, "targets": opens}, 0, blanks)
+        starts_word = np.array(
+            [[self._starts_word[blank.ids[0]], *[False] * (size - 1)] for blank in blanks], np.int32
+        ).ravel()
+        return ExamplePiece(sequence_arrays(ids) | {"scored": ids == mask, "targets": starts_word}, 0, blanks)
 
-    def _likeliest(self, model: Any, batch: Batch, context: Context) -> dict[str, Array]:
-        def of_mask(logits: Array, opens: Array) -> dict[str, Array]:
-            log_chances = jax.nn.log_softmax(logits)[: self._allowed.shape[1]]
-            log_chances = jnp.where(jnp.asarray(self._allowed)[opens], log_chances, -jnp.inf)
-            return {"ids": log_chances.argmax(), "log_chances": log_chances.max()}
+    def _predict(self, model: Any, batch: Batch, context: Context) -> dict[str, Array]:
+        def best_token(logits: Array, starts_word: Array) -> dict[str, Array]:
+            log_probs = jax.nn.log_softmax(logits)[: self._allowed.shape[1]]
+            log_probs = jnp.where(jnp.asarray(self._allowed)[starts_word], log_probs, -jnp.inf)
+            return {"ids": log_probs.argmax(), "log_probs": log_probs.max()}
 
-        return compute_target_logits(model, batch, context).map(of_mask, batch["targets"])
+        return compute_target_logits(model, batch, context).map(best_token, batch["targets"])

@@ -1,4 +1,4 @@
-"""Bits a character of one text under ever better models."""
+"""Bits per character of one text under increasingly good models."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from blankverse.baselines.logprobs import LogProbScorer
-from blankverse.baselines.ngram.counts import fit
-from blankverse.baselines.ngram.model import framed
+from blankverse.baselines.ngram.counts import fit_ngrams
+from blankverse.baselines.ngram.model import frame_documents
 from blankverse.baselines.readability.shannon import GameResult, compute_entropies
 from blankverse.baselines.runs import DocumentBatch
 from blankverse.baselines.settings import NgramSettings
@@ -31,48 +31,20 @@ from blankverse.errors import UserError
 from blankverse.inference.runner import file_settings
 from blankverse.storage.listing import list_files
 
-
-def held_out_passages(source: PretrainedModel, text: FilesConfig) -> list[str] | None:
-    """Return the passages of `text` that a run held out, in order, or None if it has not read the text.
-
-    The text is recognised by its tokens, so the run may have read a copy of it, or a store that was prepared from it.
-    """
-    if (record := source.metadata) is None:
-        return None
-    for name, own in record.config.data.training_sources().items():
-        shares_files = not _addresses(own).isdisjoint(_addresses(text))
-        corpus = locate_text(own.model_copy(update={"files": text.files}) if shares_files else text, "data")
-        store = cached_store(corpus, record.tokenizer, cache_folder(None) / "stores").open()
-        if store.fingerprint == key_fingerprint(record.sources[name]):
-            ranges = SourceSplit.create(name, store, own.holdout or 0, record.origin).held_out
-            documents = DocumentBatch.read(store, ranges).each() if ranges else []
-            # A range's edge can fall inside a character.
-            return [record.tokenizer.decode(ids).strip("\ufffd") for ids in documents]
-        if shares_files:
-            raise UserError(
-                f"{source.name} trained on some of these files, and can be scored only on what it held out. Give all "
-                f"of its files, as they were then ({' '.join(own.files or ())}), or a text that it has not read."
-            )
-    return None
-
-
-def _addresses(files: FilesConfig) -> set[str]:
-    return {file.address for pattern in files.files or () for file in list_files(pattern, stop_at=MANIFEST)}
-
-
 Alphabet = Literal["letters", "characters"]
 
 _NAMES = ("uniform", "unigram", "bigram", "trigram")
-_HELD_OUT, _SHORTEST = 20_000, 100
-_ALL_OF_UNICODE = 2**21
+_DEFAULT_HELD_OUT, _MIN_LENGTH = 20_000, 100
+_MAX_CODE_POINTS = 2**21
 
 
 @dataclass(frozen=True)
 class ScoredText:
+    """A text that is reduced to an alphabet, and the part of it on which models are scored."""
+
     whole: str
     alphabet: Alphabet
     is_scored: Bool[np.ndarray, " characters"]
-    """The characters on which the models are scored."""
 
     @classmethod
     def read(
@@ -83,64 +55,98 @@ class ScoredText:
         count: int | None,
         models: Sequence[str],
     ) -> "ScoredText":
-        """Score `count` characters: of those that `models` held out if any trained on this text, or else its last."""
+        """Read a text and choose `count` characters: from what `models` held out if any trained on it, else its end."""
         if not files:
             raise UserError("no file is named. Give the text before any KEY=VALUE.")
         settings = file_settings(DataConfig(files=tuple(files)), overrides)
-        whole = _in_alphabet(locate_text(settings, "data", override_keys(overrides)), alphabet)
-        if len(whole) < _SHORTEST:
+        whole = _to_alphabet(locate_text(settings, "data", override_keys(overrides)), alphabet)
+        if len(whole) < _MIN_LENGTH:
             hint = (
                 "If it is not in the Latin script, pass --alphabet characters" if alphabet == "letters" else "Give more"
             )
             raise UserError(f"the text has {len(whole):,} {alphabet}, which is too few. {hint}.")
-        found = {name: with_model(name, None, lambda source: held_out_passages(source, settings)) for name in models}
-        masks = {name: _find(own, whole, alphabet, name) for name, own in found.items() if own is not None}
+        found = {name: with_model(name, None, lambda source: _read_held_out(source, settings)) for name in models}
+        masks = {name: _locate_passages(own, whole, alphabet, name) for name, own in found.items() if own is not None}
         if not masks:
             if count is not None and count >= len(whole):
                 raise UserError(f"--held-out {count} is not under the text's {len(whole):,} {alphabet}. Lower it.")
-            return cls(whole, alphabet, _keep(np.ones(len(whole), bool), count or min(_HELD_OUT, len(whole) // 10)))
+            return cls(
+                whole,
+                alphabet,
+                _limit_mask(np.ones(len(whole), bool), count or min(_DEFAULT_HELD_OUT, len(whole) // 10)),
+            )
         unseen = np.logical_and.reduce(list(masks.values()))
         if (size := int(unseen.sum())) < (count or 1):
             hint = "Lower --held-out" if size else "Train with one tokenizer and a data.holdout, or give another text"
             raise UserError(f"{' and '.join(masks)} trained on all but {size:,} of the text's {alphabet}. {hint}.")
-        return cls(whole, alphabet, _keep(unseen, count or _HELD_OUT))
+        return cls(whole, alphabet, _limit_mask(unseen, count or _DEFAULT_HELD_OUT))
 
     @property
     def num_scored(self) -> int:
         return int(self.is_scored.sum())
 
-    def spelt_by(self, reader: LogProbScorer) -> list[Ids]:
-        """Tokenize each scored passage. Bits are a character's only if the tokens lose none of them."""
-        passages = [self.whole[start:stop] for start, stop in _spans(self.is_scored).tolist()]
-        documents = reader.tokenizer.encode_all(passages)
+    def tokenize(self, scorer: LogProbScorer) -> list[Ids]:
+        """Tokenize each scored passage. Bits per character are valid only if tokenization is lossless."""
+        passages = [self.whole[start:stop] for start, stop in _find_spans(self.is_scored).tolist()]
+        documents = scorer.tokenizer.encode_all(passages)
         for ids, passage in zip(documents, passages, strict=True):
-            if reader.tokenizer.decode(ids).lstrip(" ") != passage.lstrip(" "):
-                raise _cannot_spell(reader.name)
+            if scorer.tokenizer.decode(ids).lstrip(" ") != passage.lstrip(" "):
+                raise _lossy_tokenizer_error(scorer.name)
         return documents
 
 
-def _in_alphabet(documents: Iterable[str], alphabet: Alphabet) -> str:
+def _read_held_out(source: PretrainedModel, text: FilesConfig) -> list[str] | None:
+    """Return the passages of `text` that a run held out, in order, or None if it has not read the text.
+
+    The text is recognized by its tokens, so the run may have read a copy of it, or a store that was prepared from it.
+    """
+    if (metadata := source.metadata) is None:
+        return None
+    for name, own in metadata.config.data.training_sources().items():
+        shares_files = not _list_addresses(own).isdisjoint(_list_addresses(text))
+        corpus = locate_text(own.model_copy(update={"files": text.files}) if shares_files else text, "data")
+        store = cached_store(corpus, metadata.tokenizer, cache_folder(None) / "stores").open()
+        if store.fingerprint == key_fingerprint(metadata.sources[name]):
+            ranges = SourceSplit.create(name, store, own.holdout or 0, metadata.origin).held_out
+            documents = DocumentBatch.read(store, ranges).split() if ranges else []
+            # A range's edge can fall inside a character.
+            return [metadata.tokenizer.decode(ids).strip("\ufffd") for ids in documents]
+        if shares_files:
+            raise UserError(
+                f"{source.name} trained on some of these files, and can be scored only on what it held out. Give all "
+                f"of its files, as they were then ({' '.join(own.files or ())}), or a text that it has not read."
+            )
+    return None
+
+
+def _list_addresses(files: FilesConfig) -> set[str]:
+    return {file.address for pattern in files.files or () for file in list_files(pattern, stop_at=MANIFEST)}
+
+
+def _to_alphabet(documents: Iterable[str], alphabet: Alphabet) -> str:
     if alphabet == "characters":
         return "\n".join(documents)
-    # A line at a time, since the library's memory is many times its text.
+    # Normalize one line at a time, since the library needs many times the text's size in memory.
     letters = letters_normalizer().normalize_str
     return " ".join(filter(None, (letters(line).strip() for one in documents for line in one.split("\n"))))
 
 
-def _find(passages: Sequence[str], whole: str, alphabet: Alphabet, model: str) -> Bool[np.ndarray, " characters"]:
-    """Mark the places of passages that a model's tokenizer has decoded, which are in order."""
+def _locate_passages(
+    passages: Sequence[str], whole: str, alphabet: Alphabet, model: str
+) -> Bool[np.ndarray, " characters"]:
+    """Return a mask of where some decoded passages, which are in order, occur in the text."""
     mask, stop = np.zeros(len(whole), bool), 0
-    for passage in (_in_alphabet([one], alphabet) for one in passages):
+    for passage in (_to_alphabet([one], alphabet) for one in passages):
         if (start := whole.find(passage, stop)) < 0:
-            raise _cannot_spell(model)
+            raise _lossy_tokenizer_error(model)
         stop = start + len(passage)
         mask[start:stop] = True
     return mask
 
 
-def _keep(mask: Bool[np.ndarray, " characters"], count: int) -> Bool[np.ndarray, " characters"]:
-    """Keep up to `count` marks: whole spans from all through the text, and the end of one more."""
-    spans, kept = _spans(mask).tolist(), np.zeros_like(mask)
+def _limit_mask(mask: Bool[np.ndarray, " characters"], count: int) -> Bool[np.ndarray, " characters"]:
+    """Keep up to `count` characters of a mask: whole spans from throughout the text, and the end of one more."""
+    spans, kept = _find_spans(mask).tolist(), np.zeros_like(mask)
     for at in sorted(range(len(spans)), key=lambda at: at * GOLDEN_RATIO % 2**64):
         start, stop = spans[at]
         taken = min(count, stop - start)
@@ -148,67 +154,72 @@ def _keep(mask: Bool[np.ndarray, " characters"], count: int) -> Bool[np.ndarray,
     return kept
 
 
-def _spans(mask: Bool[np.ndarray, " characters"]) -> Int[np.ndarray, "spans 2"]:
+def _find_spans(mask: Bool[np.ndarray, " characters"]) -> Int[np.ndarray, "spans 2"]:
     return np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
 
 
-def _cannot_spell(model: str) -> UserError:
+def _lossy_tokenizer_error(model: str) -> UserError:
     return UserError(
-        f"{model} cannot spell this text: its tokens lose or change some of it. "
+        f"{model} cannot encode this text: its tokenizer loses or changes some of it. "
         "Use a model of characters or of bytes, or the --alphabet that it was trained on."
     )
 
 
 class Rung(NamedTuple):
+    """One model's result."""
+
     name: str
     bits: float
-    """On the held-out text."""
+    """Bits per character on the held-out text."""
     counted: float | None = None
     """Shannon's F, from the counts of the whole text."""
 
 
 def compute_ladder(text: ScoredText, models: Sequence[str]) -> list[Rung]:
-    def of_model(source: PretrainedModel) -> Rung:
-        reader = LogProbScorer(source)
-        return Rung(source.name, _bits(reader.log_chances(text.spelt_by(reader)), text))
+    def score_model(source: PretrainedModel) -> Rung:
+        scorer = LogProbScorer(source)
+        return Rung(source.name, _bits_per_character(scorer.log_probs(text.tokenize(scorer)), text))
 
-    others = [with_model(name, None, of_model) for name in models]
-    tokenizer = count_vocabulary([text.whole], text.alphabet, _ALL_OF_UNICODE, ())
+    others = [with_model(name, None, score_model) for name in models]
+    tokenizer = count_vocabulary([text.whole], text.alphabet, _MAX_CODE_POINTS, ())
     ordinary = tokenizer.ordinary_ids
-    # Each token is one character, so a table is enough, and many times as fast as the tokenizer.
-    places = np.zeros(_ALL_OF_UNICODE, np.int32)
-    places[_codes(tokenizer.decode(ordinary))] = np.arange(len(ordinary))
-    symbols = places[_codes(text.whole)]
+    # Each token is one character, so a lookup table suffices, and is many times faster than the tokenizer.
+    symbol_of_code = np.zeros(_MAX_CODE_POINTS, np.int32)
+    symbol_of_code[_code_points(tokenizer.decode(ordinary))] = np.arange(len(ordinary))
+    symbols = symbol_of_code[_code_points(text.whole)]
     ids, counted = ordinary[symbols], compute_entropies(symbols, len(ordinary), len(_NAMES) - 1)
     masks = ~text.is_scored, text.is_scored
-    rest, scored = (framed(ids[mask], np.diff(_spans(mask)).ravel(), tokenizer, ends=False) for mask in masks)
-    fitted = (
-        fit(rest, tokenizer, NgramSettings(order=order, smoothing="kneser-ney")) for order in range(1, len(_NAMES))
+    rest, scored = (
+        frame_documents(ids[mask], np.diff(_find_spans(mask)).ravel(), tokenizer, ends=False) for mask in masks
     )
-    bits = [counted[0], *(_bits(model.log_chances(scored), text) for model in fitted)]
+    fitted = (
+        fit_ngrams(rest, tokenizer, NgramSettings(order=order, smoothing="kneser-ney"))
+        for order in range(1, len(_NAMES))
+    )
+    bits = [counted[0], *(_bits_per_character(model.log_probs(scored), text) for model in fitted)]
     return [*map(Rung, _NAMES, bits, counted), *others]
 
 
 def make_table(rungs: Sequence[Rung], text: ScoredText) -> Table:
     rows = [[one.name, f"{one.bits:.2f}", "" if one.counted is None else f"{one.counted:.2f}"] for one in rungs]
     header = ["Model", f"On {text.num_scored:,} held out", f"Counted on all {len(text.whole):,}"]
-    return Table("Bits a character", header, rows)
+    return Table("Bits per character", header, rows)
 
 
 def play_with_model(source: PretrainedModel, text: ScoredText) -> GameResult:
-    reader = LogProbScorer(source)
-    tokenizer = reader.tokenizer
+    scorer = LogProbScorer(source)
+    tokenizer = scorer.tokenizer
     if any(len(tokenizer.render([index])) != 1 for index in tokenizer.ordinary_ids):
         raise UserError(
             f"the game is to guess characters, and {source.name} has longer tokens. "
             "Train a model with data.kind=letters, or use `blankverse ladder`."
         )
-    return GameResult.of(np.concatenate([reader.ranks(ids) for ids in text.spelt_by(reader)]))
+    return GameResult.of(np.concatenate([scorer.ranks(ids) for ids in text.tokenize(scorer)]))
 
 
-def _codes(text: str) -> np.ndarray:
+def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
-def _bits(log_chances: np.ndarray, text: ScoredText) -> float:
-    return float(-log_chances.sum() / math.log(2) / text.num_scored)
+def _bits_per_character(log_probs: np.ndarray, text: ScoredText) -> float:
+    return float(-log_probs.sum() / math.log(2) / text.num_scored)

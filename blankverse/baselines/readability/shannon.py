@@ -1,4 +1,4 @@
-"""Shannon's two measures of a language (1951): n-gram entropies, and bounds from a game of guesses."""
+"""Shannon's two measures of a language (1951): n-gram entropies, and bounds from a guessing game."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,24 +8,26 @@ import numpy as np
 from jaxtyping import Int
 from scipy.stats import entropy
 
-from blankverse.baselines.ngram.counts import count
+from blankverse.baselines.ngram.counts import count_ngrams
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 
 
 def compute_entropies(symbols: Ids, size: int, order: int) -> list[float]:
-    """F0 to F(order), in bits: of a symbol given the N - 1 before it, by the text's own counts."""
+    """Return F0 to F(order) in bits: the empirical entropy of a symbol given the N - 1 symbols before it."""
     bits = [math.log2(size)]
-    for keys, counts, _ in count(np.append(size, symbols).astype(np.int32), order, size):
+    for keys, counts, _ in count_ngrams(np.append(size, symbols).astype(np.int32), order, size):
         bits.append(float(entropy(counts, base=2) - entropy(np.bincount(keys // (size + 1), counts), base=2)))
     return bits
 
 
 class GameResult(NamedTuple):
+    """The outcome of the guessing game, with Shannon's bounds on the entropy in bits."""
+
     characters: int
     shares: list[float]
-    """Of the characters that were found at the first guess, at the second, and so on."""
+    """The fraction of characters that were found at the first guess, at the second, and so on."""
     lower: float
-    """In bits. It holds only for an ideal guesser, whose shares never rise."""
+    """The lower bound. It holds only for an ideal guesser, whose fractions never increase."""
     upper: float
 
     @classmethod
@@ -37,13 +39,17 @@ class GameResult(NamedTuple):
 
 
 def play(
-    text: str, places: Int[np.ndarray, " rounds"], context: int, guess: Callable[[str, str], str]
+    text: str, positions: Int[np.ndarray, " rounds"], context: int, guess: Callable[[str, str], str]
 ) -> Iterator[int]:
-    """The guesses that each place takes. `guess` gets the text before it and the wrong guesses so far; "" gives up."""
-    for place in places:
+    """Yield the number of guesses that each position takes.
+
+    `guess` is called with the preceding text and the wrong guesses so far, and returns "" to end the game.
+    """
+    for position in positions:
         wrong = ""
-        while (symbol := guess(text[max(0, place - context) : place], wrong)) != text[place]:
+        while (symbol := guess(text[max(0, position - context) : position], wrong)) != text[position]:
             if not symbol:
                 return
-            wrong += symbol * (symbol not in wrong)
+            if symbol not in wrong:
+                wrong += symbol
         yield len(wrong) + 1

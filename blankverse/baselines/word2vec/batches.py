@@ -1,4 +1,4 @@
-"""From rows of text to centres, each with its radius and its noise words."""
+"""Batches of center words, each with its window size and negative samples."""
 
 from collections.abc import Mapping
 
@@ -13,19 +13,19 @@ from blankverse.data_pipeline.rows import RawRows, RowShape
 NOISE_POWER = 0.75
 
 
-def keep_chances(counts: Int[np.ndarray, " words"], threshold: float) -> Float[np.ndarray, " words"]:
-    """The rule of word2vec's code, which has one term more than its paper's."""
+def keep_probabilities(counts: Int[np.ndarray, " words"], threshold: float) -> Float[np.ndarray, " words"]:
+    """Return the probability of keeping each word, by the C code's formula, which adds a term to the paper's."""
     ratio = threshold * counts.sum() / np.maximum(counts, 1)
     return np.minimum(1, np.sqrt(ratio) + ratio if threshold else 1) * (counts > 0)
 
 
 class CenterBatcher:
-    """Words that are unknown or dropped leave no gap, so windows reach past them. None crosses a row's edge."""
+    """Makes word2vec's batches. Windows skip unknown and subsampled words, and never cross the edge of a row."""
 
     def __init__(self, settings: Word2VecSettings, counts: Int[np.ndarray, " words"], seq_len: int) -> None:
         self._settings, self.row_shape = settings, RowShape(seq_len, gap=0)
-        self._keep = np.append(keep_chances(counts, settings.subsample), 0)  # The last is read for NO_TOKEN.
-        self._negatives = settings.negatives * (settings.output == "negative")
+        self._keep = np.append(keep_probabilities(counts, settings.subsample), 0)  # NO_TOKEN indexes the last.
+        self._negatives = settings.negatives if settings.output == "negative" else 0
         self._noise = DiscreteGuideTable(counts**NOISE_POWER)
 
     @property
@@ -37,7 +37,7 @@ class CenterBatcher:
         pass
 
     def make_batch(self, rows: RawRows) -> HostBatch:
-        """The kept words come first, running on from row to row, and segment 0 fills the rest."""
+        """Pack the kept words at the start of the batch, across rows, and pad the rest with segment 0."""
         shape, window, negatives = rows.tokens.shape, self._settings.window, self._negatives
         kept = np.flatnonzero(rows.uniform("subsample", shape[1]) < self._keep[rows.tokens])
         segments = rows.segments + shape[1] * np.arange(shape[0])[:, None]

@@ -1,4 +1,4 @@
-"""`train` for word2vec. Its batches come from the trainer's loader, so it resumes as exactly as any run."""
+"""Training word2vec. Its batches come from the trainer's loader, so it resumes exactly, like any other run."""
 
 import contextlib
 import dataclasses
@@ -12,12 +12,13 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from blankverse.baselines.runs import DocumentBatch, Run, Saved
+from blankverse.baselines.runs import BaselineRun, DocumentBatch, SavedState
 from blankverse.baselines.settings import Baseline
 from blankverse.baselines.word2vec.batches import CenterBatcher
-from blankverse.baselines.word2vec.descent import Tables, descend, huffman_paths
+from blankverse.baselines.word2vec.descent import EmbeddingTables, build_huffman_paths, sgd_step
 from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
+from blankverse.configs.defaults import with_values
 from blankverse.configs.resume import check_resumable
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import HostBatch
@@ -33,52 +34,54 @@ from blankverse.trainer.train import TrainResult
 
 logger = logging.getLogger(__name__)
 
-_TOKENS_A_READ = 2**24
+_TOKENS_PER_READ = 2**24
 
 
 class Word2Vec:
-    """The two tables, and what the words' counts decide: the tree, the noise and the subsampling."""
+    """The two embedding tables, with the Huffman tree and the sampling distributions that the word counts determine."""
 
     def __init__(self, baseline: Baseline, counts: Int[np.ndarray, " words"], arrays: Mapping[str, np.ndarray]) -> None:
         config, settings = baseline.config, baseline.settings
-        self.counts, self.centres = counts, CenterBatcher(settings, counts, config.data.seq_len)
-        self._paths = jax.device_put(huffman_paths(counts)) if settings.output == "hierarchical" else None
-        self._window, self._averages = settings.window, settings.averages
-        self._tables = Tables.initial(len(counts), settings.width, config.run.seed)
+        self.counts, self.batcher = counts, CenterBatcher(settings, counts, config.data.seq_len)
+        self._paths = jax.device_put(build_huffman_paths(counts)) if settings.output == "hierarchical" else None
+        self._window, self._averages = settings.window, settings.is_cbow
         if arrays:
-            self._tables = Tables(*(jax.numpy.array(arrays[name]) for name in Tables._fields))
+            self._tables = EmbeddingTables(*(jax.numpy.array(arrays[name]) for name in EmbeddingTables._fields))
+        else:
+            self._tables = EmbeddingTables.initialize(len(counts), settings.width, config.run.seed)
 
     def arrays(self) -> dict[str, np.ndarray]:
         return {name: np.array(table) for name, table in self._tables._asdict().items()} | {"counts": self.counts}
 
-    def learn(self, batch: HostBatch, rate: float) -> np.ndarray:
-        """Returns the sum of the losses and their number."""
-        arrays = {name: batch.arrays[name] for name in self.centres.fields}
-        self._tables, sums = descend(
-            self._tables, arrays, rate, self._paths, window=self._window, averages=self._averages
+    def train_step(self, batch: HostBatch, rate: float) -> np.ndarray:
+        """Update the tables, and return the sum and the number of the losses."""
+        arrays = {name: batch.arrays[name] for name in self.batcher.fields}
+        self._tables, sums = sgd_step(
+            self._tables, arrays, rate, self._paths, window=self._window, is_cbow=self._averages
         )
         return np.array(sums, float)
 
-    def sums(self, batches: Iterable[HostBatch]) -> np.ndarray:
-        return sum((self.learn(batch, 0.0) for batch in batches), np.zeros(2))
+    def evaluate(self, batches: Iterable[HostBatch]) -> np.ndarray:
+        """Return the sum and the number of the losses, without changing the tables."""
+        return sum((self.train_step(batch, 0.0) for batch in batches), np.zeros(2))
 
 
-def on_the_host() -> contextlib.AbstractContextManager[object]:
-    """A long chain of tiny products is slower on an accelerator."""
+def use_cpu() -> contextlib.AbstractContextManager[object]:
+    """Compute on the CPU, since a long chain of tiny products is slower on an accelerator."""
     return jax.default_device(jax.local_devices(backend="cpu")[0])
 
 
 def train(baseline: Baseline) -> TrainResult:
-    run = Run.open(baseline)
+    run = BaselineRun.open(baseline)
     config = run.config
     use_compilation_cache(config.run.cache_dir)
-    with on_the_host():
-        counts = _counts(run)
-        centres = CenterBatcher(baseline.settings, counts, config.data.seq_len)
+    with use_cpu():
+        counts = _count_words(run)
+        batcher = CenterBatcher(baseline.settings, counts, config.data.seq_len)
         loader = Loader(
             config.data,
             run.stores,
-            centres,
+            batcher,
             batch_size=config.train.batch_size,
             seed=config.run.seed,
             origin=run.origin,
@@ -86,26 +89,26 @@ def train(baseline: Baseline) -> TrainResult:
         run = dataclasses.replace(run, origin=loader.mixture.origin)
         if (epochs := baseline.settings.epochs) is not None:
             steps = math.ceil(epochs * len(loader.train_rows[UNNAMED]) / loader.batch_size)
-            config = config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
-        if run.earlier is not None:
+            config = with_values(config, {"train.steps": steps})
+        if run.resumed is not None:
             check_resumable(
-                run.earlier.config, config, run.saved_steps[-1], baseline.settings, but=["objective.epochs"]
+                run.resumed.config, config, run.saved_steps[-1], baseline.settings, but=["objective.epochs"]
             )
         logger.info(
             f"Model: {config.objective.name}, {np.count_nonzero(counts):,} words; {config.train.steps:,} steps, "
             f"{loader.epochs_after(config.train.steps)[UNNAMED]:.3g} epochs"
         )
-        with catch_stop_signals() as stop, run.held(config) as saved:
+        with catch_stop_signals() as stop, run.lock(config) as saved:
             loop = _Loop(run, config, Word2Vec(baseline, counts, saved.arrays if saved else {}), loader, saved)
             latest = loop.run(stop)
     return TrainResult(run.folder.path, loop.step, latest, stop.by if loop.step < config.train.steps else None)
 
 
-def _counts(run: Run) -> Int[np.ndarray, " words"]:
+def _count_words(run: BaselineRun) -> Int[np.ndarray, " words"]:
     counts, store = np.zeros(len(run.tokenizer), np.int64), run.stores[UNNAMED]
     for first, end in run.split.trained:
-        for start in range(first, end, _TOKENS_A_READ):
-            ids = DocumentBatch.read(store, [(start, min(start + _TOKENS_A_READ, end))]).ids
+        for start in range(first, end, _TOKENS_PER_READ):
+            ids = DocumentBatch.read(store, [(start, min(start + _TOKENS_PER_READ, end))]).ids
             counts += np.bincount(ids, minlength=len(counts))
     counts[list(run.tokenizer.special.values())] = 0
     if np.count_nonzero(counts) < 2:
@@ -117,26 +120,28 @@ def _counts(run: Run) -> Int[np.ndarray, " words"]:
 
 
 class _Loop:
-    def __init__(self, run: Run, config: Config, model: Word2Vec, loader: Loader, saved: Saved | None) -> None:
+    def __init__(
+        self, run: BaselineRun, config: Config, model: Word2Vec, loader: Loader, saved: SavedState | None
+    ) -> None:
         self._run, self._config, self._model, self._loader = run, config, model, loader
         self._schedule = LearningRateSchedule(config.optimizer, config.train.steps)
         self.step = self._saved_step = saved.step if saved else 0
-        self._counters = Counter(saved.record.counters if saved else {})
-        if saved is not None and config.train.steps > saved.record.config.train.steps:
-            logger.info(describe_extension(LearningRateSchedule.of_run(saved.record), self._schedule, saved.step))
+        self._counters = Counter(saved.metadata.counters if saved else {})
+        if saved is not None and config.train.steps > saved.metadata.config.train.steps:
+            logger.info(describe_extension(LearningRateSchedule.of_run(saved.metadata), self._schedule, saved.step))
 
     def run(self, stop: StopRequest) -> Metrics:
         config, last, folder = self._config, self._config.train.steps, self._run.folder
         with (
             contextlib.closing(MetricsLog(folder, self.step, config)) as log,
-            contextlib.closing(CheckpointManager(folder, config.checkpoint)) as saver,
+            contextlib.closing(CheckpointManager(folder, config.checkpoint)) as checkpoints,
             contextlib.closing(TrainingProgress(self.step, last, None, is_shown=True)) as progress,
             self._loader.prefetch(self._loader.training(self.step + 1, last), lambda batch: batch) as batches,
         ):
             since = time.perf_counter(), self.step, self._counters["tokens"]
             while self.step < last and stop.by is None:
                 self.step, batch = self.step + 1, next(batches)
-                total, count = self._model.learn(batch, self._schedule(self.step))
+                total, count = self._model.train_step(batch, self._schedule(self.step))
                 if not math.isfinite(total):
                     raise RunError(
                         f"the loss is {total} at step {self.step}, so the run has stopped. "
@@ -144,20 +149,22 @@ class _Loop:
                     )
                 self._counters.update(batch.counters)
                 progress.advance()
-                validating = self.step == last or self.step % (config.eval.every or last) == 0
-                if validating or self.step == 1 or self.step % config.log.every == 0:
-                    figures = self._figures(total / max(count, 1), *since) | (self._validated() if validating else {})
-                    progress.show(figures)
-                    log.write(figures)
+                validates = self.step == last or self.step % (config.eval.every or last) == 0
+                if validates or self.step == 1 or self.step % config.log.every == 0:
+                    metrics = self._collect_metrics(total / max(count, 1), *since)
+                    if validates:
+                        metrics |= self._validate()
+                    progress.show(metrics)
+                    log.write(metrics)
                     since = time.perf_counter(), self.step, self._counters["tokens"]
-                saver.check()
-                if saver.is_due(self.step) or saver.is_overdue():
-                    self._save(saver, log)
-            self._save(saver, log)
+                checkpoints.check()
+                if checkpoints.is_due(self.step) or checkpoints.is_overdue():
+                    self._save(checkpoints, log)
+            self._save(checkpoints, log)
             return log.latest
 
-    def _figures(self, loss: float, began: float, step: int, tokens: int) -> Metrics:
-        seconds = time.perf_counter() - began
+    def _collect_metrics(self, loss: float, start_time: float, step: int, tokens: int) -> Metrics:
+        seconds = time.perf_counter() - start_time
         return {
             "step": self.step,
             "loss": loss,
@@ -168,15 +175,16 @@ class _Loop:
             **self._counters,
         }
 
-    def _validated(self) -> Metrics:
+    def _validate(self) -> Metrics:
         sums = {
-            name: self._model.sums(own) for name, own in self._loader.validation(self._config.eval.max_rows).items()
+            name: self._model.evaluate(batches)
+            for name, batches in self._loader.validation(self._config.eval.max_rows).items()
         }
         return {metric_key("validation_loss", name): total / count for name, (total, count) in sums.items() if count}
 
-    def _save(self, saver: CheckpointManager, log: MetricsLog) -> None:
+    def _save(self, checkpoints: CheckpointManager, log: MetricsLog) -> None:
         if self._saved_step != self.step:
             log.flush()
-            record = dataclasses.replace(self._run.record(self._config), counters=dict(self._counters))
-            saver.save(self.step, {"params": self._model.arrays()}, record)
+            metadata = dataclasses.replace(self._run.make_metadata(self._config), counters=dict(self._counters))
+            checkpoints.save(self.step, {"params": self._model.arrays()}, metadata)
             self._saved_step = self.step
