@@ -1,1 +1,1 @@
-"""Objectives: each is a folder with a host half (`host.py`, NumPy) and a device half (`device.py`, JAX)."""
+"""Training objectives, in families. Each has a host half (`host.py`, NumPy) and a device half (`device.py`, JAX)."""

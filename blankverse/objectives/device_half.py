@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -21,76 +22,150 @@ Batch = Mapping[str, Array]
 Scalar = Float[Array, ""]
 NoiseKind = Literal["masks", "uniform", "gaussian"]
 
+# Stands in for a noise level of exactly 0 or 1, where a logarithm would not be finite.
+NOISE_EPSILON = 1e-7
+
 
 @dataclass(frozen=True)
 class Losses:
+    """What `DeviceHalf.losses` returns for some rows of a batch. `a | b` merges two of them.
+
+    Attributes:
+        terms: The scalar loss terms by name. Each is a sum over the rows, never a mean: the trainer divides it by its
+            count over the global batch.
+        metrics: Ratios that are only logged. One named `metric/part` is omitted from a step in which its count is 0.
+        by_row: Each row's contribution to each term, of shape [batch]. Without it, the log has no loss for each source
+            of a mixture.
+        outputs: Arrays of shape [batch, ...], from which a fine-tuning task's host half makes its predictions.
+    """
+
     terms: dict[str, Scalar]
-    """Sums over the rows given, never means. The trainer divides each by its count over the global batch."""
     metrics: dict[str, Ratio] = field(default_factory=dict)
-    """For the log alone. One named `figure/part` is left out of a step that has none of that part."""
     by_row: dict[str, Float[Array, " batch"]] = field(default_factory=dict)
-    """Each row's part of each term. Without it, the log has no loss for each source of a mixture."""
     outputs: dict[str, Float[Array, "batch ..."]] = field(default_factory=dict)
-    """What a task's host half makes its predictions from."""
 
     def __or__(self, other: "Losses") -> "Losses":
-        return Losses(**{name: own | getattr(other, name) for name, own in vars(self).items()})
+        return Losses(**{name: values | getattr(other, name) for name, values in vars(self).items()})
 
 
 class DeviceHalf(nnx.Module, ABC):
-    """Its `backbone`, its heads, and the losses of a batch. Any other objective can start from that backbone."""
+    """The model of an objective: a backbone, its heads, and the losses of a batch.
+
+    A subclass implements `__init__`, `counts`, `losses` and `flops`. It keeps its backbone in the attribute `backbone`,
+    which is what `model.init_from` carries between objectives, and draws random numbers only from `Context.keys`.
+
+    Attributes:
+        task: What `logits` computes, such as "causal-lm" or "masked-lm". It selects the Hugging Face class of an
+            export.
+        training_only: The attributes whose parameters an export omits, unless its class has a place for them.
+        exports_settings: Whether an export records the objective and its settings, and so loads as a model of it.
+        exported_beside: Those of `training_only` that an export keeps in a separate file, as it does undeclared heads.
+        term: The loss term that is a text's negative log-likelihood or a bound on it, if there are several terms.
+        noise: The noise that a diffusion model removes, which selects its sampler. For "uniform", the attribute
+            `settings` must have a `schedule` and a number of `timesteps`.
+    """
 
     task: ClassVar[str | None] = None
-    """What `logits` computes. It picks the Hugging Face class of an export, if there is one for that task."""
     training_only: ClassVar[tuple[str, ...]] = ()
-    """Attributes whose parameters an export leaves behind, unless its class has a place for them."""
     exports_settings: ClassVar[bool] = False
-    """An export names the objective and its settings, and is read back as a model of it."""
     exported_beside: ClassVar[tuple[str, ...]] = ()
-    """Those of `training_only` that an export keeps in a file of their own, as it does any undeclared head."""
     term: ClassVar[str | None] = None
-    """The term that is a text's negative log-likelihood or a bound on it, if the loss has others too."""
     noise: NoiseKind | None = None
-    """What a diffusion model undoes, which picks its sampler."""
 
     @abstractmethod
-    def __init__(self, settings: Any, model: ModelConfig, vocab_size: int) -> None: ...
+    def __init__(self, settings: Any, model: ModelConfig, vocab_size: int) -> None:
+        """Build the modules. Parameters are only declared here, so nothing is allocated.
+
+        Args:
+            settings: The objective's validated settings, an instance of the host half's `settings_schema`.
+            model: The `model` section of the config.
+            vocab_size: The number of token ids.
+        """
 
     def weight(self, term: str) -> float:
-        """The factor of a term's mean in the loss."""
+        """Return the factor by which a term's mean is multiplied in the loss."""
         return 1.0
 
     def weight_at(self, term: str, step: int, steps: int) -> float:
-        """That factor at one step of a run. The host computes it, so a schedule compiles nothing."""
+        """Return a term's weight at one step. This runs on the host, so a schedule causes no recompilation.
+
+        Args:
+            term: The term's name.
+            step: The step, counting from 1.
+            steps: The run's total number of steps.
+        """
         return self.weight(term)
 
     @abstractmethod
     def counts(self, batch: Batch) -> dict[str, Array]:
-        """Each term's divisor. It follows from the batch alone, and is called with no parameter values."""
+        """Return each term's divisor. This is called without parameter values, so it may read only the batch.
+
+        Args:
+            batch: An array of shape [batch, *field.shape] for each of the host half's `fields`.
+
+        Returns:
+            A scalar for each key of `Losses.terms`, such as the number of scored tokens.
+        """
 
     @abstractmethod
-    def losses(self, batch: Batch, context: Context) -> Losses: ...
+    def losses(self, batch: Batch, context: Context) -> Losses:
+        """Run the model on some rows, which may be one microbatch.
+
+        Args:
+            batch: An array of shape [batch, *field.shape] for each of the host half's `fields`.
+            context: The compute dtype, the random keys and the other state of this forward pass.
+
+        Returns:
+            The loss terms summed over those rows, and any metrics.
+        """
 
     @abstractmethod
     def flops(self, fields: Mapping[str, Field]) -> float:
-        """Matrix FLOPs of one full row's forward pass."""
+        """Return the matmul FLOPs of the forward pass on one full row, given the host half's `fields`."""
 
     def training_flops(self, fields: Mapping[str, Field]) -> float:
-        """The backward pass costs twice the forward one. Recomputation is not useful work."""
+        """Return the FLOPs of training on one row. The backward pass costs two forward ones, and remat is not counted."""
         return 3 * self.flops(fields)
 
     def logits(self, *inputs: Tokens, context: Context) -> Array:
-        """What the exported model computes from clean inputs: one `Tokens`, or a source and a target."""
+        """Compute what the exported model computes. Only an objective that is exported or loaded needs this.
+
+        Args:
+            *inputs: One uncorrupted `Tokens`, or a source and a target for an encoder-decoder.
+            context: The state of this forward pass.
+
+        Returns:
+            The head's output: [batch, length, vocab] for a vocabulary head, or [batch, length] for a binary one.
+        """
         raise NotImplementedError
 
     def hidden(
         self, tokens: Tokens, levels: Float[Array, " batch"], context: Context
     ) -> Float[Array, "batch length width"]:
-        """What an encoder's head reads, given each row's share of noise."""
+        """Return the states that an encoder's head reads when it fills masks. By default they are the backbone's.
+
+        Args:
+            tokens: The noisy rows, of shape [batch, length].
+            levels: The fraction of each row that is noise, of shape [batch].
+            context: The state of this forward pass.
+
+        Returns:
+            The hidden states, of shape [batch, length, width].
+        """
         return self.backbone(tokens, context)  # type: ignore[attr-defined]
 
 
 def tokens_of(batch: Batch, prefix: str = "") -> Tokens:
+    """Collect a backbone's inputs from a batch.
+
+    Args:
+        batch: Has `inputs`, `segments` and `positions`, and may have `types`, `in_prefix` and `ranks`, each of shape
+            [batch, length].
+        prefix: The start of those fields' names, such as "decoder_" for the target of an encoder-decoder.
+
+    Returns:
+        Those arrays as `Tokens`, with `inputs` as its `ids`.
+    """
     arrays: dict[str, Any] = {name: batch[prefix + name] for name in Tokens._fields if prefix + name in batch}
     return Tokens(batch[f"{prefix}inputs"], **arrays)
 
@@ -98,16 +173,43 @@ def tokens_of(batch: Batch, prefix: str = "") -> Tokens:
 def gather_columns(
     hidden: Float[Array, "batch length width"], columns: Int[Array, "batch count"]
 ) -> Float[Array, "batch count width"]:
+    """Return each row's hidden states at its own columns."""
     return jax.vmap(take_rows)(hidden, columns)
 
 
 def row_losses(term: str, by_row: Float[Array, " batch"], **metrics: Ratio) -> Losses:
+    """Make the `Losses` of one term from each row's loss.
+
+    Args:
+        term: The term's name, which `DeviceHalf.counts` must also have.
+        by_row: The loss summed over each row, of shape [batch].
+        **metrics: Ratios to log, by name.
+
+    Returns:
+        The term's sum, its value for each row, and the metrics.
+    """
     return Losses({term: by_row.sum()}, metrics, {term: by_row})
 
 
 def softmax_losses(term: str, sums: CrossEntropy, count: Array, context: Context) -> Losses:
-    """A cross-entropy as a term, with its accuracy and the part of it that is z-loss."""
+    """Make the `Losses` of one term from a cross-entropy.
+
+    Args:
+        term: The term's name, which `DeviceHalf.counts` must also have.
+        sums: The result of `cross_entropy` on the output of a `VocabularyHead`.
+        count: The scalar number of scored positions in these rows, or the sum of their weights.
+        context: The state of this forward pass, which says whether there is a z-loss.
+
+    Returns:
+        The term and its value for each row, with the metrics `{term}_accuracy` and, if there is one, `{term}_z_loss`.
+    """
     metrics = {f"{term}_accuracy": Ratio(sums.correct, count)}
     if context.z_loss:
         metrics[f"{term}_z_loss"] = Ratio(sums.z_loss, count)
     return Losses({term: sums.loss}, metrics, {term: sums.by_row})
+
+
+def add_uniform_noise(log_probs: Array, level: Array, classes: Array | int) -> Array:
+    """Return the log-probabilities of tokens after each is replaced, with probability `level`, by a uniform one."""
+    level = jnp.clip(level, NOISE_EPSILON, 1 - NOISE_EPSILON)
+    return jnp.logaddexp(jnp.log1p(-level) + log_probs, jnp.log(level / classes))

@@ -23,22 +23,28 @@ if TYPE_CHECKING:
 
 
 class View(NamedTuple):
-    """One line of a preview."""
+    """One line of `blankverse preview`.
+
+    Attributes:
+        ids: The tokens to show, of shape [length].
+        segments: Each token's document, counting from 1, or 0 for padding, of shape [length].
+        marked: Which tokens to highlight, of shape [length].
+    """
 
     ids: Int[np.ndarray, " length"]
     segments: Int[np.ndarray, " length"]
     marked: Bool[np.ndarray, " length"] | None = None
-    """Tokens to highlight."""
 
     def runs(self, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-        """Each with its kind: text, marked, special, a boundary between documents, or a count of the padding."""
+        """Yield (kind, text) pairs. The kinds are "text", "marked", "special", "boundary" and "padding"."""
         is_special = np.isin(self.ids, list(tokenizer.special.values()))
         kinds = np.where(
             False if self.marked is None else self.marked, "marked", np.where(is_special, "special", "text")
         )
         real = np.flatnonzero(self.segments)
         for number, (_, document) in enumerate(itertools.groupby(real, self.segments.__getitem__)):
-            yield from [("boundary", " | ")] * (number > 0)
+            if number > 0:
+                yield "boundary", " | "
             for kind, columns in itertools.groupby(document, kinds.__getitem__):
                 yield str(kind), tokenizer.render(self.ids[list(columns)])
         if padding := len(self.ids) - len(real):
@@ -46,84 +52,107 @@ class View(NamedTuple):
 
 
 class Infilling(NamedTuple):
-    """How a decoder is asked for a middle."""
+    """How `generate --suffix` prompts a decoder to fill in the middle.
+
+    Attributes:
+        layout: The FIM settings, which give the sentinels and the order of the prefix and the suffix.
+        is_trained: Whether the objective trains on such rows. If it does not, `generate` warns.
+    """
 
     layout: FimSettings
     is_trained: bool
 
 
 class Host(ABC):
-    """What the host halves of pretraining objectives and of tasks have in common."""
+    """The base class of the host halves of pretraining objectives and of fine-tuning tasks.
+
+    Attributes:
+        settings_schema: The schema of the keys under `objective`.
+        stack: The `model.stack` that the objective trains: "encoder", "decoder" or "encoder-decoder".
+        device_half: The other half, as "module:Class". It is a string so that validating a config does not import JAX.
+        may_join_documents: Whether a row may be trained as one text, with `train.isolate_documents=false`.
+        free_on_resume: The keys of its settings that may change when a run resumes.
+        settings: The validated settings, an instance of `settings_schema`.
+        tokenizer: The run's tokenizer, which has all the `special_tokens`.
+        seq_len: The value of `data.seq_len`.
+        filler: The id to write in padding. Only segment ids say where padding is.
+    """
 
     settings_schema: ClassVar[type[Settings]] = Settings
-    """The keys under `objective`."""
     stack: ClassVar[str]
-    """The `model.stack` that the objective trains."""
     device_half: ClassVar[str]
-    """`module:Class` of the other half: a name, so that checking a config does not import JAX."""
     may_join_documents: ClassVar[bool] = False
-    """Whether a row may train as one text, under `train.isolate_documents=false`."""
     free_on_resume: ClassVar[tuple[str, ...]] = ()
-    """The keys of its settings that may change when a run resumes."""
 
     def __init__(self, settings: Any, tokenizer: Tokenizer, seq_len: int) -> None:
         self.settings, self.tokenizer, self.seq_len = settings, tokenizer, seq_len
         self.filler = tokenizer.find("pad") or 0
-        """The id written in padding. Only segment ids tell where padding is."""
 
     @classmethod
     def special_tokens(cls, settings: Any) -> Sequence[str]:
-        """Roles ("mask") or spellings. Those that the tokenizer lacks are appended to it in this order."""
+        """Return the special tokens that are needed, each as a role ("mask") or as text ("[NLU]").
+
+        Those that the tokenizer lacks are appended to it in this order.
+        """
         return ()
 
     @classmethod  # noqa: B027
     def check(cls, settings: Any, seq_len: int) -> None:
-        """Raise `UserError` if the settings cannot work at this length. Runs as the config is loaded."""
+        """Raise `UserError` if the settings cannot work at this length. This runs when the config is loaded."""
 
     @classmethod
     def named_sources(cls, settings: Any) -> Mapping[str, str]:
-        """Each source or validation set that a setting names, with that setting's key. A run must have them all."""
+        """Map each source or validation set that a setting names to that setting's key. A run must have them all."""
         return {}
 
     @classmethod
     def prompt_openings(cls, settings: Any) -> Sequence[str]:
-        """If there are any, every input in training began with one of these tokens."""
+        """Return the tokens, if there are any, of which one began every input in training."""
         return ()
 
     @classmethod
     def default_opening(cls, settings: Any, *, has_sentinels: bool) -> str | None:
-        """The one of those that a prompt gets if it begins with none. Without sentinels, it is to be continued."""
+        """Return which of the `prompt_openings` to put before a prompt that begins with none.
+
+        Args:
+            settings: The objective's settings.
+            has_sentinels: Whether the prompt has sentinels to fill. If not, it is to be continued.
+        """
         return next(iter(cls.prompt_openings(settings)), None)
 
     @classmethod
     def infilling(cls, settings: Any) -> Infilling:
+        """Return how to prompt the trained decoder to fill in the middle."""
         return Infilling(FimSettings(), is_trained=False)
 
     @classmethod
     def for_model(cls, model: ModelConfig) -> type["Host"]:
-        """The half that trains this model: a twin, if it has one for another stack. May raise `UserError`."""
+        """Return the host class that trains this model, which may depend on its stack, or raise `UserError`."""
         return cls
 
     @property
     def framing(self) -> Framing:
-        """The special tokens before and after an input text, which an exported tokenizer adds too."""
+        """The special tokens before and after an input text, which an exported tokenizer also adds."""
         return (), ()
 
     @property
     @abstractmethod
     def fields(self) -> Mapping[str, Field]:
-        """The arrays of a batch. Those named `segments` or `*_segments` count its real tokens."""
+        """The shape for one row and the dtype of each array in a batch.
+
+        Real tokens are counted from the fields named `segments` or `*_segments`.
+        """
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
-        """What `preview` shows of one row of a batch."""
+        """Return the lines of tokens that `preview` shows, by label. `row` has each field without its batch axis."""
         return {"inputs": View(row["inputs"], row["segments"])}
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
-        """And what it says of that row in words."""
+        """Return the lines of plain text that `preview` shows for a row, by label."""
         return {}
 
     def preview(self, row: Mapping[str, np.ndarray]) -> dict[str, list[tuple[str, str]]]:
-        """Both, as runs of text."""
+        """Return a row's views and notes as (kind, text) pairs, by label."""
         views = {name: list(view.runs(self.tokenizer)) for name, view in self.views(row).items()}
         return views | {name: [("text", note)] for name, note in self.notes(row).items()}
 
@@ -147,28 +176,49 @@ class LoaderHost(Host):
 
 
 class HostHalf(Host):
-    """Turns raw rows into a batch. It keeps nothing between calls and draws only from `RawRows.uniform`."""
+    """The half of an objective that turns raw rows into a batch, with NumPy.
+
+    A subclass sets `stack` and `device_half`, and implements `row_shape`, `fields` and `make_batch`. It must keep no
+    state between calls and draw random numbers only from `RawRows`, which is what makes a resume exact. `Host`
+    documents the attributes.
+    """
 
     @property
     @abstractmethod
-    def row_shape(self) -> RowShape: ...
+    def row_shape(self) -> RowShape:
+        """The width of the raw rows that `make_batch` needs, and the gap after each document in them."""
 
     def check_sample(self, rows: RawRows) -> None:
-        """Raise `UserError` if the tokenizer, or a corpus of such rows, cannot serve. Runs before the first step."""
+        """Raise `UserError` if the tokenizer or a corpus of such rows is unsuitable. This runs before the first step."""
         self.make_batch(rows)
 
     @abstractmethod
-    def make_batch(self, rows: RawRows) -> HostBatch: ...
+    def make_batch(self, rows: RawRows) -> HostBatch:
+        """Lay out and corrupt some rows.
+
+        Args:
+            rows: The raw tokens, of shape [rows, row_shape.width], with each row's random numbers.
+
+        Returns:
+            An array of shape [rows, *field.shape] for each of the `fields`, and any counters to log.
+        """
 
     def likelihood_batches(
         self, sequences: Iterable[Ids], rows: int, stride: int | None
     ) -> Iterator[dict[str, np.ndarray]] | None:
-        """Batches whose summed loss is the negative log-likelihood of each sequence, given its first token.
+        """Make batches whose summed loss is the negative log-likelihood of each sequence, given its first token.
 
-        None if the objective defines no likelihood. `eval` then scores its ordinary batches.
+        Args:
+            sequences: The token ids of each sequence, of any length.
+            rows: The number of rows in a batch.
+            stride: The distance between the starts of sliding windows, or None for the default.
+
+        Returns:
+            Batches that have the `fields`, or None if the objective defines no likelihood. `eval` then scores its
+            ordinary batches.
         """
         return None
 
     def bounding(self) -> "HostHalf | None":
-        """A half whose batches' loss estimates, with no bias, an upper bound on that. None if there is no bound."""
+        """Return a host half whose loss is an unbiased estimate of a bound on the negative log-likelihood, or None."""
         return None

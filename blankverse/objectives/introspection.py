@@ -1,4 +1,4 @@
-"""What a device half computes, found by tracing it on shapes alone. A plug-in's param_specs may not tell."""
+"""Finds what a device half computes by tracing it on shapes alone, since a plug-in's declarations may not tell."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,4 +47,4 @@ def modules_in_logits(model: DeviceHalf, sides: int) -> set[str]:
 
 
 def _abstract_params(abstract_model: AbstractModel[DeviceHalf]) -> dict[str, jax.ShapeDtypeStruct]:
-    return {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in abstract_model.param_specs.items()}
+    return {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in abstract_model.param_specs.items()}

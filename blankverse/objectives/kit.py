@@ -1,4 +1,8 @@
-"""What an objective in another package is built from. These names are kept from release to release. It imports JAX."""
+"""The public building blocks for an objective in another package. These names are stable across releases.
+
+An objective is a `HostHalf`, which turns raw rows of tokens into a batch with NumPy, and a `DeviceHalf`, which computes
+that batch's losses with JAX. See docs/extending.md for complete examples. Importing this module imports JAX.
+"""
 
 from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field, HostBatch

@@ -1,4 +1,4 @@
-"""How the share of tokens that is noise grows with time, from 0 at 0 to 1 at 1."""
+"""Noise schedules of discrete diffusion, which training and sampling share."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -9,9 +9,11 @@ ScheduleName = Literal["linear", "cosine", "square"]
 
 
 class NoiseSchedule(NamedTuple):
+    """The fraction of tokens that is noise as a function of time, from 0 at time 0 to 1 at time 1."""
+
     level: Callable[[np.ndarray], np.ndarray]
     weight: Callable[[np.ndarray], np.ndarray]
-    """The level's slope over the level. Under it, every schedule has the same expected loss."""
+    """The level's derivative divided by the level. With this weight, every schedule has the same expected loss."""
 
 
 SCHEDULES: dict[ScheduleName, NoiseSchedule] = {

@@ -1,4 +1,4 @@
-"""From the `objective` section of a config to the two halves that it names."""
+"""Resolves the `objective` section of a config to the two halves that it names."""
 
 import importlib.metadata
 import logging
@@ -50,72 +50,78 @@ OBJECTIVE_OF_TASK = {
     "seq2seq-lm": "span",
     "permutation-lm": "plm",
 }
-"""What a Hugging Face model is taken to have been trained with, given its head."""
+"""The objective that a Hugging Face model is assumed to have been trained with, given the task of its head."""
 
 
 def register_objective(name: str, host_half: type[HostHalf]) -> None:
-    """Name an objective in this process. An entry point or an import path also works in every other."""
+    """Register an objective in this process. An entry point or an import path also works in other processes.
+
+    Args:
+        name: The value of `objective.name` that selects it.
+        host_half: Its subclass of `HostHalf`, which names the device half.
+
+    Raises:
+        UserError: If another objective has that name.
+    """
     if name in plugins.TASKS or name in plugins.STANDALONE or _registered.setdefault(name, host_half) is not host_half:
         raise UserError(f"an objective named {name} is already registered. Choose another name.")
 
 
 def objectives() -> dict[str, str | type[HostHalf]]:
-    """Those that read text."""
+    """Return every objective that reads a token store: its host class or that class's import path, by name."""
     installed = importlib.metadata.entry_points(group=_ENTRY_POINTS)
     return {entry.name: entry.value for entry in installed} | _registered
 
 
 def warn_if_shadowed(name: str) -> None:
-    """A built-in name always means the built-in objective, whatever is installed."""
+    """Warn if an installed objective has a built-in one's name. The built-in one always wins."""
     if name in plugins.STANDALONE or name in plugins.TASKS or isinstance(_registered.get(name), str):
         for entry in importlib.metadata.entry_points(group=_ENTRY_POINTS, name=name):
-            logger.warning(f"{name} is built in. For the installed one of that name, set objective.name={entry.value}")
+            logger.warning(f"{name} is built in. To use the installed one, set objective.name={entry.value}")
 
 
 def is_findable(name: str) -> bool:
-    """By another process, in which `register_objective` has not been called."""
+    """Return whether another process, which has not called `register_objective`, can find an objective."""
     return isinstance(objectives().get(name, name), str)
 
 
 def all_special_tokens() -> list[str]:
-    """Those of every objective, at its default settings."""
-    wanted: list[str] = []
+    """Return the special tokens that every objective needs at its default settings."""
+    tokens: list[str] = []
     for name in objectives():
         try:
             host_class = get_host_class(name)
-            wanted += host_class.special_tokens(validate(host_class.settings_schema, {}, ("objective",)))
-        except UserError as error:  # Another package's fault must not stop a tokenizer for ours.
+            tokens += host_class.special_tokens(validate(host_class.settings_schema, {}, ("objective",)))
+        except UserError as error:  # A broken plug-in must not prevent training a tokenizer.
             logger.warning("the special tokens of the objective %s are left out: %s", name, error)
-    # Sentinels last, so that the vocabulary ends in the first of them, as T5's does.
-    return sorted(dict.fromkeys(wanted), key=lambda name: bool(SENTINEL.fullmatch(name)))
+    # Sentinels go last, so that the vocabulary ends in the first of them, as T5's does.
+    return sorted(dict.fromkeys(tokens), key=lambda name: bool(SENTINEL.fullmatch(name)))
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The objective of a config, with its settings checked."""
+    """A config's objective, with its settings validated."""
 
     config: Config
-    """With the objective's defaults filled in, so that a stored run does not depend on them."""
+    """The config with the objective's defaults filled in, so that a stored run does not depend on them."""
     host_class: type[Host]
     settings: Settings
 
     @classmethod
     def of(cls, config: Config) -> "Objective":
+        """Validate a config's objective, and check it against the rest of the config."""
         name, host_class = config.objective.name, cls.host_class_for(config)
         settings = validate(host_class.settings_schema, config.objective.model_extra or {}, ("objective",))
         settings = settings.for_batch_size(config.train.batch_size)
         if config.model.stack != host_class.stack:
-            init_from = config.model.init_from
+            hint = f"(model.preset={config.model.preset}). Change the preset or the stack."
+            if config.model.init_from:
+                hint = f"(model.init_from={config.model.init_from}). Choose a recipe or an objective for that stack."
             raise UserError(
-                f"objective.name={name} needs model.stack={host_class.stack}, but it is {config.model.stack} "
-                + (
-                    f"(model.init_from={init_from}). Choose a recipe or an objective for that stack."
-                    if init_from
-                    else f"(model.preset={config.model.preset}). Change the preset or the stack."
-                )
+                f"objective.name={name} needs model.stack={host_class.stack}, but it is {config.model.stack} {hint}"
             )
         if not (config.train.isolate_documents or host_class.may_join_documents):
-            raise UserError(f"train.isolate_documents=false is for a causal decoder's text, not {name}. Leave it out.")
+            raise UserError(f"train.isolate_documents=false is only for causal objectives, not {name}. Leave it out.")
         host_class.check(settings, config.data.seq_len)
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(config.model_copy(update={"objective": complete}), host_class, settings)
@@ -129,7 +135,7 @@ class Objective:
         return issubclass(self.host_class, LoaderHost)
 
     def for_training(self) -> "Objective":
-        """Checked against the run's data too, and with what a task finds there, such as its labels."""
+        """Check the objective against the run's data, and fill in what a task finds there, such as its labels."""
         data = self.config.data
         for name, key in self.host_class.named_sources(self.settings).items():
             if name not in (known := data.sources.keys() | data.validation.keys()):
@@ -143,7 +149,7 @@ class Objective:
         )
 
     def with_stored_settings(self, stored: Config | None) -> "Objective":
-        """With the remembered settings of the run that this one resumes or branches from, if there is one."""
+        """Apply the remembered settings of the run that this one resumes or branches from, if there is one."""
         return self if stored is None else Objective.of(with_stored_defaults(self.config, stored, self.settings))
 
     @property
@@ -151,12 +157,13 @@ class Objective:
         return list(self.host_class.special_tokens(self.settings))
 
     def host_half(self, tokenizer: Tokenizer) -> Host:
-        host, model = self.host_class(self.settings, tokenizer, self.config.data.seq_len), self.config.sized_model()
-        # A position past the table would read its last row, with no error.
+        host = self.host_class(self.settings, tokenizer, self.config.data.seq_len)
+        model = self.config.sized_model()
+        # A position past the table would silently read its last row.
         decoder = host.fields.get("decoder_positions") if model.positions == "learned" else None
         if decoder is not None and decoder.shape[0] > (model.max_positions or 0):
             raise UserError(
-                f"the decoder's rows have {decoder.shape[0]} positions, which is over model.max_positions="
+                f"the decoder's rows have {decoder.shape[0]} positions, which exceeds model.max_positions="
                 f"{model.max_positions}. Raise that, or make the targets shorter."
             )
         return host
@@ -171,16 +178,16 @@ class Objective:
 
 
 def get_host_class(name: str) -> type[Host]:
+    """Return the host class for an `objective.name`, which is a registered name or an import path."""
     if name in plugins.STANDALONE:
         raise UserError(f"this needs a neural language model, and {name} is not one. Use another objective.")
     found = name if ":" in name else (_registered | plugins.TASKS).get(name) or objectives().get(name)
     if found is None:
-        raise UserError(
-            f"objective.name={name} is not an objective. {suggest(name, [*objectives(), *plugins.TASKS, *plugins.STANDALONE])}"
-        )
+        known = [*objectives(), *plugins.TASKS, *plugins.STANDALONE]
+        raise UserError(f"objective.name={name} is not an objective. {suggest(name, known)}")
     host_class = _import(found) if isinstance(found, str) else found
     if not (isinstance(host_class, type) and issubclass(host_class, HostHalf | LoaderHost)):
-        raise UserError(f"objective.name={name} is no host half. Name a subclass of blankverse's HostHalf.")
+        raise UserError(f"objective.name={name} is not a host half. Name a subclass of blankverse's HostHalf.")
     return host_class
 
 

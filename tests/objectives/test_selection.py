@@ -50,7 +50,7 @@ def test_whole_words_are_berts(case):
     for chosen, texts, budget, own in zip(expected, rows, budgets, draws, strict=True):
         for word in sorted((word for text in texts for word in text), key=lambda word: own[word[0]]):
             chosen.update(word if len(chosen) + len(word) <= budget else ())
-    assert columns(selection.whole_words(words, budgets, draws)) == expected
+    assert columns(selection.select_words(words, budgets, draws)) == expected
 
 
 @given(CASES)
@@ -65,7 +65,7 @@ def test_ngrams_are_alberts(case):
                 gram.pop()
             taken = {column for word in gram for column in word}
             chosen.update(() if taken & chosen else taken)
-    assert columns(selection.ngrams(words, budgets, draws, size_draws, 3)) == expected
+    assert columns(selection.select_ngrams(words, budgets, draws, size_draws, 3)) == expected
 
 
 @given(CASES)
@@ -77,7 +77,7 @@ def test_spans_are_spanberts(case):
             for column in [column for word in onward(texts)[anchor][:size] for column in word] * (anchor not in chosen):
                 chosen.update([column] * int(len(chosen) < budget))
         assert len(chosen) == budget
-    assert columns(selection.spans(words, budgets, draws, sizes)) == expected
+    assert columns(selection.select_spans(words, budgets, draws, sizes)) == expected
 
 
 def test_span_lengths_are_renormalised_and_not_clamped():

@@ -118,14 +118,14 @@ def test_rotating_runs_is_rotating_the_mask(texts, data):
     texts = [text[: len(text) // 2 * 2] for text in texts]
     runs = SpanRuns(np.array([len(text) // 2 for text in texts]), *np.concatenate(texts).reshape(-1, 2).T)
     shifts = np.array([data.draw(st.integers(0, sum(text) - 1)) for text in texts])
-    assert masks(runs.rotated(shifts)) == [
+    assert masks(runs.rotate(shifts)) == [
         np.roll(mask, by).tolist() for mask, by in zip(masks(runs), shifts, strict=True)
     ]
 
 
 def test_the_papers_illustration_has_a_closing_sentinel(monkeypatch):
     rig = Rig("span", "objective.density=0.5", "objective.mean_span=1.5", "objective.sampler=unbiased")
-    monkeypatch.setattr(SpanRuns, "rotated", lambda *_: SpanRuns(*map(np.array, ([3], [1, 1, 1], [2, 1, 0]))))
+    monkeypatch.setattr(SpanRuns, "rotate", lambda *_: SpanRuns(*map(np.array, ([3], [1, 1, 1], [2, 1, 0]))))
     (a, b, c, d, e, f), eos = range(6), rig.tokenizer["eos"]
     s0, s1, s2 = (rig.tokenizer[f"<extra_id_{index}>"] for index in range(3))
     batch = rig.batch([[[a, b, c, d, e, f]]])

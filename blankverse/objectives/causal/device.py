@@ -1,7 +1,7 @@
-"""A decoder, scored at every real position that has a target."""
+"""The device halves of causal LM, fill-in-the-middle (FIM) and multi-token prediction (MTP)."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import jax.numpy as jnp
@@ -29,6 +29,8 @@ def scored_positions(batch: Batch) -> Bool[Array, "batch length"]:
 
 
 class NextTokenDevice(DeviceHalf):
+    """A model that is scored at every real position that has a target. It implements `NextTokenModel`."""
+
     term: ClassVar[str]
     reads_left_to_right = True
 
@@ -44,9 +46,9 @@ class NextTokenDevice(DeviceHalf):
     def next_token_losses(self, logits: Logits, batch: Batch, context: Context) -> Losses:
         scored = scored_positions(batch)
         sums = logits.cross_entropy(batch["targets"], scored, context.z_loss)
-        return softmax_losses(self.term, sums, scored.sum(), context) | Losses({}, self.more_metrics(sums, batch))
+        return softmax_losses(self.term, sums, scored.sum(), context) | Losses({}, self.extra_metrics(sums, batch))
 
-    def more_metrics(self, sums: CrossEntropy, batch: Batch) -> dict[str, Ratio]:
+    def extra_metrics(self, sums: CrossEntropy, batch: Batch) -> dict[str, Ratio]:
         return {}
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
@@ -70,17 +72,19 @@ class CausalDevice(NextTokenDevice):
 
 
 class FimDevice(CausalDevice):
+    """Causal LM that also logs the loss of the middles. Everything else about FIM is in the batch."""
+
     term = "fim"
     exports_settings = True
 
-    def more_metrics(self, sums: CrossEntropy, batch: Batch) -> dict[str, Ratio]:
+    def extra_metrics(self, sums: CrossEntropy, batch: Batch) -> dict[str, Ratio]:
         if (in_middle := batch.get("in_middle")) is None:
             return {}
         return {f"{self.term}_loss/middle": Ratio(jnp.sum(sums.by_position, where=in_middle), in_middle.sum())}
 
 
-class Join(nnx.Module):
-    """DeepSeek-V3's input to a module: a state and a later token, each normalised, side by side and projected."""
+class StateTokenJoin(nnx.Module):
+    """The input of a DeepSeek-V3 module: a state and a later token, normalized, concatenated and projected."""
 
     def __init__(self, model: ModelConfig) -> None:
         rms = model.model_copy(update={"norm": "rms"})
@@ -94,16 +98,20 @@ class Join(nnx.Module):
 
 class ExtraHead(nnx.Module):
     def __init__(self, settings: MtpSettings, model: ModelConfig) -> None:
-        like_the_last = {"window": model.window if model.windowed_layers(model.layers)[-1] else None}
+        last_window = {"window": model.window if model.windowed_layers(model.layers)[-1] else None}
         plain = {"embedding_width": None, "embedding_projection": False, "first_norm": True}
-        block = model.model_copy(
-            update=like_the_last | plain | {"global_every": None, "global_first": 0, "scan": False}
-        )
-        self.join = Join(model) if settings.heads == "sequential" else None
+        block = model.model_copy(update=last_window | plain | {"global_every": None, "global_first": 0, "scan": False})
+        self.join = StateTokenJoin(model) if settings.heads == "sequential" else None
         self.block = Stack(block, 1, causal=True)
 
 
 class MtpDevice(FimDevice):
+    """A causal model with one more block for each further token, sharing its embeddings and its head.
+
+    Meta's first head is the model's own last block, so the other parallel heads read that block's input. This class
+    implements `Drafter`.
+    """
+
     term = "causal"
     training_only = exported_beside = ("extra_heads",)
 
@@ -112,8 +120,20 @@ class MtpDevice(FimDevice):
         self.settings = settings
         self.extra_heads = nnx.List([ExtraHead(settings, model) for _ in range(settings.depth)])
 
+    @property
+    def draft_stacks(self) -> Sequence[Stack]:
+        return [extra.block for extra in self.extra_heads]
+
+    @property
+    def drafts_in_parallel(self) -> bool:
+        return self.settings.heads == "parallel"
+
+    def draft_input(self, depth: int, trunk: Hidden, previous: Hidden, ids: Int[Array, "batch length"]) -> Hidden:
+        join = self.extra_heads[depth - 1].join
+        return trunk if join is None else join(previous, ids, self.backbone.embeddings)
+
     def weight_at(self, term: str, step: int, steps: int) -> float:
-        settings, is_parallel = self.settings, self.settings.heads == "parallel"
+        settings, is_parallel = self.settings, self.drafts_in_parallel
         if term == self.term:
             return 1.0
         is_late = settings.weight_until is not None and step > resolve_count(settings.weight_until, steps)
@@ -123,37 +143,38 @@ class MtpDevice(FimDevice):
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         depths = range(1, self.settings.depth + 1)
-        return super().counts(batch) | {f"depth{depth}": _scored_at(batch, depth).sum() for depth in depths}
+        return super().counts(batch) | {f"depth{depth}": _scored_at_depth(batch, depth).sum() for depth in depths}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
         tokens, embeddings, stack = tokens_of(batch), self.backbone.embeddings, self.backbone.decoder
         x = stack.project(embeddings(tokens, context))
-        if self.settings.heads == "parallel":
+        if self.drafts_in_parallel:
             trunk = stack.run(x, tokens, context, slice(-1))
             state = stack.finalize(stack.run(trunk, tokens, context, slice(-1, None)), context)
         else:
             trunk = state = stack.finalize(stack.run(x, tokens, context, slice(None)), context)
         losses = self.next_token_losses(self.head(state, embeddings), batch, context)
         for depth, extra in enumerate(self.extra_heads, 1):
-            term, scored = f"depth{depth}", _scored_at(batch, depth)
-            # Where the shift brings in another document's token, nothing is scored, there or after it.
-            x = trunk if extra.join is None else extra.join(state, _ahead(tokens.ids, depth), embeddings)
+            term, scored = f"depth{depth}", _scored_at_depth(batch, depth)
+            # The shift brings in the next document's tokens, but only at or after positions that are not scored.
+            x = self.draft_input(depth, trunk, state, _shift_left(tokens.ids, depth))
             state = extra.block(x, tokens, context.within(term))
-            sums = self.head(state, embeddings).cross_entropy(_ahead(batch["targets"], depth), scored, context.z_loss)
+            sums = self.head(state, embeddings).cross_entropy(
+                _shift_left(batch["targets"], depth), scored, context.z_loss
+            )
             losses |= softmax_losses(term, sums, scored.sum(), context)
         return losses
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,), extra = fields["inputs"].shape, self.extra_heads[0]
         join = 0 if extra.join is None else 2 * length * extra.join.projection.kernel.size
-        return super().flops(fields) + self.settings.depth * (
-            join + extra.block.flops(length) + self.head.flops(length)
-        )
+        per_head = join + extra.block.flops(length) + self.head.flops(length)
+        return super().flops(fields) + self.settings.depth * per_head
 
 
-def _ahead(values: Array, depth: int) -> Array:
+def _shift_left(values: Array, depth: int) -> Array:
     return jnp.pad(values[:, depth:], ((0, 0), (0, depth)))
 
 
-def _scored_at(batch: Batch, depth: int) -> Bool[Array, "batch length"]:
-    return _ahead(scored_positions(batch), depth) & (_ahead(batch["segments"], depth) == batch["segments"])
+def _scored_at_depth(batch: Batch, depth: int) -> Bool[Array, "batch length"]:
+    return _shift_left(scored_positions(batch), depth) & (_shift_left(batch["segments"], depth) == batch["segments"])

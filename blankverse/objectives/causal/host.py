@@ -1,8 +1,4 @@
-"""A document is read as BOS and its tokens, and predicts its tokens and EOS.
-
-Every token is a target exactly once an epoch. A row that starts inside a document takes the token before
-it as its first input, and no position is spent on a target that would cross into the next document.
-"""
+"""The host halves of causal LM, fill-in-the-middle (FIM) and multi-token prediction (MTP)."""
 
 import functools
 import itertools
@@ -33,6 +29,12 @@ from blankverse.objectives.packing import (
 
 
 class CausalHost(HostHalf):
+    """Causal LM: the model reads BOS and a document's tokens, and predicts those tokens and EOS.
+
+    Every token is a target exactly once per epoch. A row that starts inside a document takes the previous token as its
+    first input, and no position is spent on a target that would cross into the next document.
+    """
+
     stack = "decoder"
     device_half = "blankverse.objectives.causal.device:CausalDevice"
     may_join_documents = True
@@ -43,7 +45,7 @@ class CausalHost(HostHalf):
 
     @property
     def framing(self) -> Framing:
-        # Most rows start inside a document, so a tokenizer that puts nothing before a prompt can go on so.
+        # Most rows start inside a document, so a tokenizer that adds no BOS to a prompt need not start to.
         return ((), ()) if self.tokenizer.framing == ((), ()) else (("bos",), ())
 
     @property
@@ -68,33 +70,33 @@ class CausalHost(HostHalf):
     ) -> Iterator[dict[str, np.ndarray]]:
         if stride is not None and stride > self.seq_len:
             raise UserError(
-                f"--stride {stride} is over the window of {self.seq_len} tokens, so it would skip text. Lower it."
+                f"--stride {stride} exceeds the window of {self.seq_len} tokens, so it would skip text. Lower it."
             )
         # Windows share at least one token, or the first of each would go unscored.
         step = min(stride or self.seq_len // 2, self.seq_len - 1)
         return pack_windows(
-            (piece for ids in sequences for piece in sliding_windows(ids, self.seq_len, step)), rows, self.seq_len
+            (window for ids in sequences for window in sliding_windows(ids, self.seq_len, step)), rows, self.seq_len
         )
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return super().views(row) | {"targets": View(row["targets"], row["segments"])}
 
 
-_ADDED = 4
-"""Three sentinels and the end token."""
+_FIM_OVERHEAD = 4
+"""The tokens that rearranging adds to a text: three sentinels and the end token."""
 
 
 class RowFimSettings(FimSettings):
     fim_rates: dict[str, Fraction] = {}  # noqa: RUF012
-    """For a source or a validation set, its own rate."""
+    """Overrides `fim_rate` for individual sources or validation sets, by name."""
 
     @pydantic.field_validator("fim_rates", mode="before")
     @classmethod
-    def _null_removes(cls, rates: object) -> object:
+    def _drop_null_rates(cls, rates: object) -> object:
         return {name: rate for name, rate in rates.items() if rate is not None} if isinstance(rates, dict) else rates
 
     @pydantic.model_validator(mode="after")
-    def _has_a_default(self) -> Self:
+    def _check_default_rate(self) -> Self:
         if self.fim_rates and self.fim_rate is None:
             raise ValueError("objective.fim_rates needs objective.fim_rate, for the other sources. It may be 0")
         return self
@@ -104,14 +106,21 @@ class RowFimSettings(FimSettings):
         return bool(self.fim_rate) or any(self.fim_rates.values())
 
 
-class _Decoded(NamedTuple):
+class _DecodedText(NamedTuple):
     text: str
     before: Ids
     after: Ids
-    """The tokens of characters that the row's edges cut in two. They stay as they are."""
+    """`before` and `after` are the tokens of characters that the row's edges split. They are kept unchanged."""
 
 
 class FimHost(CausalHost):
+    """Causal LM in which each document's part of a row may have its middle moved to its end.
+
+    That lengthens the text, by the sentinels and by the words that the cuts split. If a row then overflows, its last
+    text is truncated: first the end of the suffix, then the start of the prefix, then the middle. So every middle keeps
+    its end token.
+    """
+
     settings_schema: ClassVar[type[RowFimSettings]] = RowFimSettings
     device_half = "blankverse.objectives.causal.device:FimDevice"
     settings: RowFimSettings
@@ -132,8 +141,8 @@ class FimHost(CausalHost):
         name = rows.source_names[0]
         if self.settings.fim_rates.get(name) and rows.is_rearranged is not None and rows.is_rearranged.all():
             raise UserError(
-                f"objective.fim_rates.{name} would have no effect, since `prepare --fim-rate` has rearranged that "
-                "store already. Leave it out."
+                f"objective.fim_rates.{name} would have no effect, since `prepare --fim-rate` has already rearranged "
+                "that store. Leave it out."
             )
         if self.settings.rearranges:
             self._fim.check_tokenizer()
@@ -141,96 +150,104 @@ class FimHost(CausalHost):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        own = {"in_middle": Field((self.seq_len,), "bool")} if self.settings.rearranges else {}
-        return {**super().fields, **own}
+        extra = {"in_middle": Field((self.seq_len,), "bool")} if self.settings.rearranges else {}
+        return {**super().fields, **extra}
 
     def make_batch(self, rows: RawRows) -> HostBatch:
         causal = super().make_batch(rows)
         if not self.settings.rearranges:
             return causal
         row, columns = np.nonzero(segment_starts(rows.segments))
-        lengths, first_inputs = segment_lengths(rows.segments), causal.arrays["inputs"][row, columns]
-        ids, bounds = causal.arrays["targets"][rows.segments > 0], itertools.pairwise([0, *np.cumsum(lengths).tolist()])
+        lengths = segment_lengths(rows.segments)
+        first_inputs = causal.arrays["inputs"][row, columns]
+        ids = causal.arrays["targets"][rows.segments > 0]
+        bounds = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
         texts: list[Ids | FimParts] = [ids[start:stop] for start, stop in bounds]
-        for at, parts in self._cut(rows, row, columns, lengths).items():
-            texts[at], lengths[at], first_inputs[at] = parts, _length(parts), self.tokenizer["bos"]
+        for index, parts in self._cut(rows, row, columns, lengths).items():
+            texts[index], lengths[index], first_inputs[index] = parts, _length(parts), self.tokenizer["bos"]
 
         dropped = 0
-        for own, excess in enumerate((np.bincount(row, lengths) - self.seq_len).astype(int).tolist()):
-            at = int(row.searchsorted(own, "right")) if excess > 0 else 0
+        for row_number, excess in enumerate((np.bincount(row, lengths) - self.seq_len).astype(int).tolist()):
+            index = int(row.searchsorted(row_number, "right")) if excess > 0 else 0
             while excess > 0:
-                at -= 1
-                texts[at], lost = self._trimmed(texts[at], excess)
-                excess -= lengths[at] - _length(texts[at])
-                lengths[at], dropped = _length(texts[at]), dropped + lost
+                index -= 1
+                texts[index], lost = self._truncate(texts[index], excess)
+                excess -= lengths[index] - _length(texts[index])
+                lengths[index] = _length(texts[index])
+                dropped += lost
         kept = np.flatnonzero(lengths)
-        arrays = self._packed(
-            len(rows), row[kept], [texts[at] for at in kept.tolist()], lengths[kept], first_inputs[kept]
+        arrays = self._pack(
+            len(rows), row[kept], [texts[index] for index in kept.tolist()], lengths[kept], first_inputs[kept]
         )
         return HostBatch(arrays, {"dropped_tokens": int(dropped)})
 
     def likelihood_batches(
         self, sequences: Iterable[Ids], rows: int, stride: int | None
     ) -> Iterator[dict[str, np.ndarray]]:
-        """From left to right."""
-        none = {"in_middle": np.zeros((rows, self.seq_len), bool)} if self.settings.rearranges else {}
-        return (arrays | none for arrays in super().likelihood_batches(sequences, rows, stride))
+        """Make batches that score the text from left to right, without rearranging it."""
+        no_middles = {"in_middle": np.zeros((rows, self.seq_len), bool)} if self.settings.rearranges else {}
+        return (arrays | no_middles for arrays in super().likelihood_batches(sequences, rows, stride))
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return super().views(row) | {"targets": View(row["targets"], row["segments"], row.get("in_middle"))}
 
     def _cut(self, rows: RawRows, row: np.ndarray, columns: np.ndarray, lengths: np.ndarray) -> dict[int, FimParts]:
-        """The parts of the texts that are chosen, by their places among all."""
+        """Choose the texts to rearrange, and return their parts by their indices among all the texts."""
         rates = np.array([self.settings.fim_rates.get(name, self.settings.fim_rate) for name in rows.source_names])
-        rates = (
-            rates[rows.sources] if rows.is_rearranged is None else np.where(rows.is_rearranged, 0, rates[rows.sources])
-        )
+        rates = rates[rows.sources]
+        if rows.is_rearranged is not None:
+            rates = np.where(rows.is_rearranged, 0, rates)
         draws = rows.uniform("fim", DRAWS_PER_TEXT * (self.seq_len // 2 + 1)).reshape(len(rows), -1, DRAWS_PER_TEXT)
         draws = draws[row, rows.segments[row, columns] - 1]
-        lengths = lengths - ~rows.is_text[row, columns + lengths - 1]  # Without the place of EOS.
+        lengths = lengths - ~rows.is_text[row, columns + lengths - 1]  # Without the slot of EOS.
         chosen = np.flatnonzero((draws[:, 0] < rates[row]) & (lengths > 0))
         places = np.stack([chosen, row[chosen], columns[chosen], (columns + lengths)[chosen]], axis=1).tolist()
-        decoded = {at: one for at, own, start, stop in places if (one := self._decoded(rows.tokens[own, start:stop]))}
-        cut = dict(
-            zip(decoded, self._fim.cut([one.text for one in decoded.values()], draws[list(decoded)]), strict=True)
-        )
-        for at, (_, before, after) in decoded.items():
+        decoded = {
+            index: text
+            for index, number, start, stop in places
+            if (text := self._decode(rows.tokens[number, start:stop]))
+        }
+        all_parts = self._fim.cut([text.text for text in decoded.values()], draws[list(decoded)])
+        cut = {}
+        for (index, (_, before, after)), parts in zip(decoded.items(), all_parts, strict=True):
             if len(before) or len(after):
-                prefix, suffix = np.concatenate([before, cut[at].prefix]), np.concatenate([cut[at].suffix, after])
-                cut[at] = cut[at]._replace(prefix=prefix, suffix=suffix)
+                prefix, suffix = np.concatenate([before, parts.prefix]), np.concatenate([parts.suffix, after])
+                parts = parts._replace(prefix=prefix, suffix=suffix)
+            cut[index] = parts
         return cut
 
-    def _decoded(self, ids: Ids) -> _Decoded | None:
-        """None if they are not plain text, as when they include a special token."""
-        spelt = self._spelt[ids].tolist()
+    def _decode(self, ids: Ids) -> _DecodedText | None:
+        """Decode tokens, or return None if they are not plain text, as when they include a special token."""
+        pieces = self._token_bytes[ids].tolist()
         start, stop = 0, len(ids)
-        while start < stop and b"\x80" <= spelt[start][:1] < b"\xc0":
+        while start < stop and b"\x80" <= pieces[start][:1] < b"\xc0":
             start += 1
         while start < stop:
             try:
-                return _Decoded(b"".join(spelt[start:stop]).decode(), ids[:start], ids[stop:])
+                return _DecodedText(b"".join(pieces[start:stop]).decode(), ids[:start], ids[stop:])
             except UnicodeDecodeError as error:
                 if error.reason != "unexpected end of data":
                     break
                 stop -= 1
         return None
 
-    def _trimmed(self, text: Ids | FimParts, excess: int) -> tuple[Ids | FimParts, int]:
-        """And how many of its own tokens it has lost."""
+    def _truncate(self, text: Ids | FimParts, excess: int) -> tuple[Ids | FimParts, int]:
+        """Shorten a text by `excess` tokens, and also return how many tokens of the corpus that drops."""
         if not isinstance(text, FimParts):
             return text[:-excess], int(np.count_nonzero(text[-excess:] != self.tokenizer["eos"]))
         prefix, middle, suffix, layout = text
-        if excess >= _length(text) - _ADDED:
-            return prefix[:0], _length(text) - _ADDED
+        if excess >= _length(text) - _FIM_OVERHEAD:
+            return prefix[:0], _length(text) - _FIM_OVERHEAD
         past_suffix = max(excess - len(suffix), 0)
         past_prefix = max(past_suffix - len(prefix), 0)
         return FimParts(prefix[past_suffix:], middle[: len(middle) - past_prefix], suffix[:-excess], layout), excess
 
-    def _packed(
+    def _pack(
         self, rows: int, row: np.ndarray, texts: list[Ids | FimParts], lengths: np.ndarray, first_inputs: np.ndarray
     ) -> dict[str, np.ndarray]:
         segments, starts = pack((rows, self.seq_len), row, lengths)
-        targets, runs = np.full(segments.shape, self.filler, np.int32), [self._end[:0]]
+        targets = np.full(segments.shape, self.filler, np.int32)
+        runs = [self._end[:0]]
         for text in texts:
             runs += [*self._fim.arrange(text), self._end] if isinstance(text, FimParts) else [text]
         targets[segments > 0] = np.concatenate(runs)
@@ -250,39 +267,45 @@ class FimHost(CausalHost):
         return np.append(self._fim.end_ids, np.int32(self.tokenizer["eos"]))[:1]
 
     @functools.cached_property
-    def _spelt(self) -> np.ndarray:
-        """Each id's bytes. A special token's are not UTF-8, so no text that has one decodes."""
-        spelt = np.array(self.tokenizer.token_bytes, object)
-        spelt[list(self.tokenizer.special.values())] = b"\xff"
-        return spelt
+    def _token_bytes(self) -> np.ndarray:
+        """The bytes of each id. Special tokens get invalid UTF-8, so that no text that has one decodes."""
+        pieces = np.array(self.tokenizer.token_bytes, object)
+        pieces[list(self.tokenizer.special.values())] = b"\xff"
+        return pieces
 
 
 def _length(text: Ids | FimParts) -> int:
-    return len(text.prefix) + len(text.middle) + len(text.suffix) + _ADDED if isinstance(text, FimParts) else len(text)
+    return (
+        len(text.prefix) + len(text.middle) + len(text.suffix) + _FIM_OVERHEAD
+        if isinstance(text, FimParts)
+        else len(text)
+    )
 
 
 class MtpSettings(RowFimSettings):
     fim_rate: Fraction | None = None
-    """Set it to train on rearranged texts too."""
+    """The probability of rearranging a text for fill-in-the-middle. Unset: no FIM."""
     heads: Literal["parallel", "sequential"] = "parallel"
-    """Meta's, which stand beside the last block, or DeepSeek-V3's, each of which reads the one before and its token."""
+    """`parallel` heads (Meta) read what the last block reads. `sequential` ones (DeepSeek-V3) form a chain."""
     depth: Count = 3
-    """Tokens that are predicted beyond the next one, each by a block of its own."""
+    """The number of tokens that are predicted beyond the next one, each by its own block."""
     weight: NonNegative | None = None
-    """The factor of each parallel head's loss, or of the sequential modules' mean loss. Unset: 1, or 0.3."""
+    """The weight of each parallel head's loss (unset: 1), or of the sequential heads' mean loss (unset: 0.3)."""
     final_weight: NonNegative | None = None
-    """That factor after `weight_until`. Unset: `weight`."""
+    """The weight after `weight_until`. Unset: `weight`."""
     weight_until: NonNegative | None = None
-    """The last step with the first weight: a share of `train.steps` if under 1, else a number of steps."""
+    """The last step that uses `weight`: a fraction of `train.steps` if under 1, or else a number of steps."""
 
     @pydantic.model_validator(mode="after")
-    def _schedule_is_whole(self) -> Self:
+    def _check_schedule(self) -> Self:
         if (self.final_weight is None) != (self.weight_until is None):
             raise ValueError("objective.final_weight and objective.weight_until go together. Set both")
         return self
 
 
 class MtpHost(FimHost):
+    """MTP uses the batch of causal LM or FIM, in which the device half finds the further targets."""
+
     settings_schema = MtpSettings
     device_half = "blankverse.objectives.causal.device:MtpDevice"
 

@@ -1,1 +1,1 @@
-"""Masked diffusion as in MDLM and LLaDA, and what the other kinds of diffusion share with it."""
+"""Diffusion objectives: MDLM, LLaDA, SEDD, D3PM and Diffusion-LM."""

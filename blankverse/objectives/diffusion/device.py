@@ -1,4 +1,4 @@
-"""How a network is told the time."""
+"""The device halves of the diffusion objectives."""
 
 import math
 from collections.abc import Mapping
@@ -36,13 +36,13 @@ from blankverse.objectives.device_half import (
 from blankverse.objectives.diffusion.host import D3pmSettings, DiffusionLmSettings
 
 Levels = Float[Array, " batch"]
-"""The share of noise in each row."""
+"""The fraction of each row that is noise."""
 
 _FREQUENCIES = np.geomspace(1, 1000, 16, dtype=np.float32)
 
 
 class TimestepEmbedding(nnx.Module):
-    """The noise level, as a vector to add to every embedding. It starts at zero, so an imported encoder is itself."""
+    """Embeds the noise level as a vector to add to every token. It starts at zero, to leave an imported encoder as is."""
 
     def __init__(self, model: ModelConfig) -> None:
         inputs, width = 2 * len(_FREQUENCIES), model.embedding_size
@@ -57,6 +57,8 @@ class TimestepEmbedding(nnx.Module):
 
 
 class MdlmDevice(DeviceHalf):
+    """A masked LM with a weight on each position's loss. The host half computes the noise and the weights."""
+
     task = "masked-lm"
     exports_settings = True
     noise: NoiseKind = "masks"
@@ -88,16 +90,15 @@ class MdlmDevice(DeviceHalf):
 
     def predict(self, batch: Batch, context: Context) -> Logits:
         hidden = self.hidden(tokens_of(batch), batch["noise_level"], context)
-        return self.possible(self.head(hidden, self.backbone.embeddings), batch)
+        return self.restrict_classes(self.head(hidden, self.backbone.embeddings), batch)
 
-    def possible(self, logits: Logits, batch: Batch) -> Logits:
-        """Without the classes that no clean text has."""
+    def restrict_classes(self, logits: Logits, batch: Batch) -> Logits:
+        """Exclude the classes that never occur in clean text."""
         return logits.only(lambda ids: ids != batch["mask_id"].max())
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
-        return self.head(
-            self.hidden(inputs[0], jnp.zeros(len(inputs[0].ids)), context), self.backbone.embeddings
-        ).dense()
+        hidden = self.hidden(inputs[0], jnp.zeros(len(inputs[0].ids)), context)
+        return self.head(hidden, self.backbone.embeddings).dense()
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,) = fields["inputs"].shape
@@ -107,28 +108,32 @@ class MdlmDevice(DeviceHalf):
 class LladaDevice(MdlmDevice):
     term = "llada"
 
-    def possible(self, logits: Logits, batch: Batch) -> Logits:
+    def restrict_classes(self, logits: Logits, batch: Batch) -> Logits:
         return logits
 
 
 class SeddDevice(MdlmDevice):
+    """SEDD: the network predicts ratios of probabilities, and score entropy is computed by the chunked cross-entropy.
+
+    At a mask, the true ratios sum to r = (1 - level) / level. The network's are r * exp(logit) / classes, and sum to r
+    * Z. The score entropy is then r * (cross-entropy + Z - 1 - ln Z), and the noise rate times r is MDLM's weight.
+    """
+
     term = "sedd"
 
     def losses(self, batch: Batch, context: Context) -> Losses:
         logits = self.predict(batch, context).shifted(-math.log(self.head.vocab_size - 1))
-        sums = logits.cross_entropy(batch["targets"], batch["weights"], context.z_loss, _off_normal)
+        sums = logits.cross_entropy(batch["targets"], batch["weights"], context.z_loss, _normalizer_penalty)
         return softmax_losses(self.term, sums, batch["weights"].sum(), context)
 
 
-def _off_normal(log_z: Array) -> Array:
+def _normalizer_penalty(log_z: Array) -> Array:
     return jnp.expm1(log_z) - log_z
 
 
-# In place of no noise before the first step, and of no survivor of the last, whose logarithms are not finite.
-_ALMOST_NONE = 1e-7
-
-
 class D3pmDevice(MdlmDevice):
+    """D3PM: the network predicts the clean token, and the exact posterior turns that into a reverse step."""
+
     term = "d3pm"
     settings: D3pmSettings
 
@@ -136,7 +141,7 @@ class D3pmDevice(MdlmDevice):
         super().__init__(settings, model, vocab_size)
         if settings.transition == "uniform":
             self.noise = "uniform"
-            self.export_obstacle = "objective.transition=uniform has no masks, so it makes no masked LM. Use absorbing."
+            self.export_obstacle = "objective.transition=uniform has no masks, so it is not a masked LM. Use absorbing."
 
     def losses(self, batch: Batch, context: Context) -> Losses:
         logits, scored = self.predict(batch, context), batch["scored"]
@@ -156,16 +161,10 @@ class D3pmDevice(MdlmDevice):
         by_row = (bounds + clean_weights * clean_losses + scored * context.z_loss * jnp.square(log_z)).sum(axis=1)
         return row_losses(self.term, by_row, d3pm_bound=Ratio(bounds.sum(), scored.sum()))
 
-    def possible(self, logits: Logits, batch: Batch) -> Logits:
+    def restrict_classes(self, logits: Logits, batch: Batch) -> Logits:
         if self.settings.transition == "absorbing":
-            return super().possible(logits, batch)
+            return super().restrict_classes(logits, batch)
         return logits.only(lambda ids: ids < batch["classes"].max())
-
-
-def add_uniform_noise(log_chances: Array, level: Array, classes: Array | int) -> Array:
-    """The log-chances of tokens after uniform noise of that level."""
-    level = jnp.clip(level, _ALMOST_NONE, 1 - _ALMOST_NONE)
-    return jnp.logaddexp(jnp.log1p(-level) + log_chances, jnp.log(level / classes))
 
 
 def _uniform_losses(
@@ -176,11 +175,12 @@ def _uniform_losses(
     rate: Scalar,
     classes: Array,
 ) -> tuple[Scalar, Scalar, Scalar]:
-    """One step's KL, the clean token's cross-entropy, and the log-normaliser.
+    """Return one step's KL divergence, the clean token's cross-entropy, and the log-normalizer.
 
-    Let g be the law of the token before this step given the clean one, h the model's, and w the true posterior's chance
-    that this step drew afresh. The KL is w * (KL(g, h) - ln(g / h)) + ln(1 - w + w * g / h), with g and h at the noisy
-    token. Summing over the two posteriors would lose to rounding what is then multiplied by the number of steps.
+    Let g be the distribution of the token before this step given the clean one, h the model's, and w the true posterior
+    probability that this step resampled it. The KL is w * (KL(g, h) - ln(g / h)) + ln(1 - w + w * g / h), with g and h
+    taken at the noisy token. Summing over the two posteriors directly would cause a rounding error, which the number of
+    steps then multiplies.
     """
     ids, log_z = jnp.arange(len(logits)), jax.nn.logsumexp(logits)
 
@@ -188,12 +188,13 @@ def _uniform_losses(
         return jnp.sum(values, where=ids == token)
 
     log_g, log_h = (
-        add_uniform_noise(one, level, classes) for one in (jnp.where(ids == clean, 0.0, -jnp.inf), logits - log_z)
+        add_uniform_noise(log_probs, level, classes)
+        for log_probs in (jnp.where(ids == clean, 0.0, -jnp.inf), logits - log_z)
     )
-    apart = jnp.sum(jnp.exp(log_g) * (log_g - log_h), where=ids < classes)
-    odds = jnp.log(rate / classes) - jnp.log(jnp.maximum(1 - rate, _ALMOST_NONE))
-    true, modelled = odds - at(noisy, log_g), odds - at(noisy, log_h)
-    divergence = jax.nn.sigmoid(true) * (apart + true - modelled) + jax.nn.softplus(modelled) - jax.nn.softplus(true)
+    kl = jnp.sum(jnp.exp(log_g) * (log_g - log_h), where=ids < classes)
+    odds = jnp.log(rate / classes) - jnp.log(jnp.maximum(1 - rate, NOISE_EPSILON))
+    true, modeled = odds - at(noisy, log_g), odds - at(noisy, log_h)
+    divergence = jax.nn.sigmoid(true) * (kl + true - modeled) + jax.nn.softplus(modeled) - jax.nn.softplus(true)
     return divergence, log_z - at(clean, logits), log_z
 
 
@@ -201,6 +202,8 @@ Vectors = Float[Array, "batch length vector_width"]
 
 
 class LatentEmbeddings(nnx.Module):
+    """The word vectors that are diffused, and their projections to and from the encoder's width."""
+
     def __init__(self, width: int, model: ModelConfig, vocab_size: int) -> None:
         self.vocab_size, self.chunk = vocab_size, model.loss_chunk_size
         self.tokens = parameter((padded_vocab(vocab_size), width), ("vocab", None), "embedding", std=1.0)
@@ -208,13 +211,13 @@ class LatentEmbeddings(nnx.Module):
         self.up = Linear(by_fan_in, (width, model.embedding_size), (None, "embed"))
         self.down = Linear(model, (model.width, width), ("embed", None), role="head")
 
-    def rounded(self, vectors: Vectors) -> Logits:
-        """Minus half the squared distance to each word, but for what all words share."""
-        table = self.tokens[...]
-        return Logits(vectors, table, -jnp.square(table).sum(axis=1) / 2, self.vocab_size, self.chunk)
-
 
 class DiffusionLmDevice(DeviceHalf):
+    """Diffusion-LM: the encoder reads MASK plus a noisy vector for each word, and predicts the clean vector.
+
+    This class implements `Denoiser`.
+    """
+
     term: ClassVar[str] = "diffusion_lm"
     noise = "gaussian"
 
@@ -224,23 +227,36 @@ class DiffusionLmDevice(DeviceHalf):
         self.vectors = LatentEmbeddings(settings.vector_width, model, vocab_size)
         self.clock = TimestepEmbedding(model)
 
+    @property
+    def noise_levels(self) -> Float[np.ndarray, " timesteps"]:
+        return self.settings.levels
+
+    @property
+    def word_vectors(self) -> Float[Array, "padded_vocab vector_width"]:
+        return self.vectors.tokens[...]
+
+    def rounding_logits(self, vectors: Vectors) -> Logits:
+        """Return minus half the squared distance to each word, without the term that all words share."""
+        table = self.word_vectors
+        return Logits(vectors, table, -jnp.square(table).sum(axis=1) / 2, self.vectors.vocab_size, self.vectors.chunk)
+
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {self.term: batch["scored"].sum()}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
-        scored, levels, schedule = batch["scored"], batch["noise_level"], self.settings.levels
-        words = lookup_embeddings(self.vectors.tokens[...], batch["targets"], jnp.float32, "vocab")
+        scored, levels, schedule = batch["scored"], batch["noise_level"], self.noise_levels
+        words = lookup_embeddings(self.word_vectors, batch["targets"], jnp.float32, "vocab")
         jitter, noise = jax.vmap(lambda key: jax.random.normal(key, (2, *words.shape[1:])), out_axes=1)(
             context.keys("noise")
         )
         start = words + math.sqrt(schedule[0]) * jitter
         noisy = jnp.sqrt(1 - levels)[:, None, None] * start + jnp.sqrt(levels)[:, None, None] * noise
-        denoised = self.denoised(tokens_of(batch), noisy, scored, levels, context)
+        predicted = self.denoise(tokens_of(batch), noisy, scored, levels, context)
 
         goals = jnp.where(batch["is_first_step"][:, None, None], words, start)
-        errors = jnp.sum(jnp.square(denoised - goals).mean(axis=2), axis=1, where=scored)
+        errors = jnp.sum(jnp.square(predicted - goals).mean(axis=2), axis=1, where=scored)
         priors = float(1 - schedule[-1]) * jnp.sum(jnp.square(start).mean(axis=2), axis=1, where=scored)
-        rounding = self.vectors.rounded(start).cross_entropy(batch["targets"], scored)
+        rounding = self.rounding_logits(start).cross_entropy(batch["targets"], scored)
         parts = {"squared_error": errors.sum(), "rounding_error": rounding.loss}
         return Losses(
             {self.term: errors.sum() + priors.sum() + rounding.loss},
@@ -248,7 +264,7 @@ class DiffusionLmDevice(DeviceHalf):
             {self.term: errors + priors + rounding.by_row},
         )
 
-    def denoised(
+    def denoise(
         self, tokens: Tokens, noisy: Vectors, is_word: Bool[Array, "batch length"], levels: Levels, context: Context
     ) -> Vectors:
         lifted = self.vectors.up(noisy.astype(context.dtype)) * is_word[..., None]
@@ -257,8 +273,8 @@ class DiffusionLmDevice(DeviceHalf):
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
         tokens = inputs[0]
-        words, levels = self.vectors.tokens[...][tokens.ids], jnp.zeros(len(tokens.ids))
-        return self.vectors.rounded(self.denoised(tokens, words, tokens.segments > 0, levels, context)).dense()
+        words, levels = self.word_vectors[tokens.ids], jnp.zeros(len(tokens.ids))
+        return self.rounding_logits(self.denoise(tokens, words, tokens.segments > 0, levels, context)).dense()
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,), model = fields["inputs"].shape, self.backbone.encoder.config

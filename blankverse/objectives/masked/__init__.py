@@ -1,1 +1,1 @@
-"""Objectives that corrupt or hide some of an encoder's tokens."""
+"""Objectives that corrupt or hide an encoder's tokens: those of BERT, ALBERT, SpanBERT, ELECTRA and XLNet."""

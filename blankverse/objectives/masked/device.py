@@ -1,4 +1,4 @@
-"""An encoder, whose head runs on the selected positions alone."""
+"""The device halves of masked LM and of the objectives that add to it: SBO, NSP, SOP and replaced-token detection."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -36,6 +36,8 @@ from blankverse.objectives.protocols import Part
 
 
 class MlmDevice(DeviceHalf):
+    """An encoder whose head runs only on the selected positions."""
+
     task = "masked-lm"
 
     def __init__(self, settings: MlmSettings, model: ModelConfig, vocab_size: int) -> None:
@@ -61,6 +63,8 @@ class MlmDevice(DeviceHalf):
 
 
 class BoundaryHead(nnx.Module):
+    """Predicts a span's tokens from the states of its two neighbors and an offset, but from no state inside it."""
+
     def __init__(self, settings: SboSettings, model: ModelConfig, vocab_size: int) -> None:
         self.activation = model.head_activation or model.activation
         shape = (settings.boundary_targets, settings.offset_width)
@@ -72,9 +76,8 @@ class BoundaryHead(nnx.Module):
     def __call__(self, hidden: Hidden, batch: Batch, embeddings: Embeddings) -> Logits:
         offsets = (batch["selected"] - batch["before"] - 1) * batch["boundary_scored"]
         sides = [gather_columns(hidden, batch[side]) for side in ("before", "after")]
-        x = jnp.concatenate(
-            [*sides, lookup_embeddings(self.positions[...], offsets, hidden.dtype).astype(hidden.dtype)], axis=-1
-        )
+        positions = lookup_embeddings(self.positions[...], offsets, hidden.dtype).astype(hidden.dtype)
+        x = jnp.concatenate([*sides, positions], axis=-1)
         return self.head(self.norm(activate(self.activation, self.dense(x))), embeddings)
 
     def flops(self, positions: int) -> float:
@@ -83,6 +86,8 @@ class BoundaryHead(nnx.Module):
 
 
 class SboDevice(MlmDevice):
+    """SpanBERT: a masked LM with a boundary head."""
+
     training_only = ("boundary",)
 
     def __init__(self, settings: SboSettings, model: ModelConfig, vocab_size: int) -> None:
@@ -102,6 +107,8 @@ class SboDevice(MlmDevice):
 
 
 class NspDevice(MlmDevice):
+    """A masked LM with a two-class head on each pair's CLS. NSP and SOP share the head, so either can score it."""
+
     training_only = ("pair_head",)
     term: ClassVar[str] = "nsp"
 
@@ -117,8 +124,8 @@ class NspDevice(MlmDevice):
         logits = self.pair_head(gather_columns(hidden, batch["pair_starts"]))
         by_row = jnp.sum(optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, 2)), axis=1, where=scored)
         accuracy = Ratio(jnp.sum(logits.argmax(-1) == labels, where=scored), scored.sum())
-        own = row_losses(self.term, by_row, **{f"{self.term}_accuracy": accuracy})
-        return super().head_losses(hidden, batch, context) | own
+        pair_losses = row_losses(self.term, by_row, **{f"{self.term}_accuracy": accuracy})
+        return super().head_losses(hidden, batch, context) | pair_losses
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         return super().flops(fields) + self.pair_head.flops(*fields["pair_starts"].shape)
@@ -139,7 +146,7 @@ def generator_config(discriminator: ModelConfig, size: float) -> ModelConfig:
 
 
 class RtdGenerator(nnx.Module):
-    """A masked LM with no embeddings of its own."""
+    """A masked LM that uses the discriminator's embeddings."""
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         self.encoder = encoder_stack(config)
@@ -152,6 +159,11 @@ class RtdGenerator(nnx.Module):
 
 
 class RtdDevice(DeviceHalf):
+    """ELECTRA: a small generator fills the masks, and the discriminator predicts which tokens differ from the text.
+
+    This class implements `CompositeModel`.
+    """
+
     task = "token-detection"
     training_only = ("generator", "offsets")
 
@@ -160,7 +172,7 @@ class RtdDevice(DeviceHalf):
         self.backbone = Encoder(model, vocab_size)
         self.head = BinaryHead(model)
         self.generator = RtdGenerator(generator_config(model, settings.generator_size), vocab_size)
-        zeros = map_specs(self.backbone.embeddings, lambda one: dataclasses.replace(one, mean=0.0, std=0.0))
+        zeros = map_specs(self.backbone.embeddings, lambda spec: dataclasses.replace(spec, mean=0.0, std=0.0))
         self.offsets = zeros if settings.sharing == "disentangled" else None
         self._shared = tuple(AbstractModel(zeros).param_specs)
 
@@ -177,7 +189,7 @@ class RtdDevice(DeviceHalf):
         generator = softmax_losses("generator", sums, counts["generator"], context)
 
         corrupted = _write_selected(batch, proposals.sample(context.keys("sampling")))
-        replaced = corrupted != _write_selected(batch, batch["targets"])  # A right guess is no replacement.
+        replaced = corrupted != _write_selected(batch, batch["targets"])  # A correct guess is not a replacement.
         logits = self.logits(tokens_of(batch)._replace(ids=corrupted), context=context)
         real = batch["segments"] > 0
         by_row = jnp.sum(optax.sigmoid_binary_cross_entropy(logits, replaced), axis=1, where=real)
@@ -202,8 +214,8 @@ class RtdDevice(DeviceHalf):
         return {f"backbone.embeddings.{name}": f"offsets.{name}" for name in self._shared if self.offsets is not None}
 
     def parts(self) -> Mapping[str, Part]:
-        homes = {"backbone.encoder": "generator.encoder", "backbone": "backbone", "head": "generator.head"}
-        return {"generator": Part("mlm", self.generator.encoder.config, homes)}
+        prefixes = {"backbone.encoder": "generator.encoder", "backbone": "backbone", "head": "generator.head"}
+        return {"generator": Part("mlm", self.generator.encoder.config, prefixes)}
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,), (selected,) = fields["inputs"].shape, fields["selected"].shape
@@ -212,7 +224,7 @@ class RtdDevice(DeviceHalf):
 
 
 def _write_selected(batch: Batch, ids: Int[Array, "batch selected"]) -> Int[Array, "batch length"]:
-    """The inputs, with `ids` at the scored positions."""
+    """Return the inputs with `ids` written at the scored positions."""
     columns = jnp.where(batch["scored"], batch["selected"], batch["inputs"].shape[1] + jnp.arange(ids.shape[1]))
     write = jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop", unique_indices=True))
     return write(batch["inputs"], columns, ids)

@@ -1,8 +1,4 @@
-"""Text is laid out between CLS and SEP, and a fixed share of each row's is selected and corrupted.
-
-The batch lists the selected positions, so that the head runs on them alone. They cannot be found again by
-looking for MASK: a fifth of them hold something else.
-"""
+"""The host halves of masked LM and of the objectives that add to it: SBO, NSP, SOP and replaced-token detection."""
 
 import dataclasses
 import functools
@@ -22,7 +18,7 @@ from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.masked import selection
-from blankverse.objectives.masked.pairs import SEARCHED, SHORTEST, SPECIAL_TOKENS, PairMaker
+from blankverse.objectives.masked.pairs import MIN_PAIR_LENGTH, SEARCH_MARGIN, SPECIAL_TOKENS, PairMaker
 from blankverse.objectives.masked.selection import run_edges
 from blankverse.objectives.packing import FramedRows, frame, list_columns, lowest, positions_of
 
@@ -33,32 +29,32 @@ Format = Literal["documents", "doc-sentences", "full-sentences", PairFormat]
 
 class MlmSettings(Settings):
     masking: Masking = "token"
-    """What is selected at a time: a token, a word, ALBERT's n-gram, SpanBERT's span, or every nth word."""
+    """The unit of selection: a token, a whole word, ALBERT's n-gram, SpanBERT's span, or every nth word."""
     rate: Annotated[float, pydantic.Field(gt=0, le=1), unless("objective.masking", "nth-word")] = 0.15
-    """The share of a row's tokens that is selected. CLS and SEP count towards it but are never selected."""
+    """The fraction of a row's tokens that is selected. CLS and SEP count toward it but are never selected."""
     max_predictions: Count | None = None
-    """The most positions selected in a row. Unset: no cap; for `nth-word`, twice what is expected."""
+    """The maximum number of selected positions in a row. Unset: no limit, or twice the expected for `nth-word`."""
     max_words: Annotated[Count | None, only("objective.masking", "ngram", "span")] = None
-    """The longest n-gram or span. Unset: 3 and 10."""
+    """The maximum number of words in an n-gram (unset: 3) or a span (unset: 10)."""
     span_stop: Annotated[float, pydantic.Field(gt=0, le=1), only("objective.masking", "span")] = 0.2
-    """The chance that a span ends after each word."""
+    """The probability that a span ends after each word."""
     nth: Annotated[Count, only("objective.masking", "nth-word")] = 5
-    """For `nth-word`, in place of `rate`."""
+    """The n of `nth-word` masking, which replaces `rate`."""
     copies: Count | None = None
-    """Static masking: each row has this many forms, which it takes in turn. Unset: a new one in each epoch."""
+    """For static masking, the number of maskings that each row cycles through. Unset: a new one in every epoch."""
     mask_share: Fraction = 0.8
-    """The chance that a selected token becomes MASK."""
+    """The probability that a selected token becomes MASK."""
     random_share: Fraction = 0.1
-    """The chance that it becomes a random ordinary token. Otherwise it stays."""
+    """The probability that a selected token becomes a random ordinary token. The rest are unchanged."""
     format: Format = "documents"
-    """How text is laid out: cut anywhere, or in one of RoBERTa's four formats of whole sentences."""
+    """The input format: `documents` cuts text anywhere, and RoBERTa's four formats keep sentences whole."""
     sentence_slack: Annotated[Count | None, unless("objective.format", "documents")] = None
-    """The most tokens that move to the next row to keep a sentence whole. Unset: an eighth of a row, up to 48."""
+    """The maximum number of tokens moved to the next row to keep a sentence whole. Unset: 1/8 of a row, up to 48."""
     short_share: Annotated[Fraction, only("objective.format", "segment-pair")] = 0.1
-    """For `segment-pair`: the chance that a text makes two shorter pairs."""
+    """For `segment-pair`, the probability that a text is split into two shorter pairs."""
 
     @pydantic.model_validator(mode="after")
-    def _shares_fit(self) -> Self:
+    def _check_probabilities(self) -> Self:
         if self.mask_share + self.random_share > 1:
             raise ValueError("objective.mask_share and objective.random_share add up to more than 1. Lower one")
         return self
@@ -68,14 +64,20 @@ class MlmSettings(Settings):
         return self.format in ("segment-pair", "sentence-pair")
 
 
-Selected = Int[np.ndarray, "rows most"]
-Scored = Bool[np.ndarray, "rows most"]
+Selected = Int[np.ndarray, "rows capacity"]
+Scored = Bool[np.ndarray, "rows capacity"]
 
-_MOST_SLACK = 48
-_SHORTEST_ROW = 8
+_MAX_SLACK = 48
+_MIN_SENTENCE_ROW = 8
 
 
 class MlmHost(HostHalf):
+    """Masked LM, as in BERT and RoBERTa: a fixed fraction of each row's text is selected and corrupted.
+
+    The batch lists the selected positions, so that the head runs on them alone. They cannot be recovered by looking for
+    MASK, since a fifth of them hold another token.
+    """
+
     settings_schema = MlmSettings
     stack = "encoder"
     device_half = "blankverse.objectives.masked.device:MlmDevice"
@@ -87,12 +89,12 @@ class MlmHost(HostHalf):
 
     @classmethod
     def check(cls, settings: MlmSettings, seq_len: int) -> None:
-        if settings.format != "documents" and seq_len < _SHORTEST_ROW:
-            raise UserError(f"objective.format={settings.format} needs a data.seq_len of at least {_SHORTEST_ROW}.")
+        if settings.format != "documents" and seq_len < _MIN_SENTENCE_ROW:
+            raise UserError(f"objective.format={settings.format} needs a data.seq_len of at least {_MIN_SENTENCE_ROW}.")
         shape = _row_shape(settings, seq_len)
         if shape.slack >= shape.width - shape.slack:
             raise UserError(
-                f"objective.sentence_slack={shape.slack} would leave rows mostly empty. "
+                f"objective.sentence_slack={shape.slack} would leave rows capacityly empty. "
                 f"At data.seq_len={seq_len}, set at most {(shape.width - 1) // 2}."
             )
 
@@ -113,25 +115,29 @@ class MlmHost(HostHalf):
     @property
     def fields(self) -> Mapping[str, Field]:
         row, selected = (self.seq_len,), (self._capacity,)
+        per_token = ["inputs", "segments", "positions"]
+        if self.settings.has_pairs:
+            per_token.append("types")
         return {
-            **dict.fromkeys(("inputs", "segments", "positions", *["types"] * self.settings.has_pairs), Field(row)),
+            **dict.fromkeys(per_token, Field(row)),
             **dict.fromkeys(("selected", "targets"), Field(selected)),
             "scored": Field(selected, "bool"),
         }
 
     def make_batch(self, rows: RawRows) -> HostBatch:
         rows = rows if self.settings.copies is None else rows.repeating(self.settings.copies)
-        framed, layout = self.laid_out(rows)
+        framed, layout = self.lay_out(rows)
         selected, scored, counters = self._select(rows, framed)
         ids, originals = framed.ids, np.take_along_axis(framed.ids, selected, axis=1)
 
-        fate, ordinary = rows.uniform("fate", self._capacity), self.tokenizer.ordinary_ids
+        ordinary = self.tokenizer.ordinary_ids
+        action = rows.uniform("fate", self._capacity)
         if self.settings.masking == "span":
-            fate = np.take_along_axis(fate, selection.run_edges(selected, scored)[0], axis=1)
+            action = np.take_along_axis(action, selection.run_edges(selected, scored)[0], axis=1)
         random_ids = ordinary[(rows.uniform("replacement", self._capacity) * len(ordinary)).astype(np.intp)]
-        masked, replaced = fate < self.settings.mask_share, fate >= 1 - self.settings.random_share
-        shown = np.select([masked, replaced], [self.tokenizer["mask"], random_ids], originals)
-        np.put_along_axis(ids, selected, np.where(scored, shown, originals), axis=1)
+        masked, replaced = action < self.settings.mask_share, action >= 1 - self.settings.random_share
+        corrupted = np.select([masked, replaced], [self.tokenizer["mask"], random_ids], originals)
+        np.put_along_axis(ids, selected, np.where(scored, corrupted, originals), axis=1)
         arrays = {
             "inputs": ids,
             "segments": framed.segments,
@@ -142,8 +148,8 @@ class MlmHost(HostHalf):
         }
         return HostBatch(arrays | layout.arrays, counters | layout.counters)
 
-    def laid_out(self, rows: RawRows) -> tuple[FramedRows, HostBatch]:
-        """The rows before masking, and the fields that only their format has."""
+    def lay_out(self, rows: RawRows) -> tuple[FramedRows, HostBatch]:
+        """Return the rows before masking, and the fields that are specific to their format."""
         cls, sep = self.tokenizer["cls"], self.tokenizer["sep"]
         if self.settings.has_pairs:
             pairs = self.pair_maker(rows)
@@ -171,32 +177,31 @@ class MlmHost(HostHalf):
         }
 
     def _select(self, rows: RawRows, framed: FramedRows) -> tuple[Selected, Scored, dict[str, int]]:
-        settings, draws, counters = self.settings, rows.uniform("selection", self.seq_len), dict[str, int]()
+        settings, counters = self.settings, dict[str, int]()
+        draws = rows.uniform("selection", self.seq_len)
         budgets = np.minimum(self._budget((framed.segments > 0).sum(axis=1)), framed.is_text.sum(axis=1))
         if settings.masking == "token":
-            # The lowest draws are a uniform choice without replacement. All but text is lifted out of their reach.
-            order, scored = (
-                lowest(draws + ~framed.is_text, self._capacity),
-                np.arange(self._capacity) < budgets[:, None],
-            )
+            # The lowest draws are a uniform choice without replacement. Adding 1 excludes all but text.
+            order = lowest(draws + ~framed.is_text, self._capacity)
+            scored = np.arange(self._capacity) < budgets[:, None]
             selected = np.where(scored, np.sort(np.where(scored, order, self.seq_len), axis=1), 0)
             return selected.astype(np.int32), scored, counters
         words = selection.RowWords(self.words.starts(framed.ids), framed.is_text)
         match settings.masking:
             case "word":
-                chosen = selection.whole_words(words, budgets, draws)
+                chosen = selection.select_words(words, budgets, draws)
             case "ngram":
                 size_draws = rows.uniform("sizes", self.seq_len)
-                chosen = selection.ngrams(words, budgets, draws, size_draws, settings.max_words or 3)
+                chosen = selection.select_ngrams(words, budgets, draws, size_draws, settings.max_words or 3)
             case "span":
                 size_draws = rows.uniform("sizes", self._capacity)
                 sizes = selection.span_sizes(size_draws, settings.span_stop, settings.max_words or 10)
-                chosen = selection.spans(words, budgets, draws, sizes)
+                chosen = selection.select_spans(words, budgets, draws, sizes)
             case "nth-word":
-                # Each epoch moves on by one, so that n of them delete each word once.
+                # The offset advances by one per epoch, so that n epochs delete each word once.
                 first = (rows.repeating(1).uniform("offset", 1)[:, 0] * settings.nth).astype(np.intp)
                 offsets, has_letters = (first + rows.epochs) % settings.nth, self.words.has_letters[framed.ids]
-                chosen, counters["unselected_words"] = selection.nth_words(
+                chosen, counters["unselected_words"] = selection.select_nth_words(
                     words, has_letters, settings.nth, offsets, self._capacity
                 )
         return *list_columns(chosen, self._capacity), counters
@@ -212,10 +217,10 @@ class MlmHost(HostHalf):
         return int(self._budget(np.array(self.seq_len)))
 
     def _budget(self, tokens: Int[np.ndarray, "*rows"]) -> Int[np.ndarray, "*rows"]:
-        """BERT's count of selected positions, or SpanBERT's."""
-        rounded = np.ceil if self.settings.masking == "span" else np.rint
+        """Return how many positions to select in rows of that many tokens, rounded as BERT or SpanBERT does."""
+        round_count = np.ceil if self.settings.masking == "span" else np.rint
         cap = self.settings.max_predictions or self.seq_len
-        return np.clip(rounded(self.settings.rate * tokens).astype(int), 1, cap)
+        return np.clip(round_count(self.settings.rate * tokens).astype(int), 1, cap)
 
 
 def _row_shape(settings: MlmSettings, seq_len: int) -> RowShape:
@@ -227,20 +232,22 @@ def _row_shape(settings: MlmSettings, seq_len: int) -> RowShape:
         "segment-pair": (SPECIAL_TOKENS, SPECIAL_TOKENS),
         "sentence-pair": (max(SPECIAL_TOKENS, seq_len // 8), SPECIAL_TOKENS),  # Enough for pairs of 21 tokens.
     }[settings.format]
-    slack = settings.sentence_slack or min(seq_len // 8, _MOST_SLACK)
+    slack = settings.sentence_slack or min(seq_len // 8, _MAX_SLACK)
     return RowShape(seq_len - reserved, gap, sentences=True, slack=slack)
 
 
 class SboSettings(MlmSettings):
     masking: Masking = "span"
-    """As in `mlm`."""
+    """The unit of selection, as for `mlm`."""
     boundary_targets: Count = 15
-    """How many of a span's first tokens are predicted from its boundary."""
+    """The number of tokens at the start of a span that are predicted from its boundary."""
     offset_width: Count = 200
-    """Width of the embedding of a token's place in its span."""
+    """The width of the embedding of a token's offset in its span."""
 
 
 class SboHost(MlmHost):
+    """SpanBERT's span boundary objective. Text lies between CLS and SEP, so every span has a neighbor on each side."""
+
     settings_schema = SboSettings
     device_half = "blankverse.objectives.masked.device:SboDevice"
     settings: SboSettings
@@ -259,20 +266,22 @@ class SboHost(MlmHost):
         return HostBatch(batch.arrays | arrays, batch.counters)
 
 
-_LEAST_IN_PAIRS = 0.25
-_MOST_WITHOUT_BOUNDARIES = 0.2
+_MIN_PAIRED_FRACTION = 0.25
+_MAX_UNSEGMENTED_FRACTION = 0.2
 
 
 class SentenceSettings(MlmSettings):
     format: PairFormat = "segment-pair"
-    """Each text of a pair is several sentences, or one."""
+    """Whether each text of a pair is several sentences (`segment-pair`) or one (`sentence-pair`)."""
     negative_share: Fraction = 0.5
-    """The chance that B does not follow A."""
+    """The probability that the second text of a pair does not follow the first."""
     lone_sentences: Literal["unlabelled", "negative"] = "unlabelled"
-    """A sentence with no partner in its row is only masked, or as in BERT gets a B from another document."""
+    """A sentence with no partner in its row is only masked, or as in BERT is paired with another document's text."""
 
 
 class _SentenceHost(MlmHost):
+    """Masked LM with a sentence task. Label 0 means that B follows A, and the tasks differ in what label 1 means."""
+
     settings_schema = SentenceSettings
     settings: SentenceSettings
     negatives: ClassVar[Literal["elsewhere", "swapped"]]
@@ -284,43 +293,45 @@ class _SentenceHost(MlmHost):
             self._check_negatives(rows)
         counted = rows.sentence_starts.cumsum(axis=1)
         has_two = counted[texts.rows, texts.columns + texts.lengths - 1] > counted[texts.rows, texts.columns]
-        if (share := np.average(has_two, weights=texts.lengths)) < _LEAST_IN_PAIRS:
+        if (fraction := np.average(has_two, weights=texts.lengths)) < _MIN_PAIRED_FRACTION:
             raise UserError(
-                f"the objective needs pairs of sentences, and {1 - share:.0%} of the text is alone in its document or "
-                "its row. If each document is one sentence, join them. If stops do not show sentences, "
-                "give one a line, with data.sentences=lines. If they are long, raise data.seq_len."
+                f"the objective needs pairs of sentences, and {1 - fraction:.0%} of the text is alone in its document or "
+                "its row. If each document is one sentence, join them. If punctuation does not mark sentences, "
+                "put one on each line and set data.sentences=lines. If they are long, raise data.seq_len."
             )
         super().check_sample(rows)
 
     def _check_negatives(self, rows: RawRows) -> None:
-        """Refuse text in which a B from elsewhere would often begin inside a sentence, and so reveal its label."""
+        """Refuse text in which a B from another document would often begin inside a sentence and reveal its label."""
         texts = rows.texts()
         _, firsts = np.unique(texts.rows, return_index=True)
-        asking, draws = texts.rows[firsts], np.linspace(0, 1, len(firsts), endpoint=False)
-        other = rows.other_text(asking, rows.segments[asking, texts.columns[firsts]], draws, self.seq_len + SEARCHED)
-        if (share := 1 - other.sentence_starts.any(axis=1).mean()) > _MOST_WITHOUT_BOUNDARIES:
+        first_rows, draws = texts.rows[firsts], np.linspace(0, 1, len(firsts), endpoint=False)
+        other = rows.other_text(
+            first_rows, rows.segments[first_rows, texts.columns[firsts]], draws, self.seq_len + SEARCH_MARGIN
+        )
+        if (fraction := 1 - other.sentence_starts.any(axis=1).mean()) > _MAX_UNSEGMENTED_FRACTION:
             raise UserError(
-                f"the objective needs sentences, and about {share:.0%} of the text has no sentence boundaries. "
-                "Leave that text out, or give it a sentence a line, with data.sentences=lines."
+                f"the objective needs sentences, and about {fraction:.0%} of the text has no sentence boundaries. "
+                "Leave that text out, or put one sentence on each line and set data.sentences=lines."
             )
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        pairs = (self.seq_len // SHORTEST,)
-        listed = {"pair_starts": Field(pairs), "pair_labels": Field(pairs), "pair_scored": Field(pairs, "bool")}
-        return {**super().fields, **listed}
+        pairs = (self.seq_len // MIN_PAIR_LENGTH,)
+        pair_fields = {"pair_starts": Field(pairs), "pair_labels": Field(pairs), "pair_scored": Field(pairs, "bool")}
+        return {**super().fields, **pair_fields}
 
     @property
     def pair_maker(self) -> PairMaker:
         return dataclasses.replace(
             super().pair_maker,
             negatives=self.negatives,
-            negative_share=self.settings.negative_share,
+            negative_probability=self.settings.negative_share,
             lone_negatives=self.settings.lone_sentences == "negative",
             words=self.words,
         )
 
-    def laid_out(self, rows: RawRows) -> tuple[FramedRows, HostBatch]:
+    def lay_out(self, rows: RawRows) -> tuple[FramedRows, HostBatch]:
         framed, types, starts, labels, scored, dropped = self.pair_maker(rows)
         arrays = {"types": types, "pair_starts": starts, "pair_labels": labels, "pair_scored": scored}
         return framed, HostBatch(arrays, {"dropped_tokens": dropped})
@@ -333,12 +344,16 @@ class _SentenceHost(MlmHost):
 
 
 class NspHost(_SentenceHost):
+    """BERT's next-sentence prediction."""
+
     device_half = "blankverse.objectives.masked.device:NspDevice"
     negatives = "elsewhere"
     label_names = ("0, follows", "1, from elsewhere")
 
 
 class SopHost(_SentenceHost):
+    """ALBERT's sentence-order prediction."""
+
     device_half = "blankverse.objectives.masked.device:SopDevice"
     negatives = "swapped"
     label_names = ("0, in order", "1, not in order")
@@ -349,17 +364,19 @@ class RtdSettings(MlmSettings):
     conditions: ClassVar = {"model.head_dense": (only("objective.generator_size", 1),)}
 
     mask_share: Fraction = 0.85
-    """The chance that a selected token becomes MASK in the generator's input."""
+    """The probability that a selected token becomes MASK in the generator's input."""
     random_share: Fraction = 0.0
-    """The chance that it becomes a random ordinary token there. Otherwise it stays."""
+    """The probability that a selected token becomes a random ordinary token in the generator's input."""
     generator_size: Positive = 0.25
-    """The generator's width, as a share of the discriminator's."""
+    """The generator's width, as a fraction of the discriminator's."""
     discriminator_weight: Positive = 50.0
-    """The factor of the discriminator's mean loss."""
+    """The weight of the discriminator's mean loss."""
     sharing: Literal["tied", "disentangled"] = "tied"
-    """`disentangled` is DeBERTa-v3's: the discriminator trains only offsets to the generator's embeddings."""
+    """With `disentangled` (DeBERTa-v3), the discriminator trains only offsets to the generator's embeddings."""
 
 
 class RtdHost(MlmHost):
+    """ELECTRA's replaced-token detection. The host only masks, and the device half samples the replacements."""
+
     settings_schema = RtdSettings
     device_half = "blankverse.objectives.masked.device:RtdDevice"

@@ -1,1 +1,1 @@
-"""Objectives that map a source to a target."""
+"""Objectives that map a source to a target: span corruption, prefix LM and UL2."""

@@ -1,4 +1,4 @@
-"""A source and a target for each text, as the batch of an encoder-decoder or of a prefix decoder."""
+"""Lays out a source and a target for each text as the batch of an encoder-decoder or of a prefix decoder."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,18 +14,20 @@ Arrays = dict[str, np.ndarray]
 
 
 class Side(NamedTuple):
+    """The packed sources or the packed targets of a batch."""
+
     ids: Rows
     segments: Rows
 
 
-def paired_fields(source: int, target: int) -> dict[str, Field]:
+def encoder_decoder_fields(source: int, target: int) -> dict[str, Field]:
     return {
         **dict.fromkeys(("inputs", "segments", "positions"), Field((source,))),
         **dict.fromkeys(("decoder_inputs", "decoder_segments", "decoder_positions", "targets"), Field((target,))),
     }
 
 
-def paired(source: Side, target: Side, start: int, filler: int) -> Arrays:
+def encoder_decoder_arrays(source: Side, target: Side, start: int, filler: int) -> Arrays:
     return {
         "inputs": source.ids,
         "segments": source.segments,
@@ -37,13 +39,13 @@ def paired(source: Side, target: Side, start: int, filler: int) -> Arrays:
     }
 
 
-def prefixed_fields(length: int) -> dict[str, Field]:
+def prefix_decoder_fields(length: int) -> dict[str, Field]:
     row = dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((length,)))
     return row | {"in_prefix": Field((length,), "bool")}
 
 
-def prefixed(whole: Side, is_given: np.ndarray, start: int, filler: int) -> Arrays:
-    """The tokens that are given, and the start token before them, see each other. The others are predicted."""
+def prefix_decoder_arrays(whole: Side, is_given: np.ndarray, start: int, filler: int) -> Arrays:
+    """Make the given tokens and the start token a bidirectional prefix, and the other tokens the targets."""
     segments = whole.segments
     return {
         "inputs": shift_right(*whole, start, filler),
@@ -54,8 +56,8 @@ def prefixed(whole: Side, is_given: np.ndarray, start: int, filler: int) -> Arra
     }
 
 
-def joined(source: Side, target: Side, length: int, filler: int) -> tuple[Side, np.ndarray]:
-    """Each source with its target after it, and which tokens are the sources'."""
+def concatenate_sides(source: Side, target: Side, length: int, filler: int) -> tuple[Side, np.ndarray]:
+    """Put each target after its source, and also return which tokens belong to the sources."""
     sources, targets = segment_lengths(source.segments), segment_lengths(target.segments)
     shape = (len(source.ids), length)
     segments, starts = pack(shape, np.nonzero(segment_starts(source.segments))[0], sources + targets)
@@ -66,11 +68,11 @@ def joined(source: Side, target: Side, length: int, filler: int) -> tuple[Side, 
 
 
 def views(row: Mapping[str, np.ndarray], marked: np.ndarray | tuple[()] = ()) -> dict[str, View]:
-    """Of either kind of batch, with those ids highlighted."""
+    """Return the preview of a row in either layout, with the ids in `marked` highlighted."""
     inputs, targets, segments = row["inputs"], row["targets"], row["segments"]
     if "in_prefix" in row:
         given, scored = row["in_prefix"], targets != NO_TOKEN
         sides = {"inputs": (inputs[given], segments[given]), "targets": (targets[scored], segments[scored])}
     else:
         sides = {"inputs": (inputs, segments), "targets": (targets, row["decoder_segments"])}
-    return {name: View(ids, own, np.isin(ids, marked)) for name, (ids, own) in sides.items()}
+    return {name: View(ids, side_segments, np.isin(ids, marked)) for name, (ids, side_segments) in sides.items()}

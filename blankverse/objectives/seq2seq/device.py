@@ -1,4 +1,4 @@
-"""An encoder-decoder, scored on every token of the target."""
+"""The device halves of span corruption, prefix LM and UL2. Their differences are almost all in the batch."""
 
 from collections.abc import Mapping
 from typing import ClassVar
@@ -22,6 +22,8 @@ from blankverse.objectives.seq2seq.host import Ul2Settings
 
 
 class SpanDevice(DeviceHalf):
+    """An encoder-decoder that is scored on every token of the target."""
+
     task = "seq2seq-lm"
     term: ClassVar[str] = "span"
 
@@ -59,26 +61,28 @@ class PrefixDecoderDevice(CausalDevice):
     term = "prefix"
 
 
-class _ByDenoiser(DeviceHalf):
+class _Ul2Metrics(DeviceHalf):
+    """A mixin that also logs the loss of each denoiser."""
+
     term = "ul2"
 
     def __init__(self, settings: Ul2Settings, model: ModelConfig, vocab_size: int) -> None:
         super().__init__(settings, model, vocab_size)  # type: ignore[safe-super]
-        self.names = tuple(one.name for one in settings.denoisers)
+        self.names = tuple(denoiser.name for denoiser in settings.denoisers)
 
     def losses(self, batch: Batch, context: Context) -> Losses:
         losses = super().losses(batch, context)  # type: ignore[safe-super]
         by_row = losses.by_row["ul2"], jax.vmap(self.counts)(batch)["ul2"]
-        parts = {
-            f"ul2_loss/{name}": Ratio(*(jnp.sum(values, where=batch["denoisers"] == at) for values in by_row))
-            for at, name in enumerate(self.names)
+        metrics = {
+            f"ul2_loss/{name}": Ratio(*(jnp.sum(values, where=batch["denoisers"] == index) for values in by_row))
+            for index, name in enumerate(self.names)
         }
-        return losses | Losses({}, parts)
+        return losses | Losses({}, metrics)
 
 
-class Ul2Device(_ByDenoiser, SpanDevice):
+class Ul2Device(_Ul2Metrics, SpanDevice):
     exports_settings = True
 
 
-class Ul2DecoderDevice(_ByDenoiser, PrefixDecoderDevice):
+class Ul2DecoderDevice(_Ul2Metrics, PrefixDecoderDevice):
     pass

@@ -1,9 +1,4 @@
-"""Each document in a row is corrupted on its own, with its own sentinels and EOS.
-
-A row with one document has exactly T5's lengths. With several, each brings an EOS and its own rounding, so
-documents are spaced by a gap that makes room for those. The rare row that still overflows loses tokens from
-the end of its longest document; these, and pieces of one token, are counted as dropped.
-"""
+"""The host halves of span corruption, prefix LM and UL2."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal, Self
@@ -40,11 +35,11 @@ PerRow = Int[np.ndarray, " rows"]
 
 class SentinelSettings(Settings):
     sentinels: Count = 100
-    """How many `<extra_id_N>` tokens the vocabulary has."""
+    """The number of `<extra_id_N>` tokens in the vocabulary."""
     sampler: Literal["reference", "unbiased"] = "reference"
-    """T5's always keeps a text's start and corrupts its end. `unbiased` corrupts every position equally often."""
+    """`reference` (T5) keeps a text's start and corrupts its end. `unbiased` corrupts all positions equally often."""
     closing_sentinel: bool = False
-    """End every target with one more sentinel, and not only that of a text whose end is kept."""
+    """End every target with one more sentinel. Otherwise only a text whose end is kept gets one."""
 
     @property
     def noises(self) -> tuple[SpanNoise, ...]:
@@ -52,15 +47,15 @@ class SentinelSettings(Settings):
 
     @property
     def modes(self) -> tuple[str, ...]:
-        """The token that opens an input of each noise, if there are any."""
+        """The mode token that begins the inputs of each kind of noise, if there are any."""
         return ()
 
 
 class SpanSettings(SentinelSettings):
     density: Density = 0.15
-    """The share of tokens that is noise."""
+    """The fraction of tokens that is corrupted."""
     mean_span: MeanSpan = 3.0
-    """The mean length of a noise span."""
+    """The mean length of a corrupted span, in tokens."""
 
     @property
     def noises(self) -> tuple[SpanNoise, ...]:
@@ -68,6 +63,13 @@ class SpanSettings(SentinelSettings):
 
 
 class SpanHost(HostHalf):
+    """T5's span corruption. Each document in a row is corrupted separately, with its own sentinels and EOS.
+
+    A row with one document has exactly T5's lengths. With several, each adds an EOS and its own rounding, so documents
+    are separated by a gap that makes room for those. The rare row that still overflows loses tokens from the end of its
+    longest document. Those tokens, and texts of one token, are counted as dropped.
+    """
+
     settings_schema: ClassVar[type[SentinelSettings]] = SpanSettings
     stack = "encoder-decoder"
     device_half = "blankverse.objectives.seq2seq.device:SpanDevice"
@@ -100,7 +102,7 @@ class SpanHost(HostHalf):
     def _sizes(cls, settings: SentinelSettings, seq_len: int) -> SpanSizes:
         split = settings.sampler == "unbiased"
         extras = split + bool(settings.modes), split + settings.closing_sentinel
-        return SpanSizes(settings.noises, seq_len, *extras, is_joined=cls.stack == "decoder")
+        return SpanSizes(settings.noises, seq_len, *extras, shares_row=cls.stack == "decoder")
 
     def check_sample(self, rows: RawRows) -> None:
         require_two_tokens(rows)
@@ -115,53 +117,59 @@ class SpanHost(HostHalf):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        if self.sizes.is_joined:
-            return batches.prefixed_fields(self.seq_len)
-        return batches.paired_fields(self.seq_len, self.sizes.target_length)
+        if self.sizes.shares_row:
+            return batches.prefix_decoder_fields(self.seq_len)
+        return batches.encoder_decoder_fields(self.seq_len, self.sizes.target_length)
 
     def make_batch(self, rows: RawRows) -> HostBatch:
-        return self.corrupted(rows, np.zeros(len(rows), np.intp))
+        return self.corrupt(rows, np.zeros(len(rows), np.intp))
 
-    def corrupted(self, rows: RawRows, kinds: PerRow) -> HostBatch:
-        """Each row with the noise of that number."""
-        settings, width, is_rotated = self.settings, self.sizes.raw_length, self.settings.sampler == "unbiased"
-        # A text's one draw is that of its first column: where its suffix begins, or how far its mask is rotated.
+    def corrupt(self, rows: RawRows, kinds: PerRow) -> HostBatch:
+        """Corrupt each row with the noise that `kinds` indexes in `settings.noises`."""
+        settings, width = self.settings, self.sizes.raw_length
+        is_rotated = settings.sampler == "unbiased"
+        # The draw at a text's first column says where its suffix begins, or how far its mask is rotated.
         draws = rows.uniform("cuts", width) if is_rotated or self._is_suffix.any() else np.zeros((len(rows), width))
-        (row, columns, lengths), noise, spans = self._fitted(rows.texts(), kinds, draws)
+        (row, columns, lengths), noise, spans = self._fit_to_rows(rows.texts(), kinds, draws)
         runs = SpanRuns(spans, *run_lengths(rows.uniform("spans", width), row, lengths, noise, spans).T)
         if is_rotated:
-            runs = runs.rotated((draws[row, columns] * lengths).astype(np.intp) * ~self._is_suffix[kinds[row]])
-        runs = runs.closed() if settings.closing_sentinel else runs
+            runs = runs.rotate((draws[row, columns] * lengths).astype(np.intp) * ~self._is_suffix[kinds[row]])
+        if settings.closing_sentinel:
+            runs = runs.close()
 
         is_used = fill_runs(rows.tokens.size, row * width + columns, lengths, np.ones_like(row, bool))
-        words = rows.tokens[is_used.reshape(rows.tokens.shape)]
+        tokens = rows.tokens[is_used.reshape(rows.tokens.shape)]
         is_noise = np.repeat(np.tile([False, True], len(runs.kept)), np.stack(runs[1:], axis=1).ravel())
         modes = self._modes[kinds[row]] if settings.modes else None
-        source = self._side((len(rows), self.seq_len), row, runs, words[~is_noise], is_target=False, modes=modes)
-        target_length = self.seq_len if self.sizes.is_joined else self.sizes.target_length
-        target = self._side((len(rows), target_length), row, runs, words[is_noise], is_target=True)
-        if self.sizes.is_joined:
-            whole = batches.joined(source, target, self.seq_len, self.filler)
-            arrays = batches.prefixed(*whole, self.tokenizer["bos"], self.filler)
+        source = self._make_side((len(rows), self.seq_len), row, runs, tokens[~is_noise], is_target=False, modes=modes)
+        target_length = self.seq_len if self.sizes.shares_row else self.sizes.target_length
+        target = self._make_side((len(rows), target_length), row, runs, tokens[is_noise], is_target=True)
+        if self.sizes.shares_row:
+            whole = batches.concatenate_sides(source, target, self.seq_len, self.filler)
+            arrays = batches.prefix_decoder_arrays(*whole, self.tokenizer["bos"], self.filler)
         else:
-            arrays = batches.paired(source, target, self.tokenizer["pad"], self.filler)
-        return HostBatch(arrays, {"dropped_tokens": int(np.count_nonzero(rows.is_text)) - len(words)})
+            arrays = batches.encoder_decoder_arrays(source, target, self.tokenizer["pad"], self.filler)
+        return HostBatch(arrays, {"dropped_tokens": int(np.count_nonzero(rows.is_text)) - len(tokens)})
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return batches.views(row, self._sentinels)
 
-    def _fitted(
+    def _fit_to_rows(
         self, texts: TextRuns, kinds: PerRow, draws: Float[np.ndarray, "rows width"]
     ) -> tuple[TextRuns, PerText, PerText]:
-        """With their noise and spans. Each round takes one token from the longest text of every row that overflows."""
-        (rows, columns, lengths), sizes = texts, self.sizes
+        """Shorten texts until every row fits, and return them with their numbers of noise tokens and spans.
+
+        Each iteration takes one token from the longest text of every row that overflows.
+        """
+        rows, columns, lengths = texts
+        sizes = self.sizes
         while True:
             rows, columns, lengths = (values[lengths >= 2] for values in (rows, columns, lengths))
             noise, spans = self._counts[:, kinds[rows], lengths]
             noise = np.where(self._is_suffix[kinds[rows]], 1 + (draws[rows, columns] * noise).astype(np.intp), noise)
             inputs = np.bincount(rows, lengths - noise + spans + 1 + sizes.extra_input)
             targets = np.bincount(rows, noise + spans + 1 + sizes.extra_target)
-            if sizes.is_joined:
+            if sizes.shares_row:
                 is_over = inputs + targets > self.seq_len
             else:
                 is_over = (inputs > self.seq_len) | (targets > sizes.target_length)
@@ -171,27 +179,30 @@ class SpanHost(HostHalf):
             longest_first = over[np.lexsort((-lengths[over], rows[over]))]
             lengths[longest_first[np.diff(rows[longest_first], prepend=-1) > 0]] -= 1
 
-    def _side(
+    def _make_side(
         self,
         shape: tuple[int, int],
         rows: PerText,
         runs: SpanRuns,
-        words: Ids,
+        tokens: Ids,
         *,
         is_target: bool,
         modes: PerText | None = None,
     ) -> batches.Side:
-        """In the input a sentinel stands for each run of noise. In the target it stands for each kept run."""
-        own, texts, lead = runs.noise if is_target else runs.kept, runs.texts, modes is not None
+        """Lay out the inputs, where sentinels replace the noise, or the targets, where they replace the kept runs."""
+        run_sizes = runs.noise if is_target else runs.kept
+        texts, lead = runs.texts, int(modes is not None)
         has_sentinel = (runs.noise > 0) | is_target
-        lengths = np.bincount(texts, own + has_sentinel, len(rows)).astype(np.intp) + 1 + lead
+        lengths = np.bincount(texts, run_sizes + has_sentinel, len(rows)).astype(np.intp) + 1 + lead
         segments, starts = pack(shape, rows, lengths)
-        sentinels = (starts[texts] + lead + offsets_within(texts, own + 1) + (0 if is_target else own))[has_sentinel]
-        ids, is_word = np.full(shape, self.filler, np.int32), segments.ravel() > 0
+        sentinels = (starts[texts] + lead + offsets_within(texts, run_sizes + 1) + (0 if is_target else run_sizes))[
+            has_sentinel
+        ]
+        ids, is_token = np.full(shape, self.filler, np.int32), segments.ravel() > 0
         if modes is not None:
-            ids.ravel()[starts], is_word[starts] = modes, False
-        is_word[sentinels] = is_word[starts + lengths - 1] = False
-        ids.ravel()[is_word] = words
+            ids.ravel()[starts], is_token[starts] = modes, False
+        is_token[sentinels] = is_token[starts + lengths - 1] = False
+        ids.ravel()[is_token] = tokens
         ids.ravel()[sentinels] = self._sentinels[ranges(np.zeros_like(runs.counts), runs.counts)[has_sentinel]]
         ids.ravel()[starts + lengths - 1] = self.tokenizer["eos"]
         return batches.Side(ids, segments)
@@ -205,7 +216,10 @@ def require_two_tokens(rows: RawRows) -> None:
 
 
 class PrefixHost(HostHalf):
-    """Both parts end in EOS, as in T5. A piece of one token cannot be divided, and is counted as dropped."""
+    """Prefix LM on an encoder-decoder: each document is split at a uniform position, and the encoder reads the start.
+
+    Both parts end in EOS, as in T5. A text of one token cannot be split, and is counted as dropped.
+    """
 
     stack = "encoder-decoder"
     device_half = "blankverse.objectives.seq2seq.device:PrefixDevice"
@@ -231,23 +245,24 @@ class PrefixHost(HostHalf):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        return batches.paired_fields(self.seq_len, self.seq_len)
+        return batches.encoder_decoder_fields(self.seq_len, self.seq_len)
 
     def make_batch(self, rows: RawRows) -> HostBatch:
         texts = rows.texts()
         row, columns, lengths = (values[texts.lengths >= 2] for values in texts)
-        given = _prefix_lengths(rows, row, columns, lengths)
+        given = _draw_prefix_lengths(rows, row, columns, lengths)
 
-        def side(columns: PerText, lengths: PerText) -> batches.Side:
+        def make_side(columns: PerText, lengths: PerText) -> batches.Side:
             segments, starts = pack(rows.tokens.shape, row, lengths + 1)
             ids = np.where(segments > 0, self.tokenizer["eos"], self.filler).astype(np.int32)
             ids.ravel()[ranges(starts, lengths)] = rows.tokens[np.repeat(row, lengths), ranges(columns, lengths)]
             return batches.Side(ids, segments)
 
-        source, target = side(columns, given), side(columns + given, lengths - given)
+        source, target = make_side(columns, given), make_side(columns + given, lengths - given)
         dropped = int(np.count_nonzero(texts.lengths < 2))
         return HostBatch(
-            batches.paired(source, target, self.tokenizer["pad"], self.filler), {"dropped_tokens": dropped}
+            batches.encoder_decoder_arrays(source, target, self.tokenizer["pad"], self.filler),
+            {"dropped_tokens": dropped},
         )
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
@@ -255,7 +270,7 @@ class PrefixHost(HostHalf):
 
 
 class PrefixDecoderHost(PrefixHost):
-    """The rows of causal LM, in which only a document's true end has an EOS."""
+    """Prefix LM on a decoder. The rows are those of causal LM, in which only a document's true end has an EOS."""
 
     stack = "decoder"
     device_half = "blankverse.objectives.seq2seq.device:PrefixDecoderDevice"
@@ -265,7 +280,7 @@ class PrefixDecoderHost(PrefixHost):
         return ("bos", "eos")
 
     def check_sample(self, rows: RawRows) -> None:
-        """Any document will do, since it has an EOS to predict."""
+        """Accept any documents, since each has an EOS to predict."""
 
     @property
     def framing(self) -> Framing:
@@ -277,20 +292,22 @@ class PrefixDecoderHost(PrefixHost):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        return batches.prefixed_fields(self.seq_len)
+        return batches.prefix_decoder_fields(self.seq_len)
 
     def make_batch(self, rows: RawRows) -> HostBatch:
         ids, is_real = append_end_token(rows, self.tokenizer["eos"], self.filler), rows.segments > 0
         (row, columns), lengths = np.nonzero(segment_starts(rows.segments)), segment_lengths(rows.segments)
-        given, is_given = _prefix_lengths(rows, row, columns, lengths), np.zeros_like(is_real)
+        given, is_given = _draw_prefix_lengths(rows, row, columns, lengths), np.zeros_like(is_real)
         is_given[is_real] = positions_of(rows.segments)[is_real] < np.repeat(given, lengths)
         return HostBatch(
-            batches.prefixed(batches.Side(ids, rows.segments), is_given, self.tokenizer["bos"], self.filler)
+            batches.prefix_decoder_arrays(
+                batches.Side(ids, rows.segments), is_given, self.tokenizer["bos"], self.filler
+            )
         )
 
 
-def _prefix_lengths(rows: RawRows, row: PerText, columns: PerText, lengths: PerText) -> PerText:
-    """Uniform on 1 to one under the length; 0 for a text of one token."""
+def _draw_prefix_lengths(rows: RawRows, row: PerText, columns: PerText, lengths: PerText) -> PerText:
+    """Draw each prefix's length uniformly from 1 to the text's length minus 1. A text of one token gets 0."""
     draws = rows.uniform("prefixes", rows.tokens.shape[1])[row, columns]
     return (lengths > 1) + (draws * (lengths - 1)).astype(np.intp)
 
@@ -299,17 +316,19 @@ _MODE_TOKENS = {"R": "[NLU]", "X": "[NLG]", "S": "[S2S]"}
 
 
 class DenoiserSettings(Settings):
+    """One entry of `objective.denoisers`."""
+
     mode: Literal["R", "X", "S"]
     density: Density
     mean_span: MeanSpan | None = None
     weight: Positive = 1.0
 
     @pydantic.model_validator(mode="after")
-    def _has_its_shape(self) -> Self:
+    def _check_mode(self) -> Self:
         if (self.mean_span is None) != (self.mode == "S"):
             raise ValueError("in objective.denoisers, modes R and X need a mean_span, and S takes none")
         if self.mode == "S" and self.density > 0.5:
-            raise ValueError("in objective.denoisers, mode S takes up to twice its density, so set at most 0.5")
+            raise ValueError("in objective.denoisers, mode S corrupts up to twice its density, so set at most 0.5")
         return self
 
     @property
@@ -317,38 +336,40 @@ class DenoiserSettings(Settings):
         return "-".join([self.mode, *(f"{number:g}" for number in (self.mean_span, self.density) if number)])
 
 
-_SPANS = (("R", 3, 0.15), ("R", 8, 0.15), ("X", 3, 0.5), ("X", 8, 0.5), ("X", 64, 0.15), ("X", 64, 0.5))
-_PAPERS = (
+_PAPER_SPANS = (("R", 3, 0.15), ("R", 8, 0.15), ("X", 3, 0.5), ("X", 8, 0.5), ("X", 64, 0.15), ("X", 64, 0.5))
+_PAPER_DENOISERS = (
     *(
         DenoiserSettings.model_validate({"mode": mode, "mean_span": span, "density": rate})
-        for mode, span, rate in _SPANS
+        for mode, span, rate in _PAPER_SPANS
     ),
     DenoiserSettings(mode="S", density=0.25),
 )
 
 
 class Ul2Settings(SentinelSettings):
-    denoisers: Annotated[tuple[DenoiserSettings, ...], pydantic.Field(min_length=1)] = _PAPERS
-    """A list, each with a `mode` (R, X or S), a `density`, a `weight` and, but for S, a `mean_span`."""
+    denoisers: Annotated[tuple[DenoiserSettings, ...], pydantic.Field(min_length=1)] = _PAPER_DENOISERS
+    """A list of denoisers, each with a `mode` (R, X or S), a `density`, a `weight` and, except for S, a `mean_span`."""
     mode_tokens: bool = True
-    """Open each input with its mode's token: `[NLU]`, `[NLG]` or `[S2S]`."""
+    """Begin each input with its mode's token: `[NLU]`, `[NLG]` or `[S2S]`."""
 
     @pydantic.model_validator(mode="after")
-    def _are_distinct(self) -> Self:
-        if len({one.name for one in self.denoisers}) < len(self.denoisers):
-            raise ValueError("objective.denoisers lists one twice. Keep one, with both weights")
+    def _check_distinct(self) -> Self:
+        if len({denoiser.name for denoiser in self.denoisers}) < len(self.denoisers):
+            raise ValueError("objective.denoisers lists a denoiser twice. Keep one, with the sum of their weights")
         return self
 
     @property
     def noises(self) -> tuple[SpanNoise, ...]:
-        return tuple(SpanNoise(one.density, one.mean_span) for one in self.denoisers)
+        return tuple(SpanNoise(denoiser.density, denoiser.mean_span) for denoiser in self.denoisers)
 
     @property
     def modes(self) -> tuple[str, ...]:
-        return tuple(_MODE_TOKENS[one.mode] for one in self.denoisers if self.mode_tokens)
+        return tuple(_MODE_TOKENS[denoiser.mode] for denoiser in self.denoisers if self.mode_tokens)
 
 
 class Ul2Host(SpanHost):
+    """UL2's mixture of denoisers, one for each row. All read equally long text, so that one shape holds them all."""
+
     settings_schema = Ul2Settings
     device_half = "blankverse.objectives.seq2seq.device:Ul2Device"
     settings: Ul2Settings
@@ -359,7 +380,7 @@ class Ul2Host(SpanHost):
 
     @classmethod
     def default_opening(cls, settings: Ul2Settings, *, has_sentinels: bool) -> str | None:
-        # A continuation is the task of mode S, and failing that is most like the long spans of mode X.
+        # Continuing a text is the task of mode S. The next closest is the long spans of mode X.
         preferred = (_MODE_TOKENS[mode] for mode in ("RXS" if has_sentinels else "SXR"))
         return next((token for token in preferred if token in settings.modes), None)
 
@@ -368,8 +389,8 @@ class Ul2Host(SpanHost):
         return {**super().fields, "denoisers": Field(())}
 
     def make_batch(self, rows: RawRows) -> HostBatch:
-        kinds = categorical(rows.spread("denoisers"), [one.weight for one in self.settings.denoisers])
-        batch = self.corrupted(rows, kinds)
+        kinds = categorical(rows.spread("denoisers"), [denoiser.weight for denoiser in self.settings.denoisers])
+        batch = self.corrupt(rows, kinds)
         return HostBatch(batch.arrays | {"denoisers": kinds.astype(np.int32)}, batch.counters)
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:

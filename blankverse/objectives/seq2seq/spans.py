@@ -1,4 +1,4 @@
-"""T5's arithmetic of spans: how many, how long, and which."""
+"""The arithmetic of T5's span corruption: how many spans a text has, where they lie, and how long rows must be."""
 
 import functools
 import math
@@ -17,56 +17,58 @@ PerText = Int[np.ndarray, " texts"]
 
 @dataclass(frozen=True)
 class SpanNoise:
+    """One kind of corruption."""
+
     density: float
     mean_span: float | None
-    """None: one span that reaches the end, of any length up to twice `density` of the text."""
+    """If None, there is one span, which reaches the end and covers up to twice `density` of the text."""
 
     def counts(self, raw: int) -> tuple[int, int]:
-        """Noise tokens and spans in a text of `raw` >= 2 tokens. Python's floats and rounding define them."""
+        """Return the numbers of noise tokens and spans in a text of `raw` >= 2 tokens, with Python's rounding."""
         if self.mean_span is None:
             return min(max(round(2 * self.density * raw) - 1, 1), raw - 1), 1
         noise = min(max(round(self.density * raw), 1), raw - 1)
         return noise, max(1, round(noise / self.mean_span))
 
     def lengths(self, raw: int) -> tuple[int, int]:
-        """The lengths of that text's input and target, each with its EOS; the most, if they vary."""
+        """Return the lengths of a text's input and target, each with its EOS. If they vary, return the maximums."""
         noise, spans = self.counts(raw)
         return raw - (1 if self.mean_span is None else noise) + spans + 1, noise + spans + 1
 
     @property
     def rates(self) -> tuple[float, float]:
-        """What a token of a long text adds to those."""
+        """How much each token of a long text adds to the input and to the target."""
         if self.mean_span is None:
             return 1.0, min(2 * self.density, 1.0)
         sentinels = self.density / self.mean_span
         return 1 - self.density + sentinels, self.density + sentinels
 
     def raw_length(self, input_length: int) -> int:
-        """The longest text whose input fits."""
+        """Return the length of the longest text whose input fits."""
         raw = 2
         while self.lengths(raw + 1)[0] <= input_length:
             raw += 1
         return raw - 1 if self.density == 0.5 and self.lengths(raw)[1] > input_length else raw
 
-    def tables(self, longest: int) -> Int[np.ndarray, "2 longest+1"]:
-        """`counts` for each length. A text of under two tokens cannot be corrupted, and has none."""
-        return np.array([self.counts(raw) if raw >= 2 else (0, 0) for raw in range(longest + 1)]).T
+    def tables(self, max_length: int) -> Int[np.ndarray, "2 longest+1"]:
+        """Return `counts` for every length. A text of under two tokens cannot be corrupted, and gets zeros."""
+        return np.array([self.counts(raw) if raw >= 2 else (0, 0) for raw in range(max_length + 1)]).T
 
 
 def run_lengths(
     draws: Float[np.ndarray, "rows width"], rows: PerText, lengths: PerText, noise: PerText, spans: PerText
 ) -> Int[np.ndarray, "spans 2"]:
-    """The kept run and the noise run of every span of some texts, chosen uniformly.
+    """Draw, uniformly, the lengths of the kept run and the noise run of every span of some texts.
 
-    Texts are in order of row, and each uses one of its row's draws for each token. Its noise tokens, and then its kept
-    ones, are a group that is cut into `spans` runs before its first token and before those with the lowest draws.
-    One sort of each row ranks the draws of all its groups.
+    Texts are in order of row, and each uses one of its row's draws per token. Its noise tokens form one group and its
+    kept tokens another. Each group is cut into `spans` runs, before its first token and before those with the lowest
+    draws. One sort of each row ranks the draws of all its groups.
     """
     width = draws.shape[1]
     sizes = np.stack([noise, lengths - noise], axis=1).ravel()
     columns = offsets_within(np.repeat(rows, 2), sizes)
     starts = np.repeat(rows, 2) * width + columns
-    # A sort key is the column of the group's start, the draw, and the draw's own column. Unused draws stay behind all.
+    # A sort key is the column of the group's start, the draw, and the draw's own column. Unused draws sort last.
     bits = width.bit_length()
     keys = (draws * 2.0 ** (63 - 2 * bits)).astype(np.int64)
     keys.ravel()[starts] = 0
@@ -85,9 +87,10 @@ def run_lengths(
 
 
 class SpanRuns(NamedTuple):
-    """Texts as runs of kept tokens, each followed by one of noise. A text's last may have no noise."""
+    """Texts as runs of kept tokens, each followed by a run of noise. A text's last run of noise may be empty."""
 
     counts: PerText
+    """The number of kept runs in each text."""
     kept: Int[np.ndarray, " runs"]
     noise: Int[np.ndarray, " runs"]
 
@@ -95,8 +98,8 @@ class SpanRuns(NamedTuple):
     def texts(self) -> Int[np.ndarray, " runs"]:
         return np.repeat(np.arange(len(self.counts)), self.counts)
 
-    def rotated(self, shifts: PerText) -> "SpanRuns":
-        """Each mask moved right, round the end of its text. A span that then lies across the end becomes two."""
+    def rotate(self, shifts: PerText) -> "SpanRuns":
+        """Shift each text's noise mask to the right, wrapping around. A span that then crosses the end becomes two."""
         texts, ends = self.texts, np.cumsum(self.kept + self.noise)
         text_ends = ends[np.cumsum(self.counts) - 1]
         origins = text_ends - np.diff(text_ends, prepend=0)
@@ -112,30 +115,32 @@ class SpanRuns(NamedTuple):
             np.bincount(texts, minlength=len(self.counts)), np.diff(starts + noise, prepend=0) - noise, noise
         )
 
-    def closed(self) -> "SpanRuns":
-        """With an empty run after each text that ends in noise, for a last sentinel."""
+    def close(self) -> "SpanRuns":
+        """Append an empty run to each text that ends in noise, to hold a closing sentinel."""
         ends = np.cumsum(self.counts)
         is_open = self.noise[ends - 1] > 0
         return SpanRuns(self.counts + is_open, *(np.insert(runs, ends[is_open], 0) for runs in (self.kept, self.noise)))
 
 
-# What a document adds to each side beyond its share: EOS, and half a token for rounding.
+# The fixed cost of a document on each side: EOS, and half a token for rounding.
 _OVERHEAD = 1.5
 
 
 @dataclass(frozen=True)
 class SpanSizes:
+    """The row lengths at which each of several kinds of noise fits in one shape."""
+
     noises: tuple[SpanNoise, ...]
     seq_len: int
     extra_input: int
     extra_target: int
-    """The most tokens that a text's side has beyond T5's."""
-    is_joined: bool
-    """Both sides share one row."""
+    """`extra_input` and `extra_target` are the most tokens that a text has on each side beyond T5's."""
+    shares_row: bool
+    """Whether the input and the target share one row, as in a prefix decoder."""
 
     @functools.cached_property
     def raw_length(self) -> int:
-        if not self.is_joined:
+        if not self.shares_row:
             return min(noise.raw_length(self.seq_len - self.extra_input) for noise in self.noises)
         return next((raw for raw in range(self.seq_len, 2, -1) if self._joined_length(raw) <= self.seq_len), 2)
 
@@ -145,14 +150,18 @@ class SpanSizes:
 
     @property
     def row_shape(self) -> RowShape:
-        """A gap costs what a document adds to the side on which that is dearest."""
+        """The raw rows' shape. The gap covers a document's overhead on the side where that costs more raw tokens."""
         rates = [max(side) for side in zip(*(noise.rates for noise in self.noises), strict=True)]
         overheads = [_OVERHEAD + self.extra_input, _OVERHEAD + self.extra_target]
-        gap = sum(overheads) if self.is_joined else max(one / rate for one, rate in zip(overheads, rates, strict=True))
+        gap = (
+            sum(overheads)
+            if self.shares_row
+            else max(overhead / rate for overhead, rate in zip(overheads, rates, strict=True))
+        )
         return RowShape(self.raw_length, math.ceil(gap))
 
     def check(self, sentinels: int) -> None:
-        shortest = self._joined_length(2) if self.is_joined else 3 + self.extra_input
+        shortest = self._joined_length(2) if self.shares_row else 3 + self.extra_input
         if self.seq_len < shortest:
             raise UserError(f"data.seq_len={self.seq_len} has no room for a span. Set at least {shortest}.")
         for noise in self.noises:

@@ -1,1 +1,1 @@
-"""Permutation language modelling as in XLNet."""
+"""Permutation language modeling, as in XLNet."""

@@ -1,4 +1,4 @@
-"""An encoder with two streams, scored on the query stream."""
+"""The device half of permutation LM: an encoder with two-stream attention, scored on the query stream."""
 
 from collections.abc import Mapping
 from typing import cast
@@ -34,7 +34,7 @@ class PlmDevice(DeviceHalf):
         return softmax_losses("plm", sums, batch["scored"].sum(), context)
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
-        """With ranks, each token's as predicted from those of lower rank. Without, the content stream's."""
+        """Predict each token from those of lower rank or, without ranks, return the content stream's logits."""
         (tokens,) = inputs
         if tokens.ranks is None:
             hidden = self.backbone(tokens, context)

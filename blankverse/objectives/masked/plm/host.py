@@ -1,6 +1,7 @@
-"""Each document in a row is text, SEP, CLS. No token moves or is hidden: ranks alone say who sees whom.
+"""The host half of permutation LM. Each document in a row is laid out as text, SEP, CLS.
 
-Context has rank 0. The targets, SEP and CLS have the ranks from 1 in a random order.
+No token is moved or hidden: ranks alone decide what attends to what. The context has rank 0, and the targets, SEP and
+CLS have ranks from 1 in a random order.
 """
 
 import functools
@@ -28,9 +29,9 @@ _TYPE_OF_CLS = 2
 
 class PlmSettings(Settings):
     rate: Annotated[float, pydantic.Field(gt=0, le=1)] = 1 / 6
-    """The share of a row's tokens that is predicted. 1 predicts all the text."""
+    """The fraction of a row's tokens that is predicted. At 1, all the text is predicted."""
     max_span: Count = 5
-    """Targets come in spans of up to this many tokens, each length with a chance in proportion to its inverse."""
+    """The maximum length of a span of targets. A length of n tokens has a probability proportional to 1/n."""
 
 
 class PlmHost(HostHalf):
@@ -75,22 +76,22 @@ class PlmHost(HostHalf):
 
     def make_batch(self, rows: RawRows) -> HostBatch:
         ids, segments, is_text = frame(rows, self.tokenizer["cls"], self.tokenizer["sep"], self.filler)
-        # From CLS, text, SEP: all moves left by one, and CLS goes last.
+        # Turn CLS, text, SEP into text, SEP, CLS.
         is_last = (np.diff(segments, axis=1, append=0) != 0) & (segments > 0)
         ids, is_text = np.roll(ids, -1, axis=1), np.roll(is_text, -1, axis=1)
         ids[segments == 0], ids[is_last] = self.filler, self.tokenizer["cls"]
 
-        # Targets are the lowest draws, and those in spans are lowest of all. So the count is exact.
-        (most,) = self.fields["selected"].shape
-        draws = rows.uniform("selection", self.seq_len) + ~self._spans(rows, ids) + 2 * ~is_text
+        # Targets are the lowest draws, with those in spans lowest of all, so that the count is exact.
+        (capacity,) = self.fields["selected"].shape
+        draws = rows.uniform("selection", self.seq_len) + ~self._draw_spans(rows, ids) + 2 * ~is_text
         counts = np.minimum(self._budget((segments > 0).sum(axis=1)), is_text.sum(axis=1))
         is_target = np.zeros_like(is_text)
-        np.put_along_axis(is_target, lowest(draws, most), np.arange(most) < counts[:, None], axis=1)
+        np.put_along_axis(is_target, lowest(draws, capacity), np.arange(capacity) < counts[:, None], axis=1)
 
         is_ranked, ranks = is_target | (~is_text & (segments > 0)), np.zeros_like(ids)
         order = lowest(rows.uniform("order", self.seq_len) + ~is_ranked, max(1, is_ranked.sum(axis=1).max()))
         np.put_along_axis(ranks, order, 1 + np.arange(order.shape[1], dtype=np.int32), axis=1)
-        selected, scored = list_columns(is_target, most)
+        selected, scored = list_columns(is_target, capacity)
         return HostBatch(
             {
                 "inputs": ids,
@@ -112,16 +113,16 @@ class PlmHost(HostHalf):
             "targets": View(row["inputs"][in_order], row["segments"][in_order]),
         }
 
-    def _spans(self, rows: RawRows, ids: Rows) -> Grid:
-        """A span of n tokens lies at random in a stretch of n / rate, moved on to the start of a word."""
-        (most,), length = self.fields["selected"].shape, self.seq_len
-        sizes = 1 + categorical(rows.uniform("sizes", most + 1), 1 / np.arange(1, self.settings.max_span + 1))
-        before = (sizes.cumsum(axis=1) - sizes * rows.uniform("places", most + 1)) / self.settings.rate
-        # The first stretch may begin before the row, so that the row's first tokens are no rarer as targets.
-        wanted = (before - rows.uniform("phase", 1) * sizes[:, :1] / self.settings.rate).astype(np.intp)
-        row, span = np.nonzero((wanted >= 0) & (wanted < length))
+    def _draw_spans(self, rows: RawRows, ids: Rows) -> Grid:
+        """Place each span of n tokens at random in a window of n / rate, and move it to the next start of a word."""
+        (capacity,), length = self.fields["selected"].shape, self.seq_len
+        sizes = 1 + categorical(rows.uniform("sizes", capacity + 1), 1 / np.arange(1, self.settings.max_span + 1))
+        before = (sizes.cumsum(axis=1) - sizes * rows.uniform("places", capacity + 1)) / self.settings.rate
+        # The first window may begin before the row, so that the row's first tokens are no rarer as targets.
+        ideal_starts = (before - rows.uniform("phase", 1) * sizes[:, :1] / self.settings.rate).astype(np.intp)
+        row, span = np.nonzero((ideal_starts >= 0) & (ideal_starts < length))
         starts = np.flatnonzero(np.pad(self._words.starts(ids), ((0, 0), (0, 1)), constant_values=True))
-        first = starts[np.searchsorted(starts, row * (length + 1) + wanted[row, span])]
+        first = starts[np.searchsorted(starts, row * (length + 1) + ideal_starts[row, span])]
         in_span = np.zeros((len(rows), length + 1), bool)
         in_span.ravel()[ranges(first, np.minimum(sizes[row, span], length - first % (length + 1)))] = True
         return in_span[:, :length]
