@@ -1,1 +1,1 @@
-"""Generating text: cached and speculative decoding, filling blanks, and the samplers of diffusion."""
+"""Inference: autoregressive and speculative decoding, mask filling, diffusion samplers and batched forward passes."""

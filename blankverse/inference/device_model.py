@@ -1,4 +1,4 @@
-"""A model on one device, laid out for generating, and rows in the few shapes that it is compiled for."""
+"""A model's weights on one device, and padding of its inputs to the few shapes that it is compiled for."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,40 +17,44 @@ from blankverse.models.parameters import AbstractModel, Params, ParamSpec
 
 
 class DeviceModel:
+    """A model whose weights are on one device, in the dtype and the layout that generation needs."""
+
     def __init__(self, abstract_model: AbstractModel[Any], params: Mapping[str, np.ndarray], dtype: Precision) -> None:
-        self.abstract_model, self.context = (
-            abstract_model,
-            Context(compute_dtype(dtype, jax.default_backend()), Attention()),
-        )
+        self.abstract_model = abstract_model
+        self.context = Context(compute_dtype(dtype, jax.default_backend()), Attention())
         self.params: Params = {
             name: self._place(name, abstract_model.param_specs[name], params[name]) for name in params
         }
 
     def bind(self, params: Params) -> Any:
-        """What serves training alone may be absent."""
+        """Return the callable model. Parameters that only training uses may be missing from `params`."""
         return self.abstract_model.bind(dict.fromkeys(self.abstract_model.param_specs, jnp.zeros(())) | params)
 
-    def _place(self, name: str, declared: ParamSpec, value: np.ndarray) -> Any:
-        """A round of decoding takes as long as reading the weights, and slicing a stack would copy them first."""
-        value = value if declared.role in ("norm", "bias") else value.astype(self.context.dtype, copy=False)
-        return jax.device_put(tuple(value) if declared.stacked and ".encoder." not in name else value)
+    def _place(self, name: str, spec: ParamSpec, value: np.ndarray) -> Any:
+        """Put a weight on the device. A decoder's layers are unstacked, since slicing would copy them in each pass.
+
+        A decoding pass is bound by the time to read the weights, so that copy would be costly.
+        """
+        value = value if spec.role in ("norm", "bias") else value.astype(self.context.dtype, copy=False)
+        return jax.device_put(tuple(value) if spec.stacked and ".encoder." not in name else value)
 
 
-def power_of_two(at_least: int) -> int:
+def next_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-def padded(rows: Sequence[np.ndarray], length: int) -> Int[np.ndarray, "batch length"]:
+def pad_rows(rows: Sequence[np.ndarray], length: int) -> Int[np.ndarray, "batch length"]:
     return np.stack([np.pad(row, (0, length - len(row))) for row in rows]).astype(np.int32)
 
 
-def rounded_up(length: int) -> int:
-    """To one of four lengths in each doubling."""
-    unit = max(16, power_of_two(length) // 8)
+def bucket_length(length: int) -> int:
+    """Round a length up to one of four buckets per doubling."""
+    unit = max(16, next_power_of_two(length) // 8)
     return -(-length // unit) * unit
 
 
 def rows_to_tokens(rows: Sequence[Ids]) -> Tokens:
-    length = rounded_up(max(map(len, rows)))
-    ids, segments = padded(rows, length), padded(list(map(np.ones_like, rows)), length)
+    """Pad each sequence into a row of its own."""
+    length = bucket_length(max(map(len, rows)))
+    ids, segments = pad_rows(rows, length), pad_rows(list(map(np.ones_like, rows)), length)
     return Tokens(*map(jnp.asarray, (ids, segments, np.arange(length, dtype=np.int32) * segments)))

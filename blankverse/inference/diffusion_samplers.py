@@ -1,7 +1,11 @@
-"""The samplers of masked diffusion. With one step, they are also how a masked LM fills its masks.
+"""The samplers of diffusion models.
 
-Which tokens an ancestral step reveals does not depend on the network. So each row's steps are planned first, the head
+Masked diffusion reveals tokens and never changes them. With one step, that is also how a masked LM fills its masks.
+Which tokens an ancestral step reveals does not depend on the network, so each row's steps are planned first, the head
 runs only where it is needed, and a step that reveals nothing costs nothing.
+
+In uniform D3PM and Diffusion-LM, any token may change until the last step. Their samplers jump between evenly spaced
+steps of the training schedule, using the exact posterior given the predicted clean text.
 """
 
 import itertools
@@ -16,74 +20,77 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.inference.device_model import DeviceModel, padded, power_of_two
+from blankverse.inference.device_model import DeviceModel, next_power_of_two, pad_rows
 from blankverse.inference.request import Sampler
 from blankverse.inference.token_sampler import TokenSampler, row_keys
 from blankverse.models.embeddings import Tokens
 from blankverse.models.logits import Logits, draw_token, keys_at
 from blankverse.models.parameters import Params
-from blankverse.objectives.device_half import gather_columns
-from blankverse.objectives.diffusion.device import add_uniform_noise
+from blankverse.objectives.device_half import add_uniform_noise, gather_columns
 from blankverse.objectives.noise import SCHEDULES
+from blankverse.objectives.protocols import Denoiser
 
 Rows = Int[np.ndarray, "batch length"]
 Propose = Callable[[Rows, Int[np.ndarray, "batch columns"], int], tuple[np.ndarray, np.ndarray]]
-"""(ids, columns, step) -> a token for each of the columns, and its untempered log-chance."""
+"""Maps (ids, columns, step) to a token for each of the columns, and its log-probability at temperature 1."""
 
 
-class Turn(NamedTuple):
-    """Of these columns, those that are still masked compete, and that many are revealed."""
+class RevealStep(NamedTuple):
+    """One step of one row: of the `columns` that are still masked, reveal the `reveals` most confident."""
 
     columns: Int[np.ndarray, " columns"]
     reveals: int
 
 
-def plan(
+def plan_reveals(
     masks: Int[np.ndarray, " masks"], sampler: Sampler, steps: int, block_length: int | None, rng: np.random.Generator
-) -> list[Turn]:
-    """One row's turns. Blocks are finished from the left, and share the steps equally."""
+) -> list[RevealStep]:
+    """Plan one row's steps. Blocks are completed from left to right, and each gets an equal number of steps."""
     blocks = np.split(masks, range(block_length, len(masks), block_length) if block_length else [])
     if steps < len(blocks):
         raise UserError(f"--steps {steps} is fewer than the {len(blocks)} blocks. Raise it, or --block-length.")
-    turns = []
-    for block, own in zip(blocks, _shares(steps, len(blocks)), strict=True):
-        # From time t to s a mask is revealed with chance (t - s) / t, which makes every step as likely for it.
-        counts = (
-            rng.multinomial(len(block), [1 / own] * own).tolist()
-            if sampler == "ancestral"
-            else _shares(len(block), own)
-        )
-        if sampler == "confidence":
-            turns += [Turn(block, count) for count in counts]
+    row_steps = []
+    for block, block_steps in zip(blocks, _split_evenly(steps, len(blocks)), strict=True):
+        # From time t to s a mask is revealed with probability (t - s) / t, so every step is equally likely.
+        if sampler == "ancestral":
+            counts = rng.multinomial(len(block), [1 / block_steps] * block_steps).tolist()
         else:
-            turns += [Turn(some, len(some)) for some in np.split(rng.permutation(block), np.cumsum(counts)[:-1])]
-    return turns
+            counts = _split_evenly(len(block), block_steps)
+        if sampler == "confidence":
+            row_steps += [RevealStep(block, count) for count in counts]
+        else:
+            row_steps += [
+                RevealStep(group, len(group)) for group in np.split(rng.permutation(block), np.cumsum(counts)[:-1])
+            ]
+    return row_steps
 
 
 def unmask(
-    propose: Propose, ids: Rows, is_masked: Bool[np.ndarray, "batch length"], plans: list[list[Turn]]
+    propose: Propose, ids: Rows, is_masked: Bool[np.ndarray, "batch length"], plans: list[list[RevealStep]]
 ) -> Iterator[Rows]:
-    """The rows after each pass. A token that has been revealed never changes."""
+    """Yield the rows after each forward pass. A token that has been revealed never changes."""
     ids, is_masked = ids.copy(), is_masked.copy()
-    width = min(power_of_two(max(len(turn.columns) for turn in itertools.chain(*plans))), ids.shape[1])
-    for step, turns in enumerate(zip(*plans, strict=True)):
-        if any(turn.reveals for turn in turns):
-            open_columns = [turn.columns[is_masked[row, turn.columns]] for row, turn in enumerate(turns)]
-            tokens, confidence = propose(ids, padded(open_columns, width), step)
-            for row, (columns, turn) in enumerate(zip(open_columns, turns, strict=True)):
-                best = np.argsort(-confidence[row, : len(columns)], kind="stable")[: turn.reveals]
+    width = min(next_power_of_two(max(len(planned.columns) for planned in itertools.chain(*plans))), ids.shape[1])
+    for step, current in enumerate(zip(*plans, strict=True)):
+        if any(planned.reveals for planned in current):
+            open_columns = [planned.columns[is_masked[row, planned.columns]] for row, planned in enumerate(current)]
+            tokens, confidence = propose(ids, pad_rows(open_columns, width), step)
+            for row, (columns, planned) in enumerate(zip(open_columns, current, strict=True)):
+                best = np.argsort(-confidence[row, : len(columns)], kind="stable")[: planned.reveals]
                 ids[row, columns[best]], is_masked[row, columns[best]] = tokens[row, best], False
             yield ids.copy()
 
 
 class Proposer:
-    def __init__(self, placed: DeviceModel, is_ordinary: Bool[np.ndarray, " padded_vocab"], mask: int) -> None:
-        self._placed, self._is_ordinary, self._mask, self._jitted = placed, is_ordinary, mask, jax.jit(self._propose)
+    """Runs an encoder to propose tokens for masked positions."""
 
-    def on(self, tokens: Tokens, maskable: np.ndarray, sampling: TokenSampler, seed: int) -> Propose:
+    def __init__(self, model: DeviceModel, is_ordinary: Bool[np.ndarray, " padded_vocab"], mask: int) -> None:
+        self._model, self._is_ordinary, self._mask, self._jitted = model, is_ordinary, mask, jax.jit(self._propose)
+
+    def bind(self, tokens: Tokens, maskable: np.ndarray, token_sampler: TokenSampler, seed: int) -> Propose:
         def propose(ids: Rows, columns: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
-            inputs = (tokens._replace(ids=ids), maskable, columns, step, sampling, np.uint32(seed))  # type: ignore[arg-type]
-            return jax.device_get(self._jitted(self._placed.params, *inputs))
+            inputs = (tokens._replace(ids=ids), maskable, columns, step, token_sampler, np.uint32(seed))  # type: ignore[arg-type]
+            return jax.device_get(self._jitted(self._model.params, *inputs))
 
         return propose
 
@@ -94,16 +101,16 @@ class Proposer:
         maskable: Array,
         columns: Array,
         step: Array,
-        sampling: TokenSampler,
+        token_sampler: TokenSampler,
         seed: Array,
     ) -> tuple[Int[Array, "batch columns"], Float[Array, "batch columns"]]:
-        model, context, real = self._placed.bind(params), self._placed.context, tokens.segments > 0
-        # The time is read off the row, so that it is right under any sampler and with any prompt.
+        model, context, real = self._model.bind(params), self._model.context, tokens.segments > 0
+        # The noise level is computed from the row, so that it is right with any sampler and with any prompt.
         levels = jnp.sum(tokens.ids == self._mask, axis=1, where=real) / jnp.maximum(maskable, 1)
         hidden = model.hidden(tokens, levels, context)
 
         def propose(logits: Array, key: Array) -> tuple[Array, Array]:
-            token = sampling.choose(logits, key)
+            token = token_sampler.choose(logits, key)
             return token, jax.nn.log_softmax(logits)[token]
 
         logits = model.head(gather_columns(hidden, columns), model.backbone.embeddings).only(
@@ -112,39 +119,42 @@ class Proposer:
         return logits.map(propose, keys_at(row_keys(seed, jnp.full(len(columns), step)), columns))
 
 
-def _shares(total: int, parts: int) -> list[int]:
+def _split_evenly(total: int, parts: int) -> list[int]:
     return [total // parts + (part < total % parts) for part in range(parts)]
 
 
 class Jump(NamedTuple):
+    """One reverse step, from the noise level `level` to the lower `next_level`."""
+
     level: float
-    """Of noise."""
     next_level: float
     rate: float
-    """The noise that leads from the second back to the first."""
+    """The noise that the forward process adds between `next_level` and `level`."""
 
 
-class Denoiser(ABC):
+class JumpSampler(ABC):
+    """The reverse process of a model whose noise is not masks."""
+
     samples_by_default: bool
-    """Otherwise the noise alone makes samples differ, and each prediction is the likeliest."""
+    """If False, each prediction is the most likely token by default, and only the noise makes samples differ."""
 
     def __init__(
-        self, placed: DeviceModel, is_ordinary: Bool[np.ndarray, " padded_vocab"], tokenizer: Tokenizer
+        self, model: DeviceModel, is_ordinary: Bool[np.ndarray, " padded_vocab"], tokenizer: Tokenizer
     ) -> None:
-        self._placed, self._is_ordinary, self._tokenizer = placed, is_ordinary, tokenizer
-        self._settings, self._jitted = placed.abstract_model.module.settings, jax.jit(self._step)
+        self._model, self._is_ordinary, self._tokenizer = model, is_ordinary, tokenizer
+        self._jitted = jax.jit(self._step)
 
     def denoise(
-        self, tokens: Tokens, is_free: np.ndarray, steps: int, sampling: TokenSampler, seed: int
+        self, tokens: Tokens, is_free: np.ndarray, steps: int, token_sampler: TokenSampler, seed: int
     ) -> Iterator[np.ndarray]:
-        """The rows after each pass. Only the free tokens change."""
+        """Yield the rows after each forward pass. Only the tokens that are `is_free` change."""
         levels = self.levels()
         levels = levels[np.linspace(len(levels) - 1, 0, min(steps + 1, len(levels))).round().astype(int)]
-        state = self.noise(row_keys(np.uint32(seed), jnp.zeros(len(is_free), int)), is_free.shape[1])  # type: ignore[arg-type]
+        state = self.initial_noise(row_keys(np.uint32(seed), jnp.zeros(len(is_free), int)), is_free.shape[1])  # type: ignore[arg-type]
         for step, (level, next_level) in enumerate(itertools.pairwise(levels.tolist()), 1):
             jump = Jump(level, next_level, (level - next_level) / (1 - next_level))
             state, ids = self._jitted(
-                self._placed.params, state, tokens, is_free, jump, sampling, np.uint32(seed), step
+                self._model.params, state, tokens, is_free, jump, token_sampler, np.uint32(seed), step
             )
             yield np.where(is_free, ids, tokens.ids)
 
@@ -155,72 +165,98 @@ class Denoiser(ABC):
         tokens: Tokens,
         is_free: Array,
         jump: Jump,
-        sampling: TokenSampler,
+        token_sampler: TokenSampler,
         seed: Array,
         step: Array,
     ) -> tuple[Array, Array]:
         keys = keys_at(row_keys(seed, jnp.full(len(state), step)), jnp.arange(state.shape[1]))
-        return self.jumped(self._placed.bind(params), state, tokens, is_free, jump, sampling, keys)
+        return self.reverse(self._model.bind(params), state, tokens, is_free, jump, token_sampler, keys)
 
-    def ordinary(self, logits: Logits) -> Logits:
+    def only_ordinary(self, logits: Logits) -> Logits:
         return logits.only(lambda _: jnp.asarray(self._is_ordinary))
 
     @abstractmethod
     def levels(self) -> Float[np.ndarray, " timesteps+1"]:
-        """From 0."""
+        """Return the noise levels of the training schedule, starting from 0."""
 
     @abstractmethod
-    def noise(self, keys: Key[Array, " batch"], length: int) -> Array: ...
+    def initial_noise(self, keys: Key[Array, " batch"], length: int) -> Array: ...
 
     @abstractmethod
-    def jumped(
-        self, model: Any, state: Array, tokens: Tokens, is_free: Array, jump: Jump, sampling: TokenSampler, keys: Array
+    def reverse(
+        self,
+        model: Any,
+        state: Array,
+        tokens: Tokens,
+        is_free: Array,
+        jump: Jump,
+        token_sampler: TokenSampler,
+        keys: Array,
     ) -> tuple[Array, Array]:
-        """The next state, and the tokens that it stands for."""
+        """Return the state after a jump, and the tokens that it represents."""
 
 
-class UniformDenoiser(Denoiser):
+class UniformSampler(JumpSampler):
     samples_by_default = True
 
     def levels(self) -> np.ndarray:
-        return SCHEDULES[self._settings.schedule].level(np.linspace(0, 1, self._settings.timesteps + 1))
+        settings = self._model.abstract_model.module.settings
+        return SCHEDULES[settings.schedule].level(np.linspace(0, 1, settings.timesteps + 1))
 
-    def noise(self, keys: Array, length: int) -> Array:
+    def initial_noise(self, keys: Array, length: int) -> Array:
         return jax.vmap(lambda key: jax.random.randint(key, (length,), 0, len(self._tokenizer)))(keys)
 
-    def jumped(
-        self, model: Any, state: Array, tokens: Tokens, is_free: Array, jump: Jump, sampling: TokenSampler, keys: Array
+    def reverse(
+        self,
+        model: Any,
+        state: Array,
+        tokens: Tokens,
+        is_free: Array,
+        jump: Jump,
+        token_sampler: TokenSampler,
+        keys: Array,
     ) -> tuple[Array, Array]:
         noisy = tokens._replace(ids=jnp.where(is_free, state, tokens.ids))
-        hidden = model.hidden(noisy, jnp.full(len(state), jump.level), self._placed.context)
+        hidden = model.hidden(noisy, jnp.full(len(state), jump.level), self._model.context)
 
         def step_back(logits: Array, token: Array, key: Array) -> Array:
-            return draw_token(uniform_posterior(sampling.log_chances(logits), token, jump, len(self._tokenizer)), key)
+            return draw_token(
+                uniform_posterior(token_sampler.log_probs(logits), token, jump, len(self._tokenizer)), key
+            )
 
-        ids = self.ordinary(model.head(hidden, model.backbone.embeddings)).map(step_back, state, keys)
+        ids = self.only_ordinary(model.head(hidden, model.backbone.embeddings)).map(step_back, state, keys)
         return ids, ids
 
 
 def uniform_posterior(clean: Float[Array, " vocab"], noisy: Array, jump: Jump, classes: int) -> Float[Array, " vocab"]:
-    """The log-chances of the token before, up to a constant, from those of the clean token."""
+    """Return the unnormalized log-probabilities of the token after a jump, from those of the clean token."""
     ids = jnp.arange(len(clean))
     before = jnp.where(jump.next_level > 0, add_uniform_noise(clean, jnp.asarray(jump.next_level), classes), clean)
     return jnp.where(ids < classes, before + jnp.log(jump.rate / classes + (1 - jump.rate) * (ids == noisy)), -jnp.inf)
 
 
-class GaussianDenoiser(Denoiser):
+class GaussianSampler(JumpSampler):
     samples_by_default = False
 
     def levels(self) -> np.ndarray:
-        return np.append(0, self._settings.levels)
+        return np.append(0, self._model.abstract_model.module.noise_levels)
 
-    def noise(self, keys: Array, length: int) -> Array:
-        return jax.vmap(lambda key: jax.random.normal(key, (length, self._settings.vector_width)))(keys)
+    def initial_noise(self, keys: Array, length: int) -> Array:
+        width = self._model.bind(self._model.params).word_vectors.shape[1]
+        return jax.vmap(lambda key: jax.random.normal(key, (length, width)))(keys)
 
-    def jumped(
-        self, model: Any, state: Array, tokens: Tokens, is_free: Array, jump: Jump, sampling: TokenSampler, keys: Array
+    def reverse(
+        self,
+        model: Denoiser,
+        state: Array,
+        tokens: Tokens,
+        is_free: Array,
+        jump: Jump,
+        token_sampler: TokenSampler,
+        keys: Array,
     ) -> tuple[Array, Array]:
-        table, (level, next_level, rate) = model.vectors.tokens[...].astype(jnp.float32), jump
+        table = model.word_vectors.astype(jnp.float32)
+        level, next_level, rate = jump
         given_noise, noise, rounding = jax.vmap(jax.vmap(lambda key: tuple(jax.random.split(key, 3))))(keys)
         normal = jax.vmap(jax.vmap(lambda key: jax.random.normal(key, state.shape[2:])))
         # The network has only ever seen rows with one level of noise, so the given words get it too.
@@ -228,13 +264,13 @@ class GaussianDenoiser(Denoiser):
         state = jnp.where(is_free[..., None], state, given)
         is_word = (tokens.positions > 0) & (tokens.positions < tokens.segments.sum(axis=1, keepdims=True) - 1)
         blank = tokens._replace(ids=jnp.where(is_word, self._tokenizer["mask"], tokens.ids))
-        clean = model.denoised(blank, state, is_word, jnp.full(len(state), level), self._placed.context)
-        ids = self.ordinary(model.vectors.rounded(clean)).map(sampling.choose, rounding)
-        # The paper's clamping, once the prediction is more than the mean of all words.
+        clean = model.denoise(blank, state, is_word, jnp.full(len(state), level), self._model.context)
+        ids = self.only_ordinary(model.rounding_logits(clean)).map(token_sampler.choose, rounding)
+        # The paper's clamping trick, once the prediction is better than the mean of all words.
         clean = jnp.where(level < 0.5, table[ids], clean)
         mean = (jnp.sqrt(1 - next_level) * rate * clean + jnp.sqrt(1 - rate) * next_level * state) / level
         return mean + jnp.sqrt(rate * next_level / level) * normal(noise), ids
 
 
-DENOISERS: dict[str, type[Denoiser]] = {"uniform": UniformDenoiser, "gaussian": GaussianDenoiser}
-"""By `DeviceHalf.noise`."""
+JUMP_SAMPLERS: dict[str, type[JumpSampler]] = {"uniform": UniformSampler, "gaussian": GaussianSampler}
+"""The sampler for each value of `DeviceHalf.noise` other than "masks"."""

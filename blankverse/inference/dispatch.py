@@ -1,4 +1,4 @@
-"""The generator that fits a model. It lives as long as the model does, so a second call compiles nothing."""
+"""Chooses the generator for a model."""
 
 import pkgutil
 import weakref
@@ -17,19 +17,20 @@ _generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Callable[.
 
 
 def generator_for(trained: TrainedModel, dtype: Precision) -> Callable[..., list[Generation]]:
+    """Return a model's generator, which is cached for the model's lifetime so that a second call compiles nothing."""
     if get_labels(trained.pretrained.model):
         raise UserError(
-            f"{trained.pretrained.name} was fine-tuned to {trained.config.objective.name}, and writes no text. "
-            "`blankverse eval --predictions FILE` gives its answers."
+            f"{trained.pretrained.name} was fine-tuned to {trained.config.objective.name} and writes no text. "
+            "`blankverse eval --predictions FILE` gives its predictions."
         )
-    own = _generators.setdefault(trained, {})
-    if dtype not in own:
+    by_dtype = _generators.setdefault(trained, {})
+    if dtype not in by_dtype:
         use_compilation_cache(None)
         stack = trained.config.model.stack
         if stack in plugins.STACKS:
-            own[dtype] = pkgutil.resolve_name(plugins.STACKS[stack].generator)(trained, dtype)
+            by_dtype[dtype] = pkgutil.resolve_name(plugins.STACKS[stack].generator)(trained, dtype)
         elif stack == "encoder":
-            own[dtype] = MaskFillingGenerator(trained, dtype)
+            by_dtype[dtype] = MaskFillingGenerator(trained, dtype)
         else:
-            own[dtype] = AutoregressiveGenerator(trained, dtype)
-    return own[dtype]
+            by_dtype[dtype] = AutoregressiveGenerator(trained, dtype)
+    return by_dtype[dtype]

@@ -1,4 +1,4 @@
-"""What generating with any model needs: its weights on the device, its tokenizer and its context."""
+"""The base class of generators, which holds a Transformer's weights, its tokenizer and its context length."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -16,44 +16,54 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 64
 _RELATIVE_CONTEXT = 8192
-"""T5's positions have no end, but its attention scores need the square of this in memory."""
+"""The context for T5's relative positions, which are unbounded but whose attention scores need quadratic memory."""
 
 
 class TransformerGenerator(ABC):
-    """It keeps what it has compiled."""
+    """Generates text with one model. It keeps its compiled functions between calls."""
 
     def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
-        self.name, self.is_run, self.vocab_size = trained.pretrained.name, trained.step is not None, trained.vocab_size
-        self.source, self.objective = trained.pretrained, Objective.of(trained.config)
-        self.texts = TextCodec(*trained.pretrained.tokenizer_and_framing())
-        self.placed = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
+        self.pretrained, self.name = trained.pretrained, trained.pretrained.name
+        self.is_run = trained.step is not None
+        self.vocab_size = trained.vocab_size
+        self.objective = Objective.of(trained.config)
+        self.codec = TextCodec(*trained.pretrained.tokenizer_and_framing())
+        self.device_model = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
         model = trained.config.sized_model()
-        self._context = max(model.max_positions or 0, _RELATIVE_CONTEXT * (model.positions == "relative"))
-        # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
-        self._trained_on = trained.config.data.seq_len if self.is_run and not model.init_from else self._context
+        self._max_length = model.max_positions or 0
+        if model.positions == "relative":
+            self._max_length = max(self._max_length, _RELATIVE_CONTEXT)
+        # A model trained from scratch has seen no position beyond its rows, whatever `max_positions` says.
+        self._trained_length = trained.config.data.seq_len if self.is_run and not model.init_from else self._max_length
         self.prepare()
 
     @abstractmethod
-    def prepare(self) -> None: ...
+    def prepare(self) -> None:
+        """Refuse a model that this generator cannot run, and build what it needs."""
 
     @abstractmethod
     def __call__(
         self, prompts: Sequence[str], suffixes: Sequence[str] | None, request: Request, on_progress: OnProgress | None
     ) -> list[Generation]: ...
 
-    def check_fits(self, given: int, new: int = 0) -> None:
-        if given + new > self._context:
+    def check_fits(self, prompt_length: int, new: int = 0) -> None:
+        """Refuse a prompt that exceeds the context, and warn of one that is longer than the training rows."""
+        if prompt_length + new > self._max_length:
+            remark = ", which must also hold the new ones" if new else ""
             raise UserError(
-                f"the prompt is too long: with any suffix it has {given:,} tokens, and the context of {self.name} is "
-                f"{self._context:,}{', which must hold the new ones too' * bool(new)}. Shorten it."
+                f"the prompt is too long: with any suffix it has {prompt_length:,} tokens, and the context of "
+                f"{self.name} is {self._max_length:,}{remark}. Shorten it."
             )
-        if given + new > self._trained_on:
-            logger.warning(f"the prompt has {given:,} tokens, and {self.name} trained on rows of {self._trained_on:,}")
+        if prompt_length + new > self._trained_length:
+            logger.warning(
+                f"the prompt has {prompt_length:,} tokens, and {self.name} was trained on rows of "
+                f"{self._trained_length:,}"
+            )
 
-    def limit(self, given: int, request: Request) -> tuple[int, FinishReason]:
-        """The most tokens to add to that many, and what sets that limit."""
-        self.check_fits(given, 1)
-        room, wanted = self._context - given, request.max_new_tokens
+    def new_token_limit(self, prompt_length: int, request: Request) -> tuple[int, FinishReason]:
+        """Return the maximum number of new tokens, and the reason to report on reaching it."""
+        self.check_fits(prompt_length, 1)
+        room, wanted = self._max_length - prompt_length, request.max_new_tokens
         if wanted is not None and wanted > room:
-            logger.warning(f"the context of {self._context:,} tokens has room for {room:,} new ones, not {wanted:,}")
+            logger.warning(f"the context of {self._max_length:,} tokens has room for {room:,} new ones, not {wanted:,}")
         return (room, "context") if room < (wanted or DEFAULT_NEW_TOKENS) else (wanted or DEFAULT_NEW_TOKENS, "length")

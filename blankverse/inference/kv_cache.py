@@ -67,20 +67,21 @@ def run_cached(
     prefix_lengths: Int[Array, " batch"] | None = None,
     source: EncoderOutput | None = None,
 ) -> DecodeOutput:
-    """Run the stack on new tokens. Its parameters are tuples with an array a layer. Negative positions are padding."""
+    """Run the stack on new tokens. Each parameter is a tuple of one array per layer. Negative positions are padding."""
     slots, ones = jnp.arange(cache[0].self_attention.key.shape[2]), jnp.ones_like(positions)
-    ahead = slots - positions[..., None]
-    seen = ahead <= 0 if prefix_lengths is None else (ahead <= 0) | (slots < prefix_lengths[:, None, None])
-    bias = None if stack.relative_bias is None else stack.relative_bias.by_offset(len(slots))[:, ahead].swapaxes(0, 1)
+    offsets = slots - positions[..., None]
+    visible = offsets <= 0 if prefix_lengths is None else (offsets <= 0) | (slots < prefix_lengths[:, None, None])
+    bias = None if stack.relative_bias is None else stack.relative_bias.by_offset(len(slots))[:, offsets].swapaxes(0, 1)
     cross = None if source is None else AttentionInputs(Mask("full", ones, ones), memory=source.states)
 
-    trunk, x, updated = x, stack.project(x), []
+    trunk, x = x, stack.project(x)
+    updated = []
     for layer, layer_cache in zip(stack.plan, cache, strict=True):
         block = jax.tree.map(
             operator.itemgetter(layer.slot), getattr(stack, layer.group), is_leaf=lambda node: isinstance(node, tuple)
         )
         window = layer.attention.window
-        allowed = seen if window is None else seen & (jnp.abs(ahead) <= window)
+        allowed = visible if window is None else visible & (jnp.abs(offsets) <= window)
         attention = _CachedAttention(layer_cache, positions, allowed, bias, source)
         inputs = AttentionInputs(Mask("causal", ones, ones), stack.rope(layer.attention, positions))
         trunk = x
@@ -118,14 +119,14 @@ class _CachedAttention:
             self.cache = self.cache._replace(cross_attention=cross)
             return _attend(query, cross, jnp.arange(cross.key.shape[2]) < self._source.lengths[:, None, None], None)
         rows = jnp.arange(len(query))[:, None]
-        own = KVCache(
+        updated = KVCache(
             *(
                 stored.at[rows, :, self._positions].set(new, mode="drop", wrap_negative_indices=False)
                 for stored, new in zip(self.cache.self_attention, (key, value), strict=True)
             )
         )
-        self.cache = self.cache._replace(self_attention=own)
-        return _attend(query, own, self._allowed, self._bias)
+        self.cache = self.cache._replace(self_attention=updated)
+        return _attend(query, updated, self._allowed, self._bias)
 
 
 def _attend(

@@ -1,4 +1,4 @@
-"""What `generate` is asked, and what it answers. It imports no JAX."""
+"""The options and the results of `generate`. This module imports no JAX."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ FinishReason = Literal["end", "stop", "length", "context", "filled"]
 
 
 class Request(Settings):
+    """The validated options of `blankverse.generate`, which documents them."""
+
     max_new_tokens: Count | None = None
     temperature: NonNegative | None = None
     top_k: Annotated[Count, pydantic.Field(lt=2**31)] | None = None
@@ -29,45 +31,61 @@ class Request(Settings):
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
-    def _one_or_many(cls, stop: Any) -> Any:
+    def _wrap_single_stop(cls, stop: Any) -> Any:
         return (stop,) if isinstance(stop, str) else stop
 
     def refuse(self, *names: str, since: str) -> None:
+        """Raise `UserError` if any of the named options is set, giving `since` as the reason."""
         refuse_flags(since, **{name: getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True)
 class Generation:
+    """The result of `blankverse.generate` for one prompt.
+
+    Attributes:
+        text: The generated text, without the prompt or the end token. If the prompt had masks or sentinels, this is the
+            prompt with them filled.
+        token_ids: The new tokens, including the one that ended generation.
+        finish: Why generation ended: "end" (an end token), "stop" (a stop string), "length" (`max_new_tokens`),
+            "context" (the model's context is full) or "filled" (no mask is left).
+        passes: The number of forward passes through the model.
+        fills: The text that replaced each run of masks or each sentinel, or None if nothing was filled.
+        drafted: The number of tokens that speculative decoding drafted.
+        accepted: The number of those that were accepted.
+    """
+
     text: str
-    """What was generated; or the prompt with its blanks filled, if it had any."""
     token_ids: list[int]
-    """The new tokens, with the one that ended them."""
     finish: FinishReason
-    """An end token, a stop string, `max_new_tokens`, the model's context, or no blank left."""
     passes: int
-    """Through the model."""
     fills: list[str] | None = None
-    """What went into each mask or sentinel of the prompt."""
     drafted: int = 0
     accepted: int = 0
 
     @property
     def tokens_per_pass(self) -> float:
+        """The mean number of new tokens per forward pass."""
         return len(self.token_ids) / self.passes
 
     @property
     def acceptance(self) -> float | None:
-        """The share of the drafted tokens that was kept."""
+        """The fraction of drafted tokens that was accepted, or None if there were none."""
         return self.accepted / self.drafted if self.drafted else None
 
 
 class GenerationProgress(NamedTuple):
+    """What `on_progress` receives after each forward pass.
+
+    Attributes:
+        row: The index of the prompt in the batch.
+        text: The whole text so far.
+        is_draft: Whether any of the text may still change. Otherwise it only grows.
+    """
+
     row: int
-    """Which prompt it is of."""
     text: str
-    """All of it so far."""
     is_draft: bool
-    """Any of it may still change. Otherwise it only grows."""
 
 
 OnProgress = Callable[[GenerationProgress], None]

@@ -1,4 +1,4 @@
-"""Running a trained model forward on this host's devices."""
+"""Batched forward passes of a trained model on this host's devices, for evaluation."""
 
 import dataclasses
 import functools
@@ -41,24 +41,24 @@ from blankverse.trainer.step import StepFunctions, get_steps
 Item = TypeVar("Item")
 Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
 
-# Attention's cost grows with the square of a row, so a long context is used only when it is asked for.
-_LONGEST_BY_DEFAULT = 2048
-_POSITIONS_A_DEVICE = 2048
-_SHORTEST_ROW = 128
+# Attention's cost is quadratic in the row's length, so a long context is used only on request.
+_MAX_DEFAULT_LENGTH = 2048
+_TOKENS_PER_DEVICE = 2048
+_MIN_ROW_LENGTH = 128
 
 
 def inference_config(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], seq_len: int | None = None
 ) -> Config:
-    """Only the model and the objective are the source's."""
+    """Return the config for running a model on `files`. Training settings, such as the mesh, are not inherited."""
     trained = source.config
     model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
-    # A model that began from random weights has seen no position past its rows, whatever `max_positions` says.
+    # A model trained from scratch has seen no position beyond its rows, whatever `max_positions` says.
     context = (model.max_positions or 0) if model.init_from else 0
-    seq_len = seq_len or max(trained.data.seq_len, min(context, _LONGEST_BY_DEFAULT))
+    seq_len = seq_len or max(trained.data.seq_len, min(context, _MAX_DEFAULT_LENGTH))
     data = data_like(source, files).model_copy(update={"seq_len": seq_len})
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
-    rows = jax.device_count() * max(1, _POSITIONS_A_DEVICE // with_overrides(base, overrides).data.seq_len)
+    rows = jax.device_count() * max(1, _TOKENS_PER_DEVICE // with_overrides(base, overrides).data.seq_len)
     config = with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
     refuse_unread(config, override_keys(overrides), "a trained model's scores", "scoring")
     source.check_architecture(config.model)
@@ -79,37 +79,40 @@ def data_like(source: PretrainedModel, files: Sequence[str]) -> DataConfig:
 
 
 def file_settings(data: DataConfig, overrides: Sequence[str]) -> DataConfig:
-    """For a command that has no other settings."""
-    if other := next((one for one in overrides if not one.startswith("data.")), None):
-        raise UserError(f"{other} has no use here: only the settings that read files do. Leave it out.")
+    """Apply overrides for a command that takes only the settings for reading files."""
+    if other := next((override for override in overrides if not override.startswith("data.")), None):
+        raise UserError(f"{other} has no use here: only the `data` settings apply. Leave it out.")
     config = with_overrides(Config(data=data), overrides)
     refuse_unread(config, override_keys(overrides), "the reading of files", "scoring")
     return config.data
 
 
 def row_length(longest: int, limit: int) -> int:
-    """One of a few, so that few shapes are compiled."""
-    return min(limit, max(_SHORTEST_ROW, 1 << (longest - 1).bit_length()))
+    """Round a row's length up to a power of two, so that few shapes are compiled."""
+    return min(limit, max(_MIN_ROW_LENGTH, 1 << (longest - 1).bit_length()))
 
 
 class Runner:
-    """The modules that are `optional` are zeros if the source lacks them."""
+    """Holds a model's weights on the mesh, and runs batches. Missing `optional` modules are filled with zeros."""
 
     def __init__(
         self, source: PretrainedModel, config: Config, model: DeviceHalf, optional: tuple[str, ...] = ()
     ) -> None:
-        self.config, self.model, self._mesh, weights = config, model, build_mesh(config), source.weights_for(model)
+        self.config, self.model = config, model
+        self._mesh = build_mesh(config)
+        weights = source.weights_for(model)
         dataclasses.replace(source, config=config).require_weights(model, weights, but=optional)
         use_compilation_cache(config.run.cache_dir)
         self._attention = CheckedAttention(Backends.for_device(config.model.attention, self._mesh.devices.flat[0]))
-        # Read now, while whoever opened the source can still pass over a damaged checkpoint.
+        # Read the weights now, while the caller can still fall back from a corrupt checkpoint.
         abstract = AbstractModel(model)
         given = place_weights(weights, abstract, self._mesh, source.vocab_size)
-        absent = {name: one for name, one in abstract.abstract(self._mesh).items() if name not in given}
-        self._params = given | {name: jnp.zeros(one.shape, device=one.sharding) for name, one in absent.items()}
+        absent = {name: array for name, array in abstract.abstract(self._mesh).items() if name not in given}
+        self._params = given | {name: jnp.zeros(array.shape, device=array.sharding) for name, array in absent.items()}
         self._forward = functools.cache(self._compile_forward)
 
     def steps(self, fields: Mapping[str, Field], rows: int | None = None) -> StepFunctions:
+        """Return the step functions for batches with these fields."""
         train = self.config.train.model_copy(update={"batch_size": rows or self.config.train.batch_size})
         fields = {**fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
         return get_steps(
@@ -119,11 +122,11 @@ class Runner:
     def run_batches(
         self, steps: StepFunctions, compiled: jax.stages.Compiled, batches: Iterable[Arrays]
     ) -> Iterator[Any]:
-        """Each batch's result, on the host. The device works on the next one meanwhile."""
+        """Yield each batch's result on the host, while the devices work on the next batch."""
         rows = steps.config.batch_size
         blank = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
         pending: list[Any] = []
-        for batch in tracked(batches):
+        for batch in _with_progress_bar(batches):
             pending.append(compiled(self._params, place_batch(blank | batch, self._mesh)))
             if len(pending) > 1:
                 yield jax.device_get(pending.pop(0))
@@ -132,25 +135,26 @@ class Runner:
     def run_pieces(
         self, forward: Forward, pieces: Iterable[ExamplePiece], fields: Mapping[str, Field], along: str = "inputs"
     ) -> Iterator[PieceOutput]:
-        """What `forward` gives for each piece, in any order."""
+        """Pack pieces into rows, and yield the output of `forward` for each piece, in any order."""
         steps, compiled = self._forward(forward, tuple(fields.items()))
-        rows, size, waiting = pack_pieces(pieces, fields), steps.config.batch_size, list[list[list[ExamplePiece]]]()
+        rows, size = pack_pieces(pieces, fields), steps.config.batch_size
+        waiting: list[list[list[ExamplePiece]]] = []
 
         def batches() -> Iterator[Arrays]:
-            while some := list(islice(rows, size)):
-                waiting.append(some)
-                yield rows_to_arrays(some + [[]] * (size - len(some)), fields)
+            while batch_rows := list(islice(rows, size)):
+                waiting.append(batch_rows)
+                yield rows_to_arrays(batch_rows + [[]] * (size - len(batch_rows)), fields)
 
         for outputs in self.run_batches(steps, compiled, batches()):
             yield from split_outputs(waiting.pop(0), outputs, along)
 
     def _compile_forward(self, forward: Forward, fields: tuple[tuple[str, Field], ...]) -> tuple[StepFunctions, Any]:
-        shorter = self.config.data.seq_len // dict(fields)["inputs"].shape[0]
-        steps = self.steps(dict(fields), self.config.train.batch_size * max(shorter, 1))
+        scale = self.config.data.seq_len // dict(fields)["inputs"].shape[0]
+        steps = self.steps(dict(fields), self.config.train.batch_size * max(scale, 1))
         return steps, steps.compile_forward(forward)
 
 
-def tracked(items: Iterable[Item]) -> Iterable[Item]:
-    """With a bar, on a terminal."""
+def _with_progress_bar(items: Iterable[Item]) -> Iterable[Item]:
+    """Show a progress bar if standard error is a terminal."""
     terminal = console.Console(stderr=True)
     return progress.track(items, "", console=terminal, transient=True, disable=not sys.stderr.isatty())

@@ -1,4 +1,4 @@
-"""From prompts to ids, and from new ids to text."""
+"""The text side of generation: encoding and framing prompts, and decoding the new tokens."""
 
 import functools
 import itertools
@@ -17,46 +17,48 @@ from blankverse.objectives.protocols import GapFiller
 from blankverse.objectives.registry import Objective
 
 _SENTINEL = re.compile(f" ?({SENTINEL.pattern})")
-_UNFINISHED = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 class TextCodec:
+    """Converts prompts to ids and new ids to text, for a tokenizer and the special tokens around its inputs."""
+
     def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
-        self.tokenizer, self._framing, self._word = tokenizer, framing, tokenizer.encode("a").tolist()
-        if self._word == [tokenizer.find("unk")]:  # A vocabulary of whole words may lack it.
-            self._word = tokenizer.ordinary_ids[:1].tolist()
-        self.mask, self._special = (
-            tokenizer.special_text("mask"),
-            {index: text for text, index in tokenizer.special.items()},
-        )
+        self.tokenizer, self._framing = tokenizer, framing
+        self._lead_word = tokenizer.encode("a").tolist()
+        if self._lead_word == [tokenizer.find("unk")]:  # A vocabulary of whole words may lack it.
+            self._lead_word = tokenizer.ordinary_ids[:1].tolist()
+        self.mask = tokenizer.special_text("mask")
+        self._special = {index: text for text, index in tokenizer.special.items()}
         if tokenizer.has_whole_words:
             self._special[tokenizer["unk"]] = f" {tokenizer.special_text('unk')}"
         self.opening, self.closing = (np.array([tokenizer[name] for name in names], np.int32) for names in framing)
 
-    def parsed(self, prompt: str) -> Ids:
-        """Unlike a corpus, a prompt may spell special tokens. They are read as an exported tokenizer reads them."""
-        if not any(spelling in prompt for spelling in self.tokenizer.special):
+    def encode_prompt(self, prompt: str) -> Ids:
+        """Encode a prompt. Unlike a corpus, it may contain special tokens, read as an exported tokenizer would."""
+        if not any(special in prompt for special in self.tokenizer.special):
             return self.tokenizer.encode(prompt)
         prompt = prompt if self.mask is None else prompt.replace(f" {self.mask}", self.mask)
         return np.array(self._exported.encode(prompt, add_special_tokens=False).ids, np.int32)
 
-    def decoded(self, ids: Iterable[int], *, continues: bool = True) -> str:
-        """With special tokens spelt out. A text that `continues` another keeps its first space."""
-        text, decode = "", self.tokenizer.decode
+    def decode(self, ids: Iterable[int], *, continues: bool = True) -> str:
+        """Decode ids, special tokens included. A text that `continues` another keeps its leading space."""
+        text, decode_plain = "", self.tokenizer.decode
         known = (index for index in ids if index < len(self.tokenizer))  # A model may have more ids.
         for is_special, run in itertools.groupby(known, self._special.__contains__):
             if is_special:
                 text += "".join(self._special[index] for index in run)
             else:
-                lead = self._word * (continues or bool(text))
-                text += decode([*lead, *run]).removeprefix(decode(lead))
+                # A tokenizer may strip a text's first space, so decode after a word and then remove that.
+                lead = self._lead_word if continues or text else []
+                text += decode_plain([*lead, *run]).removeprefix(decode_plain(lead))
         return text if continues or not self.tokenizer.has_whole_words else text.removeprefix(" ")
 
-    def sentinels_in(self, prompt: str) -> list[str]:
+    def find_sentinels(self, prompt: str) -> list[str]:
         return [text for text in _SENTINEL.findall(prompt) if text in self.tokenizer.special]
 
     def sentinel_fills(self, target: Sequence[int]) -> dict[str, str]:
-        """A target gives each sentinel and then what it stood for."""
+        """Return the text that follows each sentinel in a target."""
         spans: dict[str, list[int]] = {}
         span: list[int] = []
         for index in target:
@@ -64,50 +66,51 @@ class TextCodec:
                 spans.setdefault(self._special[index], span := [])
             else:
                 span.append(index)
-        return {text: self.decoded(span) for text, span in spans.items()}
+        return {text: self.decode(span) for text, span in spans.items()}
 
-    def with_sentinels_filled(self, prompt: str, fills: Mapping[str, str]) -> str:
-        """One that has no fill stays."""
-        return _SENTINEL.sub(lambda found: _fitted(found, fills.get(found[1], found[0])), prompt)
+    def fill_sentinels(self, prompt: str, fills: Mapping[str, str]) -> str:
+        """Replace a prompt's sentinels with their fills. A sentinel that has no fill is kept."""
+        return _SENTINEL.sub(lambda found: _fit_spacing(found, fills.get(found[1], found[0])), prompt)
 
-    def with_masks_filled(
-        self, prompt: str, ids: Sequence[int], spelt: Callable[[list[int]], str]
+    def fill_masks(
+        self, prompt: str, ids: Sequence[int], decode_fill: Callable[[list[int]], str]
     ) -> tuple[str, list[str]]:
-        """And the fills. Neighbouring masks are one blank, since a character may take several tokens."""
+        """Return the filled prompt and the fills. Adjacent masks are one blank, as a character may be many tokens."""
         remaining, fills, mask = iter(ids), [], str(self.mask)
 
         def fill(found: re.Match[str]) -> str:
-            fills.append(spelt(list(itertools.islice(remaining, found[0].count(mask)))))
-            return _fitted(found, fills[-1])
+            fills.append(decode_fill(list(itertools.islice(remaining, found[0].count(mask)))))
+            return _fit_spacing(found, fills[-1])
 
         return re.sub(rf"( ?{re.escape(mask)})+", fill, prompt), fills
 
     @functools.cached_property
     def _exported(self) -> tokenizers.Tokenizer:
         pipeline = convert_tokenizer(self.tokenizer, self._framing)
-        # Its mask would take all the whitespace before it, and so hide a line's break and indent from the model.
+        # The exported mask token absorbs all the whitespace before it, which would hide newlines and indentation.
         pipeline.add_special_tokens([special_token(text, stands_for_words=False) for text in filter(None, [self.mask])])
         return pipeline
 
 
-def _fitted(blank: re.Match[str], fill: str) -> str:
-    """A fill brings its own space, which the start of a text does not need."""
+def _fit_spacing(blank: re.Match[str], fill: str) -> str:
+    """Strip a fill's leading space if its blank is at the start of the text."""
     return fill if blank.start() else fill.lstrip(" ")
 
 
 class Completion:
-    """One row's new tokens, up to its end."""
+    """Collects one row's new tokens until an end token, a stop string or the limit."""
 
     def __init__(
         self,
-        texts: TextCodec,
+        codec: TextCodec,
         ends: Collection[int],
         stops: Sequence[str],
         limit: tuple[int, FinishReason],
         *,
         continues: bool,
     ) -> None:
-        self._texts, self._ends, self._stops, self._limit, self._continues = texts, ends, stops, limit, continues
+        self._codec, self._continues = codec, continues
+        self._ends, self._stops, self._limit = ends, stops, limit
         self.ids: list[int] = []
         self.finish: FinishReason | None = None
 
@@ -117,31 +120,31 @@ class Completion:
                 self.ids.append(token)
                 if token in self._ends:
                     self.finish = "end"
-                elif self._stops and any(map(self._whole().__contains__, self._stops)):
+                elif self._stops and any(map(self._full_text().__contains__, self._stops)):
                     self.finish = "stop"
                 elif len(self.ids) == self._limit[0]:
                     self.finish = self._limit[1]
 
     @property
     def text(self) -> str:
-        """Until the end, without what may still turn out to be part of a character or of a stop string."""
-        text = self._whole()
+        """The text so far. Until it is finished, this omits what may be the start of a character or a stop string."""
+        text = self._full_text()
         if self.finish is not None:
             return text[: min((text.find(stop) for stop in self._stops if stop in text), default=None)]
-        text = text.rstrip(_UNFINISHED)
+        text = text.rstrip(_REPLACEMENT_CHARACTER)
         begun = (size for stop in self._stops for size in range(len(stop)) if text.endswith(stop[:size]))
         return text[: len(text) - max(begun, default=0)]
 
-    def _whole(self) -> str:
-        return self._texts.decoded(self.ids[: -1 if self.finish == "end" else None], continues=self._continues)
+    def _full_text(self) -> str:
+        return self._codec.decode(self.ids[: -1 if self.finish == "end" else None], continues=self._continues)
 
 
 class PromptFormat:
-    """How one model is asked for a continuation, or for the spans that a prompt's sentinels stand for."""
+    """The special tokens around a prompt, which generation and scoring place as training did."""
 
-    def __init__(self, source: PretrainedModel) -> None:
-        self.tokenizer, framing = source.tokenizer_and_framing()
-        objective = Objective.of(source.config)
+    def __init__(self, pretrained: PretrainedModel) -> None:
+        self.tokenizer, framing = pretrained.tokenizer_and_framing()
+        objective = Objective.of(pretrained.config)
         host, settings = objective.host_class, objective.settings
         self._opening, self.closing = map(self._ids, framing)
         self._modes = self._ids(host.prompt_openings(settings))
@@ -151,10 +154,10 @@ class PromptFormat:
         }
         # A published T5 may have been fine-tuned to answer without a sentinel, and none of its files says so.
         gap_token = host.gap_token if isinstance(host, GapFiller) else None
-        self.gap = self._ids([] if source.objective_is_guessed else [gap_token])
+        self.gap = self._ids([] if pretrained.objective_is_guessed else [gap_token])
         """The sentinel that stands for a continuation. It ends the prompt and begins the answer."""
-        is_paired = source.config.model.stack == "encoder-decoder"
-        self.answer_continues = not (is_paired and (source.objective_is_guessed or objective.has_own_loader))
+        has_encoder = pretrained.config.model.stack == "encoder-decoder"
+        self.answer_continues = not (has_encoder and (pretrained.objective_is_guessed or objective.has_own_loader))
         """Whether the answer is the rest of the prompt's text, and not a text of its own."""
 
     def frame(self, prompt: Ids, *, has_sentinels: bool = False) -> Ids:

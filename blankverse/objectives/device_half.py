@@ -124,7 +124,7 @@ class DeviceHalf(nnx.Module, ABC):
         """Return the matmul FLOPs of the forward pass on one full row, given the host half's `fields`."""
 
     def training_flops(self, fields: Mapping[str, Field]) -> float:
-        """Return the FLOPs of training on one row. The backward pass costs two forward ones, and remat is not counted."""
+        """Return the FLOPs of training on one row. The backward pass costs twice the forward, and remat is ignored."""
         return 3 * self.flops(fields)
 
     def logits(self, *inputs: Tokens, context: Context) -> Array:

@@ -64,19 +64,7 @@ class Infilling(NamedTuple):
 
 
 class Host(ABC):
-    """The base class of the host halves of pretraining objectives and of fine-tuning tasks.
-
-    Attributes:
-        settings_schema: The schema of the keys under `objective`.
-        stack: The `model.stack` that the objective trains: "encoder", "decoder" or "encoder-decoder".
-        device_half: The other half, as "module:Class". It is a string so that validating a config does not import JAX.
-        may_join_documents: Whether a row may be trained as one text, with `train.isolate_documents=false`.
-        free_on_resume: The keys of its settings that may change when a run resumes.
-        settings: The validated settings, an instance of `settings_schema`.
-        tokenizer: The run's tokenizer, which has all the `special_tokens`.
-        seq_len: The value of `data.seq_len`.
-        filler: The id to write in padding. Only segment ids say where padding is.
-    """
+    """The base of the host halves of objectives and of fine-tuning tasks. `HostHalf` documents the attributes."""
 
     settings_schema: ClassVar[type[Settings]] = Settings
     stack: ClassVar[str]
@@ -179,8 +167,18 @@ class HostHalf(Host):
     """The half of an objective that turns raw rows into a batch, with NumPy.
 
     A subclass sets `stack` and `device_half`, and implements `row_shape`, `fields` and `make_batch`. It must keep no
-    state between calls and draw random numbers only from `RawRows`, which is what makes a resume exact. `Host`
-    documents the attributes.
+    state between calls and draw random numbers only from `RawRows`, which is what makes a resume exact.
+
+    Attributes:
+        settings_schema: The schema of the keys under `objective`.
+        stack: The `model.stack` that the objective trains: "encoder", "decoder" or "encoder-decoder".
+        device_half: The other half, as "module:Class". It is a string so that validating a config does not import JAX.
+        may_join_documents: Whether a row may be trained as one text, with `train.isolate_documents=false`.
+        free_on_resume: The keys of its settings that may change when a run resumes.
+        settings: The validated settings, an instance of `settings_schema`.
+        tokenizer: The run's tokenizer, which has all the `special_tokens`.
+        seq_len: The value of `data.seq_len`.
+        filler: The id to write in padding. Only segment ids say where padding is.
     """
 
     @property
@@ -189,7 +187,7 @@ class HostHalf(Host):
         """The width of the raw rows that `make_batch` needs, and the gap after each document in them."""
 
     def check_sample(self, rows: RawRows) -> None:
-        """Raise `UserError` if the tokenizer or a corpus of such rows is unsuitable. This runs before the first step."""
+        """Raise `UserError` if the tokenizer or a corpus of such rows is unsuitable. This runs before training."""
         self.make_batch(rows)
 
     @abstractmethod

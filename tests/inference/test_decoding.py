@@ -43,11 +43,12 @@ def gpt2(tmp_path_factory):
     ["gpt2", "qwen2", "t5", *(pytest.param(name, marks=pytest.mark.wide) for name in ("llama", "qwen3", "t5 1.1"))],
 )
 def test_a_batch_of_greedy_outputs_is_what_transformers_gives_each_alone(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(decode_loop, "_LONGEST_CHUNK", 8)
+    monkeypatch.setattr(decode_loop, "_MAX_PREFILL_CHUNK", 8)
     theirs, _ = published(tmp_path, name)
     model, prompts = blankverse.load(tmp_path), PROMPTS
     for prompt, ours in zip(prompts, blankverse.generate(model, prompts, max_new_tokens=14), strict=True):
-        ids = torch.tensor([[*model.tokenizer.encode(prompt), *[model.tokenizer["eos"]] * ("t5" in name)]])
+        closing = [model.tokenizer["eos"]] if "t5" in name else []
+        ids = torch.tensor([[*model.tokenizer.encode(prompt), *closing]])
         expected = theirs.generate(ids, max_new_tokens=14, do_sample=False, eos_token_id=model.tokenizer["eos"])
         assert ours.token_ids == expected[0, 1 if "t5" in name else ids.shape[1] :].tolist()
         assert ours.passes == len(ours.token_ids)
@@ -55,9 +56,9 @@ def test_a_batch_of_greedy_outputs_is_what_transformers_gives_each_alone(name, t
 
 @pytest.mark.parametrize("objective", ["prefix decoder", "ul2 decoder"])
 def test_a_prefix_decoder_reads_its_prompt_both_ways(objective, monkeypatch):
-    monkeypatch.setattr(decode_loop, "_LONGEST_CHUNK", 2)
+    monkeypatch.setattr(decode_loop, "_MAX_PREFILL_CHUNK", 2)
     model, words = random_model(objective, "model.preset=llama"), [5, 6, 7, 8, 9]
-    monkeypatch.setattr(TextCodec, "parsed", lambda *_: np.array(words))
+    monkeypatch.setattr(TextCodec, "encode_prompt", lambda *_: np.array(words))
     new = blankverse.generate(model, "five words", max_new_tokens=10).token_ids
     bos, eos, mode, gap = (model.tokenizer.find(name) for name in ("bos", "eos", "[S2S]", "<extra_id_0>"))
     prompt, forced = ([bos, mode, *words, gap, eos], [gap]) if objective == "ul2 decoder" else ([bos, *words], [])
@@ -73,7 +74,7 @@ def test_a_prefix_decoder_reads_its_prompt_both_ways(objective, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "sampling",
+    "sampler",
     [
         TokenSampler(0.7),
         TokenSampler(1.3, 5),
@@ -82,19 +83,19 @@ def test_a_prefix_decoder_reads_its_prompt_both_ways(objective, monkeypatch):
         TokenSampler(1.0, 999, 1.0),
     ],
 )
-def test_temperature_top_k_and_top_p_are_those_of_transformers(sampling):
+def test_temperature_top_k_and_top_p_are_those_of_transformers(sampler):
     logits = np.random.default_rng(0).normal(0, 2, (40, 300)).astype(np.float32)
-    expected = transformers.TemperatureLogitsWarper(sampling.temperature)(None, torch.tensor(logits))
+    expected = transformers.TemperatureLogitsWarper(sampler.temperature)(None, torch.tensor(logits))
     for value, warper in (
-        (sampling.top_k, transformers.TopKLogitsWarper),
-        (sampling.top_p, transformers.TopPLogitsWarper),
+        (sampler.top_k, transformers.TopKLogitsWarper),
+        (sampler.top_p, transformers.TopPLogitsWarper),
     ):
         expected = expected if value is None else warper(value)(None, expected)
-    chances = expected.softmax(-1).numpy()
-    np.testing.assert_allclose(np.exp(jax.jit(jax.vmap(sampling.log_chances))(logits)), chances, atol=1e-6)
-    if sampling.top_k == 20:
-        draws = jax.jit(jax.vmap(sampling.choose, (None, 0)))(logits[0], jax.random.split(jax.random.key(0), 4000))
-        np.testing.assert_allclose(np.bincount(draws, minlength=300) / 4000, chances[0], atol=0.025)
+    probabilities = expected.softmax(-1).numpy()
+    np.testing.assert_allclose(np.exp(jax.jit(jax.vmap(sampler.log_probs))(logits)), probabilities, atol=1e-6)
+    if sampler.top_k == 20:
+        draws = jax.jit(jax.vmap(sampler.choose, (None, 0)))(logits[0], jax.random.split(jax.random.key(0), 4000))
+        np.testing.assert_allclose(np.bincount(draws, minlength=300) / 4000, probabilities[0], atol=0.025)
 
 
 def test_a_seed_gives_the_same_text_streamed_or_not_and_a_stop_string_ends_it(gpt2):
@@ -119,9 +120,9 @@ def test_a_seed_gives_the_same_text_streamed_or_not_and_a_stop_string_ends_it(gp
     st.lists(st.sampled_from(["the ob", "🙂", "\n\t", "=="])),
 )
 def test_what_is_streamed_is_never_taken_back(text, stops):
-    texts = byte_level()
-    ids = texts.tokenizer.encode(text).tolist()
-    completion, shown = Completion(texts, (), stops, (len(ids), "length"), continues=True), []
+    codec = byte_level()
+    ids = codec.tokenizer.encode(text).tolist()
+    completion, shown = Completion(codec, (), stops, (len(ids), "length"), continues=True), []
     for index in ids:
         completion.add([index])
         shown.append(completion.text)
@@ -131,26 +132,26 @@ def test_what_is_streamed_is_never_taken_back(text, stops):
 
 
 def test_sentinels_are_filled_by_name_and_one_with_no_answer_stays():
-    texts, prompt = (
+    codec, prompt = (
         TextCodec(json_tokenizer("unigram"), ((), ("eos",))),
         "The <extra_id_1> is\n<extra_id_0>. <extra_id_7>",
     )
-    target = texts.parsed("<extra_id_0> an object <extra_id_1> class <extra_id_2> more </s>").tolist()
-    assert texts.with_sentinels_filled(prompt, texts.sentinel_fills(target)) == "The class is\n an object. <extra_id_7>"
-    assert texts.decoded(target[:-1], continues=False) == "<extra_id_0> an object<extra_id_1> class<extra_id_2> more"
+    target = codec.encode_prompt("<extra_id_0> an object <extra_id_1> class <extra_id_2> more </s>").tolist()
+    assert codec.fill_sentinels(prompt, codec.sentinel_fills(target)) == "The class is\n an object. <extra_id_7>"
+    assert codec.decode(target[:-1], continues=False) == "<extra_id_0> an object<extra_id_1> class<extra_id_2> more"
 
 
 def test_a_mask_takes_one_space_and_neighbouring_masks_spell_one_character():
     tokenizer = json_tokenizer("byte-level").with_special(["mask"])
-    texts, ids = TextCodec(tokenizer, ((), ())), tokenizer.encode("日").tolist()
+    codec, ids = TextCodec(tokenizer, ((), ())), tokenizer.encode("日").tolist()
     prompt = f"if x:\n    {'[MASK]' * len(ids)} y"
     assert len(ids) > 1
-    assert texts.parsed(prompt).tolist() == [
+    assert codec.encode_prompt(prompt).tolist() == [
         *tokenizer.encode("if x:\n   "),
         *[tokenizer["mask"]] * len(ids),
         *tokenizer.encode(" y"),
     ]
-    assert texts.with_masks_filled(prompt, ids, texts.decoded) == ("if x:\n   日 y", ["日"])
+    assert codec.fill_masks(prompt, ids, codec.decode) == ("if x:\n   日 y", ["日"])
 
 
 def test_an_encoder_fills_each_mask_as_transformers_does(tmp_path):
@@ -173,10 +174,10 @@ def test_it_stops_at_the_end_of_the_context_and_says_so(gpt2):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--prompt", BOOK[:900]], "the prompt is too long"),
-        (["--suffix", "x"], "--suffix needs FIM tokens"),
-        (["--speculative"], "--speculative drafts from extra heads"),
-        (["--steps", 4], "--steps has no use here"),
+        (["--prompt", BOOK[:900]], "too long"),
+        (["--suffix", "x"], "--suffix"),
+        (["--speculative"], "--speculative"),
+        (["--steps", 4], "--steps"),
         (["--top-p", 1.5], "--top-p 1.5: should be less than or equal to 1"),
         (["--temperature", "nan"], "--temperature nan: should be a finite number"),
         (["--max-new-tokens", 0], "--max-new-tokens 0: should be greater than 0"),

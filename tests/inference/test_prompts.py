@@ -27,7 +27,7 @@ def training_row(objective):
     return random_model(objective, *overrides), batch, is_answer, *np.split(words, [len(words) - is_answer.sum()])
 
 
-def logits_of(model, batch):
+def compute_logits(model, batch):
     sides = [tokens_of(batch, prefix) for prefix in ("", "decoder_") if f"{prefix}inputs" in batch]
     return np.asarray(model.logits(*sides))
 
@@ -35,7 +35,7 @@ def logits_of(model, batch):
 @pytest.mark.parametrize("objective", ["ul2", "ul2 decoder", "prefix decoder"])
 def test_a_continuation_is_scored_as_in_a_training_row(objective):
     model, batch, is_answer, context, answer = training_row(objective)
-    logits = logits_of(model, batch)[is_answer]
+    logits = compute_logits(model, batch)[is_answer]
     expected = (logits[np.arange(len(answer)), answer] - np.log(np.exp(logits).sum(axis=1))).sum()
     scorer = Scorer(model.pretrained, inference_config(model.pretrained, (), ()))
     first, *others = scorer.score([(context, answer), (np.tile(context, 9), answer), (context[:0], answer)])
@@ -46,9 +46,9 @@ def test_a_continuation_is_scored_as_in_a_training_row(objective):
 @pytest.mark.parametrize("objective", ["ul2", "ul2 decoder"])
 def test_a_prompt_is_continued_as_in_a_training_row(objective, monkeypatch):
     model, batch, is_answer, context, _ = training_row(objective)
-    monkeypatch.setattr(TextCodec, "parsed", lambda *_: context)
+    monkeypatch.setattr(TextCodec, "encode_prompt", lambda *_: context)
     draws = blankverse.generate(model, ["words"] * 8, max_new_tokens=1, top_k=2, temperature=99)
-    assert {one.token_ids[0] for one in draws} == set(np.argsort(logits_of(model, batch)[is_answer][0])[-2:])
+    assert {one.token_ids[0] for one in draws} == set(np.argsort(compute_logits(model, batch)[is_answer][0])[-2:])
 
 
 @pytest.mark.parametrize(

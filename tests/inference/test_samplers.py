@@ -9,7 +9,7 @@ from scipy.special import softmax
 
 import blankverse
 from blankverse import UserError
-from blankverse.inference.diffusion_samplers import Jump, plan, uniform_posterior, unmask
+from blankverse.inference.diffusion_samplers import Jump, plan_reveals, uniform_posterior, unmask
 from blankverse.inference.text import TextCodec
 from blankverse.objectives.diffusion.device import DiffusionLmDevice
 from tests.inference.support import random_model
@@ -26,7 +26,7 @@ def test_a_perfect_network_on_00_and_11_mixes_a_pair_once_in_twice_the_steps(ste
         known = ids.min(axis=1, keepdims=True)
         return np.where(known == MASK, rng.integers(0, 2, columns.shape), known), np.zeros(columns.shape)
 
-    plans = [plan(np.arange(2), "ancestral", steps, None, rng) for _ in range(count)]
+    plans = [plan_reveals(np.arange(2), "ancestral", steps, None, rng) for _ in range(count)]
     *_, ids = unmask(perfect, np.full((count, 2), MASK), np.ones((count, 2), bool), plans)
     assert (ids < MASK).all() and (ids[:, 0] != ids[:, 1]).mean() == pytest.approx(1 / (2 * steps), abs=0.015)
 
@@ -41,9 +41,9 @@ def test_blocks_go_from_the_left_in_equal_shares_and_nothing_revealed_changes(ma
     rng, blocks = np.random.default_rng(masks), -(-masks // (block or masks))
     if steps < blocks:
         with pytest.raises(UserError, match="fewer than"):
-            plan(np.arange(masks), sampler, steps, block, rng)
+            plan_reveals(np.arange(masks), sampler, steps, block, rng)
         return
-    confidence, turns = rng.permutation(masks + 2), plan(1 + np.arange(masks), sampler, steps, block, rng)
+    confidence, turns = rng.permutation(masks + 2), plan_reveals(1 + np.arange(masks), sampler, steps, block, rng)
     is_masked = np.pad(np.ones((1, masks), bool), ((0, 0), (1, 1)))
     # Each token is the number of the step that revealed it.
     *_, (when,) = unmask(
@@ -75,22 +75,24 @@ def test_a_jump_of_uniform_d3pm_is_bayes_rule(level, next_level):
 
 
 def test_diffusion_lms_sampler_gives_the_data_of_a_perfect_network(monkeypatch):
-    chances = np.array([0.7, 0.2, 0.1])
+    probabilities = np.array([0.7, 0.2, 0.1])
 
     def perfect(self, tokens, noisy, is_word, levels, context):
         words, level = self.vectors.tokens[...][:3], levels[:, None, None]
         distances = jnp.square(noisy[:, :, None] - jnp.sqrt(1 - level[..., None]) * words).sum(axis=-1)
-        weights = jnp.exp((scores := np.log(chances) - distances / (2 * level)) - scores.max(axis=-1, keepdims=True))
+        weights = jnp.exp(
+            (scores := np.log(probabilities) - distances / (2 * level)) - scores.max(axis=-1, keepdims=True)
+        )
         return weights / weights.sum(axis=-1, keepdims=True) @ words
 
     def far_apart(params, tokenizer):
         params["vectors.tokens"][:] = 50
         params["vectors.tokens"][:3] = 3 * np.eye(3, 16)
 
-    monkeypatch.setattr(DiffusionLmDevice, "denoised", perfect)
+    monkeypatch.setattr(DiffusionLmDevice, "denoise", perfect)
     results = blankverse.generate(random_model("diffusion-lm", change=far_apart), [""] * 60, steps=100)
     np.testing.assert_allclose(
-        np.bincount(np.concatenate([one.token_ids for one in results])) / 1800, chances, atol=0.035
+        np.bincount(np.concatenate([one.token_ids for one in results])) / 1800, probabilities, atol=0.035
     )
 
 
@@ -112,7 +114,7 @@ def test_it_continues_and_infills_with_words_alone_and_shows_each_step(objective
     ids = {"[MASK]": model.tokenizer["mask"]}
     monkeypatch.setattr(
         TextCodec,
-        "parsed",
+        "encode_prompt",
         lambda _, text: np.array([ids.get(word, 7) for word in text.replace("]", "] ").split()], np.int32),
     )
     unmasks = objective not in ("uniform d3pm", "diffusion-lm")

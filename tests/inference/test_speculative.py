@@ -40,8 +40,8 @@ def model_of_few_words(heads):
 
 @pytest.fixture(autouse=True)
 def prompts_of_digits(monkeypatch):
-    monkeypatch.setattr(TextCodec, "parsed", lambda _, prompt: np.array(list(map(int, prompt)), np.int32))
-    monkeypatch.setattr(decode_loop, "_LONGEST_CHUNK", 4)
+    monkeypatch.setattr(TextCodec, "encode_prompt", lambda _, prompt: np.array(list(map(int, prompt)), np.int32))
+    monkeypatch.setattr(decode_loop, "_MAX_PREFILL_CHUNK", 4)
 
 
 def test_the_worked_example_accepts_seven_in_ten_and_follows_p():
@@ -104,7 +104,7 @@ def test_sampled_output_has_the_models_own_distribution(heads):
     logits = np.asarray(
         model.logits(Tokens(ids, np.ones_like(ids), np.tile(np.arange(length + 2), (len(ids), 1)))), float
     )
-    chances = np.take_along_axis(special.softmax(logits[:, 1:-1] / 2, axis=-1), outcomes[..., None], 2).prod(
+    probabilities = np.take_along_axis(special.softmax(logits[:, 1:-1] / 2, axis=-1), outcomes[..., None], 2).prod(
         axis=(1, 2)
     )
 
@@ -113,4 +113,4 @@ def test_sampled_output_has_the_models_own_distribution(heads):
         np.array([one.token_ids for one in results]) @ FEW ** np.arange(length)[::-1], minlength=len(ids)
     )
     assert 0.2 < sum(one.accepted for one in results) / sum(one.drafted for one in results) < 0.9
-    assert stats.chisquare(found, count * chances / chances.sum()).pvalue > 0.01
+    assert stats.chisquare(found, count * probabilities / probabilities.sum()).pvalue > 0.01

@@ -56,7 +56,7 @@ TWINS = {
 
 
 def each_objective(wide):
-    cases = [pytest.param(name, marks=[pytest.mark.wide] * (name in wide)) for name in EVERY]
+    cases = [pytest.param(name, marks=[pytest.mark.wide] if name in wide else []) for name in EVERY]
     return pytest.mark.parametrize("objective", cases)
 
 
@@ -127,14 +127,14 @@ def test_packed_documents_do_not_see_each_other(objective, platform):
     assert not uses_a_back_end(objective) or {"cpu": "xla", "tpu": "splash", "gpu": "cudnn"}[platform] in used
 
 
-def without_chance(objective):
+def without_randomness(objective):
     """A negative pair is meant to hold another document."""
-    return ["objective.negative_share=0", "objective.short_share=0"] * (objective in ("nsp", "sop"))
+    return ["objective.negative_share=0", "objective.short_share=0"] if objective in ("nsp", "sop") else []
 
 
 @on_the_host_alone
 def test_no_target_lies_in_another_document(objective):
-    rig, rng = Rig(objective, *without_chance(objective)), np.random.default_rng(0)
+    rig, rng = Rig(objective, *without_randomness(objective)), np.random.default_rng(0)
     loader = rig.loader([3 * index + rng.integers(0, 3, rng.integers(1, 50)) for index in range(WORDS // 3)])
     packed_rows = 0
     for step in range(1, 9):
@@ -185,7 +185,7 @@ COUNTS_BY_HAND = {
 def test_padding_is_not_guessed_from_an_id(objective, pad, monkeypatch):
     monkeypatch.setattr(RawRows, "uniform", lambda rows, _, count: np.full((len(rows), count), 0.5))
     monkeypatch.setattr(RawRows, "spread", lambda rows, _: np.full(len(rows), 2.5 / 7))
-    rig = Rig(objective, *without_chance(objective), pad=pad)
+    rig = Rig(objective, *without_randomness(objective), pad=pad)
     zeros = [np.zeros(length, int) for length in (20, 4, 7)]  # Id 0 is a word.
     batch = rig.batch([zeros[:1], zeros[1:]])
     assert {name: int(count) for name, count in rig.steps.model.counts(batch).items()} == COUNTS_BY_HAND[objective]
@@ -240,7 +240,9 @@ def test_every_parameter_gets_a_gradient(objective):
 def test_a_planted_pattern_is_learned(objective):
     """Each document repeats one of 8 words, so a model that ignores context can do no better than ln 8."""
     # Order shows only in a product of a word and its place, which small weights are slow to find.
-    own = ["model.init_std=0.1"] * (objective == "sop") + ["model.ffn_width=32"] * (objective in PLAINEST.values())
+    own = ["model.init_std=0.1"] if objective == "sop" else []
+    if objective in PLAINEST.values():
+        own.append("model.ffn_width=32")
     rig = Rig(objective, "model.width=64", *own)
     documents = [np.full(300, index % 8) for index in range(40)]
     if objective in ("nsp", "sop"):  # Two sentences, of which only the second has words over 7.
@@ -276,7 +278,7 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
     documents = random_documents([50, *range(5, 57, 4)])
     results = []
     for batch_size in (4, 8):
-        rig = shared_rig(objective, *["train.batch_size=4"] * (batch_size == 4))
+        rig = shared_rig(objective, "train.batch_size=4") if batch_size == 4 else shared_rig(objective)
         loader = rig.loader(documents, holdout=sum(map(len, documents[1:])), seed=batch_size)
         params, _ = rig.place(rig.random_params(), rig.batch([]))
         first, second = (rig.validate(loader, params) for _ in range(2))
@@ -292,7 +294,7 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
 @pytest.mark.usefixtures("own_steps")
 def test_resuming_is_exact_and_the_step_is_traced_once(objective, job, tmp_path, monkeypatch):
     # A decoder's UL2 row holds the least text, and the run must pass the end of an epoch.
-    settings = [*DROPOUT, *["data.holdout=0.4"] * (objective == "ul2 decoder")]
+    settings = [*DROPOUT, "data.holdout=0.4"] if objective == "ul2 decoder" else DROPOUT
     config = job(*settings, objective=objective)
     device_class, traces = type(registry.Objective.of(config).device_half(128)), []
     losses = device_class.losses

@@ -28,8 +28,10 @@ def rows_of_words(seed, rate, density):
     is_text = np.pad(rng.random((5, LENGTH - 2)) < 0.9, ((0, 0), (1, 1)))
     words, texts = selection.RowWords(rng.random(is_text.shape) < density, is_text), [[] for _ in is_text]
     for row, column in zip(*np.nonzero(is_text), strict=True):
-        texts[row] += [[]] * (not is_text[row, column - 1])
-        texts[row][-1] += [[]] * bool(words.starts[row, column])
+        if not is_text[row, column - 1]:
+            texts[row].append([])
+        if words.starts[row, column]:
+            texts[row][-1].append([])
         texts[row][-1][-1].append(int(column))
     return words, (rate * is_text.sum(axis=1)).astype(int), rng.random((2, *is_text.shape)), texts
 
@@ -74,8 +76,11 @@ def test_spans_are_spanberts(case):
     sizes, expected = selection.span_sizes(size_draws[:, : max(1, budgets.max())], 0.2, 10), [set() for _ in rows]
     for chosen, texts, budget, own, own_sizes in zip(expected, rows, budgets, draws, sizes, strict=True):
         for anchor, size in zip(sorted(onward(texts), key=own.item), own_sizes, strict=False):
-            for column in [column for word in onward(texts)[anchor][:size] for column in word] * (anchor not in chosen):
-                chosen.update([column] * int(len(chosen) < budget))
+            if anchor in chosen:
+                continue
+            for column in [column for word in onward(texts)[anchor][:size] for column in word]:
+                if len(chosen) < budget:
+                    chosen.add(column)
         assert len(chosen) == budget
     assert columns(selection.select_spans(words, budgets, draws, sizes)) == expected
 

@@ -24,11 +24,13 @@ from blankverse.models.logits import Logits
 from blankverse.models.parameters import parameter
 from blankverse.models.weights import padded_vocab
 from blankverse.objectives.device_half import (
+    NOISE_EPSILON,
     Batch,
     DeviceHalf,
     Losses,
     NoiseKind,
     Scalar,
+    add_uniform_noise,
     row_losses,
     softmax_losses,
     tokens_of,
@@ -42,7 +44,7 @@ _FREQUENCIES = np.geomspace(1, 1000, 16, dtype=np.float32)
 
 
 class TimestepEmbedding(nnx.Module):
-    """Embeds the noise level as a vector to add to every token. It starts at zero, to leave an imported encoder as is."""
+    """Embeds the noise level as a vector to add to every token. It starts at zero, to preserve an imported encoder."""
 
     def __init__(self, model: ModelConfig) -> None:
         inputs, width = 2 * len(_FREQUENCIES), model.embedding_size

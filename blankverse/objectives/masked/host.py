@@ -295,8 +295,8 @@ class _SentenceHost(MlmHost):
         has_two = counted[texts.rows, texts.columns + texts.lengths - 1] > counted[texts.rows, texts.columns]
         if (fraction := np.average(has_two, weights=texts.lengths)) < _MIN_PAIRED_FRACTION:
             raise UserError(
-                f"the objective needs pairs of sentences, and {1 - fraction:.0%} of the text is alone in its document or "
-                "its row. If each document is one sentence, join them. If punctuation does not mark sentences, "
+                f"the objective needs pairs of sentences, and {1 - fraction:.0%} of the text is alone in its document "
+                "or its row. If each document is one sentence, join them. If punctuation does not mark sentences, "
                 "put one on each line and set data.sentences=lines. If they are long, raise data.seq_len."
             )
         super().check_sample(rows)
