@@ -44,7 +44,7 @@ def print_peer_job(recipe: str, overrides: list[str]) -> None:
     """The model that an export of the recipe would describe, and the shape of its batches."""
     import blankverse
     from blankverse.huggingface.families import select_family
-    from blankverse.huggingface.writer import model_config
+    from blankverse.huggingface.writer import build_model_config
     from blankverse.objectives.registry import Objective
     from blankverse.trainer.inputs import open_inputs
 
@@ -53,7 +53,7 @@ def print_peer_job(recipe: str, overrides: list[str]) -> None:
     inputs = open_inputs(objective, None)
     family = select_family(config.sized_model(), objective.device_class.task, inputs.tokenizer)
     job = {
-        "config": model_config(family, config.sized_model(), inputs.tokenizer),
+        "config": build_model_config(family, config.sized_model(), inputs.tokenizer),
         "auto_class": family.auto_class,
         "task": family.task,
         "rows": config.train.batch_size,

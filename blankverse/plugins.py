@@ -48,6 +48,12 @@ TASKS = {
 }
 """Objectives that read labelled examples, with a loader of their own."""
 
+FAMILY_BUILDERS = ("blankverse.finetuning.families:build_task_families",)
+"""Functions that take the pretraining Hugging Face families and return further ones, with other heads."""
+
+FINETUNED_ARCHITECTURES = ("Classification", "QuestionAnswering", "MultipleChoice")
+"""Parts of a Hugging Face class's name which show that its head is not for pretraining."""
+
 STANDALONE = {
     "ngram": "blankverse.baselines.settings:NgramSettings",
     "cbow": "blankverse.baselines.settings:CbowSettings",

@@ -47,7 +47,7 @@ class LogProbScorer:
         self._runner = (
             make_plain_runner(source, config) if model.task in OBJECTIVE_OF_TASK else Runner(source, config, model)
         )
-        self.tokenizer = source.tokenizer_for(Objective.of(self._runner.config))
+        self.tokenizer = source.extend_tokenizer(Objective.of(self._runner.config))
 
     def log_chances(self, documents: Sequence[Ids]) -> Float[np.ndarray, " tokens"]:
         """Of all the documents' tokens, end to end."""

@@ -17,44 +17,47 @@ from blankverse.checkpoint.corruption import CorruptCheckpointError
 Checksums = dict[str, list[int]]
 """For each array's name, one checksum, or one for each layer."""
 
-_WORDS_IN_CACHE = 2**16
+_BLOCK_WORDS = 2**16  # Small enough to stay in the processor's cache.
 
 
 def is_checked_by_layer(array: Any) -> bool:
-    """Whether an array has a checksum for each index of its first axis, so that one layer can be read alone."""
+    """Return whether an array has a checksum for each index of its first axis, so that a layer can be read alone."""
     return bool(array.ndim > 2)
 
 
-def checksums(arrays: Mapping[str, Any]) -> Checksums:
+def compute_checksums(arrays: Mapping[str, Any]) -> Checksums:
     """Compute the checksums of NumPy or JAX arrays. For sharded arrays, every host must call this."""
-    pending = {name: _on_host(x) if isinstance(x, np.ndarray) else _on_device()(x) for name, x in arrays.items()}
+    pending = {
+        name: _checksum_on_host(x) if isinstance(x, np.ndarray) else _build_device_checksum()(x)
+        for name, x in arrays.items()
+    }
     return {name: np.atleast_1d(sums).tolist() for name, sums in pending.items()}
 
 
-def verify(found: Checksums, stored: Checksums) -> None:
-    """Raise `CorruptCheckpointError` unless every checksum that was found is the stored one."""
-    for name, sums in found.items():
+def verify_checksums(computed: Checksums, stored: Checksums) -> None:
+    """Raise `CorruptCheckpointError` unless every computed checksum equals the stored one."""
+    for name, sums in computed.items():
         if sums != stored.get(name):
             raise CorruptCheckpointError(f"the values of {name} do not match their checksum")
 
 
-def layer_checksum(layer: np.ndarray) -> int:
+def compute_layer_checksum(layer: np.ndarray) -> int:
     words = np.ascontiguousarray(layer).reshape(-1).view(_word_type(layer.dtype))
     total = 0
-    for start in range(0, len(words), _WORDS_IN_CACHE):
-        block = words[start : start + _WORDS_IN_CACHE].astype(np.uint32, copy=False)
+    for start in range(0, len(words), _BLOCK_WORDS):
+        block = words[start : start + _BLOCK_WORDS].astype(np.uint32, copy=False)
         positions = np.arange(len(block), dtype=np.uint32) + np.uint32(start % 2**32)
         total += int(_hash(block, positions).sum(dtype=np.uint32))
     return total % 2**32
 
 
-def _on_host(array: np.ndarray) -> np.ndarray:
-    return np.array([layer_checksum(layer) for layer in (array if is_checked_by_layer(array) else [array])])
+def _checksum_on_host(array: np.ndarray) -> np.ndarray:
+    return np.array([compute_layer_checksum(layer) for layer in (array if is_checked_by_layer(array) else [array])])
 
 
 @functools.cache
-def _on_device() -> Callable[[Any], Any]:
-    import jax  # Here, since a model is opened and read without JAX.
+def _build_device_checksum() -> Callable[[Any], Any]:
+    import jax  # Imported here, since opening and reading a model must not need JAX.
     import jax.numpy as jnp
 
     @jax.jit
@@ -76,7 +79,7 @@ def _word_type(dtype: np.dtype) -> np.dtype:
 
 
 def _hash(words: Any, positions: Any) -> Any:
-    """MurmurHash3's finalizer, applied to each word plus a multiple of its position."""
+    """Apply MurmurHash3's finalizer to each word plus a multiple of its position."""
     x = words + positions * np.uint32(0x9E3779B1)
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)

@@ -1,8 +1,8 @@
-"""Telling a damaged checkpoint from a read that failed for another reason.
+"""Distinguishing a corrupt checkpoint from a read that failed for another reason.
 
-A damaged checkpoint is moved aside, and a run that has no other ends for good. So the verdict needs positive evidence
-that stored data is missing or corrupt. The type of an exception is not evidence: Orbax raises the same ones for a
-truncated file, a wrong argument and a device that is out of memory.
+A corrupt checkpoint is moved aside, and a run that has no other cannot continue. That diagnosis therefore needs
+evidence that stored data is missing or corrupt. The type of an exception is not evidence: Orbax raises the same ones
+for a truncated file, a wrong argument and a device that is out of memory.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ class CorruptCheckpointError(Exception):
 
 
 def read_stored_json(path: Path, keys: Iterable[str]) -> dict[str, Any]:
-    """Read a JSON object that was written with `keys`. Raise `CorruptCheckpointError` if the file is anything else."""
+    """Read a JSON object that was written with `keys`. Raise `CorruptCheckpointError` if it is anything else."""
     name = f"{path.parent.name}/{path.name}"
     try:
         content = read_file(path)
@@ -43,8 +43,8 @@ def read_stored_json(path: Path, keys: Iterable[str]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def diagnosing(checkpoint: Path, trees: Iterable[str] = ()) -> Iterator[None]:
-    """Turn a failed read of a checkpoint into `CorruptCheckpointError` if there is evidence for that, or else into `RunError`.
+def diagnose_read_errors(checkpoint: Path, trees: Iterable[str] = ()) -> Iterator[None]:
+    """Turn a failed read into `CorruptCheckpointError` if there is evidence of corruption, or else into `RunError`.
 
     `trees` names the trees of arrays that Orbax is to load, whose metadata files are inspected after a failure.
     """
@@ -63,7 +63,7 @@ def diagnosing(checkpoint: Path, trees: Iterable[str] = ()) -> Iterator[None]:
             _check_metadata(checkpoint / tree)
         raise RunError(
             f"could not read a checkpoint, {checkpoint}: {first_cause(error)}. "
-            "Nothing shows that it is damaged, so it is kept. Fix the cause, or try again."
+            "It does not appear to be corrupt, so it is kept. Fix the cause, or try again."
         ) from error
 
 

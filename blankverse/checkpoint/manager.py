@@ -1,4 +1,4 @@
-"""Checkpoints: plain arrays under our own names, and the run's record. Any mesh can read any of them."""
+"""Saving and restoring checkpoints, which hold the run's metadata and plain arrays that any mesh can load."""
 
 import contextlib
 import functools
@@ -19,8 +19,8 @@ import jax
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
-from blankverse.checkpoint.checksums import Checksums, checksums, verify
-from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnosing
+from blankverse.checkpoint.checksums import Checksums, compute_checksums, verify_checksums
+from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnose_read_errors
 from blankverse.checkpoint.metadata import RunMetadata, read_checkpoint_metadata, serialize_metadata
 from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
@@ -31,40 +31,6 @@ from blankverse.errors import RunError, first_cause
 from blankverse.storage.files import is_remote, resolve_path
 
 logger = logging.getLogger(__name__)
-
-
-class Retention:
-    def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
-        self._folder, self._config = folder, config
-        self._permanent: set[int] = set()
-
-    def prune(self, best_step: int | None) -> None:
-        """Delete the checkpoints that are not among the latest, the best, or permanent."""
-        if self._config.keep is None:
-            return
-        try:
-            for step in self._folder.saved_steps()[: -self._config.keep]:
-                if step != best_step and not self._is_permanent(step):
-                    self._folder.delete_checkpoint(step)
-        except Exception as error:  # A bucket's client has many types of error, and none should end the run.
-            logger.warning("could not delete an old checkpoint: %s. The next save tries again", first_cause(error))
-
-    def _is_permanent(self, step: int) -> bool:
-        """By `keep_every` as it is now, or as it was when the step was saved."""
-        if step not in self._permanent and (_keeps(self._config, step) or self._was_saved_for_good(step)):
-            self._permanent.add(step)
-        return step in self._permanent
-
-    def _was_saved_for_good(self, step: int) -> bool:
-        try:
-            return _keeps(self._folder.checkpoint_metadata(step).config.checkpoint, step)
-        except CorruptCheckpointError:
-            return True  # There is no telling, and its weights may be sound.
-
-
-def _keeps(config: CheckpointConfig, step: int) -> bool:
-    return config.keep_every is not None and step % config.keep_every == 0
-
 
 Loaded = TypeVar("Loaded")
 Trees = dict[str, dict[str, Any]]
@@ -77,11 +43,13 @@ class CheckpointManager:
     """Writes checkpoints in the background, and deletes an old one only after a newer one has been read back."""
 
     def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
-        self._config, self._folder, self._retention = config, folder, Retention(folder, config)
+        self._config = config
+        self._folder = folder
+        self._permanent_steps: set[int] = set()
         logging.getLogger("absl").addFilter(_is_not_a_failed_write)
         self._checkpointer = ocp.training.Checkpointer(
             _orbax_path(folder.checkpoints),
-            context=_context(),
+            context=_build_context(),
             save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(1),
             preservation_policy=ocp.training.preservation_policies.PreserveAll(),
         )
@@ -93,20 +61,20 @@ class CheckpointManager:
         return any(every and step % every == 0 for every in (self._config.every, self._config.keep_every))
 
     def is_overdue(self) -> bool:
-        """By this host's clock."""
+        """Return whether `checkpoint.every_minutes` have passed since the last save, by this host's clock."""
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
 
-    def save(self, step: int, trees: Trees, record: RunMetadata) -> None:
-        """Returns once the state has left the devices, after which it may be donated."""
+    def save(self, step: int, trees: Trees, metadata: RunMetadata) -> None:
+        """Start a save. This returns once the arrays have left the devices, after which they may be donated."""
         self._wait()
         trees = {name: tree for name, tree in trees.items() if tree}  # Orbax refuses an empty one.
-        sums = {name: checksums(tree) for name, tree in trees.items()}
-        with self._explained():
+        sums = {name: compute_checksums(tree) for name, tree in trees.items()}
+        with self._wrap_write_errors():
             write = self._checkpointer.save_checkpointables_async(
-                step, trees | {"record": serialize_metadata(record, sums)}, force=True
+                step, trees | {"record": serialize_metadata(metadata, sums)}, force=True
             )
-        self._pending = self._background.submit(self._finish, write, step, record.best and record.best.step)
+        self._pending = self._background.submit(self._finish, write, step, metadata.best and metadata.best.step)
         self._last_time = time.monotonic()
 
     def check(self) -> None:
@@ -117,23 +85,47 @@ class CheckpointManager:
     def close(self) -> None:
         with self._background:
             self._wait()
-        with self._explained():
+        with self._wrap_write_errors():
             self._checkpointer.close()
 
     def _wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending is not None:
-            with self._explained():
+            with self._wrap_write_errors():
                 pending.result()
 
     def _finish(self, write: Any, step: int, best_step: int | None) -> None:
         write.result()
         if jax.process_index() == 0:  # The host on which Orbax commits a checkpoint.
             CheckpointReader(self._folder.checkpoints / str(step)).check_index()
-            self._retention.prune(best_step)
+            self._prune(best_step)
+
+    def _prune(self, best_step: int | None) -> None:
+        """Delete the checkpoints that are not among the latest, the best, or permanent."""
+        if self._config.keep is None:
+            return
+        try:
+            for step in self._folder.saved_steps()[: -self._config.keep]:
+                if step == best_step or step in self._permanent_steps:
+                    continue
+                if self._is_permanent(step):
+                    self._permanent_steps.add(step)
+                else:
+                    self._folder.delete_checkpoint(step)
+        except Exception as error:  # A bucket's client has many types of error, and none should end the run.
+            logger.warning("could not delete an old checkpoint: %s. The next save will retry", first_cause(error))
+
+    def _is_permanent(self, step: int) -> bool:
+        """Return whether `keep_every` covers a step, either now or as it was set when the step was saved."""
+        if _is_kept(self._config, step):
+            return True
+        try:
+            return _is_kept(self._folder.checkpoint_metadata(step).config.checkpoint, step)
+        except CorruptCheckpointError:
+            return True  # Its setting is unknown, and its weights may be intact.
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _wrap_write_errors(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, CorruptCheckpointError) as error:
@@ -144,52 +136,56 @@ class CheckpointManager:
             raise RunError(
                 f"could not write a checkpoint to {self._folder.checkpoints}: "
                 f"{os.strerror(int(number[1])) if number else first_cause(error)}. "
-                "Those before it are whole; fix the cause and run the same command again."
+                "Earlier checkpoints are intact. Fix the cause and run the same command again."
             ) from error
 
 
-def restore(checkpoint: Path, abstract: Trees, hosts: Hosts) -> tuple[Trees, RunMetadata]:
-    """Load and verify a checkpoint, with the shardings of `abstract`. Damage that one host finds raises on all."""
+def _is_kept(config: CheckpointConfig, step: int) -> bool:
+    return config.keep_every is not None and step % config.keep_every == 0
 
-    def agreed(read: Callable[[], Loaded]) -> Loaded:
-        loaded, damage = _quietly(read)
-        if damage := hosts.gather_and_broadcast(damage, lambda reports: next(filter(None, reports), None)):
-            raise CorruptCheckpointError(damage)
+
+def restore(checkpoint: Path, abstract: Trees, hosts: Hosts) -> tuple[Trees, RunMetadata]:
+    """Load and verify a checkpoint, with the shardings of `abstract`. If one host finds corruption, all raise."""
+
+    def read_on_all_hosts(read: Callable[[], Loaded]) -> Loaded:
+        loaded, corruption = _read_quietly(read)
+        if corruption := hosts.gather_and_broadcast(corruption, lambda reports: next(filter(None, reports), None)):
+            raise CorruptCheckpointError(corruption)
         return cast(Loaded, loaded)
 
     def read() -> tuple[RunMetadata, dict[str, Checksums] | None, Trees]:
-        with diagnosing(resolve_path(checkpoint)):
-            record, stored = read_checkpoint_metadata(checkpoint)
-        return record, stored, load_state(checkpoint, abstract, hosts)
+        with diagnose_read_errors(resolve_path(checkpoint)):
+            metadata, stored = read_checkpoint_metadata(checkpoint)
+        return metadata, stored, load_state(checkpoint, abstract, hosts)
 
-    record, stored, state = agreed(read)
+    metadata, stored, state = read_on_all_hosts(read)
     if stored is not None:
         for name, tree in state.items():
-            agreed(functools.partial(verify, checksums(tree), stored.get(name, {})))
-    return state, record
+            read_on_all_hosts(functools.partial(verify_checksums, compute_checksums(tree), stored.get(name, {})))
+    return state, metadata
 
 
 def restore_latest(
     folder: RunFolder, steps: list[int], abstract: Trees, hosts: Hosts
 ) -> tuple[int, Trees, RunMetadata]:
-    """The newest readable checkpoint. Damaged ones after it are moved aside."""
-    step, (state, record) = folder.read_newest(
+    """Restore the newest readable checkpoint, and move aside any corrupt ones after it."""
+    step, (state, metadata) = folder.read_newest(
         steps, lambda step: restore(folder.checkpoints / str(step), abstract, hosts)
     )
     hosts.run_on_primary(lambda: folder.quarantine_after(step, steps))
-    return step, state, record
+    return step, state, metadata
 
 
 def load_state(checkpoint: Path, abstract: Trees, hosts: Hosts) -> Trees:
     """Load this host's shards, without verifying them or waiting for any other host."""
     check_run_path(checkpoint, "the run")
-    context = _context()
+    context = _build_context()
     # Format 1 has optimizer state for the model's untrained variables too.
     context.pytree.loading.partial_load = True
     # Each host loads as if alone, since Orbax would leave the others at its barrier if this host's read failed.
     # Its barriers go by the process id of `jax.distributed`, which `hosts.index` is and `jax.process_index()` is not.
     context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
-    with diagnosing(resolve_path(checkpoint), abstract), context:
+    with diagnose_read_errors(resolve_path(checkpoint), abstract), context:
         trees = dict(ocp.load_checkpointables(_orbax_path(checkpoint), abstract))
         # A partial load returns an array that the checkpoint lacks as it was asked for.
         if missing := [name for tree in trees.values() for name in tree if not isinstance(tree[name], jax.Array)]:
@@ -198,7 +194,7 @@ def load_state(checkpoint: Path, abstract: Trees, hosts: Hosts) -> Trees:
 
 
 def _orbax_path(path: Path) -> str:
-    """Name a path for Orbax, and switch off the listing cache of the gcsfs instance through which Orbax reaches it.
+    """Return a path for Orbax, and disable the listing cache of the gcsfs instance that Orbax uses for it.
 
     That cache never expires, so it would hide what other hosts write and show checkpoints that have been moved aside.
     """
@@ -211,38 +207,41 @@ def _orbax_path(path: Path) -> str:
     return str(resolve_path(path))
 
 
-def _context() -> ocp.Context:
+def _build_context() -> ocp.Context:
     context = ocp.Context()
     # Trained floats are close to noise, so compressing them costs the input pipeline's cores for little.
     context.array.saving.use_compression = False
-    context.array.saving.scoped_storage_options_creator = _chunking
+    context.array.saving.scoped_storage_options_creator = _choose_chunks
     context.checkpointables.registry = ocp.handlers.local_registry().add(
         ocp.handlers.JsonHandler, checkpointable_name="record"
     )
     return context
 
 
-def _chunking(path: Any, value: Any) -> Any:
-    """Small chunks, each within one layer of a stack, so that an export reads little more than it asks for."""
+def _choose_chunks(path: Any, value: Any) -> Any:
+    """Choose small chunks, each within one layer, so that an export reads little more than it asks for."""
     by_layer = (0,) if getattr(value, "ndim", 0) > 2 else ()
     return ocp.options.ArrayOptions.Saving.StorageOptions(chunk_byte_size=2**26, shard_axes=by_layer)
 
 
-def _quietly(read: Callable[[], Loaded]) -> tuple[Loaded | None, str | None]:
-    """Return the result or the damage. When one array fails, Orbax abandons the rest, and each prints a traceback."""
-    # A handler of the log keeps the real standard error, and a read from a bucket may end long after the others.
+def _read_quietly(read: Callable[[], Loaded]) -> tuple[Loaded | None, str | None]:
+    """Return the result of `read` or the corruption that it found, and hide Orbax's tracebacks in the second case.
+
+    When one array fails to load, Orbax abandons the rest, and each of them prints a traceback.
+    """
+    # Redirecting is not enough: log handlers keep the real standard error, and a read from a bucket may end late.
     logging.getLogger("asyncio").addFilter(_is_not_an_abandoned_read)
-    damage = None
-    with contextlib.redirect_stderr(io.StringIO()) as held:
+    corruption = None
+    with contextlib.redirect_stderr(io.StringIO()) as captured:
         try:
             loaded = read()
         except CorruptCheckpointError as error:
-            damage = str(error)
-        if damage is not None:
+            corruption = str(error)
+        if corruption is not None:
             time.sleep(_ABANDONED_READ_SECONDS)
             gc.collect()
-            return None, damage
-    sys.stderr.write(held.getvalue())
+            return None, corruption
+    sys.stderr.write(captured.getvalue())
     return loaded, None
 
 
@@ -253,5 +252,5 @@ def _is_not_an_abandoned_read(record: logging.LogRecord) -> bool:
 
 
 def _is_not_a_failed_write(record: logging.LogRecord) -> bool:
-    """Filter out the traceback that each of Orbax's threads logs before it passes the same error on to `CheckpointManager`."""
+    """Filter out the traceback that each of Orbax's threads logs before it raises the same error to the manager."""
     return not (record.exc_info and "orbax" in Path(record.pathname).parts)

@@ -1,4 +1,7 @@
-"""What identifies a run. The run folder holds a copy, and so does every checkpoint."""
+"""The metadata that identifies a run. The run folder holds a copy, and so does every checkpoint.
+
+It is stored as JSON, with a hash of its own content and, in a checkpoint, the checksums of the arrays.
+"""
 
 import binascii
 import hashlib
@@ -20,26 +23,29 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import check_version
 
 FORMAT_VERSION = 2
+METADATA_IN_CHECKPOINT = "record/data.json"
+# Every format has these keys. Any that is added later must be optional, so that its absence is not corruption.
+REQUIRED_KEYS = ("config", "tokenizer", "sources", "origin", "counters", "source_sums", "base_model", "best")
 
 SourceSums = dict[str, list[list[float]]]
-"""For each term, each source's total and each source's count over the steps that are not yet logged."""
+"""For each loss term, each source's total and each source's count over the steps that are not yet logged."""
 
 
 class BestStep(NamedTuple):
-    """The validation so far with the best value of `checkpoint.best`."""
+    """The validated step with the best value of `checkpoint.best` so far."""
 
     step: int
     value: float
     held_out: str
-    """A hash of the data and of how much of it is read. Values on other data cannot be held against it."""
+    """A hash of the validation data and of how much of it is read. Values on other data are not comparable."""
 
-    def is_beaten_by(self, figure: str, value: float) -> bool:
-        is_cost = figure.partition("/")[0].endswith(("loss", "error"))
-        return value < self.value if is_cost else value > self.value
+    def is_beaten_by(self, metric: str, value: float) -> bool:
+        lower_is_better = metric.partition("/")[0].endswith(("loss", "error"))
+        return value < self.value if lower_is_better else value > self.value
 
 
 class Tuning(NamedTuple):
-    """What the run's `auto` settings were resolved to."""
+    """The values to which the run's `auto` settings were resolved."""
 
     key: str
     """A hash of the devices and the settings for which these values hold."""
@@ -52,16 +58,27 @@ class Tuning(NamedTuple):
 
 @dataclass(frozen=True)
 class RunMetadata:
+    """Everything besides the arrays that is needed to resume a run or to use its model.
+
+    Attributes:
+        config: The resolved config.
+        tokenizer: The tokenizer, with the objective's special tokens.
+        sources: For each data source, the fingerprint of its tokens and how many of them are trained on.
+        origin: The step and the data cursors at which the run began. With the step, it gives the loader's position.
+        counters: Running totals, such as tokens seen.
+        source_sums: The sums of the loss terms that have not been logged yet.
+        base_model: The model on the hub that the run descends from.
+        best: The best step so far, if `checkpoint.best` is set.
+        tuning: The resolved `auto` settings.
+    """
+
     config: Config
     tokenizer: Tokenizer
     sources: dict[str, str]
-    """For each source's name, the fingerprint of its tokens and how many of them are trained on."""
     origin: BranchPoint = field(default_factory=BranchPoint)
     counters: dict[str, int] = field(default_factory=dict)
-    """Totals so far, such as tokens. The loader needs none of them: its place follows from the origin and the step."""
     source_sums: SourceSums = field(default_factory=dict)
     base_model: str | None = None
-    """The model on the hub that the run descends from."""
     best: BestStep | None = None
     tuning: Tuning | None = None
 
@@ -80,14 +97,14 @@ class RunMetadata:
         }
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any], where: Path) -> "RunMetadata":
-        check_version(stored, FORMAT_VERSION, where)
+    def from_json(cls, stored: dict[str, Any], path: Path) -> "RunMetadata":
+        check_version(stored, FORMAT_VERSION, path)
         tokenizer = tokenizer_from_json(stored["tokenizer"])
         return cls(
             validate(Config, stored["config"]),
             tokenizer,
             stored["sources"],
-            _origin_of(stored),
+            _parse_origin(stored),
             stored["counters"],
             stored["source_sums"],
             stored["base_model"],
@@ -96,7 +113,7 @@ class RunMetadata:
         )
 
 
-def _origin_of(stored: dict[str, Any]) -> BranchPoint:
+def _parse_origin(stored: dict[str, Any]) -> BranchPoint:
     origin = stored["origin"]
     if stored["format_version"] == 1:
         # Version 1 had only the full shuffle. A source that a branch dropped has a cursor in that order too.
@@ -104,30 +121,25 @@ def _origin_of(stored: dict[str, Any]) -> BranchPoint:
     else:
         orders = {key: RowOrder(**order) for key, order in origin["orders"].items()}
     holdouts = {key: list(map(tuple, ranges)) for key, ranges in origin.get("holdouts", {}).items()}
-    # A record with no ranges holds out the end of each source.
-    began = [":".join(key.split(":")[:2]) for key in [*origin["cursors"], *stored["sources"].values()]]
-    legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(began)))
+    # Metadata from before held-out ranges were stored implies that the end of each source is held out.
+    source_keys = [":".join(key.split(":")[:2]) for key in [*origin["cursors"], *stored["sources"].values()]]
+    legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(source_keys)))
     return BranchPoint(**origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})
 
 
-METADATA_IN_CHECKPOINT = "record/data.json"
-
-# Every record has had these. A key that is added later must be optional, so its absence is not damage.
-REQUIRED_KEYS = ("config", "tokenizer", "sources", "origin", "counters", "source_sums", "base_model", "best")
-
-
-def serialize_metadata(record: RunMetadata, checksums: dict[str, Checksums] | None = None) -> dict[str, Any]:
-    content = json.loads(json.dumps(record.to_json() | {"checksums": checksums}))
+def serialize_metadata(metadata: RunMetadata, checksums: dict[str, Checksums] | None = None) -> dict[str, Any]:
+    """Return the JSON object to store, with its own hash."""
+    content = json.loads(json.dumps(metadata.to_json() | {"checksums": checksums}))
     return content | {"sha256": _sha256(content)}
 
 
 def read_metadata(path: Path) -> RunMetadata:
-    """Read a run's record or a checkpoint's copy of it. Raise `CorruptCheckpointError` if the file is missing or corrupt."""
+    """Read a run's metadata or a checkpoint's copy. Raise `CorruptCheckpointError` if it is missing or corrupt."""
     return _read(path)[0]
 
 
 def read_checkpoint_metadata(checkpoint: Path) -> tuple[RunMetadata, dict[str, Checksums] | None]:
-    """Return a checkpoint's record, and the checksums of each tree of arrays. Format 1 has none."""
+    """Return a checkpoint's metadata, and the checksums of each tree of arrays. Format 1 has none."""
     return _read(checkpoint / METADATA_IN_CHECKPOINT)
 
 

@@ -1,4 +1,4 @@
-"""A trained model, wherever it is kept, and which of its weights another model can use."""
+"""A stored model, from a run or from Hugging Face, and the rules for which of its weights another model can use."""
 
 import dataclasses
 import functools
@@ -15,13 +15,14 @@ from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import UserError
-from blankverse.huggingface.families import KNOWN_TASKS
+from blankverse.huggingface.families import known_tasks
 from blankverse.models.weights import Shapes, Weights, top_module, unpadded_shapes
 from blankverse.objectives.protocols import get_addends, get_head_task, get_labels, get_parts
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
     from blankverse.checkpoint.metadata import RunMetadata
+    from blankverse.models.parameters import ParamSpec
     from blankverse.objectives.device_half import DeviceHalf
 
 _STANDARD_MODULES = {"backbone", "head", "task_head"}
@@ -30,49 +31,56 @@ _NEEDED_MASKS = {"encoder": {"full"}, "encoder-decoder": {"full", "causal"}}
 
 @dataclass(frozen=True)
 class PretrainedModel:
+    """A stored model whose weights have not been read yet.
+
+    Attributes:
+        name: The path or hub name under which it was opened.
+        config: A run's config. For a Hugging Face model, its architecture and the objective that fits its head.
+        tokenizer: Its tokenizer, if it has one.
+        vocab_size: The number of classes that it predicts.
+        open_weights: Opens those of the given parameters that are stored.
+        base_model: Its name on the hub, or that of the model that it descends from.
+        step: The step of a run's checkpoint.
+        history: A run's counters, and its latest metrics up to `step`.
+        arrays: Reads every array in a run's checkpoint, for the models in `plugins.STANDALONE`.
+        objective_is_guessed: Whether the objective was inferred from a Hugging Face head, since no file names one.
+        folder: The local folder of a Hugging Face model.
+        defaults: A Hugging Face model's generation defaults, as tokenizer settings.
+        metadata: A run's metadata.
+        store_fim: The FIM settings of the token store that it trained on, if that was prepared with FIM.
+    """
+
     name: str
     config: Config
-    """A run's own. A Hugging Face model's has its architecture, and the objective that fits its head."""
     tokenizer: Tokenizer | None
     vocab_size: int
     open_weights: Callable[[Shapes], Weights]
     base_model: str | None = None
-    """Its name on the hub, or that of the model that it descends from."""
     step: int | None = None
     history: Mapping[str, float] = field(default_factory=dict)
-    """A run's counts, and its last figures up to `step`."""
     arrays: Callable[[], dict[str, np.ndarray]] = dict
-    """Returns every array in a run's checkpoint, for the models in `plugins.STANDALONE`."""
     objective_is_guessed: bool = False
-    """From a Hugging Face model's head, since none of its files names one."""
     folder: Path | None = None
-    """Where a Hugging Face model's files are."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """A Hugging Face model's generation defaults, as settings of its tokenizer."""
     metadata: "RunMetadata | None" = None
-    """A run's."""
     store_fim: Mapping[str, Any] | None = None
-    """The FIM settings of a rearranged store that it trained on."""
 
     @functools.cached_property
     def model(self) -> "DeviceHalf":
-        """Its param_specs, with no values."""
+        """The abstract model, which has parameter specs but no values."""
         return Objective.of(self.config).device_half(self.vocab_size)
 
     @functools.cached_property
     def extra_modules(self) -> set[str]:
         """The model's attributes that have parameters, are not standard, and are not declared `training_only`."""
-        from blankverse.models.parameters import AbstractModel
-
-        modules = set(map(top_module, AbstractModel(self.model).param_specs))
-        return modules - _STANDARD_MODULES - set(self.model.training_only)
+        return set(map(top_module, _get_param_specs(self.model))) - _STANDARD_MODULES - set(self.model.training_only)
 
     @functools.cached_property
     def _mask_kinds(self) -> frozenset[str]:
         from blankverse.objectives.introspection import mask_kinds
 
         objective = Objective.of(self.config)
-        host = objective.host_half(self._own_tokenizer().with_special(objective.special_tokens))
+        host = objective.host_half(self._require_tokenizer().with_special(objective.special_tokens))
         return mask_kinds(self.model, batch_fields(host), self.config.train.batch_size)
 
     @property
@@ -84,13 +92,14 @@ class PretrainedModel:
         """Refuse a model that its backbone and head, with the usual attention masks, would not compute."""
         from blankverse.objectives.introspection import modules_in_logits
 
-        model, name = self.config.model, f"{self.name} is no standard {self.config.model.stack}"
+        model = self.config.model
+        name = f"{self.name} is not a standard {model.stack}"
         sides = 2 if model.stack == "encoder-decoder" else 1
         if self.extra_modules and (others := modules_in_logits(self.model, sides) & self.extra_modules):
             raise UserError(
                 f"{name}: its logits depend on its {min(others)}. Use `blankverse eval` or `blankverse.load`."
             )
-        # XLNet has an attention module of its own, and a T5 that tags has lost its decoder.
+        # XLNet has an attention module of its own, and a fine-tuned encoder-decoder may have no decoder.
         is_traced = model.positions != "transformer-xl" and not (self.objective_is_guessed or get_labels(self.model))
         if is_traced and (needed := _NEEDED_MASKS.get(model.stack)) and not needed <= self._mask_kinds:
             raise UserError(
@@ -98,42 +107,41 @@ class PretrainedModel:
                 "Use `blankverse eval` or `blankverse.load`."
             )
 
-    def weights_for(self, model: "DeviceHalf") -> Weights:
-        """Those that fit `model`, which has this architecture. Another task's head does not, whatever its names."""
-        from blankverse.models.parameters import AbstractModel
-
-        shapes = unpadded_shapes(AbstractModel(model).param_specs, self.vocab_size)
+    def select_weights(self, model: "DeviceHalf") -> Weights:
+        """Open the weights that `model`, which has this architecture, can use. Another task's head is left out."""
+        shapes = unpadded_shapes(_get_param_specs(model), self.vocab_size)
         own = self.model
-        theirs = unpadded_shapes(AbstractModel(own).param_specs, self.vocab_size)
-        is_alike = type(own) is type(model) or (own.task is not None and own.task == model.task)
-        if not is_alike or get_labels(own) != get_labels(model):
-            kept = {"backbone", "head"} if _share_a_head(own, model) else {"backbone"}
+        own_shapes = unpadded_shapes(_get_param_specs(own), self.vocab_size)
+        has_same_task = type(own) is type(model) or (own.task is not None and own.task == model.task)
+        if not has_same_task or get_labels(own) != get_labels(model):
+            kept = {"backbone", "head"} if _can_share_head(own, model) else {"backbone"}
             shapes = {name: shape for name, shape in shapes.items() if top_module(name) in kept}
-        if any(name.startswith("backbone.decoder.") and name not in theirs for name in shapes):
+        if any(name.startswith("backbone.decoder.") and name not in own_shapes for name in shapes):
             raise UserError(
-                f"{self.name} has lost its decoder to a task that needs none. Use the model that it came from."
+                f"{self.name} was fine-tuned without its decoder, so it has no decoder weights. Use its base model."
             )
         # Heads of another kind or number may have some of the same names.
-        for module in set(map(top_module, shapes)) - {"backbone"}:
-            if any(top_module(name) == module for name, _ in shapes.items() ^ theirs.items()):
-                shapes = {name: shape for name, shape in shapes.items() if top_module(name) != module}
+        mismatched = {top_module(name) for name, _ in shapes.items() ^ own_shapes.items()} - {"backbone"}
+        shapes = {name: shape for name, shape in shapes.items() if top_module(name) not in mismatched}
         addends = {name: addend for name, addend in get_addends(own).items() if name in shapes and addend not in shapes}
-        # A backbone is opened whole, though a model may use its encoder alone.
-        spare = {name: shape for name, shape in theirs.items() if top_module(name) == "backbone" and name not in shapes}
+        # The whole backbone is opened, although a model may use only its encoder.
+        spare = {name: own_shapes[name] for name in own_shapes if top_module(name) == "backbone" and name not in shapes}
         weights = self.open_weights(shapes | spare | {addend: shapes[name] for name, addend in addends.items()})
         return weights.without(spare).folded(addends)
 
     def check_architecture(self, model: ModelConfig) -> None:
+        """Refuse settings that contradict the stored weights."""
         own = {key: value for key, value in diff_models(model, self.config.model).items() if key not in CONTEXT_KEYS}
-        own |= {"preset": self.config.model.preset} if model.task_head != self.config.model.task_head else {}
+        if model.task_head != self.config.model.task_head:
+            own["preset"] = self.config.model.preset
         if own:
             raise UserError(
                 f"{self.name} has {format_settings(own)}, which its weights cannot change. Leave that setting out."
             )
 
-    def tokenizer_for(self, objective: Objective) -> Tokenizer:
-        """Its tokenizer with the objective's special tokens, for which the model must already have rows."""
-        tokenizer = self._own_tokenizer().with_special(objective.special_tokens)
+    def extend_tokenizer(self, objective: Objective) -> Tokenizer:
+        """Return the tokenizer with the objective's special tokens, which must already have embeddings."""
+        tokenizer = self._require_tokenizer().with_special(objective.special_tokens)
         if len(tokenizer) > self.vocab_size:
             raise UserError(
                 f"{self.name} has {self.vocab_size:,} embeddings, but its tokenizer has {len(tokenizer):,} tokens with "
@@ -142,57 +150,61 @@ class PretrainedModel:
         return tokenizer
 
     def tokenizer_and_framing(self) -> tuple[Tokenizer, Framing]:
-        """A run's texts are framed as it trained on them. A Hugging Face model keeps its own framing."""
-        tokenizer, objective = self._own_tokenizer(), Objective.of(self.config)
+        """Return the tokenizer and the special tokens around a text: a run's from training, or else its own."""
+        tokenizer = self._require_tokenizer()
+        objective = Objective.of(self.config)
         if self.step is None and tokenizer.framing is not None:
             return tokenizer, tokenizer.framing
-        tokenizer = self.tokenizer_for(objective)
+        tokenizer = self.extend_tokenizer(objective)
         return tokenizer, objective.host_half(tokenizer).framing
 
-    def _own_tokenizer(self) -> Tokenizer:
+    def _require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise UserError(f"{self.name} has no tokenizer. Add its tokenizer.json to the folder.")
         return self.tokenizer
 
     def open_complete(self) -> tuple[Objective, Tokenizer, Weights]:
-        """For using the model as it is. Only what served training alone may be missing."""
+        """Open the model for use as it is. Only modules that are `training_only` may be missing."""
         objective, model = Objective.of(self.config), self.model
-        weights = self.weights_for(model)
-        self.require_weights(model, weights, but=model.training_only)
-        return objective, self._own_tokenizer(), weights.folded(get_addends(model))
+        weights = self.select_weights(model)
+        self.require_weights(model, weights, optional=model.training_only)
+        return objective, self._require_tokenizer(), weights.folded(get_addends(model))
 
-    def require_weights(self, model: "DeviceHalf", weights: Weights, but: tuple[str, ...] = ()) -> None:
-        from blankverse.models.parameters import AbstractModel
-
-        missing = {top_module(name) for name in AbstractModel(model).param_specs if name not in weights.shapes} - set(
-            but
-        )
+    def require_weights(self, model: "DeviceHalf", weights: Weights, optional: tuple[str, ...] = ()) -> None:
+        """Refuse weights that lack any module of `model` other than the `optional` ones."""
+        missing = {top_module(name) for name in _get_param_specs(model) if name not in weights.shapes} - set(optional)
         if missing:
             raise UserError(
                 f"{self.name} has no weights for the {' or '.join(sorted(missing))} that objective.name="
                 f"{self.config.objective.name} needs. Train one first, with model.init_from={self.name}."
             )
 
-    def part(self, name: str) -> "PretrainedModel":
-        """A second model that the objective trains beside the first."""
+    def select_part(self, name: str) -> "PretrainedModel":
+        """Return a second model that the objective trains beside the main one, such as ELECTRA's generator."""
         model = self.model
-        weights = self.weights_for(model)
+        weights = self.select_weights(model)
         part = get_parts(model).get(name)
         if part is None:
             others = f"It has: {', '.join(get_parts(model))}." if get_parts(model) else "Leave --part out."
             raise UserError(f"objective.name={self.config.objective.name} trains no part named {name}. {others}")
         self.require_weights(model, weights)
 
-        def renamed(wanted: Shapes) -> Weights:
+        def open_weights(wanted: Shapes) -> Weights:
             return Weights(wanted, lambda name, layer: weights.read(part.parameter(name), layer))
 
         config = self.config.model_copy(update={"model": part.model, "objective": ObjectiveConfig(name=part.objective)})
-        return dataclasses.replace(self, config=config, open_weights=renamed)
+        return dataclasses.replace(self, config=config, open_weights=open_weights)
 
 
-def _share_a_head(one: "DeviceHalf", other: "DeviceHalf") -> bool:
-    """Whether the `head` of one serves the other. Where a task is unknown, the heads' classes decide."""
+def _get_param_specs(model: "DeviceHalf") -> "dict[str, ParamSpec]":
+    from blankverse.models.parameters import AbstractModel  # It imports JAX, which opening a model does not need.
+
+    return AbstractModel(model).param_specs
+
+
+def _can_share_head(one: "DeviceHalf", other: "DeviceHalf") -> bool:
+    """Return whether the `head` of one model fits the other. If a task is unknown, the heads' classes decide."""
     tasks = {get_head_task(model) for model in (one, other)}
-    if tasks <= set(KNOWN_TASKS):
+    if tasks <= known_tasks():
         return len(tasks) == 1
     return type(getattr(one, "head", None)) is type(getattr(other, "head", None))

@@ -1,4 +1,4 @@
-"""One checkpoint, read in parts on the host. It needs neither the mesh that wrote it nor room for the model."""
+"""Reading parts of a checkpoint on the host, without the mesh that wrote it or memory for the whole model."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -7,8 +7,13 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorstore
 
-from blankverse.checkpoint.checksums import checksums, is_checked_by_layer, layer_checksum, verify
-from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnosing
+from blankverse.checkpoint.checksums import (
+    compute_checksums,
+    compute_layer_checksum,
+    is_checked_by_layer,
+    verify_checksums,
+)
+from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnose_read_errors
 from blankverse.checkpoint.metadata import read_checkpoint_metadata
 from blankverse.checkpoint.run_paths import check_readable_path
 from blankverse.errors import UserError
@@ -20,18 +25,21 @@ Result = TypeVar("Result")
 
 
 class CheckpointReader:
-    """Orbax keeps each array as Zarr in one OCDBT store. It cannot read part of an array, but tensorstore can."""
+    """Reads a checkpoint's metadata and parameters, and verifies their checksums.
+
+    Orbax stores each array as Zarr in one OCDBT store. It cannot read part of an array, so this uses tensorstore.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         check_readable_path(path)
-        self.metadata, self._checksums = self._guarded(lambda: read_checkpoint_metadata(path))
+        self.metadata, self._checksums = self._run_diagnosed(lambda: read_checkpoint_metadata(path))
 
-    def weights(self, wanted: Shapes) -> Weights:
-        """The wanted modules that the checkpoint holds."""
-        stored = self._names()
-        held = {"backbone", *map(top_module, stored)}
-        shapes = {name: shape for name, shape in wanted.items() if top_module(name) in held}
+    def open_weights(self, wanted: Shapes) -> Weights:
+        """Open the wanted parameters of the modules that the checkpoint holds."""
+        stored = self._list_arrays()
+        present = {"backbone", *map(top_module, stored)}
+        shapes = {name: shape for name, shape in wanted.items() if top_module(name) in present}
         if missing := [name for name in shapes if name not in stored]:
             raise UserError(f"{self.path} lacks the tensor {missing[0]}. Use the settings that it was trained with.")
         arrays = {name: self._open(name) for name in shapes}
@@ -50,45 +58,46 @@ class CheckpointReader:
         return Weights(shapes, read, tuple(name for name in stored if name not in shapes))
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """All of them, as they were saved."""
-        return {name: self._read(name, self._open(name)) for name in self._names()}
+        """Read every parameter, as it was saved."""
+        return {name: self._read(name, self._open(name)) for name in self._list_arrays()}
 
     def check_index(self) -> None:
         """Raise `CorruptCheckpointError` unless every array that was saved can be found. No values are read."""
         for tree in self._checksums or {}:
-            self._names(tree)
+            self._list_arrays(tree)
 
     def _read(self, name: str, array: tensorstore.TensorStore) -> np.ndarray:
-        values = self._guarded(lambda: array.read().result())
+        values = self._run_diagnosed(lambda: array.read().result())
         if self._checksums is not None:
-            verify(checksums({name: values}), self._checksums["params"])
+            verify_checksums(compute_checksums({name: values}), self._checksums["params"])
         return values
 
     def _read_layer(self, name: str, array: tensorstore.TensorStore, layer: int) -> np.ndarray:
-        values = self._guarded(lambda: array[layer].read().result())
+        values = self._run_diagnosed(lambda: array[layer].read().result())
         if self._checksums is not None:
-            verify({name: [layer_checksum(values)]}, {name: self._checksums["params"][name][layer : layer + 1]})
+            stored = self._checksums["params"][name][layer : layer + 1]
+            verify_checksums({name: [compute_layer_checksum(values)]}, {name: stored})
         return values
 
-    def _names(self, tree: str = "params") -> list[str]:
-        keys = self._guarded(lambda: tensorstore.KvStore.open(self._store(tree)).result().list().result())
+    def _list_arrays(self, tree: str = "params") -> list[str]:
+        keys = self._run_diagnosed(lambda: tensorstore.KvStore.open(self._store_spec(tree)).result().list().result())
         names = [key.decode().removesuffix("/zarr.json") for key in keys if key.endswith(b"/zarr.json")]
         if not names:
             raise CorruptCheckpointError(f"it has no arrays in {tree}")
         if self._checksums is not None and (others := self._checksums[tree].keys() ^ names):
-            raise CorruptCheckpointError(f"its index and its record disagree about {min(others)}")
+            raise CorruptCheckpointError(f"its index and its metadata disagree about {min(others)}")
         return names
 
-    def _store(self, tree: str) -> dict[str, Any]:
+    def _store_spec(self, tree: str) -> dict[str, Any]:
         return {"driver": "ocdbt", "base": Folder(str(self.path / tree)).spec()}
 
     def _open(self, name: str) -> tensorstore.TensorStore:
-        # By default, a chunk that is not there reads as zeros.
-        store = self._store("params") | {"path": f"{name}/"}
+        # By default, a missing chunk reads as zeros.
+        store = self._store_spec("params") | {"path": f"{name}/"}
         spec = {"driver": "zarr3", "kvstore": store, "fill_missing_data_reads": False}
         spec |= {"recheck_cached_data": False, "recheck_cached_metadata": False}  # A checkpoint never changes.
-        return self._guarded(lambda: tensorstore.open(spec, read=True).result())
+        return self._run_diagnosed(lambda: tensorstore.open(spec, read=True).result())
 
-    def _guarded(self, read: Callable[[], Result]) -> Result:
-        with diagnosing(resolve_path(self.path)):
+    def _run_diagnosed(self, read: Callable[[], Result]) -> Result:
+        with diagnose_read_errors(resolve_path(self.path)):
             return read()

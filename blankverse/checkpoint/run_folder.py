@@ -31,31 +31,35 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 _LOCK = ".lock"
-_MARKER, _METADATA, _UNFINISHED = "commit_success.txt", "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
-_SECONDS_FOR_NFS = 10
+_COMMIT_MARKER = "commit_success.txt"
+_ORBAX_METADATA = "_CHECKPOINT_METADATA"
+_TEMPORARY_SUFFIX = ".orbax-checkpoint-tmp"
+_NFS_WAIT_SECONDS = 10
 _COPIES = ("config.yaml", "tokenizer.model", "tokenizer.json", "tokenizer_config.json")
 
 
 class RunFolder:
+    """The files of one run, on a disk or in a bucket."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = to_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.stores = self.path / "stores"
-        self._record = self.path / "run.json"
+        self._metadata_file = self.path / "run.json"
 
     def saved_steps(self) -> list[int]:
-        """Until it is whole, a checkpoint on a disk has a temporary name, and one in a bucket has no marker."""
+        """List the complete checkpoints. An unfinished one has a temporary name, or in a bucket no commit marker."""
         return sorted(
             int(folder.name)
             for folder in self._checkpoint_folders()
             if folder.name.isdecimal()
-            and (not is_remote(folder) or (folder / _MARKER).exists() or _was_committed(folder))
+            and (not is_remote(folder) or (folder / _COMMIT_MARKER).exists() or _was_committed(folder))
         )
 
     def best_step(self, steps: list[int]) -> int | None:
-        """By the newest record that can be read, if that step is still among `steps`."""
+        """Return the best step according to the newest readable metadata, if it is still among `steps`."""
         for step in reversed(steps):
             with contextlib.suppress(CorruptCheckpointError):
                 best = self.checkpoint_metadata(step).best
@@ -66,12 +70,13 @@ class RunFolder:
         return read_metadata(self.checkpoints / str(step) / METADATA_IN_CHECKPOINT)
 
     def read_newest(self, steps: list[int], read: Callable[[int], Result]) -> tuple[int, Result]:
+        """Call `read` on each step, last first, until one is not corrupt. Return that step and the result."""
         failures: list[str] = []
         for step in reversed(steps):
             try:
                 result = read(step)
-            except CorruptCheckpointError as damage:
-                failures.append(f"step {step} is damaged ({damage})")
+            except CorruptCheckpointError as error:
+                failures.append(f"step {step} is corrupt ({error})")
                 continue
             for failure in failures:
                 logger.warning("The checkpoint of %s; using step %d", failure, step)
@@ -82,52 +87,52 @@ class RunFolder:
         )
 
     def read_metrics(self, step: int) -> list[dict[str, float]]:
-        """The lines of `metrics.jsonl` up to a step."""
+        """Return the lines of `metrics.jsonl` up to a step."""
         try:
             lines = read_file(self.metrics).decode(errors="replace").splitlines()
         except FileNotFoundError:
             return []
         kept = []
         for line in lines:
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill cut the line short.
-                figures = json.loads(line)
-                if figures["step"] <= step:
-                    kept.append(figures)
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # A kill can truncate a line.
+                metrics = json.loads(line)
+                if metrics["step"] <= step:
+                    kept.append(metrics)
         return kept
 
     def latest_metrics(self, step: int) -> dict[str, float]:
-        """Of the last log and the last validation up to a step, with the steps that they are from."""
-        last: dict[str, float] = {}
-        for figures in self.read_metrics(step):
-            last |= {name: value for name, value in figures.items() if value is not None} | {
-                "logged_step": figures["step"]
-            }
-            last |= {"validation_step": figures["step"]} if "validation_loss" in figures else {}
-        return last
+        """Return each metric's latest value up to a step, and the steps of the last log and the last validation."""
+        latest: dict[str, float] = {}
+        for metrics in self.read_metrics(step):
+            latest |= {name: value for name, value in metrics.items() if value is not None}
+            latest["logged_step"] = metrics["step"]
+            if "validation_loss" in metrics:
+                latest["validation_step"] = metrics["step"]
+        return latest
 
     def read_metadata(self) -> RunMetadata:
         try:
-            return read_metadata(self._record)
+            return read_metadata(self._metadata_file)
         except (CorruptCheckpointError, ValueError, KeyError, TypeError) as error:
-            # A UserError ends a job for good, so it needs evidence of damage.
+            # A job is not restarted after a UserError, so that needs evidence of corruption.
             kind = UserError if isinstance(error, CorruptCheckpointError) else RunError
             raise kind(
-                f"cannot read {self._record} ({error}). Restore it from any checkpoint's {METADATA_IN_CHECKPOINT}."
+                f"cannot read {self._metadata_file} ({error}). Restore it from a checkpoint's {METADATA_IN_CHECKPOINT}."
             ) from error
 
-    def write_metadata(self, record: RunMetadata) -> None:
-        with contextlib.suppress(
-            CorruptCheckpointError
-        ):  # An earlier start, with no checkpoint, may have had another tokenizer.
-            for stale in read_metadata(self._record).tokenizer.files().keys() - record.tokenizer.files().keys():
+    def write_metadata(self, metadata: RunMetadata) -> None:
+        # An earlier start that saved no checkpoint may have had another tokenizer.
+        with contextlib.suppress(CorruptCheckpointError):
+            earlier = read_metadata(self._metadata_file)
+            for stale in earlier.tokenizer.files().keys() - metadata.tokenizer.files().keys():
                 (self.path / stale).unlink(missing_ok=True)
-        write_file(self._record, json.dumps(serialize_metadata(record), indent=2))
-        # Copies that a user can name. The run itself reads only the record.
-        write_file(self.path / "config.yaml", to_yaml(record.config))
-        record.tokenizer.write(self.path)
+        write_file(self._metadata_file, json.dumps(serialize_metadata(metadata), indent=2))
+        # These copies are for the user. The run itself reads only run.json.
+        write_file(self.path / "config.yaml", to_yaml(metadata.config))
+        metadata.tokenizer.write(self.path)
 
     def check_usable(self, setting: str = "run.dir", outputs: Collection[str] = ()) -> None:
-        """Refuse, with no change on disk, a folder that a trainer is writing or in which a run would destroy a file.
+        """Refuse a folder that another trainer is writing, or in which a run would overwrite a file. Write nothing.
 
         `outputs` are further names that the caller will write in it.
         """
@@ -135,7 +140,7 @@ class RunFolder:
         if not is_remote(self.path) and self.path.exists() and not self.path.is_dir():
             raise UserError(f"{setting}={self.path} is a file. Name a folder.")
         names = set(list_folder(self.path))
-        if (foreign := self._foreign(names, outputs)) is not None:
+        if (foreign := self._find_foreign_file(names, outputs)) is not None:
             raise UserError(
                 f"{setting}={self.path} is not a run folder, and training would overwrite its {foreign}. "
                 f"Choose another {setting}."
@@ -144,71 +149,73 @@ class RunFolder:
             with hold_lock(self.path / _LOCK, None):
                 pass
 
-    def _foreign(self, names: set[str], outputs: Collection[str]) -> str | None:
-        """Return the name of a file or folder that a run would replace or delete, and that is not a run's."""
+    def _find_foreign_file(self, names: set[str], outputs: Collection[str]) -> str | None:
+        """Return the name of a file or folder that a run would replace or delete, and that no run wrote."""
         if _LOCK in names and not is_lock(self.path / _LOCK):
             return _LOCK
         folders = [one for one in self._checkpoint_folders() if one.name.isdecimal()]
-        if self._has_record() or any(map(parse_checkpoint_path, folders)):
+        if self._has_metadata() or any(map(parse_checkpoint_path, folders)):
             return None
-        in_the_way = names & {self._record.name, *_COPIES, self.metrics.name, self.tensorboard.name, *outputs}
-        return min(in_the_way | {f"checkpoints/{one.name}" for one in folders}, default=None)
+        conflicts = names & {self._metadata_file.name, *_COPIES, self.metrics.name, self.tensorboard.name, *outputs}
+        return min(conflicts | {f"checkpoints/{one.name}" for one in folders}, default=None)
 
-    def _has_record(self) -> bool:
+    def _has_metadata(self) -> bool:
         with contextlib.suppress(CorruptCheckpointError):
-            return bool(read_stored_json(self._record, ["format_version", *REQUIRED_KEYS]))
+            return bool(read_stored_json(self._metadata_file, ["format_version", *REQUIRED_KEYS]))
         return False
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[str]:
-        """Create the folder and hold it. Yields a mark by which other hosts can tell that they see the same one."""
+        """Create and lock the folder. Yield a token with which other hosts can check that they see the same one."""
         make_folder(self.path, "run.dir")
-        mark = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
-        with hold_lock(self.path / _LOCK, mark):
-            yield mark
+        token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
+        with hold_lock(self.path / _LOCK, token):
+            yield token
 
-    def sees_lock(self, mark: str) -> bool:
-        for _ in range(_SECONDS_FOR_NFS):
+    def sees_lock(self, token: str) -> bool:
+        """Return whether the lock file holds `token`, allowing time for a network file system to show it."""
+        for _ in range(_NFS_WAIT_SECONDS):
             with contextlib.suppress(OSError):
-                if (self.path / _LOCK).read_text().startswith(mark):
+                if (self.path / _LOCK).read_text().startswith(token):
                     return True
             time.sleep(1)
         return False
 
     def quarantine_after(self, readable: int, steps: list[int]) -> None:
+        """Move the checkpoints after the last readable one into `damaged/`."""
         for step in (step for step in steps if step > readable):
-            aside = self.path / "damaged" / f"{step}-{uuid.uuid4().hex[:8]}"
-            make_folder(aside.parent, "run.dir")
-            options = {"recursive": True} if is_remote(aside) else {}
-            (self.checkpoints / str(step)).rename(aside, **options)
+            target = self.path / "damaged" / f"{step}-{uuid.uuid4().hex[:8]}"
+            make_folder(target.parent, "run.dir")
+            options = {"recursive": True} if is_remote(target) else {}
+            (self.checkpoints / str(step)).rename(target, **options)
 
     def delete_checkpoint(self, step: int) -> None:
-        """Mark it as unfinished first, so that a kill cannot leave part of one that passes for a checkpoint."""
+        """Delete a checkpoint. It is first marked unfinished, so that a kill cannot leave a part that looks whole."""
         folder = self.checkpoints / str(step)
         if is_remote(folder):
-            for name in (_METADATA, _MARKER):
+            for name in (_ORBAX_METADATA, _COMMIT_MARKER):
                 (folder / name).unlink(missing_ok=True)
             cast(Any, folder).rmdir(recursive=True)
         elif folder.is_symlink():
             folder.unlink()
         else:
-            shutil.rmtree(folder.rename(folder.with_name(f"{step}{_UNFINISHED}")))
+            shutil.rmtree(folder.rename(folder.with_name(f"{step}{_TEMPORARY_SUFFIX}")))
 
     def take_over(self, seen_steps: list[int]) -> None:
-        """For the lock's holder, who saw those checkpoints before it had the lock."""
+        """Clean up after taking the lock, and check that the checkpoints are still those seen before it was taken."""
         self.clear_unfinished()
         if self.saved_steps() != seen_steps:
             raise UserError(f"another trainer wrote to {self.path} while this one was starting. Try again.")
 
     def clear_unfinished(self) -> None:
-        """Not by Orbax's own clean-up, which takes a copied checkpoint that lacks its marker for an unfinished one."""
+        """Delete unfinished checkpoints. Orbax's own cleanup would also delete a copied one that lacks its marker."""
         for folder in self._checkpoint_folders():
             if not is_remote(folder):
-                if _UNFINISHED in folder.name:
+                if _TEMPORARY_SUFFIX in folder.name:
                     shutil.rmtree(folder)
-            elif folder.name.isdecimal() and not (folder / _MARKER).exists():
+            elif folder.name.isdecimal() and not (folder / _COMMIT_MARKER).exists():
                 if _was_committed(folder):
-                    write_file(folder / _MARKER, "")
+                    write_file(folder / _COMMIT_MARKER, "")
                 else:
                     cast(Any, folder).rmdir(recursive=True)
 
@@ -218,16 +225,14 @@ class RunFolder:
 
 def _was_committed(checkpoint: Path) -> bool:
     try:
-        return bool(json.loads(read_file(checkpoint / _METADATA)).get("commit_timestamp_nsecs"))
+        return bool(json.loads(read_file(checkpoint / _ORBAX_METADATA)).get("commit_timestamp_nsecs"))
     except (FileNotFoundError, ValueError):
         return False
 
 
 def parse_checkpoint_path(path: Path) -> tuple[RunFolder, int] | None:
-    """The run and the step, if the path is one checkpoint's folder."""
+    """Return the run and the step, if the path is the folder of one checkpoint."""
     path = resolve_path(path)
-    return (
-        (RunFolder(path.parent.parent), int(path.name))
-        if path.name.isdecimal() and (path / "record").is_dir()
-        else None
-    )
+    if path.name.isdecimal() and (path / "record").is_dir():
+        return RunFolder(path.parent.parent), int(path.name)
+    return None

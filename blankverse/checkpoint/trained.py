@@ -1,4 +1,4 @@
-"""A trained model in host memory."""
+"""A trained model whose parameters are in host memory."""
 
 import functools
 from collections.abc import Sequence
@@ -20,43 +20,64 @@ from blankverse.models.parameters import AbstractModel, Params
 
 @dataclass(frozen=True, eq=False)
 class TrainedModel:
+    """A model with its config and tokenizer, as `blankverse.load` returns it.
+
+    Attributes:
+        config: The run's config. For a Hugging Face model, it holds the architecture and the objective that the
+            export names, or else the one that fits the model's head.
+        tokenizer: The model's tokenizer.
+        params: The float32 parameters, by the dotted names that checkpoints use. A stack's parameters have a leading
+            axis of layers, and a vocabulary axis is padded with zeros to a multiple of 128.
+        step: The step of the checkpoint, or None for a Hugging Face model.
+        vocab_size: The number of classes that the model predicts, which is at least the length of the tokenizer.
+        pretrained: The stored model from which the parameters were read.
+    """
+
     config: Config
     tokenizer: Tokenizer
     params: dict[str, np.ndarray]
     step: int | None
-    """None for a Hugging Face model."""
     vocab_size: int
     pretrained: PretrainedModel = field(repr=False)
 
     @classmethod
-    def from_pretrained(cls, source: PretrainedModel) -> "TrainedModel":
-        objective, tokenizer, weights = source.open_complete()
-        param_specs = AbstractModel(source.model).param_specs
-        params = {name: weights.whole(name, param_specs[name], source.vocab_size) for name in weights.shapes}
-        return cls(objective.config, tokenizer, params, source.step, source.vocab_size, source)
+    def from_pretrained(cls, pretrained: PretrainedModel) -> "TrainedModel":
+        """Read all of a stored model's parameters."""
+        objective, tokenizer, weights = pretrained.open_complete()
+        specs = AbstractModel(pretrained.model).param_specs
+        params = {name: weights.whole(name, specs[name], pretrained.vocab_size) for name in weights.shapes}
+        return cls(objective.config, tokenizer, params, pretrained.step, pretrained.vocab_size, pretrained)
 
     def logits(self, *inputs: Tokens) -> Array:
-        """In float32, with no dropout. An encoder-decoder takes a source and a target."""
-        return self.heads(inputs, None)[0]
+        """Run the model in float32, with no dropout.
 
-    def heads(self, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
-        """Return `logits`, and then those of the attribute `pair_head`, which reads each row's first state."""
+        Args:
+            *inputs: One `Tokens`, whose arrays have shape [batch, length]. An encoder-decoder takes two: the encoder's
+                input and the decoder's.
+
+        Returns:
+            The logits at each position of the last input. From a language modeling head, they have shape
+            [batch, length, vocab_size].
+        """
+        return self.compute_heads(inputs, None)[0]
+
+    def compute_heads(self, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
+        """Return `logits`, and then those of the module `pair_head`, if any, which reads each row's first position."""
         with jax.default_matmul_precision("highest"):
-            return self._heads(self.params, inputs, pair_head)
+            return self._forward(self.params, inputs, pair_head)
 
     @functools.cached_property
-    def _heads(self) -> jax.stages.Wrapped:
+    def _forward(self) -> jax.stages.Wrapped:
         abstract_model = AbstractModel(self.pretrained.model)
 
-        def heads(params: Params, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
-            # What serves training alone may be absent, and is never read.
-            absent = {
-                name: jnp.zeros(one.shape) for name, one in abstract_model.param_specs.items() if name not in params
-            }
+        def forward(params: Params, inputs: Sequence[Tokens], pair_head: str | None) -> list[Array]:
+            # Parameters that only training uses may be absent, and are never read.
+            specs = abstract_model.param_specs
+            absent = {name: jnp.zeros(spec.shape) for name, spec in specs.items() if name not in params}
             model: Any = abstract_model.bind(params | absent)
             logits = model.logits(*inputs, context=Context())
             if pair_head is None:
                 return [logits]
             return [logits, getattr(model, pair_head)(model.backbone(*inputs, Context())[:, :1])[:, 0]]
 
-        return jax.jit(heads, static_argnames="pair_head")
+        return jax.jit(forward, static_argnames="pair_head")

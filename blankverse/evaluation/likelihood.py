@@ -97,7 +97,7 @@ def evaluate(
 ) -> Metrics:
     objective = Objective.of(inference_config(source, files, overrides))
     config, corpus = objective.config, locate(objective.config.data, DATA_FLAG, objective.config.given)
-    tokenizer = source.tokenizer_for(objective)
+    tokenizer = source.extend_tokenizer(objective)
     host, model = objective.host_half(tokenizer), objective.device_half(source.vocab_size)
     assert isinstance(host, HostHalf)
     runner = Runner(source, config, model)

@@ -1,100 +1,115 @@
-"""The classes for fine-tuning tasks. Each is a family's backbone, under some prefix, and a head."""
+"""The Hugging Face classes for fine-tuning tasks. Each is a pretraining family's backbone with a task's head."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.huggingface.families.family import Family, Json
-from blankverse.huggingface.weight_mapping import WeightMap, linear, norm
+from blankverse.huggingface.weight_mapping import WeightMap, map_linear, map_norm
 from blankverse.models.weights import top_module
 
-_SUMMARY, _TAGS, _ANSWERS = "sequence-classification", "token-classification", "question-answering"
-_NAMES = {_SUMMARY: "SequenceClassification", _TAGS: "TokenClassification", _ANSWERS: "QuestionAnswering"}
+_SEQUENCE, _TOKEN, _QA = "sequence-classification", "token-classification", "question-answering"
+_CLASS_SUFFIXES = {_SEQUENCE: "SequenceClassification", _TOKEN: "TokenClassification", _QA: "QuestionAnswering"}
 
 
-class _Heads(NamedTuple):
-    """What the classes of one model type call their modules."""
+class _HeadNames(NamedTuple):
+    """The names that transformers gives to one model type's task classes and to the layers of their heads."""
 
-    stem: str
-    summary_dense: str | None
-    summary: str
-    tags: str = "classifier"
-    answers: str = "qa_outputs"
+    class_prefix: str
+    sequence_dense: str | None
+    sequence_output: str
+    token_output: str = "classifier"
+    qa_output: str | None = "qa_outputs"
+    """None if there is no class for question answering."""
 
 
-_HEADS = {
-    "bert": _Heads("Bert", "bert.pooler.dense", "classifier"),
-    "roberta": _Heads("Roberta", "classifier.dense", "classifier.out_proj"),
-    "albert": _Heads("Albert", "albert.pooler", "classifier"),
-    "electra": _Heads("Electra", "classifier.dense", "classifier.out_proj"),
-    "modernbert": _Heads("ModernBert", None, "classifier", answers="classifier"),
-    "eurobert": _Heads("EuroBert", "dense", "classifier"),
-    "xlnet": _Heads("XLNet", "sequence_summary.summary", "logits_proj"),
-    "gpt2": _Heads("GPT2", None, "score"),
-    "llama": _Heads("Llama", None, "score", "score"),
-    "qwen2": _Heads("Qwen2", None, "score", "score"),
-    "qwen3": _Heads("Qwen3", None, "score", "score"),
-    "t5": _Heads("T5", "classification_head.dense", "classification_head.out_proj"),
+_HEAD_NAMES = {
+    "bert": _HeadNames("Bert", "bert.pooler.dense", "classifier"),
+    "roberta": _HeadNames("Roberta", "classifier.dense", "classifier.out_proj"),
+    "albert": _HeadNames("Albert", "albert.pooler", "classifier"),
+    "electra": _HeadNames("Electra", "classifier.dense", "classifier.out_proj"),
+    "modernbert": _HeadNames("ModernBert", None, "classifier", qa_output="classifier"),
+    "eurobert": _HeadNames("EuroBert", "dense", "classifier", qa_output=None),
+    "xlnet": _HeadNames("XLNet", "sequence_summary.summary", "logits_proj"),
+    "gpt2": _HeadNames("GPT2", None, "score"),
+    "llama": _HeadNames("Llama", None, "score", "score"),
+    "qwen2": _HeadNames("Qwen2", None, "score", "score"),
+    "qwen3": _HeadNames("Qwen3", None, "score", "score"),
+    "t5": _HeadNames("T5", "classification_head.dense", "classification_head.out_proj"),
 }
-
-_MISSING = {("eurobert", _ANSWERS)}
 
 
 class TaskFamily(Family):
-    def __init__(self, base: Family, task: str) -> None:
-        self._base, self._heads = base, _HEADS[base.model_type]
-        self.model_type, self.prefix, self.task = base.model_type, base.prefix, task
-        self.more_token_roles = base.more_token_roles
-        self.auto_class = f"AutoModelFor{_NAMES[task]}"
-        is_simple = (base.model_type, task) == ("xlnet", _ANSWERS)  # XLNet has a second, with a beam search.
-        self.architecture = f"{self._heads.stem}For{_NAMES[task]}" + "Simple" * is_simple
+    """The class that puts a task's head, whose output layer is named `output`, on the backbone of `base`."""
 
-    def table(self, model: ModelConfig) -> list[WeightMap]:
-        is_encoder_alone = model.stack == "encoder-decoder" and self.task == _TAGS
-        rules = [
-            dataclasses.replace(rule, theirs=self._moved(rule.theirs), aliases=tuple(map(self._moved, rule.aliases)))
-            for rule in self._base.table(model)
-            if top_module(rule.ours[0]) == "backbone" and not (is_encoder_alone and ".decoder." in rule.ours[0])
+    is_finetuned = True
+
+    def __init__(self, base: Family, task: str, output: str) -> None:
+        self._base = base
+        self._names = _HEAD_NAMES[base.model_type]
+        self._output = output
+        self.model_type, self.prefix, self.extra_token_roles = base.model_type, base.prefix, base.extra_token_roles
+        self.task = task
+        self.pools_sequence = task == _SEQUENCE
+        self.splits_logits = task == _QA
+        self.auto_class = f"AutoModelFor{_CLASS_SUFFIXES[task]}"
+        self.architecture = f"{self._names.class_prefix}For{_CLASS_SUFFIXES[task]}"
+        if base.model_type == "xlnet" and task == _QA:
+            self.architecture += "Simple"  # The class without this suffix does a beam search.
+
+    @property
+    def pipeline_tag(self) -> str:
+        return "text-classification" if self.task == _SEQUENCE else self.task
+
+    def map_weights(self, model: ModelConfig) -> list[WeightMap]:
+        maps = [one for one in self._base.map_weights(model) if top_module(one.param_names[0]) == "backbone"]
+        if model.stack == "encoder-decoder" and self.task == _TOKEN:
+            maps = [one for one in maps if ".decoder." not in one.param_names[0]]
+        backbone = [
+            dataclasses.replace(one, hf_name=self._rename(one.hf_name), aliases=tuple(map(self._rename, one.aliases)))
+            for one in maps
         ]
-        return rules + self.body(model)
+        return backbone + self.map_body(model)
 
-    def body(self, model: ModelConfig) -> list[WeightMap]:
-        heads, is_summary = self._heads, self.task == _SUMMARY
-        output = {_SUMMARY: heads.summary, _TAGS: heads.tags, _ANSWERS: heads.answers}[self.task]
-        rules = linear("task_head.output", output, bias=not is_summary or model.stack != "decoder")
+    def map_body(self, model: ModelConfig) -> list[WeightMap]:
+        maps = map_linear("task_head.output", self._output, bias=not self.pools_sequence or model.stack != "decoder")
         if model.task_head == "normed":
-            rules += linear("task_head.dense", "head.dense", bias=model.bias)
-            rules += norm("task_head.norm", "head.norm", bias=model.bias)
-        elif is_summary and heads.summary_dense:
-            rules += linear("task_head.dense", heads.summary_dense, bias=True)
-        return rules
+            maps += map_linear("task_head.dense", "head.dense", bias=model.bias)
+            maps += map_norm("task_head.norm", "head.norm", bias=model.bias)
+        elif self.pools_sequence and self._names.sequence_dense:
+            maps += map_linear("task_head.dense", self._names.sequence_dense, bias=True)
+        return maps
 
-    def write(self, model: ModelConfig) -> dict[str, Any]:
-        return self._base.write(model)
+    def write_config(self, model: ModelConfig) -> dict[str, Any]:
+        return self._base.write_config(model)
 
-    def read(self, config: Json) -> dict[str, Any]:
-        return self._base.read(config)
+    def read_config(self, config: Json) -> dict[str, Any]:
+        return self._base.read_config(config)
 
-    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
-        return self._base.recast(model, tokenizer).model_copy(update={"tied_head": model.tied_head})
+    def convert(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        return self._base.convert(model, tokenizer).model_copy(update={"tied_head": model.tied_head})
 
-    def obstacle(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
+    def unmet_requirement(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
         if model.task_head != model.model_copy(update={"preset": self.model_type}).task_head:
             return f"the head of model.preset={self.model_type}"
-        return self._base.obstacle(model, tokenizer)
+        return self._base.unmet_requirement(model, tokenizer)
 
-    def _moved(self, name: str) -> str:
-        if self.model_type == "t5" and self.task != _ANSWERS:
-            return f"transformer.{name}"
-        if self._base.task == "causal-lm" and self.task == _ANSWERS:
-            return f"transformer.{name.removeprefix(f'{self.prefix}.')}"
-        return name
+    def _rename(self, hf_name: str) -> str:
+        """Return a backbone tensor's name in this class, since some keep the backbone under `transformer`."""
+        if self.model_type == "t5" and self.task != _QA:
+            return f"transformer.{hf_name}"
+        if self._base.task == "causal-lm" and self.task == _QA:
+            return f"transformer.{hf_name.removeprefix(f'{self.prefix}.')}"
+        return hf_name
 
 
-def task_families(families: Iterable[Family]) -> tuple[TaskFamily, ...]:
-    """On the first class of each model type."""
-    firsts = {family.model_type: family for family in reversed(list(families))}
-    classes = ((model_type, task) for model_type in _HEADS for task in _NAMES if (model_type, task) not in _MISSING)
-    return tuple(TaskFamily(firsts[model_type], task) for model_type, task in classes)
+def build_task_families(families: Sequence[Family]) -> list[TaskFamily]:
+    """Build the task classes of each model type, on the backbone of its first pretraining class."""
+    built = []
+    for model_type, names in _HEAD_NAMES.items():
+        base = next(family for family in families if family.model_type == model_type)
+        outputs = {_SEQUENCE: names.sequence_output, _TOKEN: names.token_output, _QA: names.qa_output}
+        built += [TaskFamily(base, task, output) for task, output in outputs.items() if output is not None]
+    return built

@@ -65,7 +65,7 @@ def judge(
     """On the files, or else on examples that have been read."""
     objective = Objective.of(inference_config(source, files, overrides, source.config.data.seq_len))
     check_overrides(objective, overrides)
-    config, host = objective.config, objective.host_half(source.tokenizer_for(objective))
+    config, host = objective.config, objective.host_half(source.extend_tokenizer(objective))
     assert isinstance(host, TaskHost)
     check_file_settings(config)
     examples = examples or host.read(host.settings, config.data, DATA_FLAG, is_labelled=False)

@@ -1,1 +1,1 @@
-"""Weight, config and tokenizer mappings to Hugging Face. Only `verify` needs PyTorch."""
+"""Conversion of weights, configs and tokenizers to and from Hugging Face. Only `verifier` needs PyTorch."""

@@ -1,6 +1,6 @@
-"""The defaults of a Hugging Face model that are not weights, which an export of it or of its descendants keeps.
+"""The generation and pipeline defaults of a Hugging Face model, which exports of it and of its descendants keep.
 
-They travel in the tokenizer's settings, because a run stores those and the next run inherits them.
+They are carried in the tokenizer's settings, because a run stores those and the next run inherits them.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from blankverse.storage.files import read_json
 from blankverse.storage.hub import Repository
 
 BASE_MODEL = "base_model"
-"""Their key in `Tokenizer.settings`."""
+"""The key of the defaults in `Tokenizer.settings`."""
 
 _PIPELINE_KEYS = ("task_specific_params", "prefix")
 # Without a generation_config.json, transformers takes these from config.json.
@@ -39,24 +39,24 @@ def read_defaults(repository: Repository, model: ModelConfig) -> dict[str, Any]:
     return {BASE_MODEL: {"generation": generation, "pipelines": pipelines, "max_positions": model.max_positions}}
 
 
-def pipeline_defaults(tokenizer: Tokenizer) -> dict[str, Any]:
+def get_pipeline_defaults(tokenizer: Tokenizer) -> dict[str, Any]:
     """Return the keys of config.json that transformers' pipelines read, such as T5's task prefixes."""
     return tokenizer.settings.get(BASE_MODEL, {}).get("pipelines", {})
 
 
-def generation_config(tokenizer: Tokenizer, *, is_trained: bool) -> dict[str, Any]:
-    """Return the base model's generation settings, or without a base model the tokenizer's special ids."""
-    base, eos = tokenizer.settings.get(BASE_MODEL), tokenizer.find("eos")
+def build_generation_config(tokenizer: Tokenizer, *, is_trained: bool) -> dict[str, Any]:
+    """Return the base model's generation settings, or the tokenizer's special ids if there is no base model."""
+    base = tokenizer.settings.get(BASE_MODEL)
     config = dict(base["generation"]) if base else {f"{role}_token_id": tokenizer.find(role) for role in ("pad", "bos")}
     if is_trained or not base:
         # Training ends each document with the tokenizer's EOS, which a chat model may not list.
         listed = tokenizer.settings.get("stop_token_ids", ())
-        stops = [index for index in dict.fromkeys([*listed, eos]) if index is not None]
+        stops = [index for index in dict.fromkeys([*listed, tokenizer.find("eos")]) if index is not None]
         config["eos_token_id"] = stops[0] if len(stops) == 1 else stops or None
     return {key: value for key, value in config.items() if value is not None or base}
 
 
-def max_length(tokenizer: Tokenizer, model: ModelConfig) -> int | None:
+def get_max_length(tokenizer: Tokenizer, model: ModelConfig) -> int | None:
     """Return the length at which the tokenizer truncates: the base model's, unless the context has changed."""
     base = tokenizer.settings.get(BASE_MODEL)
     if base and base["max_positions"] == model.max_positions:

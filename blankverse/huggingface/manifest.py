@@ -1,4 +1,4 @@
-"""The checksums by which an export is recognised later, so that nothing else is ever overwritten."""
+"""The checksums that identify an unchanged export, so that nothing else is ever overwritten."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 # The files that a push writes, and those that transformers would read in their place.
 _MODEL_FILES = (
     *WEIGHT_FILES,
-    *(MANIFEST, extras.OBJECTIVE, extras.HEADS, "README.md", "config.json", "generation_config.json"),
+    *(MANIFEST, extras.OBJECTIVE_FILE, extras.HEADS_FILE, "README.md", "config.json", "generation_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*", "pytorch_model*.bin*"),
 )
@@ -51,7 +51,7 @@ def replaceable_files(repository: str) -> hub.RemoteFiles:
     expected = _read_checksums(remote.paths[MANIFEST]) if MANIFEST in remote.paths else {}
     for name, checksum in sorted(remote.checksums.items()):
         if name != MANIFEST and checksum != expected.get(name):
-            cause = "has changed since blankverse pushed it" if name in expected else "is not known to be blankverse's"
+            cause = "has changed since blankverse pushed it" if name in expected else "blankverse did not write"
             raise UserError(
                 f"--push would replace {name} in {repository}, which {cause}. "
                 "Delete it there, or push to another repository."

@@ -1,4 +1,4 @@
-"""A SentencePiece model as a `tokenizers` pipeline that gives the same ids."""
+"""Conversion of a SentencePiece model to a `tokenizers` pipeline that gives the same ids."""
 
 import re
 
@@ -25,13 +25,13 @@ def check_convertible(tokenizer: Tokenizer) -> None:
 def convert_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     check_convertible(tokenizer)
     prefixed = tokenizer.proto.normalizer_spec.add_dummy_prefix
-    converted = tokenizers.Tokenizer(_model(tokenizer))
-    converted.normalizer = _normalizer(tokenizer)
-    converted.pre_tokenizer = _pre_tokenizer(tokenizer)
-    converted.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", 1, 0)] * prefixed
-    )
+    converted = tokenizers.Tokenizer(_build_model(tokenizer))
+    converted.normalizer = _build_normalizer(tokenizer)
+    converted.pre_tokenizer = _build_pre_tokenizer(tokenizer)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if prefixed:
+        steps.append(decoders.Strip(" ", 1, 0))
+    converted.decoder = decoders.Sequence(steps)
     markers = {tokenizer.special_text(role) for role in ROLES if role != "mask"}
     converted.add_special_tokens(
         [
@@ -44,16 +44,16 @@ def convert_sentencepiece(tokenizer: SentencePieceTokenizer) -> tokenizers.Token
     return converted
 
 
-def _scores(tokenizer: SentencePieceTokenizer, *kinds: int) -> dict[str, float]:
+def _get_scores(tokenizer: SentencePieceTokenizer, *kinds: int) -> dict[str, float]:
     return {piece.piece: piece.score for piece in tokenizer.proto.pieces if piece.type in kinds}
 
 
-def _model(tokenizer: SentencePieceTokenizer) -> models.Model:
+def _build_model(tokenizer: SentencePieceTokenizer) -> models.Model:
     pieces, spec = tokenizer.proto.pieces, tokenizer.proto.trainer_spec
     if spec.model_type == spec.UNIGRAM:
         return models.Unigram([(piece.piece, piece.score) for piece in pieces], tokenizer["unk"], spec.byte_fallback)
-    # SentencePiece keeps no merge list: it joins whichever neighbours make the piece with the best score.
-    scores = _scores(tokenizer, PieceProto.NORMAL)
+    # SentencePiece has no list of merges: it joins the neighbors that form the highest-scoring piece.
+    scores = _get_scores(tokenizer, PieceProto.NORMAL)
     merges = [
         (text[:cut], text[cut:])
         for text in sorted(scores, key=lambda text: -scores[text])
@@ -66,27 +66,25 @@ def _model(tokenizer: SentencePieceTokenizer) -> models.Model:
         unk_token=tokenizer.special_text("unk"),
         fuse_unk=True,
         byte_fallback=spec.byte_fallback,
-        ignore_merges=bool(_scores(tokenizer, PieceProto.USER_DEFINED)),  # No merge leads to a user's symbol.
+        ignore_merges=bool(_get_scores(tokenizer, PieceProto.USER_DEFINED)),  # No merge yields such a symbol.
     )
 
 
-def _pre_tokenizer(tokenizer: SentencePieceTokenizer) -> pre_tokenizers.PreTokenizer:
-    """Keep users' symbols whole, and keep text that spells "[MASK]" or "<0x41>" from matching that piece."""
-    spec, steps = tokenizer.proto.trainer_spec, []
-    symbols = sorted(_scores(tokenizer, PieceProto.USER_DEFINED), key=len, reverse=True)
+def _build_pre_tokenizer(tokenizer: SentencePieceTokenizer) -> pre_tokenizers.PreTokenizer:
+    """Keep user-defined symbols whole, and stop text such as "[MASK]" or "<0x41>" from matching that piece."""
+    spec = tokenizer.proto.trainer_spec
+    steps = []
+    symbols = sorted(_get_scores(tokenizer, PieceProto.USER_DEFINED), key=len, reverse=True)
     if symbols or spec.model_type == spec.UNIGRAM:
-        ordinary = _scores(tokenizer, PieceProto.NORMAL, PieceProto.USER_DEFINED)
-        steps.append(
-            reserved_text_splitter(
-                _scores(tokenizer, PieceProto.CONTROL, PieceProto.UNKNOWN, PieceProto.BYTE, PieceProto.UNUSED), ordinary
-            )
-        )
+        ordinary = _get_scores(tokenizer, PieceProto.NORMAL, PieceProto.USER_DEFINED)
+        reserved = _get_scores(tokenizer, PieceProto.CONTROL, PieceProto.UNKNOWN, PieceProto.BYTE, PieceProto.UNUSED)
+        steps.append(reserved_text_splitter(reserved, ordinary))
     if symbols:
         steps.append(pre_tokenizers.Split(Regex("|".join(map(re.escape, symbols))), "isolated"))
     return pre_tokenizers.Sequence(steps)
 
 
-def _normalizer(tokenizer: SentencePieceTokenizer) -> normalizers.Normalizer:
+def _build_normalizer(tokenizer: SentencePieceTokenizer) -> normalizers.Normalizer:
     spec = tokenizer.proto.normalizer_spec
     steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:

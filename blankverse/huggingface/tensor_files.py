@@ -1,10 +1,11 @@
-"""safetensors files, single or sharded, read and written a tensor at a time."""
+"""Reading and writing safetensors files, single or sharded, without holding a whole model in memory."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import ml_dtypes
 import numpy as np
 import safetensors
@@ -14,13 +15,16 @@ from blankverse.errors import UserError
 from blankverse.storage.files import json_bytes, read_json
 from blankverse.storage.hub import Repository
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-WEIGHT_FILES = ("model*.safetensors", INDEX)
-FLOATS = ("F64", "F32", "F16", "BF16")
-DTYPES = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+_SINGLE_FILE = "model.safetensors"
+_INDEX_FILE = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", _INDEX_FILE)
+FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
+EXPORT_DTYPES = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
+    """A tensor in a safetensors file."""
+
     path: Path
     name: str
     shape: tuple[int, ...]
@@ -31,87 +35,80 @@ class Stored(NamedTuple):
             return file.get_tensor(self.name)
 
 
-def list_tensors(repository: Repository) -> dict[str, Stored]:
-    """Reads the headers alone."""
-    files = repository.fetch([SINGLE]) or _shards(repository)
-    tensors: dict[str, Stored] = {}
+class LazyTensor(NamedTuple):
+    """A tensor to export, whose values are not read until its shard is written."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+
+def list_tensors(repository: Repository) -> dict[str, StoredTensor]:
+    """List a model's tensors from the headers of its files."""
+    files = repository.fetch([_SINGLE_FILE]) or _fetch_shards(repository)
+    tensors: dict[str, StoredTensor] = {}
     for path in files.values():
         for name, stored in read_header(path).items():
             if name in tensors:
-                raise UserError(f"{name} is in both {tensors[name].path} and {path}. Fetch the model again.")
+                raise UserError(f"{name} is in both {tensors[name].path} and {path}. Download the model again.")
             tensors[name] = stored
     return tensors
 
 
-def read_header(path: Path) -> dict[str, Stored]:
+def read_header(path: Path) -> dict[str, StoredTensor]:
     with _open(path) as file:
-        parts = {name: file.get_slice(name) for name in file.offset_keys()}
-        return {name: Stored(path, name, tuple(one.get_shape()), one.get_dtype()) for name, one in parts.items()}
+        slices = {name: file.get_slice(name) for name in file.offset_keys()}
+        return {name: StoredTensor(path, name, tuple(one.get_shape()), one.get_dtype()) for name, one in slices.items()}
 
 
-def _shards(repository: Repository) -> dict[str, Path]:
-    index = repository.fetch([INDEX]).get(INDEX)
+def _fetch_shards(repository: Repository) -> dict[str, Path]:
+    index = repository.fetch([_INDEX_FILE]).get(_INDEX_FILE)
     if index is None:
         raise UserError(
-            f"{repository.name} has no {SINGLE}. A pytorch_model.bin is a pickle, which can run code and is never "
-            "opened: if you trust it, load it with transformers and save it again with save_pretrained."
+            f"{repository.name} has no {_SINGLE_FILE}. A pytorch_model.bin is a pickle, which can run code, so it is "
+            "never opened. If you trust it, load it with transformers and save it again with save_pretrained."
         )
-    homes = read_json(index).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(one, str) and Path(one).name == one for one in homes.values()):
+    shards = read_json(index).get("weight_map")
+    if not (
+        isinstance(shards, dict) and all(isinstance(one, str) and Path(one).name == one for one in shards.values())
+    ):
         raise UserError(f"{index} must have a weight_map from tensors to files in its own folder.")
-    names = sorted(set(homes.values()))
+    names = sorted(set(shards.values()))
     files = repository.fetch(names)
     if missing := [name for name in names if name not in files]:
-        raise UserError(f"{repository.name} lacks {missing[0]}, which its index lists. Fetch the model again.")
+        raise UserError(f"{repository.name} lacks {missing[0]}, which its index lists. Download the model again.")
     return files
 
 
 def _open(path: Path) -> Any:
     try:
-        # Not mapped, since mapped pages would count as the process's memory.
+        # Not memory-mapped, since mapped pages would count toward the process's memory.
         return safetensors.safe_open(path, "numpy", backend="pread")
     except (OSError, safetensors.SafetensorError) as error:
-        raise UserError(f"cannot read {path} ({error}). Fetch it again.") from None
+        raise UserError(f"cannot read {path} ({error}). Download it again.") from None
 
 
-class Pending(NamedTuple):
-    shape: tuple[int, ...]
-    read: Callable[[], np.ndarray]
+def write_shards(folder: Path, tensors: dict[str, LazyTensor], dtype: str, shard_bytes: int) -> list[str]:
+    """Write the tensors, with one shard in memory at a time, and return the names of the shards."""
+    split = huggingface_hub.split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: math.prod(tensor.shape) * EXPORT_DTYPES[dtype].itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for filename, names in split.filename_to_tensors.items():
+        write_tensor_file(folder / filename, {name: tensors[name] for name in names}, dtype)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / _INDEX_FILE).write_bytes(json_bytes(index))
+    return list(split.filename_to_tensors)
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Pending], dtype: str, shard_bytes: int) -> list[str]:
-    """Holds one file's tensors at a time, and returns the files' names."""
-    sizes = {name: math.prod(tensor.shape) * DTYPES[dtype].itemsize for name, tensor in tensors.items()}
-    groups = list(_grouped(sizes, shard_bytes))
-    files = [f"model-{number:05}-of-{len(groups):05}.safetensors" for number in range(1, len(groups) + 1)]
-    files = files if len(files) > 1 else [SINGLE]
-    for file, names in zip(files, groups, strict=True):
-        write_file_of_tensors(folder / file, {name: tensors[name] for name in names}, DTYPES[dtype])
-    if len(files) > 1:
-        homes = {name: file for file, names in zip(files, groups, strict=True) for name in names}
-        (folder / INDEX).write_bytes(json_bytes({"metadata": {"total_size": sum(sizes.values())}, "weight_map": homes}))
-    return files
-
-
-def write_file_of_tensors(path: Path, tensors: Mapping[str, Pending], dtype: np.dtype) -> None:
+def write_tensor_file(path: Path, tensors: Mapping[str, LazyTensor], dtype: str) -> None:
     path.touch()
     mode = path.stat().st_mode
-    arrays = {name: np.ascontiguousarray(tensor.read(), dtype) for name, tensor in tensors.items()}
+    arrays = {name: np.ascontiguousarray(tensor.read(), EXPORT_DTYPES[dtype]) for name, tensor in tensors.items()}
     try:
         safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
     except safetensors.SafetensorError as error:
         raise OSError(f"cannot write {path.name}: {error}") from None
     path.chmod(mode)  # safetensors makes its file private, whatever the umask.
-
-
-def _grouped(sizes: Mapping[str, int], most: int) -> Iterator[Sequence[str]]:
-    """A tensor that is larger than `most` gets a file to itself."""
-    group: list[str] = []
-    total = 0
-    for name, size in sizes.items():
-        if group and total + size > most:
-            yield group
-            group, total = [], 0
-        group.append(name)
-        total += size
-    yield group

@@ -1,7 +1,7 @@
 """The tokenizer of an export, as `tokenizer.json`.
 
 The files name the generic tokenizer class. A family's own class would keep the vocabulary but rebuild the
-normaliser and pre-tokeniser as the published model had them, and so give other ids.
+normalizer and pre-tokenizer of the published model, and so give different ids.
 """
 
 import json
@@ -23,7 +23,7 @@ _QWEN2_WORDS = (
 
 
 def convert_tokenizer(tokenizer: Tokenizer, framing: Framing) -> tokenizers.Tokenizer:
-    """It puts `framing` round a text. A file that already does so keeps its own rules for pairs and offsets."""
+    """Return a pipeline that adds `framing` to a text. One that already does keeps its rules for pairs and offsets."""
     if isinstance(tokenizer, SentencePieceTokenizer):
         converted = convert_sentencepiece(tokenizer)
     else:
@@ -33,16 +33,16 @@ def convert_tokenizer(tokenizer: Tokenizer, framing: Framing) -> tokenizers.Toke
             return converted
     single, pair = (tokenizer.template(framing, is_pair=is_pair) for is_pair in (False, True))
     special = [(text, tokenizer.special[text]) for text in dict.fromkeys(text for text, _ in pair if text)]
-    converted.post_processor = processors.TemplateProcessing(_spelt(single), _spelt(pair), special)
+    converted.post_processor = processors.TemplateProcessing(_format_template(single), _format_template(pair), special)
     return converted
 
 
-def _spelt(template: Template) -> list[str]:
+def _format_template(template: Template) -> list[str]:
     texts = iter(("$A", "$B"))
     return [f"{part or next(texts)}:{kind}" for part, kind in template]
 
 
-def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_types: bool) -> dict[str, Any]:
+def build_tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_types: bool) -> dict[str, Any]:
     """Return the content of tokenizer_config.json."""
     if isinstance(tokenizer, JsonTokenizer):
         own = tokenizer.roles
@@ -52,11 +52,12 @@ def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_type
     named = {key: options.pop(key) for key in list(options) if key.endswith("_token")}
     named |= {f"{role}_token": text for role, text in own.items()}
     roles = {f"{role}_token": named.pop(f"{role}_token", None) for role in ROLES}
+    type_inputs = ["token_type_ids"] if token_types else []
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         **roles,
         "additional_special_tokens": [text for text in tokenizer.special if text not in roles.values()],
-        "model_input_names": ["input_ids", *["token_type_ids"] * token_types, "attention_mask"],
+        "model_input_names": ["input_ids", *type_inputs, "attention_mask"],
         "clean_up_tokenization_spaces": False,
         **options,
         "model_max_length": max_length,
@@ -69,10 +70,10 @@ def tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, token_type
     return config
 
 
-def as_qwen2_reads(tokenizer: Tokenizer) -> Tokenizer | None:
-    """The tokenizer that transformers 5 makes of this one in a Qwen2 folder, whatever class the files name.
+def apply_qwen2_rules(tokenizer: Tokenizer) -> Tokenizer | None:
+    """Return the tokenizer that transformers 5 builds from this one in a Qwen2 folder, whatever class it names.
 
-    It is the very same object if it already has those rules, and None if its vocabulary is of another kind.
+    The result is the same object if it already has those rules, and None if its vocabulary is not byte-level.
     """
     if not isinstance(tokenizer, JsonTokenizer) or not tokenizer.is_byte_level():
         return None
@@ -85,9 +86,9 @@ def as_qwen2_reads(tokenizer: Tokenizer) -> Tokenizer | None:
         ]
     )
     rebuilt = JsonTokenizer(pipeline.to_str(), tokenizer.roles, tokenizer.settings)
-    return tokenizer if _rules(rebuilt) == _rules(tokenizer) else rebuilt
+    return tokenizer if _describe_rules(rebuilt) == _describe_rules(tokenizer) else rebuilt
 
 
-def _rules(tokenizer: JsonTokenizer) -> str:
+def _describe_rules(tokenizer: JsonTokenizer) -> str:
     described = json.loads(tokenizer.text)
     return re.sub(r', "trim_offsets": \w+', "", json.dumps([described["normalizer"], described["pre_tokenizer"]]))

@@ -1,4 +1,4 @@
-"""Comparing an exported folder, as transformers loads it, with the trained model and with the model it came from."""
+"""Comparison of an export, as transformers loads it, with the trained model and with its base model."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +10,13 @@ import numpy as np
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Tokenizer
 from blankverse.errors import RunError, first_line
-from blankverse.huggingface.families import TASK_FAMILIES
 from blankverse.huggingface.families.family import Family
 from blankverse.models.embeddings import Tokens
 
 TOLERANCE = 1e-4
-"""On logits up to 10 in size, and beyond that also on each unit of the largest.
+"""The tolerance for logits up to 10 in magnitude. It grows by as much again for each further unit of the largest.
 
-Rounding grows with them: GPT-2's reach 300, where transformers itself is 1.5e-3 off its result in float64.
+Rounding error grows with the logits: GPT-2's reach 300, where transformers is 1.5e-3 from its own result in float64.
 """
 
 _MAX_LENGTH = 256
@@ -27,36 +26,37 @@ _ORDINARY_TEXTS = (
     "naïve café, Straße, Ελληνικά, русский, 日本語, हिन्दी, 🙂👍🏽",
     "Who's there?",
 )
-_AWKWARD_TEXTS = (
+_EDGE_CASE_TEXTS = (
     "  two leading spaces,   three inside and one after ",
     "Text that spells [MASK], <s>, </s>, <extra_id_0> and <0x41> is only text.\r\n",
     "a",
     "\n\n",
 )
-MOST_POSITIONS = len(_ORDINARY_TEXTS) * _MAX_LENGTH
-"""The most positions at which logits are compared."""
+MAX_POSITIONS = len(_ORDINARY_TEXTS) * _MAX_LENGTH
+"""The maximum number of positions at which logits are compared."""
 
 
 class Verifier:
-    """The exported tokenizer turns real text into one padded batch, on which every model is run."""
+    """Checks an exported tokenizer, and runs every model on one padded batch of the text that it encodes."""
 
     def __init__(
         self, folder: Path, family: Family, model: ModelConfig, tokenizer: Tokenizer, framing: Framing
     ) -> None:
         self._folder, self._family, self._model = folder, family, model
-        self._ours, self._framing, self._theirs = tokenizer, framing, _load_tokenizer(folder)
-        self._is_task, self._is_xlnet = family in TASK_FAMILIES, model.positions == "transformer-xl"
+        self._tokenizer, self._framing = tokenizer, framing
+        self._hf_tokenizer = _load_tokenizer(folder)
+        self._is_xlnet = model.positions == "transformer-xl"
         self._check_tokenizer()
         self._arguments: dict[str, np.ndarray] = {}
         self._inputs = self._make_batch()
         self._logits: list[np.ndarray] = []
         self._generation: dict[str, Any] = {}
 
-    def compare_with_trained(self, heads: Callable[..., Sequence[Any]]) -> float:
-        """Return the largest difference from the logits that `heads` gives, one array for each head."""
-        first, *others = map(np.asarray, heads(*self._inputs))
+    def compare_with_trained(self, compute_logits: Callable[..., Sequence[Any]]) -> float:
+        """Return the largest difference from the logits that `compute_logits` returns, one array for each head."""
+        first, *others = map(np.asarray, compute_logits(*self._inputs))
         last = self._inputs[-1]
-        if self._family.task == "sequence-classification":
+        if self._family.pools_sequence:
             is_first = self._model.stack == "encoder" and not self._is_xlnet
             first = first[np.arange(len(first)), 0 if is_first else last.segments.sum(axis=1) - 1]
         else:
@@ -64,80 +64,85 @@ class Verifier:
         exported, report = _load_model(self._folder, self._family)
         if problems := {kind: sorted(names) for kind, names in report.items() if names}:
             raise RunError(f"transformers does not load the export cleanly: {problems}.")
-        self._logits, self._generation = self._run(exported), _generation_settings(exported)
-        return _difference([first, *others], self._logits, "the trained model's")
+        self._logits = self._run(exported)
+        self._generation = _read_generation_settings(exported)
+        return _compare_logits([first, *others], self._logits, "the trained model's")
 
-    def compare_with_source(self, folder: Path, dtype: str) -> float:
-        """Return the largest difference from a source model's logits. Call it after `compare_with_trained`."""
+    def compare_with_base(self, folder: Path, dtype: str) -> float:
+        """Return the largest difference from a base model's logits. Call it after `compare_with_trained`."""
         import torch
 
-        source = _load_model(folder, self._family)[0]
-        for parameter in source.parameters():
-            parameter.data = parameter.data.to(getattr(torch, dtype)).float()  # Rounded as the export's are.
-        for key, value in _generation_settings(source).items():
+        base = _load_model(folder, self._family)[0]
+        for parameter in base.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype)).float()  # Round as the export did.
+        for key, value in _read_generation_settings(base).items():
             if self._generation.get(key) != value:
-                raise RunError(f"the export generates with {key}={self._generation.get(key)}, its source with {value}.")
-        expected = self._run(source)
+                raise RunError(f"the export generates with {key}={self._generation.get(key)}, its base with {value}.")
+        expected = self._run(base)
         # The objective may have added special tokens, and so logits.
         exported = [own[..., : other.shape[-1]] for own, other in zip(self._logits, expected, strict=True)]
-        return _difference(exported, expected, "the source model's")
+        return _compare_logits(exported, expected, "the base model's")
 
-    def compare_tokenizer_with_source(self, folder: Path, *, with_framing: bool) -> None:
-        source = _load_tokenizer(folder)
+    def compare_tokenizer_with_base(self, folder: Path, *, with_framing: bool) -> None:
+        exported, base = self._hf_tokenizer, _load_tokenizer(folder)
         for text in _ORDINARY_TEXTS:
-            own, other = (one(text, add_special_tokens=with_framing)["input_ids"] for one in (self._theirs, source))
-            if own != other:
-                raise RunError(f"the exported tokenizer and the source model's give other ids for {text[:60]!r}.")
+            ids, expected = (one(text, add_special_tokens=with_framing)["input_ids"] for one in (exported, base))
+            if ids != expected:
+                raise RunError(f"the exported tokenizer and the base model's give different ids for {text[:60]!r}.")
         for name in ("chat_template", "padding_side", "truncation_side"):
-            if getattr(self._theirs, name) != getattr(source, name) and not (self._is_task and name == "padding_side"):
-                raise RunError(f"the exported tokenizer and the source model's differ in their {name}.")
+            may_differ = self._family.is_finetuned and name == "padding_side"
+            if getattr(exported, name) != getattr(base, name) and not may_differ:
+                raise RunError(f"the exported tokenizer and the base model's differ in their {name}.")
 
     @property
-    def largest_id(self) -> int:
+    def max_token_id(self) -> int:
         return max(int(tokens.ids.max()) for tokens in self._inputs)
 
     def _check_tokenizer(self) -> None:
-        for text in (*_ORDINARY_TEXTS, *_AWKWARD_TEXTS):
-            if self._theirs(text, split_special_tokens=True)["input_ids"] != self._framed([text])[0].tolist():
-                raise RunError(f"the exported tokenizer gives other ids for {text[:60]!r}.")
-        for spelling, index in self._ours.special.items():
-            if self._theirs(spelling, add_special_tokens=False, split_special_tokens=False)["input_ids"] != [index]:
-                raise RunError(f"the exported tokenizer does not read {spelling} as token {index}.")
+        for text in (*_ORDINARY_TEXTS, *_EDGE_CASE_TEXTS):
+            if self._hf_tokenizer(text, split_special_tokens=True)["input_ids"] != self._encode([text])[0].tolist():
+                raise RunError(f"the exported tokenizer gives different ids for {text[:60]!r}.")
+        for text, index in self._tokenizer.special.items():
+            if self._hf_tokenizer(text, add_special_tokens=False, split_special_tokens=False)["input_ids"] != [index]:
+                raise RunError(f"the exported tokenizer does not read {text} as token {index}.")
 
     def _make_batch(self) -> list[Tokens]:
-        """Return our inputs, and keep the same batch as transformers' arguments."""
+        """Return blankverse's inputs, and store the same batch as keyword arguments for transformers."""
         limit = min(self._model.max_positions or _MAX_LENGTH, _MAX_LENGTH)
-        is_pair = self._is_task or self._is_xlnet or self._model.segment_types > 1
+        is_pair = self._family.is_finetuned or self._is_xlnet or self._model.segment_types > 1
         examples = zip(_ORDINARY_TEXTS, _ORDINARY_TEXTS[::-1], strict=True)
-        fitted = [self._shortened(texts if is_pair else texts[:1], limit) for texts in examples]
-        ours, theirs = [self._framed(texts) for texts in fitted], [self._theirs(*texts) for texts in fitted]
-        if [row[0].tolist() for row in ours] != [row["input_ids"] for row in theirs]:
-            raise RunError("the exported tokenizer puts a pair of texts together in another way.")
+        fitted = [self._truncate(texts if is_pair else texts[:1], limit) for texts in examples]
+        rows = [self._encode(texts) for texts in fitted]
+        hf_rows = [self._hf_tokenizer(*texts) for texts in fitted]
+        if [row[0].tolist() for row in rows] != [row["input_ids"] for row in hf_rows]:
+            raise RunError("the exported tokenizer joins a pair of texts differently.")
 
-        pad, length = self._theirs.pad_token_id or 0, min(limit, max(row.shape[1] for row in ours))
-        is_left = self._is_task and self._theirs.padding_side == "left"
-        for name in theirs[0]:
-            filler = pad if name == "input_ids" else 0
-            self._arguments[name] = _padded([row[name] for row in theirs], length, filler, is_left=is_left)
-        ids, types, segments = (_padded([row[part] for row in ours], length, 0) for part in range(3))
+        pad = self._hf_tokenizer.pad_token_id or 0
+        length = min(limit, max(row.shape[1] for row in rows))
+        is_left = self._family.is_finetuned and self._hf_tokenizer.padding_side == "left"
+        for name in hf_rows[0]:
+            pad_value = pad if name == "input_ids" else 0
+            self._arguments[name] = _pad([row[name] for row in hf_rows], length, pad_value, is_left=is_left)
+        ids, types, segments = (_pad([row[part] for row in rows], length, 0) for part in range(3))
         tokens = Tokens(ids, segments, np.arange(length) * segments, types)  # type: ignore[arg-type]
         if self._model.stack == "encoder-decoder":
             shifted = np.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=pad)
-            if self._is_task:  # These classes shift the input themselves.
+            if self._family.is_finetuned:  # These classes shift the input themselves.
                 return [tokens, tokens._replace(ids=shifted)]  # type: ignore[arg-type]
             self._arguments |= {"decoder_input_ids": shifted[::-1], "decoder_attention_mask": segments[::-1]}
             return [tokens, Tokens(shifted[::-1], segments[::-1], tokens.positions[::-1])]  # type: ignore[arg-type]
-        if self._is_xlnet and not self._is_task:
-            # Every token is predicted, in an order in which the first is context for all and so has itself to see.
+        if self._is_xlnet and not self._family.is_finetuned:
+            # Predict every token, in a random order. The first is context for all, so it may attend to itself.
             ranks = np.append(0, 1 + np.random.default_rng(0).permutation(length - 1)) * segments
             self._arguments["perm_mask"] = (ranks[:, :, None] <= ranks[:, None]).astype(np.float32)
             self._arguments["target_mapping"] = np.tile(np.eye(length, dtype=np.float32), (len(ranks), 1, 1))
             return [tokens._replace(ranks=ranks)]
         return [tokens]
 
-    def _framed(self, texts: Sequence[str]) -> np.ndarray:
-        """Return three rows: the ids that training gives one text or a pair, their types, and ones."""
-        tokenizer, encoded = self._ours, iter(self._ours.encode_all(texts))
+    def _encode(self, texts: Sequence[str]) -> np.ndarray:
+        """Return three rows: the ids that training gives a text or a pair, their token types, and ones."""
+        tokenizer = self._tokenizer
+        encoded = iter(tokenizer.encode_all(texts))
         template = tokenizer.template(self._framing, is_pair=len(texts) > 1)
         columns = [
             (index, kind, 1)
@@ -146,8 +151,8 @@ class Verifier:
         ]
         return np.array(columns, np.int32).reshape(-1, 3).T
 
-    def _shortened(self, texts: Sequence[str], limit: int) -> Sequence[str]:
-        while self._framed(texts).shape[1] > limit and (longest := max(map(len, texts))) > 1:
+    def _truncate(self, texts: Sequence[str], limit: int) -> Sequence[str]:
+        while self._encode(texts).shape[1] > limit and (longest := max(map(len, texts))) > 1:
             texts = [text[: longest * 3 // 4] for text in texts]
         return texts
 
@@ -158,16 +163,16 @@ class Verifier:
         arguments = {name: torch.tensor(value.copy()) for name, value in self._arguments.items()}
         with torch.no_grad():
             outputs = [value.numpy() for name, value in model(**arguments).items() if name.endswith("logits")]
-        first, *others = [np.stack(outputs, -1)] if self._family.task == "question-answering" else outputs
-        if self._family.task == "sequence-classification":
+        first, *others = [np.stack(outputs, -1)] if self._family.splits_logits else outputs
+        if self._family.pools_sequence:
             return [first]
         ranks = self._inputs[0].ranks
         real = self._arguments.get("decoder_attention_mask", self._arguments["attention_mask"])
         return [first[np.asarray(real if ranks is None else ranks) > 0], *others]
 
 
-def _padded(rows: Sequence[Any], length: int, filler: int, *, is_left: bool = False) -> np.ndarray:
-    batch = np.full((len(rows), length), filler, np.int64)
+def _pad(rows: Sequence[Any], length: int, pad_value: int, *, is_left: bool = False) -> np.ndarray:
+    batch = np.full((len(rows), length), pad_value, np.int64)
     for padded, row in zip(batch, rows, strict=True):
         size = min(len(row), length)
         padded[slice(length - size, None) if is_left else slice(size)] = row[:size]
@@ -175,7 +180,7 @@ def _padded(rows: Sequence[Any], length: int, filler: int, *, is_left: bool = Fa
 
 
 @contextlib.contextmanager
-def _loading(folder: Path) -> Iterator[Any]:
+def _quiet_transformers(folder: Path) -> Iterator[Any]:
     """Yield transformers with its reports and progress bars off, and turn its errors into one message."""
     import transformers
 
@@ -185,7 +190,7 @@ def _loading(folder: Path) -> Iterator[Any]:
     log.disable_progress_bar()
     try:
         yield transformers
-    except Exception as error:  # Its errors share no type.
+    except Exception as error:  # Its errors have no common base class.
         raise RunError(f"transformers cannot load {folder} ({first_line(error)}).") from None
     finally:
         log.set_verbosity(verbosity)
@@ -194,21 +199,21 @@ def _loading(folder: Path) -> Iterator[Any]:
 
 
 def _load_tokenizer(folder: Path) -> Any:
-    with _loading(folder) as transformers:
+    with _quiet_transformers(folder) as transformers:
         return transformers.AutoTokenizer.from_pretrained(folder, model_max_length=10**9, trust_remote_code=False)
 
 
 def _load_model(folder: Path, family: Family) -> tuple[Any, dict[str, Any]]:
     import torch
 
-    with _loading(folder) as transformers:
+    with _quiet_transformers(folder) as transformers:
         model, report = getattr(transformers, family.auto_class).from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True, use_safetensors=True, trust_remote_code=False
         )
     return model.eval(), report
 
 
-def _generation_settings(model: Any) -> dict[str, Any]:
+def _read_generation_settings(model: Any) -> dict[str, Any]:
     settings = model.generation_config.to_diff_dict() if model.can_generate() else {}
     # The last two come from the model's own config where there is no generation_config.json.
     metadata = ("_from_model_config", "transformers_version", "output_attentions", "output_hidden_states")
@@ -217,13 +222,14 @@ def _generation_settings(model: Any) -> dict[str, Any]:
     }
 
 
-def _difference(heads: Sequence[np.ndarray], expected_heads: Sequence[np.ndarray], whose: str) -> float:
+def _compare_logits(heads: Sequence[np.ndarray], expected_heads: Sequence[np.ndarray], reference: str) -> float:
+    """Return the largest difference, or raise `RunError` if it exceeds the tolerance."""
     largest = 0.0
     for logits, expected in zip(heads, expected_heads, strict=True):
         if logits.shape != expected.shape:
-            raise RunError(f"the export's logits and {whose} have the shapes {expected.shape} and {logits.shape}.")
+            raise RunError(f"the export's logits and {reference} have the shapes {expected.shape} and {logits.shape}.")
         difference = float(np.abs(logits - expected).max())
         if not difference <= TOLERANCE * (1 + max(0.0, float(np.abs(expected).max()) - 10)):
-            raise RunError(f"the export's logits differ from {whose} by {difference:.1e}.")
+            raise RunError(f"the export's logits differ from {reference} by {difference:.1e}.")
         largest = max(largest, difference)
     return largest

@@ -1,4 +1,4 @@
-"""A family's weights as a table of invertible rules. Export runs it forward, and import backward."""
+"""Invertible maps between blankverse's parameters and Hugging Face's tensors. One list serves export and import."""
 
 import dataclasses
 from collections import Counter
@@ -9,99 +9,133 @@ import numpy as np
 
 from blankverse.models.weights import Shapes, Weights
 
-TOKENS, POSITIONS, HEAD_TABLE = "backbone.embeddings.tokens", "backbone.embeddings.positions", "head.table"
+TOKENS = "backbone.embeddings.tokens"
+POSITIONS = "backbone.embeddings.positions"
+HEAD_TABLE = "head.table"
 
 
 @dataclass(frozen=True)
 class WeightMap:
-    """Our parameters, of one shape and joined on their last axis, are their tensor."""
+    """The correspondence between one or more parameters and a Hugging Face tensor.
 
-    ours: tuple[str, ...]
-    theirs: str
-    """With `{layer}` in it, ours are stacked and they have one tensor for each layer."""
+    Attributes:
+        param_names: Parameters of equal shape, which the tensor concatenates along their last axis.
+        hf_name: The tensor's name. If it contains `{layer}`, the parameters are stacked and each layer has a tensor.
+        transposed: Whether the tensor is the transpose of the parameters.
+        aliases: Other names under which files may store the tensor.
+        writes_aliases: Whether an export stores the tensor under its aliases too.
+        first_layer: The first layer that has a tensor. In earlier layers, the parameter is an unused norm.
+        groups: If set, the tensor's last axis is split into this many groups.
+    """
+
+    param_names: tuple[str, ...]
+    hf_name: str
     transposed: bool = False
     aliases: tuple[str, ...] = ()
-    """Other names under which files hold the tensor."""
-    repeated: bool = False
-    """An export writes it under those too."""
+    writes_aliases: bool = False
     first_layer: int = 0
-    """Before this layer they have no tensor, and ours is an unused norm."""
     groups: int | None = None
-    """Theirs has the last axis divided into this many."""
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One of their tensors."""
+class MappedTensor:
+    """One Hugging Face tensor: a weight map, applied to one layer if its parameters are stacked."""
 
-    rule: WeightMap
+    weight_map: WeightMap
     layer: int | None
     shape: tuple[int, ...]
 
     @property
     def name(self) -> str:
-        return self.rule.theirs.format(layer=self.layer)
+        return self.weight_map.hf_name.format(layer=self.layer)
 
-    def forward(self, weights: Weights) -> np.ndarray:
-        parts = [weights.read(name, self.layer) for name in self.rule.ours]
+    def to_hf(self, weights: Weights) -> np.ndarray:
+        """Build the tensor from its parameters."""
+        parts = [weights.read(name, self.layer) for name in self.weight_map.param_names]
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
-        return (joined.T if self.rule.transposed else joined).reshape(self.shape)
+        return (joined.T if self.weight_map.transposed else joined).reshape(self.shape)
 
-    def backward(self, tensor: np.ndarray, name: str) -> np.ndarray:
-        tensor = tensor if self.rule.groups is None else tensor.reshape(*tensor.shape[:-2], -1)
-        parts = np.split(tensor.T if self.rule.transposed else tensor, len(self.rule.ours), axis=-1)
-        return parts[self.rule.ours.index(name)]
-
-
-def entries(rules: Iterable[WeightMap], shapes: Shapes) -> list[Entry]:
-    """Every parameter must be mapped once: one that is left behind would load cleanly and be wrong."""
-    rules = list(rules)
-    used = Counter(name for rule in rules for name in rule.ours)
-    wrong = sorted(name for name in used.keys() | shapes.keys() if used[name] != 1 or name not in shapes)
-    if wrong:
-        raise ValueError(f"the table does not map each parameter once: {', '.join(wrong)}")
-    found = []
-    for rule in rules:
-        shape, stacked = shapes[rule.ours[0]], "{layer}" in rule.theirs
-        joined = (*shape[stacked:-1], shape[-1] * len(rule.ours))
-        layers = range(rule.first_layer, shape[0]) if stacked else [None]
-        joined = joined[::-1] if rule.transposed else joined
-        joined = joined if rule.groups is None else (*joined[:-1], rule.groups, joined[-1] // rule.groups)
-        found += [Entry(rule, layer, joined) for layer in layers]
-    return found
+    def from_hf(self, tensor: np.ndarray, param_name: str) -> np.ndarray:
+        """Extract one parameter from the tensor."""
+        if self.weight_map.groups is not None:
+            tensor = tensor.reshape(*tensor.shape[:-2], -1)
+        names = self.weight_map.param_names
+        parts = np.split(tensor.T if self.weight_map.transposed else tensor, len(names), axis=-1)
+        return parts[names.index(param_name)]
 
 
-def run_backward(table: Sequence[Entry], shapes: Shapes, tensor_of: Callable[[Entry], np.ndarray]) -> Weights:
-    entry_of = {(name, entry.layer): entry for entry in table for name in entry.rule.ours}
+def expand_maps(maps: Sequence[WeightMap], shapes: Shapes) -> list[MappedTensor]:
+    """List every tensor that the maps produce from parameters of the given shapes.
+
+    Each parameter must be mapped exactly once, since a model that omitted one would load cleanly and be wrong.
+    """
+    uses = Counter(name for weight_map in maps for name in weight_map.param_names)
+    if wrong := sorted(name for name in uses.keys() | shapes.keys() if uses[name] != 1 or name not in shapes):
+        raise ValueError(f"the weight maps must cover each parameter exactly once, but do not for: {', '.join(wrong)}")
+    tensors = []
+    for weight_map in maps:
+        param_shape = shapes[weight_map.param_names[0]]
+        is_stacked = "{layer}" in weight_map.hf_name
+        layer_shape = param_shape[1:] if is_stacked else param_shape
+        shape = (*layer_shape[:-1], layer_shape[-1] * len(weight_map.param_names))
+        if weight_map.transposed:
+            shape = shape[::-1]
+        if weight_map.groups is not None:
+            shape = (*shape[:-1], weight_map.groups, shape[-1] // weight_map.groups)
+        layers = range(weight_map.first_layer, param_shape[0]) if is_stacked else [None]
+        tensors += [MappedTensor(weight_map, layer, shape) for layer in layers]
+    return tensors
+
+
+def import_weights(
+    tensors: Sequence[MappedTensor], shapes: Shapes, read_tensor: Callable[[MappedTensor], np.ndarray]
+) -> Weights:
+    """Return a lazy view of the parameters that Hugging Face's tensors hold."""
+    by_param = {(name, tensor.layer): tensor for tensor in tensors for name in tensor.weight_map.param_names}
 
     def read(name: str, layer: int | None) -> np.ndarray:
-        entry = entry_of.get((name, layer))
-        if entry is None:  # Before its rule's first layer.
-            return np.full(shapes[name][1:], name.endswith(".scale"), np.float32)
-        return entry.backward(tensor_of(entry), name)
+        tensor = by_param.get((name, layer))
+        if tensor is None:  # An unused norm, before its map's first layer.
+            return np.full(shapes[name][1:], 1.0 if name.endswith(".scale") else 0.0, np.float32)
+        return tensor.from_hf(read_tensor(tensor), name)
 
     return Weights(shapes, read)
 
 
-def same(ours: str, theirs: str, *aliases: str, repeated: bool = False) -> list[WeightMap]:
-    return [WeightMap((ours,), theirs, aliases=aliases, repeated=repeated)]
+def map_tensor(param_name: str, hf_name: str, *aliases: str, writes_aliases: bool = False) -> list[WeightMap]:
+    """Map a parameter to a tensor with the same layout."""
+    return [WeightMap((param_name,), hf_name, aliases=aliases, writes_aliases=writes_aliases)]
 
 
-def linear(ours: str | Sequence[str], theirs: str, *, bias: bool, transposed: bool = True) -> list[WeightMap]:
-    """PyTorch's `Linear` stores (out, in); ours, like GPT-2's `Conv1D`, stores (in, out)."""
-    parts = [ours] if isinstance(ours, str) else ours
-    rules = [WeightMap(tuple(f"{part}.kernel" for part in parts), f"{theirs}.weight", transposed)]
-    return rules + [WeightMap(tuple(f"{part}.bias" for part in parts), f"{theirs}.bias")] * bias
+def map_linear(
+    param_name: str | Sequence[str], hf_name: str, *, bias: bool, transposed: bool = True
+) -> list[WeightMap]:
+    """Map a linear layer, or several that Hugging Face fuses into one.
+
+    PyTorch's `Linear` stores [out, in]. blankverse stores [in, out], as does GPT-2's `Conv1D` (`transposed=False`).
+    """
+    modules = [param_name] if isinstance(param_name, str) else param_name
+    maps = [WeightMap(tuple(f"{module}.kernel" for module in modules), f"{hf_name}.weight", transposed)]
+    if bias:
+        maps.append(WeightMap(tuple(f"{module}.bias" for module in modules), f"{hf_name}.bias"))
+    return maps
 
 
-def norm(ours: str, theirs: str, *, bias: bool, first_layer: int = 0) -> list[WeightMap]:
-    names = {"scale": "weight", "bias": "bias"} if bias else {"scale": "weight"}
-    return [WeightMap((f"{ours}.{one}",), f"{theirs}.{other}", first_layer=first_layer) for one, other in names.items()]
+def map_norm(param_name: str, hf_name: str, *, bias: bool, first_layer: int = 0) -> list[WeightMap]:
+    """Map a LayerNorm or an RMSNorm."""
+    maps = [WeightMap((f"{param_name}.scale",), f"{hf_name}.weight", first_layer=first_layer)]
+    if bias:
+        maps.append(WeightMap((f"{param_name}.bias",), f"{hf_name}.bias", first_layer=first_layer))
+    return maps
 
 
-def under(ours: str, theirs: str, rules: Iterable[WeightMap]) -> list[WeightMap]:
-    """The same rules, with a prefix on each side."""
+def add_prefixes(param_prefix: str, hf_prefix: str, maps: Iterable[WeightMap]) -> list[WeightMap]:
+    """Return the maps with a module's name before the names on each side."""
     return [
-        dataclasses.replace(rule, ours=tuple(f"{ours}.{name}" for name in rule.ours), theirs=f"{theirs}.{rule.theirs}")
-        for rule in rules
+        dataclasses.replace(
+            weight_map,
+            param_names=tuple(f"{param_prefix}.{name}" for name in weight_map.param_names),
+            hf_name=f"{hf_prefix}.{weight_map.hf_name}",
+        )
+        for weight_map in maps
     ]

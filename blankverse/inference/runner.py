@@ -100,8 +100,8 @@ class Runner:
     ) -> None:
         self.config, self.model = config, model
         self._mesh = build_mesh(config)
-        weights = source.weights_for(model)
-        dataclasses.replace(source, config=config).require_weights(model, weights, but=optional)
+        weights = source.select_weights(model)
+        dataclasses.replace(source, config=config).require_weights(model, weights, optional=optional)
         use_compilation_cache(config.run.cache_dir)
         self._attention = CheckedAttention(Backends.for_device(config.model.attention, self._mesh.devices.flat[0]))
         # Read the weights now, while the caller can still fall back from a corrupt checkpoint.

@@ -110,7 +110,7 @@ def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, 
 
 
 def _import_weights(model: PretrainedModel, config: Config, steps: StepFunctions, inputs: Inputs) -> InheritedState:
-    weights, vocab_size = model.weights_for(steps.model), config.model.vocab_size(len(inputs.tokenizer))
+    weights, vocab_size = model.select_weights(steps.model), config.model.vocab_size(len(inputs.tokenizer))
     missing = [name for name in steps.abstract_model.param_specs if name not in weights.shapes]
     if vocab_size < model.vocab_size:
         raise UserError(f"{model.name} has model.min_vocab_size={model.vocab_size}. Leave that setting out.")

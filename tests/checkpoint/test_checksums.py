@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from blankverse.checkpoint.checksums import checksums
+from blankverse.checkpoint.checksums import compute_checksums
 
 
 def by_definition(words):
@@ -36,7 +36,7 @@ def test_the_host_and_any_mesh_compute_the_stored_format(shape, dtype, layout):
     expected = [by_definition(layer.ravel().view(f"u{array.itemsize}").tolist()) for layer in layers]
     mesh = Mesh(np.reshape(jax.devices(), (4, 2)), ("a", "b"))
     sharded = jax.device_put(array, NamedSharding(mesh, PartitionSpec(*layout)))
-    assert checksums({"host": array, "mesh": sharded}) == {"host": expected, "mesh": expected}
+    assert compute_checksums({"host": array, "mesh": sharded}) == {"host": expected, "mesh": expected}
 
 
 @given(st.sets(st.integers(0, 63), min_size=1), st.integers(0, 31), st.sampled_from([np.float32, np.int64]))
@@ -44,9 +44,9 @@ def test_the_same_bit_flipped_in_any_set_of_words_is_detected(words, bit, dtype)
     array = np.arange(64).astype(dtype)
     flipped = array.copy()
     flipped.view(np.uint32)[list(words)] ^= np.uint32(1 << bit)
-    assert checksums({"x": array}) != checksums({"x": flipped})
+    assert compute_checksums({"x": array}) != compute_checksums({"x": flipped})
 
 
 def test_swapped_halves_are_detected():
     array = np.arange(64, dtype=np.float32)
-    assert checksums({"x": array}) != checksums({"x": np.roll(array, 32)})
+    assert compute_checksums({"x": array}) != compute_checksums({"x": np.roll(array, 32)})

@@ -1,4 +1,4 @@
-"""A checkpoint is damaged if, and only if, there is evidence that its data is missing or corrupt."""
+"""A checkpoint is corrupt if, and only if, there is evidence that its data is missing or corrupt."""
 
 import gc
 import json
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 WEIGHTS = np.arange(1024, dtype=np.float32)  # Too large to be stored inside the index.
-HARMS = {
+CORRUPTIONS = {
     "deleted": lambda path: path.unlink(),
     "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
     "garbled": lambda path: path.write_bytes(random.Random(0).randbytes(path.stat().st_size)),
@@ -45,36 +45,36 @@ def abstract_state(name="kernel", shape=WEIGHTS.shape):
 
 
 @pytest.fixture(scope="module")
-def sound(tmp_path_factory):
-    folder, array = RunFolder(tmp_path_factory.mktemp("sound")), jax.device_put(WEIGHTS)
-    saver = CheckpointManager(folder, CheckpointConfig())
-    saver.save(
+def intact(tmp_path_factory):
+    folder, array = RunFolder(tmp_path_factory.mktemp("intact")), jax.device_put(WEIGHTS)
+    checkpoints = CheckpointManager(folder, CheckpointConfig())
+    checkpoints.save(
         1,
         {"params": {"kernel": array}, "optimizer": {"mu": array}},
         RunMetadata(tiny_config("causal"), word_tokenizer(), {}),
     )
-    saver.close()
+    checkpoints.close()
     return folder.checkpoints / "1"
 
 
 @pytest.fixture
-def checkpoint(sound, tmp_path, monkeypatch):
+def checkpoint(intact, tmp_path, monkeypatch):
     monkeypatch.setattr(manager, "_ABANDONED_READ_SECONDS", 0)
-    yield shutil.copytree(sound, tmp_path / "checkpoints/1")
+    yield shutil.copytree(intact, tmp_path / "checkpoints/1")
     gc.collect()  # Abandoned reads warn when they are collected, which would be in another test.
 
 
-def harm(checkpoint, pattern, how):
+def corrupt(checkpoint, pattern, how):
     paths = list(checkpoint.glob(pattern))
     assert paths
     for path in paths:
-        HARMS[how](path)
+        CORRUPTIONS[how](path)
 
 
-@pytest.mark.parametrize("how", HARMS)
+@pytest.mark.parametrize("how", CORRUPTIONS)
 @pytest.mark.parametrize("pattern", ["record/data.json", *(f"params/{name}" for name in ARRAY_FILES)])
-def test_harm_to_the_record_or_the_parameters_is_damage_for_both_readers(pattern, how, checkpoint):
-    harm(checkpoint, pattern, how)
+def test_corruption_of_the_metadata_or_the_parameters_is_detected_by_both_readers(pattern, how, checkpoint):
+    corrupt(checkpoint, pattern, how)
     with pytest.raises(CorruptCheckpointError):
         restore(checkpoint, abstract_state(), Hosts())
     with pytest.raises(CorruptCheckpointError):
@@ -84,29 +84,29 @@ def test_harm_to_the_record_or_the_parameters_is_damage_for_both_readers(pattern
 @pytest.mark.parametrize(
     ("pattern", "how"),
     [
-        *((name, how) for name in ("params/_METADATA", "optimizer/_METADATA") for how in HARMS),
-        *((f"optimizer/{name}", how) for name, how in zip(ARRAY_FILES, HARMS, strict=True)),
+        *((name, how) for name in ("params/_METADATA", "optimizer/_METADATA") for how in CORRUPTIONS),
+        *((f"optimizer/{name}", how) for name, how in zip(ARRAY_FILES, CORRUPTIONS, strict=True)),
         ("params/array_metadatas/process_0", "truncated"),
         ("optimizer/array_metadatas/process_0", "garbled"),
     ],
 )
-def test_harm_to_a_file_that_only_a_resume_reads_still_allows_an_export(pattern, how, checkpoint):
-    harm(checkpoint, pattern, how)
+def test_corruption_of_a_file_that_only_a_resume_reads_still_allows_an_export(pattern, how, checkpoint):
+    corrupt(checkpoint, pattern, how)
     with pytest.raises(CorruptCheckpointError):
         restore(checkpoint, abstract_state(), Hosts())
     assert_trees_close(CheckpointReader(checkpoint).arrays(), {"kernel": WEIGHTS}, 0)
 
 
-@pytest.mark.parametrize("how", HARMS)
-def test_harm_to_the_files_that_nothing_needs_costs_nothing(how, checkpoint):
+@pytest.mark.parametrize("how", CORRUPTIONS)
+def test_corruption_of_the_files_that_nothing_needs_costs_nothing(how, checkpoint):
     for pattern in ("_CHECKPOINT_METADATA", "**/commit_success.txt", "*/_sharding", "*/ocdbt.process_0/manifest.ocdbt"):
-        harm(checkpoint, pattern, how)
+        corrupt(checkpoint, pattern, how)
     state, _ = restore(checkpoint, abstract_state(), Hosts())
     assert_trees_close(state["params"] | state["optimizer"], {"kernel": WEIGHTS, "mu": WEIGHTS}, 0)
 
 
 @pytest.mark.parametrize("name", ["params", "optimizer", "record"])
-def test_a_missing_folder_is_damage(name, checkpoint):
+def test_a_missing_folder_is_corruption(name, checkpoint):
     shutil.rmtree(checkpoint / name)
     with pytest.raises(CorruptCheckpointError, match=f"{name}/.* is missing"):
         restore(checkpoint, abstract_state(), Hosts())
@@ -115,25 +115,25 @@ def test_a_missing_folder_is_damage(name, checkpoint):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda record: [], CorruptCheckpointError, "has no format_version"),
-        (lambda record: {"format_version": 1}, CorruptCheckpointError, "has no config"),
-        (lambda record: record | {"counters": {"tokens": 1}}, CorruptCheckpointError, "does not match its checksum"),
-        (lambda record: record | {"format_version": 1}, CorruptCheckpointError, "does not match its checksum"),
-        (lambda record: record | {"sha256": None}, CorruptCheckpointError, "does not match its checksum"),
+        (lambda stored: [], CorruptCheckpointError, "has no format_version"),
+        (lambda stored: {"format_version": 1}, CorruptCheckpointError, "has no config"),
+        (lambda stored: stored | {"counters": {"tokens": 1}}, CorruptCheckpointError, "checksum"),
+        (lambda stored: stored | {"format_version": 1}, CorruptCheckpointError, "checksum"),
+        (lambda stored: stored | {"sha256": None}, CorruptCheckpointError, "checksum"),
         (
-            lambda record: record | VERSION_1 | {"tokenizer": {"sentencepiece": "A"}},
+            lambda stored: stored | VERSION_1 | {"tokenizer": {"sentencepiece": "A"}},
             CorruptCheckpointError,
             "tokenizer .* corrupt",
         ),
         (
-            lambda record: record | VERSION_1 | {"tokenizer": {"sentencepiece": "////"}},
+            lambda stored: stored | VERSION_1 | {"tokenizer": {"sentencepiece": "////"}},
             CorruptCheckpointError,
             "is corrupt",
         ),
-        (lambda record: {"format_version": 99}, UserError, "newer blankverse"),
+        (lambda stored: {"format_version": 99}, UserError, "newer blankverse"),
     ],
 )
-def test_a_record_that_is_valid_json_is_judged_by_its_content(change, error, message, checkpoint):
+def test_metadata_that_is_valid_json_is_checked_by_its_content(change, error, message, checkpoint):
     path = checkpoint / "record/data.json"
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
     with pytest.raises(error, match=message):
@@ -156,30 +156,31 @@ def test_a_record_that_is_valid_json_is_judged_by_its_content(change, error, mes
     ],
     ids=lambda error: f"{type(error).__name__} {str(error)[:12]}",
 )
-def test_an_unrelated_error_is_never_damage(error, checkpoint, monkeypatch):
+def test_an_unrelated_error_is_never_corruption(error, checkpoint, monkeypatch):
     for owner, name in ((ocp, "load_checkpointables"), (tensorstore, "open"), (RunMetadata, "from_json")):
         monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))
-        with pytest.raises(RunError, match="Nothing shows that it is damaged"):
-            CheckpointReader(checkpoint).arrays() if owner is tensorstore else restore(
-                checkpoint, abstract_state(), Hosts()
-            )
+        with pytest.raises(RunError, match="could not read a checkpoint"):
+            if owner is tensorstore:
+                CheckpointReader(checkpoint).arrays()
+            else:
+                restore(checkpoint, abstract_state(), Hosts())
 
 
 @pytest.mark.parametrize("wrong", [{"name": "renamed"}, {"shape": (2048,)}], ids=["name", "shape"])
-def test_asking_for_other_arrays_than_were_saved_is_not_damage(wrong, checkpoint):
-    with pytest.raises(RunError, match="Nothing shows that it is damaged"):
+def test_asking_for_other_arrays_than_were_saved_is_not_corruption(wrong, checkpoint):
+    with pytest.raises(RunError, match="could not read a checkpoint"):
         restore(checkpoint, abstract_state(**wrong), Hosts())
 
 
-def test_a_disk_that_has_gone_is_not_damage(checkpoint):
+def test_a_disk_that_has_gone_is_not_corruption(checkpoint):
     shutil.rmtree(checkpoint.parent)
     with pytest.raises(RunError, match="is no longer there"):
         restore(checkpoint, abstract_state(), Hosts())
 
 
-def test_only_a_damaged_run_record_is_a_mistake_that_ends_the_job(tmp_path, monkeypatch):
+def test_only_a_corrupt_run_metadata_file_is_a_mistake_that_ends_the_job(tmp_path, monkeypatch):
     (tmp_path / "run.json").write_text("{")
-    with pytest.raises(UserError, match=r"is not valid JSON.*Restore it"):
+    with pytest.raises(UserError, match=r"run\.json.*JSON"):
         RunFolder(tmp_path).read_metadata()
     for error, raised in ((OSError(116, "Stale file handle"), OSError), (KeyError("a bug"), RunError)):
         monkeypatch.setattr(metadata, "read_stored_json", mock.Mock(side_effect=error))

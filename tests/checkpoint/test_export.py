@@ -1,3 +1,5 @@
+"""Exporting a run as a Hugging Face folder."""
+
 import functools
 import itertools
 import json
@@ -29,16 +31,13 @@ def test_a_run_exports_verifies_and_works_in_transformers(objective, finished, t
     assert result.step == 12
     assert 0 <= result.logit_difference < 1e-4
     assert bool(result.dropped) == (objective == "rtd")
-    assert {path.name for path in out.iterdir()} == {
-        "README.md",
-        "blankverse_manifest.json",
-        *["blankverse.json"] * (objective != "rtd"),
-        "config.json",
-        *["generation_config.json"] * (objective in ("causal", "span")),
-        "model.safetensors",
-        "tokenizer.json",
-        "tokenizer_config.json",
-    }
+    expected = {"README.md", "blankverse_manifest.json", "config.json", "model.safetensors"}
+    expected |= {"tokenizer.json", "tokenizer_config.json"}
+    if objective != "rtd":
+        expected.add("blankverse.json")
+    if objective in ("causal", "span"):
+        expected.add("generation_config.json")
+    assert {path.name for path in out.iterdir()} == expected
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     if objective == "mlm":
@@ -80,7 +79,7 @@ def test_any_kept_step_exports_and_no_other(run, tmp_path):
     np.testing.assert_array_equal(
         weights, blankverse.load(run, step=4).params["backbone.embeddings.tokens"][: len(weights)]
     )
-    with pytest.raises(UserError, match=r"no checkpoint of step 5. It has: 4, 8, 12"):
+    with pytest.raises(UserError, match=r"step 5.*4, 8, 12"):
         export_unverified(run, tmp_path / "other", step=5)
     with pytest.raises(UserError, match="has no checkpoint"):
         export_unverified(tmp_path, tmp_path / "other")
@@ -146,7 +145,7 @@ def test_a_checkpoint_from_any_mesh_exports_the_same(run, job, tmp_path, use_dev
     ).read_bytes()
 
 
-def test_the_card_gives_that_steps_figures_and_no_path(run, tmp_path):
+def test_the_card_gives_that_steps_metrics_and_no_path(run, tmp_path):
     export_unverified(run, tmp_path / "out", step=8)
     card, metrics = huggingface_hub.ModelCard.load(tmp_path / "out/README.md"), read_metrics(run)
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "text-generation")
@@ -173,7 +172,7 @@ def test_electras_generator_exports_on_request(run, finished, tmp_path):
     theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out")(torch.tensor(ids)).logits
     assert result.architecture == "ElectraForMaskedLM"
     np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
-    with pytest.raises(UserError, match="trains no part named generator"):
+    with pytest.raises(UserError, match="part named generator"):
         export_unverified(run, tmp_path / "other", part="generator")
 
 

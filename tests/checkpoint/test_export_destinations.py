@@ -12,7 +12,7 @@ import transformers
 
 import blankverse
 from blankverse import RunError, UserError
-from blankverse.checkpoint import export as exporting
+from blankverse.checkpoint import export as export_module
 from tests.checkpoint.test_export import export_unverified as export
 from tests.huggingface.support import publish
 from tests.support import snapshot
@@ -44,7 +44,7 @@ def resave(out):
         (lambda out: shutil.rmtree(out) or publish(out, "gpt2"), "is not an exported model"),
         (lambda out: (out / "blankverse_manifest.json").write_text("{}"), "lists no checksums"),
     ],
-    ids=["a new file", "an edited card", "other weights", "another tool's model", "a damaged manifest"],
+    ids=["a new file", "an edited card", "other weights", "another tool's model", "a corrupt manifest"],
 )
 def test_nothing_that_someone_else_wrote_is_replaced(change, message, run, tmp_path):
     change(export(run, tmp_path / "out").out)
@@ -56,7 +56,7 @@ def test_nothing_that_someone_else_wrote_is_replaced(change, message, run, tmp_p
 
 def test_a_file_that_appears_during_the_export_is_kept(run, tmp_path, monkeypatch):
     out = export(run, tmp_path / "out").out
-    monkeypatch.setattr(exporting, "write_tokenizer", lambda *_, **__: (out / "notes.txt").write_text("mine"))
+    monkeypatch.setattr(export_module, "write_tokenizer", lambda *_, **__: (out / "notes.txt").write_text("mine"))
     with pytest.raises(UserError, match=r"would lose its notes\.txt"):
         export(run, out, overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"
@@ -66,7 +66,7 @@ def test_a_file_that_appears_during_the_export_is_kept(run, tmp_path, monkeypatc
 def test_a_failed_export_leaves_the_earlier_one_and_nothing_else(error, run, tmp_path, monkeypatch):
     export(run, tmp_path / "out", step=4)
     before = snapshot(tmp_path)
-    monkeypatch.setattr(exporting, "write_tokenizer", mock.Mock(side_effect=error))
+    monkeypatch.setattr(export_module, "write_tokenizer", mock.Mock(side_effect=error))
     for out in ("out", "new/folder"):
         with pytest.raises(type(error)):
             export(run, tmp_path / out, overwrite=True)
@@ -92,7 +92,7 @@ def hub(tmp_path, monkeypatch):
     def commit():
         return hashlib.sha1(str(snapshot(folder)).encode()).hexdigest()
 
-    def described(path):
+    def describe_file(path):
         lfs = types.SimpleNamespace(sha256=hashlib.sha256(path.read_bytes()).hexdigest())
         return types.SimpleNamespace(rfilename=path.name, lfs=lfs if path.suffix == ".safetensors" else None)
 
@@ -100,7 +100,7 @@ def hub(tmp_path, monkeypatch):
         assert name == "team/model"
         if not folder.exists():
             raise huggingface_hub.errors.RepositoryNotFoundError("404", response=mock.MagicMock())
-        return types.SimpleNamespace(sha=commit(), siblings=list(map(described, folder.iterdir())))
+        return types.SimpleNamespace(sha=commit(), siblings=list(map(describe_file, folder.iterdir())))
 
     def upload_folder(*, repo_id, folder_path, delete_patterns, parent_commit, **_):
         assert (repo_id, parent_commit) == ("team/model", commit() if folder.exists() else None)

@@ -23,7 +23,7 @@ def source(tmp_path):
 
 
 @pytest.fixture
-def continued(corpus, source, tmp_path):
+def continued_config(corpus, source, tmp_path):
     def make(recipe, *overrides, name="run"):
         common = [
             *short_run_from(source, corpus, tmp_path / name),
@@ -54,7 +54,7 @@ def test_the_architecture_replaces_a_recipes_and_yields_to_the_users_context_set
     assert (model.rope_theta, model.dropout, model.scan, config.data.tokenizer) == (1e6, 0.2, False, None)
 
 
-def test_tensors_land_in_their_shards(source, continued, use_devices, monkeypatch):
+def test_tensors_land_in_their_shards(source, continued_config, use_devices, monkeypatch):
     publish(source, "llama", max_shard_size="30KB")
     use_devices(4)
     placed, place = {}, startup.place_weights
@@ -65,7 +65,7 @@ def test_tensors_land_in_their_shards(source, continued, use_devices, monkeypatc
         return params
 
     monkeypatch.setattr(startup, "place_weights", spy)
-    run = blankverse.train(continued("gpt-tiny", "mesh.fsdp=2", "mesh.tensor=2", "train.steps=0")).run_dir
+    run = blankverse.train(continued_config("gpt-tiny", "mesh.fsdp=2", "mesh.tensor=2", "train.steps=0")).run_dir
     assert placed["backbone.decoder.layers.ffn.up.kernel"] == (3, 18, 25)
     assert placed["head.table"] == (384, 18)
     assert_trees_close(blankverse.load(run).params, blankverse.load(source).params, 0)
@@ -80,23 +80,25 @@ def test_tensors_land_in_their_shards(source, continued, use_devices, monkeypatc
     ],
 )
 @pytest.mark.slow
-def test_it_trains_on_resumes_without_its_source_and_exports(name, recipe, source, continued, tmp_path):
+def test_it_trains_on_resumes_without_its_source_and_exports(name, recipe, source, continued_config, tmp_path):
     theirs = publish(source, name)
-    before = blankverse.train(continued(recipe, "optimizer.learning_rate=1e-2")).metrics
+    before = blankverse.train(continued_config(recipe, "optimizer.learning_rate=1e-2")).metrics
     assert before["loss"] < read_metrics(tmp_path / "run")[0]["loss"] - 0.3
 
     shutil.rmtree(source)
     rewind(tmp_path / "run", tmp_path / "resumed", step=4)
-    blankverse.train(continued(recipe, "optimizer.learning_rate=1e-2", name="resumed"))
+    blankverse.train(continued_config(recipe, "optimizer.learning_rate=1e-2", name="resumed"))
     assert repeatable(read_metrics(tmp_path / "resumed")) == repeatable(read_metrics(tmp_path / "run"))
-    assert blankverse.load_config(tmp_path / "run/config.yaml") == continued(recipe, "optimizer.learning_rate=1e-2")
+    assert blankverse.load_config(tmp_path / "run/config.yaml") == continued_config(
+        recipe, "optimizer.learning_rate=1e-2"
+    )
     assert blankverse.export(tmp_path / "resumed", tmp_path / "out", verify=True).architecture == type(theirs).__name__
 
 
-def test_missing_heads_are_initialised_and_listed(source, continued, caplog):
+def test_missing_heads_are_initialized_and_listed(source, continued_config, caplog):
     theirs = publish(source, "bert", "BertModel")
     with caplog.at_level(logging.INFO, "blankverse"):
-        params = blankverse.load(blankverse.train(continued("bert-tiny", "train.steps=0")).run_dir).params
+        params = blankverse.load(blankverse.train(continued_config("bert-tiny", "train.steps=0")).run_dir).params
     assert "Newly initialized: head.bias, head.dense.bias, head.dense.kernel, head.norm.bias, " in caplog.text
     assert "Left out: pooler.dense." in caplog.text
     assert params["head.dense.kernel"].std() == pytest.approx(0.02, rel=0.1)
@@ -105,19 +107,19 @@ def test_missing_heads_are_initialised_and_listed(source, continued, caplog):
     )
 
 
-def test_a_decoder_takes_back_the_head_that_it_kept_beside_a_task(source, continued, tmp_path):
+def test_a_decoder_takes_back_the_head_that_it_kept_beside_a_task(source, continued_config, tmp_path):
     publish(source, "llama")
     train, _ = write_task(tmp_path, "classify")
     task = ["objective.name=classify", "objective.lm_weight=0.5", f"data.files={train}", "train.steps=0"]
-    tuned = blankverse.train(continued("llama-tiny", *task, name="tuned")).run_dir
-    again = blankverse.train(continued("llama-tiny", "train.steps=0", f"model.init_from={tuned}")).run_dir
+    tuned = blankverse.train(continued_config("llama-tiny", *task, name="tuned")).run_dir
+    again = blankverse.train(continued_config("llama-tiny", "train.steps=0", f"model.init_from={tuned}")).run_dir
     np.testing.assert_array_equal(*(blankverse.load(one).params["head.table"][:VOCAB_SIZE] for one in (source, again)))
 
 
-def test_another_objective_takes_a_runs_backbone_and_not_its_head(finished, source, continued):
+def test_another_objective_takes_a_runs_backbone_and_not_its_head(finished, source, continued_config):
     finished("mlm", "source")
     step = source / "checkpoints/8"
-    run = blankverse.train(continued("electra-tiny", "train.steps=0", f"model.init_from={step}")).run_dir
+    run = blankverse.train(continued_config("electra-tiny", "train.steps=0", f"model.init_from={step}")).run_dir
     before, after = blankverse.load(source, step=8), blankverse.load(run)
     assert after.tokenizer.fingerprint == before.tokenizer.fingerprint
     for name in before.params.keys() & after.params.keys():
@@ -125,12 +127,12 @@ def test_another_objective_takes_a_runs_backbone_and_not_its_head(finished, sour
 
 
 def test_special_tokens_are_added_and_the_embeddings_grow_without_disturbing_the_model(
-    source, continued, tmp_path, caplog
+    source, continued_config, tmp_path, caplog
 ):
     theirs = publish(source, "bert untied")
     (source / "tokenizer.json").write_text(trained_pipeline("byte-level"))
     with caplog.at_level(logging.INFO, "blankverse"):
-        run = blankverse.train(continued("bert-tiny", "train.steps=0")).run_dir
+        run = blankverse.train(continued_config("bert-tiny", "train.steps=0")).run_dir
     assert "Added to the tokenizer: [CLS], [SEP], [MASK]" in caplog.text
     assert "grow from 701 to 703 rows" in caplog.text
 
@@ -143,12 +145,14 @@ def test_special_tokens_are_added_and_the_embeddings_grow_without_disturbing_the
     np.testing.assert_allclose(grown[..., -1], old.mean(-1), atol=0.05)
 
 
-def test_a_model_with_no_tokenizer_takes_the_one_that_is_named(source, continued, tmp_path):
+def test_a_model_with_no_tokenizer_takes_the_one_that_is_named(source, continued_config, tmp_path):
     publish(source, "gpt2")
     (source / "tokenizer.json").rename(tmp_path / "mine.json")
     with pytest.raises(UserError, match=r"has no tokenizer. Name its own with data.tokenizer"):
-        blankverse.train(continued("gpt-tiny"))
-    run = blankverse.train(continued("gpt-tiny", "train.steps=0", f"data.tokenizer={tmp_path}/mine.json")).run_dir
+        blankverse.train(continued_config("gpt-tiny"))
+    run = blankverse.train(
+        continued_config("gpt-tiny", "train.steps=0", f"data.tokenizer={tmp_path}/mine.json")
+    ).run_dir
     assert blankverse.load(run).tokenizer.special == {"<|endoftext|>": 0}
 
 
@@ -168,7 +172,7 @@ def test_a_model_with_no_tokenizer_takes_the_one_that_is_named(source, continued
 )
 @pytest.mark.usefixtures("own_steps")
 def test_a_mistake_is_refused_before_compiling_and_makes_no_run(
-    recipe, override, message, source, continued, tmp_path, monkeypatch
+    recipe, override, message, source, continued_config, tmp_path, monkeypatch
 ):
     publish(source, "gpt2")
     shutil.copytree(source, tmp_path / "cut")
@@ -177,6 +181,6 @@ def test_a_mistake_is_refused_before_compiling_and_makes_no_run(
     monkeypatch.setattr(jax.stages.Lowered, "compile", None)
     before = snapshot(tmp_path)
     with pytest.raises(UserError) as error:
-        blankverse.train(continued(recipe, override.format(folder=tmp_path)))
+        blankverse.train(continued_config(recipe, override.format(folder=tmp_path)))
     assert message in str(error.value)
     assert snapshot(tmp_path) == before

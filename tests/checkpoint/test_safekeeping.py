@@ -39,7 +39,7 @@ def flip_a_bit(checkpoint, tree="params"):
 
 
 @pytest.mark.parametrize("tree", ["params", "optimizer"])
-def test_a_resume_passes_over_a_checkpoint_with_a_flipped_bit(tree, run, job, finished):
+def test_a_resume_skips_a_checkpoint_with_a_flipped_bit(tree, run, job, finished):
     flip_a_bit(run / "checkpoints/12", tree)
     blankverse.train(job())
     unbroken = finished(name="unbroken")
@@ -56,10 +56,10 @@ def test_an_export_never_holds_a_flipped_bit(run, tmp_path):
     assert blankverse.export(run, tmp_path / "out", verify=False).step == 8
 
 
-def test_a_changed_digit_in_the_record_is_noticed(run, job):
+def test_a_changed_digit_in_the_metadata_is_noticed(run, job):
     text = (run / "run.json").read_text()
     (run / "run.json").write_text(text.replace('"seed": 0', '"seed": 1'))
-    with pytest.raises(UserError, match=r"run\.json does not match its checksum"):
+    with pytest.raises(UserError, match=r"run\.json.*checksum"):
         blankverse.train(job("run.seed=1"))
     shutil.copy(run / "checkpoints/4/record/data.json", run / "run.json")
     assert blankverse.train(job()).step == 12
@@ -82,7 +82,7 @@ def test_every_other_character_works_in_a_run_path(job, tmp_path):
     assert blankverse.export(run, tmp_path / "out", verify=False).step == 12
 
 
-def test_a_run_that_was_moved_to_such_a_path_is_not_called_damaged(run, job, tmp_path):
+def test_a_run_that_was_moved_to_such_a_path_is_not_called_corrupt(run, job, tmp_path):
     params = blankverse.load(run).params
     moved = run.rename(tmp_path / "[old]")
     assert_trees_close(blankverse.load(moved).params, params, 0)
@@ -193,12 +193,12 @@ def test_a_draft_that_is_being_written_is_not_cleared(tmp_path):
     assert (tmp_path / "out/file").read_text() == "first"
 
 
-@pytest.mark.parametrize("harm", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-1] + b"?"])
-def test_a_damaged_cache_entry_is_a_miss_and_is_written_again(harm, tmp_path):
+@pytest.mark.parametrize("corrupt", [lambda b: b[: len(b) // 2], lambda b: b"", lambda b: b[:-1] + b"?"])
+def test_a_corrupt_cache_entry_is_a_miss_and_is_written_again(corrupt, tmp_path):
     cache = CheckedCache(tmp_path / "compiled")
     cache.put("step", b"program" * 20)
     (entry,) = (tmp_path / "compiled").iterdir()
-    entry.write_bytes(harm(entry.read_bytes()))
+    entry.write_bytes(corrupt(entry.read_bytes()))
     assert cache.get("step") is None
     cache.put("step", b"program")
     assert cache.get("step") == b"program"

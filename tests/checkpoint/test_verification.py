@@ -19,47 +19,52 @@ from tests.support import cli, snapshot
 ONE_STEP = ["train.steps=1", "train.batch_size=2"]
 
 
-def shifted(parameter):
-    """Return a function that adds to one of some weights."""
+def shift_parameter(parameter):
+    """Return a function that adds a small offset to one parameter."""
 
-    def spoil(weights):
+    def change(weights):
         def read(name, layer):
             return weights.read(name, layer) + 0.01 * name.endswith(parameter)
 
         return Weights(weights.shapes, read)
 
-    return spoil
+    return change
 
 
-def without_normalizer(converted):
+def remove_normalizer(converted):
     converted.normalizer = None
     return converted
 
 
-def spoil_result(monkeypatch, owner, function, spoil):
+def patch_result(monkeypatch, owner, function, change):
     original = getattr(owner, function)
-    monkeypatch.setattr(owner, function, lambda *args: spoil(original(*args)))
+    monkeypatch.setattr(owner, function, lambda *args: change(original(*args)))
 
 
-def imported(source, corpus, folder, recipe, *overrides):
+def import_as_run(source, corpus, folder, recipe, *overrides):
     settings = [*short_run_from(source, corpus, folder), "data.seq_len=32", "train.steps=0"]
     return blankverse.train(blankverse.load_config(recipe, [*settings, "model.scan=true", *overrides])).run_dir
 
 
 @pytest.mark.parametrize(
-    ("objective", "function", "spoil", "message"),
+    ("objective", "function", "change", "message"),
     [
-        ("causal", "recast_weights", shifted("final_norm.bias"), "logits differ"),
-        ("nsp", "recast_weights", shifted("pair_head.output.bias"), "logits differ"),
-        ("causal", "entries", lambda table: [one for one in table if "ln_f.bias" not in one.name], "missing_keys"),
-        ("causal", "convert_tokenizer", without_normalizer, "other ids"),
+        ("causal", "convert_weights", shift_parameter("final_norm.bias"), "logits differ"),
+        ("nsp", "convert_weights", shift_parameter("pair_head.output.bias"), "logits differ"),
+        (
+            "causal",
+            "expand_maps",
+            lambda tensors: [one for one in tensors if "ln_f.bias" not in one.name],
+            "missing_keys",
+        ),
+        ("causal", "convert_tokenizer", remove_normalizer, "tokenizer"),
     ],
     ids=["a wrong weight", "a wrong sentence head", "a missing weight", "a wrong tokenizer"],
 )
-def test_a_wrong_export_is_not_written(objective, function, spoil, message, finished, tmp_path, monkeypatch):
+def test_a_wrong_export_is_not_written(objective, function, change, message, finished, tmp_path, monkeypatch):
     run = finished(objective)
     before = snapshot(tmp_path)
-    spoil_result(monkeypatch, writer, function, spoil)
+    patch_result(monkeypatch, writer, function, change)
     with pytest.raises(RunError, match=message):
         blankverse.export(run, tmp_path / "new/out")
     assert snapshot(tmp_path) == before
@@ -67,15 +72,15 @@ def test_a_wrong_export_is_not_written(objective, function, spoil, message, fini
 
 def test_a_wrong_import_is_caught_in_a_model_and_in_a_run_of_no_steps(corpus, tmp_path, monkeypatch):
     publish(tmp_path / "base", "llama")
-    spoil_result(monkeypatch, reader, "run_backward", shifted("final_norm.scale"))
-    for model in (tmp_path / "base", imported(tmp_path / "base", corpus, tmp_path / "run", "gpt-tiny")):
-        with pytest.raises(RunError, match="differ from the source model's"):
+    patch_result(monkeypatch, reader, "import_weights", shift_parameter("final_norm.scale"))
+    for model in (tmp_path / "base", import_as_run(tmp_path / "base", corpus, tmp_path / "run", "gpt-tiny")):
+        with pytest.raises(RunError, match=r"logits.*base model"):
             blankverse.export(model, tmp_path / "out")
 
 
 def test_an_import_with_another_context_is_not_compared_with_its_source(corpus, tmp_path):
     publish(tmp_path / "base", "llama")
-    run = imported(tmp_path / "base", corpus, tmp_path / "run", "gpt-tiny", "model.rope_theta=70")
+    run = import_as_run(tmp_path / "base", corpus, tmp_path / "run", "gpt-tiny", "model.rope_theta=70")
     assert "a setting, token or head is new" in blankverse.export(run, tmp_path / "out").not_verified[-1]
 
 
@@ -88,7 +93,7 @@ def roberta(tmp_path):
 
 
 def test_a_roberta_whose_config_pads_with_a_real_token_keeps_its_logits(roberta, corpus, tmp_path):
-    run = imported(roberta, corpus, tmp_path / "run", "roberta-tiny")
+    run = import_as_run(roberta, corpus, tmp_path / "run", "roberta-tiny")
     out = blankverse.export(run, tmp_path / "out", verify=False).out
     ids = transformers.AutoTokenizer.from_pretrained(out)("The object is a class.", return_tensors="pt").input_ids
     ours = blankverse.load(run).logits(Tokens(ids.numpy(), np.ones(ids.shape, int), np.arange(ids.shape[1])[None]))
@@ -99,13 +104,13 @@ def test_a_roberta_whose_config_pads_with_a_real_token_keeps_its_logits(roberta,
         np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4)
 
 
-def test_a_run_that_counted_that_token_exports_and_goes_on_as_it_was_trained(roberta, corpus, tmp_path, monkeypatch):
+def test_a_run_that_counted_that_token_exports_and_resumes_as_it_was_trained(roberta, corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        spoil_result(patch, Roberta, "read", lambda settings: settings | {"position_skips_pad_id": False})
-        run = imported(roberta, corpus, tmp_path / "run", "roberta-tiny", *ONE_STEP)
+        patch_result(patch, Roberta, "read_config", lambda settings: settings | {"position_skips_pad_id": False})
+        run = import_as_run(roberta, corpus, tmp_path / "run", "roberta-tiny", *ONE_STEP)
     assert blankverse.export(run, tmp_path / "out").logit_difference < 1e-4
     for name, more in (("branch", [f"run.branch_from={run}"]), ("run", [])):
-        later = imported(roberta, corpus, tmp_path / name, "roberta-tiny", *ONE_STEP, "train.steps=2", *more)
+        later = import_as_run(roberta, corpus, tmp_path / name, "roberta-tiny", *ONE_STEP, "train.steps=2", *more)
         model = blankverse.load(later)
         assert (model.step, model.config.model.position_skips_pad_id) == (2, False)
 

@@ -18,7 +18,7 @@ from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import UserError
 from tests.data_pipeline.support import write_megatron
-from tests.huggingface.support import BOOK, awkward_strings, json_tokenizer
+from tests.huggingface.support import BOOK, edge_case_strings, json_tokenizer
 from tests.support import cli, random_documents, word_tokenizer
 
 KINDS = ["WordPiece", "byte-level", "unigram", "SentencePiece"]
@@ -130,7 +130,7 @@ def test_lines_are_taken_as_they_are_and_read_as_running_text(tokenizer):
 
 def test_a_documents_sentences_do_not_depend_on_its_neighbours(tokenizer):
     rng, parts = random.Random(0), [".", "?", ")", '"', " Mr", "M", "r", " A", "A", "1", "a", ",", " ", "\n", "。"]
-    texts = awkward_strings() + ["".join(rng.choices(parts, k=rng.randint(0, 6))) for _ in range(2000)]
+    texts = edge_case_strings() + ["".join(rng.choices(parts, k=rng.randint(0, 6))) for _ in range(2000)]
     encode = DocumentEncoder(tokenizer, None)
     documents, starts = encode(texts)
     assert [ids.tolist() for ids in documents] == [tokenizer.encode(text).tolist() for text in texts]

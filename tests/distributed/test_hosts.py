@@ -131,7 +131,7 @@ def test_a_signal_to_one_host_in_any_phase_stops_all_at_one_saved_step(run_hosts
     statuses, results, errors = run_hosts(2, [{"overrides": ON_TWO}, {"overrides": branch}])
     assert (statuses, results) == ([0, 0], [[[12, None], [9, None]]] * 2), errors
     assert read_metrics(tmp_path / "branch")[0]["loss"] == read_metrics(tmp_path / "unbroken")[8]["loss"]
-    assert re.search(r"step 12 is damaged .* using step 8", errors[0])
+    assert re.search(r"step 12 is corrupt .* using step 8", errors[0])
     assert_trees_close(*(blankverse.load(tmp_path / name).params for name in ("run", "unbroken")), 0)
 
 

@@ -70,7 +70,7 @@ def test_a_classifier_learns_and_its_best_step_predicts_the_same_in_transformers
         model = Objective.of(config).device_half(701)
         return (
             "task_head.output.kernel"
-            in with_model(tuned / "run", None, lambda source: source.weights_for(model)).shapes
+            in with_model(tuned / "run", None, lambda source: source.select_weights(model)).shapes
         )
 
     assert heads_kept()
@@ -127,7 +127,7 @@ def test_a_decoder_keeps_its_language_head_for_the_second_loss(tmp_path):
         tmp_path / "llama", "classify", *write_task(tmp_path, "classify"), tmp_path / "run", (), 1, 32
     )
     model = planned.objective.device_half(701)
-    assert "head.table" in with_model(tmp_path / "llama", None, lambda source: source.weights_for(model)).shapes
+    assert "head.table" in with_model(tmp_path / "llama", None, lambda source: source.select_weights(model)).shapes
     assert (model.weight("classify"), model.weight("causal")) == (1, 0.5)
 
 

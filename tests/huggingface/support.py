@@ -23,10 +23,10 @@ PARTS = [
     *("é", "ß", "日本語", "हिन्दी", "🙂", "👍🏽", "\u00a0", "ﬁ", "▁", "<0x41>", "[MASK]", "<s>", "</s>", "<extra_id_0>"),
 ]
 VOCAB_SIZE = 701
-"""Of the models: more rows than their tokenizers have tokens, and no multiple of anything."""
+"""The models' vocabulary: larger than their tokenizers', and a prime."""
 
 
-def awkward_strings(count=200):
+def edge_case_strings(count=200):
     rng = random.Random(0)
     return ["", *("".join(rng.choices(PARTS, k=rng.randint(1, 8))) for _ in range(count))]
 
@@ -83,6 +83,7 @@ _LLAMA3 = {
     "original_max_position_embeddings": 40,
 }
 _YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 15}
+# Each name starts with its model type. An entry is imported, compared with transformers, and exported again.
 PUBLISHED = {
     "bert": ("BertForMaskedLM", _encoder(type_vocab_size=3, hidden_act="gelu_new")),
     "roberta": ("RobertaForMaskedLM", _encoder(type_vocab_size=1, pad_token_id=3, hidden_act="relu")),
@@ -130,13 +131,12 @@ def publish(folder, name, architecture=None, **saving):
             is_scale = value.ndim == 1 and key.endswith("weight")
             value.normal_(float(is_scale), 0.3 if value.ndim == 1 or "embed" in key else 36**-0.5)
     model.save_pretrained(folder, **saving)
-    kind = (
-        "unigram"
-        if "t5" in name
-        else "byte-level"
-        if "LM" in own_architecture and "Masked" not in own_architecture
-        else "WordPiece"
-    )
+    if "t5" in name:
+        kind = "unigram"
+    elif "LM" in own_architecture and "Masked" not in own_architecture:
+        kind = "byte-level"
+    else:
+        kind = "WordPiece"
     (Path(folder) / "tokenizer.json").write_text(trained_pipeline(kind), "utf-8")
     return model
 
@@ -159,7 +159,7 @@ def edit_tensors(folder, change):
 
 
 def both_logits(ours, theirs, rows):
-    """At the real positions of rows of ids, which are padded to the longest."""
+    """Return both models' logits at the real positions of rows of ids, which are padded to the longest."""
     length = max(map(len, rows))
     real = np.arange(length) < np.array([len(row) for row in rows])[:, None]
     ids = np.full(real.shape, theirs.config.pad_token_id or 0, np.int32)
@@ -173,5 +173,5 @@ def both_logits(ours, theirs, rows):
 
 
 def short_run_from(source, corpus, folder):
-    """The settings of a short run that starts from a model, which brings its own vocabulary."""
+    """Return the settings of a short run that starts from a model, which brings its own vocabulary."""
     return [*short_run(corpus, folder, trains_tokenizer=False), f"model.init_from={source}"]

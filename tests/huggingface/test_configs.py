@@ -17,7 +17,7 @@ from blankverse.huggingface.reader import _read_config
 from tests.huggingface.support import PUBLISHED, VOCAB_SIZE, both_logits, edit_config, publish
 
 IDS = np.random.default_rng(0).integers(5, VOCAB_SIZE, (1, 40))
-FIRSTS = {family.model_type: family for family in FAMILIES[::-1] if hasattr(transformers, family.architecture)}
+FIRST_OF_TYPE = {family.model_type: family for family in FAMILIES[::-1] if hasattr(transformers, family.architecture)}
 # Options that no class lists among its defaults.
 UNLISTED = {"partial_rotary_factor": 1.0, "original_max_position_embeddings": 15}
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 15}
@@ -27,12 +27,17 @@ def read(config):
     return _read_config("model", json.loads(json.dumps(config)), {})[1]
 
 
-@pytest.mark.parametrize("model_type", FIRSTS)
+def test_every_family_is_compared_with_transformers():
+    # EuroBERT has tests of its own, since transformers 4 lacks it.
+    assert {name.split()[0] for name in PUBLISHED} == {family.model_type for family in FAMILIES} - {"eurobert"}
+
+
+@pytest.mark.parametrize("model_type", FIRST_OF_TYPE)
 def test_a_config_means_the_same_with_its_defaults_spelled_out_or_left_out(model_type):
-    family, needed = FIRSTS[model_type], {"mlp_bias": True} if model_type == "eurobert" else {}
-    spelled = transformers.AutoConfig.for_model(model_type, **needed).to_dict()
+    family, needed = FIRST_OF_TYPE[model_type], {"mlp_bias": True} if model_type == "eurobert" else {}
+    explicit = transformers.AutoConfig.for_model(model_type, **needed).to_dict()
     required = ["model_type", "vocab_size", *(key.name for key in family.keys.values() if key.default is ...)]
-    full, bare = read(spelled), read({key: spelled[key] for key in required} | needed)
+    full, bare = read(explicit), read({key: explicit[key] for key in required} | needed)
     assert describe_computation(full) == describe_computation(bare)
     for key in ("max_positions", "dropout", "attention_dropout"):
         assert getattr(full, key) == getattr(bare, key)
@@ -45,7 +50,7 @@ def test_no_key_that_changes_the_logits_is_ignored(name, tmp_path):
     model = publish(tmp_path, name)
     config = UNLISTED | model.config.to_dict()
     if "t5" not in name:
-        config["is_causal"] = name.startswith(("gpt2", "llama", "qwen"))
+        config["is_causal"] = FIRST_OF_TYPE[model.config.model_type].task == "causal-lm"
     inputs = dict.fromkeys(["input_ids", *(["decoder_input_ids"] if "t5" in name else [])], torch.tensor(IDS))
 
     def logits(config):
@@ -97,7 +102,7 @@ def test_rope_options_that_change_nothing_are_accepted(options, tmp_path):
         (
             "llama",
             {"rope_scaling": YARN, "rope_theta": 7, "rope_parameters": {"rope_theta": 9}},
-            "hides the rope_theta",
+            "rope_theta in rope_parameters",
         ),
         ("llama", {"is_causal": False}, "is_causal=false"),
         ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, 'rope_type="linear"'),

@@ -9,8 +9,7 @@ import blankverse
 from blankverse import Tokens, UserError
 from tests.huggingface.support import edit_config
 from tests.huggingface.test_families import Exported
-from tests.huggingface.test_tasks import exported as export_verified
-from tests.huggingface.test_tasks import with_head
+from tests.huggingface.test_tasks import export_verified, with_head
 from tests.support import cli, short_run
 
 

@@ -8,9 +8,9 @@ import transformers
 
 from blankverse.errors import UserError
 from blankverse.huggingface.families import select_family
-from blankverse.huggingface.tokenizer import as_qwen2_reads
-from blankverse.huggingface.weight_mapping import entries, run_backward
-from blankverse.huggingface.writer import model_config, write_model
+from blankverse.huggingface.tokenizer import apply_qwen2_rules
+from blankverse.huggingface.weight_mapping import expand_maps, import_weights
+from blankverse.huggingface.writer import build_model_config, write_model
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
 from blankverse.models.weights import Weights, top_module, unpadded_shapes
@@ -64,12 +64,10 @@ class Exported:
     """One random model, as ours and as transformers loads it, with a batch of a full row and a padded one."""
 
     def __init__(self, folder, objective, settings, adjust=lambda model: model):
-        self.rig = Rig(
-            objective,
-            "train.batch_size=2",
-            *["objective.short_share=0"] * (objective in ("nsp", "sop")),
-            *(f"model.{one}" for one in f"{ODD} {settings}".split()),
-        )
+        overrides = [f"model.{one}" for one in f"{ODD} {settings}".split()]
+        if objective in ("nsp", "sop"):
+            overrides.append("objective.short_share=0")
+        self.rig = Rig(objective, "train.batch_size=2", *overrides)
         self.model, self.folder = adjust(self.rig.config.sized_model()), folder
         self.params = random_params(self.rig.steps.abstract_model)
         shapes = unpadded_shapes(self.rig.steps.abstract_model.param_specs, len(self.rig.tokenizer))
@@ -97,9 +95,7 @@ class Exported:
 
     def their_output(self, **extra):
         names = {"input_ids": "inputs", "attention_mask": "segments"}
-        arrays = {
-            prefix + theirs: self.batch[prefix + ours] for prefix in self.prefixes for theirs, ours in names.items()
-        }
+        arrays = {prefix + key: self.batch[prefix + field] for prefix in self.prefixes for key, field in names.items()}
         arrays |= {"token_type_ids": self.batch["types"]} if "types" in self.batch else {}
         as_tensor = {"f": torch.FloatTensor, "i": torch.LongTensor}
         return self.theirs(**{name: as_tensor[one.dtype.kind](one.tolist()) for name, one in (arrays | extra).items()})
@@ -154,10 +150,10 @@ def their_gradient(exported, loss):
     loss.backward()
     named = exported.theirs.named_parameters(remove_duplicate=False)
     theirs = {key: value.grad.numpy() for key, value in named if value.grad is not None}
-    table = entries(exported.family.table(exported.model), exported.shapes)
-    weights = run_backward(table, exported.shapes, lambda entry: theirs[entry.name])
-    declared = exported.rig.steps.abstract_model.param_specs
-    return {key: weights.whole(key, declared[key], len(exported.rig.tokenizer)) for key in exported.shapes}
+    tensors = expand_maps(exported.family.map_weights(exported.model), exported.shapes)
+    weights = import_weights(tensors, exported.shapes, lambda tensor: theirs[tensor.name])
+    specs = exported.rig.steps.abstract_model.param_specs
+    return {key: weights.whole(key, specs[key], len(exported.rig.tokenizer)) for key in exported.shapes}
 
 
 @pytest.mark.parametrize("name", ["bert with pairs", "albert with pairs", "xlnet", "llama", "t5", "modernbert"])
@@ -171,9 +167,9 @@ def test_the_loss_and_every_gradient_match(name, tmp_path):
     if name == "modernbert":
         expected["backbone.encoder.layers.attention_norm.scale"][0] = 0  # Its first block has no such norm.
 
-    gradient, figures = exported.rig.gradient(exported.params, exported.batch)
+    gradient, metrics = exported.rig.gradient(exported.params, exported.batch)
 
-    assert figures["loss"] == pytest.approx(loss.item(), abs=1e-5)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert_trees_close(gradient, expected, 1e-4)
 
 
@@ -205,7 +201,7 @@ def test_a_sliding_window_matches_mistrals(tmp_path):
     exported = Exported(
         tmp_path, "causal", "preset=llama window=5", lambda model: model.model_copy(update={"window": None})
     )
-    settings = model_config(exported.family, exported.model, exported.rig.tokenizer)
+    settings = build_model_config(exported.family, exported.model, exported.rig.tokenizer)
     del settings["model_type"]
     full = exported.their_output().logits.detach().numpy()
     # Mistral's window counts the query itself.
@@ -252,11 +248,13 @@ def test_modernbert_exports_at_any_depth(layers):
 def test_qwen2_is_chosen_only_with_a_tokenizer_that_transformers_would_leave_alone():
     model, plain = tiny_config("causal", "model.preset=qwen2").sized_model(), json_tokenizer("byte-level")
     assert select_family(model, "causal-lm", plain).model_type == "llama"
-    assert select_family(model, "causal-lm", as_qwen2_reads(plain)).model_type == "qwen2"
+    assert select_family(model, "causal-lm", apply_qwen2_rules(plain)).model_type == "qwen2"
 
 
 def test_a_parameter_that_the_table_leaves_out_is_an_error():
     rig = Rig("causal")
     shapes = unpadded_shapes(rig.steps.abstract_model.param_specs, 99) | {"head.extra": (3,)}
     with pytest.raises(ValueError, match=r"head\.extra"):
-        entries(select_family(rig.config.sized_model(), "causal-lm", rig.tokenizer).table(rig.config.model), shapes)
+        expand_maps(
+            select_family(rig.config.sized_model(), "causal-lm", rig.tokenizer).map_weights(rig.config.model), shapes
+        )

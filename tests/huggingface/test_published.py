@@ -1,4 +1,4 @@
-"""Real checkpoints, downloaded from the hub. A wrong mapping usually loads cleanly, so these are the judge."""
+"""Real checkpoints, downloaded from the hub. A wrong mapping usually loads cleanly, so these are the final check."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import blankverse
-from tests.huggingface.support import BOOK, awkward_strings, both_logits, stored_tensors
+from tests.huggingface.support import BOOK, both_logits, edge_case_strings, stored_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +40,10 @@ NOT_EXPORTED = (
 
 
 def downloaded(name):
-    """Its folder in the cache. Other tests are kept off the network, so a process of its own fetches it."""
+    """Return its folder in the cache. Other tests are kept off the network, so a process of its own fetches it."""
     files = '["model.safetensors"], ["*.json", "*.txt", "*.model", "*.jinja"]'
-    script = f"import blankverse.storage.hub as hub; print(hub.Repository({name!r}).fetch({files})['model.safetensors'].parent)"
+    path = f"hub.Repository({name!r}).fetch({files})['model.safetensors']"
+    script = f"from blankverse.storage import hub; print({path}.parent)"
     fetch = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"HF_HUB_OFFLINE": "0"}, capture_output=True, text=True
     )
@@ -89,7 +90,7 @@ def test_it_imports_matches_transformers_and_exports_back(name, tmp_path, corpus
     assert exported.special_tokens_map == original.special_tokens_map
     prompt = f"Paris is the {original.mask_token or original.all_special_tokens[-1]} of France."
     assert exported(prompt, "A second text.")["input_ids"] == original(prompt, "A second text.")["input_ids"]
-    for text in [*awkward_strings(), BOOK]:
+    for text in [*edge_case_strings(), BOOK]:
         ids = exported(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
         assert ids == ours.tokenizer.encode(text).tolist(), repr(text[:80])
 
@@ -112,7 +113,8 @@ def test_greedy_output_is_that_of_transformers(name):
         transformers.AutoTokenizer.from_pretrained(folder),
     )
     prompts = ["Translate to German: The ships came home one by one.", "def area(radius):\n", BOOK[:1500]]
-    prompts += ["<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"] * ("Smol" in name)
+    if "Smol" in name:
+        prompts += ["<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"]
     for prompt, ours in zip(prompts, blankverse.generate(folder, prompts, max_new_tokens=32), strict=True):
         inputs = tokenizer(prompt, return_tensors="pt")
         expected = theirs.generate(**inputs, max_new_tokens=32, do_sample=False)[0].tolist()

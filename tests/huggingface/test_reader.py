@@ -41,8 +41,8 @@ def test_it_imports_with_the_same_logits_and_exports_with_the_same_tensors(name,
     assert all(getattr(again.config, key) == getattr(theirs.config, key) for key in dropouts)
     before, after = theirs.state_dict(), again.state_dict()
     # An untied head has a second bias, which nothing reads.
-    idle = {"cls.predictions.bias"} if name == "bert untied" else set()
-    assert {key for key in before if not torch.equal(before[key], after[key])} <= idle
+    unused = {"cls.predictions.bias"} if name == "bert untied" else set()
+    assert {key for key in before if not torch.equal(before[key], after[key])} <= unused
 
 
 def test_shards_half_precision_and_old_names_read_as_the_plain_file_does(tmp_path):
@@ -119,9 +119,9 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "message"),
+    ("name", "change", "message"),
     [
-        ("llama", _config(model_type="mamba"), "model_type is mamba, which blankverse lacks. Use one of: bert, "),
+        ("llama", _config(model_type="mamba"), "model_type is mamba"),
         ("llama", _without(DOWN), f"lacks the tensor {DOWN}"),
         (
             "bert",
@@ -134,14 +134,14 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
         ("modernbert", _config(architectures=["ModernBertForSequenceClassification"]), "has no weights for the head"),
         ("llama", _config(vocab_size=700), "model.embed_tokens.weight has shape [701, 36]"),
         ("llama", _config(num_hidden_layers=2), "has a tensor model.layers.2."),
-        ("llama", _with("model.layers.0.self_attn.q_norm.weight", torch.ones(10)), "q_norm.weight for which"),
+        ("llama", _with("model.layers.0.self_attn.q_norm.weight", torch.ones(10)), "self_attn.q_norm.weight"),
         ("llama", _without("lm_head.weight"), "has no weights for the head"),
         ("llama", _config(rope_scaling={"rope_type": "dynamic", "factor": 2}), 'rope_type="dynamic"'),
         ("llama", _config(partial_rotary_factor=0.5, rope_parameters=None), "partial_rotary_factor=0.5"),
         ("llama", _config(hidden_act="mish"), 'hidden_act="mish"'),
         ("llama", _config(quantization_config={"bits": 4}), "quantization_config"),
         ("llama", _config(hidden_size=None), "model.width=None"),
-        ("llama", _config(rope_scaling="llama3"), "value of the wrong kind"),
+        ("llama", _config(rope_scaling="llama3"), "wrong type"),
         ("bert", _config(position_embedding_type="relative_key"), 'position_embedding_type="relative_key"'),
         ("bert", _config(is_decoder=True), "is_decoder=true"),
         ("albert", _config(num_hidden_groups=3), "num_hidden_groups=3"),
@@ -151,13 +151,15 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
         ("llama", lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
     ],
 )
-def test_what_cannot_be_read_exactly_is_refused_by_name(name, spoil, message, tmp_path):
+def test_what_cannot_be_read_exactly_is_refused_by_name(name, change, message, tmp_path):
     publish(tmp_path, name)
-    spoil(tmp_path)
+    change(tmp_path)
     with pytest.raises(UserError) as error:
         blankverse.load(tmp_path)
     assert message in str(error.value)
     assert "\n" not in str(error.value)
+    if "mamba" in message:
+        assert "bert, " in str(error.value)  # The supported types are listed.
 
 
 def test_an_index_must_name_files_that_are_in_its_folder(tmp_path):
@@ -181,7 +183,7 @@ def test_no_pickle_is_opened_and_no_code_is_run(tmp_path, caplog):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "own.Model", "AutoConfig": "own.Config"})
     blankverse.load(tmp_path)
-    assert "has code of its own, which is not run" in caplog.text
+    assert "custom code" in caplog.text
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(UserError, match="is a pickle"):
         blankverse.load(tmp_path)

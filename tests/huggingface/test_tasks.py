@@ -10,6 +10,7 @@ from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import with_overrides
 from blankverse.huggingface import writer
+from blankverse.huggingface.families import all_families
 from blankverse.models.parameters import AbstractModel
 from blankverse.models.weights import Weights
 from blankverse.objectives.registry import Objective
@@ -18,20 +19,22 @@ from tests.support import random_params
 
 SETTINGS = {"classify": ["objective.labels=[a,b,c]"], "regress": [], "tag": ["objective.labels=[O,B-X]"], "qa": []}
 QUICK = {("roberta pad 0", "regress"), ("xlnet", "classify"), ("gpt2", "classify"), ("llama", "qa"), ("t5 1.1", "tag")}
+TYPES_WITH_TASKS = {family.model_type for family in all_families() if family.is_finetuned}
 CASES = [
-    pytest.param(name, task, marks=[pytest.mark.wide] * ((name, task) not in QUICK))
+    pytest.param(name, task, marks=() if (name, task) in QUICK else pytest.mark.wide)
     for name in sorted({*PUBLISHED, "roberta pad 0", "modernbert biased"} - {"roberta"})  # Which pads with SEP's id.
+    if name.split()[0] in TYPES_WITH_TASKS
     for task in SETTINGS
 ]
 
 
-def fine_tuned(folder, name, task):
+def build_finetuned(folder, name, task):
     publish(folder, name)
     return with_head(folder, task)
 
 
 def with_head(folder, task):
-    base = with_model(folder, None, lambda source: source)
+    base = with_model(folder, None, lambda pretrained: pretrained)
     objective = Objective.of(with_overrides(base.config, [f"objective.name={task}", *SETTINGS[task]]))
     tokenizer = base.tokenizer.with_special(objective.special_tokens)
     size = max(len(tokenizer), base.vocab_size)
@@ -43,24 +46,24 @@ def with_head(folder, task):
     return PretrainedModel("run", objective.config, tokenizer, size, weights, step=1)
 
 
-def exported(source, out):
+def export_verified(pretrained, out):
     return export_model(
-        source, out, part=None, dtype="float32", shard_bytes=10**9, verify=True, overwrite=False, as_causal=False
+        pretrained, out, part=None, dtype="float32", shard_bytes=10**9, verify=True, overwrite=False, as_causal=False
     )
 
 
 @pytest.mark.parametrize(("name", "task"), CASES)
 def test_it_gives_the_same_scores_in_transformers_and_reads_back(name, task, tmp_path):
-    source = fine_tuned(tmp_path / "base", name, task)
-    assert exported(source, tmp_path / "out").logit_difference < 1e-4
+    pretrained = build_finetuned(tmp_path / "base", name, task)
+    assert export_verified(pretrained, tmp_path / "out").logit_difference < 1e-4
 
-    back, (_, _, weights) = blankverse.load(tmp_path / "out"), source.open_complete()
-    assert back.config.objective == source.config.objective
+    back, (_, _, weights) = blankverse.load(tmp_path / "out"), pretrained.open_complete()
+    assert back.config.objective == pretrained.config.objective
     np.testing.assert_array_equal(back.params["task_head.output.kernel"], weights.read("task_head.output.kernel", None))
 
 
 def test_a_tokenizer_that_joins_a_pair_in_another_way_fails_the_export(tmp_path, monkeypatch):
-    source, convert = fine_tuned(tmp_path / "base", "gpt2", "classify"), writer.convert_tokenizer
+    pretrained, convert = build_finetuned(tmp_path / "base", "gpt2", "classify"), writer.convert_tokenizer
 
     def joining_wrongly(tokenizer, framing):
         converted, single = convert(tokenizer, framing), "<|endoftext|> $A <sep> <cls>"
@@ -69,6 +72,6 @@ def test_a_tokenizer_that_joins_a_pair_in_another_way_fails_the_export(tmp_path,
         return converted
 
     monkeypatch.setattr(writer, "convert_tokenizer", joining_wrongly)
-    with pytest.raises(RunError, match="puts a pair of texts together in another way"):
-        exported(source, tmp_path / "out")
+    with pytest.raises(RunError, match="pair of texts"):
+        export_verified(pretrained, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -11,7 +11,7 @@ from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePiec
 from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.writer import write_tokenizer
-from tests.huggingface.support import BOOK, awkward_strings, json_tokenizer
+from tests.huggingface.support import BOOK, edge_case_strings, json_tokenizer
 from tests.support import tiny_config
 
 SPECIAL = ["cls", "sep", "mask", "eos", "pad", "<extra_id_1>", "<extra_id_0>"]
@@ -57,14 +57,14 @@ def pair(request, tmp_path_factory):
 def test_autotokenizer_gives_our_ids(pair):
     ours, theirs = pair
     assert len(theirs) == len(ours)
-    for text in [*awkward_strings(), BOOK]:
+    for text in [*edge_case_strings(), BOOK]:
         ids = theirs(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
         assert ids == ours.encode(text).tolist(), repr(text[:80])
 
 
 def test_no_text_becomes_a_special_token(pair):
     ours, _ = pair
-    ids = set(np.concatenate(ours.encode_all([*awkward_strings(), *ours.special])).tolist())
+    ids = set(np.concatenate(ours.encode_all([*edge_case_strings(), *ours.special])).tolist())
     assert ids & set(ours.special.values()) <= {ours.find("unk")}
 
 
@@ -75,7 +75,7 @@ def test_a_tokenizer_comes_back_from_its_record_its_files_and_its_export(pair, t
     assert read_tokenizer(tmp_path).fingerprint == tokenizer_from_json(ours.to_json()).fingerprint == ours.fingerprint
     again = read_tokenizer(theirs.name_or_path)
     assert [again[name] for name in SPECIAL] == [ours[name] for name in SPECIAL]
-    for text in awkward_strings():
+    for text in edge_case_strings():
         assert again.encode(text).tolist() == ours.encode(text).tolist()
 
 
@@ -99,7 +99,7 @@ def test_a_prompt_is_framed_and_its_special_tokens_stand_for_whole_words(pair):
 def test_a_trained_tokenizer_decodes_to_the_same_text(tmp_path):
     ours = KINDS["trained as bpe"]()
     theirs = export(ours, tmp_path)
-    for text in awkward_strings():
+    for text in edge_case_strings():
         assert theirs.decode(ours.encode(text).tolist()) == text.replace("▁", " ")
 
 

@@ -145,4 +145,4 @@ def test_the_heads_of_an_import_path_need_a_name_which_may_come_after_training(t
 def test_a_model_of_an_unknown_task_shares_its_head_with_one_of_the_same_class(plugin):
     mine, causal = plugin(OwnTask, overrides=UNTIED), random_model("causal", *UNTIED)
     for source, target in ((mine, causal), (causal, mine)):
-        assert source.pretrained.weights_for(target.pretrained.model).shapes.keys() == source.params.keys()
+        assert source.pretrained.select_weights(target.pretrained.model).shapes.keys() == source.params.keys()

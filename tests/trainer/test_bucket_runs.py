@@ -108,7 +108,7 @@ def test_a_run_in_a_bucket_survives_a_kill_damage_and_failed_uploads_and_exports
 
     outages += [b"metrics.jsonl", b"tfevents", b"xplane.pb"]
     output = finish(*train, "checkpoint.keep=2", "log.profile_from=6", "log.profile_steps=1")
-    assert "step 8 is damaged" in output and "Resuming gs://runs/first from step 4" in output
+    assert "step 8 is corrupt" in output and "Resuming gs://runs/first from step 4" in output
     assert not outages and output.count("is behind") == 3, output
     assert "Traceback" not in output, output
     assert sorted(path.rpartition("/")[2] for path in files.ls("runs/first/checkpoints")) == ["12", "8"]

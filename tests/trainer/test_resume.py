@@ -46,13 +46,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, job, capl
     metrics, params = read_metrics(run), blankverse.load(run).params
     truncate(run / "checkpoints/12")
     assert blankverse.load(run).step == 8
-    with pytest.raises(UserError, match="step 12 is damaged"):
+    with pytest.raises(UserError, match="step 12 is corrupt"):
         blankverse.load(run, step=12)
     caplog.clear()
 
     blankverse.train(job())
 
-    assert "step 12 is damaged" in caplog.text
+    assert "step 12 is corrupt" in caplog.text
     assert "using step 8" in caplog.text
     assert repeatable(read_metrics(run)) == repeatable(metrics)
     assert_trees_close(blankverse.load(run, step=12).params, params, 0)
@@ -72,7 +72,7 @@ def test_all_checkpoints_damaged_is_an_error_and_never_a_fresh_start(run, job):
     for checkpoint in (run / "checkpoints").iterdir():
         truncate(checkpoint)
     before = snapshot(run)
-    with pytest.raises(UserError, match=r"step 12 is damaged.*step 8 is damaged.*step 4 is damaged"):
+    with pytest.raises(UserError, match=r"step 12 is corrupt.*step 8 is corrupt.*step 4 is corrupt"):
         blankverse.train(job())
     assert snapshot(run) == before
 

@@ -125,8 +125,8 @@ def _cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
     def measure(source: PretrainedModel) -> Metrics:
         model = objective.device_half(source.vocab_size)
         try:
-            source.require_weights(model, source.weights_for(model))
-            source.tokenizer_for(objective)
+            source.require_weights(model, source.select_weights(model))
+            source.extend_tokenizer(objective)
         except UserError:
             return {}
         runner = Runner(source, objective.config, model)

@@ -1,4 +1,4 @@
-"""RoPE and sliding windows in config.json, which several families spell alike."""
+"""The keys of config.json for RoPE and sliding windows, which several families share."""
 
 import math
 from collections.abc import Sequence
@@ -7,19 +7,19 @@ from typing import Any
 from blankverse.configs.equivalence import infer_global_layers
 from blankverse.configs.model import ModelConfig
 from blankverse.errors import UserError
-from blankverse.huggingface.families.family import Json, check_assumptions, unsupported
+from blankverse.huggingface.families.family import Json, check_fixed_options, unsupported_error
 
-_TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
+_FREQUENCY_KEYS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
 
 
 def write_rope(model: ModelConfig) -> dict[str, Any]:
-    """In transformers 4's form. Version 5 reads that too, but 4 would silently ignore 5's `rope_parameters`."""
+    """Return the RoPE keys of transformers 4. Version 5 reads them too, but 4 silently ignores `rope_parameters`."""
     if model.rope_scaling == "none":
         return {"rope_theta": model.rope_theta}
     scaling: dict[str, Any] = {"rope_type": model.rope_scaling, "factor": model.rope_factor}
-    if model.rope_scaling in _TURNS:
+    if model.rope_scaling in _FREQUENCY_KEYS:
         scaling["original_max_position_embeddings"] = model.rope_original_positions
-        scaling |= dict(zip(_TURNS[model.rope_scaling], model.rope_blend, strict=True))
+        scaling |= dict(zip(_FREQUENCY_KEYS[model.rope_scaling], model.rope_blend, strict=True))
     return {"rope_theta": model.rope_theta, "rope_scaling": scaling}
 
 
@@ -27,18 +27,18 @@ def read_rope(config: Json) -> dict[str, Any]:
     """Read the RoPE settings in the form of either transformers 4 or 5."""
     parameters = config.get("rope_parameters") or {}
     rope = {**config, **(config.get("rope_scaling") or parameters)}
-    kind = rope_type(rope)
-    if kind not in ("default", "linear", *_TURNS):
-        raise unsupported("rope_type", kind)
-    check_assumptions(rope, {"partial_rotary_factor": 1})
+    kind = read_rope_type(rope)
+    if kind not in ("default", "linear", *_FREQUENCY_KEYS):
+        raise unsupported_error("rope_type", kind)
+    check_fixed_options(rope, {"partial_rotary_factor": 1})
     settings = {"rope_theta": rope.get("rope_theta", 10_000.0)}
     if kind != "default":
         settings |= {"rope_scaling": kind, "rope_factor": rope.get("factor")}
-    if kind in _TURNS:
+    if kind in _FREQUENCY_KEYS:
         name = "original_max_position_embeddings"
         original = config.get(name) or rope.get(name) or rope.get("max_position_embeddings")
-        turns = (rope.get(name) or default for name, default in zip(_TURNS[kind], (1.0, 32.0), strict=True))
-        settings |= {"rope_original_positions": original, "rope_turns": tuple(turns)}
+        bounds = (rope.get(name) or default for name, default in zip(_FREQUENCY_KEYS[kind], (1.0, 32.0), strict=True))
+        settings |= {"rope_original_positions": original, "rope_turns": tuple(bounds)}
     if kind == "yarn":
         settings["rope_factor"] = rope.get("factor") or rope.get("max_position_embeddings", 0) / original
         _check_yarn(rope, settings["rope_factor"])
@@ -47,14 +47,14 @@ def read_rope(config: Json) -> dict[str, Any]:
     return settings
 
 
-def rope_type(rope: Json) -> str:
+def read_rope_type(rope: Json) -> str:
     return rope.get("rope_type") or rope.get("type") or "default"
 
 
 def _check_yarn(rope: Json, factor: float) -> None:
-    """Refuse options that depart from the YaRN paper. They are judged by their effect, however they are spelled."""
+    """Refuse options that depart from the YaRN paper. Only their effect matters, not how they are written."""
     if not rope.get("truncate", True):
-        raise unsupported("truncate", rope["truncate"])
+        raise unsupported_error("truncate", rope["truncate"])
 
     def scale(weight: float = 1.0) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
@@ -66,18 +66,18 @@ def _check_yarn(rope: Json, factor: float) -> None:
     else:
         return
     if not math.isclose(given, scale(), rel_tol=1e-6):
-        raise unsupported(key, rope[key])
+        raise unsupported_error(key, rope[key])
 
 
-def read_layer_types(config: Json, usual: Sequence[bool], window: int | None) -> dict[str, Any]:
-    """`usual` says which layers keep to the window if the file has no list of them."""
+def read_layer_types(config: Json, default: Sequence[bool], window: int | None) -> dict[str, Any]:
+    """Read the sliding window settings. `default` marks the windowed layers if the config has no `layer_types`."""
     types = config.get("layer_types")
     if not set(types or ()) <= {"full_attention", "sliding_attention"}:
-        raise unsupported("layer_types", types)
-    windowed = tuple(usual if types is None else (one == "sliding_attention" for one in types))
+        raise unsupported_error("layer_types", types)
+    windowed = tuple(default if types is None else (one == "sliding_attention" for one in types))
     if window is None or not any(windowed):
         return {"window": None, "global_every": None}
     settings = infer_global_layers(windowed)
     if settings is None:
-        raise unsupported("layer_types", types)
+        raise unsupported_error("layer_types", types)
     return {"window": window} | settings

@@ -1,40 +1,48 @@
-"""BERT, and the families that keep its post-norm encoder: RoBERTa, ALBERT and ELECTRA."""
+"""BERT, and the families that share its post-norm encoder: RoBERTa, ALBERT and ELECTRA."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
-from blankverse.huggingface.families.family import Family, Json, Key, SecondHead
-from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
+from blankverse.huggingface.families.family import ConfigKey, Family, Json, SecondHead
+from blankverse.huggingface.weight_mapping import WeightMap, add_prefixes, map_linear, map_norm, map_tensor
 
 _KEYS = {
-    "width": Key("hidden_size"),
-    "layers": Key("num_hidden_layers"),
-    "heads": Key("num_attention_heads"),
-    "ffn_width": Key("intermediate_size"),
-    "activation": Key("hidden_act", "gelu"),
-    "dropout": Key("hidden_dropout_prob", 0.1),
-    "attention_dropout": Key("attention_probs_dropout_prob", 0.1),
-    "max_positions": Key("max_position_embeddings", 512),
-    "segment_types": Key("type_vocab_size", 2),
-    "norm_epsilon": Key("layer_norm_eps", 1e-12),
-    "init_std": Key("initializer_range", 0.02),
-    "tied_head": Key("tie_word_embeddings", True),
+    "width": ConfigKey("hidden_size"),
+    "layers": ConfigKey("num_hidden_layers"),
+    "heads": ConfigKey("num_attention_heads"),
+    "ffn_width": ConfigKey("intermediate_size"),
+    "activation": ConfigKey("hidden_act", "gelu"),
+    "dropout": ConfigKey("hidden_dropout_prob", 0.1),
+    "attention_dropout": ConfigKey("attention_probs_dropout_prob", 0.1),
+    "max_positions": ConfigKey("max_position_embeddings", 512),
+    "segment_types": ConfigKey("type_vocab_size", 2),
+    "norm_epsilon": ConfigKey("layer_norm_eps", 1e-12),
+    "init_std": ConfigKey("initializer_range", 0.02),
+    "tied_head": ConfigKey("tie_word_embeddings", True),
 }
-_FACTORED_KEYS = _KEYS | {"embedding_width": Key("embedding_size", 128)}
+_FACTORED_KEYS = _KEYS | {"embedding_width": ConfigKey("embedding_size", 128)}
 
 
-def _modules(names: Mapping[str, str]) -> list[WeightMap]:
-    kinds = {ours: norm if ours.endswith("norm") else linear for ours in names}
-    return [rule for ours, theirs in names.items() for rule in kinds[ours](ours, theirs, bias=True)]
+def _map_modules(hf_names: Mapping[str, str]) -> list[WeightMap]:
+    """Map norms and linear layers that all have biases."""
+    maps = []
+    for param_name, hf_name in hf_names.items():
+        map_module = map_norm if param_name.endswith("norm") else map_linear
+        maps += map_module(param_name, hf_name, bias=True)
+    return maps
 
 
 class _Encoder(Family):
     auto_class = "AutoModelForMaskedLM"
     task = "masked-lm"
     keys = _KEYS
-    assumes: ClassVar[Json] = {"position_embedding_type": "absolute", "is_decoder": False, "add_cross_attention": False}
+    fixed_options: ClassVar[Json] = {
+        "position_embedding_type": "absolute",
+        "is_decoder": False,
+        "add_cross_attention": False,
+    }
 
     layers: ClassVar[str] = "encoder.layer.{layer}"
     layer_modules: ClassVar[Mapping[str, str]] = {
@@ -48,25 +56,26 @@ class _Encoder(Family):
     projection: ClassVar[str] = "embeddings_project"
     head_modules: ClassVar[Mapping[str, str]]
     head_bias: ClassVar[tuple[str, ...]] = ()
-    """Most classes have it under two names, and which one an untied head uses differs between releases."""
+    """The names of the output bias. Most classes have two, and releases differ in which one an untied head uses."""
 
-    def body(self, model: ModelConfig) -> list[WeightMap]:
+    def map_body(self, model: ModelConfig) -> list[WeightMap]:
         backbone = [
-            *same("embeddings.positions", "embeddings.position_embeddings.weight"),
-            *same("embeddings.types", "embeddings.token_type_embeddings.weight"),
-            *norm("embeddings.norm", "embeddings.LayerNorm", bias=True),
-            *linear("encoder.projection", self.projection, bias=True) * model.projects_embeddings,
-            *under("encoder.layers", self.layers, _modules(self.layer_modules)),
+            *map_tensor("embeddings.positions", "embeddings.position_embeddings.weight"),
+            *map_tensor("embeddings.types", "embeddings.token_type_embeddings.weight"),
+            *map_norm("embeddings.norm", "embeddings.LayerNorm", bias=True),
         ]
-        rules = under("backbone", self.prefix, backbone) + _modules(self.head_modules)
+        if model.projects_embeddings:
+            backbone += map_linear("encoder.projection", self.projection, bias=True)
+        backbone += add_prefixes("encoder.layers", self.layers, _map_modules(self.layer_modules))
+        maps = add_prefixes("backbone", self.prefix, backbone) + _map_modules(self.head_modules)
         if self.head_bias:
             names = self.head_bias if model.tied_head else self.head_bias[::-1]
-            rules += same("head.bias", *names, repeated=not model.tied_head)
-        return rules
+            maps += map_tensor("head.bias", *names, writes_aliases=not model.tied_head)
+        return maps
 
-    def write(self, model: ModelConfig) -> dict[str, Any]:
-        # The class always adds a segment's embedding, so a model with none must read back as another.
-        return super().write(model) | {"type_vocab_size": model.segment_types or 2}
+    def write_config(self, model: ModelConfig) -> dict[str, Any]:
+        # The class always adds a token type embedding, so a model without one must not read back as itself.
+        return super().write_config(model) | {"type_vocab_size": model.segment_types or 2}
 
 
 class Bert(_Encoder):
@@ -93,7 +102,7 @@ class BertWithPairs(Bert):
 
 
 class Roberta(_Encoder):
-    """Its positions count from the id of padding plus one, so its table has that many unused rows."""
+    """RoBERTa counts positions from the padding id plus one, so its position table has that many unused rows."""
 
     model_type = prefix = "roberta"
     architecture = "RobertaForMaskedLM"
@@ -102,25 +111,29 @@ class Roberta(_Encoder):
     head_bias = ("lm_head.bias", "lm_head.decoder.bias")
     head_modules: ClassVar[Mapping[str, str]] = {"head.dense": "lm_head.dense", "head.norm": "lm_head.layer_norm"}
 
-    def write(self, model: ModelConfig) -> dict[str, Any]:
+    def write_config(self, model: ModelConfig) -> dict[str, Any]:
         rows = model.position_offset + (model.max_positions or 0)
-        return super().write(model) | {"max_position_embeddings": rows, "pad_token_id": model.position_offset - 1}
+        return super().write_config(model) | {
+            "max_position_embeddings": rows,
+            "pad_token_id": model.position_offset - 1,
+        }
 
-    def read(self, config: Json) -> dict[str, Any]:
-        settings, offset = super().read(config), config.get("pad_token_id", 1) + 1
+    def read_config(self, config: Json) -> dict[str, Any]:
+        settings = super().read_config(config)
+        offset = config.get("pad_token_id", 1) + 1
         rows = settings["max_positions"] - offset
         return settings | {"position_offset": offset, "position_skips_pad_id": True, "max_positions": rows}
 
-    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+    def convert(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
         if model.position_skips_pad_id:
             return model
         # The class always skips one id, so give it the one that no text contains.
         return model.model_copy(update={"position_offset": tokenizer["pad"] + 1, "position_skips_pad_id": True})
 
-    def obstacle(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
+    def unmet_requirement(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
         if tokenizer.find("pad") is None and not model.position_skips_pad_id:
             return "a data.tokenizer with a padding token"
-        return super().obstacle(model, tokenizer)
+        return super().unmet_requirement(model, tokenizer)
 
 
 class Albert(_Encoder):
@@ -134,11 +147,11 @@ class Albert(_Encoder):
         "head.norm": "predictions.LayerNorm",
     }
     keys = _FACTORED_KEYS | {
-        "activation": Key("hidden_act", "gelu_new"),
-        "dropout": Key("hidden_dropout_prob", 0.0),
-        "attention_dropout": Key("attention_probs_dropout_prob", 0.0),
+        "activation": ConfigKey("hidden_act", "gelu_new"),
+        "dropout": ConfigKey("hidden_dropout_prob", 0.0),
+        "attention_dropout": ConfigKey("attention_probs_dropout_prob", 0.0),
     }
-    assumes: ClassVar[Json] = {**_Encoder.assumes, "num_hidden_groups": 1, "inner_group_num": 1}
+    fixed_options: ClassVar[Json] = {**_Encoder.fixed_options, "num_hidden_groups": 1, "inner_group_num": 1}
     projection = "encoder.embedding_hidden_mapping_in"
     layers = "encoder.albert_layer_groups.{layer}.albert_layers.0"
     layer_modules: ClassVar[Mapping[str, str]] = {
@@ -185,5 +198,6 @@ class ElectraDiscriminator(ElectraGenerator):
         "head.output": "discriminator_predictions.dense_prediction",
     }
 
-    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
-        return model.model_copy(update={"head_activation": "gelu"})  # It has no vocabulary head for that to change.
+    def convert(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        # The class has no vocabulary head, so this setting changes nothing.
+        return model.model_copy(update={"head_activation": "gelu"})

@@ -1,4 +1,4 @@
-"""What describes one Hugging Face class, in both directions."""
+"""The base class that describes one Hugging Face class, for both import and export."""
 
 import json
 from abc import ABC, abstractmethod
@@ -10,116 +10,146 @@ from blankverse.configs.model import ModelConfig
 from blankverse.configs.presets import PRESETS
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.huggingface.weight_mapping import HEAD_TABLE, TOKENS, WeightMap, same
+from blankverse.huggingface.weight_mapping import HEAD_TABLE, TOKENS, WeightMap, map_tensor
 
 Json = Mapping[str, Any]
 
-ACTIVATION_NAMES = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
-_ACTIVATIONS = {theirs: ours for ours, theirs in ACTIVATION_NAMES.items()} | {
+HF_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_new", "relu": "relu", "silu": "silu"}
+_ACTIVATIONS = {hf_name: name for name, hf_name in HF_ACTIVATIONS.items()} | {
     "gelu_python": "gelu",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "swish": "silu",
 }
-_ASSUMED_BY_ALL: Json = {"per_layer_config": {}, "pruned_heads": {}, "tie_encoder_decoder": False}
+_FIXED_FOR_ALL: Json = {"per_layer_config": {}, "pruned_heads": {}, "tie_encoder_decoder": False}
 
 
-class Key(NamedTuple):
-    """A key of config.json that is one of our settings under another name."""
+class ConfigKey(NamedTuple):
+    """A key of config.json that holds a model setting, and transformers' default for it. Without one it is required."""
 
     name: str
     default: Any = ...
-    """What the class assumes without it. With none, the file must have it."""
 
 
 class SecondHead(NamedTuple):
-    """What a class has beyond another of the same task."""
+    """A head that a class has in addition to that of its task.
 
-    ours: str
-    """The device half's attribute."""
-    theirs: str
-    """One of its tensors, by which a file is known to hold it."""
+    Attributes:
+        param_name: The device half's attribute that holds the head.
+        hf_name: One of the head's tensors, which shows that a file holds it.
+        objective: The objective that trains it.
+    """
+
+    param_name: str
+    hf_name: str
     objective: str
 
 
 class Family(ABC):
-    """It expresses a model if the config that it writes reads back as that model. No list of limits can go stale."""
+    """The mapping of a config and weights between blankverse and one class of transformers.
+
+    A class can compute a model if the config that it writes reads back as the same model, so no family keeps a list of
+    its limits that could go stale.
+
+    Attributes:
+        model_type: The `model_type` in config.json, which is also the name of the preset.
+        architecture: The name of the class in transformers.
+        auto_class: The name of the auto class that loads it.
+        task: The `DeviceHalf.task` that its head serves.
+        prefix: The prefix of the backbone's tensors, which a file saved from the bare backbone omits.
+        embeddings: The names of the token embeddings.
+        head: The name of the output projection, if there is one.
+        keys: For each model setting, the key of config.json that holds it.
+        fixed_options: Options that the block does not implement, each with the only value that is accepted.
+        heads_divide_width: Whether the class requires the number of heads to divide the width.
+        extra_token_roles: Special tokens whose ids its config holds, besides those that every config holds.
+        second_head: A further head, such as BERT's for next sentence prediction.
+        is_finetuned: Whether the head is for a fine-tuning task.
+        pools_sequence: Whether the class returns logits for each sequence, and not for each position.
+        splits_logits: Whether the class returns each logit of a position as a separate output.
+    """
 
     model_type: str
     architecture: str
     auto_class: str
     task: str
-    """Matches `DeviceHalf.task`."""
     prefix: str
-    """What a file saved from the bare backbone leaves off its names."""
     embeddings: ClassVar[tuple[str, ...]]
-    """The names of the token embeddings."""
     head: ClassVar[str | None]
-    """The name of the output projection."""
-    keys: ClassVar[Mapping[str, Key]]
-    assumes: ClassVar[Json] = {}
-    """Options of the class that our block lacks, each with the value at which it does nothing."""
+    keys: ClassVar[Mapping[str, ConfigKey]]
+    fixed_options: ClassVar[Json] = {}
     heads_divide_width: ClassVar[bool] = True
-    more_token_roles: tuple[str, ...] = ()
-    """Special tokens whose ids its config has, besides those that every class's has."""
+    extra_token_roles: tuple[str, ...] = ()
     second_head: ClassVar[SecondHead | None] = None
+    is_finetuned: ClassVar[bool] = False
+    pools_sequence: bool = False
+    splits_logits: bool = False
+
+    @property
+    def pipeline_tag(self) -> str | None:
+        """The hub's name for the pipeline that runs this class."""
+        return {"causal-lm": "text-generation", "masked-lm": "fill-mask"}.get(self.task)
 
     @abstractmethod
-    def body(self, model: ModelConfig) -> list[WeightMap]:
-        """The rules for all but the token embeddings and the output projection."""
+    def map_body(self, model: ModelConfig) -> list[WeightMap]:
+        """Map every parameter except the token embeddings and the output projection."""
 
-    def table(self, model: ModelConfig) -> list[WeightMap]:
-        if self.head is None or not model.tied_head:
-            head = [] if self.head is None else same(HEAD_TABLE, self.head)
-            return [*same(TOKENS, *self.embeddings), *self.body(model), *head]
-        return [*same(TOKENS, *self.embeddings, self.head), *self.body(model)]
+    def map_weights(self, model: ModelConfig) -> list[WeightMap]:
+        """Map every parameter."""
+        body = self.map_body(model)
+        if self.head is None:
+            return map_tensor(TOKENS, *self.embeddings) + body
+        if model.tied_head:
+            return map_tensor(TOKENS, *self.embeddings, self.head) + body
+        return map_tensor(TOKENS, *self.embeddings) + body + map_tensor(HEAD_TABLE, self.head)
 
-    def write(self, model: ModelConfig) -> dict[str, Any]:
-        """Its part of config.json."""
+    def write_config(self, model: ModelConfig) -> dict[str, Any]:
+        """Return the keys of config.json that describe the architecture."""
         values = model.model_dump() | {"head_activation": model.activation} | describe_computation(model)
         return {
-            key.name: ACTIVATION_NAMES[values[ours]] if ours.endswith("activation") else values[ours]
-            for ours, key in self.keys.items()
+            key.name: HF_ACTIVATIONS[values[setting]] if setting.endswith("activation") else values[setting]
+            for setting, key in self.keys.items()
         }
 
-    def read(self, config: Json) -> dict[str, Any]:
-        """Our settings, where they are not the preset's."""
+    def read_config(self, config: Json) -> dict[str, Any]:
+        """Return the model settings that a config.json gives. The preset supplies the others."""
         # transformers 5 applies `is_causal` to every layer, so no value of it suits an encoder-decoder.
         is_causal = {"causal-lm": True, "seq2seq-lm": None}.get(self.task, False)
-        check_assumptions(config, {**_ASSUMED_BY_ALL, "is_causal": is_causal, **self.assumes})
+        check_fixed_options(config, {**_FIXED_FOR_ALL, "is_causal": is_causal, **self.fixed_options})
         settings: dict[str, Any] = {"preset": self.model_type}
-        for ours, key in self.keys.items():
+        for setting, key in self.keys.items():
             value = config.get(key.name, key.default)
             if value is ...:
-                raise UserError(f"it has no {key.name}. Add it, or fetch the file again.")
-            settings[ours] = activation_named(key.name, value) if ours.endswith("activation") else value
+                raise UserError(f"it has no {key.name}. Add it, or download the file again.")
+            settings[setting] = read_activation(key.name, value) if setting.endswith("activation") else value
         return settings
 
-    def recast(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
-        """The same function in a form that the class has. `recasting.py` makes its weights."""
+    def convert(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+        """Return an equivalent model in a form that the class supports. `convert_weights` makes its weights."""
         return model
 
-    def obstacle(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
-        """What the class needs, if it cannot compute exactly this model."""
+    def unmet_requirement(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
+        """Return what the class would need in order to compute exactly this model, or None if it already can."""
         if self.heads_divide_width and model.width % model.heads:
             return "a model.width that model.heads divides"
-        model = self.recast(model, tokenizer)
-        settings = self.read(self.write(model))
-        needs = diff_models(model, ModelConfig.model_construct(**(PRESETS[settings["preset"]] | settings)))
-        return format_settings(needs) or None
+        model = self.convert(model, tokenizer)
+        settings = self.read_config(self.write_config(model))
+        needed = diff_models(model, ModelConfig.model_construct(**(PRESETS[settings["preset"]] | settings)))
+        return format_settings(needed) or None
 
 
-def check_assumptions(config: Json, assumed: Json) -> None:
-    for name, harmless in assumed.items():
-        if config.get(name) not in (None, harmless):
-            raise unsupported(name, config[name])
+def check_fixed_options(config: Json, fixed: Json) -> None:
+    """Refuse a config that sets any of the options to another value."""
+    for name, value in fixed.items():
+        if config.get(name) not in (None, value):
+            raise unsupported_error(name, config[name])
 
 
-def activation_named(key: str, name: Any) -> str:
-    if not isinstance(name, str) or name not in _ACTIVATIONS:
-        raise unsupported(key, name)
-    return _ACTIVATIONS[name]
+def read_activation(key: str, hf_name: Any) -> str:
+    if not isinstance(hf_name, str) or hf_name not in _ACTIVATIONS:
+        raise unsupported_error(key, hf_name)
+    return _ACTIVATIONS[hf_name]
 
 
-def unsupported(key: str, value: Any) -> UserError:
-    return UserError(f"it sets {key}={json.dumps(value)}, which blankverse cannot compute. Use another model.")
+def unsupported_error(key: str, value: Any) -> UserError:
+    return UserError(f"it sets {key}={json.dumps(value)}, which blankverse does not support. Use another model.")

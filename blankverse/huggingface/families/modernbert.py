@@ -1,14 +1,14 @@
-"""ModernBERT."""
+"""The ModernBERT family."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from blankverse.configs.model import ModelConfig
-from blankverse.huggingface.families.attention import read_layer_types, rope_type
-from blankverse.huggingface.families.family import Family, Json, Key, unsupported
-from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
+from blankverse.huggingface.families.attention import read_layer_types, read_rope_type
+from blankverse.huggingface.families.family import ConfigKey, Family, Json, unsupported_error
+from blankverse.huggingface.weight_mapping import WeightMap, add_prefixes, map_linear, map_norm, map_tensor
 
-# Each kind of layer, our setting for its RoPE, and transformers 4's key and default.
+# For each layer type: the setting for its RoPE base, and transformers 4's key and default.
 _THETAS = {
     "full_attention": ("rope_theta", "global_rope_theta", 160_000.0),
     "sliding_attention": ("window_rope_theta", "local_rope_theta", 10_000.0),
@@ -24,46 +24,46 @@ class ModernBert(Family):
     prefix = "model"
     embeddings = ("model.embeddings.tok_embeddings.weight",)
     head = "decoder.weight"
-    assumes: ClassVar[Json] = {"decoder_bias": True}
-    keys: ClassVar[Mapping[str, Key]] = {
-        "width": Key("hidden_size"),
-        "layers": Key("num_hidden_layers"),
-        "heads": Key("num_attention_heads"),
-        "ffn_width": Key("intermediate_size"),
-        "activation": Key("hidden_activation", "gelu"),
-        "head_activation": Key("classifier_activation", "gelu"),
-        "bias": Key("mlp_bias", False),
-        "dropout": Key("embedding_dropout", 0.0),
-        "ffn_dropout": Key("mlp_dropout", 0.0),
-        "attention_dropout": Key("attention_dropout", 0.0),
-        "max_positions": Key("max_position_embeddings", 8192),
-        "norm_epsilon": Key("norm_eps", 1e-5),
-        "init_std": Key("initializer_range", 0.02),
-        "tied_head": Key("tie_word_embeddings", True),
+    fixed_options: ClassVar[Json] = {"decoder_bias": True}
+    keys: ClassVar[Mapping[str, ConfigKey]] = {
+        "width": ConfigKey("hidden_size"),
+        "layers": ConfigKey("num_hidden_layers"),
+        "heads": ConfigKey("num_attention_heads"),
+        "ffn_width": ConfigKey("intermediate_size"),
+        "activation": ConfigKey("hidden_activation", "gelu"),
+        "head_activation": ConfigKey("classifier_activation", "gelu"),
+        "bias": ConfigKey("mlp_bias", False),
+        "dropout": ConfigKey("embedding_dropout", 0.0),
+        "ffn_dropout": ConfigKey("mlp_dropout", 0.0),
+        "attention_dropout": ConfigKey("attention_dropout", 0.0),
+        "max_positions": ConfigKey("max_position_embeddings", 8192),
+        "norm_epsilon": ConfigKey("norm_eps", 1e-5),
+        "init_std": ConfigKey("initializer_range", 0.02),
+        "tied_head": ConfigKey("tie_word_embeddings", True),
     }
 
-    def body(self, model: ModelConfig) -> list[WeightMap]:
+    def map_body(self, model: ModelConfig) -> list[WeightMap]:
         bias, attention_bias = model.bias, model.attention_biases == "all"
         layer = [
-            *norm("attention_norm", "attn_norm", bias=bias, first_layer=1),
-            *linear(["attention.query", "attention.key", "attention.value"], "attn.Wqkv", bias=attention_bias),
-            *linear("attention.output", "attn.Wo", bias=attention_bias),
-            *norm("ffn_norm", "mlp_norm", bias=bias),
-            *linear(["ffn.gate", "ffn.up"], "mlp.Wi", bias=bias),
-            *linear("ffn.down", "mlp.Wo", bias=bias),
+            *map_norm("attention_norm", "attn_norm", bias=bias, first_layer=1),
+            *map_linear(["attention.query", "attention.key", "attention.value"], "attn.Wqkv", bias=attention_bias),
+            *map_linear("attention.output", "attn.Wo", bias=attention_bias),
+            *map_norm("ffn_norm", "mlp_norm", bias=bias),
+            *map_linear(["ffn.gate", "ffn.up"], "mlp.Wi", bias=bias),
+            *map_linear("ffn.down", "mlp.Wo", bias=bias),
         ]
         return [
-            *norm("backbone.embeddings.norm", "model.embeddings.norm", bias=bias),
-            *under("backbone.encoder.layers", "model.layers.{layer}", layer),
-            *norm("backbone.encoder.final_norm", "model.final_norm", bias=bias),
-            *linear("head.dense", "head.dense", bias=bias),
-            *norm("head.norm", "head.norm", bias=bias),
-            *same("head.bias", "decoder.bias"),
+            *map_norm("backbone.embeddings.norm", "model.embeddings.norm", bias=bias),
+            *add_prefixes("backbone.encoder.layers", "model.layers.{layer}", layer),
+            *map_norm("backbone.encoder.final_norm", "model.final_norm", bias=bias),
+            *map_linear("head.dense", "head.dense", bias=bias),
+            *map_norm("head.norm", "head.norm", bias=bias),
+            *map_tensor("head.bias", "decoder.bias"),
         ]
 
-    def write(self, model: ModelConfig) -> dict[str, Any]:
-        """With transformers 4's keys, which 5 reads too."""
-        return super().write(model) | {
+    def write_config(self, model: ModelConfig) -> dict[str, Any]:
+        """Return the keys of transformers 4, which version 5 reads too."""
+        return super().write_config(model) | {
             **dict.fromkeys(_OTHER_BIASES, model.bias),
             "attention_bias": model.attention_biases == "all",
             "global_attn_every_n_layers": (model.global_every or model.layers) if model.window else 1,
@@ -72,17 +72,19 @@ class ModernBert(Family):
             "local_rope_theta": model.window_rope_theta or model.rope_theta,
         }
 
-    def read(self, config: Json) -> dict[str, Any]:
-        settings = super().read(config)
+    def read_config(self, config: Json) -> dict[str, Any]:
+        settings = super().read_config(config)
         for name in _OTHER_BIASES:
             if config.get(name, False) != settings["bias"]:
-                raise unsupported(f"mlp_bias={str(settings['bias']).lower()} with {name}", config.get(name, False))
-        for kind, (ours, theirs, default) in _THETAS.items():
+                raise unsupported_error(
+                    f"mlp_bias={str(settings['bias']).lower()} with {name}", config.get(name, False)
+                )
+        for kind, (setting, key, default) in _THETAS.items():
             rope = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(config.get("rope_scaling") or {})}
-            if rope_type(rope) != "default":
-                raise unsupported("rope_type", rope_type(rope))
-            settings[ours] = rope.get("rope_theta", config.get(theirs, default))
+            if read_rope_type(rope) != "default":
+                raise unsupported_error("rope_type", read_rope_type(rope))
+            settings[setting] = rope.get("rope_theta", config.get(key, default))
         every = config.get("global_attn_every_n_layers", 3)
-        usual = [layer % every > 0 for layer in range(settings["layers"])]
+        windowed = [layer % every > 0 for layer in range(settings["layers"])]
         settings["attention_bias"] = "all" if config.get("attention_bias") else "none"
-        return settings | read_layer_types(config, usual, config.get("local_attention", 128) // 2)
+        return settings | read_layer_types(config, windowed, config.get("local_attention", 128) // 2)

@@ -1,11 +1,11 @@
-"""XLNet."""
+"""The XLNet family."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from blankverse.configs.model import ModelConfig
-from blankverse.huggingface.families.family import Family, Json, Key, unsupported
-from blankverse.huggingface.weight_mapping import WeightMap, linear, norm, same, under
+from blankverse.huggingface.families.family import ConfigKey, Family, Json, unsupported_error
+from blankverse.huggingface.weight_mapping import WeightMap, add_prefixes, map_linear, map_norm, map_tensor
 
 _BY_HEAD = {
     "query.kernel": "q",
@@ -21,7 +21,7 @@ _BY_HEAD = {
 
 
 class XLNet(Family):
-    """Its memory of earlier text holds no weights, and is neither trained nor needed."""
+    """XLNet's memory of earlier segments has no weights, so blankverse neither trains nor needs it."""
 
     model_type = "xlnet"
     architecture = "XLNetLMHeadModel"
@@ -30,40 +30,42 @@ class XLNet(Family):
     prefix = "transformer"
     embeddings = ("transformer.word_embedding.weight",)
     head = "lm_loss.weight"
-    assumes: ClassVar[Json] = {"attn_type": "bi", "bi_data": False}
-    keys: ClassVar[Mapping[str, Key]] = {
-        "width": Key("d_model"),
-        "layers": Key("n_layer"),
-        "heads": Key("n_head"),
-        "ffn_width": Key("d_inner"),
-        "activation": Key("ff_activation", "gelu"),
-        "norm_epsilon": Key("layer_norm_eps", 1e-12),
-        "dropout": Key("dropout", 0.1),
-        "init_std": Key("initializer_range", 0.02),
-        "tied_head": Key("tie_word_embeddings", True),
+    fixed_options: ClassVar[Json] = {"attn_type": "bi", "bi_data": False}
+    keys: ClassVar[Mapping[str, ConfigKey]] = {
+        "width": ConfigKey("d_model"),
+        "layers": ConfigKey("n_layer"),
+        "heads": ConfigKey("n_head"),
+        "ffn_width": ConfigKey("d_inner"),
+        "activation": ConfigKey("ff_activation", "gelu"),
+        "norm_epsilon": ConfigKey("layer_norm_eps", 1e-12),
+        "dropout": ConfigKey("dropout", 0.1),
+        "init_std": ConfigKey("initializer_range", 0.02),
+        "tied_head": ConfigKey("tie_word_embeddings", True),
     }
 
-    def body(self, model: ModelConfig) -> list[WeightMap]:
+    def map_body(self, model: ModelConfig) -> list[WeightMap]:
         layer = [
             *(
-                WeightMap((f"attention.{ours}",), f"rel_attn.{theirs}", transposed=theirs == "o", groups=model.heads)
-                for ours, theirs in _BY_HEAD.items()
+                WeightMap(
+                    (f"attention.{param_name}",), f"rel_attn.{hf_name}", transposed=hf_name == "o", groups=model.heads
+                )
+                for param_name, hf_name in _BY_HEAD.items()
             ),
-            *norm("attention_norm", "rel_attn.layer_norm", bias=True),
-            *linear("ffn.up", "ff.layer_1", bias=True),
-            *linear("ffn.down", "ff.layer_2", bias=True),
-            *norm("ffn_norm", "ff.layer_norm", bias=True),
+            *map_norm("attention_norm", "rel_attn.layer_norm", bias=True),
+            *map_linear("ffn.up", "ff.layer_1", bias=True),
+            *map_linear("ffn.down", "ff.layer_2", bias=True),
+            *map_norm("ffn_norm", "ff.layer_norm", bias=True),
         ]
         return [
             WeightMap(("backbone.query",), "transformer.mask_emb", groups=1),
-            *under("backbone.encoder.layers", "transformer.layer.{layer}", layer),
-            *same("head.bias", "lm_loss.bias"),
+            *add_prefixes("backbone.encoder.layers", "transformer.layer.{layer}", layer),
+            *map_tensor("head.bias", "lm_loss.bias"),
         ]
 
-    def write(self, model: ModelConfig) -> dict[str, Any]:
-        return super().write(model) | {"d_head": model.width // model.heads, "mem_len": None}
+    def write_config(self, model: ModelConfig) -> dict[str, Any]:
+        return super().write_config(model) | {"d_head": model.width // model.heads, "mem_len": None}
 
-    def read(self, config: Json) -> dict[str, Any]:
+    def read_config(self, config: Json) -> dict[str, Any]:
         if (config.get("clamp_len") or 0) > 0:
-            raise unsupported("clamp_len", config["clamp_len"])
-        return super().read(config)
+            raise unsupported_error("clamp_len", config["clamp_len"])
+        return super().read_config(config)
