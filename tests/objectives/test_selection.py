@@ -28,8 +28,10 @@ def rows_of_words(seed, rate, density):
     is_text = np.pad(rng.random((5, LENGTH - 2)) < 0.9, ((0, 0), (1, 1)))
     words, texts = selection.RowWords(rng.random(is_text.shape) < density, is_text), [[] for _ in is_text]
     for row, column in zip(*np.nonzero(is_text), strict=True):
-        texts[row] += [[]] * (not is_text[row, column - 1])
-        texts[row][-1] += [[]] * bool(words.starts[row, column])
+        if not is_text[row, column - 1]:
+            texts[row].append([])
+        if words.starts[row, column]:
+            texts[row][-1].append([])
         texts[row][-1][-1].append(int(column))
     return words, (rate * is_text.sum(axis=1)).astype(int), rng.random((2, *is_text.shape)), texts
 
@@ -50,7 +52,7 @@ def test_whole_words_are_berts(case):
     for chosen, texts, budget, own in zip(expected, rows, budgets, draws, strict=True):
         for word in sorted((word for text in texts for word in text), key=lambda word: own[word[0]]):
             chosen.update(word if len(chosen) + len(word) <= budget else ())
-    assert columns(selection.whole_words(words, budgets, draws)) == expected
+    assert columns(selection.select_words(words, budgets, draws)) == expected
 
 
 @given(CASES)
@@ -65,7 +67,7 @@ def test_ngrams_are_alberts(case):
                 gram.pop()
             taken = {column for word in gram for column in word}
             chosen.update(() if taken & chosen else taken)
-    assert columns(selection.ngrams(words, budgets, draws, size_draws, 3)) == expected
+    assert columns(selection.select_ngrams(words, budgets, draws, size_draws, 3)) == expected
 
 
 @given(CASES)
@@ -74,10 +76,13 @@ def test_spans_are_spanberts(case):
     sizes, expected = selection.span_sizes(size_draws[:, : max(1, budgets.max())], 0.2, 10), [set() for _ in rows]
     for chosen, texts, budget, own, own_sizes in zip(expected, rows, budgets, draws, sizes, strict=True):
         for anchor, size in zip(sorted(onward(texts), key=own.item), own_sizes, strict=False):
-            for column in [column for word in onward(texts)[anchor][:size] for column in word] * (anchor not in chosen):
-                chosen.update([column] * int(len(chosen) < budget))
+            if anchor in chosen:
+                continue
+            for column in [column for word in onward(texts)[anchor][:size] for column in word]:
+                if len(chosen) < budget:
+                    chosen.add(column)
         assert len(chosen) == budget
-    assert columns(selection.spans(words, budgets, draws, sizes)) == expected
+    assert columns(selection.select_spans(words, budgets, draws, sizes)) == expected
 
 
 def test_span_lengths_are_renormalised_and_not_clamped():
