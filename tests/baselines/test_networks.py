@@ -2,6 +2,7 @@
 
 import json
 import math
+import pkgutil
 
 import jax
 import numpy as np
@@ -11,8 +12,10 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import blankverse
+from blankverse import plugins
 from blankverse.baselines.elmo.char_cnn import make_byte_table
 from blankverse.baselines.elmo.device import sample_zipf_ids, sampled_cross_entropy
+from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.data_pipeline.tokenizers.vocabularies import count_vocabulary
 from blankverse.models.context import Context
@@ -153,6 +156,18 @@ def test_a_key_of_another_stack_is_dropped_unless_the_user_changes_it(tmp_path):
     ):
         with pytest.raises(blankverse.UserError, match=message):
             blankverse.load_config("elmo-tiny", [override])
+
+
+@pytest.mark.parametrize("stack", plugins.STACKS)
+def test_every_import_path_of_a_plug_in_resolves(stack):
+    assert all(callable(pkgutil.resolve_name(path)) for path in plugins.STACKS[stack] if path)
+
+
+def test_a_task_reads_elmos_layers_and_refuses_bengios_network():
+    config = with_overrides(tiny_config("elmo"), ["objective.name=classify", "objective.labels=[a, b]"])
+    assert AbstractModel(Objective.of(config).device_half(100)).param_specs["mix.weights"].shape == (3,)
+    with pytest.raises(blankverse.UserError, match=r"model\.stack=window"):
+        Objective.of(with_overrides(tiny_config("nplm"), ["objective.name=classify"]))
 
 
 def write_lines(path, count=60):

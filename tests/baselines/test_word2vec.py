@@ -36,7 +36,7 @@ def reference_step(tables, batch, rate, paths, is_cbow):
         targets = [(ids[at], 1), *((one, 0) for one in batch["noise"].reshape(len(ids), -1)[at] if one != ids[at])]
         if paths is not None:
             targets = [(node, sign > 0) for node, sign in zip(*(one[ids[at]] for one in paths), strict=True) if sign]
-        for words in [near] * bool(near) if is_cbow else [[one] for one in near]:
+        for words in [near] if is_cbow and near else [[one] for one in near]:
             hidden, old_outputs, loss = inputs[words].mean(0), outputs.copy(), 0
             for row, label in targets:
                 prob = expit(hidden @ old_outputs[row])

@@ -83,9 +83,8 @@ class CharCNNEmbedding(nnx.Module):
         def join(token_bytes: Array, firsts: Array, offsets: Array) -> Array:
             return jnp.zeros_like(token_bytes).at[firsts[:, None], offsets].add(token_bytes, mode="drop")
 
-        words = (
-            jnp.pad(jax.vmap(join)(token_bytes, firsts, offsets), ((0, 0), (0, 0), (1, 1))).at[..., 0].set(_WORD_START)
-        )
+        words = jnp.pad(jax.vmap(join)(token_bytes, firsts, offsets), ((0, 0), (0, 0), (1, 1)))
+        words = words.at[..., 0].set(_WORD_START)
         is_end = jnp.arange(words.shape[-1]) == jnp.count_nonzero(words, axis=-1, keepdims=True)
         return jnp.where(is_end, _WORD_END, words), starts & (tokens.segments > 0)
 

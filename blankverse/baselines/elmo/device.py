@@ -1,8 +1,6 @@
 """ELMo's device half. Both directions' top layers share one softmax, and the loss is the mean of the two."""
 
-import functools
 import math
-import operator
 from collections.abc import Mapping
 
 import jax
@@ -49,9 +47,8 @@ class ElmoDevice(DeviceHalf):
                 name, logits.cross_entropy(batch[name], scored, context.z_loss), scored.sum(), context
             )
 
-        return functools.reduce(
-            operator.or_, map(direction_losses, _DIRECTIONS, self._compute_logits(tokens_of(batch), context))
-        )
+        forward, backward = self._compute_logits(tokens_of(batch), context)
+        return direction_losses("forward", forward) | direction_losses("backward", backward)
 
     def next_token_logits(self, tokens: Tokens, context: Context) -> Logits:
         return self._compute_logits(tokens, context)[0]
@@ -94,10 +91,7 @@ def sampled_cross_entropy(
     )
     target_logit = jnp.einsum("blw,blw->bl", hidden, target_rows, preferred_element_type=jnp.float32) + target_bias
     sampled_logits = jnp.einsum("blw,bsw->bls", hidden, sampled_rows, preferred_element_type=jnp.float32)
-    sampled_logits = jnp.where(
-        targets[..., None] == sampled[:, None],
-        BLOCKED,
-        sampled_logits + (sampled_bias - jnp.log(expected_count))[:, None],
-    )
+    sampled_logits += (sampled_bias - jnp.log(expected_count))[:, None]
+    sampled_logits = jnp.where(targets[..., None] == sampled[:, None], BLOCKED, sampled_logits)
     log_normalizer = jnp.logaddexp(target_logit, jax.nn.logsumexp(sampled_logits, axis=-1))
     return log_normalizer - target_logit + context.z_loss * jnp.square(log_normalizer)

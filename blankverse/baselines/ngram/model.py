@@ -98,10 +98,8 @@ def frame_documents(
 ) -> Ids:
     """Insert a start marker before each of the concatenated documents and, where `ends` is true, an EOS after it."""
     stops = np.cumsum(lengths, dtype=np.intp)
-    indices, markers = (
-        np.stack([stops - lengths, stops], 1),
-        np.tile([len(tokenizer), tokenizer["eos"]], (len(stops), 1)),
-    )
+    indices = np.stack([stops - lengths, stops], 1)
+    markers = np.tile([len(tokenizer), tokenizer["eos"]], (len(stops), 1))
     is_marked = np.ones(indices.shape, bool)
     is_marked[:, 1] = ends
     return np.insert(ids.astype(np.int32), indices[is_marked], markers[is_marked])

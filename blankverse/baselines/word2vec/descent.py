@@ -89,8 +89,8 @@ def sgd_step(
 ) -> tuple[EmbeddingTables, Float[Array, " 2"]]:
     """Train on a batch, and return the updated tables with the sum and the number of the losses.
 
-    CBOW has one loss per window, and skip-gram one per context word. As in the C code, skip-gram predicts the center word
-    from each context word, which gives the same pairs over a whole text.
+    CBOW has one loss per window, and skip-gram one per context word. As in the C code, skip-gram predicts the center
+    word from each context word, which gives the same pairs over a whole text.
     """
     ids, segments, radii = (batch[name].ravel() for name in ("ids", "segments", "radii"))
     before, after = (jnp.minimum(radii, _count_context(segments, window, side)) for side in (-1, 1))
