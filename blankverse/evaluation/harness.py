@@ -14,10 +14,10 @@ from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.configs.validation import validate
 from blankverse.errors import UserError
-from blankverse.evaluation.scoring import Scorer
+from blankverse.evaluation.scorer import Scorer
 from blankverse.inference.dispatch import generator_for
 from blankverse.inference.request import Request
-from blankverse.inference.runner import running_config
+from blankverse.inference.runner import inference_config
 
 try:
     from lm_eval import utils
@@ -40,12 +40,12 @@ class BlankverseLM(LM):
         if unknown := unused.keys() - {"batch_size", "max_batch_size", "device"}:
             raise UserError(f"--model_args has no {min(unknown)}. It takes pretrained, step and max_length.")
         self._source, self._scorer = with_model(
-            pretrained, step, lambda source: (source, Scorer(source, running_config(source, (), (), max_length)))
+            pretrained, step, lambda source: (source, Scorer(source, inference_config(source, (), (), max_length)))
         )
         self._trained: TrainedModel | None = None
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
-        return list(map(tuple, self._scorer.scores(self._scorer.split([request.args for request in requests]))))  # type: ignore[arg-type]
+        return list(map(tuple, self._scorer.score(self._scorer.split([request.args for request in requests]))))  # type: ignore[arg-type]
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """In the harness's own windows. Its start token is left to the scorer, which knows the model's."""
@@ -55,11 +55,11 @@ class BlankverseLM(LM):
                 context, targets = (np.array(part, np.int32) for part in utils.make_disjoint_window(window))
                 owners.append(at)
                 pairs.append((context[context >= 0], targets))
-        chances = [score.log_chance for score in self._scorer.scores(pairs)]
+        chances = [score.log_prob for score in self._scorer.score(pairs)]
         return np.bincount(np.array(owners, np.intp), chances, len(requests)).tolist()
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
-        self._trained = self._trained or TrainedModel.of(self._source)
+        self._trained = self._trained or TrainedModel.from_pretrained(self._source)
         generator = generator_for(self._trained, "auto")
         answers, alike = dict[int, str](), defaultdict[Request, list[int]](list)
         for at, request in enumerate(requests):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from blankverse.baselines.settings import is_baseline
+from blankverse import plugins
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.validation import flatten
@@ -17,7 +17,7 @@ from blankverse.errors import RunError, UserError
 from blankverse.evaluation import plots
 from blankverse.evaluation.page import SIGNATURE, Page
 from blankverse.evaluation.studies.results import RESULTS, Results
-from blankverse.evaluation.studies.tables import tables_of
+from blankverse.evaluation.studies.tables import make_tables
 from blankverse.evaluation.studies.trials import yardstick
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_writable, to_path, write_file
@@ -38,7 +38,7 @@ class _Run:
             raise UserError(
                 f"{path} is no run or study: it has no {folder.metrics.name} and no {RESULTS}. Check the path."
             )
-        return cls(folder.read_record(), folder.logged(10**18))
+        return cls(folder.read_metadata(), folder.read_metrics(10**18))
 
     def line(self, figure: str) -> plots.Line:
         known = [line for line in self.lines if line.get(figure) is not None and "tokens" in line]
@@ -57,7 +57,7 @@ Groups = Mapping[str, Sequence[_Run]]
 """Runs by name. Those of one name differ only in their seeds."""
 
 
-def report(folders: Sequence[str], out: Path, *, samples: bool = False) -> None:
+def write_report(folders: Sequence[str], out: Path, *, samples: bool = False) -> None:
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} is to be a web page. End its name in .html.")
     paths = list(dict.fromkeys(map(to_path, folders)))
@@ -85,7 +85,7 @@ def report(folders: Sequence[str], out: Path, *, samples: bool = False) -> None:
 
 def _comparison(page: Page, name: str, results: Results) -> None:
     page.heading(f"Comparison: {name}")
-    for table in tables_of(results):
+    for table in make_tables(results):
         page.table(table)
     budgets = sorted({budget for budget, _ in results.cells})
     for letter, fit in results.fits.items():
@@ -159,7 +159,7 @@ def _samples(page: Page, groups: Groups) -> None:
     page.note("The first rows of the first step. Yellow is corrupted or scored, blue is a special token.")
     for alike in _by_yardstick(groups):
         record = next(iter(alike.values()))[0].record
-        if is_baseline(record.config):
+        if record.config.objective.name in plugins.STANDALONE:
             continue
         page.heading(", ".join(alike), 3)
         try:
@@ -169,4 +169,4 @@ def _samples(page: Page, groups: Groups) -> None:
             continue
         arrays = inputs.loader.batch(record.origin.step + 1, slice(_SAMPLE_ROWS)).arrays
         for at in range(len(arrays["inputs"])):
-            page.lines(inputs.host.shown({name: array[at] for name, array in arrays.items()}).items())
+            page.lines(inputs.host.preview({name: array[at] for name, array in arrays.items()}).items())

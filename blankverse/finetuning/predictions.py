@@ -10,15 +10,15 @@ import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.trained import TrainedModel
-from blankverse.configs.effects import UsedBy, marks_of, refuse_ineffective
+from blankverse.configs.effects import UsedBy, find_marks, refuse_ineffective
 from blankverse.configs.loader import override_keys
-from blankverse.data_pipeline.pieces import Answer
-from blankverse.data_pipeline.readers.faults import DATA_FLAG
+from blankverse.data_pipeline.example_packing import PieceOutput
+from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.errors import UserError
-from blankverse.finetuning.host import TaskHost, check_labelled_settings
+from blankverse.finetuning.host import TaskHost, check_file_settings
 from blankverse.finetuning.loader import ExampleSet
 from blankverse.inference.autoregressive import AutoregressiveGenerator
-from blankverse.inference.runner import Runner, running_config
+from blankverse.inference.runner import Runner, inference_config
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_writable, to_path, write_file
 from blankverse.trainer.metrics import Metrics, compute_metrics
@@ -29,7 +29,7 @@ PREDICTIONS_SIGNATURE = r'\{"prediction": [^\n]*"label": [^\n]*\}\n'
 
 @dataclass(frozen=True)
 class ScoredPredictions:
-    figures: Metrics
+    metrics: Metrics
     """Only the count of examples, if none has an answer."""
     predictions: list[dict[str, Any]]
     """In the order of the files."""
@@ -43,19 +43,19 @@ def evaluate(
 ) -> Metrics:
     if predictions is not None:
         check_writable(predictions := to_path(predictions), "--predictions", PREDICTIONS_SIGNATURE, files)
-    judged = judge(source, files, overrides)
+    scored = judge(source, files, overrides)
     if predictions is not None:
-        judged.write_predictions(predictions)
-    elif len(judged.figures) == 1:
+        scored.write_predictions(predictions)
+    elif len(scored.metrics) == 1:
         raise UserError("no example has a label, so there is nothing to score. To label them, give --predictions FILE.")
-    return judged.figures
+    return scored.metrics
 
 
 def check_overrides(objective: Objective, overrides: Sequence[str]) -> None:
     """Refuse an override that the task does not read, or reads only in training."""
     refuse_ineffective(objective.config, keys := override_keys(overrides), objective.settings)
     for key in keys:
-        if any("scoring" not in mark.uses for mark in marks_of(UsedBy, objective.config, key, objective.settings)):
+        if any("scoring" not in mark.uses for mark in find_marks(UsedBy, objective.config, key, objective.settings)):
             raise UserError(f"{key} has no effect on a trained model's scores. Leave it out.")
 
 
@@ -63,24 +63,24 @@ def judge(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], examples: Sequence[Any] = ()
 ) -> ScoredPredictions:
     """On the files, or else on examples that have been read."""
-    objective = Objective.of(running_config(source, files, overrides, source.config.data.seq_len))
+    objective = Objective.of(inference_config(source, files, overrides, source.config.data.seq_len))
     check_overrides(objective, overrides)
     config, host = objective.config, objective.host_half(source.tokenizer_for(objective))
     assert isinstance(host, TaskHost)
-    check_labelled_settings(config)
+    check_file_settings(config)
     examples = examples or host.read(host.settings, config.data, DATA_FLAG, is_labelled=False)
     own, model = ExampleSet.of(host, examples), objective.device_half(source.vocab_size)
     runner = Runner(source, config, model, optional=model.training_only)
     steps = runner.steps(host.fields)
     batches = own.batches(config.train.batch_size).map(lambda batch: batch.arrays)
-    sums = list(runner.over(steps, steps.evaluate, batches))
+    sums = list(runner.run_batches(steps, steps.evaluate, batches))
     if sums[0].outputs:
         predictions = own.predictions(one.outputs for one in sums)
     else:
         pieces = sorted(own.pieces, key=lambda piece: piece.example)
-        generator = AutoregressiveGenerator(TrainedModel.of(source), config.model.dtype)
-        texts = generator.greedy([piece.notes for piece in pieces], host.longest_answer)
-        answers = [[Answer(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
+        generator = AutoregressiveGenerator(TrainedModel.from_pretrained(source), config.model.dtype)
+        texts = generator.generate_greedy([piece.notes for piece in pieces], host.longest_answer)
+        answers = [[PieceOutput(piece, {"text": np.array(text)})] for piece, text in zip(pieces, texts, strict=True)]
         predictions = host.predictions(examples, answers)
     figures = host.scores(examples, predictions)
     if figures:

@@ -10,21 +10,20 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, source_section
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source
+from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source, open_with_repair
+from blankverse.data_pipeline.discovery import TokenizedFiles, locate, locate_text
 from blankverse.data_pipeline.loader import Loader, RowLoader
-from blankverse.data_pipeline.locating import Tokenized, locate, locate_text
-from blankverse.data_pipeline.mixture import BranchPoint, fingerprint_in
 from blankverse.data_pipeline.readers.corpus import Corpus
-from blankverse.data_pipeline.repair import open_with_repair
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, key_fingerprint
 from blankverse.data_pipeline.setting_checks import check_reading_settings, check_tokenizer_settings
-from blankverse.data_pipeline.stores.folders import Folder
-from blankverse.data_pipeline.stores.prepared import Manifest
+from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
-from blankverse.data_pipeline.tokenizers.reading import tokenizer_from_json
+from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
 from blankverse.objectives.registry import Objective
+from blankverse.storage.folders import Folder
 from blankverse.trainer.resume import Parent, check_sources
 from blankverse.trainer.tokenizer import choose_tokenizer
 
@@ -104,7 +103,7 @@ def find_tokenizer_of_run(objective: Objective) -> Tokenizer:
     """Return the tokenizer that a run has, or the one that it would begin with."""
     config, folder = objective.config, RunFolder(objective.config.run.dir)
     if folder.saved_steps():
-        return folder.read_record().tokenizer.with_special(objective.special_tokens)
+        return folder.read_metadata().tokenizer.with_special(objective.special_tokens)
     sources = {}
     if not objective.has_own_loader:
         config.data.require_files()
@@ -112,7 +111,7 @@ def find_tokenizer_of_run(objective: Objective) -> Tokenizer:
     return choose_tokenizer(config, objective.special_tokens, None, sources)
 
 
-def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> dict[str, Corpus | Tokenized]:
+def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> dict[str, Corpus | TokenizedFiles]:
     """Find every set's files and check the settings for them, without reading any text.
 
     `is_new` is False for a run that resumes or branches, and so already has a tokenizer.
@@ -121,7 +120,7 @@ def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> d
     if is_new:
         config.data.require_files()
     found = {section: locate(files, section) for files, section in sets.values()}
-    check_reading_settings(config, found, is_labelled=is_labelled)
+    check_reading_settings(config, found, is_labeled=is_labelled)
     if is_new:
         check_tokenizer_settings(config, found)
     return {name: found[section] for name, (_, section) in sets.items()}
@@ -181,7 +180,7 @@ def _find_format_1_stores(
     reading = set(FilesConfig.model_fields)
     for name in earlier.sources.keys() & stores.keys() & now.keys():
         key = earlier.sources[name]
-        is_legacy = fingerprint_in(key) in map(fingerprint_in, earlier.origin.legacy_sources)
+        is_legacy = key_fingerprint(key) in map(key_fingerprint, earlier.origin.legacy_sources)
         is_alike = before[name].model_dump(include=reading) == now[name].model_dump(include=reading)
         if is_legacy and is_alike and not has_source(stores[name], key) and (store := find_store(parent_folder, key)):
             logger.info(
@@ -199,7 +198,7 @@ def _open_all(data: DataConfig, prepared: Mapping[str, str], tokenizer: Tokenize
 def _open_store(prepared: str | None, files: FilesConfig, section: str, tokenizer: Tokenizer) -> TokenStore:
     if prepared is None:
         found = locate(files, section)
-        if isinstance(found, Tokenized):
+        if isinstance(found, TokenizedFiles):
             return found.open(tokenizer)
     elif manifest := Manifest.find(Folder(prepared)):
         return open_with_repair(manifest, lambda: locate_text(files, section), tokenizer)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.schema import Config, LogConfig
 from blankverse.errors import UserError
-from blankverse.storage.files import absolute, is_remote, make_folder, write_file
+from blankverse.storage.files import is_remote, make_folder, resolve_path, write_file
 from blankverse.trainer import background
 from blankverse.trainer.background import BackgroundWriter, Sink
 
@@ -62,7 +62,7 @@ class MetricsLog:
     """
 
     def __init__(self, folder: RunFolder, step: int, config: Config, *, is_active: bool = True) -> None:
-        kept = folder.logged(step) if is_active else []
+        kept = folder.read_metrics(step) if is_active else []
         self.latest: dict[str, float] = kept[-1] if kept else {}
         loggers = [JsonlLogger(folder.metrics, kept), *optional_loggers(config, folder, step)] if is_active else []
         self._writers = [BackgroundWriter[LogEntry](logger) for logger in loggers]
@@ -186,7 +186,7 @@ class WandbLogger:
             "entity": entity or None,
             "project": project,
             "name": folder.path.name,
-            "id": hashlib.sha256(str(absolute(folder.path)).encode()).hexdigest()[:16],
+            "id": hashlib.sha256(str(resolve_path(folder.path)).encode()).hexdigest()[:16],
             "resume": "allow",
             "config": config.model_dump(mode="json", exclude={"launch", "cluster"}),
             "allow_val_change": True,

@@ -19,8 +19,7 @@ from blankverse.configs.loader import with_overrides
 from blankverse.data_pipeline.batches import ROW_KEYS, Field
 from blankverse.errors import RunError, first_cause
 from blankverse.kernels.attention.backend import AttentionSpec
-from blankverse.kernels.attention.dispatch import Backends
-from blankverse.kernels.attention.probe import AttentionProbe
+from blankverse.kernels.attention.dispatch import AttentionProbe, Backends
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, ParamSpec
 from blankverse.objectives.registry import Objective
@@ -148,7 +147,7 @@ class MemoryEstimator:
         logits = (4 + self._dtype.itemsize) * positions * model.vocab_size(self._tokens) / layout.mesh.shards("vocab")
         # Masks with different specs can all be alive at once.
         workspace = sum(
-            self._backends.default(spec).backend.workspace_bytes(spec.on_each_of(layout.mesh.shards("heads")), rows)
+            self._backends.default(spec).backend.workspace_bytes(spec.per_device(layout.mesh.shards("heads")), rows)
             for spec in self.attention_specs()
         )
         return round(activations + gradients + weights + logits + workspace)

@@ -9,7 +9,7 @@ import pytest
 import blankverse
 from blankverse import UserError
 from blankverse.checkpoint.metadata import RunMetadata
-from blankverse.data_pipeline.order import Order
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import open_inputs
 from blankverse.trainer.resume import Parent, branch_point
@@ -120,7 +120,7 @@ def test_a_run_in_blocks_resumes_and_branches_in_the_order_that_its_record_has(m
     orders = json.loads((tmp_path / "run/run.json").read_text())["origin"]["orders"]
     assert {"block_rows": 2, "lanes": 16} in orders.values()
     rewind(tmp_path / "run", tmp_path / "killed", 4)
-    monkeypatch.setattr(Order, "choose", lambda *_: Order())  # As if a later release chose otherwise.
+    monkeypatch.setattr(RowOrder, "choose", lambda *_: RowOrder())  # As if a later release chose otherwise.
     resumed = blankverse.train(mixed(tmp_path / "killed", *blocks, "data.read_ahead_mib=0"))
     branch = blankverse.train(mixed(tmp_path / "branch", *blocks, f"run.branch_from={tmp_path}/run/checkpoints/4"))
     assert repeatable([resumed.metrics, branch.metrics]) == 2 * repeatable(read_metrics(tmp_path / "run")[-1:])
@@ -153,7 +153,7 @@ def test_a_branch_cools_down_from_where_the_rate_stood_and_each_source_goes_on(p
         ("run.branch_from={parent}/checkpoints/5", "has no checkpoint. That run has: 4, 8, 12"),
         ("train.steps=12", "branches at step 12. Raise it"),
         ("data.seq_len=16", "a branch cannot change .*\n  data.seq_len: 32 -> 16"),
-        ("data.sources.text.weight=9", "would do nothing.*Set data.stages.13.text=9"),
+        ("data.sources.text.weight=9", "has no effect.*Set data.stages.13.text=9"),
         ("optimizer.name=adafactor", "optimizer.name"),
         ("data.sources.text.holdout=0.1", "another data.holdout would give text other rows"),
         ("data.sources.twin.files={folder}/stored.jsonl", "the sources store and twin have the same text"),

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from blankverse.data_pipeline.stores.folders import Checksum
+from blankverse.storage.folders import Checksum
 
 PAGE_DOCUMENTS = 512
 _MEAN_BLOCK_TOKENS = 2048
@@ -82,7 +82,7 @@ def build_pages(
     return pages.tobytes()
 
 
-def crc_of(file: IO[bytes]) -> int:
+def file_crc(file: IO[bytes]) -> int:
     file.seek(0)
     crc = 0
     while block := file.read(2**20):

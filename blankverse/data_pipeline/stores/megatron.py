@@ -4,16 +4,16 @@ import hashlib
 
 import numpy as np
 
-from blankverse.data_pipeline.stores.folders import DamagedStoreError, Folder, read_ranges
-from blankverse.data_pipeline.stores.pairs import Pair, open_pair, read_offsets
+from blankverse.data_pipeline.stores.file_pair import FilePair, open_pair, read_offsets
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import json_hash
+from blankverse.storage.folders import CorruptStoreError, Folder, read_ranges
 
 _SAMPLED_DOCUMENTS, _SAMPLED_TOKENS = 64, 256
 
 
-def open_index(index: str) -> Pair:
+def open_index(index: str) -> FilePair:
     """Open the pair of files that the path or URL of an `.idx` file names."""
     location, _, name = index.removesuffix(".idx").rpartition("/")
     return open_pair(Folder(location or ("/" if index.startswith("/") else ".")), name)
@@ -25,7 +25,7 @@ def open_megatron(index: str, tokenizer: Tokenizer) -> TokenStore:
     sampled = np.unique(np.linspace(0, pair.documents - 1, _SAMPLED_DOCUMENTS).astype(np.int64)).tolist()
     bounds = [offsets.tolist() for offsets, _ in read_offsets([(pair, at, at + 1) for at in sampled])]
     if not all(0 <= start <= stop <= pair.stored_tokens for start, stop in bounds):
-        raise DamagedStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
+        raise CorruptStoreError(pair.folder, f"{pair.name}.idx", "its documents are not in order")
     heads = [pair.ids(start, min(stop, start + _SAMPLED_TOKENS)) for start, stop in bounds if start < stop]
     tails = [pair.ids(max(start, stop - _SAMPLED_TOKENS), stop) for start, stop in bounds if start < stop]
     sample = read_ranges(heads + tails)
@@ -48,7 +48,7 @@ def open_megatron(index: str, tokenizer: Tokenizer) -> TokenStore:
     return store
 
 
-def _fingerprint(pair: Pair, bounds: list[list[int]], sample: list[np.ndarray]) -> str:
+def _fingerprint(pair: FilePair, bounds: list[list[int]], sample: list[np.ndarray]) -> str:
     """Hashing all of it at each start would take hours."""
     described = np.array([pair.documents, pair.tokens, *np.ravel(bounds)], "<i8")
     return hashlib.sha256(b"".join(array.astype("<i8").tobytes() for array in (described, *sample))).hexdigest()

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int
 
 from blankverse.kernels.attention.masks import Mask
 
-Schedule = Int[Array, "batch ranges blocks 4"]
+BlockSchedule = Int[Array, "batch ranges blocks 4"]
 """For each block of one side, four bounds on the other side's blocks: `start`, `full_start`, `full_stop`, `stop`.
 
 Nothing is visible outside [start, stop), and everything is inside [full_start, full_stop).
@@ -45,7 +45,7 @@ class KeyRanges(NamedTuple):
         segments = mask.query_segments.astype(jnp.int32), mask.key_segments.astype(jnp.int32)
         return cls(*segments, starts[:, None].astype(jnp.int32), stops[:, None].astype(jnp.int32))
 
-    def schedule(self, block_q: int, block_k: int, *, by_keys: bool = False) -> Schedule:
+    def schedule(self, block_q: int, block_k: int, *, by_keys: bool = False) -> BlockSchedule:
         """Find the key blocks that each query block must visit, or the reverse. The sizes must divide the lengths."""
         query_segments = self.query_segments.reshape(len(self.starts), 1, -1, 1, block_q)
         key_segments = self.key_segments.reshape(len(self.starts), 1, 1, -1, block_k)
@@ -69,7 +69,7 @@ class KeyRanges(NamedTuple):
             & (starts.max(-1) <= key_starts)
             & (key_starts + block_k <= stops.min(-1))
         )
-        return _bounds(*(x.swapaxes(2, 3) if by_keys else x for x in (any_visible, all_visible)))
+        return _find_bounds(*(x.swapaxes(2, 3) if by_keys else x for x in (any_visible, all_visible)))
 
 
 def _prefix_stops(mask: Mask) -> Int[Array, "batch keys"]:
@@ -82,12 +82,14 @@ def _prefix_stops(mask: Mask) -> Int[Array, "batch keys"]:
     return jnp.where(mask.in_prefix, stops, 0)
 
 
-def _bounds(any_visible: Bool[Array, "*leading blocks"], all_visible: Bool[Array, "*leading blocks"]) -> Schedule:
+def _find_bounds(
+    any_visible: Bool[Array, "*leading blocks"], all_visible: Bool[Array, "*leading blocks"]
+) -> BlockSchedule:
     count = any_visible.shape[-1]
     blocks = jnp.arange(count, dtype=jnp.int32)
     stop = jnp.where(any_visible, blocks + 1, 0).max(-1)
     start = jnp.minimum(jnp.where(any_visible, blocks, count).min(-1), stop)
     full_start = jnp.minimum(jnp.where(all_visible, blocks, count).min(-1), stop)
-    # Only the first run of unmasked blocks counts as such. Any later one is masked, which is slower but right.
+    # Only the first run of unmasked blocks counts as such. Any later one is masked, which is slower but correct.
     full_stop = jnp.where(~all_visible & (blocks >= full_start[..., None]), blocks, count).min(-1)
     return jnp.stack([start, full_start, full_stop, stop], axis=-1)
