@@ -1,12 +1,12 @@
-"""The baselines' figures.
+"""Measure the speed and quality of the baselines.
 
     python benchmarks/baselines.py ngrams [--tokens 10000000]
     python benchmarks/baselines.py word2vec 'BOOKS/*.txt' questions-words.txt [--seeds 3]
     python benchmarks/baselines.py context train.txt test.txt
 
-`ngrams` times the whole `train` command on words drawn by Zipf's law, which repeat less than real text does and so give
-more n-grams. `word2vec` trains ours and gensim's on the same words with the same settings, and scores both with gensim.
-`context` gives the test perplexity of n-grams and of Bengio's network for each length of context.
+`ngrams` times the whole `train` command on Zipf-distributed words, which repeat less than real text and so yield more
+n-grams. `word2vec` trains our model and gensim's with the same words and settings, and scores both with gensim.
+`context` reports the test perplexity of n-grams and of Bengio's network at each context length.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def word2vec(arguments: argparse.Namespace, scratch: Path) -> None:
 
 
 def words_of(folder: Path, out: Path) -> str:
-    """The run's corpus as its tokenizer splits it, in lines as long as its rows. gensim's fastest reader takes that."""
+    """Write the run's tokenized corpus with one row per line, for gensim's fastest reader, and return its path."""
     from blankverse.checkpoint.run_folder import RunFolder
     from blankverse.data_pipeline.discovery import locate_text
 
@@ -114,7 +114,7 @@ def main() -> None:
     lengths.add_argument("train")
     lengths.add_argument("test")
     lengths.add_argument("--words", nargs="+", type=int, default=[1, 2, 4, 6])
-    lengths.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for the network")
+    lengths.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for the network")
     for own, command in ((counting, ngrams), (vectors, word2vec), (lengths, context)):
         own.set_defaults(command=command)
     arguments = parser.parse_args()

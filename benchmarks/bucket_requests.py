@@ -1,10 +1,9 @@
-"""The requests a second that each paper-scale recipe makes of a bucket, summed over the hosts of its target.
+"""Measure each paper-scale recipe's bucket requests per second, summed over the hosts of its target.
 
     python benchmarks/bucket_requests.py [RECIPE[@TARGET] ...] [--document-tokens N] [--sources N] [--kept-validation]
 
-One host's loader reads a synthetic store of a hundred billion tokens from an S3 service on loopback, which counts every
-request. The count once the run is under way, validations included, is scaled to all hosts and to the step time at 40%
-MFU.
+One host's loader reads a synthetic store of 100 billion tokens from a loopback S3 service that counts every request.
+The steady-state count, including validation, is scaled to all hosts and to the step time at 40% MFU.
 """
 
 import argparse
@@ -34,7 +33,7 @@ from blankverse.launch.targets import Target
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.throughput import rated_tflops
 
-# A recipe that benchmarks/README.md does not list takes the target of its nearest relative there.
+# A recipe with no memory plan in benchmarks/README.md uses the target of the most similar one.
 TARGETS = {
     "v4-32": "bert-base bert-large bert-nsp-base spanbert-large electra-base",
     "v4-128": "albert-base electra-large",
@@ -90,7 +89,7 @@ def measure(bucket: Bucket, recipe: str, target: str, arguments: argparse.Namesp
         return Loader(data, stores, job.maker, batch_size=size, seed=0)
 
     def cost(batches: Iterable[HostBatch]) -> np.ndarray:
-        """The requests and bytes of all hosts."""
+        """Return the requests and bytes needed to read `batches`, scaled to all hosts."""
         bucket.answered.clear()
         for _ in batches:
             pass
@@ -104,7 +103,7 @@ def measure(bucket: Bucket, recipe: str, target: str, arguments: argparse.Namesp
     loader = loader_with(None)
     for _ in range(2 if arguments.kept_validation else 1):
         held_out = cost(itertools.chain(*loader.validation(config.eval.max_rows, rows).values())) / config.eval.every
-    # Twice through the lanes of the rarest source, by when a host has met nearly all of those that it shares.
+    # After two rounds of the rarest source's lanes, a host has opened nearly all the lanes that it shares.
     rarest = min(one.weight for one in mixture.values()) / sum(one.weight for one in mixture.values())
     warm_up = math.ceil(2 * config.data.open_blocks / (size * rarest))
     shuffled = cost_a_step(loader_with(1), 0, COUNTED_SHUFFLED_ROWS) + held_out
@@ -120,9 +119,9 @@ def main() -> None:
     parser.add_argument("recipes", nargs="*", default=list(targets))
     parser.add_argument("--document-tokens", type=int, default=1000, help="the mean of a log-normal distribution")
     parser.add_argument("--sources", type=int, default=1, help="a mixture with weights 1, 1/2, 1/3 and so on")
-    parser.add_argument("--kept-validation", action="store_true", help="count a later validation, and not the first")
+    parser.add_argument("--kept-validation", action="store_true", help="count a later validation instead of the first")
     arguments = parser.parse_args()
-    logging.getLogger("blankverse").setLevel(logging.ERROR)  # The full shuffle draws a warning.
+    logging.getLogger("blankverse").setLevel(logging.ERROR)  # The full shuffle triggers a warning.
     print(describe_machine(("tensorstore",)), end="\n\n")
     print("| Recipe | Target | Hosts | Rows a second | Requests a second, full shuffle | In blocks | MB a second |")
     print("|---|---|---|---|---|---|---|")

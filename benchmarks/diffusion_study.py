@@ -1,8 +1,8 @@
-"""Masked diffusion's samples beside those of a causal model of the same size, trained on the same tokens.
+"""Compare samples from masked diffusion and from a causal model of the same size, trained on the same tokens.
 
     python benchmarks/diffusion_study.py BOOKS... [--plot benchmarks/diffusion.svg]
 
-GPT-2 scores the samples. A model that repeats itself scores well, so each sample's entropy stands beside the score.
+GPT-2 scores the samples. A model that repeats itself scores well, so the samples' entropy is reported too.
 """
 
 import time

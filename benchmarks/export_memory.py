@@ -1,8 +1,8 @@
-"""Peak memory of `blankverse export`, on a run with the shape of Llama 3.2 1B and random weights.
+"""Measure the peak memory of `blankverse export` on a run with the shape of Llama 3.2 1B and random weights.
 
     python benchmarks/export_memory.py [--scratch DIR]
 
-Making the run takes about 16 GiB of memory and 10 GB of disk.
+Creating the run takes about 16 GiB of memory and 10 GB of disk.
 """
 
 import argparse

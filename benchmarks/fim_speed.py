@@ -1,9 +1,9 @@
-"""What FIM costs the loader on one core, beside the tokenizer's own time on the text that it encodes again.
+"""Measure the loader's FIM overhead on one core, relative to the tokenizer's time on the same text.
 
     python benchmarks/fim_speed.py [TOKENIZER ...] [--pairs 5]
 
-The cost is all that making a batch of the built-in source code takes beyond causal LM's: decoding, cutting, encoding,
-trimming and packing. The tokenizer's time is its library's fastest batch call on the same parts, and nothing else.
+The overhead is the extra time over a causal LM batch of the built-in source code: decoding, splitting, encoding,
+truncating and packing. The tokenizer's time is only its library's fastest batch call on the same pieces.
 """
 
 import argparse

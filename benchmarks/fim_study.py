@@ -1,8 +1,8 @@
-"""What FIM buys and costs: two models, with and without it, trained on the same tokens of the built-in source code.
+"""Compare two models, with and without FIM, trained on the same tokens of the built-in source code.
 
     python benchmarks/fim_study.py
 
-Both are scored on the same middles of held-out code, cut at uniform characters, and on that code from left to right.
+Both are scored on the same middles of held-out code, split at random characters, and on left-to-right loss.
 """
 
 import numpy as np
@@ -47,7 +47,7 @@ def main() -> None:
         print(f"| {rate} | {plain.mean():.3f} | {' | '.join(middles)} |")
     for name in ("PSM", "SPM"):
         gains = totals[0, "the prefix"] - totals[0.5, name]
-        error = gains.std() * np.sqrt(len(gains) * CUTS) / sizes.sum()  # As if a window's cuts were one.
+        error = gains.std() * np.sqrt(len(gains) * CUTS) / sizes.sum()  # A window's splits count as one sample.
         print(f"\n{name} gains {gains.sum() / sizes.sum():.3f} ± {error:.3f} over the model without FIM")
 
 

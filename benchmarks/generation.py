@@ -1,8 +1,8 @@
-"""Greedy decoding beside transformers: the same tokens, and how many a second once compiled.
+"""Check that greedy decoding matches transformers, and compare tokens per second after compilation.
 
     python benchmarks/generation.py [MODEL ...] [--pairs 5] [--rows 1] [--new-tokens 64]
 
-Each side has a process of its own, and they take turns. A turn is a whole call, from the prompt's text to the result's.
+The two sides run alternately, in separate processes. Each trial is a whole text-to-text call.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""On one GPU: time four models beside compiled transformers, or check that they resume to the same bits.
+"""Time four models against compiled transformers on one GPU, or check that they resume bit for bit.
 
     python benchmarks/gpu.py [MODEL ...] [--resume] [--toy] [--set KEY=VALUE ...]
 
@@ -30,7 +30,7 @@ SAVED_STEP = 20
 def report_speed(name: str, recipe: str, overrides: list[str], *, on_gpu: bool) -> None:
     if name.startswith(
         "Llama"
-    ):  # The peer's rows are one text each, and causal attention would skip work between ours.
+    ):  # The peer's rows are one text each, so isolating documents would let our attention do less work.
         overrides = ["train.isolate_documents=false", *overrides]
     ours, _ = train(recipe, overrides)
     peer = time_transformers(peer_job(recipe, overrides) | {"compile": True, "on_gpu": on_gpu}).step_seconds
@@ -40,7 +40,7 @@ def report_speed(name: str, recipe: str, overrides: list[str], *, on_gpu: bool) 
 
 
 def resumes_exactly(recipe: str, overrides: list[str]) -> bool:
-    """Compare the log and the export of an unbroken run with those of one that is killed after a checkpoint."""
+    """Compare the log and the export of an uninterrupted run with those of a run killed after a checkpoint."""
     with tempfile.TemporaryDirectory() as scratch:
         results = []
         for is_killed in (False, True):
@@ -69,14 +69,14 @@ def resumes_exactly(recipe: str, overrides: list[str]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"any of {', '.join(MODELS)}; by default all")
-    parser.add_argument("--resume", action="store_true", help="kill, resume and export each model, and time nothing")
+    parser.add_argument("--resume", action="store_true", help="kill, resume and export each model, without timing it")
     parser.add_argument("--toy", action="store_true")
     parser.add_argument("--set", nargs="*", default=[], dest="overrides", metavar="KEY=VALUE")
     arguments = parser.parse_args()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")
     if arguments.toy:
         os.environ["JAX_PLATFORMS"] = "cpu"
-    # In a process of its own, since JAX keeps the GPU's memory until it ends.
+    # Use a subprocess, because JAX holds GPU memory until it exits.
     platform, kind = run("-c", "import jax; print(jax.default_backend(), jax.devices()[0].device_kind)")[0].split(
         " ", 1
     )

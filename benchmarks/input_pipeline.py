@@ -1,12 +1,12 @@
-"""The speed of `prepare` and of the loader on one core, each beside its peer in the same run.
+"""Time `prepare` against the bare tokenizer, and the loader against transformers' collator, on one core.
 
     python benchmarks/input_pipeline.py [FILES ...] [--megabytes 10 100] [--pairs 5] [--scratch DIR] [--only WHAT]
 
 The files' paragraphs, or those of the built-in corpus, are joined into documents of about 4,000 characters on average,
 and repeated to each size as JSON Lines. The loader is timed on the largest store, and on one of short documents.
 
-`--only checksums` gives the time that verifying a store adds to a batch, as a share of a training step.
-`--only long-document` gives the peak memory of `prepare` on one Chinese document of N million characters.
+`--only checksums` reports the time that verifying a store adds to a batch, as a fraction of a training step.
+`--only long-document` reports the peak memory of `prepare` on one Chinese document of N million characters.
 """
 
 import argparse
@@ -45,7 +45,7 @@ def write_corpus(path: Path, files: list[str], size: int, mean_characters: int) 
 
 
 def bare_seconds(corpus: Path, tokenizer: Path) -> float:
-    """The library's fastest call alone: reading the file and keeping the ids are not timed."""
+    """Time the tokenizer library's fastest call, excluding reading the file and storing the ids."""
     import sentencepiece
     import tokenizers
 
@@ -72,7 +72,7 @@ def tokens_a_second(work: Callable[[], int]) -> float:
 
 
 def loader_of(recipe: str, store: Path, *settings: str) -> Callable[[], int]:
-    """Each call makes the next batch, and counts the tokens of its input."""
+    """Return a function that builds the next batch and returns its number of input tokens."""
     import blankverse
     from blankverse.objectives.registry import Objective
     from blankverse.trainer.inputs import open_inputs
@@ -84,7 +84,7 @@ def loader_of(recipe: str, store: Path, *settings: str) -> Callable[[], int]:
 
 
 def collators(store: Path, folder: Path) -> Iterator[Callable[[], int]]:
-    """On rows that are already in memory: the whole call, and then its masking step alone."""
+    """Yield functions that run the whole collator, and then only its masking step, on rows in memory."""
     import numpy as np
     import transformers
 
@@ -99,7 +99,7 @@ def collators(store: Path, folder: Path) -> Iterator[Callable[[], int]]:
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, return_tensors="np")
     ids = np.resize(np.concatenate(list(itertools.islice(manifest.open(), 1000))), (ROWS, LENGTH)).astype(np.int64)
     special = np.zeros_like(ids)
-    # It takes either form, and is given the faster.
+    # The collator accepts either form, so use the faster one.
     forms = (list(ids), [{"input_ids": row, "special_tokens_mask": special[0]} for row in ids])
     yield max((lambda rows=rows: collator(rows)["input_ids"].size for rows in forms), key=tokens_a_second)
     yield lambda: collator.numpy_mask_tokens(ids.copy(), special)[0].size
@@ -131,7 +131,7 @@ def report_prepare(corpus: Path, tokenizer: Path, store: Path, pairs: int) -> No
 
 
 def report_checksums(store: Path, title: str, step_seconds: float, pairs: int) -> None:
-    """Compare with the same store read as version 1, which has no checksums. A cached read is verified once."""
+    """Time reads against the same store as version 1, which has no checksums. Cached reads are verified once."""
     unchecked = store.with_name(f"{store.name}-unchecked")
     shutil.copytree(store, unchecked)
     manifest = json.loads((store / "token_store.json").read_text()) | {"format_version": 1}
@@ -166,7 +166,7 @@ def measure_checksums(folder: Path, size: int, pairs: int) -> None:
 
 
 def write_chinese(path: Path, characters: int) -> None:
-    """Write words of random ideographs at Zipf's frequencies, with no spaces."""
+    """Write words of random ideographs with Zipf frequencies, with no spaces."""
     rng = random.Random(0)
     words = ["".join(chr(0x4E00 + rng.randrange(3000)) for _ in range(rng.randint(1, 3))) for _ in range(20_000)]
     words[:3] = "\uff0c", "\u3002", "\u3002\n"
@@ -195,10 +195,10 @@ def main() -> None:
     parser.add_argument("--megabytes", type=int, nargs="+", default=[10, 100])
     parser.add_argument("--pairs", type=int, default=5, help="for the loader and the smallest size; the others get one")
     parser.add_argument("--scratch", help="where to put the corpora and the stores")
-    parser.add_argument("--only", choices=["checksums", "long-document"], help="another measurement, in place of speed")
+    parser.add_argument("--only", choices=["checksums", "long-document"], help="measure this instead of speed")
     parser.add_argument("--step", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    # Steps get processes of their own, since a child's peak memory starts from its parent's.
+    # Each stage runs in a subprocess, because a child's peak memory starts from its parent's.
     match arguments.step:
         case ["bare", corpus, tokenizer]:
             return print(bare_seconds(Path(corpus), Path(tokenizer)))

@@ -1,4 +1,4 @@
-"""Start-up time and memory of a run that resumes at step 1,000,000, on a small store and on one of a trillion tokens.
+"""Measure the time and memory to resume at step 1,000,000, on a small store and on a trillion-token store.
 
     python benchmarks/large_store.py [--megatron] [--trials 5] [--scratch DIR]
 
@@ -51,14 +51,14 @@ def make_stores(folder: Path, megatron: bool) -> None:
 
     with (folder / "megatron.idx").open("wb") as index, (folder / "megatron.bin").open("wb") as ids:
         index.write(struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, whole.documents, whole.documents + 1))
-        # Of the lengths and the documents' first sequences only the last is read, so the rest are left as holes.
+        # Only the last length and the last document index are read, so the rest of those arrays stays sparse.
         index.seek(4 * (whole.documents - 1), 1)
         index.write(struct.pack("<i", 1000))
         end = 0
         for _ in range(1000):
             lengths = 2 + rng.geometric(
                 1 / 998, whole.documents // 1000
-            )  # Its zeros pass for a special token at each end.
+            )  # The zeros are read as a special token at each end.
             pointers = 2 * (end + np.cumsum(lengths) - lengths)
             index.write(pointers.astype("<i8").tobytes())
             end += int(lengths.sum())
@@ -88,7 +88,7 @@ def measure(folder: Path, name: str, trials: int) -> str:
     data = [f"data.files={folder / name}", f"data.tokenizer={folder}/tokenizer"]
     job = ["-m", "blankverse", "train", *JOB, *data, f"run.dir={folder}/{name}-run", "optimizer.schedule=inverse_sqrt"]
     run(*job, "train.steps=1")
-    # A run's place in its data is its step, so renaming the checkpoint takes it there.
+    # The step determines the data position, so renaming the checkpoint fast-forwards the run.
     (folder / f"{name}-run/checkpoints/1").rename(folder / f"{name}-run/checkpoints/{STEP}")
     rows = []
     for trial in range(1, trials + 1):
@@ -110,7 +110,7 @@ def main() -> None:
     parser.add_argument("--make-stores", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--time-loader", nargs="+", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    # Steps get processes of their own, since a child's peak memory starts from its parent's.
+    # Each stage runs in a subprocess, because a child's peak memory starts from its parent's.
     if arguments.make_stores:
         return make_stores(arguments.make_stores, arguments.megatron)
     if arguments.time_loader:

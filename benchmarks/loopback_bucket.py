@@ -1,4 +1,4 @@
-"""A read-only S3 service on loopback that counts its requests, and a store of any size to serve from it."""
+"""A read-only loopback S3 service that counts requests and serves synthetic stores of any size."""
 
 import contextlib
 import dataclasses
@@ -21,7 +21,7 @@ _SENTENCE_TOKENS = 25
 
 
 class Bucket(ThreadingHTTPServer):
-    """Every part of a store is answered with the first, so a store of a trillion tokens takes no room."""
+    """An S3 server that serves a store's first part for every part, so that a huge store takes no space."""
 
     request_queue_size = 256
 
@@ -29,12 +29,12 @@ class Bucket(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files: dict[str, bytes] = {}
         self.answered: list[int] = []
-        """The bytes in the answer to each request."""
+        """The size of each response, in bytes."""
 
     def put_store(
         self, name: str, tokenizer: Tokenizer, lengths: Sequence[int], parts: int, vocab_size: int | None = None
     ) -> TokenStore:
-        """Each part has random documents of those lengths. `vocab_size` decides the width of the stored ids."""
+        """Add a store whose parts have random documents of `lengths`. `vocab_size` determines the ids' dtype."""
         rng, folder, vocab_size = np.random.default_rng(0), Folder(MEMORY), vocab_size or len(tokenizer)
         ids, starts = rng.choice(tokenizer.ordinary_ids, sum(lengths)), np.cumsum(lengths) - lengths
         sentence_starts = rng.random(len(ids)) < 1 / _SENTENCE_TOKENS
@@ -76,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving() -> Iterator[Bucket]:
-    """Send every `s3://` address to a new bucket, with dummy credentials."""
+    """Route every `s3://` URL to a new bucket, with dummy credentials."""
     with Bucket() as bucket:
         settings = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")} | {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{bucket.server_port}",

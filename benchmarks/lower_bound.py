@@ -1,10 +1,10 @@
-"""Compile four training steps for an H100, with no GPU, and bound their time outside attention from below.
+"""Compile four training steps for an H100, without a GPU, and compute a lower bound on their non-attention time.
 
     python benchmarks/lower_bound.py [MODEL ...] [--set KEY=VALUE ...] [--top N]
     python benchmarks/lower_bound.py --hlo FILE [--top N]
 
-It needs blankverse[cuda]. Each kernel of the compiled program counts as the slower of its memory traffic and its matmul
-FLOPs. This is a model and no measurement: it knows nothing of launch overhead, the L2 cache or the attention kernels.
+It needs blankverse[cuda]. Each kernel of the compiled program costs the larger of its memory time and its matmul time.
+This is a model, not a measurement: it ignores launch overhead, the L2 cache and the attention kernels.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-# What an H100 reaches on a large copy and on a large bfloat16 matmul.
+# An H100's achieved rates on a large copy and on a large bfloat16 matmul.
 BYTES_PER_SECOND, FLOPS_PER_SECOND = 3.0e12, 798e12
 MODELS = {
     "ModernBERT-base": "modernbert-base model.min_vocab_size=50368 train.batch_size=32",
@@ -44,12 +44,12 @@ class Instruction(NamedTuple):
 
     @property
     def shape(self) -> list[int]:
-        """The shape of its first result."""
+        """The shape of the instruction's first result."""
         return [int(size) for size in _ARRAY.findall(self.type)[0][1].split(",") if size]
 
     @property
     def bytes(self) -> float:
-        results = re.sub(r", s8\[\d+\]\{0\}\)$", ")", self.type)  # Less a library call's scratch space.
+        results = re.sub(r", s8\[\d+\]\{0\}\)$", ")", self.type)  # Exclude a library call's scratch space.
         arrays = _ARRAY.findall(results)
         return sum(math.prod(int(n) for n in dims.split(",") if n) * int(bits or 8) / 8 for bits, dims in arrays)
 
@@ -59,7 +59,7 @@ Computation = dict[str, Instruction]
 
 class Kernel(NamedTuple):
     kind: str
-    """matmul, attention or other."""
+    """One of `matmul`, `attention` and `other`."""
     label: str
     calls: int
     bytes: float
@@ -84,7 +84,7 @@ def parse(program: str) -> dict[str, Computation]:
 
 
 def fusion_bytes(body: Computation) -> float:
-    """Count what a fusion reads and writes. A slice reads only its part, and an update in place writes only its."""
+    """Count the bytes that a fusion reads and writes. Slices and in-place updates count only the part they touch."""
 
     def share_read(value: Instruction) -> float:
         if value.is_root:
@@ -138,7 +138,7 @@ def kernels(computations: dict[str, Computation], name: str = "ENTRY", calls: in
 
 
 def summarize(program: str, top: int = 0) -> str:
-    """Return the cells of a table's row, and below them the `top` slowest kinds of other kernel."""
+    """Return a table row, followed by the `top` slowest kinds of non-matmul kernel."""
     found = list(kernels(parse(program)))
     matmuls, others = (sum(one.milliseconds for one in found if one.kind == kind) for kind in ("matmul", "other"))
     slowest = Counter[str]()

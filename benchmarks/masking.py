@@ -1,4 +1,4 @@
-"""The speed of masking by word and of permutation on one core, each beside transformers' collator in the same run.
+"""Time word masking and permutation against transformers' collators, on one core.
 
     python benchmarks/masking.py [FILES ...] [--pairs 5]
 
@@ -29,7 +29,7 @@ OURS = {
 
 
 def ours(store: Path, settings: list[str]) -> tuple[Callable[[], int], Callable[[], int]]:
-    """From memory, and from the store. Each call counts the tokens of a batch's input."""
+    """Return functions that build a batch from memory and from the store. Each returns its input token count."""
     import numpy as np
 
     import blankverse
@@ -45,7 +45,7 @@ def ours(store: Path, settings: list[str]) -> tuple[Callable[[], int], Callable[
 
 
 def collators(folder: Path) -> dict[str, Callable[[], int]]:
-    """Each in the fastest of the forms that it takes."""
+    """Return a function for each collator, using its fastest input form."""
     import numpy as np
     import torch
     import transformers
@@ -72,7 +72,7 @@ def collators(folder: Path) -> dict[str, Callable[[], int]]:
     )
     return {
         "whole-word": fastest(lambda kind: masked(tokenizer, whole_word_mask=True, return_tensors=kind), ROWS),
-        # It builds two squares for each row, and is slower on more rows than its cache holds.
+        # It builds two square arrays per row, and slows down once they exceed the CPU cache.
         "permutation": fastest(lambda kind: permuted(tokenizer, return_tensors=kind), 16),
     }
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share: running a process, and describing the machine and the results."""
+"""Shared helpers that run a process and describe the machine and the results."""
 
 import importlib.metadata
 import json
@@ -16,7 +16,7 @@ WARMUP_STEPS = 2
 
 
 def run(*arguments: str, python: Sequence[str] = (sys.executable,), quiet: bool = False) -> tuple[str, int]:
-    """Standard output and peak memory of a Python process. A quiet one shows its log only if it fails."""
+    """Run Python and return its standard output and peak memory. With `quiet`, show its log only on failure."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([*python, *arguments], stdout=output, stderr=log if quiet else None)
         _, status, usage = os.wait4(process.pid, 0)
@@ -32,14 +32,14 @@ def read_lines(path: Path) -> list[dict[str, float]]:
 
 
 def logged_steps(recipe: str, overrides: list[str]) -> tuple[list[dict[str, float]], int]:
-    """What `blankverse train` logs after the warm-up, and its peak memory."""
+    """Run `blankverse train` and return its log entries after warmup, and its peak memory."""
     with tempfile.TemporaryDirectory() as folder:
         _, peak = run("-m", "blankverse", "train", recipe, "log.every=1", *overrides, f"run.dir={folder}")
         return [line for line in read_lines(Path(folder) / "metrics.jsonl") if line["step"] > WARMUP_STEPS], peak
 
 
 def train(recipe: str, overrides: list[str]) -> tuple[dict[str, float], int]:
-    """The median of each logged figure after the warm-up, and the peak memory."""
+    """Run `blankverse train` and return each metric's median after warmup, and the peak memory."""
     lines, peak = logged_steps(recipe, overrides)
     return {key: statistics.median(line[key] for line in lines) for key in lines[0]}, peak
 

@@ -1,9 +1,9 @@
-"""How many of AdamW's steps Muon needs for the same validation loss, for causal and masked LM on the built-in code.
+"""Measure how many steps Muon needs to match AdamW's validation loss, for causal and masked LM.
 
     python benchmarks/muon_study.py
 
-Each optimizer's rate is doubled or halved on one seed until both neighbours are worse. Three other seeds are then
-reported, so that the luck of the search is not. Every run decays its rate to zero over its own length.
+Each optimizer's learning rate is doubled or halved on one seed until both neighbors are worse. Results come from three
+other seeds, to avoid selection bias. Every run trains on the built-in code and decays its learning rate to zero.
 """
 
 import functools
@@ -35,7 +35,7 @@ def final_loss(runs: Path, recipe: str, optimizer: str, share: float, rate: floa
 
 
 def searched(loss_at: Callable[[float], float]) -> dict[float, float]:
-    """The loss at each rate tried. The best has a worse one on each side."""
+    """Search until the best learning rate has a worse one on each side, and return the loss at each rate tried."""
     losses = {FIRST_RATE: loss_at(FIRST_RATE)}
     while True:
         best = min(losses, key=losses.__getitem__)
@@ -46,7 +46,7 @@ def searched(loss_at: Callable[[float], float]) -> dict[float, float]:
 
 
 def study(runs: Path, objective: str, core: int) -> tuple[list[str], float]:
-    """The table's rows for one objective, and the processor time that they took."""
+    """Return one objective's table rows and the CPU time that they took."""
     os.sched_setaffinity(0, {core})
     rows, baseline = [], []
     for optimizer, shares in SHARES.items():

@@ -1,4 +1,4 @@
-"""What a run spends outside its steps: starting, compiling and saving.
+"""Measure the time that a run spends on startup, compilation and checkpoints.
 
 python benchmarks/overheads.py [--trials 3] [--parts start compile save]
 """
@@ -35,7 +35,7 @@ def seconds_to_first_step(recipe: str, cache: str) -> float:
 
 
 def report_start(trials: int) -> None:
-    """Cold, it also trains a tokenizer and prepares the built-in corpus."""
+    """Print startup times. A cold start includes training a tokenizer and preparing the built-in corpus."""
     print("\n| Seconds to the first step's end | Cold | Warm |\n|---|---|---|")
     for recipe in TINY_RECIPES:
         pairs = []
@@ -74,7 +74,7 @@ def report_compile(trials: int) -> None:
 
 
 def report_save(trials: int) -> None:
-    """A save is timed as part of the next step, which also shares the cores with its writing."""
+    """Print the cost of a save, measured as the slowdown of the next step, which shares the cores with the write."""
     steps = SAVE_EVERY * (trials + 1) - 1
     lines, _ = logged_steps("bench-causal", [f"checkpoint.every={SAVE_EVERY}", f"train.steps={steps}"])
     usual = statistics.median(line["step_seconds"] for line in lines if line["step"] % SAVE_EVERY != 1)

@@ -1,7 +1,7 @@
-"""Train a transformers model for a few steps, and print each step's seconds as JSON.
+"""Train a transformers model for a few steps, and print each step's duration as JSON.
 
-It gets its fastest settings (SDPA where the model has it, fused AdamW, ModernBERT's head on masked positions alone) and
-its easiest input: rows of random ids, made beforehand, with no padding and no mask to keep documents apart.
+It uses its fastest settings (SDPA where the model has it, fused AdamW, ModernBERT's head on masked positions alone) and
+its easiest input: pregenerated random ids, with no padding and no document mask.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""How well sentences are found, against a file that has one a line and a blank line between documents.
+"""Score sentence detection against a file with one sentence per line and a blank line between documents.
 
 python benchmarks/sentence_finder.py FILE TOKENIZER...
 """
@@ -14,7 +14,7 @@ def main(file: str, *names: str) -> None:
     print("| Tokenizer | Precision | Recall |\n|---|---|---|")
     for name in names:
         tokenizer = read_tokenizer(name)
-        # The lines are joined with spaces, so the finder sees nothing of them.
+        # The lines are joined with spaces, so the finder cannot see the line breaks.
         documents, true = DocumentEncoder(tokenizer, "lines")(Path(file).read_text("utf-8").split("\n\n"))
         found = SentenceFinder(tokenizer).starts(documents)
         right = (found & true).sum()

@@ -1,9 +1,9 @@
-"""How well blocks mix a corpus of whole books, and what they cost a small model, beside the full shuffle.
+"""Compare block shuffling with a full shuffle on whole books, by mixing and by a small model's loss.
 
     python benchmarks/shuffle_study.py FILES... [--seeds 3] [--steps 600] [--runs DIR]
 
-The corpus is far too small for 8,192 open blocks, so their number is scaled down with the batch. As many open blocks as
-rows in a batch is the proportion of the largest recipes.
+The corpus is far too small for 8,192 open blocks, so their number is scaled down with the batch. The largest recipes
+have one open block per row of the batch.
 """
 
 import logging
@@ -23,7 +23,7 @@ ORDERS = {"full shuffle": None, "32 batches": 32 * BATCH, "1 batch": BATCH}
 
 
 def dispersion(settings: list[str], steps: int) -> float:
-    """Pearson's chi-squared of the documents' counts in so many batches, over its mean under a uniform shuffle."""
+    """Return Pearson's chi-squared of the rows per document in `steps` batches, relative to a uniform shuffle."""
     config = blankverse.load_config(RECIPE, settings)
     loader = open_inputs(Objective.of(config), None).loader
     size, stride = len(loader.train_rows[""]), loader.train_rows[""].stride

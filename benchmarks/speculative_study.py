@@ -1,8 +1,8 @@
-"""What drafting from extra heads gains, for a model of each kind that is trained here on the built-in source code.
+"""Train a model with each kind of extra head on the built-in source code, and time speculative decoding.
 
     python benchmarks/speculative_study.py
 
-Each of 24 held-out prompts of 48 tokens is continued alone for 64, with drafts and without, in turns.
+Each of 24 held-out prompts of 48 tokens is continued for 64 tokens, alternately with and without drafting.
 """
 
 import statistics

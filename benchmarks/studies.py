@@ -1,4 +1,4 @@
-"""What the studies share: each trains its models once, in a folder in which a second call finds them."""
+"""Shared helpers for the studies, which train each model once and reuse it on later calls."""
 
 import argparse
 import logging
@@ -22,7 +22,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def finished(recipe: str, *settings: str) -> Path:
-    """A signal ends `train` with no error, and figures of a half-trained model would look like any others."""
+    """Train to the end and return the run's path. Exit on a signal, so that no half-trained model is scored."""
     result = blankverse.train(blankverse.load_config(recipe, settings))
     if result.stopped_by is not None:
         raise SystemExit(f"{result.run_dir} was stopped by {result.stopped_by.name} at step {result.step}.")
@@ -35,7 +35,7 @@ def trained(folder: Path, recipe: str, *settings: str) -> "TrainedModel":
 
 
 def held_out(model: "TrainedModel") -> list[np.ndarray]:
-    """The ids of each document that the run validates on, or of that part of it."""
+    """Return the token ids of each held-out document or document fragment."""
     from blankverse.baselines.runs import Documents
     from blankverse.trainer.inputs import open_inputs
 
@@ -45,7 +45,7 @@ def held_out(model: "TrainedModel") -> list[np.ndarray]:
 
 
 def token_losses(model: "TrainedModel", rows: list[np.ndarray], length: int) -> list[np.ndarray]:
-    """A causal model's loss on each token of each row but the first."""
+    """Return a causal model's loss on every token after the first, for each row."""
     import jax
 
     losses = []

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from measuring import WARMUP_STEPS, describe_machine, read_lines, run, spread, train
 
-# Keeping every activation and unrolling the layers is its fastest on a CPU.
+# MaxText is fastest on a CPU with no remat and unrolled layers.
 MAXTEXT_SETTINGS = """remat_policy=none scan_layers=false attention=dot_product dataset_type=synthetic hardware=cpu
     dtype=float32 weight_dtype=float32 decoder_block=llama2 skip_jax_distributed_system=true run_name=peer
     enable_checkpointing=false enable_tensorboard=false"""
@@ -41,7 +41,7 @@ class Measurement(NamedTuple):
 
 
 def print_peer_job(recipe: str, overrides: list[str]) -> None:
-    """The model that an export of the recipe would describe, and the shape of its batches."""
+    """Print the recipe's Hugging Face config and batch shape."""
     import blankverse
     from blankverse.huggingface.families import select_family
     from blankverse.huggingface.writer import model_config
@@ -65,7 +65,7 @@ def print_peer_job(recipe: str, overrides: list[str]) -> None:
 
 
 def peer_job(recipe: str, overrides: list[str]) -> dict:
-    # In a process of its own: a child's peak memory starts from its parent's.
+    # Use a subprocess, because a child's peak memory starts from its parent's.
     return json.loads(run(__file__, recipe, "--peer-job", "--set", *overrides)[0])
 
 
@@ -75,7 +75,7 @@ def time_transformers(job: dict) -> Measurement:
 
 
 def time_maxtext(python: str, job: dict) -> Measurement:
-    # With no network, since it and its cloud clients would look for a metadata service.
+    # Disable the network, because MaxText and its cloud clients would look for a metadata service.
     offline = ["unshare", "--map-root-user", "--net", "env", "DECOUPLE_GCLOUD=TRUE", "TPU_SKIP_MDS_QUERY=1", python]
     package = run("-c", "import importlib.util as u; print(u.find_spec('maxtext').origin)", python=offline)[0]
     with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +86,7 @@ def time_maxtext(python: str, job: dict) -> Measurement:
         command += [*MAXTEXT_SETTINGS.split(), *(f"{name}={value}" for name, value in settings.items())]
         _, peak = run(*command, python=offline, quiet=True)
         seconds = [line["perf/step_time_seconds"] for line in read_lines(Path(folder) / "metrics")]
-    # It runs ahead of its log, so the first steps' times are reported late.
+    # MaxText runs ahead of its log, so the first steps' times are reported late.
     return Measurement(statistics.median(seconds[WARMUP_STEPS + 1 :]), peak)
 
 
@@ -106,7 +106,7 @@ def medians(side: list[Measurement]) -> str:
 
 
 def compare(recipe: str, overrides: list[str], pairs: int, maxtext: str | None) -> str:
-    """Prints the recipe's rows, and returns a line on how well we use the machine."""
+    """Print the recipe's table rows, and return a one-line summary of our utilization."""
     peers = peers_for(peer_job(recipe, overrides), maxtext)
     rounds = [(train(recipe, overrides), {name: time() for name, time in peers.items()}) for _ in range(pairs)]
     ours = [Measurement(figures["step_seconds"], peak) for (figures, peak), _ in rounds]

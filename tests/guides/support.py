@@ -1,4 +1,4 @@
-"""Runs a guide as its reader would: in a folder of their own, with blankverse installed in a clean environment."""
+"""Run a guide as its reader would: in an empty directory, with blankverse installed in a clean environment."""
 
 import os
 import re
@@ -11,33 +11,43 @@ _BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.S | re.M)
 _TIME_LIMIT = 3600
 
 
-def blocks(page):
-    """Each block of code in a page of the manual, after its language."""
-    return _BLOCK.findall((ROOT / "docs" / page).read_text())
+def code_blocks(page, section=None):
+    """Return the language and code of each block in a page of the manual, or in one of its sections."""
+    text = (ROOT / "docs" / page).read_text()
+    if section:
+        text = text.split(f"\n## {section}\n")[1].partition("\n## ")[0]
+    return _BLOCK.findall(text)
 
 
-def _clean():
+def read_example(page, file_name):
+    """Return the code block whose first line names `file_name`."""
+    (code,) = (code for _, code in code_blocks(page) if code.startswith(f"# {file_name}\n"))
+    return code
+
+
+def _clean_environ():
     return {name: value for name, value in os.environ.items() if name not in ("JAX_NUM_CPU_DEVICES", "PYTHONPATH")}
 
 
 def install(folder, *requirements):
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *requirements], check=True, cwd=folder, env=_clean())
+    command = [folder / "bin/pip", "install", "--quiet", *requirements]
+    subprocess.run(command, check=True, cwd=folder, env=_clean_environ())
     assert (folder / "bin/blankverse").exists()
     return folder
 
 
-def follow(guide, folder, environment, beside=(), **variables):
-    """Writes each file, which its first line names, and then runs the commands. Returns what they print."""
+def follow(blocks, folder, environment, wrapper=(), **variables):
+    """Write each file to the path in its first line, then run the shell blocks and return their output."""
     commands = []
-    for language, code in blocks(f"guides/{guide}"):
+    for language, code in blocks:
         if language == "sh":
             commands.append(code)
         else:
             path = folder / code.partition("\n")[0].removeprefix("# ")
             path.parent.mkdir(exist_ok=True)
             path.write_text(code)
-    own = _clean() | {
+    env = _clean_environ() | {
         "PATH": f"{environment}/bin:{os.environ['PATH']}",
         "BLANKVERSE_CACHE": f"{folder}/cache",
         **variables,
@@ -45,7 +55,7 @@ def follow(guide, folder, environment, beside=(), **variables):
     log = folder / "printed.txt"
     with log.open("w") as printed:
         # `timeout` signals the whole group, so that a loop that waits for a failed job leaves nothing behind.
-        command = [*beside, "timeout", str(_TIME_LIMIT), "bash", "-euxo", "pipefail", "-c", "".join(commands)]
-        status = subprocess.run(command, cwd=folder, env=own, stdout=printed, stderr=subprocess.STDOUT).returncode
+        command = [*wrapper, "timeout", str(_TIME_LIMIT), "bash", "-euxo", "pipefail", "-c", "".join(commands)]
+        status = subprocess.run(command, cwd=folder, env=env, stdout=printed, stderr=subprocess.STDOUT).returncode
     assert status == 0, log.read_text()[-4000:]
     return log.read_text()

@@ -1,4 +1,4 @@
-"""Every command of the three guides, from the wheel and from a git URL. The second needs what Slurm's tests do."""
+"""Run every command of the three walkthroughs, installed from the wheel or a git URL. The second needs Slurm."""
 
 import csv
 import json
@@ -16,7 +16,7 @@ import zstandard
 from tokenizers import Tokenizer
 
 from tests.data_pipeline.support import write_megatron
-from tests.guides.support import ROOT, blocks, follow, install
+from tests.guides.support import ROOT, code_blocks, follow, install, read_example
 from tests.support import read_metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.wide]
@@ -59,7 +59,7 @@ def test_a_library_trains_an_encoder(from_the_wheel, tmp_path):
         (tmp_path / f"shards/{number}.jsonl.zst").write_bytes(zstandard.compress(lines.encode()))
     write_task(tmp_path / "subjects", rng)
 
-    printed = follow("encoder.md", tmp_path, from_the_wheel)
+    printed = follow(code_blocks("guides/encoder.md"), tmp_path, from_the_wheel)
 
     assert (
         printed.count("Joined 2 hosts") == 1 and "failed on local, 2 host(s)" in printed and "from step 100" in printed
@@ -83,7 +83,7 @@ def test_a_company_continues_a_code_model(from_the_wheel, tmp_path, monkeypatch)
     (tmp_path / "held-out/module.py").write_text(held_out)
 
     slurm = "unshare", "--net", "--uts", sys.executable, ROOT / "tests/launch/slurm_cluster.py"
-    printed = follow("code-model.md", tmp_path, from_the_wheel, slurm, HF_HUB_OFFLINE="1")
+    printed = follow(code_blocks("guides/code-model.md"), tmp_path, from_the_wheel, slurm, HF_HUB_OFFLINE="1")
 
     assert "Stopped by SIGTERM" in printed and "warning:" not in printed
     first, branch = (read_metrics(tmp_path / "runs" / name) for name in ("code", "cool"))
@@ -100,9 +100,9 @@ def test_a_student_compares_objectives(tmp_path):
     for number in range(3):
         (tmp_path / f"books/{number}.txt").write_text("\n\n".join(documents(rng, 200)))
     write_task(tmp_path / "task", rng)
-    (tmp_path / "spotting/my_objective.py").write_text(dict(blocks("extending.md"))["python"])
+    (tmp_path / "spotting/my_objective.py").write_text(read_example("extending.md", "my_objective.py"))
 
-    follow("comparison.md", tmp_path, install(tmp_path / "venv", f"git+{ROOT.as_uri()}"))
+    follow(code_blocks("comparing.md", "Walkthrough"), tmp_path, install(tmp_path / "venv", f"git+{ROOT.as_uri()}"))
 
     runs = json.loads((tmp_path / "study/results.json").read_text())["outcomes"]
     arms = ["diffusion", "rtd", "span", "spotting", "ul2"]

@@ -1,7 +1,4 @@
-import math
-import re
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -59,23 +56,6 @@ def test_an_objective_from_another_package_trains(installed_plugin, job, name):
 def test_a_package_cannot_take_a_built_in_name_in_silence(installed_plugin, caplog):
     assert "fim_rate" in blankverse.load_config("fim-tiny").objective.model_extra
     assert "objective.name=my_objective:Host" in caplog.text
-
-
-@pytest.mark.slow
-def test_the_manuals_objective_learns_and_exports(job, tmp_path, monkeypatch):
-    (code,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/extending.md").read_text(), re.S)
-    assert code.count("\n") < 60
-    (tmp_path / "my_objective.py").write_text(code)
-    monkeypatch.syspath_prepend(tmp_path)
-    try:
-        config = job("objective.rate=0.2", "train.steps=60", "checkpoint.every=null", objective="my_objective:Host")
-        result = blankverse.train(config)
-        exported = blankverse.export(result.run_dir, tmp_path / "out", verify=True)
-    finally:
-        sys.modules.pop("my_objective", None)
-    guessing = -(0.2 * math.log(0.2) + 0.8 * math.log(0.8))
-    assert result.metrics["validation_spotting_loss"] < guessing / 2
-    assert exported.architecture == "ElectraForPreTraining"
 
 
 def test_a_registered_name_works_and_cannot_be_taken_twice(monkeypatch):
