@@ -36,12 +36,12 @@ def trained(folder: Path, recipe: str, *settings: str) -> "TrainedModel":
 
 def held_out(model: "TrainedModel") -> list[np.ndarray]:
     """Return the token ids of each held-out document or document fragment."""
-    from blankverse.baselines.runs import Documents
+    from blankverse.baselines.runs import DocumentBatch
     from blankverse.trainer.inputs import open_inputs
 
     loader = open_inputs(Objective.of(model.config), model.pretrained.metadata).loader
     (ranges,) = loader.mixture.origin.holdouts.values()
-    return Documents.read(loader.stores[""], ranges).each()
+    return DocumentBatch.read(loader.stores[""], ranges).split()
 
 
 def token_losses(model: "TrainedModel", rows: list[np.ndarray], length: int) -> list[np.ndarray]:
