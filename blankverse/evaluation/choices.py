@@ -18,8 +18,22 @@ from blankverse.evaluation.scorer import Scorer
 from blankverse.finetuning.host import check_file_settings
 from blankverse.finetuning.labels import ClassSettings, holds_classes, parse_class, skip_totals_row
 from blankverse.finetuning.predictions import ScoredPredictions
-from blankverse.finetuning.readers.columns import KNOWN_FIELDS, LABEL_FIELDS, fill_template, find_template_fields, select_label, select_texts
-from blankverse.finetuning.readers.records import Columns, FieldSelection, LabeledRecord, find_name, format_value, read_labeled
+from blankverse.finetuning.readers.columns import (
+    KNOWN_FIELDS,
+    LABEL_FIELDS,
+    fill_template,
+    find_template_fields,
+    select_label,
+    select_texts,
+)
+from blankverse.finetuning.readers.records import (
+    Columns,
+    FieldSelection,
+    LabeledRecord,
+    find_name,
+    format_value,
+    read_labeled,
+)
 from blankverse.inference.runner import inference_config
 
 _PROMPT_FIELDS = ("prompt", "query", "ctx", "goal", "question", "context", "sentence", "text")

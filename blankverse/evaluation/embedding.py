@@ -65,7 +65,13 @@ def embed(
             for text, row, (ids, offsets) in zip(texts, first_rows, encoded, strict=False):
                 tokens = {} if pooling else {"token_ids": ids.tolist(), "offsets": offsets.tolist()}
                 print(json.dumps({"row": row, "text": text, **tokens}, ensure_ascii=False), file=file)
-        info = {"texts": len(texts), "shape": shape, "layers": selection.indices, "mix": selection.mix, "pooling": pooling}
+        info = {
+            "texts": len(texts),
+            "shape": shape,
+            "layers": selection.indices,
+            "mix": selection.mix,
+            "pooling": pooling,
+        }
         stored = {"format_version": FORMAT_VERSION, "model": pretrained.name, **info}
         (staging / "vectors.json").write_bytes(json_bytes(stored))
     return info

@@ -78,7 +78,7 @@ def pool(states: States, pooling: Pooling) -> States:
 def compute_hidden_states(
     pretrained: PretrainedModel, config: Config, pieces: Sequence[ExamplePiece], layers: Sequence[int]
 ) -> Iterator[tuple[ExamplePiece, States]]:
-    """Yield each piece with its states at every position, in roughly their order. An encoder-decoder uses its encoder."""
+    """Yield each piece with its states, in roughly the given order. An encoder-decoder uses only its encoder."""
     model = _Backbone(None, config.sized_model(), config.model.vocab_size(pretrained.vocab_size))
     runner = Runner(pretrained, config, model)
     length = row_length(max(len(piece.arrays["inputs"]) for piece in pieces), config.data.seq_len)

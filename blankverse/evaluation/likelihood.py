@@ -105,13 +105,15 @@ def evaluate(
     objective = Objective.of(inference_config(pretrained, files, overrides))
     config = objective.config
     corpus = locate(config.data, DATA_FLAG, config.given)
-    tokenizer = pretrained.tokenizer_for(objective)
+    tokenizer = pretrained.extend_tokenizer(objective)
     host, model = objective.host_half(tokenizer), objective.device_half(pretrained.vocab_size)
     assert isinstance(host, HostHalf)
     runner = Runner(pretrained, config, model)
     bound = host.bounding()
     if draws is not None and bound is None:
-        raise UserError("--draws is for diffusion models with a likelihood bound. Remove it, or set objective.name=mdlm.")
+        raise UserError(
+            "--draws is for diffusion models with a likelihood bound. Remove it, or set objective.name=mdlm."
+        )
 
     text = read_text(corpus, tokenizer, max_tokens)
     draws = (draws or _DEFAULT_DRAWS) if bound else 1

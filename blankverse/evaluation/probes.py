@@ -19,7 +19,16 @@ from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
 from blankverse.display import suppress_logging
 from blankverse.evaluation import plots
-from blankverse.evaluation.features import PROBE_FILE, PROBE_VERSION, LayerSelection, Pooling, States, compute_hidden_states, normalize, pool
+from blankverse.evaluation.features import (
+    PROBE_FILE,
+    PROBE_VERSION,
+    LayerSelection,
+    Pooling,
+    States,
+    compute_hidden_states,
+    normalize,
+    pool,
+)
 from blankverse.finetuning.host import TaskHost
 from blankverse.finetuning.predictions import check_overrides
 from blankverse.inference.runner import inference_config
@@ -73,7 +82,7 @@ def probe(
     pooling: Pooling,
     l2: float,
 ) -> dict[str, Any]:
-    """Probe each layer, the last four concatenated, and a learned mix. `pooling` is for tasks with one label per text."""
+    """Probe each layer, the last four concatenated, and a learned mix. Tagging does not use `pooling`."""
     check_unused(out, "--out")
     # A new objective section, so that a fine-tuned model's labels are not inherited.
     base = pretrained.config.model_copy(update={"objective": ObjectiveConfig(name=task)})
@@ -91,7 +100,9 @@ def probe(
 
     with staged_folder(out, "--out") as staging, tempfile.TemporaryFile(dir=staging) as file:
         examples = [host.read(host.settings, split, "data") for split in splits]
-        train_set, dev_set = _extract_states(pretrained, config, host, examples, None if host.by_word else pooling, file)
+        train_set, dev_set = _extract_states(
+            pretrained, config, host, examples, None if host.by_word else pooling, file
+        )
         sample = np.sort(np.random.default_rng(0).permutation(len(train_set.targets))[:_MAX_MIX_VECTORS])
         mix = fit_mix(train_set.states[:, sample].swapaxes(0, 1), train_set.targets[sample], num_outputs, l2)
         selections = {str(layer): LayerSelection((layer,)) for layer in layers}

@@ -187,7 +187,9 @@ class ClassifyHost(_SequenceLabelHost):
         return predictions
 
     def score(self, predictions: Predictions) -> dict[str, float]:
-        pairs = [[self._encode_label(p["label"]), self._encode_label(p["prediction"])] for p in predictions if p["label"]]
+        pairs = [
+            [self._encode_label(p["label"]), self._encode_label(p["prediction"])] for p in predictions if p["label"]
+        ]
         return score_classes(*np.transpose(pairs), num_classes=len(self.settings.labels)) if pairs else {}
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:

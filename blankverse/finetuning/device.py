@@ -62,8 +62,6 @@ class TaskHead(nnx.Module):
         return 2 * positions * self.config.width * (dense_outputs + self.outputs)
 
 
-
-
 class TaskDevice(DeviceHalf):
     term: ClassVar[str]
     exports_settings = True
@@ -71,7 +69,9 @@ class TaskDevice(DeviceHalf):
     def build(self, model: ModelConfig, vocab_size: int, outputs: int, stack: str | None = None) -> None:
         self.stack = stack or model.stack
         plugin = plugins.STACKS.get(self.stack)
-        backbone_class = pkgutil.resolve_name(plugin.backbone) if plugin and plugin.backbone else _BACKBONES[self.stack]
+        backbone_class: Any = (
+            pkgutil.resolve_name(plugin.backbone) if plugin and plugin.backbone else _BACKBONES[self.stack]
+        )
         self.backbone: Any = backbone_class(model, vocab_size)
         self.mix = self.backbone.make_layer_mix() if plugin else None
         self.task_head = TaskHead(model, outputs, is_summary=self.task == "sequence-classification")

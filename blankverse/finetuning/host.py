@@ -70,7 +70,7 @@ class FramedInput(NamedTuple):
 
 
 class TaskHost(LoaderHost, Generic[Example]):
-    """Reads a task's examples, tokenizes them into pieces, and turns the model's outputs into predictions and metrics."""
+    """Reads a task's examples, tokenizes them into pieces, and turns model outputs into predictions and metrics."""
 
     layout: ClassVar[InputLayout] = "encoder"
     stack = "encoder"

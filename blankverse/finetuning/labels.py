@@ -149,7 +149,9 @@ def _match_class_names(names: tuple[str, ...], labels: tuple[str, ...], numbered
         return names
     if all(map(is_numeric, labels)):
         return list(map(str, range(len(names))))
-    is_renaming = len(file_keys) == len(run_keys) and all(a == b or a not in run_keys for a, b in zip(file_keys, run_keys, strict=True))
+    is_renaming = len(file_keys) == len(run_keys) and all(
+        a == b or a not in run_keys for a, b in zip(file_keys, run_keys, strict=True)
+    )
     return labels if numbered and is_renaming else names
 
 
@@ -218,5 +220,5 @@ def _is_class(placeholder: str, counts: Counter[str]) -> bool:
 def ambiguous_label_error(label: str, count: int) -> UserError:
     return UserError(
         f"{count:,} training example(s) have the label {label}, which may mean that they have none. "
-        f"Set 'objective.missing=[{format_value(label)}]' to leave them out, or 'objective.missing=[]' to learn that label."
+        f"Set 'objective.missing=[{format_value(label)}]' to leave them out, or 'objective.missing=[]' to learn it."
     )

@@ -12,10 +12,17 @@ import numpy as np
 from blankverse.configs.data import DataConfig
 from blankverse.configs.settings import resolve_count
 from blankverse.data_pipeline.batches import HostBatch, add_row_fields
+from blankverse.data_pipeline.example_packing import (
+    Arrays,
+    ExamplePiece,
+    PieceOutput,
+    pack_pieces,
+    rows_to_arrays,
+    split_outputs,
+)
 from blankverse.data_pipeline.loader import ALL_ROWS, VALIDATION_SEED, RowLoader, RowSelection
-from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture
-from blankverse.data_pipeline.example_packing import PieceOutput, Arrays, ExamplePiece, split_outputs, rows_to_arrays, pack_pieces
 from blankverse.data_pipeline.rows import row_draws
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture
 from blankverse.data_pipeline.sampling.shuffle import shuffle_indices
 from blankverse.errors import UserError
 from blankverse.finetuning.host import Predictions, TaskHost

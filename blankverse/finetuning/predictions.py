@@ -68,7 +68,7 @@ def evaluate_task(
     objective = Objective.of(inference_config(pretrained, files, overrides, pretrained.config.data.seq_len))
     check_overrides(objective, overrides)
     config = objective.config
-    host = objective.host_half(pretrained.tokenizer_for(objective))
+    host = objective.host_half(pretrained.extend_tokenizer(objective))
     assert isinstance(host, TaskHost)
     check_file_settings(config)
     examples = examples or host.read(host.settings, config.data, DATA_FLAG, needs_labels=False)

@@ -11,7 +11,7 @@ import numpy as np
 
 from blankverse.configs.settings import Count, CountOrZero
 from blankverse.data_pipeline.batches import Field
-from blankverse.data_pipeline.example_packing import PieceOutput, ExamplePiece
+from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
 from blankverse.data_pipeline.readers.errors import ParseError
 from blankverse.data_pipeline.tokenizers.tokenizer import Offsets
 from blankverse.errors import UserError
@@ -84,7 +84,9 @@ class QaHost(TaskHost[Question]):
         passages = dict(zip(contexts, self.tokenizer.encode_with_offsets(contexts), strict=True))
         questions = self.tokenizer.encode_all([example.question for example in examples])
         limit = min(_MAX_QUESTION_TOKENS, self.max_text_tokens(2) // 2)
-        warn_truncated(sum(len(ids) > limit for ids in questions), len(questions), f"questions, at over {limit} tokens,")
+        warn_truncated(
+            sum(len(ids) > limit for ids in questions), len(questions), f"questions, at over {limit} tokens,"
+        )
         pieces = []
         for index, (example, question) in enumerate(zip(examples, questions, strict=True)):
             ids, offsets = passages[example.context]
@@ -97,7 +99,9 @@ class QaHost(TaskHost[Question]):
                 for name, token in (("is_start", first), ("is_end", last)):
                     target = token - start + position if has_answer else summary
                     arrays[name] = (arrays["positions"] == target) & (example.answers is not None)
-                pieces.append(ExamplePiece(arrays, index, _PassageWindow(position, offsets[start : start + size], summary)))
+                pieces.append(
+                    ExamplePiece(arrays, index, _PassageWindow(position, offsets[start : start + size], summary))
+                )
         return pieces
 
     def predict(self, examples: Sequence[Question], outputs: ExampleOutputs) -> Predictions:

@@ -162,7 +162,9 @@ def _check_tags(labels: Sequence[str], seen: set[str]) -> None:
     if not strays:
         return
     if any(tag.startswith("B-") for tag in labels):
-        raise UserError(f"the tag {strays[0]!r} is not an entity tag like the others. Fix it, or list objective.labels.")
+        raise UserError(
+            f"the tag {strays[0]!r} is not an entity tag like the others. Fix it, or list objective.labels."
+        )
     merged = {fold_label(tag): tag for tag in labels}
     for tag in sorted(seen):
         if (other := merged.get(fold_label(tag), tag)) != tag:

@@ -174,7 +174,9 @@ class Text2TextHost(TaskHost[Text2TextExample]):
             target = np.append(text, self.tokenizer["eos"])[: self.target_len]
             if self.stack == "decoder":
                 unscored = np.full(len(prompt["inputs"]) - 1, NO_TOKEN)
-                arrays = sequence_arrays(np.append(prompt["inputs"], target[:-1])) | {"targets": np.append(unscored, target)}
+                arrays = sequence_arrays(np.append(prompt["inputs"], target[:-1])) | {
+                    "targets": np.append(unscored, target)
+                }
             else:
                 arrays = prompt | sequence_arrays(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
             pieces.append(ExamplePiece(arrays, index, prompt["inputs"]))

@@ -13,7 +13,13 @@ from blankverse.configs.loader import read_config
 from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.evaluation.studies import run
 from blankverse.evaluation.studies.config import list_studies, read_study
-from blankverse.evaluation.studies.results import TrialResult, StudyResults, estimate_difference, estimate_mean, apply_holm
+from blankverse.evaluation.studies.results import (
+    StudyResults,
+    TrialResult,
+    apply_holm,
+    estimate_difference,
+    estimate_mean,
+)
 from blankverse.evaluation.studies.scaling import ScalingPoint, can_fit, fit_law
 from blankverse.evaluation.studies.tables import make_tables
 from blankverse.objectives.registry import Objective
@@ -101,7 +107,11 @@ def test_intervals_are_students_and_welchs_and_verdicts_follow_holm():
         gap, error = np.mean(one) - np.mean(baseline), np.sqrt(variances.sum())
         t = scipy.stats.t(error**4 / (variances**2 / [len(one) - 1, len(baseline) - 1]).sum())
         assert estimate_difference(one, baseline) == pytest.approx((gap, t.ppf(0.975) * error, 2 * t.sf(gap / error)))
-    assert estimate_difference([279 / 408] * 3, [129 / 408] * 3).p_value is estimate_difference([0.5], other).p_value is None
+    assert (
+        estimate_difference([279 / 408] * 3, [129 / 408] * 3).p_value
+        is estimate_difference([0.5], other).p_value
+        is None
+    )
     assert apply_holm([0.04, 0.001, 0.03, 0.016]) == [False, True, False, True]
 
 

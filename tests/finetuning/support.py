@@ -1,4 +1,4 @@
-"""Labeled files with a rule that a tiny model can learn: the label depends on whether, and where, a text says "class"."""
+"""Labeled files that a tiny model can learn: the label depends on whether, and where, a text says "class"."""
 
 import json
 import random

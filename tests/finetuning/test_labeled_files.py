@@ -121,14 +121,22 @@ MISTAKES = {
         squad(make_question(1), make_question(2, (0, "Ishmael"))),
         r'a.json, line 1, record 1, paragraph 1, question 2 \(id "q2"\): .*"Ishmael"',
     ),
-    "answer misplaced": ("qa", "a.json", squad(make_question(1), make_question(2, (99, "sank"))), r'"q2".*\b99\b.*\b24\b'),
+    "answer misplaced": (
+        "qa",
+        "a.json",
+        squad(make_question(1), make_question(2, (99, "sank"))),
+        r'"q2".*\b99\b.*\b24\b',
+    ),
 }
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_names_its_file_and_row_or_is_skipped_on_request(mistake, tmp_path):
     task, name, content, message = MISTAKES[mistake]
-    path, settings = write_file(tmp_path, name, content), {"labels": ["no", "yes"]} if task in ("classify", "tag") else {}
+    path, settings = (
+        write_file(tmp_path, name, content),
+        {"labels": ["no", "yes"]} if task in ("classify", "tag") else {},
+    )
     with pytest.raises(UserError, match=message):
         read(task, path, **settings)
     assert len(read(task, path, files={"skip_bad": True}, **settings)) == 1

@@ -18,9 +18,8 @@ from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.finetuning.classify import LabeledTexts
 from blankverse.finetuning.device import QaDevice
 from blankverse.finetuning.loader import ExampleLoader, ExampleSet
-from blankverse.finetuning.metrics import score_classes, score_regression, score_tags
+from blankverse.finetuning.metrics import score_answers, score_classes, score_regression, score_tags
 from blankverse.finetuning.readers.squad import Question
-from blankverse.finetuning.metrics import score_answers
 from blankverse.finetuning.tag import TaggedSentence
 from blankverse.finetuning.text2text import Text2TextExample
 from blankverse.huggingface.tokenizer import convert_tokenizer
@@ -84,7 +83,8 @@ def test_glues_metrics_are_scikit_learns(classes, rng):
 
 
 @pytest.mark.parametrize(
-    ("labels", "predictions", "expected"), [([1, 2, 3], [2, 2, 2], 0), ([2, 2], [1, 3], 0), ([1], [2], 0), ([1, 2], [4, 3], -1)]
+    ("labels", "predictions", "expected"),
+    [([1, 2, 3], [2, 2, 2], 0), ([2, 2], [1, 3], 0), ([1], [2], 0), ([1, 2], [4, 3], -1)],
 )
 @pytest.mark.filterwarnings("error")
 def test_correlations_of_constant_or_few_values(labels, predictions, expected):
@@ -171,7 +171,9 @@ def test_a_model_that_gives_its_targets_finds_every_answer_in_any_window(make_ho
 
 def test_the_loss_of_packed_questions_is_that_of_each_alone(make_host):
     host = make_host("qa", "bert", "WordPiece")
-    examples = [Question("", "What?", "an object " * size, [(3, "object an")] if size > 1 else []) for size in (1, 2, 3, 4)]
+    examples = [
+        Question("", "What?", "an object " * size, [(3, "object an")] if size > 1 else []) for size in (1, 2, 3, 4)
+    ]
     own = ExampleSet.pack(host, examples)
     batch, scores = own.batches(4)[0].arrays, np.random.default_rng(0).normal(size=(4, 40, 2)).astype(np.float32)
     expected = 0
@@ -186,7 +188,9 @@ def test_the_loss_of_packed_questions_is_that_of_each_alone(make_host):
 
 def test_a_decoder_is_scored_on_the_target_alone_and_a_cut_one_does_not_end(make_host):
     host = make_host("text2text", "gpt2", "byte-level", target_len=6)
-    short, long = host.make_pieces([Text2TextExample("the object " * 30, "is"), Text2TextExample("a", "the object " * 30)])
+    short, long = host.make_pieces(
+        [Text2TextExample("the object " * 30, "is"), Text2TextExample("a", "the object " * 30)]
+    )
     eos, target = host.tokenizer["eos"], host.tokenizer.encode("is").tolist()
     assert short.arrays["inputs"].tolist() == [*short.notes, *target]
     assert short.arrays["targets"].tolist() == [-1] * (len(short.notes) - 1) + [*target, eos]

@@ -125,8 +125,8 @@ def _run_cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
     def measure(pretrained: PretrainedModel) -> Metrics:
         model = objective.device_half(pretrained.vocab_size)
         try:
-            pretrained.require_weights(model, pretrained.weights_for(model))
-            pretrained.tokenizer_for(objective)
+            pretrained.require_weights(model, pretrained.select_weights(model))
+            pretrained.extend_tokenizer(objective)
         except UserError:
             return {}
         runner = Runner(pretrained, objective.config, model)

@@ -89,7 +89,14 @@ def fit_law(points: Sequence[ScalingPoint]) -> ScalingFit:
 
     def solve(start: Sequence[float], runs: np.ndarray) -> optimize.OptimizeResult:
         return optimize.least_squares(
-            residuals, np.clip(start, *_BOUNDS), jacobian, _BOUNDS, loss="huber", f_scale=_HUBER_DELTA, gtol=1e-12, args=(runs,)
+            residuals,
+            np.clip(start, *_BOUNDS),
+            jacobian,
+            _BOUNDS,
+            loss="huber",
+            f_scale=_HUBER_DELTA,
+            gtol=1e-12,
+            args=(runs,),
         )
 
     def to_law(x: np.ndarray) -> ScalingLaw:

@@ -31,7 +31,9 @@ REPORT = "report.html"
 _TOKENIZER = "tokenizer"
 _MARKER = ".study"
 _MIN_STEPS = 10
-_KEYS_THAT_MAY_DIFFER = {f"data.{key}" for key in ("seq_len", "tokenizer", "built_in_corpus", *NewTokenizer.model_fields)}
+_KEYS_THAT_MAY_DIFFER = {
+    f"data.{key}" for key in ("seq_len", "tokenizer", "built_in_corpus", *NewTokenizer.model_fields)
+}
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,7 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Stu
 
 
 def compute_comparability_key(config: Config, tokenizer: Tokenizer) -> str:
-    """Hash what a validation loss depends on: the objective, the tokens, the rows, and what each position attends to."""
+    """Hash what a validation loss depends on: the objective, the tokens, the rows, and the attention pattern."""
     data = config.data.model_dump(mode="json", exclude={"tokenizer", "built_in_corpus", *NewTokenizer.model_fields})
     measured = config.objective.model_dump(mode="json"), config.model.stack, config.eval.max_rows
     pieces = tokenizer.pieces()

@@ -95,7 +95,9 @@ def select_label(
         options = " or ".join(f"{name} ({_format_common_values(columns.values[name])})" for name in candidates[:8])
         raise AmbiguousFormatError(f"cannot tell which column is the label: {options}", hint=hint)
     if not candidates and is_required:
-        raise ParseError(f"no field is named 'label' or holds labels (it has: {format_names(columns.values)})", hint=hint)
+        raise ParseError(
+            f"no field is named 'label' or holds labels (it has: {format_names(columns.values)})", hint=hint
+        )
     return next(iter(candidates), None)
 
 

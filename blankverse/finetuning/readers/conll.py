@@ -25,7 +25,7 @@ _Sentence = dict[int, list[str]]
 
 
 def read_conll(text: TextStream) -> Iterator[tuple[int, dict[str, Any] | ParseError]]:
-    """Yield each sentence with its first line number. Its fields are `tokens` and the other columns' names or numbers."""
+    """Yield each sentence with its line number. Its fields are `tokens` and the other columns' names or numbers."""
     lines, rest = split_head(text.lines(), None)
     content = [line.strip() for _, line in lines if isinstance(line, str) and line.strip()]
     content = [line for line in content if not line.startswith(("#", "-DOCSTART-"))]

@@ -123,7 +123,7 @@ def read_labeled(
 ) -> list[Example]:
     """Return the examples that `parse` makes of each record, from the fields that `select` chooses for its file.
 
-    `known_fields` are the usual field names, which identify a table's header. With `by_word`, a text is a list of words.
+    `known_fields` are the usual names, which identify a table's header. With `by_word`, a text is a list of words.
     """
     known = set(map(normalize_name, known_fields))
     all_notes = Counter[str]()
@@ -262,7 +262,7 @@ def _read_table(text: TextStream, kind: str, has_known_field: Callable[[Collecti
     # CoLA is the one GLUE file with no header, so its first line is an example.
     if len(names) == len(_COLA_FIELDS) and names[1] in ("0", "1") and not names[2].strip("*?"):
         names = _COLA_FIELDS
-        yield table.layout.at + 1, dict(zip(names, table.header.split(table.layout.separator), strict=False))
+        yield table.layout.header_index + 1, dict(zip(names, table.header.split(table.layout.separator), strict=False))
     # Number a repeated name as pandas does, so that neither column hides the other.
     keys = list(map(normalize_name, names))
     repeats = [keys[:index].count(key) for index, key in enumerate(keys)]
