@@ -84,18 +84,15 @@ def _check_job_folder(folder: JobFolder) -> None:
         raise UserError(f"{folder.path} was not written by `submit`, which would overwrite it. Choose another run.dir.")
 
 
-def submit(job: Job, submission: Submission, on: str) -> JobRecord:
-    """Submit a job. Errors that a host would find at start-up are raised here, before the job is queued."""
+def _check_inputs(job: Job) -> Config:
+    """Check the run folder, tokenizer and data as a host would, and return the config with any stored settings."""
     from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
     from blankverse.trainer.inputs import locate_data
     from blankverse.trainer.resume import find_parent, read_resumed_metadata
 
-    folder, run = job.folder, RunFolder(job.folder.run)
-    earlier = JobRecord.read(folder) if folder.record.exists() else None
-    if earlier is not None and (state := get_status(folder).state).name in ACTIVE_STATES:
-        raise UserError(f"{folder.run} has a job that is {state.name}. End it with `blankverse cancel {folder.run}`.")
+    run = RunFolder(job.folder.run)
     run.check_usable()
-    _check_job_folder(folder)
+    _check_job_folder(job.folder)
     objective = Objective.of(job.config)
     if (continued := read_resumed_metadata(objective, run.saved_steps())) is None:
         parent = find_parent(objective)
@@ -104,13 +101,22 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
             read_tokenizer(tokenizer)
     locate_data(objective.config, is_new=continued is None, is_labelled=objective.has_own_loader)
     # The hosts read a resolved config, in which a default cannot be distinguished from a user's value.
-    config = objective.with_stored_settings(continued.config if continued else None).config
-    if settings := BACKENDS[on].fit_to_cluster(job):
+    return objective.with_stored_settings(continued.config if continued else None).config
+
+
+def submit(job: Job, submission: Submission, on: str) -> JobRecord:
+    """Submit a job. Errors that a host would find at start-up are raised here, before the job is queued."""
+    folder, backend = job.folder, BACKENDS[on]
+    earlier = JobRecord.read(folder) if folder.record.exists() else None
+    if earlier is not None and (state := get_status(folder).state).name in ACTIVE_STATES:
+        raise UserError(f"{folder.run} has a job that is {state.name}. End it with `blankverse cancel {folder.run}`.")
+    config = _check_inputs(job)
+    if settings := backend.fit_to_cluster(job):
         logger.info("For this cluster: %s", " ".join(settings))
     if settings or config != job.config:
-        job, submission = describe_job(
-            Objective.of(with_overrides(config, settings)), on, None if settings else job.hosts
-        )
+        objective = Objective.of(with_overrides(config, settings))
+        job, submission = describe_job(objective, on, None if settings else job.hosts)
+
     if earlier is not None:
         BACKENDS[earlier.backend].clear(earlier, folder)
     for path, content in submission.files.items():
@@ -118,15 +124,16 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
         write_file(path, content)
     for path in [folder.outcome, *folder.path.glob("faults-*.json")]:
         path.unlink(missing_ok=True)
-    backend, output = BACKENDS[on], ""
+
     # If the job's name is known in advance, record it first, so that an interruption cannot leave the job unrecorded.
     if known := backend.locate(job):
         JobRecord(on, folder.name, job.hosts, known).write(folder)
+    output = ""
     for command in submission.commands:
         logger.info("Running %s", " ".join(command[:2]) if on != "local" else "the supervisor")
         output = str(run_command(*command))
-    identity, place = backend.identify(output) or (folder.name, known)
-    record = JobRecord(on, identity, job.hosts, place)
+    job_id, place = backend.identify(output) or (folder.name, known)
+    record = JobRecord(on, job_id, job.hosts, place)
     record.write(folder)
     return record
 
