@@ -8,13 +8,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ParamSpec
+from typing import Any
 
 import typer
 
 from blankverse.errors import RunError, UserError
-
-P = ParamSpec("P")
 
 
 class _ConsoleHandler(logging.Handler):
@@ -78,11 +76,11 @@ def exit_status(stopped_by: signal.Signals | None) -> int:
     return 0 if stopped_by is None else 128 + stopped_by
 
 
-def report_errors(command: Callable[P, None]) -> Callable[P, None]:
+def report_errors(command: Callable[..., None]) -> Callable[..., None]:
     """Wrap a command so that a user error exits with status 2 and a failed run with 1, each after one message."""
 
     @functools.wraps(command)
-    def run(*args: P.args, **kwargs: P.kwargs) -> None:
+    def run(*args: Any, **kwargs: Any) -> None:
         try:
             command(*args, **kwargs)
         except BrokenPipeError:
