@@ -147,8 +147,8 @@ def test_a_dry_run_gives_a_config_for_preview_with_about_that_many_examples_in_a
     ("task", "dev", "message"),
     [
         ("classify", '{"text": "a", "label": "maybe"}', r'dev.jsonl, line 1: unknown label "maybe".*no, yes'),
-        ("text2text", "", "this is an encoder"),
-        ("mlm", "", "no task for labelled files"),
+        ("text2text", "", "text2text.*decoder"),
+        ("mlm", "", "mlm.*task"),
     ],
 )
 def test_a_mistake_is_refused_before_the_run_folder_is_made(tuned, tmp_path, task, dev, message):
