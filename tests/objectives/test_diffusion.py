@@ -131,7 +131,7 @@ def test_a_prompt_stays_clean_and_the_divisor_is_the_answer(setting, clean):
     assert is_noise.any() and not (is_noise & ~arrays["scored"]).any()
     counters = rig.host.make_batch(raw_rows(rig.host.row_shape, [[np.arange(8), np.arange(20, 32)]])).counters
     assert counters == {"unanswered_texts": clean.count(12)}
-    with pytest.raises(UserError, match="divides no text"):
+    with pytest.raises(UserError, match=r"objective\.prompt_"):
         rig.host.check_sample(raw_rows(rig.host.row_shape, [[np.arange(20, 21)]]))
 
 

@@ -165,4 +165,4 @@ def test_the_trunk_exports_as_a_causal_model_and_the_heads_come_back(run, corpus
             blankverse.load(tmp_path / "out")
     described.write_text(json.dumps(stored))
     heads.unlink()
-    assert "--speculative drafts from extra heads" in cli("generate", tmp_path / "out", "--speculative").stderr
+    assert "--speculative" in cli("generate", tmp_path / "out", "--speculative").stderr

@@ -104,5 +104,5 @@ def test_a_batch_that_breaks_its_declaration_is_caught_on_the_host(monkeypatch):
 
 def test_a_decoder_cannot_run_past_a_learned_table():
     config = tiny_config("span", "model.positions=learned", "objective.density=0.8", "objective.mean_span=8")
-    with pytest.raises(UserError, match=r"over model\.max_positions"):
+    with pytest.raises(UserError, match=r"95 positions.*model\.max_positions=32"):
         registry.Objective.of(config).host_half(word_tokenizer(registry.Objective.of(config).special_tokens))

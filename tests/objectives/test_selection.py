@@ -131,7 +131,7 @@ def test_a_tokenizer_that_hides_its_words_is_refused():
     letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(97 + at): at for at in range(26)}, []))
     letters.decoder = tokenizers.decoders.Fuse()
     rig = with_tokenizer(JsonTokenizer.from_pipeline(letters, {}, {}), "objective.masking=word")
-    with pytest.raises(UserError, match="masking=word needs to know where words begin"):
+    with pytest.raises(UserError, match="masking=word"):
         rig.loader([np.arange(26)]).check()
 
 

@@ -188,5 +188,5 @@ def test_too_few_sentinels_is_refused_with_the_config():
 
 
 def test_spans_that_cannot_be_kept_apart_are_refused():
-    with pytest.raises(UserError, match="too few tokens to keep the spans apart"):
+    with pytest.raises(UserError, match=r"density=0\.8.*mean_span=1"):
         tiny_config("span", "objective.density=0.8", "objective.mean_span=1")
