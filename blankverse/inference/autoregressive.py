@@ -61,15 +61,10 @@ class AutoregressiveGenerator(TransformerGenerator):
         ]
 
         passes, drafted, accepted = np.zeros((3, len(rows)), int)
-        max_new_tokens, sampler = max(count for count, _ in limits), TokenSampler.from_request(request)
+        max_tokens, sampler = max(count for count, _ in limits), TokenSampler.from_request(request)
+        forced = list(map(len, gaps))
         for tokens, counts in self._loop.rounds(
-            rows,
-            sources,
-            max_new_tokens,
-            sampler,
-            request.seed,
-            drafts=request.speculative,
-            forced=list(map(len, gaps)),
+            rows, sources, max_tokens, sampler, request.seed, drafts=request.speculative, forced=forced
         ):
             for row in [row for row, completion in enumerate(completions) if completion.finish is None]:
                 completions[row].add(tokens[row, : counts[row]].tolist())
@@ -77,9 +72,8 @@ class AutoregressiveGenerator(TransformerGenerator):
                 drafted[row] += tokens.shape[1] - 1
                 accepted[row] += counts[row] - 1
                 if on_progress is not None:
-                    on_progress(
-                        GenerationProgress(row, self._text(prompts[row], completions[row])[0], fills_spans[row])
-                    )
+                    text, _ = self._text(prompts[row], completions[row])
+                    on_progress(GenerationProgress(row, text, is_draft=fills_spans[row]))
             if all(completion.finish for completion in completions):
                 break
         results = []
