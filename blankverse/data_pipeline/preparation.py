@@ -113,7 +113,7 @@ class Preparation:
         old = None if overwrite else Manifest.find(folder)
         if old is not None and old.inputs != self.inputs:
             raise UserError(
-                f"{folder.location} holds a store of other files: the files, options or tokenizer have changed, or an "
+                f"{folder.location} holds a different store: the files, options or tokenizer have changed, or an "
                 "earlier release prepared it. Choose another --out, or pass --overwrite."
             )
         done = _read_finished_parts(folder, names, {})

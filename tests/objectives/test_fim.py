@@ -200,7 +200,7 @@ def test_prepare_rearranges_whole_documents_and_a_run_needs_its_sentinels(corpus
     command = ["prepare", corpus, "--tokenizer", tmp_path / "tokenizer.json", "--out", tmp_path / "store"]
     assert "since there is no --fim-rate" in cli(*command, "--spm-share", 1).stderr
     assert cli(*command, "--fim-rate", 0.5, "--spm-share", 0, "--fim-tokens", "qwen").exit_code == 0
-    assert "other files, options" in cli(*command, "--fim-rate", 0.9).stderr
+    assert "--overwrite" in cli(*command, "--fim-rate", 0.9).stderr
     manifest = Manifest.find(Folder(str(tmp_path / "store")))
     tokenizer = manifest.tokenizer()
     layouts, documents = zip(*(undone(tokenizer, ids) for ids in manifest.open()), strict=True)
