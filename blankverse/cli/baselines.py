@@ -40,7 +40,7 @@ def ladder(
     plot: Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also plot the results.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compute a text's bits per character under uniform, unigram, bigram and trigram models, and under your own.
+    """Compute a text's bits per character. The models are uniform, unigram, bigram, trigram and any of your own.
 
     Example: blankverse ladder 'books/*.txt' --model openai-community/gpt2 --plot ladder.svg
     """
@@ -153,7 +153,7 @@ def cloze(
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score readability by how many deleted words a masked LM restores, alongside Flesch and Dale-Chall scores.
+    """Score readability with a masked LM's cloze test. Flesch and Dale-Chall scores are shown for comparison.
 
     Example: blankverse cloze google-bert/bert-base-uncased --data passages/*.txt
     """
@@ -185,7 +185,7 @@ def neighbours(
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """List a word's nearest neighbors by cosine similarity, or solve an analogy.
+    """List a word's nearest neighbors, or solve an analogy. Words are ranked by cosine similarity.
 
     Example: blankverse neighbours runs/skipgram king woman --minus man
     """

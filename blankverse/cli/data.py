@@ -97,7 +97,7 @@ def prepare(
     tokenizer: Annotated[str, typer.Option(metavar="T", help="A tokenizer file, folder or Hub name.")],
     out: Annotated[str, typer.Option(metavar="DIR", help="The store's folder: local, gs:// or s3://.")],
     shard: Annotated[
-        str, typer.Option(metavar="I/N", help="Process shard I of N, one per machine. I can count from 0 or 1.")
+        str, typer.Option(metavar="I/N", help="Process one of N shards, numbered from 0 or from 1.")
     ] = "0/1",
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a different store in DIR, or rebuild its corrupt parts.")

@@ -49,7 +49,7 @@ def evaluate(
     analogies: Annotated[bool, typer.Option("--analogies", help="Evaluate word vectors on analogies.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Compute a model's loss and perplexity on text, or a fine-tuned model's scores on labeled files.
+    """Compute a model's loss and perplexity on text. For a fine-tuned model, compute its scores on labeled files.
 
     Example: blankverse eval openai-community/gpt2 --data books/*.txt
     """
@@ -97,7 +97,7 @@ def choose(
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer multiple-choice questions by likelihood, zero-shot or few-shot.
+    """Answer multiple-choice questions by likelihood. This is zero-shot, or few-shot with --shots.
 
     Example: blankverse choose runs/gpt --data dev.tsv --template '{sentence} It was' --choice bad --choice good
     """
@@ -173,7 +173,7 @@ def probe(
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fit a linear probe to each layer of a frozen model, to the last four, and to a learned mix of all.
+    """Fit linear probes to a frozen model. They read each layer, the last four layers, and a learned mix of all.
 
     Example: blankverse probe google-bert/bert-base-cased --task tag --train train.conll --dev dev.conll --out probe
     """
@@ -211,7 +211,7 @@ def compare(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the runs without starting them.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Train configs on the same documents with the same FLOPs, and evaluate them on the same tasks.
+    """Compare configs at equal FLOPs. They train on the same documents, and are evaluated on the same tasks.
 
     Example: blankverse compare bert-tiny electra-tiny --flops 1e13 --task classify=sst2 --out study
     """
@@ -272,7 +272,7 @@ def report(
     samples: Annotated[bool, typer.Option(help="Include rows of the runs' training text.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write a self-contained HTML report of curves, throughput, differing settings, sample rows and comparisons.
+    """Write a self-contained HTML report. It has curves, throughput, differing settings, sample rows and comparisons.
 
     Example: blankverse report runs/bert runs/electra --out report.html
     """

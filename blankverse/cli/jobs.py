@@ -34,7 +34,7 @@ JobRun = Annotated[str, typer.Argument(metavar="RUN", help="The folder of a subm
 
 
 def doctor(arguments: OptionalConfig = None, as_json: AsJson = False) -> None:
-    """Check that this machine, or every host of a job, can train: drivers, kernels, reproducibility and storage.
+    """Check that this machine or a job's hosts can train. This covers drivers, kernels, reproducibility and storage.
 
     Example: blankverse doctor run.dir=gs://my-bucket/run data.files=gs://my-bucket/store
     """
@@ -68,7 +68,7 @@ def plan(
     hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the compiled step as HLO text.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check whether a run fits on given hardware and estimate its duration. This needs no accelerator or data.
+    """Predict a run's memory and duration on given hardware. This needs no accelerator or data.
 
     Example: blankverse plan llama3-8b --target v6e-256
     """
@@ -157,7 +157,7 @@ def submit(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the job without submitting it.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Submit a training job to a scheduler, which restarts it after a failure. Run the same command to resume.
+    """Submit a training job to a scheduler. It restarts after a failure, and the same command resumes it.
 
     Example: blankverse submit llama3-8b --target h100-64 'launch.sbatch=[--time=24:00:00]' --on slurm
     """

@@ -117,7 +117,7 @@ def generate(
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
-    """Generate text: continue a prompt, infill before a suffix, or fill in masks.
+    """Continue a prompt, infill text, or fill in masks.
 
     Example: blankverse generate openai-community/gpt2 --prompt 'Call me' --temperature 0.8
     """

@@ -65,7 +65,7 @@ def preview(
     rows: Annotated[int, typer.Option(min=1, metavar="N", help="Rows to show. --json prints all rows.")] = 4,
     as_json: AsJson = False,
 ) -> None:
-    """Show the decoded batch that the model trains on at a given step.
+    """Show the decoded batch of a training step.
 
     Example: blankverse preview t5-tiny --step 100
     """
@@ -120,7 +120,7 @@ def finetune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the config, for `preview` or `submit`.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fine-tune a model on labeled files, then evaluate and export its best checkpoint.
+    """Fine-tune a model on labeled files. Its best checkpoint is evaluated and exported.
 
     Example: blankverse finetune google-bert/bert-base-uncased --task classify --train train.tsv --dev dev.tsv --out run
     """
