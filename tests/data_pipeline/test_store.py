@@ -157,5 +157,5 @@ def test_a_cut_pair_and_one_of_floats_are_refused(tmp_path):
         with pytest.raises(UserError, match=f"a{suffix} is corrupt.*truncated"):
             opened(tmp_path)
     write_megatron(tmp_path / "a", [[[1, 2]]], "<f4")
-    with pytest.raises(UserError, match="idx .*Megatron"):
+    with pytest.raises(UserError, match=r"idx .*Megatron"):
         opened(tmp_path)
