@@ -85,8 +85,13 @@ class Folder:
 
     def read_versioned(self, name: str) -> VersionedContent:
         with wrap_io_errors("read", self.path(name)):
+            # An empty range fetches the object's metadata. Some servers, such as emulators, give no generation with
+            # the content. Reading the generation first means that a change in between fails the conditional write.
+            generation = self._kvstore.read(name, byte_range=slice(0, 0)).result().stamp.generation
             result = self._kvstore.read(name).result()
-        return VersionedContent(result.value if result.state == "value" else None, result.stamp.generation)
+        if result.state != "value":
+            return VersionedContent(None, result.stamp.generation)
+        return VersionedContent(result.value, generation)
 
     def write_if_unchanged(self, name: str, content: bytes | None, previous: VersionedContent) -> bool:
         """Atomically write a file, or delete it with None, unless it has changed since `previous` was read.

@@ -64,9 +64,9 @@ def wrap_io_errors(
     """
     try:
         yield
-    except (UserError, RunError, *propagate):
-        raise
     except Exception as error:  # The clients and their HTTP libraries share no base class.
+        if isinstance(error, (UserError, RunError, *propagate)):
+            raise
         if hint is None:
             hint = (
                 "Check the address, the network and your credentials." if is_url(path) else "Check the path and disk."
