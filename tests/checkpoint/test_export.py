@@ -94,7 +94,7 @@ def test_a_bucket_is_not_taken_for_a_folder_of_that_name(run, tmp_path, monkeypa
 
 @pytest.mark.wide
 def test_a_model_that_reads_the_time_is_not_scored_without_it(job, prose):
-    with pytest.raises(UserError, match="cannot be read as a plain model"):
+    with pytest.raises(UserError, match="plain language model"):
         blankverse.evaluate(blankverse.train(job("train.steps=1", objective="sedd")).run_dir, prose, pseudo=True)
 
 

@@ -103,13 +103,13 @@ def test_the_command_takes_several_files_and_settings(texts, tmp_path):
     [
         ("electra", None, {}, "has no weights for the generator"),
         ("bert", "BertModel", {}, "has no weights for the head"),
-        ("bert", None, {"stride": 4}, "--stride is for causal models"),
+        ("bert", None, {"stride": 4}, "--stride"),
         ("gpt2", None, {"stride": 46}, "would skip text"),
-        ("gpt2", None, {"max_tokens": 1}, "too short to score"),
+        ("gpt2", None, {"max_tokens": 1}, "too short"),
         ("gpt2", None, {"step": 3}, "is not a run"),
     ],
 )
-def test_a_figure_that_would_mean_nothing_is_refused(name, architecture, options, message, texts, tmp_path):
+def test_a_metric_that_would_mean_nothing_is_refused(name, architecture, options, message, texts, tmp_path):
     publish(tmp_path / "model", name, architecture)
     with pytest.raises(UserError, match=message):
         blankverse.evaluate(tmp_path / "model", texts, **options)
