@@ -128,7 +128,7 @@ class NewTokenizer(Settings):
         return None
 
 
-FilesT = TypeVar("Named", bound=FilesConfig)
+FilesT = TypeVar("FilesT", bound=FilesConfig)
 
 
 class DataConfig(NewTokenizer, FilesConfig):

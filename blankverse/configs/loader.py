@@ -75,7 +75,7 @@ def _build_config(tree: Tree, provenance: Mapping[str, Provenance]) -> Config:
         if name in type(config.model).model_fields or key not in config.given:
             continue
         with contextlib.suppress(ValidationError):
-            if TypeAdapter(spec.annotation).validate_python(tree["model"][name]) == spec.default:
+            if TypeAdapter(spec.rebuild_annotation()).validate_python(tree["model"][name]) == spec.default:
                 continue
         if config.rank("model.stack") <= config.rank(key):
             raise no_effect_error(config, key, "model.stack")

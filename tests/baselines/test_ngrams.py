@@ -78,7 +78,7 @@ def test_the_worked_bigrams():
 
 @pytest.mark.parametrize("order", [1, 2, 4])
 @pytest.mark.parametrize("smoothing", SMOOTHINGS)
-def test_chances_follow_the_definitions(smoothing, order, caplog):
+def test_probabilities_follow_the_definitions(smoothing, order, caplog):
     lines, unseen = zipf_lines(400, 0), [*zipf_lines(6, 1), "w0 never w1"]
     model, prob = fit_model(lines, order=order, smoothing=smoothing), reference_model(lines, order, smoothing)
     sentences = [("<s>", *line.split(), "</s>") for line in unseen]
@@ -145,7 +145,7 @@ def test_an_arpa_file_scores_as_the_model_does(scorer, smoothing, order, tmp_pat
         assert score(line) == pytest.approx(expected, rel=1e-5)
 
 
-def test_a_space_is_spelt_by_its_code(tmp_path):
+def test_a_space_is_written_as_its_code(tmp_path):
     model = fit_model(["ab ba", "a\tb"], "characters", order=3)
     write_arpa(model, tmp_path / "model.arpa")
     expected = model.log_probs(frame_lines(["a b\t"], model.tokenizer)).sum() / math.log(10)

@@ -68,7 +68,7 @@ def test_a_step_is_the_c_codes(is_cbow, output):
 
 
 @given(st.lists(st.integers(0, 50), min_size=2, max_size=30).filter(lambda counts: np.count_nonzero(counts) > 1))
-def test_the_trees_chances_sum_to_one_and_its_codes_are_shortest(counts):
+def test_the_trees_probabilities_sum_to_one_and_its_codes_are_shortest(counts):
     counts, rng = np.array(counts), np.random.default_rng(0)
     nodes, signs = build_huffman_paths(counts)
     probs = np.where(signs, expit(signs * rng.normal(size=len(counts))[nodes]), 1).prod(1)

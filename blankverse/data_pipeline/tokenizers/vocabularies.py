@@ -98,7 +98,7 @@ def _add_byte_fallback(pipeline: tokenizers.Tokenizer, words: Sequence[str]) -> 
 
 
 def _count_pieces(pipeline: tokenizers.Tokenizer, documents: Iterable[Document], max_bytes: int) -> Counter[str]:
-    """Count words or characters. Whenever the counts outgrow `max_bytes`, drop the rarest, as word2vec does."""
+    """Count words or characters. Whenever the counts outgrow `max_bytes`, drop the rarest (Mikolov et al., 2013)."""
 
     def pieces(text: str) -> Iterable[str]:
         text = text if pipeline.normalizer is None else pipeline.normalizer.normalize_str(text)

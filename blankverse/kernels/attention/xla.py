@@ -135,10 +135,10 @@ def _backward(block: _Block, saved: tuple[_Head, Mask, Array, Array], d_mixed: A
     allowed = block.allowed(mask)
 
     def differentiate(inputs: tuple[_Head, Array, Array, Array]) -> _Head:
-        head, d_mixed, log_mass, baseline = inputs
+        head, d_mixed, log_mass, delta = inputs
         dtype = head.value.dtype
         weights = jnp.where(allowed, jnp.exp(head.scores() - log_mass), 0)
-        d_scores = weights * (head.drop(_einsum("bgqd,bkd->bgqk", d_mixed, head.value[:, 0])) - baseline)
+        d_scores = weights * (head.drop(_einsum("bgqd,bkd->bgqk", d_mixed, head.value[:, 0])) - delta)
         gradients = (
             _einsum("bgqk,bkd->bgqd", d_scores.astype(dtype), head.key[:, 0]),
             _sum_over_queries(d_scores.astype(dtype), head.query),
@@ -148,8 +148,8 @@ def _backward(block: _Block, saved: tuple[_Head, Mask, Array, Array], d_mixed: A
         return _Head(d_query, d_key, d_value, None if head.bias is None else _sum_over_rows(d_scores), None)
 
     # Each query's weighted mean of its weights' gradients, which the softmax subtracts from all of them.
-    baseline = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
-    return jax.lax.map(differentiate, (heads, d_mixed, log_mass, baseline)), None
+    delta = (d_mixed.astype(jnp.float32) * mixed).sum(-1, keepdims=True)
+    return jax.lax.map(differentiate, (heads, d_mixed, log_mass, delta)), None
 
 
 _attend.defvjp(_forward, _backward)
