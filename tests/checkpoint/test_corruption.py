@@ -159,7 +159,7 @@ def test_metadata_that_is_valid_json_is_checked_by_its_content(change, error, me
 def test_an_unrelated_error_is_never_corruption(error, checkpoint, monkeypatch):
     for owner, name in ((ocp, "load_checkpointables"), (tensorstore, "open"), (RunMetadata, "from_json")):
         monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))
-        with pytest.raises(RunError, match="could not read a checkpoint"):
+        with pytest.raises(RunError, match="is kept"):
             if owner is tensorstore:
                 CheckpointReader(checkpoint).arrays()
             else:
@@ -168,7 +168,7 @@ def test_an_unrelated_error_is_never_corruption(error, checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("wrong", [{"name": "renamed"}, {"shape": (2048,)}], ids=["name", "shape"])
 def test_asking_for_other_arrays_than_were_saved_is_not_corruption(wrong, checkpoint):
-    with pytest.raises(RunError, match="could not read a checkpoint"):
+    with pytest.raises(RunError, match="is kept"):
         restore(checkpoint, abstract_state(**wrong), Hosts())
 
 
