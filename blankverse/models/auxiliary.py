@@ -1,4 +1,4 @@
-"""Losses and metrics that arise inside a model, such as a router's balance loss, and their way out to the step.
+"""Losses and metrics that arise inside a model, such as a router's balance loss, and how they reach the step.
 
 A block returns them, its stack passes them to the context's collector, and the train step adds them to the objective's
 loss. So no objective knows of them.

@@ -1,6 +1,6 @@
 """Muon's update: each matrix's momentum, orthogonalized by Newton-Schulz iterations (Jordan et al., 2024).
 
-The iterations multiply a whole matrix by itself, and no device holds a whole one. Gathering each matrix everywhere would
+The iterations multiply a whole matrix by itself, and no device holds a whole one. Gathering each one everywhere would
 have all devices repeat the same work. So matrices of the same shape are distributed across the devices.
 """
 

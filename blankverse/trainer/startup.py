@@ -53,7 +53,7 @@ class RunStart:
 
 @dataclass(frozen=True)
 class InheritedState:
-    """What a run with no checkpoint takes from elsewhere: a parent run's whole state, or a pretrained model's weights."""
+    """What a new run takes from elsewhere: a parent run's whole state, or a pretrained model's weights."""
 
     state: TrainState | None = None
     weights: Params = field(default_factory=dict)
@@ -177,9 +177,10 @@ def restore_or_initialize(
     logger.info("Starting %s", start.folder.path)
     origin = metadata.origin
     if config.run.branch_from is not None:
+        next_rate = LearningRateSchedule.of_run(metadata)(origin.step + 1)
         logger.info(
             f"It branches from step {origin.step:,} of {config.run.branch_from}. The learning rate goes from "
-            f"{origin.learning_rate:.3g} to {LearningRateSchedule.of_run(metadata)(origin.step + 1):.3g} at the next step"
+            f"{origin.learning_rate:.3g} to {next_rate:.3g} at the next step"
         )
     elif config.model.init_from is not None and config.train.steps:
         logger.info(f"The peak learning rate is {config.optimizer.learning_rate:g}")

@@ -197,7 +197,7 @@ class StepFunctions:
     # Compiling and calling them.
 
     def initialize(self, seed: int, given: Params | None = None) -> TrainState:
-        """Draw the variables that are not `given`. Each device draws its own shards, with the same values on any mesh."""
+        """Draw the variables that are not `given`. Each device draws its own shards, the same on any mesh."""
         return self._jitted_initialize(self.abstract_model.keys(seed), given or {})
 
     def loss_weights(self, step: int, total_steps: int) -> dict[str, float]:

@@ -69,7 +69,7 @@ def train(objective: Objective) -> TrainResult:
         check_parameters_divide(steps.abstract_model.param_specs, mesh_shape(mesh))
         inherited = startup.read_inherited_state(start, steps, inputs, hosts)
 
-        # The train step, with the kernels and remat that suit these devices. From here on, a signal means save and stop.
+        # The train step, with the kernels and remat that suit these devices. From here, a signal saves and stops.
         stop = stack.enter_context(catch_stop_signals())
         steps, tuning = tune_steps(objective, steps, inputs, start.saved_steps, start.resumed, hosts)
         startup.describe_run(config, steps, inputs)

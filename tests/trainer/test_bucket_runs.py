@@ -82,7 +82,8 @@ def test_a_run_in_a_bucket_survives_a_kill_damage_and_failed_uploads_and_exports
     files, outages, environment = emulator
 
     def start(*arguments):
-        script = "from blankverse import cli; from blankverse.checkpoint import locks; locks._RENEWAL_SECONDS = 0.5; cli.main()"
+        script = "from blankverse import cli; from blankverse.checkpoint import locks; "
+        script += "locks._RENEWAL_SECONDS = 0.5; cli.main()"
         command = [sys.executable, "-c", script, *map(str, arguments)]
         return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
