@@ -124,7 +124,7 @@ def test_packed_documents_do_not_see_each_other(objective, platform):
     np.testing.assert_array_equal(changed[second], packed[second])
     np.testing.assert_allclose(alone[: second.sum()], packed[second], atol=2e-5)
     used = {choice.backend.name for choice in attention.choices.values()}
-    assert not uses_a_back_end(objective) or {"cpu": "xla", "tpu": "splash", "gpu": "cudnn"}[platform] in used
+    assert not uses_a_back_end(objective) or {"cpu": "xla", "tpu": "splash", "gpu": "triton"}[platform] in used
 
 
 def without_randomness(objective):
