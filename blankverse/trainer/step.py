@@ -1,6 +1,7 @@
 """The jitted functions of a run: initialize, update and evaluate. None of them knows the objective."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -286,11 +287,13 @@ def get_steps(
     attention = attention or Attention(Backends.for_device(config.model.attention, mesh.devices.flat[0]))
     steps = StepFunctions(StepConfig.from_config(config), model, fields, mesh, attention)
     kernels = (type(attention), attention.backends, attention.tuned)
-    compiler = (compiler_options(mesh.devices.flat[0].platform), jax.config.values["jax_default_matmul_precision"])
+    jax_options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
+    compiler = (compiler_options(mesh.devices.flat[0].platform), jax_options)
     key = (steps.config, dict(fields), mesh, kernels, compiler, steps.abstract_model.graph)
     for other, cached in _recent_steps:
-        if other == key:
-            return cached
+        with contextlib.suppress(ValueError):  # A model's attribute may hold an array, which `==` cannot compare.
+            if other == key:
+                return cached
     _recent_steps.appendleft((key, steps))
     return steps
 
