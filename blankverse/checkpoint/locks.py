@@ -100,7 +100,7 @@ def _hold_lease(path: Path, holder: str | None) -> Iterator[None]:
             if found.content != previous.content:
                 raise _held_error(path, found.content)
     # A write whose response was lost is retried, and then conflicts with itself.
-    if not folder.write_if_unchanged(name, mark, found) and (winner := folder.read(name)) != mark:
+    if not folder.write_if_unchanged(name, mark, found) and (winner := folder.read_versioned(name).content) != mark:
         raise _held_error(path, winner)
     released = threading.Event()
 

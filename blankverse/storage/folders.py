@@ -84,7 +84,8 @@ class Folder:
             self._kvstore.write(name, content).result()
 
     def read_versioned(self, name: str) -> VersionedContent:
-        with wrap_io_errors("read", self.path(name)):
+        """Read a file for `write_if_unchanged`. Both serve a run's lease, so their failures must not end its job."""
+        with wrap_io_errors("read", self.path(name), always_transient=True):
             # An empty range fetches the object's metadata. Some servers, such as emulators, give no generation with
             # the content. Reading the generation first means that a change in between fails the conditional write.
             generation = self._kvstore.read(name, byte_range=slice(0, 0)).result().stamp.generation
@@ -98,7 +99,7 @@ class Folder:
 
         Returns whether it was written. On Cloud Storage, this is a request with `ifGenerationMatch`.
         """
-        with wrap_io_errors("write", self.path(name)):
+        with wrap_io_errors("write", self.path(name), always_transient=True):
             return bool(self._kvstore.write(name, content, if_equal=previous.generation).result().generation)
 
     def upload(self, name: str, file: IO[bytes]) -> None:
