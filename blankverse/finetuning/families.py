@@ -23,6 +23,8 @@ class _HeadNames(NamedTuple):
     token_output: str = "classifier"
     qa_output: str | None = "qa_outputs"
     """None if there is no class for question answering."""
+    qa_prefix: str | None = None
+    """The backbone's name in that class, if it is not the same as in the pretraining class."""
 
 
 _HEAD_NAMES = {
@@ -34,9 +36,9 @@ _HEAD_NAMES = {
     "eurobert": _HeadNames("EuroBert", "dense", "classifier", qa_output=None),
     "xlnet": _HeadNames("XLNet", "sequence_summary.summary", "logits_proj"),
     "gpt2": _HeadNames("GPT2", None, "score"),
-    "llama": _HeadNames("Llama", None, "score", "score"),
-    "qwen2": _HeadNames("Qwen2", None, "score", "score"),
-    "qwen3": _HeadNames("Qwen3", None, "score", "score"),
+    "llama": _HeadNames("Llama", None, "score", "score", qa_prefix="transformer"),
+    "qwen2": _HeadNames("Qwen2", None, "score", "score", qa_prefix="transformer"),
+    "qwen3": _HeadNames("Qwen3", None, "score", "score", qa_prefix="transformer"),
     "t5": _HeadNames("T5", "classification_head.dense", "classification_head.out_proj"),
 }
 
@@ -100,8 +102,8 @@ class TaskFamily(Family):
         """Return a backbone tensor's name in this class, since some keep the backbone under `transformer`."""
         if self.model_type == "t5" and self.task != _QA:
             return f"transformer.{hf_name}"
-        if self._base.task == "causal-lm" and self.task == _QA:
-            return f"transformer.{hf_name.removeprefix(f'{self.prefix}.')}"
+        if self._names.qa_prefix is not None and self.task == _QA:
+            return f"{self._names.qa_prefix}.{hf_name.removeprefix(f'{self.prefix}.')}"
         return hf_name
 
 

@@ -28,6 +28,7 @@ class AttentionInputs:
     """What an attention layer needs beside the hidden states. Layers with the same window share one."""
 
     mask: Mask
+    """Describes which keys each query attends to: the segments, causality and any sliding window."""
     rope: RopeCache | None = None
     bias: Float[Array, "heads queries keys"] | None = None
     memory: Float[Array, "batch keys width"] | None = None
@@ -75,6 +76,7 @@ class MultiHeadAttention(nnx.Module):
         scale: float,
         context: Context,
     ) -> Queries:
+        """Compute attention with the chosen kernel. XLNet overrides this."""
         return context.attention(query, key, value, inputs.mask, inputs.bias, dropout, scale)
 
     def _split_heads(self, x: Float[Array, "batch length heads*size"]) -> Float[Array, "batch length heads size"]:
@@ -111,7 +113,7 @@ class Block(nnx.Module):
                 x, self.cross_attention_norm, self.cross_attention, context.within("cross"), cross, layer
             )
         x = self._residual(x, self.ffn_norm, self.ffn, context.within("ffn"))
-        return x, Auxiliary()
+        return x, Auxiliary()  # A dense block has no auxiliary losses or metrics.
 
     def _residual(
         self,

@@ -1,7 +1,6 @@
 """The jitted functions of a run: initialize, update and evaluate. None of them knows the objective."""
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -91,7 +90,7 @@ class StepFunctions:
         self._optimizer = build_optimizer(config.optimizer, self.abstract_model.trainable, self.dtype)
 
         self._platform_options = compiler_options(platform)
-        # With these options, JAX 0.11 lets a collective race those inside a loop, so several devices can deadlock.
+        # With `_CPU_OPTIONS`, JAX 0.11 lets a collective race those inside a loop, so several devices can deadlock.
         self._compiler_options = _CPU_OPTIONS if platform == "cpu" and mesh.size == 1 else self._platform_options
         self._replicated = NamedSharding(mesh, PartitionSpec())
         sharding = batch_sharding(mesh, config.batch_size)
@@ -103,18 +102,18 @@ class StepFunctions:
     # The functions that are traced.
 
     def _update(
-        self, state: TrainState, batch: Batch, learning_rate: Scalar, weights: Mapping[str, Scalar]
+        self, state: TrainState, batch: Batch, learning_rate: Scalar, loss_weights: Mapping[str, Scalar]
     ) -> tuple[TrainState, StepOutput]:
-        gradient, sums = self.gradient(state.variables, batch, weights)
+        gradient, sums = self.gradient(state.variables, batch, loss_weights)
         direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
-        params = jax.tree.map(lambda value, step: value - learning_rate * step, state.params, direction)
+        params = jax.tree.map(lambda value, update: value - learning_rate * update, state.params, direction)
         updated, norm = TrainState(params, state.model_state, opt_state), optax.tree.norm(gradient)
         if self.config.skips_non_finite:
             is_finite = jnp.isfinite(norm + sum(term.total for term in (sums.terms | sums.auxiliary).values()))
             updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
         return updated, StepOutput(sums, norm)
 
-    def gradient(self, variables: Params, batch: Batch, weights: Mapping[str, Scalar]) -> tuple[Params, LossSums]:
+    def gradient(self, variables: Params, batch: Batch, loss_weights: Mapping[str, Scalar]) -> tuple[Params, LossSums]:
         """Compute the gradient of the trainable variables, with gradient accumulation over the micro-batches.
 
         Every term is divided by its count over the whole batch, so the micro-batches' gradients are simply added.
@@ -125,7 +124,7 @@ class StepFunctions:
 
         def loss(params: Params, rows: Batch) -> tuple[Scalar, LossSums]:
             sums = self._loss_sums(variables | params, rows, training=True)
-            means = [weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items()]
+            means = [loss_weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items()]
             means += [_divide(term.total, _count_tokens(batch)) for term in sums.auxiliary.values()]
             return functools.reduce(jnp.add, means), sums
 
@@ -283,17 +282,21 @@ _recent_steps = collections.deque[tuple[object, StepFunctions]](maxlen=128)
 def get_steps(
     config: Config, model: DeviceHalf, fields: Mapping[str, Field], mesh: Mesh, attention: Attention | None = None
 ) -> StepFunctions:
-    """Return the step functions for a model. Calls that would trace the same programs get the same ones."""
+    """Return the step functions for a model. Calls that would trace the same programs get the same ones.
+
+    A user's own objective is not cached, since its code may be edited in place between calls, as in a notebook.
+    """
     attention = attention or Attention(Backends.for_device(config.model.attention, mesh.devices.flat[0]))
     steps = StepFunctions(StepConfig.from_config(config), model, fields, mesh, attention)
+    if not type(model).__module__.startswith("blankverse."):
+        return steps
     kernels = (type(attention), attention.backends, attention.tuned)
     jax_options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
     compiler = (compiler_options(mesh.devices.flat[0].platform), jax_options)
     key = (steps.config, dict(fields), mesh, kernels, compiler, steps.abstract_model.graph)
     for other, cached in _recent_steps:
-        with contextlib.suppress(ValueError):  # A model's attribute may hold an array, which `==` cannot compare.
-            if other == key:
-                return cached
+        if other == key:
+            return cached
     _recent_steps.appendleft((key, steps))
     return steps
 

@@ -63,7 +63,7 @@ def train(objective: Objective) -> TrainResult:
         hosts.set_phase("preparing the data")
         inputs = open_inputs(objective, start.resumed, start.parent, hosts)
 
-        # The model, and any weights that it takes from a parent run or a pretrained model.
+        # The model with its heads and losses, and any weights that it takes from a parent run or a pretrained model.
         model = objective.device_half(len(inputs.tokenizer))
         steps = get_steps(config, model, batch_fields(inputs.host), mesh)
         check_parameters_divide(steps.abstract_model.param_specs, mesh_shape(mesh))
@@ -103,7 +103,8 @@ def _loop(
 ) -> TrainResult:
     """Train to the last step or to a stop. The host runs ahead of the devices, and waits only to log or to save."""
     config, loader, step = tracker.config, inputs.loader, tracker.step
-    last_step, rows = config.train.steps, HostRows(steps.mesh, loader.batch_size)
+    first_step, last_step = loader.mixture.origin.step + 1, config.train.steps  # A branch does not start at 1.
+    rows = HostRows(steps.mesh, loader.batch_size)
     with (
         contextlib.closing(MetricsLog(folder, step, config, is_active=hosts.is_primary)) as log,
         contextlib.closing(ProfileWindow(config.log, folder.tensorboard, is_active=hosts.is_primary)) as profiler,
@@ -143,7 +144,7 @@ def _loop(
             checkpoints.check()
 
             validates = step == last_step or _is_multiple(step, config.eval.every)
-            if validates or step == loader.mixture.origin.step + 1 or _is_multiple(step, config.log.every):
+            if validates or step == first_step or _is_multiple(step, config.log.every):
                 metrics = tracker.collect_metrics()
                 if validates:
                     # A preemption notice may run out during validation, so save first unless it picks the best step.
