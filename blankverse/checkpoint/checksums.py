@@ -27,11 +27,12 @@ def is_checked_by_layer(array: Any) -> bool:
 
 def compute_checksums(arrays: Mapping[str, Any]) -> Checksums:
     """Compute the checksums of NumPy or JAX arrays. For sharded arrays, every host must call this."""
-    pending = {
-        name: _checksum_on_host(x) if isinstance(x, np.ndarray) else _build_device_checksum()(x)
-        for name, x in arrays.items()
-    }
-    return {name: np.atleast_1d(sums).tolist() for name, sums in pending.items()}
+    checksums = {}
+    for name, x in arrays.items():
+        # Each is waited for. With many all-reduces in flight, virtual CPU devices run out of threads and deadlock.
+        sums = _checksum_on_host(x) if isinstance(x, np.ndarray) else _build_device_checksum()(x).block_until_ready()
+        checksums[name] = np.atleast_1d(sums).tolist()
+    return checksums
 
 
 def verify_checksums(computed: Checksums, stored: Checksums) -> None:
