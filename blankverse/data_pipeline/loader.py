@@ -323,7 +323,8 @@ def evaluation_batches(
     def read(first: int) -> HostBatch:
         numbers = first + np.arange(batch_size)[rows]
         indices = np.where(numbers < count, numbers * stride % size, size)
-        return finish_batch(maker, windows.read(indices, numbers, VALIDATION_SEED + draw))
+        raw = windows.read(indices, numbers, VALIDATION_SEED + draw)
+        return finish_batch(maker, dataclasses.replace(raw, is_evaluation=True))
 
     return grain.MapDataset.range(0, count, batch_size).map(read)
 

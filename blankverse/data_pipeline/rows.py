@@ -88,6 +88,7 @@ class RawRows:
         source_names: The sources' names, sorted. Held-out rows have the name of their source or validation set.
         is_rearranged: `[rows]` flags for the rows of a store that `prepare` rearranged for FIM, or None if there is no
             such store.
+        is_evaluation: Whether the rows are being scored, and not trained on.
     """
 
     tokens: Int[np.ndarray, "rows width"]
@@ -103,6 +104,7 @@ class RawRows:
     other_text: OtherText = _no_other_text
     source_names: Sequence[str] = ("",)
     is_rearranged: Bool[np.ndarray, " rows"] | None = None
+    is_evaluation: bool = False
 
     def __len__(self) -> int:
         return len(self.numbers)

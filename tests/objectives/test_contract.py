@@ -230,7 +230,7 @@ def test_every_parameter_gets_a_gradient(objective):
     gradient, _ = rig.gradient(rig.random_params(), rig.batch(uneven_rows(rig)))
     for name, value in gradient.items():
         # A softmax ignores what is added to all its scores, so the keys' bias has none by right.
-        if not name.endswith(("key.bias", ".spellings")):
+        if not name.endswith("key.bias"):
             layers = value if rig.steps.abstract_model.param_specs[name].stacked else [value]
             assert min(np.abs(layer).max() for layer in layers) > 1e-6, name
 
@@ -264,7 +264,8 @@ def test_weight_decay_shrinks_the_documented_roles(objective, scan):
     rig = Rig(objective, f"model.scan={scan}")
     params = rig.random_params()
     placed, no_targets = rig.place(params, rig.batch([]))
-    state, outcome = rig.update(rig.steps.initialize(0)._replace(params=placed), no_targets, 0.5, 1)
+    state = rig.initial_state()
+    state, outcome = rig.update(state._replace(params={name: placed[name] for name in state.params}), no_targets, 0.5)
 
     assert outcome.grad_norm == 0
     assert rig.figures(outcome.sums)["loss"] == 0
@@ -333,7 +334,7 @@ def test_a_batch_is_the_same_however_hosts_split_it(objective):
 @of_each_stack
 def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objective):
     exact, half = shared_rig(objective, *NOISY), Rig(objective, *NOISY, "model.dtype=bfloat16")
-    params, batch = jax.device_get(exact.initial_state().params), exact.batch(uneven_rows(exact))
+    params, batch = jax.device_get(exact.initial_state().variables), exact.batch(uneven_rows(exact))
     (expected, expected_figures), (gradient, figures) = exact.gradient(params, batch), half.gradient(params, batch)
 
     assert {value.dtype.name for value in gradient.values()} == {"float32"}
@@ -342,5 +343,5 @@ def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objectiv
     )
     assert figures["loss"] != expected_figures["loss"]
     assert figures["loss"] == pytest.approx(expected_figures["loss"], rel=1e-2)
-    one, other = (np.concatenate([tree[name].ravel() for name in params]) for tree in (gradient, expected))
+    one, other = (np.concatenate([tree[name].ravel() for name in gradient]) for tree in (gradient, expected))
     assert np.linalg.norm(one - other) < 0.1 * np.linalg.norm(other)

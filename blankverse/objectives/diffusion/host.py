@@ -31,6 +31,9 @@ logger = logging.getLogger(__name__)
 Flags = Bool[np.ndarray, "rows length"]
 PerRow = Float[np.ndarray, " rows"]
 
+# Fixed, so that runs with different batch sizes are validated on the same noise.
+_EVALUATION_STRATA = 32
+
 
 class DiffusionSettings(Settings):
     strata: Annotated[Count | None, Remembered()] = None
@@ -103,7 +106,8 @@ class DiffusionHost(HostHalf):
             scored[is_text] = positions[is_text] > np.repeat(prompts, lengths)
             counters["unanswered_texts"] = int(np.count_nonzero(lengths <= prompts))
         arrays = {"segments": segments, "positions": positions, "targets": ids, "scored": scored}
-        for name, value in self.add_noise(rows, ids, scored, rows.stratified("times", self.settings.strata)).items():
+        strata = _EVALUATION_STRATA if rows.is_evaluation and self.settings.strata > 1 else self.settings.strata
+        for name, value in self.add_noise(rows, ids, scored, rows.stratified("times", strata)).items():
             arrays[name] = np.full((len(rows), *self.fields[name].shape), value, self.fields[name].dtype)
         return HostBatch(arrays, counters)
 
