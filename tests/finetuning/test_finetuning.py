@@ -116,7 +116,7 @@ def test_a_mesh_and_micro_batches_change_only_the_rounding(tuned, use_devices, m
     use_devices(4)
     monkeypatch.setattr(runner, "place_weights", placing := mock.Mock(wraps=runner.place_weights))
     classify(tuned, *short, "mesh.fsdp=2", "mesh.tensor=2", "train.microbatches=2", out="four")
-    assert placing.call_args.args[1].mesh.shape["tensor"] == 2, "a model that needs the mesh is scored on it too"
+    assert placing.call_args.args[2].shape["tensor"] == 2, "a model that needs the mesh is scored on it too"
     for one, four in zip(*(repeatable(read_metrics(tuned / name)) for name in ("one", "four")), strict=True):
         assert four == pytest.approx(one, rel=1e-3)
 

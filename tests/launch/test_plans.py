@@ -129,7 +129,7 @@ def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
     rig = Rig(objective, *settings, devices=8, attention=Attention(Backends("auto", "tpu")))
     steps, batch = rig.steps, rig.batch([])
     with jax.set_mesh(steps.mesh):
-        traced = jax.jit(steps.gradient).trace(steps.abstract_state.params, batch, steps.loss_weights(1, 1000))
+        traced = jax.jit(steps.gradient).trace(steps.abstract_state.variables, batch, steps.loss_weights(1, 1000))
         program = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert ("tpu_custom_call" in program) == uses_a_back_end(objective)
 

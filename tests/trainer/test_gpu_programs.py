@@ -22,7 +22,7 @@ def test_no_gradient_needs_atomics_or_is_summed_in_bfloat16(objective):
     """XLA would make a float scatter deterministic at a great cost, and really does add bfloat16 in bfloat16."""
     rig = Rig(objective, "model.dtype=bfloat16", "model.dropout=0.1")
     steps = rig.steps
-    traced = jax.jit(steps.gradient).trace(steps.abstract_state.params, rig.batch([]), steps.loss_weights(1, 1000))
+    traced = jax.jit(steps.gradient).trace(steps.abstract_state.variables, rig.batch([]), steps.loss_weights(1, 1000))
     program = traced.lower(lowering_platforms=("cuda",)).as_text()
     scatters = SCATTER.findall(program)
     assert len(scatters) == program.count('"stablehlo.scatter"')

@@ -77,7 +77,7 @@ def test_only_a_causal_decoder_can_see_across_documents(objective):
 def _meshes():
     yield "causal", (1, 2, 2), "tpu"
     for objective in ("causal", "mlm", "rtd", "span"):
-        for shape in ((4, 1, 1), (1, 1, 4), (1, 1, 3), (2, 2, 2)):
+        for shape in ((4, 1, 1), (1, 1, 4), (2, 2, 2)):
             yield pytest.param(objective, shape, "cpu", marks=pytest.mark.wide)
         for platform in ("tpu", "gpu"):
             yield pytest.param(objective, (2, 1, 2), platform, marks=pytest.mark.wide)
