@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST = $(VENV)/bin/pytest --numprocesses 2 --dist worksteal
 # The newer huggingface_hub lists a pytest plug-in that the older one lacks.
 FAMILIES_UNDER_4 = PYTHONPATH=$(VENV)/transformers4 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist.plugin \
-	$(addprefix tests/huggingface/test_,families.py reading.py tasks.py tokenizer.py)
+	$(addprefix tests/huggingface/test_,families.py reader.py tasks.py tokenizer.py)
 WITH_LIBTPU = PYTHONPATH=$(abspath $(VENV))/libtpu $(PYTEST) tests/launch/test_plans.py
 BESIDE_SLURM = unshare --net --uts $(VENV)/bin/python tests/launch/slurm_cluster.py \
 	$(VENV)/bin/pytest tests/launch/test_slurm.py
