@@ -84,6 +84,14 @@ def tiny_config(objective, *overrides):
     return unchecked_config("gpt-tiny", [*objective_settings(objective), *TINY, *overrides, *own])
 
 
+def settings_for(objective, *settings):
+    """The objective's settings and these, less those that a network with no attention would refuse."""
+    network = objective.split()[-1]
+    unread = ("model.heads", "model.kv_heads", "model.scan", *(("model.layers", "model.remat") * (network == "nplm")))
+    kept = [one for one in settings if network not in SMALL_NETWORKS or not one.startswith(unread)]
+    return [*objective_settings(objective), *kept, *SMALL_NETWORKS.get(network, [])]
+
+
 def cli(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from blankverse.objectives import registry
-from tests.support import SMALL_NETWORKS, VARIANTS, objective_settings, uses_a_back_end
+from tests.support import VARIANTS, objective_settings, settings_for, uses_a_back_end
 
 pytestmark = pytest.mark.cuda
 
@@ -90,8 +90,7 @@ def test_every_kind_of_gpu_compiles(plan, target, objective):
 @pytest.mark.wide
 @pytest.mark.parametrize("objective", [*registry.objectives(), *VARIANTS])
 def test_every_objectives_step_compiles_for_a_mesh(plan, objective):
-    own = SMALL_NETWORKS.get(objective.split()[-1], [])
-    found, program = plan("gpt-tiny", *objective_settings(objective), *SMALL, "mesh.fsdp=2", "mesh.tensor=2", *own)
+    found, program = plan("gpt-tiny", *settings_for(objective, *SMALL, "mesh.fsdp=2", "mesh.tensor=2"))
     assert found["fits"] and bool(calls(program, "triton_kernel_call")) == uses_a_back_end(objective)
 
 

@@ -15,7 +15,7 @@ from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.launch.aot import count_collectives
 from blankverse.launch.targets import GIB, Target
 from blankverse.objectives import registry
-from tests.support import SMALL_NETWORKS, VARIANTS, Rig, cli, objective_settings, uses_a_back_end
+from tests.support import VARIANTS, Rig, cli, settings_for, uses_a_back_end
 
 
 @pytest.mark.parametrize(
@@ -145,8 +145,7 @@ def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
 )
 def test_every_objectives_step_compiles_for_a_slice(objective, target):
     mesh = ["mesh.fsdp=4", "mesh.tensor=2", "launch.slices=2" if objective == "causal" else "model.remat=attention"]
-    own = SMALL_NETWORKS.get(objective.split()[-1], [])
-    plan, _ = compile_plan("gpt-tiny", *objective_settings(objective), *SMALL, *mesh, *own, "--target", target)
+    plan, _ = compile_plan("gpt-tiny", *settings_for(objective, *SMALL, *mesh), "--target", target)
     assert plan["fits"] and not plan["is_estimate"] and plan["temp_bytes"] > 0
     assert math.prod(plan["mesh"].values()) == plan["devices"] == (32 if objective == "causal" else 16)
     assert any(line.endswith("splash") for line in plan["attention"]) == uses_a_back_end(objective)
