@@ -1,5 +1,6 @@
 """A checkpoint is corrupt if, and only if, there is evidence that its data is missing or corrupt."""
 
+import contextlib
 import gc
 import json
 import os
@@ -186,3 +187,13 @@ def test_only_a_corrupt_run_metadata_file_is_a_mistake_that_ends_the_job(tmp_pat
         monkeypatch.setattr(metadata, "read_stored_json", mock.Mock(side_effect=error))
         with pytest.raises(raised):
             RunFolder(tmp_path).read_metadata()
+
+
+def test_optimizer_state_that_the_run_no_longer_has_is_left_out(tmp_path):
+    """Format 1 has moments for ELMo's table of bytes, which is model state."""
+    folder, array = RunFolder(tmp_path), jax.device_put(WEIGHTS)
+    trees = {"params": {"kernel": array}, "optimizer": {"mu": array, "mu.table": array}}
+    with contextlib.closing(CheckpointManager(folder, CheckpointConfig())) as manager:
+        manager.save(1, trees, RunMetadata(tiny_config("causal"), word_tokenizer(), {}))
+    restored, _ = restore(folder.checkpoints / "1", abstract_state(), Hosts())
+    assert_trees_close(restored["optimizer"], {"mu": WEIGHTS}, 0)
