@@ -93,7 +93,7 @@ def test_a_run_that_was_moved_to_such_a_path_is_not_called_corrupt(run, job, tmp
 
 
 def test_an_old_checkpoint_outlives_a_new_one_that_cannot_be_read(run, job, tmp_path, monkeypatch):
-    monkeypatch.setattr(run_paths, "_refuse", lambda *_: None)
+    monkeypatch.setattr(run_paths, "_reject_match", lambda *_: None)
     moved = run.rename(tmp_path / "[old]")
     shutil.rmtree(moved / "checkpoints/12")
     with pytest.raises(RunError, match="could not write a checkpoint"):

@@ -131,10 +131,8 @@ def test_only_a_run_of_version_1_goes_on_from_its_cached_store_when_a_file_comes
     write(tmp_path / "text", {"a.txt": "a b c\n" * 50, "b.txt": "d e\n" * 50})
     overrides = [f"data.files={tmp_path}/text", f"run.dir={tmp_path}/run", f"run.cache_dir={tmp_path}/cache"]
     baseline = Baseline.of(blankverse.load_config("ngram-tiny", overrides))
-    tokenizer, first = open_stores(baseline.config, baseline.special_tokens, None)
+    tokenizer, first = open_stores(baseline.config, ("bos", "eos"), None)
     key = source_key(first[""], 200, by_sentence=False)
     record = RunMetadata(baseline.config, tokenizer, {"": key}, BranchPoint(legacy_sources=(key,) if is_legacy else ()))
     (tmp_path / "text/b.txt").rename(tmp_path / "text/b.txt~")
-    assert open_stores(baseline.config, baseline.special_tokens, record)[1][""].num_documents == (
-        100 if is_legacy else 50
-    )
+    assert open_stores(baseline.config, ("bos", "eos"), record)[1][""].num_documents == (100 if is_legacy else 50)

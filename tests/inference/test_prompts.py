@@ -68,5 +68,5 @@ def test_a_prompt_gets_a_mode_that_the_model_knows_unless_it_has_one(overrides, 
 
 
 def test_a_model_that_always_had_a_prompt_gives_a_whole_text_no_likelihood():
-    with pytest.raises(UserError, match="from left to right"):
+    with pytest.raises(UserError, match="left-to-right"):
         LogProbScorer(random_model("ul2 decoder").pretrained)

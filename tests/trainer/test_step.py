@@ -70,7 +70,7 @@ def test_documents_that_are_not_isolated_train_as_one_text_and_validate_apart():
 
 @pytest.mark.parametrize("objective", ["mlm", "span", "prefix decoder", "nplm"])
 def test_only_a_causal_decoder_can_see_across_documents(objective):
-    with pytest.raises(UserError, match="is for a causal decoder"):
+    with pytest.raises(UserError, match=r"train\.isolate_documents"):
         tiny_config(objective, "train.isolate_documents=false")
 
 
