@@ -80,13 +80,15 @@ class Logits:
         batch, length, _ = self.hidden.shape
 
         @jax.checkpoint
-        def of_column(inputs: tuple[Array, ...]) -> Any:
+        def apply_to_column(inputs: tuple[Array, ...]) -> Any:
             column, *values = inputs
             logits = _project(column, self.table.astype(column.dtype), self._offsets())
             return jax.vmap(function)(with_logical_constraint(logits, "batch", "vocab"), *values)
 
         size = chunk_size(length, max(1, self.chunk // local_size("batch", batch)))
-        by_column = jax.lax.map(of_column, tuple(x.swapaxes(0, 1) for x in (self.hidden, *arrays)), batch_size=size)
+        by_column = jax.lax.map(
+            apply_to_column, tuple(x.swapaxes(0, 1) for x in (self.hidden, *arrays)), batch_size=size
+        )
         return jax.tree.map(lambda x: x.swapaxes(0, 1), by_column)
 
     def sample(self, keys: Key[Array, " batch"]) -> Int[Array, "batch length"]:

@@ -76,14 +76,14 @@ def state_variable(
     return ParamSpec(shape, axes, "state", from_tokenizer=from_tokenizer).as_param()
 
 
-def spec_of(param: nnx.Param) -> ParamSpec:
+def get_spec(param: nnx.Param) -> ParamSpec:
     return param.get_metadata("spec")
 
 
 def map_specs(module: Module, change: Callable[[ParamSpec], ParamSpec]) -> Module:
     """Return a copy of an abstract module in which `change` has been applied to every spec."""
     return jax.tree.map(
-        lambda param: change(spec_of(param)).as_param(), module, is_leaf=lambda node: isinstance(node, nnx.Param)
+        lambda param: change(get_spec(param)).as_param(), module, is_leaf=lambda node: isinstance(node, nnx.Param)
     )
 
 
@@ -114,7 +114,7 @@ class AbstractModel(Generic[Module]):
             name = jax.tree_util.keystr(path, simple=True, separator=".")
             if not isinstance(variable, nnx.Param) or "spec" not in variable.get_metadata():
                 raise TypeError(f"{name} has no axes or role; declare it with blankverse.objectives.kit.parameter")
-            self.param_specs[name] = spec_of(variable)
+            self.param_specs[name] = get_spec(variable)
         self.trainable = {name: spec for name, spec in self.param_specs.items() if spec.role != "state"}
 
     @property

@@ -21,7 +21,7 @@ from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.layer_plan import AttentionPattern, LayerPlan, layer_groups, plan_layers
 from blankverse.models.layers import Hidden, Linear, Norm
-from blankverse.models.parameters import spec_of, stack_layers
+from blankverse.models.parameters import get_spec, stack_layers
 from blankverse.models.positions import RelativeBias, RopeCache, rope_cache
 
 _policies = jax.checkpoint_policies
@@ -200,7 +200,7 @@ def _cast_matrices(blocks: Block, dtype: DTypeLike) -> Block:
     """Cast a group's matrices once, so that their gradients are stacked in the compute dtype too."""
 
     def cast(param: nnx.Param) -> nnx.Param:
-        return jax.tree.map(lambda value: value.astype(dtype), param) if spec_of(param).role == "matrix" else param
+        return jax.tree.map(lambda value: value.astype(dtype), param) if get_spec(param).role == "matrix" else param
 
     return jax.tree.map(cast, blocks, is_leaf=lambda node: isinstance(node, nnx.Param))
 

@@ -120,5 +120,5 @@ def _cache_name(
 def _read_label(path: Path) -> str | None:
     try:
         return str(read_json(path)["backend"])
-    except (UserError, KeyError):  # Absent or damaged, so it is measured and written again.
+    except (UserError, KeyError):  # Missing or corrupt, so it is measured and written again.
         return None

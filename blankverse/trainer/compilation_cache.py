@@ -13,7 +13,7 @@ from blankverse.storage.files import write_file
 
 
 class CheckedCache(CacheInterface):
-    """A cache whose entries are written atomically and carry a hash, so that a damaged one is compiled again.
+    """A cache whose entries are written atomically and carry a hash, so that a corrupt one is compiled again.
 
     JAX's own cache writes in place and never replaces an entry, so a kill or a full disk would spoil one for good.
     """

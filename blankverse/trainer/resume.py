@@ -139,7 +139,7 @@ def find_parent(
 def branch_point(metadata: RunMetadata, step: int) -> BranchPoint:
     """Return the cursors and the learning rate from which a branch of this run continues after `step`."""
     mixture = Mixture(metadata.config.data, metadata.sources, metadata.config.train.batch_size, metadata.origin)
-    return mixture.branch_at(step, LearningRateSchedule.of_run(metadata)(step))
+    return mixture.branch_at(step, LearningRateSchedule.from_metadata(metadata)(step))
 
 
 def _find_checkpoint(path: Path) -> Path:
@@ -154,4 +154,4 @@ def _find_checkpoint(path: Path) -> Path:
 
 def _corrupt_parent(checkpoint: Path, error: CorruptCheckpointError) -> UserError:
     # An earlier checkpoint is not used in its place, because the user chose the step.
-    return UserError(f"run.branch_from: {checkpoint} is damaged ({error}). Name another checkpoint.")
+    return UserError(f"run.branch_from: {checkpoint} is corrupt ({error}). Name another checkpoint.")

@@ -19,7 +19,7 @@ class LearningRateSchedule:
     origin: BranchPoint = field(default_factory=BranchPoint)
 
     @classmethod
-    def of_run(cls, metadata: RunMetadata) -> Self:
+    def from_metadata(cls, metadata: RunMetadata) -> Self:
         return cls(metadata.config.optimizer, metadata.config.train.steps, metadata.origin)
 
     @property

@@ -177,7 +177,7 @@ def restore_or_initialize(
     logger.info("Starting %s", start.folder.path)
     origin = metadata.origin
     if config.run.branch_from is not None:
-        next_rate = LearningRateSchedule.of_run(metadata)(origin.step + 1)
+        next_rate = LearningRateSchedule.from_metadata(metadata)(origin.step + 1)
         logger.info(
             f"It branches from step {origin.step:,} of {config.run.branch_from}. The learning rate goes from "
             f"{origin.learning_rate:.3g} to {next_rate:.3g} at the next step"
@@ -197,7 +197,9 @@ def _restore(start: RunStart, new: RunMetadata, steps: StepFunctions, inputs: In
     step, trees, saved = restore_latest(start.folder, start.saved_steps, abstract.to_trees(), hosts)
     logger.info("Resuming %s from step %d", start.folder.path, step)
     if config.train.steps > saved.config.train.steps > 0:
-        logger.info(describe_extension(LearningRateSchedule.of_run(saved), LearningRateSchedule.of_run(new), step))
+        logger.info(
+            describe_extension(LearningRateSchedule.from_metadata(saved), LearningRateSchedule.from_metadata(new), step)
+        )
     best = saved.best
     if best is not None and (
         best.step not in start.saved_steps or best.held_out != inputs.loader.identity(config.eval.max_rows)

@@ -46,7 +46,7 @@ class RunTracker:
     def __init__(
         self, metadata: RunMetadata, steps: StepFunctions, inputs: Inputs, hosts: Hosts, step: int, *, is_saved: bool
     ) -> None:
-        self.config, self.schedule = metadata.config, LearningRateSchedule.of_run(metadata)
+        self.config, self.schedule = metadata.config, LearningRateSchedule.from_metadata(metadata)
         self.step, self.saved_step = step, step if is_saved else None
         self._metadata, self._steps, self._loader, self._hosts = metadata, steps, inputs.loader, hosts
         self._counters, self._local_counts = Counter(metadata.counters), Counter[str]()

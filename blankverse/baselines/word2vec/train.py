@@ -128,7 +128,9 @@ class _Loop:
         self.step = self._saved_step = saved.step if saved else 0
         self._counters = Counter(saved.metadata.counters if saved else {})
         if saved is not None and config.train.steps > saved.metadata.config.train.steps:
-            logger.info(describe_extension(LearningRateSchedule.of_run(saved.metadata), self._schedule, saved.step))
+            logger.info(
+                describe_extension(LearningRateSchedule.from_metadata(saved.metadata), self._schedule, saved.step)
+            )
 
     def run(self, stop: StopRequest) -> Metrics:
         config, last, folder = self._config, self._config.train.steps, self._run.folder
