@@ -15,6 +15,7 @@ from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
 from blankverse.errors import UserError, refuse_flags
 from blankverse.objectives.registry import all_special_tokens
 from blankverse.storage.files import check_unused, staged_folder
+from blankverse.storage.io_errors import is_url
 
 Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Text files, folders, globs or URLs.")]
 FileFormat = Annotated[Format | None, typer.Option(help="The format of all files. Default: by extension.")]
@@ -134,7 +135,7 @@ def prepare(
     )
     fim = _parse_fim(sentences, fim_rate=fim_rate, spm_share=spm_share, spm_layout=spm_layout, fim_tokens=fim_tokens)
     number, machines = _parse_shard(shard)
-    if not out or ("://" not in out and Path(out).expanduser().is_file()):
+    if not out or (not is_url(out) and Path(out).expanduser().is_file()):
         raise UserError(f"--out {out} is not a folder. Give a folder's path.")
     from blankverse.data_pipeline.discovery import locate_text
     from blankverse.data_pipeline.preparation import Preparation, Shard

@@ -90,6 +90,6 @@ def evaluate_task(
 
     metrics = host.score(predictions)
     if metrics:
-        metrics["loss"] = compute_metrics(sums, steps.loss_weights(1, 1))[f"{model.term}_loss"]
+        metrics["loss"] = compute_metrics(sums, steps.loss_weights(1, config.train.steps))[f"{model.term}_loss"]
         metrics["tokens"] = sum(int(batch.terms[model.term].divisor) for batch in sums)
     return ScoredPredictions(metrics | {"examples": len(examples)}, predictions)

@@ -150,7 +150,7 @@ class StepFunctions:
 
     def _loss_sums(self, variables: Params, rows: Batch, *, training: bool) -> LossSums:
         collector = AuxiliaryCollector()
-        context = self._context(rows, self.attention, collector, training=training)
+        context = self._context(rows, self.attention, collector if training else None, training=training)
         losses, counts = self.abstract_model.bind(variables).losses(rows, context), self.model.counts(rows)
         terms = {name: Ratio(total, counts[name]) for name, total in losses.terms.items()}
         if not training:
@@ -163,7 +163,6 @@ class StepFunctions:
     ) -> Context:
         z_loss = self.config.z_loss if training else 0.0
         is_packed = self.config.isolate_documents or not training
-        collector = collector if training else None
         return Context(
             self.dtype, attention, rows[ROW_KEYS], training, z_loss, is_packed=is_packed, collector=collector
         )

@@ -137,7 +137,7 @@ def _run_cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
         sums = list(runner.run_batches(steps, steps.evaluate, batches))
         if not sums:
             raise UserError("a cross-test needs held-out text. Set data.holdout.")
-        metrics = compute_metrics(sums, steps.loss_weights(1, 1))
+        metrics = compute_metrics(sums, steps.loss_weights(1, objective.config.train.steps))
         key = f"{model.term or objective.config.objective.name}_accuracy"
         return {"accuracy": metrics[key]} if len(sums[0].terms) > 1 and key in metrics else {"loss": metrics["loss"]}
 
