@@ -135,7 +135,7 @@ class DataConfig(NewTokenizer, FilesConfig):
     built_in_corpus: Annotated[bool, _HAS_NO_FILES, TRAINING] = False
     """With no files, train on the source code of Python's standard library, as the tiny and benchmark recipes do."""
     tokenizer: Annotated[str | None, TRAINING] = None
-    """A SentencePiece model, a `tokenizer.json`, a directory or a hub name.
+    """A SentencePiece model, a `tokenizer.json`, a folder or a hub name.
 
     Unset: the tokenizer of `model.init_from` or of a prepared store, or else a newly trained one.
     """

@@ -1,4 +1,4 @@
-"""Run a guide as its reader would: in an empty directory, with blankverse installed in a clean environment."""
+"""Run a guide as its reader would: in an empty folder, with blankverse installed in a clean environment."""
 
 import os
 import re
