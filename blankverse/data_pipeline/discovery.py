@@ -130,7 +130,7 @@ def locate_text(settings: FilesConfig, section: str | None = None, given: Collec
     if isinstance(found, TokenizedFiles):
         files = ReadOptions(settings, section).setting("files")
         raise UserError(
-            f"{files} names tokens, and this command reads text. A run reads them in location: set data.files."
+            f"{files} names tokens, and this command reads text. A run reads them in place: set data.files."
         )
     return found
 

@@ -47,7 +47,9 @@ from blankverse.finetuning.readers.records import Columns, FieldSelection, Label
 
 logger = logging.getLogger(__name__)
 
-_THOUSANDS = re.compile(r"\s*-?[1-9]\d{0,2},\d{3}\s*")
+_THOUSANDS = re.compile(r"\s*[-(]?[1-9]\d{0,2},\d{3}\)?\s*")
+_ACCOUNTING_NEGATIVE = re.compile(r"^\s*\((\d*\.\d+)\)\s*$")
+_NUMBERED_CHOICE = re.compile(r"\s*\(\d+\)\s*")
 _DECODER = only("model.stack", "decoder")
 
 
@@ -221,6 +223,8 @@ class RegressHost(_SequenceLabelHost):
             return None
         if _THOUSANDS.fullmatch(str(value)):
             raise record.error(f"the comma in {value} may mark thousands or decimals", "Write the number without it")
+        if _NUMBERED_CHOICE.fullmatch(str(value)):
+            raise record.error(f"{value} may be a negative number or a numbered choice", "Write it as -N or N")
         if number is None:
             raise record.error(f"the label {format_value(value)} is not a number", "For classes, use the task classify")
         return number
@@ -252,6 +256,7 @@ class RegressHost(_SequenceLabelHost):
 def _parse_number(value: Any) -> float | None:
     if isinstance(value, str):  # A spreadsheet may write a decimal comma, a typographic minus or full-width digits.
         value = unicodedata.normalize("NFKC", value).replace(",", ".").replace("\u2212", "-")
+        value = _ACCOUNTING_NEGATIVE.sub(r"-\1", value)
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -88,7 +89,7 @@ def test_no_flipped_bit_changes_what_a_manifest_says(text, tmp_path):
         try:
             assert Manifest.find(manifest.folder) == manifest
         except UserError as error:
-            assert "token_store.json is corrupt" in str(error) or "newer blankverse" in str(error)
+            assert re.search("token_store.json .*corrupt|newer", str(error))
 
 
 @pytest.mark.parametrize("pattern", [*READ_FILES, "*1.idx", "*1.json"])
@@ -97,7 +98,7 @@ def test_overwrite_rebuilds_the_damaged_file_and_no_other_part(pattern, text, tm
     whole, other_part = content(store), next(store.rglob("*0.bin"))
     path, written = flip_middle(store, pattern), other_part.stat().st_ino
     if pattern in READ_FILES:
-        with pytest.raises(UserError, match=rf"{path.name} is corrupt.*`blankverse prepare`.*--overwrite"):
+        with pytest.raises(UserError, match=rf"{path.name} .*corrupt.*prepare.*--overwrite"):
             read_everything(corpus_of(store).open(TOKENIZER))
     prepare(text, store, overwrite=True)
     assert content(store) == whole
@@ -136,7 +137,7 @@ def test_damage_during_a_run_is_repaired_unless_the_text_has_changed(job, text, 
     assert_trees_close(first[0].arrays, arrays, 0)
     flip_middle(tmp_path / "cache/stores", "*1.bin")
     write_corpus(text, 40, seed=1)
-    with pytest.raises(UserError, match=r"1.bin is corrupt.*the text has changed"):
+    with pytest.raises(UserError, match=r"1.bin .*corrupt.*changed"):
         second[0]
 
 
@@ -192,8 +193,8 @@ def test_a_store_and_a_cache_work_under_an_unusual_name(name, job, text, tmp_pat
 
 @pytest.mark.parametrize("name", ["a\\b", "a\udcffb", "a.__lock"])
 def test_a_name_that_tensorstore_misreads_is_refused_before_anything_is_written(name, text, tmp_path, monkeypatch):
-    with pytest.raises(UserError, match="cannot use the folder"):
+    with pytest.raises(UserError, match="cannot use"):
         prepare(text, tmp_path / name)
     monkeypatch.setenv("BLANKVERSE_CACHE", str(tmp_path / name))
-    assert "cannot use the folder" in cli("preview", "gpt-tiny", f"data.files={text}").stderr
+    assert "cannot use" in cli("preview", "gpt-tiny", f"data.files={text}").stderr
     assert list(tmp_path.iterdir()) == [text]

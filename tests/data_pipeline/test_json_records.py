@@ -35,10 +35,34 @@ def test_each_layout_gives_its_texts_in_order(layout, tmp_path):
         assert read(tmp_path) == TEXTS
 
 
-@pytest.mark.parametrize("layout", ["columns", "records", "data"])
-def test_a_table_that_is_named_as_json_lines_is_read_too(layout, tmp_path):
-    (tmp_path / "a.jsonl").write_text(json.dumps(layouts(TEXTS, "text")[layout]))
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("layout", layouts(TEXTS, "text"))
+def test_a_table_that_is_named_as_json_lines_is_read_too(layout, indent, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(layouts(TEXTS, "text")[layout], indent=indent))
     assert read(tmp_path) == TEXTS
+
+
+def test_json_lines_of_arrays_are_not_flattened(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(TEXTS) + "\n")
+    assert read(tmp_path) == TEXTS
+    for words in (2, 50_000):
+        (tmp_path / "a.jsonl").write_text(f"{json.dumps(['word'] * words)}\n" * 2)
+        with pytest.raises(UserError, match=r"a\.jsonl.*object"):
+            read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"0": {"0": "a", "1": "b"}, "1": {"0": 5, "1": None}},
+        {"0": {"0": 5, "1": "a"}, "1": {"0": 7, "1": "b"}},
+        {"0": {"0": "a", "1": "b"}},
+        {"0": {"0": "a"}, "1": {"0": "b"}},
+    ],
+)
+def test_unnamed_columns_are_told_from_rows_by_their_types_or_their_number(content, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(content))
+    assert read(tmp_path) == ["a", "b"]
 
 
 @given(
@@ -59,9 +83,10 @@ def test_a_record_with_a_text_is_not_replaced_by_its_parts(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"train": [{"text": "a"}], "test": [{"text": "b"}]}, r"several lists of records \(train, test\)"),
-        ({"review": {"first": "a", "second": "b"}}, "rows or columns"),
-        ({"columns": ["text", "stars"], "data": [["a"]]}, "not as long as 'columns'"),
+        ({"train": [{"text": "a"}], "test": [{"text": "b"}]}, "lists.*train, test"),
+        ({"review": {"first": "a", "second": "b"}}, "rows.*columns"),
+        ({"0": {"0": "a", "1": "b"}, "1": {"0": "c", "1": "d"}}, "rows.*columns"),
+        ({"columns": ["text", "stars"], "data": [["a"]]}, "'data'.*'columns'"),
     ],
 )
 def test_an_unclear_table_is_refused_even_when_bad_records_are_skipped(content, message, tmp_path):

@@ -113,7 +113,7 @@ def test_a_second_try_keeps_the_finished_parts_and_gives_the_same_store(writes, 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(Folder, "write", until_killed)
         prepare(files, tmp_path / "store")
-    with pytest.raises(UserError, match="not a finished store"):
+    with pytest.raises(UserError, match="unfinished"):
         texts_in(tmp_path / "store")
     written.clear()
     prepare(files, tmp_path / "store")
@@ -183,7 +183,7 @@ def test_a_lost_part_is_made_again_and_a_cut_one_is_named(files, tmp_path):
     assert snapshot(tmp_path / "store") == before
     for path in (tmp_path / "store").rglob("*-000000.bin"):
         os.truncate(path, 1)
-    with pytest.raises(UserError, match=r"000000.bin is corrupt"):
+    with pytest.raises(UserError, match=r"000000.bin .*corrupt"):
         prepare(files, tmp_path / "store")
 
 

@@ -8,6 +8,7 @@ import json
 import lzma
 import os
 import random
+import re
 import tracemalloc
 
 import pytest
@@ -17,10 +18,10 @@ from hypothesis import strategies as st
 
 from blankverse.configs.data import DataConfig, FilesConfig
 from blankverse.data_pipeline.discovery import locate
-from blankverse.data_pipeline.readers import long_text, streams
+from blankverse.data_pipeline.readers import long_text, streams, table_layout, tables
 from blankverse.data_pipeline.readers.options import ReadOptions
 from blankverse.errors import RunError, UserError
-from tests.data_pipeline.support import TEXTS, read, read_counting, write
+from tests.data_pipeline.support import TEXTS, corpus_of, read, read_counting, write
 
 RECORDS = [{"id": 1, "text": text} for text in TEXTS]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -122,7 +123,7 @@ def test_one_script_does_not_change_how_the_files_beside_it_are_read(tmp_path):
     write(tmp_path / "europarl", {"en.cs": "b\nc\n", "en.pt": "d\ne\n"})
     assert read(tmp_path / "europarl", split="line") == ["b", "c", "d", "e"]
     write(tmp_path, {"settings.json": '{"a": "b", "c": "d"}'})
-    with pytest.raises(UserError, match=r"settings.json.*data.format=code if it is all source code"):
+    with pytest.raises(UserError, match=r"settings.json.*data.format=code"):
         read(tmp_path)
 
 
@@ -136,13 +137,11 @@ def test_one_script_does_not_change_how_the_files_beside_it_are_read(tmp_path):
         ("iso-2022-kr", "iso2022_kr", "한국어"),
     ],
 )
-def test_an_encoding_is_named_as_on_the_web_or_in_python_and_a_byte_order_mark_overrides_it(name, codec, text):
+def test_an_encoding_has_its_web_or_python_name_and_a_byte_order_mark_overrides_it(name, codec, text, monkeypatch):
+    monkeypatch.setattr(streams, "_BLOCK", 1)
     options = ReadOptions(FilesConfig().model_copy(update={"encoding": name}), "data")
     for content in (text.encode(codec), text.encode("utf-8-sig"), text.encode("utf-16")):
-        single_bytes = (bytes([byte]) for byte in content)
-        assert (
-            "".join(streams.TextStream(single_bytes, options, keep_line_ends=True, is_surely_text=True).chunks) == text
-        )
+        assert "".join(streams.TextStream(io.BytesIO(content), "a.txt", options).chunks()) == text
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.parquet"])
@@ -156,7 +155,7 @@ def test_a_failing_disk_or_network_is_never_skipped_as_damage(name, tmp_path, mo
     write(tmp_path, {name: gzip.compress(NOISY_LINES) if name.endswith(".gz") else NOISY_LINES})
     content = (tmp_path / name).read_bytes()
     monkeypatch.setattr(type(tmp_path), "open", lambda *_: Expiring(content))
-    with pytest.raises(RunError, match=f"cannot read .*{name}: the token has expired"):
+    with pytest.raises(RunError, match=f"{name}: the token has expired"):
         read(tmp_path, skip_bad=True)
 
 
@@ -164,7 +163,7 @@ def test_latin_1_is_refused_by_line_until_it_is_named(tmp_path):
     text = "plain\n" * 50_000 + "café"
     (tmp_path / "book.txt").write_bytes(text.encode("latin-1"))
     for split in ("file", "paragraph", "line"):
-        with pytest.raises(UserError, match=r"book.txt, line 50001: not valid utf-8.*data.encoding=windows-1252"):
+        with pytest.raises(UserError, match=r"book.txt, line 50001: .*utf-8.*data.encoding=windows-1252"):
             read(tmp_path, split=split)
     assert read(tmp_path, encoding="latin-1") == [text]
 
@@ -184,7 +183,7 @@ def test_latin_1_is_refused_by_line_until_it_is_named(tmp_path):
 def test_the_text_field_is_found_only_when_it_is_obvious(record, field, tmp_path):
     write(tmp_path, {"a.jsonl": json.dumps(record)})
     if field is None:
-        with pytest.raises(UserError, match=rf"line 1: cannot tell.*has: {', '.join(record)}\). Set data.text_field"):
+        with pytest.raises(UserError, match=rf"line 1: cannot tell.* {', '.join(record)}\).*data.text_field"):
             read(tmp_path, skip_bad=True)
     else:
         assert read(tmp_path) == [record[field]]
@@ -193,22 +192,22 @@ def test_the_text_field_is_found_only_when_it_is_obvious(record, field, tmp_path
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", LINES + '{"text": "cut', "a.jsonl, line 4: not valid JSON"),
-        ("a.jsonl", LINES + '{"body": "x"}', "line 4: no field 'text' \\(it has: body\\). Set data.text_field"),
-        ("a.jsonl", '["x"]', "line 1: expected an object"),
-        ("a.jsonl", '{"text": null}', "line 1: 'text' is null, not text"),
-        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: the text holds half of a surrogate pair"),
-        ("a.jsonl", "[" * 100_000, "line 1: not valid JSON"),
-        ("a.jsonl", '{"text": " "}\n\n', "the corpus is empty.*1 empty document"),
-        ("a.json", '[\n{"text": "a"},\n{"text": "b" "c"},\n"and much more than a word"]', "line 3: not valid JSON"),
-        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 4: not valid JSON .*truncated"),
-        ("a.json", b'[\n"a",\n"\xe9"]', "a.json, line 3: not valid utf-8"),
-        ("a.txt", "", "the corpus is empty: .*a.txt holds no text"),
-        ("a.txt", "P\0K\0", "a.txt: it holds NUL bytes.*data.encoding=utf-16le"),
-        ("a.txt", "text".encode("utf-32"), "a.txt: it holds NUL bytes.*UTF-32.*Convert it to UTF-8"),
+        ("a.jsonl", LINES + '{"text": "cut', "a.jsonl, line 4: .*JSON"),
+        ("a.jsonl", LINES + '{"body": "x"}', "line 4: .*'text'.*body.*data.text_field"),
+        ("a.jsonl", '["x"]\n["y"]', "line 1: .*object"),
+        ("a.jsonl", '{"text": null}', "line 1: 'text'.*null"),
+        ("a.jsonl", '{"text": "\\ud83d"}', "line 1: .*surrogate"),
+        ("a.jsonl", "[" * 100_000, "line 1: .*JSON"),
+        ("a.jsonl", '{"text": " "}\n\n', "empty.*a.jsonl.*1 empty"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b" "c"},\n"and much more than a word"]', "line 3: .*JSON"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}\n', "a.json, line 4: .*truncated"),
+        ("a.json", b'[\n"a",\n"\xe9"]', "a.json, line 3: .*utf-8"),
+        ("a.txt", "", "empty.*a.txt"),
+        ("a.txt", "P\0K\0", "a.txt: .*NUL.*data.encoding=utf-16le"),
+        ("a.txt", "text".encode("utf-32"), "a.txt: .*NUL.*UTF-32.*UTF-8"),
         ("a.jsonl.gz", "plain", "a.jsonl.gz, line 1: .*gzip"),
-        ("a.jsonl.gz", "", "the gzip archive is empty"),
-        ("a.tar.gz", "x", "this kind of file cannot be read. Unpack it"),
+        ("a.jsonl.gz", "", "a.jsonl.gz.*gzip.*empty"),
+        ("a.tar.gz", "x", "a.tar.gz: .*Unpack"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -225,7 +224,7 @@ def test_skipping_is_counted_and_keeps_all_that_is_good(tmp_path, caplog):
         TEXTS * 2,
         {"bad_records": 4, "damaged_files": 1},
     )
-    assert "a.jsonl, line 4: a record is over the limit" in caplog.text
+    assert re.search("a.jsonl, line 4: .*max_characters", caplog.text)
 
 
 def long_window_zstd(content):
@@ -280,24 +279,55 @@ def test_a_huge_record_is_refused_without_reading_it(name, opening, filler, sett
     frame = zstandard.compress(filler * (10**6 // len(filler)))
     (tmp_path / f"{name}.zst").write_bytes(zstandard.compress(opening) + frame * 10_000)
     tracemalloc.start()
-    with pytest.raises(UserError, match=r"line \d: a record is over the limit of 2,000,000 characters.*max_characters"):
+    with pytest.raises(UserError, match=r"line \d: .*2,000,000.*max_characters"):
         read(tmp_path, max_characters=2_000_000, **settings)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 30e6
 
 
+@pytest.mark.parametrize(
+    ("name", "opening", "row", "closing", "copies"),
+    [
+        ("a.jsonl", "", '{"text": "%s"}\n', "", 3),
+        ("a.json", "[", '{"text": "%s"},', '"end"]', 4),
+        ("a.csv", "id,text\n", "1,%s\n", "", 6),
+        ("a.tsv", "id\ttext\n", '1\t"%s,"\n', "", 6),
+    ],
+)
+def test_huge_records_take_a_few_copies_to_parse_and_none_afterwards(
+    name, opening, row, closing, copies, tmp_path, monkeypatch
+):
+    """The text takes one byte per character, so the `csv` module's buffer is four of a table's copies."""
+    for module, limit in (
+        (long_text, "MAX_STRING_LENGTH"),
+        (table_layout, "MAX_SAMPLED_LINE"),
+        (tables, "MAX_SAMPLED_LINE"),
+    ):
+        monkeypatch.setattr(module, limit, 1000)
+    size = 2**21 - 20
+    write(tmp_path, {name: opening + row % ("a" * size) * 5 + closing})
+    documents = corpus_of(tmp_path).documents()
+    tracemalloc.start()
+    lengths = [len(next(documents)) for _ in range(5)]
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert min(lengths) >= size
+    assert held < size / 2
+    assert peak < (copies + 0.5) * size
+
+
 def test_paths_that_lead_to_no_file_are_refused(tmp_path):
-    with pytest.raises(UserError, match="holds no files"):
+    with pytest.raises(UserError, match=r"data\.files.*no files"):
         read(tmp_path)
     (tmp_path / "a.txt").write_text("x")
-    with pytest.raises(UserError, match=r"b.txt matches no file"):
+    with pytest.raises(UserError, match=r"data\.files.*b\.txt"):
         read(tmp_path / "a.txt", tmp_path / "b.txt")
-    with pytest.raises(UserError, match="cannot read ftp:// addresses"):
+    with pytest.raises(UserError, match="ftp://"):
         read("ftp://127.0.0.1/a.txt")
     os.mkfifo(tmp_path / "pipe")
     (tmp_path / "link").symlink_to("gone")
-    with pytest.raises(UserError, match="link: it is a broken link, a pipe"):
+    with pytest.raises(UserError, match=r"link: .*pipe"):
         read(tmp_path)
     assert read_counting(tmp_path, skip_bad=True) == (["x"], {"damaged_files": 2})
 

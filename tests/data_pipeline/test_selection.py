@@ -73,7 +73,7 @@ def test_a_file_that_is_asked_for_is_read_whatever_its_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("rtf.txt", "it is RTF"), ("tar.txt.gz", "tar archive. Unpack"), ("page.txt", "HTML.*format=text")],
+    [("rtf.txt", "RTF"), ("tar.txt.gz", "tar.*Unpack"), ("page.txt", "HTML.*format=text")],
 )
 def test_a_named_file_of_another_format_is_refused(name, cause, tmp_path):
     write(tmp_path, BY_CONTENT)
@@ -83,7 +83,7 @@ def test_a_named_file_of_another_format_is_refused(name, cause, tmp_path):
 
 def test_a_download_that_is_still_packed_is_not_replaced_by_its_side_files(tmp_path):
     write(tmp_path, {"README.md": "Read me", "load.py": "import datasets", "data.zip": POINTER})
-    with pytest.raises(UserError, match=r"corpus is empty.*data.zip.*README.md, .*load.py. Unpack"):
+    with pytest.raises(UserError, match=r"empty.*data.zip.*README.md, .*load.py. Unpack"):
         read(tmp_path)
 
 
@@ -91,7 +91,7 @@ def test_a_download_that_is_still_packed_is_not_replaced_by_its_side_files(tmp_p
 @pytest.mark.parametrize("pointer", [POINTER, POINTER.replace("\n", "\r\n"), "/annex/objects/SHA256E-s9--00.txt\n"])
 def test_a_pointer_to_missing_data_stops_the_command(name, pointer, tmp_path):
     write(tmp_path, BOOKS | {name: pointer})
-    with pytest.raises(UserError, match=f"{name}: it is a Git LFS.*git lfs pull"):
+    with pytest.raises(UserError, match=f"{name}: .*git lfs pull"):
         read(tmp_path)
     assert read_counting(tmp_path, skip_bad=True) == (list(BOOKS.values()), {"damaged_files": 1})
 
@@ -103,7 +103,7 @@ def test_json_is_read_as_json_under_the_name_of_text(split, tmp_path):
     write(tmp_path, {"a.txt": lines, "b.txt.gz": gzip.compress(lines.encode()), "c": json.dumps(records, indent=1)})
     assert read(tmp_path, split=split) == TEXTS * 3
     write(tmp_path, {"a.txt": '{"text": "a"}\nand prose'})
-    with pytest.raises(UserError, match=r"a.txt, line 2: not valid JSON.*data.format=text"):
+    with pytest.raises(UserError, match=r"a.txt, line 2: .*JSON.*data.format=text"):
         read(tmp_path)
     assert read(tmp_path / "a.txt", format="text") == ['{"text": "a"}\nand prose']
 
@@ -119,7 +119,7 @@ def test_a_path_that_exists_is_taken_literally(name, tmp_path, monkeypatch):
 def test_a_note_beside_stores_is_not_taken_for_the_corpus(run, corpus, tmp_path):
     cli("prepare", corpus, "--tokenizer", run, "--out", tmp_path / "stores/web")
     write(tmp_path / "stores", {"notes.txt": "To do"})
-    with pytest.raises(UserError, match=r"names both tokens .*notes.txt"):
+    with pytest.raises(UserError, match=r"token_store.json.*notes.txt"):
         corpus_of(tmp_path / "stores")
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -108,7 +109,7 @@ def test_only_the_users_own_values_count(tmp_path):
 @pytest.mark.parametrize("setting", ["split=line", "sentences=lines", "text_field=body"])
 def test_labelled_files_use_no_setting_of_a_corpus(setting):
     config = blankverse.load_config("gpt-tiny", ["data.files=[prose.txt, table.csv]", f"data.{setting}"])
-    with pytest.raises(UserError, match=f"data.{setting.partition('=')[0]} has no effect"):
+    with pytest.raises(UserError, match=f"data.{setting.partition('=')[0]} .*no effect"):
         check_file_settings(config)
 
 
@@ -126,7 +127,9 @@ def test_labelled_files_use_no_setting_of_a_corpus(setting):
 )
 def test_a_command_exits_with_2_and_writes_nothing(command, key, tmp_path):
     result = cli(*command.format(out=tmp_path / "out").split())
-    assert (result.exit_code, f"{key} has no effect" in result.stderr) == (2, True), result.stderr
+    assert (result.exit_code, bool(re.search(f"{re.escape(key)} .*no effect", result.stderr))) == (2, True), (
+        result.stderr
+    )
     assert not list(tmp_path.iterdir())
 
 
@@ -136,4 +139,4 @@ def test_scoring_refuses_an_unused_setting_but_not_one_from_the_run(tmp_path):
     assert cli("train", "ngram-tiny", *settings).exit_code == 0
     command = ["eval", tmp_path / "run", "--data", tmp_path / "a.jsonl"]
     assert cli(*command).exit_code == 0
-    assert "data.split has no effect" in cli(*command, "data.split=line").stderr
+    assert re.search("data.split .*no effect", cli(*command, "data.split=line").stderr)

@@ -78,7 +78,7 @@ def test_a_store_with_a_file_cut_short_is_refused_as_it_opens(pattern, tmp_path)
     written(tmp_path, [[1, 2, 3]])
     path = next(tmp_path.rglob(pattern))
     os.truncate(path, path.stat().st_size - 2)
-    with pytest.raises(UserError, match=f"{path.name} is corrupt"):
+    with pytest.raises(UserError, match=f"{path.name} .*corrupt"):
         opened(tmp_path)
 
 
@@ -86,13 +86,13 @@ def test_a_newer_store_an_unfinished_one_and_another_tokenizers_are_refused(tmp_
     written(tmp_path, [[1, 2, 3]])
     other = word_tokenizer()
     other.proto.pieces[0].piece = "▁other"
-    with pytest.raises(UserError, match="prepared with another tokenizer"):
+    with pytest.raises(UserError, match="another tokenizer"):
         corpus_of(tmp_path).open(other)
     (tmp_path / "token_store.json").write_text(json.dumps({"format_version": 3}))
-    with pytest.raises(UserError, match="newer blankverse"):
+    with pytest.raises(UserError, match="newer"):
         opened(tmp_path)
     (tmp_path / "token_store.json").unlink()
-    with pytest.raises(UserError, match="is not a finished store"):
+    with pytest.raises(UserError, match="unfinished"):
         opened(tmp_path)
 
 
@@ -109,7 +109,7 @@ def test_pairs_and_stores_are_read_end_to_end_but_never_with_text(tmp_path):
     assert documents_of(tmp_path / "store", tmp_path / "a") == [[6], [1, 2], [3, 4, 5]]
     for stray in ("half.bin", "book.txt"):
         (tmp_path / stray).write_text("text")
-        with pytest.raises(UserError, match=f"names both tokens .* and another file .*{stray}"):
+        with pytest.raises(UserError, match=f"both tokens.*{stray}"):
             opened(tmp_path)
 
 
@@ -128,7 +128,7 @@ def test_a_rare_document_without_the_others_special_token_is_refused_by_any_read
     write_megatron(tmp_path / "a", documents)
     stream, slot = Stream(opened(tmp_path), gap=1), 3 * 4 + (2 if edge else 0)
     assert stream.read(np.array([0, 13, 16]), np.array([12, 14, 99])).tokens.max() == 3
-    refusal = rf"a.bin: document 3 \(from 0\) does not {verb} with the id"
+    refusal = rf"a.bin: document 3 .* {verb} "
     for start, stop in [(slot, slot + 1), (0, 99)]:
         with pytest.raises(UserError, match=refusal):
             stream.read(np.array([start]), np.array([stop]))
@@ -154,7 +154,7 @@ def test_a_cut_pair_and_one_of_floats_are_refused(tmp_path):
     for suffix in (".bin", ".idx"):
         write_megatron(tmp_path / "a", [[[1, 2]], [[3]]])
         os.truncate(tmp_path / f"a{suffix}", (tmp_path / f"a{suffix}").stat().st_size - 1)
-        with pytest.raises(UserError, match=f"a{suffix} is corrupt.*truncated"):
+        with pytest.raises(UserError, match=f"a{suffix} .*truncated"):
             opened(tmp_path)
     write_megatron(tmp_path / "a", [[[1, 2]]], "<f4")
     with pytest.raises(UserError, match=r"idx .*Megatron"):

@@ -36,6 +36,14 @@ SAVED_AS = {
     "title as wide as the table": lambda: "Books, poems, plays\n" + table(ROWS),
     "title that could be a header": lambda: "Content\n" + table([["", "review", "stars"], *ROWS[1:]], delimiter=";"),
     "headings over the header": lambda: table([["Book", "", "Values"], *ROWS]),
+    "headings over two columns": lambda: table([["Book", "Values"], *(row[1:] for row in ROWS)]),
+    "units": lambda: table([["review", "length"], ["", "cm"], *(row[1:] for row in ROWS[1:])]),
+    "parenthesized negatives": lambda: table([["review", "stars"], *([text, "(2.0)"] for text in TEXTS)]),
+    "missing numbers": lambda: table([["review", "stars"], *zip(TEXTS, ["NA", "\u22122", "#DIV/0!"], strict=True)]),
+    "totals": lambda: table([["review", "stars"], *(row[1:] for row in ROWS[1:]), ["Total", 9], ["Average", 3]]),
+    "totals in a column of numbers": lambda: table([["stars", "review", "n"], *ROWS[1:], ["Total", "", 9]]),
+    "pandas' unnamed columns": lambda: table([[0, 1], *(row[1:] for row in ROWS[1:])]),
+    "pandas' Series": lambda: table([[0], *(row[1:2] for row in ROWS[1:])]),
     "Excel's hint": lambda: "sep=;\n" + table(ROWS, delimiter=";"),
     "blank rows": lambda: table([one for row in ROWS for one in (row, [], ["", "", ""])]).rstrip(),
     "trailing separators": lambda: table([[*row, ""] for row in ROWS]),
@@ -100,15 +108,16 @@ def test_what_a_tsvs_quotes_mean_does_not_depend_on_where_they_are(cells, texts,
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: it has 3 columns.* 2"),
-        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: a quote is never closed"),
-        ("a.csv", 'id,text\n1,"a" b\n', "line 2: .*closing quote"),
-        ("a.csv", "question,answer\na,b\n", r"cannot tell which field is the text \(it has: question, answer\)"),
-        ("a.tsv", "the first document\t1\nthe second\t0\n", "cannot tell which field is the text"),
-        ("a.csv", "the first document\nthe second\n", "if it has no header, data.format=text data.split=line"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c,d\n', "a.csv, line 4: .*3 columns.* 2"),
+        ("a.csv", 'id,text\n1,a\n2,"b\n3,c\n', "a.csv, line 3: .*closed"),
+        ("a.csv", 'id,text\n1,"a" b\n', "line 2: .*closing"),
+        ("a.csv", "question,answer\na,b\n", "cannot tell.*question, answer.*data.text_field"),
+        ("a.tsv", "the first document\t1\nthe second\t0\n", "cannot tell.*data.text_field"),
+        ("a.tsv", "the first document\tNA\nthe second\t0\n", "cannot tell.*data.text_field"),
+        ("a.csv", "the first document\nthe second\n", "data.format=text data.split=line"),
         ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"b" c\n', "line 3: .*line 2.*data.format=csv.*data.format=plain-tsv"),
-        ("a.csv", "text,score,\na, b,1\nc, d,1\n", "line 2: it has 3 columns"),
-        ("a.csv", "id,text\n", "the corpus is empty"),
+        ("a.csv", "text,score,\na, b,1\nc, d,1\n", "line 2: .*3 columns"),
+        ("a.csv", "id,text\n", "empty.*a.csv"),
         ("a.parquet", "PAR1 and no more", "a.parquet: .*Parquet"),
         ("a.arrow", "nothing of the kind", "a.arrow: .*Arrow"),
         ("a.array_record", "nothing of the kind", "a.array_record: .*ArrayRecord"),
@@ -138,8 +147,27 @@ def test_a_row_is_not_taken_for_the_header(name, content, field, texts, tmp_path
     (tmp_path / name).write_text(content)
     assert read(tmp_path, text_field=field) == texts
     if field is not None:
-        with pytest.raises(UserError, match="line 1: cannot tell which field"):
+        with pytest.raises(UserError, match=r"line 1: cannot tell.*data.text_field"):
             read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "texts", "dropped"),
+    [
+        ("text,score\na,1\nSubtotal,1\nMean,2\nb,3\nTotal,6\n", ["a", "Mean", "b"], {"empty_documents": 2}),
+        ("id,text\n1,a\n2,Total\n", ["a", "Total"], {}),
+        ("text\na\nTotal\n", ["a", "Total"], {}),
+    ],
+)
+def test_a_row_of_totals_needs_a_figure_and_is_counted(content, texts, dropped, tmp_path):
+    (tmp_path / "a.csv").write_text(content)
+    assert read_counting(tmp_path) == (texts, dropped)
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.csv.gz", ","), ("a.tsv.gz", "\t")])
+def test_skipping_keeps_the_rows_before_an_early_truncation(name, separator, tmp_path):
+    (tmp_path / name).write_bytes(gzip.compress(table(ROWS, delimiter=separator).encode())[:-4])
+    assert read_counting(tmp_path, skip_bad=True) == (TEXTS, {"damaged_files": 1})
 
 
 def test_skipping_a_row_keeps_those_round_it(tmp_path):
@@ -172,11 +200,11 @@ def test_columnar_files_give_their_text_and_name_a_bad_row(name, tmp_path):
     for column in (plain, plain.cast("large_string"), plain.cast("binary"), plain.dictionary_encode()):
         COLUMNAR[name](pyarrow.table({"meta": [{"a": 1, "b": "c"}] * 3, "Content": column}), tmp_path / name)
         assert read(tmp_path) == TEXTS
-    with pytest.raises(UserError, match=r"'meta' holds struct.*Set data.text_field"):
+    with pytest.raises(UserError, match=r"'meta'.*struct.*data.text_field"):
         read(tmp_path, text_field="meta")
 
     COLUMNAR[name](pyarrow.table({"text": [b"a", b"b", None, b"\xe9", b"x" * 99, b"c"]}), tmp_path / name)
-    with pytest.raises(UserError, match=f"{name}, row 3: 'text' is null"):
+    with pytest.raises(UserError, match=f"{name}, row 3: 'text'.*null"):
         read(tmp_path)
     assert read_counting(tmp_path, skip_bad=True, max_characters=9) == (["a", "b", "c"], {"bad_records": 3})
 

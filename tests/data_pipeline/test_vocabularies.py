@@ -66,9 +66,9 @@ def test_a_long_text_has_the_ids_that_it_would_have_uncut(kind):
 
 
 def test_an_empty_vocabulary_and_an_idle_setting_are_refused():
-    with pytest.raises(UserError, match=r"occurs 2 time.*--min-count 3"):
+    with pytest.raises(UserError, match=r" 2 time.*--min-count 3"):
         count_vocabulary(TEXTS, "words", 100, (), min_count=3)
-    with pytest.raises(UserError, match=r"data\.min_count has no effect"):
+    with pytest.raises(UserError, match=r"data\.min_count .*no effect"):
         load_config("gpt-tiny", ["data.min_count=2"])
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 import logging
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -49,7 +50,7 @@ def test_an_example_with_a_placeholder_is_left_out_and_counted(task, placeholder
     with caplog.at_level(logging.INFO):
         _, found = infer_and_read(task, path)
     assert [label for _, label in found] == MOODS
-    assert "1 left out with no label" in caplog.text
+    assert "1 left out" in caplog.text
 
 
 def test_a_gap_among_numbers_changes_no_class_or_score(tmp_path):
@@ -105,6 +106,29 @@ def test_a_row_of_totals_is_no_example(task, row, tmp_path):
     assert [texts[0] for texts, _ in infer_and_read(task, path)[1]] == FIRST
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        [["text", "score"], ["", "points"]],
+        [["Details", "Values"], ["text", "score"]],
+        [["Details", "Values"], ["text", "stars"]],
+        [[0, 1]],
+    ],
+)
+def test_two_columns_are_read_under_any_header(header, tmp_path):
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([*header, *zip(FIRST, [0.5, 3] * 3, strict=True)])
+    assert infer_and_read("regress", tmp_path / "a.csv")[1] == examples([0.5, 3] * 3, FIRST)
+
+
+def test_a_decimal_in_parentheses_is_negative_and_an_integer_is_ambiguous(tmp_path):
+    path = table(tmp_path, {"text": FIRST, "stars": ["(2.0)", "(0,5)", "1.0"] * 2})
+    assert infer_and_read("regress", path)[1] == examples([-2, -0.5, 1] * 2, FIRST)
+    for score in ("(2)", "(1,250)"):
+        with pytest.raises(UserError, match=rf"line 8: .*{re.escape(score)} may"):
+            infer_and_read("regress", table(tmp_path, {"text": FIRST, "score": range(6)}, ["one more", score]))
+
+
 def test_the_word_total_with_a_known_label_is_an_example(tmp_path):
     path = table(tmp_path, {"text": FIRST, "label": [0, 1] * 3}, ["Total", "1"])
     assert infer_and_read("classify", path)[1][-1] == (["Total"], "1")
@@ -128,7 +152,7 @@ def test_one_misspelt_label_is_no_class(tmp_path):
 def test_columns_are_found_when_one_reading_is_possible_and_are_logged(columns, tmp_path, caplog):
     with caplog.at_level(logging.INFO):
         assert infer_and_read("classify", table(tmp_path, columns))[1] == examples(MOODS, FIRST)
-    assert f"text from 'Tweet'; label from '{'label' if 'label' in columns else 'Mood'}'" in caplog.text
+    assert re.search(f"text .*'Tweet'; label .*'{'label' if 'label' in columns else 'Mood'}'", caplog.text)
 
 
 @pytest.mark.parametrize("other", ["category", "score", "airline"])
@@ -148,7 +172,7 @@ def test_no_text_of_a_pair_is_dropped(names, tmp_path):
 
 
 def test_a_table_with_no_header_does_not_lose_its_first_example(tmp_path):
-    with pytest.raises(UserError, match="not a header"):
+    with pytest.raises(UserError, match=r"example.*header"):
         infer_and_read("classify", table(tmp_path, {"this is an example": FIRST, "good": MOODS}))
 
 

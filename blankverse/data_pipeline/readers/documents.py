@@ -10,7 +10,7 @@ from typing import IO
 
 from blankverse.configs.data import FilesConfig
 from blankverse.data_pipeline.readers.errors import ParseError, UnsupportedFormatError
-from blankverse.data_pipeline.readers.fields import FieldChooser
+from blankverse.data_pipeline.readers.fields import Documents, FieldChooser
 from blankverse.data_pipeline.readers.formats import BINARY_RECORDS, MARKUP, TABLES, UNKNOWN, infer_compression
 from blankverse.data_pipeline.readers.json_records import read_json_records
 from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder, iter_chunks, strip_chunks
@@ -28,13 +28,13 @@ _SPLITTERS: dict[str, Callable[[str], list[str]]] = {
 }
 
 
-def read_documents(file: InputFile, raw: IO[bytes], kind: str, fields: FieldChooser) -> Iterator[Document | ParseError]:
+def read_documents(file: InputFile, raw: IO[bytes], kind: str, fields: FieldChooser) -> Documents:
     """Yield the documents in a file of format `kind`. `raw` is the open file, which may be compressed."""
     if kind in BINARY_RECORDS:
         yield from _read_binary_records(file, raw, kind, fields)
         return
-    content, is_known_text = read_blocks(raw, infer_compression(file.name)), kind not in (UNKNOWN, MARKUP, "code")
-    text = TextStream(content, fields.options, keep_line_ends=kind == "code", is_surely_text=is_known_text)
+    is_known_text = kind not in (UNKNOWN, MARKUP, "code")
+    text = TextStream(raw, file.name, fields.options, keep_line_ends=kind == "code", is_surely_text=is_known_text)
     if needs_sniffing(kind, fields.options.settings):
         yield from _read_sniffed(text, fields)
     elif (records := read_json_records(text, kind)) is not None:
@@ -56,9 +56,7 @@ def sniff_format(file: InputFile, options: ReadOptions) -> str | None:
     """Return "json" or "text" from a file's first bytes, or None if it is unreadable, which its reader will report."""
     if file.version != NOT_A_FILE:
         with contextlib.suppress(ParseError), file.open() as raw:
-            content = read_blocks(raw, infer_compression(file.name))
-            text = TextStream(content, options, keep_line_ends=False, is_surely_text=True)
-            return "json" if _JSON.match(text.head) else "text"
+            return "json" if _JSON.match(TextStream(raw, file.name, options).head) else "text"
     return None
 
 
@@ -80,9 +78,7 @@ def open_seekable(file: InputFile, raw: IO[bytes], *, needs_path: bool = False) 
         yield copy
 
 
-def _read_binary_records(
-    file: InputFile, raw: IO[bytes], kind: str, fields: FieldChooser
-) -> Iterator[Document | ParseError]:
+def _read_binary_records(file: InputFile, raw: IO[bytes], kind: str, fields: FieldChooser) -> Documents:
     from blankverse.data_pipeline.readers import array_records, columnar  # pyarrow takes time and memory to import.
 
     with open_seekable(file, raw, needs_path=kind == "array-record") as seekable:
@@ -94,7 +90,7 @@ def _read_binary_records(
             yield from columnar.read_arrow(seekable, fields)
 
 
-def _read_sniffed(text: TextStream, fields: FieldChooser) -> Iterator[Document | ParseError]:
+def _read_sniffed(text: TextStream, fields: FieldChooser) -> Documents:
     as_prose = f", or set {fields.options.setting('format', 'text')} to read it as it is"
     if _MARKUP.match(text.head):
         raise UnsupportedFormatError("it is HTML or XML, not plain text", hint=f"Extract its text{as_prose}")
@@ -111,7 +107,7 @@ def _read_sniffed(text: TextStream, fields: FieldChooser) -> Iterator[Document |
         raise
 
 
-def _read_prose(text: TextStream) -> Iterator[Document | ParseError]:
+def _read_prose(text: TextStream) -> Documents:
     settings, setting = text.options.settings, text.options.setting
     split = settings.split or ("paragraph" if settings.sentences == "lines" else "file")
     hint = f"Set {setting('split', 'paragraph')} or {setting('split', 'line')}" if split == "file" else "Fix it"

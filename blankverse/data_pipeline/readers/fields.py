@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError
+from blankverse.data_pipeline.readers.long_text import Document, iter_chunks, spill
 from blankverse.data_pipeline.readers.options import ReadOptions
 
 _USUAL_NAMES = ("content", "contents", "raw_content", "body", "sentence")
@@ -16,7 +17,9 @@ _METADATA = re.compile(
     r"(q?id\d?|idx|index|g?u?uid|url|path|hash|date|time|timestamp|created_at|split)"
 )
 
-Documents = Iterator[str | ParseError]
+Documents = Iterator[Document | ParseError]
+NamePredicate = Callable[[Collection[str]], object]
+"""A function that returns whether any of the names is a field that the caller reads."""
 
 
 def normalize_name(name: str) -> str:
@@ -65,13 +68,8 @@ class FieldChooser:
                 for name in non_numeric
                 if not is_metadata(name) and normalize_name(name) not in ("label", "lang", "language")
             ]
-            if (
-                not found
-                and by_elimination
-                and len(others) == 1
-                and not _NEVER_TEXT.fullmatch(normalize_name(others[0]))
-            ):
-                found = others
+            if by_elimination and len(others) == 1 and not _NEVER_TEXT.fullmatch(normalize_name(others[0])):
+                found = found or others
         if len(found) != 1:
             raise self._field_error(names, None if found else requested, location, AmbiguousFormatError)
         self._on_choice(found[0])
@@ -112,8 +110,9 @@ class FieldChooser:
                     record = ParseError(f"{field!r} is {shown}, not text", location)
             elif not isinstance(record, str | ParseError):
                 record = ParseError('expected an object, such as {"text": "..."}', location)
-            if isinstance(record, str) and not can_be_encoded(record):
-                record = ParseError("the text holds half of a surrogate pair", location)
+            if isinstance(record, str):
+                is_valid = can_be_encoded(record)
+                record = spill(record) if is_valid else ParseError("the text contains an unpaired surrogate", location)
             yield record
 
     def _find_field(self, record: Mapping[str, Any], previous: str | None, location: str) -> str | ParseError:
@@ -134,6 +133,6 @@ def _non_numeric_fields(record: Mapping[str, Any]) -> list[str]:
 
 def can_be_encoded(text: str) -> bool:
     try:
-        return text.isascii() or bool(text.encode())
+        return text.isascii() or all(chunk.encode() for chunk in iter_chunks(text))
     except UnicodeEncodeError:
         return False

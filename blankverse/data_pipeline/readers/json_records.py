@@ -1,20 +1,20 @@
 """JSON Lines, JSON arrays of any size, and single objects such as `{"data": [...]}` or any of pandas' orients."""
 
+import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError, split_head
-from blankverse.data_pipeline.readers.fields import match_text_fields
+from blankverse.data_pipeline.readers.fields import NamePredicate, match_text_fields
 from blankverse.data_pipeline.readers.formats import UNKNOWN
-from blankverse.data_pipeline.readers.streams import TextStream
-
-NamePredicate = Callable[[Collection[str]], object]
-"""A function that returns whether any of the names is a field that the caller reads."""
+from blankverse.data_pipeline.readers.long_text import MAX_STRING_LENGTH, Document
+from blankverse.data_pipeline.readers.streams import TextStream, is_blank_line
 
 _WRAPPERS = ("data", "records", "rows", "items", "results", "examples", "documents")
 _SPACE = re.compile(r"[\s\ufeff]*")
+_ARRAY_OR_INDENTED = re.compile(r"\[\s*\{|[\[{][ \t]*\n")
 _MAX_LITERAL_LENGTH = 16
 _DECODER = json.JSONDecoder()
 
@@ -26,34 +26,39 @@ def read_json_records(
     text: TextStream, kind: str, has_known_name: NamePredicate | None = None, *, by_word: bool = False
 ) -> Records | None:
     """Return the file's records, or None if it is not JSON. By default, the known fields are those of a corpus."""
-    # C4 and many others are JSON Lines named .json, and pandas writes an array whatever the name.
-    if kind == "jsonl" and re.match(r"\s*\[\s*\{", text.head):
-        kind = "json"
-    if kind == "jsonl" or (kind in ("json", UNKNOWN) and _looks_like_json_lines(text.head)):
-        records = _read_lines(text)
+    opening = text.head.strip()
+    # pandas writes one JSON value whatever the file's name, and C4 and many others are JSON Lines named .json.
+    if kind == "jsonl" and _ARRAY_OR_INDENTED.match(opening):
+        records = _Scanner(text).records()
+    elif kind == "jsonl" and opening.startswith("[") and "\n" not in opening:
+        records = _Scanner(text).records(is_one_array=True)
+    elif kind == "jsonl" or (kind in ("json", UNKNOWN) and _looks_like_json_lines(text.head)):
+        records = (_parse_line(*line) for line in text.lines() if not is_blank_line(line))
+        if not opening.startswith("{"):
+            return records
     elif kind == "json":
         records = _Scanner(text).records()
     else:
         return None
-    if not text.head.lstrip().startswith("{"):
-        return _number_columns(records) if kind == "json" else records
+    if not opening.startswith("{"):
+        return itertools.starmap(_number_columns, records)
     return _unwrap_records(records, has_known_name or (lambda names: match_text_fields(names, text.options)), by_word)
 
 
-def _number_columns(records: Records) -> Records:
-    """Number the columns of rows that have no names, as in pandas' `values` orient."""
-    for line, row in records:
-        yield line, {str(column): value for column, value in enumerate(row)} if isinstance(row, list) else row
+def _number_columns(line: int | str, row: Any) -> tuple[int | str, Any]:
+    """Number the columns of a row that has no names, as in pandas' `values` orient."""
+    return line, {str(column): value for column, value in enumerate(row)} if isinstance(row, list) else row
 
 
 def _unwrap_records(records: Records, has_known_name: NamePredicate, by_word: bool) -> Records:
     """Yield the records inside an object that is the whole file, and any other records as they are."""
-    first, rest = split_head(records, 2)
-    if len(first) == 1:
-        line, value = first[0]
-        if isinstance(value, dict) and (inner := _extract_records(value, has_known_name, by_word=by_word)):
-            first = [(f"{line}, record {number}", record) for number, record in enumerate(inner, 1)]
-    yield from first
+    head, rest = split_head(records, 2)
+    is_one_object = len(head) == 1 and isinstance(head[0][1], dict)
+    if is_one_object and (inner := _extract_records(head[0][1], has_known_name, by_word=by_word)):
+        head = [(f"{head[0][0]}, record {number}", record) for number, record in enumerate(inner, 1)]
+    head.reverse()
+    while head:  # A record may be huge, so none is kept once it has been yielded.
+        yield head.pop()
     yield from rest
 
 
@@ -62,21 +67,16 @@ def _looks_like_json_lines(head: str) -> bool:
     return re.match(r'\{\s*"', first) is not None and (not ends or first.rstrip().endswith("}"))
 
 
-def _read_lines(text: TextStream) -> Records:
-    for number, line in text.lines():
-        if isinstance(line, ParseError):
-            yield number, line
-        elif line := line.lstrip("\ufeff").strip():  # Concatenated files keep their byte-order marks.
-            try:
-                yield number, _DECODER.decode(line)
-            except (ValueError, RecursionError) as error:
-                hint = "Make each line one object"
-                if line in ("[", "{"):
-                    hint += f", or set {text.options.setting('format', 'json')}"
-                yield number, _syntax_error(error, number, hint)
+def _parse_line(number: int, line: Document | ParseError) -> tuple[int, Any]:
+    if isinstance(line, ParseError):
+        return number, line
+    try:
+        return number, _DECODER.decode(str(line).lstrip("\ufeff").strip())  # Concatenated files keep their BOMs.
+    except (ValueError, RecursionError) as error:
+        return number, _syntax_error(error, number, "Make each line one object")
 
 
-def _syntax_error(error: Exception, line: int, hint: str) -> ParseError:
+def _syntax_error(error: Exception, line: int, hint: str = "Fix it") -> ParseError:
     reason = getattr(error, "msg", "too deep or too long").removesuffix(" at").removesuffix(" starting")
     return ParseError(f"not valid JSON ({reason})", f"line {line}", hint=hint)
 
@@ -88,11 +88,11 @@ class _Scanner:
     """
 
     def __init__(self, text: TextStream) -> None:
-        self._text = text
+        self._text, self._chunks = text, filter(None, text.chunks())
         self._buffer, self._offset = "", 0
         self._line = 1
 
-    def records(self) -> Records:
+    def records(self, *, is_one_array: bool = False) -> Records:
         while opening := self._peek():
             if opening != "[":
                 yield self._read_value()
@@ -106,6 +106,8 @@ class _Scanner:
                     cause = "expected , or ]" if self._peek() else "the array is truncated"
                     raise ParseError(f"not valid JSON ({cause})", f"line {self._line}")
             self._advance(self._offset + 1)
+            if is_one_array and self._peek():
+                raise AmbiguousFormatError("its lines are arrays", hint="Make each line one object")
 
     def _peek(self) -> str:
         """Skip whitespace and return the next character, or an empty string at the end."""
@@ -125,24 +127,26 @@ class _Scanner:
                     raise options.too_long_error(f"line {line}") from None
                 line_of_error = line + self._buffer.count("\n", self._offset, error.pos)
                 if not (_may_be_incomplete(error) and self._read_more()):
-                    raise _syntax_error(error, line_of_error, "Fix it") from None
+                    raise _syntax_error(error, line_of_error) from None
             except (ValueError, RecursionError) as error:
-                raise _syntax_error(error, line, "Fix it") from None
-        source = self._text.validate(self._buffer[self._offset : end], line)
+                raise _syntax_error(error, line) from None
+        problem = self._text.find_bad_bytes(self._buffer, line, self._offset, end)
+        if problem is None and end - self._offset > options.max_characters:
+            problem = options.too_long_error(f"line {line}")
         self._advance(end)
-        if isinstance(source, ParseError):
-            return line, source
-        return line, value if len(source) <= options.max_characters else options.too_long_error(f"line {line}")
+        if end > max(MAX_STRING_LENGTH, len(self._buffer) // 2):  # Free the source of a huge record.
+            self._buffer, self._offset = self._buffer[end:], 0
+        return line, problem or value
 
     def _advance(self, to: int) -> None:
         self._line += self._buffer.count("\n", self._offset, to)
         self._offset = to
 
     def _read_more(self) -> bool:
-        """Double the unread part of the buffer, so that repeatedly parsing a long value takes linear time."""
+        """Extend the unread part of the buffer by half, so that repeatedly parsing a long value takes linear time."""
         chunks = [self._buffer[self._offset :]]
-        wanted = min(len(chunks[0]), self._text.options.max_characters - len(chunks[0]))
-        for chunk in filter(None, self._text.chunks):
+        wanted = min(len(chunks[0]) // 2, self._text.options.max_characters - len(chunks[0]))
+        for chunk in self._chunks:
             chunks.append(chunk)
             if (wanted := wanted - len(chunk)) < 0:
                 break
@@ -188,14 +192,26 @@ def _extract_records(table: dict[str, Any], has_known_name: NamePredicate, *, by
 def _extract_nested(table: dict[str, dict[str, Any]], has_known_name: NamePredicate) -> list[Any]:
     """Read `{column: {row: value}}`, which is pandas' default, or `{row: {column: value}}`."""
     inner = dict.fromkeys(key for value in table.values() for key in value)
+
+    def transpose() -> list[dict[str, Any]]:
+        return [{name: column.get(row) for name, column in table.items()} for row in inner]
+
     by_row, by_column = _are_row_numbers(table), _are_row_numbers(inner)
+    is_unnamed = by_row and by_column
     if by_row == by_column:
         by_row, by_column = bool(has_known_name(inner)), bool(has_known_name(table))
+    if by_row == by_column and is_unnamed:
+        # A row can mix text with numbers, and a column cannot. If neither does, only a single column is unambiguous.
+        by_row, by_column = _mixes_types(table.values()), _mixes_types(transpose())
+        if not by_row and not by_column:
+            by_row, by_column = len(inner) == 1 < len(table), len(table) == 1
     if by_row == by_column:
         raise AmbiguousFormatError("cannot tell whether its keys name rows or columns", hint="Save it as JSON Lines")
-    if by_row:
-        return list(table.values())
-    return [{name: column.get(row) for name, column in table.items()} for row in inner]
+    return list(table.values()) if by_row else transpose()
+
+
+def _mixes_types(groups: Iterable[dict[str, Any]]) -> bool:
+    return any(len({isinstance(cell, str) for cell in group.values() if cell is not None}) > 1 for group in groups)
 
 
 def _are_row_numbers(keys: Collection[str]) -> bool:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 
 MAX_STRING_LENGTH = 2**20
-"""The maximum number of characters of a plain-text document that are held in memory."""
+"""The maximum number of characters of a document that are held in memory."""
 
 _CHUNK_CHARACTERS = 2**16
 
@@ -51,6 +51,11 @@ class DocumentBuilder:
 
     def build(self) -> Document:
         return self._long or "".join(self._chunks)
+
+
+def spill(text: str) -> Document:
+    """Move a long text to a temporary file, so that it does not stay in memory while the next is parsed."""
+    return text if len(text) <= MAX_STRING_LENGTH else DocumentBuilder(iter_chunks(text)).build()
 
 
 def iter_chunks(document: Document, size: int = _CHUNK_CHARACTERS) -> Iterator[str]:

@@ -16,6 +16,7 @@ import webencodings
 
 from blankverse.configs.data import lookup_encoding
 from blankverse.data_pipeline.readers.errors import NotTextError, ParseError, UnsupportedFormatError
+from blankverse.data_pipeline.readers.formats import infer_compression
 from blankverse.data_pipeline.readers.long_text import Document, DocumentBuilder
 from blankverse.data_pipeline.readers.options import ReadOptions
 
@@ -45,12 +46,21 @@ _NOT_PLAIN_TEXT = {
 _BAD_BYTES = "\udcff"
 codecs.register_error("blankverse.mark", lambda error: (_BAD_BYTES, error.end))
 
-NumberedLine = tuple[int, str | ParseError]
+NumberedLine = tuple[int, Document | ParseError]
 """A line number, and the line's text or its error."""
 
 
+def is_blank_line(line: NumberedLine) -> bool:
+    """Return whether a line has only whitespace, or the byte-order mark that concatenating files leaves."""
+    return isinstance(line[1], str) and not line[1].lstrip("\ufeff").strip()
+
+
 def read_blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
-    """Yield a file's content, decompressed if its first bytes or `compression` name a format."""
+    """Yield a file's content, decompressed if its first bytes or `compression` name a format.
+
+    fsspec's decompression goes by the name alone, rejects long zstd windows and ignores a corrupt second stream.
+    """
+    file.seek(0)
     head = file.read(8)
     file.seek(0)
     compression = next((name for magic, name in _MAGIC.items() if head.startswith(magic)), compression)
@@ -72,17 +82,23 @@ def read_blocks(file: IO[bytes], compression: str | None) -> Iterator[bytes]:
 
 
 class TextStream:
-    """A file's text, which can be read once. A byte-order mark overrides the `encoding` option."""
+    """A file's text. Each pass starts from the beginning, and ends the one before it."""
 
     def __init__(
-        self, content: Iterator[bytes], options: ReadOptions, *, keep_line_ends: bool, is_surely_text: bool
+        self,
+        raw: IO[bytes],
+        name: str,
+        options: ReadOptions,
+        *,
+        keep_line_ends: bool = False,
+        is_surely_text: bool = True,
     ) -> None:
+        self._raw, self._compression, self._keep_line_ends = raw, infer_compression(name), keep_line_ends
         self.options = options
         self.encoding = options.settings.encoding or "utf-8"
-        chunks = self._decode(content, keep_line_ends)
-        self.head = next(chunks, "")
+        self._named_encoding = lookup_encoding(self.encoding)
+        self.head = next(self.chunks())
         """The first few thousand characters."""
-        self.chunks = itertools.chain([self.head], chunks)
         for opening, (cause, hint) in _NOT_PLAIN_TEXT.items():
             if re.match(opening, self.head):
                 raise UnsupportedFormatError(cause, hint=hint)
@@ -91,9 +107,7 @@ class TextStream:
             hint = f"Convert it to UTF-8, or if it is UTF-16, set {options.setting('encoding', 'utf-16le')}"
             raise NotTextError("it holds NUL bytes, as binary files, UTF-32 and unmarked UTF-16 do", hint=hint)
 
-    def split(
-        self, splitter: Callable[[str], list[str]], hint: str = "Fix it"
-    ) -> Iterator[tuple[int, Document | ParseError]]:
+    def split(self, splitter: Callable[[str], list[str]], hint: str = "Fix it") -> Iterator[NumberedLine]:
         """Yield each part between separators, with the number of its first line.
 
         A separator must begin with a newline and contain no other. `hint` is the remedy for a part that is too long.
@@ -102,7 +116,7 @@ class TextStream:
         line = first_line = 1
         size, carry, is_bad = 0, "", False
         builder: DocumentBuilder | None = None
-        for chunk in itertools.chain(self.chunks, [None]):
+        for chunk in itertools.chain(self.chunks(), [None]):
             parts = splitter(carry + (chunk or ""))
             # A separator may begin in this chunk and end in the next.
             last, carry = parts[-1], ""
@@ -113,7 +127,7 @@ class TextStream:
             for number, part in enumerate(parts):
                 size += len(part)
                 if not is_bad:
-                    found = self.validate(part, line)
+                    found = self.find_bad_bytes(part, line) or part
                     if size > limit:
                         found = self.options.too_long_error(f"line {first_line}", hint)
                     is_bad = isinstance(found, ParseError)
@@ -130,24 +144,24 @@ class TextStream:
                     size, is_bad, builder = 0, False, None
 
     def lines(self) -> Iterator[NumberedLine]:
-        for number, line in self.split(lambda text: text.split("\n")):
-            yield number, line if isinstance(line, ParseError) else str(line)
+        return self.split(lambda text: text.split("\n"))
 
-    def validate(self, text: str, line: int) -> str | ParseError:
-        """Return text that starts on `line`, or an error if some of its bytes could not be decoded."""
-        offset = text.find(_BAD_BYTES)
+    def find_bad_bytes(self, text: str, line: int, start: int = 0, stop: int | None = None) -> ParseError | None:
+        """Return an error if some bytes of `text[start:stop]`, which begins on `line`, could not be decoded."""
+        offset = text.find(_BAD_BYTES, start, stop)
         if offset < 0:
-            return text
+            return None
         setting = self.options.setting("encoding", "windows-1252" if self.encoding == "utf-8" else None)
         hint = f"Convert it to UTF-8, or if all the files share another encoding, name that with {setting}"
-        line += text.count("\n", 0, offset)
+        line += text.count("\n", start, offset)
         return ParseError(f"not valid {self.encoding}", f"line {line}", hint=hint)
 
-    def _decode(self, content: Iterator[bytes], keep_line_ends: bool) -> Iterator[str]:
-        line = 1
-        line_ends = io.IncrementalNewlineDecoder(None, not keep_line_ends)
+    def chunks(self) -> Iterator[str]:
+        """Yield the text. A byte-order mark overrides the `encoding` option."""
+        line, content = 1, read_blocks(self._raw, self._compression)
+        line_ends = io.IncrementalNewlineDecoder(None, not self._keep_line_ends)
         try:
-            chunks, encoding = webencodings.iter_decode(content, lookup_encoding(self.encoding), "blankverse.mark")
+            chunks, encoding = webencodings.iter_decode(content, self._named_encoding, "blankverse.mark")
             self.encoding = encoding.name
             for chunk in map(line_ends.decode, chunks):
                 line += chunk.count("\n")

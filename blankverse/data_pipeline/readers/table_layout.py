@@ -3,14 +3,21 @@
 import contextlib
 import csv
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from blankverse.data_pipeline.readers.fields import NamePredicate
 
 _NO_SEPARATOR = "\uffff"
 _MAX_TITLE_LINES = 10
 _LINES_COMPARED = 200
-_NUMBER = re.compile(r"\s*([-+]?[\d.,]*\d(e[-+]?\d+)?|true|false|)\s*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*([-+\u2212]?[\d.,]*\d(e[-+]?\d+)?|\([\d.,]*\d\)|true|false|)\s*", re.IGNORECASE)
 _NAME = re.compile(r"(?![\s\d]).{0,60}")
+_TOTAL = re.compile(r"(Grand |Sub-?)?[Tt]otals?|Sum|Summe|Gesamt|Totale|Totaal|Итого|合计|合計")
+_STATISTIC = re.compile(r"Average|Mean|Count")
+
+MAX_SAMPLED_LINE = 2**20
+"""A line of this length may have been truncated, and so does not show how wide the table is."""
 
 csv.field_size_limit(2**31 - 1)  # `max_characters` limits whole records instead.
 
@@ -25,8 +32,14 @@ class TableLayout(NamedTuple):
     spaced: bool = False
     """Whether a space follows each separator."""
     quoted: bool = True
+    header_lines: int = 1
+    """The number of lines from the header to the first row, which includes any row of units."""
 
-    def reader(self, lines: Iterable[str]) -> Any:
+    @property
+    def first_row_index(self) -> int:
+        return self.header_index + self.header_lines
+
+    def reader(self, lines: Iterable[str]) -> Iterator[list[str]]:
         quote = '"' if self.quoted else None
         return csv.reader(lines, delimiter=self.separator, quotechar=quote, skipinitialspace=self.spaced, strict=True)
 
@@ -42,7 +55,7 @@ class TableLayout(NamedTuple):
 
     def lines_below(self, lines: Sequence[str]) -> Sequence[str]:
         """Return a sample of the file's lines that follow the header."""
-        return lines[self.header_index + 1 :][:_LINES_COMPARED]
+        return [line for line in lines[self.first_row_index :][:_LINES_COMPARED] if len(line) < MAX_SAMPLED_LINE]
 
     def rows(self, lines: Sequence[str]) -> list[list[str]]:
         """Parse the rows that are not blank, up to any error."""
@@ -53,14 +66,39 @@ class TableLayout(NamedTuple):
                     rows.append(row)
         return rows
 
+    def numeric_columns(self, lines: Sequence[str]) -> set[int]:
+        """Return the columns in which most of the sampled cells are numbers."""
+        rows = (row[: len(self.names)] for row in self.rows(self.lines_below(lines)) if self.fits(row))
+        columns = ([cell for cell in column if cell.strip()] for column in zip(*rows, strict=True))
+        return {index for index, cells in enumerate(columns) if 2 * sum(map(is_number, cells)) > len(cells)}
+
 
 def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
-def find_header(
-    lines: Sequence[str], separators: str, has_known_name: Callable[[Collection[str]], object]
-) -> TableLayout | None:
+def is_summary(cells: Iterable[str], *, is_last: bool) -> bool:
+    """Return whether a row is numbers and one word, such as Total. A word that may be a review must end the table."""
+    words = (cell for cell in cells if not is_number(cell))
+    if not _NAME.fullmatch(word := next(words, "").strip().rstrip(": ")):
+        return False
+    is_total = _TOTAL.fullmatch(word.capitalize()) and (is_last or not word.islower())
+    is_statistic = is_last and _STATISTIC.fullmatch(word)
+    return bool(is_total or is_statistic) and next(words, None) is None
+
+
+def skip_units(layout: TableLayout, lines: Sequence[str]) -> TableLayout:
+    """Extend the header over the next line, if that has words above columns of numbers and nothing above the others."""
+    longer = layout._replace(header_lines=2)
+    row = next(iter(layout.rows(lines[layout.first_row_index : longer.first_row_index])), [])
+    filled = {index for index, cell in enumerate(row) if cell.strip()}
+    if not layout.fits(row) or any(is_number(row[index]) for index in filled):
+        return layout
+    numeric = longer.numeric_columns(lines)
+    return longer if filled <= numeric and len(numeric) < len(layout.names) else layout
+
+
+def find_header(lines: Sequence[str], separators: str, has_known_name: NamePredicate) -> TableLayout | None:
     """Return the layout of the first line that is as wide as the rows below it, or None if the table is empty.
 
     Any cell may contain the word "text", so a known name alone does not prove that a line is the header.
@@ -90,8 +128,14 @@ def find_header(
         return first
     if len(first.names) == 1:
         return below
-    # A sentence with commas, or headings over groups of columns, can be as wide as the table.
-    may_be_title = first.spaced or "" in first.names[1:]
+    # A sentence with commas, or headings over groups of columns, can be as wide as the table. The line below is then
+    # not a row if it has a word above numbers, or only known names.
+    may_be_title = (
+        first.spaced
+        or "" in first.names[1:]
+        or any(not is_number(below.names[index]) for index in below.numeric_columns(lines))
+        or all(has_known_name([name]) for name in below.names)
+    )
     is_title = may_be_title and has_known_name(below.names) and not has_known_name(first.names)
     return below if is_title or fit_fraction(first) < 0.5 else first
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from blankverse.data_pipeline.readers.errors import ParseError, split_head
 from blankverse.data_pipeline.readers.fields import normalize_name
-from blankverse.data_pipeline.readers.streams import NumberedLine, TextStream
+from blankverse.data_pipeline.readers.streams import NumberedLine, TextStream, is_blank_line
 
 WORD_LINES = "word lines"
 """The extra field that holds the line number of each word, for error messages."""
@@ -33,7 +33,7 @@ def read_conll(text: TextStream) -> Iterator[tuple[int, dict[str, Any] | ParseEr
     separator = "\t" if 2 * sum("\t" in line for line in content) >= max(len(content), 1) else None
     widths = Counter(len(line.split(separator)) for line in content)
     width = max(widths, key=widths.__getitem__, default=1)
-    groups = (list(group) for is_blank, group in itertools.groupby(lines, _is_blank) if not is_blank)
+    groups = (list(group) for is_blank, group in itertools.groupby(lines, is_blank_line) if not is_blank)
     sentences = [(group[0][0], _parse_sentence(group, separator, width)) for group in groups]
     readable = [sentence for _, sentence in sentences if isinstance(sentence, dict) and sentence]
     names = _take_header(readable) or _infer_column_names(readable, width)
@@ -47,19 +47,16 @@ def read_conll(text: TextStream) -> Iterator[tuple[int, dict[str, Any] | ParseEr
     next(rest, None)  # Raises the error that ended the reading, if any.
 
 
-def _is_blank(line: NumberedLine) -> bool:
-    return not str(line[1]).strip()
-
-
 def _is_not_a_word(row: list[str], names: Sequence[str]) -> bool:
     return names[0] == "id" and _NOT_A_WORD.fullmatch(row[0]) is not None
 
 
 def _parse_sentence(lines: list[NumberedLine], separator: str | None, width: int) -> _Sentence | ParseError:
     rows: _Sentence = {}
-    for number, line in lines:
-        if isinstance(line, ParseError):
-            return line
+    for number, content in lines:
+        if isinstance(content, ParseError):
+            return content
+        line = str(content)
         cells = [cell.strip() for cell in line.lstrip("\ufeff").strip(" \t").split(separator)]
         # A word can be a hash sign too, but then its line has the usual number of columns.
         is_comment = line.startswith("#") and len(cells) != width and not rows

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,13 +10,13 @@ from typing import IO, Any, NamedTuple, TypeVar
 from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats, describe_dropped
 from blankverse.data_pipeline.readers.documents import open_seekable
 from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError, split_head
-from blankverse.data_pipeline.readers.fields import can_be_encoded, normalize_name
-from blankverse.data_pipeline.readers.formats import TABLES, infer_compression
+from blankverse.data_pipeline.readers.fields import NamePredicate, can_be_encoded, normalize_name
+from blankverse.data_pipeline.readers.formats import TABLES
 from blankverse.data_pipeline.readers.json_records import Records, read_json_records
 from blankverse.data_pipeline.readers.options import ReadOptions
-from blankverse.data_pipeline.readers.streams import TextStream, read_blocks
-from blankverse.data_pipeline.readers.table_layout import is_number
-from blankverse.data_pipeline.readers.tables import open_table
+from blankverse.data_pipeline.readers.streams import TextStream
+from blankverse.data_pipeline.readers.table_layout import is_summary
+from blankverse.data_pipeline.readers.tables import find_layout, read_rows
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
 from blankverse.finetuning.readers.conll import WORD_LINES, read_conll
@@ -28,8 +27,6 @@ logger = logging.getLogger(__name__)
 Example = TypeVar("Example")
 
 _COLA_FIELDS = ("source", "label", "notation", "sentence")
-_TOTAL = re.compile(r"(Grand |Sub-?)?[Tt]otals?|Sum|Summe|Gesamt|Totale|Totaal|Итого|合计|合計")
-_STATISTIC = re.compile(r"Average|Mean|Count")
 _MAX_NOTES_SHOWN = 10
 
 
@@ -177,23 +174,14 @@ def _to_records(
     is_last = True  # Only rows of totals follow this one.
     for number, fields in reversed(rows):
         if isinstance(fields, dict):
-            is_summary = _is_summary(fields, is_last)
-            is_last &= is_summary
-            records.append(LabeledRecord(fields, f"{unit} {number}", notes, is_summary))
+            is_totals = is_summary((str(value) for value in fields.values() if value is not None), is_last=is_last)
+            is_last &= is_totals
+            records.append(LabeledRecord(fields, f"{unit} {number}", notes, is_totals))
         elif isinstance(fields, ParseError):
             records.append(fields)
         else:
             records.append(ParseError("expected an object", f"{unit} {number}"))
     return records[::-1]
-
-
-def _is_summary(fields: Mapping[str, Any], is_last: bool) -> bool:
-    """Return whether a row is numbers and one word, such as Total. A word that may be a review must end the table."""
-    words = (str(value) for value in fields.values() if value is not None and not is_number(str(value)))
-    word = next(words, "").strip().rstrip(": ")
-    is_total = _TOTAL.fullmatch(word.capitalize()) and (is_last or not word.islower())
-    is_statistic = is_last and _STATISTIC.fullmatch(word)
-    return bool(is_total or is_statistic) and next(words, None) is None
 
 
 def _group_by_field(records: Sequence[LabeledRecord | ParseError]) -> dict[str, list[Any]]:
@@ -230,7 +218,7 @@ def _read_rows(
     stream: IO[bytes],
     kind: str,
     options: ReadOptions,
-    has_known_field: Callable[[Collection[str]], bool],
+    has_known_field: NamePredicate,
     class_names: dict[str, tuple[str, ...]],
     by_word: bool,
 ) -> Records:
@@ -244,8 +232,7 @@ def _read_rows(
     if kind == "array-record":
         hint = "Convert it to JSON Lines or Parquet"
         raise AmbiguousFormatError("labels cannot be read from ArrayRecord files", hint=hint)
-    blocks = read_blocks(stream, infer_compression(file.name))
-    text = TextStream(blocks, options, keep_line_ends=False, is_surely_text=True)
+    text = TextStream(stream, file.name, options)
     if (records := read_json_records(text, kind, has_known_field, by_word=by_word)) is not None:
         yield from records
     elif by_word and kind != "csv":
@@ -254,18 +241,18 @@ def _read_rows(
         yield from _read_table(text, kind if kind in TABLES else "tsv", has_known_field)
 
 
-def _read_table(text: TextStream, kind: str, has_known_field: Callable[[Collection[str]], bool]) -> Records:
-    table = open_table(text, kind, has_known_field)
-    if table is None:
+def _read_table(text: TextStream, kind: str, has_known_field: NamePredicate) -> Records:
+    layout = find_layout(text, kind, has_known_field)
+    if layout is None:
         return
-    names: Sequence[str] = table.layout.names
+    names = layout.names
     # CoLA is the one GLUE file with no header, so its first line is an example.
     if len(names) == len(_COLA_FIELDS) and names[1] in ("0", "1") and not names[2].strip("*?"):
-        names = _COLA_FIELDS
-        yield table.layout.header_index + 1, dict(zip(names, table.header.split(table.layout.separator), strict=False))
+        names = list(_COLA_FIELDS)
+        layout = layout._replace(names=names, header_lines=0)
     # Number a repeated name as pandas does, so that neither column hides the other.
     keys = list(map(normalize_name, names))
     repeats = [keys[:index].count(key) for index, key in enumerate(keys)]
     names = [f"{name}.{repeat}" if repeat and name else name for name, repeat in zip(names, repeats, strict=True)]
-    for number, row in table.rows:
+    for number, row in read_rows(text, layout, kind):
         yield number, row if isinstance(row, ParseError) else dict(zip(names, row, strict=False))
