@@ -79,12 +79,9 @@ def apply_qwen2_rules(tokenizer: Tokenizer) -> Tokenizer | None:
         return None
     pipeline = tokenizer.pipeline()
     pipeline.normalizer = normalizers.NFC()
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    words = pre_tokenizers.Split(Regex(_QWEN2_WORDS), "isolated")
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     rebuilt = JsonTokenizer(pipeline.to_str(), tokenizer.roles, tokenizer.settings)
     return tokenizer if _describe_rules(rebuilt) == _describe_rules(tokenizer) else rebuilt
 

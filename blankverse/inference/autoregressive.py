@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from blankverse.checkpoint.trained import TrainedModel
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.tokenizers.tokenizer import FIM_ROLES, SENTINEL, Ids
 from blankverse.errors import UserError
 from blankverse.inference.decode_loop import DecodeLoop
 from blankverse.inference.generator import TransformerGenerator
-from blankverse.inference.request import Generation, GenerationProgress, OnProgress, Request
+from blankverse.inference.request import Generation, GenerationProgress, OnProgress, Precision, Request
 from blankverse.inference.text import Completion, PromptFormat
 from blankverse.inference.token_sampler import TokenSampler
 from blankverse.objectives.host_half import Infilling
@@ -22,7 +23,8 @@ _GREEDY_BATCH_SIZE = 32
 
 
 class AutoregressiveGenerator(TransformerGenerator):
-    def prepare(self) -> None:
+    def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
+        super().__init__(trained, dtype)
         self._has_encoder = self.objective.config.model.stack == "encoder-decoder"
         self.pretrained.check_standard()
         self._format = PromptFormat(self.pretrained)
@@ -49,17 +51,11 @@ class AutoregressiveGenerator(TransformerGenerator):
         limits = [self.new_token_limit(len(row), request) for row in rows]
         # A continuation that stands for a sentinel ends at the next one.
         sentinels = {index for text, index in codec.tokenizer.special.items() if SENTINEL.fullmatch(text)}
-        completions = [
-            Completion(
-                codec,
-                ends | sentinels if len(gap) else ends,
-                request.stop,
-                limit,
-                continues=bool(prompt) and self._format.answer_continues,
-            )
-            for prompt, gap, limit in zip(prompts, gaps, limits, strict=True)
-        ]
-
+        completions = []
+        for prompt, gap, limit in zip(prompts, gaps, limits, strict=True):
+            row_ends = ends | sentinels if len(gap) else ends
+            continues = bool(prompt) and self._format.answer_continues
+            completions.append(Completion(codec, row_ends, request.stop, limit, continues=continues))
         passes, drafted, accepted = np.zeros((3, len(rows)), int)
         max_tokens, sampler = max(count for count, _ in limits), TokenSampler.from_request(request)
         forced = list(map(len, gaps))
@@ -89,14 +85,11 @@ class AutoregressiveGenerator(TransformerGenerator):
     def generate_greedy(self, prompts: Sequence[Ids], max_new_tokens: int) -> list[str]:
         """Return the greedy completion of each of many prompts, which are already encoded and framed."""
         order, answers = np.argsort(list(map(len, prompts))), [""] * len(prompts)
+        ends = self._end_tokens()
         for first in range(0, len(order), _GREEDY_BATCH_SIZE):
             chosen = np.resize(order[first : first + _GREEDY_BATCH_SIZE], _GREEDY_BATCH_SIZE).tolist()
-            rows = [prompts[index] for index in chosen]
-            sources, rows = self._split_inputs(rows)
-            completions = [
-                Completion(self.codec, self._end_tokens(), (), (max_new_tokens, "length"), continues=False)
-                for _ in rows
-            ]
+            sources, rows = self._split_inputs([prompts[index] for index in chosen])
+            completions = [Completion(self.codec, ends, (), (max_new_tokens, "length"), continues=False) for _ in rows]
             for tokens, _ in self._loop.rounds(rows, sources, max_new_tokens, TokenSampler(), 0, drafts=False):
                 for completion, row_tokens in zip(completions, tokens.tolist(), strict=True):
                     completion.add(row_tokens)

@@ -21,6 +21,8 @@ from blankverse.models.parameters import Params
 _MAX_PREFILL_CHUNK = 256
 """A prompt is prefilled in chunks, which bounds the memory of its attention scores."""
 _MIN_CACHE_SLOTS = 64
+_Sampling = tuple[TokenSampler, Array]
+"""A sampler and its seed."""
 
 
 class DecodeRound(NamedTuple):
@@ -59,15 +61,9 @@ class DecodeLoop:
     ) -> Iterator[DecodeRound]:
         """Yield rounds until every row has `max_new_tokens`. Shapes are rounded up, so that few are compiled.
 
-        Args:
-            prompts: The decoder's first tokens in each row.
-            sources: The encoder's input for each row, or None for a model without an encoder.
-            max_new_tokens: The number of rounds.
-            sampler: How to choose tokens.
-            seed: The seed of sampling.
-            drafts: Whether to decode speculatively, for which the model must be a `Drafter`.
-            forced: How many tokens at the end of each prompt belong to its answer, so that a prefix decoder reads them
-                causally.
+        `prompts` begin the decoder's rows, and `sources` are the encoder's inputs, if there is an encoder. `drafts`
+        turns on speculative decoding, which needs a `Drafter`. The last `forced` tokens of each prompt belong to its
+        answer, so a prefix decoder reads them causally.
         """
         params, lengths = self._model.params, np.array(list(map(len, prompts)), np.int32)
         longest = int(lengths.max())
@@ -77,13 +73,13 @@ class DecodeLoop:
         state = self._jit_initialize(params, pad_rows(prompts, slots), lengths, source, drafts=drafts)
         size = 1 if sources is not None else bucket_length(longest)
         size = size if self._is_prefix_decoder else min(size, _MAX_PREFILL_CHUNK)
-        drawing = jax.device_put((sampler, np.uint32(seed)))
+        sampling = jax.device_put((sampler, np.uint32(seed)))
         prefix_lengths = lengths - np.array(forced, np.int32) if self._is_prefix_decoder else None
         for start in range(0, longest, size):
-            state, pending = self._jit_prefill(params, state, start, prefix_lengths, *drawing, size=size)
+            state, pending = self._jit_prefill(params, state, start, prefix_lengths, sampling, size=size)
         for _ in range(max_new_tokens - 1):
             # Queue the next round first, so that it runs while the caller handles this one.
-            state, following = self._jit_decode(params, state, *drawing)
+            state, following = self._jit_decode(params, state, sampling)
             yield jax.device_get(pending)
             pending = following
         yield jax.device_get(pending)
@@ -101,24 +97,17 @@ class DecodeLoop:
             # A pass over padding, to fill the cache with the keys and values of cross-attention.
             x, nowhere = jnp.zeros((rows, 1, stack.config.embedding_size), context.dtype), jnp.full((rows, 1), -1)
             cache = run_cached(stack, x, nowhere, cache, context, source=source._replace(states=states)).cache
-        return _DecodeState(
-            ids, lengths + 1, cache, source, DraftState.empty(model, rows, slots, context) if drafts else None
-        )
+        draft = DraftState.empty(model, rows, slots, context) if drafts else None
+        return _DecodeState(ids, lengths + 1, cache, source, draft)
 
     def _prefill(
-        self,
-        params: Params,
-        state: _DecodeState,
-        start: Array,
-        prefix_lengths: Array | None,
-        sampler: TokenSampler,
-        seed: Array,
-        size: int,
+        self, params: Params, state: _DecodeState, start: Array, prefixes: Array | None, sampling: _Sampling, size: int
     ) -> tuple[_DecodeState, DecodeRound]:
         """Run one chunk of the prompts. A row whose prompt ends in this chunk gets its first new token."""
+        sampler, seed = sampling
         model, ends = self._model.bind(params), state.lengths[:, None] - 1
         positions = jnp.broadcast_to(start + jnp.arange(size), (len(ends), size))
-        state, decoded = self._forward(model, state, positions, prefix_lengths)
+        state, decoded = self._forward(model, state, positions, prefixes)
         logits = model.head(take(decoded.output, ends - 1 - start), model.backbone.embeddings).dense()
         chosen = jax.vmap(sampler.choose)(logits[:, 0], row_keys(seed, ends[:, 0]))
         first = jnp.where((start < ends) & (ends <= start + size), chosen[:, None], take(state.ids, ends))
@@ -127,10 +116,8 @@ class DecodeLoop:
             state = state._replace(draft=state.draft.run(model, state.ids, positions, self._context)[0])
         return state, DecodeRound(first, jnp.ones_like(state.lengths))
 
-    def _decode(
-        self, params: Params, state: _DecodeState, sampler: TokenSampler, seed: Array
-    ) -> tuple[_DecodeState, DecodeRound]:
-        model = self._model.bind(params)
+    def _decode(self, params: Params, state: _DecodeState, sampling: _Sampling) -> tuple[_DecodeState, DecodeRound]:
+        model, (sampler, seed) = self._model.bind(params), sampling
         last, keys = state.lengths[:, None] - 1, row_keys(seed, state.lengths)
         if state.draft is None:
             state, decoded = self._forward(model, state, last)
@@ -153,9 +140,7 @@ class DecodeLoop:
         self, model: Any, state: _DecodeState, positions: Positions, prefix_lengths: Array | None = None
     ) -> tuple[_DecodeState, DecodeOutput]:
         x = model.backbone.embeddings(Tokens(take(state.ids, positions), positions, positions), self._context)
-        stack, source = model.backbone.decoder, state.source
-        decoded = run_cached(
-            stack, x, positions, state.cache, self._context, prefix_lengths=prefix_lengths, source=source
-        )
+        stack, cache, source = model.backbone.decoder, state.cache, state.source
+        decoded = run_cached(stack, x, positions, cache, self._context, prefix_lengths=prefix_lengths, source=source)
         draft = state.draft and state.draft.record(model, decoded, positions)
         return state._replace(cache=decoded.cache, draft=draft), decoded

@@ -13,7 +13,7 @@ from blankverse.inference.request import Precision
 from blankverse.kernels.attention.dispatch import Attention
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.embeddings import Tokens
-from blankverse.models.parameters import AbstractModel, Params, ParamSpec
+from blankverse.models.parameters import AbstractModel, Params
 
 
 class DeviceModel:
@@ -22,19 +22,18 @@ class DeviceModel:
     def __init__(self, abstract_model: AbstractModel[Any], params: Mapping[str, np.ndarray], dtype: Precision) -> None:
         self.abstract_model = abstract_model
         self.context = Context(compute_dtype(dtype, jax.default_backend()), Attention())
-        self.params: Params = {
-            name: self._place(name, abstract_model.param_specs[name], params[name]) for name in params
-        }
+        self.params: Params = {name: self._place(name, value) for name, value in params.items()}
 
     def bind(self, params: Params) -> Any:
         """Return the callable model. Parameters that only training uses may be missing from `params`."""
         return self.abstract_model.bind(dict.fromkeys(self.abstract_model.param_specs, jnp.zeros(())) | params)
 
-    def _place(self, name: str, spec: ParamSpec, value: np.ndarray) -> Any:
+    def _place(self, name: str, value: np.ndarray) -> Any:
         """Put a weight on the device. A decoder's layers are unstacked, since slicing would copy them in each pass.
 
         A decoding pass is bound by the time to read the weights, so that copy would be costly.
         """
+        spec = self.abstract_model.param_specs[name]
         value = value if spec.role in ("norm", "bias") else value.astype(self.context.dtype, copy=False)
         return jax.device_put(tuple(value) if spec.stacked and ".encoder." not in name else value)
 

@@ -28,11 +28,23 @@ from blankverse.models.logits import Logits, draw_token, keys_at
 from blankverse.models.parameters import Params
 from blankverse.objectives.device_half import add_uniform_noise, gather_columns
 from blankverse.objectives.noise import SCHEDULES
-from blankverse.objectives.protocols import Denoiser
 
 Rows = Int[np.ndarray, "batch length"]
 Propose = Callable[[Rows, Int[np.ndarray, "batch columns"], int], tuple[np.ndarray, np.ndarray]]
 """Maps (ids, columns, step) to a token for each of the columns, and its log-probability at temperature 1."""
+
+
+class SamplerInputs(NamedTuple):
+    """What stays the same through all the steps of one generation."""
+
+    tokens: Tokens
+    is_free: Bool[np.ndarray, "batch length"]
+    """Which tokens are generated."""
+    token_sampler: TokenSampler
+    seed: Any
+
+    def keys_of(self, step: int | Array) -> Key[Array, " batch"]:
+        return row_keys(self.seed, jnp.full(len(self.is_free), step))
 
 
 class RevealStep(NamedTuple):
@@ -59,9 +71,8 @@ def plan_reveals(
         if sampler == "confidence":
             row_steps += [RevealStep(block, count) for count in counts]
         else:
-            row_steps += [
-                RevealStep(group, len(group)) for group in np.split(rng.permutation(block), np.cumsum(counts)[:-1])
-            ]
+            groups = np.split(rng.permutation(block), np.cumsum(counts)[:-1])
+            row_steps += [RevealStep(group, len(group)) for group in groups]
     return row_steps
 
 
@@ -87,36 +98,23 @@ class Proposer:
     def __init__(self, model: DeviceModel, is_ordinary: Bool[np.ndarray, " padded_vocab"], mask: int) -> None:
         self._model, self._is_ordinary, self._mask, self._jitted = model, is_ordinary, mask, jax.jit(self._propose)
 
-    def bind(self, tokens: Tokens, maskable: np.ndarray, token_sampler: TokenSampler, seed: int) -> Propose:
-        def propose(ids: Rows, columns: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
-            inputs = (tokens._replace(ids=ids), maskable, columns, step, token_sampler, np.uint32(seed))  # type: ignore[arg-type]
-            return jax.device_get(self._jitted(self._model.params, *inputs))
-
-        return propose
+    def bind(self, inputs: SamplerInputs, maskable: np.ndarray) -> Propose:
+        return lambda *arguments: jax.device_get(self._jitted(self._model.params, inputs, maskable, *arguments))
 
     def _propose(
-        self,
-        params: Params,
-        tokens: Tokens,
-        maskable: Array,
-        columns: Array,
-        step: Array,
-        token_sampler: TokenSampler,
-        seed: Array,
+        self, params: Params, inputs: SamplerInputs, maskable: Array, ids: Array, columns: Array, step: Array
     ) -> tuple[Int[Array, "batch columns"], Float[Array, "batch columns"]]:
-        model, context, real = self._model.bind(params), self._model.context, tokens.segments > 0
+        model, tokens = self._model.bind(params), inputs.tokens._replace(ids=ids)
         # The noise level is computed from the row, so that it is right with any sampler and with any prompt.
-        levels = jnp.sum(tokens.ids == self._mask, axis=1, where=real) / jnp.maximum(maskable, 1)
-        hidden = model.hidden(tokens, levels, context)
+        levels = jnp.sum(ids == self._mask, axis=1, where=tokens.segments > 0) / jnp.maximum(maskable, 1)
+        hidden = gather_columns(model.hidden(tokens, levels, self._model.context), columns)
 
         def propose(logits: Array, key: Array) -> tuple[Array, Array]:
-            token = token_sampler.choose(logits, key)
+            token = inputs.token_sampler.choose(logits, key)
             return token, jax.nn.log_softmax(logits)[token]
 
-        logits = model.head(gather_columns(hidden, columns), model.backbone.embeddings).only(
-            lambda _: self._is_ordinary
-        )
-        return logits.map(propose, keys_at(row_keys(seed, jnp.full(len(columns), step)), columns))
+        logits = model.head(hidden, model.backbone.embeddings).only(lambda _: self._is_ordinary)
+        return logits.map(propose, keys_at(inputs.keys_of(step), columns))
 
 
 def _split_evenly(total: int, parts: int) -> list[int]:
@@ -144,33 +142,19 @@ class JumpSampler(ABC):
         self._model, self._is_ordinary, self._tokenizer = model, is_ordinary, tokenizer
         self._jitted = jax.jit(self._step)
 
-    def denoise(
-        self, tokens: Tokens, is_free: np.ndarray, steps: int, token_sampler: TokenSampler, seed: int
-    ) -> Iterator[np.ndarray]:
-        """Yield the rows after each forward pass. Only the tokens that are `is_free` change."""
+    def denoise(self, inputs: SamplerInputs, steps: int) -> Iterator[np.ndarray]:
+        """Yield the rows after each forward pass."""
         levels = self.levels()
         levels = levels[np.linspace(len(levels) - 1, 0, min(steps + 1, len(levels))).round().astype(int)]
-        state = self.initial_noise(row_keys(np.uint32(seed), jnp.zeros(len(is_free), int)), is_free.shape[1])  # type: ignore[arg-type]
+        state = self.initial_noise(inputs.keys_of(0), inputs.is_free.shape[1])
         for step, (level, next_level) in enumerate(itertools.pairwise(levels.tolist()), 1):
             jump = Jump(level, next_level, (level - next_level) / (1 - next_level))
-            state, ids = self._jitted(
-                self._model.params, state, tokens, is_free, jump, token_sampler, np.uint32(seed), step
-            )
-            yield np.where(is_free, ids, tokens.ids)
+            state, ids = self._jitted(self._model.params, inputs, state, jump, step)
+            yield np.where(inputs.is_free, ids, inputs.tokens.ids)
 
-    def _step(
-        self,
-        params: Any,
-        state: Array,
-        tokens: Tokens,
-        is_free: Array,
-        jump: Jump,
-        token_sampler: TokenSampler,
-        seed: Array,
-        step: Array,
-    ) -> tuple[Array, Array]:
-        keys = keys_at(row_keys(seed, jnp.full(len(state), step)), jnp.arange(state.shape[1]))
-        return self.reverse(self._model.bind(params), state, tokens, is_free, jump, token_sampler, keys)
+    def _step(self, params: Params, inputs: SamplerInputs, state: Array, jump: Jump, step: int) -> tuple[Array, Array]:
+        keys = keys_at(inputs.keys_of(step), jnp.arange(state.shape[1]))
+        return self.reverse(self._model.bind(params), inputs, state, jump, keys)
 
     def only_ordinary(self, logits: Logits) -> Logits:
         return logits.only(lambda _: jnp.asarray(self._is_ordinary))
@@ -183,16 +167,7 @@ class JumpSampler(ABC):
     def initial_noise(self, keys: Key[Array, " batch"], length: int) -> Array: ...
 
     @abstractmethod
-    def reverse(
-        self,
-        model: Any,
-        state: Array,
-        tokens: Tokens,
-        is_free: Array,
-        jump: Jump,
-        token_sampler: TokenSampler,
-        keys: Array,
-    ) -> tuple[Array, Array]:
+    def reverse(self, model: Any, inputs: SamplerInputs, state: Array, jump: Jump, keys: Array) -> tuple[Array, Array]:
         """Return the state after a jump, and the tokens that it represents."""
 
 
@@ -206,23 +181,13 @@ class UniformSampler(JumpSampler):
     def initial_noise(self, keys: Array, length: int) -> Array:
         return jax.vmap(lambda key: jax.random.randint(key, (length,), 0, len(self._tokenizer)))(keys)
 
-    def reverse(
-        self,
-        model: Any,
-        state: Array,
-        tokens: Tokens,
-        is_free: Array,
-        jump: Jump,
-        token_sampler: TokenSampler,
-        keys: Array,
-    ) -> tuple[Array, Array]:
-        noisy = tokens._replace(ids=jnp.where(is_free, state, tokens.ids))
+    def reverse(self, model: Any, inputs: SamplerInputs, state: Array, jump: Jump, keys: Array) -> tuple[Array, Array]:
+        noisy = inputs.tokens._replace(ids=jnp.where(inputs.is_free, state, inputs.tokens.ids))
         hidden = model.hidden(noisy, jnp.full(len(state), jump.level), self._model.context)
 
         def step_back(logits: Array, token: Array, key: Array) -> Array:
-            return draw_token(
-                uniform_posterior(token_sampler.log_probs(logits), token, jump, len(self._tokenizer)), key
-            )
+            clean = inputs.token_sampler.log_probs(logits)
+            return draw_token(uniform_posterior(clean, token, jump, len(self._tokenizer)), key)
 
         ids = self.only_ordinary(model.head(hidden, model.backbone.embeddings)).map(step_back, state, keys)
         return ids, ids
@@ -236,6 +201,8 @@ def uniform_posterior(clean: Float[Array, " vocab"], noisy: Array, jump: Jump, c
 
 
 class GaussianSampler(JumpSampler):
+    """Diffusion-LM's sampler. The model has `noise_levels`, `word_vectors`, `denoise` and `rounding_logits`."""
+
     samples_by_default = False
 
     def levels(self) -> np.ndarray:
@@ -245,16 +212,8 @@ class GaussianSampler(JumpSampler):
         width = self._model.bind(self._model.params).word_vectors.shape[1]
         return jax.vmap(lambda key: jax.random.normal(key, (length, width)))(keys)
 
-    def reverse(
-        self,
-        model: Denoiser,
-        state: Array,
-        tokens: Tokens,
-        is_free: Array,
-        jump: Jump,
-        token_sampler: TokenSampler,
-        keys: Array,
-    ) -> tuple[Array, Array]:
+    def reverse(self, model: Any, inputs: SamplerInputs, state: Array, jump: Jump, keys: Array) -> tuple[Array, Array]:
+        tokens, is_free, token_sampler, _ = inputs
         table = model.word_vectors.astype(jnp.float32)
         level, next_level, rate = jump
         given_noise, noise, rounding = jax.vmap(jax.vmap(lambda key: tuple(jax.random.split(key, 3))))(keys)

@@ -35,11 +35,6 @@ class TransformerGenerator(ABC):
             self._max_length = max(self._max_length, _RELATIVE_CONTEXT)
         # A model trained from scratch has seen no position beyond its rows, whatever `max_positions` says.
         self._trained_length = trained.config.data.seq_len if self.is_run and not model.init_from else self._max_length
-        self.prepare()
-
-    @abstractmethod
-    def prepare(self) -> None:
-        """Refuse a model that this generator cannot run, and build what it needs."""
 
     @abstractmethod
     def __call__(
@@ -63,7 +58,7 @@ class TransformerGenerator(ABC):
     def new_token_limit(self, prompt_length: int, request: Request) -> tuple[int, FinishReason]:
         """Return the maximum number of new tokens, and the reason to report on reaching it."""
         self.check_fits(prompt_length, 1)
-        room, wanted = self._max_length - prompt_length, request.max_new_tokens
-        if wanted is not None and wanted > room:
+        room, wanted = self._max_length - prompt_length, request.max_new_tokens or DEFAULT_NEW_TOKENS
+        if request.max_new_tokens is not None and wanted > room:
             logger.warning(f"the context of {self._max_length:,} tokens has room for {room:,} new ones, not {wanted:,}")
-        return (room, "context") if room < (wanted or DEFAULT_NEW_TOKENS) else (wanted or DEFAULT_NEW_TOKENS, "length")
+        return (room, "context") if room < wanted else (wanted, "length")

@@ -90,18 +90,15 @@ def run_cached(
     return DecodeOutput(trunk, stack.finalize(x, context), updated)
 
 
+@dataclasses.dataclass(eq=False)
 class _CachedAttention:
     """The attention of one block in one pass. Once cross-attention's keys are cached, XLA drops their matmuls."""
 
-    def __init__(
-        self,
-        cache: LayerCache,
-        positions: Positions,
-        allowed: Allowed,
-        bias: Array | None,
-        source: EncoderOutput | None,
-    ) -> None:
-        self.cache, self._positions, self._allowed, self._bias, self._source = cache, positions, allowed, bias, source
+    cache: LayerCache
+    positions: Positions
+    allowed: Allowed
+    bias: Array | None
+    source: EncoderOutput | None
 
     def __call__(
         self,
@@ -114,19 +111,18 @@ class _CachedAttention:
         scale: float,
     ) -> Queries:
         query *= scale
-        if self._source is not None and mask.kind == "full":
+        if self.source is not None and mask.kind == "full":
             cross = self.cache.cross_attention or KVCache(key.swapaxes(1, 2), value.swapaxes(1, 2))
             self.cache = self.cache._replace(cross_attention=cross)
-            return _attend(query, cross, jnp.arange(cross.key.shape[2]) < self._source.lengths[:, None, None], None)
+            return _attend(query, cross, jnp.arange(cross.key.shape[2]) < self.source.lengths[:, None, None], None)
         rows = jnp.arange(len(query))[:, None]
-        updated = KVCache(
-            *(
-                stored.at[rows, :, self._positions].set(new, mode="drop", wrap_negative_indices=False)
-                for stored, new in zip(self.cache.self_attention, (key, value), strict=True)
-            )
-        )
+
+        def write(stored: Array, new: Keys) -> Array:
+            return stored.at[rows, :, self.positions].set(new, mode="drop", wrap_negative_indices=False)
+
+        updated = KVCache(*map(write, self.cache.self_attention, (key, value)))
         self.cache = self.cache._replace(self_attention=updated)
-        return _attend(query, updated, self._allowed, self._bias)
+        return _attend(query, updated, self.allowed, self.bias)
 
 
 def _attend(

@@ -4,24 +4,26 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from blankverse.checkpoint.trained import TrainedModel
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.inference.device_model import rows_to_tokens
-from blankverse.inference.diffusion_samplers import JUMP_SAMPLERS, Proposer, plan_reveals, unmask
+from blankverse.inference.diffusion_samplers import JUMP_SAMPLERS, Proposer, SamplerInputs, plan_reveals, unmask
 from blankverse.inference.generator import TransformerGenerator
-from blankverse.inference.request import FinishReason, Generation, GenerationProgress, OnProgress, Request
+from blankverse.inference.request import FinishReason, Generation, GenerationProgress, OnProgress, Precision, Request
 from blankverse.inference.text import Completion
 from blankverse.inference.token_sampler import TokenSampler
 from blankverse.models.embeddings import Tokens
 from blankverse.models.weights import padded_vocab
-from blankverse.objectives.protocols import PromptedDiffusion, get_parts
+from blankverse.objectives.protocols import get_parts
 
 _MASK_PLACEHOLDER = "░"
 _DENOISING_STEPS = 200
 
 
 class MaskFillingGenerator(TransformerGenerator):
-    def prepare(self) -> None:
+    def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
+        super().__init__(trained, dtype)
         model, tokenizer = self.device_model.abstract_model.module, self.codec.tokenizer
         self._is_diffusion = model.noise is not None
         if not (self._is_diffusion or model.task == "masked-lm") or tokenizer.find("mask") is None:
@@ -81,30 +83,23 @@ class MaskFillingGenerator(TransformerGenerator):
 
     def _passes(self, tokens: Tokens, is_free: np.ndarray, request: Request, diffuses: bool) -> Iterator[np.ndarray]:
         """Choose a sampler, and yield the rows after each of its forward passes."""
+        samples = diffuses if self._jump_sampler is None else self._jump_sampler.samples_by_default
+        token_sampler = TokenSampler.from_request(request, by_default=samples)
+        inputs = SamplerInputs(tokens, is_free, token_sampler, np.uint32(request.seed))
         if self._jump_sampler is not None:
             unused = ["block_length"] if request.sampler == "ancestral" else ["block_length", "sampler"]
             request.refuse(*unused, since=f"{self.name} does not generate by unmasking")
-            token_sampler = TokenSampler.from_request(request, by_default=self._jump_sampler.samples_by_default)
-            return self._jump_sampler.denoise(
-                tokens, is_free, request.steps or _DENOISING_STEPS, token_sampler, request.seed
-            )
+            return self._jump_sampler.denoise(inputs, request.steps or _DENOISING_STEPS)
         sampler = request.sampler or ("confidence" if request.block_length else "ancestral")
         steps = request.steps or (int(is_free.sum(axis=1).max()) if diffuses else 1)
-        plans = [
-            plan_reveals(
-                np.flatnonzero(free), sampler, steps, request.block_length, np.random.default_rng([request.seed, row])
-            )
-            for row, free in enumerate(is_free)
-        ]
-        # In training, the noise level is a fraction of the tokens that may be masked.
+        plans = []
+        for row, free in enumerate(is_free):
+            rng = np.random.default_rng([request.seed, row])
+            plans.append(plan_reveals(np.flatnonzero(free), sampler, steps, request.block_length, rng))
+        # In training, the noise level is a fraction of the tokens that may be masked, and a prompt's may not be.
         words = np.asarray(tokens.segments).sum(axis=1) - len(self.codec.opening) - len(self.codec.closing)
-        host = self.objective.host_class
-        spares_prompts = isinstance(host, PromptedDiffusion) and host.spares_prompts(self.objective.settings)
-        maskable = is_free.sum(axis=1) if spares_prompts else words
-        propose = self._proposer.bind(
-            tokens, maskable, TokenSampler.from_request(request, by_default=diffuses), request.seed
-        )
-        return unmask(propose, np.asarray(tokens.ids), is_free, plans)
+        maskable = is_free.sum(axis=1) if getattr(self.objective.settings, "has_prompts", False) else words
+        return unmask(self._proposer.bind(inputs, maskable), np.asarray(tokens.ids), is_free, plans)
 
     def _draft(self, prompt: str, ids: list[int], finish: FinishReason) -> str:
         def show_masks(ids: list[int]) -> str:

@@ -113,9 +113,8 @@ class Runner:
         """Return the step functions for batches with these fields."""
         train = self.config.train.model_copy(update={"batch_size": rows or self.config.train.batch_size})
         fields = {**fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
-        return get_steps(
-            self.config.model_copy(update={"train": train}), self.model, fields, self._mesh, self._attention
-        )
+        config = self.config.model_copy(update={"train": train})
+        return get_steps(config, self.model, fields, self._mesh, self._attention)
 
     def run_batches(
         self, steps: StepFunctions, compiled: jax.stages.Compiled, batches: Iterable[Arrays]

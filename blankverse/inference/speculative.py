@@ -38,18 +38,18 @@ class DraftState(NamedTuple):
         ids: Ids,
         positions: Positions,
         context: Context,
-        drawing: tuple[TokenSampler, Key[Array, "depth batch"]] | None = None,
+        sampling: tuple[TokenSampler, Key[Array, "depth batch"]] | None = None,
     ) -> tuple["DraftState", Ids, list[Float[Array, "batch vocab"]]]:
-        """Update the heads' KV caches. With `drawing`, each head also drafts from the last position into `ids`."""
+        """Update the heads' KV caches. With `sampling`, each head also drafts from the last position into `ids`."""
         caches, all_logits = [], []
         trunk = state = take(self.states, positions)
         for depth, (stack, cache) in enumerate(zip(model.draft_stacks, self.caches, strict=True), 1):
             x = model.draft_input(depth, trunk, state, take(ids, positions + depth))
             _, state, cache = run_cached(stack, x, positions, cache, context)
             caches.append(cache)
-            if drawing is not None:
+            if sampling is not None:
                 all_logits.append(model.head(state[:, -1:], model.backbone.embeddings).dense()[:, 0])
-                sampler, keys = drawing
+                sampler, keys = sampling
                 drafts = jax.vmap(sampler.choose)(all_logits[-1], keys[depth - 1])
                 ids = put(ids, positions[:, -1:] + depth + 1, drafts[:, None])
         return self._replace(caches=caches), ids, all_logits

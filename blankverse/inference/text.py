@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import tokenizers
@@ -13,7 +14,6 @@ from blankverse.data_pipeline.tokenizers.json_model import special_token
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Framing, Ids, Tokenizer
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.inference.request import FinishReason
-from blankverse.objectives.protocols import GapFiller
 from blankverse.objectives.registry import Objective
 
 _SENTINEL = re.compile(f" ?({SENTINEL.pattern})")
@@ -88,7 +88,8 @@ class TextCodec:
     def _exported(self) -> tokenizers.Tokenizer:
         pipeline = convert_tokenizer(self.tokenizer, self._framing)
         # The exported mask token absorbs all the whitespace before it, which would hide newlines and indentation.
-        pipeline.add_special_tokens([special_token(text, stands_for_words=False) for text in filter(None, [self.mask])])
+        if self.mask:
+            pipeline.add_special_tokens([special_token(self.mask, stands_for_words=False)])
         return pipeline
 
 
@@ -97,46 +98,41 @@ def _fit_spacing(blank: re.Match[str], fill: str) -> str:
     return fill if blank.start() else fill.lstrip(" ")
 
 
+@dataclass
 class Completion:
     """Collects one row's new tokens until an end token, a stop string or the limit."""
 
-    def __init__(
-        self,
-        codec: TextCodec,
-        ends: Collection[int],
-        stops: Sequence[str],
-        limit: tuple[int, FinishReason],
-        *,
-        continues: bool,
-    ) -> None:
-        self._codec, self._continues = codec, continues
-        self._ends, self._stops, self._limit = ends, stops, limit
-        self.ids: list[int] = []
-        self.finish: FinishReason | None = None
+    codec: TextCodec
+    ends: Collection[int]
+    stops: Sequence[str]
+    limit: tuple[int, FinishReason]
+    continues: bool
+    ids: list[int] = field(default_factory=list)
+    finish: FinishReason | None = None
 
     def add(self, tokens: Iterable[int]) -> None:
         for token in tokens:
             if self.finish is None:
                 self.ids.append(token)
-                if token in self._ends:
+                if token in self.ends:
                     self.finish = "end"
-                elif self._stops and any(map(self._full_text().__contains__, self._stops)):
+                elif self.stops and any(map(self._full_text().__contains__, self.stops)):
                     self.finish = "stop"
-                elif len(self.ids) == self._limit[0]:
-                    self.finish = self._limit[1]
+                elif len(self.ids) == self.limit[0]:
+                    self.finish = self.limit[1]
 
     @property
     def text(self) -> str:
         """The text so far. Until it is finished, this omits what may be the start of a character or a stop string."""
         text = self._full_text()
         if self.finish is not None:
-            return text[: min((text.find(stop) for stop in self._stops if stop in text), default=None)]
+            return text[: min((text.find(stop) for stop in self.stops if stop in text), default=None)]
         text = text.rstrip(_REPLACEMENT_CHARACTER)
-        begun = (size for stop in self._stops for size in range(len(stop)) if text.endswith(stop[:size]))
+        begun = (size for stop in self.stops for size in range(len(stop)) if text.endswith(stop[:size]))
         return text[: len(text) - max(begun, default=0)]
 
     def _full_text(self) -> str:
-        return self._codec.decode(self.ids[: -1 if self.finish == "end" else None], continues=self._continues)
+        return self.codec.decode(self.ids[: -1 if self.finish == "end" else None], continues=self.continues)
 
 
 class PromptFormat:
@@ -153,8 +149,7 @@ class PromptFormat:
             for has_sentinels in (False, True)
         }
         # A published T5 may have been fine-tuned to answer without a sentinel, and none of its files says so.
-        gap_token = host.gap_token if isinstance(host, GapFiller) else None
-        self.gap = self._ids([] if pretrained.objective_is_guessed else [gap_token])
+        self.gap = self._ids([] if pretrained.objective_is_guessed else [getattr(host, "gap_token", None)])
         """The sentinel that stands for a continuation. It ends the prompt and begins the answer."""
         has_encoder = pretrained.config.model.stack == "encoder-decoder"
         self.answer_continues = not (has_encoder and (pretrained.objective_is_guessed or objective.has_own_loader))

@@ -49,9 +49,8 @@ def chunked_cross_entropy(
 ) -> tuple[Array, ...]:
     """Compute the cross-entropy of the logits `hidden @ table.T + offsets`, `chunk` positions at a time.
 
-    Returns:
-        The weighted sums of the loss, of its z-loss part and of correct predictions, and then each position's weighted
-        loss. Only the first has a gradient.
+    Return the weighted sums of the loss, of its z-loss part and of correct predictions, and then each position's
+    weighted loss. Only the first has a gradient.
     """
     # If nothing reads the gradients, the compiler removes them.
     return _forward(hidden, table, offsets, targets, weights, chunk, z_loss, penalty)[0]

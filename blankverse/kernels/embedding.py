@@ -1,4 +1,4 @@
-"""Embedding look-up in a table whose columns are sharded over the devices.
+"""Embedding lookup in a table whose columns are sharded over the devices.
 
 By default, the compiler has each device read its few columns for every token of the global batch and then exchange
 them. On 256 chips, that is a gather and a scatter of two million tiny slices each. Here the table is all-gathered like

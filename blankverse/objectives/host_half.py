@@ -38,9 +38,8 @@ class View(NamedTuple):
     def runs(self, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
         """Yield (kind, text) pairs. The kinds are "text", "marked", "special", "boundary" and "padding"."""
         is_special = np.isin(self.ids, list(tokenizer.special.values()))
-        kinds = np.where(
-            False if self.marked is None else self.marked, "marked", np.where(is_special, "special", "text")
-        )
+        is_marked = False if self.marked is None else self.marked
+        kinds = np.where(is_marked, "marked", np.where(is_special, "special", "text"))
         real = np.flatnonzero(self.segments)
         for number, (_, document) in enumerate(itertools.groupby(real, self.segments.__getitem__)):
             if number > 0:

@@ -1,14 +1,14 @@
 """Finds what a device half computes by tracing it on shapes alone, since a plug-in's declarations may not tell."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from blankverse.data_pipeline.batches import ROW_KEYS, Field
-from blankverse.kernels.attention.masks import Mask, MaskKind
+from blankverse.kernels.attention.dispatch import AttentionProbe
+from blankverse.kernels.attention.masks import MaskKind
 from blankverse.models.context import Context
 from blankverse.models.embeddings import Tokens
 from blankverse.models.parameters import AbstractModel, Params
@@ -18,18 +18,14 @@ from blankverse.objectives.device_half import Batch, DeviceHalf
 
 def mask_kinds(model: DeviceHalf, fields: Mapping[str, Field], rows: int) -> frozenset[MaskKind]:
     """Return the kinds of attention mask that the model is trained with."""
-    abstract_model, kinds = AbstractModel(model), set[MaskKind]()
-
-    def record(query: Array, key: Array, value: Array, mask: Mask, *_: Any, **__: Any) -> Array:
-        kinds.add(mask.kind)
-        return query
+    abstract_model, probe = AbstractModel(model), AttentionProbe()
 
     def losses(params: Params, batch: Batch) -> dict[str, Array]:
-        return abstract_model.bind(params).losses(batch, Context(attention=record, row_keys=batch[ROW_KEYS])).terms
+        return abstract_model.bind(params).losses(batch, Context(attention=probe, row_keys=batch[ROW_KEYS])).terms
 
     batch = {name: jax.ShapeDtypeStruct((rows, *field.shape), field.dtype) for name, field in fields.items()}
     jax.eval_shape(losses, _abstract_params(abstract_model), batch)
-    return frozenset(kinds)
+    return frozenset(spec.kind for spec in probe.masks)
 
 
 def modules_in_logits(model: DeviceHalf, sides: int) -> set[str]:

@@ -19,17 +19,16 @@ class FramedRows(NamedTuple):
     is_text: Bool[np.ndarray, "rows length"]
 
 
-class PackedRows(NamedTuple):
-    segments: Rows
-    starts: Int[np.ndarray, " texts"]
-    """The index of each text's first token in the flattened rows."""
+def pack(
+    shape: tuple[int, int], rows: Int[np.ndarray, " texts"], lengths: Int[np.ndarray, " texts"]
+) -> tuple[Rows, Int[np.ndarray, " texts"]]:
+    """Place texts of the given lengths side by side, from the left of their rows. `rows` must be sorted.
 
-
-def pack(shape: tuple[int, int], rows: Int[np.ndarray, " texts"], lengths: Int[np.ndarray, " texts"]) -> PackedRows:
-    """Place texts of the given lengths side by side, from the left of their rows. `rows` must be sorted."""
+    Return the segment ids, and the index of each text's first token in the flattened rows.
+    """
     starts = rows * shape[1] + offsets_within(rows, lengths)
     numbers = offsets_within(rows, np.ones_like(rows)).astype(np.int32) + 1
-    return PackedRows(fill_runs(shape[0] * shape[1], starts, lengths, numbers).reshape(shape), starts)
+    return fill_runs(shape[0] * shape[1], starts, lengths, numbers).reshape(shape), starts
 
 
 def list_columns(chosen: Bool[np.ndarray, "rows length"], size: int) -> tuple[Rows, Bool[np.ndarray, "rows size"]]:
@@ -82,6 +81,11 @@ def positions_of(segments: Rows) -> Rows:
     starts = np.flatnonzero(segment_starts(segments)).astype(np.int32)
     origins = np.repeat(np.append(np.int32(0), starts), np.diff(starts, prepend=0, append=segments.size))
     return (np.arange(segments.size, dtype=np.int32) - origins).reshape(segments.shape) * (segments > 0)
+
+
+def token_arrays(ids: Rows, segments: Rows, prefix: str = "") -> dict[str, np.ndarray]:
+    """Return the fields of a batch that a backbone reads, which `tokens_of` collects on the device."""
+    return {f"{prefix}inputs": ids, f"{prefix}segments": segments, f"{prefix}positions": positions_of(segments)}
 
 
 def shift_right(ids: Rows, segments: Rows, start: int, filler: int) -> Rows:
@@ -159,18 +163,14 @@ def pack_windows(windows: Iterable[tuple[Ids, Ids]], rows: int, length: int) -> 
     """Pack windows into batches. No window is split between rows, so each keeps all its context."""
     batch = np.zeros((3, rows, length), np.int32)
     row = column = segment = 0
-
-    def to_arrays() -> dict[str, np.ndarray]:
-        return {"inputs": batch[0], "targets": batch[1], "segments": batch[2], "positions": positions_of(batch[2])}
-
     for inputs, targets in windows:
         if column + len(inputs) > length:
             row, column, segment = row + 1, 0, 0
         if row == rows:
-            yield to_arrays()
+            yield token_arrays(batch[0], batch[2]) | {"targets": batch[1]}
             batch, row = np.zeros_like(batch), 0
         segment += 1
         batch[:, row, column : column + len(inputs)] = inputs, targets, np.full(len(inputs), segment)
         column += len(inputs)
     if segment:
-        yield to_arrays()
+        yield token_arrays(batch[0], batch[2]) | {"targets": batch[1]}

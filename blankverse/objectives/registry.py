@@ -143,10 +143,8 @@ class Objective:
                 raise UserError(f"{key} names {name}, which is not a source. {hint}")
         if not issubclass(self.host_class, LoaderHost):
             return self
-        found = self.host_class.settings_from_data(self.settings, data)
-        return Objective.of(
-            self.config.model_copy(update={"objective": self.config.objective.model_copy(update=found)})
-        )
+        completed = self.config.objective.model_copy(update=self.host_class.settings_from_data(self.settings, data))
+        return Objective.of(self.config.model_copy(update={"objective": completed}))
 
     def with_stored_settings(self, stored: Config | None) -> "Objective":
         """Apply the remembered settings of the run that this one resumes or branches from, if there is one."""

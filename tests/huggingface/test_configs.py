@@ -99,11 +99,7 @@ def test_rope_options_that_change_nothing_are_accepted(options, tmp_path):
         ("qwen3", {"rope_scaling": YARN | {"mscale": 1, "mscale_all_dim": 1}}, "mscale_all_dim=1"),
         ("qwen3", {"rope_scaling": YARN | {"truncate": False}}, "truncate=false"),
         ("qwen3", {"layer_types": ["chunked_attention"] * 3}, "layer_types"),
-        (
-            "llama",
-            {"rope_scaling": YARN, "rope_theta": 7, "rope_parameters": {"rope_theta": 9}},
-            "rope_theta in rope_parameters",
-        ),
+        ("llama", {"rope_scaling": YARN, "rope_theta": 7, "rope_parameters": {"rope_theta": 9}}, "rope_parameters"),
         ("llama", {"is_causal": False}, "is_causal=false"),
         ("modernbert", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, 'rope_type="linear"'),
         ("xlnet", {"clamp_len": 5}, "clamp_len=5"),

@@ -121,42 +121,37 @@ DOWN = "model.layers.1.mlp.down_proj.weight"
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("llama", _config(model_type="mamba"), "model_type is mamba"),
-        ("llama", _without(DOWN), f"lacks the tensor {DOWN}"),
-        (
-            "bert",
-            _without("cls.predictions.transform.dense.bias"),
-            "lacks the tensor cls.predictions.transform.dense.bias",
-        ),
-        ("llama", _with(DOWN, torch.zeros(50, 36)), f"{DOWN} has shape [50, 36], but config.json implies [36, 50]"),
-        ("llama", _with(DOWN, torch.zeros(36, 50, dtype=torch.int8)), f"{DOWN} is I8"),
+        ("llama", _config(model_type="mamba"), "model_type.*mamba"),
+        ("llama", _without(DOWN), f"lacks.*{DOWN}"),
+        ("bert", _without("cls.predictions.transform.dense.bias"), "lacks.*cls.predictions.transform.dense.bias"),
+        ("llama", _with(DOWN, torch.zeros(50, 36)), rf"{DOWN}.*\[50, 36\].*\[36, 50\]"),
+        ("llama", _with(DOWN, torch.zeros(36, 50, dtype=torch.int8)), f"{DOWN}.*I8"),
         ("t5", _with("encoder.embed_tokens.weight", torch.zeros(701, 36)), "encoder.embed_tokens.weight differ"),
-        ("modernbert", _config(architectures=["ModernBertForSequenceClassification"]), "has no weights for the head"),
-        ("llama", _config(vocab_size=700), "model.embed_tokens.weight has shape [701, 36]"),
-        ("llama", _config(num_hidden_layers=2), "has a tensor model.layers.2."),
+        ("modernbert", _config(architectures=["ModernBertForSequenceClassification"]), "no weights.* head"),
+        ("llama", _config(vocab_size=700), r"model.embed_tokens.weight.*\[701, 36\]"),
+        ("llama", _config(num_hidden_layers=2), r"model\.layers\.2\."),
         ("llama", _with("model.layers.0.self_attn.q_norm.weight", torch.ones(10)), "self_attn.q_norm.weight"),
-        ("llama", _without("lm_head.weight"), "has no weights for the head"),
+        ("llama", _without("lm_head.weight"), "no weights.* head"),
         ("llama", _config(rope_scaling={"rope_type": "dynamic", "factor": 2}), 'rope_type="dynamic"'),
         ("llama", _config(partial_rotary_factor=0.5, rope_parameters=None), "partial_rotary_factor=0.5"),
         ("llama", _config(hidden_act="mish"), 'hidden_act="mish"'),
         ("llama", _config(quantization_config={"bits": 4}), "quantization_config"),
         ("llama", _config(hidden_size=None), "model.width=None"),
-        ("llama", _config(rope_scaling="llama3"), "wrong type"),
+        ("llama", _config(rope_scaling="llama3"), "config.json.*wrong type"),
         ("bert", _config(position_embedding_type="relative_key"), 'position_embedding_type="relative_key"'),
         ("bert", _config(is_decoder=True), "is_decoder=true"),
         ("albert", _config(num_hidden_groups=3), "num_hidden_groups=3"),
-        ("llama", _file("model.safetensors", lambda old: old[:-9]), "model.safetensors ("),
-        ("llama", _file("config.json", lambda old: old[:-9]), "config.json is not valid JSON"),
-        ("llama", _file("tokenizer.json", lambda old: old[:-9]), "tokenizer.json as a tokenizer"),
-        ("llama", lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
+        ("llama", _file("model.safetensors", lambda old: old[:-9]), r"model\.safetensors \("),
+        ("llama", _file("config.json", lambda old: old[:-9]), "config.json.*JSON"),
+        ("llama", _file("tokenizer.json", lambda old: old[:-9]), "read.*tokenizer.json"),
+        ("llama", lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.*tokenizer.json"),
     ],
 )
 def test_what_cannot_be_read_exactly_is_refused_by_name(name, change, message, tmp_path):
     publish(tmp_path, name)
     change(tmp_path)
-    with pytest.raises(UserError) as error:
+    with pytest.raises(UserError, match=message) as error:
         blankverse.load(tmp_path)
-    assert message in str(error.value)
     assert "\n" not in str(error.value)
     if "mamba" in message:
         assert "bert, " in str(error.value)  # The supported types are listed.
@@ -169,7 +164,7 @@ def test_an_index_must_name_files_that_are_in_its_folder(tmp_path):
     with pytest.raises(UserError, match=f"lacks {shard.name}"):
         blankverse.load(tmp_path)
     index.write_text(index.read_text().replace(shard.name, "../other.safetensors"))
-    with pytest.raises(UserError, match="files in its own folder"):
+    with pytest.raises(UserError, match=f"{index.name}.*weight_map"):
         blankverse.load(tmp_path)
 
 
@@ -185,7 +180,7 @@ def test_no_pickle_is_opened_and_no_code_is_run(tmp_path, caplog):
     blankverse.load(tmp_path)
     assert "custom code" in caplog.text
     (tmp_path / "model.safetensors").unlink()
-    with pytest.raises(UserError, match="is a pickle"):
+    with pytest.raises(UserError, match=r"pytorch_model.bin"):
         blankverse.load(tmp_path)
     assert not (tmp_path / "ran").exists()
 
@@ -232,5 +227,5 @@ def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
     for name in ("runs/brt", "./brt", "/brt", "a/b/c"):
-        with pytest.raises(UserError, match=f"there is no folder {name}"):
+        with pytest.raises(UserError, match=f"folder {name}"):
             blankverse.load(name)

@@ -72,6 +72,6 @@ def test_a_tokenizer_that_joins_a_pair_in_another_way_fails_the_export(tmp_path,
         return converted
 
     monkeypatch.setattr(writer, "convert_tokenizer", joining_wrongly)
-    with pytest.raises(RunError, match="pair of texts"):
+    with pytest.raises(RunError, match=r"tokenizer.*pair"):
         export_verified(pretrained, tmp_path / "out")
     assert not (tmp_path / "out").exists()

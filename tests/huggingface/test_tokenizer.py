@@ -143,7 +143,7 @@ def test_a_bare_roberta_keeps_its_framing_and_its_added_tokens(tmp_path):
 def test_a_sentencepiece_model_that_is_not_the_whole_tokenizer_is_refused(name, content, tmp_path):
     (tmp_path / "spiece.model").write_bytes(given_tokenizer().model)
     (tmp_path / name).write_text(content)
-    with pytest.raises(UserError, match=r"tokens or rules beyond its spiece\.model"):
+    with pytest.raises(UserError, match=r"spiece\.model.*tokenizer\.json"):
         read_tokenizer(tmp_path)
 
 

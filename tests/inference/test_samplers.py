@@ -40,7 +40,7 @@ def test_a_perfect_network_on_00_and_11_mixes_a_pair_once_in_twice_the_steps(ste
 def test_blocks_go_from_the_left_in_equal_shares_and_nothing_revealed_changes(masks, steps, block, sampler):
     rng, blocks = np.random.default_rng(masks), -(-masks // (block or masks))
     if steps < blocks:
-        with pytest.raises(UserError, match="fewer than"):
+        with pytest.raises(UserError, match=f"--steps {steps} .* {blocks} blocks"):
             plan_reveals(np.arange(masks), sampler, steps, block, rng)
         return
     confidence, turns = rng.permutation(masks + 2), plan_reveals(1 + np.arange(masks), sampler, steps, block, rng)
@@ -130,10 +130,10 @@ def test_it_continues_and_infills_with_words_alone_and_shows_each_step(objective
     filled = blankverse.generate(model, "w7 [MASK] w7 [MASK] [MASK]", **options)
     assert filled.text == "w7 w{} w7 w{} w{}".format(*filled.token_ids)
     for mistake, message in [
-        ({"speculative": True}, "no extra heads"),
-        ({"suffix": "a", "prompt": "[MASK]"}, "no use"),
+        ({"speculative": True}, "--speculative"),
+        ({"suffix": "a", "prompt": "[MASK]"}, "--suffix"),
     ]:
         with pytest.raises(UserError, match=message):
             blankverse.generate(model, **mistake)
-    with pytest.raises(UserError, match="too long"):
+    with pytest.raises(UserError, match=r"prompt.*long"):
         blankverse.generate(model, " ".join(itertools.repeat("w7", 30)))

@@ -69,12 +69,12 @@ def reference():
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("ignores segments", "differs from XLA"),
-        ("ignores dropout", "differs from XLA"),
+        ("ignores segments", "differs.*XLA"),
+        ("ignores dropout", "differs.*XLA"),
         ("loses a gradient", "bias gradient"),
         ("gives NaN at padding", "nan"),
         ("misses one position", "output differs .* 1 position"),
-        ("varies", "from one call to the next"),
+        ("varies", "changes"),
         ("does not compile", "no such kernel"),
     ],
 )

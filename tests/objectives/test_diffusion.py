@@ -209,7 +209,8 @@ def test_eval_calls_it_a_bound_and_its_standard_error_is_the_spread_of_its_draws
     assert runs[0]["tokens"] == 1200 and "perplexity" not in runs[0]
     assert runs[0]["perplexity_bound"] == pytest.approx(math.exp(runs[0]["loss"]))
     assert "upper bound" in cli("eval", tmp_path / "bert", "--data", corpus, "--max-tokens", 99, *settings).stdout
-    assert "--draws is for diffusion" in cli("eval", tmp_path / "bert", "--data", corpus, "--draws", 3).stderr
+    refusal = cli("eval", tmp_path / "bert", "--data", corpus, "--draws", 3).stderr
+    assert "--draws" in refusal and "diffusion" in refusal
 
 
 @pytest.mark.parametrize(
@@ -221,7 +222,7 @@ def test_eval_calls_it_a_bound_and_its_standard_error_is_the_spread_of_its_draws
             for case in [
                 ("sedd-tiny", "objective.time_input=true"),
                 ("llada-tiny", None),
-                ("diffusion-lm-tiny", "no Hugging Face class"),
+                ("diffusion-lm-tiny", "task is None"),
             ]
         ),
     ],

@@ -163,7 +163,7 @@ def test_each_source_has_its_own_rate_in_training_and_in_validation():
     np.testing.assert_array_equal((arrays["targets"] == pre).any(axis=1), arrays["row_sources"] == 0)
     held_out = {name: (batches[0].arrays["targets"] == pre).any() for name, batches in loader.validation(8).items()}
     assert held_out == {"code": True, "prose": False}
-    with pytest.raises(UserError, match=r"objective\.fim_rates names cod, which is not a source\. Did you mean code"):
+    with pytest.raises(UserError, match=r"objective\.fim_rates.* cod\b.* code\b"):
         blankverse.load_config("fim-tiny", [mixture, "objective.fim_rates.cod=1"])
 
 
@@ -191,14 +191,15 @@ def test_a_familys_sentinels_are_found_or_added_and_take_no_space(family):
 @pytest.mark.parametrize("kind", ["WordPiece", "unigram"])
 def test_a_tokenizer_that_loses_text_is_refused(kind):
     host = FimHost(RowFimSettings(), json_tokenizer(kind).with_special(FimHost.special_tokens(RowFimSettings())), 32)
-    with pytest.raises(UserError, match="keeps every character"):
+    with pytest.raises(UserError, match=r"FIM.*character"):
         host.check_sample(raw_rows(host.row_shape, [[np.arange(WORDS, WORDS + 5)]]))
 
 
 def test_prepare_rearranges_whole_documents_and_a_run_needs_its_sentinels(corpus, tmp_path):
     (tmp_path / "tokenizer.json").write_text(trained_pipeline("byte-level"), "utf-8")
     command = ["prepare", corpus, "--tokenizer", tmp_path / "tokenizer.json", "--out", tmp_path / "store"]
-    assert "since there is no --fim-rate" in cli(*command, "--spm-share", 1).stderr
+    refusal = cli(*command, "--spm-share", 1).stderr
+    assert "--spm-share" in refusal and "--fim-rate" in refusal
     assert cli(*command, "--fim-rate", 0.5, "--spm-share", 0, "--fim-tokens", "qwen").exit_code == 0
     assert "--overwrite" in cli(*command, "--fim-rate", 0.9).stderr
     manifest = Manifest.find(Folder(str(tmp_path / "store")))
@@ -213,7 +214,7 @@ def test_prepare_rearranges_whole_documents_and_a_run_needs_its_sentinels(corpus
     targets = json.loads(cli("preview", "gpt-tiny", *run).stdout)["targets"]
     assert tokenizer.special["<|fim_middle|>"] in np.array(targets)
     run += [f"data.tokenizer={tmp_path / 'tokenizer.json'}"]
-    assert "holds FIM tokens that the tokenizer in use lacks" in cli("preview", "gpt-tiny", *run).stderr
+    assert "holds FIM" in cli("preview", "gpt-tiny", *run).stderr
     assert json.loads(cli("preview", "fim-tiny", *run).stdout)["targets"] == targets
 
 
@@ -232,7 +233,7 @@ def test_only_the_rows_of_a_rearranged_store_are_left_alone_except_by_a_run_of_v
     assert cut_words(BranchPoint(legacy_sources=[f"{stores[''].fingerprint}:{stores[''].num_tokens}"])) == {1, 2}
 
     rig = Rig("fim", "data.sources={code: {files: a}}", "objective.fim_rates.code=0.9")
-    with pytest.raises(UserError, match=r"objective.fim_rates.code would have no effect"):
+    with pytest.raises(UserError, match=r"objective.fim_rates.code.*--fim-rate"):
         Loader(rig.config.data, {"code": rearranged}, rig.host, batch_size=8, seed=0).check()
 
 

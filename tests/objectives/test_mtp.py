@@ -139,10 +139,8 @@ def test_the_trunk_exports_as_a_causal_model_and_the_heads_come_back(run, corpus
     answer = cli("generate", tmp_path / "out", "--prompt", "the sh", "--suffix", " north", "--speculative", "--json")
     assert json.loads(answer.stdout)["drafted"] > 0
 
-    assert (
-        "no weights for the extra_heads"
-        in cli("eval", tmp_path / "out", "--data", corpus, "objective.heads=parallel").stderr
-    )
+    refusal = cli("eval", tmp_path / "out", "--data", corpus, "objective.heads=parallel").stderr
+    assert "no weights" in refusal and "extra_heads" in refusal
     deeper = [
         *short_run(corpus, tmp_path / "deeper", trains_tokenizer=False),
         f"model.init_from={tmp_path / 'out'}",
@@ -154,11 +152,11 @@ def test_the_trunk_exports_as_a_causal_model_and_the_heads_come_back(run, corpus
     heads, described = tmp_path / "out/extra_heads.safetensors", tmp_path / "out/blankverse.json"
     stored = json.loads(described.read_text())
     for changed, message in [
-        ({"format_version": 2}, "newer blankverse"),
-        ({"objective": {"name": "os:system"}}, "not installed"),
-        ({"objective": 3}, "does not describe an objective"),
-        ({"objective": {"name": "mdlm"}}, "does not fit its model"),
-        ({"objective": stored["objective"] | {"depth": 2}}, "has no tensor extra_heads.1"),
+        ({"format_version": 2}, "blankverse.json.*newer"),
+        ({"objective": {"name": "os:system"}}, "blankverse.json.*os:system"),
+        ({"objective": 3}, "blankverse.json.*describe"),
+        ({"objective": {"name": "mdlm"}}, "blankverse.json.* fit "),
+        ({"objective": stored["objective"] | {"depth": 2}}, "extra_heads.safetensors.*extra_heads.1"),
     ]:
         described.write_text(json.dumps(stored | changed))
         with pytest.raises(UserError, match=message):

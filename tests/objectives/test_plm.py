@@ -87,5 +87,5 @@ def test_full_prediction_scores_all_the_text_of_packed_rows():
 def test_a_model_without_two_streams_is_refused():
     with pytest.raises(UserError, match=r"model\.preset=xlnet"):
         tiny_config("plm", "model.preset=bert")
-    with pytest.raises(UserError, match="attention=splash cannot run"):
+    with pytest.raises(UserError, match=r"attention=splash.*transformer-xl"):
         tiny_config("plm", "model.attention=splash")

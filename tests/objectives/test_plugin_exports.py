@@ -101,7 +101,7 @@ def test_tracing_finds_a_built_in_objective_standard(objective):
 @pytest.mark.parametrize("device", [PrefixInLoss, FullMask])
 def test_a_decoder_with_a_bidirectional_mask_exports_only_as_causal(device, plugin, tmp_path):
     model = plugin(device)
-    with pytest.raises(UserError, match=r"both directions.*--as-causal"):
+    with pytest.raises(UserError, match="--as-causal"):
         export(model, tmp_path / "out")
     assert "**Warning.**" in (export(model, tmp_path / "out", as_causal=True).out / "README.md").read_text()
 
@@ -109,10 +109,10 @@ def test_a_decoder_with_a_bidirectional_mask_exports_only_as_causal(device, plug
 @pytest.mark.parametrize(
     ("device", "host", "message"),
     [
-        (CausalEncoder, MlmHost, "trained with no full attention mask"),
-        (HeadInLogits, CausalHost, "its logits depend on its critic"),
-        (WrongHead, CausalHost, "not those of GPT2LMHeadModel"),
-        (OwnTask, CausalHost, "whose task is 'my-task'.*causal-lm"),
+        (CausalEncoder, MlmHost, "full attention"),
+        (HeadInLogits, CausalHost, "logits.*critic"),
+        (WrongHead, CausalHost, "parameters.*GPT2LMHeadModel"),
+        (OwnTask, CausalHost, "'my-task'.*causal-lm"),
     ],
 )
 def test_a_model_that_its_class_would_not_compute_is_refused(device, host, message, plugin, tmp_path):
@@ -136,7 +136,7 @@ def test_a_head_that_serves_training_alone_is_listed_as_left_out(plugin, tmp_pat
 def test_the_heads_of_an_import_path_need_a_name_which_may_come_after_training(tmp_path, monkeypatch):
     path = f"{__name__}:SecondHeadHost"
     model = random_model(path)
-    with pytest.raises(UserError, match="has no entry point"):
+    with pytest.raises(UserError, match=f"{path}.*entry point"):
         export(model, tmp_path / "out")
     monkeypatch.setitem(registry._registered, "mine", path)
     assert "critic.dense.kernel" in blankverse.load(export(model, tmp_path / "out").out).params

@@ -113,10 +113,10 @@ def test_each_denoisers_loss_is_that_of_its_rows_alone_and_an_absent_one_is_not_
     ("setting", "reason"),
     [
         ("data.seq_len=1024", "objective.sentinels=170"),
-        ("objective.denoisers=[{mode: R, density: 0.1}]", "need a mean_span"),
-        ("objective.denoisers=[]", "at least 1"),
-        ("objective.denoisers=[{mode: S, density: 0.1}, {mode: S, density: 0.1}]", "twice"),
-        ("model.preset=bert", "needs model.stack=encoder-decoder"),
+        ("objective.denoisers=[{mode: R, density: 0.1}]", "objective.denoisers.*mean_span"),
+        ("objective.denoisers=[]", "objective.denoisers.*least 1"),
+        ("objective.denoisers=[{mode: S, density: 0.1}, {mode: S, density: 0.1}]", "objective.denoisers.*twice"),
+        ("model.preset=bert", "model.stack=encoder-decoder"),
     ],
 )
 def test_a_mixture_that_cannot_work_is_refused(setting, reason):

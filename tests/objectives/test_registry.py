@@ -66,7 +66,7 @@ def test_a_registered_name_works_and_cannot_be_taken_twice(monkeypatch):
 
     blankverse.register_objective("mine", Mine)
     assert isinstance(Rig("mine").host, Mine)
-    with pytest.raises(UserError, match="already registered"):
+    with pytest.raises(UserError, match=r"mlm .*registered"):
         blankverse.register_objective("mlm", Mine)
 
 

@@ -137,7 +137,7 @@ def test_a_tokenizer_that_hides_its_words_is_refused():
 
 def test_text_without_words_is_refused():
     rig = with_tokenizer(json_tokenizer("byte-level"), "objective.masking=span")
-    with pytest.raises(UserError, match="a space only every"):
+    with pytest.raises(UserError, match=r"masking=span.*space"):
         rig.loader([rig.tokenizer.encode("日本語" * 99)]).check()
 
 

@@ -190,11 +190,11 @@ def test_short_pairs_are_made_as_often_as_asked():
 @pytest.mark.parametrize(
     ("task", "documents", "reason"),
     [
-        ("nsp", [[5] * 99], "there is only one"),
-        ("nsp", [[9]] * 99, "100% of the text is alone"),
-        ("sop", [[9]] * 99, "100% of the text is alone"),
-        ("sop", [[300] * 9] * 9, "raise data.seq_len"),
-        ("nsp", [[5] * 600, [3000]] * 4, "of the text has no sentence boundaries"),
+        ("nsp", [[5] * 99], "data.split=paragraph"),
+        ("nsp", [[9]] * 99, "100%.*alone"),
+        ("sop", [[9]] * 99, "100%.*alone"),
+        ("sop", [[300] * 9] * 9, "data.seq_len"),
+        ("nsp", [[5] * 600, [3000]] * 4, "boundaries.*data.sentences"),
     ],
 )
 def test_a_corpus_that_would_make_no_real_pairs_is_refused(task, documents, reason):
@@ -203,8 +203,13 @@ def test_a_corpus_that_would_make_no_real_pairs_is_refused(task, documents, reas
     Corpus([[5] * 99]).loader(Rig("sop")).check()
 
 
+def test_a_slack_of_half_a_row_is_refused():
+    with pytest.raises(UserError, match=r"objective\.sentence_slack=40 .*mostly empty.* 30\."):
+        Rig("sop", "data.seq_len=64", "objective.sentence_slack=40")
+
+
 def test_the_refusal_comes_before_the_run_folder_is_made(job, corpus, tmp_path):
-    with pytest.raises(UserError, match="pairs of sentences"):
+    with pytest.raises(UserError, match=r"pairs.*data.sentences"):
         blankverse.train(job(f"data.files={corpus}", objective="nsp"))
     assert not snapshot(tmp_path)
 

@@ -144,7 +144,7 @@ def test_the_closing_sentinel_is_one_more_target_token():
 
 
 def test_a_corpus_of_single_tokens_is_refused():
-    with pytest.raises(UserError, match="one token each"):
+    with pytest.raises(UserError, match=r"one token.*data.split"):
         Rig("span").loader(random_documents([1] * 50)).check()
 
 

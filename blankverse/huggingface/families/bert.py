@@ -113,10 +113,8 @@ class Roberta(_Encoder):
 
     def write_config(self, model: ModelConfig) -> dict[str, Any]:
         rows = model.position_offset + (model.max_positions or 0)
-        return super().write_config(model) | {
-            "max_position_embeddings": rows,
-            "pad_token_id": model.position_offset - 1,
-        }
+        pad = model.position_offset - 1
+        return super().write_config(model) | {"max_position_embeddings": rows, "pad_token_id": pad}
 
     def read_config(self, config: Json) -> dict[str, Any]:
         settings = super().read_config(config)

@@ -32,16 +32,12 @@ class ConfigKey(NamedTuple):
 
 
 class SecondHead(NamedTuple):
-    """A head that a class has in addition to that of its task.
-
-    Attributes:
-        param_name: The device half's attribute that holds the head.
-        hf_name: One of the head's tensors, which shows that a file holds it.
-        objective: The objective that trains it.
-    """
+    """A head that a class has in addition to that of its task, and the objective that trains it."""
 
     param_name: str
+    """The device half's attribute that holds the head."""
     hf_name: str
+    """One of the head's tensors, which shows that a file holds it."""
     objective: str
 
 

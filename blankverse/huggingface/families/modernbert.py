@@ -75,10 +75,8 @@ class ModernBert(Family):
     def read_config(self, config: Json) -> dict[str, Any]:
         settings = super().read_config(config)
         for name in _OTHER_BIASES:
-            if config.get(name, False) != settings["bias"]:
-                raise unsupported_error(
-                    f"mlp_bias={str(settings['bias']).lower()} with {name}", config.get(name, False)
-                )
+            if (value := config.get(name, False)) != settings["bias"]:
+                raise unsupported_error(f"mlp_bias={str(settings['bias']).lower()} with {name}", value)
         for kind, (setting, key, default) in _THETAS.items():
             rope = {**((config.get("rope_parameters") or {}).get(kind) or {}), **(config.get("rope_scaling") or {})}
             if read_rope_type(rope) != "default":

@@ -45,12 +45,10 @@ class XLNet(Family):
 
     def map_body(self, model: ModelConfig) -> list[WeightMap]:
         layer = [
-            *(
-                WeightMap(
-                    (f"attention.{param_name}",), f"rel_attn.{hf_name}", transposed=hf_name == "o", groups=model.heads
-                )
-                for param_name, hf_name in _BY_HEAD.items()
-            ),
+            WeightMap((f"attention.{name}",), f"rel_attn.{hf_name}", transposed=hf_name == "o", groups=model.heads)
+            for name, hf_name in _BY_HEAD.items()
+        ]
+        layer += [
             *map_norm("attention_norm", "rel_attn.layer_norm", bias=True),
             *map_linear("ffn.up", "ff.layer_1", bias=True),
             *map_linear("ffn.down", "ff.layer_2", bias=True),

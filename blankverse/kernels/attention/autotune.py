@@ -21,12 +21,7 @@ _ROUNDS, _CALLS_PER_ROUND = 3, 5
 
 
 class KernelTrial(NamedTuple):
-    """The result of checking and timing one candidate.
-
-    Attributes:
-        error: The relative error against XLA.
-        seconds: The time of one forward and backward pass.
-    """
+    """A candidate's failure, or else its relative error against XLA and the time of a forward and backward pass."""
 
     failure: str | None = None
     error: float = 0.0
@@ -48,12 +43,9 @@ def choose_kernel(
 ) -> BackendChoice:
     """Return the fastest correct candidate for one device's part of a spec, and warn about each that fails.
 
-    Args:
-        candidates: The backends that support the spec, in order of preference.
-        spec: The spec, with one device's heads.
-        mask: One device's rows of a real mask. Without it nothing is timed, and the first correct candidate wins.
-        known: The label of a candidate that wins untimed if it is correct, and the reason to log.
-        agree: Merges this host's trial with the others'.
+    `mask` is one device's rows of a real mask. Without it nothing is timed, and the first correct candidate wins.
+    `known` is the label of a candidate that wins untimed if it is correct, and the reason to log. `agree` merges this
+    host's trial with the others'.
     """
     reference, passed, failures = Reference(spec), dict[Backend, KernelTrial](), []
     known_label, known_reason = known or (None, "")

@@ -159,9 +159,8 @@ class MtpDevice(FimDevice):
             # The shift brings in the next document's tokens, but only at or after positions that are not scored.
             x = self.draft_input(depth, trunk, state, _shift_left(tokens.ids, depth))
             state = extra.block(x, tokens, context.within(term))
-            sums = self.head(state, embeddings).cross_entropy(
-                _shift_left(batch["targets"], depth), scored, context.z_loss
-            )
+            targets = _shift_left(batch["targets"], depth)
+            sums = self.head(state, embeddings).cross_entropy(targets, scored, context.z_loss)
             losses |= softmax_losses(term, sums, scored.sum(), context)
         return losses
 

@@ -20,11 +20,11 @@ from blankverse.objectives.packing import (
     fill_runs,
     pack,
     pack_windows,
-    positions_of,
     segment_lengths,
     segment_starts,
     shift_right,
     sliding_windows,
+    token_arrays,
 )
 
 
@@ -61,9 +61,7 @@ class CausalHost(HostHalf):
         targets = append_end_token(rows, self.tokenizer["eos"], self.filler)
         inputs = shift_right(targets, segments, self.tokenizer["bos"], self.filler)
         inputs[:, 0] = np.where(rows.previous == NO_TOKEN, inputs[:, 0], rows.previous)
-        return HostBatch(
-            {"inputs": inputs, "segments": segments, "positions": positions_of(segments), "targets": targets}
-        )
+        return HostBatch(token_arrays(inputs, segments) | {"targets": targets})
 
     def likelihood_batches(
         self, sequences: Iterable[Ids], rows: int, stride: int | None
@@ -74,9 +72,8 @@ class CausalHost(HostHalf):
             )
         # Windows share at least one token, or the first of each would go unscored.
         step = min(stride or self.seq_len // 2, self.seq_len - 1)
-        return pack_windows(
-            (window for ids in sequences for window in sliding_windows(ids, self.seq_len, step)), rows, self.seq_len
-        )
+        windows = (window for ids in sequences for window in sliding_windows(ids, self.seq_len, step))
+        return pack_windows(windows, rows, self.seq_len)
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return super().views(row) | {"targets": View(row["targets"], row["segments"])}
@@ -107,10 +104,11 @@ class RowFimSettings(FimSettings):
 
 
 class _DecodedText(NamedTuple):
+    """A text, and the tokens of the characters that the row's edges split, which are kept unchanged."""
+
     text: str
     before: Ids
     after: Ids
-    """`before` and `after` are the tokens of characters that the row's edges split. They are kept unchanged."""
 
 
 class FimHost(CausalHost):
@@ -176,9 +174,8 @@ class FimHost(CausalHost):
                 lengths[index] = _length(texts[index])
                 dropped += lost
         kept = np.flatnonzero(lengths)
-        arrays = self._pack(
-            len(rows), row[kept], [texts[index] for index in kept.tolist()], lengths[kept], first_inputs[kept]
-        )
+        texts = [texts[index] for index in kept.tolist()]
+        arrays = self._pack(len(rows), row[kept], texts, lengths[kept], first_inputs[kept])
         return HostBatch(arrays, {"dropped_tokens": int(dropped)})
 
     def likelihood_batches(
@@ -255,8 +252,7 @@ class FimHost(CausalHost):
         inputs.ravel()[starts] = first_inputs
         middles = np.array([len(text.middle) if isinstance(text, FimParts) else 0 for text in texts], np.intp)
         in_middle = fill_runs(segments.size, starts + lengths - 1 - middles, middles, np.ones(len(texts), bool))
-        arrays = {"inputs": inputs, "segments": segments, "positions": positions_of(segments), "targets": targets}
-        return arrays | {"in_middle": in_middle.reshape(segments.shape)}
+        return token_arrays(inputs, segments) | {"targets": targets, "in_middle": in_middle.reshape(segments.shape)}
 
     @functools.cached_property
     def _fim(self) -> Fim:
@@ -275,11 +271,9 @@ class FimHost(CausalHost):
 
 
 def _length(text: Ids | FimParts) -> int:
-    return (
-        len(text.prefix) + len(text.middle) + len(text.suffix) + _FIM_OVERHEAD
-        if isinstance(text, FimParts)
-        else len(text)
-    )
+    if isinstance(text, FimParts):
+        return len(text.prefix) + len(text.middle) + len(text.suffix) + _FIM_OVERHEAD
+    return len(text)
 
 
 class MtpSettings(RowFimSettings):

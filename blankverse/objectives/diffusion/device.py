@@ -117,8 +117,8 @@ class LladaDevice(MdlmDevice):
 class SeddDevice(MdlmDevice):
     """SEDD: the network predicts ratios of probabilities, and score entropy is computed by the chunked cross-entropy.
 
-    At a mask, the true ratios sum to r = (1 - level) / level. The network's are r * exp(logit) / classes, and sum to r
-    * Z. The score entropy is then r * (cross-entropy + Z - 1 - ln Z), and the noise rate times r is MDLM's weight.
+    At a mask, the true ratios sum to r = (1 - level) / level. The network's are r * exp(logit) / classes, and sum to
+    r * Z. The score entropy is then r * (cross-entropy + Z - 1 - ln Z), and the noise rate times r is MDLM's weight.
     """
 
     term = "sedd"
@@ -152,12 +152,10 @@ class D3pmDevice(MdlmDevice):
             weights = batch["weights"] + clean_weights
             sums = logits.cross_entropy(batch["targets"], weights, context.z_loss)
             bounds = sums.by_position * batch["weights"] / jnp.where(weights > 0, weights, 1)
-            return Losses(
-                {self.term: sums.loss}, {"d3pm_bound": Ratio(bounds.sum(), scored.sum())}, {self.term: sums.by_row}
-            )
-        step = (
-            jnp.broadcast_to(batch[name][:, None], scored.shape) for name in ("previous_level", "step_rate", "classes")
-        )
+            metrics = {"d3pm_bound": Ratio(bounds.sum(), scored.sum())}
+            return Losses({self.term: sums.loss}, metrics, {self.term: sums.by_row})
+        per_row = batch["previous_level"], batch["step_rate"], batch["classes"]
+        step = (jnp.broadcast_to(values[:, None], scored.shape) for values in per_row)
         divergences, clean_losses, log_z = logits.map(_uniform_losses, batch["targets"], batch["inputs"], *step)
         bounds = self.settings.timesteps * divergences * scored
         by_row = (bounds + clean_weights * clean_losses + scored * context.z_loss * jnp.square(log_z)).sum(axis=1)
@@ -189,10 +187,8 @@ def _uniform_losses(
     def at(token: Array, values: Array) -> Scalar:
         return jnp.sum(values, where=ids == token)
 
-    log_g, log_h = (
-        add_uniform_noise(log_probs, level, classes)
-        for log_probs in (jnp.where(ids == clean, 0.0, -jnp.inf), logits - log_z)
-    )
+    log_g = add_uniform_noise(jnp.where(ids == clean, 0.0, -jnp.inf), level, classes)
+    log_h = add_uniform_noise(logits - log_z, level, classes)
     kl = jnp.sum(jnp.exp(log_g) * (log_g - log_h), where=ids < classes)
     odds = jnp.log(rate / classes) - jnp.log(jnp.maximum(1 - rate, NOISE_EPSILON))
     true, modeled = odds - at(noisy, log_g), odds - at(noisy, log_h)
@@ -215,10 +211,7 @@ class LatentEmbeddings(nnx.Module):
 
 
 class DiffusionLmDevice(DeviceHalf):
-    """Diffusion-LM: the encoder reads MASK plus a noisy vector for each word, and predicts the clean vector.
-
-    This class implements `Denoiser`.
-    """
+    """Diffusion-LM: the encoder reads MASK plus a noisy vector for each word, and predicts the clean vector."""
 
     term: ClassVar[str] = "diffusion_lm"
     noise = "gaussian"
@@ -248,9 +241,8 @@ class DiffusionLmDevice(DeviceHalf):
     def losses(self, batch: Batch, context: Context) -> Losses:
         scored, levels, schedule = batch["scored"], batch["noise_level"], self.noise_levels
         words = lookup_embeddings(self.word_vectors, batch["targets"], jnp.float32, "vocab")
-        jitter, noise = jax.vmap(lambda key: jax.random.normal(key, (2, *words.shape[1:])), out_axes=1)(
-            context.keys("noise")
-        )
+        draw = jax.vmap(lambda key: jax.random.normal(key, (2, *words.shape[1:])), out_axes=1)
+        jitter, noise = draw(context.keys("noise"))
         start = words + math.sqrt(schedule[0]) * jitter
         noisy = jnp.sqrt(1 - levels)[:, None, None] * start + jnp.sqrt(levels)[:, None, None] * noise
         predicted = self.denoise(tokens_of(batch), noisy, scored, levels, context)

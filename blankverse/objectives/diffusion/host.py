@@ -59,6 +59,10 @@ class DiscreteSettings(DiffusionSettings):
             raise ValueError("objective.prompt_length and objective.prompt_end are both set. Keep one")
         return self
 
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.prompt_length or self.prompt_end)
+
 
 class DiffusionHost(HostHalf):
     stack = "encoder"
@@ -78,13 +82,9 @@ class DiffusionHost(HostHalf):
 
     @property
     def fields(self) -> Mapping[str, Field]:
-        row = dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((self.seq_len,)))
-        return {
-            **row,
-            "scored": Field((self.seq_len,), "bool"),
-            "noise_level": Field((), "float32"),
-            **self.noise_fields,
-        }
+        per_token = dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((self.seq_len,)))
+        shared = per_token | {"scored": Field((self.seq_len,), "bool"), "noise_level": Field((), "float32")}
+        return {**shared, **self.noise_fields}
 
     @property
     @abstractmethod
@@ -132,15 +132,11 @@ class DiffusionHost(HostHalf):
 
 
 class DiscreteHost(DiffusionHost):
-    """Diffusion whose noise replaces tokens. This class implements `PromptedDiffusion`."""
+    """Diffusion whose noise replaces tokens."""
 
     settings: DiscreteSettings
     bound_settings: ClassVar[Mapping[str, Any]]
     """The settings with which the loss is a bound on the negative log-likelihood."""
-
-    @classmethod
-    def spares_prompts(cls, settings: DiscreteSettings) -> bool:
-        return bool(settings.prompt_length or settings.prompt_end)
 
     def check_sample(self, rows: RawRows) -> None:
         if (prompts := self.prompt_lengths(rows)) is not None:
@@ -162,13 +158,11 @@ class DiscreteHost(DiffusionHost):
             return [resolve_count(size, length) for length in rows.texts().lengths.tolist()] if size else None
         lengths = []
         for row, column, length in zip(*rows.texts(), strict=True):
-            token_texts = [
-                self.tokenizer.token_texts[index] for index in rows.tokens[row, column : column + length].tolist()
-            ]
-            if (found := "".join(token_texts).find(end)) >= 0:
-                lengths.append(
-                    bisect.bisect_left(list(itertools.accumulate(map(len, token_texts))), found + len(end)) + 1
-                )
+            ids = rows.tokens[row, column : column + length].tolist()
+            pieces = [self.tokenizer.token_texts[index] for index in ids]
+            if (found := "".join(pieces).find(end)) >= 0:
+                piece_ends = list(itertools.accumulate(map(len, pieces)))
+                lengths.append(bisect.bisect_left(piece_ends, found + len(end)) + 1)
             else:
                 # A document's start is all prompt, and text that continues an earlier row is treated as answer.
                 lengths.append(length if column or rows.previous[row] == NO_TOKEN else 0)

@@ -138,11 +138,9 @@ class SopDevice(NspDevice):
 def generator_config(discriminator: ModelConfig, size: float) -> ModelConfig:
     width = max(2, round(discriminator.width * size))
     heads = max(1, width // 64)
-    shape = {"width": width, "heads": heads, "kv_heads": None, "ffn_width": 4 * width}
     head_width = width // heads // 2 * 2  # Even, in case positions are rotary.
-    return discriminator.model_copy(
-        update=shape | {"head_width": head_width, "embedding_width": discriminator.embedding_size}
-    )
+    shape = {"width": width, "heads": heads, "kv_heads": None, "head_width": head_width, "ffn_width": 4 * width}
+    return discriminator.model_copy(update=shape | {"embedding_width": discriminator.embedding_size})
 
 
 class RtdGenerator(nnx.Module):

@@ -19,8 +19,7 @@ from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.masked import selection
 from blankverse.objectives.masked.pairs import MIN_PAIR_LENGTH, SEARCH_MARGIN, SPECIAL_TOKENS, PairMaker
-from blankverse.objectives.masked.selection import run_edges
-from blankverse.objectives.packing import FramedRows, frame, list_columns, lowest, positions_of
+from blankverse.objectives.packing import FramedRows, frame, list_columns, lowest, token_arrays
 
 Masking = Literal["token", "word", "ngram", "span", "nth-word"]
 PairFormat = Literal["segment-pair", "sentence-pair"]
@@ -94,7 +93,7 @@ class MlmHost(HostHalf):
         shape = _row_shape(settings, seq_len)
         if shape.slack >= shape.width - shape.slack:
             raise UserError(
-                f"objective.sentence_slack={shape.slack} would leave rows capacityly empty. "
+                f"objective.sentence_slack={shape.slack} would leave rows mostly empty. "
                 f"At data.seq_len={seq_len}, set at most {(shape.width - 1) // 2}."
             )
 
@@ -138,22 +137,17 @@ class MlmHost(HostHalf):
         masked, replaced = action < self.settings.mask_share, action >= 1 - self.settings.random_share
         corrupted = np.select([masked, replaced], [self.tokenizer["mask"], random_ids], originals)
         np.put_along_axis(ids, selected, np.where(scored, corrupted, originals), axis=1)
-        arrays = {
-            "inputs": ids,
-            "segments": framed.segments,
-            "positions": positions_of(framed.segments),
-            "selected": selected,
-            "targets": np.where(scored, originals, self.filler),
-            "scored": scored,
-        }
+        targets = np.where(scored, originals, self.filler)
+        arrays = token_arrays(ids, framed.segments) | {"selected": selected, "targets": targets, "scored": scored}
         return HostBatch(arrays | layout.arrays, counters | layout.counters)
 
     def lay_out(self, rows: RawRows) -> tuple[FramedRows, HostBatch]:
         """Return the rows before masking, and the fields that are specific to their format."""
         cls, sep = self.tokenizer["cls"], self.tokenizer["sep"]
         if self.settings.has_pairs:
-            pairs = self.pair_maker(rows)
-            return pairs.framed, HostBatch({"types": pairs.types}, {"dropped_tokens": pairs.dropped_tokens})
+            framed, pairs = self.pair_maker(rows)
+            arrays = {name: pairs.arrays[name] for name in self.fields if name in pairs.arrays}
+            return framed, HostBatch(arrays, pairs.counters)
         if self.settings.format != "full-sentences":
             return frame(rows, cls, sep, self.filler), HostBatch({})
         tokens, is_text = rows.tokens.copy(), rows.is_text
@@ -171,10 +165,8 @@ class MlmHost(HostHalf):
         marked = np.isin(np.arange(self.seq_len), selected)
         original = row["inputs"].copy()
         original[selected] = row["targets"][row["scored"]]
-        return {
-            "inputs": View(row["inputs"], row["segments"], marked),
-            "targets": View(original, row["segments"], marked),
-        }
+        sides = {"inputs": row["inputs"], "targets": original}
+        return {name: View(ids, row["segments"], marked) for name, ids in sides.items()}
 
     def _select(self, rows: RawRows, framed: FramedRows) -> tuple[Selected, Scored, dict[str, int]]:
         settings, counters = self.settings, dict[str, int]()
@@ -260,7 +252,7 @@ class SboHost(MlmHost):
     def make_batch(self, rows: RawRows) -> HostBatch:
         batch = super().make_batch(rows)
         selected, scored = batch.arrays["selected"], batch.arrays["scored"]
-        first, last = (np.take_along_axis(selected, edge, axis=1) for edge in run_edges(selected, scored))
+        first, last = (np.take_along_axis(selected, edge, axis=1) for edge in selection.run_edges(selected, scored))
         is_near = selected - first < self.settings.boundary_targets
         arrays = {"before": (first - 1) * scored, "after": (last + 1) * scored, "boundary_scored": scored & is_near}
         return HostBatch(batch.arrays | arrays, batch.counters)
@@ -306,9 +298,8 @@ class _SentenceHost(MlmHost):
         texts = rows.texts()
         _, firsts = np.unique(texts.rows, return_index=True)
         first_rows, draws = texts.rows[firsts], np.linspace(0, 1, len(firsts), endpoint=False)
-        other = rows.other_text(
-            first_rows, rows.segments[first_rows, texts.columns[firsts]], draws, self.seq_len + SEARCH_MARGIN
-        )
+        segments = rows.segments[first_rows, texts.columns[firsts]]
+        other = rows.other_text(first_rows, segments, draws, self.seq_len + SEARCH_MARGIN)
         if (fraction := 1 - other.sentence_starts.any(axis=1).mean()) > _MAX_UNSEGMENTED_FRACTION:
             raise UserError(
                 f"the objective needs sentences, and about {fraction:.0%} of the text has no sentence boundaries. "
@@ -330,11 +321,6 @@ class _SentenceHost(MlmHost):
             lone_negatives=self.settings.lone_sentences == "negative",
             words=self.words,
         )
-
-    def lay_out(self, rows: RawRows) -> tuple[FramedRows, HostBatch]:
-        framed, types, starts, labels, scored, dropped = self.pair_maker(rows)
-        arrays = {"types": types, "pair_starts": starts, "pair_labels": labels, "pair_scored": scored}
-        return framed, HostBatch(arrays, {"dropped_tokens": dropped})
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
         scored = row["pair_scored"]

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
 
+from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.rows import RawRows
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.data_pipeline.tokenizers.words import Words
-from blankverse.objectives.packing import FramedRows, Rows, list_columns, pack, ranges
+from blankverse.objectives.packing import FramedRows, list_columns, pack, ranges
 
 SPECIAL_TOKENS = 3
 MIN_PAIR_LENGTH = SPECIAL_TOKENS + 2
@@ -52,15 +52,6 @@ class _Pair:
         return len(self.first) + second + SPECIAL_TOKENS - (not second)
 
 
-class PairedRows(NamedTuple):
-    framed: FramedRows
-    types: Rows
-    starts: Int[np.ndarray, "rows pairs"]
-    labels: Int[np.ndarray, "rows pairs"]
-    scored: Bool[np.ndarray, "rows pairs"]
-    dropped_tokens: int
-
-
 @dataclass(frozen=True)
 class PairMaker:
     """Makes the sentence pairs of a batch."""
@@ -76,21 +67,18 @@ class PairMaker:
     words: Words | None = None
     """If given, the whitespace around each text is normalized."""
 
-    def __call__(self, rows: RawRows) -> PairedRows:
+    def __call__(self, rows: RawRows) -> tuple[FramedRows, HostBatch]:
+        """Return the paired rows, and the fields that give their token types and their labels."""
         draws = rows.uniform("pairs", (self.length // 3 + 1) * len(_Draws._fields))
         texts, pairs = np.stack(rows.texts(), axis=1).tolist(), []
         for row, row_texts in itertools.groupby(texts, lambda text: text[0]):
-            row_draws = itertools.cycle(draws[row].reshape(-1, len(_Draws._fields)))
-            pairs += self._pair_row(
-                rows, row, [text[1:] for text in row_texts], (_Draws(*values) for values in row_draws)
-            )
+            row_draws = (_Draws(*values) for values in itertools.cycle(draws[row].reshape(-1, len(_Draws._fields))))
+            pairs += self._pair_row(rows, row, [text[1:] for text in row_texts], row_draws)
         self._fill_negatives(rows, [pair for pair in pairs if pair.negative_length])
         if self.words is not None:
             for pair in (pair for pair in pairs if len(pair.second)):
-                pair.first, pair.second = (
-                    _normalize_spacing(pair.first, self.words),
-                    _normalize_spacing(pair.second, self.words),
-                )
+                pair.first = _normalize_spacing(pair.first, self.words)
+                pair.second = _normalize_spacing(pair.second, self.words)
         kept = sum(len(pair.first) + len(pair.second) * (not pair.negative_length) for pair in pairs)
         return self._lay_out(len(rows), pairs, int(np.count_nonzero(rows.is_text)) - kept)
 
@@ -102,9 +90,8 @@ class PairMaker:
             chunks = self._split_chunks([start, *inner.tolist(), start + length], next(draws), spare)
             spare -= SPECIAL_TOKENS * (len(chunks) - 1)
             is_cut = bool(rows.is_cut[row]) and start == texts[-1][0]
-            pairs += [
-                self._make_pair(rows, row, chunk, next(draws), is_cut and chunk is chunks[-1]) for chunk in chunks
-            ]
+            for chunk in chunks:
+                pairs.append(self._make_pair(rows, row, chunk, next(draws), is_cut and chunk is chunks[-1]))
         while sum(map(len, pairs)) > self.length:
             pairs.pop()
         if self.lone_negatives:
@@ -177,7 +164,7 @@ class PairMaker:
         best = (stops - starts).argmax()
         return slice(starts[best], stops[best])
 
-    def _lay_out(self, count: int, pairs: list[_Pair], dropped: int) -> PairedRows:
+    def _lay_out(self, count: int, pairs: list[_Pair], dropped: int) -> tuple[FramedRows, HostBatch]:
         cls, sep, filler = self.special_ids
         shape = (count, self.length)
         described = [(pair.row, len(pair.first), len(pair.second), pair.label) for pair in pairs]
@@ -194,7 +181,8 @@ class PairMaker:
         columns, scored = list_columns(is_labelled, self.length // MIN_PAIR_LENGTH)
         pair_labels = np.zeros_like(columns)
         pair_labels[scored] = labels[has_second]
-        return PairedRows(FramedRows(ids, segments, is_text), types, columns, pair_labels, scored, dropped)
+        arrays = {"types": types, "pair_starts": columns, "pair_labels": pair_labels, "pair_scored": scored}
+        return FramedRows(ids, segments, is_text), HostBatch(arrays, {"dropped_tokens": dropped})
 
 
 def _normalize_spacing(text: Ids, words: Words) -> Ids:

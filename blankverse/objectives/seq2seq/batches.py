@@ -8,7 +8,7 @@ import numpy as np
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.objectives.host_half import View
-from blankverse.objectives.packing import Rows, pack, positions_of, ranges, segment_lengths, segment_starts, shift_right
+from blankverse.objectives.packing import Rows, pack, ranges, segment_lengths, segment_starts, shift_right, token_arrays
 
 Arrays = dict[str, np.ndarray]
 
@@ -28,15 +28,8 @@ def encoder_decoder_fields(source: int, target: int) -> dict[str, Field]:
 
 
 def encoder_decoder_arrays(source: Side, target: Side, start: int, filler: int) -> Arrays:
-    return {
-        "inputs": source.ids,
-        "segments": source.segments,
-        "positions": positions_of(source.segments),
-        "decoder_inputs": shift_right(*target, start, filler),
-        "decoder_segments": target.segments,
-        "decoder_positions": positions_of(target.segments),
-        "targets": target.ids,
-    }
+    decoder = token_arrays(shift_right(*target, start, filler), target.segments, "decoder_")
+    return token_arrays(*source) | decoder | {"targets": target.ids}
 
 
 def prefix_decoder_fields(length: int) -> dict[str, Field]:
@@ -47,10 +40,7 @@ def prefix_decoder_fields(length: int) -> dict[str, Field]:
 def prefix_decoder_arrays(whole: Side, is_given: np.ndarray, start: int, filler: int) -> Arrays:
     """Make the given tokens and the start token a bidirectional prefix, and the other tokens the targets."""
     segments = whole.segments
-    return {
-        "inputs": shift_right(*whole, start, filler),
-        "segments": segments,
-        "positions": positions_of(segments),
+    return token_arrays(shift_right(*whole, start, filler), segments) | {
         "targets": np.where(is_given, np.int32(NO_TOKEN), whole.ids),
         "in_prefix": segment_starts(segments) | (np.roll(is_given, 1, axis=1) & (segments > 0)),
     }

@@ -74,6 +74,7 @@ class SpanHost(HostHalf):
     stack = "encoder-decoder"
     device_half = "blankverse.objectives.seq2seq.device:SpanDevice"
     gap_token = sentinel(0)
+    """These models only ever fill gaps, so generation asks for a continuation with this token."""
     settings: SentinelSettings
 
     def __init__(self, settings: SentinelSettings, tokenizer: Tokenizer, seq_len: int) -> None:
@@ -195,9 +196,8 @@ class SpanHost(HostHalf):
         has_sentinel = (runs.noise > 0) | is_target
         lengths = np.bincount(texts, run_sizes + has_sentinel, len(rows)).astype(np.intp) + 1 + lead
         segments, starts = pack(shape, rows, lengths)
-        sentinels = (starts[texts] + lead + offsets_within(texts, run_sizes + 1) + (0 if is_target else run_sizes))[
-            has_sentinel
-        ]
+        run_starts = starts[texts] + lead + offsets_within(texts, run_sizes + 1)
+        sentinels = (run_starts if is_target else run_starts + run_sizes)[has_sentinel]
         ids, is_token = np.full(shape, self.filler, np.int32), segments.ravel() > 0
         if modes is not None:
             ids.ravel()[starts], is_token[starts] = modes, False
@@ -259,11 +259,8 @@ class PrefixHost(HostHalf):
             return batches.Side(ids, segments)
 
         source, target = make_side(columns, given), make_side(columns + given, lengths - given)
-        dropped = int(np.count_nonzero(texts.lengths < 2))
-        return HostBatch(
-            batches.encoder_decoder_arrays(source, target, self.tokenizer["pad"], self.filler),
-            {"dropped_tokens": dropped},
-        )
+        arrays = batches.encoder_decoder_arrays(source, target, self.tokenizer["pad"], self.filler)
+        return HostBatch(arrays, {"dropped_tokens": int(np.count_nonzero(texts.lengths < 2))})
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         return batches.views(row)
@@ -299,11 +296,8 @@ class PrefixDecoderHost(PrefixHost):
         (row, columns), lengths = np.nonzero(segment_starts(rows.segments)), segment_lengths(rows.segments)
         given, is_given = _draw_prefix_lengths(rows, row, columns, lengths), np.zeros_like(is_real)
         is_given[is_real] = positions_of(rows.segments)[is_real] < np.repeat(given, lengths)
-        return HostBatch(
-            batches.prefix_decoder_arrays(
-                batches.Side(ids, rows.segments), is_given, self.tokenizer["bos"], self.filler
-            )
-        )
+        whole = batches.Side(ids, rows.segments)
+        return HostBatch(batches.prefix_decoder_arrays(whole, is_given, self.tokenizer["bos"], self.filler))
 
 
 def _draw_prefix_lengths(rows: RawRows, row: PerText, columns: PerText, lengths: PerText) -> PerText:
@@ -336,12 +330,13 @@ class DenoiserSettings(Settings):
         return "-".join([self.mode, *(f"{number:g}" for number in (self.mean_span, self.density) if number)])
 
 
-_PAPER_SPANS = (("R", 3, 0.15), ("R", 8, 0.15), ("X", 3, 0.5), ("X", 8, 0.5), ("X", 64, 0.15), ("X", 64, 0.5))
 _PAPER_DENOISERS = (
-    *(
-        DenoiserSettings.model_validate({"mode": mode, "mean_span": span, "density": rate})
-        for mode, span, rate in _PAPER_SPANS
-    ),
+    DenoiserSettings(mode="R", mean_span=3, density=0.15),
+    DenoiserSettings(mode="R", mean_span=8, density=0.15),
+    DenoiserSettings(mode="X", mean_span=3, density=0.5),
+    DenoiserSettings(mode="X", mean_span=8, density=0.5),
+    DenoiserSettings(mode="X", mean_span=64, density=0.15),
+    DenoiserSettings(mode="X", mean_span=64, density=0.5),
     DenoiserSettings(mode="S", density=0.25),
 )
 

@@ -50,7 +50,7 @@ class SpanNoise:
             raw += 1
         return raw - 1 if self.density == 0.5 and self.lengths(raw)[1] > input_length else raw
 
-    def tables(self, max_length: int) -> Int[np.ndarray, "2 longest+1"]:
+    def tables(self, max_length: int) -> Int[np.ndarray, "2 max_length+1"]:
         """Return `counts` for every length. A text of under two tokens cannot be corrupted, and gets zeros."""
         return np.array([self.counts(raw) if raw >= 2 else (0, 0) for raw in range(max_length + 1)]).T
 
@@ -111,9 +111,8 @@ class SpanRuns(NamedTuple):
         starts, texts = np.append(starts, text_ends[ends_kept]), np.append(texts, np.flatnonzero(ends_kept))
         order = np.lexsort((starts, texts))
         starts, noise = starts[order], np.pad(noise, (0, ends_kept.sum()))[order]
-        return SpanRuns(
-            np.bincount(texts, minlength=len(self.counts)), np.diff(starts + noise, prepend=0) - noise, noise
-        )
+        kept = np.diff(starts + noise, prepend=0) - noise
+        return SpanRuns(np.bincount(texts, minlength=len(self.counts)), kept, noise)
 
     def close(self) -> "SpanRuns":
         """Append an empty run to each text that ends in noise, to hold a closing sentinel."""
@@ -133,8 +132,8 @@ class SpanSizes:
     noises: tuple[SpanNoise, ...]
     seq_len: int
     extra_input: int
+    """The most tokens that a text's input has beyond T5's. `extra_target` is the same for its target."""
     extra_target: int
-    """`extra_input` and `extra_target` are the most tokens that a text has on each side beyond T5's."""
     shares_row: bool
     """Whether the input and the target share one row, as in a prefix decoder."""
 
@@ -153,11 +152,7 @@ class SpanSizes:
         """The raw rows' shape. The gap covers a document's overhead on the side where that costs more raw tokens."""
         rates = [max(side) for side in zip(*(noise.rates for noise in self.noises), strict=True)]
         overheads = [_OVERHEAD + self.extra_input, _OVERHEAD + self.extra_target]
-        gap = (
-            sum(overheads)
-            if self.shares_row
-            else max(overhead / rate for overhead, rate in zip(overheads, rates, strict=True))
-        )
+        gap = sum(overheads) if self.shares_row else max(np.divide(overheads, rates))
         return RowShape(self.raw_length, math.ceil(gap))
 
     def check(self, sentinels: int) -> None:

@@ -20,7 +20,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError
 from blankverse.objectives.host_half import HostHalf, View
-from blankverse.objectives.packing import Rows, categorical, frame, list_columns, lowest, positions_of, ranges
+from blankverse.objectives.packing import Rows, categorical, frame, list_columns, lowest, ranges, token_arrays
 
 Grid = Bool[np.ndarray, "rows length"]
 
@@ -92,18 +92,9 @@ class PlmHost(HostHalf):
         order = lowest(rows.uniform("order", self.seq_len) + ~is_ranked, max(1, is_ranked.sum(axis=1).max()))
         np.put_along_axis(ranks, order, 1 + np.arange(order.shape[1], dtype=np.int32), axis=1)
         selected, scored = list_columns(is_target, capacity)
-        return HostBatch(
-            {
-                "inputs": ids,
-                "segments": segments,
-                "positions": positions_of(segments),
-                "types": is_last * np.int32(_TYPE_OF_CLS),
-                "ranks": ranks * is_ranked,
-                "selected": selected,
-                "targets": np.where(scored, np.take_along_axis(ids, selected, axis=1), self.filler),
-                "scored": scored,
-            }
-        )
+        targets = np.where(scored, np.take_along_axis(ids, selected, axis=1), self.filler)
+        arrays = token_arrays(ids, segments) | {"types": is_last * np.int32(_TYPE_OF_CLS), "ranks": ranks * is_ranked}
+        return HostBatch(arrays | {"selected": selected, "targets": targets, "scored": scored})
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         selected = row["selected"][row["scored"]]
