@@ -26,14 +26,14 @@ class KeyRanges(NamedTuple):
     stops: Int[Array, "batch ranges queries"]
 
     @classmethod
-    def from_mask(cls, mask: Mask) -> Self:
-        """Describe a mask by one range for each query."""
+    def from_mask(cls, mask: Mask, query_offset: Int[Array, ""] | int = 0) -> Self:
+        """Describe a mask by one range for each query. Query i is at the position of key `query_offset + i`."""
         (batch, queries), keys = mask.query_segments.shape, mask.key_segments.shape[1]
-        positions = jnp.broadcast_to(jnp.arange(queries), (batch, queries))
+        positions = jnp.broadcast_to(query_offset + jnp.arange(queries), (batch, queries))
         starts = jnp.zeros_like(positions)
         stops = jnp.full_like(positions, keys) if mask.kind == "full" else positions + 1
         if mask.kind == "prefix":
-            stops = jnp.maximum(stops, _prefix_stops(mask)[:, :queries])
+            stops = jnp.maximum(stops, jax.lax.dynamic_slice_in_dim(_prefix_stops(mask), query_offset, queries, axis=1))
         if mask.window is not None:
             starts, stops = (
                 jnp.maximum(starts, positions - mask.window),
