@@ -16,10 +16,10 @@ from blankverse.baselines.settings import Baseline
 from blankverse.baselines.word2vec.train import Word2Vec, use_cpu
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
-from blankverse.configs.data import DataConfig
 from blankverse.configs.loader import override_keys
-from blankverse.data_pipeline.discovery import locate, locate_text
+from blankverse.data_pipeline.discovery import TokenizedFiles, locate, locate_text
 from blankverse.data_pipeline.loader import evaluation_batches
+from blankverse.data_pipeline.readers.corpus import Corpus
 from blankverse.data_pipeline.readers.options import DATA_FLAG
 from blankverse.data_pipeline.sampling.stream import Stream
 from blankverse.data_pipeline.sampling.windows import Windows
@@ -40,35 +40,27 @@ def score(
     analogies: bool,
 ) -> Metrics:
     """Score a model on `options.files`. The keywords are those of `blankverse.evaluate`."""
-    files, overrides, max_tokens = options.files, options.overrides, options.max_tokens
     options.refuse("stride", "draws", "pseudo", "predictions", since="a baseline is scored")
     if analogies:
-        refuse_flags("the files are analogies", max_tokens=max_tokens, interpolate=interpolate)
-        return _score_analogies(source, files, overrides)
+        refuse_flags("the files are analogies", max_tokens=options.max_tokens, interpolate=interpolate)
+        return _score_analogies(source, options)
     if interpolate is not None:
-        other = with_model(interpolate, None, lambda model: LogProbScorer(model, overrides))
-        return _score_perplexity(source, files, overrides, max_tokens, other, 0.5 if weight is None else weight)
-    if has_ngrams(source):
-        return _score_perplexity(source, files, overrides, max_tokens)
-    return _score_word2vec(source, files, overrides, max_tokens)
+        other = with_model(interpolate, None, lambda model: LogProbScorer(model, options.overrides))
+        return _score_perplexity(source, options, other, 0.5 if weight is None else weight)
+    return _score_perplexity(source, options) if has_ngrams(source) else _score_word2vec(source, options)
 
 
-def _data_config(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> DataConfig:
-    return file_settings(data_like(source, files), overrides)
+def _locate(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> Corpus | TokenizedFiles:
+    return locate(file_settings(data_like(source, files), overrides), DATA_FLAG, override_keys(overrides))
 
 
 def _score_perplexity(
-    source: PretrainedModel,
-    files: Sequence[str],
-    overrides: Sequence[str],
-    max_tokens: int | None,
-    other: LogProbScorer | None = None,
-    weight: float = 0.0,
+    source: PretrainedModel, options: EvalOptions, other: LogProbScorer | None = None, weight: float = 0.0
 ) -> Metrics:
     """Score each token and each document's EOS, interpolating the probabilities of `other` with `weight`."""
-    data_overrides = overrides if other is None else [one for one in overrides if one.startswith("data.")]
-    corpus = locate(_data_config(source, files, data_overrides), DATA_FLAG, override_keys(data_overrides))
-    scorers, weights = [LogProbScorer(source, overrides)], [1 - weight]
+    data_overrides = [override for override in options.overrides if other is None or override.startswith("data.")]
+    corpus = _locate(source, options.files, data_overrides)
+    scorers, weights = [LogProbScorer(source, options.overrides)], [1 - weight]
     tokenizer = scorers[0].tokenizer
     if other is not None:
         if not _have_same_vocabulary(tokenizer, other.tokenizer):
@@ -78,7 +70,7 @@ def _score_perplexity(
             )
         scorers.append(other)
         weights.append(weight)
-    text = read_text(corpus, tokenizer, max_tokens)
+    text = read_text(corpus, tokenizer, options.max_tokens)
     documents = [np.append(ids, tokenizer["eos"]) for ids in text.documents]
     log_probs = np.stack([scorer.log_probs(documents) for scorer in scorers])
     loss, tokens = float(-logsumexp(log_probs, axis=0, b=np.array(weights)[:, None]).mean()), log_probs.shape[1]
@@ -94,26 +86,24 @@ def _have_same_vocabulary(one: Tokenizer, other: Tokenizer) -> bool:
     return one.encodes_like(other) and other.encodes_like(one) and one["eos"] == other["eos"]
 
 
-def _score_word2vec(
-    source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], max_tokens: int | None
-) -> Metrics:
+def _score_word2vec(source: PretrainedModel, options: EvalOptions) -> Metrics:
     """Compute the training loss, with the windows, subsampling and negative samples drawn from a fixed seed."""
     assert source.tokenizer is not None
-    corpus = locate(_data_config(source, files, overrides), DATA_FLAG, override_keys(overrides))
-    text, arrays = read_text(corpus, source.tokenizer, max_tokens), source.arrays()
+    corpus = _locate(source, options.files, options.overrides)
+    text, arrays = read_text(corpus, source.tokenizer, options.max_tokens), source.arrays()
     with use_cpu():
         model = Word2Vec(Baseline.of(source.config), arrays["counts"], arrays)
         windows = Windows(Stream(text.store(), gap=0), model.batcher.row_shape, 0, text.tokens)
         batches = evaluation_batches(windows, model.batcher, source.config.train.batch_size, sys.maxsize)
         total, count = model.evaluate(batches)
     if not count:
-        raise UserError("the text has no two known words near each other. Give more of it.")
+        raise UserError("the text has no two known words near each other. Use a longer text.")
     return {"loss": total / count, "tokens": int(count), "unknown_tokens": text.unknown}
 
 
-def _score_analogies(source: PretrainedModel, files: Sequence[str], overrides: Sequence[str]) -> Metrics:
+def _score_analogies(source: PretrainedModel, options: EvalOptions) -> Metrics:
     """Score files in which a line is four words, or a colon and a section name. Skip questions with unknown words."""
-    vectors, settings = load_vectors(source), _data_config(source, files, overrides)
+    vectors, settings = load_vectors(source), file_settings(data_like(source, options.files), options.overrides)
     corpus = locate_text(settings.model_copy(update={"format": "code"}), DATA_FLAG)
     sections, section = defaultdict[str, list[list[str]]](list), ""
     for file in corpus.formats:
@@ -133,6 +123,5 @@ def _score_analogies(source: PretrainedModel, files: Sequence[str], overrides: S
     if not scored:
         raise UserError(f"none of the {total:,} questions has four words that {source.name} knows. Check --data.")
     metrics = {"accuracy": sum(scored) / len(scored), "questions": len(scored), "left_out": total - len(scored)}
-    return metrics | {
-        metric_key("accuracy", name): sum(own) / len(own) for name, own in answers.items() if name and own
-    }
+    by_section = {name: sum(correct) / len(correct) for name, correct in answers.items() if name and correct}
+    return metrics | {metric_key("accuracy", name): accuracy for name, accuracy in by_section.items()}

@@ -1,7 +1,7 @@
 """The probability of each token given those before it, under an n-gram model or any left-to-right network."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,6 @@ from blankverse.objectives.protocols import NextTokenModel
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 
 
-class TokenLogProbs(NamedTuple):
-    log_probs: Float[np.ndarray, " tokens"]
-    ranks: Int[np.ndarray, " tokens"]
-    """Each token's rank among the ordinary tokens, from 1. Ties go to the lower id."""
-
-
 class LogProbScorer:
     """Scores documents under a model. Each document is preceded by a BOS."""
 
@@ -44,21 +38,21 @@ class LogProbScorer:
         model = Objective.of(config).device_half(source.vocab_size)
         if not isinstance(model, NextTokenModel) or source.is_prefix_decoder:
             raise UserError(f"{source.name} does not give left-to-right probabilities. Use a causal model or n-grams.")
-        self._runner = (
-            make_plain_runner(source, config) if model.task in OBJECTIVE_OF_TASK else Runner(source, config, model)
-        )
+        has_plain_form = model.task in OBJECTIVE_OF_TASK
+        self._runner = make_plain_runner(source, config) if has_plain_form else Runner(source, config, model)
         self.tokenizer = source.extend_tokenizer(Objective.of(self._runner.config))
 
     def log_probs(self, documents: Sequence[Ids]) -> Float[np.ndarray, " tokens"]:
         """Return the log-probabilities of all the documents' tokens, concatenated."""
         if self._ngrams is None:
-            return self._score_with_network(documents).log_probs
+            return self._score_with_network(documents)[0]
         text = frame_documents(np.concatenate(documents), list(map(len, documents)), self.tokenizer, ends=False)
         return self._ngrams.log_probs(text)
 
     def ranks(self, document: Ids) -> Int[np.ndarray, " tokens"]:
+        """Return each token's rank among the ordinary tokens, from 1. Ties go to the lower id."""
         if self._ngrams is None:
-            return self._score_with_network([document]).ranks
+            return self._score_with_network([document])[1]
         ordinary = self.tokenizer.ordinary_ids
         ranks = []
         for position, target in enumerate(document):
@@ -66,7 +60,8 @@ class LogProbScorer:
             ranks.append(_rank(log_probs[ordinary], ordinary, log_probs[target], target))
         return np.array(ranks)
 
-    def _score_with_network(self, documents: Sequence[Ids]) -> TokenLogProbs:
+    def _score_with_network(self, documents: Sequence[Ids]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the log-probability and the rank of every token."""
         runner, ordinary = self._runner, self.tokenizer.ordinary_ids
         length, rows = runner.config.data.seq_len, runner.config.train.batch_size
 
@@ -79,15 +74,11 @@ class LogProbScorer:
             return *logits.map(score_target, jnp.maximum(batch["targets"], 0)), scored
 
         sequences = (np.append(self.tokenizer["bos"], ids) for ids in documents)
-        batches = pack_windows(
-            (piece for ids in sequences for piece in sliding_windows(ids, length, length // 2)), rows, length
-        )
+        windows = (window for ids in sequences for window in sliding_windows(ids, length, length // 2))
         steps = runner.steps(dict.fromkeys(("inputs", "segments", "positions", "targets"), Field((length,))))
-        outputs = runner.run_batches(steps, steps.compile_forward(forward), batches)
-        log_probs, ranks = zip(
-            *((log_probs[scored], ranks[scored]) for log_probs, ranks, scored in outputs), strict=True
-        )
-        return TokenLogProbs(np.concatenate(log_probs).astype(float), np.concatenate(ranks))
+        outputs = runner.run_batches(steps, steps.compile_forward(forward), pack_windows(windows, rows, length))
+        log_probs, ranks, scored = map(np.concatenate, zip(*outputs, strict=True))
+        return log_probs[scored].astype(float), ranks[scored]
 
 
 def _rank(scores: Any, ids: Ids, target_score: Any, target: Any) -> Any:

@@ -85,7 +85,7 @@ class BaselineRun:
         tokenizer, stores = open_stores(baseline.config, ("bos", "eos"), resumed)
         splits, origin = split_sources(config.data, stores, resumed.origin if resumed else BranchPoint())
         run = cls(config, folder, saved_steps, resumed, tokenizer, stores, splits[UNNAMED], origin)
-        check_sources(config, run.make_metadata(config).sources, origin, resumed)
+        check_sources(config, run.make_metadata().sources, origin, resumed)
         store = stores[UNNAMED]
         logger.info(f"Vocabulary: {len(tokenizer):,} tokens")
         logger.info(
@@ -98,11 +98,11 @@ class BaselineRun:
     def train_tokens(self) -> int:
         return count_tokens(self.split.trained)
 
-    def make_metadata(self, config: Config) -> RunMetadata:
-        return RunMetadata(config, self.tokenizer, {UNNAMED: self.split.key}, self.origin)
+    def make_metadata(self, **counters: int) -> RunMetadata:
+        return RunMetadata(self.config, self.tokenizer, {UNNAMED: self.split.key}, self.origin, counters=counters)
 
     @contextlib.contextmanager
-    def lock(self, config: Config) -> Iterator[SavedState | None]:
+    def lock(self) -> Iterator[SavedState | None]:
         """Lock the run folder, and yield its newest readable checkpoint."""
         folder, steps = self.folder, self.saved_steps
         with folder.lock():
@@ -110,7 +110,7 @@ class BaselineRun:
             saved = folder.read_newest(steps, self._read)[1] if steps else None
             folder.quarantine_after(saved.step if saved else 0, steps)
             logger.info(f"Resuming {folder.path} from step {saved.step}" if saved else f"Starting {folder.path}")
-            folder.write_metadata(self.make_metadata(config))
+            folder.write_metadata(self.make_metadata())
             yield saved
 
     def _read(self, step: int) -> SavedState:

@@ -95,7 +95,7 @@ class Baseline:
         name = config.objective.name
         settings = validate(BASELINES[name], config.objective.model_extra or {}, ("objective",))
         # Refuse inherited values too, since a neural recipe's learning rate and length would not suit a baseline.
-        values, defaults = (flatten(one.model_dump(mode="json")) for one in (config, Config()))
+        values, defaults = flatten(config.model_dump(mode="json")), flatten(Config().model_dump(mode="json"))
         changed = [key for key in values if values[key] != defaults.get(key) and is_ignored(key, settings)]
         refuse_ineffective(config, [key for key in changed if key not in _CHANGED_DEFAULTS], settings)
         unset = settings.optimizer_defaults.keys() - config.optimizer.model_fields_set

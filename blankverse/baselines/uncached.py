@@ -38,13 +38,11 @@ class UncachedGenerator:
         if suffixes is not None:
             raise UserError("--suffix has no use here, since this model reads from left to right. Leave it out.")
         codec, sampler = self._codec, TokenSampler.from_request(request)
-        limit = request.max_new_tokens or DEFAULT_NEW_TOKENS
+        limit, eos = request.max_new_tokens or DEFAULT_NEW_TOKENS, codec.tokenizer["eos"]
         results = []
         for row, prompt in enumerate(prompts):
             prompt_ids = codec.tokenizer.encode(prompt)
-            completion = Completion(
-                codec, [codec.tokenizer["eos"]], request.stop, (limit, "length"), continues=bool(prompt)
-            )
+            completion = Completion(codec, [eos], request.stop, (limit, "length"), continues=bool(prompt))
             while completion.finish is None:
                 logits = self._next_logits(np.array([*prompt_ids, *completion.ids], np.int32))
                 positions = np.full(len(prompts), len(completion.ids))

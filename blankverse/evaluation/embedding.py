@@ -48,6 +48,7 @@ def embed(
     piece_counts = Counter(piece.example for piece in pieces)
     first_rows = np.cumsum([0, *(1 if pooling else len(ids) for ids, _ in encoded)]).tolist()
     shape = first_rows[-1], config.model.width * (1 if selection.mix else len(selection.indices))
+    info = {"texts": len(texts), "shape": shape, "layers": selection.indices, "mix": selection.mix, "pooling": pooling}
 
     with staged_folder(out, "--out") as staging:
         vectors = np.lib.format.open_memmap(staging / "vectors.npy", "w+", np.float32, shape)
@@ -65,13 +66,6 @@ def embed(
             for text, row, (ids, offsets) in zip(texts, first_rows, encoded, strict=False):
                 tokens = {} if pooling else {"token_ids": ids.tolist(), "offsets": offsets.tolist()}
                 print(json.dumps({"row": row, "text": text, **tokens}, ensure_ascii=False), file=file)
-        info = {
-            "texts": len(texts),
-            "shape": shape,
-            "layers": selection.indices,
-            "mix": selection.mix,
-            "pooling": pooling,
-        }
         stored = {"format_version": FORMAT_VERSION, "model": pretrained.name, **info}
         (staging / "vectors.json").write_bytes(json_bytes(stored))
     return info

@@ -100,9 +100,7 @@ def probe(
 
     with staged_folder(out, "--out") as staging, tempfile.TemporaryFile(dir=staging) as file:
         examples = [host.read(host.settings, split, "data") for split in splits]
-        train_set, dev_set = _extract_states(
-            pretrained, config, host, examples, None if host.by_word else pooling, file
-        )
+        train_set, dev_set = _extract_states(pretrained, config, host, examples, pooling, file)
         sample = np.sort(np.random.default_rng(0).permutation(len(train_set.targets))[:_MAX_MIX_VECTORS])
         mix = fit_mix(train_set.states[:, sample].swapaxes(0, 1), train_set.targets[sample], num_outputs, l2)
         selections = {str(layer): LayerSelection((layer,)) for layer in layers}
@@ -124,7 +122,7 @@ def _extract_states(
     config: Config,
     host: TaskHost[Any],
     splits: list[list[Any]],
-    pooling: Pooling | None,
+    pooling: Pooling,
     file: IO[bytes],
 ) -> tuple[_FrozenSet, _FrozenSet]:
     """Run the model once over the training and dev examples, and keep every layer's states at the targets in `file`."""
@@ -136,7 +134,7 @@ def _extract_states(
     logger.info(f"Computing the states of {num_layers} layers for {offsets[-1]:,} targets")
     states = np.memmap(file, np.float32, "w+", shape=(num_layers, offsets[-1], config.model.width))
     for piece, hidden in compute_hidden_states(pretrained, config, pieces, tuple(range(num_layers))):
-        at_targets = pool(hidden, pooling) if pooling else hidden[piece.arrays["scored"]]
+        at_targets = hidden[piece.arrays["scored"]] if host.by_word else pool(hidden, pooling)
         states[:, offsets[piece.example] : offsets[piece.example + 1]] = at_targets.swapaxes(0, 1)
     targets = np.concatenate(by_piece).astype(host.fields["targets"].dtype)
     cut = offsets[len(train_pieces)]

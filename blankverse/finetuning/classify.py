@@ -186,11 +186,9 @@ class ClassifyHost(_SequenceLabelHost):
             predictions.append({"prediction": label, "probability": probability, **example._asdict()})
         return predictions
 
-    def score(self, predictions: Predictions) -> dict[str, float]:
-        pairs = [
-            [self._encode_label(p["label"]), self._encode_label(p["prediction"])] for p in predictions if p["label"]
-        ]
-        return score_classes(*np.transpose(pairs), num_classes=len(self.settings.labels)) if pairs else {}
+    def _score_pairs(self, pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
+        classes = [list(map(self._encode_label, pair)) for pair in pairs]
+        return score_classes(*np.transpose(classes), num_classes=len(self.settings.labels))
 
     def notes(self, row: Mapping[str, np.ndarray]) -> dict[str, str]:
         return {"labels": " | ".join(self.settings.labels[index] for index in row["targets"][row["scored"]])}
@@ -240,8 +238,7 @@ class RegressHost(_SequenceLabelHost):
             for example, ((piece, arrays),) in zip(examples, outputs, strict=True)
         ]
 
-    def score(self, predictions: Predictions) -> dict[str, float]:
-        pairs = [(p["label"], p["prediction"]) for p in predictions if p["label"] is not None]
+    def _score_pairs(self, pairs: Sequence[tuple[float, float]]) -> dict[str, float]:
         are_hidden = all(label == -1 for label, _ in pairs)  # As in GLUE's test sets.
         return {} if are_hidden else score_regression(*np.transpose(pairs))
 

@@ -1,7 +1,7 @@
 """The Hugging Face classes for fine-tuning tasks. Each is a pretraining family's backbone with a task's head."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from blankverse.configs.model import ModelConfig
@@ -66,12 +66,12 @@ class TaskFamily(Family):
         return "text-classification" if self.task == _SEQUENCE else self.task
 
     def map_weights(self, model: ModelConfig) -> list[WeightMap]:
-        maps = [one for one in self._base.map_weights(model) if top_module(one.param_names[0]) == "backbone"]
+        maps = [entry for entry in self._base.map_weights(model) if top_module(entry.param_names[0]) == "backbone"]
         if model.stack == "encoder-decoder" and self.task == _TOKEN:
-            maps = [one for one in maps if ".decoder." not in one.param_names[0]]
+            maps = [entry for entry in maps if ".decoder." not in entry.param_names[0]]
         backbone = [
-            dataclasses.replace(one, hf_name=self._rename(one.hf_name), aliases=tuple(map(self._rename, one.aliases)))
-            for one in maps
+            replace(entry, hf_name=self._rename(entry.hf_name), aliases=tuple(map(self._rename, entry.aliases)))
+            for entry in maps
         ]
         return backbone + self.map_body(model)
 

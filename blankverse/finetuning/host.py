@@ -74,8 +74,6 @@ class TaskHost(LoaderHost, Generic[Example]):
 
     layout: ClassVar[InputLayout] = "encoder"
     stack = "encoder"
-    loader_class: ClassVar[str] = "blankverse.finetuning.loader:ExampleLoader"
-    """An import path, like `device_half`, since the loader imports grain and therefore JAX."""
     free_on_resume = ("objective.label", "objective.texts")  # The sources' fingerprints check what these select.
     known_fields: ClassVar[Sequence[str]]
     """The usual field names, which distinguish a table's header from a title row."""
@@ -129,7 +127,7 @@ class TaskHost(LoaderHost, Generic[Example]):
         self, data: DataConfig, batch_size: int, seed: int, origin: "BranchPoint | None"
     ) -> "ExampleLoader":
         examples = {name: self.read(self.settings, *files) for name, files in data.all_sets().items()}
-        loader_class = pkgutil.resolve_name(self.loader_class)
+        loader_class = pkgutil.resolve_name("blankverse.finetuning.loader:ExampleLoader")  # It imports JAX, via grain.
         return loader_class(data, examples, self, batch_size=batch_size, seed=seed, origin=origin)
 
     @classmethod
@@ -177,8 +175,13 @@ class TaskHost(LoaderHost, Generic[Example]):
         """Return each example's `prediction` and `label`, with any fields that help a person to read them."""
 
     @abstractmethod
+    def _score_pairs(self, pairs: Sequence[tuple[Any, Any]]) -> dict[str, float]:
+        """Return the task's metrics for one or more pairs of a label and a prediction."""
+
     def score(self, predictions: Predictions) -> dict[str, float]:
         """Return the task's metrics over the predictions that have a label. If none has, the result is empty."""
+        pairs = [(line["label"], line["prediction"]) for line in predictions if line["label"] is not None]
+        return self._score_pairs(pairs) if pairs else {}
 
     def fit_lengths(self, pieces: Sequence[ExamplePiece]) -> dict[str, int]:
         """Return settings that make the rows no longer than these pieces need."""

@@ -71,12 +71,11 @@ class ExampleSet:
     def predict(self, outputs: Iterable[Arrays]) -> Predictions:
         """Return a prediction for each example, given the model's outputs for each of `batches`."""
         by_example: list[list[PieceOutput]] = [[] for _ in self.examples]
-        first = 0
+        rows = iter(self.rows)
         for batch in outputs:
-            stop = first + len(next(iter(batch.values())))
-            for output in split_outputs(self.rows[first:stop], batch, "inputs"):
+            batch_size = len(next(iter(batch.values())))
+            for output in split_outputs(list(itertools.islice(rows, batch_size)), batch, "inputs"):
                 by_example[output.piece.example].append(output)
-            first = stop
         return self.task.predict(self.examples, by_example)
 
 

@@ -84,9 +84,8 @@ class QaHost(TaskHost[Question]):
         passages = dict(zip(contexts, self.tokenizer.encode_with_offsets(contexts), strict=True))
         questions = self.tokenizer.encode_all([example.question for example in examples])
         limit = min(_MAX_QUESTION_TOKENS, self.max_text_tokens(2) // 2)
-        warn_truncated(
-            sum(len(ids) > limit for ids in questions), len(questions), f"questions, at over {limit} tokens,"
-        )
+        truncated = sum(len(ids) > limit for ids in questions)
+        warn_truncated(truncated, len(questions), f"questions, at over {limit} tokens,")
         pieces = []
         for index, (example, question) in enumerate(zip(examples, questions, strict=True)):
             ids, offsets = passages[example.context]
@@ -99,9 +98,8 @@ class QaHost(TaskHost[Question]):
                 for name, token in (("is_start", first), ("is_end", last)):
                     target = token - start + position if has_answer else summary
                     arrays[name] = (arrays["positions"] == target) & (example.answers is not None)
-                pieces.append(
-                    ExamplePiece(arrays, index, _PassageWindow(position, offsets[start : start + size], summary))
-                )
+                window = _PassageWindow(position, offsets[start : start + size], summary)
+                pieces.append(ExamplePiece(arrays, index, window))
         return pieces
 
     def predict(self, examples: Sequence[Question], outputs: ExampleOutputs) -> Predictions:
@@ -115,9 +113,8 @@ class QaHost(TaskHost[Question]):
             predictions.append({"prediction": text, "id": example.id, "question": example.question, "label": label})
         return predictions
 
-    def score(self, predictions: Predictions) -> dict[str, float]:
-        pairs = [(p["label"], p["prediction"]) for p in predictions if p["label"] is not None]
-        return score_answers(pairs) if pairs else {}
+    def _score_pairs(self, pairs: Sequence[tuple[list[str], str]]) -> dict[str, float]:
+        return score_answers(pairs)
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         is_inside = row["is_start"].cumsum() - row["is_end"].cumsum() + row["is_end"] > 0

@@ -144,9 +144,8 @@ class TagHost(TaskHost[TaggedSentence]):
             predictions.append({"prediction": tags, "words": sentence.words, "label": sentence.tags})
         return predictions
 
-    def score(self, predictions: Predictions) -> dict[str, float]:
-        pairs = [(p["label"], p["prediction"]) for p in predictions if p["label"]]
-        return score_tags(pairs, with_entities=are_entity_tags(self.settings.labels)) if pairs else {}
+    def _score_pairs(self, pairs: Sequence[tuple[list[str], list[str]]]) -> dict[str, float]:
+        return score_tags(pairs, with_entities=are_entity_tags(self.settings.labels))
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         is_marked = row["scored"] & (np.array(self.settings.labels)[row["targets"]] != "O")

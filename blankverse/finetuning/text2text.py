@@ -173,10 +173,8 @@ class Text2TextHost(TaskHost[Text2TextExample]):
             # A truncated target has no EOS, so that the model does not learn to stop there.
             target = np.append(text, self.tokenizer["eos"])[: self.target_len]
             if self.stack == "decoder":
-                unscored = np.full(len(prompt["inputs"]) - 1, NO_TOKEN)
-                arrays = sequence_arrays(np.append(prompt["inputs"], target[:-1])) | {
-                    "targets": np.append(unscored, target)
-                }
+                arrays = sequence_arrays(np.append(prompt["inputs"], target[:-1]))
+                arrays["targets"] = np.append(np.full(len(prompt["inputs"]) - 1, NO_TOKEN), target)
             else:
                 arrays = prompt | sequence_arrays(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
             pieces.append(ExamplePiece(arrays, index, prompt["inputs"]))
@@ -201,10 +199,10 @@ class Text2TextHost(TaskHost[Text2TextExample]):
             for example, ((_, arrays),) in zip(examples, outputs, strict=True)
         ]
 
-    def score(self, predictions: Predictions) -> dict[str, float]:
-        pairs = [(p["label"].split(), p["prediction"].split()) for p in predictions if p["label"] is not None]
-        values = [(label == words, compute_word_f1(label, words)) for label, words in pairs]
-        return dict(zip(("exact_match", "f1"), np.mean(values, axis=0).tolist(), strict=True)) if values else {}
+    def _score_pairs(self, pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
+        words = [(label.split(), prediction.split()) for label, prediction in pairs]
+        exact, f1 = np.mean([(label == predicted, compute_word_f1(label, predicted)) for label, predicted in words], 0)
+        return {"exact_match": float(exact), "f1": float(f1)}
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
         segments = row.get("decoder_segments", row["segments"])

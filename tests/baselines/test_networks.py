@@ -105,7 +105,7 @@ def test_elmos_targets_are_words_and_a_rows_cut_is_none():
     )
     assert forward == ["the <unk> cat - - </s> - cat the cat - -"] * 2
     assert backward == [f"- {first} the - - <unk> cat - <s> cat the cat" for first in ("<s>", "-")]
-    with pytest.raises(blankverse.UserError, match="predicts whole words"):
+    with pytest.raises(blankverse.UserError, match="words-or-bytes"):
         host.check_sample(raw_rows(host.row_shape, [[tokenizer.encode("ox ox ox")]]))
 
 
@@ -129,13 +129,13 @@ def test_the_sampler_reaches_the_rarest_words_of_a_huge_vocabulary():
 
 def test_a_transformers_settings_and_objectives_are_refused():
     for overrides, message in (
-        (["model.heads=4"], "model.heads has no effect"),
-        (["model.ffn_dropout=0.1"], "model.ffn_dropout has no effect"),
-        (["objective.name=causal"], "needs model.stack=decoder"),
+        (["model.heads=4"], "model.heads.*effect"),
+        (["model.ffn_dropout=0.1"], "model.ffn_dropout.*effect"),
+        (["objective.name=causal"], "model.stack=decoder"),
     ):
         with pytest.raises(blankverse.UserError, match=message):
             blankverse.load_config("nplm-tiny", overrides)
-    with pytest.raises(blankverse.UserError, match=r"model\.word_bytes has no effect"):
+    with pytest.raises(blankverse.UserError, match=r"model\.word_bytes.*effect"):
         blankverse.load_config("gpt-tiny", ["model.word_bytes=9"])
 
 
@@ -150,9 +150,9 @@ def test_a_key_of_another_stack_is_dropped_unless_the_user_changes_it(tmp_path):
     assert changed.model.is_transformer and "filters" not in changed.model_dump()["model"]
     assert blankverse.load_config("elmo-tiny").model_dump()["model"]["word_bytes"] == 14
     for override, message in (
-        ("model.word_byts=9", r"Did you mean model\.word_bytes"),
+        ("model.word_byts=9", r"word_byts.*model\.word_bytes"),
         ("model.word_bytes=0", r"model\.word_bytes=0"),
-        ("model.stack=lsmt", "Did you mean lstm"),
+        ("model.stack=lsmt", r"lsmt.*lstm\?"),
     ):
         with pytest.raises(blankverse.UserError, match=message):
             blankverse.load_config("elmo-tiny", [override])

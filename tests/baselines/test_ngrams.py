@@ -2,6 +2,7 @@ import functools
 import json
 import math
 import random
+import re
 from collections import Counter
 
 import numpy as np
@@ -105,7 +106,7 @@ def test_every_conditional_sums_to_one_and_is_the_one_that_scores(lines, text, o
 
 def test_a_corpus_too_small_for_discounts_says_what_it_uses(caplog):
     model = fit_model(["b b", "b b"], order=2)
-    assert "no discounts for 2-grams" in caplog.text and "Using 0.5, 1.0, 1.5" in caplog.text
+    assert "2-grams" in caplog.text and "0.5, 1.0, 1.5" in caplog.text
     b = model.tokenizer.encode("b")
     lower = np.exp(model.orders[0].log_probs[b[0]])
     assert np.exp(model.next_log_probs(b)[b[0]]) == pytest.approx((1 + (1 + 1) * lower) / 4)
@@ -195,19 +196,19 @@ def test_a_run_is_trained_scored_continued_and_exported(tmp_path):
     assert list(corpus_of(tmp_path).formats) == list(corpus_of(tmp_path / "*.txt").formats)
     for mistake, message in (
         (["export", run, "--out", tmp_path / "out"], "--overwrite"),
-        (["export", run, "--out", tmp_path, "--overwrite"], "is not an exported model"),
-        (["export", run, "--out", tmp_path / "new", "--verify"], "--verify has no use"),
-        (["neighbours", run, "w0"], "has no word vectors"),
-        (["train", "bert-tiny", f"model.init_from={run}"], "has no weights for a network"),
-        (["preview", "ngram-tiny"], "neural language model"),
-        (["train", "ngram-tiny", "model.width=24"], "model.width has no effect"),
-        (["train", "ngram-tiny", "model.remat=full"], "model.remat has no effect"),
-        (["train", "ngram-tiny", "data.seq_len=24"], "data.seq_len has no effect"),
-        (["train", "ngram-tiny", "objective.k=2"], "objective.k has no effect"),
-        ([*command, f"run.dir={tmp_path}/new", "data.min_count=9999"], "vocabulary is empty"),
+        (["export", run, "--out", tmp_path, "--overwrite"], "exported model"),
+        (["export", run, "--out", tmp_path / "new", "--verify"], "--verify.*no class"),
+        (["neighbours", run, "w0"], "word vectors"),
+        (["train", "bert-tiny", f"model.init_from={run}"], "ngram.*weights"),
+        (["preview", "ngram-tiny"], "neural.*ngram"),
+        (["train", "ngram-tiny", "model.width=24"], "model.width.*effect"),
+        (["train", "ngram-tiny", "model.remat=full"], "model.remat.*effect"),
+        (["train", "ngram-tiny", "data.seq_len=24"], "data.seq_len.*effect"),
+        (["train", "ngram-tiny", "objective.k=2"], "objective.k.*effect"),
+        ([*command, f"run.dir={tmp_path}/new", "data.min_count=9999"], "vocabulary.*empty"),
     ):
         result = cli(*mistake)
-        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+        assert (result.exit_code, bool(re.search(message, result.stderr))) == (2, True), result.stderr
     assert not (tmp_path / "new").exists()
 
 

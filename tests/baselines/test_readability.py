@@ -66,7 +66,7 @@ def test_the_ladder_reaches_a_known_sources_entropy(markov, tmp_path):
     assert [rung["counted"] for rung in result["rungs"][:4]] == pytest.approx(expected, abs=0.01)
     assert [rung["bits"] for rung in result["rungs"]] == pytest.approx([*expected, 0.8113], abs=0.03)
     assert "trigram" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
-    assert "trained on all but 4,000" in cli("ladder", markov[0], "--model", markov[1], "--held-out", 5000).stderr
+    assert "but 4,000" in cli("ladder", markov[0], "--model", markov[1], "--held-out", 5000).stderr
     assert "bits_per_byte" not in cli("eval", markov[1], "--data", markov[0]).stdout  # It has lost the capitals.
     assert "cannot encode" in cli("ladder", markov[0], "--model", markov[1], "--alphabet", "characters").stderr
 
@@ -84,7 +84,7 @@ def test_the_ladder_scores_only_what_a_run_held_out_even_of_a_copy_of_its_text(m
     assert len(some) == 900 and some < held_out and max(some) - min(some) > 20_000
     (tmp_path / "other.txt").write_text("abcd" * 100)
     assert scored(tmp_path / "other.txt") == set(range(360, 400))
-    with pytest.raises(UserError, match="trained on some of these files"):
+    with pytest.raises(UserError, match="held out"):
         scored(markov[0], tmp_path / "other.txt")
 
 

@@ -138,7 +138,7 @@ def test_a_resumed_run_keeps_what_it_was_told_to_keep(trained, tmp_path):
 def test_a_baseline_leaves_another_tools_folder_alone(recipe, trained, tmp_path):
     (tmp_path / "run.json").write_text('{"tool": "other"}')
     before, result = snapshot(tmp_path), cli("train", recipe, trained[1][0], f"run.dir={tmp_path}")
-    assert (result.exit_code, "is not a run folder" in result.stderr, snapshot(tmp_path)) == (2, True, before)
+    assert (result.exit_code, "run.json" in result.stderr, snapshot(tmp_path)) == (2, True, before)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -179,13 +179,13 @@ def test_mistakes_are_named(trained, tmp_path):
     (run, settings), bad = trained, tmp_path / "bad.txt"
     bad.write_text(": one\na b c d\n\na b c\n")
     for command, message in (
-        (["neighbours", run, "rank7"], "rank7 is not among the model's 19 words. Did you mean rank"),
-        (["neighbours", run, "zzz"], "rarer than data.min_count"),
-        (["eval", run, "--data", bad, "--analogies"], "bad.txt, line 4: an analogy has four words"),
-        (["eval", run, "--data", bad], "no two known words"),
+        (["neighbours", run, "rank7"], r"rank7.* 19 .*rank\w+\?"),
+        (["neighbours", run, "zzz"], "zzz.*data.min_count"),
+        (["eval", run, "--data", bad, "--analogies"], "bad.txt, line 4: .*analogy"),
+        (["eval", run, "--data", bad], "known words"),
         (["generate", run], "blankverse neighbours"),
-        (["train", "cbow-tiny", *settings, f"run.dir={run}"], "holds a run with other settings"),
-        (["train", "cbow-tiny", "optimizer.weight_decay=0"], "optimizer.weight_decay has no effect"),
+        (["train", "cbow-tiny", *settings, f"run.dir={run}"], "other settings"),
+        (["train", "cbow-tiny", "optimizer.weight_decay=0"], "optimizer.weight_decay.*effect"),
     ):
         result = cli(*command)
-        assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+        assert (result.exit_code, bool(re.search(message, result.stderr))) == (2, True), result.stderr

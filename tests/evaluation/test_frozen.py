@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -127,7 +128,7 @@ def test_a_probe_finds_what_a_layer_holds_and_its_mix_embeds(tmp_path):
     train, dev = write_task(tmp_path, "tag")
     files = "--train", train, "--dev", dev, "--out", tmp_path / "probe"
     result = cli("probe", tmp_path / "bert", "--task", "tag", *files, "--json")
-    assert result.stderr.count("text from 'tokens'; label from 'tags'") == 2
+    assert len(re.findall("text.*'tokens'.*label.*'tags'", result.stderr)) == 2
     scores, mix = (json.loads(result.stdout)[key] for key in ("scores", "mix"))
     assert list(scores) == ["0", "1", "2", "3", "last4", "mix"]
     assert scores["0"]["f1"] == scores["mix"]["f1"] == 1

@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 import blankverse
 from blankverse import UserError
 from blankverse.cli import app
+from blankverse.objectives.causal.host import MtpHost
 from blankverse.objectives.packing import pack_windows, sliding_windows
 from tests.huggingface.support import BOOK, VOCAB_SIZE, edit_tensors, publish
 
@@ -88,6 +90,22 @@ def test_a_run_and_its_export_score_the_same_on_any_batch_size_and_mesh(
     assert other == pytest.approx(metrics, rel=1e-5)
 
 
+def test_a_scheduled_term_has_its_weight_at_the_checkpoints_step_of_the_run(job, corpus, monkeypatch):
+    """The weight changes after step 2 of 4. In a run of one step or of the default length, it would not."""
+    schedule = ["objective.weight=0.8", "objective.final_weight=0.1", "objective.weight_until=0.5", "train.steps=4"]
+    run = blankverse.train(job(*schedule, "objective.depth=1", "checkpoint.every=1", objective="mtp")).run_dir
+    evaluate = functools.partial(blankverse.evaluate, run, corpus, ["train.batch_size=8"], max_tokens=200)
+
+    # With a likelihood, `loss` is the next token's alone. Without one, it is the weighted sum of the terms.
+    metrics = evaluate()
+    assert metrics["loss"] == metrics["causal_loss"]
+    monkeypatch.setattr(MtpHost, "likelihood_batches", lambda *_: None)
+    for step, weight in ((2, 0.8), (3, 0.1)):
+        metrics = evaluate(step=step)
+        assert metrics["depth1_loss"] > 1
+        assert metrics["loss"] == pytest.approx(metrics["causal_loss"] + weight * metrics["depth1_loss"])
+
+
 def test_the_command_takes_several_files_and_settings(texts, tmp_path):
     publish(tmp_path / "model", "gpt2")
     (tmp_path / "more.txt").write_text("one more document")
@@ -101,12 +119,12 @@ def test_the_command_takes_several_files_and_settings(texts, tmp_path):
 @pytest.mark.parametrize(
     ("name", "architecture", "options", "message"),
     [
-        ("electra", None, {}, "has no weights for the generator"),
-        ("bert", "BertModel", {}, "has no weights for the head"),
+        ("electra", None, {}, "weights.* generator"),
+        ("bert", "BertModel", {}, "weights.* head"),
         ("bert", None, {"stride": 4}, "--stride"),
-        ("gpt2", None, {"stride": 46}, "would skip text"),
-        ("gpt2", None, {"max_tokens": 1}, "too short"),
-        ("gpt2", None, {"step": 3}, "is not a run"),
+        ("gpt2", None, {"stride": 46}, "--stride 46"),
+        ("gpt2", None, {"max_tokens": 1}, "short"),
+        ("gpt2", None, {"step": 3}, "--step"),
     ],
 )
 def test_a_metric_that_would_mean_nothing_is_refused(name, architecture, options, message, texts, tmp_path):

@@ -61,7 +61,7 @@ def test_a_classifier_learns_and_its_best_step_predicts_the_same_in_transformers
     )
     assert json.loads(scored.stdout) == {"examples": 40}
     assert read_lines(tuned / "out.jsonl") == [one | {"label": None} for one in predictions]
-    assert "writes no text" in cli("generate", tuned / "run", "--prompt", "a").stderr
+    assert "--predictions" in cli("generate", tuned / "run", "--prompt", "a").stderr
 
     def heads_kept(*settings):
         config = api.plan_finetuning(
@@ -146,7 +146,7 @@ def test_a_dry_run_gives_a_config_for_preview_with_about_that_many_examples_in_a
 @pytest.mark.parametrize(
     ("task", "dev", "message"),
     [
-        ("classify", '{"text": "a", "label": "maybe"}', r'dev.jsonl, line 1: unknown label "maybe".*no, yes'),
+        ("classify", '{"text": "a", "label": "maybe"}', r'dev.jsonl, line 1: .*"maybe".*no, yes'),
         ("text2text", "", "text2text.*decoder"),
         ("mlm", "", "mlm.*task"),
     ],

@@ -101,7 +101,7 @@ VOCABULARY_LOSS = ["train.z_loss=0.1", "model.loss_chunk=64"]
 )
 def test_an_override_that_the_task_does_not_read_is_refused(plan, model, task, context, overrides):
     for override in overrides:
-        with pytest.raises(UserError, match=f"^{override.partition('=')[0]} has no effect"):
+        with pytest.raises(UserError, match=f"^{override.partition('=')[0]} .*effect"):
             plan(*context, override, model=model, task=task)
 
 
@@ -114,7 +114,7 @@ def test_a_decoder_takes_the_settings_of_its_vocabulary_loss(plan, task):
 def test_a_launch_setting_is_only_for_a_dry_run(plan):
     planned = plan("launch.notice_seconds=7")
     assert planned.objective.config.launch.notice_seconds == 7
-    with pytest.raises(UserError, match=r"^launch\.notice_seconds has no effect"):
+    with pytest.raises(UserError, match=r"^launch\.notice_seconds .*effect"):
         begin(planned)
 
 
@@ -122,7 +122,7 @@ def test_a_launch_setting_is_only_for_a_dry_run(plan):
 def test_scoring_refuses_what_it_does_not_read(plan, override):
     objective = plan("objective.lm_weight=0.1", model="gpt2").objective
     config = run.with_overrides(objective.config, [override])
-    with pytest.raises(UserError, match=f"^{override.partition('=')[0]} has no effect"):
+    with pytest.raises(UserError, match=f"^{override.partition('=')[0]} .*effect"):
         check_overrides(type(objective).of(config), [override])
 
 

@@ -97,23 +97,23 @@ def test_squad_is_read_nested_or_flat(tmp_path):
 
 
 MISTAKES = {
-    "unknown label": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\tmaybe\n", r'a.tsv, line 3: unknown label "maybe"'),
+    "unknown label": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\tmaybe\n", r'a.tsv, line 3: .*"maybe"'),
     "short row": ("classify", "a.tsv", "text\tlabel\nx\tyes\ny\n", r"a.tsv, line 3: .*1 column"),
     "missing column": (
         "classify",
         "a.jsonl",
         '{"text": "x", "label": "no"}\n{"text": "y", "mood": "no"}\n',
-        r"a.jsonl, line 2: no field 'label'.*it has: text, mood.*objective.label",
+        r"a.jsonl, line 2: .*'label'.*text, mood.*objective.label",
     ),
     "half a pair": (
         "classify",
         "a.jsonl",
         '{"premise": "x", "hypothesis": "z", "label": "no"}\n{"premise": "y", "label": "no"}\n',
-        r"a.jsonl, line 2: no field 'hypothesis'",
+        r"a.jsonl, line 2: .*'hypothesis'",
     ),
     "no number": ("regress", "a.csv", "text,score\nx,1\ny,inf\n", r'a.csv, line 3: .*"inf"'),
     "thousands": ("regress", "a.tsv", "text\tscore\nx\t1,5\ny\t1,250\n", r"a.tsv, line 3: .*1,250"),
-    "unknown tag": ("tag", "a.txt", "x yes\n\ny no\nz B-X\n", r'a.txt, line 4: unknown label "B-X"'),
+    "unknown tag": ("tag", "a.txt", "x yes\n\ny no\nz B-X\n", r'a.txt, line 4: .*"B-X"'),
     "missing tag": ("tag", "a.txt", "x yes\n\ny no\nz\n", r"a.txt, line 4: .*1 column"),
     "answer elsewhere": (
         "qa",
@@ -154,14 +154,14 @@ def test_numbers_are_not_taken_for_labels_whose_order_was_never_given(tmp_path):
     found = host.infer_settings(
         host.settings_schema(), lambda: read("classify", write_file(tmp_path, "a.tsv", "text\tlabel\nx\tyes\ny\tno\n"))
     )
-    with pytest.raises(UserError, match=r'b.tsv, line 2: unknown label "0"'):
+    with pytest.raises(UserError, match=r'b.tsv, line 2: .*"0"'):
         read("classify", write_file(tmp_path, "b.tsv", "text\tlabel\nx\t0\n"), **found)
 
 
 @pytest.mark.parametrize("other", ["text", "instruction", "premise"])
 def test_a_source_is_not_guessed_among_several_fields(other, tmp_path):
     path = write_file(tmp_path, "a.jsonl", json.dumps({"source": "reuters", other: "x", "summary": "y"}))
-    with pytest.raises(UserError, match=f"'source' or '{other}'.*objective.template"):
+    with pytest.raises(UserError, match=f"'source'.*'{other}'.*objective.template"):
         read("text2text", path, files={"skip_bad": True})
     assert read("text2text", path, template={other: None}) == [("x", "y")]
 

@@ -43,9 +43,8 @@ class ElmoDevice(DeviceHalf):
             if context.training and self.samples:
                 by_position = sampled_cross_entropy(logits, jnp.maximum(batch[name], 0), self.samples, context)
                 return row_losses(name, jnp.sum(by_position, axis=1, where=scored))
-            return softmax_losses(
-                name, logits.cross_entropy(batch[name], scored, context.z_loss), scored.sum(), context
-            )
+            sums = logits.cross_entropy(batch[name], scored, context.z_loss)
+            return softmax_losses(name, sums, scored.sum(), context)
 
         forward, backward = self._compute_logits(tokens_of(batch), context)
         return direction_losses("forward", forward) | direction_losses("backward", backward)
@@ -55,7 +54,7 @@ class ElmoDevice(DeviceHalf):
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length 2 vocab"]:
         """Return the logits of the next word and of the previous word."""
-        return jnp.stack([one.dense() for one in self._compute_logits(inputs[0], context)], axis=2)
+        return jnp.stack([logits.dense() for logits in self._compute_logits(inputs[0], context)], axis=2)
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         (length,) = fields["inputs"].shape

@@ -68,9 +68,9 @@ class ElmoHost(HostHalf):
         return HostBatch(arrays | {"forward": forward, "backward": backward})
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
-        names = {"targets": "forward", "backward": "backward"}
-        scored = {name: (row[key], row[key] != NO_TOKEN) for name, key in names.items()}
-        return super().views(row) | {name: View(ids[own], row["segments"][own]) for name, (ids, own) in scored.items()}
+        targets = {"targets": row["forward"], "backward": row["backward"]}
+        views = {name: View(ids[ids != NO_TOKEN], row["segments"][ids != NO_TOKEN]) for name, ids in targets.items()}
+        return super().views(row) | views
 
     @functools.cached_property
     def _words(self) -> Words:

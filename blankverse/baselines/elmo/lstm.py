@@ -33,7 +33,7 @@ class ProjectedLstm(nnx.Module):
         """Run over the sequence. The state is zeroed where `is_reset`, and is updated only where `is_word`."""
         # All-gather the weights once, not at each step of the scan.
         recurrent, projection = (
-            all_gather_weight(one.kernel[...], x.dtype, *one.axes) for one in (self.recurrent, self.projection)
+            all_gather_weight(layer.kernel[...], x.dtype, *layer.axes) for layer in (self.recurrent, self.projection)
         )
 
         def step(state: tuple[Array, Array], inputs: tuple[Array, ...]) -> tuple[tuple[Array, Array], Array]:
@@ -91,10 +91,8 @@ class BiLstm(nnx.Module):
         return LayerMix(self.config)
 
     def flops(self, length: int) -> float:
-        return (
-            self.embeddings.flops(length)
-            + 2 * length * self.config.layers * 9 * self.config.width * self.config.ffn_size
-        )
+        config = self.config
+        return self.embeddings.flops(length) + 2 * length * config.layers * 9 * config.width * config.ffn_size
 
 
 class LayerMix(nnx.Module):

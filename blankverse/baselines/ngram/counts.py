@@ -86,7 +86,7 @@ def _estimate_discounts(counts: Int[np.ndarray, " ngrams"], order: int, settings
         if min(discounts) > 0:
             return discounts
     logger.warning(
-        f"the corpus gives no discounts for {order}-grams: {', '.join(f'{one:,}' for one in seen[1:5])} of them have "
+        f"the corpus gives no discounts for {order}-grams: {', '.join(f'{size:,}' for size in seen[1:5])} of them have "
         f"a count of 1, 2, 3 and 4. Using {', '.join(map(str, FALLBACK_DISCOUNTS))}"
     )
     return FALLBACK_DISCOUNTS

@@ -1,7 +1,6 @@
 """Training an n-gram model, as a run of one step."""
 
 import contextlib
-import dataclasses
 import logging
 import math
 import time
@@ -29,8 +28,8 @@ def train(baseline: Baseline) -> TrainResult:
     run = BaselineRun.open(baseline)
     config = run.config
     if run.train_tokens > _MAX_TOKENS:
-        raise UserError(f"n-grams are counted in memory, on up to {_MAX_TOKENS:,} tokens. Give fewer data.files.")
-    with run.lock(config) as saved, contextlib.closing(MetricsLog(run.folder, int(bool(saved)), config)) as log:
+        raise UserError(f"n-grams are counted in memory, on up to {_MAX_TOKENS:,} tokens. Use fewer data.files.")
+    with run.lock() as saved, contextlib.closing(MetricsLog(run.folder, int(bool(saved)), config)) as log:
         if saved is None:
             start_time = time.perf_counter()
             model = fit_ngrams(_read_framed(run, UNNAMED, run.split.trained), run.tokenizer, baseline.settings)
@@ -43,9 +42,8 @@ def train(baseline: Baseline) -> TrainResult:
                 logger.info(f"Held-out perplexity: {math.exp(metrics['validation_loss']):,.2f}")
             log.write(metrics)
             log.flush()
-            metadata = dataclasses.replace(run.make_metadata(config), counters={"tokens": run.train_tokens})
             with contextlib.closing(CheckpointManager(run.folder, config.checkpoint)) as checkpoints:
-                checkpoints.save(1, {"params": model.arrays()}, metadata)
+                checkpoints.save(1, {"params": model.arrays()}, run.make_metadata(tokens=run.train_tokens))
     return TrainResult(run.folder.path, 1, log.latest, None)
 
 

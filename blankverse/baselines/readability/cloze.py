@@ -44,7 +44,7 @@ def find_word_spans(text: str) -> list[tuple[int, int]]:
         return "'" if character in "'\u2019" else " "
 
     found = re.finditer(r"c|w+(?:'w+)*", "".join(map(kind, text)))
-    return [one.span() for one in found if "'" not in one[0]]
+    return [word.span() for word in found if "'" not in word[0]]
 
 
 class ClozeSettings(Settings):
@@ -83,8 +83,8 @@ class _Blank(NamedTuple):
 def score_cloze(
     source: PretrainedModel, files: Sequence[str], overrides: Sequence[str], settings: ClozeSettings
 ) -> list[Passage]:
-    if not (settings.offset or 0) < settings.every > 1:
-        raise UserError("--every must be at least 2, and --offset under it.")
+    if settings.every < 2 or (settings.offset or 0) >= settings.every:
+        raise UserError("--every must be at least 2, and --offset must be less than --every.")
     config = inference_config(source, files, ["data.split=file", *overrides])
     corpus = locate_text(config.data, DATA_FLAG, override_keys(overrides))
     texts = {}
@@ -98,11 +98,11 @@ def score_cloze(
         raise UserError("the files have no words. Check --data.")
     restored = _BlankFiller(source, config, settings).fill(list(texts.values()))
     passages = []
-    for (name, text), own in zip(texts.items(), restored, strict=True):
-        if not own:
-            raise UserError(f"{name} is too short to have a blank. Give more words, or leave --offset out.")
+    for (name, text), hits in zip(texts.items(), restored, strict=True):
+        if not hits:
+            raise UserError(f"{name} is too short to have a blank. Use a longer text, or leave --offset out.")
         counts, words = TextStatistics.of(text), len(find_word_spans(text))
-        passages.append(Passage(name, words, len(own), 100 * sum(own) / len(own), counts.flesch, counts.dale_chall))
+        passages.append(Passage(name, words, len(hits), 100 * sum(hits) / len(hits), counts.flesch, counts.dale_chall))
     return passages
 
 
@@ -127,15 +127,14 @@ class _BlankFiller:
         """Return whether each blank of each text was restored."""
         pieces = [piece for number, text in enumerate(texts) for piece in self._make_pieces(number, text)]
         best: dict[_Blank, tuple[float, bool]] = {}
-        length = row_length(
-            max((len(one.arrays["inputs"]) for one in pieces), default=1), self._runner.config.data.seq_len
-        )
-        max_targets = max((len(one.arrays["targets"]) for one in pieces), default=1)
+        longest = max((len(piece.arrays["inputs"]) for piece in pieces), default=1)
+        max_targets = max((len(piece.arrays["targets"]) for piece in pieces), default=1)
+        length = row_length(longest, self._runner.config.data.seq_len)
         fields = sequence_fields(length) | {"scored": Field((length,), "bool"), "targets": Field((max_targets,))}
         for piece, outputs in self._runner.run_pieces(self._predict, pieces, fields, "targets"):
             ids, log_probs = (outputs[name].reshape(len(piece.notes), -1) for name in ("ids", "log_probs"))
-            for blank, answer, own in zip(piece.notes, ids.tolist(), log_probs, strict=True):
-                best[blank] = max(best.get(blank, (-np.inf, False)), (float(own.sum()), tuple(answer) == blank.ids))
+            for blank, answer, total in zip(piece.notes, ids.tolist(), log_probs.sum(1).tolist(), strict=True):
+                best[blank] = max(best.get(blank, (-np.inf, False)), (total, tuple(answer) == blank.ids))
         restored: list[list[bool]] = [[] for _ in texts]
         for blank, (_, is_correct) in best.items():
             restored[blank.passage].append(is_correct)
@@ -144,10 +143,8 @@ class _BlankFiller:
     def _make_pieces(self, number: int, text: str) -> Iterator[ExamplePiece]:
         ((ids, offsets),) = self._tokenizer.encode_with_offsets([text])
         spans = np.array(find_word_spans(text))
-        firsts, stops = (
-            np.searchsorted(offsets[:, 1], spans[:, 0], "right"),
-            np.searchsorted(offsets[:, 0], spans[:, 1]),
-        )
+        firsts = np.searchsorted(offsets[:, 1], spans[:, 0], "right")
+        stops = np.searchsorted(offsets[:, 0], spans[:, 1])
         for hidden in self._settings.deletions(len(spans)):
             parts: list[int | _Blank] = []
             shown_to = 0
@@ -164,16 +161,15 @@ class _BlankFiller:
         largest = self._settings.pieces
         ends = np.cumsum([largest if isinstance(part, _Blank) else 1 for part in parts])
         rows = -(-ends[-1] // (self._capacity - largest + 1)) if len(parts) else 0
-        for _, own in itertools.groupby(range(len(parts)), lambda at: (ends[at] - 1) * rows // ends[-1]):
-            yield [parts[at] for at in own]
+        for _, indices in itertools.groupby(range(len(parts)), lambda index: (ends[index] - 1) * rows // ends[-1]):
+            yield [parts[index] for index in indices]
 
     def _mask_row(self, row: Sequence[int | _Blank], size: int) -> ExamplePiece:
         mask, blanks = self._tokenizer["mask"], [part for part in row if isinstance(part, _Blank)]
         middle = (index for part in row for index in ([mask] * size if isinstance(part, _Blank) else [part]))
         ids: Ids = np.array([*self._opening, *middle, *self._closing], np.int32)
-        starts_word = np.array(
-            [[self._starts_word[blank.ids[0]], *[False] * (size - 1)] for blank in blanks], np.int32
-        ).ravel()
+        starts_word = np.zeros(len(blanks) * size, np.int32)
+        starts_word[::size] = [self._starts_word[blank.ids[0]] for blank in blanks]
         return ExamplePiece(sequence_arrays(ids) | {"scored": ids == mask, "targets": starts_word}, 0, blanks)
 
     def _predict(self, model: Any, batch: Batch, context: Context) -> dict[str, Array]:

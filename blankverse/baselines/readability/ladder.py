@@ -61,20 +61,17 @@ class ScoredText:
         settings = file_settings(DataConfig(files=tuple(files)), overrides)
         whole = _to_alphabet(locate_text(settings, "data", override_keys(overrides)), alphabet)
         if len(whole) < _MIN_LENGTH:
-            hint = (
-                "If it is not in the Latin script, pass --alphabet characters" if alphabet == "letters" else "Give more"
-            )
+            hint = "For a non-Latin script, pass --alphabet characters" if alphabet == "letters" else "Use more text"
             raise UserError(f"the text has {len(whole):,} {alphabet}, which is too few. {hint}.")
         found = {name: with_model(name, None, lambda source: _read_held_out(source, settings)) for name in models}
-        masks = {name: _locate_passages(own, whole, alphabet, name) for name, own in found.items() if own is not None}
+        masks = {
+            name: _locate_passages(held, whole, alphabet, name) for name, held in found.items() if held is not None
+        }
         if not masks:
             if count is not None and count >= len(whole):
-                raise UserError(f"--held-out {count} is not under the text's {len(whole):,} {alphabet}. Lower it.")
-            return cls(
-                whole,
-                alphabet,
-                _limit_mask(np.ones(len(whole), bool), count or min(_DEFAULT_HELD_OUT, len(whole) // 10)),
-            )
+                raise UserError(f"--held-out {count} must be less than the text's {len(whole):,} {alphabet}.")
+            count = count or min(_DEFAULT_HELD_OUT, len(whole) // 10)
+            return cls(whole, alphabet, _limit_mask(np.ones(len(whole), bool), count))
         unseen = np.logical_and.reduce(list(masks.values()))
         if (size := int(unseen.sum())) < (count or 1):
             hint = "Lower --held-out" if size else "Train with one tokenizer and a data.holdout, or give another text"
@@ -102,19 +99,19 @@ def _read_held_out(source: PretrainedModel, text: FilesConfig) -> list[str] | No
     """
     if (metadata := source.metadata) is None:
         return None
-    for name, own in metadata.config.data.training_sources().items():
-        shares_files = not _list_addresses(own).isdisjoint(_list_addresses(text))
-        corpus = locate_text(own.model_copy(update={"files": text.files}) if shares_files else text, "data")
+    for name, data in metadata.config.data.training_sources().items():
+        shares_files = not _list_addresses(data).isdisjoint(_list_addresses(text))
+        corpus = locate_text(data.model_copy(update={"files": text.files}) if shares_files else text, "data")
         store = cached_store(corpus, metadata.tokenizer, cache_folder(None) / "stores").open()
         if store.fingerprint == key_fingerprint(metadata.sources[name]):
-            ranges = SourceSplit.create(name, store, own.holdout or 0, metadata.origin).held_out
+            ranges = SourceSplit.create(name, store, data.holdout or 0, metadata.origin).held_out
             documents = DocumentBatch.read(store, ranges).split() if ranges else []
             # A range's edge can fall inside a character.
             return [metadata.tokenizer.decode(ids).strip("\ufffd") for ids in documents]
         if shares_files:
             raise UserError(
                 f"{source.name} trained on some of these files, and can be scored only on what it held out. Give all "
-                f"of its files, as they were then ({' '.join(own.files or ())}), or a text that it has not read."
+                f"of its files, as they were then ({' '.join(data.files or ())}), or a text that it has not read."
             )
     return None
 
@@ -128,7 +125,7 @@ def _to_alphabet(documents: Iterable[str], alphabet: Alphabet) -> str:
         return "\n".join(documents)
     # Normalize one line at a time, since the library needs many times the text's size in memory.
     letters = letters_normalizer().normalize_str
-    return " ".join(filter(None, (letters(line).strip() for one in documents for line in one.split("\n"))))
+    return " ".join(filter(None, (letters(line).strip() for text in documents for line in text.split("\n"))))
 
 
 def _locate_passages(
@@ -136,7 +133,7 @@ def _locate_passages(
 ) -> Bool[np.ndarray, " characters"]:
     """Return a mask of where some decoded passages, which are in order, occur in the text."""
     mask, stop = np.zeros(len(whole), bool), 0
-    for passage in (_to_alphabet([one], alphabet) for one in passages):
+    for passage in (_to_alphabet([text], alphabet) for text in passages):
         if (start := whole.find(passage, stop)) < 0:
             raise _lossy_tokenizer_error(model)
         stop = start + len(passage)
@@ -166,8 +163,6 @@ def _lossy_tokenizer_error(model: str) -> UserError:
 
 
 class Rung(NamedTuple):
-    """One model's result."""
-
     name: str
     bits: float
     """Bits per character on the held-out text."""
@@ -188,20 +183,19 @@ def compute_ladder(text: ScoredText, models: Sequence[str]) -> list[Rung]:
     symbol_of_code[_code_points(tokenizer.decode(ordinary))] = np.arange(len(ordinary))
     symbols = symbol_of_code[_code_points(text.whole)]
     ids, counted = ordinary[symbols], compute_entropies(symbols, len(ordinary), len(_NAMES) - 1)
-    masks = ~text.is_scored, text.is_scored
     rest, scored = (
-        frame_documents(ids[mask], np.diff(_find_spans(mask)).ravel(), tokenizer, ends=False) for mask in masks
+        frame_documents(ids[mask], np.diff(_find_spans(mask)).ravel(), tokenizer, ends=False)
+        for mask in (~text.is_scored, text.is_scored)
     )
-    fitted = (
-        fit_ngrams(rest, tokenizer, NgramSettings(order=order, smoothing="kneser-ney"))
-        for order in range(1, len(_NAMES))
-    )
-    bits = [counted[0], *(_bits_per_character(model.log_probs(scored), text) for model in fitted)]
+    bits = [counted[0]]
+    for order in range(1, len(_NAMES)):
+        model = fit_ngrams(rest, tokenizer, NgramSettings(order=order, smoothing="kneser-ney"))
+        bits.append(_bits_per_character(model.log_probs(scored), text))
     return [*map(Rung, _NAMES, bits, counted), *others]
 
 
 def make_table(rungs: Sequence[Rung], text: ScoredText) -> Table:
-    rows = [[one.name, f"{one.bits:.2f}", "" if one.counted is None else f"{one.counted:.2f}"] for one in rungs]
+    rows = [[name, f"{bits:.2f}", "" if counted is None else f"{counted:.2f}"] for name, bits, counted in rungs]
     header = ["Model", f"On {text.num_scored:,} held out", f"Counted on all {len(text.whole):,}"]
     return Table("Bits per character", header, rows)
 

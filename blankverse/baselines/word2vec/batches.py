@@ -43,9 +43,9 @@ class CenterBatcher:
         segments = rows.segments + shape[1] * np.arange(shape[0])[:, None]
         reach = rows.uniform("radii", shape[1]).take(kept) * window if self._settings.dynamic_window else window - 1
         draws = rows.uniform("noise", shape[1] * negatives).reshape(rows.tokens.size, negatives)[kept]
-        arrays = {name: np.zeros((rows.tokens.size, *one.shape[1:]), np.int32) for name, one in self.fields.items()}
+        arrays = {name: np.zeros((rows.tokens.size, *spec.shape[1:]), np.int32) for name, spec in self.fields.items()}
         words = {"ids": rows.tokens.take(kept), "segments": segments.take(kept), "radii": reach + 1}
         for name, values in (words | {"noise": self._noise.ppf(draws) if draws.size else draws}).items():
             arrays[name][: len(kept)] = values
         counters = {"tokens": int(np.count_nonzero(rows.is_text)), "scored_tokens": len(kept)}
-        return HostBatch({name: one.reshape(*shape, *one.shape[1:]) for name, one in arrays.items()}, counters)
+        return HostBatch({name: flat.reshape(*shape, *flat.shape[1:]) for name, flat in arrays.items()}, counters)

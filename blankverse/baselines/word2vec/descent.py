@@ -98,7 +98,7 @@ def sgd_step(
     all_targets = _make_targets(ids, batch["noise"], paths)
 
     def center_step(center: Array, carry: _Carry) -> _Carry:
-        targets = _Targets(*(_get(one, center) for one in all_targets))
+        targets = _Targets(*(_get(array, center) for array in all_targets))
         first, size = center - _get(before, center), _get(context_sizes, center)
 
         def word(nth: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import time
@@ -20,7 +21,6 @@ from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.defaults import with_values
 from blankverse.configs.resume import check_resumable
-from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import HostBatch
 from blankverse.data_pipeline.loader import Loader
 from blankverse.distributed.preemption import StopRequest, catch_stop_signals
@@ -44,7 +44,7 @@ class Word2Vec:
         config, settings = baseline.config, baseline.settings
         self.counts, self.batcher = counts, CenterBatcher(settings, counts, config.data.seq_len)
         self._paths = jax.device_put(build_huffman_paths(counts)) if settings.output == "hierarchical" else None
-        self._window, self._averages = settings.window, settings.is_cbow
+        self._step = functools.partial(sgd_step, window=settings.window, is_cbow=settings.is_cbow)
         if arrays:
             self._tables = EmbeddingTables(*(jax.numpy.array(arrays[name]) for name in EmbeddingTables._fields))
         else:
@@ -56,9 +56,7 @@ class Word2Vec:
     def train_step(self, batch: HostBatch, rate: float) -> np.ndarray:
         """Update the tables, and return the sum and the number of the losses."""
         arrays = {name: batch.arrays[name] for name in self.batcher.fields}
-        self._tables, sums = sgd_step(
-            self._tables, arrays, rate, self._paths, window=self._window, is_cbow=self._averages
-        )
+        self._tables, sums = self._step(self._tables, arrays, rate, self._paths)
         return np.array(sums, float)
 
     def evaluate(self, batches: Iterable[HostBatch]) -> np.ndarray:
@@ -73,34 +71,24 @@ def use_cpu() -> contextlib.AbstractContextManager[object]:
 
 def train(baseline: Baseline) -> TrainResult:
     run = BaselineRun.open(baseline)
-    config = run.config
+    config, settings = run.config, baseline.settings
     use_compilation_cache(config.run.cache_dir)
-    with use_cpu():
-        counts = _count_words(run)
-        batcher = CenterBatcher(baseline.settings, counts, config.data.seq_len)
-        loader = Loader(
-            config.data,
-            run.stores,
-            batcher,
-            batch_size=config.train.batch_size,
-            seed=config.run.seed,
-            origin=run.origin,
-        )
-        run = dataclasses.replace(run, origin=loader.mixture.origin)
-        if (epochs := baseline.settings.epochs) is not None:
-            steps = math.ceil(epochs * len(loader.train_rows[UNNAMED]) / loader.batch_size)
-            config = with_values(config, {"train.steps": steps})
-        if run.resumed is not None:
-            check_resumable(
-                run.resumed.config, config, run.saved_steps[-1], baseline.settings, but=["objective.epochs"]
-            )
-        logger.info(
-            f"Model: {config.objective.name}, {np.count_nonzero(counts):,} words; {config.train.steps:,} steps, "
-            f"{loader.epochs_after(config.train.steps)[UNNAMED]:.3g} epochs"
-        )
-        with catch_stop_signals() as stop, run.lock(config) as saved:
-            loop = _Loop(run, config, Word2Vec(baseline, counts, saved.arrays if saved else {}), loader, saved)
-            latest = loop.run(stop)
+    counts = _count_words(run)
+    batcher, rows = CenterBatcher(settings, counts, config.data.seq_len), config.train.batch_size
+    loader = Loader(config.data, run.stores, batcher, batch_size=rows, seed=config.run.seed, origin=run.origin)
+    if settings.epochs is not None:
+        steps = math.ceil(settings.epochs * len(loader.train_rows[UNNAMED]) / rows)
+        config = with_values(config, {"train.steps": steps})
+    run = dataclasses.replace(run, config=config, origin=loader.mixture.origin)
+    if run.resumed is not None:
+        check_resumable(run.resumed.config, config, run.saved_steps[-1], settings, but=["objective.epochs"])
+    logger.info(
+        f"Model: {config.objective.name}, {np.count_nonzero(counts):,} words; {config.train.steps:,} steps, "
+        f"{loader.epochs_after(config.train.steps)[UNNAMED]:.3g} epochs"
+    )
+    with use_cpu(), catch_stop_signals() as stop, run.lock() as saved:
+        loop = _Loop(run, Word2Vec(baseline, counts, saved.arrays if saved else {}), loader, saved)
+        latest = loop.run(stop)
     return TrainResult(run.folder.path, loop.step, latest, stop.by if loop.step < config.train.steps else None)
 
 
@@ -114,26 +102,23 @@ def _count_words(run: BaselineRun) -> Int[np.ndarray, " words"]:
     if np.count_nonzero(counts) < 2:
         raise UserError(
             f"the text to train on has {np.count_nonzero(counts)} known word(s), and word2vec needs two. "
-            "Lower data.min_count, or give more text."
+            "Lower data.min_count, or use more text."
         )
     return counts
 
 
 class _Loop:
-    def __init__(
-        self, run: BaselineRun, config: Config, model: Word2Vec, loader: Loader, saved: SavedState | None
-    ) -> None:
-        self._run, self._config, self._model, self._loader = run, config, model, loader
-        self._schedule = LearningRateSchedule(config.optimizer, config.train.steps)
+    def __init__(self, run: BaselineRun, model: Word2Vec, loader: Loader, saved: SavedState | None) -> None:
+        self._run, self._model, self._loader = run, model, loader
+        self._schedule = LearningRateSchedule(run.config.optimizer, run.config.train.steps)
         self.step = self._saved_step = saved.step if saved else 0
         self._counters = Counter(saved.metadata.counters if saved else {})
-        if saved is not None and config.train.steps > saved.metadata.config.train.steps:
-            logger.info(
-                describe_extension(LearningRateSchedule.from_metadata(saved.metadata), self._schedule, saved.step)
-            )
+        if saved is not None and run.config.train.steps > saved.metadata.config.train.steps:
+            before = LearningRateSchedule.from_metadata(saved.metadata)
+            logger.info(describe_extension(before, self._schedule, saved.step))
 
     def run(self, stop: StopRequest) -> Metrics:
-        config, last, folder = self._config, self._config.train.steps, self._run.folder
+        config, last, folder = self._run.config, self._run.config.train.steps, self._run.folder
         with (
             contextlib.closing(MetricsLog(folder, self.step, config)) as log,
             contextlib.closing(CheckpointManager(folder, config.checkpoint)) as checkpoints,
@@ -178,15 +163,12 @@ class _Loop:
         }
 
     def _validate(self) -> Metrics:
-        sums = {
-            name: self._model.evaluate(batches)
-            for name, batches in self._loader.validation(self._config.eval.max_rows).items()
-        }
+        datasets = self._loader.validation(self._run.config.eval.max_rows)
+        sums = {name: self._model.evaluate(batches) for name, batches in datasets.items()}
         return {metric_key("validation_loss", name): total / count for name, (total, count) in sums.items() if count}
 
     def _save(self, checkpoints: CheckpointManager, log: MetricsLog) -> None:
         if self._saved_step != self.step:
             log.flush()
-            metadata = dataclasses.replace(self._run.make_metadata(self._config), counters=dict(self._counters))
-            checkpoints.save(self.step, {"params": self._model.arrays()}, metadata)
+            checkpoints.save(self.step, {"params": self._model.arrays()}, self._run.make_metadata(**self._counters))
             self._saved_step = self.step

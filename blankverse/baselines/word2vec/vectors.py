@@ -57,7 +57,7 @@ class WordVectors:
         """Return whether b - a + c is nearest to d for each (a, b, c, d), ignoring case, or None for unknown words."""
         most_frequent = {word.lower(): i for i, word in reversed(list(enumerate(self.words)))}
         canonical: Int[np.ndarray, " words"] = np.array([most_frequent[word.lower()] for word in self.words])
-        indices = np.array([[most_frequent.get(word.lower(), -1) for word in one] for one in questions]).reshape(-1, 4)
+        indices = np.array([[most_frequent.get(word.lower(), -1) for word in row] for row in questions]).reshape(-1, 4)
         known, answers = np.flatnonzero((indices >= 0).all(1)), np.full(len(indices), None)
         for first in range(0, len(known), _QUESTIONS_PER_CHUNK):
             a, b, c, d = indices[chunk := known[first : first + _QUESTIONS_PER_CHUNK]].T

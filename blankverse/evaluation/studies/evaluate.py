@@ -1,8 +1,7 @@
 """Evaluating a study's run on its tasks and cross-tests. Each result is cached in the run's folder."""
 
-import functools
 import signal
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -41,15 +40,8 @@ class StoppedError(Exception):
 
 def evaluate_trial(study: Study, trial: StudyTrial) -> Metrics:
     """Return a trained run's metrics, each keyed by its task or cross-test and its own name."""
-    run = RunFolder(trial.config.run.dir).path
-    tests = {
-        name: _load_or_compute(run, name, test, functools.partial(_run_cross_test, trial, test))
-        for name, test in study.cross_tests.items()
-    }
-    tasks = {
-        name: _load_or_compute(run, name, _make_cache_key(task), functools.partial(_run_task, trial, task))
-        for name, task in study.tasks.items()
-    }
+    tests = {name: _load_or_compute(trial, name, test) for name, test in study.cross_tests.items()}
+    tasks = {name: _load_or_compute(trial, name, task) for name, task in study.tasks.items()}
     return {f"{name} {key}": value for name, metrics in (tasks | tests).items() for key, value in metrics.items()}
 
 
@@ -91,10 +83,11 @@ def _make_cache_key(task: DownstreamTask) -> dict[str, Any]:
     return task.model_dump() | {"files": list(files)}
 
 
-def _load_or_compute(run: Path, name: str, key: Mapping[str, Any], compute: Callable[[Path], Metrics]) -> Metrics:
-    folder = run / "judged" / f"{name}-{json_hash(key)[:8]}"
+def _load_or_compute(trial: StudyTrial, name: str, test: DownstreamTask | Tree) -> Metrics:
+    key = _make_cache_key(test) if isinstance(test, DownstreamTask) else test
+    folder = RunFolder(trial.config.run.dir).path / "judged" / f"{name}-{json_hash(key)[:8]}"
     if not (path := folder / "figures.json").exists():
-        metrics = compute(folder)
+        metrics = _run_task(trial, test, folder) if isinstance(test, DownstreamTask) else _run_cross_test(trial, test)
         make_folder(folder, "--out")
         write_file(path, json_bytes({"format_version": FORMAT_VERSION, "figures": metrics}))
     try:
@@ -115,7 +108,7 @@ def _run_task(trial: StudyTrial, task: DownstreamTask, folder: Path) -> Metrics:
     return {plan.reported_metric: result.scores[plan.reported_metric]}
 
 
-def _run_cross_test(trial: StudyTrial, test: Tree, _: Path) -> Metrics:
+def _run_cross_test(trial: StudyTrial, test: Tree) -> Metrics:
     """Return the loss, or with several terms the objective's own accuracy. Return nothing if the arm lacks a head."""
     try:
         objective = _make_objective(trial.config, test)

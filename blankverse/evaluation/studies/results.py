@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pydantic
+from scipy import stats
 
 from blankverse.errors import UserError
 from blankverse.evaluation.studies.scaling import ScalingFit, ScalingPoint, can_fit, fit_law
@@ -162,16 +163,12 @@ class StudyResults:
 
 def estimate_mean(values: Sequence[float]) -> SeedEstimate:
     """Return the mean with its Student's t interval."""
-    from scipy import stats  # Slow to import.
-
     margin = float(stats.t.ppf(1 - _ALPHA / 2, len(values) - 1) * stats.sem(values)) if len(values) > 1 else None
     return SeedEstimate(float(np.mean(values)), margin)
 
 
 def estimate_difference(values: Sequence[float], baseline: Sequence[float]) -> SeedEstimate:
     """Return the difference of the means with Welch's t-test, which allows unequal variances."""
-    from scipy import stats  # Slow to import.
-
     difference = float(np.mean(values) - np.mean(baseline))
     # All seeds may agree because each has learned only the majority class, which is no evidence of low variance.
     if min(len(values), len(baseline)) < 2 or not (np.ptp(values) or np.ptp(baseline)):

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import optimize, special
 
 # The Huber loss is linear in residuals above 1%, so that one diverged run does not distort the fit.
-_HUBER_DELTA = 0.01
+_SOLVER = {"loss": "huber", "f_scale": 0.01, "gtol": 1e-12}
 _RESAMPLES = 300
 _BOUNDS = ([-10, -20, -20, 0.01, 0.01], [5, 10, 10, 3, 3])
 
@@ -88,16 +88,7 @@ def fit_law(points: Sequence[ScalingPoint]) -> ScalingFit:
         return np.stack([*weights, weights[1] * (means[0] - sizes[runs]), weights[2] * (means[1] - tokens[runs])], 1)
 
     def solve(start: Sequence[float], runs: np.ndarray) -> optimize.OptimizeResult:
-        return optimize.least_squares(
-            residuals,
-            np.clip(start, *_BOUNDS),
-            jacobian,
-            _BOUNDS,
-            loss="huber",
-            f_scale=_HUBER_DELTA,
-            gtol=1e-12,
-            args=(runs,),
-        )
+        return optimize.least_squares(residuals, np.clip(start, *_BOUNDS), jacobian, _BOUNDS, args=(runs,), **_SOLVER)
 
     def to_law(x: np.ndarray) -> ScalingLaw:
         floor, a, b = np.exp([x[0], x[1] + x[3] * means[0], x[2] + x[4] * means[1]]).tolist()
@@ -107,7 +98,7 @@ def fit_law(points: Sequence[ScalingPoint]) -> ScalingFit:
     lowest = losses.min()
     starts = itertools.product([lowest - 2, lowest - 0.3], [lowest - 1], [lowest - 1], [0.2, 0.8], [0.2, 0.8])
     best = min((solve(start, all_runs) for start in starts), key=lambda result: result.cost)
-    draws = (runs for runs in np.random.default_rng(0).choice(all_runs, (20 * _RESAMPLES, len(points))))
+    draws = np.random.default_rng(0).choice(all_runs, (20 * _RESAMPLES, len(points)))
     usable = itertools.islice((runs for runs in draws if can_fit([points[run] for run in runs])), _RESAMPLES)
     resampled = [to_law(solve(best.x, runs).x) for runs in usable] or [to_law(best.x)]
     return ScalingFit(to_law(best.x), resampled, float(np.sqrt(np.mean(best.fun**2))))

@@ -31,9 +31,7 @@ REPORT = "report.html"
 _TOKENIZER = "tokenizer"
 _MARKER = ".study"
 _MIN_STEPS = 10
-_KEYS_THAT_MAY_DIFFER = {
-    f"data.{key}" for key in ("seq_len", "tokenizer", "built_in_corpus", *NewTokenizer.model_fields)
-}
+_TOKENIZER_KEYS = {"tokenizer", "built_in_corpus", *NewTokenizer.model_fields}
 
 
 @dataclass(frozen=True)
@@ -99,21 +97,22 @@ def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[Stu
 
 def compute_comparability_key(config: Config, tokenizer: Tokenizer) -> str:
     """Hash what a validation loss depends on: the objective, the tokens, the rows, and the attention pattern."""
-    data = config.data.model_dump(mode="json", exclude={"tokenizer", "built_in_corpus", *NewTokenizer.model_fields})
+    data = config.data.model_dump(mode="json", exclude=_TOKENIZER_KEYS)
     measured = config.objective.model_dump(mode="json"), config.model.stack, config.eval.max_rows
     pieces = tokenizer.pieces()
     return json_hash([*measured, data, [pieces[index] for index in tokenizer.ordinary_ids]])[:12]
 
 
 def _check_same_data(objectives: Mapping[str, Objective]) -> None:
-    settings = {arm: flatten(objectives[arm].config.data.model_dump(mode="json"), "data.") for arm in objectives}
-    first = next(iter(settings))
+    first, settings = next(iter(objectives)), {}
     for arm, objective in objectives.items():
         if objective.has_own_loader or objective.config.run.branch_from is not None:
             raise UserError(f"{arm} is a task or a branch, but a study pretrains from step 0. Use --task for a task.")
-        keys = sorted((settings[arm].keys() | settings[first].keys()) - _KEYS_THAT_MAY_DIFFER)
-        if key := next((key for key in keys if settings[arm].get(key) != settings[first].get(key)), None):
-            raise UserError(f"{first} and {arm} differ in {key}, but must read the same data. Set it for all arms.")
+        data = objective.config.data.model_dump(mode="json", exclude={"seq_len", *_TOKENIZER_KEYS})
+        settings[arm] = flatten(data, "data.")
+        for key in sorted(settings[arm].keys() | settings[first].keys()):
+            if settings[arm].get(key) != settings[first].get(key):
+                raise UserError(f"{first} and {arm} differ in {key}, but must read the same data. Set it for all arms.")
 
 
 def _share_tokenizer(objectives: Mapping[str, Objective], out: Path) -> list[str]:
