@@ -1,6 +1,7 @@
 """The hidden states of a frozen model, and ways to combine them across layers and tokens."""
 
 import functools
+import pkgutil
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from blankverse import plugins
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_fields
 from blankverse.errors import UserError
-from blankverse.finetuning.device import build_backbone
 from blankverse.inference.runner import Runner, row_length
+from blankverse.models.backbones import Decoder, Encoder
 from blankverse.models.context import Context
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, tokens_of
 from blankverse.storage.files import check_version, read_json
@@ -89,7 +91,12 @@ class _Backbone(DeviceHalf):
     """A backbone with no head and no loss."""
 
     def __init__(self, settings: Any, model: ModelConfig, vocab_size: int) -> None:
-        self.backbone = build_backbone(model, vocab_size, model.stack.removesuffix("-decoder"))
+        if model.is_transformer:
+            self.backbone = (Decoder if model.stack == "decoder" else Encoder)(model, vocab_size)
+        elif path := plugins.STACKS[model.stack].backbone:
+            self.backbone = pkgutil.resolve_name(path)(model, vocab_size)
+        else:
+            raise UserError(f"model.stack={model.stack} has no hidden states to read. `export` gives its word vectors.")
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {}

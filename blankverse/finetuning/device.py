@@ -16,7 +16,6 @@ from jaxtyping import Array, Bool, Float
 from blankverse import plugins
 from blankverse.configs.model import ModelConfig
 from blankverse.data_pipeline.batches import Field
-from blankverse.errors import UserError
 from blankverse.finetuning.classify import RegressSettings
 from blankverse.finetuning.qa import QaSettings
 from blankverse.finetuning.tag import TagSettings
@@ -33,16 +32,7 @@ from blankverse.objectives.seq2seq.device import SpanDevice
 
 TaskLogits = Float[Array, "batch length outputs"]
 
-_BACKBONES: dict[str, Any] = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder}
-
-
-def build_backbone(model: ModelConfig, vocab_size: int, stack: str) -> Any:
-    """Build the backbone of `stack`, which is the model's own, or "encoder" for that half of an encoder-decoder."""
-    if model.is_transformer:
-        return _BACKBONES[stack](model, vocab_size)
-    if (path := plugins.STACKS[stack].backbone) is None:
-        raise UserError(f"model.stack={stack} has no hidden states to read. `export` gives its word vectors.")
-    return pkgutil.resolve_name(path)(model, vocab_size)
+_BACKBONES = {"encoder": Encoder, "decoder": Decoder, "encoder-decoder": EncoderDecoder}
 
 
 class TaskHead(nnx.Module):
@@ -78,8 +68,12 @@ class TaskDevice(DeviceHalf):
 
     def build(self, model: ModelConfig, vocab_size: int, outputs: int, stack: str | None = None) -> None:
         self.stack = stack or model.stack
-        self.backbone = build_backbone(model, vocab_size, self.stack)
-        self.mix = None if model.is_transformer else self.backbone.make_layer_mix()
+        plugin = plugins.STACKS.get(self.stack)
+        backbone_class: Any = (
+            pkgutil.resolve_name(plugin.backbone) if plugin and plugin.backbone else _BACKBONES[self.stack]
+        )
+        self.backbone: Any = backbone_class(model, vocab_size)
+        self.mix = self.backbone.make_layer_mix() if plugin else None
         self.task_head = TaskHead(model, outputs, is_summary=self.task == "sequence-classification")
 
     def counts(self, batch: Batch) -> dict[str, Array]:
