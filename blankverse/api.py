@@ -1,5 +1,6 @@
 """The Python API. Each function validates its arguments before importing JAX, to report mistakes quickly."""
 
+import contextlib
 import dataclasses
 import math
 import re
@@ -102,7 +103,7 @@ def finetune(
     Calling it again with the same arguments resumes the run.
 
     Args:
-        model: A run folder, a Hugging Face folder or a hub name.
+        model: A run folder, a Hugging Face folder or a Hub name.
         task: "classify", "regress", "tag", "qa" or "text2text".
         train: The training files: a path, a glob or a list of them.
         dev: The validation files. If None, a tenth of `train` is held out.
@@ -134,7 +135,7 @@ def plan_finetuning(
 ) -> "FinetunePlan":
     """Choose the settings of a fine-tuning run without starting it. The arguments are those of `finetune`."""
     if not (0 < epochs < math.inf and batch_size > 0):
-        raise UserError("--epochs and --batch-size must be above 0. Raise the one that is not.")
+        raise UserError("--epochs and --batch-size must be finite and above 0.")
     from blankverse.checkpoint.run_folder import RunFolder
 
     RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
@@ -154,7 +155,7 @@ def load(model: str | Path, *, step: int | None = None) -> Any:
     """Load a model into host memory.
 
     Args:
-        model: A run folder, one of its checkpoints, a Hugging Face folder or a hub name.
+        model: A run folder, one of its checkpoints, a Hugging Face folder or a Hub name.
         step: The run's checkpoint to load. By default the best, if the run tracks one, or else the latest.
 
     Returns:
@@ -189,7 +190,7 @@ def export(
     A baseline, for which transformers has no class, is written in its own format.
 
     Args:
-        model: A run folder, one of its checkpoints, a Hugging Face folder or a hub name.
+        model: A run folder, one of its checkpoints, a Hugging Face folder or a Hub name.
         out: The folder to write.
         step: The run's checkpoint to export. By default the best, or else the latest.
         verify: Whether to compare token ids and logits with transformers. By default they are compared if PyTorch and
@@ -211,7 +212,7 @@ def export(
     """
     if dtype not in _DTYPE_NAMES:
         raise UserError(f"--dtype {dtype} is not supported. Choose float32 or bfloat16.")
-    shard_bytes = _parse_size(shard_size)
+    dtype, shard_bytes = _DTYPE_NAMES[dtype], _parse_size(shard_size)
     if push is None:
         refuse_flags("there is no --push", public=public)
     else:
@@ -234,14 +235,10 @@ def export(
 
     def write(source: PretrainedModel) -> "ExportResult":
         if baselines.has_own_format(source):
-            refuse_flags(
-                f"{model} has no class in transformers", **flags, push=push, dtype=_DTYPE_NAMES[dtype] != "float32"
-            )
+            refuse_flags(f"{model} has no class in transformers", **flags, push=push, dtype=dtype != "float32")
             return baselines.export(source, out, overwrite=overwrite)
         replacing = None if push is None else replaceable_files(push)
-        result = export_model(
-            source, out, dtype=_DTYPE_NAMES[dtype], shard_bytes=shard_bytes, overwrite=overwrite, **flags
-        )
+        result = export_model(source, out, dtype=dtype, shard_bytes=shard_bytes, overwrite=overwrite, **flags)
         if push is None or replacing is None:
             return result
         message = "Export from blankverse" if result.step is None else f"Export from blankverse, step {result.step}"
@@ -269,7 +266,7 @@ def evaluate(
     """Evaluate a model on text or, if it is fine-tuned, on labeled files.
 
     Args:
-        model: A run folder, one of its checkpoints, a Hugging Face folder or a hub name.
+        model: A run folder, one of its checkpoints, a Hugging Face folder or a Hub name.
         files: A path, a glob or a list of them.
         overrides: `KEY=VALUE` settings, such as `data.seq_len` or `data.text_field`.
         step: The run's checkpoint to evaluate. By default the best, or else the latest.
@@ -291,11 +288,13 @@ def evaluate(
         UserError: If the files cannot be read, or an option does not apply to the model.
     """
     if draws is not None and draws < 2:
-        raise UserError("--draws gives a standard error, which needs at least two. Raise it.")
+        raise UserError("--draws must be at least 2, to give a standard error.")
     names = to_file_list(files)
-    for name, count in (("--data", len(names)), ("--stride", stride), ("--max-tokens", max_tokens)):
+    if not names:
+        raise UserError("--data names no file. Give a path, a folder or a glob.")
+    for name, count in (("--stride", stride), ("--max-tokens", max_tokens)):
         if count is not None and count < 1:
-            raise UserError(f"{name} is empty or under 1. Give at least one.")
+            raise UserError(f"{name} must be at least 1.")
     if weight is not None and (interpolate is None or not 0 <= weight <= 1):
         raise UserError("--weight is the weight of the model in --interpolate. Give both, with a value from 0 to 1.")
     from blankverse.baselines import evaluation as baselines
@@ -335,7 +334,7 @@ def generate(
     """Generate text: continue a prompt, fill its masks or sentinels, or fill in between it and a suffix.
 
     Args:
-        model: A run folder, a Hugging Face folder, a hub name, or a model from `load`, which reuses its compiled
+        model: A run folder, a Hugging Face folder, a Hub name, or a model from `load`, which reuses its compiled
             functions from call to call.
         prompt: One prompt, or a batch of them.
         suffix: The text that follows the generated text: one for all prompts, or one for each.
@@ -383,10 +382,7 @@ def generate(
 
 
 def _parse_size(size: int | str) -> int:
-    try:
-        count = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size)
-    except pydantic.ValidationError:
-        count = pydantic.ByteSize(0)
-    if count <= 0:
-        raise UserError(f"--shard-size {size} is not a size. Give one such as 500MB or 2GB.")
-    return count
+    with contextlib.suppress(pydantic.ValidationError):
+        if (count := pydantic.TypeAdapter(pydantic.ByteSize).validate_python(size)) > 0:
+            return count
+    raise UserError(f"--shard-size {size} is not a size. Give one such as 500MB or 2GB.")

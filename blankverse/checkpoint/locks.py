@@ -47,13 +47,14 @@ def _held_error(path: Path, content: bytes | None) -> LockHeldError:
 
 @contextlib.contextmanager
 def _hold_flock(path: Path, holder: str | None) -> Iterator[None]:
-    """Lock a local file. A check takes a shared, read-only lock, which needs no write permission."""
+    """Lock a local file. A check takes a shared, read-only lock, which `filelock` lacks, so checks never conflict."""
     is_check = holder is None and path.exists()
     try:
         descriptor = os.open(path, os.O_RDONLY if is_check else os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise UserError(f"cannot write to run.dir={path.parent}: {error.strerror}. Choose another.") from None
-    try:
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(os.close, descriptor)
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if is_check else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -62,18 +63,12 @@ def _hold_flock(path: Path, holder: str | None) -> Iterator[None]:
             raise UserError(
                 f"cannot lock run.dir={path.parent}: {error.strerror}. Use a file system that supports flock."
             ) from None
-        if holder is None:
-            yield
-            return
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, holder.encode())
-        os.fsync(descriptor)
-        try:
-            yield
-        finally:
+        if holder is not None:
             os.ftruncate(descriptor, 0)
-    finally:
-        os.close(descriptor)
+            os.write(descriptor, holder.encode())
+            os.fsync(descriptor)
+            cleanup.callback(os.ftruncate, descriptor, 0)
+        yield
 
 
 @contextlib.contextmanager

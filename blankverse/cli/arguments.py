@@ -1,6 +1,7 @@
 """The arguments and options that several commands share."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -33,10 +34,10 @@ def load_objective(config: str, overrides: list[str] | None) -> Objective:
         return Objective.of(api.load_config(config, overrides or ()))
 
 
-def split_overrides(words: list[str] | None) -> tuple[list[str], list[str]]:
-    """Split positional arguments into files and `KEY=VALUE` overrides.
+def split_overrides(words: list[str] | None, data: Sequence[str] = ()) -> tuple[list[str], list[str]]:
+    """Split positional arguments into files, which follow those of `--data`, and `KEY=VALUE` overrides.
 
     An option takes one value, so when the shell expands a glob, all files but the first arrive as positional arguments.
     """
     overrides = [word for word in words or () if _OVERRIDE.fullmatch(word) and not Path(word).exists()]
-    return [word for word in words or () if word not in overrides], overrides
+    return [*data, *(word for word in words or () if word not in overrides)], overrides

@@ -160,8 +160,7 @@ def cloze(
     from blankverse.baselines.readability.cloze import ClozeSettings, score_cloze
     from blankverse.checkpoint.loader import with_model
 
-    more_files, overrides = split_overrides(rest)
-    files = [*data, *more_files]
+    files, overrides = split_overrides(rest, data)
     settings = validate_flags(ClozeSettings, every=every, offset=offset, seed=seed, pieces=pieces, max_words=max_words)
     with show_logs(as_json):
         passages = with_model(model, step, lambda source: score_cloze(source, files, overrides, settings))

@@ -53,11 +53,11 @@ def evaluate(
 
     Example: blankverse eval openai-community/gpt2 --data books/*.txt
     """
-    more_files, overrides = split_overrides(rest)
+    files, overrides = split_overrides(rest, data)
     with show_logs(as_json):
         metrics = api.evaluate(
             model,
-            [*data, *more_files],
+            files,
             overrides,
             step=step,
             stride=stride,
@@ -150,8 +150,7 @@ def embed(
     from blankverse.checkpoint.loader import with_model
     from blankverse.evaluation import embedding
 
-    more_files, overrides = split_overrides(rest)
-    files = [*data, *more_files]
+    files, overrides = split_overrides(rest, data)
     options = out.expanduser(), layers, None if pooling == "none" else pooling
     with show_logs(as_json):
         result = with_model(model, step, lambda source: embedding.embed(source, files, overrides, *options))

@@ -91,7 +91,9 @@ def plan(
         result = Planner(objective, hardware, compiles).plan(mfu)
         _print_plan(result, steps, mfu)
         if hlo is not None:
-            _save_program(result, hlo)
+            if result.footprint.program is None:
+                raise UserError(f"--hlo {hlo}: the compiler rejected the step. Use a layout that fits.")
+            write_file(hlo, result.footprint.program)
     if as_json:
         alternative = result.alternative and _footprint_to_json(result.alternative)
         print_json(
@@ -100,14 +102,6 @@ def plan(
             | {key: getattr(result, key) for key in ("parameters", "replicated", "flops_per_step", "step_seconds")}
             | {"mfu": mfu, "days": result.step_seconds * steps / 86400, "alternative": alternative}
         )
-
-
-def _save_program(result: "RunPlan", path: Path) -> None:
-    if result.footprint.program is None:
-        raise UserError(
-            f"--hlo {path}: the compiler rejected the step, so there is no program. Use a layout that fits."
-        )
-    write_file(path, result.footprint.program)
 
 
 def _footprint_to_json(footprint: "Footprint") -> dict[str, Any]:
@@ -135,9 +129,7 @@ def _print_plan(result: "RunPlan", steps: int, mfu: float) -> None:
     if (alternative := result.alternative) is not None:
         print(f"\nThese settings fit, in {_format_memory(alternative)}:\n  {' '.join(alternative.layout.overrides())}")
     elif not footprint.fits:
-        print(
-            "\nNone of the meshes and micro-batch counts tried fits. Use more or larger chips, or lower data.seq_len."
-        )
+        print("\nNo mesh and micro-batch count that was tried fits. Use more or larger chips, or lower data.seq_len.")
 
 
 def _format_memory(footprint: "Footprint") -> str:
@@ -169,7 +161,7 @@ def submit(
     job, submission = client.describe_job(objective, on, hosts)
     if dry_run:
         with show_logs(as_json=True):
-            client.check_data(job.config)
+            client.check_dry_run(job.config)
         return _print_submission(submission, as_json)
     with show_logs(as_json):
         while True:
@@ -199,9 +191,8 @@ def _print_submission(submission: "Submission", as_json: bool) -> None:
         return
     for path, text in texts.items():
         print(f"# Writes {path}\n{text}")
-    for name, group in itertools.groupby(
-        code, lambda path: path if path.endswith(".whl") else path.rpartition("/code-")[0]
-    ):
+    by_place = itertools.groupby(code, lambda path: path if path.endswith(".whl") else path.rpartition("/code-")[0])
+    for name, group in by_place:
         contents = [code[path] for path in group]
         print(f"# Writes {len(contents)} file(s) of code, {sum(map(len, contents)):,} bytes, to {name}")
     print("\n# Runs", *map(shlex.join, submission.commands), sep="\n")

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -16,7 +16,7 @@ from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, OutFolder, Step
 from blankverse.cli.output import print_json, show_logs
 from blankverse.display import escape_control_characters
-from blankverse.inference.request import Generation, GenerationProgress, Precision, Sampler
+from blankverse.inference.request import GenerationProgress, Precision, Sampler
 
 
 def export(
@@ -142,7 +142,10 @@ def generate(
             on_progress=None if as_json else display.show,
         )
     if as_json:
-        values = [_generation_to_json(result) for result in results]
+        values = [
+            dataclasses.asdict(result) | {"tokens_per_pass": result.tokens_per_pass, "acceptance": result.acceptance}
+            for result in results
+        ]
         print_json(values[0] if len(values) == 1 else values)
         return
     for number, result in enumerate(results, 1):
@@ -152,10 +155,6 @@ def generate(
         if speculative:
             kept = f"{result.accepted:,} of {result.drafted:,} drafted tokens accepted ({result.acceptance or 0:.0%})"
             print(f"{kept}; {result.tokens_per_pass:.2f} tokens per pass", file=sys.stderr)
-
-
-def _generation_to_json(result: Generation) -> dict[str, Any]:
-    return dataclasses.asdict(result) | {"tokens_per_pass": result.tokens_per_pass, "acceptance": result.acceptance}
 
 
 def _escape_for_terminal(text: str) -> str:

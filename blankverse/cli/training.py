@@ -11,13 +11,14 @@ from rich.text import Text
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Model, Overrides, load_objective
 from blankverse.cli.output import exit_status, print_json, print_metrics, print_stop, show_logs
-from blankverse.configs import loader
 from blankverse.configs.effects import refuse_unread
-from blankverse.configs.loader import override_keys, to_yaml
+from blankverse.configs.loader import list_recipes, override_keys, to_yaml
 from blankverse.data_pipeline.batches import ROW_SOURCES
 from blankverse.display import escape_control_characters
 from blankverse.errors import UserError
 from blankverse.finetuning.defaults import TaskName
+
+_STYLES = {"text": "", "marked": "black on yellow", "special": "cyan", "boundary": "bold magenta", "padding": "dim"}
 
 
 def recipes(as_json: AsJson = False) -> None:
@@ -25,7 +26,7 @@ def recipes(as_json: AsJson = False) -> None:
 
     Example: blankverse recipes
     """
-    found = loader.list_recipes()
+    found = list_recipes()
     if as_json:
         print_json([{"name": name, "description": description} for name, description in found.items()])
         return
@@ -50,9 +51,6 @@ def train(config: ConfigName, overrides: Overrides = None, as_json: AsJson = Fal
     if as_json:
         print_json(dataclasses.asdict(result) | {"stopped_by": result.stopped_by and result.stopped_by.name})
     raise typer.Exit(exit_status(result.stopped_by))
-
-
-_STYLES = {"text": "", "marked": "black on yellow", "special": "cyan", "boundary": "bold magenta", "padding": "dim"}
 
 
 def preview(

@@ -30,9 +30,8 @@ def detect_cluster(config: ClusterConfig, environment: Mapping[str, str] = os.en
         return Cluster("TPU")
     # The batch script itself has the job's variables but not a step's, and is one process.
     if int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return Cluster(
-            "Slurm", {"cluster_detection_method": "slurm", "local_device_ids": _assign_slurm_gpus(environment)}
-        )
+        gpus = _assign_slurm_gpus(environment)
+        return Cluster("Slurm", {"cluster_detection_method": "slurm", "local_device_ids": gpus})
     is_indexed_job = {"KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX"} <= environment.keys()
     if is_indexed_job and _count_tpu_hosts(environment) != 1:
         return Cluster("Kubernetes")

@@ -118,7 +118,11 @@ def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
     try:
         with hosts.abort_on_error():
             hosts.set_phase("starting the accelerators")
-            _check_devices_span(hosts)
+            if (spanned := jax.process_count()) != hosts.count:  # Each host would train a model of its own.
+                raise UserError(
+                    f"the job has {hosts.count} host(s), but its {jax.default_backend()} devices span {spanned}. "
+                    "Start one process on each host of a TPU slice, and leave out cluster.coordinator there."
+                )
             yield hosts
             hosts.run_on_primary(lambda: None)
     finally:
@@ -141,16 +145,7 @@ def _connect(cluster: Cluster, config: ClusterConfig) -> None:
             shutdown_timeout_seconds=round(config.silence_seconds),
         )
     except (RuntimeError, ValueError) as error:
-        raise RunError(f"it failed while joining the hosts found from {cluster.name}: {first_cause(error)}") from None
+        raise RunError(f"cannot join the hosts found from {cluster.name}: {first_cause(error)}") from None
     # Undo JAX's SIGTERM handler, whose preemption protocol supports no other reason to stop or to save.
     with contextlib.suppress(ValueError):
         signal.signal(signal.SIGTERM, signal.SIG_DFL if handler is None else handler)
-
-
-def _check_devices_span(hosts: Hosts) -> None:
-    """Refuse hosts whose devices are not connected, since each would train a model of its own."""
-    if jax.process_count() != hosts.count:
-        raise UserError(
-            f"the job has {hosts.count} host(s), but its {jax.default_backend()} devices span {jax.process_count()}. "
-            "Start one process on each host of a TPU slice, and leave out cluster.coordinator there."
-        )

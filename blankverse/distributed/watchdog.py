@@ -14,7 +14,6 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from blankverse.configs.schema import STALL_SECONDS, ClusterConfig
@@ -43,10 +42,11 @@ class Watchdog:
         self._unheard = 0.0  # Seconds since the coordinator last answered.
         self._phases: dict[int, str] = {}
         self._closed, self._exit_lock = threading.Event(), threading.Lock()
-        self._threads: list[threading.Thread] = []
-        self._start_thread(self._enforce_time_limit)
-        if store is not None:
-            self._start_thread(self._exchange_heartbeats)  # A separate thread, since the store can hang too.
+        # Heartbeats have a thread of their own, since the store can hang too.
+        tasks = [self._enforce_time_limit] if store is None else [self._enforce_time_limit, self._exchange_heartbeats]
+        self._threads = [threading.Thread(target=task, daemon=True) for task in tasks]
+        for thread in self._threads:
+            thread.start()
 
     def set_phase(self, phase: str, step: int | None) -> None:
         self._phase = phase if step is None else f"{phase} at step {step}"
@@ -61,18 +61,15 @@ class Watchdog:
         """Report an error to every host, and exit the process."""
         if isinstance(error, KeyboardInterrupt):
             self._exit(128 + signal.SIGINT, f"host {self._index} was interrupted while {self._phase}")
-        if not isinstance(error, UserError | RunError) and _LOST_PEER.search(str(error)):
+        if isinstance(error, UserError | RunError):
+            cause = str(error)
+        elif _LOST_PEER.search(str(error)):
             cause = f"it lost its connection to another host, whose log has the cause ({first_line(error)})"
-            self._exit(1, f"host {self._index} failed while {self._phase}: {cause}")
-        if not isinstance(error, UserError | RunError | OSError):
-            traceback.print_exception(error)
-        cause = str(error) if isinstance(error, UserError | RunError) else first_line(error)
-        status = 2 if isinstance(error, UserError) else 1
-        self._exit(status, f"host {self._index} failed while {self._phase}: {cause}")
-
-    def _start_thread(self, task: Callable[[], None]) -> None:
-        self._threads.append(threading.Thread(target=task, daemon=True))
-        self._threads[-1].start()
+        else:
+            cause = first_line(error)
+            if not isinstance(error, OSError):
+                traceback.print_exception(error)
+        self._exit(2 if isinstance(error, UserError) else 1, f"host {self._index} failed while {self._phase}: {cause}")
 
     def _enforce_time_limit(self) -> None:
         """Count ticks instead of reading the clock, so that a suspended process is not mistaken for a stalled one."""

@@ -5,8 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
@@ -66,42 +65,34 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
     return job, Submission({job.folder.config: to_yaml(job.config)} | submission.files, submission.commands)
 
 
-def check_data(config: Config) -> None:
-    """Check the data's paths for a dry run. A bucket is listed only if this machine has credentials for it."""
-    config.data.require_files()
-    for files, section in config.data.all_sets().values():
-        names = files.files or ()
-        if unchecked := [name for name in names if not cloud.has_credentials(name)]:
-            logger.info("Not checked, for lack of credentials on this machine: %s", ", ".join(unchecked))
-        if checked := tuple(name for name in names if name not in unchecked):
-            locate(files.model_copy(update={"files": checked}), section)
-
-
-def _check_job_folder(folder: JobFolder) -> None:
-    names = list_folder(folder.path)
-    is_ours = folder.config.name in names and is_resolved(read_yaml(folder.config))
-    if names and not is_ours:
-        raise UserError(f"{folder.path} was not written by `submit`, which would overwrite it. Choose another run.dir.")
-
-
-def _check_inputs(job: Job) -> Config:
-    """Check the run folder, tokenizer and data as a host would, and return the config with any stored settings."""
+def check_data(config: Config) -> Config:
+    """Check the tokenizer and the data as a host would, without reading text. Return the config that hosts must get."""
     from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
     from blankverse.trainer.inputs import locate_data
     from blankverse.trainer.resume import find_parent, read_resumed_metadata
 
-    run = RunFolder(job.folder.run)
-    run.check_usable()
-    _check_job_folder(job.folder)
-    objective = Objective.of(job.config)
-    if (continued := read_resumed_metadata(objective, run.saved_steps())) is None:
+    objective = Objective.of(config)
+    if (continued := read_resumed_metadata(objective, RunFolder(config.run.dir).saved_steps())) is None:
         parent = find_parent(objective)
         continued = parent.metadata if parent else None
-        if (tokenizer := job.config.data.tokenizer) is not None:
-            read_tokenizer(tokenizer)
+        if config.data.tokenizer is not None:
+            read_tokenizer(config.data.tokenizer)
     locate_data(objective.config, is_new=continued is None, is_labelled=objective.has_own_loader)
     # The hosts read a resolved config, in which a default cannot be distinguished from a user's value.
     return objective.with_stored_settings(continued.config if continued else None).config
+
+
+def check_dry_run(config: Config) -> None:
+    """Run `check_data`. If that would need a bucket without credentials, only list the files that are elsewhere."""
+    paths = [config.run.dir, config.data.tokenizer, *cloud.list_inputs(config)]
+    if not (unchecked := [path for path in paths if path and not cloud.has_credentials(path)]):
+        check_data(config)
+        return
+    logger.info("Not checked, for lack of credentials on this machine: %s", ", ".join(unchecked))
+    config.data.require_files()
+    for files, section in config.data.all_sets().values():
+        if checked := tuple(name for name in files.files or () if name not in unchecked):
+            locate(files.model_copy(update={"files": checked}), section)
 
 
 def submit(job: Job, submission: Submission, on: str) -> JobRecord:
@@ -110,7 +101,11 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     earlier = JobRecord.read(folder) if folder.record.exists() else None
     if earlier is not None and (state := get_status(folder).state).name in ACTIVE_STATES:
         raise UserError(f"{folder.run} has a job that is {state.name}. End it with `blankverse cancel {folder.run}`.")
-    config = _check_inputs(job)
+    RunFolder(folder.run).check_usable()
+    names = list_folder(folder.path)
+    if names and not (folder.config.name in names and is_resolved(read_yaml(folder.config))):
+        raise UserError(f"{folder.path} was not written by `submit`, which would overwrite it. Choose another run.dir.")
+    config = check_data(job.config)
     if settings := backend.fit_to_cluster(job):
         logger.info("For this cluster: %s", " ".join(settings))
     if settings or config != job.config:
@@ -131,21 +126,15 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     output = ""
     for command in submission.commands:
         logger.info("Running %s", " ".join(command[:2]) if on != "local" else "the supervisor")
-        output = str(run_command(*command))
+        output = run_command(*command)
     job_id, place = backend.identify(output) or (folder.name, known)
     record = JobRecord(on, job_id, job.hosts, place)
     record.write(folder)
     return record
 
 
-@dataclass(frozen=True)
-class JobStatus:
-    """A job's state and progress.
-
-    Attributes:
-        exit_status: The job's exit status, or None while it is active.
-        metrics: The last metrics that the run logged.
-    """
+class JobStatus(NamedTuple):
+    """A job's state and its last logged metrics. `exit_status` is None while the job is active."""
 
     record: JobRecord
     state: JobState
@@ -167,9 +156,8 @@ def get_status(folder: JobFolder) -> JobStatus:
     state = state or JobState("failed", "the job is gone and recorded no outcome; see the logs")
     if exit_status is None and state.name not in ACTIVE_STATES:
         exit_status = {"finished": 0, "failed": 1}.get(state.name, PREEMPTED)
-    return JobStatus(
-        record, state, exit_status, max(run.saved_steps(), default=None), (run.read_metrics(10**18) or [{}])[-1]
-    )
+    metrics = run.read_metrics(10**18) or [{}]
+    return JobStatus(record, state, exit_status, max(run.saved_steps(), default=None), metrics[-1])
 
 
 def read_logs(folder: JobFolder, host: int | None) -> str:

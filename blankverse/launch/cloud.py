@@ -11,22 +11,30 @@ from blankverse.launch.targets import Target
 from blankverse.storage.files import is_remote
 
 _SPOT_CHECKPOINT_MINUTES = 5
-# For each URL scheme, the environment variables and the file where its client looks for credentials or an endpoint.
+# The environment variables and the file in which each client looks for credentials or an endpoint.
 _CREDENTIALS = {
-    "gs": (
-        "GOOGLE_APPLICATION_CREDENTIALS STORAGE_EMULATOR_HOST",
+    "gs://": (
+        ("GOOGLE_APPLICATION_CREDENTIALS", "STORAGE_EMULATOR_HOST"),
         "~/.config/gcloud/application_default_credentials.json",
     ),
-    "s3": ("AWS_ACCESS_KEY_ID AWS_PROFILE", "~/.aws/credentials"),
-    "hf": ("HF_TOKEN", "~/.cache/huggingface/token"),
+    "s3://": (("AWS_ACCESS_KEY_ID", "AWS_PROFILE"), "~/.aws/credentials"),
+    "hf://": (("HF_TOKEN",), "~/.cache/huggingface/token"),
 }
 
 
-def has_credentials(address: str) -> bool:
+def has_credentials(path: str) -> bool:
     """Return whether a path is local or this machine has credentials for its service, without making a request."""
-    if (known := _CREDENTIALS.get(address.partition("://")[0] if "://" in address else "")) is None:
-        return True
-    return any(map(os.environ.get, known[0].split())) or Path(known[1]).expanduser().exists()
+    return all(
+        any(map(os.environ.get, variables)) or Path(file).expanduser().exists()
+        for scheme, (variables, file) in _CREDENTIALS.items()
+        if path.startswith(scheme)
+    )
+
+
+def list_inputs(config: Config) -> list[str]:
+    """Return the paths of the data, and of any run that this one branches from."""
+    paths = [path for files, _ in config.data.all_sets().values() for path in files.files or ()]
+    return [*paths, config.run.branch_from] if config.run.branch_from else paths
 
 
 def require_target(job: Job, backend: str) -> Target:
@@ -36,10 +44,8 @@ def require_target(job: Job, backend: str) -> Target:
         raise UserError(f"--on {backend} needs the hardware. Set launch.target, as in v6e-256.")
     if not is_remote(job.folder.path):
         raise UserError(f"the hosts of {backend} cannot reach run.dir={config.run.dir}. Use a folder at gs://.")
-    datasets = [*config.data.training_sources().values(), *config.data.validation.values()]
-    addresses = [*(name for dataset in datasets for name in dataset.files or ()), config.run.branch_from]
     models = [config.data.tokenizer, config.model.init_from]
-    local = [name for name in addresses if name and not name.startswith(("gs://", "s3://", "hf://"))]
+    local = [path for path in list_inputs(config) if not path.startswith(("gs://", "s3://", "hf://"))]
     local += [name for name in models if name and Path(name).expanduser().exists()]
     if local:
         raise UserError(

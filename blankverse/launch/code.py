@@ -1,6 +1,6 @@
 """Packaging a job's code as wheels, from the installed packages, so that no source tree or build step is needed.
 
-The wheels are written here because the `wheel` package supports only its command line, and timestamps what it writes.
+The wheels are written here because `wheel` and `distlib` write only to a disk, and timestamp what they write.
 """
 
 import base64
@@ -13,7 +13,6 @@ import os
 import re
 import sys
 import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 
 from blankverse.configs.schema import Config
@@ -24,6 +23,8 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: blankverse\nRoot-Is-Purelib: true\nTag:
 # The packages whose versions can change a run's results or its files.
 _PINNED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy", "sentencepiece", "tokenizers")
 _JAX_TRITON = "jax-triton>=0.4.1,<0.5; python_version >= '3.12'"
+
+_package_distributions = functools.cache(importlib.metadata.packages_distributions)
 
 
 def build_wheels(config: Config) -> dict[str, bytes]:
@@ -49,13 +50,14 @@ def build_snapshot(config: Config, folder: Path) -> tuple[Path, dict[Path, str |
     if os.pathsep in str(folder):
         raise UserError(f"{folder} is added to the hosts' PYTHONPATH, so it cannot contain a colon. Change run.dir.")
     wheels = build_wheels(config)
-    root = folder / f"code-{hash_files(wheels)}"
+    root = folder / f"code-{hash_contents(*wheels.values())}"
     archives = [zipfile.ZipFile(io.BytesIO(wheel)) for wheel in wheels.values()]
     return root, {root / name: archive.read(name) for archive in archives for name in archive.namelist()}
 
 
-def hash_files(files: Mapping[str, bytes]) -> str:
-    return hashlib.sha256(b"".join(files.values())).hexdigest()[:12]
+def hash_contents(*contents: str | bytes) -> str:
+    encoded = (content.encode() if isinstance(content, str) else content for content in contents)
+    return hashlib.sha256(b"".join(encoded)).hexdigest()[:12]
 
 
 def pin_requirements(config: Config, is_tpu: bool) -> str:
@@ -69,11 +71,6 @@ def pin_requirements(config: Config, is_tpu: bool) -> str:
 
 def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
-
-
-@functools.cache
-def _package_distributions() -> Mapping[str, list[str]]:
-    return importlib.metadata.packages_distributions()
 
 
 def _build_wheel(distribution: str, packages: list[str]) -> tuple[str, bytes]:

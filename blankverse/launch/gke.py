@@ -26,6 +26,7 @@ from blankverse.launch.targets import Target
 _GROUP, _CONTAINER = "hosts", "trainer"
 _PORT = 8476
 _TPU_PORTS = (8471, 8080, 8431)  # Within a slice, between slices, and for metrics.
+_POD_INDEX = "batch.kubernetes.io/job-completion-index"
 _RESERVATION = "cloud.google.com/reservation-name"
 _SPOT = {"key": "cloud.google.com/gke-spot", "operator": "Equal", "value": "true", "effect": "NoSchedule"}
 _ONE_SLICE_PER_POOL = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
@@ -66,11 +67,8 @@ class Gke(SchedulerBackend):
         return [] if fabric is None else gpudirect.fit_to_cluster(fabric, job.config.launch)
 
     def locate(self, job: Job) -> list[str]:
-        context = str(run_command("kubectl", "config", "current-context")).strip()
+        context = run_command("kubectl", "config", "current-context").strip()
         return [f"--context={context}", f"--namespace={job.config.launch.namespace}"]
-
-    def clear(self, record: JobRecord, folder: JobFolder) -> None:
-        self.cancel(record, folder)
 
     def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         found = run_for_json("kubectl", *record.place, "get", "jobset", record.id, "--output=json", unless=_NOT_FOUND)
@@ -82,24 +80,25 @@ class Gke(SchedulerBackend):
             if condition in conditions:
                 return JobState(name, conditions[condition].get("message", ""))
         is_ready = any(group.get("ready") for group in status.get("replicatedJobsStatus", []))
-        return JobState(
-            "running" if is_ready else "pending", f"JobSet {record.id}, {status.get('restarts', 0)} restart(s)"
-        )
+        detail = f"JobSet {record.id}, {status.get('restarts', 0)} restart(s)"
+        return JobState("running" if is_ready else "pending", detail)
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
         run_command(
             "kubectl", *record.place, "delete", "jobset", record.id, "--ignore-not-found", "--cascade=foreground"
         )
 
+    clear = cancel
+
     def read_logs(self, record: JobRecord, folder: JobFolder, host: int | None) -> str:
         """Read the logs of the current pods. Hosts are numbered slice by slice."""
         labels = [f"jobset.sigs.k8s.io/jobset-name={record.id}"]
         if host is not None:
             slices = int(read_yaml(folder.config)["launch"]["slices"])
-            job, pod = divmod(host, record.hosts // slices)
-            labels += [f"jobset.sigs.k8s.io/job-index={job}", f"batch.kubernetes.io/job-completion-index={pod}"]
+            job_index, pod_index = divmod(host, record.hosts // slices)
+            labels += [f"jobset.sigs.k8s.io/job-index={job_index}", f"{_POD_INDEX}={pod_index}"]
         options = [f"--selector={','.join(labels)}", f"--container={_CONTAINER}", "--tail=-1", "--ignore-errors"]
-        return run_command("kubectl", *record.place, "logs", *options, unless="waiting to start") or ""
+        return run_command("kubectl", *record.place, "logs", *options, unless="waiting to start")
 
 
 def _describe_build(
@@ -114,8 +113,7 @@ def _describe_build(
     if (fabric := gpudirect.choose_fabric(target, job.config.launch)) is not None:
         arguments.append(f"--build-arg=PACKAGES={' '.join(fabric.debian_packages)}")
     wheels = code.build_wheels(job.config)
-    inputs = texts | {"arguments": " ".join(arguments)}
-    tag = code.hash_files(wheels | {name: text.encode() for name, text in inputs.items()})
+    tag = code.hash_contents(*wheels.values(), *texts.values(), " ".join(arguments))
     image, context = f"{repository}:{tag}", staging / tag
     files = {context / name: content for name, content in (texts | wheels).items()}
     build = ["docker", "build", "--platform=linux/amd64", *arguments, f"--tag={image}", str(context)]
@@ -175,7 +173,7 @@ def _build_pod(job: Job, target: Target, image: str) -> dict[str, Any]:
         resource, labels = "nvidia.com/gpu", {"gke-accelerator": target.chip.gke_label}
         arguments += [f"cluster.coordinator={name}-{_GROUP}-0-0.{name}:{_PORT}", f"cluster.hosts={target.hosts}"]
         arguments += ["cluster.host=$(HOST)"]
-        index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+        index = {"fieldRef": {"fieldPath": f"metadata.annotations['{_POD_INDEX}']"}}
         variables.append({"name": "HOST", "valueFrom": index})
     if launch.capacity == "spot":
         labels["gke-spot"] = "true"

@@ -19,8 +19,6 @@ from blankverse.launch.targets import Target
 
 logger = logging.getLogger(__name__)
 
-ACCELERATOR_LABEL = "cloud.google.com/gke-accelerator"
-
 _GPUS = 8
 _LIBRARIES = "/usr/local/nvidia/lib64"
 _REGISTRY = "us-docker.pkg.dev/gce-ai-infra"
@@ -150,7 +148,7 @@ _FABRICS = {
 
 def choose_fabric(target: Target, launch: LaunchConfig) -> Fabric | None:
     """Return the GPUDirect variant for the job's machine type, or None unless the job uses several whole nodes."""
-    fabric = _FABRICS.get(launch.node_selector.get(ACCELERATOR_LABEL, target.chip.gke_label))
+    fabric = _FABRICS.get(launch.node_selector.get("cloud.google.com/gke-accelerator", target.chip.gke_label))
     if fabric is None or target.hosts == 1 or target.devices_per_host != _GPUS or launch.gpu_networks == ():
         return None
     if launch.gpu_networks is not None and len(launch.gpu_networks) != len(fabric.networks):
@@ -256,4 +254,4 @@ def _find_gpu_networks(fabric: Fabric, networks: Sequence[Mapping[str, Any]]) ->
 
 def _list_resources(*resource: str) -> list[dict[str, Any]] | None:
     found = run_for_json("kubectl", "get", *resource, "--output=json", unless=_UNLISTABLE)
-    return None if found is None else list(found["items"])
+    return None if found is None else found["items"]

@@ -57,8 +57,7 @@ class Job:
         return ["-m", "blankverse", "train", str(self.folder.config)]
 
 
-@dataclass(frozen=True)
-class Submission:
+class Submission(NamedTuple):
     """The files to write and the commands to run afterwards, which together submit a job."""
 
     files: dict[Path, str | bytes]
@@ -135,8 +134,8 @@ class SchedulerBackend(ABC):
         return "".join(path.read_bytes().decode(errors="replace") for path in chosen)
 
 
-def run_command(*command: str, unless: str | None = None) -> str | None:
-    """Run a command and return its standard output, or None if it fails with a message that matches `unless`."""
+def run_command(*command: str, unless: str | None = None) -> str:
+    """Run a command and return its standard output, which is empty if it fails with a message that matches `unless`."""
     try:
         result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, check=False)
     except FileNotFoundError:
@@ -144,10 +143,9 @@ def run_command(*command: str, unless: str | None = None) -> str | None:
     if not result.returncode:
         return result.stdout
     if unless is not None and re.search(unless, result.stderr):
-        return None
+        return ""
     raise RunError(f"`{shlex.join(command)}` failed: {result.stderr.strip()[-2000:]}")
 
 
 def run_for_json(*command: str, unless: str) -> dict | None:
-    output = run_command(*command, unless=unless)
-    return None if output is None else dict(json.loads(output))
+    return json.loads(run_command(*command, unless=unless) or "null")

@@ -16,15 +16,16 @@ class Local(SchedulerBackend):
     def describe(self, job: Job) -> Submission:
         if is_remote(job.folder.path):
             raise UserError("a local job keeps a lock file in the run folder. Put run.dir on a disk.")
-        if job.target is not None and (job.target.hosts > 1 or (job.target.is_tpu and job.hosts > 1)):
-            raise UserError(f"launch.target={job.target} cannot be run as {job.hosts} process(es) of one machine.")
+        target = job.target
+        if target is not None and (target.hosts > 1 or target.devices % job.hosts or (target.is_tpu and job.hosts > 1)):
+            raise UserError(f"launch.target={target} cannot be run as {job.hosts} process(es) of one machine.")
         code, files = build_snapshot(job.config, job.folder.path)
         path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
         environment = job.environment() | {"PYTHONPATH": path}
         # Processes cannot share accelerators, so each gets its part of the target's GPUs, or else runs on the CPU.
-        if job.hosts > 1 and job.target is None:
+        if job.hosts > 1 and target is None:
             environment["JAX_PLATFORMS"] = "cpu"
-        gpus = job.target.devices // job.hosts if job.target is not None and job.hosts > 1 else 0
+        gpus = target.devices // job.hosts if target is not None and job.hosts > 1 else 0
         supervisor_config = {
             "command": [sys.executable, "-P", *job.train_arguments()],
             "hosts": job.hosts,

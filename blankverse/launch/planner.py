@@ -76,7 +76,6 @@ class Planner:
         self._objective, self._target, self._compiles = objective, target, compiles
         config = objective.config
         self._num_tokens = _count_vocabulary(objective)
-        self._vocab_size = config.model.vocab_size(self._num_tokens)
         # Batch shapes do not depend on the vocabulary, so a small tokenizer stands in for the real one.
         stand_in = train_tokenizer(["a plan"], 1000 + len(objective.special_tokens), objective.special_tokens)
         self._fields = batch_fields(objective.host_half(stand_in))
@@ -90,8 +89,8 @@ class Planner:
 
     def plan(self, mfu: float) -> RunPlan:
         config, target, estimator = self._objective.config, self._target, self._estimator
-        seen = f"{target} has {target.devices}. Change the mesh."
-        mesh = resolve_mesh_shape(config, target.devices, target.slices, seen)
+        hint = f"{target} has {target.devices}. Change the mesh."
+        mesh = resolve_mesh_shape(config, target.devices, target.slices, hint)
         check_parameters_divide(estimator.param_specs, mesh)
 
         def required_bytes(layout: StepLayout) -> float:
@@ -107,30 +106,29 @@ class Planner:
         sizes = {name: 4 * math.prod(spec.shape) for name, spec in estimator.param_specs.items()}
         shards = {name: estimator.shards(spec, layout) for name, spec in estimator.param_specs.items()}
         max_shards = max(mesh.weight_shards, min(2, target.devices))
-        rows = config.train.batch_size
-        model = self._objective.device_half(self._num_tokens)
+        replicated = {
+            name: size // shards[name]
+            for name, size in sizes.items()
+            if shards[name] < max_shards and size // shards[name] >= _LARGE_PARAMETER_BYTES
+        }
+        rows, model = config.train.batch_size, self._objective.device_half(self._num_tokens)
         flops = rows * model.training_flops(self._fields)
         return RunPlan(
-            target,
-            footprint,
-            None if footprint.fits else self._find_alternative(footprint),
-            AbstractModel(model).size,
-            self._vocab_size,
-            {
-                name: size // shards[name]
-                for name, size in sizes.items()
-                if shards[name] < max_shards and size // shards[name] >= _LARGE_PARAMETER_BYTES
-            },
-            flops,
-            rows * positions_per_row(self._fields),
-            flops / (mfu * rated_tflops(target.chip.kind) * 1e12 * target.devices),
+            target=target,
+            footprint=footprint,
+            alternative=None if footprint.fits else self._find_alternative(footprint),
+            parameters=AbstractModel(model).size,
+            vocab_size=config.model.vocab_size(self._num_tokens),
+            replicated=replicated,
+            flops_per_step=flops,
+            tokens_per_step=rows * positions_per_row(self._fields),
+            step_seconds=flops / (mfu * rated_tflops(target.chip.kind) * 1e12 * target.devices),
         )
 
     def _compute_footprint(self, layout: StepLayout) -> Footprint:
-        arguments, estimate = self._estimator.argument_bytes(layout), self._estimator.temp_bytes(layout)
-        attention = [
-            f"{spec}: {self._backends.default(spec).backend.name}" for spec in self._estimator.attention_specs()
-        ]
+        estimator = self._estimator
+        arguments, estimate = estimator.argument_bytes(layout), estimator.temp_bytes(layout)
+        attention = [f"{spec}: {self._backends.default(spec).backend.name}" for spec in estimator.attention_specs()]
         if not self._compiles:
             fits = arguments + self._margin * estimate <= self._usable
             return Footprint(fits, arguments, estimate, arguments + estimate, True, layout, {}, attention)

@@ -73,11 +73,6 @@ def decide(folder: JobFolder, status: int, allowed: int, caller: str = "job") ->
     return None
 
 
-def is_restartable(status: int, allowed: int) -> bool:
-    """Decide from the exit status alone. This is the fallback when `decide` fails."""
-    return status not in (FINISHED, USER_ERROR) and (status == PREEMPTED or allowed > 0)
-
-
 def make_shell_function(python: Sequence[str], folder: JobFolder, allowed: int, caller: str, limit: int) -> str:
     """Define `should_restart STATUS` in bash. `caller` is shell text, and `$undecided` counts up to `limit`."""
     policy = shlex.join([*python, "-m", "blankverse.launch.restarts", str(folder.run)])

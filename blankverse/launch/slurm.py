@@ -17,7 +17,7 @@ from blankverse.launch.targets import Target
 from blankverse.storage.files import is_remote
 
 _SCRIPT = """#!/bin/bash
-cd {directory} || exit 2
+cd {cwd} || exit 2
 mkdir -p {logs}
 exec >>{folder}/slurm.log 2>&1
 export PYTHONPATH={code}${{PYTHONPATH:+:$PYTHONPATH}}
@@ -70,7 +70,7 @@ class Slurm(SchedulerBackend):
             raise UserError(f"launch.target={job.target} is a TPU. Submit it --on gke or --on tpu-vm.")
         code, files = build_snapshot(job.config, folder.path)
         python = [sys.executable, "-P"]
-        paths = {"directory": Path.cwd(), "folder": folder.path, "logs": folder.logs, "code": code}
+        paths = {"cwd": Path.cwd(), "folder": folder.path, "logs": folder.logs, "code": code}
         files[folder.path / "slurm.sh"] = _SCRIPT.format(
             **{name: shlex.quote(str(path)) for name, path in paths.items()},
             exports=job.exports(),
@@ -94,7 +94,7 @@ class Slurm(SchedulerBackend):
 
     def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         options = ["--noheader", "--states=all", f"--jobs={record.id}", "--format=%T|%j|%r", *record.place]
-        lines = (run_command("squeue", *options, unless="Invalid job id") or "").splitlines()
+        lines = run_command("squeue", *options, unless="Invalid job id").splitlines()
         name, job_name, reason = next((line.split("|", 2) for line in lines if "|" in line), ("", "", ""))
         if job_name != folder.name:  # Slurm has forgotten the job, or has reused its id.
             return None
@@ -176,7 +176,7 @@ def _list_gpu_nodes(sbatch: Sequence[str]) -> list[_Node]:
     place = [f"--partition={os.environ['SBATCH_PARTITION']}"] if "SBATCH_PARTITION" in os.environ else []
     place += [option for option in sbatch if re.match(r"--partition=|-p.|--clusters=|-M.", option)]
     try:
-        listing = str(run_command("sinfo", "--noheader", "--exact", "--format=%G|%c|%m", *place))
+        listing = run_command("sinfo", "--noheader", "--exact", "--format=%G|%c|%m", *place)
     except (UserError, RunError):  # Some sites hide their nodes. Keep the defaults, and let sbatch check them.
         return []
     nodes = []

@@ -14,16 +14,7 @@ from typing import Any
 from blankverse.checkpoint.locks import hold_lock
 from blankverse.distributed.preemption import StopRequest, catch_stop_signals
 from blankverse.launch.job import JobFolder
-from blankverse.launch.restarts import (
-    FAULT,
-    FINISHED,
-    MAX_UNDECIDED,
-    PREEMPTED,
-    USER_ERROR,
-    decide,
-    is_restartable,
-    record_outcome,
-)
+from blankverse.launch.restarts import FAULT, FINISHED, MAX_UNDECIDED, PREEMPTED, USER_ERROR, decide, record_outcome
 from blankverse.storage.files import json_bytes, read_json, write_file
 
 # How long the other hosts have to exit after one fails. A suspended or hung host would otherwise never exit.
@@ -46,8 +37,8 @@ def supervise(folder: JobFolder, detach: Callable[[], None]) -> None:
                 return
             restart = decide(folder, status, job["restarts"])
             undecided = undecided + 1 if restart is None else 0
-            if restart is None:
-                restart = undecided <= MAX_UNDECIDED and is_restartable(status, job["restarts"])
+            if restart is None and undecided <= MAX_UNDECIDED:  # The policy has failed, so the status alone decides.
+                restart = status == PREEMPTED or (status not in (FINISHED, USER_ERROR) and job["restarts"] > 0)
             if not restart:
                 return
             _log(folder, f"Restarting after status {status}")
@@ -113,7 +104,7 @@ def _main(folder: JobFolder) -> None:
     def detach() -> None:
         """Close the inherited streams, which tells `submit` that the lock is held."""
         print(os.getpid(), flush=True)
-        with contextlib.closing((folder.path / "supervisor.log").open("ab")) as log:
+        with (folder.path / "supervisor.log").open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
 

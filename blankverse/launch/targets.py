@@ -12,20 +12,14 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Chip:
-    """A kind of accelerator.
-
-    Attributes:
-        kind: JAX's `device_kind`.
-        runtime: The TPU VM image, or None for a GPU.
-        axes: The number of axes of a TPU's torus, or 0 for a GPU. Chips with three axes have two cores each, and the
-            names of their slices count cores.
-    """
-
     kind: str
+    """JAX's `device_kind`."""
     memory_gib: float
     gke_label: str
     runtime: str | None = None
+    """The TPU VM image."""
     axes: int = 0
+    """The axes of a TPU's torus, or 0 for a GPU. A chip with three has two cores, and slice names count cores."""
 
 
 _CHIPS = {
@@ -48,19 +42,15 @@ _GPUS_PER_HOST = 8
 
 @dataclass(frozen=True)
 class Target:
-    """A set of accelerators, such as v6e-256 or h100-8.
-
-    Attributes:
-        size: The number in the target's name.
-        topology: The shape of one TPU slice, or the number of GPUs.
-        gpus_per_host: The number of GPUs in a node. A smaller job uses part of a node.
-    """
+    """A set of accelerators, such as v6e-256 or h100-8. `size` is the number in its name."""
 
     family: str
     size: int
     slices: int
     topology: tuple[int, ...]
-    gpus_per_host: int = _GPUS_PER_HOST
+    """The shape of one TPU slice, or the number of GPUs."""
+    gpus_per_host: int
+    """The number of GPUs in a node. A smaller job uses part of a node."""
 
     @classmethod
     def from_name(cls, name: str, slices: int = 1, gpus_per_host: int | None = None) -> "Target":
@@ -116,11 +106,6 @@ class Target:
     @property
     def shape(self) -> str:
         return "x".join(map(str, self.topology))
-
-    @property
-    def accelerator_type(self) -> str:
-        """The target's name in gcloud and libtpu."""
-        return f"{self.family.replace('v5e', 'v5litepod')}-{self.size}"
 
 
 def _find_topology(chip: Chip, size: int, gpus_per_host: int) -> tuple[int, ...] | None:

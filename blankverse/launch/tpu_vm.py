@@ -126,14 +126,13 @@ class TpuVm(SchedulerBackend):
             raise UserError("--on tpu-vm needs a TPU in launch.target, and its launch.zone, such as us-east5-b.")
         if invalid := [name for name in launch.secrets if not name.isidentifier()]:
             raise UserError(f"launch.secrets has {invalid[0]}. For tpu-vm, name each secret as its variable: HF_TOKEN.")
-        shipped = code.build_wheels(job.config) | {"requirements.txt": code.pin_requirements(job.config, True).encode()}
-        name = f"code-{code.hash_files(shipped)}"
+        wheels, requirements = code.build_wheels(job.config), code.pin_requirements(job.config, is_tpu=True)
+        name = f"code-{code.hash_contents(*wheels.values(), requirements)}"
         startup, shutdown = cloud.staging_folder(job) / "startup.sh", cloud.staging_folder(job) / "shutdown.sh"
-        files: dict[Path, str | bytes] = {
-            folder.path / name / file: content if file.endswith(".whl") else content.decode()
-            for file, content in shipped.items()
-        }
+        files: dict[Path, str | bytes] = {folder.path / name / file: wheel for file, wheel in wheels.items()}
+        files[folder.path / name / "requirements.txt"] = requirements
         paths = {"logs": folder.logs, "code": folder.path / name, "outcome": folder.outcome}
+        place = [f"--zone={launch.zone}", *([f"--project={launch.project}"] if launch.project else [])]
         files[shutdown] = _SHUTDOWN_SCRIPT
         files[startup] = _STARTUP_SCRIPT.format(
             **{key: shlex.quote(str(path)) for key, path in paths.items()},
@@ -145,36 +144,33 @@ class TpuVm(SchedulerBackend):
             should_restart=restarts.make_shell_function(
                 ["venv/bin/python"], folder, launch.restarts, '"$(hostname)"', restarts.MAX_UNDECIDED
             ),
-            delete=shlex.join([*_delete_command(folder.name, _location_options(job)), "--async"]),
+            delete=shlex.join([*_delete_command(folder.name, place), "--async"]),
         )
         scripts = f"--metadata-from-file=startup-script={startup},shutdown-script={shutdown}"
-        return Submission(
-            files, [[*_CREATE, folder.name, *_location_options(job), *_resource_options(job, target), scripts]]
-        )
+        return Submission(files, [[*_CREATE, folder.name, *place, *_resource_options(job, target), scripts]])
 
     def locate(self, job: Job) -> list[str]:
-        project = job.config.launch.project or str(run_command("gcloud", "config", "get-value", "project")).strip()
+        project = job.config.launch.project or run_command("gcloud", "config", "get-value", "project").strip()
         return [f"--zone={job.config.launch.zone}", f"--project={project}"]
-
-    def clear(self, record: JobRecord, folder: JobFolder) -> None:
-        self.cancel(record, folder)
 
     def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         found = run_for_json(*_QUEUE, "describe", record.id, *record.place, "--format=json", unless=_NOT_FOUND)
-        name = found["state"]["state"] if found else "DELETING"
-        if name == "DELETING":
+        if not found or (name := found["state"]["state"]) == "DELETING":
             return None
-        if name.startswith("SUSPEND") and found and found["state"].get("stateInitiator") == "USER":
+        if name.startswith("SUSPEND") and found["state"].get("stateInitiator") == "USER":
             return JobState("cancelled", f"queued resource {record.id} was deleted")
         return JobState(_STATES.get(name, "pending"), f"queued resource {record.id}: {name}")
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
         run_command(*_delete_command(record.id, record.place), unless=_NOT_FOUND)
 
+    clear = cancel
+
 
 def _resource_options(job: Job, target: Target) -> list[str]:
     launch, name = job.config.launch, job.folder.name
-    options = [f"--accelerator-type={target.accelerator_type}", f"--runtime-version={target.chip.runtime}"]
+    accelerator = f"{target.family.replace('v5e', 'v5litepod')}-{target.size}"
+    options = [f"--accelerator-type={accelerator}", f"--runtime-version={target.chip.runtime}"]
     if target.slices == 1:
         options.append(f"--node-id={name}")
     else:
@@ -186,11 +182,6 @@ def _resource_options(job: Job, target: Target) -> list[str]:
     named = {"network": launch.network, "subnetwork": launch.subnetwork, "service-account": launch.service_account}
     options += [f"--{flag}={value}" for flag, value in named.items() if value is not None]
     return [*options, "--autocheckpoint-enabled", "--scopes=https://www.googleapis.com/auth/cloud-platform"]
-
-
-def _location_options(job: Job) -> list[str]:
-    launch = job.config.launch
-    return [f"--{flag}={value}" for flag, value in (("zone", launch.zone), ("project", launch.project)) if value]
 
 
 def _delete_command(name: str, place: list[str]) -> list[str]:

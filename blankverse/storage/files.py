@@ -182,11 +182,9 @@ def _try_lock_folder(folder: Path) -> Iterator[bool]:
     """Try to lock a folder until the block or the process ends, and yield whether the lock was acquired."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
+        is_locked = False
+        with contextlib.suppress(OSError):
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            is_locked = False
-        else:
             is_locked = True
         yield is_locked
     finally:

@@ -55,8 +55,7 @@ class VersionedContent(NamedTuple):
 class Folder:
     """A local, gs://, s3:// or in-memory folder. Constructing one neither reads nor creates anything.
 
-    Attributes:
-        repair: A function that restores the content of corrupt files, or raises if it cannot.
+    `repair` restores the content of corrupt files, or raises if it cannot.
     """
 
     def __init__(self, location: str, repair: Callable[[CorruptStoreError], None] | None = None) -> None:
@@ -108,17 +107,13 @@ class Folder:
         file.seek(0)
         if size <= _MAX_BYTES_IN_MEMORY or self.location == MEMORY:
             self.write(name, file.read())
-        elif self.is_remote:
-            filesystem, path = fsspec.url_to_fs(self.path(name), skip_instance_cache=True)
-            # The object appears only when its transaction commits.
-            with (
-                wrap_io_errors("write", self.path(name)),
-                filesystem.transaction,
-                filesystem.open(path, "wb") as target,
-            ):
-                shutil.copyfileobj(file, target)
-        else:
-            with wrap_io_errors("write", self.path(name)):
+            return
+        with wrap_io_errors("write", self.path(name)):
+            if self.is_remote:
+                filesystem, path = fsspec.url_to_fs(self.path(name), skip_instance_cache=True)
+                with filesystem.transaction, filesystem.open(path, "wb") as target:  # The object appears on commit.
+                    shutil.copyfileobj(file, target)
+            else:
                 path = Path(self.path(name)).expanduser()
                 path.parent.mkdir(parents=True, exist_ok=True)
                 write_file(path, file)

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face hub. Only the requested files are downloaded."""
+"""A model's files, in a folder or on the Hugging Face Hub. Only the requested files are downloaded."""
 
 import contextlib
 import glob
@@ -17,37 +17,28 @@ _CHECK_ACCESS = "Check the name and the network; for a gated or private model, r
 
 
 class Repository:
-    """A local folder, or a hub name with an optional `@revision`. A folder takes precedence."""
+    """A local folder, or a Hub name with an optional `@revision`. A folder takes precedence."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._folder = Path(name).expanduser()
-        self._remote = None if self._folder.exists() else _HUB_NAME.fullmatch(name)
-        self._revision = self._remote and self._remote["revision"]
+        self.folder = Path(name).expanduser()  # For a Hub name, `fetch` sets it to the downloaded snapshot.
+        remote = None if self.folder.exists() else _HUB_NAME.fullmatch(name)
+        self.hub_name, self._revision = remote.group("name", "revision") if remote else (None, None)
         self._listing: list[str] = []
-        if self._folder.is_file():
+        if self.folder.is_file():
             raise UserError(f"{name} is a file. Name its folder.")
-        # If runs/ exists, then runs/brt is a mistyped folder and not a hub name.
-        if not self._folder.exists() and (self._remote is None or ("/" in name and self._folder.parent.is_dir())):
+        # If runs/ exists, then runs/brt is a mistyped folder and not a Hub name.
+        if not self.folder.exists() and (remote is None or ("/" in name and self.folder.parent.is_dir())):
             raise UserError(f"there is no folder {name} (from {Path.cwd()}). Check the path.")
-
-    @property
-    def hub_name(self) -> str | None:
-        return None if self._remote is None else self._remote["name"]
-
-    @property
-    def folder(self) -> Path:
-        """The local folder that holds the fetched files."""
-        return self._folder
 
     def fetch(self, names: Iterable[str], patterns: Sequence[str] = ()) -> dict[str, Path]:
         """Return those of the named files that exist, and the files that match the glob `patterns`."""
         names = list(names)
-        if self._remote is not None:
-            self._download(self._remote["name"], [*map(glob.escape, names), *patterns])
-        matches = sorted(path for pattern in patterns for path in self._folder.glob(pattern))
-        names += [path.relative_to(self._folder).as_posix() for path in matches]
-        return {name: self._folder / name for name in names if (self._folder / name).is_file()}
+        if self.hub_name is not None:
+            self._download(self.hub_name, [*map(glob.escape, names), *patterns])
+        matches = sorted(path for pattern in patterns for path in self.folder.glob(pattern))
+        names += [path.relative_to(self.folder).as_posix() for path in matches]
+        return {name: self.folder / name for name in names if (self.folder / name).is_file()}
 
     def _download(self, repository: str, patterns: list[str]) -> None:
         import huggingface_hub.utils
@@ -63,15 +54,15 @@ class Repository:
                 repository, revision=self._revision, allow_patterns=patterns, tqdm_class=progress
             )
         # A snapshot is named by its commit. Later files come from the same one, even if the branch moves.
-        self._folder = Path(folder)
-        self._revision = self._folder.name
-        # When the hub fails, the client returns whatever is cached. A file that was never downloaded would then be
+        self.folder = Path(folder)
+        self._revision = self.folder.name
+        # When the Hub fails, the client returns whatever is cached. A file that was never downloaded would then be
         # mistaken for one that the model does not have.
         hint = f"The cached copy may be partial. Check the network, or if it is complete, name its folder: {folder}"
         with wrap_io_errors("list the files of", self.name, hint):
             self._listing = self._listing or _list_files(repository, self._revision)
         for name in huggingface_hub.utils.filter_repo_objects(self._listing, allow_patterns=patterns):
-            if not (self._folder / name).is_file():
+            if not (self.folder / name).is_file():
                 raise RunError(f"{name} of {self.name} is not cached, and its download failed. Check the network.")
 
 
@@ -91,7 +82,7 @@ def check_repository_name(name: str) -> None:
 
 
 class RemoteFiles(NamedTuple):
-    """Some of the files of a repository on the hub, at one commit."""
+    """Some of the files of a repository on the Hub, at one commit."""
 
     commit: str | None
     """The commit hash, or None if the repository does not exist yet."""
@@ -140,7 +131,7 @@ def upload(folder: Path, repository: str, *, private: bool, message: str, replac
         client = huggingface_hub.HfApi()
         address = client.create_repo(repository, private=private, exist_ok=True)
         client.upload_folder(
-            repo_id=getattr(address, "repo_id", repository),
+            repo_id=address.repo_id,
             folder_path=folder,
             commit_message=message,
             delete_patterns=list(map(glob.escape, replacing.checksums)),

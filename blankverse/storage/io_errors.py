@@ -55,21 +55,15 @@ def wrap_io_errors(
 ) -> Iterator[None]:
     """Turn an exception in the block into a `RunError` if it is transient, and into a `UserError` otherwise.
 
-    Args:
-        verb: The operation, for the message "cannot VERB PATH: CAUSE. HINT".
-        path: A local path, a URL or a hub name.
-        hint: The remedy. The default depends on whether `path` is a URL.
-        always_transient: Never blame the user, as when a file that has already been opened stops being readable.
-        propagate: The exception types that the caller handles itself.
+    The message is "cannot VERB PATH: CAUSE. HINT". `always_transient` never blames the user, as when a file that is
+    already open stops being readable. The types in `propagate` are left to the caller.
     """
     try:
         yield
     except Exception as error:  # The clients and their HTTP libraries share no base class.
         if isinstance(error, (UserError, RunError, *propagate)):
             raise
-        if hint is None:
-            hint = (
-                "Check the address, the network and your credentials." if is_url(path) else "Check the path and disk."
-            )
+        suspects = "address, the network and your credentials" if is_url(path) else "path and disk"
+        hint = hint or f"Check the {suspects}."
         error_type = RunError if always_transient or is_transient(error, in_bucket=is_url(path)) else UserError
         raise error_type(f"cannot {verb} {path}: {first_cause(error).rstrip('.')}. {hint}") from error

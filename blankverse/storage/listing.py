@@ -23,21 +23,15 @@ _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id")
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file that a listing found.
-
-    Attributes:
-        name: The path as the user would write it.
-        address: The canonical path, which does not depend on how the file was reached.
-        size: The size in bytes.
-        version: A string that changes when the content does.
-        relative_parts: The components of `name` after the folder that was listed, or after a glob's literal prefix.
-    """
-
     name: str
+    """The path as the user would write it."""
     address: str
+    """The canonical path, which does not depend on how the file was reached."""
     size: int
     version: str
+    """A string that changes when the content does."""
     relative_parts: tuple[str, ...]
+    """The components of `name` after the folder that was listed, or after a glob's literal prefix."""
     _filesystem: Any = field(default=None, compare=False)
 
     @property
@@ -135,24 +129,21 @@ def _list_remote(url: str, stop_at: str) -> Iterator[InputFile]:
     exact = None if wildcards else info(root)
     depth = len((exact["name"] if exact else root).rstrip("/").split("/"))
 
-    def yield_if_visible(entry: dict[str, Any]) -> Iterator[InputFile]:
+    def expand(entry: dict[str, Any]) -> list[dict[str, Any]]:
+        if entry["type"] == "file":
+            return [entry]
+        folder = entry["name"].rstrip("/")
+        marker = info(f"{folder}/{stop_at}")
+        return [marker] if marker else list(filesystem.find(folder, detail=True).values())
+
+    matches = filesystem.glob(glob.escape(root) + wildcards, detail=True).values() if wildcards else [exact]
+    for entry in (entry for match in matches if match for entry in expand(match)):
         name = f"{scheme}://{entry['name']}"
         parts = tuple(entry["name"].split("/")[depth:])
         version = next((entry[key] for key in _VERSION_KEYS if entry.get(key)), "")
         # Cloud consoles represent a folder as an empty object whose name ends in a slash.
         if not any(not part or (part.startswith(".") and part not in wildcards.split("/")) for part in parts):
             yield InputFile(name, name, entry["size"], str(version), parts, filesystem)
-
-    matches = filesystem.glob(glob.escape(root) + wildcards, detail=True).values() if wildcards else [exact]
-    for entry in filter(None, matches):
-        folder = entry["name"].rstrip("/")
-        if entry["type"] == "file":
-            yield from yield_if_visible(entry)
-        elif marker := info(f"{folder}/{stop_at}"):
-            yield from yield_if_visible(marker)
-        else:
-            for child in filesystem.find(folder, detail=True).values():
-                yield from yield_if_visible(child)
 
 
 def _split_glob(pattern: str, exists: Callable[[str], bool]) -> tuple[str, str]:

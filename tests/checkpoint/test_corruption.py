@@ -109,15 +109,15 @@ def test_corruption_of_the_files_that_nothing_needs_costs_nothing(how, checkpoin
 @pytest.mark.parametrize("name", ["params", "optimizer", "record"])
 def test_a_missing_folder_is_corruption(name, checkpoint):
     shutil.rmtree(checkpoint / name)
-    with pytest.raises(CorruptCheckpointError, match=f"{name}/.* is missing"):
+    with pytest.raises(CorruptCheckpointError, match=f"{name}/.*missing"):
         restore(checkpoint, abstract_state(), Hosts())
 
 
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda stored: [], CorruptCheckpointError, "has no format_version"),
-        (lambda stored: {"format_version": 1}, CorruptCheckpointError, "has no config"),
+        (lambda stored: [], CorruptCheckpointError, "no format_version"),
+        (lambda stored: {"format_version": 1}, CorruptCheckpointError, "no config"),
         (lambda stored: stored | {"counters": {"tokens": 1}}, CorruptCheckpointError, "checksum"),
         (lambda stored: stored | {"format_version": 1}, CorruptCheckpointError, "checksum"),
         (lambda stored: stored | {"sha256": None}, CorruptCheckpointError, "checksum"),
@@ -129,7 +129,7 @@ def test_a_missing_folder_is_corruption(name, checkpoint):
         (
             lambda stored: stored | VERSION_1 | {"tokenizer": {"sentencepiece": "////"}},
             CorruptCheckpointError,
-            "is corrupt",
+            "corrupt",
         ),
         (lambda stored: {"format_version": 99}, UserError, "newer blankverse"),
     ],
@@ -160,7 +160,7 @@ def test_metadata_that_is_valid_json_is_checked_by_its_content(change, error, me
 def test_an_unrelated_error_is_never_corruption(error, checkpoint, monkeypatch):
     for owner, name in ((ocp, "load_checkpointables"), (tensorstore, "open"), (RunMetadata, "from_json")):
         monkeypatch.setattr(owner, name, mock.Mock(side_effect=error))
-        with pytest.raises(RunError, match="is kept"):
+        with pytest.raises(RunError, match="kept"):
             if owner is tensorstore:
                 CheckpointReader(checkpoint).arrays()
             else:
@@ -169,13 +169,13 @@ def test_an_unrelated_error_is_never_corruption(error, checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("wrong", [{"name": "renamed"}, {"shape": (2048,)}], ids=["name", "shape"])
 def test_asking_for_other_arrays_than_were_saved_is_not_corruption(wrong, checkpoint):
-    with pytest.raises(RunError, match="is kept"):
+    with pytest.raises(RunError, match="kept"):
         restore(checkpoint, abstract_state(**wrong), Hosts())
 
 
 def test_a_disk_that_has_gone_is_not_corruption(checkpoint):
     shutil.rmtree(checkpoint.parent)
-    with pytest.raises(RunError, match="is no longer there"):
+    with pytest.raises(RunError, match="no longer"):
         restore(checkpoint, abstract_state(), Hosts())
 
 

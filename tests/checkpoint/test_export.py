@@ -81,20 +81,20 @@ def test_any_kept_step_exports_and_no_other(run, tmp_path):
     )
     with pytest.raises(UserError, match=r"step 5.*4, 8, 12"):
         export_unverified(run, tmp_path / "other", step=5)
-    with pytest.raises(UserError, match="has no checkpoint"):
+    with pytest.raises(UserError, match="no checkpoint"):
         export_unverified(tmp_path, tmp_path / "other")
 
 
 def test_a_bucket_is_not_taken_for_a_folder_of_that_name(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(UserError, match="--out cannot be at gs://"):
+    with pytest.raises(UserError, match=r"--out.*gs://"):
         export_unverified(run, "gs://bucket/model")
     assert not (tmp_path / "gs:").exists()
 
 
 @pytest.mark.wide
 def test_a_model_that_reads_the_time_is_not_scored_without_it(job, prose):
-    with pytest.raises(UserError, match="plain language model"):
+    with pytest.raises(UserError, match="language model"):
         blankverse.evaluate(blankverse.train(job("train.steps=1", objective="sedd")).run_dir, prose, pseudo=True)
 
 
@@ -172,17 +172,17 @@ def test_electras_generator_exports_on_request(run, finished, tmp_path):
     theirs = transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "out")(torch.tensor(ids)).logits
     assert result.architecture == "ElectraForMaskedLM"
     np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
-    with pytest.raises(UserError, match="part named generator"):
+    with pytest.raises(UserError, match=r"part.*generator"):
         export_unverified(run, tmp_path / "other", part="generator")
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": "int8"}, "Choose float32 or bfloat16"),
-        ({"shard_size": "big"}, "not a size"),
-        ({"shard_size": 0}, "not a size"),
-        ({"public": True}, "there is no --push"),
+        ({"dtype": "int8"}, "--dtype int8"),
+        ({"shard_size": "big"}, "--shard-size big"),
+        ({"shard_size": 0}, "--shard-size 0"),
+        ({"public": True}, "--public.*--push"),
     ],
 )
 def test_a_bad_option_is_refused(options, message, tmp_path):

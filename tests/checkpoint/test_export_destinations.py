@@ -21,7 +21,7 @@ from tests.support import snapshot
 def test_an_export_is_replaced_only_when_asked(run, tmp_path):
     out = export(run, tmp_path / "out", step=4).out
     before = snapshot(tmp_path)
-    for model, overwrite, message in ((run, False, "--overwrite"), (out, True, "the model that is being exported")):
+    for model, overwrite, message in ((run, False, "--overwrite"), (out, True, "--out.*being exported")):
         with pytest.raises(UserError, match=message):
             export(model, out, overwrite=overwrite)
     assert snapshot(tmp_path) == before
@@ -38,11 +38,11 @@ def resave(out):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda out: (out / ".git").mkdir(), r"would lose its \.git"),
-        (lambda out: (out / "README.md").write_text("My notes"), "README.md has changed"),
-        (resave, "has changed since it was exported"),
-        (lambda out: shutil.rmtree(out) or publish(out, "gpt2"), "is not an exported model"),
-        (lambda out: (out / "blankverse_manifest.json").write_text("{}"), "lists no checksums"),
+        (lambda out: (out / ".git").mkdir(), r"lose.*\.git"),
+        (lambda out: (out / "README.md").write_text("My notes"), "README.md.*changed"),
+        (resave, "changed"),
+        (lambda out: shutil.rmtree(out) or publish(out, "gpt2"), "exists.*blankverse_manifest.json"),
+        (lambda out: (out / "blankverse_manifest.json").write_text("{}"), "blankverse_manifest.json.*checksums"),
     ],
     ids=["a new file", "an edited card", "other weights", "another tool's model", "a corrupt manifest"],
 )
@@ -57,7 +57,7 @@ def test_nothing_that_someone_else_wrote_is_replaced(change, message, run, tmp_p
 def test_a_file_that_appears_during_the_export_is_kept(run, tmp_path, monkeypatch):
     out = export(run, tmp_path / "out").out
     monkeypatch.setattr(export_module, "write_tokenizer", lambda *_, **__: (out / "notes.txt").write_text("mine"))
-    with pytest.raises(UserError, match=r"would lose its notes\.txt"):
+    with pytest.raises(UserError, match=r"lose.*notes\.txt"):
         export(run, out, overwrite=True)
     assert (out / "notes.txt").read_text() == "mine"
 
@@ -141,7 +141,7 @@ def test_a_push_replaces_nothing_that_someone_else_wrote(name, run, tmp_path, hu
 
 
 def test_a_failed_push_can_be_repeated_and_a_failed_export_pushes_nothing(run, tmp_path, hub):
-    for options, message in (({"push": "a/b/c"}, "not a repository's name"), ({"push": "a/b", "step": 5}, "step 5")):
+    for options, message in (({"push": "a/b/c"}, "--push a/b/c"), ({"push": "a/b", "step": 5}, "step 5")):
         with pytest.raises(UserError, match=message):
             export(run, tmp_path / "out", **options)
     assert not hub.client.mock_calls

@@ -53,4 +53,4 @@ def test_a_trainer_whose_lease_is_taken_leaves_and_writes_no_more(tmp_path):
                 time.sleep(0.01)
     """
     ended = subprocess.run([sys.executable, "-c", script, tmp_path / ".lock"], capture_output=True, text=True)
-    assert ended.returncode == 2 and "another trainer is writing" in ended.stderr and "(the second)" in ended.stderr
+    assert ended.returncode == 2 and str(tmp_path) in ended.stderr and "(the second)" in ended.stderr

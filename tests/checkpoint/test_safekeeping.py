@@ -69,7 +69,7 @@ def test_a_changed_digit_in_the_metadata_is_noticed(run, job):
 def test_a_path_that_cannot_hold_checkpoints_is_refused_before_anything_is_written(name, job, tmp_path, monkeypatch):
     (tmp_path / name).mkdir()
     monkeypatch.chdir(tmp_path / name)
-    with pytest.raises(UserError, match="checkpoints cannot be kept"):
+    with pytest.raises(UserError, match=r"checkpoints.*path contains"):
         blankverse.train(job("run.dir=run"))
     assert not list((tmp_path / name).iterdir())
 
@@ -86,9 +86,9 @@ def test_a_run_that_was_moved_to_such_a_path_is_not_called_corrupt(run, job, tmp
     params = blankverse.load(run).params
     moved = run.rename(tmp_path / "[old]")
     assert_trees_close(blankverse.load(moved).params, params, 0)
-    with pytest.raises(UserError, match="checkpoints cannot be kept"):
+    with pytest.raises(UserError, match=r"checkpoints.*path contains"):
         blankverse.train(job(f"run.branch_from={moved}/checkpoints/4"))
-    with pytest.raises(UserError, match="checkpoints cannot be kept"):
+    with pytest.raises(UserError, match=r"checkpoints.*path contains"):
         blankverse.load(moved.rename(tmp_path / "a\\b"))
 
 
@@ -96,7 +96,7 @@ def test_an_old_checkpoint_outlives_a_new_one_that_cannot_be_read(run, job, tmp_
     monkeypatch.setattr(run_paths, "_reject_match", lambda *_: None)
     moved = run.rename(tmp_path / "[old]")
     shutil.rmtree(moved / "checkpoints/12")
-    with pytest.raises(RunError, match="could not write a checkpoint"):
+    with pytest.raises(RunError, match=r"write.*checkpoint"):
         blankverse.train(job("checkpoint.keep=1", name="[old]"))
     assert np.isfinite(next(iter(blankverse.load(moved, step=8).params.values()))).all()
 
@@ -130,7 +130,7 @@ def test_a_folder_with_another_tools_file_is_refused(name, content, has_lock, jo
         (tmp_path / "run/.lock").touch()
     (tmp_path / "run" / name).write_text(content)
     before = snapshot(tmp_path)
-    with pytest.raises(UserError, match="is not a run folder"):
+    with pytest.raises(UserError, match=r"run.dir=.*overwrite"):
         blankverse.train(job())
     assert snapshot(tmp_path) == before
 
@@ -164,7 +164,7 @@ def test_a_study_leaves_the_files_in_its_folder_alone(name, corpus, tmp_path):
 @pytest.mark.parametrize("inputs", ["data", "data/*.jsonl", "data/new.jsonl", "."])
 def test_an_output_never_joins_the_inputs(inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(UserError, match="among the inputs"):
+    with pytest.raises(UserError, match="the inputs"):
         check_writable(tmp_path / "data/new.jsonl", "--predictions", "", [inputs])
     check_writable(tmp_path / "data/new.jsonl", "--predictions", "", ["data/*.tsv", "other"])
 

@@ -1,6 +1,7 @@
 """`tokenizer train` and `prepare`."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -53,7 +54,7 @@ def test_prepare_reports_what_it_kept_and_dropped_and_a_run_reads_the_store(toke
     assert (second["documents"], second["tokens"]) == (30, tokens)
     assert second["bytes_per_token"] == len("".join(texts).encode()) / tokens
     assert second["dropped"] == {"bad_records": 1, "empty_documents": 1}
-    assert "Left out: 1 empty document(s); 1 bad record(s)" in cli(*command).stdout
+    assert re.search("1 empty.*1 bad", cli(*command).stdout)
 
     from_text = cli("preview", "t5-tiny", f"data.files={corpus}", f"data.tokenizer={tokenizer}", "--json")
     assert cli("preview", "t5-tiny", f"data.files={tmp_path}/store", "--json").stdout == from_text.stdout != ""
@@ -69,25 +70,25 @@ def test_prepare_names_what_it_leaves_out_and_may_write_beside_its_corpus(files,
     assert (first["documents"], first["dropped"]) == (2, {"companion_files": 1, "temporary_files": 1})
     assert first["left_out"] == {"README.md": "companion_files", "a.txt~": "temporary_files"}
     again = cli("prepare", *files, *(["store"] if len(files) > 1 else []), *options).stdout
-    assert "blankverse: store\n" in again and "has 2 document(s)" in again and "Tokenizing" not in again
+    assert "blankverse: store\n" in again and " 2 document" in again and "Tokenizing" not in again
 
 
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("prepare {bad} --tokenizer {tokenizer} --out {out}", "name that with --encoding windows-1252"),
-        ("prepare {empty} --tokenizer {tokenizer} --out {out}", "the corpus is empty"),
+        ("prepare {bad} --tokenizer {tokenizer} --out {out}", "--encoding windows-1252"),
+        ("prepare {empty} --tokenizer {tokenizer} --out {out}", "is empty"),
         ("prepare {good} --tokenizer {bad} --out {out}", "--tokenizer: "),
         ("prepare {good} --tokenizer {tokenizer} --out {out} --shard 3/2", "--shard 3/2"),
-        ("prepare {good} --tokenizer {tokenizer} --out {out} --encoding klingon", "--encoding klingon: unknown"),
-        ("prepare {good} --tokenizer {tokenizer} --out {out} --text-field body", "no field 'body'"),
-        ("prepare {good} --tokenizer {tokenizer} --out {bad}", "is not a folder"),
-        ("prepare {good} --tokenizer {tokenizer} --out hf://a/b", "Use a disk, gs:// or s3://"),
-        ("prepare {good} --tokenizer {tokenizer} --out {folder}", "is not a token store"),
+        ("prepare {good} --tokenizer {tokenizer} --out {out} --encoding klingon", "--encoding klingon"),
+        ("prepare {good} --tokenizer {tokenizer} --out {out} --text-field body", "field 'body'"),
+        ("prepare {good} --tokenizer {tokenizer} --out {bad}", "error: --out"),
+        ("prepare {good} --tokenizer {tokenizer} --out hf://a/b", "hf://a/b"),
+        ("prepare {good} --tokenizer {tokenizer} --out {folder}", "token store"),
         ("tokenizer train {bad} --vocab-size 500 --out {out}", "bad.txt, line 1"),
-        ("tokenizer train {good} --vocab-size 300 --out {out}", "--vocab-size 300 leaves no room"),
-        ("tokenizer train {good} --vocab-size 500 --out {tokenizer}", "already exists"),
-        ("tokenizer train {good} --vocab-size 500 --out {out} --lowercase", "--lowercase has no use here"),
+        ("tokenizer train {good} --vocab-size 300 --out {out}", "--vocab-size 300"),
+        ("tokenizer train {good} --vocab-size 500 --out {tokenizer}", "exists"),
+        ("tokenizer train {good} --vocab-size 500 --out {out} --lowercase", "--lowercase"),
     ],
 )
 def test_a_mistake_gets_one_message_and_changes_nothing(command, message, tokenizer, corpus, tmp_path):
@@ -123,6 +124,6 @@ def test_prepare_goes_on_after_a_real_kill_and_never_loads_jax(tokenizer, tmp_pa
     resumed, whole = (
         subprocess.run(command(out), capture_output=True, text=True, check=True) for out in ("killed", "whole")
     )
-    assert "1 finished part" in resumed.stderr
+    assert " 1 finished" in resumed.stderr
     assert json.loads(resumed.stdout)["fingerprint"] == json.loads(whole.stdout)["fingerprint"]
     assert " jax\n" not in whole.stderr

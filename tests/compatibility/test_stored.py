@@ -84,7 +84,7 @@ def test_a_stored_run_exports_the_model_that_it_held(expected):
 def test_what_a_later_release_stored_is_refused_by_name(expected, name):
     Path(name).write_text(json.dumps(json.loads(Path(name).read_text()) | {"format_version": 99}))
     message = cli("train", "run/config.yaml").stderr
-    assert name.partition("/")[0] in message and "written by a newer blankverse" in message
+    assert name.partition("/")[0] in message and "newer blankverse" in message
 
 
 def test_the_manual_lists_every_public_name():

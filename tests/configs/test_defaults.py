@@ -56,7 +56,7 @@ def test_a_longer_context_survives_another_base_model(base, tmp_path):
 def test_a_stored_config_whose_context_differs_from_the_new_models_is_ambiguous(tmp_path):
     config = read(written(tmp_path / "long.yaml", f"extends: llama-tiny\n{LONGER}"), "model.init_from=small")
     stored = written(tmp_path / "stored.yaml", to_yaml(config))
-    with pytest.raises(UserError, match=r"stored config has .*model\.window=256"):
+    with pytest.raises(UserError, match=r"stored .*model\.window=256"):
         read(stored, "model.init_from=large")
     wanted = ["rope_theta=5e5", "rope_scaling=yarn", "rope_factor=4", "rope_original_positions=512", "window=null"]
     assert read(stored, "model.init_from=large", *(f"model.{one}" for one in wanted)).model.rope_factor == 4
@@ -124,12 +124,12 @@ def test_a_mesh_axis_must_divide_all_but_the_key_and_value_heads(overrides, key)
     if key is None:
         assert resolve_mesh_shape(config, 24, 1, "").tensor > config.model.kv_heads
     else:
-        with pytest.raises(UserError, match=f"does not divide {key}"):
+        with pytest.raises(UserError, match=f"divide {key}"):
             resolve_mesh_shape(config, 24, 1, "")
 
 
 def test_a_mesh_axis_must_divide_an_objectives_own_parameters(job, use_devices, tmp_path):
     use_devices(4)
-    with pytest.raises(UserError, match=r"mesh\.fsdp=4 does not divide the dimension of 6 in generator"):
+    with pytest.raises(UserError, match=r"mesh\.fsdp=4 .* 6 .*generator"):
         blankverse.train(job("mesh.fsdp=4", "objective.generator_size=0.1875", objective="rtd"))
     assert not (tmp_path / "run").exists()

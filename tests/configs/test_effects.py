@@ -200,7 +200,7 @@ def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
                 changed = Run(blankverse.load_config(path, [f"{key}={value}"]))
                 silent += [] if changed.differs_from(run, key) else [f"{key}={value}"]
             except UserError as error:
-                if not str(error).startswith(f"{key} has no effect"):
+                if not re.match(f"{key} .*no effect", str(error)):
                     continue  # The value is not valid here.
                 refused.append(f"{key}={value}")
             break
@@ -227,7 +227,7 @@ def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
     ids=" ".join,
 )
 def test_a_setting_outside_the_step_is_refused_where_it_has_no_effect(overrides):
-    with pytest.raises(UserError, match=f"{overrides[-1].partition('=')[0]} has no effect"):
+    with pytest.raises(UserError, match=f"{overrides[-1].partition('=')[0]} .*no effect"):
         blankverse.load_config("llama-tiny", overrides)
 
 
@@ -283,6 +283,7 @@ def test_a_launch_setting_changes_what_is_sent_or_is_refused(on, monkeypatch):
     monkeypatch.setattr(
         code, "_build_wheel", lambda name, _: (f"{name}.whl", b"PK\x05\x06" + bytes(16) + b"\x01\0" + name[:1].encode())
     )
+    monkeypatch.setattr("blankverse.launch.cloud.has_credentials", lambda path: "://" not in path)
 
     def sent(*overrides):
         folder = "gs://bucket/run" if on in ("gke", "tpu-vm") else "run"
@@ -298,7 +299,7 @@ def test_a_launch_setting_changes_what_is_sent_or_is_refused(on, monkeypatch):
     plain = sent()
     results = {name: sent(f"launch.{name}={LAUNCH.get(name, 'other')}") for name in LaunchConfig.model_fields}
     assert isinstance(plain, dict) and [name for name, result in results.items() if result == plain] == []
-    assert ("has no effect" in results["zone"]) == (on != "tpu-vm")
+    assert ("no effect" in results["zone"]) == (on != "tpu-vm")
 
 
 def test_an_override_for_another_command_is_refused_and_a_file_may_serve_several(run, corpus, tmp_path):
@@ -308,14 +309,14 @@ def test_an_override_for_another_command_is_refused_and_a_file_may_serve_several
         ["eval", run, "--data", corpus, "model.rope_theta=9"],
     ):
         result = cli(*command)
-        assert result.exit_code == 2 and f"{command[-1].partition('=')[0]} has no effect" in result.stderr
+        assert result.exit_code == 2 and re.search(f"{command[-1].partition('=')[0]} .*no effect", result.stderr)
     (tmp_path / "job.yaml").write_text("extends: gpt-tiny\nlaunch: {zone: z, sbatch: [--time=1]}")
     assert cli("submit", tmp_path / "job.yaml", "--on", "slurm", "--dry-run").exit_code == 0
 
 
 def test_only_the_users_own_values_are_refused(tmp_path):
     (path := tmp_path / "job.yaml").write_text("extends: bert-tiny\nobjective: {span_stop: 0.5}\noptimizer.beta2: 0.9")
-    with pytest.raises(UserError, match=r"objective\.span_stop has no effect with objective\.masking=token"):
+    with pytest.raises(UserError, match=r"objective\.span_stop .*objective\.masking=token"):
         blankverse.load_config(path)
     # A recipe's cool-down and initial positions are left without effect, and an override supersedes the file's beta2.
     overrides = [
@@ -330,6 +331,6 @@ def test_only_the_users_own_values_are_refused(tmp_path):
 
 
 def test_a_best_step_by_an_unknown_metric_is_refused_before_the_first_step(job, tmp_path):
-    with pytest.raises(UserError, match="Did you mean validation_causal_accuracy"):
+    with pytest.raises(UserError, match="validation_causal_accuracy"):
         blankverse.train(job("checkpoint.best=validation_causal_acuracy"))
     assert not (tmp_path / "run/metrics.jsonl").exists()

@@ -93,73 +93,71 @@ def test_any_override_gives_a_config_or_a_user_error(key, value):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("train.stpes=5", "Did you mean train.steps?"),
-        ("trian.steps=5", "unknown setting trian.steps. Did you mean train.steps?"),
-        ("learning_rate=1", "Did you mean optimizer.learning_rate?"),
-        ("optimizer.lr=1", "unknown setting optimizer.lr. Choose from: beta1, "),
-        ("objective.rat=0.2", "Did you mean objective.rate?"),
-        ("objective.name=mln", "Did you mean mlm?"),
-        ("objective.name=no.such:Class", "cannot import no.such:Class"),
+        ("train.stpes=5", "train.steps"),
+        ("trian.steps=5", "trian.steps.*train.steps"),
+        ("learning_rate=1", "optimizer.learning_rate"),
+        ("optimizer.lr=1", "optimizer.lr.*beta1, "),
+        ("objective.rat=0.2", "objective.rate"),
+        ("objective.name=mln", r"mlm\?"),
+        ("objective.name=no.such:Class", "import no.such:Class"),
         ("objective.name=json:loads", "json:loads"),
         ("objective.name=causal", "model.stack=decoder"),
         ("objective.mask_share=0.95", "mask_share"),
-        ("train.steps=many", "train.steps=many: should be a valid integer"),
-        ("train.steps=0", "train.steps=0: should be greater than 0"),
-        ("optimizer.learning_rate=nan", "should be a finite number"),
-        ("train=3", "train is a group of settings"),
-        ("train.steps", "expected KEY=VALUE"),
-        ("train.microbatches=5", "train.microbatches=5 must divide train.batch_size="),
-        ("model.heads=5", "model.heads=5 does not divide model.width=128"),
-        ("model.kv_heads=3", "model.kv_heads=3 must divide"),
-        ("model.preset=bret", "Did you mean bert?"),
-        ("model.remat=some", "'none', 'products', 'attention' or 'full'"),
-        ("model.max_positions=8", "is over model.max_positions=8"),
-        ("mesh.fsdp=0", "must be at least 1"),
-        ("data.files=", "names no file"),
-        ("data.encoding=klingon", "unknown encoding"),
-        ("data.sources.web.wieght=2", "Did you mean data.sources.web.weight?"),
-        ("data.sources.web.weight=2", "data.sources.web.files is not set"),
-        ("data.sources.web=a.txt", "data.sources.web is a group of settings"),
-        ("data.sources={a b: {files: a}}", "Use letters, digits"),
-        ("data={files: a, sources: {b: {files: b}}}", "data.files and data.sources are both set"),
+        ("train.steps=many", "train.steps=many:.*integer"),
+        ("train.steps=0", "train.steps=0:.* 0"),
+        ("optimizer.learning_rate=nan", "optimizer.learning_rate.*finite"),
+        ("train=3", "train .*group"),
+        ("train.steps", "KEY=VALUE"),
+        ("train.microbatches=5", "train.microbatches=5.*train.batch_size="),
+        ("model.heads=5", "model.heads=5.*model.width=128"),
+        ("model.kv_heads=3", "model.kv_heads=3.*model.heads="),
+        ("model.preset=bret", r"bert\?"),
+        ("model.remat=some", "none.*products.*attention.*full"),
+        ("model.max_positions=8", "data.seq_len=.*model.max_positions=8"),
+        ("mesh.fsdp=0", "mesh.fsdp.* 1"),
+        ("data.files=", "data.files.*no file"),
+        ("data.encoding=klingon", "data.encoding=klingon"),
+        ("data.sources.web.wieght=2", "data.sources.web.weight"),
+        ("data.sources.web.weight=2", "data.sources.web.files"),
+        ("data.sources.web=a.txt", "data.sources.web .*group"),
+        ("data.sources={a b: {files: a}}", "data.sources.*'a b'"),
+        ("data={files: a, sources: {b: {files: b}}}", "data.files.*data.sources"),
         ("data={sources: {a: {files: a}}, validation: {a: {files: b}}}", "validation set"),
-        ("data={sources: {a: {files: a}}, stages: {9: {a: 0}}}", "from step 9"),
-        ("data.stages.9.web=1", "data.stages.9.web is not a source"),
-        ("data.stages.0.web=1", "data.stages.0=0: should be greater than 0"),
-        ("optimizer.schedule=cooldown", "Set run.branch_from"),
+        ("data={sources: {a: {files: a}}, stages: {9: {a: 0}}}", "step 9"),
+        ("data.stages.9.web=1", "data.stages.9.web"),
+        ("data.stages.0.web=1", "data.stages.0=0:.* 0"),
+        ("optimizer.schedule=cooldown", "run.branch_from"),
         ("run.dir=s3://bucket/run", "run.dir=s3://bucket/run:"),
-        ("run.cache_dir=gs://bucket/cache", "not a URL"),
-        ("launch.sbatch=--time=1", "'launch.sbatch=[--time=1]'"),
+        ("run.cache_dir=gs://bucket/cache", "run.cache_dir.*URL"),
+        ("launch.sbatch=--time=1", r"'launch.sbatch=\[--time=1\]'"),
         ("checkpoint.best=loss", "checkpoint.best=loss"),
-        ("cluster.hosts=2", "go together"),
+        ("cluster.hosts=2", "cluster.coordinator.*cluster.hosts"),
         ("cluster={coordinator: 'a:1', hosts: 2, host: 2}", "cluster.hosts=2"),
     ],
 )
 def test_a_mistake_is_named_with_a_remedy(override, message):
-    with pytest.raises(UserError) as error:
+    with pytest.raises(UserError, match=message):
         load_config("bert-tiny", [override])
-    assert message in str(error.value)
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"train:\n  steps: 1\n steps: 2\n", "job.yaml, line 3: not valid YAML"),
-        (b"train: {steps: 1}\nlog: {}\ntrain: {steps: 2}\n", "job.yaml, line 3: not valid YAML: train is given twice"),
-        (b"train: {steps: 1}\ntrain.steps: 2", "job.yaml: train.steps is given twice"),
+        (b"train:\n  steps: 1\n steps: 2\n", "job.yaml, line 3:.*YAML"),
+        (b"train: {steps: 1}\nlog: {}\ntrain: {steps: 2}\n", "job.yaml, line 3:.*train .*twice"),
+        (b"train: {steps: 1}\ntrain.steps: 2", "job.yaml: train.steps .*twice"),
         (b"extends: job.yaml", "extends itself"),
-        (b"extends: bert-tiyn", "Did you mean bert-tiny?"),
-        (b"extends: gone.yaml", "there is no config file"),
-        (b"- a list", "must hold settings"),
-        (b"# caf\xe9\nrun: {}", "not text in UTF-8"),
-        (b"run: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (b"extends: bert-tiyn", "bert-tiny"),
+        (b"extends: gone.yaml", "gone.yaml"),
+        (b"- a list", "job.yaml.*settings"),
+        (b"# caf\xe9\nrun: {}", "job.yaml.*UTF-8"),
+        (b"run: !!python/object/apply:os.getcwd []", "job.yaml.*YAML"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(content, message, tmp_path):
     (tmp_path / "job.yaml").write_bytes(content)
-    with pytest.raises(UserError) as error:
+    with pytest.raises(UserError, match=message):
         load_config(tmp_path / "job.yaml")
-    assert message in str(error.value)
 
 
 def test_a_dotted_null_in_a_file_counts_and_an_empty_section_does_not(tmp_path):

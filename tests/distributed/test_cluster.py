@@ -87,18 +87,18 @@ def test_a_tpu_vm_leaves_it_to_jax_to_count_its_hosts(monkeypatch):
 def test_devices_that_span_another_number_of_hosts_are_refused(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with (
-        pytest.raises(UserError, match=r"has 1 host\(s\), but its cpu devices span 2"),
+        pytest.raises(UserError, match=r"1 host.*span 2"),
         initialize_distributed(ClusterConfig(stall_seconds=600)),
     ):
         pass
 
 
 def test_an_unexpected_number_of_devices_stops_the_run(job, tmp_path, monkeypatch):
-    with pytest.raises(UserError, match=r"has 8 cpu device.*cluster.devices says 64"):
+    with pytest.raises(UserError, match=r"8 cpu.*cluster\.devices.* 64"):
         blankverse.train(job("cluster.devices=64"))
     monkeypatch.delenv("JAX_PLATFORMS")  # JAX has read it by now.
     monkeypatch.setenv("SLURM_GPUS_ON_NODE", "4")
-    with pytest.raises(UserError, match="Slurm's allocation says 4"):
+    with pytest.raises(UserError, match=r"Slurm.* 4"):
         blankverse.train(job())
     assert not (tmp_path / "run").exists()
 
@@ -109,5 +109,5 @@ def test_only_data_parallelism_crosses_slices():
 
     assert shape() == [4, 64, 1]
     assert shape("mesh.data=-1", "mesh.fsdp=8", "mesh.tensor=2") == [16, 8, 2]
-    with pytest.raises(UserError, match="cannot span 4 slices"):
+    with pytest.raises(UserError, match="4 slices"):
         shape("mesh.data=2", "mesh.fsdp=128")

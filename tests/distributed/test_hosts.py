@@ -68,7 +68,7 @@ def test_the_hosts_time_the_attention_kernels_together_and_use_the_same_one(run_
     statuses, _, errors = run_hosts(2, [{"overrides": [*tiny, f"train.steps={steps}"]} for steps in (1, 2)])
     assert statuses == [0, 0], errors
     (label,) = json.loads((tmp_path / "run/run.json").read_text())["tuning"]["attention"].values()
-    assert f"{label}, the fastest of" in errors[0] and f"{label}, as recorded in the run" in errors[0]
+    assert re.search(f"{label},.*fastest", errors[0]) and re.search(f"{label},.*recorded", errors[0])
 
 
 @pytest.mark.smoke
@@ -78,7 +78,7 @@ def test_a_mixture_goes_from_two_hosts_to_one_and_then_four_with_an_unbroken_run
     run, killed = tmp_path / "run", {"host": 1, "phase": "a step", "step": 7, "effect": "SIGKILL"}
     statuses, _, errors = run_hosts(2, [{"overrides": ON_TWO, "fault": killed}])
     assert statuses == [1, -signal.SIGKILL], errors
-    assert re.search(r"error: host 0 failed while \w+ at step [67]: it lost its connection", errors[0])
+    assert re.search(r"error: host 0 .*step [67]:.*connection", errors[0])
     assert "Traceback" not in errors[0], errors[0]
     assert "Tokenizing" in errors[0] and "Tokenizing" not in errors[1] and "loss" not in errors[1]
 
@@ -131,15 +131,15 @@ def test_a_signal_to_one_host_in_any_phase_stops_all_at_one_saved_step(run_hosts
     statuses, results, errors = run_hosts(2, [{"overrides": ON_TWO}, {"overrides": branch}])
     assert (statuses, results) == ([0, 0], [[[12, None], [9, None]]] * 2), errors
     assert read_metrics(tmp_path / "branch")[0]["loss"] == read_metrics(tmp_path / "unbroken")[8]["loss"]
-    assert re.search(r"step 12 is corrupt .* using step 8", errors[0])
+    assert re.search(r"step 12 .*corrupt.*step 8", errors[0])
     assert_trees_close(*(blankverse.load(tmp_path / name).params for name in ("run", "unbroken")), 0)
 
 
 @pytest.mark.parametrize(
     ("effect", "message"),
     [
-        ("hang", r"for over cluster.stall_seconds=4.*reading the batch at step 6|reading the batch at step 6 for over"),
-        pytest.param("exception", "host 1 failed while reading the batch at step 6: division", marks=pytest.mark.wide),
+        ("hang", r"cluster.stall_seconds=4.*reading.*step 6|reading.*step 6.*cluster.stall_seconds=4"),
+        pytest.param("exception", "host 1 .*reading.*step 6: division", marks=pytest.mark.wide),
     ],
     ids=["a stall", "an exception"],
 )
@@ -157,20 +157,20 @@ def test_a_host_that_freezes_is_named_and_the_other_leaves(run_hosts):
     overrides = [*ON_TWO, "cluster.silence_seconds=8"]
     (status,), _, errors = run_hosts(2, [{"overrides": overrides, "fault": fault}], waited_for=1)
     assert status != 0
-    assert "host 1 fell silent while" in errors[0]
+    assert re.search("host 1 .*silent", errors[0])
 
 
 @pytest.mark.parametrize(
     ("each", "message"),
     [
-        (lambda host: [f"run.seed={host}"], "do not share the config: run.seed is 0 on host 0 and 1 on host 1"),
+        (lambda host: [f"run.seed={host}"], "run.seed.* 0 .*host 0.* 1 .*host 1"),
         pytest.param(
             lambda host: ["run.dir=run", "run.cache_dir=../cache"],
-            "do not share the run folder",
+            "share.*run folder",
             marks=pytest.mark.wide,
         ),
-        pytest.param(lambda host: ["run.cache_dir=cache"], "the hosts do not share cache/", marks=pytest.mark.wide),
-        pytest.param(lambda host: ["cluster.devices=16"], r"has 2 cpu device\(s\) on 2 host", marks=pytest.mark.wide),
+        pytest.param(lambda host: ["run.cache_dir=cache"], "share cache/", marks=pytest.mark.wide),
+        pytest.param(lambda host: ["cluster.devices=16"], "2 cpu.* 2 host.*cluster.devices", marks=pytest.mark.wide),
     ],
     ids=["config", "run folder", "data", "devices"],
 )

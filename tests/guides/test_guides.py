@@ -85,7 +85,7 @@ def test_a_company_continues_a_code_model(from_the_wheel, tmp_path, monkeypatch)
     slurm = "unshare", "--net", "--uts", sys.executable, ROOT / "tests/launch/slurm_cluster.py"
     printed = follow(code_blocks("guides/code-model.md"), tmp_path, from_the_wheel, slurm, HF_HUB_OFFLINE="1")
 
-    assert "Stopped by SIGTERM" in printed and "warning:" not in printed
+    assert "by SIGTERM" in printed and "warning:" not in printed
     first, branch = (read_metrics(tmp_path / "runs" / name) for name in ("code", "cool"))
     assert [line["step"] for line in first] == list(range(1, 25))
     assert [line["step"] for line in branch] == list(range(17, 25)) and branch[-1]["learning_rate"] == 0

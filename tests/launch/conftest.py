@@ -2,6 +2,14 @@ import os
 
 import pytest
 
+from blankverse.launch import cloud
+
+
+@pytest.fixture(autouse=True)
+def no_cloud_credentials(monkeypatch, tmp_path):
+    """A dry run would read the made-up buckets with the developer's own credentials."""
+    monkeypatch.setitem(cloud._CREDENTIALS, "gs://", ((), tmp_path / "absent"))
+
 
 @pytest.fixture
 def stand_ins(tmp_path, monkeypatch):

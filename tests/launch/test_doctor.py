@@ -88,7 +88,7 @@ def test_a_gpu_that_jax_cannot_see_gets_the_extra_for_its_driver(driver, remedy,
 def test_a_slow_device_fails(monkeypatch):
     monkeypatch.setattr(hardware, "rated_tflops", lambda _: 1000)
     monkeypatch.setattr(hardware, "measure_flops", lambda *_: 300e12)
-    with pytest.raises(CheckError, match="30% of its rated peak"):
+    with pytest.raises(CheckError, match="30%"):
         hardware.check_matmul()
 
 

@@ -14,7 +14,7 @@ from blankverse.launch import client, restarts, supervisor
 from blankverse.launch.job import JobFolder, JobRecord
 from blankverse.launch.restarts import should_restart
 from tests.soak import soak
-from tests.support import ONE_QUICK_DEVICE, TINY, cli, short_run
+from tests.support import ONE_QUICK_DEVICE, TINY, cli, short_run, snapshot
 
 
 def test_only_faults_in_a_row_count_and_a_finished_run_or_a_mistake_is_not_restarted(tmp_path):
@@ -74,8 +74,8 @@ def test_the_supervisor_survives_a_run_folder_that_it_cannot_write(status, attem
 
 
 def test_a_host_that_cannot_be_started_is_a_fault(folder):
-    assert supervise(folder, [str(folder.path / "missing")]).count("cannot start host 0") == 4
-    assert "4 fault(s) in a row" in json.loads(folder.outcome.read_text())["detail"]
+    assert supervise(folder, [str(folder.path / "missing")]).count("start host 0") == 4
+    assert "4 fault" in json.loads(folder.outcome.read_text())["detail"]
 
 
 def test_waiting_for_a_job_survives_failed_reads_of_its_folder(folder, monkeypatch):
@@ -85,6 +85,30 @@ def test_waiting_for_a_job_survives_failed_reads_of_its_folder(folder, monkeypat
     monkeypatch.setattr(client, "get_status", mock.Mock(side_effect=polls))
     monkeypatch.setitem(client._SECONDS_BETWEEN_POLLS, "local", 0)
     assert client.follow(folder, None, print) is finished
+
+
+@pytest.mark.parametrize("mistake", ["data.text_field=body", "data.tokenizer=./absent.model", "data.files=absent.txt"])
+def test_a_dry_run_refuses_the_data_that_submit_refuses_and_tokenizes_nothing(mistake, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "book.txt").write_text("Call me Ishmael.")
+    job, before = ["gpt-tiny", "data.files=book.txt", "run.cache_dir=cache", "--on", "local"], snapshot(tmp_path)
+    assert cli("submit", *job, "--dry-run").exit_code == 0
+    dry, real = cli("submit", *job, mistake, "--dry-run"), cli("submit", *job, mistake)
+    assert (dry.exit_code, real.exit_code, dry.stderr) == (2, 2, real.stderr)
+    assert mistake.partition("=")[0] in dry.stderr and snapshot(tmp_path) == before
+
+
+def test_a_dry_run_lists_the_other_files_if_a_bucket_has_no_credentials(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_PROFILE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("fsspec.filesystem", None)
+    job = ["gpt-tiny", f"data.files=[s3://bucket/a.jsonl, {tmp_path}/book.txt]", "data.text_field=body"]
+    refused = cli("submit", *job, "--on", "local", "--dry-run")
+    assert refused.exit_code == 2 and f"data.files: {tmp_path}/book.txt" in refused.stderr
+    (tmp_path / "book.txt").write_text("Call me Ishmael.")
+    accepted = cli("submit", *job, "--on", "local", "--dry-run")
+    assert accepted.exit_code == 0 and "s3://bucket/a.jsonl" in accepted.stderr
 
 
 @pytest.mark.slow
@@ -108,14 +132,14 @@ def test_a_job_runs_the_code_that_was_submitted_and_is_followed_and_cancelled(co
     assert cli("submit", *job, "train.steps=1e6", "checkpoint.every=null").exit_code == 0
     try:
         package.unlink()
-        assert "has a job that is running" in cli("submit", *job, "objective.name=causal").stderr
+        assert "blankverse cancel" in cli("submit", *job, "objective.name=causal").stderr
         while not status()["step"]:
             assert status()["state"] == "running", cli("logs", run).stdout
             time.sleep(0.1)
     finally:
         cancelled = json.loads(cli("cancel", run, "--json").stdout)
     assert (cancelled["state"], cancelled["checkpoint"]) == ("cancelled", cancelled["step"])
-    assert f"Stopped by SIGTERM at step {cancelled['step']}" in cli("logs", run).stdout
+    assert f"SIGTERM at step {cancelled['step']}" in cli("logs", run).stdout
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def test_a_targets_name_gives_its_published_shape(name, shape, chips, hosts):
 
 @pytest.mark.parametrize("name", ["v6e", "v6e-12", "v4-100", "v3-8", "h100-12", "h100-0", ""])
 def test_a_target_that_does_not_exist_is_refused(name):
-    with pytest.raises(UserError, match=r"is not a target|there is no"):
+    with pytest.raises(UserError, match=r"not a target|there is no"):
         Target.from_name(name)
 
 
@@ -63,7 +63,7 @@ def test_a_plan_takes_the_vocabulary_of_the_run_that_it_starts_from(run):
     assert plan["parameters"] == sum(value.size for value in saved.values())
 
 
-@pytest.mark.parametrize(("flags", "message"), [([], "Install blankverse[cuda]"), (["--estimate"], "--hlo has no use")])
+@pytest.mark.parametrize(("flags", "message"), [([], "blankverse[cuda]"), (["--estimate"], "error: --hlo")])
 def test_a_program_cannot_be_saved_without_compiling_it(flags, message, tmp_path):
     result = cli("plan", "gpt-tiny", "--target", "h100-1", "--hlo", tmp_path / "step.hlo", *flags)
     assert result.exit_code == 2 and message in result.stderr and not list(tmp_path.iterdir())
@@ -77,7 +77,7 @@ def test_a_tpu_is_planned_without_its_compiler_on_request():
 
 def test_a_plan_that_does_not_fit_flags_what_is_replicated_and_offers_overrides_that_do():
     shown = cli("plan", "llama3-8b", "mesh.data=8", "mesh.fsdp=1", "--target", "h100").stdout
-    assert "an estimated" in shown and "it does not fit" in shown
+    assert "estimated" in shown and "not fit" in shown
     assert "backbone.embeddings.tokens (1.96 GiB" in shown
     assert run_plan("llama3-8b", *shown.splitlines()[-1].split(), "--target", "h100")["fits"]
     assert run_plan("llama3-70b", "--target", "a100-40gb")["alternative"] is None

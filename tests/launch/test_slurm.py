@@ -56,7 +56,7 @@ def test_two_tasks_are_preempted_requeue_and_finish(submit):
     assert RunFolder(run).saved_steps() == [stopped_at, 80]
     assert [line["step"] for line in read_metrics(run)] == list(range(1, 81))
     log = cli("logs", run).stdout
-    assert log.count("Joined 2 hosts, as found from Slurm") == 2 and f"from step {stopped_at}" in log
+    assert log.count("Joined 2 hosts") == log.count("from Slurm") == 2 and f"from step {stopped_at}" in log
 
 
 def test_part_of_a_node_gets_its_share_of_the_cpus_and_the_memory(corpus, tmp_path, monkeypatch):

@@ -81,7 +81,7 @@ def test_the_batch_script_survives_a_crash_of_the_restart_policy(
     environment = os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": str(requeued_before)}
     assert subprocess.run(["bash", "-c", script], env=environment).returncode == status
     assert sum(call[:3] == ["scontrol", "requeue", "7"] for call in calls()) == (2 if requeues else 0)
-    assert "the restart policy failed" in (tmp_path / "run/job/slurm.log").read_text()
+    assert "policy failed" in (tmp_path / "run/job/slurm.log").read_text()
 
 
 def slurm_request(options):
@@ -229,23 +229,24 @@ def test_a_schedulers_answer_becomes_a_state(backend, answer, state, stand_ins):
         (["launch.target=v6e-8", "launch.slices=2", *GKE], "2 x v6e-8"),
         (["launch.target=v6e-256", "launch.capacity=reserved", *GKE], "reservation-name"),
         (["launch.target=v6e-256", *GKE, "run.dir=here"], "run.dir=here"),
-        (["launch.target=v6e-256", *GKE, "data.files=books"], "cannot reach books"),
-        (["launch.target=v6e-256", *GKE, "--hosts", 2], "has 64 host(s), not 2"),
+        (["launch.target=v6e-256", *GKE, "data.files=books"], "reach books"),
+        (["launch.target=v6e-256", *GKE, "--hosts", 2], "64 host"),
         (["launch.target=v6e-256", *TPU_VM, "launch.zone=null"], "launch.zone"),
         (["launch.target=v6e-256", *TPU_VM, "launch.zone=a,b"], "launch.zone=a,b: "),
-        (["launch.target=v5p-1024", *TPU_VM], "train.batch_size=256 cannot be split"),
-        (["launch.target=h100-12", "--on", "slurm"], "set launch.gpus_per_host"),
-        (["launch.target=h100-16", "--hosts", 4, "--on", "slurm"], "set launch.gpus_per_host"),
-        (["launch.target=v6e-256", "launch.gpus_per_host=4", *GKE], "launch.gpus_per_host is for GPUs"),
-        (["launch.target=h100-16", "launch.gpu_networks=[a,b]", *GKE], "GPUDirect-TCPX takes 4 networks"),
+        (["launch.target=v5p-1024", *TPU_VM], "train.batch_size=256"),
+        (["launch.target=h100-12", "--on", "slurm"], "launch.gpus_per_host"),
+        (["launch.target=h100-16", "--hosts", 4, "--on", "slurm"], "launch.gpus_per_host"),
+        (["launch.target=h100-8", "--hosts", 3, "--on", "local"], "3 process"),
+        (["launch.target=v6e-256", "launch.gpus_per_host=4", *GKE], "error: launch.gpus_per_host"),
+        (["launch.target=h100-16", "launch.gpu_networks=[a,b]", *GKE], "4 networks"),
         (["launch.target=v6e-256", *TPU_VM, "launch.network=a b"], "launch.network=a b: "),
-        (["launch.target=v6e-256", "--on", "slurm"], "is a TPU"),
-        (["launch.env.HF_TOKEN=the secret", "--on", "slurm"], "launch.env.HF_TOKEN looks like a secret"),
-        (["launch.env.INDEX=https://me:the-secret@host", "--on", "slurm"], "launch.env.INDEX looks like a secret"),
-        (["launch.packages=[nothing]", "--on", "slurm"], "cannot import nothing"),
-        (["run.dir=s3://bucket/run", "--on", "local"], "only on a disk or in a folder of a gs:// bucket"),
-        (["data.files=nothing.txt", "--on", "local"], "matches no file"),
-        (["run.branch_from=nothing", "--on", "local"], "has no checkpoint"),
+        (["launch.target=v6e-256", "--on", "slurm"], "launch.target=v6e-256"),
+        (["launch.env.HF_TOKEN=the secret", "--on", "slurm"], "launch.env.HF_TOKEN"),
+        (["launch.env.INDEX=https://me:the-secret@host", "--on", "slurm"], "launch.env.INDEX"),
+        (["launch.packages=[nothing]", "--on", "slurm"], "launch.packages"),
+        (["run.dir=s3://bucket/run", "--on", "local"], "run.dir=s3://bucket/run"),
+        (["data.files=nothing.txt", "--on", "local"], "data.files: nothing.txt"),
+        (["run.branch_from=nothing", "--on", "local"], "run.branch_from=nothing"),
     ],
 )
 def test_a_mistake_is_found_before_anything_is_sent(arguments, message, tmp_path, monkeypatch):

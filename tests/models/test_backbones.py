@@ -97,7 +97,7 @@ def test_flops_by_hand():
 
 
 def test_a_parameter_with_no_declaration_is_refused():
-    with pytest.raises(TypeError, match="has no axes or role"):
+    with pytest.raises(TypeError, match=r"axes.*role"):
         AbstractModel(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
 
 

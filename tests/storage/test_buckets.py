@@ -118,5 +118,5 @@ def test_a_megatron_pair_is_read_in_place_in_a_bucket_and_a_cut_one_refused(buck
     store = corpus_of("s3://corpora/megatron/pair").open(word_tokenizer())
     assert [ids.tolist() for ids in store] == [[1, 2], [3]]
     bucket.put_object(Key="megatron/pair.bin", Body=b"\1\0")
-    with pytest.raises(UserError, match=r"s3://corpora/megatron/pair.bin is corrupt"):
+    with pytest.raises(UserError, match=r"s3://corpora/megatron/pair.bin.*corrupt"):
         corpus_of("s3://corpora/megatron").open(word_tokenizer())

@@ -32,5 +32,5 @@ def test_a_listed_file_that_is_not_cached_is_not_taken_to_be_absent(name, snapsh
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: listing)
     assert blankverse.load("team/model").config.model.preset == "gpt2"
     listing.append(name)
-    with pytest.raises(RunError, match=f"{name} of team/model is not cached"):
+    with pytest.raises(RunError, match=f"{name}.*team/model.*cached"):
         blankverse.load("team/model")

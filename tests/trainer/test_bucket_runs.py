@@ -5,6 +5,7 @@ import http.client
 import http.server
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -109,7 +110,7 @@ def test_a_run_in_a_bucket_survives_a_kill_damage_and_failed_uploads_and_exports
 
     outages += [b"metrics.jsonl", b"tfevents", b"xplane.pb"]
     output = finish(*train, "checkpoint.keep=2", "log.profile_from=6", "log.profile_steps=1")
-    assert "step 8 is corrupt" in output and "Resuming gs://runs/first from step 4" in output
+    assert re.search("step 8 .*corrupt", output) and re.search("Resuming gs://runs/first .*step 4", output)
     assert not outages and output.count("is behind") == 3, output
     assert "Traceback" not in output, output
     assert sorted(path.rpartition("/")[2] for path in files.ls("runs/first/checkpoints")) == ["12", "8"]

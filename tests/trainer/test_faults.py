@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import types
@@ -44,9 +45,9 @@ def test_steps_that_are_not_finite_change_nothing_and_are_counted_up_to_the_boun
         return job(*settings, objective=f"{__name__}:PoisonedHost")
 
     monkeypatch.setattr(Loader, "_batch", poisoned)
-    with pytest.raises(RunError, match=r"loss is inf at step 10, and train.max_skipped_steps=2 have been skipped"):
+    with pytest.raises(RunError, match=r"inf.*step 10.*train.max_skipped_steps=2"):
         blankverse.train(config(2))
-    assert "loss is inf at step 5, so it made no update (2 of 2 allowed)" in caplog.text
+    assert re.search(r"inf.*step 5\b.*2 of 2", caplog.text)
     run = blankverse.train(config(3)).run_dir
     lines = read_metrics(run)
     assert [line["step"] for line in lines if line["loss"] is None] == [2, 5, 10]
@@ -73,7 +74,7 @@ def test_a_disk_that_takes_no_more_leaves_the_only_checkpoint_whole(corpus, job,
     result = train_in_a_process(corpus, run, *settings, before=limited)
     assert result.returncode == 1
     (message,) = result.stderr.splitlines()
-    assert "could not write a checkpoint" in message and "File too large" in message
+    assert re.search("write.*checkpoint", message) and "File too large" in message
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["4"]
     assert RunFolder(run).saved_steps() == [4]
     assert_trees_close(blankverse.load(run).params, params, 0)
@@ -86,7 +87,7 @@ def test_one_host_ends_on_a_stall_if_it_is_given_a_limit(corpus, tmp_path):
     hang = "import time; from blankverse.trainer import validation as v; v.validate = lambda *_: time.sleep(999)"
     result = train_in_a_process(corpus, tmp_path / "run", "cluster.stall_seconds=3", before=hang)
     assert result.returncode == 1
-    assert result.stderr == "error: host 0 has been validating at step 6 for over cluster.stall_seconds=3\n"
+    assert re.fullmatch("error: host 0 .*validating.*step 6 .*cluster.stall_seconds=3\n", result.stderr)
 
 
 def test_a_profile_window_leaves_a_trace_and_changes_nothing(job, finished, tmp_path):

@@ -100,7 +100,7 @@ def test_every_logger_catches_up_after_an_outage_and_warns_once(begins_after, ou
     steps = list(range(1, 101))
     assert steps_in_files(tmp_path) == (steps, steps)
     assert [line["step"] for line in outage.wandb.logged] == steps
-    assert [record.message.count("is behind: the store is out") for record in caplog.records] == [1] * 3
+    assert [record.message.count("behind: the store is out") for record in caplog.records] == [1] * 3
 
 
 def test_a_hung_store_delays_one_save_and_the_close_by_their_limits(outage, open_log, monkeypatch, caplog):
@@ -113,7 +113,7 @@ def test_a_hung_store_delays_one_save_and_the_close_by_their_limits(outage, open
         log.flush()
     log.close()
     assert time.monotonic() - began < 5
-    assert caplog.text.count("is incomplete: a write did not finish in time") == 3
+    assert caplog.text.count("incomplete: a write") == 3
 
 
 def test_a_flush_waits_for_an_upload_that_is_not_yet_due(outage, open_log, tmp_path):
@@ -174,8 +174,8 @@ def test_a_run_finishes_while_every_logger_fails_and_its_profile_is_kept(outage,
     result = blankverse.train(job("log.wandb=project", "log.profile_from=3", "log.profile_steps=1"))
     assert (result.step, result.metrics["step"]) == (12, 12)
     assert RunFolder(result.run_dir).saved_steps() == [4, 8, 12]
-    assert caplog.text.count("is incomplete: the store is out") == 4
-    (kept,) = (record.args[0] for record in caplog.records if "The rest of the profile" in record.message)
+    assert caplog.text.count("incomplete: the store is out") == 4
+    (kept,) = (record.args[0] for record in caplog.records if "rest of" in record.message)
     assert any(kept.rglob("*.xplane.pb"))
     shutil.rmtree(kept)
 

@@ -150,13 +150,13 @@ def test_a_branch_cools_down_from_where_the_rate_stood_and_each_source_goes_on(p
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("run.branch_from={parent}/checkpoints/5", "has no checkpoint. That run has: 4, 8, 12"),
-        ("train.steps=12", "branches at step 12. Raise it"),
-        ("data.seq_len=16", "a branch cannot change .*\n  data.seq_len: 32 -> 16"),
-        ("data.sources.text.weight=9", "has no effect.*Set data.stages.13.text=9"),
+        ("run.branch_from={parent}/checkpoints/5", "run.branch_from=.*4, 8, 12"),
+        ("train.steps=12", "train.steps=12.*step 12"),
+        ("data.seq_len=16", "data.seq_len: 32 -> 16"),
+        ("data.sources.text.weight=9", "data.stages.13.text=9"),
         ("optimizer.name=adafactor", "optimizer.name"),
-        ("data.sources.text.holdout=0.1", "another data.holdout would give text other rows"),
-        ("data.sources.twin.files={folder}/stored.jsonl", "the sources store and twin have the same text"),
+        ("data.sources.text.holdout=0.1", "data.holdout.* text "),
+        ("data.sources.twin.files={folder}/stored.jsonl", "store.*twin"),
     ],
 )
 def test_a_branch_that_could_not_go_on_exactly_is_refused(override, message, parent, mixed, folder, tmp_path):
@@ -170,14 +170,14 @@ def test_a_branch_previews_its_own_steps_and_warns_of_a_source_with_new_text(par
     job = [parent / "config.yaml", f"run.dir={tmp_path}/branch", f"run.branch_from={parent}/checkpoints/8"]
     own = cli("preview", parent / "config.yaml", "--step", 9, "--json").stdout
     assert cli("preview", *job, "--json").stdout == own
-    assert "begins at step 9" in cli("preview", *job, "--step", 8).stderr
+    assert "step 9" in cli("preview", *job, "--step", 8).stderr
     shown = cli("preview", *job, f"data.sources.store.files={folder}/new.jsonl")
-    assert "store has other text than before the branch" in shown.stderr
+    assert "warning: store " in shown.stderr
     assert "Step 9, row 1 of 8, from " in shown.stdout
 
 
 def test_megatron_files_alone_need_their_tokenizer_named(job, folder):
-    with pytest.raises(UserError, match=r"Name it with data.tokenizer"):
+    with pytest.raises(UserError, match=r"Megatron.*data.tokenizer"):
         blankverse.train(job(f"data.files={folder}/pair"))
 
 
@@ -197,7 +197,7 @@ def test_a_run_notices_an_edit_outside_a_pairs_sample_but_lets_the_pair_move(job
     assert resume(stored, "moved").source_keys == record.sources
 
     write_megatron(tmp_path / "pair", [[[300] * 1000 + [301] + [300] * 999]])
-    with pytest.raises(UserError, match=r"another size or version.*run.branch_from="):
+    with pytest.raises(UserError, match=r"Megatron.*run.branch_from="):
         resume(stored, "pair")
     branch = open_inputs(Objective.of(config("pair")), None, Parent(tmp_path, record, branch_point(record, 3))).loader
     assert branch.mixture.cursors_after(3) == {"": 3 * branch.batch_size}

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import numpy as np
 import optax
@@ -158,11 +160,10 @@ def test_a_schedule_works_with_any_number_of_steps(name, steps, warmup, cooldown
 def test_a_longer_run_is_told_what_happens_to_its_schedule():
     told = describe_extension(schedule("linear"), schedule("linear", 210), 109)
     assert "110 to 210" in told
-    assert "step 110 has learning rate 1.1 instead of 0.2" in told
+    assert re.search(r"step 110 .* 1\.1 .* 0\.2", told)
     assert "unchanged" in describe_extension(schedule("inverse_sqrt"), schedule("inverse_sqrt", 210), 110)
-    assert "warm-up ends at step 21 instead of 11" in describe_extension(
-        schedule("wsd", warmup=0.1), schedule("wsd", 210, warmup=0.1), 50
-    )
+    told = describe_extension(schedule("wsd", warmup=0.1), schedule("wsd", 210, warmup=0.1), 50)
+    assert re.search("warm.*step 21 .* 11", told)
 
 
 def test_layer_decay_slows_each_block_by_its_distance_from_the_head():

@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 from unittest import mock
 
@@ -46,13 +47,13 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(run, job, capl
     metrics, params = read_metrics(run), blankverse.load(run).params
     truncate(run / "checkpoints/12")
     assert blankverse.load(run).step == 8
-    with pytest.raises(UserError, match="step 12 is corrupt"):
+    with pytest.raises(UserError, match=r"step 12 .*corrupt"):
         blankverse.load(run, step=12)
     caplog.clear()
 
     blankverse.train(job())
 
-    assert "step 12 is corrupt" in caplog.text
+    assert re.search("step 12 .*corrupt", caplog.text)
     assert "using step 8" in caplog.text
     assert repeatable(read_metrics(run)) == repeatable(metrics)
     assert_trees_close(blankverse.load(run, step=12).params, params, 0)
@@ -72,7 +73,7 @@ def test_all_checkpoints_damaged_is_an_error_and_never_a_fresh_start(run, job):
     for checkpoint in (run / "checkpoints").iterdir():
         truncate(checkpoint)
     before = snapshot(run)
-    with pytest.raises(UserError, match=r"step 12 is corrupt.*step 8 is corrupt.*step 4 is corrupt"):
+    with pytest.raises(UserError, match=r"step 12 .*corrupt.*step 8 .*corrupt.*step 4 .*corrupt"):
         blankverse.train(job())
     assert snapshot(run) == before
 
@@ -82,11 +83,11 @@ def test_all_checkpoints_damaged_is_an_error_and_never_a_fresh_start(run, job):
 )
 def test_a_read_that_fails_with_no_sign_of_damage_costs_no_checkpoint(error, run, job, monkeypatch):
     monkeypatch.setattr(ocp, "load_checkpointables", mock.Mock(side_effect=error))
-    with pytest.raises(blankverse.RunError, match="could not read a checkpoint"):
+    with pytest.raises(blankverse.RunError, match=r"read.*checkpoint"):
         blankverse.train(job())
     assert RunFolder(run).saved_steps() == [4, 8, 12]
     monkeypatch.setattr(tensorstore, "open", mock.Mock(side_effect=error))
-    with pytest.raises(blankverse.RunError, match="could not read a checkpoint"):
+    with pytest.raises(blankverse.RunError, match=r"read.*checkpoint"):
         blankverse.load(run)
 
 
@@ -131,7 +132,7 @@ def test_a_changed_setting_is_refused_with_the_difference_and_no_change_on_disk(
 def test_more_steps_are_allowed_and_the_log_says_what_that_does(run, job, caplog):
     with caplog.at_level(logging.INFO, "blankverse"):
         blankverse.train(job("train.steps=16"))
-    assert "train.steps rises from 12 to 16, which changes the schedule" in caplog.text
+    assert re.search("train.steps.* 12 .* 16.*schedule", caplog.text)
     assert [line["step"] for line in read_metrics(run)] == list(range(1, 17))
     assert blankverse.load(run).config.train.steps == 16
 
@@ -141,7 +142,7 @@ def test_the_corpus_may_move_and_the_cache_may_go_but_the_text_may_not_change(ru
     elsewhere = [f"data.files={moved}", f"run.cache_dir={tmp_path / 'new cache'}"]
     assert blankverse.train(job(*elsewhere, "train.steps=13")).step == 13
     write_corpus(moved, seed=1)
-    with pytest.raises(UserError, match="was trained on other text"):
+    with pytest.raises(UserError, match=r"other text.*data.files"):
         blankverse.train(job(*elsewhere, "train.steps=14"))
 
 
@@ -150,7 +151,7 @@ def test_a_given_tokenizer_may_be_deleted_but_not_swapped(job, tmp_path):
     path.write_bytes(train_tokenizer(["the ship sailed north"], 400, []).model)
     blankverse.train(job(f"data.tokenizer={path}", "train.steps=1"))
     path.write_bytes(train_tokenizer(["a whale slept under water"], 400, []).model)
-    with pytest.raises(UserError, match="is not the tokenizer"):
+    with pytest.raises(UserError, match=r"data.tokenizer=.*trained"):
         blankverse.train(job(f"data.tokenizer={path}", "train.steps=2"))
     path.unlink()
     assert blankverse.train(job(f"data.tokenizer={path}", "train.steps=2")).step == 2

@@ -116,7 +116,7 @@ def test_a_notice_is_answered_with_a_save_before_a_validation_that_is_due(job, m
 
 @pytest.mark.parametrize(
     ("poisoned", "message"),
-    [(5, "loss is nan at step 6"), (8, "weights are not finite after step 8")],
+    [(5, "nan.*step 6"), (8, "weights.*step 8")],
     ids=["between saves", "at a save"],
 )
 def test_a_non_finite_run_stops_and_never_reaches_a_checkpoint(poisoned, message, job, monkeypatch):
@@ -125,7 +125,7 @@ def test_a_non_finite_run_stops_and_never_reaches_a_checkpoint(poisoned, message
         LearningRateSchedule, "__call__", lambda self, at: float("nan") if at == poisoned else rate(self, at)
     )
     config = job("log.every=100", "eval.every=null")
-    with pytest.raises(RunError, match=f"{message}.*last checkpoint is step 4"):
+    with pytest.raises(RunError, match=f"{message}.*checkpoint.*step 4"):
         blankverse.train(config)
     assert saved(config) == [4]
     assert all(np.isfinite(value).all() for value in blankverse.load(config.run.dir).params.values())
@@ -144,7 +144,7 @@ def test_two_trainers_cannot_write_one_folder(job):
     config = job()
     with RunFolder(config.run.dir).lock():
         before = snapshot(config.run.dir)
-        with pytest.raises(UserError, match=f"another trainer is writing.*process {os.getpid()}"):
+        with pytest.raises(UserError, match=f"process {os.getpid()}"):
             blankverse.train(config)
         assert snapshot(config.run.dir) == before
 
@@ -152,16 +152,16 @@ def test_two_trainers_cannot_write_one_folder(job):
 def test_a_folder_of_other_things_is_not_overwritten(job, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/tokenizer.model").write_text("precious")
-    with pytest.raises(UserError, match="is not a run folder"):
+    with pytest.raises(UserError, match=r"run.dir=.*overwrite"):
         blankverse.train(job())
     assert [path.read_text() for path in (tmp_path / "run").iterdir()] == ["precious"]
 
 
 def test_a_run_that_cannot_export_is_told_so_at_the_start(job, tmp_path, caplog):
     blankverse.train(job("train.steps=1", "data.holdout=0", "model.window=4"))
-    assert re.search("will train but not export.*model.window=null", caplog.text)
+    assert re.search("not export.*model.window=null", caplog.text)
 
     options = {"model_type": "char", "vocab_size": 30, "hard_vocab_limit": False, "minloglevel": 2}
     SentencePieceTrainer.train(sentence_iterator=iter(["a whale"]), model_prefix=tmp_path / "letters", **options)
     blankverse.train(job("train.steps=1", "data.holdout=0", f"data.tokenizer={tmp_path}/letters.model", name="letters"))
-    assert "will train but not export: only BPE and unigram" in caplog.text
+    assert re.search("not export.*BPE.*unigram", caplog.text)

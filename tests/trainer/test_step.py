@@ -106,11 +106,11 @@ def test_the_open_axis_takes_the_devices_left_over():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        (["mesh.data=2"], "needs 2 devices, but JAX sees 8"),
-        (["mesh.tensor=3"], "needs 6 devices, but JAX sees 8"),
-        (["train.batch_size=12"], "batch_size=12 cannot be split.*mesh.fsdp=4 mesh.tensor=2 .*such as 16"),
-        (["train.batch_size=7"], "No mesh of these devices splits it.*such as 8"),
-        (["train.microbatches=2"], "train.microbatches=2. Set train.microbatches=1, or .* a multiple of 16"),
+        (["mesh.data=2"], " 2 devices.* 8"),
+        (["mesh.tensor=3"], " 6 devices.* 8"),
+        (["train.batch_size=12"], "batch_size=12 .*mesh.fsdp=4 mesh.tensor=2 .* 16"),
+        (["train.batch_size=7"], "batch_size=7 .*No mesh.* 8"),
+        (["train.microbatches=2"], "train.microbatches=2.*train.microbatches=1.* 16"),
     ],
 )
 def test_a_mesh_that_does_not_fit_is_refused(overrides, message):

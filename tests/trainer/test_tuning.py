@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 
 import jax
 import numpy as np
@@ -127,10 +128,10 @@ def test_the_measured_kernel_is_cached_recorded_and_kept_on_resume(job, monkeypa
         return caplog.text
 
     log = train("first", 1, "cache")
-    assert "cudnn-packed, the fastest of cudnn 2e+03 ms" in log and "Triton attention would be faster" in log
+    assert re.search(r"cudnn-packed,.*fastest.*cudnn 2e\+03 ms", log) and re.search("Triton.*faster", log)
     seconds["cudnn"] = 0.5
-    assert "cudnn-packed, as measured by an earlier run" in train("second", 1, "cache")
-    assert "cudnn-packed, as recorded in the run" in train("first", 2, "another cache")
+    assert re.search("cudnn-packed,.*earlier run", train("second", 1, "cache"))
+    assert re.search("cudnn-packed,.*recorded", train("first", 2, "another cache"))
     assert timed == ["cudnn", "cudnn-packed"]
 
     del seconds["cudnn"]

@@ -54,9 +54,8 @@ class TinyRun:
         stores = {UNNAMED: store_in_memory(self._tokenizer.encode_all(texts), len(self._tokenizer))}
         self._loader = Loader(self._config.data, stores, host, batch_size=self._config.train.batch_size, seed=0)
         model = objective.device_half(len(self._tokenizer))
-        backends = dataclasses.replace(
-            Backends.for_device("auto", jax.devices()[0]), excluded=frozenset(failed_kernels)
-        )
+        backends = Backends.for_device("auto", jax.devices()[0])
+        backends = dataclasses.replace(backends, excluded=frozenset(failed_kernels))
         self._steps = get_steps(self._config, model, batch_fields(host), build_mesh(self._config), Attention(backends))
 
     def check_reproducible(self) -> str:
@@ -71,12 +70,9 @@ class TinyRun:
         return f"{_STEPS} steps gave the same bits twice, with a loss from {losses[0]:.3f} to {losses[-1]:.3f}"
 
     def check_save(self, folder: RunFolder) -> str:
+        metadata = RunMetadata(self._config, self._tokenizer, self._loader.source_keys)
         with contextlib.closing(CheckpointManager(folder, self._config.checkpoint)) as manager:
-            manager.save(
-                _STEPS,
-                self._first_result[0].to_trees(),
-                RunMetadata(self._config, self._tokenizer, self._loader.source_keys),
-            )
+            manager.save(_STEPS, self._first_result[0].to_trees(), metadata)
         return "every host wrote its shards of a checkpoint"
 
     def check_restore(self, folder: RunFolder, hosts: Hosts) -> str:
