@@ -23,7 +23,8 @@ class Repository:
         self.name = name
         self.folder = Path(name).expanduser()  # For a Hub name, `fetch` sets it to the downloaded snapshot.
         remote = None if self.folder.exists() else _HUB_NAME.fullmatch(name)
-        self.hub_name, self._revision = remote.group("name", "revision") if remote else (None, None)
+        self.hub_name = remote["name"] if remote else None
+        self._revision = remote["revision"] if remote else None
         self._listing: list[str] = []
         if self.folder.is_file():
             raise UserError(f"{name} is a file. Name its folder.")
