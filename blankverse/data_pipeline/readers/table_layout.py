@@ -80,8 +80,7 @@ def is_number(cell: str) -> bool:
 def is_summary(cells: Iterable[str], *, is_last: bool) -> bool:
     """Return whether a row is numbers and one word, such as Total. A word that may be a review must end the table."""
     words = (cell for cell in cells if not is_number(cell))
-    if not _NAME.fullmatch(word := next(words, "").strip().rstrip(": ")):
-        return False
+    word = next(words, "").strip().rstrip(": ")
     is_total = _TOTAL.fullmatch(word.capitalize()) and (is_last or not word.islower())
     is_statistic = is_last and _STATISTIC.fullmatch(word)
     return bool(is_total or is_statistic) and next(words, None) is None

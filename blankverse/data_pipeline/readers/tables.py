@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from blankverse.data_pipeline.readers.errors import AmbiguousFormatError, ParseError
 from blankverse.data_pipeline.readers.fields import Documents, FieldChooser, NamePredicate, is_metadata, normalize_name
-from blankverse.data_pipeline.readers.long_text import spill
+from blankverse.data_pipeline.readers.long_text import MAX_STRING_LENGTH, spill
 from blankverse.data_pipeline.readers.streams import TextStream
 from blankverse.data_pipeline.readers.table_layout import (
     MAX_SAMPLED_LINE,
@@ -26,6 +26,7 @@ from blankverse.data_pipeline.readers.table_quoting import has_quoted_cells
 _SAMPLE_LINES = 5000
 _SAMPLE_CHARACTERS = 2**22
 _SAMPLE_ROWS = 200
+_MAX_TOTALS_CELL = 30
 # What R, pandas and spreadsheets write in a column of numbers.
 _PLACEHOLDER = re.compile(r"\s*(nan|n/?a|null|-?inf(inity)?|#[\w/]+[!?]?|-)\s*", re.IGNORECASE)
 
@@ -115,14 +116,16 @@ def _readable_lines(text: TextStream) -> Iterator[str]:
 def _blank_totals(rows: Rows, names: list[str]) -> Rows:
     """Replace a spreadsheet's rows of totals with empty cells, so that they are counted as empty documents."""
 
-    def has_measure(row: list[str]) -> bool:
+    def may_be_totals(row: list[str]) -> bool:
+        if max(map(len, row)) > _MAX_TOTALS_CELL or not is_summary(row, is_last=True):
+            return False
         return any(
             cell.strip() and is_number(cell) and not is_metadata(name) for name, cell in zip(names, row, strict=False)
         )
 
     held: list[tuple[int, list[str]]] = []  # Rows that are totals if they end the table.
     for number, row in rows:
-        if isinstance(row, list) and is_summary(row, is_last=True) and has_measure(row):
+        if isinstance(row, list) and may_be_totals(row):
             held.append((number, row))
             continue
         if held:
@@ -189,15 +192,17 @@ def _parse_rows(text: TextStream, layout: TableLayout, hint: str) -> Rows:
             yield str(line)
 
     lines = feed()
+    reader = layout.reader(lines)
     while True:
         try:
-            # A reader never shrinks its buffer, which takes four bytes per character, so each row gets a new one.
-            row: list[str] | ParseError | None = next(layout.reader(lines), None)
+            row: list[str] | ParseError | None = next(reader, None)
         except csv.Error as error:
             if "end of data" in str(error):
                 raise ParseError("a quote is never closed", f"line {start}", hint=hint) from None
             row = ParseError("a cell continues after its closing quote", f"line {start}", hint=hint)
         if row is None:
             return
+        if size > MAX_STRING_LENGTH:  # A reader never shrinks its buffer, which takes four bytes per character.
+            reader = layout.reader(lines)
         yield start, bad_line or row
         start, size, bad_line = 0, 0, None
