@@ -63,7 +63,7 @@ def objective_settings(objective):
     return [f"objective.name={name}", f"model.preset={preset}", *own]
 
 
-def uses_a_back_end(objective):
+def uses_a_backend(objective):
     """XLNet's attention is its own."""
     return objective.split()[-1] not in ("plm", *SMALL_NETWORKS)
 
@@ -236,12 +236,12 @@ class Rig:
 
     def gradient(self, params, batch):
         gradient, sums = self.gradient_and_sums(params, batch)
-        return gradient, self.figures(sums)
+        return gradient, self.metrics(sums)
 
     def evaluate(self, params, batch):
-        return self.figures(self.steps.evaluate(*self.place(params, batch)))
+        return self.metrics(self.steps.evaluate(*self.place(params, batch)))
 
-    def figures(self, sums):
+    def metrics(self, sums):
         return compute_metrics([sums], self.steps.loss_weights(1, 1000))
 
 

@@ -77,7 +77,7 @@ def check_data(config: Config) -> Config:
         continued = parent.metadata if parent else None
         if config.data.tokenizer is not None:
             read_tokenizer(config.data.tokenizer)
-    locate_data(objective.config, is_new=continued is None, is_labelled=objective.has_own_loader)
+    locate_data(objective.config, is_new=continued is None, is_labeled=objective.has_own_loader)
     # The hosts read a resolved config, in which a default cannot be distinguished from a user's value.
     return objective.with_stored_settings(continued.config if continued else None).config
 

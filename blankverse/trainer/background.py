@@ -122,4 +122,4 @@ class BackgroundWriter(Generic[Item]):
     def _warn(self, cause: str) -> None:
         if time.monotonic() - self._warned_at >= _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = time.monotonic()
-            logger.warning("%s is behind: %s. Training goes on while it is retried", self._sink.name, cause)
+            logger.warning("%s is behind: %s. Training continues while it is retried", self._sink.name, cause)

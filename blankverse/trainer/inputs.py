@@ -111,7 +111,7 @@ def find_tokenizer_of_run(objective: Objective) -> Tokenizer:
     return choose_tokenizer(config, objective.special_tokens, None, sources)
 
 
-def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> dict[str, Corpus | TokenizedFiles]:
+def locate_data(config: Config, *, is_new: bool, is_labeled: bool = False) -> dict[str, Corpus | TokenizedFiles]:
     """Find every set's files and check the settings for them, without reading any text.
 
     `is_new` is False for a run that resumes or branches, and so already has a tokenizer.
@@ -120,7 +120,7 @@ def locate_data(config: Config, *, is_new: bool, is_labelled: bool = False) -> d
     if is_new:
         config.data.require_files()
     found = {section: locate(files, section) for files, section in sets.values()}
-    check_reading_settings(config, found, is_labeled=is_labelled)
+    check_reading_settings(config, found, is_labeled=is_labeled)
     if is_new:
         check_tokenizer_settings(config, found)
     return {name: found[section] for name, (_, section) in sets.items()}

@@ -48,7 +48,7 @@ class ProfileWindow:
             self._scratch = Path(tempfile.mkdtemp(prefix="blankverse-profile-"))
             jax.profiler.start_trace(self._scratch)
         except (OSError, RuntimeError) as error:
-            logger.warning("could not start the profiler: %s. Training goes on", first_cause(error))
+            logger.warning("could not start the profiler: %s. Training continues", first_cause(error))
         else:
             self._is_tracing = True
 
@@ -58,7 +58,7 @@ class ProfileWindow:
         try:
             jax.profiler.stop_trace()
         except (OSError, RuntimeError) as error:
-            logger.warning("could not save the profile: %s. Training goes on", first_cause(error))
+            logger.warning("could not save the profile: %s. Training continues", first_cause(error))
         else:
             self._upload = BackgroundWriter(_TraceUpload(self._scratch, self._destination))
 

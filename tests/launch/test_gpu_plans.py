@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from blankverse.objectives import registry
-from tests.support import VARIANTS, objective_settings, settings_for, uses_a_back_end
+from tests.support import VARIANTS, objective_settings, settings_for, uses_a_backend
 
 pytestmark = pytest.mark.cuda
 
@@ -91,7 +91,7 @@ def test_every_kind_of_gpu_compiles(plan, target, objective):
 @pytest.mark.parametrize("objective", [*registry.objectives(), *VARIANTS])
 def test_every_objectives_step_compiles_for_a_mesh(plan, objective):
     found, program = plan("gpt-tiny", *settings_for(objective, *SMALL, "mesh.fsdp=2", "mesh.tensor=2"))
-    assert found["fits"] and bool(calls(program, "triton_kernel_call")) == uses_a_back_end(objective)
+    assert found["fits"] and bool(calls(program, "triton_kernel_call")) == uses_a_backend(objective)
 
 
 @pytest.mark.wide

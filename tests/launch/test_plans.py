@@ -15,7 +15,7 @@ from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.launch.aot import count_collectives
 from blankverse.launch.targets import GIB, Target
 from blankverse.objectives import registry
-from tests.support import VARIANTS, Rig, cli, settings_for, uses_a_back_end
+from tests.support import VARIANTS, Rig, cli, settings_for, uses_a_backend
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def run_plan(*arguments):
     return json.loads(cli("plan", *arguments, "--json").stdout)
 
 
-def test_a_gpu_plan_is_labelled_an_estimate_and_has_the_closed_forms():
+def test_a_gpu_plan_is_labeled_an_estimate_and_has_the_closed_forms():
     plan = run_plan("llama3-8b", "--target", "h100-64", "--mfu", 0.5)
     parameters, tokens = 8_030_261_248, 256 * 8192
     assert (plan["parameters"], plan["is_estimate"], plan["fits"], plan["replicated"]) == (parameters, True, True, {})
@@ -131,7 +131,7 @@ def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
     with jax.set_mesh(steps.mesh):
         traced = jax.jit(steps.gradient).trace(steps.abstract_state.variables, batch, steps.loss_weights(1, 1000))
         program = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert ("tpu_custom_call" in program) == uses_a_back_end(objective)
+    assert ("tpu_custom_call" in program) == uses_a_backend(objective)
 
 
 @pytest.mark.tpu
@@ -148,7 +148,7 @@ def test_every_objectives_step_compiles_for_a_slice(objective, target):
     plan, _ = compile_plan("gpt-tiny", *settings_for(objective, *SMALL, *mesh), "--target", target)
     assert plan["fits"] and not plan["is_estimate"] and plan["temp_bytes"] > 0
     assert math.prod(plan["mesh"].values()) == plan["devices"] == (32 if objective == "causal" else 16)
-    assert any(line.endswith("splash") for line in plan["attention"]) == uses_a_back_end(objective)
+    assert any(line.endswith("splash") for line in plan["attention"]) == uses_a_backend(objective)
     assert {"all-gather", "all-reduce"} <= plan["collectives"].keys()
     assert 12 * plan["parameters"] / 8 <= plan["argument_bytes"] < 12 * plan["parameters"]
 

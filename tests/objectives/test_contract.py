@@ -27,7 +27,7 @@ from tests.support import (
     shared_rig,
     tiny_config,
     uneven_rows,
-    uses_a_back_end,
+    uses_a_backend,
 )
 
 DROPOUT = ["model.dropout=0.1", "model.ffn_dropout=0.1", "model.attention_dropout=0.1"]
@@ -124,7 +124,7 @@ def test_packed_documents_do_not_see_each_other(objective, platform):
     np.testing.assert_array_equal(changed[second], packed[second])
     np.testing.assert_allclose(alone[: second.sum()], packed[second], atol=2e-5)
     used = {choice.backend.name for choice in attention.choices.values()}
-    assert not uses_a_back_end(objective) or {"cpu": "xla", "tpu": "splash", "gpu": "triton"}[platform] in used
+    assert not uses_a_backend(objective) or {"cpu": "xla", "tpu": "splash", "gpu": "triton"}[platform] in used
 
 
 def without_randomness(objective):
@@ -268,7 +268,7 @@ def test_weight_decay_shrinks_the_documented_roles(objective, scan):
     state, outcome = rig.update(state._replace(params={name: placed[name] for name in state.params}), no_targets, 0.5)
 
     assert outcome.grad_norm == 0
-    assert rig.figures(outcome.sums)["loss"] == 0
+    assert rig.metrics(outcome.sums)["loss"] == 0
     for name, value in state.params.items():
         decays = name.endswith((".kernel", ".tokens", ".positions", ".types", ".query", ".symbols", "head.table"))
         np.testing.assert_allclose(value, params[name] * (1 - 0.5 * 0.1 * decays), rtol=1e-6, err_msg=name)
@@ -339,7 +339,7 @@ def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objectiv
 
     assert {value.dtype.name for value in gradient.values()} == {"float32"}
     assert {case.dtype for case in half.steps.attention.choices} == (
-        {"bfloat16"} if uses_a_back_end(objective) else set()
+        {"bfloat16"} if uses_a_backend(objective) else set()
     )
     assert figures["loss"] != expected_figures["loss"]
     assert figures["loss"] == pytest.approx(expected_figures["loss"], rel=1e-2)

@@ -45,7 +45,7 @@ def test_a_blocks_auxiliary_loss_reaches_the_gradient_and_the_log(settings, monk
     # With the objective's weight at 0, the gradient is the penalty's alone.
     with jax.set_mesh(rig.steps.mesh):
         gradient, sums = jax.jit(rig.steps.gradient)(*rig.place(params, batch), {"causal": 0.0})
-    metrics = rig.figures(sums)
+    metrics = rig.metrics(sums)
 
     np.testing.assert_allclose(gradient[SCALE], params[SCALE], rtol=1e-5)
     assert metrics["penalty_loss"] == pytest.approx(np.square(params[SCALE]).sum() / 2, rel=1e-5)

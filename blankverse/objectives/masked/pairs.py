@@ -171,14 +171,14 @@ class PairMaker:
         rows, firsts, seconds, labels = np.array(described, np.intp).reshape(-1, 4).T
         has_second = seconds > 0
         segments, starts = pack(shape, rows, firsts + seconds + 2 + has_second)
-        is_text, types, is_labelled = np.zeros(shape, bool), np.zeros(shape, np.int32), np.zeros(shape, bool)
+        is_text, types, is_labeled = np.zeros(shape, bool), np.zeros(shape, np.int32), np.zeros(shape, bool)
         is_text.ravel()[ranges(starts + 1, firsts)] = is_text.ravel()[ranges(starts + firsts + 2, seconds)] = True
         types.ravel()[ranges(starts + firsts + 2, seconds + has_second)] = 1
         ids = np.where(segments > 0, sep, filler).astype(np.int32)
         ids.ravel()[starts] = cls
         ids[is_text] = np.concatenate([ids[0, :0], *(text for pair in pairs for text in (pair.first, pair.second))])
-        is_labelled.ravel()[starts[has_second]] = True
-        columns, scored = list_columns(is_labelled, self.length // MIN_PAIR_LENGTH)
+        is_labeled.ravel()[starts[has_second]] = True
+        columns, scored = list_columns(is_labeled, self.length // MIN_PAIR_LENGTH)
         pair_labels = np.zeros_like(columns)
         pair_labels[scored] = labels[has_second]
         arrays = {"types": types, "pair_starts": columns, "pair_labels": pair_labels, "pair_scored": scored}
