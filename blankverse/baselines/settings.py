@@ -23,7 +23,7 @@ class BaselineSettings(Settings):
         *("model.*", "mesh.*", "cluster.*", "run.branch_from", "data.sources.*", "data.stages.*", "checkpoint.best"),
         *("train.microbatches", "train.isolate_documents", "train.z_loss", "train.max_skipped_steps"),
         *("optimizer.name", "optimizer.*decay*", "optimizer.beta?", "optimizer.epsilon", "optimizer.clip_norm"),
-        *("log.profile_*", "log.peak_tflops"),
+        *("mup.*", "log.profile_*", "log.peak_tflops"),
     )
 
 

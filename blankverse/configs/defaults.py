@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from blankverse.configs.effects import Remembered, find_marks
+from blankverse.configs.mup import RELATIVE_OPTIMIZERS
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.configs.validation import flatten
@@ -13,10 +14,10 @@ def derive_learning_rate(config: Config) -> float:
     """Return a peak learning rate that is safe for pretrained weights, given one that was meant for random weights.
 
     Adam's and Muon's updates have a fixed size, which must shrink as the width grows. Those of Adafactor and LAMB are
-    relative to each tensor's scale.
+    relative to each tensor's scale. Under muP, the rate is that of the base width.
     """
-    is_relative = config.optimizer.name in ("adafactor", "lamb")
-    rate = min(config.optimizer.learning_rate / 10, 1e-3 if is_relative else 0.04 / config.model.width)
+    is_relative, width = config.optimizer.name in RELATIVE_OPTIMIZERS, config.mup.base_width or config.model.width
+    rate = min(config.optimizer.learning_rate / 10, 1e-3 if is_relative else 0.04 / width)
     return float(f"{rate:.1e}")
 
 

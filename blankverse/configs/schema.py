@@ -19,6 +19,7 @@ from blankverse.configs.effects import (
 )
 from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.model import ModelConfig, select_model_class
+from blankverse.configs.mup import MupConfig
 from blankverse.configs.settings import Count, CountOrZero, Fraction, NonNegative, Positive, Rate, Settings, must_match
 
 STALL_SECONDS = 600.0
@@ -92,7 +93,7 @@ class TrainConfig(Settings):
 
 
 class OptimizerConfig(Settings):
-    name: Literal["adamw", "adafactor", "lamb", "muon"] = "adamw"
+    name: Literal["adamw", "stable-adamw", "adafactor", "lamb", "muon"] = "adamw"
     """The [optimizer](runs.md#optimizers)."""
     learning_rate: Annotated[NonNegative, _HAS_PEAK, Remembered()] = 3e-4
     """Peak learning rate. With `model.init_from`, a recipe's value is [lowered](configuration.md#derived-defaults)."""
@@ -229,6 +230,7 @@ class Config(Settings):
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
     optimizer: Annotated[OptimizerConfig, TRAINING] = OptimizerConfig()
+    mup: Annotated[MupConfig, TRAINING] = MupConfig()
     mesh: MeshConfig = MeshConfig()
     cluster: Annotated[ClusterConfig, TRAINING] = ClusterConfig()
     launch: Annotated[LaunchConfig, used_by("plan", "local", "slurm", "gke", "tpu-vm")] = LaunchConfig()
@@ -286,6 +288,7 @@ class Config(Settings):
         if self.optimizer.schedule == "cooldown" and self.run.branch_from is None:
             raise ValueError("optimizer.schedule=cooldown ends a branch. Set run.branch_from, or use wsd")
         model = self.model
+        self.mup.check(model, self.optimizer.name)
         if not self.train.steps and model.init_from is None:
             raise ValueError("train.steps=0: should be greater than 0, unless there is a model.init_from to import")
         if model.positions == "learned" and (model.max_positions or self.data.seq_len) < self.data.seq_len:

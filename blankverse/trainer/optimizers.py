@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import DTypeLike
@@ -13,6 +14,7 @@ from jax.typing import DTypeLike
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.models.parameters import Params, ParamSpec
 from blankverse.trainer.muon import orthogonalize
+from blankverse.trainer.parametrization import STANDARD, Parametrization
 
 ParamSpecs = Mapping[str, ParamSpec]
 
@@ -31,10 +33,12 @@ class OptimizerSpec:
     muon_size: float
     layer_decay: float
     clip_norm: float | None
+    parametrization: Parametrization
 
     @classmethod
-    def from_config(cls, config: OptimizerConfig) -> Self:
-        return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
+    def from_config(cls, config: OptimizerConfig, parametrization: Parametrization = STANDARD) -> Self:
+        settings = config.model_dump(include={field.name for field in dataclasses.fields(cls)})
+        return cls(**settings, parametrization=parametrization)
 
 
 def build_optimizer(
@@ -55,16 +59,47 @@ def build_optimizer(
         preconditioner = _per_layer(adafactor, param_specs)
     decays = {name: param.role in spec.decay_roles for name, param in param_specs.items()}
     # Checkpoints name the state by these labels, so they must not change.
-    chain = [
-        ("clip", optax.identity() if spec.clip_norm is None else optax.clip_by_global_norm(spec.clip_norm)),
+    update = [
         (spec.name, preconditioner),
+        ("rates", _stateless(spec.parametrization.scale_update)),
         ("decay", optax.add_decayed_weights(spec.weight_decay, decays)),
+    ]
+    if spec.name == "stable-adamw":
+        update = [("stable", _clip_updates(optax.named_chain(*update), spec, param_specs))]
+    chain = [
+        ("multipliers", _stateless(spec.parametrization.scale_gradient)),
+        ("clip", optax.identity() if spec.clip_norm is None else optax.clip_by_global_norm(spec.clip_norm)),
+        ("epsilon", _stateless(spec.parametrization.scale_for_epsilon)),
+        *update,
     ]
     if spec.name == "lamb":
         chain.append(("trust", _trust_ratio(param_specs)))
     if spec.layer_decay < 1:
         chain.append(("layers", _layerwise_lr_decay(spec.layer_decay, param_specs)))
     return optax.named_chain(*chain)
+
+
+def _stateless(function: Callable[[Params], Params]) -> optax.GradientTransformation:
+    return optax.stateless(lambda updates, _: function(updates))
+
+
+def _clip_updates(
+    adamw: optax.GradientTransformation, spec: OptimizerSpec, param_specs: ParamSpecs
+) -> optax.GradientTransformation:
+    """Lower a tensor's learning rate when its gradient outgrows Adam's second moment (Wortsman et al., 2023)."""
+
+    def update(gradient: Params, state: dict[str, Any], params: Params) -> tuple[Params, dict[str, Any]]:
+        updates, state = adamw.update(gradient, state, params)
+        moments = optax.tree.bias_correction(state[spec.name].nu, spec.beta2, state[spec.name].count)
+
+        def clip(name: str) -> jax.Array:
+            ratios = jnp.square(gradient[name]) / jnp.maximum(moments[name], spec.epsilon**2)
+            axes = tuple(range(param_specs[name].stacked, ratios.ndim))
+            return updates[name] / jnp.maximum(jnp.sqrt(ratios.mean(axes, keepdims=True)), 1)
+
+        return {name: clip(name) for name in updates}, state
+
+    return optax.GradientTransformation(adamw.init, update)
 
 
 def _layerwise_lr_decay(decay: float, param_specs: ParamSpecs) -> optax.GradientTransformation:

@@ -24,6 +24,7 @@ from blankverse.parallel.mesh import batch_sharding
 from blankverse.parallel.sharding import with_logical_constraint
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
+from blankverse.trainer.parametrization import Parametrization
 from blankverse.trainer.state import TrainState
 
 # By default the CPU compiler schedules for concurrency, which keeps far more buffers alive at once.
@@ -54,7 +55,7 @@ class StepConfig:
             z_loss=train.z_loss,
             skips_non_finite=train.max_skipped_steps > 0,
             mixture_sources=len(config.data.sources),
-            optimizer=OptimizerSpec.from_config(config.optimizer),
+            optimizer=OptimizerSpec.from_config(config.optimizer, Parametrization.from_config(config)),
         )
 
 
@@ -107,7 +108,8 @@ class StepFunctions:
         gradient, sums = self.gradient(state.variables, batch, loss_weights)
         direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
         params = jax.tree.map(lambda value, update: value - learning_rate * update, state.params, direction)
-        updated, norm = TrainState(params, state.model_state, opt_state), optax.tree.norm(gradient)
+        updated = TrainState(params, state.model_state, opt_state)
+        norm = optax.tree.norm(self.config.optimizer.parametrization.scale_gradient(gradient))
         if self.config.skips_non_finite:
             is_finite = jnp.isfinite(norm + sum(term.total for term in (sums.terms | sums.auxiliary).values()))
             updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
@@ -145,7 +147,8 @@ class StepFunctions:
         return _sum_microbatches(sums)._replace(outputs=outputs)
 
     def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]], given: Params) -> TrainState:
-        params, model_state = self._split_variables(self.abstract_model.initialize(keys) | given)
+        drawn = self.config.optimizer.parametrization.scale_initial(self.abstract_model.initialize(keys))
+        params, model_state = self._split_variables(drawn | given)
         return TrainState(params, model_state, self._optimizer.init(params))
 
     def _loss_sums(self, variables: Params, rows: Batch, *, training: bool) -> LossSums:
