@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import math
+import numbers
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -176,6 +178,8 @@ def export(
     out: str | Path,
     *,
     step: int | None = None,
+    average: int | str | Path | Sequence[int | str | Path] | None = None,
+    ema: bool = False,
     verify: bool | None = None,
     overwrite: bool = False,
     dtype: str = "float32",
@@ -193,6 +197,9 @@ def export(
         model: A run folder, one of its checkpoints, a Hugging Face folder or a Hub name.
         out: The folder to write.
         step: The run's checkpoint to export. By default the best, or else the latest.
+        average: What to average the weights over. A number selects the run's last checkpoints, up to `step`. A sequence
+            lists steps of the run, or other models to average it with, or both.
+        ema: Whether to export the exponential moving average that a run with `train.ema_decay` keeps.
         verify: Whether to compare token ids and logits with transformers. By default they are compared if PyTorch and
             transformers are installed and the model fits in memory.
         overwrite: Whether to replace an unmodified export in `out`.
@@ -204,20 +211,24 @@ def export(
         as_causal: Whether to export a prefix LM, although transformers will run it with a causal mask.
 
     Returns:
-        The folder (`out`), the `step`, the transformers class (`architecture`), and what was `verified`.
+        The folder (`out`), the `step`, the transformers class (`architecture`), the models that were `averaged`,
+        and what was `verified`.
 
     Raises:
-        UserError: If no transformers class fits the model, or `out` cannot be written or replaced.
+        UserError: If no transformers class fits the model, the models cannot be averaged, or `out` cannot be written
+            or replaced.
         RunError: If verification finds that the export differs from the model.
     """
     if dtype not in _DTYPE_NAMES:
         raise UserError(f"--dtype {dtype} is not supported. Choose float32 or bfloat16.")
     dtype, shard_bytes = _DTYPE_NAMES[dtype], _parse_size(shard_size)
+    members = None if average is None else _normalize_average(average)
     if push is None:
         refuse_flags("there is no --push", public=public)
     else:
         hub.check_repository_name(push)
     from blankverse.baselines import export as baselines
+    from blankverse.checkpoint.average import open_average
     from blankverse.checkpoint.export import check_destination, export_model
     from blankverse.checkpoint.loader import with_model
     from blankverse.checkpoint.pretrained import PretrainedModel
@@ -225,7 +236,8 @@ def export(
     from blankverse.huggingface.manifest import replaceable_files
 
     out = Path(out).expanduser()
-    check_destination(out, model, overwrite=overwrite)
+    others = [one for one in members if isinstance(one, str)] if isinstance(members, list) else []
+    check_destination(out, model, *others, overwrite=overwrite)
     if verify and (missing := missing_packages()):
         raise UserError(
             "--verify compares the export with transformers, which is not fully installed. "
@@ -242,10 +254,14 @@ def export(
         if push is None or replacing is None:
             return result
         message = "Export from blankverse" if result.step is None else f"Export from blankverse, step {result.step}"
+        if result.averaged or result.ema:
+            message += ", with averaged weights"
         address = hub.upload(out, push, private=not public, message=message, replacing=replacing)
         return dataclasses.replace(result, pushed_to=address)
 
-    return with_model(model, step, write)
+    if members is not None:
+        return write(open_average(str(model), step, members, ema=ema, part=part))
+    return with_model(model, step, lambda source: write(source.select_ema() if ema else source))
 
 
 def evaluate(
@@ -379,6 +395,26 @@ def generate(
     generator = generator_for(loaded, dtype) if isinstance(loaded, TrainedModel) else make_baseline_generator(loaded)
     results = generator(prompts, suffixes, request, on_progress)
     return results[0] if isinstance(prompt, str) else results
+
+
+def _normalize_average(average: object) -> int | list[int | str]:
+    """Return a number of checkpoints, or a list of steps and models' names."""
+
+    def convert(value: object) -> int | str:
+        if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+            return int(value)
+        if isinstance(value, str | os.PathLike) and str(value):
+            return str(value)
+        raise UserError(f"--average takes a number of checkpoints, steps or models, not {value!r}.")
+
+    if isinstance(average, Iterable) and not isinstance(average, str):
+        if members := list(map(convert, average)):
+            return members
+    elif isinstance(single := convert(average), str):
+        return [single]
+    elif single > 0:
+        return single
+    raise UserError(f"--average {average} selects nothing. Give a number above 0, some steps or other models.")
 
 
 def _parse_size(size: int | str) -> int:

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 from blankverse.baselines.dispatch import has_ngrams, load_ngrams, load_vectors
 from blankverse.baselines.ngram.arpa import write_arpa
 from blankverse.baselines.settings import is_baseline
-from blankverse.checkpoint.export import ExportResult, staged_export
+from blankverse.checkpoint.export import ExportResult, list_averaged, staged_export
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.equivalence import describe_computation
 from blankverse.models.parameters import AbstractModel
@@ -30,7 +30,16 @@ def export(source: PretrainedModel, out: Path, *, overwrite: bool) -> ExportResu
         source.tokenizer.write(staging)
         if not is_baseline(source.config):
             _write_network(source, staging)
-            return ExportResult(out, source.step, "plain tensors", (), None, (_TENSORS,))
+            return ExportResult(
+                out,
+                source.step,
+                "plain tensors",
+                (),
+                None,
+                (_TENSORS,),
+                averaged=list_averaged(source),
+                ema=source.is_ema,
+            )
         if has_ngrams(source):
             write_arpa(load_ngrams(source), staging / _ARPA)
             return ExportResult(out, source.step, "ARPA", (), None, (_ARPA,))

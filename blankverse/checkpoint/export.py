@@ -24,7 +24,7 @@ from blankverse.objectives.device_half import DeviceHalf
 from blankverse.objectives.protocols import get_export_obstacle, get_labels
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, get_host_class, objectives
 from blankverse.plugins import TASKS
-from blankverse.storage.files import staged_folder
+from blankverse.storage.files import resolve_path, staged_folder
 
 _PREFIX_WARNING = (
     "This is a prefix decoder: it was trained to read its prompt in both directions. A causal class reads the "
@@ -33,12 +33,21 @@ _PREFIX_WARNING = (
 
 
 @dataclass(frozen=True)
+class AveragedModel:
+    """One member of an average: the name under which it was opened, and its step if it is a run's checkpoint."""
+
+    model: str
+    step: int | None
+
+
+@dataclass(frozen=True)
 class ExportResult:
     """The outcome of `blankverse.export`.
 
     Attributes:
         out: The folder that was written.
-        step: The step of the exported checkpoint, or None if the model came from Hugging Face.
+        step: The step of the exported checkpoint, or None if the model came from Hugging Face. For an average, it
+            is that of the checkpoint whose settings the export has.
         architecture: The class that loads the export, such as "BertForMaskedLM".
         dropped: The parameters that were left out, because only training or another task uses them.
         logit_difference: The largest absolute difference from transformers' logits, or None if it was not verified.
@@ -47,6 +56,8 @@ class ExportResult:
         pushed_to: The URL of the hub repository, if the export was pushed.
         verified: A description of each check that passed.
         not_verified: A description of each check that was skipped, with the reason.
+        averaged: The models whose average was exported, if it is one.
+        ema: Whether the weights are the exponential moving average that training kept, or an average of those.
     """
 
     out: Path
@@ -59,13 +70,20 @@ class ExportResult:
     pushed_to: str | None = None
     verified: tuple[str, ...] = ()
     not_verified: tuple[str, ...] = ()
+    averaged: tuple[AveragedModel, ...] = ()
+    ema: bool = False
 
 
-def check_destination(out: Path, model: str | Path, *, overwrite: bool) -> None:
+def list_averaged(pretrained: PretrainedModel) -> tuple[AveragedModel, ...]:
+    return tuple(AveragedModel(member.name, member.step) for member in pretrained.members)
+
+
+def check_destination(out: Path, *models: str | Path, overwrite: bool) -> None:
     """Refuse `out` unless it is new, empty, or an unchanged export that may be replaced."""
     if not out.exists() or (out.is_dir() and not any(out.iterdir())):
         return
-    if (out / "config.json").is_file() and Path(model).expanduser().resolve().is_relative_to(out.resolve()):
+    holds_a_source = any(Path(model).expanduser().resolve().is_relative_to(out.resolve()) for model in models)
+    if (out / "config.json").is_file() and holds_a_source:
         raise UserError(f"--out {out} would replace the model that is being exported. Choose another.")
     manifest.check_folder(out)
     if not overwrite:
@@ -131,7 +149,15 @@ def export_model(
             extras.write_extras(staging, extras_config, extra_heads, dtype, pretrained.store_fim)
         write_tokenizer(staging, tokenizer, framing, model, has_labels=bool(labels))
         card = render_model_card(
-            out.resolve().name, run_config, family, pretrained.base_model, pretrained.history, kept.size, warning
+            out.resolve().name,
+            run_config,
+            family,
+            pretrained.base_model,
+            pretrained.history,
+            kept.size,
+            warning,
+            averaged=[_name_in_public(member, pretrained) for member in pretrained.members],
+            is_ema=pretrained.is_ema,
         )
         (staging / "README.md").write_text(card, "utf-8", "replace")
         if skip_reason is not None:
@@ -148,8 +174,19 @@ def export_model(
         dropped,
         weight_files=tuple(files),
         extra_heads_file=extras.HEADS_FILE if extra_heads else None,
+        averaged=list_averaged(pretrained),
+        ema=pretrained.is_ema,
         **vars(verification),
     )
+
+
+def _name_in_public(member: PretrainedModel, average: PretrainedModel) -> str:
+    """Describe a member of an average without its local path."""
+    if member.checkpoint is None:
+        return member.base_model or "a local Hugging Face model"
+    own_run = average.checkpoint and resolve_path(average.checkpoint.parent)
+    is_own = resolve_path(member.checkpoint.parent) == own_run
+    return f"step {member.step:,} of {'this' if is_own else 'another'} run"
 
 
 def _select_class_weights(pretrained: PretrainedModel, family: Family, weights: Weights) -> Weights:

@@ -88,6 +88,8 @@ def _open_checkpoint(name: str, folder: RunFolder, path: Path, step: int) -> Pre
         arrays=reader.arrays,
         metadata=metadata,
         store_fim=metadata.origin.store_fim,
+        checkpoint=path,
+        open_ema=reader.open_ema if reader.has_ema else None,
     )
 
 

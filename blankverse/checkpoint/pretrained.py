@@ -48,6 +48,10 @@ class PretrainedModel:
         defaults: A Hugging Face model's generation defaults, as tokenizer settings.
         metadata: A run's metadata.
         store_fim: The FIM settings of the token store that it trained on, if that was prepared with FIM.
+        checkpoint: The folder of a run's checkpoint.
+        open_ema: Opens the exponential moving average (EMA) of the parameters, if the checkpoint holds one.
+        is_ema: Whether `open_weights` opens that EMA.
+        members: The models whose average this is, if it is one. The other attributes describe one of them.
     """
 
     name: str
@@ -64,6 +68,10 @@ class PretrainedModel:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     metadata: "RunMetadata | None" = None
     store_fim: Mapping[str, Any] | None = None
+    checkpoint: Path | None = None
+    open_ema: Callable[[Shapes], Weights] | None = None
+    is_ema: bool = False
+    members: tuple["PretrainedModel", ...] = ()
 
     @functools.cached_property
     def model(self) -> "DeviceHalf":
@@ -80,7 +88,7 @@ class PretrainedModel:
         from blankverse.objectives.introspection import mask_kinds
 
         objective = Objective.of(self.config)
-        host = objective.host_half(self._require_tokenizer().with_special(objective.special_tokens))
+        host = objective.host_half(self.require_tokenizer().with_special(objective.special_tokens))
         return mask_kinds(self.model, batch_fields(host), self.config.train.batch_size)
 
     @property
@@ -141,7 +149,7 @@ class PretrainedModel:
 
     def extend_tokenizer(self, objective: Objective) -> Tokenizer:
         """Return the tokenizer with the objective's special tokens, which must already have embeddings."""
-        tokenizer = self._require_tokenizer().with_special(objective.special_tokens)
+        tokenizer = self.require_tokenizer().with_special(objective.special_tokens)
         if len(tokenizer) > self.vocab_size:
             raise UserError(
                 f"{self.name} has {self.vocab_size:,} embeddings, but its tokenizer has {len(tokenizer):,} tokens with "
@@ -151,14 +159,14 @@ class PretrainedModel:
 
     def tokenizer_and_framing(self) -> tuple[Tokenizer, Framing]:
         """Return the tokenizer and the special tokens around a text: a run's from training, or else its own."""
-        tokenizer = self._require_tokenizer()
+        tokenizer = self.require_tokenizer()
         objective = Objective.of(self.config)
         if self.step is None and tokenizer.framing is not None:
             return tokenizer, tokenizer.framing
         tokenizer = self.extend_tokenizer(objective)
         return tokenizer, objective.host_half(tokenizer).framing
 
-    def _require_tokenizer(self) -> Tokenizer:
+    def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise UserError(f"{self.name} has no tokenizer. Add its tokenizer.json to the folder.")
         return self.tokenizer
@@ -168,7 +176,7 @@ class PretrainedModel:
         objective, model = Objective.of(self.config), self.model
         weights = self.select_weights(model)
         self.require_weights(model, weights, optional=model.training_only)
-        return objective, self._require_tokenizer(), weights.folded(get_addends(model))
+        return objective, self.require_tokenizer(), weights.folded(get_addends(model))
 
     def require_weights(self, model: "DeviceHalf", weights: Weights, optional: tuple[str, ...] = ()) -> None:
         """Refuse weights that lack any module of `model` other than the `optional` ones."""
@@ -178,6 +186,15 @@ class PretrainedModel:
                 f"{self.name} has no weights for the {' or '.join(sorted(missing))} that objective.name="
                 f"{self.config.objective.name} needs. Train one first, with model.init_from={self.name}."
             )
+
+    def select_ema(self) -> "PretrainedModel":
+        """Return the model with the exponential moving average in place of its weights."""
+        if self.open_ema is None:
+            raise UserError(
+                f"--ema: {self.checkpoint or self.name} has no moving average of its weights. Only a network that is "
+                "trained with train.ema_decay keeps one. Train with that, or leave --ema out."
+            )
+        return dataclasses.replace(self, open_weights=self.open_ema, is_ema=True)
 
     def select_part(self, name: str) -> "PretrainedModel":
         """Return a second model that the objective trains beside the main one, such as ELECTRA's generator."""

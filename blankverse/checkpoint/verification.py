@@ -109,7 +109,7 @@ def verify_export(
     is_untrained_import = pretrained.step is None or (
         pretrained.step == 0 and pretrained.config.model.init_from is not None
     )
-    if is_untrained_import:
+    if is_untrained_import and not pretrained.members:
         result |= _compare_with_base(verifier, pretrained, dtype, names)
     return result
 

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import itertools
+import re
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.console import Console
@@ -16,13 +17,27 @@ from blankverse import api
 from blankverse.cli.arguments import AsJson, Model, OutFolder, Step
 from blankverse.cli.output import print_json, show_logs
 from blankverse.display import escape_control_characters
+from blankverse.errors import UserError
 from blankverse.inference.request import GenerationProgress, Precision, Sampler
+
+if TYPE_CHECKING:
+    from blankverse.checkpoint.export import ExportResult
+
+_NUMBERS = re.compile(r"-?\d+(, *-?\d+)*,?")
 
 
 def export(
     model: Model,
     out: OutFolder,
     step: Step = None,
+    average: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="N|STEPS|MODEL",
+            help="Average the last N checkpoints, or steps such as 100,200, or with another model. Can be repeated.",
+        ),
+    ] = None,
+    ema: Annotated[bool, typer.Option("--ema", help="Export the moving average that train.ema_decay keeps.")] = False,
     verify: Annotated[
         bool | None,
         typer.Option(
@@ -52,6 +67,8 @@ def export(
             model,
             out,
             step=step,
+            average=_parse_average(average) if average else None,
+            ema=ema,
             verify=verify,
             overwrite=overwrite,
             dtype=dtype,
@@ -61,9 +78,8 @@ def export(
             public=public,
             as_causal=as_causal,
         )
-        what = model if result.step is None else f"step {result.step}"
         files = f"{len(result.weight_files)} file(s) of {dtype}"
-        print(f"Wrote {what} to {result.out} as {result.architecture}, in {files}.")
+        print(f"Wrote {_describe_weights(result, model)} to {result.out} as {result.architecture}, in {files}.")
         if result.extra_heads_file:
             print(f"Its extra heads are in {result.extra_heads_file}, which only blankverse reads.")
         if result.dropped:
@@ -78,6 +94,31 @@ def export(
             print(f"Pushed to {result.pushed_to}")
     if as_json:
         print_json(dataclasses.asdict(result))
+
+
+def _parse_average(values: list[str]) -> int | list[int | str]:
+    """Read a lone number as a count, other numbers as steps, and anything else, commas included, as a model."""
+    steps = [int(step) for value in values if _NUMBERS.fullmatch(value) for step in value.split(",") if step]
+    models = [value for value in values if not _NUMBERS.fullmatch(value)]
+    if len(steps) != 1:
+        return [*steps, *models]
+    if models:
+        raise UserError(
+            f"--average {steps[0]} counts the run's last checkpoints, and cannot be combined with other models. "
+            "List the steps, as in --average 100,200, or select one with --step."
+        )
+    return steps if "," in values[0] else steps[0]
+
+
+def _describe_weights(result: "ExportResult", model: str) -> str:
+    what = model if result.step is None else f"step {result.step}"
+    if not result.averaged:
+        return f"the EMA at {what}" if result.ema else what
+    groups = []
+    for name, members in itertools.groupby(result.averaged, lambda member: member.model):
+        steps = [str(member.step) for member in members if member.step is not None]
+        groups.append(f"{name} ({'step' if len(steps) == 1 else 'steps'} {', '.join(steps)})" if steps else name)
+    return f"the average of {'the EMAs of ' if result.ema else ''}{' and '.join(groups)}"
 
 
 def _common_module(paths: list[list[str]]) -> str:

@@ -1,6 +1,6 @@
 """The model card of an export. It may be published, so it contains no local path."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import yaml
 
@@ -20,8 +20,15 @@ def render_model_card(
     history: Mapping[str, float],
     num_params: int,
     warning: str | None,
+    *,
+    averaged: Sequence[str] = (),
+    is_ema: bool = False,
 ) -> str:
-    """Return README.md. `history` has a run's counters and latest metrics, and is empty for a converted model."""
+    """Return README.md.
+
+    `history` has a run's counters and latest metrics, and is empty for a converted model. `averaged` describes each
+    member of an average.
+    """
     header = {"library_name": "transformers", "tags": ["blankverse"]}
     if family.pipeline_tag:
         header["pipeline_tag"] = family.pipeline_tag
@@ -39,7 +46,9 @@ def render_model_card(
     ]
     if history:
         lines += _render_table("Training", _describe_training(config, base_model, history))
-    if metrics := {f"`{key}`": f"{value:.4f}" for key, value in history.items() if key.endswith(_METRICS)}:
+    if averaged or is_ema:
+        lines += _render_averaging(averaged, is_ema)
+    elif metrics := {f"`{key}`": f"{value:.4f}" for key, value in history.items() if key.endswith(_METRICS)}:
         steps = {label: f"{history[key]:,}" for key, label in _STEP_LABELS.items() if key in history}
         lines += _render_table("Final metrics", metrics | steps)
     return "\n".join(lines)
@@ -57,6 +66,16 @@ def _describe_training(config: Config, base_model: str | None, history: Mapping[
         "Batch": f"{config.train.batch_size:,} rows of {config.data.seq_len:,} positions",
         "Optimizer": f"{optimizer.name}, peak rate {optimizer.learning_rate:g}, {optimizer.schedule} schedule",
     }
+
+
+def _render_averaging(averaged: Sequence[str], is_ema: bool) -> list[str]:
+    ema = "the exponential moving average (EMA) that training kept"
+    if averaged:
+        intro = f"These weights are the uniform average of {ema + ' at ' if is_ema else ''}each of:\n"
+        lines = [intro, *(f"- {member}" for member in averaged), ""]
+    else:
+        lines = [f"These weights are {ema}.\n"]
+    return ["## Weight averaging\n", *lines, "Training's metrics are left out, as they describe other weights.\n"]
 
 
 def _render_table(title: str, rows: Mapping[str, str]) -> list[str]:
