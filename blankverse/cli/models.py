@@ -96,7 +96,7 @@ def export(
         print_json(dataclasses.asdict(result))
 
 
-def _parse_average(values: list[str]) -> int | list[int | str]:
+def _parse_average(values: list[str]) -> int | Sequence[int | str]:
     """Read a lone number as a count, other numbers as steps, and anything else, commas included, as a model."""
     steps = [int(step) for value in values if _NUMBERS.fullmatch(value) for step in value.split(",") if step]
     models = [value for value in values if not _NUMBERS.fullmatch(value)]

@@ -71,7 +71,7 @@ def _describe_training(config: Config, base_model: str | None, history: Mapping[
 def _render_averaging(averaged: Sequence[str], is_ema: bool) -> list[str]:
     ema = "the exponential moving average (EMA) that training kept"
     if averaged:
-        intro = f"These weights are the uniform average of {ema + ' at ' if is_ema else ''}each of:\n"
+        intro = f"These weights are the uniform average of{f' {ema} at each of' if is_ema else ''}:\n"
         lines = [intro, *(f"- {member}" for member in averaged), ""]
     else:
         lines = [f"These weights are {ema}.\n"]

@@ -5,6 +5,7 @@ import json
 import shutil
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -38,7 +39,7 @@ def save_run(folder, *overrides, objective="causal", steps=(1,), tokenizer=None,
         trees = {"params": random_params(model, step) | model.values_from(tokenizer)}
         if ema_count is not None:
             ema = {name: value for name, value in random_params(model, step + 100).items() if name in model.trainable}
-            trees["ema"] = ema | {"count": np.array(ema_count, np.int32)}
+            trees["ema"] = ema | {"count": jax.device_put(np.int32(ema_count))}
         manager.save(step, trees, metadata)
     manager.close()
     return folder
@@ -243,6 +244,14 @@ def test_a_corrupt_checkpoint_is_never_replaced_by_another(damage, base, tmp_pat
 )
 def test_models_that_differ_are_refused(setting, options, pattern, base, tmp_path, assert_refused):
     assert_refused(base, f"--average.*{pattern}", average=[save_run(tmp_path / "other", setting, **options)])
+
+
+@pytest.mark.wide
+def test_fine_tuned_models_with_the_same_labels_are_averaged(tmp_path, assert_is_mean):
+    first, second = (save_run(tmp_path / str(n), objective="mlm", labels=["no", "yes"], steps=[n]) for n in (1, 2))
+    result = export_unverified(first, tmp_path / "out", average=[export_unverified(second, tmp_path / "hf").out])
+    assert result.architecture == "BertForSequenceClassification"
+    assert_is_mean(result.out, (first, 1), (second, 2))
 
 
 @pytest.mark.wide
