@@ -53,7 +53,7 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     config = read_config(source, overrides, _read_architecture)
     checked = Baseline.of(config) if is_baseline(config) else Objective.of(config).for_training()
     warn_if_shadowed(config.objective.name)
-    checked.config.check_effects(checked.settings)
+    checked.check_effects()
     return checked.config
 
 
@@ -146,7 +146,7 @@ def plan_finetuning(
     if not issubclass(Objective.host_class_for(config), TaskHost):
         raise UserError(f"{config.objective.name} is not a fine-tuning task. {suggest(task, TASKS)}")
     objective = Objective.of(config)
-    objective.config.check_effects(objective.settings)
+    objective.check_effects()
     configure_runtime()  # Planning counts the devices, which starts their runtime.
     from blankverse.finetuning.run import FinetunePlan
 

@@ -14,8 +14,7 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED
-from blankverse.configs.defaults import with_stored_defaults
-from blankverse.configs.resume import check_resumable
+from blankverse.configs.resume import check_resumable, with_stored_defaults
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.sampling.holdout import SourceSplit, count_tokens, split_sources
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, TokenRanges

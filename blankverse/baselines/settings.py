@@ -23,6 +23,7 @@ class BaselineSettings(Settings):
         *("model.*", "mesh.*", "cluster.*", "run.branch_from", "data.sources.*", "data.stages.*", "checkpoint.best"),
         *("train.microbatches", "train.isolate_documents", "train.z_loss", "train.max_skipped_steps"),
         *("optimizer.name", "optimizer.*decay*", "optimizer.beta?", "optimizer.epsilon", "optimizer.clip_norm"),
+        *("phases", "train.ramp_*", "train.ema_decay", "data.max_epochs"),
         *("mup.*", "log.profile_*", "log.peak_tflops"),
     )
 
@@ -103,6 +104,9 @@ class Baseline:
         config = with_overrides(config, [*overrides, *settings.fixed_overrides])
         objective = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
         return cls(config.model_copy(update={"objective": objective}), settings)
+
+    def check_effects(self) -> None:
+        self.config.check_effects(self.settings)
 
     @property
     def counts_ngrams(self) -> bool:

@@ -10,7 +10,7 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 Trees = dict[str, dict[str, Any]]
-"""The arrays of a checkpoint, by dotted name, under "params" and "optimizer"."""
+"""The arrays of a checkpoint, by dotted name, under "params", "optimizer" and perhaps "ema"."""
 
 _ABANDONED_READ_SECONDS = 0.5
 
@@ -42,10 +42,11 @@ _ABANDONED_READ_SECONDS = 0.5
 class CheckpointManager:
     """Writes checkpoints in the background, and deletes an old one only after a newer one has been read back."""
 
-    def __init__(self, folder: RunFolder, config: CheckpointConfig) -> None:
+    def __init__(self, folder: RunFolder, config: CheckpointConfig, boundaries: Collection[int] = ()) -> None:
+        """The checkpoints at `boundaries`, where a phase ends, are always saved and kept."""
         self._config = config
         self._folder = folder
-        self._permanent_steps: set[int] = set()
+        self._boundaries, self._permanent_steps = boundaries, set(boundaries)
         logging.getLogger("absl").addFilter(_is_not_a_failed_write)
         self._checkpointer = ocp.training.Checkpointer(
             _orbax_path(folder.checkpoints),
@@ -58,7 +59,8 @@ class CheckpointManager:
         self._last_time = time.monotonic()
 
     def is_due(self, step: int) -> bool:
-        return any(every and step % every == 0 for every in (self._config.every, self._config.keep_every))
+        intervals = (self._config.every, self._config.keep_every)
+        return step in self._boundaries or any(every and step % every == 0 for every in intervals)
 
     def is_overdue(self) -> bool:
         """Return whether `checkpoint.every_minutes` have passed since the last save, by this host's clock."""
@@ -156,7 +158,9 @@ def restore(checkpoint: Path, abstract: Trees, hosts: Hosts) -> tuple[Trees, Run
     def read() -> tuple[RunMetadata, dict[str, Checksums] | None, Trees]:
         with diagnose_read_errors(resolve_path(checkpoint)):
             metadata, stored = read_checkpoint_metadata(checkpoint)
-        return metadata, stored, load_state(checkpoint, abstract, hosts)
+        # A branch may begin an EMA that its parent did not keep.
+        wanted = {name: tree for name, tree in abstract.items() if name != "ema" or name in (stored or ())}
+        return metadata, stored, load_state(checkpoint, wanted, hosts)
 
     metadata, stored, state = read_on_all_hosts(read)
     if stored is not None:

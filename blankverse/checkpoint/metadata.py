@@ -6,6 +6,7 @@ It is stored as JSON, with a hash of its own content and, in a checkpoint, the c
 import binascii
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +17,8 @@ from blankverse.checkpoint.checksums import Checksums
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import validate
-from blankverse.data_pipeline.sampling.mixture import BranchPoint
-from blankverse.data_pipeline.sampling.shuffle import RowOrder
+from blankverse.data_pipeline.rows import RowShape
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Cursors, ShapeEnd, cursor_key
 from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import check_version
@@ -45,7 +46,7 @@ class BestStep(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    """The values to which the run's `auto` settings were resolved."""
+    """The values to which the `auto` settings of a phase were resolved."""
 
     key: str
     """A hash of the devices and the settings for which these values hold."""
@@ -56,6 +57,14 @@ class Tuning(NamedTuple):
     """The kernel for each use of attention that has a fused one."""
 
 
+class DataPosition(NamedTuple):
+    """The fields of a `BranchPoint` that advance as a run reads its sources."""
+
+    rows: int
+    cursors: Cursors
+    shapes: Sequence[ShapeEnd]
+
+
 @dataclass(frozen=True)
 class RunMetadata:
     """Everything besides the arrays that is needed to resume a run or to use its model.
@@ -64,12 +73,13 @@ class RunMetadata:
         config: The resolved config.
         tokenizer: The tokenizer, with the objective's special tokens.
         sources: For each data source, the fingerprint of its tokens and how many of them are trained on.
-        origin: The step and the data cursors at which the run began. With the step, it gives the loader's position.
+        origin: The step and the data cursors at which the run began.
         counters: Running totals, such as tokens seen.
         source_sums: The sums of the loss terms that have not been logged yet.
         base_model: The model on the hub that the run descends from.
         best: The best step so far, if `checkpoint.best` is set.
-        tuning: The resolved `auto` settings.
+        tuning: The resolved `auto` settings of each distinct step.
+        position: In a checkpoint, the data cursors after its step. Format 1 has none, and they follow from `origin`.
     """
 
     config: Config
@@ -80,7 +90,8 @@ class RunMetadata:
     source_sums: SourceSums = field(default_factory=dict)
     base_model: str | None = None
     best: BestStep | None = None
-    tuning: Tuning | None = None
+    tuning: Sequence[Tuning] = ()
+    position: DataPosition | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -88,11 +99,12 @@ class RunMetadata:
             "config": self.config.model_dump(mode="json"),
             "sources": self.sources,
             "origin": asdict(self.origin),
+            "position": self.position and self.position._asdict() | {"shapes": _format_shapes(self.position.shapes)},
             "counters": dict(self.counters),
             "source_sums": self.source_sums,
             "base_model": self.base_model,
             "best": self.best and self.best._asdict(),
-            "tuning": self.tuning and self.tuning._asdict(),
+            "tuning": [tuning._asdict() for tuning in self.tuning],
             "tokenizer": self.tokenizer.to_json(),
         }
 
@@ -109,22 +121,30 @@ class RunMetadata:
             stored["source_sums"],
             stored["base_model"],
             BestStep(**best) if (best := stored["best"]) else None,
-            Tuning(**tuning) if (tuning := stored.get("tuning")) else None,
+            [Tuning(**tuning) for tuning in stored.get("tuning", ())],
+            DataPosition(**_parse_cursors(position)) if (position := stored.get("position")) else None,
         )
 
 
 def _parse_origin(stored: dict[str, Any]) -> BranchPoint:
     origin = stored["origin"]
-    if stored["format_version"] == 1:
-        # Version 1 had only the full shuffle. A source that a branch dropped has a cursor in that order too.
-        orders = dict.fromkeys([*origin["cursors"], *stored["sources"].values()], RowOrder())
-    else:
-        orders = {key: RowOrder(**order) for key, order in origin["orders"].items()}
     holdouts = {key: list(map(tuple, ranges)) for key, ranges in origin.get("holdouts", {}).items()}
     # Metadata from before held-out ranges were stored implies that the end of each source is held out.
-    source_keys = [":".join(key.split(":")[:2]) for key in [*origin["cursors"], *stored["sources"].values()]]
+    source_keys = map(cursor_key, [*origin["cursors"], *stored["sources"].values()])
     legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(source_keys)))
-    return BranchPoint(**origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})
+    return BranchPoint(**_parse_cursors(origin) | {"holdouts": holdouts, "legacy_sources": legacy_sources})
+
+
+def _format_shapes(shapes: Sequence[ShapeEnd]) -> list[Any]:
+    return [[asdict(shape), cursors] for shape, cursors in shapes]
+
+
+def _parse_cursors(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has no shapes, and the keys of its cursors may have a sentence count."""
+    return stored | {
+        "cursors": {cursor_key(key): rows for key, rows in stored["cursors"].items()},
+        "shapes": [ShapeEnd(RowShape(**shape), cursors) for shape, cursors in stored.get("shapes", ())],
+    }
 
 
 def serialize_metadata(metadata: RunMetadata, checksums: dict[str, Checksums] | None = None) -> dict[str, Any]:

@@ -92,6 +92,8 @@ class SourceConfig(FilesConfig):
     """The sampling weight. The source's fraction of the rows is its weight divided by the sum of all weights."""
     holdout: NonNegative | None = None
     """How much of this source is held out for validation. Unset: `data.holdout`."""
+    max_epochs: Positive | None = None
+    """The most epochs of this source that the run may read. Unset: `data.max_epochs`."""
 
 
 class NewTokenizer(Settings):
@@ -153,6 +155,14 @@ class DataConfig(NewTokenizer, FilesConfig):
     """A mixture of named datasets, in place of `files`. Each has `files`, `weight`, `holdout` and any reading key."""
     stages: Annotated[dict[Count, dict[str, NonNegative]], _IS_MIXTURE, TRAINING] = {}  # noqa: RUF012
     """A mixture schedule: maps a step to the sources' weights from that step on. Omitted sources keep their weights."""
+    size_exponent: Annotated[NonNegative, _IS_MIXTURE, TRAINING] = 0.0
+    """Temperature sampling: each source's weight is multiplied by its number of tokens to this power."""
+    top_sources: Annotated[Count | None, _IS_MIXTURE, TRAINING] = None
+    """Train only on this many sources: the largest of those whose weight is not 0. Unset: all."""
+    max_epochs: Annotated[Positive | None, TRAINING] = None
+    """The most epochs of any source that the run may read. The other sources make up for one that is capped."""
+    reported_sources: Annotated[Count, _IS_MIXTURE, TRAINING] = 64
+    """Number of sources, the largest, that have metrics of their own. The rest are reported together."""
     validation: Annotated[dict[str, FilesConfig], TRAINING] = {}  # noqa: RUF012
     """Additional named validation sets. Each has `files` and any reading key."""
 
@@ -179,9 +189,9 @@ class DataConfig(NewTokenizer, FilesConfig):
             if unknown := weights.keys() - self.sources.keys():
                 known = ", ".join(self.sources) or "none"
                 raise ValueError(f"data.stages.{step}.{min(unknown)} is not a source. data.sources has {known}")
-        for step in (1, *self.stages):
-            if not any(self.weights_at(step).values()):
-                raise ValueError(f"every source has weight 0 from step {step}. Raise one")
+        first_stage = self.stages.get(1, {})
+        if self.sources and not any(first_stage.get(name, source.weight) for name, source in self.sources.items()):
+            raise ValueError("every source in data.sources has weight 0. Raise one")
         return self
 
     @property
@@ -213,13 +223,6 @@ class DataConfig(NewTokenizer, FilesConfig):
         sources = {name: (source, source_section(name)) for name, source in self.training_sources().items()}
         validation = {name: (files, f"data.validation.{name}") for name, files in self.validation_sets().items()}
         return {**sources, **validation}
-
-    def weights_at(self, step: int) -> dict[str, float]:
-        weights = {name: source.weight for name, source in self.training_sources().items()}
-        for first in sorted(self.stages):
-            if first <= step:
-                weights |= self.stages[first]
-        return weights
 
     def _inherit(self, files: FilesT) -> FilesT:
         return files.model_copy(update={key: getattr(self, key) for key, value in files if value is None})

@@ -1,6 +1,7 @@
-"""Defaults that are derived from other settings, or taken from the run that is being resumed."""
+"""Defaults that are derived from other settings."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from blankverse.configs.effects import Remembered, find_marks
@@ -21,23 +22,16 @@ def derive_learning_rate(config: Config) -> float:
     return float(f"{rate:.1e}")
 
 
-def derive_warmup(config: Config) -> float:
-    """Return a recipe's warmup, limited to a tenth of the run if it is a number of steps."""
-    warmup = config.optimizer.warmup
-    return float(min(warmup, config.train.steps // 10)) if warmup >= 1 and config.train.steps else warmup
-
-
-def with_stored_defaults(config: Config, stored: Config, objective: Settings | None = None) -> Config:
-    """Take from a run's stored config each remembered setting that the user has not given."""
-    before, now = (flatten(one.model_dump(mode="json")) for one in (stored, config))
-    kept = {
-        key: before[key]
-        for key in now
-        if before.get(key, now[key]) != now[key]
-        and config.is_inherited(key)
-        and find_marks(Remembered, config, key, objective)
-    }
-    return with_values(config, kept)
+def shorten_inherited_starts(config: Config, tokens: int) -> Config:
+    """Limit a recipe's warmup and ramp, if they are counts, to a tenth of a run that has this many tokens."""
+    steps, values = config.train.steps, dict[str, float]()
+    limits = dict.fromkeys(("optimizer.warmup_tokens", "train.ramp_tokens"), max(1, tokens // 10))
+    limits |= {"optimizer.warmup": float(steps // 10), "train.ramp_steps": max(1, steps // 10)}
+    for key, limit in limits.items():
+        value = attrgetter(key)(config) or 0
+        if steps and config.is_inherited(key) and value >= 1 and value > limit:
+            values[key] = limit
+    return with_values(config, values)
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:

@@ -93,7 +93,7 @@ def is_default(config: BaseModel, key: str, objective: Settings | None = None) -
 
 def _get_child(node: Any, name: str) -> Any:
     if isinstance(node, dict):
-        return {str(key): value for key, value in node.items()}.get(name)
+        return node.get(name, node.get(int(name)) if name.isdecimal() else None)
     return getattr(node, name, None)
 
 

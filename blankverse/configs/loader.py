@@ -5,18 +5,21 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from blankverse.configs.defaults import derive_learning_rate, derive_warmup, with_values
+from blankverse.configs.defaults import derive_learning_rate, with_values
 from blankverse.configs.effects import no_effect_error
 from blankverse.configs.equivalence import diff_models, format_settings
 from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig, select_model_class
-from blankverse.configs.schema import Config, Provenance, ProvenanceKind
-from blankverse.configs.validation import Tree, flatten, validate
+from blankverse.configs.phases import check_first_schedule, edit_phases, prepare_phases, resolve_length, without_phase_keys
+from blankverse.configs.schema import ALTERNATIVES, Config, Provenance, ProvenanceKind
+from blankverse.configs.timeline import SCHEDULE_KEYS
+from blankverse.configs.validation import Tree, flatten, merge, nest, validate
 from blankverse.errors import UserError, suggest
 from blankverse.storage.files import read_file, resolve_path, to_path
 
@@ -56,19 +59,18 @@ def read_config(
     init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
     if init_from and isinstance(init_from, str):
         _refuse_unknown_keys(tree)  # Before a download.
-        tree = _merge({"model": read_architecture(init_from, str(run_dir))}, tree)
+        tree = merge({"model": read_architecture(init_from, str(run_dir))}, tree)
     config = _build_config(tree, merged.provenance)
+    check_first_schedule(config)
     if merged.replaced_model is not None:
         _check_context(config, validate(select_model_class(merged.replaced_model), merged.replaced_model, ("model",)))
     if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
         config = with_values(config, {"optimizer.learning_rate": derive_learning_rate(config)})
-    if config.is_inherited("optimizer.warmup") and derive_warmup(config) != config.optimizer.warmup:
-        config = with_values(config, {"optimizer.warmup": derive_warmup(config)})
     return config
 
 
 def _build_config(tree: Tree, provenance: Mapping[str, Provenance]) -> Config:
-    config = validate(Config, tree).with_provenance(provenance)
+    config = validate(Config, prepare_phases(tree)).with_provenance(provenance)
     # The schema drops the keys of other stacks, so `Config.check_effects` cannot see their values.
     for name, spec in ModelConfig.all_fields().items():
         key = f"model.{name}"
@@ -79,7 +81,7 @@ def _build_config(tree: Tree, provenance: Mapping[str, Provenance]) -> Config:
                 continue
         if config.rank("model.stack") <= config.rank(key):
             raise no_effect_error(config, key, "model.stack")
-    return config
+    return resolve_length(config)
 
 
 def _check_context(config: Config, stored: ModelConfig) -> None:
@@ -110,7 +112,9 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    # The phases give the run's length, so that one can be added to the file without a second edit.
+    tree = config.model_dump(mode="json", exclude={"train": {"steps"}} if config.phases else None)
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def _refuse_unknown_keys(tree: Tree) -> None:
@@ -183,15 +187,15 @@ def read_yaml(path: Path) -> Tree:
     for key, value in tree.items():
         if value is None and "." not in str(key):  # A section whose keys are all commented out.
             continue
-        own = _nest(str(key), value)
+        own = nest({str(key): value})
         if duplicates := flatten(own).keys() & flatten(nested).keys():
             raise UserError(f"{path}: {min(duplicates)} is given twice. Keep one.")
-        nested = _merge(nested, own)
+        nested = merge(nested, own)
     return nested
 
 
 def _parse_overrides(overrides: Iterable[str]) -> Tree:
-    return functools.reduce(_merge, map(_parse_override, overrides), {})
+    return functools.reduce(merge, map(_parse_override, overrides), {})
 
 
 def _parse_override(override: str) -> Tree:
@@ -205,20 +209,14 @@ def _parse_override(override: str) -> Tree:
     if text == "null" or (text.startswith(("[", "{")) and key not in _PATHS):
         with contextlib.suppress(yaml.YAMLError):  # Then it is a glob, such as [ab]*.txt.
             value = yaml.load(text, _TextLoader)
-    return _nest(key, value)
+    return nest({key: value})
 
 
-def _nest(dotted_key: str, value: Any) -> Tree:
-    key, dot, rest = dotted_key.partition(".")
-    return {key: _nest(rest, value) if dot else value}
-
-
-def _merge(base: Tree, changes: Tree) -> Tree:
-    merged = dict(base)
-    for key, value in changes.items():
-        both_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if both_groups else value
-    return merged
+def _without(tree: Tree, keys: Iterable[str]) -> Tree:
+    for section, name in (key.split(".") for key in keys):
+        if isinstance(tree.get(section), dict):
+            tree = tree | {section: {key: value for key, value in tree[section].items() if key != name}}
+    return tree
 
 
 @dataclass(frozen=True)
@@ -242,11 +240,39 @@ class _MergedConfig:
         if is_replaced("model.init_from"):
             base = base._drop_model()
         origin = Provenance(kind, 1 + max((origin.rank for origin in self.provenance.values()), default=0))
-        tree, provenance = _merge(base.tree, changes), {**base.provenance, **dict.fromkeys(new, origin)}
+        replaced = {ALTERNATIVES[key] for key in new.keys() & ALTERNATIVES if new[key] is not None} - new.keys()
+        if "train.batch_size" in new and base.provenance.get("train.ramp_from", origin).kind == "recipe" != kind:
+            replaced |= {"train.ramp_from", "train.ramp_steps", "train.ramp_tokens"} - new.keys()
+        tree = _without(base.tree, replaced)
+        provenance = {**base.provenance, **dict.fromkeys(new, origin)}
+        if tree.get("phases") and "phases" not in new:
+            tree = tree | {"phases": without_phase_keys(tree["phases"], self._superseded_in_phases(old, new))}
+        if isinstance(changes.get("phases"), dict):
+            changes = changes | {"phases": edit_phases(tree.get("phases") or [], changes["phases"])}
+            if any(fnmatchcase(key, "phases.*.steps") or fnmatchcase(key, "phases.*.tokens") for key in new):
+                provenance["phases"] = origin
+        tree = merge(tree, changes)
         # Sections that were dropped take their keys with them. Defaults that were filled in have no provenance.
-        return _MergedConfig(
-            tree, {key: provenance[key] for key in flatten(tree) if key in provenance}, base.replaced_model
-        )
+        kept = flatten(tree).keys() | {key for key in provenance if key.startswith("phases.") and "phases" not in new}
+        return _MergedConfig(tree, {key: provenance[key] for key in provenance if key in kept}, base.replaced_model)
+
+    def _superseded_in_phases(self, old: Tree, new: Tree) -> set[str]:
+        """Return patterns of the keys that `new` takes over from the phases of a recipe or of a stored run.
+
+        Whoever overrides a setting of those means the whole run. The user's own phases stay as they were written.
+        """
+        kind = self.provenance.get("phases", Provenance("user")).kind
+        if kind == "user":
+            return set()
+        keys = {key for key in new if kind == "recipe" or str(new[key]) != str(old.get(key))}
+        keys |= {ALTERNATIVES[key] for key in keys & ALTERNATIVES.keys()}
+        if "objective.name" in keys and new["objective.name"] != old.get("objective.name"):
+            keys.add("objective.*")
+        if "optimizer.schedule" in keys:
+            keys |= SCHEDULE_KEYS
+        if "model.init_from" in keys:
+            keys |= {"optimizer.learning_rate", *(f"model.{key}" for key in CONTEXT_KEYS)}
+        return keys
 
     def _drop_model(self) -> "_MergedConfig":
         """Drop the architecture and the tokenizer, but keep the user's own model settings if they set the context."""
@@ -259,4 +285,4 @@ class _MergedConfig:
         if kinds.get("optimizer.learning_rate") == "stored" and not was_continued:
             del provenance["optimizer.learning_rate"]  # It was meant for random weights, like a recipe's.
         stored_model = model if kinds.get("model.width") == "stored" and was_continued else None
-        return _MergedConfig(_merge(tree, {"data": {"tokenizer": None}}), provenance, stored_model)
+        return _MergedConfig(merge(tree, {"data": {"tokenizer": None}}), provenance, stored_model)

@@ -1,15 +1,17 @@
-"""The settings that may change when a run resumes from its own checkpoint, or branches from another run's."""
+"""What a run keeps, and what may change, when it resumes from its own checkpoint or branches from another run's."""
 
 import json
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from blankverse.configs.data import FilesConfig
-from blankverse.configs.defaults import with_stored_defaults
-from blankverse.configs.effects import find_disabling_key
-from blankverse.configs.schema import Config, OptimizerConfig
+from blankverse.configs.defaults import with_values
+from blankverse.configs.effects import Remembered, find_disabling_key, find_marks
+from blankverse.configs.phases import with_phase_lengths
+from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
-from blankverse.configs.validation import flatten
+from blankverse.configs.timeline import PHASE_KEYS, SCHEDULE_KEYS, Phase, Timeline
+from blankverse.configs.validation import Tree, flatten
 from blankverse.errors import UserError
 
 # These affect a run's location, speed or logging, and change its result only by rounding.
@@ -25,6 +27,7 @@ _MAY_CHANGE = (
     "eval.*",
     "data.validation.*",
     "data.read_ahead_mib",
+    "data.reported_sources",
     "train.microbatches",
     "train.max_skipped_steps",
     "model.attention",
@@ -40,62 +43,103 @@ _MAY_CHANGE = (
 # The remaining keys determine the shapes of the state, or the row that a source's cursor points to.
 _MAY_CHANGE_IN_BRANCH = (
     *_MAY_CHANGE,
+    *PHASE_KEYS,
+    "phases",
     "run.branch_from",
     "checkpoint.best",
     "train.*",
     "data.sources.*",
     "data.stages.*",
     "data.holdout",  # For new sources. The keys of the continuing sources pin their holdouts.
-    "model.dtype",
-    "model.*dropout",
-    *(f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"),
 )
+
+
+def with_stored_defaults(config: Config, stored: Config, objective: Settings | None = None) -> Config:
+    """Take from a run's stored config each remembered setting that the user has not given."""
+    before, now = _flatten(stored), _flatten(config)
+    kept = {
+        key: before[key]
+        for key in now
+        if before.get(key, now[key]) != now[key]
+        and config.is_inherited(key)
+        and find_marks(Remembered, config, key, objective)
+    }
+    # A recipe's phases were scaled to the run's first length, and a longer run only extends the last of them.
+    if config.is_inherited("phases") and stored.phases and config.rank("train.steps") > config.rank("phases"):
+        config = with_phase_lengths(config, [phase.steps or 0 for phase in stored.phases])
+    if config.model.positions == "learned" and config.model.max_positions is None:
+        table, needed = (Timeline(one).phases[0].config.sized_model().max_positions or 0 for one in (stored, config))
+        if table > needed:
+            kept["model.max_positions"] = table
+    return with_values(config, kept)
 
 
 def check_resumable(
     saved: Config, given: Config, step: int, objective: Settings | None = None, but: Iterable[str] = ()
 ) -> None:
-    """Refuse a config that would turn the run saved at `step` into a different run. Keys in `but` may change."""
-    may_change = [
-        *_MAY_CHANGE,
-        *but,
-        *(f"data.stages.{first}.*" for first in saved.data.stages | given.data.stages if first > step),
-    ]
-    if given.train.steps > saved.train.steps:
+    """Refuse a config that would have trained the steps up to `step` differently. Keys in `but` may change."""
+    given, may_change = with_stored_defaults(given, saved, objective), [*_MAY_CHANGE, *but]
+    if given.train.steps > saved.train.steps or ((given.phases or saved.phases) and given.train.steps >= step):
         may_change.append("train.steps")
-    if changes := _describe_changes(saved, given, may_change, objective):
-        raise UserError(
-            f"{given.run.dir} holds a run with other settings:\n{changes}\n"
-            "Restore them to resume it, or choose another run.dir to start a new run; "
-            "run.branch_from starts one from one of its checkpoints."
-        )
+    old, new = Timeline(saved), Timeline(given)
+    for first in sorted({1} | {one.first_step for one in (*old.phases, *new.phases) if one.first_step <= step}):
+        before, now = old.at(first), new.at(first)
+        changes = _describe_changes(before.config, now.config, may_change, objective)
+        if not changes and first > 1 and _starts_schedule(before, first) != _starts_schedule(now, first):
+            changes = "  phases: only one of them starts a new learning rate schedule"
+        if changes:
+            name = (now if now.first_step == first else before).name
+            where = f" from step {first:,} ({name}), which it has passed" if name else ""
+            raise UserError(
+                f"{given.run.dir} holds a run with other settings{where}:\n{changes}\n"
+                "Restore them to resume it, or choose another run.dir to start a new run; "
+                "run.branch_from starts one from one of its checkpoints."
+            )
 
 
-def check_branchable(parent: Config, given: Config, step: int, objective: Settings, by_source: Iterable[str]) -> None:
-    """Refuse a config that cannot branch from `parent`. Keys in `by_source` hold per-source values, and may change."""
-    if changes := _describe_changes(
-        parent, given, [*_MAY_CHANGE_IN_BRANCH, *(f"{key}.*" for key in by_source)], objective
-    ):
+def _starts_schedule(phase: Phase, step: int) -> bool:
+    return phase.first_step == step and bool(SCHEDULE_KEYS & phase.changes.keys())
+
+
+def check_branchable(parent: Config, given: Config, step: int, objective: Settings) -> None:
+    """Refuse a config that cannot branch from `parent` after `step`."""
+    given = with_stored_defaults(given, parent, objective)
+    may_change = [*_MAY_CHANGE_IN_BRANCH, *(["objective.*"] if parent.objective.name == given.objective.name else [])]
+    if changes := _describe_changes(parent, given, may_change, objective):
         raise UserError(
             f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"
             "Restore them, or take the weights alone with model.init_from."
         )
-    current, before = given.data.weights_at(step + 1), parent.data.weights_at(step + 1)
-    for name in given.data.sources.keys() & parent.data.sources.keys():
-        weight = given.data.sources[name].weight
-        if parent.data.sources[name].weight != weight != current[name] == before[name]:
+    before, now = _flatten(parent), _flatten(given)
+    inherited, current = (_flatten(Timeline(one).at(step + 1).config) for one in (parent, given))
+    for key in before.keys() & current.keys() - {"phases", "model.max_positions"}:
+        if before[key] != now.get(key, before[key]) != current[key] == inherited.get(key):
+            name = key.removeprefix("data.sources.").removesuffix(".weight")
+            is_staged = any(name in weights for weights in given.data.stages.values())
+            hint = f"Set data.stages.{step + 1}.{name}={now[key]:g}" if is_staged else "Set it in a new phase"
             raise UserError(
-                f"data.sources.{name}.weight={weight:g} has no effect, since a stage has replaced that weight. "
-                f"Set data.stages.{step + 1}.{name}={weight:g} instead."
+                f"{key}={json.dumps(now[key])} has no effect, since an earlier phase has replaced it. {hint} instead."
             )
 
 
+def _flatten(config: Config) -> Tree:
+    return flatten(config.model_dump(mode="json"))
+
+
 def _describe_changes(old: Config, new: Config, may_change: list[str], objective: Settings | None) -> str:
-    new = with_stored_defaults(new, old, objective)
-    before, now = (flatten(config.model_dump(mode="json")) for config in (old, new))
-    keys = [key for key in before | now if not any(fnmatchcase(key, pattern) for pattern in may_change)]
+    before, now = _flatten(old), _flatten(new)
+    if old.model.positions == "learned":
+        before["model.max_positions"], now["model.max_positions"] = (
+            one.sized_model().max_positions for one in (old, new)
+        )
+    # A source that has had no weight so far may be added or removed.
+    idle = {name for one in (old, new) for name, source in one.data.sources.items() if not source.weight}
+    idle -= old.data.sources.keys() & new.data.sources.keys()
 
     def matters(key: str) -> bool:
+        is_idle = key.startswith("data.sources.") and key.split(".")[2] in idle
+        if is_idle or any(fnmatchcase(key, pattern) for pattern in may_change):
+            return False
         # Where the objectives differ, that is the change to report, and neither schema fits both.
         schema = objective if old.objective.name == new.objective.name else None
         causes = [find_disabling_key(config, key, schema) for config in (old, new)]
@@ -103,6 +147,6 @@ def _describe_changes(old: Config, new: Config, may_change: list[str], objective
 
     return "\n".join(
         f"  {key}: {json.dumps(before.get(key))} -> {json.dumps(now.get(key))}"
-        for key in keys
+        for key in before | now
         if before.get(key) != now.get(key) and matters(key)
     )

@@ -1,10 +1,10 @@
 """The schema of a run's config. The attribute docstrings are the reference in docs/settings.md."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_serializer, model_validator
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.effects import (
@@ -21,6 +21,7 @@ from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.model import ModelConfig, select_model_class
 from blankverse.configs.mup import MupConfig
 from blankverse.configs.settings import Count, CountOrZero, Fraction, NonNegative, Positive, Rate, Settings, must_match
+from blankverse.configs.validation import Tree, flatten
 
 STALL_SECONDS = 600.0
 
@@ -29,7 +30,17 @@ ProvenanceKind = Literal["recipe", "stored", "user"]
 
 _ADAM, _MUON = unless("optimizer.name", "adafactor"), only("optimizer.name", "muon")
 _HAS_PEAK = unless("optimizer.schedule", "cooldown")
+_WSD, _RAMP = only("optimizer.schedule", "wsd"), unless("train.ramp_from", None)
 _VALIDATES = Needs("data.holdout", lambda config: config.data.has_validation)
+
+_PAIRS = [
+    ("train.steps", "train.tokens"),
+    ("train.ramp_steps", "train.ramp_tokens"),
+    ("optimizer.warmup", "optimizer.warmup_tokens"),
+    ("optimizer.cooldown", "optimizer.cooldown_tokens"),
+]
+ALTERNATIVES = dict(_PAIRS) | {second: first for first, second in _PAIRS}
+"""Keys that give the same length in different units. Setting one replaces an earlier value of the other."""
 
 
 class Provenance(NamedTuple):
@@ -77,10 +88,18 @@ class ObjectiveConfig(Settings):
 class TrainConfig(Settings):
     steps: Annotated[CountOrZero, TRAINING] = 1000
     """Number of optimizer steps. It may be raised when resuming. 0 only imports `model.init_from`."""
+    tokens: Annotated[Count | None, TRAINING] = None
+    """The run's length in tokens (batch size times sequence length for each step), in place of `steps`."""
     batch_size: Count = 32
     """Global batch size in rows (sequences), over all devices and micro-batches."""
     microbatches: Count = 1
     """Gradient accumulation: the number of micro-batches per step. It saves memory, and gives the same gradient."""
+    ramp_from: Annotated[Count | None, TRAINING] = None
+    """The batch size at the start of a [ramp](phases.md#batch-size-ramp). It must divide `batch_size`."""
+    ramp_steps: Annotated[Count | None, _RAMP, TRAINING, Remembered()] = None
+    """Length of the ramp in steps."""
+    ramp_tokens: Annotated[Count | None, _RAMP, TRAINING, Remembered()] = None
+    """Length of the ramp in tokens, in place of `ramp_steps`."""
     isolate_documents: Annotated[bool, TRAINING] = True
     """Mask attention between packed documents. `false` trains a causal decoder on each row as one text, as GPT does.
 
@@ -90,6 +109,17 @@ class TrainConfig(Settings):
     """Weight of the z-loss: the squared log-normalizer of each softmax over the vocabulary, added in training."""
     max_skipped_steps: Annotated[CountOrZero, TRAINING] = 0
     """Maximum number of steps in the run that may be skipped because their loss or gradient is not finite."""
+    ema_decay: Annotated[Annotated[Rate, Field(gt=0)] | None, TRAINING] = None
+    """Keep an [exponential moving average](runs.md#weight-ema) (EMA) of the weights, with this decay per step."""
+
+    @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        for key, part in (("microbatches", self.microbatches), ("ramp_from", self.ramp_from or 1)):
+            if self.batch_size % part:
+                raise ValueError(f"train.{key}={part} must divide train.batch_size={self.batch_size}")
+        if self.ramp_from is not None and (self.ramp_steps is None) == (self.ramp_tokens is None):
+            raise ValueError("train.ramp_from needs a length. Set one of train.ramp_steps and train.ramp_tokens")
+        return self
 
 
 class OptimizerConfig(Settings):
@@ -97,17 +127,25 @@ class OptimizerConfig(Settings):
     """The [optimizer](runs.md#optimizers)."""
     learning_rate: Annotated[NonNegative, _HAS_PEAK, Remembered()] = 3e-4
     """Peak learning rate. With `model.init_from`, a recipe's value is [lowered](configuration.md#derived-defaults)."""
-    schedule: Literal["cosine", "linear", "inverse_sqrt", "wsd", "cooldown"] = "cosine"
-    """The learning rate schedule after the warmup.
+    schedule: Literal["constant", "cosine", "linear", "one_minus_sqrt", "inverse_sqrt", "wsd", "cooldown"] = "cosine"
+    """The [learning rate schedule](phases.md#learning-rate-schedules) after the warmup.
 
-    `wsd` (warmup-stable-decay) holds the peak and then decays linearly. `cooldown` decays linearly from the start of a
-    branch.
+    `wsd` (warmup-stable-decay) holds the peak and then decays. `cooldown` decays from the rate at which a phase or a
+    branch starts.
     """
-    warmup: Annotated[NonNegative, _HAS_PEAK, Remembered()] = 0.01
-    """Length of the linear warmup: a fraction of `train.steps` if under 1, otherwise a number of steps."""
-    cooldown: Annotated[NonNegative, only("optimizer.schedule", "wsd")] = 0.1
+    warmup: Annotated[NonNegative, _HAS_PEAK, only("optimizer.warmup_tokens", None), Remembered()] = 0.01
+    """Length of the linear warmup: a fraction of the schedule if under 1, otherwise a number of steps."""
+    warmup_tokens: Annotated[Count | None, _HAS_PEAK, Remembered()] = None
+    """Length of the warmup in tokens, in place of `warmup`."""
+    cooldown: Annotated[NonNegative, _WSD, only("optimizer.cooldown_tokens", None)] = 0.1
     """Length of the decay in `wsd`, as a fraction or a number of steps like `warmup`."""
-    final_ratio: Annotated[Fraction, unless("optimizer.schedule", "inverse_sqrt")] = 0.1
+    cooldown_tokens: Annotated[Count | None, _WSD] = None
+    """Length of the decay in `wsd` in tokens, in place of `cooldown`."""
+    cooldown_shape: Annotated[
+        Literal["linear", "cosine", "one_minus_sqrt"], only("optimizer.schedule", "wsd", "cooldown")
+    ] = "linear"
+    """The shape of the decay in `wsd` and `cooldown`."""
+    final_ratio: Annotated[Fraction, unless("optimizer.schedule", "inverse_sqrt", "constant")] = 0.1
     """The final learning rate as a fraction of the peak or, for `cooldown`, of the rate at its start."""
     weight_decay: Annotated[NonNegative, unless("optimizer.decay_roles", ())] = 0.1
     """Decoupled weight decay, which is multiplied by the learning rate."""
@@ -218,6 +256,24 @@ class EvalConfig(Settings):
     """Maximum number of rows that a validation reads from each text set. Labeled sets are read in full."""
 
 
+class PhaseConfig(Settings):
+    """One entry of `phases`: a length, and sections with the settings that hold from its first step on."""
+
+    model_config = ConfigDict(extra="allow")
+
+    steps: Count | None = None
+    tokens: Count | None = None
+
+    @property
+    def changes(self) -> Tree:
+        """Its settings, by dotted key."""
+        return flatten(self.model_extra or {})
+
+    @model_serializer
+    def _omit_unset(self) -> Tree:
+        return {key: value for key, value in self if value is not None}
+
+
 class Config(Settings):
     """The settings of a run, as returned by `load_config`. It is frozen, and refuses unknown keys.
 
@@ -237,6 +293,8 @@ class Config(Settings):
     checkpoint: Annotated[CheckpointConfig, TRAINING] = CheckpointConfig()
     log: Annotated[LogConfig, TRAINING] = LogConfig()
     eval: Annotated[EvalConfig, _VALIDATES, TRAINING] = EvalConfig()
+    phases: Annotated[tuple[PhaseConfig, ...], TRAINING] = ()
+    """A list of [phases](phases.md). Each has `steps` or `tokens`, and the settings that change at its start."""
 
     _provenance: Mapping[str, Provenance] | None = PrivateAttr(None)
 
@@ -263,11 +321,10 @@ class Config(Settings):
         """Return the rank of the file or override that set a key, or 0 for a default."""
         return (self._provenance or {}).get(key, Provenance("recipe")).rank
 
-    def check_effects(self, objective: Settings) -> None:
+    def check_effects(self, objective: Settings, keys: Iterable[str] | None = None) -> None:
         """Refuse a setting of the user's that has no effect, unless a later file or override disabled it."""
-        keys = [
-            key for key in self.given if self.rank(find_disabling_key(self, key, objective) or key) <= self.rank(key)
-        ]
+        keys = self.given if keys is None else keys
+        keys = [key for key in keys if self.rank(find_disabling_key(self, key, objective) or key) <= self.rank(key)]
         refuse_ineffective(self, keys, objective)
 
     def is_inherited(self, key: str) -> bool:
@@ -281,12 +338,6 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        if self.train.batch_size % self.train.microbatches:
-            raise ValueError(
-                f"train.microbatches={self.train.microbatches} must divide train.batch_size={self.train.batch_size}"
-            )
-        if self.optimizer.schedule == "cooldown" and self.run.branch_from is None:
-            raise ValueError("optimizer.schedule=cooldown ends a branch. Set run.branch_from, or use wsd")
         model = self.model
         self.mup.check(model, self.optimizer.name)
         if not self.train.steps and model.init_from is None:

@@ -79,3 +79,11 @@ class Settings(BaseModel):
     def for_batch_size(self, batch_size: int) -> Self:
         """Return an objective's settings with the defaults that depend on `train.batch_size` filled in."""
         return self
+
+    def scheduled_changes(self, steps: int) -> Mapping[int, tuple[str, Mapping[str, Any]]]:
+        """Return the phases that an objective's own settings ask for, in a run of `steps` steps.
+
+        Returns:
+            For the first step of each, the key that sets that step and the settings that hold from then on.
+        """
+        return {}

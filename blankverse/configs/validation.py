@@ -1,5 +1,6 @@
 """Validation against a schema, with error messages that name the key."""
 
+import functools
 import re
 from typing import Any, TypeVar, get_args
 
@@ -37,6 +38,23 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
     for key, value in tree.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def nest(flat: Tree) -> Tree:
+    """Invert `flatten`."""
+    tree: Tree = {}
+    for dotted_key, value in flat.items():
+        *groups, key = dotted_key.split(".")
+        functools.reduce(lambda node, name: node.setdefault(name, {}), groups, tree)[key] = value
+    return tree
+
+
+def merge(base: Tree, changes: Tree) -> Tree:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_groups = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_groups else value
+    return merged
 
 
 def _explain(detail: ErrorDetails, schema: type[BaseModel], section: tuple[str, ...]) -> str:

@@ -1,99 +1,38 @@
-"""The grain loader. A batch is a pure function of the seed, the stores and the step, so the loader has no state."""
+"""The grain loader of token stores. It has no state, so any step's batch can be read at any time."""
 
-import bisect
-import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
 import math
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
-from typing import TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import grain
 import numpy as np
 
+from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import UNNAMED, DataConfig, source_section
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
-from blankverse.data_pipeline.rows import GOLDEN_RATIO
-from blankverse.data_pipeline.sampling.holdout import split_sources
+from blankverse.data_pipeline.row_loader import ALL_ROWS, OTHER_SOURCES, VALIDATION_SEED, RowLoader, RowSelection
+from blankverse.data_pipeline.rows import GOLDEN_RATIO, RawRows, RowShape
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, source_key
-from blankverse.data_pipeline.sampling.read_ahead import ChunkCache, ReadAhead, SourceDemand
-from blankverse.data_pipeline.sampling.shuffle import RowOrder
-from blankverse.data_pipeline.sampling.stream import Ranges, SpanReader, Stream
-from blankverse.data_pipeline.sampling.windows import RowLocations, Windows, read_rows
+from blankverse.data_pipeline.sampling.read_ahead import ReadAhead, SourceDemand
+from blankverse.data_pipeline.sampling.remainder import Pieces, Remainder, join_pieces
+from blankverse.data_pipeline.sampling.shuffle import RowOrder, Rows
+from blankverse.data_pipeline.sampling.sources import Sources
+from blankverse.data_pipeline.sampling.stream import SpanReader
+from blankverse.data_pipeline.sampling.windows import Windows, read_rows
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.errors import UserError
-from blankverse.storage.files import json_hash
 
 logger = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
-RowSelection = slice | np.ndarray
-ALL_ROWS = slice(None)
+Readers = Callable[[RowShape], SpanReader]
 
-# The same for every run, so that their validation losses can be compared.
-VALIDATION_SEED = 0
 _SAMPLED_ROWS = 64
-_LOCAL_THREADS, _REMOTE_THREADS = 2, 8
-
-
-class RowLoader(ABC):
-    """The base class of loaders. Every `rows` argument selects the rows of a global batch that one host reads."""
-
-    batch_size: int
-    mixture: Mixture
-    source_keys: dict[str, str]
-    train_rows: Mapping[str, Sized]
-    validation_rows: Mapping[str, Sized]
-    """The held-out rows of each source and the rows of each separate validation set, by name."""
-
-    @property
-    @abstractmethod
-    def fingerprints(self) -> dict[str, str]: ...
-
-    def identity(self, max_rows: int) -> str:
-        """Return a hash of the data that a validation reads."""
-        rows = {name: min(len(held_out), max_rows) for name, held_out in self.validation_rows.items()}
-        return json_hash([sorted(self.fingerprints.items()), sorted(rows.items())])[:16]
-
-    @abstractmethod
-    def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
-        """Return the batch of one step. Steps count from 1."""
-
-    @abstractmethod
-    def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]:
-        """Return the batches of each validation set, with at most `max_rows` rows from each."""
-
-    @abstractmethod
-    def describe(self, name: str) -> str:
-        """Summarize a source or a validation set in one line for the log."""
-
-    def check(self) -> None:  # noqa: B027
-        """Let the objective reject data that it cannot use."""
-
-    def scores(self, outputs: Mapping[str, Sequence[dict[str, np.ndarray]]]) -> dict[str, float]:
-        """Compute the metrics that are not sums, from the model's outputs for each batch of some validation sets."""
-        return {}
-
-    def epochs_after(self, step: int) -> dict[str, float]:
-        return {name: rows / len(self.train_rows[name]) for name, rows in self.mixture.cursors_after(step).items()}
-
-    def training(self, first_step: int, last_step: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
-        return grain.MapDataset.range(first_step, last_step + 1).map(functools.partial(self.batch, rows=rows))
-
-    @contextlib.contextmanager
-    def prefetch(self, batches: grain.MapDataset, place: Callable[[HostBatch], Item]) -> Iterator[Iterator[Item]]:
-        """Iterate in order, while background threads build the next batches and `place` them on the devices."""
-        options = grain.ReadOptions(num_threads=self._threads, prefetch_buffer_size=2 * self._threads)
-        with contextlib.closing(iter(batches.map(place).to_iter_dataset(options))) as iterator:
-            yield iterator
-
-    @property
-    def _threads(self) -> int:
-        return _LOCAL_THREADS
+_REMOTE_THREADS = 8
 
 
 class _BatchCache:
@@ -125,167 +64,208 @@ class _BatchCache:
 
 
 class Loader(RowLoader):
-    """Reads batches from token stores. `stores` holds both the sources and the validation sets, by name."""
+    """Reads the batches of one phase, which starts at `origin`.
+
+    `stores` holds both the sources and the validation sets, by name. The phases of a run share them, as `Sources`.
+    """
 
     def __init__(
         self,
         data: DataConfig,
-        stores: Mapping[str, TokenStore],
+        stores: Mapping[str, TokenStore] | Sources,
         maker: BatchMaker,
         *,
-        batch_size: int,
+        batch_size: BatchSchedule | int,
         seed: int,
         origin: BranchPoint | None = None,
     ) -> None:
-        self.stores, self.batch_size = stores, batch_size
-        self._data, self._maker, self._seed = data, maker, seed
-        splits, origin = split_sources(data, stores, origin or BranchPoint())
-        self._legacy = {name for name, split in splits.items() if split.key in origin.legacy_sources}
-        if origin.legacy_sources:
-            self._legacy |= stores.keys() - splits.keys()
-        # All stores share one stream, so that a batch's reads are concurrent across sources.
-        parts = [
-            dataclasses.replace(store, rearranged=()) if name in self._legacy else store
-            for name, store in stores.items()
-        ]
-        self._shape = shape = maker.row_shape
-        self._stream = Stream(TokenStore.concatenate(parts), shape.gap, sentences=shape.sentences)
-        self.train_rows: dict[str, Windows] = {}
-        self.validation_rows: dict[str, Windows] = {}
-        bounds = itertools.pairwise(itertools.accumulate((store.num_tokens for store in parts), initial=0))
-        for name, (start, stop) in zip(stores, bounds, strict=True):
-            windows = functools.partial(Windows, self._stream, shape, start, stop, name)
-            if name in splits:
-                self.train_rows[name] = windows(splits[name].trained)
-            if held_out := splits[name].held_out if name in splits else [(0, stop - start)]:
-                self.validation_rows[name] = windows(held_out, is_held_out=True)
-        self._trained_slots = Ranges.concatenate(rows.slots for rows in self.train_rows.values())
+        if not isinstance(stores, Sources):
+            stores = Sources(data, stores, seed, origin or BranchPoint())
+            origin = stores.origin
+        self.sources, self.stores, origin = stores, stores.stores, origin or stores.origin
+        self._maker, self._seed, self._shape = maker, seed, maker.row_shape
+        names, shape = self.sources.names, self._shape
+        self._table = self.sources.table(shape)
+        self.train_rows: dict[str, Windows] = dict(zip(names, self._table.sources, strict=True))
         self.source_keys = {
-            name: source_key(stores[name], rows.num_tokens, by_sentence=shape.sentences)
+            name: source_key(self.stores[name], rows.num_tokens, by_sentence=shape.sentences)
             for name, rows in self.train_rows.items()
         }
-        orders = {
-            self.source_keys[name]: RowOrder.choose(data, len(rows), rows.stride)
-            for name, rows in self.train_rows.items()
-        } | dict(origin.orders)
-        self.orders = {name: orders[key] for name, key in self.source_keys.items()}
-        self.mixture = Mixture(data, self.source_keys, batch_size, dataclasses.replace(origin, orders=orders))
-        self._has_blocks = any(order.has_blocks for order in self.orders.values())
+        self.progress = {name: self.sources.progress(index, shape, origin) for index, name in enumerate(names)}
+        self.mixture = Mixture(
+            data, self.source_keys, batch_size, origin, shape, lambda name, epochs: self.progress[name].cursor_at(epochs)
+        )
+        self.orders = {name: self.sources.order(name, rows) for name, rows in self.train_rows.items()}
+        self._remainders = [one.remainder for one in self.progress.values()]
+        self._first_cursors, self._first_epochs = np.array([(one.start, one.epoch) for one in self.progress.values()]).T
+        self._orders = np.array([(order.block_rows, order.lanes) for order in self.orders.values()])
+        orders = [*self.orders.values(), *(remainder.order for remainder in self._remainders if remainder)]
+        self._has_blocks = any(order.has_blocks for order in orders)
+
+        by_size = sorted(names, key=lambda name: -self.train_rows[name].num_tokens)
+        self.pooled = sorted(by_size[data.reported_sources :])
+        pooled = set(self.pooled)
+        self._groups = {name: [name] for name in self.stores if name not in pooled}
+        if self.pooled:
+            self._groups[OTHER_SOURCES] = list(self.pooled)
+        self.validation_rows: dict[str, Windows] = {
+            group: rows for group, own in self._groups.items() if (rows := self.sources.held_out(own, shape))
+        }
         self._validation_cache = _BatchCache(data.read_ahead_bytes // 4)
 
     @property
     def fingerprints(self) -> dict[str, str]:
         return {name: store.fingerprint for name, store in self.stores.items()}
 
+    def epochs_after(self, step: int) -> dict[str, float]:
+        return {name: self.progress[name].epochs(cursor) for name, cursor in self.mixture.cursors_after(step).items()}
+
     def check(self) -> None:
         """Let the objective check a sample of each source's training rows, and of each separate validation set."""
-        for name, windows in (self.validation_rows | self.train_rows).items():
+        for group, names in self._groups.items():
+            is_source = names[0] in self.train_rows
+            windows = self.sources.trained(names, self._shape) if is_source else self.validation_rows[group]
             try:
                 check_windows(windows, self._maker)
             except UserError as error:
-                raise error if name == UNNAMED else UserError(f"in the data named {name}, {error}") from None
+                raise error if group == UNNAMED else UserError(f"in the data named {group}, {error}") from None
 
     def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
         """Read one step's batch row by row. `training` returns the same batches with far fewer requests."""
-        return self._batch(self._stream, step, rows)
+        return self._batch(lambda shape: self.sources.table(shape).stream, step, rows)
 
     def training(self, first_step: int, last_step: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
-        cache = ChunkCache(self._data.read_ahead_bytes)
-        stages = sorted({first_step, *(step for step in self._data.stages if first_step < step <= last_step)})
-        readers = [ReadAhead(self._stream, self._demands(step, rows), cache) for step in stages]
-        self._warn_uncached(readers)
-        return grain.MapDataset.range(first_step, last_step + 1).map(
-            lambda step: self._batch(readers[bisect.bisect_right(stages, step) - 1], step, rows)
-        )
-
-    def _warn_uncached(self, readers: Sequence[ReadAhead]) -> None:
-        names = {name for reader in readers for name in reader.uncached if self._is_remote(name)}
-        if names:
+        """Return the batches of a range of steps, which must all have the same batch size."""
+        shapes = {self._shape, *(self._old_shape(remainder) for remainder in self._remainders if remainder)}
+        readers = {shape: self._read_ahead(shape, first_step, rows) for shape in shapes}
+        if names := {name for reader in readers.values() for name in reader.uncached if self._is_remote(name)}:
             logger.warning(
                 "%s will be read from the bucket row by row, at up to three requests each. A larger "
                 "data.read_ahead_mib would prevent that; a run with a full shuffle needs room for the whole source",
                 source_section(min(names)) if len(names) == 1 else f"{len(names):,} sources",
             )
+        steps = grain.MapDataset.range(first_step, last_step + 1)
+        return steps.map(lambda step: self._batch(readers.__getitem__, step, rows))
 
-    def _batch(self, reader: SpanReader, step: int, rows: RowSelection) -> HostBatch:
+    def _batch(self, readers: Readers, step: int, rows: RowSelection) -> HostBatch:
         numbers, sources, cursors = self._locate_rows(step, rows)
-        locations = np.empty((len(RowLocations._fields), len(numbers)), np.int64)
-        for windows, order, mask in self._by_source(sources):
-            indices = order.indices(cursors[mask], len(windows), self._seed)
-            locations[:, mask] = windows.locate(indices, cursors[mask] // len(windows))
+        by_shape = defaultdict[RowShape, list[int]](list)
+        is_remainder = cursors < 0
+        for row in np.flatnonzero(is_remainder).tolist():
+            by_shape[self._old_shape(self._get_remainder(sources[row]))].append(row)
+        if not by_shape:
+            return self._make_whole_rows(readers(self._shape), numbers, sources, cursors)
+        parts = [
+            (own, self._make_remainder_rows(readers(shape), shape, numbers[own], sources[own], cursors[own]))
+            for shape, own in by_shape.items()
+        ]
+        if whole := np.flatnonzero(~is_remainder).tolist():
+            batch = self._make_whole_rows(readers(self._shape), numbers[whole], sources[whole], cursors[whole])
+            parts.append((whole, batch))
+        return _interleave_batches(parts)
+
+    def _locate_rows(self, step: int, rows: RowSelection) -> tuple[Rows, Rows, Rows]:
+        """Return the number, source and position of some of a step's rows. A block shuffle sorts the batch by lane.
+
+        A position counts from the start of the source's whole epochs in this shape, and so is negative in a remainder.
+        """
+        numbers = self.mixture.numbers(step) if self._has_blocks else self.mixture.numbers(step)[rows]
+        sources, cursors = self.mixture.locate(numbers)
+        positions = cursors - self._first_cursors[sources]
+        if not self._has_blocks:
+            return numbers, sources, positions
+        keys = self._order(sources).batch_keys(positions, self._table.sizes[sources])
+        for source in np.unique(sources[positions < 0]):
+            remainder, own = self._get_remainder(source), (sources == source) & (positions < 0)
+            keys[own] = remainder.order.batch_keys(positions[own] + len(remainder), len(remainder))
+        chosen = np.lexsort((sources, keys))[rows]
+        return numbers[chosen], sources[chosen], positions[chosen]
+
+    def _make_whole_rows(self, reader: SpanReader, numbers: Rows, sources: Rows, positions: Rows) -> HostBatch:
+        table, sizes = self._table, self._table.sizes[sources]
+        cursors = self._first_epochs[sources] * sizes + positions
+        locations = table.locate(sources, self._order(sources).indices(cursors, sizes, self._seed), cursors // sizes)
         neighbor_starts = functools.partial(self._neighbor_starts, sources, cursors) if self._has_blocks else None
-        raw = read_rows(
-            reader,
-            self._shape,
-            RowLocations(*locations),
-            numbers,
-            sources,
-            self._seed,
-            self._trained_slots,
-            neighbor_starts,
-        )
+        raw = read_rows(reader, self._shape, locations, numbers, sources, self._seed, table.slots, neighbor_starts)
         return finish_batch(self._maker, dataclasses.replace(raw, source_names=self.mixture.names))
 
-    def _locate_rows(self, step: int, rows: RowSelection) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the number, source and cursor of some of a step's rows. A block shuffle sorts the batch by lane."""
-        if not self._has_blocks:
-            numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
-            return numbers, *self.mixture.locate(numbers)
-        sources, cursors = self.mixture.locate_step(step)
-        keys = np.empty_like(cursors)
-        for windows, order, mask in self._by_source(sources):
-            keys[mask] = order.batch_keys(cursors[mask], len(windows))
-        chosen = np.argsort(keys, kind="stable")[rows]
-        return self.mixture.row_numbers(step, sources[chosen], cursors[chosen]), sources[chosen], cursors[chosen]
-
-    def _by_source(self, sources: np.ndarray) -> Iterator[tuple[Windows, RowOrder, np.ndarray]]:
+    def _make_remainder_rows(
+        self, reader: SpanReader, old_shape: RowShape, numbers: Rows, sources: Rows, positions: Rows
+    ) -> HostBatch:
+        indices, epochs, found = np.empty_like(numbers), self._first_epochs[sources] - 1, []
         for source in np.unique(sources):
-            name = self.mixture.names[source]
-            yield self.train_rows[name], self.orders[name], sources == source
+            remainder, own = self._get_remainder(source), np.flatnonzero(sources == source)
+            cursors = positions[own] + (remainder.epoch + 1) * len(remainder)
+            indices[own] = remainder.order.indices(cursors, len(remainder), self._seed)
+            pieces = remainder.pieces(indices[own])
+            found.append(pieces._replace(rows=own[pieces.rows]))
+        merged = np.concatenate(found, axis=1)
+        pieces = Pieces(*merged[:, merged[0].argsort(kind="stable")])
+        table, row = self.sources.table(old_shape), pieces.rows
+        locations = table.locate(sources[row], pieces.windows, epochs[row])
+        old = read_rows(reader, old_shape, locations, numbers[row], sources[row], self._seed, table.slots)
+        template = dataclasses.replace(
+            old, numbers=numbers, sources=sources, windows=indices, epochs=epochs, source_names=self.mixture.names
+        )
+        raw, dropped = join_pieces(old, pieces, self._shape, template)
+        batch = finish_batch(self._maker, raw)
+        if not dropped:
+            return batch
+        total = batch.counters.get("dropped_tokens", 0) + dropped
+        return HostBatch(batch.arrays, batch.counters | {"dropped_tokens": total})
 
-    def _neighbor_starts(
-        self, sources: np.ndarray, cursors: np.ndarray, rows: np.ndarray, neighbor: np.ndarray
-    ) -> np.ndarray:
-        starts = np.full(len(rows), -1)
-        for windows, order, mask in self._by_source(sources[rows]):
-            if order.has_blocks:
-                others = order.neighbors(cursors[rows[mask]], len(windows), neighbor[mask])
-                starts[mask] = windows.locate(order.indices(others, len(windows), self._seed)).starts
-        return starts
+    def _get_remainder(self, source: int) -> Remainder:
+        remainder = self._remainders[source]
+        assert remainder is not None
+        return remainder
 
-    def _demands(self, step: int, rows: RowSelection) -> list[SourceDemand]:
-        """Return what the host that reads `rows` needs from each source, under that step's weights."""
-        positions = np.arange(self.batch_size)[rows]
-        weights = self._data.weights_at(step)
+    def _old_shape(self, remainder: Remainder) -> RowShape:
+        shape = remainder.windows.shape
+        return dataclasses.replace(shape, sentences=bool(shape.slack) or self._shape.sentences)
+
+    def _order(self, sources: Rows) -> RowOrder:
+        return RowOrder(*self._orders[sources].T)
+
+    def _neighbor_starts(self, sources: Rows, cursors: Rows, rows: Rows, neighbor: Rows) -> Rows:
+        sources, order, sizes = sources[rows], self._order(sources[rows]), self._table.sizes[sources[rows]]
+        others = order.neighbors(cursors[rows], sizes, neighbor)
+        starts = self._table.locate(sources, order.indices(others, sizes, self._seed), others // sizes).starts
+        return np.where(order.block_rows > 1, starts, -1)
+
+    def _read_ahead(self, shape: RowShape, step: int, rows: RowSelection) -> ReadAhead:
+        """Plan the chunks of the host that reads `rows`, for the sources that give windows of this shape."""
+        size, weights, table = self.mixture.batches.at(step), self.mixture.weights, self.sources.table(shape)
+        positions = np.arange(size)[rows]
         # A lane's position varies by a few rows, and by more in a mixture, so lanes near an edge reach two hosts.
         runs = 1 + np.count_nonzero(np.diff(positions) != 1)
-        sources = np.count_nonzero(list(weights.values()))
-        fraction = min(1.0, (len(positions) + runs * 4 * math.sqrt(sources)) / self.batch_size)
+        fraction = min(1.0, (len(positions) + runs * 4 * math.sqrt(np.count_nonzero(weights))) / size)
         demands = []
-        for name, windows in self.train_rows.items():
-            store, order = self.stores[name], self.orders[name]
+        for windows, weight, remainder in zip(table.sources, weights, self._remainders, strict=True):
+            store, order = self.stores[windows.name], self.sources.order(windows.name, windows)
+            is_read = shape == self._shape or (remainder is not None and self._old_shape(remainder) == shape)
             token_bytes = store.pair(0).dtype.itemsize + 8 * store.num_documents / store.num_tokens
-            row_bytes = windows.stride * (token_bytes + self._shape.sentences / 8)
-            demands.append(SourceDemand(windows, order, weights[name], row_bytes, fraction * order.lanes))
-        return demands
+            row_bytes = windows.stride * (token_bytes + shape.sentences / 8)
+            demands.append(SourceDemand(windows, order, weight * is_read, row_bytes, fraction * order.lanes))
+        return ReadAhead(table.stream, demands, self.sources.cache)
 
     def validation(self, max_rows: int, rows: RowSelection = ALL_ROWS) -> dict[str, grain.MapDataset]:
         sets = {}
         positions = np.arange(self.batch_size)[rows].tobytes()
         for name, windows in self.validation_rows.items():
-            spread = name not in self._legacy
+            spread = name not in self.sources.legacy
             sets[name] = evaluation_batches(windows, self._maker, self.batch_size, max_rows, rows, spread=spread)
-            if self._is_remote(name):
+            if any(map(self._is_remote, self._groups[name])):
                 sets[name] = self._validation_cache.wrap((name, max_rows, positions), sets[name])
         return sets
 
     def describe(self, name: str) -> str:
+        names = self._groups[name]
         held_out = self.validation_rows[name].num_tokens if name in self.validation_rows else 0
-        line = f"{self.stores[name].num_documents:,} document(s), {held_out:,} tokens held out"
-        if windows := self.train_rows.get(name):
-            line += f", {windows.num_tokens:,} in {len(windows):,} rows to train on"
-            if (order := self.orders[name]).has_blocks:
-                line += f", shuffled in blocks of {order.block_rows:,}"
+        line = f"{sum(self.stores[one].num_documents for one in names):,} document(s), {held_out:,} tokens held out"
+        if trained := [self.train_rows[one] for one in names if one in self.train_rows]:
+            line += f", {sum(rows.num_tokens for rows in trained):,} in {sum(map(len, trained)):,} rows to train on"
+            if name in self.orders and self.orders[name].has_blocks:
+                line += f", shuffled in blocks of {self.orders[name].block_rows:,}"
         return line
 
     def _is_remote(self, name: str) -> bool:
@@ -293,7 +273,17 @@ class Loader(RowLoader):
 
     @property
     def _threads(self) -> int:
-        return _REMOTE_THREADS if any(map(self._is_remote, self.stores)) else _LOCAL_THREADS
+        return _REMOTE_THREADS if any(map(self._is_remote, self.stores)) else super()._threads
+
+
+def _interleave_batches(parts: Sequence[tuple[list[int], HostBatch]]) -> HostBatch:
+    """Merge batches, each of which comes with the positions of its rows in the result."""
+    order = np.argsort([row for rows, _ in parts for row in rows])
+    arrays = {name: np.concatenate([batch.arrays[name] for _, batch in parts])[order] for name in parts[0][1].arrays}
+    counters = Counter[str]()
+    for _, batch in parts:
+        counters.update(batch.counters)
+    return HostBatch(arrays, dict(counters))
 
 
 def check_windows(windows: Windows, maker: BatchMaker) -> None:

@@ -26,12 +26,19 @@ class RowShape:
         sentences: Whether to read `RawRows.sentence_starts`.
         slack: With `sentences`, the most tokens that may move to the next row to keep a sentence whole. Rows advance
             by `width - slack` slots on average, which leaves room for the tokens that move in.
+        gap_is_end: Whether the objective reads a gap as its document's end. A text that is cut short in the middle of
+            a row then has no gap after it. That happens only after a phase has changed the shape of the rows.
     """
 
     width: int
     gap: int
     sentences: bool = False
     slack: int = 0
+    gap_is_end: bool = False
+
+    def has_rows_of(self, other: "RowShape") -> bool:
+        """Return whether two shapes divide a source into the same rows."""
+        return dataclasses.replace(self, sentences=other.sentences) == other
 
 
 class TextRuns(NamedTuple):
@@ -89,6 +96,8 @@ class RawRows:
         is_rearranged: `[rows]` flags for the rows of a store that `prepare` rearranged for FIM, or None if there is no
             such store.
         is_evaluation: Whether the rows are being scored, and not trained on.
+        resumed: Like `previous`, but `[rows, width]`, for every text that starts inside its document. It is None if
+            only a row's first text can.
     """
 
     tokens: Int[np.ndarray, "rows width"]
@@ -105,6 +114,7 @@ class RawRows:
     source_names: Sequence[str] = ("",)
     is_rearranged: Bool[np.ndarray, " rows"] | None = None
     is_evaluation: bool = False
+    resumed: Int[np.ndarray, "rows width"] | None = None
 
     def __len__(self) -> int:
         return len(self.numbers)

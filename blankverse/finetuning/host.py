@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, T
 import numpy as np
 
 from blankverse import plugins
+from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import DataConfig, FilesConfig, source_section
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
@@ -124,7 +125,7 @@ class TaskHost(LoaderHost, Generic[Example]):
         check_file_settings(config)
 
     def open_loader(
-        self, data: DataConfig, batch_size: int, seed: int, origin: "BranchPoint | None"
+        self, data: DataConfig, batch_size: BatchSchedule, seed: int, origin: "BranchPoint | None"
     ) -> "ExampleLoader":
         examples = {name: self.read(self.settings, *files) for name, files in data.all_sets().items()}
         loader_class = pkgutil.resolve_name("blankverse.finetuning.loader:ExampleLoader")  # It imports JAX, via grain.

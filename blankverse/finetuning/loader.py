@@ -9,6 +9,7 @@ from typing import Any
 import grain
 import numpy as np
 
+from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import DataConfig
 from blankverse.configs.settings import resolve_count
 from blankverse.data_pipeline.batches import HostBatch, add_row_fields
@@ -20,7 +21,7 @@ from blankverse.data_pipeline.example_packing import (
     rows_to_arrays,
     split_outputs,
 )
-from blankverse.data_pipeline.loader import ALL_ROWS, VALIDATION_SEED, RowLoader, RowSelection
+from blankverse.data_pipeline.row_loader import ALL_ROWS, VALIDATION_SEED, RowLoader, RowSelection
 from blankverse.data_pipeline.rows import row_draws
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture
 from blankverse.data_pipeline.sampling.shuffle import shuffle_indices
@@ -88,11 +89,11 @@ class ExampleLoader(RowLoader):
         examples: Mapping[str, Sequence[Any]],
         task: TaskHost[Any],
         *,
-        batch_size: int,
+        batch_size: BatchSchedule | int,
         seed: int,
         origin: BranchPoint | None = None,
     ) -> None:
-        self.batch_size, self._task, self._seed = batch_size, task, seed
+        self._task, self._seed = task, seed
         self.train_rows: dict[str, ExampleSet] = {}
         self.validation_rows: dict[str, ExampleSet] = {}
         sources = data.training_sources()
@@ -103,14 +104,20 @@ class ExampleLoader(RowLoader):
             if held_out:
                 self.validation_rows[name] = ExampleSet.pack(task, held_out)
         self.source_keys = {name: f"{rows.fingerprint}:{len(rows)}" for name, rows in self.train_rows.items()}
-        self.mixture = Mixture(data, self.source_keys, batch_size, origin or BranchPoint())
+        self.mixture = Mixture(
+            data,
+            self.source_keys,
+            batch_size,
+            origin or BranchPoint(),
+            cursor_at=lambda name, epochs: int(epochs * len(self.train_rows[name])),
+        )
 
     @property
     def fingerprints(self) -> dict[str, str]:
         return {name: rows.fingerprint for name, rows in (self.validation_rows | self.train_rows).items()}
 
     def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
-        numbers = self.mixture.rows_after(step - 1) + np.arange(self.batch_size)[rows]
+        numbers = self.mixture.numbers(step)[rows]
         sources, cursors = self.mixture.locate(numbers)
         chosen = []
         for source, cursor in zip(sources, cursors, strict=True):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
+from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import DataConfig
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
@@ -18,7 +19,7 @@ from blankverse.data_pipeline.rows import RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing, Ids, Tokenizer
 
 if TYPE_CHECKING:
-    from blankverse.data_pipeline.loader import RowLoader
+    from blankverse.data_pipeline.row_loader import RowLoader
     from blankverse.data_pipeline.sampling.mixture import BranchPoint
 
 
@@ -158,7 +159,7 @@ class LoaderHost(Host):
         """Raise `UserError` if the `data` settings cannot work. A run that `is_new` has no tokenizer yet."""
 
     @abstractmethod
-    def open_loader(self, data: DataConfig, batch_size: int, seed: int, origin: "BranchPoint | None") -> "RowLoader":
+    def open_loader(self, data: DataConfig, batch_size: BatchSchedule, seed: int, origin: "BranchPoint | None") -> "RowLoader":
         """Read every set's files, and return the loader of their rows."""
 
 

@@ -1,16 +1,20 @@
 """Resolves the `objective` section of a config to the two halves that it names."""
 
+import functools
 import importlib.metadata
 import logging
 import pkgutil
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from blankverse import plugins
-from blankverse.configs.defaults import with_stored_defaults
-from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.configs.effects import find_disabling_key
+from blankverse.configs.resume import with_stored_defaults
+from blankverse.configs.schema import Config, ObjectiveConfig, PhaseConfig
 from blankverse.configs.settings import Settings
-from blankverse.configs.validation import validate
+from blankverse.configs.validation import flatten, nest, validate
+from blankverse.configs.timeline import Timeline, lay_out, naming_errors
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Tokenizer
 from blankverse.errors import UserError, suggest
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
@@ -134,17 +138,53 @@ class Objective:
     def has_own_loader(self) -> bool:
         return issubclass(self.host_class, LoaderHost)
 
+    @functools.cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.config, self.settings)
+
+    @functools.cached_property
+    def phases(self) -> list["Objective"]:
+        """The objective under the settings of each of the timeline's phases."""
+        objectives, steps = [], self.config.train.steps
+        for phase in self.timeline.phases:
+            with naming_errors(phase.name):
+                objectives.append(Objective.of(phase.config))
+                own = objectives[-1].settings.scheduled_changes(steps)
+                if own != (scheduled := self.settings.scheduled_changes(steps)):
+                    key = next(iter((own or scheduled).values()))[0]
+                    raise UserError(f"objective.{key} and the value that it schedules belong outside `phases`.")
+                if self.has_own_loader and (key := next(filter(_changes_rows, phase.changes), None)):
+                    raise UserError(f"{key} cannot change while fine-tuning, as the examples are packed only once.")
+        return objectives
+
+    def at(self, step: int) -> "Objective":
+        return self.phases[self.timeline.index(step)]
+
     def for_training(self) -> "Objective":
-        """Check the objective against the run's data, and fill in what a task finds there, such as its labels."""
-        data = self.config.data
-        for name, key in self.host_class.named_sources(self.settings).items():
-            if name not in (known := data.sources.keys() | data.validation.keys()):
-                hint = suggest(name, known) if known else "Set data.sources, or leave it out."
-                raise UserError(f"{key} names {name}, which is not a source. {hint}")
-        if not issubclass(self.host_class, LoaderHost):
-            return self
-        completed = self.config.objective.model_copy(update=self.host_class.settings_from_data(self.settings, data))
-        return Objective.of(self.config.model_copy(update={"objective": completed}))
+        """Check every phase against the run's data, and fill in what a task finds there, such as its labels."""
+        config, data = self.config, self.config.data
+        for phase, objective in zip(self.timeline.phases, self.phases, strict=True):
+            for name, key in self.host_class.named_sources(objective.settings).items():
+                if name not in (known := data.sources.keys() | data.validation.keys()):
+                    hint = suggest(name, known) if known else "Set data.sources, or leave it out."
+                    with naming_errors(phase.name):
+                        raise UserError(f"{key} names {name}, which is not a source. {hint}")
+        if issubclass(self.host_class, LoaderHost):
+            found = self.host_class.settings_from_data(self.settings, data)
+            config = config.model_copy(update={"objective": config.objective.model_copy(update=found)})
+        return Objective.of(_with_parsed_phases(config))
+
+    def check_effects(self) -> None:
+        """Refuse a setting of the user's that has no effect in the phase that gives it, nor in any later one."""
+
+        def check(config: Config, settings: Settings, keys: Iterable[str], later: Sequence[Objective]) -> None:
+            idle = [key for key in keys if all(find_disabling_key(one.config, key, one.settings) for one in later)]
+            config.check_effects(settings, idle)
+
+        check(self.config, self.settings, self.config.given, self.phases[1:])
+        for index, (phase, own) in enumerate(zip(self.timeline.phases, self.phases, strict=True)):
+            with naming_errors(phase.name):
+                check(own.config, own.settings, sorted(phase.changes.keys() & own.config.given), self.phases[index:])
 
     def with_stored_settings(self, stored: Config | None) -> "Objective":
         """Apply the remembered settings of the run that this one resumes or branches from, if there is one."""
@@ -152,7 +192,8 @@ class Objective:
 
     @property
     def special_tokens(self) -> list[str]:
-        return list(self.host_class.special_tokens(self.settings))
+        """The special tokens of every phase."""
+        return list(dict.fromkeys(name for one in self.phases for name in self.host_class.special_tokens(one.settings)))
 
     def host_half(self, tokenizer: Tokenizer) -> Host:
         host = self.host_class(self.settings, tokenizer, self.config.data.seq_len)
@@ -173,6 +214,20 @@ class Objective:
     def device_half(self, tokens: int) -> "DeviceHalf":
         model = self.config.sized_model()
         return self.device_class(self.settings, model, model.vocab_size(tokens))
+
+
+def _changes_rows(key: str) -> bool:
+    return key == "data.seq_len" or key.startswith("objective.")
+
+
+def _with_parsed_phases(config: Config) -> Config:
+    """Replace the text that a file gave for the phases' settings with the validated values."""
+    entries = []
+    for entry, phase in zip(config.phases, lay_out(config), strict=False):
+        values = flatten(Objective.of(phase.config).config.model_dump(mode="json"))
+        changes = nest({key: values.get(key, value) for key, value in phase.changes.items()})
+        entries.append(PhaseConfig(steps=entry.steps, tokens=entry.tokens, **changes))
+    return config.model_copy(update={"phases": tuple(entries)})
 
 
 def get_host_class(name: str) -> type[Host]:

@@ -8,7 +8,7 @@ import jax
 
 from blankverse.configs.data import UNNAMED
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.loader import RowLoader
+from blankverse.data_pipeline.row_loader import OTHER_SOURCES, RowLoader
 from blankverse.errors import UserError, suggest
 from blankverse.models.parameters import Params
 from blankverse.parallel.mesh import HostRows
@@ -35,7 +35,7 @@ def validate(
                 sums[name].append(steps.evaluate(variables, batch))
                 sums[name][-2:-1] = jax.device_get(sums[name][-2:-1])  # The previous one, so the devices stay busy.
                 on_progress()
-    sources = [name for name in sums if name in loader.train_rows]
+    sources = [name for name in sums if name in loader.train_rows or name == OTHER_SOURCES]
     groups = ({UNNAMED: sources or list(sums)} if sums else {}) | {name: [name] for name in sums}
 
     @functools.cache

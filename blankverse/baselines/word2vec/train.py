@@ -110,7 +110,7 @@ def _count_words(run: BaselineRun) -> Int[np.ndarray, " words"]:
 class _Loop:
     def __init__(self, run: BaselineRun, model: Word2Vec, loader: Loader, saved: SavedState | None) -> None:
         self._run, self._model, self._loader = run, model, loader
-        self._schedule = LearningRateSchedule(run.config.optimizer, run.config.train.steps)
+        self._schedule = LearningRateSchedule(run.config)
         self.step = self._saved_step = saved.step if saved else 0
         self._counters = Counter(saved.metadata.counters if saved else {})
         if saved is not None and run.config.train.steps > saved.metadata.config.train.steps:

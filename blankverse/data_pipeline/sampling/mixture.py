@@ -1,45 +1,58 @@
-"""Assigning each row of a run to a source, and to a cursor within that source, by arithmetic alone.
+"""Assigning each row of a phase to a source, and to a cursor within that source.
 
-Of the first n rows, a source with fraction p gets floor(n * p), and the later sources divide the rest in the same way.
-So every run of rows holds the sources in proportion, to within a few rows, and a source's cursor can be computed
-without any history. When the weights change, each cursor continues from its current value.
+A phase starts from the `BranchPoint` at which the one before it ended, exactly as a branch starts from its parent's.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
+from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import DataConfig
-from blankverse.data_pipeline.sampling.shuffle import RowOrder
+from blankverse.data_pipeline.rows import RowShape
+from blankverse.data_pipeline.sampling.interleaving import MAX_FAST_DENOMINATOR, Interleaving, Rows
 from blankverse.data_pipeline.stores.store import TokenStore
+from blankverse.errors import UserError
 
 TokenRanges = Sequence[tuple[int, int]]
+Cursors = Mapping[str, int]
+"""The number of rows read from each source, by `cursor_key`, so that a source can be renamed."""
+
+_UNLIMITED = 2**62
+
+
+class ShapeEnd(NamedTuple):
+    """The cursors at which a run last read rows of some shape."""
+
+    shape: RowShape
+    cursors: Cursors
 
 
 @dataclass(frozen=True)
 class BranchPoint:
-    """The state from which a run starts: empty for a new run, or that of the checkpoint that it branches from.
+    """The state from which a phase starts: empty for a new run, or else that of the step before it.
 
     Attributes:
-        cursors: The number of rows read from each source, by `source_key`, so that a source can be renamed.
-        orders: The order that each cursor indexes, by the same keys. It is chosen when a run first opens the source.
-        holdouts: Each source's held-out tokens, chosen at the same time. These keys have no sentence count.
+        rows: The number of rows in all steps so far.
+        shapes: Each shape in which rows were read, in order. With the cursors, it says which tokens are still unread.
+            If it is empty, as in format 1, all rows so far had the shape of the phase that starts here.
+        holdouts: Each source's held-out tokens, by `cursor_key`. They are chosen when a run first opens the source.
         legacy_sources: The `holdouts` keys of the sources that release 0.1.0 began to read. The run keeps that
-            release's batches: it holds out the ends of these sources, validates on the first rows of a set, and may
-            rearrange rows that `prepare` has already rearranged.
+            release's batches: it holds out the ends of these sources, shuffles them fully, validates on the first rows
+            of a set, and may rearrange rows that `prepare` has already rearranged.
         versions: The `TokenStore.version` of each source that has one, by fingerprint.
         store_fim: The FIM settings of a source that `prepare` rearranged. An infilling prompt must use their layout.
     """
 
     step: int = 0
     rows: int = 0
-    cursors: Mapping[str, int] = field(default_factory=dict)
+    cursors: Cursors = field(default_factory=dict)
     learning_rate: float = 0.0
-    orders: Mapping[str, RowOrder] = field(default_factory=dict)
+    shapes: Sequence[ShapeEnd] = ()
     holdouts: Mapping[str, TokenRanges] = field(default_factory=dict)
     legacy_sources: Sequence[str] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -56,90 +69,117 @@ def key_fingerprint(key: str) -> str:
     return key.partition(":")[0]
 
 
-class _Stage(NamedTuple):
-    first_row: int
-    fractions: list[Fraction]
-    """Each source's fraction of the rows that the sources before it leave."""
-    shift: Int[np.ndarray, " sources"]
+def cursor_key(key: str) -> str:
+    """Return a source's key without its sentence count, on which its position does not depend."""
+    return ":".join(key.split(":")[:2])
+
+
+def key_size(key: str) -> int:
+    return int(key.split(":")[1])
 
 
 class Mixture:
-    """A run's schedule of sources. `keys` maps each source's name to its key in `origin.cursors`."""
+    """The sources of one phase.
 
-    def __init__(self, data: DataConfig, keys: Mapping[str, str], batch_size: int, origin: BranchPoint) -> None:
-        self.names = list(data.training_sources())
-        self.origin, self.batch_size = origin, batch_size
-        self._keys = [keys[name] for name in self.names]
-        self._stages: list[_Stage] = []
+    Args:
+        keys: Each source's `source_key`, by name, in the order of the names.
+        batches: The phase's batch sizes, or its only one.
+        shape: The shape of its rows, if they are windows of a token store.
+        cursor_at: Returns the cursor at which a source has been read for some number of epochs. A cap needs it.
+    """
+
+    def __init__(
+        self,
+        data: DataConfig,
+        keys: Mapping[str, str],
+        batches: BatchSchedule | int,
+        origin: BranchPoint,
+        shape: RowShape | None = None,
+        cursor_at: Callable[[str, float], int] | None = None,
+    ) -> None:
+        self.names, self.origin, self._shape = sorted(keys), origin, shape
+        self.batches = BatchSchedule(batches) if isinstance(batches, int) else batches
+        self._keys = [cursor_key(keys[name]) for name in self.names]
+        sources = data.training_sources()
+        weights = _compute_weights(data, [sources[name].weight for name in self.names], self._keys)
+        if not origin.legacy_sources:
+            weights = _as_whole_numbers(weights)
+        self._interleaving = Interleaving(weights, is_chain=bool(origin.legacy_sources))
+        # Rows are counted from the run's first, so that a phase with unchanged weights changes no row.
+        self._first_row = 0
         cursors = np.array([origin.cursors.get(key, 0) for key in self._keys])
-        for step in sorted({origin.step + 1, *(first for first in data.stages if first > origin.step)}):
-            row = self.rows_after(step - 1)
-            fractions = _remaining_fractions(list(data.weights_at(step).values()))
-            if self._stages:
-                cursors = self._counts(np.array([row]))[:, 0]
-            # Count from row 0 and then shift, so that a stage with unchanged weights changes no row.
-            self._stages.append(_Stage(row, fractions, cursors - _divide(np.array([row]), fractions)[:, 0]))
+        caps = {name: sources[name].max_epochs for name in self.names}
+        if cursor_at is not None and self.batches.last_step is not None and any(caps.values()):
+            rows = self.rows_after(self.batches.last_step) - origin.rows
+            limits = [_UNLIMITED if cap is None else cursor_at(name, cap) for name, cap in caps.items()]
+            room = np.clip(limits - cursors, 0, rows)
+            if (self._interleaving.counts(origin.rows + rows) - self._interleaving.counts(origin.rows) > room).any():
+                weights = _fill_to_caps(weights, room.tolist(), rows)
+                self._interleaving, self._first_row = Interleaving(weights), origin.rows
+        self.weights = [float(weight) for weight in weights]
+        self._shift = cursors - self._interleaving.counts(origin.rows - self._first_row)
 
     def rows_after(self, step: int) -> int:
-        return self.origin.rows + (step - self.origin.step) * self.batch_size
+        return self.origin.rows + self.batches.rows(self.origin.step, step)
 
-    def locate(self, numbers: Int[np.ndarray, " rows"]) -> tuple[Int[np.ndarray, " rows"], Int[np.ndarray, " rows"]]:
+    def numbers(self, step: int) -> Rows:
+        """Return the position in the run of each of a step's rows."""
+        return np.arange(self.rows_after(step - 1), self.rows_after(step))
+
+    def locate(self, numbers: Rows) -> tuple[Rows, Rows]:
         """Return each row's source and its cursor, which is the number of earlier rows from that source."""
-        before = self._counts(numbers)
-        sources = (self._counts(numbers + 1) - before).argmax(axis=0)
-        return sources.astype(np.int32), before[sources, np.arange(len(numbers))]
-
-    def locate_step(self, step: int) -> tuple[Int[np.ndarray, " batch"], Int[np.ndarray, " batch"]]:
-        """Return the source and cursor of all of a step's rows, sorted by source. This is cheaper than `locate`."""
-        before, after = self._counts(np.array([self.rows_after(step - 1), self.rows_after(step)])).T
-        counts = after - before
-        sources = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        return sources, np.arange(self.batch_size) + (after - np.cumsum(counts))[sources]
-
-    def row_numbers(
-        self, step: int, sources: Int[np.ndarray, " rows"], cursors: Int[np.ndarray, " rows"]
-    ) -> Int[np.ndarray, " rows"]:
-        """Invert `locate` for the rows of one step."""
-        stage = next(stage for stage in reversed(self._stages) if stage.first_row <= self.rows_after(step - 1))
-        numbers = (cursors - stage.shift[sources]).astype(object)
-        # Undo `_divide` from the last source to the first. Each pass gives ranks among the rows left for a source.
-        for source, fraction in reversed(list(enumerate(stage.fractions))):
-            current, later = sources == source, sources > source
-            if current.any():
-                numbers[current] = ((numbers[current] + 1) * fraction.denominator - 1) // fraction.numerator
-            if fraction and later.any():
-                numbers[later] = numbers[later] * fraction.denominator // (fraction.denominator - fraction.numerator)
-        return numbers.astype(np.int64)
+        sources, ranks = self._interleaving.locate(numbers - self._first_row)
+        return sources.astype(np.int32), ranks + self._shift[sources]
 
     def cursors_after(self, step: int) -> dict[str, int]:
         """Return each source's cursor after a step, by name."""
-        return dict(zip(self.names, self._counts(np.array([self.rows_after(step)]))[:, 0].tolist(), strict=True))
+        cursors = self._interleaving.counts(self.rows_after(step) - self._first_row) + self._shift
+        return dict(zip(self.names, cursors.tolist(), strict=True))
 
-    def branch_at(self, step: int, learning_rate: float) -> BranchPoint:
-        """Return the starting point of a branch from `step`, including the cursors of sources that this run dropped."""
-        cursors = dict(zip(self._keys, self.cursors_after(step).values(), strict=True))
-        cursors = {**self.origin.cursors, **cursors}
-        return replace(self.origin, step=step, rows=self.rows_after(step), cursors=cursors, learning_rate=learning_rate)
-
-    def _counts(self, rows: Int[np.ndarray, " n"]) -> Int[np.ndarray, "sources n"]:
-        """Count the rows that each source contributes to the first `rows` rows of the run."""
-        stages = np.searchsorted([stage.first_row for stage in self._stages], rows, "right") - 1
-        counts = np.empty((len(self.names), len(rows)), np.int64)
-        for index in np.unique(stages):
-            stage, chosen = self._stages[index], stages == index
-            counts[:, chosen] = _divide(rows[chosen], stage.fractions) + stage.shift[:, None]
-        return counts
+    def branch_at(self, step: int, learning_rate: float = 0.0) -> BranchPoint:
+        """Return the state after `step`, including the cursors of sources that this run dropped."""
+        cursors = {**self.origin.cursors, **dict(zip(self._keys, self.cursors_after(step).values(), strict=True))}
+        shapes = list(self.origin.shapes)
+        if self._shape is not None:
+            if shapes and shapes[-1].shape.has_rows_of(self._shape):
+                shapes.pop()
+            shapes.append(ShapeEnd(self._shape, cursors))
+        rows = self.rows_after(step)
+        return replace(self.origin, step=step, rows=rows, cursors=cursors, learning_rate=learning_rate, shapes=shapes)
 
 
-def _remaining_fractions(weights: list[float]) -> list[Fraction]:
-    exact = [Fraction(str(weight)) for weight in weights]
-    return [weight and weight / sum(exact[index:]) for index, weight in enumerate(exact)]
+def _compute_weights(data: DataConfig, given: Sequence[float], keys: Sequence[str]) -> list[Fraction]:
+    weights = [Fraction(str(weight)) for weight in given]
+    if data.top_sources is not None:
+        by_size = sorted((index for index, weight in enumerate(given) if weight), key=lambda at: -key_size(keys[at]))
+        for index in by_size[data.top_sources :]:
+            weights[index] = Fraction(0)
+    if data.size_exponent:
+        # Relative to the largest source in use, so that no power overflows.
+        largest = max(key_size(key) for key, weight in zip(keys, weights, strict=True) if weight)
+        factors = (Fraction(min(1.0, key_size(key) / largest) ** data.size_exponent) for key in keys)
+        weights = [weight * factor for weight, factor in zip(weights, factors, strict=True)]
+    return weights
 
 
-def _divide(rows: Int[np.ndarray, " n"], fractions: list[Fraction]) -> Int[np.ndarray, "sources n"]:
-    counts = []
-    remaining = rows.astype(object)  # Python integers, since the products can exceed 64 bits.
-    for fraction in fractions:
-        counts.append(remaining * fraction.numerator // fraction.denominator)
-        remaining = remaining - counts[-1]
-    return np.array(counts, np.int64)
+def _as_whole_numbers(weights: Sequence[Fraction]) -> list[Fraction]:
+    """Scale the weights to integers with a total small enough for 64-bit arithmetic, exactly if that is possible."""
+    total, scale = sum(weights, Fraction(0)), math.lcm(*(weight.denominator for weight in weights))
+    if total * scale <= MAX_FAST_DENOMINATOR:
+        return [weight * scale for weight in weights]
+    return [Fraction(math.ceil(weight / total * (MAX_FAST_DENOMINATOR // 2))) for weight in weights]
+
+
+def _fill_to_caps(weights: Sequence[Fraction], room: Sequence[int], rows: int) -> list[Fraction]:
+    """Divide `rows` in proportion to the weights, except that no source gets more than its `room` (as in UniMax)."""
+    waiting = sorted((index for index, weight in enumerate(weights) if weight), key=lambda at: room[at] / weights[at])
+    if (available := sum(room[index] for index in waiting)) < rows:
+        raise UserError(
+            f"data.max_epochs leaves {available:,} rows to read, and the steps need {rows:,}. Raise it, add data, or "
+            "train for fewer steps."
+        )
+    quotas, total = [Fraction(0)] * len(weights), sum(weights, Fraction(0))
+    for index in waiting:
+        quotas[index] = Fraction(min(room[index], math.ceil(rows * weights[index] / total)))
+        rows, total = rows - int(quotas[index]), total - weights[index]
+    return quotas

@@ -4,10 +4,11 @@ The chunk size depends on the host's memory and on its fraction of the batch. It
 never the tokens that are returned.
 """
 
+import itertools
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from blankverse.data_pipeline.sampling.shuffle import BLOCK_TOKENS, RowOrder
 from blankverse.data_pipeline.sampling.stream import Slots, Spans, Stream
 from blankverse.data_pipeline.sampling.windows import Windows
 
-Bounds = tuple[int, int]
+Bounds = tuple[int, int, Hashable]
+"""The first slot and the end of a chunk, and the layout of its stream."""
 
 # The rest of the cache holds finished chunks until they are evicted, and those of the batches being prefetched.
 _PLANNED_FRACTION = 0.75
@@ -156,10 +158,10 @@ class ChunkCache:
 
 def _load(keys: Sequence[Bounds], stream: Stream) -> Iterator[tuple[Bounds, _Chunk]]:
     """Read the chunks in groups, which bounds the memory of the copies that a read makes."""
-    count = max(1, _SLOTS_PER_LOAD // max((end - begin for begin, end in keys), default=1))
+    count = max(1, _SLOTS_PER_LOAD // max((end - begin for begin, end, _ in keys), default=1))
     for first in range(0, len(keys), count):
         group = keys[first : first + count]
-        for key, found in zip(group, stream.read_each(*np.array(group).T), strict=True):
+        for key, found in zip(group, stream.read_each(*np.array([key[:2] for key in group]).T), strict=True):
             yield key, _Chunk.from_span(found, key[0], stream.gap)
 
 
@@ -196,7 +198,7 @@ class ReadAhead:
         is_cached = (begins <= starts) & (stops <= ends)
         if not is_cached.any():
             return self._stream.read(starts, stops)
-        keys = list(zip(begins[is_cached].tolist(), ends[is_cached].tolist(), strict=True))
+        keys = list(zip(begins[is_cached].tolist(), ends[is_cached].tolist(), itertools.repeat(self._stream.layout)))
         chunks = self._cache.get(keys, self._chunk_stream)
         cached = (chunks[key] for key in keys)
         others = iter(() if is_cached.all() else self._stream.read_each(starts[~is_cached], stops[~is_cached]))

@@ -9,34 +9,39 @@ Permutations are computed, never stored. Existing runs depend on every constant 
 """
 
 import itertools
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int, UInt64
 
 from blankverse.configs.data import DataConfig
 
+Rows = Int[np.ndarray, " rows"]
+
 _ROUNDS = 8
 
 
-def shuffle_indices(positions: Int[np.ndarray, " rows"], size: int, seed: int) -> Int[np.ndarray, " rows"]:
+def shuffle_indices(positions: Rows, size: Rows | int, seed: int) -> Rows:
     """Return the index at each position of an endless sequence of permutations of `range(size)`, one per epoch.
 
     This is a Feistel network over the two digits of an index, each with a base near the square root of `size`. grain's
     shuffle uses the same idea, but takes one index per call, which cost a quarter of the time to build a batch.
     """
-    epochs, indices = np.divmod(positions.astype(np.uint64), np.uint64(size))
+    sizes = np.broadcast_to(size, positions.shape).astype(np.uint64)
+    epochs, indices = np.divmod(positions.astype(np.uint64), sizes)
     keys = _mix(_mix(epochs)[None] + np.random.SeedSequence(seed).generate_state(_ROUNDS, np.uint64)[:, None])
     # The digits cover slightly more than `size` indices, so any result out of range is permuted again (cycle walking).
-    bases = (math.isqrt(size) + 1, -(-size // (math.isqrt(size) + 1)))
+    high = np.sqrt(sizes).astype(np.uint64) + 1  # Exact for sizes under 2**52.
+    all_bases = np.stack([high, (sizes + high - 1) // high])
     outside = np.arange(len(positions))
     while len(outside):
+        bases = all_bases[:, outside]
         digits = list(np.divmod(indices[outside], bases[1]))
         for side, key in zip(itertools.cycle((0, 1)), keys[:, outside]):
             digits[side] = (digits[side] + (_mix(digits[1 - side] + key) >> 1)) % bases[side]
         indices[outside] = digits[0] * bases[1] + digits[1]
-        outside = outside[indices[outside] >= size]
+        outside = outside[indices[outside] >= sizes[outside]]
     return indices.astype(np.int64)
 
 
@@ -52,8 +57,6 @@ def _mix(x: UInt64[np.ndarray, "..."]) -> UInt64[np.ndarray, "..."]:
     return x ^ (x >> 31)
 
 
-Rows = Int[np.ndarray, " rows"]
-
 BLOCK_TOKENS = 2**18
 SMALL_SOURCE_TOKENS = 2**26
 """A source of up to this size gets the full shuffle, since a host can cache all of it."""
@@ -64,10 +67,14 @@ _REVERSED_BYTES = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)],
 
 @dataclass(frozen=True)
 class RowOrder:
-    """A permutation of a source's rows for each epoch. The default, with one row per block, is the full shuffle."""
+    """A permutation of a source's rows for each epoch. The default, with one row per block, is the full shuffle.
 
-    block_rows: int = 1
-    lanes: int = 1
+    The attributes and the `size` arguments may also be arrays with an element for each cursor, so that one call serves
+    the rows of any number of sources.
+    """
+
+    block_rows: Any = 1
+    lanes: Any = 1
 
     @classmethod
     def choose(cls, data: DataConfig, size: int, row_tokens: int) -> "RowOrder":
@@ -80,9 +87,9 @@ class RowOrder:
 
     @property
     def has_blocks(self) -> bool:
-        return self.block_rows > 1
+        return bool(np.any(self.block_rows > 1))
 
-    def indices(self, cursors: Rows, size: int, seed: int) -> Rows:
+    def indices(self, cursors: Rows, size: Rows | int, seed: int) -> Rows:
         """Return the row at each cursor of an endless sequence, in which each epoch holds all `size` rows once."""
         if not self.has_blocks:
             return shuffle_indices(cursors, size, seed)
@@ -91,24 +98,25 @@ class RowOrder:
         shortest, longer = divmod(size, self.lanes)
         lengths = shortest + (lanes < longer)
         # Each lane starts at a random row and wraps around, so that the lanes do not all need a new block at once.
-        phases = (hash_values(epochs * self.lanes + lanes, seed) >> 1).astype(np.int64) % lengths
-        laid_out = lanes * shortest + np.minimum(lanes, longer) + (turns + phases) % lengths
+        draws = (hash_values(epochs * self.lanes + lanes, seed) >> 1).astype(np.int64)
+        offsets = np.where(self.block_rows > 1, draws % lengths, 0)
+        laid_out = lanes * shortest + np.minimum(lanes, longer) + (turns + offsets) % lengths
         blocks, within = np.divmod(laid_out, self.block_rows)
-        full_blocks = size // self.block_rows
+        full_blocks = np.broadcast_to(size // self.block_rows, blocks.shape)
         is_full = blocks < full_blocks
-        blocks[is_full] = shuffle_indices((epochs * full_blocks + blocks)[is_full], full_blocks, seed)
+        blocks[is_full] = shuffle_indices((epochs * full_blocks + blocks)[is_full], full_blocks[is_full], seed)
         return blocks * self.block_rows + within
 
-    def batch_keys(self, cursors: Rows, size: int) -> Rows:
+    def batch_keys(self, cursors: Rows, size: Rows | int) -> Rows:
         """Return sort keys that keep each lane at nearly the same position in every batch, and so on one host.
 
         The key is the lane's number with its bits reversed. Any run of consecutive lanes is spread evenly over the
         keys' range, so a lane's rank hardly depends on the batch size or on the other sources in the batch.
         """
-        lanes = cursors % size % self.lanes if self.has_blocks else cursors
+        lanes = np.where(self.block_rows > 1, cursors % size % self.lanes, cursors)
         return _REVERSED_BYTES[lanes.astype("<u4").view(np.uint8)].view(">u4").astype(np.int64)
 
-    def neighbors(self, cursors: Rows, size: int, neighbor: Rows) -> Rows:
+    def neighbors(self, cursors: Rows, size: Rows | int, neighbor: Rows) -> Rows:
         """Return the cursor of the same turn in one of the `NEIGHBORS` lanes whose batch keys are nearest."""
         epochs, positions = np.divmod(cursors, size)
         turns, lanes = np.divmod(positions, self.lanes)

@@ -130,6 +130,17 @@ class Stream:
         self._slots_before = store.tokens_before + gap * store.documents_before
         self._pages: dict[tuple[int, int], _Page] = {}
         self._page_documents, self._cached_bytes = _PAGE_DOCUMENTS, 0
+        self._documents_at = {store.num_tokens: store.num_documents}
+
+    @property
+    def layout(self) -> tuple[int, bool]:
+        return self.gap, self._reads_sentences
+
+    def with_layout(self, gap: int, *, sentences: bool) -> "Stream":
+        """Return another stream over the store, which shares the lookups of `token_slots`."""
+        other = Stream(self.store, gap, sentences=sentences)
+        other._documents_at = self._documents_at
+        return other
 
     def with_page_size(self, documents: int) -> "Stream":
         """Return a copy that reads the index `documents` entries at a time."""
@@ -139,16 +150,15 @@ class Stream:
 
     def token_slots(self, tokens: Int[np.ndarray, " _"]) -> Slots:
         """Return the slot of each token index. The store's end maps to the stream's end."""
-        pair_indices = np.searchsorted(self.store.tokens_before, tokens, "right") - 1
-        documents = self.store.documents_before[pair_indices]
-        offsets = tokens - self.store.tokens_before[pair_indices]
-        in_store = np.flatnonzero(tokens < self.store.num_tokens)
-        targets = zip(pair_indices[in_store].tolist(), offsets[in_store].tolist(), strict=True)
-        found = self._without_gaps._find(
-            [_PairSpan(pair_index, self.store.pair(pair_index), token, token + 1) for pair_index, token in targets]
-        )
-        documents[in_store] += np.array([result.first_document for result in found], np.int64)
-        return tokens + self.gap * documents
+        store, wanted = self.store, tokens.tolist()
+        if new := sorted({token for token in wanted if token not in self._documents_at}):
+            pair_indices = np.searchsorted(store.tokens_before, new, "right") - 1
+            pairs = {index: store.pair(index) for index in set(pair_indices.tolist())}
+            targets = zip(pair_indices.tolist(), (new - store.tokens_before[pair_indices]).tolist(), strict=True)
+            found = self._without_gaps._find([_PairSpan(index, pairs[index], at, at + 1) for index, at in targets])
+            documents = store.documents_before[pair_indices] + [result.first_document for result in found]
+            self._documents_at.update(zip(new, documents.tolist(), strict=True))
+        return tokens + self.gap * np.array([self._documents_at[token] for token in wanted], np.int64)
 
     @functools.cached_property
     def rearranged(self) -> Ranges | None:

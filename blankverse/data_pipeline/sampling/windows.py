@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +62,7 @@ class Windows:
         self.stride = shape.width - shape.slack
         self.num_tokens = int(np.diff(tokens[1:]).sum())
         slots = stream.token_slots(tokens.ravel()).reshape(-1, 2)
-        self._source, self.slots = slots[0], Ranges(slots[1:])
+        self.source, self.slots = slots[0], Ranges(slots[1:])
         self.readable = Ranges(slots[:1]) if is_held_out else self.slots
         self.rows_before = np.append(0, np.cumsum(-((self.slots.starts - self.slots.stops) // self.stride)))
         """The number of rows before each range, followed by the total."""
@@ -76,13 +76,35 @@ class Windows:
         firsts, ends = self.slots.bounds[range_index].T
         starts = firsts + (indices - self.rows_before[range_index]) * self.stride
         edges = np.minimum([starts, starts + self.stride], ends)
-        return RowLocations(*np.broadcast_arrays(*edges, firsts, ends, *self._source, indices, epochs))
+        return RowLocations(*np.broadcast_arrays(*edges, firsts, ends, *self.source, indices, epochs))
 
     def read(self, indices: Rows, numbers: Rows, seed: int) -> RawRows:
         """Read the windows `indices`, as the rows with the given `numbers`."""
         sources = np.zeros(len(indices), np.int32)
         rows = read_rows(self.stream, self.shape, self.locate(indices), numbers, sources, seed, self.readable)
         return dataclasses.replace(rows, source_names=(self.name,))
+
+
+class WindowTable:
+    """The windows of several sources in one stream, as arrays, so that locating a batch does not loop over sources."""
+
+    def __init__(self, sources: Sequence[Windows]) -> None:
+        self.sources, self.stream = sources, sources[0].stream
+        self.sizes = np.array(list(map(len, sources)))
+        self.slots = Ranges.concatenate(windows.slots for windows in sources)
+        self._first_rows = np.cumsum(self.sizes) - self.sizes
+        self._rows_before = np.concatenate(
+            [first + windows.rows_before[:-1] for first, windows in zip(self._first_rows, sources, strict=True)]
+        )
+        self._bounds = np.array([windows.source for windows in sources])
+
+    def locate(self, sources: Rows, indices: Rows, epochs: Rows) -> RowLocations:
+        rows, stride = self._first_rows[sources] + indices, self.sources[0].stride
+        range_index = self._rows_before.searchsorted(rows, "right") - 1
+        firsts, ends = self.slots.bounds[range_index].T
+        starts = firsts + (rows - self._rows_before[range_index]) * stride
+        lows, highs = self._bounds[sources].T
+        return RowLocations(starts, np.minimum(starts + stride, ends), firsts, ends, lows, highs, indices, epochs)
 
 
 def read_rows(

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from blankverse.configs.model import ModelConfig
-from blankverse.configs.settings import Settings, resolve_count
+from blankverse.configs.settings import Settings
 from blankverse.data_pipeline.batches import Field
 from blankverse.data_pipeline.rows import NO_TOKEN
 from blankverse.models.auxiliary import Ratio
@@ -132,14 +132,13 @@ class MtpDevice(FimDevice):
         join = self.extra_heads[depth - 1].join
         return trunk if join is None else join(previous, ids, self.backbone.embeddings)
 
-    def weight_at(self, term: str, step: int, steps: int) -> float:
-        settings, is_parallel = self.settings, self.drafts_in_parallel
+    def weight(self, term: str) -> float:
         if term == self.term:
             return 1.0
-        is_late = settings.weight_until is not None and step > resolve_count(settings.weight_until, steps)
-        weight = settings.final_weight if is_late else settings.weight
-        weight = (1.0 if is_parallel else 0.3) if weight is None else weight
-        return weight if is_parallel else weight / settings.depth
+        weight = self.settings.weight
+        if self.drafts_in_parallel:
+            return 1.0 if weight is None else weight
+        return (0.3 if weight is None else weight) / self.settings.depth
 
     def counts(self, batch: Batch) -> dict[str, Array]:
         depths = range(1, self.settings.depth + 1)

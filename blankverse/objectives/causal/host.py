@@ -3,12 +3,12 @@
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
 
-from blankverse.configs.settings import Count, Fraction, NonNegative, Settings
+from blankverse.configs.settings import resolve_count, Count, Fraction, NonNegative, Settings
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import DRAWS_PER_TEXT, Fim, FimParts, FimSettings
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
@@ -50,7 +50,7 @@ class CausalHost(HostHalf):
 
     @property
     def row_shape(self) -> RowShape:
-        return RowShape(self.seq_len, gap=1)  # The gap is where EOS is predicted.
+        return RowShape(self.seq_len, gap=1, gap_is_end=True)  # The gap is where EOS is predicted.
 
     @property
     def fields(self) -> Mapping[str, Field]:
@@ -61,6 +61,8 @@ class CausalHost(HostHalf):
         targets = append_end_token(rows, self.tokenizer["eos"], self.filler)
         inputs = shift_right(targets, segments, self.tokenizer["bos"], self.filler)
         inputs[:, 0] = np.where(rows.previous == NO_TOKEN, inputs[:, 0], rows.previous)
+        if rows.resumed is not None:
+            inputs = np.where(rows.resumed == NO_TOKEN, inputs, rows.resumed)
         return HostBatch(token_arrays(inputs, segments) | {"targets": targets})
 
     def likelihood_batches(
@@ -295,6 +297,11 @@ class MtpSettings(RowFimSettings):
         if (self.final_weight is None) != (self.weight_until is None):
             raise ValueError("objective.final_weight and objective.weight_until go together. Set both")
         return self
+
+    def scheduled_changes(self, steps: int) -> Mapping[int, tuple[str, Mapping[str, Any]]]:
+        if self.weight_until is None:
+            return {}
+        return {resolve_count(self.weight_until, steps) + 1: ("weight_until", {"weight": self.final_weight})}
 
 
 class MtpHost(FimHost):

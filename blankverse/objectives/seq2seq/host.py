@@ -285,7 +285,7 @@ class PrefixDecoderHost(PrefixHost):
 
     @property
     def row_shape(self) -> RowShape:
-        return RowShape(self.seq_len, gap=1)
+        return RowShape(self.seq_len, gap=1, gap_is_end=True)
 
     @property
     def fields(self) -> Mapping[str, Field]:
