@@ -10,6 +10,7 @@ from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder, parse_checkpoint_path
 from blankverse.configs.data import DataConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.configs.timeline import Timeline
 from blankverse.errors import UserError
 from blankverse.huggingface.extras import Extras
 from blankverse.huggingface.inheritance import read_defaults
@@ -75,6 +76,7 @@ def _open_checkpoint(name: str, folder: RunFolder, path: Path, step: int) -> Pre
     metadata = reader.metadata
     config = metadata.config
     if config.objective.name not in plugins.STANDALONE:
+        config = Timeline(config).at(step).config
         config = config.model_copy(update={"model": config.sized_model()})
     return PretrainedModel(
         name,

@@ -132,7 +132,7 @@ def _parse_origin(stored: dict[str, Any]) -> BranchPoint:
     # Metadata from before held-out ranges were stored implies that the end of each source is held out.
     source_keys = map(cursor_key, [*origin["cursors"], *stored["sources"].values()])
     legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(source_keys)))
-    return BranchPoint(**_parse_cursors(origin) | {"holdouts": holdouts, "legacy_sources": legacy_sources})
+    return BranchPoint(**_parse_cursors(origin | {"holdouts": holdouts, "legacy_sources": legacy_sources}))
 
 
 def _format_shapes(shapes: Sequence[ShapeEnd]) -> list[Any]:

@@ -1,9 +1,8 @@
-"""The commands for clusters: `doctor`, `plan`, `submit`, `status`, `logs` and `cancel`."""
+"""The commands for clusters: `doctor`, `submit`, `status`, `logs` and `cancel`."""
 
 import hashlib
 import itertools
 import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,16 +14,11 @@ from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
 from blankverse.configs.loader import override_keys, with_overrides
 from blankverse.configs.schema import Config
-from blankverse.errors import UserError, refuse_flags
-from blankverse.launch.aot import configure_aot, has_compiler
-from blankverse.launch.targets import GIB, Target
-from blankverse.storage.files import check_writable, write_file
 
 if TYPE_CHECKING:
     from blankverse.launch.client import JobStatus
     from blankverse.launch.doctor.checks import Check
     from blankverse.launch.job import Submission
-    from blankverse.launch.planner import Footprint, RunPlan
 
 OptionalConfig = Annotated[
     list[str] | None,
@@ -57,84 +51,6 @@ def _print_check(check: "Check") -> None:
     print(f"{check.status if check.passed else 'FAILED':8} {check.name}: {check.detail}", flush=True)
     if check.remedy is not None:
         print(f"{'':8} {check.remedy}", flush=True)
-
-
-def plan(
-    config: ConfigName,
-    overrides: Overrides = None,
-    target: Hardware = None,
-    mfu: Annotated[float, typer.Option(min=0.001, max=1, help="The model FLOPs utilization to assume.")] = 0.4,
-    estimate: Annotated[bool, typer.Option("--estimate", help="Estimate memory without compiling.")] = False,
-    hlo: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the compiled step as HLO text.")] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Predict a run's memory and duration on given hardware. This needs no accelerator or data.
-
-    Example: blankverse plan llama3-8b --target v6e-256
-    """
-    objective = load_objective(config, overrides)
-    launch, steps = objective.config.launch, objective.config.train.steps
-    if (name := target or launch.target) is None:
-        raise UserError("no hardware was given. Add --target, as in --target v6e-256.")
-    hardware = Target.from_name(name, launch.slices, launch.gpus_per_host)
-    if estimate:
-        refuse_flags("--estimate compiles nothing", hlo=hlo)
-    if hlo is not None:
-        check_writable(hlo, "--hlo", "HloModule jit__update", [config])
-    compiles = not estimate and (hardware.is_tpu or hlo is not None or has_compiler(hardware))
-    configure_aot(hardware, compiles, launch.env)
-    from blankverse.launch.planner import Planner
-
-    with show_logs(as_json):
-        if not (compiles or estimate):
-            print("The memory is an estimate. With blankverse[cuda], the step is compiled, even with no GPU.\n")
-        result = Planner(objective, hardware, compiles).plan(mfu)
-        _print_plan(result, steps, mfu)
-        if hlo is not None:
-            if result.footprint.program is None:
-                raise UserError(f"--hlo {hlo}: the compiler rejected the step. Use a layout that fits.")
-            write_file(hlo, result.footprint.program)
-    if as_json:
-        alternative = result.alternative and _footprint_to_json(result.alternative)
-        print_json(
-            {"target": str(hardware), "devices": hardware.devices, "hosts": hardware.hosts}
-            | _footprint_to_json(result.footprint)
-            | {key: getattr(result, key) for key in ("parameters", "replicated", "flops_per_step", "step_seconds")}
-            | {"mfu": mfu, "days": result.step_seconds * steps / 86400, "alternative": alternative}
-        )
-
-
-def _footprint_to_json(footprint: "Footprint") -> dict[str, Any]:
-    keys = ("fits", "argument_bytes", "temp_bytes", "peak_bytes", "is_estimate", "collectives", "attention")
-    layout = {"mesh": footprint.layout.mesh._asdict(), "overrides": footprint.layout.overrides()}
-    return {key: getattr(footprint, key) for key in keys} | layout
-
-
-def _print_plan(result: "RunPlan", steps: int, mfu: float) -> None:
-    target, footprint = result.target, result.footprint
-    lines = {
-        "Target": f"{target}: {target.devices} chip(s) of {target.chip.memory_gib:g} GiB on {target.hosts} host(s)",
-        "Model": f"{result.parameters:,} parameters, vocabulary {result.vocab_size:,}",
-        "Layout": " ".join(footprint.layout.overrides()),
-        "Memory": f"{_format_memory(footprint)}: {'it fits' if footprint.fits else 'it does not fit'}",
-        "Attention": "; ".join(footprint.attention),
-        "Collectives": ", ".join(f"{totals['count']} {kind}" for kind, totals in footprint.collectives.items()),
-        "Step": f"{result.flops_per_step:.3g} FLOPs for {result.tokens_per_step:,} tokens",
-        "Time": f"{result.step_seconds * steps / 86400:,.2f} days for {steps:,} steps at an assumed MFU of {mfu:.0%}",
-        "Replicated": ", ".join(f"{name} ({size / GIB:.2f} GiB per chip)" for name, size in result.replicated.items()),
-    }
-    for title, line in lines.items():
-        if line:
-            print(f"{title:12} {line}")
-    if (alternative := result.alternative) is not None:
-        print(f"\nThese settings fit, in {_format_memory(alternative)}:\n  {' '.join(alternative.layout.overrides())}")
-    elif not footprint.fits:
-        print("\nNo mesh and micro-batch count that was tried fits. Use more or larger chips, or lower data.seq_len.")
-
-
-def _format_memory(footprint: "Footprint") -> str:
-    text = f"{footprint.peak_bytes / GIB:.2f} GiB per chip ({footprint.argument_bytes / GIB:.2f} for state and inputs)"
-    return f"an estimated {text}" if footprint.is_estimate else text
 
 
 def submit(

@@ -68,18 +68,17 @@ def preview(
     Example: blankverse preview t5-tiny --step 100
     """
     objective = load_objective(config, overrides)
-    from blankverse.trainer.inputs import open_inputs
-    from blankverse.trainer.resume import find_parent, read_previewed_metadata
+    from blankverse.trainer.inputs import open_outside_training
+    from blankverse.trainer.phase_table import format_changes
 
     with show_logs(as_json):
-        metadata = read_previewed_metadata(objective)
-        parent = None if metadata else find_parent(objective)
-        earlier = metadata or (parent.metadata if parent else None)
-        inputs = open_inputs(objective.with_stored_settings(earlier.config if earlier else None), metadata, parent)
-    loader, first = inputs.loader, inputs.loader.mixture.origin.step + 1
+        objective, inputs = open_outside_training(objective)
+    first = inputs.loader.mixture.origin.step + 1
     step = first if step is None else step
     if 0 < step < first:
         raise UserError(f"this run begins at step {first}. Preview step {step} with the run that it branches from.")
+    phase = inputs.at(step)
+    loader = phase.loader
     held_out = next(iter(loader.validation(objective.config.eval.max_rows).values()), None)
     if step == 0 and held_out is None:
         raise UserError("--step 0 shows held-out rows, but data.holdout leaves none. Training steps count from 1.")
@@ -87,13 +86,17 @@ def preview(
     if as_json:
         print_json({name: array.tolist() for name, array in batch.arrays.items()})
         return
-    console, total = Console(highlight=False, soft_wrap=True), objective.config.train.batch_size
+    console, total = Console(highlight=False, soft_wrap=True), len(batch.arrays[ROW_SOURCES])
+    if len(objective.phases) > 1:
+        steps = f"steps {phase.phase.first_step:,} to {phase.phase.last_step:,}"
+        changes = f": {format_changes(phase.phase.changes)}" if phase.phase.changes else ""
+        console.print(f"Phase {phase.number} of {len(objective.phases)}, {steps}{changes}\n", markup=False)
     for row in range(min(rows, total)):
         source = loader.mixture.names[batch.arrays[ROW_SOURCES][row]] if step else next(iter(loader.validation_rows))
         title = f"{f'Step {step}' if step else 'Held out'}, row {row + 1} of {total}"
         console.print(f"{title}, from {source}" if source else title, style="bold")
         fields = {name: array[row] for name, array in batch.arrays.items()}
-        for name, runs in inputs.host.preview(fields).items():
+        for name, runs in phase.host.preview(fields).items():
             console.print(Text.assemble((f"{name:>8}  ", "dim"), render(runs)))
         console.print()
 

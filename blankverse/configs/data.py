@@ -9,7 +9,7 @@ import webencodings
 from pydantic import Field, field_validator, model_validator
 
 from blankverse.configs.effects import TRAINING, Needs, only, unless
-from blankverse.configs.settings import Count, CountOrZero, NonNegative, Settings
+from blankverse.configs.settings import Count, CountOrZero, NonNegative, Positive, Settings
 from blankverse.errors import UserError
 
 Format = Literal["text", "code", "jsonl", "json", "csv", "tsv", "plain-tsv", "parquet", "arrow", "array-record"]

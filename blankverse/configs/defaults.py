@@ -4,11 +4,8 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any
 
-from blankverse.configs.effects import Remembered, find_marks
 from blankverse.configs.mup import RELATIVE_OPTIMIZERS
 from blankverse.configs.schema import Config
-from blankverse.configs.settings import Settings
-from blankverse.configs.validation import flatten
 
 
 def derive_learning_rate(config: Config) -> float:
@@ -25,7 +22,7 @@ def derive_learning_rate(config: Config) -> float:
 def shorten_inherited_starts(config: Config, tokens: int) -> Config:
     """Limit a recipe's warmup and ramp, if they are counts, to a tenth of a run that has this many tokens."""
     steps, values = config.train.steps, dict[str, float]()
-    limits = dict.fromkeys(("optimizer.warmup_tokens", "train.ramp_tokens"), max(1, tokens // 10))
+    limits: dict[str, float] = dict.fromkeys(("optimizer.warmup_tokens", "train.ramp_tokens"), max(1, tokens // 10))
     limits |= {"optimizer.warmup": float(steps // 10), "train.ramp_steps": max(1, steps // 10)}
     for key, limit in limits.items():
         value = attrgetter(key)(config) or 0

@@ -16,7 +16,13 @@ from blankverse.configs.defaults import derive_learning_rate, with_values
 from blankverse.configs.effects import no_effect_error
 from blankverse.configs.equivalence import diff_models, format_settings
 from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig, select_model_class
-from blankverse.configs.phases import check_first_schedule, edit_phases, prepare_phases, resolve_length, without_phase_keys
+from blankverse.configs.phases import (
+    check_first_schedule,
+    edit_phases,
+    prepare_phases,
+    resolve_length,
+    without_phase_keys,
+)
 from blankverse.configs.schema import ALTERNATIVES, Config, Provenance, ProvenanceKind
 from blankverse.configs.timeline import SCHEDULE_KEYS
 from blankverse.configs.validation import Tree, flatten, merge, nest, validate

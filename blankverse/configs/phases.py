@@ -101,7 +101,7 @@ def resolve_length(config: Config) -> Config:
 
 
 def with_phase_lengths(config: Config, lengths: Sequence[int]) -> Config:
-    """Give the phases these lengths, and then extend the last or cut the list short so that it ends at `train.steps`."""
+    """Give the phases these lengths, and then extend or shorten the list so that it ends at `train.steps`."""
     phases, left = [], config.train.steps
     for number, (entry, length) in enumerate(zip(config.phases, lengths, strict=False), 1):
         steps = left if number == min(len(config.phases), len(lengths)) else min(length, left)

@@ -4,7 +4,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator, model_serializer, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    SerializeAsAny,
+    ValidationInfo,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from blankverse.configs.data import DataConfig
 from blankverse.configs.effects import (
@@ -204,7 +213,7 @@ class ClusterConfig(Settings):
     join_seconds: Count = 900
     """Timeout for all hosts to connect at startup."""
     start_seconds: Positive = 3600.0
-    """Timeout for each phase before the first step, such as compilation, wherever `stall_seconds` applies."""
+    """Timeout for each activity before the first step, such as compilation, wherever `stall_seconds` applies."""
     stall_seconds: Positive | None = None
     """Watchdog timeout for a batch, a step or a save. Unset: 600 on several hosts or under `submit`, else none."""
     silence_seconds: Count = 60

@@ -32,8 +32,7 @@ PHASE_KEYS = (
 """Patterns of the keys that a phase may change, besides the objective's own."""
 
 SCHEDULE_KEYS = frozenset(
-    f"optimizer.{key}"
-    for key in ("learning_rate", "schedule", "final_ratio", "cooldown_shape")
+    f"optimizer.{key}" for key in ("learning_rate", "schedule", "final_ratio", "cooldown_shape")
 ) | {f"optimizer.{key}{unit}" for key in ("warmup", "cooldown") for unit in ("", "_tokens")}
 """A phase that sets one of these starts a new learning rate schedule."""
 

@@ -7,7 +7,7 @@ import logging
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import grain
 import numpy as np
@@ -16,7 +16,7 @@ from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import UNNAMED, DataConfig, source_section
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
 from blankverse.data_pipeline.row_loader import ALL_ROWS, OTHER_SOURCES, VALIDATION_SEED, RowLoader, RowSelection
-from blankverse.data_pipeline.rows import GOLDEN_RATIO, RawRows, RowShape
+from blankverse.data_pipeline.rows import GOLDEN_RATIO, RowShape
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, source_key
 from blankverse.data_pipeline.sampling.read_ahead import ReadAhead, SourceDemand
 from blankverse.data_pipeline.sampling.remainder import Pieces, Remainder, join_pieces
@@ -93,7 +93,12 @@ class Loader(RowLoader):
         }
         self.progress = {name: self.sources.progress(index, shape, origin) for index, name in enumerate(names)}
         self.mixture = Mixture(
-            data, self.source_keys, batch_size, origin, shape, lambda name, epochs: self.progress[name].cursor_at(epochs)
+            data,
+            self.source_keys,
+            batch_size,
+            origin,
+            shape,
+            lambda name, epochs: self.progress[name].cursor_at(epochs),
         )
         self.orders = {name: self.sources.order(name, rows) for name, rows in self.train_rows.items()}
         self._remainders = [one.remainder for one in self.progress.values()]
@@ -267,6 +272,19 @@ class Loader(RowLoader):
             if name in self.orders and self.orders[name].has_blocks:
                 line += f", shuffled in blocks of {self.orders[name].block_rows:,}"
         return line
+
+    def describe_remainders(self) -> str | None:
+        weights = zip(self.mixture.weights, self._remainders, self.mixture.names, strict=True)
+        unfinished = [(weight, name, remainder) for weight, remainder, name in weights if weight and remainder]
+        if not unfinished:
+            return None
+        _, name, remainder = max(unfinished, key=lambda entry: entry[0])
+        if (length := remainder.sample_run_length()) > remainder.stride / 2:
+            return None
+        return (
+            f"the rest of epoch {remainder.epoch + 1} of {name or 'the data'} lies between rows that have been read, "
+            f"so its next {len(remainder):,} rows are packed from passages of about {length:,.0f} tokens"
+        )
 
     def _is_remote(self, name: str) -> bool:
         return self.stores[name].pair(0).folder.is_remote

@@ -61,6 +61,10 @@ class RowLoader(ABC):
     def describe(self, name: str) -> str:
         """Summarize a source or a validation set in one line for the log."""
 
+    def describe_remainders(self) -> str | None:
+        """Say, for the log, if the rest of an epoch that began in shorter rows cannot fill this phase's rows."""
+        return None
+
     def check(self) -> None:  # noqa: B027
         """Let the objective reject data that it cannot use."""
 

@@ -45,10 +45,10 @@ class Hosts:
         """Whether this is host 0, which prepares the data and writes the log."""
         return self.index == 0
 
-    def set_phase(self, phase: str, step: int | None = None) -> None:
-        """Begin a phase, worded to complete "it failed while ...". A phase with a step has the shorter time limit."""
+    def set_activity(self, activity: str, step: int | None = None) -> None:
+        """Begin an activity, worded to complete "it failed while ...". One with a step has the shorter time limit."""
         if self._watchdog is not None:
-            self._watchdog.set_phase(phase, step)
+            self._watchdog.set_activity(activity, step)
 
     def gather_and_broadcast(self, value: T, combine: Callable[[list[T]], R]) -> R:
         """Gather every host's value, apply `combine` on the primary host, and return its result on every host."""
@@ -117,7 +117,7 @@ def initialize_distributed(config: ClusterConfig) -> Iterator[Hosts]:
         logger.info("Joined %d hosts, as found from %s", hosts.count, cluster.name)
     try:
         with hosts.abort_on_error():
-            hosts.set_phase("starting the accelerators")
+            hosts.set_activity("starting the accelerators")
             if (spanned := jax.process_count()) != hosts.count:  # Each host would train a model of its own.
                 raise UserError(
                     f"the job has {hosts.count} host(s), but its {jax.default_backend()} devices span {spanned}. "

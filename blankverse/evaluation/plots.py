@@ -62,9 +62,16 @@ def plot_bars(title: str, values: Mapping[str, float]) -> bytes:
 
 
 def plot_curves(
-    title: str, lines: Mapping[str, Sequence[Line]], markers: Mapping[str, Sequence[Line]], all_names: Sequence[str]
+    title: str,
+    lines: Mapping[str, Sequence[Line]],
+    markers: Mapping[str, Sequence[Line]],
+    all_names: Sequence[str],
+    boundaries: Mapping[str, Sequence[float]],
 ) -> bytes:
-    """Plot each name's runs against tokens. A name's index in `all_names` fixes its color across charts."""
+    """Plot each name's runs against tokens. A name's index in `all_names` fixes its color across charts.
+
+    `boundaries` has the tokens at which each name's phases end.
+    """
     with _chart(title, "tokens read") as (axes, svg):
         legend = {}
         for name, runs in lines.items():
@@ -74,6 +81,8 @@ def plot_curves(
                 legend[escape_control_characters(name)] = handle
             for line in markers.get(name, ()):
                 axes.plot(*line, "o", color=color, markersize=4, markeredgecolor="white", markeredgewidth=0.5)
+            for tokens in boundaries.get(name, ()):
+                axes.axvline(tokens, color=color, linestyle=":", linewidth=1)
         axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
         _add_legend_below(axes.figure, legend)
     return svg.getvalue()

@@ -11,6 +11,7 @@ import numpy as np
 from blankverse import plugins
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.timeline import Timeline
 from blankverse.configs.validation import flatten
 from blankverse.display import Table, format_number
 from blankverse.errors import RunError, UserError
@@ -22,6 +23,7 @@ from blankverse.evaluation.studies.trials import compute_comparability_key
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import check_writable, to_path, write_file
 from blankverse.trainer.inputs import open_inputs
+from blankverse.trainer.phase_table import format_changes
 
 _SAMPLE_ROWS = 2
 
@@ -44,6 +46,11 @@ class _RunLog:
 
     def last(self, metric: str) -> float:
         return (self.curve(metric)[1] or [np.nan])[-1]
+
+    @property
+    def phase_ends(self) -> list[dict[str, float]]:
+        """The last line of each phase that has been logged."""
+        return list({line["phase"]: line for line in self.lines if "phase" in line}.values())
 
     @property
     def comparability_key(self) -> tuple[str, bool]:
@@ -77,6 +84,7 @@ def write_report(folders: Sequence[str], out: Path, *, samples: bool = False) ->
             groups[prefix + arm + suffix] = [_RunLog.read(path / trial.run) for trial in trials]
     check_writable(out, "--out", SIGNATURE)
     _add_curves(page, groups)
+    _add_phases(page, groups)
     _add_throughput(page, groups)
     if len(groups) > 1:
         _add_settings(page, groups)
@@ -106,7 +114,8 @@ def _add_chart(page: Page, title: str, groups: RunGroups, all_names: list[str], 
     lines = {name: [run.curve(metric) for run in runs] for name, runs in groups.items()}
     markers = {name: [run.curve(marked) for run in runs] for name, runs in groups.items()}
     if any(tokens for curves in lines.values() for tokens, _ in curves):
-        page.add_chart(plots.plot_curves(title, lines, markers, all_names), title)
+        boundaries = {name: [line["tokens"] for line in runs[0].phase_ends[:-1]] for name, runs in groups.items()}
+        page.add_chart(plots.plot_curves(title, lines, markers, all_names, boundaries), title)
 
 
 def _add_curves(page: Page, groups: RunGroups) -> None:
@@ -117,6 +126,19 @@ def _add_curves(page: Page, groups: RunGroups) -> None:
         if (best := config.checkpoint.best) is not None and best != "validation_loss":
             _add_chart(page, best.replace("_", " "), comparable, list(groups), best, best)
     page.add_note("Lines show training, and dots held-out data. Losses share a chart only if they are comparable.")
+
+
+def _add_phases(page: Page, groups: RunGroups) -> None:
+    def describe(run: _RunLog, line: dict[str, float]) -> list[str]:
+        phase = Timeline(run.metadata.config).at(int(line["step"]))
+        loss = f"{line['validation_loss']:.4f}" if line.get("validation_loss") else ""
+        counts = [f"{line[key]:,}" for key in ("phase", "step", "seq_len", "batch_size")]
+        return [*counts, format_number(line["tokens"]), loss, format_changes(phase.changes)]
+
+    if rows := [[name, *describe(runs[0], line)] for name, runs in groups.items() for line in runs[0].phase_ends]:
+        header = ["Run", "Phase", "To step", "Length", "Batch", "Tokens read", "Validation loss", "Changes"]
+        page.add_heading("Phases")
+        page.add_table(Table("", header, rows, "A dotted line in a chart marks the end of a phase."))
 
 
 def _add_throughput(page: Page, groups: RunGroups) -> None:

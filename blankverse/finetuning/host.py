@@ -125,7 +125,7 @@ class TaskHost(LoaderHost, Generic[Example]):
         check_file_settings(config)
 
     def open_loader(
-        self, data: DataConfig, batch_size: BatchSchedule, seed: int, origin: "BranchPoint | None"
+        self, data: DataConfig, batch_size: BatchSchedule | int, seed: int, origin: "BranchPoint | None"
     ) -> "ExampleLoader":
         examples = {name: self.read(self.settings, *files) for name, files in data.all_sets().items()}
         loader_class = pkgutil.resolve_name("blankverse.finetuning.loader:ExampleLoader")  # It imports JAX, via grain.

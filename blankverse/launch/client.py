@@ -11,6 +11,7 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.loader import is_resolved, read_yaml, to_yaml, with_overrides
 from blankverse.configs.schema import STALL_SECONDS, Config
+from blankverse.configs.timeline import naming_errors
 from blankverse.data_pipeline.discovery import locate
 from blankverse.errors import RunError, UserError
 from blankverse.launch import cloud
@@ -31,7 +32,7 @@ from blankverse.launch.slurm import Slurm
 from blankverse.launch.targets import Target
 from blankverse.launch.tpu_vm import TpuVm
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.axes import resolve_mesh_shape
+from blankverse.parallel.axes import check_phases_divide, resolve_mesh_shape
 from blankverse.storage.files import list_folder, make_folder, read_json, write_file
 
 logger = logging.getLogger(__name__)
@@ -56,13 +57,22 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
         if on != "local" and hosts not in (None, target.hosts):
             hint = "Leave --hosts out" if target.is_tpu else "Leave --hosts out, or set launch.gpus_per_host"
             raise UserError(f"launch.target={target} has {target.hosts} host(s), not {hosts}. {hint}.")
-        resolve_mesh_shape(config, target.devices, target.slices, f"{target} has {target.devices}. Change the mesh.")
+        # Only the last step is sure to be ahead. `check_data` reads the run, and checks the others that are.
+        _check_target(objective, target, after_step=config.train.steps - 1)
         settings.append(f"cluster.devices={config.cluster.devices or target.devices}")
     hosts = hosts or (target.hosts if target else 1)
     job = Job(with_overrides(config, settings), JobFolder(config.run.dir), hosts, target)
     check_run_path(job.folder.run, "run.dir")
     submission = BACKENDS[on].describe(job)
     return job, Submission({job.folder.config: to_yaml(job.config)} | submission.files, submission.commands)
+
+
+def _check_target(objective: Objective, target: Target, after_step: int) -> None:
+    """Refuse a target that cannot run the steps after `after_step`."""
+    hint = f"{target} has {target.devices}. Change the mesh."
+    with naming_errors(objective.timeline.at(after_step + 1).name):
+        mesh = resolve_mesh_shape(objective.at(after_step + 1).config, target.devices, target.slices, hint)
+    check_phases_divide(objective.timeline, mesh, after_step, target.slices)
 
 
 def check_data(config: Config) -> Config:
@@ -72,11 +82,15 @@ def check_data(config: Config) -> Config:
     from blankverse.trainer.resume import find_parent, read_resumed_metadata
 
     objective = Objective.of(config)
-    if (continued := read_resumed_metadata(objective, RunFolder(config.run.dir).saved_steps())) is None:
-        parent = find_parent(objective)
-        continued = parent.metadata if parent else None
+    saved_steps = RunFolder(config.run.dir).saved_steps()
+    if (continued := read_resumed_metadata(objective, saved_steps)) is None:
+        if parent := find_parent(objective):
+            continued, saved_steps = parent.metadata, [parent.origin.step]
         if config.data.tokenizer is not None:
             read_tokenizer(config.data.tokenizer)
+    if (name := config.launch.target) is not None:
+        target = Target.from_name(name, config.launch.slices, config.launch.gpus_per_host)
+        _check_target(objective, target, max(saved_steps, default=0))
     locate_data(objective.config, is_new=continued is None, is_labeled=objective.has_own_loader)
     # The hosts read a resolved config, in which a default cannot be distinguished from a user's value.
     return objective.with_stored_settings(continued.config if continued else None).config

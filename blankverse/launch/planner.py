@@ -9,6 +9,7 @@ from pathlib import Path
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.configs.loader import with_overrides
+from blankverse.configs.timeline import naming_errors
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
@@ -18,11 +19,18 @@ from blankverse.launch.aot import compute_capability, count_collectives, get_top
 from blankverse.launch.targets import GIB, Target
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.axes import candidate_meshes, check_parameters_divide, divisors, resolve_mesh_shape
+from blankverse.parallel.axes import (
+    candidate_meshes,
+    check_parameters_divide,
+    check_phases_divide,
+    divisors,
+    resolve_mesh_shape,
+)
 from blankverse.parallel.mesh import build_mesh
 from blankverse.parallel.xla_flags import GPU_MEMORY_FRACTION
 from blankverse.trainer.layouts import HEADROOM, REMAT_COSTS, candidate_layouts, choose_layout
 from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step
+from blankverse.trainer.phase_checks import check_parameters_carry_over
 from blankverse.trainer.step import get_steps
 from blankverse.trainer.throughput import positions_per_row, rated_tflops
 
@@ -53,8 +61,8 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class RunPlan:
-    """The result of `blankverse plan`."""
+class StepPlan:
+    """What `blankverse plan` predicts for the step of one phase."""
 
     target: Target
     footprint: Footprint
@@ -69,13 +77,30 @@ class RunPlan:
     step_seconds: float
 
 
-class Planner:
-    """Measures layouts of a config's train step on a target, by compiling them or else by estimating."""
+def plan_phases(objective: Objective, target: Target, compiles: bool, mfu: float) -> list[StepPlan]:
+    """Plan the step of each phase. Phases that have the same step share a plan."""
+    timeline, tokens = objective.timeline, _count_vocabulary(objective)
+    with naming_errors(timeline.phases[0].name):
+        hint = f"{target} has {target.devices}. Change the mesh."
+        mesh = resolve_mesh_shape(objective.phases[0].config, target.devices, target.slices, hint)
+    check_phases_divide(timeline, mesh, slices=target.slices)
+    check_parameters_carry_over(objective, tokens)
+    steps = [(one.config.model, one.settings, one.config.train, one.config.data.seq_len) for one in objective.phases]
+    plans: list[StepPlan] = []
+    for index, (phase, own) in enumerate(zip(timeline.phases, objective.phases, strict=True)):
+        with naming_errors(phase.name):
+            first = steps.index(steps[index])
+            plans.append(plans[first] if first < index else Planner(own, target, compiles, tokens).plan(mfu))
+    return plans
 
-    def __init__(self, objective: Objective, target: Target, compiles: bool) -> None:
+
+class Planner:
+    """Measures layouts of one phase's train step on a target, by compiling them or else by estimating."""
+
+    def __init__(self, objective: Objective, target: Target, compiles: bool, tokens: int | None = None) -> None:
         self._objective, self._target, self._compiles = objective, target, compiles
         config = objective.config
-        self._num_tokens = _count_vocabulary(objective)
+        self._num_tokens = tokens or _count_vocabulary(objective)
         # Batch shapes do not depend on the vocabulary, so a small tokenizer stands in for the real one.
         stand_in = train_tokenizer(["a plan"], 1000 + len(objective.special_tokens), objective.special_tokens)
         self._fields = batch_fields(objective.host_half(stand_in))
@@ -87,7 +112,7 @@ class Planner:
         self._margin = _ESTIMATE_MARGINS[self._backends.platform]
         self._measure = functools.cache(self._compute_footprint)
 
-    def plan(self, mfu: float) -> RunPlan:
+    def plan(self, mfu: float) -> StepPlan:
         config, target, estimator = self._objective.config, self._target, self._estimator
         hint = f"{target} has {target.devices}. Change the mesh."
         mesh = resolve_mesh_shape(config, target.devices, target.slices, hint)
@@ -113,7 +138,7 @@ class Planner:
         }
         rows, model = config.train.batch_size, self._objective.device_half(self._num_tokens)
         flops = rows * model.training_flops(self._fields)
-        return RunPlan(
+        return StepPlan(
             target=target,
             footprint=footprint,
             alternative=None if footprint.fits else self._find_alternative(footprint),

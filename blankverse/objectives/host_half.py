@@ -159,7 +159,9 @@ class LoaderHost(Host):
         """Raise `UserError` if the `data` settings cannot work. A run that `is_new` has no tokenizer yet."""
 
     @abstractmethod
-    def open_loader(self, data: DataConfig, batch_size: BatchSchedule, seed: int, origin: "BranchPoint | None") -> "RowLoader":
+    def open_loader(
+        self, data: DataConfig, batch_size: BatchSchedule, seed: int, origin: "BranchPoint | None"
+    ) -> "RowLoader":
         """Read every set's files, and return the loader of their rows."""
 
 

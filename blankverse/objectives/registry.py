@@ -13,8 +13,8 @@ from blankverse.configs.effects import find_disabling_key
 from blankverse.configs.resume import with_stored_defaults
 from blankverse.configs.schema import Config, ObjectiveConfig, PhaseConfig
 from blankverse.configs.settings import Settings
-from blankverse.configs.validation import flatten, nest, validate
 from blankverse.configs.timeline import Timeline, lay_out, naming_errors
+from blankverse.configs.validation import flatten, nest, validate
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Tokenizer
 from blankverse.errors import UserError, suggest
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
@@ -153,8 +153,8 @@ class Objective:
                 if own != (scheduled := self.settings.scheduled_changes(steps)):
                     key = next(iter((own or scheduled).values()))[0]
                     raise UserError(f"objective.{key} and the value that it schedules belong outside `phases`.")
-                if self.has_own_loader and (key := next(filter(_changes_rows, phase.changes), None)):
-                    raise UserError(f"{key} cannot change while fine-tuning, as the examples are packed only once.")
+                if self.has_own_loader and (fixed := next(filter(_changes_rows, phase.changes), None)):
+                    raise UserError(f"{fixed} cannot change while fine-tuning, as the examples are packed only once.")
         return objectives
 
     def at(self, step: int) -> "Objective":

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config, MeshConfig
+from blankverse.configs.timeline import Timeline, naming_errors
 from blankverse.errors import UserError
 
 LOGICAL_RULES: dict[str, tuple[str, ...]] = {
@@ -78,12 +79,7 @@ def resolve_mesh_shape(config: Config, devices: int, slices: int, available: str
         raise UserError(f"{mesh} needs {math.prod(mesh)} devices, but {available}")
     if mesh.data % slices:
         raise UserError(f"{mesh} cannot span {slices} slices. Make mesh.data a multiple of {slices}.")
-    batch, microbatches = config.train.batch_size, config.train.microbatches
-    if batch % (mesh.shards("batch") * microbatches):
-        raise UserError(
-            f"train.batch_size={batch} cannot be split over mesh.data={mesh.data} x mesh.fsdp={mesh.fsdp} "
-            f"x train.microbatches={microbatches}. {_suggest_batch_split(config, mesh, slices)}"
-        )
+    _check_batch_divides(config, mesh, slices)
     if indivisible := _find_indivisible(config.model, mesh):
         axis, key, size = indivisible
         raise UserError(
@@ -91,6 +87,27 @@ def resolve_mesh_shape(config: Config, devices: int, slices: int, available: str
             f"as {math.gcd(size, getattr(mesh, axis))}, and give the other devices to mesh.data."
         )
     return mesh
+
+
+def check_phases_divide(timeline: Timeline, mesh: MeshShape, after_step: int = 0, slices: int = 1) -> None:
+    """Refuse a mesh that cannot split the batch of some step after `after_step`."""
+    for phase in (phase for phase in timeline.phases if phase.last_step > after_step):
+        with naming_errors(phase.name):
+            _check_batch_divides(phase.config, mesh, slices)
+            if phase.batches.ramp_end > after_step and phase.batches.ramp_from % mesh.shards("batch"):
+                raise UserError(
+                    f"train.ramp_from={phase.batches.ramp_from} cannot be split over mesh.data={mesh.data} x "
+                    f"mesh.fsdp={mesh.fsdp}. Use a multiple of {mesh.shards('batch')}."
+                )
+
+
+def _check_batch_divides(config: Config, mesh: MeshShape, slices: int) -> None:
+    batch, microbatches = config.train.batch_size, config.train.microbatches
+    if batch % (mesh.shards("batch") * microbatches):
+        raise UserError(
+            f"train.batch_size={batch} cannot be split over mesh.data={mesh.data} x mesh.fsdp={mesh.fsdp} "
+            f"x train.microbatches={microbatches}. {_suggest_batch_split(config, mesh, slices)}"
+        )
 
 
 def max_batch_shards(config: MeshConfig, devices: int) -> int:

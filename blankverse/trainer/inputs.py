@@ -1,7 +1,7 @@
 """Building a run's inputs from its config: the tokenizer, the token stores and the loader."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,11 +10,14 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, source_section
 from blankverse.configs.schema import Config
+from blankverse.configs.timeline import Phase, naming_errors
 from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source, open_with_repair
 from blankverse.data_pipeline.discovery import TokenizedFiles, locate, locate_text
-from blankverse.data_pipeline.loader import Loader, RowLoader
+from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.readers.corpus import Corpus
+from blankverse.data_pipeline.row_loader import OTHER_SOURCES, RowLoader
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, key_fingerprint
+from blankverse.data_pipeline.sampling.sources import Sources
 from blankverse.data_pipeline.setting_checks import check_reading_settings, check_tokenizer_settings
 from blankverse.data_pipeline.stores.manifest import Manifest
 from blankverse.data_pipeline.stores.store import TokenStore
@@ -24,7 +27,7 @@ from blankverse.errors import UserError
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
 from blankverse.objectives.registry import Objective
 from blankverse.storage.folders import Folder
-from blankverse.trainer.resume import Parent, check_sources
+from blankverse.trainer.resume import Parent, check_sources, find_parent, read_previewed_metadata
 from blankverse.trainer.tokenizer import choose_tokenizer
 
 if TYPE_CHECKING:
@@ -34,11 +37,34 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class PhaseInputs:
+    """One phase, with the objective under its settings, that objective's host half, and its loader."""
+
+    number: int
+    phase: Phase
+    objective: Objective
+    host: Host
+    loader: RowLoader
+
+
+@dataclass(frozen=True)
 class Inputs:
     tokenizer: Tokenizer
-    host: Host
-    """The objective's host half."""
-    loader: RowLoader
+    phases: Sequence[PhaseInputs]
+    """The run's phases. A branch lacks those that ended in its parent."""
+
+    def at(self, step: int) -> PhaseInputs:
+        return next((own for own in self.phases if step <= own.phase.last_step), self.phases[-1])
+
+    @property
+    def host(self) -> Host:
+        """The first phase's host half."""
+        return self.phases[0].host
+
+    @property
+    def loader(self) -> RowLoader:
+        """The first phase's loader. All phases have the same sources."""
+        return self.phases[0].loader
 
 
 def open_inputs(
@@ -49,7 +75,7 @@ def open_inputs(
     *,
     origin: BranchPoint | None = None,
 ) -> Inputs:
-    """Tokenize the data if need be, and build the loader.
+    """Tokenize the data if need be, and build the loader of every phase.
 
     Args:
         objective: The run's objective and config.
@@ -72,14 +98,10 @@ def open_inputs(
         stored_tokenizer, stores = hosts.run_on_primary(prepare)
         tokenizer = tokenizer_from_json(stored_tokenizer)
 
-    host, batch_size, seed = objective.host_half(tokenizer), config.train.batch_size, config.run.seed
-    if isinstance(host, LoaderHost):
-        loader = host.open_loader(config.data, batch_size, seed, origin)
-    else:
-        assert isinstance(host, HostHalf)
-        opened = _open_all(config.data, stores, tokenizer)
-        loader = Loader(config.data, opened, host, batch_size=batch_size, seed=seed, origin=origin)
-
+    if earlier is not None:
+        _check_special_tokens(objective, tokenizer)
+    inputs = Inputs(tokenizer, list(_open_phases(objective, tokenizer, stores, origin or BranchPoint())))
+    loader = inputs.loader
     if hosts is not None:
         fingerprints = {f"{sets[name][1]}.files": fingerprint for name, fingerprint in loader.fingerprints.items()}
         versions = {"the sizes and versions of its files": sorted(loader.mixture.origin.versions.items())}
@@ -87,8 +109,55 @@ def open_inputs(
     check_sources(config, loader.source_keys, loader.mixture.origin, resumed)
     if parent is not None:
         parent.check_sources(loader.source_keys)
-    loader.check()
-    return Inputs(tokenizer, host, loader)
+    checked = []
+    for own in inputs.phases:
+        if (rows := (own.objective.settings, own.phase.config.data.seq_len)) not in checked:
+            checked.append(rows)
+            with naming_errors(own.phase.name):
+                own.loader.check()
+    return inputs
+
+
+def open_outside_training(objective: Objective) -> tuple[Objective, Inputs]:
+    """Open the inputs that `train` would, and return them with the objective under any remembered settings."""
+    metadata = read_previewed_metadata(objective)
+    parent = None if metadata else find_parent(objective)
+    earlier = metadata or (parent.metadata if parent else None)
+    objective = objective.with_stored_settings(earlier.config if earlier else None)
+    return objective, open_inputs(objective, metadata, parent)
+
+
+def _open_phases(
+    objective: Objective, tokenizer: Tokenizer, prepared: Mapping[str, str], origin: BranchPoint
+) -> Iterator[PhaseInputs]:
+    """Build each phase's loader, which starts where the one before it ends."""
+    config, timeline, sources = objective.config, objective.timeline, None
+    if not objective.has_own_loader:
+        sources = Sources(config.data, _open_all(config.data, prepared, tokenizer), config.run.seed, origin)
+        origin = sources.origin
+    for index in range(timeline.index(origin.step + 1), len(timeline.phases)):
+        phase, own = timeline.phases[index], objective.phases[index]
+        with naming_errors(phase.name):
+            host, data = own.host_half(tokenizer), phase.config.data
+            if isinstance(host, LoaderHost):
+                loader = host.open_loader(data, phase.batches, config.run.seed, origin)
+            else:
+                assert isinstance(host, HostHalf) and sources is not None
+                loader = Loader(data, sources, host, batch_size=phase.batches, seed=config.run.seed, origin=origin)
+        yield PhaseInputs(index + 1, phase, own, host, loader)
+        origin = loader.mixture.branch_at(phase.last_step)
+
+
+def _check_special_tokens(objective: Objective, tokenizer: Tokenizer) -> None:
+    """Refuse a phase that needs tokens which the run's vocabulary, fixed at its start, does not have."""
+    for phase, own in zip(objective.timeline.phases, objective.phases, strict=True):
+        if missing := [name for name in own.special_tokens if tokenizer.find(name) is None]:
+            keys = " or ".join(key for key in phase.changes if key.startswith("objective.")) or "the objective"
+            with naming_errors(phase.name):
+                raise UserError(
+                    f"{keys} needs the special token {missing[0]}, which the run's vocabulary lacks. "
+                    "Start another run with model.init_from, which can add it."
+                )
 
 
 def open_stores(
@@ -107,7 +176,7 @@ def find_tokenizer_of_run(objective: Objective) -> Tokenizer:
     sources = {}
     if not objective.has_own_loader:
         config.data.require_files()
-        sources = {name: locate(*config.data.all_sets()[name]) for name in config.data.training_sources()}
+        sources = {name: locate(files, source_section(name)) for name, files in config.data.training_sources().items()}
     return choose_tokenizer(config, objective.special_tokens, None, sources)
 
 
@@ -128,12 +197,13 @@ def locate_data(config: Config, *, is_new: bool, is_labeled: bool = False) -> di
 
 def describe_data(config: Config, inputs: Inputs) -> None:
     """Log each set's size and, for a source, its share of the rows and the epochs that it will reach."""
-    loader = inputs.loader
-    first, last = loader.mixture.origin.step, config.train.steps
-    before, after = loader.mixture.cursors_after(first), loader.mixture.cursors_after(last)
-    epochs, rows = loader.epochs_after(last), max(last - first, 1) * loader.batch_size
+    loader, final, last = inputs.loader, inputs.phases[-1].loader, config.train.steps
+    first = loader.mixture.origin.step
+    before, after = loader.mixture.cursors_after(first), final.mixture.cursors_after(last)
+    epochs, rows = final.epochs_after(last), max(1, sum(after.values()) - sum(before.values()))
     logger.info(f"Vocabulary: {len(inputs.tokenizer):,} tokens")
-    for name in config.data.all_sets():
+    pooled = set(loader.pooled)
+    for name in (name for name in config.data.all_sets() if name not in pooled):
         line = loader.describe(name)
         if name in loader.train_rows:
             if name != UNNAMED:
@@ -142,6 +212,11 @@ def describe_data(config: Config, inputs: Inputs) -> None:
                 line += f", from its row {before[name]:,}"
             line += f"; {epochs[name]:.3g} epochs by the end"
         logger.info("%s: %s", "Data" if name == UNNAMED else f"Data ({name})", line)
+    if pooled:
+        logger.info(f"Data ({len(pooled):,} other sources): {loader.describe(OTHER_SOURCES)}")
+    for own in inputs.phases:
+        if note := own.loader.describe_remainders():
+            logger.info(f"In phase {own.number}, {note}")
 
 
 def _prepare(objective: Objective, earlier: RunMetadata | None, *, is_shared: bool) -> tuple[Tokenizer, dict[str, str]]:

@@ -70,7 +70,8 @@ class CompiledMemory(NamedTuple):
 def compile_step(steps: StepFunctions) -> CompiledMemory:
     """Compile the train step. A TPU's compiler refuses one that does not fit; a GPU's leaves that to the allocator."""
     try:
-        memory: Any = steps.update.memory_analysis()
+        programs = [steps.update, steps.ramp_update] if steps.config.ramp_sizes > 1 else [steps.update]
+        analyses: list[Any] = [program.memory_analysis() for program in programs]
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise RunError(f"the step does not compile: {first_cause(error)}") from None
@@ -79,6 +80,7 @@ def compile_step(steps: StepFunctions) -> CompiledMemory:
             return CompiledMemory(True, None)
         number, unit = [group for group in found.groups() if group][:2]
         return CompiledMemory(True, round(float(number) * 1024 ** " KMGT".index(unit.upper())))
+    memory = max(analyses, key=lambda analysis: analysis.temp_size_in_bytes)
     arguments = memory.argument_size_in_bytes
     total = arguments + memory.temp_size_in_bytes
     # Elsewhere the temporaries are one allocation of their whole size.
@@ -104,7 +106,7 @@ class MemoryEstimator:
         self._params = {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in self.param_specs.items()}
         optimizer = build_optimizer(OptimizerSpec.from_config(config.optimizer), model.trainable)
         moments = jax.eval_shape(optimizer.init, {name: self._params[name] for name in model.trainable})
-        self._state_copies = 1 + _bytes(moments) / _bytes(self._params)
+        self._state_copies = 1 + bool(config.train.ema_decay) + _bytes(moments) / _bytes(self._params)
         self._probe = AttentionProbe()
         self._residual_bytes = functools.cache(self._trace_residuals)
 
@@ -116,7 +118,7 @@ class MemoryEstimator:
         )
 
     def argument_bytes(self, layout: StepLayout) -> int:
-        """Add up the weights, the optimizer's state and the batch."""
+        """Add up the weights, the optimizer's state, any EMA and the batch."""
         row = sum(math.prod(field.shape) * jnp.dtype(field.dtype).itemsize for field in self._fields.values())
         rows = self._config.train.batch_size // layout.mesh.shards("batch")
         return round(self._state_copies * self._weight_bytes(layout)) + row * rows

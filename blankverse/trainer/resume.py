@@ -1,5 +1,6 @@
 """Continuing from a checkpoint: the run's own, or that of the parent run from which it branches."""
 
+import dataclasses
 import logging
 import operator
 from collections.abc import Callable, Mapping
@@ -14,8 +15,9 @@ from blankverse.checkpoint.run_folder import RunFolder, parse_checkpoint_path
 from blankverse.configs.data import DataConfig, source_section
 from blankverse.configs.resume import check_branchable, check_resumable
 from blankverse.configs.schema import Config
-from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, key_fingerprint
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, cursor_key, key_fingerprint
 from blankverse.errors import UserError
+from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.storage.files import resolve_path, to_path
 from blankverse.trainer.schedule import LearningRateSchedule
@@ -54,11 +56,11 @@ def read_previewed_metadata(objective: Objective) -> RunMetadata | None:
 
 def check_sources(config: Config, keys: Mapping[str, str], origin: BranchPoint, resumed: RunMetadata | None) -> None:
     """Refuse duplicate sources, and a source whose tokens are not those that a resumed run has trained on."""
+    names: dict[str, str] = {}
     for name, key in keys.items():
-        twin = next(other for other in keys if keys[other] == key)
-        if twin != name:
+        if (twin := names.setdefault(key, name)) != name:
             raise UserError(f"the sources {twin} and {name} have the same text. Keep one, and give it both weights.")
-        if resumed is None:
+        if resumed is None or name not in resumed.sources:
             continue
         if key != resumed.sources[name]:
             before, now = (_describe_files(one.data, name) for one in (resumed.config, config))
@@ -87,10 +89,15 @@ class Parent:
     metadata: RunMetadata
     origin: BranchPoint
 
+    @property
+    def objective(self) -> Objective:
+        """The objective under the settings of the checkpoint's step."""
+        return Objective.of(self.metadata.config).at(self.origin.step)
+
     def check_sources(self, keys: Mapping[str, str]) -> None:
         """Check the sources that have no cursor. They start from their first row, which is right only for new text."""
         fingerprints = {key_fingerprint(key) for key in self.origin.cursors}
-        for name, key in keys.items():
+        for name, key in zip(keys, map(cursor_key, keys.values()), strict=True):
             source = name or "data.files"
             if key not in self.origin.cursors and key_fingerprint(key) in fingerprints:
                 raise UserError(
@@ -125,9 +132,7 @@ def find_parent(
         metadata = CheckpointReader(checkpoint).metadata
     except CorruptCheckpointError as error:
         raise _corrupt_parent(checkpoint, error) from None
-    earlier = Objective.of(metadata.config)
-    by_source = (key for one in (earlier, objective) for key in one.host_class.named_sources(one.settings).values())
-    check_branchable(earlier.config, config, step, objective.settings, by_source)
+    check_branchable(Objective.of(metadata.config).config, config, step, objective.settings)
     if config.train.steps <= step:
         raise UserError(
             f"train.steps={config.train.steps} counts from the start of the first run, and this one branches at "
@@ -138,8 +143,31 @@ def find_parent(
 
 def branch_point(metadata: RunMetadata, step: int) -> BranchPoint:
     """Return the cursors and the learning rate from which a branch of this run continues after `step`."""
-    mixture = Mixture(metadata.config.data, metadata.sources, metadata.config.train.batch_size, metadata.origin)
-    return mixture.branch_at(step, LearningRateSchedule.from_metadata(metadata)(step))
+    rate = LearningRateSchedule.from_metadata(metadata)(step)
+    if metadata.position is not None:
+        return dataclasses.replace(metadata.origin, step=step, learning_rate=rate, **metadata.position._asdict())
+    # Format 1 has one shape of rows, and weights that need no store.
+    objective, origin = Objective.of(metadata.config), metadata.origin
+    host = objective.host_half(metadata.tokenizer)
+    shape = host.row_shape if isinstance(host, HostHalf) else None
+    timeline = objective.timeline
+    for phase in timeline.phases[timeline.index(origin.step + 1) : timeline.index(step) + 1]:
+        mixture = Mixture(phase.config.data, metadata.sources, phase.batches, origin, shape)
+        origin = mixture.branch_at(step if phase is timeline.at(step) else phase.last_step, rate)
+    return origin
+
+
+def check_position(saved: RunMetadata, step: int, now: BranchPoint) -> None:
+    """Refuse a config under which the steps so far would have read other rows."""
+    if saved.position is None:
+        return
+    before, after = ({key: rows for key, rows in one.cursors.items() if rows} for one in (saved.position, now))
+    if before != after:
+        raise UserError(
+            f"with this length, steps 1 to {step:,} of {saved.config.run.dir} would have read other rows, since "
+            "data.max_epochs spreads a source over its whole phase. Keep that phase's length and add another phase, or "
+            "continue in a new run.dir with run.branch_from."
+        )
 
 
 def _find_checkpoint(path: Path) -> Path:

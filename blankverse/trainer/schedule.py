@@ -1,63 +1,111 @@
-"""Learning-rate schedules. They run on the host, so a longer run reuses the compiled step."""
+"""Learning rate schedules. They run on the host, so a longer run reuses the compiled step.
 
+Progress is counted in tokens, which is the same as in steps wherever the batch does not change.
+"""
+
+import bisect
 import math
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Callable
+from typing import NamedTuple, Self
 
 from blankverse.checkpoint.metadata import RunMetadata
-from blankverse.configs.schema import OptimizerConfig
+from blankverse.configs.schema import Config, OptimizerConfig
 from blankverse.configs.settings import resolve_count
+from blankverse.configs.timeline import SCHEDULE_KEYS, Timeline
 from blankverse.data_pipeline.sampling.mixture import BranchPoint
 
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear": lambda progress: 1 - progress,
+    "one_minus_sqrt": lambda progress: 1 - math.sqrt(progress),
+}
+"""The fraction of a decay that remains, given its progress from 0 to 1."""
 
-@dataclass(frozen=True)
-class LearningRateSchedule:
-    """A linear warm-up and a decay, for a run of `steps` updates that starts at `origin`."""
+
+class Curve(NamedTuple):
+    """One warmup and decay, over the steps after `start` up to `end`."""
 
     config: OptimizerConfig
-    steps: int
-    origin: BranchPoint = field(default_factory=BranchPoint)
+    start: int
+    start_rate: float
+    warmup_end: int
+    decay_start: int
+    """The last step at the peak."""
+    end: int
+
+
+class LearningRateSchedule:
+    """The learning rate of each step of a run. Each phase that sets the rate or its schedule begins a new curve."""
+
+    def __init__(self, config: Config, origin: BranchPoint | None = None) -> None:
+        self.timeline, self.steps = Timeline(config), config.train.steps
+        first, *later = self.timeline.phases
+        phases = [first, *(phase for phase in later if SCHEDULE_KEYS & phase.changes.keys())]
+        self._curves: list[Curve] = []
+        for phase, end in zip(phases, [*(phase.first_step - 1 for phase in phases[1:]), self.steps], strict=True):
+            optimizer, start = phase.config.optimizer, phase.first_step - 1
+            rate = self(start) if start else 0.0
+            # A branch's own cooldown starts from its parent's rate.
+            if origin and optimizer.schedule == "cooldown" and (start == origin.step or start == 0):
+                start, rate = origin.step, origin.learning_rate
+            self._curves.append(self._make_curve(optimizer, start, rate, end))
 
     @classmethod
     def from_metadata(cls, metadata: RunMetadata) -> Self:
-        return cls(metadata.config.optimizer, metadata.config.train.steps, metadata.origin)
+        return cls(metadata.config, metadata.origin)
 
-    @property
-    def warmup(self) -> int:
-        return resolve_count(self.config.warmup, self.steps)
-
-    @property
-    def decay_start(self) -> int:
-        """The last step at the peak."""
-        if self.config.schedule == "cooldown":
-            return self.origin.step
-        if self.config.schedule == "wsd":
-            return max(self.warmup, 1, self.steps - resolve_count(self.config.cooldown, self.steps))
-        return max(self.warmup, 1)
+    def curve(self, step: int) -> Curve:
+        return next((curve for curve in self._curves if step <= curve.end), self._curves[-1])
 
     def __call__(self, step: int) -> float:
         """Return the learning rate of an update. Steps count from 1."""
-        peak, final = self.config.learning_rate, self.config.final_ratio
-        if self.config.schedule == "cooldown":
-            peak = self.origin.learning_rate
-        elif step <= self.decay_start:
-            return peak * min(1.0, step / max(self.warmup, 1))
-        if self.config.schedule == "inverse_sqrt":
-            return peak * math.sqrt(self.decay_start / step)
-        progress = min(1.0, (step - self.decay_start) / max(self.steps - self.decay_start, 1))
-        remaining = (1 + math.cos(math.pi * progress)) / 2 if self.config.schedule == "cosine" else 1 - progress
-        return peak * (final + (1 - final) * remaining)
+        config, start, start_rate, warmup_end, decay_start, end = self.curve(step)
+        peak = start_rate if config.schedule == "cooldown" else config.learning_rate
+        if step <= warmup_end:
+            return start_rate + (peak - start_rate) * self._progress(start, warmup_end, step)
+        if step <= decay_start or config.schedule == "constant":
+            return peak
+        if config.schedule == "inverse_sqrt":
+            return peak * math.sqrt(self.timeline.tokens_after(decay_start) / self.timeline.tokens_after(step))
+        decay = _DECAYS[config.cooldown_shape if config.schedule in ("wsd", "cooldown") else config.schedule]
+        return peak * (config.final_ratio + (1 - config.final_ratio) * decay(self._progress(decay_start, end, step)))
+
+    def _progress(self, start: int, end: int, step: int) -> float:
+        first, last, now = map(self.timeline.tokens_after, (start, max(end, start + 1), step))
+        return min(1.0, (now - first) / (last - first))
+
+    def _make_curve(self, config: OptimizerConfig, start: int, start_rate: float, end: int) -> Curve:
+        if config.schedule == "cooldown":
+            return Curve(config, start, start_rate, start, start, end)
+        warmup = self._count_steps(config.warmup, config.warmup_tokens, start, end)
+        # A run's first step is at the peak even with no warmup.
+        decay_start = max(start + warmup, 1)
+        if config.schedule == "wsd":
+            decay_start = max(decay_start, end - self._count_steps(config.cooldown, config.cooldown_tokens, end, start))
+        return Curve(config, start, start_rate, start + warmup, decay_start, end)
+
+    def _count_steps(self, length: float, tokens: int | None, edge: int, other_edge: int) -> int:
+        """Convert a length to steps, counted from one edge of a curve toward the other."""
+        steps, direction = abs(other_edge - edge), 1 if other_edge >= edge else -1
+
+        def distance(count: int) -> int:
+            return abs(self.timeline.tokens_after(edge + direction * count) - self.timeline.tokens_after(edge))
+
+        if tokens is None and (length >= 1 or distance(steps) == steps * distance(min(1, steps))):
+            return resolve_count(length, steps)
+        wanted = length * distance(steps) if tokens is None else tokens
+        return bisect.bisect_left(range(steps), wanted, key=distance)
 
 
 def describe_extension(old: LearningRateSchedule, new: LearningRateSchedule, step: int) -> str:
-    """Describe what raising `train.steps` does to the schedule of a run that has made `step` updates."""
-    heading = f"train.steps rises from {old.steps:,} to {new.steps:,}"
-    changes = []
-    if new.warmup != old.warmup:
-        changes.append(f"the warm-up ends at step {new.warmup:,} instead of {old.warmup:,}")
-    if new.config.schedule != "inverse_sqrt":
-        changes.append(f"the {new.config.schedule} decay runs from step {new.decay_start:,} to {new.steps:,}")
+    """Describe what another length does to the schedule of a run that has made `step` updates."""
+    heading = f"train.steps {'rises' if new.steps > old.steps else 'falls'} from {old.steps:,} to {new.steps:,}"
+    before, curve, changes = old.curve(step + 1), new.curve(step + 1), []
+    if curve.warmup_end != before.warmup_end and curve.start == before.start:
+        changes.append(f"the warmup ends at step {curve.warmup_end:,} instead of {before.warmup_end:,}")
+    if curve.config.schedule not in ("inverse_sqrt", "constant"):
+        changes.append(f"the {curve.config.schedule} decay runs from step {curve.decay_start:,} to {curve.end:,}")
     if not changes:
-        return f"{heading}; the inverse_sqrt schedule is unchanged"
+        return f"{heading}; the {curve.config.schedule} schedule is unchanged"
     changes.append(f"step {step + 1:,} has learning rate {new(step + 1):.3g} instead of {old(step + 1):.3g}")
     return f"{heading}, which changes the schedule: {'; '.join(changes)}"

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,7 +27,9 @@ from blankverse.models.weights import Weights
 from blankverse.objectives.protocols import get_export_obstacle
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import Inputs, describe_data
-from blankverse.trainer.resume import Parent, find_parent, read_resumed_metadata
+from blankverse.trainer.metrics import reindex_source_sums
+from blankverse.trainer.phase_table import format_phases, summarize_phases
+from blankverse.trainer.resume import Parent, check_position, find_parent, read_resumed_metadata
 from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
 from blankverse.trainer.state import TrainState
 from blankverse.trainer.step import StepFunctions
@@ -50,6 +52,11 @@ class RunStart:
     resumed: RunMetadata | None
     parent: Parent | None
 
+    @property
+    def step(self) -> int:
+        """The step that it continues from, unless that checkpoint turns out to be corrupt."""
+        return self.saved_steps[-1] if self.saved_steps else self.parent.origin.step if self.parent else 0
+
 
 @dataclass(frozen=True)
 class InheritedState:
@@ -69,7 +76,7 @@ class InitialState(NamedTuple):
 
 def check_hosts(config: Config, hosts: Hosts) -> None:
     """Refuse hosts that differ in their config or packages, and a job with fewer devices than it was given."""
-    hosts.set_phase("checking the hosts")
+    hosts.set_activity("checking the hosts")
     settings = flatten(config.model_dump(mode="json", exclude={"cluster": {"host"}, "run": {"cache_dir"}}))
     versions = {"blankverse's version": __version__, "JAX's version": jax.__version__}
     hosts.require_same("the config", settings | versions, "Start every host with the same command and packages.")
@@ -99,7 +106,7 @@ def find_start(objective: Objective, hosts: Hosts) -> RunStart:
 
 def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InheritedState:
     """Load the parent's checkpoint or the weights of `model.init_from`. A resumed run needs neither."""
-    hosts.set_phase("reading the weights to start from")
+    hosts.set_activity("reading the weights to start from")
     config, parent = start.objective.config, start.parent
     if parent is not None:
         state = parent.restore(steps.abstract_state, hosts)
@@ -129,13 +136,15 @@ def _import_weights(model: PretrainedModel, config: Config, steps: StepFunctions
     return InheritedState(weights=placed, base_model=model.base_model)
 
 
-def describe_run(config: Config, steps: StepFunctions, inputs: Inputs) -> None:
-    """Log the model, the data and the mesh, and warn now if the result could not be exported."""
-    mesh, size = steps.mesh, steps.abstract_model.size
+def describe_run(objective: Objective, steps: StepFunctions, inputs: Inputs) -> None:
+    """Log the model, the data, the phases and the mesh, and warn now if the result could not be exported."""
+    config, mesh, size = objective.phases[-1].config, steps.mesh, steps.abstract_model.size
     logger.info(
         f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {config.objective.name}"
     )
     describe_data(config, inputs)
+    if objective.config.phases or len(objective.phases) > 1:
+        logger.info("Phases:\n%s", format_phases(summarize_phases(objective, inputs)))
     shape = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
     logger.info(f"Mesh: {shape}, on {mesh.size} {mesh.devices.flat[0].device_kind} device(s)")
     if not config.model.is_transformer:
@@ -152,7 +161,7 @@ def describe_run(config: Config, steps: StepFunctions, inputs: Inputs) -> None:
 @contextlib.contextmanager
 def lock_run_folder(start: RunStart, hosts: Hosts) -> Iterator[None]:
     """Hold the run folder's lock on the primary host, and clear away what an interrupted run left."""
-    hosts.set_phase("taking the run folder")
+    hosts.set_activity("taking the run folder")
     with contextlib.ExitStack() as stack:
         mark = hosts.run_on_primary(lambda: stack.enter_context(start.folder.lock()))
         hosts.require_same(
@@ -173,7 +182,7 @@ def restore_or_initialize(
     if start.saved_steps:
         return _restore(start, metadata, steps, inputs, hosts)
 
-    hosts.set_phase("initializing the weights")
+    hosts.set_activity("initializing the weights")
     logger.info("Starting %s", start.folder.path)
     origin = metadata.origin
     if config.run.branch_from is not None:
@@ -185,28 +194,35 @@ def restore_or_initialize(
     elif config.model.init_from is not None and config.train.steps:
         logger.info(f"The peak learning rate is {config.optimizer.learning_rate:g}")
     state = inherited.state or steps.initialize(config.run.seed, inherited.weights | _tokenizer_values(steps, inputs))
+    state = steps.adopt(state)
     if "checkpoint.best" in config.given:
-        check_best_is_measured(config, steps, loader, state.variables)
+        check_best_is_measured(config, steps, loader, state)
     metadata = dataclasses.replace(metadata, counters=inherited.counters, base_model=inherited.base_model)
     return InitialState(origin.step, state, metadata)
 
 
 def _restore(start: RunStart, new: RunMetadata, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InitialState:
-    hosts.set_phase("reading a checkpoint")
+    hosts.set_activity("reading a checkpoint")
     config, abstract = new.config, steps.abstract_state
     step, trees, saved = restore_latest(start.folder, start.saved_steps, abstract.to_trees(), hosts)
     logger.info("Resuming %s from step %d", start.folder.path, step)
-    if config.train.steps > saved.config.train.steps > 0:
+    loader = inputs.at(step).loader
+    check_position(saved, step, loader.mixture.branch_at(step))
+    if config.train.steps != saved.config.train.steps > 0:
         logger.info(
             describe_extension(LearningRateSchedule.from_metadata(saved), LearningRateSchedule.from_metadata(new), step)
         )
     best = saved.best
     if best is not None and (
-        best.step not in start.saved_steps or best.held_out != inputs.loader.identity(config.eval.max_rows)
+        best.step not in start.saved_steps
+        or best.held_out != inputs.at(best.step).loader.identity(config.eval.max_rows)
     ):
         logger.info("The best step so far is gone, or was measured on other data, so the search begins again")
         best = None
-    metadata = dataclasses.replace(saved, config=config, origin=new.origin, best=best)
+    sums = reindex_source_sums(saved.source_sums, sorted(saved.sources), loader.mixture.names)
+    metadata = dataclasses.replace(
+        saved, config=config, sources=new.sources, origin=new.origin, source_sums=sums, best=best, position=None
+    )
     return InitialState(step, abstract.with_trees(trees), metadata)
 
 
@@ -216,11 +232,13 @@ def _tokenizer_values(steps: StepFunctions, inputs: Inputs) -> Params:
     return place_weights(weights, steps.abstract_model, steps.mesh, len(inputs.tokenizer))
 
 
-def warm_up(config: Config, steps: StepFunctions, inputs: Inputs, initial: InitialState, hosts: Hosts) -> None:
-    """Compile now, so that the first step and the first validation are not timed with it or taken for a stall."""
-    hosts.set_phase("compiling")
-    if initial.step < config.train.steps:
-        _ = steps.update
-        if inputs.loader.validation_rows:
-            _ = steps.evaluate
+def warm_up(steps: Mapping[int, StepFunctions], inputs: Inputs, initial: InitialState, hosts: Hosts) -> None:
+    """Compile every phase now, so that no step or validation is timed with a compilation or taken for a stall."""
+    for own in (own for own in inputs.phases if own.phase.last_step > initial.step):
+        hosts.set_activity("compiling")
+        _ = steps[own.number].update
+        if steps[own.number].config.ramp_sizes > 1:
+            _ = steps[own.number].ramp_update
+        if own.loader.validation_rows:
+            _ = steps[own.number].evaluate
     jax.block_until_ready(initial.state)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -10,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, Int, UInt32
 
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field, is_segments
@@ -25,7 +26,7 @@ from blankverse.parallel.sharding import with_logical_constraint
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
 from blankverse.trainer.parametrization import Parametrization
-from blankverse.trainer.state import TrainState
+from blankverse.trainer.state import TrainState, start_ema, update_ema
 
 # By default the CPU compiler schedules for concurrency, which keeps far more buffers alive at once.
 _CPU_OPTIONS: dict[str, str | bool] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -38,10 +39,13 @@ class StepConfig:
     dtype: str
     batch_size: int
     microbatches: int
+    ramp_sizes: int
+    """The number of batch sizes in the ramp, with the full one. It is 1 if there is no ramp."""
     isolate_documents: bool
     z_loss: float
     skips_non_finite: bool
     mixture_sources: int
+    ema_decay: float | None
     optimizer: OptimizerSpec
 
     @classmethod
@@ -51,10 +55,12 @@ class StepConfig:
             dtype=config.model.dtype,
             batch_size=train.batch_size,
             microbatches=train.microbatches,
+            ramp_sizes=train.batch_size // (train.ramp_from or train.batch_size),
             isolate_documents=train.isolate_documents,
             z_loss=train.z_loss,
             skips_non_finite=train.max_skipped_steps > 0,
             mixture_sources=len(config.data.sources),
+            ema_decay=train.ema_decay,
             optimizer=OptimizerSpec.from_config(config.optimizer, Parametrization.from_config(config)),
         )
 
@@ -103,25 +109,38 @@ class StepFunctions:
     # The functions that are traced.
 
     def _update(
-        self, state: TrainState, batch: Batch, learning_rate: Scalar, loss_weights: Mapping[str, Scalar]
+        self,
+        state: TrainState,
+        batch: Batch,
+        learning_rate: Scalar,
+        loss_weights: Mapping[str, Scalar],
+        ramp_size: Int[Array, ""] | None = None,
     ) -> tuple[TrainState, StepOutput]:
-        gradient, sums = self.gradient(state.variables, batch, loss_weights)
+        gradient, sums = self.gradient(state.variables, batch, loss_weights, ramp_size)
         direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
         params = jax.tree.map(lambda value, update: value - learning_rate * update, state.params, direction)
-        updated = TrainState(params, state.model_state, opt_state)
+        ema = update_ema(state.ema, params, self.config.ema_decay) if self.config.ema_decay else {}
+        updated = TrainState(params, state.model_state, opt_state, ema)
         norm = optax.tree.norm(self.config.optimizer.parametrization.scale_gradient(gradient))
         if self.config.skips_non_finite:
             is_finite = jnp.isfinite(norm + sum(term.total for term in (sums.terms | sums.auxiliary).values()))
             updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
         return updated, StepOutput(sums, norm)
 
-    def gradient(self, variables: Params, batch: Batch, loss_weights: Mapping[str, Scalar]) -> tuple[Params, LossSums]:
+    def gradient(
+        self,
+        variables: Params,
+        batch: Batch,
+        loss_weights: Mapping[str, Scalar],
+        ramp_size: Int[Array, ""] | None = None,
+    ) -> tuple[Params, LossSums]:
         """Compute the gradient of the trainable variables, with gradient accumulation over the micro-batches.
 
         Every term is divided by its count over the whole batch, so the micro-batches' gradients are simply added.
+        During a ramp, only the first `ramp_size` of every `ramp_sizes` rows are used. The rest are padding.
         """
         batch = batch if self.config.isolate_documents else _join_documents(batch)
-        counts = self.model.counts(batch)
+        counts = self.model.counts(batch) if ramp_size is None else self._count_ramp_rows(batch, ramp_size)
         params = {name: variables[name] for name in self.abstract_model.trainable}
 
         def loss(params: Params, rows: Batch) -> tuple[Scalar, LossSums]:
@@ -135,10 +154,34 @@ class StepFunctions:
             return self._shard_like_params(jax.tree.map(jnp.add, total, gradient)), sums
 
         zeros = jax.tree.map(jnp.zeros_like, params)
+        if ramp_size is not None:
+            return self._accumulate_ramp(accumulate, self._shard_like_params(zeros), batch, ramp_size)
         if self.config.microbatches == 1:
             return accumulate(zeros, batch)
         gradient, sums = jax.lax.scan(accumulate, self._shard_like_params(zeros), self._split_microbatches(batch))
         return gradient, _sum_microbatches(sums)
+
+    def _count_ramp_rows(self, batch: Batch, size: Int[Array, ""]) -> dict[str, Array]:
+        sizes = self.config.ramp_sizes
+        counts = jax.vmap(self.model.counts)(self._split_microbatches(batch, sizes))
+        return {name: jnp.sum(count, where=jnp.arange(sizes) < size) for name, count in counts.items()}
+
+    def _accumulate_ramp(
+        self, accumulate: Callable[[Params, Batch], tuple[Params, LossSums]], zeros: Params, batch: Batch, size: Array
+    ) -> tuple[Params, LossSums]:
+        """Loop over only the micro-batches in use. Their number is traced, so one program serves the whole ramp."""
+        sizes = self.config.ramp_sizes
+        count = math.lcm(sizes, self.config.microbatches)
+        microbatches = self._split_microbatches(batch, count)
+
+        def add(index: Array, totals: tuple[Params, LossSums]) -> tuple[Params, LossSums]:
+            rows = jax.tree.map(lambda x: x[index // size * sizes + index % size], microbatches)
+            gradient, sums = accumulate(totals[0], rows)
+            return gradient, jax.tree.map(jnp.add, totals[1], sums)
+
+        _, shapes = jax.eval_shape(accumulate, zeros, jax.tree.map(lambda x: x[0], microbatches))
+        no_sums = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        return jax.lax.fori_loop(0, size * (count // sizes), add, (zeros, no_sums))
 
     def _evaluate(self, variables: Params, batch: Batch) -> LossSums:
         evaluate = functools.partial(self._loss_sums, variables, training=False)
@@ -149,7 +192,8 @@ class StepFunctions:
     def _initialize(self, keys: Mapping[str, UInt32[Array, " 2"]], given: Params) -> TrainState:
         drawn = self.config.optimizer.parametrization.scale_initial(self.abstract_model.initialize(keys))
         params, model_state = self._split_variables(drawn | given)
-        return TrainState(params, model_state, self._optimizer.init(params))
+        ema = start_ema(params) if self.config.ema_decay else {}
+        return TrainState(params, model_state, self._optimizer.init(params), ema)
 
     def _loss_sums(self, variables: Params, rows: Batch, *, training: bool) -> LossSums:
         collector = AuxiliaryCollector()
@@ -180,11 +224,11 @@ class StepFunctions:
             for name, totals in losses.by_row.items()
         }
 
-    def _split_microbatches(self, batch: Batch) -> Batch:
+    def _split_microbatches(self, batch: Batch, count: int | None = None) -> Batch:
         """Give micro-batch i every nth row from row i on, so that no row moves between devices."""
 
         def split(x: Array) -> Array:
-            x = x.reshape(-1, self.config.microbatches, *x.shape[1:]).swapaxes(0, 1)
+            x = x.reshape(-1, count or self.config.microbatches, *x.shape[1:]).swapaxes(0, 1)
             return with_logical_constraint(x, None, "batch", *[None] * (x.ndim - 2))
 
         return jax.tree.map(split, batch)
@@ -202,6 +246,13 @@ class StepFunctions:
         """Draw the variables that are not `given`. Each device draws its own shards, the same on any mesh."""
         return self._jitted_initialize(self.abstract_model.keys(seed), given or {})
 
+    def adopt(self, state: TrainState) -> TrainState:
+        """Take over the state of another phase or of a parent run, and begin the EMA if it has none."""
+        state = self.abstract_state.with_trees(state.to_trees())
+        if self.config.ema_decay and not state.ema:
+            return state._replace(ema=jax.jit(start_ema, out_shardings=self._shardings.ema)(state.params))
+        return state
+
     def loss_weights(self, step: int, total_steps: int) -> dict[str, float]:
         """Return the weight of each of the objective's terms at one step of a run."""
         return {name: float(self.model.weight_at(name, step, total_steps)) for name in self._terms}
@@ -213,6 +264,12 @@ class StepFunctions:
         It is compiled ahead of time, so an input of another shape or sharding is an error and not a recompilation.
         """
         return self.lowered_update.compile(self._compiler_options)
+
+    @functools.cached_property
+    def ramp_update(self) -> jax.stages.Compiled:
+        """The train step during a batch size ramp. It also takes the batch size, as a multiple of the first one."""
+        size = jax.ShapeDtypeStruct((), jnp.int32, sharding=self._replicated)
+        return self._lower_update(size).compile(self._compiler_options)
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
@@ -235,10 +292,14 @@ class StepFunctions:
 
     @functools.cached_property
     def lowered_update(self) -> jax.stages.Lowered:
+        return self._lower_update()
+
+    def _lower_update(self, *ramp_size: jax.ShapeDtypeStruct) -> jax.stages.Lowered:
         update = jax.jit(self._update, donate_argnums=0, out_shardings=(self._shardings, self._replicated))
         scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._replicated)
         with jax.set_mesh(self.mesh):
-            return update.lower(self.abstract_state, self._abstract_batch, scalar, dict.fromkeys(self._terms, scalar))
+            weights = dict.fromkeys(self._terms, scalar)
+            return update.lower(self.abstract_state, self._abstract_batch, scalar, weights, *ramp_size)
 
     @functools.cached_property
     def lowered_evaluate(self) -> jax.stages.Lowered:
@@ -266,7 +327,8 @@ class StepFunctions:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         opt_state = jax.tree.map_with_path(shard, jax.eval_shape(self._optimizer.init, params))
-        return TrainState(params, model_state, opt_state)
+        ema = jax.tree.map_with_path(shard, jax.eval_shape(start_ema, params)) if self.config.ema_decay else {}
+        return TrainState(params, model_state, opt_state, ema)
 
     @functools.cached_property
     def _shardings(self) -> TrainState:

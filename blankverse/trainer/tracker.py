@@ -11,28 +11,23 @@ from collections.abc import Iterator, Mapping
 
 import jax
 
-from blankverse.checkpoint.metadata import BestStep, RunMetadata
-from blankverse.data_pipeline.batches import HostBatch
+from blankverse.checkpoint.metadata import BestStep, DataPosition, RunMetadata
+from blankverse.data_pipeline.row_loader import OTHER_SOURCES
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError
 from blankverse.parallel.mesh import HostRows
 from blankverse.trainer import validation
-from blankverse.trainer.inputs import Inputs
+from blankverse.trainer.inputs import Inputs, PhaseInputs
 from blankverse.trainer.metrics import Metrics, SourceLosses, compute_metrics, metric_key
 from blankverse.trainer.schedule import LearningRateSchedule
 from blankverse.trainer.state import TrainState
 from blankverse.trainer.step import StepFunctions, StepOutput
-from blankverse.trainer.throughput import ThroughputMeter, peak_flops, positions_per_row, real_tokens
+from blankverse.trainer.throughput import ThroughputMeter, peak_flops, positions_per_row
 
 logger = logging.getLogger(__name__)
 
 # A stop must first drain the queue, and a preemption notice allows about 30 seconds.
 _MAX_QUEUED_SECONDS = 4.0
-
-
-def count_batch(batch: HostBatch) -> dict[str, int]:
-    """Return what one host's rows of a batch add to the run's counters."""
-    return {"tokens": real_tokens(batch.arrays), **batch.counters}
 
 
 class RunTracker:
@@ -43,20 +38,26 @@ class RunTracker:
         saved_step: The step of the latest checkpoint, if there is one.
     """
 
-    def __init__(
-        self, metadata: RunMetadata, steps: StepFunctions, inputs: Inputs, hosts: Hosts, step: int, *, is_saved: bool
-    ) -> None:
+    def __init__(self, metadata: RunMetadata, inputs: Inputs, hosts: Hosts, step: int, *, is_saved: bool) -> None:
         self.config, self.schedule = metadata.config, LearningRateSchedule.from_metadata(metadata)
         self.step, self.saved_step = step, step if is_saved else None
-        self._metadata, self._steps, self._loader, self._hosts = metadata, steps, inputs.loader, hosts
+        self._metadata, self._inputs, self._hosts = metadata, inputs, hosts
         self._counters, self._local_counts = Counter(metadata.counters), Counter[str]()
-        self._local_rows = len(HostRows(steps.mesh, inputs.loader.batch_size).indices)
-        self._source_losses = SourceLosses(inputs.loader.mixture.names, metadata.source_sums)
+        self._source_losses = SourceLosses(inputs.loader.mixture.names, inputs.loader.pooled, metadata.source_sums)
         self._queued: list[StepOutput] = []
-        self._max_queued = 2
+
+    def begin_phase(self, inputs: PhaseInputs, steps: StepFunctions) -> None:
+        """Switch to the phase of the next step. No step of the one before it may still be queued."""
+        self._phase, self._steps, self._loader, self._max_queued = inputs, steps, inputs.loader, 2
+        self._local_rows = len(HostRows(steps.mesh, inputs.loader.batch_size).indices)
         fields = inputs.host.fields
         flops_per_token = steps.model.training_flops(fields) / max(1, positions_per_row(fields))
         self._meter = ThroughputMeter(flops_per_token, peak_flops(steps.mesh, steps.dtype, self.config.log.peak_tflops))
+        if (best := self._metadata.best) and _validation_task(self._inputs.at(best.step)) != _validation_task(inputs):
+            logger.info(
+                "Phase %d is validated differently, so the search for the best step begins again", inputs.number
+            )
+            self._metadata = dataclasses.replace(self._metadata, best=None)
 
     def start_timing(self) -> None:
         """Begin the interval that the next logged speed covers."""
@@ -80,20 +81,29 @@ class RunTracker:
     def collect_metrics(self) -> Metrics:
         """Wait for the queued steps, and return the training metrics to log for the last of them."""
         metrics = {"step": self.step, **self._drain(), "learning_rate": self.schedule(self.step)}
+        if self._phase.phase.name:
+            metrics |= {"phase": self._phase.number, "seq_len": self._phase.phase.config.data.seq_len}
+        if self._phase.phase.name or self._phase.phase.batches.ramp_steps:
+            metrics["batch_size"] = self._phase.phase.batches.at(self.step)
         self._sum_counts()
         metrics |= self._meter.read() | self._counters
         metrics |= self._source_losses.take(self._loss_weights(self.step))
-        metrics |= {metric_key("epoch", name): epochs for name, epochs in self._loader.epochs_after(self.step).items()}
+        epochs = self._loader.epochs_after(self.step)
+        if self._loader.pooled:
+            epochs[OTHER_SOURCES] = max(map(epochs.pop, self._loader.pooled))
+        metrics |= {metric_key("epoch", name): value for name, value in epochs.items()}
         self._max_queued = max(2, int(_MAX_QUEUED_SECONDS / metrics["step_seconds"]))
         return metrics
 
     def validate(self, state: TrainState) -> Metrics:
         """Return the validation metrics to log, and note whether this step is the best so far."""
         max_rows, best = self.config.eval.max_rows, self.config.checkpoint.best
-        on_progress = functools.partial(self._hosts.set_phase, "validating", self.step)
+        on_progress = functools.partial(self._hosts.set_activity, "validating", self.step)
         on_progress()
         weights = self._loss_weights(self.step)
         metrics = validation.validate(self._steps, self._loader, state.variables, weights, max_rows, on_progress)
+        if state.ema:
+            metrics |= validation.validate_ema(self._steps, self._loader, state, weights, max_rows, on_progress)
         for key in (metric_key("validation_loss", name) for name in self._loader.validation_rows):
             if not math.isfinite(metrics[key]):
                 raise self.divergence_error(f"{key} is {metrics[key]} after step {self.step}")
@@ -110,8 +120,13 @@ class RunTracker:
         """Wait for the queued steps, and return the metadata for a checkpoint of this step."""
         self._drain()
         self._sum_counts()
-        counters, source_sums = dict(self._counters), dict(self._source_losses.sums)
-        return dataclasses.replace(self._metadata, counters=counters, source_sums=source_sums)
+        end = self._inputs.at(self.step).loader.mixture.branch_at(self.step)
+        return dataclasses.replace(
+            self._metadata,
+            counters=dict(self._counters),
+            source_sums=self._source_losses.sums,
+            position=DataPosition(end.rows, end.cursors, end.shapes),
+        )
 
     def divergence_error(self, cause: str) -> RunError:
         kept = "No checkpoint was saved"
@@ -159,3 +174,8 @@ class RunTracker:
         self._local_counts.clear()
         self._counters.update(summed)
         self._meter.add_tokens(summed.get("tokens", 0))
+
+
+def _validation_task(inputs: PhaseInputs) -> object:
+    """Return what must be equal for two validation losses to be comparable."""
+    return inputs.objective.settings, inputs.phase.config.data.seq_len

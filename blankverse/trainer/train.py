@@ -6,29 +6,32 @@ Whatever can be refused is refused before the run folder is changed.
 import contextlib
 import dataclasses
 import signal
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.data_pipeline.batches import batch_fields
+from blankverse.configs.timeline import naming_errors
 from blankverse.distributed.hosts import Hosts, initialize_distributed
 from blankverse.distributed.preemption import StopRequest, StopSync, catch_stop_signals
 from blankverse.objectives.device_half import Batch
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.axes import check_parameters_divide
-from blankverse.parallel.mesh import HostRows, build_mesh, mesh_shape
+from blankverse.parallel.axes import check_parameters_divide, check_phases_divide
+from blankverse.parallel.mesh import build_mesh, mesh_shape
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import startup
+from blankverse.trainer.feed import feed_batches
 from blankverse.trainer.inputs import Inputs, open_inputs
 from blankverse.trainer.loggers import MetricsLog, check_loggers
+from blankverse.trainer.phase_checks import check_parameters_carry_over
 from blankverse.trainer.profiler import ProfileWindow
 from blankverse.trainer.progress import TrainingProgress
 from blankverse.trainer.schedule import LearningRateSchedule
 from blankverse.trainer.state import TrainState, is_finite
-from blankverse.trainer.step import StepFunctions, StepOutput, get_steps
-from blankverse.trainer.tracker import RunTracker, count_batch
-from blankverse.trainer.tuning import tune_steps
+from blankverse.trainer.step import StepFunctions, StepOutput
+from blankverse.trainer.tracker import RunTracker
+from blankverse.trainer.tuning import build_steps, tune_steps
 
 
 @dataclass(frozen=True)
@@ -55,45 +58,55 @@ def train(objective: Objective) -> TrainResult:
     with initialize_distributed(objective.config.cluster) as hosts, contextlib.ExitStack() as stack:
         # The devices, and whether the run is new, resumed or a branch.
         startup.check_hosts(objective.config, hosts)
-        mesh = build_mesh(objective.config)
         start = startup.find_start(objective, hosts)
-        objective, config = start.objective, start.objective.config
+        objective = start.objective
+        with naming_errors(objective.timeline.at(start.step + 1).name):
+            mesh = build_mesh(objective.at(start.step + 1).config)
+        check_phases_divide(objective.timeline, mesh_shape(mesh), start.step)
 
-        # The data.
-        hosts.set_phase("preparing the data")
+        # The data of every phase.
+        hosts.set_activity("preparing the data")
         inputs = open_inputs(objective, start.resumed, start.parent, hosts)
+        first = inputs.at(start.step + 1)
 
         # The model with its heads and losses, and any weights that it takes from a parent run or a pretrained model.
-        model = objective.device_half(len(inputs.tokenizer))
-        steps = get_steps(config, model, batch_fields(inputs.host), mesh)
+        check_parameters_carry_over(objective, len(inputs.tokenizer), start.parent.objective if start.parent else None)
+        steps = build_steps(first.objective, first, mesh)
         check_parameters_divide(steps.abstract_model.param_specs, mesh_shape(mesh))
         inherited = startup.read_inherited_state(start, steps, inputs, hosts)
 
-        # The train step, with the kernels and remat that suit these devices. From here, a signal saves and stops.
+        # Each phase's step, with the kernels and remat that suit the devices. From here, a signal saves and stops.
         stop = stack.enter_context(catch_stop_signals())
-        steps, tuning = tune_steps(objective, steps, inputs, start.saved_steps, start.resumed, hosts)
-        startup.describe_run(config, steps, inputs)
+        recorded = start.resumed.tuning if start.resumed else ()
+        tuned = tune_steps(inputs, mesh, start.step, recorded, hosts)
+        startup.describe_run(objective, tuned.by_phase[inputs.phases[-1].number], inputs)
 
         # The state: from the latest checkpoint, or else inherited or drawn at random.
         stack.enter_context(startup.lock_run_folder(start, hosts))
-        initial = startup.restore_or_initialize(start, inherited, steps, inputs, hosts)
-        metadata = dataclasses.replace(initial.metadata, tuning=tuning)
+        initial = startup.restore_or_initialize(start, inherited, tuned.by_phase[first.number], inputs, hosts)
+        if initial.step < start.step:  # The latest checkpoint was corrupt, and this one may be of an earlier phase.
+            check_phases_divide(objective.timeline, mesh_shape(mesh), initial.step)
+            tuned = tune_steps(inputs, mesh, initial.step, [*recorded, *tuned.tunings], hosts)
+        metadata = dataclasses.replace(initial.metadata, tuning=tuned.tunings)
         hosts.run_on_primary(lambda: start.folder.write_metadata(metadata))
-        startup.warm_up(config, steps, inputs, initial, hosts)
+        startup.warm_up(tuned.by_phase, inputs, initial, hosts)
 
-        tracker = RunTracker(metadata, steps, inputs, hosts, initial.step, is_saved=start.resumed is not None)
-        return _loop(steps, initial.state, inputs, tracker, start.folder, stop, hosts)
+        tracker = RunTracker(metadata, inputs, hosts, initial.step, is_saved=start.resumed is not None)
+        return _loop(tuned.by_phase, initial.state, inputs, tracker, start.folder, stop, hosts)
 
 
 def train_step(
     steps: StepFunctions, state: TrainState, batch: Batch, step: int, schedule: LearningRateSchedule
 ) -> tuple[TrainState, StepOutput]:
     """Queue one update on the devices, and return without waiting for it. Steps count from 1."""
-    return steps.update(state, batch, schedule(step), steps.loss_weights(step, schedule.steps))
+    arguments = state, batch, schedule(step), steps.loss_weights(step, schedule.steps)
+    if step <= (sizes := schedule.timeline.at(step).batches).ramp_end:
+        return steps.ramp_update(*arguments, sizes.at(step) // sizes.ramp_from)
+    return steps.update(*arguments)
 
 
 def _loop(
-    steps: StepFunctions,
+    steps_by_phase: Mapping[int, StepFunctions],
     state: TrainState,
     inputs: Inputs,
     tracker: RunTracker,
@@ -102,25 +115,29 @@ def _loop(
     hosts: Hosts,
 ) -> TrainResult:
     """Train to the last step or to a stop. The host runs ahead of the devices, and waits only to log or to save."""
-    config, loader, step = tracker.config, inputs.loader, tracker.step
-    first_step, last_step = loader.mixture.origin.step + 1, config.train.steps  # A branch does not start at 1.
-    rows = HostRows(steps.mesh, loader.batch_size)
+    config, step, last_step = tracker.config, tracker.step, tracker.config.train.steps
+    first_step = inputs.loader.mixture.origin.step + 1  # A branch does not start at 1.
+    boundaries = {own.phase.last_step for own in inputs.phases[:-1]}
+
+    def begin_phase() -> tuple[StepFunctions, TrainState]:
+        own = inputs.at(step + 1)
+        tracker.begin_phase(own, steps := steps_by_phase[own.number])
+        return steps, steps.adopt(state)
+
+    steps, state = begin_phase()
     with (
         contextlib.closing(MetricsLog(folder, step, config, is_active=hosts.is_primary)) as log,
         contextlib.closing(ProfileWindow(config.log, folder.tensorboard, is_active=hosts.is_primary)) as profiler,
-        contextlib.closing(CheckpointManager(folder, config.checkpoint)) as checkpoints,
+        contextlib.closing(CheckpointManager(folder, config.checkpoint, boundaries)) as checkpoints,
         contextlib.closing(TrainingProgress(step, last_step, config.checkpoint.best, is_shown=hosts.is_primary)) as bar,
-        loader.prefetch(
-            loader.training(step + 1, last_step, rows.indices),
-            lambda batch: (rows.place(batch.arrays), count_batch(batch)),
-        ) as batches,
+        contextlib.closing(feed_batches(inputs, steps.mesh, step)) as batches,
         hosts.abort_on_error(),  # Innermost, since closing the others would wait for hosts that cannot come.
     ):
 
         def save() -> None:
             if tracker.saved_step != step:
                 metadata = tracker.current_metadata()
-                hosts.set_phase("saving", step)
+                hosts.set_activity("saving", step)
                 log.flush()
                 if not is_finite(state):
                     raise tracker.divergence_error(f"the weights are not finite after step {step}")
@@ -131,11 +148,11 @@ def _loop(
         tracker.start_timing()
         while step < last_step and sync.signal is None:
             step += 1
-            hosts.set_phase("reading the batch", step)
+            hosts.set_activity("reading the batch", step)
             with tracker.waiting_for_input():
                 batch, counts = next(batches)
 
-            hosts.set_phase("computing", step)
+            hosts.set_activity("computing", step)
             profiler.before(step, state)
             sync.exchange()
             state, output = train_step(steps, state, batch, step, tracker.schedule)
@@ -143,8 +160,8 @@ def _loop(
             bar.advance()
             checkpoints.check()
 
-            validates = step == last_step or _is_multiple(step, config.eval.every)
-            if validates or step == first_step or _is_multiple(step, config.log.every):
+            validates = step == last_step or step in boundaries or _is_multiple(step, config.eval.every)
+            if validates or step == first_step or step - 1 in boundaries or _is_multiple(step, config.log.every):
                 metrics = tracker.collect_metrics()
                 if validates:
                     # A preemption notice may run out during validation, so save first unless it picks the best step.
@@ -157,9 +174,11 @@ def _loop(
             # After the log, so that a kill between the two cannot leave a saved step unlogged.
             if sync.wants_save or checkpoints.is_due(step) or tracker.is_best_step:
                 save()
+            if step in boundaries:
+                steps, state = begin_phase()
 
         save()
-        hosts.set_phase("finishing the checkpoint", step)
+        hosts.set_activity("finishing the checkpoint", step)
     return TrainResult(folder.path, step, log.latest, sync.signal if step < last_step else None)
 
 

@@ -5,13 +5,17 @@ The choices change the rounding, so the run records them, and keeps them when it
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
-from blankverse.checkpoint.metadata import RunMetadata, Tuning
+from blankverse.checkpoint.metadata import Tuning
+from blankverse.configs.defaults import with_values
 from blankverse.configs.schema import Config
+from blankverse.configs.timeline import naming_errors
 from blankverse.data_pipeline.batches import batch_fields
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
@@ -21,51 +25,87 @@ from blankverse.parallel.mesh import HostRows, mesh_shape
 from blankverse.storage.files import json_hash
 from blankverse.trainer.attention_tuning import Rows, tune_attention
 from blankverse.trainer.compilation_cache import use_compilation_cache
-from blankverse.trainer.inputs import Inputs
+from blankverse.trainer.inputs import Inputs, PhaseInputs
 from blankverse.trainer.layouts import candidate_layouts, choose_layout
 from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step, memory_limit
-from blankverse.trainer.step import StepFunctions, get_steps
+from blankverse.trainer.step import StepConfig, StepFunctions, get_steps
 
 logger = logging.getLogger(__name__)
 
 
-def tune_steps(
-    objective: Objective,
-    untuned: StepFunctions,
-    inputs: Inputs,
-    saved_steps: list[int],
-    resumed: RunMetadata | None,
-    hosts: Hosts,
-) -> tuple[StepFunctions, Tuning | None]:
-    """Choose the kernels and the layout, and return the step functions with the choices to record.
+class TunedSteps(NamedTuple):
+    by_phase: dict[int, StepFunctions]
+    """The step functions of the phases that remain, by number."""
+    tunings: list[Tuning]
+    """The choices to record."""
 
-    Every host must call this. A run with no steps left to make, and no recorded choices, is not tuned.
+
+def build_steps(objective: Objective, inputs: PhaseInputs, mesh: Mesh) -> StepFunctions:
+    """Return a phase's step functions before tuning."""
+    return get_steps(
+        objective.config, objective.device_half(len(inputs.host.tokenizer)), batch_fields(inputs.host), mesh
+    )
+
+
+def tune_steps(inputs: Inputs, mesh: Mesh, step: int, recorded: Sequence[Tuning], hosts: Hosts) -> TunedSteps:
+    """Choose the kernels and the layout of every phase after `step`, and refuse one that does not fit in memory.
+
+    Every host must call this. Phases that differ only in their data or their schedule share their step functions.
     """
-    hosts.set_phase("compiling")
-    config, mesh, backends = objective.config, untuned.mesh, untuned.attention.backends
+    hosts.set_activity("compiling")
+    config, last = inputs.phases[0].phase.config, inputs.phases[-1]
     # Only host 0 writes the cache, and GPUs tune their kernels together: either all hosts find a step there, or none.
-    if hosts.count == 1 or config.run.cache_dir is not None or backends.platform != "gpu":
+    if hosts.count == 1 or config.run.cache_dir is not None or mesh.devices.flat[0].platform != "gpu":
         use_compilation_cache(config.run.cache_dir)
-    recorded = resumed.tuning if resumed else None
-    step = saved_steps[-1] if saved_steps else inputs.loader.mixture.origin.step
-    if step >= config.train.steps and recorded is None:
-        return untuned, None
+    if step >= config.train.steps:
+        return TunedSteps({last.number: build_steps(last.objective, last, mesh)}, list(recorded))
 
+    known, tunings = {tuning.key: tuning for tuning in recorded}, dict[str, Tuning]()
+    by_phase: dict[int, StepFunctions] = {}
+    built: list[tuple[object, StepFunctions]] = []
+    for own in (own for own in inputs.phases if own.phase.last_step > step):
+        objective, first_step = own.objective, max(step + 1, own.phase.first_step)
+        if own.phase.batches.ramp_end < first_step:
+            no_ramp = dict.fromkeys(("train.ramp_from", "train.ramp_steps", "train.ramp_tokens"))
+            objective = Objective.of(with_values(objective.config, no_ramp))
+        key = hosts.run_on_primary(functools.partial(_tuning_key, objective.config, mesh))
+        if known and not by_phase and key not in known and own.phase.first_step <= step:
+            logger.info("The devices, the packages or the step's settings have changed, so the step is tuned again")
+        identity = (key, StepConfig.from_config(objective.config))
+        if (steps := next((steps for other, steps in built if other == identity), None)) is None:
+            if len(inputs.phases) > 1:
+                logger.info("Preparing the step of phase %d", own.number)
+            with naming_errors(own.phase.name):
+                steps, tunings[key] = _tune(
+                    objective, own, mesh, first_step, key, tunings.get(key) or known.get(key), hosts
+                )
+            built.append((identity, steps))
+        by_phase[own.number] = steps
+    return TunedSteps(by_phase, list(tunings.values()))
+
+
+def _tune(
+    objective: Objective,
+    inputs: PhaseInputs,
+    mesh: Mesh,
+    first_step: int,
+    key: str,
+    recorded: Tuning | None,
+    hosts: Hosts,
+) -> tuple[StepFunctions, Tuning]:
+    config, untuned = objective.config, build_steps(objective, inputs, mesh)
+    backends = untuned.attention.backends
     _check_remat_works(config, backends.platform)
-    key = hosts.run_on_primary(lambda: _tuning_key(config, mesh))
-    if recorded is not None and recorded.key != key:
-        logger.info("The devices, the packages or the step's settings have changed, so the step is tuned again")
-        recorded = None
     validates = bool(inputs.loader.validation_rows)
     kernels = tune_attention(
         untuned,
-        lambda: _read_device_rows(untuned, inputs, step + 1),
+        lambda: _read_device_rows(untuned, inputs, first_step),
         recorded.attention if recorded else {},
         hosts,
         validates=validates,
         cache_dir=config.run.cache_dir,
     )
-    fields, tokens = batch_fields(inputs.host), len(inputs.tokenizer)
+    fields, tokens = batch_fields(inputs.host), len(inputs.host.tokenizer)
 
     @functools.cache
     def build(layout: StepLayout) -> StepFunctions:
@@ -132,14 +172,15 @@ def _fastest_that_fits(
 
 
 def _tuning_key(config: Config, mesh: Mesh) -> str:
-    """Hash what the choices depend on and a resumed run may change."""
-    settings = config.model.model_dump(include={"attention", "remat", "scan", "loss_chunk"})
+    """Hash what the choices depend on, and a phase or a resumed run may change."""
+    train = config.train.model_dump(include={"batch_size", "microbatches", "isolate_documents"})
+    network = config.model_dump(mode="json", include={"model", "objective"})
     devices = mesh.devices.flat[0].device_kind, dict(mesh.shape), jax.__version__
-    return json_hash([devices, settings, config.train.microbatches])[:16]
+    return json_hash([devices, network, train, config.data.seq_len])[:16]
 
 
-def _read_device_rows(steps: StepFunctions, inputs: Inputs, step: int) -> Rows:
-    """Read the rows that one device has of one micro-batch."""
+def _read_device_rows(steps: StepFunctions, inputs: PhaseInputs, step: int) -> Rows:
+    """Read as many rows as one device has of one micro-batch. A ramp's rows are repeated to make that number."""
     config, mesh = steps.config, steps.mesh
     count = config.batch_size // (mesh_shape(mesh).shards("batch") * config.microbatches)
-    return inputs.loader.batch(step, HostRows(mesh, config.batch_size).indices[:count]).arrays
+    return inputs.loader.batch(step, np.resize(HostRows(mesh, inputs.phase.batches.at(step)).indices, count)).arrays

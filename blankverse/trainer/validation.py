@@ -13,6 +13,7 @@ from blankverse.errors import UserError, suggest
 from blankverse.models.parameters import Params
 from blankverse.parallel.mesh import HostRows
 from blankverse.trainer.metrics import Metrics, compute_metrics, metric_key
+from blankverse.trainer.state import TrainState
 from blankverse.trainer.step import LossSums, StepFunctions
 
 
@@ -51,11 +52,27 @@ def validate(
     }
 
 
-def check_best_is_measured(config: Config, steps: StepFunctions, loader: RowLoader, variables: Params) -> None:
+def validate_ema(
+    steps: StepFunctions,
+    loader: RowLoader,
+    state: TrainState,
+    weights: Mapping[str, float],
+    max_rows: int,
+    on_progress: Callable[[], None] = lambda: None,
+) -> Metrics:
+    """Compute the same metrics for the moving average of the weights, as `validation_ema_*`."""
+    metrics = validate(steps, loader, state.ema_variables, weights, max_rows, on_progress)
+    return {key.replace("validation_", "validation_ema_", 1): value for key, value in metrics.items()}
+
+
+def check_best_is_measured(config: Config, steps: StepFunctions, loader: RowLoader, state: TrainState) -> None:
     """Refuse a `checkpoint.best` that names no validation metric. Their names are known only by running one."""
     name = config.checkpoint.best
     if name is None or name == "validation_loss":
         return
-    known = validate(steps, loader, variables, steps.loss_weights(1, config.train.steps), max_rows=1)
+    weights = steps.loss_weights(1, config.train.steps)
+    known = validate(steps, loader, state.variables, weights, max_rows=1)
+    if state.ema:
+        known |= validate_ema(steps, loader, state, weights, max_rows=1)
     if name not in known:
         raise UserError(f"checkpoint.best={name} is not a metric of this run. {suggest(name, known)}")

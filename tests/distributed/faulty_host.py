@@ -1,6 +1,6 @@
 """One host of a job, with faults built in. Its argument is JSON: the overrides, and a list of runs to make.
 
-A run may have more `overrides`, and a `fault`: on which host, in which phase, at which step, and what happens.
+A run may have more `overrides`, and a `fault`: on which host, in which activity, at which step, and what happens.
 Each step's rows are saved as the devices hold them, and each run's result is printed.
 
 As on a TPU pod, `jax.process_index()` is never the process id that was given to `jax.distributed`.
@@ -24,7 +24,7 @@ from blankverse.cli.output import report_errors, show_logs
 from blankverse.data_pipeline.loader import Loader
 from blankverse.trainer import train, validation
 
-PHASES = {
+ACTIVITIES = {
     "compilation": (train, "tune_steps", lambda *_: 0),
     "reading": (Loader, "_batch", lambda self, reader, step, rows: step),
     "a step": (train, "train_step", lambda steps, state, batch, step, _: step),
@@ -50,14 +50,14 @@ def renumber_devices():
     xla_client.make_cpu_client = renumbered
 
 
-def arm(phase, owner, name, step_of):
+def arm(activity, owner, name, step_of):
     original = getattr(owner, name)
 
     def armed(*args, **options):
-        is_here = fault.get("phase") == phase and fault["host"] == global_state.process_id
+        is_here = fault.get("activity") == activity and fault["host"] == global_state.process_id
         if is_here and step_of(*args, **options) in (None, fault.get("step", 0)):
             EFFECTS[fault["effect"]]()
-        if phase == "a step":
+        if activity == "a step":
             record(*args)
         return original(*args, **options)
 
@@ -75,8 +75,8 @@ def record(steps, state, batch, step, schedule):
 def main(job):
     global fault, config
     renumber_devices()
-    for phase, target in PHASES.items():
-        arm(phase, *target)
+    for activity, target in ACTIVITIES.items():
+        arm(activity, *target)
     for run in job["runs"]:
         fault = run.get("fault", {})
         with show_logs(as_json=True):

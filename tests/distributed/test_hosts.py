@@ -75,14 +75,14 @@ def test_the_hosts_time_the_attention_kernels_together_and_use_the_same_one(run_
 def test_a_mixture_goes_from_two_hosts_to_one_and_then_four_with_an_unbroken_runs_batches(
     run_hosts, settings, tmp_path
 ):
-    run, killed = tmp_path / "run", {"host": 1, "phase": "a step", "step": 7, "effect": "SIGKILL"}
+    run, killed = tmp_path / "run", {"host": 1, "activity": "a step", "step": 7, "effect": "SIGKILL"}
     statuses, _, errors = run_hosts(2, [{"overrides": ON_TWO, "fault": killed}])
     assert statuses == [1, -signal.SIGKILL], errors
     assert re.search(r"error: host 0 .*step [67]:.*connection", errors[0])
     assert "Traceback" not in errors[0], errors[0]
     assert "Tokenizing" in errors[0] and "Tokenizing" not in errors[1] and "loss" not in errors[1]
 
-    stopped = {"host": 0, "phase": "a step", "step": 9, "effect": "SIGTERM"}
+    stopped = {"host": 0, "activity": "a step", "step": 9, "effect": "SIGTERM"}
     assert run_hosts(1, [{"fault": stopped}])[1] == [[[9, signal.SIGTERM]]]
     statuses, results, errors = run_hosts(4, [{"overrides": ["mesh.fsdp=2", "mesh.tensor=2"]}])
     assert (statuses, results) == ([0] * 4, [[[12, None]]] * 4), errors
@@ -100,9 +100,9 @@ def test_a_mixture_goes_from_two_hosts_to_one_and_then_four_with_an_unbroken_run
     assert blankverse.load_config(run / "config.yaml").cluster.coordinator is None
 
 
-def test_a_signal_to_one_host_in_any_phase_stops_all_at_one_saved_step(run_hosts, tmp_path):
-    def signalled(host, phase, step=0):
-        return {"overrides": ON_TWO, "fault": {"host": host, "phase": phase, "step": step, "effect": "SIGTERM"}}
+def test_a_signal_to_one_host_in_any_activity_stops_all_at_one_saved_step(run_hosts, tmp_path):
+    def signalled(host, activity, step=0):
+        return {"overrides": ON_TWO, "fault": {"host": host, "activity": activity, "step": step, "effect": "SIGTERM"}}
 
     unbroken = {"overrides": [*ON_TWO, f"run.dir={tmp_path}/unbroken", "checkpoint.every=null"]}
     timed = {"overrides": [*ON_TWO, f"run.dir={tmp_path}/timed", "train.steps=2", "checkpoint.every_minutes=1e-9"]}
@@ -143,8 +143,8 @@ def test_a_signal_to_one_host_in_any_phase_stops_all_at_one_saved_step(run_hosts
     ],
     ids=["a stall", "an exception"],
 )
-def test_a_fault_in_one_hosts_reader_ends_every_host_and_names_the_phase(effect, message, run_hosts, tmp_path):
-    fault = {"host": 1, "phase": "reading", "step": 6, "effect": effect}
+def test_a_fault_in_one_hosts_reader_ends_every_host_and_names_the_activity(effect, message, run_hosts, tmp_path):
+    fault = {"host": 1, "activity": "reading", "step": 6, "effect": effect}
     statuses, _, errors = run_hosts(2, [{"overrides": [*ON_TWO, "cluster.stall_seconds=4"], "fault": fault}])
     assert statuses == [1, 1], errors
     assert all(re.search(message, text) for text in errors), errors
@@ -153,7 +153,7 @@ def test_a_fault_in_one_hosts_reader_ends_every_host_and_names_the_phase(effect,
 
 @pytest.mark.wide
 def test_a_host_that_freezes_is_named_and_the_other_leaves(run_hosts):
-    fault = {"host": 1, "phase": "a step", "step": 6, "effect": "SIGSTOP"}
+    fault = {"host": 1, "activity": "a step", "step": 6, "effect": "SIGSTOP"}
     overrides = [*ON_TWO, "cluster.silence_seconds=8"]
     (status,), _, errors = run_hosts(2, [{"overrides": overrides, "fault": fault}], waited_for=1)
     assert status != 0

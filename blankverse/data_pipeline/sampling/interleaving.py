@@ -28,7 +28,7 @@ class Interleaving:
         self._count, leaves = len(weights), [source for source, weight in enumerate(weights) if weight]
         totals = [0, *itertools.accumulate(weights[source] for source in leaves)]
         # A node is a range of the leaves. Parents come before their children, which are adjacent.
-        nodes, fractions, left_children = [(0, len(leaves))], [], []
+        nodes, fractions, left_children = [(0, len(leaves))], list[Fraction](), list[int]()
         for start, stop in nodes:
             if stop - start == 1:
                 fractions.append(Fraction(1))
@@ -59,7 +59,9 @@ class Interleaving:
     def counts(self, rows: int) -> Int[np.ndarray, " sources"]:
         """Count each source's rows among the first `rows`."""
         reaching, is_leaf = [rows], self._sources >= 0
-        for node, (numerator, denominator) in zip(np.flatnonzero(~is_leaf), self._ratios[~is_leaf].tolist(), strict=True):
+        for node, (numerator, denominator) in zip(
+            np.flatnonzero(~is_leaf), self._ratios[~is_leaf].tolist(), strict=True
+        ):
             left = reaching[node] * numerator // denominator
             reaching += [left, reaching[node] - left]
         counts = np.zeros(self._count, np.int64)

@@ -22,6 +22,7 @@ from blankverse.data_pipeline.sampling.shuffle import RowOrder, Rows
 from blankverse.data_pipeline.sampling.windows import Windows
 
 _MAX_SORTED_ROWS = 2**20
+_SAMPLED_ROWS = 64
 
 Entries = Int[np.ndarray, " pieces"]
 
@@ -81,7 +82,7 @@ class Remainder:
         self._old_width: int = old.stride if isinstance(old, Remainder) else old.shape.width
         # Each old row may begin a segment, so the segment before it needs room for its gap.
         self._cell = self._old_width + (0 if shape.gap_is_end else shape.gap)
-        self.stride = _choose_stride(shape, self.windows.shape.gap, tokens_per_document)
+        self.stride: int = _choose_stride(shape, self.windows.shape.gap, tokens_per_document)
         self.order = RowOrder.choose(data, len(self), self.stride)
 
     def __len__(self) -> int:
@@ -91,6 +92,12 @@ class Remainder:
         """Return the pieces of some rows. `Pieces.rows` indexes `indices`."""
         count = len(indices)
         return self._divide(Pieces(np.arange(count), indices, np.zeros(count, int), np.full(count, self.stride)))
+
+    def sample_run_length(self) -> float:
+        """Estimate the mean length of the consecutive slots in a row."""
+        pieces = self.pieces(np.unique(np.linspace(0, len(self) - 1, _SAMPLED_ROWS).astype(np.int64)))
+        breaks = (np.diff(pieces.rows) != 0) | ~np.isin(np.diff(pieces.windows), (0, 1))
+        return float(np.sum(pieces.stops - pieces.starts) / (1 + np.count_nonzero(breaks)))
 
     def _divide(self, own: Pieces) -> Pieces:
         """Divide parts of these rows into parts of the old rows, and so on down to the windows."""
@@ -124,8 +131,8 @@ def join_pieces(old: RawRows, pieces: Pieces, shape: RowShape, template: RawRows
     columns, count = np.arange(old.tokens.shape[1]), len(template)
     is_used = (pieces.starts[:, None] <= columns) & (columns < pieces.stops[:, None]) & (old.segments > 0)
     piece, column = np.nonzero(is_used)
-    tokens, segments = old.tokens[is_used], old.segments[is_used]
-    is_text, in_same_segment = tokens != NO_TOKEN, old.segments[piece, column - 1] == segments
+    tokens, old_segments = old.tokens[is_used], old.segments[is_used]
+    is_text, in_same_segment = tokens != NO_TOKEN, old.segments[piece, column - 1] == old_segments
     before = np.where(in_same_segment, old.tokens[piece, column - 1], NO_TOKEN)
     before = np.where(column > 0, before, old.previous[piece])
 
@@ -155,9 +162,9 @@ def join_pieces(old: RawRows, pieces: Pieces, shape: RowShape, template: RawRows
     kept = np.flatnonzero(lengths)
     resumed = scatter(text_rows[kept], offsets[kept], before[firsts[kept]], NO_TOKEN)
 
-    def other_text(rows: Rows, new_segments: Rows, draws: Float[np.ndarray, " rows"], width: int) -> RawRows:
-        slots = firsts[kept[text_rows[kept].searchsorted(rows) + new_segments - 1]]
-        return old.other_text(piece[slots], segments[slots], draws, width)
+    def other_text(rows: Rows, segments: Rows, draws: Float[np.ndarray, " rows"], width: int) -> RawRows:
+        slots = firsts[kept[text_rows[kept].searchsorted(rows) + segments - 1]]
+        return old.other_text(piece[slots], old_segments[slots], draws, width)
 
     is_cut = np.zeros(count, bool)
     if shape.slack:

@@ -99,7 +99,7 @@ class Sources:
         unread: UnreadRows | None = None
 
         def reshape(shape: RowShape) -> Remainder | None:
-            return unread and Remainder(unread, shape, self._data, store.num_tokens / store.num_documents)
+            return Remainder(unread, shape, self._data, store.num_tokens / store.num_documents) if unread else None
 
         for earlier, end in _earlier_shapes(origin, self.splits[name].key, shape):
             rows, cursor = end - cursor, end

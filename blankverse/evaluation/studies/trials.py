@@ -71,6 +71,10 @@ def _has_started(out: Path) -> bool:
 def plan_trials(study: Study, arms: Mapping[str, Config], out: Path) -> list[StudyTrial]:
     """Return the trials ordered by seed, so that an interrupted study has a similar number of seeds for each arm."""
     objectives = {arm: Objective.of(config) for arm, config in arms.items()}
+    for arm, config in arms.items():
+        if config.phases or config.train.ramp_from:
+            key = "phases" if config.phases else "train.ramp_from"
+            raise UserError(f"{arm} has {key}, and a study budgets steps that all cost the same. Set {key}=null.")
     _check_same_data(objectives)
     shared = _share_tokenizer(objectives, out)
     trials = []
@@ -99,6 +103,9 @@ def compute_comparability_key(config: Config, tokenizer: Tokenizer) -> str:
     """Hash what a validation loss depends on: the objective, the tokens, the rows, and the attention pattern."""
     data = config.data.model_dump(mode="json", exclude=_TOKENIZER_KEYS)
     measured = config.objective.model_dump(mode="json"), config.model.stack, config.eval.max_rows
+    changes = (item for phase in config.phases for item in phase.changes.items())
+    if later := [(key, value) for key, value in changes if key.startswith(("objective.", "data."))]:
+        data["phases"] = later
     pieces = tokenizer.pieces()
     return json_hash([*measured, data, [pieces[index] for index in tokenizer.ordinary_ids]])[:12]
 

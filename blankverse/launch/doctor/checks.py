@@ -41,7 +41,7 @@ class Checklist:
 
     def run(self, name: str, check: Callable[[], str], remedy: str) -> bool:
         """Run `check`, which returns what it found or raises, and report whether it passed on every host."""
-        self.hosts.set_phase(f"checking {name}")
+        self.hosts.set_activity(f"checking {name}")
         try:
             own = Check(name, "passed", check())
         except NotApplicableError as reason:

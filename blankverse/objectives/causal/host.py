@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 import numpy as np
 import pydantic
 
-from blankverse.configs.settings import resolve_count, Count, Fraction, NonNegative, Settings
+from blankverse.configs.settings import Count, Fraction, NonNegative, Settings, resolve_count
 from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.fim import DRAWS_PER_TEXT, Fim, FimParts, FimSettings
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape

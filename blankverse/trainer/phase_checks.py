@@ -1,0 +1,40 @@
+"""Refusing, before the first step, a phase that could not continue from the state of the one before it."""
+
+from blankverse.configs.timeline import naming_errors
+from blankverse.configs.validation import flatten
+from blankverse.errors import UserError
+from blankverse.models.parameters import AbstractModel
+from blankverse.objectives.registry import Objective
+
+
+def check_parameters_carry_over(objective: Objective, tokens: int, parent: Objective | None = None) -> None:
+    """Raise `UserError` unless every phase has the same parameters, which are those of `parent` in a branch."""
+    previous = parent
+    for phase, own in zip(objective.timeline.phases, objective.phases, strict=True):
+        if previous is not None and _network(previous) != _network(own):
+            with naming_errors(phase.name or "run.branch_from"):
+                _compare_parameters(previous, own, tokens)
+        previous = own
+
+
+def _network(objective: Objective) -> dict[str, object]:
+    config = objective.config
+    return flatten({"model": config.sized_model().model_dump(), "objective": config.objective.model_dump()})
+
+
+def _compare_parameters(before: Objective, after: Objective, tokens: int) -> None:
+    old, new = (
+        {name: spec.shape for name, spec in AbstractModel(one.device_half(tokens)).param_specs.items()}
+        for one in (before, after)
+    )
+    if name := next((name for name in old | new if old.get(name) != new.get(name)), None):
+        settings = _network(before)
+        keys = [key for key, value in _network(after).items() if settings.get(key) != value]
+        if name.endswith("embeddings.positions"):
+            keys = [f"data.seq_len={after.config.data.seq_len}, or model.max_positions,"]
+        elif own := [key for key in keys if key.startswith("objective.")]:
+            keys = own
+        raise UserError(
+            f"{' or '.join(keys)} would change the shape of the parameter {name} from {old.get(name)} to "
+            f"{new.get(name)}. Leave it as it is, or start another run with model.init_from."
+        )
