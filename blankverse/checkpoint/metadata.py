@@ -19,6 +19,7 @@ from blankverse.configs.schema import Config
 from blankverse.configs.validation import validate
 from blankverse.data_pipeline.rows import RowShape
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, Cursors, ShapeEnd, cursor_key
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.storage.files import check_version
@@ -132,7 +133,8 @@ def _parse_origin(stored: dict[str, Any]) -> BranchPoint:
     # Metadata from before held-out ranges were stored implies that the end of each source is held out.
     source_keys = map(cursor_key, [*origin["cursors"], *stored["sources"].values()])
     legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(source_keys)))
-    return BranchPoint(**_parse_cursors(origin | {"holdouts": holdouts, "legacy_sources": legacy_sources}))
+    orders = {key: RowOrder(**order) for key, order in origin.get("orders", {}).items()}
+    return BranchPoint(**_parse_cursors(origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources}))
 
 
 def _format_shapes(shapes: Sequence[ShapeEnd]) -> list[Any]:

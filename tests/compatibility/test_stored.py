@@ -10,6 +10,10 @@ import torch
 import transformers
 
 import blankverse
+from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.inputs import open_outside_training
+from tests.data_pipeline.support import RawMaker
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.models.context import Context
@@ -62,7 +66,30 @@ def test_a_stored_run_keeps_its_order_however_large_its_source(expected, large_s
     for written in ("run.json", "checkpoints/6/record/data.json"):
         stored = json.loads(Path(folder, written).read_text())
         assert stored["format_version"] == 2
-        assert stored["origin"]["orders"] == {stored["sources"][""]: {"block_rows": 1, "lanes": 1}}
+        assert all(order == {"block_rows": 1, "lanes": 1} for order in stored["origin"]["orders"].values())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        ["run.dir=branch", "run.branch_from=run", "data.seq_len=11", "train.steps=999"],
+        [f"phases=[{{steps: {SAVED_STEP}}}, {{steps: 999, data: {{seq_len: 11}}}}]"],
+    ],
+    ids=["branch", "phase"],
+)
+def test_a_stored_cursor_finishes_its_epoch_at_another_length(expected, change):
+    def read(overrides, first_step):
+        """Return the tokens of the rows from a step on, to the end of the first epoch."""
+        inputs = open_outside_training(Objective.of(blankverse.load_config("run/config.yaml", overrides)))[1]
+        loader = inputs.at(first_step).loader
+        loader._maker = RawMaker(inputs.at(first_step).host.row_shape)
+        rows = loader.progress[""].cursor_at(1) - loader.mixture.cursors_after(first_step - 1)[""]
+        tokens = np.concatenate([loader.batch(first_step + at).arrays["tokens"] for at in range(rows // 4 + 1)])[:rows]
+        return sorted(tokens[tokens != NO_TOKEN].tolist()), tokens.shape[1]
+
+    (unread, width), (reshaped, new_width) = read([], SAVED_STEP + 1), read(change, SAVED_STEP + 1)
+    assert (width, new_width) == (14, 9) and len(unread) > 100
+    assert reshaped == unread
 
 
 def test_a_record_of_version_1_has_the_full_shuffle_for_the_sources_that_its_branch_dropped_too():
@@ -70,7 +97,9 @@ def test_a_record_of_version_1_has_the_full_shuffle_for_the_sources_that_its_bra
     stored = json.loads(path.read_text())
     stored["origin"] |= {"step": 2, "rows": 8, "cursors": {"dropped:99": 8}}
     record = RunMetadata.from_json(stored, path)
-    assert branch_point(record, 3).orders == {"dropped:99": RowOrder(), stored["sources"][""]: RowOrder()}
+    point, key = branch_point(record, 3), stored["sources"][""]
+    assert (point.cursors, set(point.legacy_sources)) == ({"dropped:99": 8, key: 4}, {"dropped:99", key})
+    assert point.shapes == [(RowShape(14, gap=2), point.cursors)]
     assert RunMetadata.from_json(json.loads(json.dumps(record.to_json())), path).origin == record.origin
 
 

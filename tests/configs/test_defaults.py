@@ -65,7 +65,7 @@ def test_a_stored_config_whose_context_differs_from_the_new_models_is_ambiguous(
 @pytest.mark.parametrize("recipe", [name for name in list_recipes() if not name.startswith("ngram")])
 def test_every_recipe_reaches_its_peak_rate_in_a_short_run(recipe):
     config = load_config(recipe, ["train.steps=50"])
-    assert max(map(LearningRateSchedule(config.optimizer, 50), range(1, 11))) == config.optimizer.learning_rate
+    assert max(map(LearningRateSchedule(config), range(1, 11))) == config.optimizer.learning_rate
     assert config.data.built_in_corpus == (recipe.endswith("-tiny") or recipe.startswith("bench-"))
 
 

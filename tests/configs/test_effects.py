@@ -50,6 +50,7 @@ CONTEXTS = {name: objective_settings(name) for name in objectives()} | {
         *("objective.name=mlm", "model.preset=modernbert", "objective.masking=span", "objective.format=segment-pair"),
         *("optimizer.name=adafactor", "optimizer.schedule=inverse_sqrt", "optimizer.weight_decay=0"),
     ],
+    "ramp": ["train.ramp_from=2", "train.ramp_steps=60", "optimizer.schedule=wsd", "optimizer.warmup_tokens=9000"],
     "roberta": ["objective.name=mlm", "model.preset=roberta", "model.position_offset=2"],
     "nth word": [*objective_settings("mlm"), "objective.masking=nth-word"],
     "counted masks": [*objective_settings("mdlm"), "objective.estimator=count"],
@@ -70,6 +71,9 @@ COMPUTED = (
     "data.block_rows",
 )
 VALUES = {
+    "train.tokens": ["5000"],
+    "optimizer.warmup_tokens": ["5000"],
+    "optimizer.cooldown_tokens": ["5000"],
     "model.rope_turns": ["[16,99]"],
     "model.rope_original_positions": ["9999"],
     "model.filters": ["[4,4]"],
@@ -132,7 +136,7 @@ class Run:
     @functools.cached_property
     def rates(self):
         train = self.config.train
-        return digest(list(map(LearningRateSchedule(self.config.optimizer, train.steps), range(1, train.steps + 1))))
+        return digest(list(map(LearningRateSchedule(self.config), range(1, train.steps + 1))))
 
     @functools.cached_property
     def parameters(self):
@@ -144,7 +148,8 @@ class Run:
     @functools.cached_property
     def batches(self):
         config, stores = self.config, {UNNAMED: store_of(DOCUMENTS)}
-        loader = Loader(config.data, stores, self.host, batch_size=config.train.batch_size, seed=config.run.seed)
+        sizes = self.objective.timeline.phases[0].batches
+        loader = Loader(config.data, stores, self.host, batch_size=sizes, seed=config.run.seed)
         return digest([loader.batch(step).arrays for step in (1, 2, 3, 40, 41, 90)])
 
     def _traced(self, function, *arguments):
@@ -153,8 +158,9 @@ class Run:
 
     @functools.cached_property
     def loss(self):
-        steps, weights = (
+        steps, *weights = (
             self.steps,
+            [self.objective.at(step).settings.model_dump(include={"weight"}) for step in (1, 400, 1000)],
             [self.steps.loss_weights(step, self.config.train.steps) for step in (1, self.config.train.steps)],
         )
         sums = functools.partial(steps._loss_sums, training=True)
@@ -221,6 +227,9 @@ def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
         ["data.sources={a: {files: a, holdout: 9}, b: {files: b, holdout: 9}}", "data.holdout=0.1"],
         ["data.holdout=0", "eval.every=5"],
         ["data.holdout=0", "checkpoint.best=validation_loss"],
+        ["data.size_exponent=0.5"],
+        ["data.top_sources=2"],
+        ["train.ramp_steps=5"],
         ["log.profile_steps=2"],
         ["model.rope_scaling=linear"],
     ],
@@ -245,7 +254,7 @@ def test_every_other_key_is_read_by_a_run(job, monkeypatch):
     blankverse.train(config)
     monkeypatch.undo()
     keys = {*flatten(Config().model_dump()), "data.stages", "data.sources", "data.validation"} - CHOICES
-    unread = {key for key in keys if not key.startswith((*COMPUTED, "launch.")) and key.split(".")[1] not in read}
+    unread = {key for key in keys if not key.startswith((*COMPUTED, "launch.", "phases")) and key.split(".")[1] not in read}
     # The tests of readers, tokenizers, meshes, hosts and traces cover these, which this small run does not read.
     of_data = {f"data.{name}" for name in FilesConfig.model_fields | NewTokenizer.model_fields}
     of_hosts = {f"cluster.{name}" for name in ("host", "hosts", "join_seconds", "start_seconds", "silence_seconds")}

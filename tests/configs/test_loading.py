@@ -194,7 +194,7 @@ def test_resuming_may_change_the_stages_to_come_but_not_those_that_have_begun():
     free = ["data.stages.51=null", "data.stages.70.b=0", "data.sources.a.files=moved", "data.validation.v.files=v"]
     check_resumable(saved, load_config("bert-tiny", [*mixture, *free]), 50)
     for change in ("data.stages.50.a=9", "data.sources.b.weight=9"):
-        with pytest.raises(UserError, match=change.removesuffix("=9")):
+        with pytest.raises(UserError, match=r"(?s)data\.stages\.50.*a\.weight" if "50" in change else "b.weight"):
             check_resumable(saved, load_config("bert-tiny", [*mixture, change]), 50)
 
 

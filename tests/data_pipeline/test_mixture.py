@@ -1,8 +1,12 @@
+from fractions import Fraction
+
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from blankverse import UserError
+from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.loader import Loader
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture
@@ -11,39 +15,53 @@ from tests.support import Rig, assert_trees_close, random_documents, store_of
 WEIGHTS = st.lists(st.sampled_from([0, 1e-9, 0.001, 0.1, 1 / 3, 1, 7, 1e6]), min_size=4, max_size=4).filter(any)
 
 
-def data_of(weights, stages=None):
+def data_of(weights, **settings):
     sources = {name: {"files": name, "weight": weight} for name, weight in weights.items()}
-    return DataConfig(sources=sources, stages=stages or {}, holdout=0)
+    return DataConfig(sources=sources, holdout=0, **settings)
 
 
-def mixture_of(weights, stages=None, origin=BranchPoint(), batch_size=10):  # noqa: B008
-    return Mixture(data_of(weights, stages), {name: f"tokens of {name}" for name in weights}, batch_size, origin)
+def mixture_of(weights, origin=BranchPoint(), batch_size=10, sizes=None, **settings):  # noqa: B008
+    """An epoch of a source has as many rows as it has tokens."""
+    sizes = sizes or dict.fromkeys(weights, 1000)
+    keys = {name: f"{name}:{sizes[name]}" for name in weights}
+    data = data_of(weights, **settings)
+    return Mixture(data, keys, batch_size, origin, cursor_at=lambda name, epochs: int(epochs * sizes[name]))
 
 
 def by_name(weights):
     return dict(zip("abcd", weights, strict=True))
 
 
-@given(WEIGHTS, WEIGHTS, st.integers(2, 50))
-def test_each_source_gives_its_rows_in_order_and_in_proportion_to_the_weights_in_force(first, second, step):
-    mixture = mixture_of(by_name(first), {step: by_name(second)})
-    sources, places = mixture.locate(np.arange(1000))
+@given(WEIGHTS, WEIGHTS, st.integers(1, 50), st.booleans())
+def test_each_source_gives_its_rows_in_order_and_in_proportion_to_the_weights_in_force(first, second, step, is_legacy):
+    before = mixture_of(by_name(first), BranchPoint(legacy_sources=["a:1000"] if is_legacy else []))
+    after = mixture_of(by_name(second), before.branch_at(step))
+    parts = before.locate(np.arange(step * 10)), after.locate(np.arange(step * 10, 1000))
+    sources, places = np.concatenate(parts, axis=1)
     for source in range(4):
         assert places[sources == source].tolist() == list(range((sources == source).sum()))
-    for weights, chosen in zip((first, second), np.split(sources, [(step - 1) * 10]), strict=True):
+    for weights, (chosen, _) in zip((first, second), parts, strict=True):
         counts = np.bincount(chosen, minlength=4)
         assert np.abs(counts - len(chosen) * np.array(weights) / sum(weights)).max() < 4
         assert not counts[np.array(weights) == 0].any()
-    assert list(mixture.cursors_after(100).values()) == np.bincount(sources, minlength=4).tolist()
+    assert list(after.cursors_after(100).values()) == np.bincount(sources, minlength=4).tolist()
 
 
-@given(WEIGHTS, WEIGHTS, st.integers(2, 50), st.sampled_from([-1, 0, 10**12]))
-def test_a_steps_rows_by_source_are_the_rows_that_are_located_one_by_one(first, second, stage, later):
-    mixture, step = mixture_of(by_name(first), {stage: by_name(second)}), stage + later
-    sources, cursors = mixture.locate_step(step)
-    numbers = mixture.row_numbers(step, sources, cursors)
-    assert sorted(numbers) == list(range((step - 1) * 10, step * 10))
-    np.testing.assert_array_equal(mixture.locate(numbers), (sources, cursors))
+@given(WEIGHTS, st.sampled_from([0, 10**13]))
+def test_a_run_of_format_1_keeps_its_chain_of_sources(weights, first):
+    """That release gave each source in turn the floor of its fraction of the rows that the earlier ones left."""
+
+    def counts(rows):
+        exact, result = [Fraction(str(weight)) for weight in weights], []
+        for index, weight in enumerate(exact):
+            result.append(int((rows - sum(result)) * (weight and weight / sum(exact[index:]))))
+        return np.array(result)
+
+    sources, cursors = mixture_of(by_name(weights), BranchPoint(legacy_sources=["a:1000"])).locate(first + np.arange(40))
+    for row in range(40):
+        before = counts(first + row)
+        source = (counts(first + row + 1) - before).argmax()
+        assert (sources[row], cursors[row]) == (source, before[source])
 
 
 def test_shares_are_exact_far_into_a_run():
@@ -51,23 +69,44 @@ def test_shares_are_exact_far_into_a_run():
     assert mixture.cursors_after(10**9) == {"a": 7 * 10**14, "b": 299999999 * 10**6, "c": 10**6}
 
 
-def test_a_stage_changes_only_the_sources_that_it_names_and_the_order_in_the_file_means_nothing():
-    mixture = mixture_of({"b": 1, "a": 1, "c": 0}, {21: {"a": 0}, 11: {"c": 2}})
-    assert [list(mixture.cursors_after(step).values()) for step in (10, 20, 50)] == [
-        [50, 50, 0],
-        [75, 75, 50],
-        [75, 175, 250],
-    ]
+@given(WEIGHTS, st.integers(1, 50))
+def test_unchanged_weights_and_a_new_source_of_weight_0_change_no_row(weights, step):
+    later, whole = np.arange(step * 10, 1000), mixture_of(by_name(weights))
+    unchanged = mixture_of(by_name(weights) | {"e": 0}, whole.branch_at(step))
+    np.testing.assert_array_equal(unchanged.locate(later), whole.locate(later))
 
 
-@given(WEIGHTS, WEIGHTS, st.integers(1, 50))
-def test_a_branch_has_the_rows_of_a_stage_that_begins_there(first, second, step):
-    later = np.arange(step * 10, 1000)
-    origin = mixture_of(by_name(first)).branch_at(step, 0.0)
-    staged = mixture_of(by_name(first), {step + 1: by_name(second)})
-    np.testing.assert_array_equal(mixture_of(by_name(second), origin=origin).locate(later), staged.locate(later))
-    unchanged = mixture_of(by_name(first), origin=origin)
-    np.testing.assert_array_equal(unchanged.locate(later), mixture_of(by_name(first)).locate(later))
+@pytest.mark.parametrize(("exponent", "top"), [(0.3, None), (0.7, 60), (1, 110)])
+def test_temperature_sampling_of_many_sources_has_the_closed_form(exponent, top):
+    sizes = {f"{index:04}": int(size) for index, size in enumerate(np.random.default_rng(0).permutation(np.geomspace(1e4, 1e12, 1833)))}
+    mixture = mixture_of(dict.fromkeys(sizes, 1), batch_size=4608, sizes=sizes, size_exponent=exponent, top_sources=top)
+    shares = np.array(list(sizes.values()), float) ** exponent
+    shares[np.argsort(-shares)[top or len(shares) :]] = 0
+    counts = np.array(list(mixture.cursors_after(1000).values()))
+    assert np.abs(counts - 4608000 * shares / shares.sum()).max() < 8
+    sources, cursors = mixture.locate(mixture.numbers(1001))
+    assert (counts + np.bincount(sources, minlength=1833)).tolist() == list(mixture.cursors_after(1001).values())
+    assert (cursors >= counts[sources]).all()
+
+
+def test_a_cap_spreads_a_small_source_over_its_phase_and_the_others_make_up_for_it():
+    sizes, weights = {"a": 10_000, "b": 1000, "c": 30}, {"a": 1, "b": 3, "c": 4}
+    first = mixture_of(weights, batch_size=BatchSchedule(10, last_step=100), sizes=sizes, max_epochs=2)
+    assert first.cursors_after(100) == {"a": 235, "b": 705, "c": 60}
+    assert first.cursors_after(50)["c"] == pytest.approx(30, abs=1)
+    second = mixture_of(weights, first.branch_at(100), BatchSchedule(10, last_step=600), sizes, max_epochs=2)
+    assert second.cursors_after(600) == {"a": 3940, "b": 2000, "c": 60}
+    with pytest.raises(UserError, match=r"data\.max_epochs .*21,060 .*21,070"):
+        mixture_of(weights, first.branch_at(100), BatchSchedule(10, last_step=2207), sizes, max_epochs=2)
+
+
+@given(WEIGHTS, st.lists(st.integers(1, 300), min_size=4, max_size=4), st.integers(1, 40))
+def test_no_source_ever_exceeds_its_cap(weights, sizes, steps):
+    room = sum(int(1.5 * size) for size, weight in zip(sizes, weights, strict=True) if weight)
+    assume(10 * steps <= room)
+    mixture = mixture_of(by_name(weights), batch_size=BatchSchedule(10, last_step=steps), sizes=by_name(sizes), max_epochs=1.5)
+    counts = np.bincount(mixture.locate(np.arange(10 * steps))[0], minlength=4)
+    assert (counts <= 1.5 * np.array(sizes)).all() and not counts[np.array(weights) == 0].any()
 
 
 def test_a_cursor_outlives_a_branch_that_drops_its_source_and_a_change_of_batch_size():
@@ -84,7 +123,7 @@ def three_sources(rig, origin=None, **weights):
         for place, (name, size) in enumerate({"a": 900, "b": 400, "c": 100}.items(), 1)
     }
     stores = {name: store_of(documents[name]) for name in weights}
-    return Loader(data_of(weights, {4: {"b": 5}}), stores, rig.host, batch_size=8, seed=0, origin=origin)
+    return Loader(data_of(weights), stores, rig.host, batch_size=8, seed=0, origin=origin)
 
 
 @pytest.mark.parametrize("objective", ["causal", "mlm", "span"])

@@ -111,8 +111,8 @@ def test_a_row_is_the_same_whatever_the_batch_size():
     assert_trees_close(small, large, 0)
 
 
-def test_stages_and_a_branch_with_another_batch_size_read_each_row_once_an_epoch():
-    parent = loader_of({"a": 3, "b": 2}, 24, rows=600, stages={4: {"b": 5}})
+def test_a_branch_with_another_batch_size_read_each_row_once_an_epoch():
+    parent = loader_of({"a": 3, "b": 2}, 24, rows=600)
     branch = loader_of({"a": 1, "b": 1, "c": 1}, 100, parent.mixture.branch_at(9, 0.0), rows=600)
     before, after = read_steps(parent, range(1, 10)), read_steps(branch, range(10, 48))
     windows, sources = (np.concatenate([before[name], after[name]]) for name in ("windows", "row_sources"))

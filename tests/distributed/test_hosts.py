@@ -67,7 +67,7 @@ def test_the_hosts_time_the_attention_kernels_together_and_use_the_same_one(run_
     tiny.append("eval.every=null")
     statuses, _, errors = run_hosts(2, [{"overrides": [*tiny, f"train.steps={steps}"]} for steps in (1, 2)])
     assert statuses == [0, 0], errors
-    (label,) = json.loads((tmp_path / "run/run.json").read_text())["tuning"]["attention"].values()
+    (label,) = json.loads((tmp_path / "run/run.json").read_text())["tuning"][0]["attention"].values()
     assert re.search(f"{label},.*fastest", errors[0]) and re.search(f"{label},.*recorded", errors[0])
 
 
@@ -88,10 +88,10 @@ def test_a_mixture_goes_from_two_hosts_to_one_and_then_four_with_an_unbroken_run
     assert (statuses, results) == ([0] * 4, [[[12, None]]] * 4), errors
 
     config = blankverse.load_config("gpt-tiny", [*settings, f"run.dir={tmp_path}/unbroken"])
-    loader = open_inputs(Objective.of(config), None).loader
+    inputs = open_inputs(Objective.of(config), None)
     for step, hosts in enumerate([2] * 6 + [1] * 3 + [4] * 3, 1):
         shards = [np.load(path) for path in sorted(Path(f"{run}-batches").glob(f"{step}-*-of-{hosts}.npy"))]
-        np.testing.assert_array_equal(np.concatenate(shards), loader.batch(step).arrays["inputs"])
+        np.testing.assert_array_equal(np.concatenate(shards), inputs.at(step).loader.batch(step).arrays["inputs"])
     blankverse.train(config)
     for line, unbroken in zip(*(repeatable(read_metrics(one)) for one in (run, config.run.dir)), strict=True):
         assert line == pytest.approx(unbroken, abs=1e-4)

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import blankverse
 from blankverse import UserError
 from blankverse.cli import app
+from blankverse.objectives.causal.device import MtpDevice
 from blankverse.objectives.causal.host import MtpHost
 from blankverse.objectives.packing import pack_windows, sliding_windows
 from tests.huggingface.support import BOOK, VOCAB_SIZE, edit_tensors, publish
@@ -92,8 +93,10 @@ def test_a_run_and_its_export_score_the_same_on_any_batch_size_and_mesh(
 
 def test_a_scheduled_term_has_its_weight_at_the_checkpoints_step_of_the_run(job, corpus, monkeypatch):
     """The weight changes after step 2 of 4. In a run of one step or of the default length, it would not."""
-    schedule = ["objective.weight=0.8", "objective.final_weight=0.1", "objective.weight_until=0.5", "train.steps=4"]
-    run = blankverse.train(job(*schedule, "objective.depth=1", "checkpoint.every=1", objective="mtp")).run_dir
+    monkeypatch.setattr(
+        MtpDevice, "weight_at", lambda _, term, step, steps: 1 if term == "causal" else 0.8 if step <= steps / 2 else 0.1
+    )
+    run = blankverse.train(job("train.steps=4", "objective.depth=1", "checkpoint.every=1", objective="mtp")).run_dir
     evaluate = functools.partial(blankverse.evaluate, run, corpus, ["train.batch_size=8"], max_tokens=200)
 
     # With a likelihood, `loss` is the next token's alone. Without one, it is the weighted sum of the terms.

@@ -14,6 +14,7 @@ from blankverse.models.context import Context
 from blankverse.objectives import registry
 from blankverse.objectives.device_half import tokens_of
 from blankverse.parallel.mesh import place_batch
+from blankverse.trainer.inputs import open_inputs
 from tests.support import (
     VARIANTS,
     WORDS,
@@ -319,6 +320,41 @@ def test_resuming_is_exact_and_the_step_is_traced_once(objective, job, tmp_path,
             ocp.load(tmp_path / name / "checkpoints/12", checkpointable_name=part) for name in ("run", "resumed")
         )
         assert_trees_close(other, one, 0)
+
+
+PHASED = [
+    "train.ramp_from=4",
+    "train.ramp_steps=2",
+    "phases=[{steps: 3}, {steps: 2, data.seq_len: 48, train.batch_size: 4}, {optimizer.schedule: cooldown}]",
+    "train.steps=6",
+]
+
+
+@only("causal")
+def test_resuming_is_exact_during_a_ramp_and_before_at_and_after_a_boundary(objective, job, tmp_path):
+    def train(name):
+        blankverse.train(job(*PHASED, *DROPOUT, "checkpoint.every=1", objective=objective, name=name))
+        trees = (ocp.load(tmp_path / name / "checkpoints/6", checkpointable_name=one) for one in ("params", "optimizer"))
+        return repeatable(read_metrics(tmp_path / name)), {key: x for tree in trees for key, x in tree.items()}
+
+    lines, state = train("run")
+    assert [(line["phase"], line["batch_size"]) for line in lines] == [(1, 4), (1, 4), (1, 8), (2, 4), (2, 4), (3, 4)]
+    for step in (1, 2, 3, 4):
+        rewind(tmp_path / "run", tmp_path / str(step), step)
+        resumed_lines, resumed_state = train(str(step))
+        assert resumed_lines == lines
+        assert_trees_close(resumed_state, state, 0)
+
+
+@on_the_host_alone
+def test_each_phases_batches_are_the_same_however_hosts_split_them(objective, job):
+    inputs = open_inputs(registry.Objective.of(job(*PHASED, objective=objective)), None)
+    for step in range(1, 7):
+        loader = inputs.at(step).loader
+        whole = loader.batch(step).arrays
+        rows = range(len(whole["segments"]))
+        parts = [loader.training(step, step, slice(row, row + 1))[0].arrays for row in rows]
+        assert_trees_close({name: np.concatenate([part[name] for part in parts]) for name in whole}, whole, 0)
 
 
 @on_the_host_alone

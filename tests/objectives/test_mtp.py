@@ -1,5 +1,6 @@
 import copy
 import json
+import json
 import math
 
 import jax
@@ -13,6 +14,8 @@ from blankverse import UserError
 from blankverse.huggingface.families import select_family
 from blankverse.huggingface.writer import write_model
 from blankverse.models.weights import Weights, unpadded_shapes
+from blankverse.objectives.registry import Objective
+from tests.support import tiny_config
 from tests.support import Rig, cli, random_documents, random_params, read_metrics, short_run, uneven_rows, write_corpus
 
 LLAMA = ["model.preset=llama", "objective.depth=3"]
@@ -111,10 +114,10 @@ def test_the_weight_follows_its_schedule_and_each_depth_is_logged(run):
 
 @pytest.mark.wide
 def test_the_step_uses_the_weight_of_its_own_number():
-    rig = Rig(
-        "mtp", "objective.depth=1", "objective.final_weight=0", "objective.weight_until=5", "optimizer.weight_decay=0"
-    )
+    config = tiny_config("mtp", "objective.depth=1", "objective.final_weight=0", "objective.weight_until=5")
     for step, moves in ((5, True), (6, False)):
+        weight = json.dumps(Objective.of(config).at(step).settings.weight)
+        rig = Rig("mtp", "objective.depth=1", f"objective.weight={weight}", "optimizer.weight_decay=0")
         state = rig.steps.initialize(0)
         before = jax.device_get(copy.deepcopy(state.params))
         state, _ = rig.update(state, rig.place(before, rig.batch(uneven_rows(rig)))[1], 1e-2, step)

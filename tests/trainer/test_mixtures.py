@@ -66,10 +66,10 @@ def parent(mixed, folder):
 
 
 def test_the_log_has_each_sources_epochs_and_loss_and_each_sets_validation(parent, mixed):
-    loader = open_inputs(Objective.of(mixed(parent)), None).loader
-    sources = np.stack([loader.batch(step).arrays["row_sources"] for step in range(1, 13)])
+    inputs = open_inputs(Objective.of(mixed(parent)), None)
+    loader, sources = inputs.loader, np.stack([inputs.at(step).loader.batch(step).arrays["row_sources"] for step in range(1, 13)])
     logged = {line["step"]: line for line in read_metrics(parent)}
-    assert list(logged) == [1, 3, 6, 9, 12]
+    assert list(logged) == [1, 3, 6, 8, 9, 12]
     for since, step in zip([0, *logged], logged, strict=False):
         for index, name in enumerate(["pair", "store", "text"]):
             assert logged[step][f"epoch/{name}"] == (sources[:step] == index).sum() / len(loader.train_rows[name])
@@ -109,7 +109,7 @@ def test_a_branch_that_changes_nothing_ends_as_its_parent_did_and_outlives_it(pa
     blankverse.train(mixed(tmp_path / "branch", *branch, "train.steps=7"))
     shutil.rmtree(tmp_path / "parent")
     last = blankverse.train(mixed(tmp_path / "branch", *branch)).metrics
-    assert [line["step"] for line in read_metrics(tmp_path / "branch")] == [5, 6, 7, 9, 12]
+    assert [line["step"] for line in read_metrics(tmp_path / "branch")] == [5, 6, 7, 8, 9, 12]
     assert repeatable([last]) == repeatable(read_metrics(parent)[-1:])
     assert_trees_close(blankverse.load(tmp_path / "branch").params, blankverse.load(parent).params, 0)
 
@@ -152,7 +152,7 @@ def test_a_branch_cools_down_from_where_the_rate_stood_and_each_source_goes_on(p
     [
         ("run.branch_from={parent}/checkpoints/5", "run.branch_from=.*4, 8, 12"),
         ("train.steps=12", "train.steps=12.*step 12"),
-        ("data.seq_len=16", "data.seq_len: 32 -> 16"),
+        ("data.seq_len=64", "run.branch_from: data.seq_len=64.*positions"),
         ("data.sources.text.weight=9", "data.stages.13.text=9"),
         ("optimizer.name=adafactor", "optimizer.name"),
         ("data.sources.text.holdout=0.1", "data.holdout.* text "),

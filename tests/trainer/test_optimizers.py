@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse.configs.schema import OptimizerConfig
+from blankverse.configs.schema import Config, OptimizerConfig
 from blankverse.models.parameters import ParamSpec
 from blankverse.parallel.axes import MeshShape
 from blankverse.trainer.muon import orthogonalize
@@ -126,7 +126,8 @@ def test_a_momentum_that_dies_away_never_gives_muon_a_large_step():
 
 
 def schedule(name, steps=110, **settings):
-    return LearningRateSchedule(OptimizerConfig(schedule=name, learning_rate=2, **({"warmup": 10} | settings)), steps)
+    optimizer = OptimizerConfig(schedule=name, learning_rate=2, **({"warmup": 10} | settings))
+    return LearningRateSchedule(Config(optimizer=optimizer, train={"steps": steps}))
 
 
 @pytest.mark.parametrize(
@@ -134,6 +135,8 @@ def schedule(name, steps=110, **settings):
     [
         ("cosine", {35: 0.2 + 1.8 * (2 + 2**0.5) / 4, 60: 1.1, 110: 0.2}),
         ("linear", {35: 1.55, 60: 1.1, 110: 0.2}),
+        ("constant", {11: 2, 110: 2}),
+        ("one_minus_sqrt", {35: 1.1, 74: 0.56, 110: 0.2}),
         ("inverse_sqrt", {40: 1, 90: 2 / 3}),
         ("wsd", {60: 2, 99: 2, 100: 2 - 1.8 / 11, 110: 0.2}),
     ],

@@ -59,7 +59,7 @@ def test_the_log_has_each_term_validation_and_speed(job, tmp_path):
     assert [line["step"] for line in lines if "validation_discriminator_loss" in line] == [6, 12]
     for previous, line in zip([{"step": 0, "tokens": 0}, *lines], lines, strict=False):
         assert line["loss"] == pytest.approx(line["generator_loss"] + 50 * line["discriminator_loss"])
-        assert line["learning_rate"] == LearningRateSchedule(config.optimizer, 12)(line["step"])
+        assert line["learning_rate"] == LearningRateSchedule(config)(line["step"])
         seconds = line["step_seconds"] * (line["step"] - previous["step"])
         assert line["tokens_per_second"] == pytest.approx((line["tokens"] - previous["tokens"]) / seconds)
         assert 0 < line["input_wait_seconds"] < line["step_seconds"]

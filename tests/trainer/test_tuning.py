@@ -73,13 +73,13 @@ def test_a_run_takes_the_first_layout_that_fits_and_keeps_it_when_it_resumes(job
         lambda steps: CompiledMemory(False, 0, 0, sizes[steps.model.backbone.decoder.config.remat]),
     )
     run = blankverse.train(job("model.scan=auto", "train.steps=4", "data.holdout=0")).run_dir
-    assert (record_of(run)["config"]["model"]["remat"], record_of(run)["tuning"]["remat"]) == ("auto", "attention")
+    assert (record_of(run)["config"]["model"]["remat"], record_of(run)["tuning"][0]["remat"]) == ("auto", "attention")
 
     sizes["none"] = 1
     blankverse.train(job("model.scan=auto", "train.steps=5", "data.holdout=0"))
-    assert record_of(run)["tuning"]["remat"] == "attention"
+    assert record_of(run)["tuning"][0]["remat"] == "attention"
     blankverse.train(job("train.steps=6", "data.holdout=0", "model.remat=none"))
-    assert record_of(run)["tuning"]["remat"] == "none"
+    assert record_of(run)["tuning"][0]["remat"] == "none"
 
 
 def test_a_step_that_cannot_fit_an_accelerator_is_refused_with_what_to_change(monkeypatch):
@@ -124,7 +124,7 @@ def test_the_measured_kernel_is_cached_recorded_and_kept_on_resume(job, monkeypa
         with caplog.at_level(logging.INFO, "blankverse"):
             own = [f"train.steps={steps}", f"run.cache_dir={tmp_path / cache}", "data.holdout=0", "model.layers=1"]
             run = blankverse.train(job(*own, "model.remat=none", "model.loss_chunk=1024", name=name)).run_dir
-        assert list(record_of(run)["tuning"]["attention"].values()) == ["cudnn-packed"]
+        assert list(record_of(run)["tuning"][0]["attention"].values()) == ["cudnn-packed"]
         return caplog.text
 
     log = train("first", 1, "cache")

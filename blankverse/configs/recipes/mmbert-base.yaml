@@ -2,6 +2,7 @@
 extends: modernbert-base
 data: {vocab_size: 256000, size_exponent: 0.7, top_sources: 60}
 train: {ramp_tokens: 60e9}
+optimizer: {weight_decay: 0.1, beta2: 0.95, epsilon: 1.0e-8}
 phases:
   - {tokens: 2e12}
   - tokens: 600e9

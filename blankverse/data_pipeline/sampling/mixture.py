@@ -15,6 +15,7 @@ from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.rows import RowShape
 from blankverse.data_pipeline.sampling.interleaving import MAX_FAST_DENOMINATOR, Interleaving, Rows
+from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.data_pipeline.stores.store import TokenStore
 from blankverse.errors import UserError
 
@@ -40,6 +41,7 @@ class BranchPoint:
         rows: The number of rows in all steps so far.
         shapes: Each shape in which rows were read, in order. With the cursors, it says which tokens are still unread.
             If it is empty, as in format 1, all rows so far had the shape of the phase that starts here.
+        orders: The order that was chosen for each number and length of rows, so that it outlives the defaults.
         holdouts: Each source's held-out tokens, by `cursor_key`. They are chosen when a run first opens the source.
         legacy_sources: The `holdouts` keys of the sources that release 0.1.0 began to read. The run keeps that
             release's batches: it holds out the ends of these sources, shuffles them fully, validates on the first rows
@@ -53,6 +55,7 @@ class BranchPoint:
     cursors: Cursors = field(default_factory=dict)
     learning_rate: float = 0.0
     shapes: Sequence[ShapeEnd] = ()
+    orders: Mapping[str, RowOrder] = field(default_factory=dict)
     holdouts: Mapping[str, TokenRanges] = field(default_factory=dict)
     legacy_sources: Sequence[str] = ()
     versions: Mapping[str, str] = field(default_factory=dict)

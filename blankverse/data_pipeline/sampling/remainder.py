@@ -11,12 +11,12 @@ Existing runs depend on every constant and all of the arithmetic here.
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from blankverse.configs.data import DataConfig
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.sampling.shuffle import RowOrder, Rows
 from blankverse.data_pipeline.sampling.windows import Windows
@@ -74,7 +74,7 @@ class Remainder:
         fraction: The fraction of the epoch that these rows hold.
     """
 
-    def __init__(self, unread: UnreadRows, shape: RowShape, data: DataConfig, tokens_per_document: float) -> None:
+    def __init__(self, unread: UnreadRows, shape: RowShape, choose_order: Callable[[int, int], RowOrder], tokens_per_document: float) -> None:
         old = unread.rows
         self.unread, self.shape, self.epoch = unread, shape, unread.epoch
         self.windows: Windows = old.windows if isinstance(old, Remainder) else old
@@ -83,7 +83,7 @@ class Remainder:
         # Each old row may begin a segment, so the segment before it needs room for its gap.
         self._cell = self._old_width + (0 if shape.gap_is_end else shape.gap)
         self.stride: int = _choose_stride(shape, self.windows.shape.gap, tokens_per_document)
-        self.order = RowOrder.choose(data, len(self), self.stride)
+        self.order = choose_order(len(self), self.stride)
 
     def __len__(self) -> int:
         return -(-((len(self.unread) - 1) * self._cell + self._old_width) // self.stride)

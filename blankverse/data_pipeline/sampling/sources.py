@@ -53,13 +53,15 @@ class Sources:
     Attributes:
         stores: The sources and the validation sets, by name.
         names: The names of the sources, sorted.
-        origin: The run's starting point, with the held-out ranges of any new sources.
+        origin: The run's starting point, with the held-out ranges of any new sources. It gains each order that a
+            phase chooses.
         legacy: The names of the sets that keep the batches of format 1.
     """
 
     def __init__(self, data: DataConfig, stores: Mapping[str, TokenStore], seed: int, origin: BranchPoint) -> None:
         self.stores, self.seed, self._data = stores, seed, data
-        self.splits, self.origin = split_sources(data, stores, origin)
+        self._orders = dict(origin.orders)
+        self.splits, self.origin = split_sources(data, stores, dataclasses.replace(origin, orders=self._orders))
         self.names = sorted(self.splits)
         self.legacy = {name for name, split in self.splits.items() if split.key in origin.legacy_sources}
         if origin.legacy_sources:
@@ -90,16 +92,19 @@ class Sources:
         return self._windows(names, shape, ranges, is_held_out=False)
 
     def order(self, name: str, windows: Windows) -> RowOrder:
-        return RowOrder() if name in self.legacy else RowOrder.choose(self._data, len(windows), windows.stride)
+        return RowOrder() if name in self.legacy else self._choose_order(len(windows), windows.stride)
+
+    def _choose_order(self, rows: int, stride: int) -> RowOrder:
+        return self._orders.setdefault(f"{rows}x{stride}", RowOrder.choose(self._data, rows, stride))
 
     def progress(self, source: int, shape: RowShape, origin: BranchPoint) -> SourceProgress:
         """Replay a source's earlier shapes, to find what is left of its epoch when a phase starts at `origin`."""
         name, store = self.names[source], self.stores[self.names[source]]
-        cursor, epoch = 0, 0
+        cursor, epoch, tokens_per_document = 0, 0, store.num_tokens / store.num_documents
         unread: UnreadRows | None = None
 
         def reshape(shape: RowShape) -> Remainder | None:
-            return Remainder(unread, shape, self._data, store.num_tokens / store.num_documents) if unread else None
+            return Remainder(unread, shape, self._choose_order, tokens_per_document) if unread else None
 
         for earlier, end in _earlier_shapes(origin, self.splits[name].key, shape):
             rows, cursor = end - cursor, end
