@@ -61,8 +61,10 @@ def format_objective_tables() -> list[str]:
 
 
 def format_page() -> str:
-    groups = (format_table(name, name, field.default.all_fields()) for name, field in Config.model_fields.items())
-    parts = [HEADING, *groups, *format_objective_tables()]
+    sections = dict(Config.model_fields)
+    phases = f"## phases\n\n{sections.pop('phases').description}\n"
+    groups = (format_table(name, name, field.default.all_fields()) for name, field in sections.items())
+    parts = [HEADING, *groups, phases, *format_objective_tables()]
     presets = (
         f"| `{name}` | {', '.join(f'`{key}={format_value(value)}`' for key, value in settings.items())} |\n"
         for name, settings in all_presets().items()

@@ -134,7 +134,9 @@ def _parse_origin(stored: dict[str, Any]) -> BranchPoint:
     source_keys = map(cursor_key, [*origin["cursors"], *stored["sources"].values()])
     legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(source_keys)))
     orders = {key: RowOrder(**order) for key, order in origin.get("orders", {}).items()}
-    return BranchPoint(**_parse_cursors(origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources}))
+    return BranchPoint(
+        **_parse_cursors(origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})
+    )
 
 
 def _format_shapes(shapes: Sequence[ShapeEnd]) -> list[Any]:

@@ -27,7 +27,7 @@ from blankverse.configs.schema import ALTERNATIVES, Config, Provenance, Provenan
 from blankverse.configs.timeline import SCHEDULE_KEYS
 from blankverse.configs.validation import Tree, flatten, merge, nest, validate
 from blankverse.errors import UserError, suggest
-from blankverse.storage.files import read_file, resolve_path, to_path
+from blankverse.storage.files import list_folder, read_file, resolve_path, to_path
 
 _RECIPES = Path(__file__).with_name("recipes")
 _PATHS = ("run.dir", "run.cache_dir", "run.branch_from", "model.init_from", "data.tokenizer")
@@ -61,7 +61,7 @@ def read_config(
             # A run may have been moved or copied since it began.
             merged = merged.extend({"run": {"dir": str(path.parent)}}, "stored")
     merged = merged.extend(_parse_overrides(overrides), "user")
-    tree = merged.tree
+    tree = _expand_sources(merged.tree)
     init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
     if init_from and isinstance(init_from, str):
         _refuse_unknown_keys(tree)  # Before a download.
@@ -73,6 +73,26 @@ def read_config(
     if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
         config = with_values(config, {"optimizer.learning_rate": derive_learning_rate(config)})
     return config
+
+
+def _expand_sources(tree: Tree) -> Tree:
+    """Replace the source named `*` with a source for each file or folder that its glob matches."""
+    sources = tree["data"].get("sources") if isinstance(tree.get("data"), dict) else None
+    if not (isinstance(sources, dict) and isinstance(shared := sources.get("*"), dict)):
+        return tree
+    folder, slash, pattern = str(shared.get("files")).rstrip("/").rpartition("/")
+    found: Tree = {}
+    for entry in sorted(entry for entry in list_folder(to_path(folder + slash or ".")) if fnmatchcase(entry, pattern)):
+        # Files that differ only in their extensions, such as a Megatron pair, are one source.
+        if name := entry.partition(".")[0]:
+            found.setdefault(name, shared | {"files": []})["files"].append(folder + slash + entry)
+    if not found:
+        raise UserError(
+            f"data.sources.*.files={shared.get('files')} matches nothing. Give one glob with a wildcard in its last "
+            "part only, as in stores/*."
+        )
+    named = {name: source for name, source in sources.items() if name != "*"}
+    return tree | {"data": tree["data"] | {"sources": merge(found, named)}}
 
 
 def _build_config(tree: Tree, provenance: Mapping[str, Provenance]) -> Config:

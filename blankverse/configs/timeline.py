@@ -103,7 +103,9 @@ def naming_errors(phase: str) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        raise UserError(f"{phase}: {error}" if phase else str(error)) from error.__cause__
+        if phase:
+            error.args = (f"{phase}: {error}",)
+        raise
 
 
 def lay_out(config: Config) -> list[Phase]:

@@ -38,16 +38,27 @@ class TokenizedFiles:
         """Return the first store's tokenizer, if any. A Megatron pair does not record its own."""
         return next((entry.tokenizer() for entry in self.entries if isinstance(entry, Manifest)), None)
 
-    def open(self, tokenizer: Tokenizer) -> TokenStore:
+    def open(self, tokenizer: Tokenizer, compatible: dict[int, Tokenizer] | None = None) -> TokenStore:
+        """Open the files for a tokenizer.
+
+        `compatible` collects the stores' tokenizers that have passed the comparison with it, by checksum, since that
+        is slow and a mixture may have thousands of stores.
+        """
+        compatible = {} if compatible is None else compatible
+
         def open_entry(entry: Manifest | str) -> TokenStore:
             if isinstance(entry, str):
                 return open_megatron(entry, tokenizer)
-            stored = entry.tokenizer()
-            if not tokenizer.encodes_like(stored):
-                raise UserError(
-                    f"the store {entry.folder.location} was prepared with another tokenizer than the one in use here. "
-                    "Prepare the text again with this one, or name no tokenizer to use the store's."
-                )
+            checksum = entry.crcs.get(entry.tokenizer_file, -1)
+            if (stored := compatible.get(checksum)) is None:
+                stored = entry.tokenizer()
+                if not tokenizer.encodes_like(stored):
+                    raise UserError(
+                        f"the store {entry.folder.location} was prepared with another tokenizer than the one in use "
+                        "here. Prepare the text again with this one, or name no tokenizer to use the store's."
+                    )
+                if entry.crcs:
+                    compatible[checksum] = stored
             if entry.fim and any(tokenizer.find(role) != stored.find(role) for role in FIM_ROLES):
                 raise UserError(
                     f"the store {entry.folder.location} holds FIM tokens that the tokenizer in use lacks, or numbers "

@@ -1,10 +1,11 @@
 """Building a run's inputs from its config: the tokenizer, the token stores and the loader."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
@@ -27,6 +28,7 @@ from blankverse.errors import UserError
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
 from blankverse.objectives.registry import Objective
 from blankverse.storage.folders import Folder
+from blankverse.storage.io_errors import is_url
 from blankverse.trainer.resume import Parent, check_sources, find_parent, read_previewed_metadata
 from blankverse.trainer.tokenizer import choose_tokenizer
 
@@ -34,6 +36,12 @@ if TYPE_CHECKING:
     from blankverse.distributed.hosts import Hosts
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Prepared = Mapping[str, str | TokenizedFiles]
+"""By set: the location of the store that was made from its text, or its tokenized files if they have been found."""
+
+_CONCURRENT_SETS = 32
 
 
 @dataclass(frozen=True)
@@ -93,7 +101,7 @@ def open_inputs(
 
         def prepare() -> tuple[dict[str, Any], dict[str, str]]:
             tokenizer, stores = _prepare(objective, earlier, is_shared=True)
-            return tokenizer.to_json(), stores
+            return tokenizer.to_json(), {name: store for name, store in stores.items() if isinstance(store, str)}
 
         stored_tokenizer, stores = hosts.run_on_primary(prepare)
         tokenizer = tokenizer_from_json(stored_tokenizer)
@@ -128,7 +136,7 @@ def open_outside_training(objective: Objective) -> tuple[Objective, Inputs]:
 
 
 def _open_phases(
-    objective: Objective, tokenizer: Tokenizer, prepared: Mapping[str, str], origin: BranchPoint
+    objective: Objective, tokenizer: Tokenizer, prepared: Prepared, origin: BranchPoint
 ) -> Iterator[PhaseInputs]:
     """Build each phase's loader, which starts where the one before it ends."""
     config, timeline, sources = objective.config, objective.timeline, None
@@ -188,7 +196,8 @@ def locate_data(config: Config, *, is_new: bool, is_labeled: bool = False) -> di
     sets = config.data.all_sets()
     if is_new:
         config.data.require_files()
-    found = {section: locate(files, section) for files, section in sets.values()}
+    located = _map_sets(lambda name: locate(*sets[name]), list(sets), config.data)
+    found = {section: files for (_, section), files in zip(sets.values(), located, strict=True)}
     check_reading_settings(config, found, is_labeled=is_labeled)
     if is_new:
         check_tokenizer_settings(config, found)
@@ -219,7 +228,7 @@ def describe_data(config: Config, inputs: Inputs) -> None:
             logger.info(f"In phase {own.number}, {note}")
 
 
-def _prepare(objective: Objective, earlier: RunMetadata | None, *, is_shared: bool) -> tuple[Tokenizer, dict[str, str]]:
+def _prepare(objective: Objective, earlier: RunMetadata | None, *, is_shared: bool) -> tuple[Tokenizer, Prepared]:
     config = objective.config
     if issubclass(objective.host_class, LoaderHost):
         objective.host_class.check_data(config, is_new=earlier is None)
@@ -229,8 +238,8 @@ def _prepare(objective: Objective, earlier: RunMetadata | None, *, is_shared: bo
 
 def _tokenize(
     config: Config, special_tokens: Sequence[str], earlier: RunMetadata | None, *, is_shared: bool
-) -> tuple[Tokenizer, dict[str, str]]:
-    """Return the tokenizer, and the location of the store of each set that was given as text."""
+) -> tuple[Tokenizer, Prepared]:
+    """Return the tokenizer, and where each set's tokens are."""
     found = locate_data(config, is_new=earlier is None)
     corpora = {name: corpus for name, corpus in found.items() if isinstance(corpus, Corpus)}
     # A host's default cache may be on its own disk, but every host sees the run folder.
@@ -244,7 +253,8 @@ def _tokenize(
     stores = {name: cached_store(corpus, tokenizer, parent_folder) for name, corpus in corpora.items()}
     if earlier is not None:
         stores |= _find_format_1_stores(config.data, earlier, stores, parent_folder)
-    return tokenizer, {name: manifest.folder.location for name, manifest in stores.items()}
+    tokenized = {name: files for name, files in found.items() if isinstance(files, TokenizedFiles)}
+    return tokenizer, tokenized | {name: manifest.folder.location for name, manifest in stores.items()}
 
 
 def _find_format_1_stores(
@@ -266,16 +276,33 @@ def _find_format_1_stores(
     return found
 
 
-def _open_all(data: DataConfig, prepared: Mapping[str, str], tokenizer: Tokenizer) -> dict[str, TokenStore]:
-    return {name: _open_store(prepared.get(name), *files, tokenizer) for name, files in data.all_sets().items()}
+def _open_all(data: DataConfig, prepared: Prepared, tokenizer: Tokenizer) -> dict[str, TokenStore]:
+    sets, compatible = data.all_sets(), dict[int, Tokenizer]()
+
+    def open_set(name: str) -> TokenStore:
+        return _open_store(prepared.get(name), *sets[name], tokenizer, compatible)
+
+    return dict(zip(sets, _map_sets(open_set, list(sets), data), strict=True))
 
 
-def _open_store(prepared: str | None, files: FilesConfig, section: str, tokenizer: Tokenizer) -> TokenStore:
-    if prepared is None:
-        found = locate(files, section)
-        if isinstance(found, TokenizedFiles):
-            return found.open(tokenizer)
-    elif manifest := Manifest.find(Folder(prepared)):
+def _map_sets(function: Callable[[str], Item], names: Sequence[str], data: DataConfig) -> list[Item]:
+    """Call `function` on each name: concurrently if that waits for a bucket, after a first call has filled caches."""
+    is_remote = any(is_url(path) for files, _ in data.all_sets().values() for path in files.files or ())
+    with ThreadPoolExecutor(_CONCURRENT_SETS) as pool:
+        return [*map(function, names[:1]), *(pool.map if is_remote else map)(function, names[1:])]
+
+
+def _open_store(
+    prepared: str | TokenizedFiles | None,
+    files: FilesConfig,
+    section: str,
+    tokenizer: Tokenizer,
+    compatible: dict[int, Tokenizer],
+) -> TokenStore:
+    found = prepared or locate(files, section)
+    if isinstance(found, TokenizedFiles):
+        return found.open(tokenizer, compatible)
+    if isinstance(found, str) and (manifest := Manifest.find(Folder(found))):
         return open_with_repair(manifest, lambda: locate_text(files, section), tokenizer)
     where = prepared or f"{section}.files"
     raise UserError(f"the hosts do not share {where}: this one finds no tokens there. Use a shared disk or a bucket.")

@@ -12,7 +12,7 @@ def check_parameters_carry_over(objective: Objective, tokens: int, parent: Objec
     previous = parent
     for phase, own in zip(objective.timeline.phases, objective.phases, strict=True):
         if previous is not None and _network(previous) != _network(own):
-            with naming_errors(phase.name or "run.branch_from"):
+            with naming_errors("run.branch_from" if previous is parent else phase.name):
                 _compare_parameters(previous, own, tokens)
         previous = own
 

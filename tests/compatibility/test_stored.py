@@ -10,16 +10,16 @@ import torch
 import transformers
 
 import blankverse
-from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
-from blankverse.objectives.registry import Objective
-from blankverse.trainer.inputs import open_outside_training
-from tests.data_pipeline.support import RawMaker
 from blankverse.checkpoint.metadata import RunMetadata
+from blankverse.data_pipeline.rows import NO_TOKEN, RowShape
 from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.models.context import Context
 from blankverse.objectives import kit
+from blankverse.objectives.registry import Objective
+from blankverse.trainer.inputs import open_outside_training
 from blankverse.trainer.resume import branch_point
 from tests.compatibility.write_fixtures import IDS, JOB, SAVED_STEP
+from tests.data_pipeline.support import RawMaker
 from tests.support import cli, read_metrics
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))

@@ -22,6 +22,10 @@ defaults:
   data.block_rows: null
   data.open_blocks: 8192
   data.read_ahead_mib: null
+  data.size_exponent: 0.0
+  data.top_sources: null
+  data.max_epochs: null
+  data.reported_sources: 64
   model.init_from: null
   model.preset: llama
   model.stack: decoder
@@ -81,16 +85,24 @@ defaults:
   model.loss_chunk: auto
   objective.name: causal
   train.steps: 1000
+  train.tokens: null
   train.batch_size: 32
   train.microbatches: 1
+  train.ramp_from: null
+  train.ramp_steps: null
+  train.ramp_tokens: null
   train.isolate_documents: true
   train.z_loss: 0.0
   train.max_skipped_steps: 0
+  train.ema_decay: null
   optimizer.name: adamw
   optimizer.learning_rate: 0.0003
   optimizer.schedule: cosine
   optimizer.warmup: 0.01
+  optimizer.warmup_tokens: null
   optimizer.cooldown: 0.1
+  optimizer.cooldown_tokens: null
+  optimizer.cooldown_shape: linear
   optimizer.final_ratio: 0.1
   optimizer.weight_decay: 0.1
   optimizer.decay_roles:
@@ -104,6 +116,9 @@ defaults:
   optimizer.muon_size: 0.2
   optimizer.layer_decay: 1.0
   optimizer.clip_norm: 1.0
+  mup.base_width: null
+  mup.base_layers: null
+  mup.attention_multiplier: 1.0
   mesh.data: -1
   mesh.fsdp: 1
   mesh.tensor: 1
@@ -149,6 +164,7 @@ defaults:
   log.peak_tflops: null
   eval.every: 1000
   eval.max_rows: 2048
+  phases: []
 albert-base:
   run.dir: runs/albert-base
   data.vocab_size: 30000
@@ -1201,6 +1217,133 @@ mdlm-tiny:
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
   eval.every: 200
+mmbert-base:
+  run.dir: runs/mmbert-base
+  data.vocab_size: 256000
+  data.seq_len: 1024
+  data.size_exponent: 0.7
+  data.top_sources: 60
+  model.preset: modernbert
+  model.stack: encoder
+  model.layers: 22
+  model.ffn_width: 1152
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 64
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  objective.name: mlm
+  objective.masking: token
+  objective.rate: 0.3
+  objective.max_predictions: null
+  objective.max_words: null
+  objective.span_stop: 0.2
+  objective.nth: 5
+  objective.copies: null
+  objective.mask_share: 0.8
+  objective.random_share: 0.1
+  objective.format: documents
+  objective.sentence_slack: null
+  objective.short_share: 0.1
+  train.steps: 584922
+  train.batch_size: 4608
+  train.ramp_from: 768
+  train.ramp_tokens: 60000000000
+  optimizer.name: stable-adamw
+  optimizer.learning_rate: 0.0008
+  optimizer.schedule: constant
+  optimizer.warmup_tokens: 3000000000
+  optimizer.clip_norm: null
+  log.every: 100
+  phases:
+  - steps: 436572
+  - steps: 127157
+    objective:
+      rate: 0.15
+    data:
+      seq_len: 8192
+      size_exponent: 0.5
+      top_sources: 110
+    train:
+      batch_size: 576
+    model:
+      rope_theta: 160000.0
+      window_rope_theta: 160000.0
+  - steps: 21193
+    objective:
+      rate: 0.05
+    data:
+      size_exponent: 0.3
+      top_sources: null
+    optimizer:
+      schedule: cooldown
+      cooldown_shape: one_minus_sqrt
+      final_ratio: 0.02
+mmbert-tiny:
+  run.dir: runs/mmbert-tiny
+  data.vocab_size: 4096
+  data.built_in_corpus: true
+  data.seq_len: 64
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.ffn_width: 192
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 8
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.init_std: 0.06
+  objective.name: mlm
+  objective.masking: token
+  objective.rate: 0.3
+  objective.max_predictions: null
+  objective.max_words: null
+  objective.span_stop: 0.2
+  objective.nth: 5
+  objective.copies: null
+  objective.mask_share: 0.8
+  objective.random_share: 0.1
+  objective.format: documents
+  objective.sentence_slack: null
+  objective.short_share: 0.1
+  train.steps: 900
+  train.ramp_from: 8
+  train.ramp_steps: 60
+  optimizer.name: stable-adamw
+  optimizer.learning_rate: 0.002
+  optimizer.schedule: constant
+  optimizer.warmup: 0.07
+  optimizer.cooldown: 0.2
+  optimizer.weight_decay: 0.01
+  checkpoint.every: 50
+  eval.every: 200
+  phases:
+  - steps: 600
+  - steps: 150
+    objective:
+      rate: 0.15
+    data:
+      seq_len: 256
+    train:
+      batch_size: 8
+    model:
+      rope_theta: 40000.0
+  - steps: 150
+    optimizer:
+      schedule: cooldown
+      cooldown_shape: one_minus_sqrt
+      final_ratio: 0.02
 modernbert-base:
   run.dir: runs/modernbert-base
   data.vocab_size: 50368
@@ -1231,16 +1374,36 @@ modernbert-base:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
-  train.steps: 364000
+  train.steps: 438480
   train.batch_size: 4608
+  train.ramp_from: 768
+  train.ramp_tokens: 50000000000
+  optimizer.name: stable-adamw
   optimizer.learning_rate: 0.0008
-  optimizer.schedule: wsd
-  optimizer.warmup: 640.0
-  optimizer.cooldown: 0.03
+  optimizer.schedule: constant
+  optimizer.warmup_tokens: 3000000000
   optimizer.weight_decay: 0.0125
   optimizer.beta2: 0.98
   optimizer.epsilon: 1.0e-06
+  optimizer.clip_norm: null
   log.every: 100
+  phases:
+  - steps: 374901
+  - steps: 52982
+    data:
+      seq_len: 8192
+    train:
+      batch_size: 576
+    model:
+      rope_theta: 160000.0
+    optimizer:
+      learning_rate: 0.0003
+      weight_decay: 0.0333
+  - steps: 10597
+    optimizer:
+      schedule: cooldown
+      cooldown_shape: one_minus_sqrt
+      final_ratio: 0.0
 modernbert-tiny:
   run.dir: runs/modernbert-tiny
   data.vocab_size: 4096

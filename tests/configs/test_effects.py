@@ -254,7 +254,9 @@ def test_every_other_key_is_read_by_a_run(job, monkeypatch):
     blankverse.train(config)
     monkeypatch.undo()
     keys = {*flatten(Config().model_dump()), "data.stages", "data.sources", "data.validation"} - CHOICES
-    unread = {key for key in keys if not key.startswith((*COMPUTED, "launch.", "phases")) and key.split(".")[1] not in read}
+    unread = {
+        key for key in keys if not key.startswith((*COMPUTED, "launch.", "phases")) and key.split(".")[1] not in read
+    }
     # The tests of readers, tokenizers, meshes, hosts and traces cover these, which this small run does not read.
     of_data = {f"data.{name}" for name in FilesConfig.model_fields | NewTokenizer.model_fields}
     of_hosts = {f"cluster.{name}" for name in ("host", "hosts", "join_seconds", "start_seconds", "silence_seconds")}

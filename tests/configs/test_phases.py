@@ -74,7 +74,9 @@ def test_the_length_that_was_set_last_decides(example, overrides, expected):
 def test_stages_and_a_scheduled_weight_are_phases():
     weight = ["objective.final_weight=0.1", "objective.weight_until=0.5", "train.steps=100"]
     listed = "phases=[{steps: 70}, {data.sources.a.weight: 7, data.seq_len: 16}]"
-    objective = Objective.of(load_config("mtp-tiny", [MIXTURE, "data.stages={21: {a: 0}, 11: {b: 2}}", *weight, listed]))
+    objective = Objective.of(
+        load_config("mtp-tiny", [MIXTURE, "data.stages={21: {a: 0}, 11: {b: 2}}", *weight, listed])
+    )
     found = [
         (phase.first_step, *(source.weight for source in phase.config.data.sources.values()), own.settings.weight)
         for phase, own in zip(objective.timeline.phases, objective.phases, strict=True)
@@ -91,7 +93,9 @@ def test_a_phase_adds_and_drops_sources():
 
 
 def test_a_learned_table_serves_the_longest_phase():
-    config = load_config("bert-tiny", ["phases=[{steps: 5}, {steps: 5, data.seq_len: 128}, {steps: 5, data.seq_len: 8}]"])
+    config = load_config(
+        "bert-tiny", ["phases=[{steps: 5}, {steps: 5, data.seq_len: 128}, {steps: 5, data.seq_len: 8}]"]
+    )
     assert [phase.config.sized_model().max_positions for phase in phases_of(config)] == [128] * 3
 
 
@@ -157,7 +161,9 @@ def test_a_ramp_spends_equal_steps_at_each_multiple(sizes, first, steps, start):
 
 
 def rates(*overrides):
-    config = load_config("llama-tiny", ["train.batch_size=4", "data.seq_len=10", "optimizer.learning_rate=1", *overrides])
+    config = load_config(
+        "llama-tiny", ["train.batch_size=4", "data.seq_len=10", "optimizer.learning_rate=1", *overrides]
+    )
     return list(map(LearningRateSchedule(config), range(1, config.train.steps + 1)))
 
 
@@ -184,7 +190,10 @@ def test_the_modernbert_recipe_is_the_published_schedule():
     config = load_config("modernbert-base")
     phases, schedule = phases_of(config), LearningRateSchedule(config)
     assert [phase.tokens(phase.last_step) for phase in phases] == pytest.approx([1719e9, 250e9, 50e9], rel=1e-4)
-    assert [(phase.batches.size, phase.config.model.rope_theta) for phase in phases] == [(4608, 1e4), *[(576, 16e4)] * 2]
+    assert [(phase.batches.size, phase.config.model.rope_theta) for phase in phases] == [
+        (4608, 1e4),
+        *[(576, 16e4)] * 2,
+    ]
     first, last = phases[0], phases[2]
     assert (first.batches.at(1), first.tokens(first.batches.ramp_end)) == (768, pytest.approx(50e9, rel=1e-3))
     assert first.tokens(schedule.curve(1).warmup_end) == pytest.approx(3e9, rel=1e-3)
@@ -196,7 +205,9 @@ def test_a_recipe_with_phases_works_at_any_length_and_obeys_its_overrides():
     overrides = ["train.batch_size=16", "data.seq_len=128", "optimizer.learning_rate=1e-4"]
     config = load_config("modernbert-base", ["train.steps=1000", *overrides])
     assert spans(config) == [(1, 851), (852, 975), (976, 1000)]
-    assert {(phase.batches.at(phase.first_step), phase.config.data.seq_len) for phase in phases_of(config)} == {(16, 128)}
+    assert {(phase.batches.at(phase.first_step), phase.config.data.seq_len) for phase in phases_of(config)} == {
+        (16, 128)
+    }
     schedule = LearningRateSchedule(config)
     assert [schedule(step) for step in (50, 100, 900)] == pytest.approx([5e-5, 1e-4, 1e-4])
     longer = load_config("modernbert-base", ["train.steps=2000", *overrides])

@@ -57,7 +57,9 @@ def test_a_run_of_format_1_keeps_its_chain_of_sources(weights, first):
             result.append(int((rows - sum(result)) * (weight and weight / sum(exact[index:]))))
         return np.array(result)
 
-    sources, cursors = mixture_of(by_name(weights), BranchPoint(legacy_sources=["a:1000"])).locate(first + np.arange(40))
+    sources, cursors = mixture_of(by_name(weights), BranchPoint(legacy_sources=["a:1000"])).locate(
+        first + np.arange(40)
+    )
     for row in range(40):
         before = counts(first + row)
         source = (counts(first + row + 1) - before).argmax()
@@ -78,7 +80,10 @@ def test_unchanged_weights_and_a_new_source_of_weight_0_change_no_row(weights, s
 
 @pytest.mark.parametrize(("exponent", "top"), [(0.3, None), (0.7, 60), (1, 110)])
 def test_temperature_sampling_of_many_sources_has_the_closed_form(exponent, top):
-    sizes = {f"{index:04}": int(size) for index, size in enumerate(np.random.default_rng(0).permutation(np.geomspace(1e4, 1e12, 1833)))}
+    sizes = {
+        f"{index:04}": int(size)
+        for index, size in enumerate(np.random.default_rng(0).permutation(np.geomspace(1e4, 1e12, 1833)))
+    }
     mixture = mixture_of(dict.fromkeys(sizes, 1), batch_size=4608, sizes=sizes, size_exponent=exponent, top_sources=top)
     shares = np.array(list(sizes.values()), float) ** exponent
     shares[np.argsort(-shares)[top or len(shares) :]] = 0
@@ -104,7 +109,9 @@ def test_a_cap_spreads_a_small_source_over_its_phase_and_the_others_make_up_for_
 def test_no_source_ever_exceeds_its_cap(weights, sizes, steps):
     room = sum(int(1.5 * size) for size, weight in zip(sizes, weights, strict=True) if weight)
     assume(10 * steps <= room)
-    mixture = mixture_of(by_name(weights), batch_size=BatchSchedule(10, last_step=steps), sizes=by_name(sizes), max_epochs=1.5)
+    mixture = mixture_of(
+        by_name(weights), batch_size=BatchSchedule(10, last_step=steps), sizes=by_name(sizes), max_epochs=1.5
+    )
     counts = np.bincount(mixture.locate(np.arange(10 * steps))[0], minlength=4)
     assert (counts <= 1.5 * np.array(sizes)).all() and not counts[np.array(weights) == 0].any()
 

@@ -51,7 +51,9 @@ def chain(data, stores, makers, steps):
 def shapes(draw, gaps):
     width, gap = draw(st.integers(5, 40)), draw(gaps)
     slack = draw(st.sampled_from([0, 0, (width - 1) // 3]))
-    return RowShape(width, gap, sentences=bool(slack), slack=slack, gap_is_end=gap == 1 and not slack and draw(st.booleans()))
+    return RowShape(
+        width, gap, sentences=bool(slack), slack=slack, gap_is_end=gap == 1 and not slack and draw(st.booleans())
+    )
 
 
 @given(
@@ -63,14 +65,18 @@ def shapes(draw, gaps):
     holdout=st.sampled_from([0, 0.1]),
     sorts=st.booleans(),
 )
-def test_every_epoch_has_each_token_once_in_passages_of_its_document(lengths, phases, steps, block_rows, holdout, sorts):
+def test_every_epoch_has_each_token_once_in_passages_of_its_document(
+    lengths, phases, steps, block_rows, holdout, sorts
+):
     documents = split([*lengths, 300])
     owners = np.repeat(np.arange(len(documents)), list(map(len, documents)))
     positions = np.concatenate([np.arange(len(document)) for document in documents])
     data = DataConfig(holdout=holdout, block_rows=block_rows, open_blocks=16)
     by_epoch, dropped = {}, 0
     with mock.patch.object(remainder, "_MAX_SORTED_ROWS", 2**20 if sorts else 0):
-        for loader, own in chain(data, {"": store_of(documents)}, map(RowsMaker, phases), [*steps[: len(phases) - 1], None]):
+        for loader, own in chain(
+            data, {"": store_of(documents)}, map(RowsMaker, phases), [*steps[: len(phases) - 1], None]
+        ):
             shape = loader._shape
             for batch in loader.training(own[0], own[-1]):
                 dropped += batch.counters.get("dropped_tokens", 0)
@@ -106,10 +112,14 @@ def test_a_causal_model_predicts_each_token_and_each_end_once_from_the_token_bef
     documents = split(np.random.default_rng(0).integers(1, 60, 30))
     rigs = [Rig("causal", f"data.seq_len={length}") for length in lengths]
     bos, eos, pairs = rigs[0].tokenizer["bos"], rigs[0].tokenizer["eos"], []
-    for loader, steps in chain(DataConfig(holdout=0), {"": store_of(documents)}, [rig.host for rig in rigs], [3, 3, None]):
+    for loader, steps in chain(
+        DataConfig(holdout=0), {"": store_of(documents)}, [rig.host for rig in rigs], [3, 3, None]
+    ):
         rows = loader.progress[""].cursor_at(1) - loader.mixture.cursors_after(steps[0] - 1)[""]
         batches = [loader.batch(step).arrays for step in steps]
-        inputs, targets, segments = (np.concatenate([one[name] for one in batches])[:rows] for name in ("inputs", "targets", "segments"))
+        inputs, targets, segments = (
+            np.concatenate([one[name] for one in batches])[:rows] for name in ("inputs", "targets", "segments")
+        )
         pairs += zip(inputs[segments > 0].tolist(), targets[segments > 0].tolist(), strict=True)
     assert sorted(pairs) == sorted(pair for one in documents for pair in itertools.pairwise([bos, *one.tolist(), eos]))
 

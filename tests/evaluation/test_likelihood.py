@@ -94,7 +94,9 @@ def test_a_run_and_its_export_score_the_same_on_any_batch_size_and_mesh(
 def test_a_scheduled_term_has_its_weight_at_the_checkpoints_step_of_the_run(job, corpus, monkeypatch):
     """The weight changes after step 2 of 4. In a run of one step or of the default length, it would not."""
     monkeypatch.setattr(
-        MtpDevice, "weight_at", lambda _, term, step, steps: 1 if term == "causal" else 0.8 if step <= steps / 2 else 0.1
+        MtpDevice,
+        "weight_at",
+        lambda _, term, step, steps: 1 if term == "causal" else 0.8 if step <= steps / 2 else 0.1,
     )
     run = blankverse.train(job("train.steps=4", "objective.depth=1", "checkpoint.every=1", objective="mtp")).run_dir
     evaluate = functools.partial(blankverse.evaluate, run, corpus, ["train.batch_size=8"], max_tokens=200)

@@ -61,10 +61,12 @@ def test_a_library_trains_an_encoder(from_the_wheel, tmp_path):
 
     printed = follow(code_blocks("guides/encoder.md"), tmp_path, from_the_wheel)
 
-    assert (
-        printed.count("Joined 2 hosts") == 1 and "failed on local, 2 host(s)" in printed and "from step 100" in printed
-    )
-    assert [line["step"] for line in read_metrics(tmp_path / "runs/library")] == [1, *range(10, 401, 10)]
+    lines, on_hosts = (read_metrics(tmp_path / "runs" / name) for name in ("library", "hosts"))
+    assert {line["phase"]: line["step"] for line in lines} == {1: 300, 2: 360, 3: 460}
+    assert "420, 440, 460" in (tmp_path / "library-hf/README.md").read_text()
+    assert printed.count("Joined 2 hosts") == 1 and "failed on local, 2 host(s)" in printed
+    assert re.search(r"runs/hosts from step [246]0", printed)
+    assert [(line["step"], line["tokens"]) for line in on_hosts] == [(one["step"], one["tokens"]) for one in lines[:11]]
     assert re.search(r"^(0\.9\d|1\.00)  Το αρχείο δεν μπορεί να διαβαστεί$", printed, re.M)
     assert json.loads((tmp_path / "runs/subjects/scores.json").read_text())["accuracy"] > 0.95
 

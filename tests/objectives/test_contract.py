@@ -334,7 +334,9 @@ PHASED = [
 def test_resuming_is_exact_during_a_ramp_and_before_at_and_after_a_boundary(objective, job, tmp_path):
     def train(name):
         blankverse.train(job(*PHASED, *DROPOUT, "checkpoint.every=1", objective=objective, name=name))
-        trees = (ocp.load(tmp_path / name / "checkpoints/6", checkpointable_name=one) for one in ("params", "optimizer"))
+        trees = (
+            ocp.load(tmp_path / name / "checkpoints/6", checkpointable_name=one) for one in ("params", "optimizer")
+        )
         return repeatable(read_metrics(tmp_path / name)), {key: x for tree in trees for key, x in tree.items()}
 
     lines, state = train("run")

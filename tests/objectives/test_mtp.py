@@ -1,6 +1,5 @@
 import copy
 import json
-import json
 import math
 
 import jax
@@ -15,8 +14,17 @@ from blankverse.huggingface.families import select_family
 from blankverse.huggingface.writer import write_model
 from blankverse.models.weights import Weights, unpadded_shapes
 from blankverse.objectives.registry import Objective
-from tests.support import tiny_config
-from tests.support import Rig, cli, random_documents, random_params, read_metrics, short_run, uneven_rows, write_corpus
+from tests.support import (
+    Rig,
+    cli,
+    random_documents,
+    random_params,
+    read_metrics,
+    short_run,
+    tiny_config,
+    uneven_rows,
+    write_corpus,
+)
 
 LLAMA = ["model.preset=llama", "objective.depth=3"]
 kinds = pytest.mark.parametrize("heads", ["parallel", "sequential"])

@@ -67,7 +67,10 @@ def parent(mixed, folder):
 
 def test_the_log_has_each_sources_epochs_and_loss_and_each_sets_validation(parent, mixed):
     inputs = open_inputs(Objective.of(mixed(parent)), None)
-    loader, sources = inputs.loader, np.stack([inputs.at(step).loader.batch(step).arrays["row_sources"] for step in range(1, 13)])
+    loader, sources = (
+        inputs.loader,
+        np.stack([inputs.at(step).loader.batch(step).arrays["row_sources"] for step in range(1, 13)]),
+    )
     logged = {line["step"]: line for line in read_metrics(parent)}
     assert list(logged) == [1, 3, 6, 8, 9, 12]
     for since, step in zip([0, *logged], logged, strict=False):

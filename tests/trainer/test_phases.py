@@ -77,7 +77,8 @@ def test_the_ema_is_the_normalized_average_of_every_step_and_exports(run, tmp_pa
     expected = {name: np.average([step[name] for step in steps], 0, weights) for name in steps[0]}
     ema = ocp.load(run / "checkpoints/12", checkpointable_name="ema")
     assert ema.pop("count") == 12
-    assert_trees_close(ema, expected, 1e-6)
+    # `load` zeroes the rows that pad the vocabulary.
+    assert_trees_close({name: np.where(expected[name] == 0, 0, value) for name, value in ema.items()}, expected, 1e-6)
     exported = blankverse.load(blankverse.export(run, tmp_path / "out", ema=True, verify=False).out).params
     np.testing.assert_allclose(exported["head.dense.kernel"], expected["head.dense.kernel"], atol=1e-6)
     assert read_metrics(run)[-1]["validation_ema_loss"] != read_metrics(run)[-1]["validation_loss"]
@@ -113,8 +114,13 @@ def test_an_export_has_the_settings_of_its_step(run, tmp_path):
 
 def test_preview_plan_and_report_show_the_phases(run, tmp_path):
     for step, shape in ((2, (4, 32)), (6, (4, 64))):
-        assert np.shape(json.loads(cli("preview", run / "config.yaml", "--step", step, "--json").stdout)["inputs"]) == shape
-    assert re.search("Phase 2 of 3.* 6 to 8.*objective.rate=0.1", cli("preview", run / "config.yaml", "--step", 7).stdout)
+        assert (
+            np.shape(json.loads(cli("preview", run / "config.yaml", "--step", step, "--json").stdout)["inputs"])
+            == shape
+        )
+    assert re.search(
+        "Phase 2 of 3.* 6 to 8.*objective.rate=0.1", cli("preview", run / "config.yaml", "--step", 7).stdout
+    )
     assert cli("report", run, "--out", tmp_path / "page.html").exit_code == 0
     assert "optimizer.schedule=cooldown" in (tmp_path / "page.html").read_text()
 
@@ -182,22 +188,23 @@ def test_a_ramps_gradient_is_that_of_the_smaller_batch(devices, layout):
 
 @pytest.fixture
 def many_sources(job, tmp_path):
+    (tmp_path / "languages").mkdir()
     for seed in range(5):
-        write_corpus(tmp_path / f"{seed}.jsonl", 3 + 6 * seed, seed)
-    sources = json.dumps({f"s{seed}": {"files": f"{tmp_path}/{seed}.jsonl"} for seed in range(5)})
-    return lambda *overrides: job("data.files=null", f"data.sources={sources}", "data.size_exponent=0.5", *overrides)
+        write_corpus(tmp_path / f"languages/s{seed}.jsonl", 3 + 6 * seed, seed)
+    mixture = ["data.files=null", f"data.sources.*.files={tmp_path}/languages/*", "data.size_exponent=0.5"]
+    return lambda *overrides: job(*mixture, *overrides)
 
 
 def test_small_sources_are_capped_and_reported_together(many_sources, tmp_path):
-    settings = ["data.max_epochs=0.6", "data.reported_sources=2", "checkpoint.every=6"]
+    settings = ["data.max_epochs=1", "data.reported_sources=2", "train.steps=9"]
     last = blankverse.train(many_sources(*settings)).metrics
     epochs = {key: value for key, value in last.items() if key.startswith("epoch")}
     assert epochs.keys() == {"epoch/s3", "epoch/s4", "epoch/other.sources"}
-    assert 0.55 < epochs["epoch/other.sources"] and max(epochs.values()) <= 0.6
+    assert epochs["epoch/other.sources"] == 1 > epochs["epoch/s4"]
     losses = [value for key, value in last.items() if key.startswith("validation_loss/")]
     assert len(losses) == 3 and min(losses) < last["validation_loss"] < max(losses)
     with pytest.raises(UserError, match=r"data\.max_epochs.*run\.branch_from"):
-        blankverse.train(many_sources(*settings, "train.steps=13"))
+        blankverse.train(many_sources(*settings, "train.steps=10"))
 
 
 @pytest.mark.slow

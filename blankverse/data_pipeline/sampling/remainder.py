@@ -74,7 +74,13 @@ class Remainder:
         fraction: The fraction of the epoch that these rows hold.
     """
 
-    def __init__(self, unread: UnreadRows, shape: RowShape, choose_order: Callable[[int, int], RowOrder], tokens_per_document: float) -> None:
+    def __init__(
+        self,
+        unread: UnreadRows,
+        shape: RowShape,
+        choose_order: Callable[[int, int], RowOrder],
+        tokens_per_document: float,
+    ) -> None:
         old = unread.rows
         self.unread, self.shape, self.epoch = unread, shape, unread.epoch
         self.windows: Windows = old.windows if isinstance(old, Remainder) else old

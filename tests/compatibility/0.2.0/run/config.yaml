@@ -26,6 +26,10 @@ data:
   read_ahead_mib: null
   sources: {}
   stages: {}
+  size_exponent: 0.0
+  top_sources: null
+  max_epochs: null
+  reported_sources: 64
   validation: {}
 model:
   init_from: null
@@ -74,15 +78,6 @@ model:
   segment_types: 2
   tied_head: true
   scale_output: false
-  filters:
-  - 32
-  - 32
-  - 64
-  - 128
-  - 256
-  - 512
-  - 1024
-  word_bytes: 48
   dropout: 0.0
   ffn_dropout: 0.0
   attention_dropout: 0.0
@@ -110,17 +105,25 @@ objective:
   short_share: 0.1
 train:
   steps: 6
+  tokens: null
   batch_size: 4
   microbatches: 1
+  ramp_from: null
+  ramp_steps: null
+  ramp_tokens: null
   isolate_documents: true
   z_loss: 0.0
   max_skipped_steps: 0
+  ema_decay: null
 optimizer:
   name: adamw
   learning_rate: 0.03
   schedule: wsd
   warmup: 0.07
+  warmup_tokens: null
   cooldown: 0.2
+  cooldown_tokens: null
+  cooldown_shape: linear
   final_ratio: 0.1
   weight_decay: 0.01
   decay_roles:
@@ -134,6 +137,10 @@ optimizer:
   muon_size: 0.2
   layer_decay: 1.0
   clip_norm: 1.0
+mup:
+  base_width: null
+  base_layers: null
+  attention_multiplier: 1.0
 mesh:
   data: -1
   fsdp: 1
@@ -187,3 +194,4 @@ log:
 eval:
   every: 200
   max_rows: 2048
+phases: []
