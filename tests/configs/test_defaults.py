@@ -31,6 +31,7 @@ def written(path, text):
         ("llama3-8b", ["model.init_from=large"], 9.8e-6),
         ("llama-tiny", ["model.init_from=small", "optimizer.name=adafactor"], 3e-4),
         ("llama-tiny", ["model.init_from=small", "optimizer.learning_rate=3e-3"], 3e-3),
+        ("llama-tiny", ["model.init_from=small", "mup.base_width=200"], 2e-4),
         ("llama-tiny", [], 3e-3),
     ],
 )

@@ -50,6 +50,7 @@ CONTEXTS = {name: objective_settings(name) for name in objectives()} | {
         *("objective.name=mlm", "model.preset=modernbert", "objective.masking=span", "objective.format=segment-pair"),
         *("optimizer.name=adafactor", "optimizer.schedule=inverse_sqrt", "optimizer.weight_decay=0"),
     ],
+    "completep": ["model.preset=qwen3", "mup.base_width=4", "mup.base_layers=4", "optimizer.name=stable-adamw"],
     "roberta": ["objective.name=mlm", "model.preset=roberta", "model.position_offset=2"],
     "nth word": [*objective_settings("mlm"), "objective.masking=nth-word"],
     "counted masks": [*objective_settings("mdlm"), "objective.estimator=count"],
@@ -63,6 +64,7 @@ COMPUTED = (
     "model.",
     "objective.",
     "optimizer.",
+    "mup.",
     "train.",
     "run.seed",
     "data.seq_len",
@@ -87,6 +89,7 @@ VALUES = {
     "model.kv_heads": ["1"],
     "model.decoder_layers": ["3"],
     "optimizer.decay_roles": ["[norm]"],
+    "mup.base_layers": ["1"],
     "objective.boundary_targets": ["1"],
     "objective.denoisers": ["[{mode: S, density: 0.5}]"],
     "objective.prompt_end": ["w1"],
@@ -174,7 +177,7 @@ class Run:
             )
 
     def differs_from(self, other, key):
-        parts = ("rates", "optimizer") if key.startswith("optimizer.") else self.PARTS
+        parts = ("rates", "optimizer") if key.startswith(("optimizer.", "mup.")) else self.PARTS
         return any(getattr(self, part) != getattr(other, part) for part in parts)
 
 

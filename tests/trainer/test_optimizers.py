@@ -54,6 +54,21 @@ def test_adamw_with_clipping_matches_pytorch():
         np.testing.assert_allclose(value, tensors[name].detach(), atol=1e-5)
 
 
+def test_stable_adamw_lowers_the_rate_of_each_layer_whose_gradient_spikes():
+    settings = {"learning_rate": 0.1, "beta1": 0.8, "beta2": 0.99, "epsilon": 0.05, "weight_decay": 0.2}
+    actual, sizes = optimize(OptimizerConfig(name="stable-adamw", clip_norm=None, **settings)), []
+    for name, layer in [("kernel", 0), ("kernel", 1), ("scale", 0), ("scale", 1), ("table", ...)]:
+        value, first, second = draw(0)[name][layer].astype(np.float64), 0, 0
+        for step in range(1, 5):  # Algorithm 2 of Wortsman et al., 2023, which corrects the bias through the betas.
+            gradient = draw(step)[name][layer]
+            beta1, beta2 = (beta * (1 - beta ** (step - 1)) / (1 - beta**step) for beta in (0.8, 0.99))
+            first, second = beta1 * first + (1 - beta1) * gradient, beta2 * second + (1 - beta2) * gradient**2
+            sizes.append(np.sqrt(np.mean(gradient**2 / np.maximum(second, 0.05**2))))
+            value -= 0.1 / max(1, sizes[-1]) * (first / (np.sqrt(second) + 0.05) + 0.2 * (name != "scale") * value)
+        np.testing.assert_allclose(actual[name][layer], value, atol=1e-5, err_msg=name)
+    assert min(sizes) < 0.8 and max(sizes) > 1.2
+
+
 def test_lamb_matches_optaxs_on_each_layer_and_leaves_norms_to_adam():
     config = OptimizerConfig(name="lamb", learning_rate=0.1, beta2=0.999, epsilon=1e-6, clip_norm=None)
     actual = optimize(config)
