@@ -178,8 +178,8 @@ def _depth_rules(model: Model, deeper: Model, ratio: float) -> Rules:
             continue
         for group, block in _find(stack, Block).items():
             path, config = f"{stack_path}.{group}", block.config
-            for name in ("attention.output", "cross_attention.output", "ffn.down"):
-                yield f"{path}.{name}", Scale(multiplier=1 / ratio)
+            for output in ("attention.output", "cross_attention.output", "ffn.down"):
+                yield f"{path}.{output}", Scale(multiplier=1 / ratio)
             # A branch's gradient shrinks with its multiplier, unless it is a sum over shared layers.
             in_branch = Scale(epsilon=1.0 if config.shared_layers else 1 / ratio)
             for name, child in nnx.iter_children(block):
