@@ -1,6 +1,7 @@
 """The `plan` command."""
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -107,17 +108,18 @@ def _print_plan(plans: Sequence["StepPlan"], result: "StepPlan", time: str) -> N
     for title, line in lines.items():
         if line:
             print(f"{title:12} {line}")
+    phases_by_advice = defaultdict[str, list[str]](list)
     for number, plan in enumerate(plans, 1):
-        where = f" phase {number}" if len(plans) > 1 else ""
-        if (fitting := plan.alternative) is not None:
-            print(
-                f"\nThese settings fit{where}, in {_format_memory(fitting)}:\n  {' '.join(fitting.layout.overrides())}"
-            )
-        elif not plan.footprint.fits:
-            print(
-                f"\nNo mesh and micro-batch count that was tried fits{where}. Use more or larger chips, or lower "
-                "data.seq_len."
-            )
+        if not plan.footprint.fits:
+            phases_by_advice[_format_advice(plan.alternative)].append(str(number))
+    for advice, numbers in phases_by_advice.items():
+        print("\n" + (advice if len(numbers) == len(plans) else f"Phase {', '.join(numbers)}: {advice}"))
+
+
+def _format_advice(alternative: "Footprint | None") -> str:
+    if alternative is None:
+        return "No mesh and micro-batch count that was tried fits. Use more or larger chips, or lower data.seq_len."
+    return f"These settings fit, in {_format_memory(alternative)}:\n  {' '.join(alternative.layout.overrides())}"
 
 
 def _format_verdict(footprint: "Footprint") -> str:

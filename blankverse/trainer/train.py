@@ -29,7 +29,7 @@ from blankverse.trainer.profiler import ProfileWindow
 from blankverse.trainer.progress import TrainingProgress
 from blankverse.trainer.schedule import LearningRateSchedule
 from blankverse.trainer.state import TrainState, is_finite
-from blankverse.trainer.step import StepFunctions, StepOutput
+from blankverse.trainer.step import StepConfig, StepFunctions, StepOutput
 from blankverse.trainer.tracker import RunTracker
 from blankverse.trainer.tuning import build_steps, tune_steps
 
@@ -63,6 +63,7 @@ def train(objective: Objective) -> TrainResult:
         with naming_errors(objective.timeline.at(start.step + 1).name):
             mesh = build_mesh(objective.at(start.step + 1).config)
         check_phases_divide(objective.timeline, mesh_shape(mesh), start.step)
+        StepConfig.from_config(objective.phases[0].config)  # muP refuses some models.
 
         # The data of every phase.
         hosts.set_activity("preparing the data")

@@ -51,6 +51,7 @@ CONTEXTS = {name: objective_settings(name) for name in objectives()} | {
         *("optimizer.name=adafactor", "optimizer.schedule=inverse_sqrt", "optimizer.weight_decay=0"),
     ],
     "ramp": ["train.ramp_from=2", "train.ramp_steps=60", "optimizer.schedule=wsd", "optimizer.warmup_tokens=9000"],
+    "completep": ["model.preset=qwen3", "mup.base_width=4", "mup.base_layers=4", "optimizer.name=stable-adamw"],
     "roberta": ["objective.name=mlm", "model.preset=roberta", "model.position_offset=2"],
     "nth word": [*objective_settings("mlm"), "objective.masking=nth-word"],
     "counted masks": [*objective_settings("mdlm"), "objective.estimator=count"],
@@ -64,6 +65,7 @@ COMPUTED = (
     "model.",
     "objective.",
     "optimizer.",
+    "mup.",
     "train.",
     "run.seed",
     "data.seq_len",
@@ -91,6 +93,7 @@ VALUES = {
     "model.kv_heads": ["1"],
     "model.decoder_layers": ["3"],
     "optimizer.decay_roles": ["[norm]"],
+    "mup.base_layers": ["1"],
     "objective.boundary_targets": ["1"],
     "objective.denoisers": ["[{mode: S, density: 0.5}]"],
     "objective.prompt_end": ["w1"],
@@ -180,7 +183,7 @@ class Run:
             )
 
     def differs_from(self, other, key):
-        parts = ("rates", "optimizer") if key.startswith("optimizer.") else self.PARTS
+        parts = ("rates", "optimizer") if key.startswith(("optimizer.", "mup.")) else self.PARTS
         return any(getattr(self, part) != getattr(other, part) for part in parts)
 
 

@@ -63,7 +63,8 @@ def test_a_library_trains_an_encoder(from_the_wheel, tmp_path):
 
     lines, on_hosts = (read_metrics(tmp_path / "runs" / name) for name in ("library", "hosts"))
     assert {line["phase"]: line["step"] for line in lines} == {1: 300, 2: 360, 3: 460}
-    assert "420, 440, 460" in (tmp_path / "library-hf/README.md").read_text()
+    card = (tmp_path / "library-hf/README.md").read_text().partition("## Weight averaging")[2]
+    assert re.findall(r"^- .*step (\d+)", card, re.M | re.I)[:3] == ["420", "440", "460"]
     assert printed.count("Joined 2 hosts") == 1 and "failed on local, 2 host(s)" in printed
     assert re.search(r"runs/hosts from step [246]0", printed)
     assert [(line["step"], line["tokens"]) for line in on_hosts] == [(one["step"], one["tokens"]) for one in lines[:11]]
