@@ -17,7 +17,7 @@ from blankverse.configs.effects import no_effect_error
 from blankverse.configs.equivalence import diff_models, format_settings
 from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig, select_model_class
 from blankverse.configs.phases import (
-    check_first_schedule,
+    check_first_phase,
     edit_phases,
     prepare_phases,
     resolve_length,
@@ -67,7 +67,7 @@ def read_config(
         _refuse_unknown_keys(tree)  # Before a download.
         tree = merge({"model": read_architecture(init_from, str(run_dir))}, tree)
     config = _build_config(tree, merged.provenance)
-    check_first_schedule(config)
+    check_first_phase(config)
     if merged.replaced_model is not None:
         _check_context(config, validate(select_model_class(merged.replaced_model), merged.replaced_model, ("model",)))
     if config.model.init_from is not None and config.is_inherited("optimizer.learning_rate"):
@@ -139,7 +139,7 @@ def with_overrides(config: Config, overrides: Iterable[str]) -> Config:
 
 def to_yaml(config: Config) -> str:
     # The phases give the run's length, so that one can be added to the file without a second edit.
-    tree = config.model_dump(mode="json", exclude={"train": {"steps"}} if config.phases else None)
+    tree = config.model_dump(mode="json", exclude={"train": {"steps", "tokens"} if config.phases else {"tokens"}})
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
@@ -216,12 +216,19 @@ def read_yaml(path: Path) -> Tree:
         own = nest({str(key): value})
         if duplicates := flatten(own).keys() & flatten(nested).keys():
             raise UserError(f"{path}: {min(duplicates)} is given twice. Keep one.")
-        nested = merge(nested, own)
+        nested = _merge_with_phases(nested, own)
     return nested
 
 
 def _parse_overrides(overrides: Iterable[str]) -> Tree:
-    return functools.reduce(merge, map(_parse_override, overrides), {})
+    return functools.reduce(_merge_with_phases, map(_parse_override, overrides), {})
+
+
+def _merge_with_phases(base: Tree, changes: Tree) -> Tree:
+    """Merge, and apply any edits of numbered phases to the list of them."""
+    if isinstance(changes.get("phases"), dict) and not isinstance(base.get("phases", {}), dict):
+        changes = changes | {"phases": edit_phases(base["phases"] or [], changes["phases"])}
+    return merge(base, changes)
 
 
 def _parse_override(override: str) -> Tree:
@@ -266,32 +273,35 @@ class _MergedConfig:
         if is_replaced("model.init_from"):
             base = base._drop_model()
         origin = Provenance(kind, 1 + max((origin.rank for origin in self.provenance.values()), default=0))
-        replaced = {ALTERNATIVES[key] for key in new.keys() & ALTERNATIVES if new[key] is not None} - new.keys()
-        if "train.batch_size" in new and base.provenance.get("train.ramp_from", origin).kind == "recipe" != kind:
-            replaced |= {"train.ramp_from", "train.ramp_steps", "train.ramp_tokens"} - new.keys()
-        tree = _without(base.tree, replaced)
         provenance = {**base.provenance, **dict.fromkeys(new, origin)}
+        tree = _without(base.tree, base._replaced_lengths(new, kind))
         if tree.get("phases") and "phases" not in new:
             tree = tree | {"phases": without_phase_keys(tree["phases"], self._superseded_in_phases(old, new))}
-        if isinstance(changes.get("phases"), dict):
-            changes = changes | {"phases": edit_phases(tree.get("phases") or [], changes["phases"])}
-            if any(fnmatchcase(key, "phases.*.steps") or fnmatchcase(key, "phases.*.tokens") for key in new):
-                provenance["phases"] = origin
-        tree = merge(tree, changes)
+        if any(key.startswith("phases.") and key.split(".")[2:] in (["steps"], ["tokens"]) for key in new):
+            provenance["phases"] = origin
+        tree = _merge_with_phases({"phases": []} | tree, changes)
+        if old.get("phases") and not tree.get("phases") and not {"train.steps", "train.tokens"} & flatten(tree).keys():
+            raise UserError("phases gave the run's length. Without them, set train.steps or train.tokens.")
         # Sections that were dropped take their keys with them. Defaults that were filled in have no provenance.
         kept = flatten(tree).keys() | {key for key in provenance if key.startswith("phases.") and "phases" not in new}
         return _MergedConfig(tree, {key: provenance[key] for key in provenance if key in kept}, base.replaced_model)
 
-    def _superseded_in_phases(self, old: Tree, new: Tree) -> set[str]:
-        """Return patterns of the keys that `new` takes over from the phases of a recipe or of a stored run.
+    def _replaced_lengths(self, new: Tree, kind: ProvenanceKind) -> set[str]:
+        """Return the keys whose lengths `new` gives in another unit, and a recipe's ramp if it sets the batch size."""
+        keys = {ALTERNATIVES[key] for key in new.keys() & ALTERNATIVES if new[key] is not None}
+        if "train.batch_size" in new and kind != "recipe" and self._kind("train.ramp_from") == "recipe":
+            keys |= {"train.ramp_from", "train.ramp_steps", "train.ramp_tokens"}
+        return keys - new.keys()
 
-        Whoever overrides a setting of those means the whole run. The user's own phases stay as they were written.
+    def _superseded_in_phases(self, old: Tree, new: Tree) -> set[str]:
+        """Return patterns of the keys that `new` takes over from the phases.
+
+        An override of a recipe, or one that comes with a branch from a stored config, is meant for the whole run.
+        Otherwise it changes the base settings, and the phases stay as they were written.
         """
-        kind = self.provenance.get("phases", Provenance("user")).kind
-        if kind == "user":
+        if not (self._kind("phases") == "recipe" or (self._kind("phases") == "stored" and new.get("run.branch_from"))):
             return set()
-        keys = {key for key in new if kind == "recipe" or str(new[key]) != str(old.get(key))}
-        keys |= {ALTERNATIVES[key] for key in keys & ALTERNATIVES.keys()}
+        keys = new.keys() | {ALTERNATIVES[key] for key in new.keys() & ALTERNATIVES}
         if "objective.name" in keys and new["objective.name"] != old.get("objective.name"):
             keys.add("objective.*")
         if "optimizer.schedule" in keys:
@@ -299,6 +309,9 @@ class _MergedConfig:
         if "model.init_from" in keys:
             keys |= {"optimizer.learning_rate", *(f"model.{key}" for key in CONTEXT_KEYS)}
         return keys
+
+    def _kind(self, key: str) -> ProvenanceKind | None:
+        return self.provenance[key].kind if key in self.provenance else None
 
     def _drop_model(self) -> "_MergedConfig":
         """Drop the architecture and the tokenizer, but keep the user's own model settings if they set the context."""

@@ -74,30 +74,32 @@ def resolve_length(config: Config) -> Config:
     provenance, tokens = config.provenance or {}, config.train.tokens
     if tokens is not None and "train.steps" in provenance:
         raise UserError("train.steps and train.tokens are both set. Keep one.")
-    key = "train.steps" if tokens is None else "train.tokens"
-    phases, is_open = lay_out(config), not config.phases or not (config.phases[-1].steps or config.phases[-1].tokens)
-    lengths = [phase.steps for phase in phases]
+    key, phases = "train.steps" if tokens is None else "train.tokens", lay_out(config)
     steps = config.train.steps if tokens is None else _count_steps(phases, tokens)
-    is_given_later = config.rank(key) > config.rank("phases")
-    if is_open:
-        if config.phases and steps < phases[-1].first_step and not is_given_later:
-            raise UserError(
-                f"phase {len(phases)} would begin at step {phases[-1].first_step:,}, after the run's end at step "
-                f"{steps:,}. Give it steps or tokens, or raise {key}."
-            )
-    elif not is_given_later:
+    lengths = [phase.steps for phase in phases]
+    if not config.phases or config.rank(key) > config.rank("phases"):
+        if config.phases and config.is_inherited("phases"):
+            lengths = _scale_lengths(phases, steps, tokens)
+            steps = steps if tokens is None else sum(lengths)
+    elif config.phases[-1].steps or config.phases[-1].tokens:
         if key in provenance and config.rank(key) == config.rank("phases") and steps != sum(lengths):
             raise UserError(f"{key} asks for {steps:,} steps, and the phases have {sum(lengths):,}. Leave {key} out.")
         steps = sum(lengths)
-    elif config.is_inherited("phases"):
-        # A recipe works at any length, and keeps its proportions.
-        scale = steps / sum(lengths) if tokens is None else tokens / sum(one.tokens(one.last_step) for one in phases)
-        later = [max(1, round(scale * length)) for length in lengths[1:]]
-        steps = steps if tokens is None else max(1, round(scale * lengths[0])) + sum(later)
-        lengths = [max(1, steps - sum(later)), *later]
+    elif steps < phases[-1].first_step:
+        raise UserError(
+            f"phase {len(phases)} would begin at step {phases[-1].first_step:,}, after the run's end at step "
+            f"{steps:,}. Give it steps or tokens, or raise {key}."
+        )
     config = with_phase_lengths(with_values(config, {"train.steps": steps, "train.tokens": None}), lengths)
     run_tokens = sum(one.steps * one.batches.size * one.config.data.seq_len for one in lay_out(config))
     return shorten_inherited_starts(config, run_tokens)
+
+
+def _scale_lengths(phases: Sequence[Phase], steps: int, tokens: int | None) -> list[int]:
+    """Scale a recipe's phases in proportion, to a number of tokens or else of steps."""
+    scale = tokens / sum(one.tokens(one.last_step) for one in phases) if tokens else steps / phases[-1].last_step
+    first, *later = (max(1, round(scale * phase.steps)) for phase in phases)
+    return [first if tokens else max(1, steps - sum(later)), *later]
 
 
 def with_phase_lengths(config: Config, lengths: Sequence[int]) -> Config:
@@ -120,9 +122,14 @@ def _count_steps(phases: Sequence[Phase], tokens: int) -> int:
     return phase.first_step - 1 + phase.batches.steps_for(-(-tokens // phase.config.data.seq_len))
 
 
-def check_first_schedule(config: Config) -> None:
-    config = Timeline(config).phases[0].config
-    if config.optimizer.schedule == "cooldown" and config.run.branch_from is None:
+def check_first_phase(config: Config) -> None:
+    """Refuse an override that the first phase would undo, and a cooldown with nothing before it."""
+    first = Timeline(config).phases[0]
+    if later := [key for key in first.changes if config.phases and config.rank(key) > config.rank("phases")]:
+        base, own = (flatten(one.model_dump(mode="json")) for one in (config, first.config))
+        if key := next((key for key in later if str(base.get(key)) != str(own[key])), None):
+            raise UserError(f"{key} has no effect, since phase 1 replaces it. Set phases.1.{key} instead.")
+    if first.config.optimizer.schedule == "cooldown" and config.run.branch_from is None:
         raise UserError(
             "optimizer.schedule=cooldown needs an earlier rate to decay from. Set it in a later phase or with "
             "run.branch_from, or use wsd."

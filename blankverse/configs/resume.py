@@ -10,7 +10,7 @@ from blankverse.configs.effects import Remembered, find_disabling_key, find_mark
 from blankverse.configs.phases import with_phase_lengths
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
-from blankverse.configs.timeline import PHASE_KEYS, SCHEDULE_KEYS, Phase, Timeline
+from blankverse.configs.timeline import PHASE_KEYS, SCHEDULE_KEYS, Phase, Timeline, lay_out
 from blankverse.configs.validation import Tree, flatten
 from blankverse.errors import UserError
 
@@ -54,6 +54,12 @@ _MAY_CHANGE_IN_BRANCH = (
 )
 
 
+# A later phase resets these, or derives them.
+_NOT_CARRIED = {"phases", "model.max_positions", "optimizer.warmup", "optimizer.warmup_tokens"} | {
+    f"train.ramp_{key}" for key in ("from", "steps", "tokens")
+}
+
+
 def with_stored_defaults(config: Config, stored: Config, objective: Settings | None = None) -> Config:
     """Take from a run's stored config each remembered setting that the user has not given."""
     before, now = _flatten(stored), _flatten(config)
@@ -65,7 +71,8 @@ def with_stored_defaults(config: Config, stored: Config, objective: Settings | N
         and find_marks(Remembered, config, key, objective)
     }
     # A recipe's phases were scaled to the run's first length, and a longer run only extends the last of them.
-    if config.is_inherited("phases") and stored.phases and config.rank("train.steps") > config.rank("phases"):
+    is_scaled = max(config.rank("train.steps"), config.rank("train.tokens")) > config.rank("phases")
+    if config.is_inherited("phases") and stored.phases and is_scaled:
         config = with_phase_lengths(config, [phase.steps or 0 for phase in stored.phases])
     if config.model.positions == "learned" and config.model.max_positions is None:
         table, needed = (Timeline(one).phases[0].config.sized_model().max_positions or 0 for one in (stored, config))
@@ -95,6 +102,7 @@ def check_resumable(
                 "Restore them to resume it, or choose another run.dir to start a new run; "
                 "run.branch_from starts one from one of its checkpoints."
             )
+    _check_changes_take_effect(saved, given, step)
 
 
 def _starts_schedule(phase: Phase, step: int) -> bool:
@@ -110,16 +118,43 @@ def check_branchable(parent: Config, given: Config, step: int, objective: Settin
             f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"
             "Restore them, or take the weights alone with model.init_from."
         )
-    before, now = _flatten(parent), _flatten(given)
-    inherited, current = (_flatten(Timeline(one).at(step + 1).config) for one in (parent, given))
-    for key in before.keys() & current.keys() - {"phases", "model.max_positions"}:
-        if before[key] != now.get(key, before[key]) != current[key] == inherited.get(key):
-            name = key.removeprefix("data.sources.").removesuffix(".weight")
-            is_staged = any(name in weights for weights in given.data.stages.values())
-            hint = f"Set data.stages.{step + 1}.{name}={now[key]:g}" if is_staged else "Set it in a new phase"
-            raise UserError(
-                f"{key}={json.dumps(now[key])} has no effect, since an earlier phase has replaced it. {hint} instead."
-            )
+    _check_changes_take_effect(parent, given, step)
+    old, new = Timeline(parent), Timeline(given)
+    if given.rank("train.tokens") and old.tokens_after(step) != new.tokens_after(step):
+        raise UserError(
+            "train.tokens would count the parent's steps at the branch's batch size and length. Set train.steps, "
+            "which counts from the start of the first run."
+        )
+    ramp = new.at(step + 1).batches
+    is_new_ramp = (ramp.ramp_from, ramp.ramp_steps) != (old.at(step).batches.ramp_from, old.at(step).batches.ramp_steps)
+    if (
+        given.rank("train.ramp_from") >= given.rank("run.branch_from")
+        and is_new_ramp
+        and ramp.start < ramp.ramp_end <= step
+    ):
+        raise UserError(
+            f"train.ramp_from has no effect, since its ramp ends at step {ramp.ramp_end:,}, before the branch. Set it "
+            f"in a phase that starts at step {step + 1:,}."
+        )
+
+
+def _check_changes_take_effect(old: Config, new: Config, step: int) -> None:
+    """Refuse a changed setting that a phase which has begun replaces, so that no later step would have it."""
+    if not (new.phases or new.data.stages):
+        return
+    inherited, current = (_flatten(Timeline(one).at(step + 1).config) for one in (old, new))
+    begun = [entry for entry, phase in zip(new.phases, lay_out(new), strict=False) if phase.first_step <= step]
+    places = [(_flatten(old), _flatten(new))]
+    places += [(before.changes, now.changes) for before, now in zip(old.phases, begun, strict=False)]
+    for before, now in places:
+        for key in sorted(now.keys() & current.keys() - _NOT_CARRIED):
+            is_changed, is_replaced = now[key] != before.get(key), now[key] != current[key]
+            if is_changed and is_replaced and current[key] == inherited.get(key):
+                source = key.removeprefix("data.sources.").removesuffix(".weight")
+                hint = "Set it in that phase, or in a new one"
+                if any(source in weights for weights in new.data.stages.values()):
+                    hint = f"Set data.stages.{step + 1}.{source}={now[key]:g} instead"
+                raise UserError(f"{key}={json.dumps(now[key])} has no effect, since a phase has replaced it. {hint}.")
 
 
 def _flatten(config: Config) -> Tree:

@@ -1,6 +1,5 @@
 """Validation against a schema, with error messages that name the key."""
 
-import functools
 import re
 from typing import Any, TypeVar, get_args
 
@@ -45,7 +44,11 @@ def nest(flat: Tree) -> Tree:
     tree: Tree = {}
     for dotted_key, value in flat.items():
         *groups, key = dotted_key.split(".")
-        functools.reduce(lambda node, name: node.setdefault(name, {}), groups, tree)[key] = value
+        node = tree
+        for name in groups:
+            if not isinstance(node := node.setdefault(name, {}), dict):
+                raise UserError(f"{dotted_key} is set, and so is {name} as a single value. Keep one.")
+        node[key] = value
     return tree
 
 

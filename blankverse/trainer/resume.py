@@ -1,5 +1,6 @@
 """Continuing from a checkpoint: the run's own, or that of the parent run from which it branches."""
 
+import contextlib
 import dataclasses
 import logging
 import operator
@@ -42,6 +43,17 @@ def read_resumed_metadata(objective: Objective, saved_steps: list[int]) -> RunMe
     if saved.objective.name == objective.config.objective.name:
         saved = Objective.of(saved).config  # Fills in the defaults of settings that were added since.
     check_resumable(saved, objective.config, saved_steps[-1], objective.settings, objective.host_class.free_on_resume)
+    return _with_last_rate(metadata, objective.with_stored_settings(saved).config, saved_steps[-1])
+
+
+def _with_last_rate(metadata: RunMetadata, config: Config, step: int) -> RunMetadata:
+    """Record the rate that `step` was trained with, if `config` begins a new schedule after it."""
+    if not step or LearningRateSchedule(config, metadata.origin).curve(step + 1).start != step:
+        return metadata
+    with contextlib.suppress(CorruptCheckpointError):  # The step is then trained again.
+        rate = LearningRateSchedule.from_metadata(RunFolder(config.run.dir).checkpoint_metadata(step))(step)
+        origin = dataclasses.replace(metadata.origin, rates={**metadata.origin.rates, str(step): rate})
+        return dataclasses.replace(metadata, origin=origin)
     return metadata
 
 

@@ -39,23 +39,29 @@ class LearningRateSchedule:
 
     def __init__(self, config: Config, origin: BranchPoint | None = None) -> None:
         self.timeline, self.steps = Timeline(config), config.train.steps
-        first, *later = self.timeline.phases
-        phases = [first, *(phase for phase in later if SCHEDULE_KEYS & phase.changes.keys())]
+        origin, (first, *later) = origin or BranchPoint(), self.timeline.phases
+        # Each curve's settings, by the step after which it starts.
+        starts = {0: first.config.optimizer}
+        if first.config.optimizer.schedule == "cooldown":  # A branch's own, which replaces every earlier curve.
+            starts = {origin.step: self.timeline.at(origin.step + 1).config.optimizer}
+            later = [phase for phase in later if phase.first_step > origin.step + 1]
+        starts |= {one.first_step - 1: one.config.optimizer for one in later if SCHEDULE_KEYS & one.changes.keys()}
+        used_rates = {int(step): rate for step, rate in origin.rates.items()} | {origin.step: origin.learning_rate}
         self._curves: list[Curve] = []
-        for phase, end in zip(phases, [*(phase.first_step - 1 for phase in phases[1:]), self.steps], strict=True):
-            optimizer, start = phase.config.optimizer, phase.first_step - 1
-            rate = self(start) if start else 0.0
-            # A branch's own cooldown starts from its parent's rate.
-            if origin and optimizer.schedule == "cooldown" and (start == origin.step or start == 0):
-                start, rate = origin.step, origin.learning_rate
-            self._curves.append(self._make_curve(optimizer, start, rate, end))
+        for start, optimizer in starts.items():
+            # A cooldown interrupts the curve before it, as a branch interrupts its parent's.
+            ends = [step for step in starts if step > start and starts[step].schedule != "cooldown"]
+            if optimizer.schedule == "cooldown":
+                ends = [step for step in starts if step > start]
+            rate = used_rates[start] if start in used_rates else self(start) if start else 0.0
+            self._curves.append(self._make_curve(optimizer, start, rate, min(ends, default=self.steps)))
 
     @classmethod
     def from_metadata(cls, metadata: RunMetadata) -> Self:
         return cls(metadata.config, metadata.origin)
 
     def curve(self, step: int) -> Curve:
-        return next((curve for curve in self._curves if step <= curve.end), self._curves[-1])
+        return next((curve for curve in reversed(self._curves) if curve.start < step), self._curves[0])
 
     def __call__(self, step: int) -> float:
         """Return the learning rate of an update. Steps count from 1."""
@@ -98,8 +104,10 @@ class LearningRateSchedule:
 
 
 def describe_extension(old: LearningRateSchedule, new: LearningRateSchedule, step: int) -> str:
-    """Describe what another length does to the schedule of a run that has made `step` updates."""
-    heading = f"train.steps {'rises' if new.steps > old.steps else 'falls'} from {old.steps:,} to {new.steps:,}"
+    """Describe what another length, or other phases, do to the schedule of a run that has made `step` updates."""
+    heading = "The list of phases is new"
+    if new.steps != old.steps:
+        heading = f"train.steps {'rises' if new.steps > old.steps else 'falls'} from {old.steps:,} to {new.steps:,}"
     before, curve, changes = old.curve(step + 1), new.curve(step + 1), []
     if curve.warmup_end != before.warmup_end and curve.start == before.start:
         changes.append(f"the warmup ends at step {curve.warmup_end:,} instead of {before.warmup_end:,}")

@@ -208,7 +208,10 @@ def _restore(start: RunStart, new: RunMetadata, steps: StepFunctions, inputs: In
     logger.info("Resuming %s from step %d", start.folder.path, step)
     loader = inputs.at(step).loader
     check_position(saved, step, loader.mixture.branch_at(step))
-    if config.train.steps != saved.config.train.steps > 0:
+    if saved.config.train.steps and (config.train.steps, config.phases) != (
+        saved.config.train.steps,
+        saved.config.phases,
+    ):
         logger.info(
             describe_extension(LearningRateSchedule.from_metadata(saved), LearningRateSchedule.from_metadata(new), step)
         )

@@ -123,7 +123,7 @@ def test_any_override_gives_a_config_or_a_user_error(key, value):
         ("data.sources={a b: {files: a}}", "data.sources.*'a b'"),
         ("data={files: a, sources: {b: {files: b}}}", "data.files.*data.sources"),
         ("data={sources: {a: {files: a}}, validation: {a: {files: b}}}", "validation set"),
-        ("data={sources: {a: {files: a}}, stages: {9: {a: 0}}}", "step 9"),
+        ("data={sources: {a: {files: a}}, stages: {9: {a: 0}}}", "data.stages.9"),
         ("data.stages.9.web=1", "data.stages.9.web"),
         ("data.stages.0.web=1", "data.stages.0=0:.* 0"),
         ("optimizer.schedule=cooldown", "run.branch_from"),

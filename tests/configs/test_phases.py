@@ -1,15 +1,17 @@
 """Reading `phases`: their lengths, their settings, their schedules, and what may change on resume."""
 
 import math
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blankverse import UserError, load_config
+from blankverse import Config, UserError, load_config
 from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.loader import to_yaml
 from blankverse.configs.resume import check_branchable, check_resumable, with_stored_defaults
+from blankverse.data_pipeline.sampling.mixture import BranchPoint
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.schedule import LearningRateSchedule
 
@@ -64,6 +66,7 @@ def test_a_stored_config_loads_back_and_takes_another_phase(example, tmp_path):
         (["phases=null", "train.tokens=1e5"], [(1, 49)]),
         (["phases=[{steps: 5}, {objective.rate: 0.2}]"], [(1, 5), (6, 900)]),
         (["phases.2.steps=7"], [(1, 600), (601, 607)]),
+        (["phases=[{steps: 5}, {steps: 6}]", "phases.1.steps=7"], [(1, 7), (8, 13)]),
         (["train.batch_size=16"], [(1, 600), (601, 1577)]),
     ],
 )
@@ -126,6 +129,7 @@ def test_a_phase_that_cannot_work_is_refused_with_its_number_and_key(second, mes
     ("overrides", "message"),
     [
         (["phases=5"], "phases must be a list"),
+        (["phases=[{steps: 5, data: 3, data.seq_len: 4}]"], r"data\.seq_len .*data"),
         (["phases.0.steps=5"], r"phases\.0 .* 1 to 1"),
         (["phases=[{steps: 5}]", "train.steps=6"], r"train\.steps .* 6 .* 5"),
         (["train.tokens=5", "train.steps=6"], r"train\.steps and train\.tokens"),
@@ -186,6 +190,19 @@ def test_a_phase_that_sets_the_schedule_starts_from_the_rate_before_it():
     assert found == pytest.approx([0.5, 1, 1, 1, *decay, 1.25, 2, 2, 0, 3, 3])
 
 
+@pytest.mark.parametrize("schedule", ["cosine", "wsd", "inverse_sqrt"])
+def test_a_cooldown_is_the_same_as_a_phase_and_as_a_branch(schedule):
+    base = [f"optimizer.schedule={schedule}", "train.steps=40"]
+    parent, phased = rates(*base), rates(*base, "phases=[{steps: 20}, {optimizer.schedule: cooldown}]")
+    # A phase that has set the rate does not move the start of a branch's cooldown.
+    earlier = "phases=[{steps: 9}, {optimizer.learning_rate: 0.5}]"
+    with mock.patch.object(Config, "check_effects"):
+        branch = load_config("llama-tiny", [*base, earlier, "run.branch_from=parent", "optimizer.schedule=cooldown"])
+    branched = LearningRateSchedule(branch, BranchPoint(step=20, learning_rate=parent[19]))
+    assert phased == pytest.approx([*parent[:20], *map(branched, range(21, 41))])
+    assert phased[29] == pytest.approx(0.55 * parent[19])
+
+
 def test_the_modernbert_recipe_is_the_published_schedule():
     config = load_config("modernbert-base")
     phases, schedule = phases_of(config), LearningRateSchedule(config)
@@ -213,6 +230,8 @@ def test_a_recipe_with_phases_works_at_any_length_and_obeys_its_overrides():
     longer = load_config("modernbert-base", ["train.steps=2000", *overrides])
     check_resumable(config, longer, 1000)
     assert spans(with_stored_defaults(longer, config)) == [(1, 851), (852, 975), (976, 2000)]
+    short, long = (load_config("mmbert-tiny", [f"train.tokens={tokens}"]) for tokens in (2e5, 4e5))
+    assert spans(with_stored_defaults(long, short))[:2] == spans(short)[:2] != spans(long)[:2]
     assert [load_config("mmbert-base", [f"train.steps={steps}"]).train.steps for steps in (1, 2, 3, 4)] == [1, 2, 3, 4]
 
 
@@ -230,6 +249,7 @@ def test_a_recipe_with_phases_works_at_any_length_and_obeys_its_overrides():
         (700, "phases.2.optimizer.learning_rate=2e-3", "step 601"),
         (700, "phases.2.steps=99", "train.steps"),
         (5, "phases=null", None),
+        (700, "phases.1.model.remat=full", None),
     ],
 )
 def test_only_what_has_not_begun_may_change_on_resume(example, step, change, refusal):
@@ -249,3 +269,32 @@ def test_a_branchs_override_holds_from_its_start_or_is_refused(example, tmp_path
     assert (now.objective.rate, now.data.seq_len, now.train.batch_size, config.train.steps) == (0.05, 128, 4, 1577)
     with pytest.raises(UserError, match=r"objective\.rate=0\.05 has no effect"):
         check_branchable(parent, example(*branch[:2]), 700, Objective.of(config).settings)
+    assert Objective.of(load_config(path, [branch[0], "data.seq_len=64"])).at(701).config.data.seq_len == 64
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["phases.1.data.seq_len=24"], "data.seq_len=24 has no effect"),
+        (["phases=null", "train.batch_size=8", "train.tokens=1e7"], "train.tokens"),
+        (["phases=null", "train.ramp_from=8", "train.ramp_steps=50"], "train.ramp_from has no effect"),
+    ],
+)
+def test_a_branch_refuses_what_it_would_ignore_or_miscount(example, overrides, message):
+    config = example("run.branch_from=parent", *overrides)
+    with pytest.raises(UserError, match=message):
+        check_branchable(example(), config, 700, Objective.of(config).settings)
+
+
+def test_an_override_of_a_stored_config_leaves_its_phases_alone(example, tmp_path):
+    stored = example(
+        "phases.2.optimizer.learning_rate=1e-4", "phases.2.train.microbatches=2", "phases.1.model.dropout=0.1"
+    )
+    (path := tmp_path / "stored.yaml").write_text(to_yaml(stored))
+    assert load_config(path, ["optimizer.learning_rate=2e-3"]) == stored
+    with pytest.raises(UserError, match=r"train\.microbatches=4 has no effect"):
+        check_resumable(stored, load_config(path, ["train.microbatches=4"]), 700)
+    with pytest.raises(UserError, match=r"phases\.1\.model\.dropout"):
+        load_config(path, ["model.dropout=0.2"])
+    with pytest.raises(UserError, match=r"phases .*train\.steps"):
+        load_config(path, ["phases=null"])

@@ -135,14 +135,14 @@ def test_threads_share_one_fetch_and_its_failure_which_is_not_kept(error):
     cache, stream = ChunkCache(10**6), GatedStream(error)
     with ThreadPoolExecutor(2) as pool:
         asking = []
-        for wanted in ([(0, 9)], [(0, 9), (9, 20)]):
+        for wanted in ([(0, 9, None)], [(0, 9, None), (9, 20, None)]):
             asking.append(pool.submit(cache.get, wanted, stream))
             assert stream.entered.acquire(timeout=60)
         stream.gate.set()
         assert [future.exception(60) for future in asking] == [error, error]
     assert stream.reads == [0, 9]
     stream.error = None
-    assert cache.get([(0, 9)], stream)[0, 9].tokens.tolist() == list(range(9))
+    assert cache.get([(0, 9, None)], stream)[0, 9, None].tokens.tolist() == list(range(9))
 
 
 @pytest.fixture(scope="module")

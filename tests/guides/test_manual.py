@@ -42,7 +42,8 @@ def test_each_setting_exists(page):
     known = {*flatten(Config().model_dump()), *(f"objective.{key}" for one in schemas for key in one.model_fields)}
     known |= {"data.sources", "data.stages", "data.validation", "launch.env", "launch.node_selector"}
     known |= {f"model.{key}" for key in ModelConfig.all_fields()}
-    text = page.read_text()
+    # A phase's key is checked as the setting that it overrides.
+    text = re.sub(r"phases\.\d+(\.steps|\.tokens|\.)?", "", page.read_text())
     named = set(re.findall(rf"(?<![\w/.-])((?:{'|'.join(Config.model_fields)})\.[a-z_\d]+)(?![\w*])", text))
     assert {name for name in named if not name.endswith(FILE_ENDINGS)} <= known
     assert set(re.findall(r"data\.sources\.\w+\.(\w+)", text)) <= SourceConfig.model_fields.keys()

@@ -92,6 +92,17 @@ def test_phases_added_on_resume_give_the_same_run_and_their_boundaries_are_kept(
     assert RunFolder(tmp_path / "run").saved_steps() == [5, 8, 12]
 
 
+def test_an_anneal_that_is_added_on_resume_starts_from_the_last_rate(job, finished, tmp_path):
+    rewind(finished(name="whole"), tmp_path / "run", 4)
+    anneal = "phases=[{steps: 4}, {steps: 4, optimizer: {schedule: cooldown, final_ratio: 0}}]"
+    blankverse.train(job(anneal, "train.steps=8", "checkpoint.every=2"))
+    rewind(tmp_path / "run", tmp_path / "again", 6)
+    blankverse.train(job(anneal, "train.steps=8", name="again"))
+    for name in ("run", "again"):
+        last, *rates = (line["learning_rate"] for line in read_metrics(tmp_path / name)[3:])
+        assert rates == pytest.approx(last * np.array([0.75, 0.5, 0.25, 0]))
+
+
 def test_a_branch_changes_what_a_phase_does(run, phased, tmp_path):
     changes = [f"{key}={value}" for key, value in LONGER.items()]
     branch = [f"run.branch_from={run}/checkpoints/5", "train.steps=8", "train.ramp_from=null", "train.ramp_steps=null"]

@@ -39,6 +39,9 @@ class BranchPoint:
 
     Attributes:
         rows: The number of rows in all steps so far.
+        learning_rate: The rate of that step.
+        rates: The rates of the steps, by number, after which a resumed run began a new schedule. The config may no
+            longer give them, if it has moved the end of the schedule before.
         shapes: Each shape in which rows were read, in order. With the cursors, it says which tokens are still unread.
             If it is empty, as in format 1, all rows so far had the shape of the phase that starts here.
         orders: The order that was chosen for each number and length of rows, so that it outlives the defaults.
@@ -54,6 +57,7 @@ class BranchPoint:
     rows: int = 0
     cursors: Cursors = field(default_factory=dict)
     learning_rate: float = 0.0
+    rates: Mapping[str, float] = field(default_factory=dict)
     shapes: Sequence[ShapeEnd] = ()
     orders: Mapping[str, RowOrder] = field(default_factory=dict)
     holdouts: Mapping[str, TokenRanges] = field(default_factory=dict)
