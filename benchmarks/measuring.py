@@ -41,7 +41,7 @@ def logged_steps(recipe: str, overrides: list[str]) -> tuple[list[dict[str, floa
 def train(recipe: str, overrides: list[str]) -> tuple[dict[str, float], int]:
     """Run `blankverse train` and return each metric's median after warmup, and the peak memory."""
     lines, peak = logged_steps(recipe, overrides)
-    return {key: statistics.median(line[key] for line in lines) for key in lines[0]}, peak
+    return {key: statistics.median(line[key] for line in lines if key in line) for key in lines[0]}, peak
 
 
 def spread(values: list[float], unit: str = "") -> str:
