@@ -147,7 +147,7 @@ def test_a_run_keeps_its_order_when_a_new_one_would_have_blocks(trained, tmp_pat
     rewind(run, tmp_path / "resumed", step=10)
     stored = json.loads((run / "run.json").read_text()) | {"format_version": version}
     if version == 1:
-        del stored["origin"]["orders"], stored["sha256"]
+        del stored["origin"]["orders"], stored["origin"]["legacy_sources"], stored["sha256"]
         stored["config"]["model"] |= {"remat": "none", "scan": True, "loss_chunk": 1024}
     (tmp_path / "resumed/run.json").write_text(json.dumps(stored))
     monkeypatch.setattr(RowOrder, "choose", lambda *_: RowOrder(2, 16))
