@@ -50,17 +50,17 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
     Raises:
         UserError: If a file cannot be read, or a setting is unknown, invalid or has no effect.
     """
-    config = read_config(source, overrides, _read_architecture)
+    config = read_config(source, overrides, _read_inherited_settings)
     checked = Baseline.of(config) if is_baseline(config) else Objective.of(config).for_training()
     warn_if_shadowed(config.objective.name)
     checked.check_effects()
     return checked.config
 
 
-def _read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
+def _read_inherited_settings(settings: dict[str, Any]) -> dict[str, Any]:
     from blankverse.checkpoint import loader
 
-    return loader.read_architecture(init_from, run_dir)
+    return loader.read_inherited_settings(settings)
 
 
 def train(config: Config) -> "TrainResult":
@@ -142,7 +142,7 @@ def plan_finetuning(
 
     RunFolder(out).check_usable("--out")  # Before another tool's files are read as a run's.
     settings = list(overrides)
-    config = read_config(None, settings, _read_architecture, make_base_overrides(model, task, train, dev, out))
+    config = read_config(None, settings, _read_inherited_settings, make_base_overrides(model, task, train, dev, out))
     if not issubclass(Objective.host_class_for(config), TaskHost):
         raise UserError(f"{config.objective.name} is not a fine-tuning task. {suggest(task, TASKS)}")
     objective = Objective.of(config)

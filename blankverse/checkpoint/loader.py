@@ -2,21 +2,25 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from blankverse import plugins
+from blankverse.checkpoint.adaptation import adapt_architecture
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder, parse_checkpoint_path
 from blankverse.configs.data import DataConfig
 from blankverse.configs.schema import Config, ObjectiveConfig
 from blankverse.configs.timeline import Timeline
+from blankverse.configs.validation import Tree
+from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.extras import Extras
 from blankverse.huggingface.inheritance import read_defaults
 from blankverse.huggingface.reader import HFCheckpoint
 from blankverse.models.weights import Shapes, Weights
-from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, objectives
+from blankverse.objectives.alignment import AlignmentSettings, inherit_shift
+from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective, get_host_class, objectives
 from blankverse.storage.files import is_remote, to_path
 
 Result = TypeVar("Result")
@@ -52,23 +56,33 @@ def with_model(name: str | Path, step: int | None, work: Callable[[PretrainedMod
     )[1]
 
 
-def read_architecture(init_from: str, run_dir: str) -> dict[str, Any]:
-    """Return the architecture of `model.init_from`. A run stores it, so that it can resume without that model."""
-    folder = RunFolder(run_dir)
-    if folder.saved_steps():
-        model = folder.read_metadata().config.model
-        if model.init_from == init_from:
-            return model.architecture()
+def read_inherited_settings(settings: Tree) -> Tree:
+    """Return the defaults that a config, given by dotted key, takes from its `model.init_from`.
 
-    def get_architecture(pretrained: PretrainedModel) -> dict[str, Any]:
-        if (objective := pretrained.config.objective.name) in plugins.STANDALONE:
-            raise UserError(f"{init_from} is a {objective} run, and has no weights for a network.")
-        return pretrained.config.model.architecture()
-
+    They are the architecture, converted to the objective's stack, and whether predictions are shifted. A run stores
+    them, so that it can resume without that model.
+    """
+    init_from, name = settings["model.init_from"], str(settings.get("objective.name", ObjectiveConfig().name))
+    folder = RunFolder(str(settings.get("run.dir")))
+    if folder.saved_steps() and (stored := folder.read_metadata().config).model.init_from == init_from:
+        shift = stored.objective.model_dump(include={"shift"}) if stored.objective.name == name else {}
+        return {"model": stored.model.architecture(), "objective": shift}
     try:
-        return with_model(init_from, None, get_architecture)
+        source = with_model(init_from, None, lambda pretrained: pretrained)
+        if (objective := source.config.objective.name) in plugins.STANDALONE:
+            raise UserError(f"{init_from} is a {objective} run, and has no weights for a network.")
     except UserError as error:
         raise UserError(f"model.init_from: {error}") from None
+    model = source.config.model
+    if name in plugins.STANDALONE:
+        return {"model": model.architecture()}
+    host, named = get_host_class(name), settings.get("data.tokenizer")
+    stack = str(settings.get("model.stack") or host.for_model(model).stack)
+    adapted = adapt_architecture(source, stack, read_tokenizer(named) if isinstance(named, str) else None)
+    shift = {}
+    if issubclass(host.settings_schema, AlignmentSettings):
+        shift = inherit_shift(host.settings_schema, Objective.of(source.config).settings, model.stack)
+    return {"model": adapted.architecture(), "objective": shift}
 
 
 def _open_checkpoint(name: str, folder: RunFolder, path: Path, step: int) -> PretrainedModel:

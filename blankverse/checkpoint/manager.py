@@ -170,11 +170,11 @@ def restore(checkpoint: Path, abstract: Trees, hosts: Hosts) -> tuple[Trees, Run
 
 
 def restore_latest(
-    folder: RunFolder, steps: list[int], abstract: Trees, hosts: Hosts
+    folder: RunFolder, steps: list[int], abstract_at: Callable[[int], Trees], hosts: Hosts
 ) -> tuple[int, Trees, RunMetadata]:
     """Restore the newest readable checkpoint, and move aside any corrupt ones after it."""
     step, (state, metadata) = folder.read_newest(
-        steps, lambda step: restore(folder.checkpoints / str(step), abstract, hosts)
+        steps, lambda step: restore(folder.checkpoints / str(step), abstract_at(step), hosts)
     )
     hosts.run_on_primary(lambda: folder.quarantine_after(step, steps))
     return step, state, metadata

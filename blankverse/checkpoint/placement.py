@@ -1,18 +1,24 @@
 """Loading a pretrained model's weights straight into their shards on a mesh."""
 
-from collections.abc import Iterable
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from blankverse.models.parameters import AbstractModel, Params, ParamSpec
 from blankverse.models.weights import Weights
 
+# Up to this size, a parameter's layers are stacked on the host, which needs no compilation.
+_MAX_HOST_STACK_BYTES = 2**26
+
 
 def place_weights(weights: Weights, model: AbstractModel[Any], mesh: Mesh, vocab_size: int) -> Params:
-    """Shard stored weights. The host holds one stored tensor, and its own shards of one parameter, at a time."""
+    """Shard stored weights. The host holds about one stored tensor at a time."""
     specs, abstract = model.param_specs, model.abstract(mesh)
     return {
         name: _place(weights.layers(name, specs[name], vocab_size), specs[name], abstract[name].sharding)
@@ -20,16 +26,24 @@ def place_weights(weights: Weights, model: AbstractModel[Any], mesh: Mesh, vocab
     }
 
 
-def _place(layers: Iterable[np.ndarray], spec: ParamSpec, sharding: jax.sharding.Sharding) -> jax.Array:
-    def offsets(index: tuple[slice, ...] | None) -> tuple[int, ...]:
-        return tuple(part.start or 0 for part in index or ())
+def _place(layers: Iterator[np.ndarray], spec: ParamSpec, sharding: Any) -> jax.Array:
+    if not spec.stacked:
+        return _shard(next(layers), sharding)
+    if 4 * math.prod(spec.shape) <= _MAX_HOST_STACK_BYTES:
+        return _shard(np.stack(list(layers)), sharding)
+    stacked = jnp.zeros(spec.shape, jnp.float32, device=sharding)
+    layer_sharding = NamedSharding(sharding.mesh, PartitionSpec(*sharding.spec[1:]))  # No mesh axis splits the layers.
+    for index, layer in enumerate(layers):
+        # Wait, or the layers that are queued for transfer would pile up on the host.
+        stacked = _set_layer(stacked, _shard(layer, layer_sharding), index, sharding).block_until_ready()
+    return stacked
 
-    indices = {offsets(index): index or () for index in sharding.addressable_devices_indices_map(spec.shape).values()}
-    shards = {key: np.empty(sharding.shard_shape(spec.shape), np.float32) for key in indices}
-    for layer, value in enumerate(layers):
-        for key, index in indices.items():
-            if spec.stacked:  # No mesh axis splits the layers.
-                shards[key][layer] = value[index[1:]]
-            else:
-                shards[key][...] = value[index]
-    return jax.make_array_from_callback(spec.shape, sharding, lambda index: shards[offsets(index)])
+
+def _shard(value: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    # A copy, since a CPU device may share the buffer, and the step then donates it.
+    return jax.make_array_from_callback(value.shape, sharding, lambda index: np.array(value[index], order="C"))
+
+
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _set_layer(stacked: jax.Array, layer: jax.Array, index: int, sharding: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(jax.lax.dynamic_update_index_in_dim(stacked, layer, index, 0), sharding)

@@ -81,7 +81,7 @@ class PretrainedModel:
     @functools.cached_property
     def extra_modules(self) -> set[str]:
         """The model's attributes that have parameters, are not standard, and are not declared `training_only`."""
-        return set(map(top_module, _get_param_specs(self.model))) - _STANDARD_MODULES - set(self.model.training_only)
+        return set(map(top_module, get_param_specs(self.model))) - _STANDARD_MODULES - set(self.model.training_only)
 
     @functools.cached_property
     def _mask_kinds(self) -> frozenset[str]:
@@ -117,9 +117,9 @@ class PretrainedModel:
 
     def select_weights(self, model: "DeviceHalf") -> Weights:
         """Open the weights that `model`, which has this architecture, can use. Another task's head is left out."""
-        shapes = unpadded_shapes(_get_param_specs(model), self.vocab_size)
+        shapes = unpadded_shapes(get_param_specs(model), self.vocab_size)
         own = self.model
-        own_shapes = unpadded_shapes(_get_param_specs(own), self.vocab_size)
+        own_shapes = unpadded_shapes(get_param_specs(own), self.vocab_size)
         has_same_task = type(own) is type(model) or (own.task is not None and own.task == model.task)
         if not has_same_task or get_labels(own) != get_labels(model):
             kept = {"backbone", "head"} if _can_share_head(own, model) else {"backbone"}
@@ -137,11 +137,12 @@ class PretrainedModel:
         weights = self.open_weights(shapes | spare | {addend: shapes[name] for name, addend in addends.items()})
         return weights.without(spare).folded(addends)
 
-    def check_architecture(self, model: ModelConfig) -> None:
-        """Refuse settings that contradict the stored weights."""
-        own = {key: value for key, value in diff_models(model, self.config.model).items() if key not in CONTEXT_KEYS}
-        if model.task_head != self.config.model.task_head:
-            own["preset"] = self.config.model.preset
+    def check_architecture(self, model: ModelConfig, adapted: ModelConfig | None = None) -> None:
+        """Refuse settings that contradict the stored weights, or the `adapted` architecture that they are given."""
+        stored = adapted or self.config.model
+        own = {key: value for key, value in diff_models(model, stored).items() if key not in CONTEXT_KEYS}
+        if model.task_head != stored.task_head:
+            own["preset"] = stored.preset
         if own:
             raise UserError(
                 f"{self.name} has {format_settings(own)}, which its weights cannot change. Leave that setting out."
@@ -150,7 +151,8 @@ class PretrainedModel:
     def extend_tokenizer(self, objective: Objective) -> Tokenizer:
         """Return the tokenizer with the objective's special tokens, which must already have embeddings."""
         tokenizer = self.require_tokenizer().with_special(objective.special_tokens)
-        if len(tokenizer) > self.vocab_size:
+        # Other special tokens may have no embedding, as the image token has none in a text-only Gemma 3.
+        if max(tokenizer.ordinary_ids[-1], *map(tokenizer.__getitem__, objective.special_tokens), 0) >= self.vocab_size:
             raise UserError(
                 f"{self.name} has {self.vocab_size:,} embeddings, but its tokenizer has {len(tokenizer):,} tokens with "
                 "those that the objective needs. Train them first, with model.init_from."
@@ -180,7 +182,7 @@ class PretrainedModel:
 
     def require_weights(self, model: "DeviceHalf", weights: Weights, optional: tuple[str, ...] = ()) -> None:
         """Refuse weights that lack any module of `model` other than the `optional` ones."""
-        missing = {top_module(name) for name in _get_param_specs(model) if name not in weights.shapes} - set(optional)
+        missing = {top_module(name) for name in get_param_specs(model) if name not in weights.shapes} - set(optional)
         if missing:
             raise UserError(
                 f"{self.name} has no weights for the {' or '.join(sorted(missing))} that objective.name="
@@ -213,7 +215,7 @@ class PretrainedModel:
         return dataclasses.replace(self, config=config, open_weights=open_weights)
 
 
-def _get_param_specs(model: "DeviceHalf") -> "dict[str, ParamSpec]":
+def get_param_specs(model: "DeviceHalf") -> "dict[str, ParamSpec]":
     from blankverse.models.parameters import AbstractModel  # It imports JAX, which opening a model does not need.
 
     return AbstractModel(model).param_specs

@@ -120,6 +120,8 @@ def _compare_with_base(
     base = pretrained if pretrained.step is None else _reopen_base(pretrained)
     if base is None or base.folder is None:
         return Verification(not_verified=("model.init_from, which is not an available Hugging Face model",))
+    if _is_adapted(pretrained, base):
+        return Verification(not_verified=(f"{base.name}, from which the stack or the vocabulary was changed",))
     # Without that file, transformers guesses a tokenizer class from the model's, and rebuilds the pipeline for it.
     if (base.folder / "tokenizer_config.json").is_file():
         verifier.compare_tokenizer_with_base(base.folder, with_framing=pretrained.step is None)
@@ -133,6 +135,11 @@ def _compare_with_base(
     return result | Verification(
         verified=(f"the same generation settings as {base.name}, and logits within {difference:.1e}",)
     )
+
+
+def _is_adapted(pretrained: PretrainedModel, base: PretrainedModel) -> bool:
+    has_same_tokens = base.tokenizer is None or pretrained.require_tokenizer().encodes_like(base.tokenizer)
+    return pretrained.config.model.stack != base.config.model.stack or not has_same_tokens
 
 
 def _reopen_base(pretrained: PretrainedModel) -> PretrainedModel | None:

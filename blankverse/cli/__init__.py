@@ -18,11 +18,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 tokenizer_app = typer.Typer(
-    help="Train a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
+    help="Train or extend a tokenizer.\n\nExample: blankverse tokenizer train books --vocab-size 8000 --out tok",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 tokenizer_app.command("train")(report_errors(data.train_tokenizer))
+tokenizer_app.command("extend")(report_errors(data.extend_tokenizer))
 app.add_typer(tokenizer_app, name="tokenizer")
 
 # In the order of `--help`.

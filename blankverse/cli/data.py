@@ -1,4 +1,4 @@
-"""The commands that turn text into tokens: `tokenizer train` and `prepare`."""
+"""The commands that turn text into tokens: `tokenizer train`, `tokenizer extend` and `prepare`."""
 
 import re
 from collections import Counter
@@ -29,6 +29,9 @@ MaxCharacters = Annotated[
 
 # Word and character vocabularies are counted over the whole corpus, so their sample serves only for the statistics.
 _STATISTICS_SAMPLE = 10**6
+_EXTENSION_SAMPLE = 10**7
+# One passage in this many is left out of learning, to measure the gain on.
+_HELD_OUT_EVERY = 10
 
 
 def train_tokenizer(
@@ -70,7 +73,12 @@ def train_tokenizer(
     if short := [text for text in special or () if len(text) < 2 or len(text.split()) != 1]:
         raise UserError(f"--special {short[0]!r} is not a valid token. Use two or more characters and no spaces.")
     from blankverse.data_pipeline.discovery import locate_text
-    from blankverse.data_pipeline.tokenizers.trainer import check_vocab_size, make_tokenizer, sample_passages
+    from blankverse.data_pipeline.tokenizers.trainer import (
+        check_vocab_size,
+        make_tokenizer,
+        measure_compression,
+        sample_passages,
+    )
 
     special_tokens = [*(special or ()), *all_special_tokens()]
     if new.has_subwords:
@@ -82,8 +90,7 @@ def train_tokenizer(
         print(f"Training {kind} on {characters:,} characters" if new.has_subwords else f"Counting {kind}", flush=True)
         tokenizer = make_tokenizer([corpus], new, special_tokens, ("--vocab-size ", "--min-count "), passages)
         tokenizer.write(draft)
-        tokens = sum(map(len, tokenizer.encode_all(passages)))
-        bytes_per_token = sum(len(passage.encode()) for passage in passages) / max(tokens, 1)
+        bytes_per_token = measure_compression(tokenizer, passages).bytes_per_token
         print(
             f"{out} has {len(tokenizer):,} tokens, {len(tokenizer.special)} of them special; {bytes_per_token:.2f} "
             f"bytes per token on the sample. Next: blankverse prepare FILES... --tokenizer {out} --out DIR"
@@ -91,6 +98,60 @@ def train_tokenizer(
     if as_json:
         result = {"out": out, "kind": kind, "sample_characters": characters, "vocab_size": len(tokenizer)}
         print_json(result | {"special_tokens": tokenizer.special, "bytes_per_token": bytes_per_token})
+
+
+def extend_tokenizer(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run, a model or tokenizer folder, or a Hub name.")],
+    files: Files,
+    add: Annotated[int, typer.Option(min=1, metavar="N", help="The number of tokens to add.")],
+    out: OutFolder,
+    sample: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Characters to learn from. Default: 1,000 per token, or 10 million."),
+    ] = None,
+    format: FileFormat = None,
+    split: TextSplit = None,
+    text_field: TextField = None,
+    encoding: Encoding = None,
+    skip_bad: SkipBad = False,
+    max_characters: MaxCharacters = None,
+    as_json: AsJson = False,
+) -> None:
+    """Add tokens that are learned from a corpus to a model's tokenizer. Every old token keeps its id.
+
+    Example: blankverse tokenizer extend FacebookAI/xlm-roberta-base 'books/*.txt' --add 8000 --out tok
+    """
+    options = {"format": format, "split": split, "text_field": text_field, "encoding": encoding}
+    settings = validate_flags(
+        FilesConfig, files=files, skip_bad=skip_bad or None, max_characters=max_characters, **options
+    )
+    out = out.expanduser()
+    check_unused(out, "--out")
+    from blankverse.data_pipeline.discovery import locate_text
+    from blankverse.data_pipeline.tokenizers import extension
+    from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
+    from blankverse.data_pipeline.tokenizers.trainer import measure_compression, sample_passages
+
+    with show_logs(as_json), staged_folder(out.resolve(), "--out") as draft:
+        corpus, old = locate_text(settings), read_tokenizer(model, "MODEL")
+        passages = sample_passages([corpus], add, sample or max(1000 * add, _EXTENSION_SAMPLE))
+        held_out = passages[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY]
+        del passages[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY]
+        print(f"Learning tokens from {sum(map(len, passages)):,} characters", flush=True)
+        new = extension.extend_tokenizer(old, passages, add)
+        if not (added := len(new) - len(old)):
+            raise UserError(f"the text repeats nothing that {model} lacks a token for. Use more text, or keep it.")
+        new.write(draft)
+        before, after = (measure_compression(tokenizer, held_out or passages) for tokenizer in (old, new))
+        shortfall = "" if added == add else f" of the {add:,} asked for, as the text repeats no more"
+        print(
+            f"{out} has {len(new):,} tokens, {added:,} of them new{shortfall}.\n"
+            f"On {'held-out text' if held_out else 'that text'}: {before} before, and {after} after.\n"
+            f"Next: blankverse train CONFIG model.init_from={model} data.tokenizer={out}"
+        )
+    if as_json:
+        result = {"out": out, "vocab_size": len(new), "added": added}
+        print_json(result | {f"{key}_before": value for key, value in before._asdict().items()} | after._asdict())
 
 
 def prepare(

@@ -42,7 +42,7 @@ def list_recipes() -> dict[str, str]:
 def read_config(
     source: str | Path | None,
     overrides: Iterable[str],
-    read_architecture: Callable[[str, str], Tree],
+    read_inherited: Callable[[Tree], Tree],
     defaults: Iterable[str] = (),
 ) -> Config:
     """Read a config, and validate all but the objective's own settings, whose schema this package cannot import.
@@ -50,7 +50,7 @@ def read_config(
     Args:
         source: A recipe's name or a YAML file, if there is one.
         overrides: The user's `KEY=VALUE` overrides.
-        read_architecture: Called with `model.init_from` and `run.dir`, it returns defaults for the `model` section.
+        read_inherited: Called with the settings by dotted key, it returns the defaults that `model.init_from` gives.
         defaults: Overrides that a command supplies, which rank like a recipe's values.
     """
     merged = _MergedConfig().extend(_parse_overrides(defaults), "recipe")
@@ -62,10 +62,9 @@ def read_config(
             merged = merged.extend({"run": {"dir": str(path.parent)}}, "stored")
     merged = merged.extend(_parse_overrides(overrides), "user")
     tree = _expand_sources(merged.tree)
-    init_from, run_dir = (flatten(tree).get(key) for key in ("model.init_from", "run.dir"))
-    if init_from and isinstance(init_from, str):
+    if (init_from := flatten(tree).get("model.init_from")) and isinstance(init_from, str):
         _refuse_unknown_keys(tree)  # Before a download.
-        tree = merge({"model": read_architecture(init_from, str(run_dir))}, tree)
+        tree = merge(read_inherited(flatten(tree)), tree)
     config = _build_config(tree, merged.provenance)
     check_first_phase(config)
     if merged.replaced_model is not None:
@@ -320,6 +319,8 @@ class _MergedConfig:
         own = {key for key in model if kinds.get(f"model.{key}") == "user"}
         kept = RUN_KEYS | (own if own & {*CONTEXT_KEYS, "max_positions"} else set())
         tree = self.tree | {"model": {key: model[key] for key in model if key in kept}}
+        if kinds.get("objective.shift") == "stored":
+            tree = _without(tree, ["objective.shift"])
         provenance, was_continued = dict(self.provenance), bool(model.get("init_from"))
         if kinds.get("optimizer.learning_rate") == "stored" and not was_continued:
             del provenance["optimizer.learning_rate"]  # It was meant for random weights, like a recipe's.

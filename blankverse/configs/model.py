@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from blankverse import plugins
 from blankverse.configs.effects import TRAINING, Needs, Remembered, only, unless
 from blankverse.configs.presets import PRESETS
-from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, must_be
+from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, must_be, must_match
 from blankverse.errors import suggest
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
@@ -26,9 +26,13 @@ RUN_KEYS = frozenset(
 
 CONTEXT_KEYS = frozenset(
     {"rope_theta", "rope_scaling", "rope_factor", "rope_original_positions", "rope_turns"}
-    | {"window", "global_every", "global_first", "window_rope_theta"}
+    | {"window", "encoder_window", "window_pattern", "global_every", "global_first"}
+    | {"window_rope_theta", "window_rope_scaling"}
 )
 """The keys that change how far a model attends without changing any parameter's shape."""
+
+_ROPE_HINT = "Use the letters R and N, with at least one R, as in RRRN"
+_WINDOW_HINT = "Use the letters L and G, with at least one L, as in LLLG"
 
 _LEARNED, _ROTARY, _RELATIVE = (only("model.positions", kind) for kind in ("learned", "rotary", "relative"))
 _BLENDED = only("model.rope_scaling", "llama3", "yarn")
@@ -38,6 +42,9 @@ _SAME_WIDTH = Needs("model.embedding_width", lambda config: config.model.embeddi
 _USES_INIT_STD = Needs("model.init", lambda config: config.model.uses_init_std)
 _USES_ROPE_THETA = Needs("model.window_rope_theta", lambda config: config.model.uses_rope_theta)
 _USES_WINDOW = Needs("model.global_first", lambda config: config.model.uses_window)
+_NO_PATTERN = only("model.window_pattern", None)
+_TWO_STACKS = only("model.stack", "encoder-decoder")
+_SCALES_ROPE = unless("model.rope_scaling", "none")
 
 
 class ModelConfig(Settings):
@@ -58,7 +65,7 @@ class ModelConfig(Settings):
     """Hidden size: the width of the residual stream."""
     layers: Count = 12
     """Number of layers. In an encoder-decoder, the number of encoder layers."""
-    decoder_layers: Annotated[Count | None, only("model.stack", "encoder-decoder")] = None
+    decoder_layers: Annotated[Count | None, _TWO_STACKS] = None
     """Number of decoder layers in an encoder-decoder. Unset: `layers`."""
     shared_layers: bool = False
     """Share one set of parameters across all layers of a stack, as ALBERT does."""
@@ -74,18 +81,29 @@ class ModelConfig(Settings):
     """Width of the token embeddings, which are projected to `width` if they differ. Unset: `width`."""
     embedding_projection: Annotated[bool, _SAME_WIDTH] = False
     """Project the embeddings even if they already have the model's width."""
+    scale_embeddings: bool = False
+    """Multiply the token embeddings by the square root of their width, as Gemma does."""
+    separate_embeddings: Annotated[bool, _TWO_STACKS] = False
+    """Give an encoder-decoder's decoder its own embeddings, to which a tied head is tied."""
     min_vocab_size: Count | None = None
     """Minimum size of the model's vocabulary, even if the tokenizer has fewer tokens."""
     norm: Literal["layer", "rms"] = "rms"
     """LayerNorm or RMSNorm."""
-    norm_position: Literal["pre", "post"] = "pre"
-    """Pre-norm normalizes each sublayer's input and the stack's output. Post-norm normalizes each residual sum."""
+    norm_position: Literal["pre", "post", "sandwich", "output"] = "pre"
+    """What is normalized: each sublayer's input (`pre`), its output (`output`), both (`sandwich`) or the sum (`post`).
+
+    All but `post` also normalize the stack's output.
+    """
+    zero_centered_norm: bool = False
+    """Multiply by 1 + a norm's weight, which starts at 0, as Gemma does."""
     norm_epsilon: Positive = 1e-6
     """The epsilon that a norm adds to the variance."""
     first_norm: bool = True
     """In a pre-norm stack, also normalize the input of the first layer's attention. ModernBERT does not."""
     qk_norm: bool = False
     """Normalize each head's queries and keys before RoPE (QK-norm)."""
+    qk_norm_across_heads: Annotated[bool, only("model.qk_norm", True)] = False
+    """Apply QK-norm to all the heads together, as OLMo 2 does."""
     activation: Activation = "silu"
     """Activation of the feed-forward network. `gelu` is exact, and `gelu_tanh` is the tanh approximation."""
     head_activation: Annotated[Activation | None, _DENSE_HEAD] = None
@@ -112,7 +130,7 @@ class ModelConfig(Settings):
         "none"
     )
     """How RoPE is extended to a longer context: by interpolating all frequencies, or the low ones (Llama 3, YaRN)."""
-    rope_factor: Annotated[float, Field(ge=1), _ROTARY, unless("model.rope_scaling", "none")] = 1.0
+    rope_factor: Annotated[float, Field(ge=1), _ROTARY, _SCALES_ROPE] = 1.0
     """The RoPE scaling factor, by which the interpolated frequencies are divided."""
     rope_original_positions: Annotated[Count | None, _ROTARY, _BLENDED] = None
     """For `llama3` and `yarn`: the context length before scaling."""
@@ -122,20 +140,34 @@ class ModelConfig(Settings):
     Frequencies below the first are interpolated, and those above the second are unchanged. Unset: [1, 4], or [1, 32]
     for `yarn`.
     """
+    rope_pattern: Annotated[Annotated[str, must_match("[RN]*R[RN]*", _ROPE_HINT)] | None, _ROTARY] = None
+    """Which layers use RoPE (`R`) and which have no positions (`N`), repeated through the stack, as in `RRRN`."""
     relative_buckets: Annotated[Count, Field(ge=4), _RELATIVE] = 32
     """Number of buckets of the relative position bias."""
     relative_max_distance: Annotated[Count, _RELATIVE] = 128
     """The distance beyond which all keys share the last bucket."""
     window: Annotated[Count | None, _USES_WINDOW] = None
     """Sliding window attention: the maximum distance from a query to a key. Unset: no limit."""
-    global_every: Annotated[Count | None, _WINDOWED] = None
+    encoder_window: Annotated[Count | None, _TWO_STACKS, _WINDOWED] = None
+    """The sliding window of an encoder-decoder's encoder. Unset: `window`."""
+    window_pattern: Annotated[Annotated[str, must_match("[LG]*L[LG]*", _WINDOW_HINT)] | None, _WINDOWED] = None
+    """Which layers use the window (`L`) and which are global (`G`), repeated through the stack, as in `LLLG`."""
+    global_every: Annotated[Count | None, _WINDOWED, _NO_PATTERN] = None
     """Layers 0, n, 2n and so on use global attention in place of the sliding window."""
-    global_first: Annotated[CountOrZero, _WINDOWED] = 0
+    global_first: Annotated[CountOrZero, _WINDOWED, _NO_PATTERN] = 0
     """Number of initial layers that use global attention in place of the sliding window."""
     window_rope_theta: Annotated[Positive | None, _ROTARY, _WINDOWED] = None
     """Base of the RoPE frequencies in sliding window layers. Unset: `rope_theta`."""
+    window_rope_scaling: Annotated[bool, _ROTARY, _WINDOWED, _SCALES_ROPE] = True
+    """Apply `rope_scaling` in sliding window layers too."""
     scale_attention: bool = True
     """Divide the attention scores by the square root of the head width."""
+    attention_scale_width: Annotated[Count | None, only("model.scale_attention", True)] = None
+    """Divide by the square root of this number instead (Gemma's `query_pre_attn_scalar`). Unset: the head width."""
+    attention_soft_cap: Positive | None = None
+    """Soft-cap the attention scores: s becomes c * tanh(s / c). Every backend but cuDNN's supports it."""
+    logit_soft_cap: Positive | None = None
+    """Soft-cap the vocabulary head's logits in the same way."""
     scale_by_layer: bool = False
     """Also divide the attention scores by the layer's number, counted from 1."""
     embedding_norm: bool = False
@@ -223,7 +255,7 @@ class ModelConfig(Settings):
             raise ValueError(f"model.rope_scaling={self.rope_scaling} needs model.rope_original_positions")
         if self.rope_blend[0] >= self.rope_blend[1]:
             raise ValueError("model.rope_turns must be increasing, as in [1, 4]")
-        if not self.first_norm and self.norm_position == "post":
+        if not self.first_norm and self.norm_position != "pre":
             raise ValueError("model.first_norm=false is for model.norm_position=pre. Set it to true")
         return self
 
@@ -231,10 +263,10 @@ class ModelConfig(Settings):
     def _check_xlnet(self) -> Self:
         if self.positions != "transformer-xl":
             return self
-        if self.stack != "encoder" or self.num_kv_heads != self.heads or self.width % 2 or self.qk_norm:
-            raise ValueError(
-                "model.positions=transformer-xl needs an encoder of even width, with no kv_heads and no qk_norm"
-            )
+        if self.stack != "encoder" or self.num_kv_heads != self.heads or self.width % 2:
+            raise ValueError("model.positions=transformer-xl needs an encoder of even width, with no kv_heads")
+        if key := next((key for key in ("qk_norm", "attention_soft_cap") if getattr(self, key)), None):
+            raise ValueError(f"model.positions=transformer-xl cannot be used with model.{key}. Leave that out")
         if self.attention not in ("auto", "xla"):
             raise ValueError(f"model.attention={self.attention} cannot run model.positions=transformer-xl. Use auto")
         return self
@@ -282,7 +314,14 @@ class ModelConfig(Settings):
     @property
     def task_head(self) -> str:
         """The kind of fine-tuning head, named for what follows its dense layer."""
-        return {"modernbert": "normed", "electra": "gelu", "eurobert": "gelu"}.get(self.preset, "tanh")
+        return {"modernbert": "normed", "electra": "gelu", "eurobert": "gelu", "distilbert": "relu"}.get(
+            self.preset, "tanh"
+        )
+
+    @property
+    def attention_scale(self) -> float:
+        """The factor on the attention scores."""
+        return (self.attention_scale_width or self.head_size) ** -0.5 if self.scale_attention else 1.0
 
     @property
     def rope_blend(self) -> tuple[float, float]:
@@ -300,25 +339,31 @@ class ModelConfig(Settings):
 
     @property
     def uses_rope_theta(self) -> bool:
-        return self.window_rope_theta is None or not all(self.window_pattern)
+        return self.window_rope_theta is None or not all(self.is_windowed)
 
     @property
     def uses_window(self) -> bool:
-        return self.window is None or any(self.window_pattern)
+        return self.window is None or any(self.is_windowed)
 
     @property
-    def window_pattern(self) -> tuple[bool, ...]:
+    def is_windowed(self) -> tuple[bool, ...]:
         """Whether each layer of the deeper stack uses the sliding window."""
         return self.windowed_layers(max(self.layers, self.num_decoder_layers))
 
     def windowed_layers(self, depth: int) -> tuple[bool, ...]:
         """Return whether each layer of a stack of `depth` layers uses the sliding window."""
+        if self.window is not None and self.window_pattern is not None:
+            return expand_pattern(self.window_pattern, "L", depth)
         return tuple(
             self.window is not None
             and layer >= self.global_first
             and not (self.global_every and layer % self.global_every == 0)
             for layer in range(depth)
         )
+
+    def rotary_layers(self, depth: int) -> tuple[bool, ...]:
+        """Return whether each layer of a stack of `depth` layers uses RoPE."""
+        return expand_pattern((self.rope_pattern or "R") if self.positions == "rotary" else "N", "R", depth)
 
     def vocab_size(self, tokens: int) -> int:
         """Return the size of the model's vocabulary, given the tokenizer's."""
@@ -327,6 +372,11 @@ class ModelConfig(Settings):
     def architecture(self) -> dict[str, Any]:
         """Return the settings that a run inherits through `init_from`."""
         return self.model_dump(exclude=set(RUN_KEYS))
+
+
+def expand_pattern(pattern: str, letter: str, depth: int) -> tuple[bool, ...]:
+    """Repeat a pattern through a stack, and return whether each layer has that letter."""
+    return tuple(pattern[layer % len(pattern)] == letter for layer in range(depth))
 
 
 def select_model_class(settings: Mapping[str, Any]) -> type[ModelConfig]:

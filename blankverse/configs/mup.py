@@ -10,6 +10,7 @@ RELATIVE_OPTIMIZERS = ("adafactor", "lamb")
 """The optimizers whose updates are in proportion to each tensor's size."""
 
 _MUP = unless("mup.base_width", None)
+_NO_MULTIPLIERS = ("zero_centered_norm", "scale_embeddings", "attention_scale_width")
 
 
 class MupConfig(Settings):
@@ -26,6 +27,11 @@ class MupConfig(Settings):
             return
         if not model.is_transformer:
             raise ValueError(f"mup.base_width is for Transformers, not model.stack={model.stack}. Leave it out")
+        # These would undo a multiplier that is folded into a weight, or add a factor that grows with the width.
+        obstacles = {"norm_position": model.norm_position in ("sandwich", "output")}
+        obstacles |= {key: bool(getattr(model, key)) for key in _NO_MULTIPLIERS}
+        if key := next((key for key, is_set in obstacles.items() if is_set), None):
+            raise ValueError(f"mup.base_width has no rule for this model.{key}. Leave out one of the two")
         if optimizer in RELATIVE_OPTIMIZERS:
             raise ValueError(
                 f"mup.base_width cannot scale optimizer.name={optimizer}, whose updates follow each tensor's size. "

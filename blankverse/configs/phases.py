@@ -23,6 +23,9 @@ def edit_phases(phases: Any, edits: Tree) -> list[Tree]:
         entry = edited[index] if index < len(edited) else {}
         if isinstance(edit, dict) and {"steps", "tokens"} & edit.keys():
             entry = {key: value for key, value in entry.items() if key not in ("steps", "tokens")}
+        name = flatten(edit).get("objective.name") if isinstance(edit, dict) else None
+        if name is not None and flatten(entry).get("objective.name") not in (None, name):
+            (entry,) = without_phase_keys([entry], ["objective.*", "model.stack"])
         edited[index : index + 1] = [merge(entry, edit) if isinstance(edit, dict) else edit]
     return [entry for entry in edited if entry is not None]
 

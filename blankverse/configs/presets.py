@@ -27,9 +27,28 @@ _T5: dict[str, Any] = {
 
 _LLAMA: dict[str, Any] = {"stack": "decoder", "activation": "silu", "gated": True, "positions": "rotary"}
 
+_ROBERTA = _BERT | {"norm_epsilon": 1e-5, "segment_types": 1, "head_activation": "gelu"}
+
+_T5_1_1 = _T5 | {"activation": "gelu_tanh", "gated": True, "tied_head": False, "scale_output": False}
+
+_GEMMA = _LLAMA | {
+    "activation": "gelu_tanh",
+    "norm_position": "sandwich",
+    "zero_centered_norm": True,
+    "scale_embeddings": True,
+    "tied_head": True,
+    "window": 4095,
+}
+
+_GEMMA2 = _GEMMA | {"window_pattern": "LG", "attention_soft_cap": 50.0, "logit_soft_cap": 30.0}
+
+_OLMO2 = _LLAMA | {"norm_position": "output", "qk_norm": True, "qk_norm_across_heads": True, "rope_theta": 500_000.0}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "bert": _BERT,
-    "roberta": _BERT | {"norm_epsilon": 1e-5, "segment_types": 1, "head_activation": "gelu"},
+    "distilbert": _BERT | {"segment_types": 0},
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
     "albert": _BERT
     | {"activation": "gelu_tanh", "embedding_width": 128, "embedding_projection": True, "shared_layers": True},
     "electra": _BERT | {"head_activation": "gelu"},
@@ -69,6 +88,30 @@ PRESETS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
     "qwen2": _LLAMA | {"attention_bias": "qkv"},
     "qwen3": _LLAMA | {"qk_norm": True},
+    "mistral": _LLAMA | {"norm_epsilon": 1e-5, "window": 4095},
+    "smollm3": _LLAMA | {"tied_head": True, "rope_theta": 2_000_000.0, "rope_pattern": "RRRN"},
+    "gemma2": _GEMMA2,
+    "gemma3": _GEMMA
+    | {
+        "qk_norm": True,
+        "window": 1023,
+        "window_pattern": "LLLLLG",
+        "rope_theta": 1_000_000.0,
+        "window_rope_theta": 10_000.0,
+        "window_rope_scaling": False,
+    },
+    "olmo2": _OLMO2,
+    "olmo3": _OLMO2 | {"window": 4095, "window_pattern": "LLLG", "window_rope_scaling": False},
+    "starcoder2": {
+        "stack": "decoder",
+        "norm": "layer",
+        "norm_epsilon": 1e-5,
+        "activation": "gelu_tanh",
+        "bias": True,
+        "tied_head": True,
+    },
     "t5": _T5,
-    "t5-1.1": _T5 | {"activation": "gelu_tanh", "gated": True, "tied_head": False, "scale_output": False},
+    "t5-1.1": _T5_1_1,
+    "mt5": _T5_1_1,
+    "t5gemma": _GEMMA2 | {"stack": "encoder-decoder", "separate_embeddings": True},
 }

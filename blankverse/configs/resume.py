@@ -10,6 +10,7 @@ from blankverse.configs.effects import Remembered, find_disabling_key, find_mark
 from blankverse.configs.phases import with_phase_lengths
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
+from blankverse.configs.stacks import STACK_SETTINGS
 from blankverse.configs.timeline import PHASE_KEYS, SCHEDULE_KEYS, Phase, Timeline, lay_out
 from blankverse.configs.validation import Tree, flatten
 from blankverse.errors import UserError
@@ -112,7 +113,9 @@ def _starts_schedule(phase: Phase, step: int) -> bool:
 def check_branchable(parent: Config, given: Config, step: int, objective: Settings) -> None:
     """Refuse a config that cannot branch from `parent` after `step`."""
     given = with_stored_defaults(given, parent, objective)
-    may_change = [*_MAY_CHANGE_IN_BRANCH, *(["objective.*"] if parent.objective.name == given.objective.name else [])]
+    may_change = [*_MAY_CHANGE_IN_BRANCH, "objective.*"]
+    if parent.model.stack != given.model.stack:
+        may_change += [f"model.{key}" for key in STACK_SETTINGS["encoder"]]
     if changes := _describe_changes(parent, given, may_change, objective):
         raise UserError(
             f"a branch cannot change these settings of {given.run.branch_from}:\n{changes}\n"

@@ -16,8 +16,9 @@ from pydantic import BaseModel
 
 from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.model import CONTEXT_KEYS
-from blankverse.configs.schema import ALTERNATIVES, Config, OptimizerConfig, Provenance
+from blankverse.configs.schema import ALTERNATIVES, Config, ObjectiveConfig, OptimizerConfig, Provenance
 from blankverse.configs.settings import Settings
+from blankverse.configs.stacks import STACK_SETTINGS
 from blankverse.configs.validation import Tree, flatten, nest, validate
 from blankverse.errors import UserError
 
@@ -25,7 +26,7 @@ PHASE_KEYS = (
     *(f"data.{key}" for key in ("seq_len", "size_exponent", "max_epochs", "top_sources")),
     *(f"data.sources.*.{key}" for key in ("weight", "max_epochs")),
     *(f"train.{key}" for key in ("batch_size", "microbatches", "ramp_*", "isolate_documents", "z_loss")),
-    *(f"model.{key}" for key in (*sorted(CONTEXT_KEYS), "max_positions", "*dropout")),
+    *(f"model.{key}" for key in (*sorted(CONTEXT_KEYS), "max_positions", "*dropout", "stack")),
     *(f"model.{key}" for key in ("dtype", "attention", "scan", "remat", "loss_chunk")),
     *(f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"),
 )
@@ -118,6 +119,7 @@ def lay_out(config: Config) -> list[Phase]:
         start, name, changes = phases[-1].last_step if phases else 0, f"phase {number}", entry.changes
         with naming_errors(name):
             resets = _NO_RAMP | (_NO_WARMUP if SCHEDULE_KEYS & changes.keys() else {}) if phases else {}
+            settings = _switch_objective(settings, changes, config)
             settings = _apply(settings, resets | changes, _provenance(config, number, changes))
             _check_may_change(changes)
         batches = BatchSchedule.from_config(settings, start)
@@ -127,6 +129,24 @@ def lay_out(config: Config) -> list[Phase]:
             end = config.train.steps if entry.steps is None else start + entry.steps
         phases.append(Phase(start + 1, end, settings, batches, changes, name))
     return phases
+
+
+def _switch_objective(settings: Config, changes: Tree, base: Config) -> Config:
+    """Drop the settings of an objective or a stack that a phase replaces. Returning to the base's restores its own."""
+    name, stack = changes.get("objective.name"), changes.get("model.stack")
+    if name not in (None, settings.objective.name):
+        objective = base.objective if name == base.objective.name else ObjectiveConfig()
+        settings = settings.model_copy(update={"objective": objective})
+    if stack not in (None, settings.model.stack):
+        if {str(stack), settings.model.stack} != {"encoder", "decoder"}:
+            raise UserError(
+                f"model.stack cannot change from {settings.model.stack} to {stack} during a run, since the parameters "
+                "differ. Start another run with model.init_from."
+            )
+        restored = base.model.model_dump(include=set(STACK_SETTINGS["encoder"]))
+        converted = restored if stack == base.model.stack else STACK_SETTINGS[str(stack)]
+        settings = settings.model_copy(update={"model": settings.model.model_copy(update=converted)})
+    return settings
 
 
 def _split(listed: list[Phase], scheduled: Mapping[int, tuple[str, Tree]], steps: int) -> list[Phase]:
@@ -201,7 +221,6 @@ def _overlay(node: BaseModel | Mapping[str, Any], changes: Tree) -> Tree:
 
 def _check_may_change(changes: Tree) -> None:
     for key in changes:
-        is_objectives = key.startswith("objective.") and key != "objective.name"
-        if not (is_objectives or any(fnmatchcase(key, pattern) for pattern in PHASE_KEYS)):
+        if not (key.startswith("objective.") or any(fnmatchcase(key, pattern) for pattern in PHASE_KEYS)):
             hint = "Give the other text a new name under data.sources" if key.endswith(".files") else ""
             raise UserError(f"{key} cannot change during a run. {hint or 'Set it outside `phases`'}.")

@@ -19,7 +19,7 @@ from blankverse.inference.text import PromptFormat
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
 from blankverse.objectives.device_half import Batch, gather_columns, tokens_of
-from blankverse.objectives.protocols import get_export_obstacle
+from blankverse.objectives.protocols import get_scoring_obstacle, get_shift
 from blankverse.objectives.registry import OBJECTIVE_OF_TASK, Objective
 
 _MIN_TARGETS = 16
@@ -33,10 +33,12 @@ class ContinuationScore(NamedTuple):
 
 def make_plain_runner(pretrained: PretrainedModel, config: Config) -> Runner:
     """Return a runner with only the model's main head, whatever other heads it was trained with."""
-    if obstacle := get_export_obstacle(pretrained.model):
+    if obstacle := get_scoring_obstacle(pretrained.model):
         raise UserError(f"{pretrained.name} cannot be used as a plain language model: {obstacle}")
     pretrained.check_standard()
-    plain = config.model_copy(update={"objective": ObjectiveConfig(name=OBJECTIVE_OF_TASK[str(pretrained.model.task)])})
+    shift = {"shift": True} if get_shift(pretrained.model) else {}
+    objective = ObjectiveConfig(name=OBJECTIVE_OF_TASK[str(pretrained.model.task)], **shift)
+    plain = config.model_copy(update={"objective": objective})
     return Runner(pretrained, plain, Objective.of(plain).device_half(pretrained.vocab_size))
 
 
@@ -128,7 +130,7 @@ class Scorer:
 
     def _make_seq2seq(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
         source = self._format.frame(_keep_last(context, self.max_tokens))
-        ids = np.concatenate([[self.tokenizer["pad"]], self._gap, targets[:-1]])
+        ids = np.concatenate([[self.tokenizer[self.tokenizer.decoder_start]], self._gap, targets[:-1]])
         scored = np.arange(len(ids)) >= len(self._gap)
         yield sequence_arrays(source) | sequence_arrays(ids, "decoder_") | {"targets": targets, "scored": scored}
 
@@ -141,7 +143,8 @@ def compute_target_logits(model: Any, batch: Batch, context: Context) -> Logits:
     """Return the logits at the `scored` positions, aligned with `targets`."""
     inputs = [tokens_of(batch, prefix) for prefix in ("", "decoder_") if f"{prefix}inputs" in batch]
     columns = jnp.argsort(~batch["scored"], axis=1, stable=True)[:, : batch["targets"].shape[1]]
-    return model.head(gather_columns(model.backbone(*inputs, context), columns), model.backbone.embeddings)
+    hidden = gather_columns(model.backbone(*inputs, context), jnp.maximum(columns - get_shift(model), 0))
+    return model.head(hidden, model.backbone.target_embeddings if len(inputs) > 1 else model.backbone.embeddings)
 
 
 def _score_targets(model: Any, batch: Batch, context: Context) -> dict[str, Array]:

@@ -54,7 +54,7 @@ class TaskHead(nnx.Module):
         if self.dense is not None and self.norm is not None:
             x = self.norm(activate(config.head_activation or config.activation, self.dense(x)))
         elif self.dense is not None:
-            x = activate("gelu", self.dense(x)) if config.task_head == "gelu" else jnp.tanh(self.dense(x))
+            x = jnp.tanh(self.dense(x)) if config.task_head == "tanh" else activate(config.task_head, self.dense(x))
         return self.output(context.dropout(x, config.dropout, "task head").astype(jnp.float32))
 
     def flops(self, positions: int) -> float:

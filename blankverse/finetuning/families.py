@@ -20,9 +20,9 @@ class _HeadNames(NamedTuple):
     class_prefix: str
     sequence_dense: str | None
     sequence_output: str
-    token_output: str = "classifier"
+    token_output: str | None = "classifier"
     qa_output: str | None = "qa_outputs"
-    """None if there is no class for question answering."""
+    """Like `token_output`, it is None if there is no such class."""
     qa_prefix: str | None = None
     """The backbone's name in that class, if it is not the same as in the pretraining class."""
 
@@ -30,6 +30,8 @@ class _HeadNames(NamedTuple):
 _HEAD_NAMES = {
     "bert": _HeadNames("Bert", "bert.pooler.dense", "classifier"),
     "roberta": _HeadNames("Roberta", "classifier.dense", "classifier.out_proj"),
+    "xlm-roberta": _HeadNames("XLMRoberta", "classifier.dense", "classifier.out_proj"),
+    "distilbert": _HeadNames("DistilBert", "pre_classifier", "classifier"),
     "albert": _HeadNames("Albert", "albert.pooler", "classifier"),
     "electra": _HeadNames("Electra", "classifier.dense", "classifier.out_proj"),
     "modernbert": _HeadNames("ModernBert", None, "classifier", qa_output="classifier"),
@@ -39,7 +41,15 @@ _HEAD_NAMES = {
     "llama": _HeadNames("Llama", None, "score", "score", qa_prefix="transformer"),
     "qwen2": _HeadNames("Qwen2", None, "score", "score", qa_prefix="transformer"),
     "qwen3": _HeadNames("Qwen3", None, "score", "score", qa_prefix="transformer"),
+    "mistral": _HeadNames("Mistral", None, "score", "score"),
+    "smollm3": _HeadNames("SmolLM3", None, "score", "score", qa_prefix="transformer"),
+    "gemma2": _HeadNames("Gemma2", None, "score", "score", qa_output=None),
+    "gemma3_text": _HeadNames("Gemma3Text", None, "score", token_output=None, qa_output=None),
+    "olmo2": _HeadNames("Olmo2", None, "score", token_output=None, qa_output=None),
+    "olmo3": _HeadNames("Olmo3", None, "score", token_output=None, qa_output=None),
+    "starcoder2": _HeadNames("Starcoder2", None, "score", "score", qa_output=None),
     "t5": _HeadNames("T5", "classification_head.dense", "classification_head.out_proj"),
+    "mt5": _HeadNames("MT5", "classification_head.dense", "classification_head.out_proj"),
 }
 
 
@@ -60,6 +70,10 @@ class TaskFamily(Family):
         self.architecture = f"{self._names.class_prefix}For{_CLASS_SUFFIXES[task]}"
         if base.model_type == "xlnet" and task == _QA:
             self.architecture += "Simple"  # The class without this suffix does a beam search.
+
+    @property
+    def preset(self) -> str:
+        return self._base.preset
 
     @property
     def pipeline_tag(self) -> str:
@@ -94,13 +108,13 @@ class TaskFamily(Family):
         return self._base.convert(model, tokenizer).model_copy(update={"tied_head": model.tied_head})
 
     def unmet_requirement(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
-        if model.task_head != model.model_copy(update={"preset": self.model_type}).task_head:
-            return f"the head of model.preset={self.model_type}"
+        if model.task_head != model.model_copy(update={"preset": self.preset}).task_head:
+            return f"the head of model.preset={self.preset}"
         return self._base.unmet_requirement(model, tokenizer)
 
     def _rename(self, hf_name: str) -> str:
         """Return a backbone tensor's name in this class, since some keep the backbone under `transformer`."""
-        if self.model_type == "t5" and self.task != _QA:
+        if self._base.task == "seq2seq-lm" and self.task != _QA:
             return f"transformer.{hf_name}"
         if self._names.qa_prefix is not None and self.task == _QA:
             return f"{self._names.qa_prefix}.{hf_name.removeprefix(f'{self.prefix}.')}"

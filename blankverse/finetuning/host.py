@@ -211,7 +211,7 @@ class TaskHost(LoaderHost, Generic[Example]):
         ids = np.concatenate(parts).astype(np.int32)
         arrays = sequence_arrays(ids) | {"types": np.repeat([kind for _, kind in template], lengths)}
         # An encoder-decoder predicts from its decoder, which reads the same input shifted right.
-        arrays["decoder_inputs"] = np.append(self.filler, ids[:-1])
+        arrays["decoder_inputs"] = np.append(self.decoder_start, ids[:-1])
         starts = [sum(lengths[:index]) for index, (token, _) in enumerate(template) if token is None]
         summary = 0 if self.layout in ("encoder", "plugin") else len(ids) - 1
         return FramedInput({name: arrays[name] for name in self._input_names}, starts, summary)

@@ -176,7 +176,11 @@ class Text2TextHost(TaskHost[Text2TextExample]):
                 arrays = sequence_arrays(np.append(prompt["inputs"], target[:-1]))
                 arrays["targets"] = np.append(np.full(len(prompt["inputs"]) - 1, NO_TOKEN), target)
             else:
-                arrays = prompt | sequence_arrays(np.append(self.filler, target[:-1]), "decoder_") | {"targets": target}
+                arrays = (
+                    prompt
+                    | sequence_arrays(np.append(self.decoder_start, target[:-1]), "decoder_")
+                    | {"targets": target}
+                )
             pieces.append(ExamplePiece(arrays, index, prompt["inputs"]))
         return pieces
 

@@ -12,7 +12,7 @@ from blankverse import plugins
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.validation import validate
 from blankverse.data_pipeline.tokenizers.loader import find_tokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import DECODER_START, Tokenizer
 from blankverse.errors import UserError
 from blankverse.huggingface.families import all_families, find_family
 from blankverse.huggingface.families.family import Family, Json
@@ -42,6 +42,8 @@ class HFCheckpoint:
     model: ModelConfig
     tensors: Mapping[str, StoredTensor]
     config: Json
+    other_modalities: tuple[str, ...]
+    """The tensors of a multimodal model that are not part of its text model."""
 
     @classmethod
     def open(cls, name: str) -> "HFCheckpoint":
@@ -51,8 +53,10 @@ class HFCheckpoint:
             raise UserError(f"{name} is neither a run nor a Hugging Face model: it has no config.json. Check the name.")
         config = read_json(path)
         _read_config(name, config, {})  # Refuse an unsupported model before its weights are downloaded.
-        tensors = list_tensors(repository)
-        return cls(repository, *_read_config(name, config, tensors), tensors, config)
+        family, stored = find_family(config["model_type"]), list_tensors(repository)
+        tensors = {own: tensor for tensor in stored.values() if (own := family.unwrap_name(tensor.name))}
+        others = tuple(name for name in stored if family.unwrap_name(name) is None)
+        return cls(repository, *_read_config(name, config, tensors), tensors, family.unwrap_config(config), others)
 
     @property
     def objective(self) -> str | None:
@@ -77,14 +81,20 @@ class HFCheckpoint:
             return None
         if self.family.model_type == "qwen2":
             tokenizer = apply_qwen2_rules(tokenizer) or tokenizer
-        start = defaults[BASE_MODEL]["generation"].get("decoder_start_token_id")
-        for given in (self.config.get("decoder_start_token_id"), start):
-            if self.model.stack == "encoder-decoder" and given not in (None, tokenizer.find("pad")):
-                raise UserError(
-                    f"cannot import {self.repository.name}: it sets decoder_start_token_id={given}, but blankverse "
-                    f"starts a decoder with the tokenizer's padding token ({tokenizer.find('pad')}). Use another model."
-                )
+        if self.model.stack == "encoder-decoder" and (role := self._find_start_role(tokenizer, defaults)) != "pad":
+            tokenizer = tokenizer.with_settings({DECODER_START: role})
         return tokenizer.with_settings(defaults)
+
+    def _find_start_role(self, tokenizer: Tokenizer, defaults: Json) -> str:
+        configs = self.config, defaults[BASE_MODEL]["generation"]
+        given = {config.get("decoder_start_token_id") for config in configs} - {None}
+        if role := next((role for role in ("pad", "bos") if given <= {tokenizer.find(role)}), None):
+            return role
+        other = next(index for index in given if index != tokenizer.find("pad"))
+        raise UserError(
+            f"cannot import {self.repository.name}: it sets decoder_start_token_id={other}, "
+            "but blankverse starts a decoder with the tokenizer's padding or BOS token. Use another model."
+        )
 
     def open_weights(self, wanted: Shapes) -> Weights:
         """Open the wanted parameters that the files hold. A head may be absent, but only as a whole."""
@@ -141,13 +151,13 @@ class HFCheckpoint:
 
     def _list_unused(self, used: set[str]) -> tuple[str, ...]:
         """Other tasks' heads may go unused, but a layer's tensor may not, since that would change the model."""
-        unused = [name for name in self.tensors if name not in used and not _BUFFERS.search(name)]
+        unused = [one.name for one in self.tensors.values() if one.name not in used and not _BUFFERS.search(one.name)]
         if stray := next((name for name in unused if _IN_A_LAYER.search(name) and _NEVER_READ not in name), None):
             raise UserError(
                 f"{self.repository.name} has a tensor {stray} that its config.json does not describe. "
                 "Check that they belong together."
             )
-        return tuple(unused)
+        return (*unused, *self.other_modalities)
 
 
 def _module(weight_map: WeightMap) -> str:
@@ -163,6 +173,7 @@ def _read_config(name: str, config: Json, tensors: Mapping[str, StoredTensor]) -
         if config.get("quantization_config"):
             raise UserError("it sets quantization_config. Use a model that is not quantized.")
         family = find_family(config.get("model_type"), tensors)
+        config = family.unwrap_config(config)
         settings = family.read_config(config)
         if "vocab_size" not in config:
             raise UserError("it has no vocab_size. Add it, or download the file again.")

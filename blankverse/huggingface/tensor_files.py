@@ -1,15 +1,16 @@
 """Reading and writing safetensors files, single or sharded, without holding a whole model in memory."""
 
+import itertools
+import json
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import huggingface_hub
 import ml_dtypes
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from blankverse.errors import UserError
 from blankverse.storage.files import json_bytes, read_json
@@ -20,6 +21,8 @@ _INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", _INDEX_FILE)
 FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
 EXPORT_DTYPES = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(ml_dtypes.bfloat16)}
+_STORED_DTYPES = {"float32": "F32", "bfloat16": "BF16"}
+_ROWS_PER_WRITE = 1024
 
 
 class StoredTensor(NamedTuple):
@@ -36,7 +39,7 @@ class StoredTensor(NamedTuple):
 
 
 class LazyTensor(NamedTuple):
-    """A tensor to export, whose values are not read until its shard is written."""
+    """A tensor to export, whose values are not read until it is written."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
@@ -88,7 +91,7 @@ def _open(path: Path) -> Any:
 
 
 def write_shards(folder: Path, tensors: dict[str, LazyTensor], dtype: str, shard_bytes: int) -> list[str]:
-    """Write the tensors, with one shard in memory at a time, and return the names of the shards."""
+    """Write the tensors, and return the names of the shards."""
     split = huggingface_hub.split_state_dict_into_shards_factory(
         tensors,
         get_storage_size=lambda tensor: math.prod(tensor.shape) * EXPORT_DTYPES[dtype].itemsize,
@@ -104,11 +107,20 @@ def write_shards(folder: Path, tensors: dict[str, LazyTensor], dtype: str, shard
 
 
 def write_tensor_file(path: Path, tensors: Mapping[str, LazyTensor], dtype: str) -> None:
-    path.touch()
-    mode = path.stat().st_mode
-    arrays = {name: np.ascontiguousarray(tensor.read(), EXPORT_DTYPES[dtype]) for name, tensor in tensors.items()}
-    try:
-        safetensors.numpy.save_file(arrays, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise OSError(f"cannot write {path.name}: {error}") from None
-    path.chmod(mode)  # safetensors makes its file private, whatever the umask.
+    """Write a safetensors file one tensor at a time. The library's own writer needs them all in memory."""
+    sizes = (math.prod(tensor.shape) * EXPORT_DTYPES[dtype].itemsize for tensor in tensors.values())
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    for name, offsets in zip(tensors, itertools.pairwise(itertools.accumulate(sizes, initial=0)), strict=True):
+        header[name] = {"dtype": _STORED_DTYPES[dtype], "shape": tensors[name].shape, "data_offsets": offsets}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)  # Aligns the data.
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for tensor in tensors.values():
+            _write_rows(file, tensor.read().reshape(tensor.shape), EXPORT_DTYPES[dtype])
+
+
+def _write_rows(file: BinaryIO, array: np.ndarray, dtype: np.dtype) -> None:
+    """Write a few rows at a time, so that casting or transposing never copies the whole array."""
+    for start in range(0, len(array), _ROWS_PER_WRITE):
+        file.write(array[start : start + _ROWS_PER_WRITE].astype(dtype, copy=False).tobytes())

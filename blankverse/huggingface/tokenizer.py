@@ -13,10 +13,11 @@ from tokenizers import Regex, normalizers, pre_tokenizers, processors
 
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Framing, Template, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import DECODER_START, ROLES, Framing, Template, Tokenizer
 from blankverse.huggingface.inheritance import BASE_MODEL
 from blankverse.huggingface.sentencepiece import convert_sentencepiece
 
+_INTERNAL_SETTINGS = ("stop_token_ids", BASE_MODEL, DECODER_START)
 _QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -48,7 +49,7 @@ def build_tokenizer_config(tokenizer: Tokenizer, max_length: int | None, *, toke
         own = tokenizer.roles
     else:
         own = {role: text for role in ROLES if (text := tokenizer.special_text(role))}
-    options = {key: value for key, value in tokenizer.settings.items() if key not in ("stop_token_ids", BASE_MODEL)}
+    options = {key: value for key, value in tokenizer.settings.items() if key not in _INTERNAL_SETTINGS}
     named = {key: options.pop(key) for key in list(options) if key.endswith("_token")}
     named |= {f"{role}_token": text for role, text in own.items()}
     roles = {f"{role}_token": named.pop(f"{role}_token", None) for role in ROLES}

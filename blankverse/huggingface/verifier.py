@@ -61,7 +61,7 @@ class Verifier:
             first = first[np.arange(len(first)), 0 if is_first else last.segments.sum(axis=1) - 1]
         else:
             first = first[(last.segments if last.ranks is None else last.ranks) > 0]
-        exported, report = _load_model(self._folder, self._family)
+        exported, report = _load_model(self._folder, self._family, self._model)
         if problems := {kind: sorted(names) for kind, names in report.items() if names}:
             raise RunError(f"transformers does not load the export cleanly: {problems}.")
         self._logits = self._run(exported)
@@ -72,7 +72,7 @@ class Verifier:
         """Return the largest difference from a base model's logits. Call it after `compare_with_trained`."""
         import torch
 
-        base = _load_model(folder, self._family)[0]
+        base = _load_model(folder, self._family, self._model)[0]
         for parameter in base.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype)).float()  # Round as the export did.
         for key, value in _read_generation_settings(base).items():
@@ -126,7 +126,8 @@ class Verifier:
         ids, types, segments = (_pad([row[part] for row in rows], length, 0) for part in range(3))
         tokens = Tokens(ids, segments, np.arange(length) * segments, types)  # type: ignore[arg-type]
         if self._model.stack == "encoder-decoder":
-            shifted = np.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=pad)
+            start = self._tokenizer.find(self._tokenizer.decoder_start) or 0
+            shifted = np.pad(ids[:, :-1], [(0, 0), (1, 0)], constant_values=start)
             if self._family.is_finetuned:  # These classes shift the input themselves.
                 return [tokens, tokens._replace(ids=shifted)]  # type: ignore[arg-type]
             self._arguments |= {"decoder_input_ids": shifted[::-1], "decoder_attention_mask": segments[::-1]}
@@ -203,12 +204,19 @@ def _load_tokenizer(folder: Path) -> Any:
         return transformers.AutoTokenizer.from_pretrained(folder, model_max_length=10**9, trust_remote_code=False)
 
 
-def _load_model(folder: Path, family: Family) -> tuple[Any, dict[str, Any]]:
+def _load_model(folder: Path, family: Family, config: ModelConfig) -> tuple[Any, dict[str, Any]]:
     import torch
 
+    # PyTorch's fused attention has no soft cap, and some releases of transformers then leave it out silently.
+    options = {"attn_implementation": "eager"} if config.attention_soft_cap else {}
     with _quiet_transformers(folder) as transformers:
         model, report = getattr(transformers, family.auto_class).from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True, use_safetensors=True, trust_remote_code=False
+            folder,
+            dtype=torch.float32,
+            output_loading_info=True,
+            use_safetensors=True,
+            trust_remote_code=False,
+            **options,
         )
     return model.eval(), report
 

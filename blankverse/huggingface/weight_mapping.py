@@ -10,6 +10,7 @@ import numpy as np
 from blankverse.models.weights import Shapes, Weights
 
 TOKENS = "backbone.embeddings.tokens"
+DECODER_TOKENS = "backbone.decoder_embeddings.tokens"
 POSITIONS = "backbone.embeddings.positions"
 HEAD_TABLE = "head.table"
 

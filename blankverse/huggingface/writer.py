@@ -13,7 +13,7 @@ from blankverse.huggingface import inheritance
 from blankverse.huggingface.families.family import Family
 from blankverse.huggingface.tensor_files import LazyTensor, write_shards
 from blankverse.huggingface.tokenizer import build_tokenizer_config, convert_tokenizer
-from blankverse.huggingface.weight_mapping import HEAD_TABLE, POSITIONS, TOKENS, expand_maps
+from blankverse.huggingface.weight_mapping import DECODER_TOKENS, HEAD_TABLE, POSITIONS, TOKENS, expand_maps
 from blankverse.models.weights import Weights
 from blankverse.storage.files import json_bytes
 
@@ -32,7 +32,7 @@ def build_model_config(
         roles += ["cls", "sep"]
     ids = {f"{role}_token_id": tokenizer.find(role) for role in (*roles, *family.extra_token_roles)}
     if model.stack == "encoder-decoder":
-        ids |= {"bos_token_id": None, "decoder_start_token_id": tokenizer.find("pad")}
+        ids |= {"bos_token_id": None, "decoder_start_token_id": tokenizer.find(tokenizer.decoder_start)}
     return {
         "model_type": family.model_type,
         "architectures": [family.architecture],
@@ -61,7 +61,7 @@ def write_model(
         config |= {"id2label": dict(enumerate(labels)), "label2id": {label: i for i, label in enumerate(labels)}}
     else:
         config |= inheritance.get_pipeline_defaults(tokenizer)
-    (folder / "config.json").write_bytes(json_bytes(config))
+    (folder / "config.json").write_bytes(json_bytes(family.wrap_config(config)))
 
     if family.task in _GENERATING_TASKS:
         generation = inheritance.build_generation_config(tokenizer, is_trained=is_trained)
@@ -95,9 +95,12 @@ def write_tokenizer(
 def convert_weights(weights: Weights, model: ModelConfig, converted: ModelConfig) -> Weights:
     """Return the weights of the equivalent model that `Family.convert` made of `model`."""
     shapes = dict(weights.shapes)
-    unties_head = model.tied_head and not converted.tied_head
-    if unties_head:
-        shapes[HEAD_TABLE] = shapes[TOKENS]
+    copies = []
+    if model.tied_head and not converted.tied_head:
+        copies.append(HEAD_TABLE)
+    if converted.separate_embeddings and not model.separate_embeddings:
+        copies.append(DECODER_TOKENS)
+    shapes |= dict.fromkeys(copies, shapes[TOKENS])
     position_shift = converted.position_offset - model.position_offset
     if position_shift:
         shapes[POSITIONS] = (shapes[POSITIONS][0] + position_shift, model.embedding_size)
@@ -115,7 +118,7 @@ def convert_weights(weights: Weights, model: ModelConfig, converted: ModelConfig
     def read(name: str, layer: int | None) -> np.ndarray:
         if name in zero_biases:
             return np.zeros(zero_biases[name][1], np.float32)
-        value = weights.read(TOKENS if unties_head and name == HEAD_TABLE else name, layer)
+        value = weights.read(TOKENS if name in copies else name, layer)
         if position_shift and name == POSITIONS:
             return np.pad(value[model.position_offset :], [(converted.position_offset, 0), (0, 0)])
         return value

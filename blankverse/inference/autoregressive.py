@@ -121,7 +121,9 @@ class AutoregressiveGenerator(TransformerGenerator):
 
     def _split_inputs(self, rows: list[Ids]) -> tuple[list[Ids] | None, list[Ids]]:
         """Return the encoder's inputs, if there is an encoder, and the decoder's."""
-        return (rows, [self._start_token("pad")] * len(rows)) if self._has_encoder else (None, rows)
+        if not self._has_encoder:
+            return None, rows
+        return rows, [self._start_token(self.codec.tokenizer.decoder_start)] * len(rows)
 
     def _start_token(self, role: str) -> Ids:
         if (index := self.codec.tokenizer.find(role)) is None:

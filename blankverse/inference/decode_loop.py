@@ -108,7 +108,7 @@ class DecodeLoop:
         model, ends = self._model.bind(params), state.lengths[:, None] - 1
         positions = jnp.broadcast_to(start + jnp.arange(size), (len(ends), size))
         state, decoded = self._forward(model, state, positions, prefixes)
-        logits = model.head(take(decoded.output, ends - 1 - start), model.backbone.embeddings).dense()
+        logits = model.head(take(decoded.output, ends - 1 - start), model.backbone.target_embeddings).dense()
         chosen = jax.vmap(sampler.choose)(logits[:, 0], row_keys(seed, ends[:, 0]))
         first = jnp.where((start < ends) & (ends <= start + size), chosen[:, None], take(state.ids, ends))
         state = state._replace(ids=put(state.ids, ends, first))
@@ -121,7 +121,7 @@ class DecodeLoop:
         last, keys = state.lengths[:, None] - 1, row_keys(seed, state.lengths)
         if state.draft is None:
             state, decoded = self._forward(model, state, last)
-            logits = model.head(decoded.output, model.backbone.embeddings).dense()
+            logits = model.head(decoded.output, model.backbone.target_embeddings).dense()
             chosen = jax.vmap(sampler.choose)(logits[:, 0], keys)
             kept, span = jnp.zeros_like(state.lengths), last
         else:
@@ -130,7 +130,7 @@ class DecodeLoop:
             recent = last + jnp.arange(-speculative.stale_positions(model), 0)
             draft, ids, proposals = state.draft.run(model, state.ids, recent, self._context, (sampler, keys[1:]))
             state, decoded = self._forward(model, state._replace(ids=ids, draft=draft), span)
-            logits = model.head(decoded.output, model.backbone.embeddings).dense()
+            logits = model.head(decoded.output, model.backbone.target_embeddings).dense()
             verify = jax.vmap(functools.partial(speculative.verify_drafts, sampler))
             kept, chosen = verify(logits, jnp.stack(proposals, axis=1), take(ids, span[:, 1:]), keys[0])
         ids = put(state.ids, last + 1 + kept[:, None], chosen[:, None])
@@ -139,8 +139,9 @@ class DecodeLoop:
     def _forward(
         self, model: Any, state: _DecodeState, positions: Positions, prefix_lengths: Array | None = None
     ) -> tuple[_DecodeState, DecodeOutput]:
-        x = model.backbone.embeddings(Tokens(take(state.ids, positions), positions, positions), self._context)
+        x = model.backbone.target_embeddings(Tokens(take(state.ids, positions), positions, positions), self._context)
         stack, cache, source = model.backbone.decoder, state.cache, state.source
-        decoded = run_cached(stack, x, positions, cache, self._context, prefix_lengths=prefix_lengths, source=source)
+        visible_to = None if prefix_lengths is None else prefix_lengths[:, None]
+        decoded = run_cached(stack, x, positions, cache, self._context, visible_to=visible_to, source=source)
         draft = state.draft and state.draft.record(model, decoded, positions)
         return state._replace(cache=decoded.cache, draft=draft), decoded

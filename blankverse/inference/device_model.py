@@ -19,8 +19,15 @@ from blankverse.models.parameters import AbstractModel, Params
 class DeviceModel:
     """A model whose weights are on one device, in the dtype and the layout that generation needs."""
 
-    def __init__(self, abstract_model: AbstractModel[Any], params: Mapping[str, np.ndarray], dtype: Precision) -> None:
-        self.abstract_model = abstract_model
+    def __init__(
+        self,
+        abstract_model: AbstractModel[Any],
+        params: Mapping[str, np.ndarray],
+        dtype: Precision,
+        *,
+        caches_encoder: bool = False,
+    ) -> None:
+        self.abstract_model, self._caches_encoder = abstract_model, caches_encoder
         self.context = Context(compute_dtype(dtype, jax.default_backend()), Attention())
         self.params: Params = {name: self._place(name, value) for name, value in params.items()}
 
@@ -29,13 +36,14 @@ class DeviceModel:
         return self.abstract_model.bind(dict.fromkeys(self.abstract_model.param_specs, jnp.zeros(())) | params)
 
     def _place(self, name: str, value: np.ndarray) -> Any:
-        """Put a weight on the device. A decoder's layers are unstacked, since slicing would copy them in each pass.
+        """Put a weight on the device. Layers with a KV cache are unstacked, as slicing would copy them in each pass.
 
         A decoding pass is bound by the time to read the weights, so that copy would be costly.
         """
         spec = self.abstract_model.param_specs[name]
         value = value if spec.role in ("norm", "bias") else value.astype(self.context.dtype, copy=False)
-        return jax.device_put(tuple(value) if spec.stacked and ".encoder." not in name else value)
+        is_cached = self._caches_encoder or ".encoder." not in name
+        return jax.device_put(tuple(value) if spec.stacked and is_cached else value)
 
 
 def next_power_of_two(at_least: int) -> int:

@@ -8,6 +8,7 @@ In uniform D3PM and Diffusion-LM, any token may change until the last step. Thei
 steps of the training schedule, using the exact posterior given the predicted clean text.
 """
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
 from blankverse.inference.device_model import DeviceModel, next_power_of_two, pad_rows
 from blankverse.inference.request import Sampler
+from blankverse.inference.text import TextCodec
 from blankverse.inference.token_sampler import TokenSampler, row_keys
 from blankverse.models.embeddings import Tokens
 from blankverse.models.logits import Logits, draw_token, keys_at
@@ -32,6 +34,8 @@ from blankverse.objectives.noise import SCHEDULES
 Rows = Int[np.ndarray, "batch length"]
 Propose = Callable[[Rows, Int[np.ndarray, "batch columns"], int], tuple[np.ndarray, np.ndarray]]
 """Maps (ids, columns, step) to a token for each of the columns, and its log-probability at temperature 1."""
+
+_MASK_PLACEHOLDER = "░"
 
 
 class SamplerInputs(NamedTuple):
@@ -92,6 +96,17 @@ def unmask(
             yield ids.copy()
 
 
+def propose_token(sampler: TokenSampler, logits: Float[Array, " vocab"], key: Key[Array, ""]) -> tuple[Array, Array]:
+    """Sample a token, and return it with its log-probability at temperature 1."""
+    token = sampler.choose(logits, key)
+    return token, jax.nn.log_softmax(logits)[token]
+
+
+def draft_text(codec: TextCodec, ids: list[int]) -> str:
+    """Decode tokens of which some are still masked."""
+    return codec.decode(ids).replace(str(codec.mask), _MASK_PLACEHOLDER)
+
+
 class Proposer:
     """Runs an encoder to propose tokens for masked positions."""
 
@@ -108,13 +123,10 @@ class Proposer:
         # The noise level is computed from the row, so that it is right with any sampler and with any prompt.
         levels = jnp.sum(ids == self._mask, axis=1, where=tokens.segments > 0) / jnp.maximum(maskable, 1)
         hidden = gather_columns(model.hidden(tokens, levels, self._model.context), columns)
-
-        def propose(logits: Array, key: Array) -> tuple[Array, Array]:
-            token = inputs.token_sampler.choose(logits, key)
-            return token, jax.nn.log_softmax(logits)[token]
-
         logits = model.head(hidden, model.backbone.embeddings).only(lambda _: self._is_ordinary)
-        return logits.map(propose, keys_at(inputs.keys_of(step), columns))
+        return logits.map(
+            functools.partial(propose_token, inputs.token_sampler), keys_at(inputs.keys_of(step), columns)
+        )
 
 
 def _split_evenly(total: int, parts: int) -> list[int]:

@@ -8,9 +8,10 @@ from blankverse import plugins
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.errors import UserError
 from blankverse.inference.autoregressive import AutoregressiveGenerator
+from blankverse.inference.block_diffusion import BlockDiffusionGenerator
 from blankverse.inference.mask_filling import MaskFillingGenerator
 from blankverse.inference.request import Generation, Precision
-from blankverse.objectives.protocols import get_labels
+from blankverse.objectives.protocols import get_block_size, get_labels
 from blankverse.trainer.compilation_cache import use_compilation_cache
 
 _generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Callable[..., list[Generation]]]]()
@@ -29,6 +30,8 @@ def generator_for(trained: TrainedModel, dtype: Precision) -> Callable[..., list
         stack = trained.config.model.stack
         if stack in plugins.STACKS:
             by_dtype[dtype] = pkgutil.resolve_name(plugins.STACKS[stack].generator)(trained, dtype)
+        elif get_block_size(trained.pretrained.model):
+            by_dtype[dtype] = BlockDiffusionGenerator(trained, dtype)
         elif stack == "encoder":
             by_dtype[dtype] = MaskFillingGenerator(trained, dtype)
         else:

@@ -22,13 +22,18 @@ _RELATIVE_CONTEXT = 8192
 class TransformerGenerator(ABC):
     """Generates text with one model. It keeps its compiled functions between calls."""
 
+    caches_encoder = False
+    """Whether the encoder runs with a KV cache, as a decoder always does."""
+
     def __init__(self, trained: TrainedModel, dtype: Precision) -> None:
         self.pretrained, self.name = trained.pretrained, trained.pretrained.name
         self.is_run = trained.step is not None
         self.vocab_size = trained.vocab_size
         self.objective = Objective.of(trained.config)
-        self.codec = TextCodec(*trained.pretrained.tokenizer_and_framing())
-        self.device_model = DeviceModel(AbstractModel(trained.pretrained.model), trained.params, dtype)
+        self.codec = TextCodec(*trained.pretrained.tokenizer_and_framing(), trained.vocab_size)
+        self.device_model = DeviceModel(
+            AbstractModel(trained.pretrained.model), trained.params, dtype, caches_encoder=self.caches_encoder
+        )
         model = trained.config.sized_model()
         self._max_length = model.max_positions or 0
         if model.positions == "relative":

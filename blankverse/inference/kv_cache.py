@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from blankverse.kernels.attention.backend import Bias, Keys, Queries
 from blankverse.kernels.attention.masks import BLOCKED, Mask
 from blankverse.kernels.dropout import Dropout
+from blankverse.kernels.elementwise import apply_soft_cap
 from blankverse.models.block import AttentionInputs
 from blankverse.models.context import Context
 from blankverse.models.layers import Hidden
@@ -64,13 +65,16 @@ def run_cached(
     cache: Sequence[LayerCache],
     context: Context,
     *,
-    prefix_lengths: Int[Array, " batch"] | None = None,
+    visible_to: Positions | None = None,
     source: EncoderOutput | None = None,
 ) -> DecodeOutput:
-    """Run the stack on new tokens. Each parameter is a tuple of one array per layer. Negative positions are padding."""
+    """Run the stack on new tokens. Each parameter is a tuple of one array per layer. Negative positions are padding.
+
+    A query also sees every slot before its `visible_to`, which is the end of a prefix or of its own block.
+    """
     slots, ones = jnp.arange(cache[0].self_attention.key.shape[2]), jnp.ones_like(positions)
     offsets = slots - positions[..., None]
-    visible = offsets <= 0 if prefix_lengths is None else (offsets <= 0) | (slots < prefix_lengths[:, None, None])
+    visible = offsets <= 0 if visible_to is None else (offsets <= 0) | (slots < visible_to[..., None])
     bias = None if stack.relative_bias is None else stack.relative_bias.by_offset(len(slots))[:, offsets].swapaxes(0, 1)
     cross = None if source is None else AttentionInputs(Mask("full", ones, ones), memory=source.states)
 
@@ -109,12 +113,14 @@ class _CachedAttention:
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
         query *= scale
         if self.source is not None and mask.kind == "full":
             cross = self.cache.cross_attention or KVCache(key.swapaxes(1, 2), value.swapaxes(1, 2))
             self.cache = self.cache._replace(cross_attention=cross)
-            return _attend(query, cross, jnp.arange(cross.key.shape[2]) < self.source.lengths[:, None, None], None)
+            in_source = jnp.arange(cross.key.shape[2]) < self.source.lengths[:, None, None]
+            return _attend(query, cross, in_source, None, soft_cap)
         rows = jnp.arange(len(query))[:, None]
 
         def write(stored: Array, new: Keys) -> Array:
@@ -122,16 +128,20 @@ class _CachedAttention:
 
         updated = KVCache(*map(write, self.cache.self_attention, (key, value)))
         self.cache = self.cache._replace(self_attention=updated)
-        return _attend(query, updated, self.allowed, self.bias)
+        return _attend(query, updated, self.allowed, self.bias, soft_cap)
 
 
 def _attend(
-    query: Queries, stored: KVCache, allowed: Allowed, bias: Float[Array, "batch heads queries slots"] | None
+    query: Queries,
+    stored: KVCache,
+    allowed: Allowed,
+    bias: Float[Array, "batch heads queries slots"] | None,
+    soft_cap: float | None,
 ) -> Queries:
     (rows, queries, heads, size), kv_heads = query.shape, stored.key.shape[1]
     grouped = query.swapaxes(1, 2).reshape(rows, kv_heads, -1, size)
     scores = jnp.einsum("bhqd,bhkd->bhqk", grouped, stored.key, preferred_element_type=jnp.float32)
-    scores = scores.reshape(rows, heads, queries, -1) + (0 if bias is None else bias)
+    scores = apply_soft_cap(scores, soft_cap)[0].reshape(rows, heads, queries, -1) + (0 if bias is None else bias)
     weights = jax.nn.softmax(jnp.where(allowed[:, None], scores, BLOCKED)).astype(query.dtype)
     mixed = jnp.einsum("bhqk,bhkd->bhqd", weights.reshape(*grouped.shape[:3], -1), stored.value)
     return mixed.reshape(rows, heads, queries, size).swapaxes(1, 2)

@@ -1,5 +1,6 @@
 """Generation with an encoder, which fills a prompt's masks or diffuses a run of masks after the prompt."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,7 +9,14 @@ from blankverse.checkpoint.trained import TrainedModel
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
 from blankverse.inference.device_model import rows_to_tokens
-from blankverse.inference.diffusion_samplers import JUMP_SAMPLERS, Proposer, SamplerInputs, plan_reveals, unmask
+from blankverse.inference.diffusion_samplers import (
+    JUMP_SAMPLERS,
+    Proposer,
+    SamplerInputs,
+    draft_text,
+    plan_reveals,
+    unmask,
+)
 from blankverse.inference.generator import TransformerGenerator
 from blankverse.inference.request import FinishReason, Generation, GenerationProgress, OnProgress, Precision, Request
 from blankverse.inference.text import Completion
@@ -17,7 +25,6 @@ from blankverse.models.embeddings import Tokens
 from blankverse.models.weights import padded_vocab
 from blankverse.objectives.protocols import get_parts
 
-_MASK_PLACEHOLDER = "░"
 _DENOISING_STEPS = 200
 
 
@@ -102,9 +109,7 @@ class MaskFillingGenerator(TransformerGenerator):
         return unmask(self._proposer.bind(inputs, maskable), np.asarray(tokens.ids), is_free, plans)
 
     def _draft(self, prompt: str, ids: list[int], finish: FinishReason) -> str:
-        def show_masks(ids: list[int]) -> str:
-            return self.codec.decode(ids).replace(str(self.codec.mask), _MASK_PLACEHOLDER)
-
+        show_masks = functools.partial(draft_text, self.codec)
         return self.codec.fill_masks(prompt, ids, show_masks)[0] if finish == "filled" else show_masks(ids)
 
     def _result(self, prompt: str, ids: list[int], finish: FinishReason, request: Request, passes: int) -> Generation:

@@ -32,7 +32,10 @@ from blankverse.kernels.attention.autotune import CheckedAttention
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.models.context import Context
 from blankverse.models.parameters import AbstractModel
+from blankverse.objectives.alignment import AlignmentSettings
 from blankverse.objectives.device_half import Batch, DeviceHalf
+from blankverse.objectives.protocols import get_block_size, get_shift
+from blankverse.objectives.registry import get_host_class
 from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.compilation_cache import use_compilation_cache
 from blankverse.trainer.step import StepFunctions, get_steps
@@ -52,8 +55,10 @@ def inference_config(
     trained = source.config
     model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
     # A model trained from scratch has seen no position beyond its rows, whatever `max_positions` says.
-    context = (model.max_positions or 0) if model.init_from else 0
-    seq_len = seq_len or max(trained.data.seq_len, min(context, _MAX_DEFAULT_LENGTH))
+    context = min(model.max_positions or 0, _MAX_DEFAULT_LENGTH) if model.init_from else 0
+    if context and (block_size := get_block_size(source.model)):
+        context -= context % block_size
+    seq_len = seq_len or max(trained.data.seq_len, context)
     data = data_like(source, files).model_copy(update={"seq_len": seq_len})
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
     rows = jax.device_count() * max(1, _TOKENS_PER_DEVICE // with_overrides(base, overrides).data.seq_len)
@@ -61,7 +66,17 @@ def inference_config(
     refuse_unread(config, override_keys(overrides), "a trained model's scores", "scoring")
     source.check_architecture(config.model)
     refuse_ineffective(config, [key for key in override_keys(overrides) if key.startswith("model.")])
-    return config
+    return _keep_shift(config, source)
+
+
+def _keep_shift(config: Config, source: PretrainedModel) -> Config:
+    """Read a shifted model's predictions where it makes them, under whichever objective it is scored."""
+    name = config.objective.name
+    if name == source.config.objective.name or name in plugins.TASKS or not get_shift(source.model):
+        return config
+    if not issubclass(get_host_class(name).settings_schema, AlignmentSettings):
+        raise UserError(f"{source.name} has objective.shift=true, which objective.name={name} lacks. Use mlm or mdlm.")
+    return config if "objective.shift" in config.given else with_overrides(config, ["objective.shift=true"])
 
 
 def data_like(source: PretrainedModel, files: Sequence[str]) -> DataConfig:

@@ -12,6 +12,7 @@ import tokenizers
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.data_pipeline.tokenizers.json_model import special_token
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Framing, Ids, Tokenizer
+from blankverse.errors import UserError
 from blankverse.huggingface.tokenizer import convert_tokenizer
 from blankverse.inference.request import FinishReason
 from blankverse.objectives.registry import Objective
@@ -23,8 +24,11 @@ _REPLACEMENT_CHARACTER = "\ufffd"
 class TextCodec:
     """Converts prompts to ids and new ids to text, for a tokenizer and the special tokens around its inputs."""
 
-    def __init__(self, tokenizer: Tokenizer, framing: Framing) -> None:
+    def __init__(self, tokenizer: Tokenizer, framing: Framing, vocab_size: int | None = None) -> None:
         self.tokenizer, self._framing = tokenizer, framing
+        self._unembedded = [
+            text for text, index in tokenizer.special.items() if index >= (vocab_size or len(tokenizer))
+        ]
         self._lead_word = tokenizer.encode("a").tolist()
         if self._lead_word == [tokenizer.find("unk")]:  # A vocabulary of whole words may lack it.
             self._lead_word = tokenizer.ordinary_ids[:1].tolist()
@@ -38,6 +42,8 @@ class TextCodec:
         """Encode a prompt. Unlike a corpus, it may contain special tokens, read as an exported tokenizer would."""
         if not any(special in prompt for special in self.tokenizer.special):
             return self.tokenizer.encode(prompt)
+        if token := next((text for text in self._unembedded if text in prompt), None):
+            raise UserError(f"the prompt has {token}, for which the model has no embedding. Remove it.")
         prompt = prompt if self.mask is None else prompt.replace(f" {self.mask}", self.mask)
         return np.array(self._exported.encode(prompt, add_special_tokens=False).ids, np.int32)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from blankverse.kernels.elementwise import apply_soft_cap
 from blankverse.parallel.sharding import (
     all_gather_weight,
     mesh_axes,
@@ -36,7 +37,7 @@ def chunk_size(count: int, max_size: int) -> int:
     return min(size + -size % _ALIGNMENT, max_size) if size > _ALIGNMENT**2 else size
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5, 6, 7, 8))
 def chunked_cross_entropy(
     hidden: Array,
     table: Array,
@@ -46,14 +47,15 @@ def chunked_cross_entropy(
     chunk: int,
     z_loss: float,
     penalty: Penalty,
+    soft_cap: float | None = None,
 ) -> tuple[Array, ...]:
     """Compute the cross-entropy of the logits `hidden @ table.T + offsets`, `chunk` positions at a time.
 
     Return the weighted sums of the loss, of its z-loss part and of correct predictions, and then each position's
-    weighted loss. Only the first has a gradient.
+    weighted loss. Only the first has a gradient. A `soft_cap` applies to the product, before the offsets.
     """
     # If nothing reads the gradients, the compiler removes them.
-    return _forward(hidden, table, offsets, targets, weights, chunk, z_loss, penalty)[0]
+    return _forward(hidden, table, offsets, targets, weights, chunk, z_loss, penalty, soft_cap)[0]
 
 
 def _forward(
@@ -65,6 +67,7 @@ def _forward(
     chunk: int,
     z_loss: float,
     penalty: Penalty,
+    soft_cap: float | None = None,
 ) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
     vocab_axes = mesh_axes("vocab", len(table))
     rows, vocab = mesh_axes("batch", len(hidden)) or None, vocab_axes or None
@@ -77,7 +80,9 @@ def _forward(
     split, letters = [(vocab, None)[side] for side in order], "".join("vw"[side] for side in order)
     # Each device returns its own part of the table's gradient, on a new leading axis.
     scores, d_hidden, d_kernel, d_offsets = shard_map(
-        functools.partial(_local_loss, letters, chunk=chunk, z_loss=z_loss, penalty=penalty, vocab_axes=vocab_axes),
+        functools.partial(
+            _local_loss, letters, chunk=chunk, z_loss=z_loss, penalty=penalty, soft_cap=soft_cap, vocab_axes=vocab_axes
+        ),
         in_specs=(by_row, PartitionSpec(*split), PartitionSpec(vocab), by_row, by_row),
         out_specs=(by_row, by_row, PartitionSpec(rows, *split), PartitionSpec(rows, vocab)),
     )(hidden, kernel, offsets, targets, weights)
@@ -86,7 +91,12 @@ def _forward(
 
 
 def _backward(
-    chunk: int, z_loss: float, penalty: Penalty, gradients: tuple[Array, Array, Array], cotangents: tuple[Array, ...]
+    chunk: int,
+    z_loss: float,
+    penalty: Penalty,
+    soft_cap: float | None,
+    gradients: tuple[Array, Array, Array],
+    cotangents: tuple[Array, ...],
 ) -> tuple[Array | None, ...]:
     # Without the barrier, XLA delays the table's reduction and keeps an unsharded gradient through the backward pass.
     gradients = jax.lax.optimization_barrier(gradients)
@@ -107,6 +117,7 @@ def _local_loss(
     chunk: int,
     z_loss: float,
     penalty: Penalty,
+    soft_cap: float | None,
     vocab_axes: tuple[str, ...],
 ) -> tuple[Array, Array, Array, Array]:
     """Compute each position's scores and the loss's gradients, for one device's rows and slice of the vocabulary.
@@ -125,7 +136,9 @@ def _local_loss(
         totals: tuple[Array, ...], inputs: tuple[Array, ...]
     ) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
         x, target, weight = inputs
-        logits = jnp.einsum(f"nw,{letters}->nv", x, kernel, preferred_element_type=jnp.float32) + offsets
+        products = jnp.einsum(f"nw,{letters}->nv", x, kernel, preferred_element_type=jnp.float32)
+        products, cap_slope = apply_soft_cap(products, soft_cap)
+        logits = products + offsets
         is_target = jnp.arange(len(offsets)) == target[:, None]
         statistics = jax.lax.platform_dependent(logits, cuda=_online_statistics, default=_two_pass_statistics)
         top = jax.lax.pmax(statistics[0], vocab_axes)
@@ -142,8 +155,9 @@ def _local_loss(
         d_logits = (exps * slope[:, None] - jnp.where(is_target, weight[:, None], 0)).astype(x.dtype)
         # Without the barrier, a GPU would read the float32 logits once more for the bias's gradient.
         d_logits = jax.lax.platform_dependent(d_logits, cuda=jax.lax.optimization_barrier, default=lambda x: x)
-        d_x = jnp.einsum(f"nv,{letters}->nw", d_logits, kernel, preferred_element_type=jnp.float32)
-        d_kernel = jnp.einsum(f"nv,nw->{letters}", d_logits, x, preferred_element_type=total_type)
+        d_products = d_logits if cap_slope is None else (d_logits * cap_slope).astype(x.dtype)
+        d_x = jnp.einsum(f"nv,{letters}->nw", d_products, kernel, preferred_element_type=jnp.float32)
+        d_kernel = jnp.einsum(f"nv,nw->{letters}", d_products, x, preferred_element_type=total_type)
         partials = (d_kernel, d_logits.sum(0, dtype=jnp.float32))
         return jax.tree.map(jnp.add, totals, partials), (scores, d_x)
 

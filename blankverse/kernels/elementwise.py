@@ -52,6 +52,14 @@ def _activate_backward(
 activate.defvjp(lambda name, *inputs: (_activate(name, *inputs), inputs), _activate_backward)
 
 
+def apply_soft_cap(logits: Activations, cap: float | None) -> tuple[Activations, Activations | None]:
+    """Return `cap * tanh(logits / cap)` and its derivative, or the logits and None if there is no cap."""
+    if cap is None:
+        return logits, None
+    squashed = jnp.tanh(logits / cap)
+    return cap * squashed, 1 - jnp.square(squashed)
+
+
 Rows = Float[Array, "*rows width"]
 Vector = Float[Array, " width"]
 Statistic = Float[Array, "*rows 1"]

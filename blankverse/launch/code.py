@@ -16,6 +16,7 @@ import zipfile
 from pathlib import Path
 
 from blankverse.configs.schema import Config
+from blankverse.configs.timeline import lay_out
 from blankverse.errors import UserError
 from blankverse.objectives.registry import get_host_class, is_findable
 
@@ -29,13 +30,15 @@ _package_distributions = functools.cache(importlib.metadata.packages_distributio
 
 def build_wheels(config: Config) -> dict[str, bytes]:
     """Build reproducible wheels of blankverse, the objective's package and `launch.packages`, keyed by file name."""
-    host_class = get_host_class(config.objective.name)
-    if not is_findable(config.objective.name) or host_class.__module__ == "__main__":
-        raise UserError(
-            f"objective.name={config.objective.name} is registered only in this process. "
-            "Name it by import path, as package.module:Class, or by an entry point."
-        )
-    objective_packages = [re.split(r"[.:]", name)[0] for name in (host_class.__module__, host_class.device_half)]
+    objective_packages = []
+    for name in dict.fromkeys([config.objective.name, *(phase.config.objective.name for phase in lay_out(config))]):
+        host_class = get_host_class(name)
+        if not is_findable(name) or host_class.__module__ == "__main__":
+            raise UserError(
+                f"objective.name={name} is registered only in this process. "
+                "Name it by import path, as package.module:Class, or by an entry point."
+            )
+        objective_packages += [re.split(r"[.:]", path)[0] for path in (host_class.__module__, host_class.device_half)]
     packages: dict[str, list[str]] = {}
     for package in dict.fromkeys(["blankverse", *objective_packages, *config.launch.packages]):
         packages.setdefault(_package_distributions().get(package, [package])[0], []).append(package)

@@ -85,7 +85,9 @@ def plan_phases(objective: Objective, target: Target, compiles: bool, mfu: float
         mesh = resolve_mesh_shape(objective.phases[0].config, target.devices, target.slices, hint)
     check_phases_divide(timeline, mesh, slices=target.slices)
     check_parameters_carry_over(objective, tokens)
-    steps = [(one.config.model, one.settings, one.config.train, one.config.data.seq_len) for one in objective.phases]
+    steps = [
+        (one.config.model, one.config.objective, one.config.train, one.config.data.seq_len) for one in objective.phases
+    ]
     plans: list[StepPlan] = []
     for index, (phase, own) in enumerate(zip(timeline.phases, objective.phases, strict=True)):
         with naming_errors(phase.name):

@@ -52,6 +52,10 @@ class Decoder(nnx.Module):
         self.embeddings = Embeddings(config, vocab_size)
         self.decoder = Stack(config, config.layers, causal=True)
 
+    @property
+    def target_embeddings(self) -> Embeddings:
+        return self.embeddings
+
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:
         """Return the final hidden states, of shape [batch, length, width]."""
         return self.decoder(self.embeddings(tokens, context), tokens, context)
@@ -62,7 +66,7 @@ class Decoder(nnx.Module):
 
 
 class EncoderDecoder(nnx.Module):
-    """Shared embeddings, a bidirectional stack, and a causal stack with cross-attention.
+    """Embeddings, a bidirectional stack, and a causal stack with cross-attention.
 
     Segment n of a target row attends to segment n of the source row.
 
@@ -73,12 +77,18 @@ class EncoderDecoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         self.embeddings = Embeddings(config, vocab_size)
+        self.decoder_embeddings = Embeddings(config, vocab_size) if config.separate_embeddings else None
         self.encoder = Stack(config, config.layers, causal=False)
         self.decoder = Stack(config, config.num_decoder_layers, causal=True, cross_attention=True)
+
+    @property
+    def target_embeddings(self) -> Embeddings:
+        """The embeddings that the decoder reads, and that a tied head uses."""
+        return self.decoder_embeddings or self.embeddings
 
     def __call__(self, source: Tokens, target: Tokens, context: Context) -> Hidden:
         """Return the decoder's final hidden states, of shape [batch, target length, width]."""
         encoding, decoding = context.within("encoder"), context.within("decoder")
         memory = self.encoder(self.embeddings(source, encoding), source, encoding)
         cross = AttentionInputs(Mask("full", target.segments, source.segments), memory=memory)
-        return self.decoder(self.embeddings(target, decoding), target, decoding, cross)
+        return self.decoder(self.target_embeddings(target, decoding), target, decoding, cross)

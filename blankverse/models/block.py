@@ -48,22 +48,20 @@ class MultiHeadAttention(nnx.Module):
         self.key = Linear(config, (width, keys), ("embed", "heads"), bias=biases != "none")
         self.value = Linear(config, (width, keys), ("embed", "heads"), bias=biases != "none")
         self.output = Linear(config, (queries, width), ("heads", "embed"), gain=output_gain, bias=biases == "all")
-        self.query_norm = Norm(config, size) if config.qk_norm else None
-        self.key_norm = Norm(config, size) if config.qk_norm else None
+        self.query_norm = Norm(config, queries if config.qk_norm_across_heads else size) if config.qk_norm else None
+        self.key_norm = Norm(config, keys if config.qk_norm_across_heads else size) if config.qk_norm else None
 
     def __call__(self, x: Hidden, inputs: AttentionInputs, layer: LayerIndex, context: Context) -> Hidden:
         config = self.config
         source = x if inputs.memory is None else inputs.memory
-        query, key, value = map(self._split_heads, (self.query(x), self.key(source), self.value(source)))
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
+        query = self._split_heads(self.query(x), self.query_norm)
+        key, value = self._split_heads(self.key(source), self.key_norm), self._split_heads(self.value(source))
         if inputs.rope is not None:
             query, key = apply_rope(query, inputs.rope), apply_rope(key, inputs.rope)
         if config.scale_by_layer:  # Applied here because a kernel's scale is static, and a scanned index is not.
             query *= 1 / (layer + 1).astype(query.dtype)
-        scale = config.head_size**-0.5 if config.scale_attention else 1.0
         dropout = context.attention_dropout(config.attention_dropout, config.heads, query.shape[1], key.shape[1])
-        attended = self.attend(query, key, value, inputs, dropout, scale, context)
+        attended = self.attend(query, key, value, inputs, dropout, config.attention_scale, context)
         return self.output(attended.reshape(*x.shape[:2], -1))
 
     def attend(
@@ -77,11 +75,19 @@ class MultiHeadAttention(nnx.Module):
         context: Context,
     ) -> Queries:
         """Compute attention with the chosen kernel. XLNet overrides this."""
-        return context.attention(query, key, value, inputs.mask, inputs.bias, dropout, scale)
+        return context.attention(
+            query, key, value, inputs.mask, inputs.bias, dropout, scale, self.config.attention_soft_cap
+        )
 
-    def _split_heads(self, x: Float[Array, "batch length heads*size"]) -> Float[Array, "batch length heads size"]:
-        x = x.reshape(*x.shape[:2], -1, self.config.head_size)
-        return with_logical_constraint(x, "batch", "length", "heads", None)
+    def _split_heads(
+        self, x: Float[Array, "batch length heads*size"], norm: Norm | None = None
+    ) -> Float[Array, "batch length heads size"]:
+        if norm is not None and self.config.qk_norm_across_heads:
+            x, norm = norm(x), None
+        x = with_logical_constraint(
+            x.reshape(*x.shape[:2], -1, self.config.head_size), "batch", "length", "heads", None
+        )
+        return x if norm is None else norm(x)
 
 
 class Block(nnx.Module):
@@ -93,12 +99,17 @@ class Block(nnx.Module):
         self.config = config
         # Nothing renormalizes a pre-norm residual stream, so deeper stacks initialize their branches smaller.
         gain = (2 * depth) ** -0.5 if config.norm_position == "pre" and config.init == "normal" else 1.0
+
+        def sandwich_norm() -> Norm | None:
+            return Norm(config, config.width) if config.norm_position == "sandwich" else None
+
         self.attention = self.attention_class(config, gain)
-        self.attention_norm = Norm(config, config.width)
+        self.attention_norm, self.attention_output_norm = Norm(config, config.width), sandwich_norm()
         self.cross_attention = MultiHeadAttention(config, gain) if cross_attention else None
         self.cross_attention_norm = Norm(config, config.width) if cross_attention else None
+        self.cross_attention_output_norm = sandwich_norm() if cross_attention else None
         self.ffn = FeedForward(config, gain)
-        self.ffn_norm = Norm(config, config.width)
+        self.ffn_norm, self.ffn_output_norm = Norm(config, config.width), sandwich_norm()
 
     def __call__(
         self, x: Hidden, inputs: AttentionInputs, cross: AttentionInputs | None, layer: LayerIndex, context: Context
@@ -107,24 +118,28 @@ class Block(nnx.Module):
             # Checkpoints hold a norm for the first block even where it is unused.
             return self.attention_norm(x) if self.config.first_norm else jnp.where(layer > 0, self.attention_norm(x), x)
 
-        x = self._residual(x, norm, self.attention, context.within("attention"), inputs, layer)
+        x = self._residual(
+            x, norm, self.attention_output_norm, self.attention, context.within("attention"), inputs, layer
+        )
         if self.cross_attention is not None and self.cross_attention_norm is not None:
-            x = self._residual(
-                x, self.cross_attention_norm, self.cross_attention, context.within("cross"), cross, layer
-            )
-        x = self._residual(x, self.ffn_norm, self.ffn, context.within("ffn"))
+            norms = self.cross_attention_norm, self.cross_attention_output_norm
+            x = self._residual(x, *norms, self.cross_attention, context.within("cross"), cross, layer)
+        x = self._residual(x, self.ffn_norm, self.ffn_output_norm, self.ffn, context.within("ffn"))
         return x, Auxiliary()  # A dense block has no auxiliary losses or metrics.
 
     def _residual(
         self,
         x: Hidden,
         norm: Callable[[Hidden], Hidden],
+        sandwich_norm: Norm | None,
         branch: Callable[..., Hidden],
         context: Context,
         *args: object,
     ) -> Hidden:
-        is_pre_norm = self.config.norm_position == "pre"
-        update = branch(norm(x) if is_pre_norm else x, *args, context)
+        position = self.config.norm_position
+        update = branch(norm(x) if position in ("pre", "sandwich") else x, *args, context)
+        if output_norm := norm if position == "output" else sandwich_norm:
+            update = output_norm(update)
         x += context.dropout(update, self.config.dropout, "residual")
         x = with_logical_constraint(x, "batch", "length", None)
-        return x if is_pre_norm else norm(x)
+        return norm(x) if position == "post" else x

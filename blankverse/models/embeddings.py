@@ -67,6 +67,8 @@ class Embeddings(nnx.Module):
 
     def __call__(self, tokens: Tokens, context: Context) -> Hidden:
         x = self.lookup(tokens.ids, context.dtype)
+        if self.config.scale_embeddings:
+            x *= self.config.embedding_size**0.5
         if self.positions is not None:
             rows = position_rows(tokens.ids, tokens.segments, tokens.positions, self.config)
             x += lookup_embeddings(self.positions[...], rows, context.dtype)

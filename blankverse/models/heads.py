@@ -39,7 +39,7 @@ class VocabularyHead(nnx.Module):
             x *= self.config.width**-0.5
         table = embeddings.tokens if self.table is None else self.table
         bias = None if self.bias is None else self.bias[...]
-        return Logits(x, table[...], bias, self.vocab_size, self.config.loss_chunk_size)
+        return Logits(x, table[...], bias, self.vocab_size, self.config.loss_chunk_size, self.config.logit_soft_cap)
 
     def flops(self, positions: int) -> float:
         """Count the matmul FLOPs of the forward pass at that many positions."""

@@ -21,6 +21,8 @@ class AttentionPattern(NamedTuple):
     window: int | None
     rope_theta: float | None
     """None for a layer without RoPE."""
+    is_rope_scaled: bool = True
+    """Whether `model.rope_scaling` applies."""
 
 
 class LayerPlan(NamedTuple):
@@ -39,14 +41,20 @@ def layer_groups(config: ModelConfig, depth: int) -> tuple[LayerGroup, ...]:
     return (LayerGroup("layers", depth, config),)
 
 
-def plan_layers(config: ModelConfig, groups: Sequence[LayerGroup]) -> tuple[LayerPlan, ...]:
+def plan_layers(config: ModelConfig, groups: Sequence[LayerGroup], *, causal: bool = True) -> tuple[LayerPlan, ...]:
     slots = [(group.name, 0 if config.shared_layers else slot) for group in groups for slot in range(group.size)]
+    is_source = config.stack == "encoder-decoder" and not causal
+    window = (is_source and config.encoder_window) or config.window
+    layers = zip(config.windowed_layers(len(slots)), config.rotary_layers(len(slots)), strict=True)
     return tuple(
-        LayerPlan(number, *slots[number], _attention_pattern(config, is_windowed))
-        for number, is_windowed in enumerate(config.windowed_layers(len(slots)))
+        LayerPlan(number, *slots[number], _attention_pattern(config, window if is_windowed else None, is_rotary))
+        for number, (is_windowed, is_rotary) in enumerate(layers)
     )
 
 
-def _attention_pattern(config: ModelConfig, is_windowed: bool) -> AttentionPattern:
-    window, theta = (config.window, config.window_rope_theta) if is_windowed else (None, None)
-    return AttentionPattern(window, (theta or config.rope_theta) if config.positions == "rotary" else None)
+def _attention_pattern(config: ModelConfig, window: int | None, is_rotary: bool) -> AttentionPattern:
+    if not is_rotary:
+        return AttentionPattern(window, None)
+    if window is None:
+        return AttentionPattern(None, config.rope_theta)
+    return AttentionPattern(window, config.window_rope_theta or config.rope_theta, config.window_rope_scaling)

@@ -67,14 +67,16 @@ class Norm(nnx.Module):
 
     def __init__(self, config: ModelConfig, width: int) -> None:
         self.centered, self.epsilon = config.norm == "layer", config.norm_epsilon
-        self.scale = parameter((width,), (None,), "norm", mean=1.0)
+        self.is_zero_centered = config.zero_centered_norm
+        self.scale = parameter((width,), (None,), "norm", mean=0.0 if self.is_zero_centered else 1.0)
         self.bias = parameter((width,), (None,), "bias") if self.centered and config.bias else None
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         bias = None if self.bias is None else self.bias[...]
         # Flattened as in `Linear`, so that XLA can fuse the residual addition into a matmul with no copy before it.
         rows = x.reshape(-1, x.shape[-1]) if x.ndim == 3 else x
-        return normalize(rows, self.scale[...], bias, self.epsilon, self.centered).reshape(x.shape)
+        scale = 1 + self.scale[...] if self.is_zero_centered else self.scale[...]
+        return normalize(rows, scale, bias, self.epsilon, self.centered).reshape(x.shape)
 
 
 class FeedForward(nnx.Module):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from blankverse.kernels.cross_entropy import Penalty, chunk_size, chunked_cross_entropy
+from blankverse.kernels.elementwise import apply_soft_cap
 from blankverse.parallel.sharding import local_size, with_logical_constraint
 
 _MASKED = -1e30
@@ -36,18 +37,21 @@ class CrossEntropy(NamedTuple):
 
 @dataclass(frozen=True)
 class Logits:
-    """Represents `hidden @ table.T + bias`. Rows of the table from `vocab_size` on are padding."""
+    """Represents `hidden @ table.T + bias`. Rows of the table from `vocab_size` on are padding.
+
+    With a `soft_cap` c, the product p becomes c * tanh(p / c) before the bias is added.
+    """
 
     hidden: Float[Array, "batch length width"]
     table: Float[Array, "padded_vocab width"]
     bias: Float[Array, " padded_vocab"] | None
     vocab_size: int
     chunk: int
+    soft_cap: float | None = None
 
     def dense(self) -> Float[Array, "batch length vocab"]:
         """Materialize the logits, in float32. This is for inference on a few rows."""
-        table = self.table.astype(self.hidden.dtype)
-        return _project(self.hidden, table, self._offsets())[..., : self.vocab_size]
+        return self._project(self.hidden)[..., : self.vocab_size]
 
     def cross_entropy(
         self,
@@ -65,7 +69,7 @@ class Logits:
             penalty: A further term, as a function of the log-normalizer.
         """
         arrays = (self.hidden, self.table, self._offsets(), targets, weights.astype(jnp.float32))
-        loss, *statistics = chunked_cross_entropy(*arrays, self.chunk, z_loss, penalty)
+        loss, *statistics = chunked_cross_entropy(*arrays, self.chunk, z_loss, penalty, self.soft_cap)
         return CrossEntropy(loss, *jax.lax.stop_gradient(statistics))
 
     def shifted(self, by: Float[Array, "#padded_vocab"] | float) -> "Logits":
@@ -82,7 +86,7 @@ class Logits:
         @jax.checkpoint
         def apply_to_column(inputs: tuple[Array, ...]) -> Any:
             column, *values = inputs
-            logits = _project(column, self.table.astype(column.dtype), self._offsets())
+            logits = self._project(column)
             return jax.vmap(function)(with_logical_constraint(logits, "batch", "vocab"), *values)
 
         size = chunk_size(length, max(1, self.chunk // local_size("batch", batch)))
@@ -96,6 +100,12 @@ class Logits:
         hidden, table, bias = jax.lax.stop_gradient((self.hidden, self.table, self.bias))
         fixed = replace(self, hidden=hidden, table=table, bias=bias)
         return fixed.map(draw_token, keys_at(keys, jnp.arange(hidden.shape[1])))
+
+    def _project(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows padded_vocab"]:
+        products = jnp.einsum(
+            "...w,vw->...v", hidden, self.table.astype(hidden.dtype), preferred_element_type=jnp.float32
+        )
+        return apply_soft_cap(products, self.soft_cap)[0] + self._offsets()
 
     def _offsets(self) -> Float[Array, " padded_vocab"]:
         """Return the bias, with the vocabulary's padding excluded from the softmax."""
@@ -119,7 +129,3 @@ def draw_token(logits: Float[Array, " vocab"], key: Key[Array, ""]) -> Int[Array
     first, second = jax.random.split(key)
     block = jax.random.categorical(first, jax.nn.logsumexp(blocks, axis=-1))
     return block * _SAMPLING_BLOCK + jax.random.categorical(second, blocks[block])
-
-
-def _project(hidden: Array, table: Array, offsets: Array) -> Array:
-    return jnp.einsum("...w,vw->...v", hidden, table, preferred_element_type=jnp.float32) + offsets

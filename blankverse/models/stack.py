@@ -12,6 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
+from blankverse.configs.equivalence import shortest_cycle
 from blankverse.configs.model import ModelConfig
 from blankverse.kernels.attention.masks import Mask, MaskKind
 from blankverse.kernels.elementwise import barrier
@@ -54,8 +55,8 @@ class Stack(nnx.Module):
             block = self.block_class(group.config, depth, cross_attention=cross_attention)
             setattr(self, group.name, stack_layers(block, 1 if config.shared_layers else group.size, first_layer))
             first_layer += group.size
-        self.plan = plan_layers(config, groups)
-        self.final_norm = Norm(config, config.width) if config.norm_position == "pre" else None
+        self.plan = plan_layers(config, groups, causal=causal)
+        self.final_norm = Norm(config, config.width) if config.norm_position != "post" else None
 
     def __call__(self, x: Hidden, tokens: Tokens, context: Context, cross: AttentionInputs | None = None) -> Hidden:
         return self.finalize(self.run(self.project(x), tokens, context, slice(None), cross), context)
@@ -94,7 +95,10 @@ class Stack(nnx.Module):
         return build
 
     def rope(self, pattern: AttentionPattern, positions: Int[Array, "batch length"]) -> RopeCache | None:
-        return None if pattern.rope_theta is None else rope_cache(positions, self.config, pattern.rope_theta)
+        if pattern.rope_theta is None:
+            return None
+        config = self.config if pattern.is_rope_scaled else self.config.model_copy(update={"rope_scaling": "none"})
+        return rope_cache(positions, config, pattern.rope_theta)
 
     def run_layers(
         self,
@@ -107,7 +111,7 @@ class Stack(nnx.Module):
         """Apply consecutive layers of the plan, and pass their auxiliary outputs to the context's collector."""
         for name, members in itertools.groupby(layers, lambda layer: layer.group):
             plans = list(members)
-            cycle = [inputs_for(pattern) for pattern in _shortest_cycle([plan.attention for plan in plans])]
+            cycle = [inputs_for(pattern) for pattern in shortest_cycle([plan.attention for plan in plans])]
             x, auxiliaries = _run_group(getattr(self, name), plans, x, cycle, cross, context)
             if context.collector is not None:
                 by_layer = {plan.number: auxiliary for plan, auxiliary in zip(plans, auxiliaries, strict=True)}
@@ -216,7 +220,3 @@ def _gradient_barrier(values: Any) -> Any:
 
 
 _gradient_barrier.defvjp(lambda values: (values, None), lambda _, gradients: (barrier(gradients),))
-
-
-def _shortest_cycle(patterns: list[AttentionPattern]) -> list[AttentionPattern]:
-    return next(patterns[:size] for size in range(1, len(patterns) + 1) if patterns[size:] == patterns[:-size])

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -51,6 +51,16 @@ class Weights:
         shapes = {name: shape for name, shape in self.shapes.items() if name not in addends.values()}
         return Weights(shapes, read, self.unused)
 
+    def with_vocabulary(self, tables: Collection[str], matches: Sequence[Sequence[int]]) -> "Weights":
+        """Rebuild the `tables` so that row i is the mean of the old rows `matches[i]`, or if none, a new row."""
+
+        def read(name: str, layer: int | None) -> np.ndarray:
+            value = self.read(name, layer)
+            return _mix_rows(value.astype(np.float32, copy=False), name, matches) if name in tables else value
+
+        shapes = {name: (len(matches), *shape[1:]) if name in tables else shape for name, shape in self.shapes.items()}
+        return Weights(shapes, read, self.unused)
+
     def without(self, names: Collection[str]) -> "Weights":
         return Weights(
             {name: shape for name, shape in self.shapes.items() if name not in names}, self.read, self.unused
@@ -75,11 +85,31 @@ def top_module(name: str) -> str:
     return name.partition(".")[0]
 
 
+def swap_stack(name: str) -> str:
+    """Return the name that a decoder's parameter has in an encoder, or the reverse."""
+    encoder, decoder = "backbone.encoder.", "backbone.decoder."
+    return name.replace(encoder, decoder) if encoder in name else name.replace(decoder, encoder)
+
+
 def _resize_vocabulary(rows: np.ndarray, name: str, vocab_size: int, padded_size: int) -> np.ndarray:
-    """Grow and pad a vocabulary table. New rows start at the mean, so new tokens take little probability."""
     resized = np.zeros((padded_size, *rows.shape[1:]), np.float32)
     resized[: len(rows)] = rows
     if vocab_size > len(rows):
-        noise = np.random.default_rng(zlib.crc32(name.encode())).normal(size=(vocab_size - len(rows), *rows.shape[1:]))
-        resized[len(rows) : vocab_size] = rows.mean(0) + _NEW_ROW_NOISE * rows.std(0) * noise
+        resized[len(rows) : vocab_size] = _draw_new_rows(rows, name, vocab_size - len(rows))
     return resized
+
+
+def _mix_rows(rows: np.ndarray, name: str, matches: Sequence[Sequence[int]]) -> np.ndarray:
+    mixed = rows[[ids[0] if ids else 0 for ids in matches]]
+    for index, ids in enumerate(matches):
+        if len(ids) > 1:
+            mixed[index] = rows[list(ids)].mean(0)
+    if unmatched := [index for index, ids in enumerate(matches) if not ids]:
+        mixed[unmatched] = _draw_new_rows(rows, name, len(unmatched))
+    return mixed
+
+
+def _draw_new_rows(rows: np.ndarray, name: str, count: int) -> np.ndarray:
+    """New rows start at the mean, so new tokens take little probability."""
+    noise = np.random.default_rng(zlib.crc32(name.encode())).normal(size=(count, *rows.shape[1:]))
+    return rows.mean(0) + _NEW_ROW_NOISE * rows.std(0) * noise

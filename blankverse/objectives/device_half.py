@@ -177,6 +177,13 @@ def gather_columns(
     return jax.vmap(take_rows)(hidden, columns)
 
 
+def shift_states(
+    hidden: Float[Array, "batch length width"], positions: Int[Array, "batch length"]
+) -> Float[Array, "batch length width"]:
+    """Move each state to the next position of its segment. A segment's first token keeps its own."""
+    return jnp.where(positions[..., None] > 0, jnp.roll(hidden, 1, axis=1), hidden)
+
+
 def row_losses(term: str, by_row: Float[Array, " batch"], **metrics: Ratio) -> Losses:
     """Make the `Losses` of one term from each row's loss.
 

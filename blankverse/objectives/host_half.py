@@ -119,6 +119,11 @@ class Host(ABC):
         return cls
 
     @property
+    def decoder_start(self) -> int:
+        """The id with which an encoder-decoder's target begins."""
+        return self.tokenizer.find(self.tokenizer.decoder_start) or 0
+
+    @property
     def framing(self) -> Framing:
         """The special tokens before and after an input text, which an exported tokenizer also adds."""
         return (), ()

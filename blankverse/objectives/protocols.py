@@ -97,6 +97,27 @@ def get_head_task(model: Any) -> str | None:
     return getattr(model, "head_task", model.task)
 
 
+def get_shift(model: object) -> bool:
+    """Return whether an encoder predicts each token at the position before it."""
+    return getattr(model, "shift", False) is True
+
+
+def get_block_size(model: object) -> int | None:
+    """Return the size of the blocks of a model that generates by block diffusion."""
+    return getattr(model, "block_size", None) if getattr(model, "noise", None) == "masks" else None
+
+
+def get_scoring_obstacle(model: object) -> str | None:
+    """Return the reason, if there is one, why a device half's backbone and head are not a plain language model."""
+    return getattr(model, "export_obstacle", None)
+
+
 def get_export_obstacle(model: object) -> str | None:
     """Return the reason, if there is one, why a device half's settings make it impossible to export."""
-    return getattr(model, "export_obstacle", None)
+    if get_shift(model) and not get_scoring_obstacle(model):
+        return (
+            "with objective.shift=true it predicts each token at the position before it, and no masked LM class does. "
+            "Use it through blankverse, export a model that is fine-tuned from it, or end its training with a phase "
+            "that sets objective.shift=false."
+        )
+    return get_scoring_obstacle(model)

@@ -17,6 +17,7 @@ from blankverse.configs.timeline import Timeline, lay_out, naming_errors
 from blankverse.configs.validation import flatten, nest, validate
 from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Tokenizer
 from blankverse.errors import UserError, suggest
+from blankverse.objectives.alignment import inherit_shift
 from blankverse.objectives.host_half import Host, HostHalf, LoaderHost
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ _registered: dict[str, str | type[HostHalf]] = {
     "d3pm": "blankverse.objectives.diffusion.host:D3pmHost",
     "sedd": "blankverse.objectives.diffusion.host:SeddHost",
     "diffusion-lm": "blankverse.objectives.diffusion.host:DiffusionLmHost",
+    "block-diffusion": "blankverse.objectives.diffusion.block.host:BlockDiffusionHost",
     **plugins.OBJECTIVES,
 }
 
@@ -128,7 +130,7 @@ class Objective:
             raise UserError(f"train.isolate_documents=false is only for causal objectives, not {name}. Leave it out.")
         host_class.check(settings, config.data.seq_len)
         complete = ObjectiveConfig(name=name, **settings.model_dump(mode="json"))
-        return cls(config.model_copy(update={"objective": complete}), host_class, settings)
+        return cls(_with_phase_defaults(config.model_copy(update={"objective": complete})), host_class, settings)
 
     @staticmethod
     def host_class_for(config: Config) -> type[Host]:
@@ -153,6 +155,8 @@ class Objective:
                 if own != (scheduled := self.settings.scheduled_changes(steps)):
                     key = next(iter((own or scheduled).values()))[0]
                     raise UserError(f"objective.{key} and the value that it schedules belong outside `phases`.")
+                if objectives[-1].has_own_loader and not self.has_own_loader:
+                    raise UserError("objective.name cannot change to a fine-tuning task. Use `blankverse finetune`.")
                 if self.has_own_loader and (fixed := next(filter(_changes_rows, phase.changes), None)):
                     raise UserError(f"{fixed} cannot change while fine-tuning, as the examples are packed only once.")
         return objectives
@@ -164,7 +168,7 @@ class Objective:
         """Check every phase against the run's data, and fill in what a task finds there, such as its labels."""
         config, data = self.config, self.config.data
         for phase, objective in zip(self.timeline.phases, self.phases, strict=True):
-            for name, key in self.host_class.named_sources(objective.settings).items():
+            for name, key in objective.host_class.named_sources(objective.settings).items():
                 if name not in (known := data.sources.keys() | data.validation.keys()):
                     hint = suggest(name, known) if known else "Set data.sources, or leave it out."
                     with naming_errors(phase.name):
@@ -193,7 +197,7 @@ class Objective:
     @property
     def special_tokens(self) -> list[str]:
         """The special tokens of every phase."""
-        return list(dict.fromkeys(name for one in self.phases for name in self.host_class.special_tokens(one.settings)))
+        return list(dict.fromkeys(name for one in self.phases for name in one.host_class.special_tokens(one.settings)))
 
     def host_half(self, tokenizer: Tokenizer) -> Host:
         host = self.host_class(self.settings, tokenizer, self.config.data.seq_len)
@@ -220,13 +224,34 @@ def _changes_rows(key: str) -> bool:
     return key == "data.seq_len" or key.startswith("objective.")
 
 
+def _with_phase_defaults(config: Config) -> Config:
+    """Give each phase that changes the objective the stack that it needs, and any shift that it inherits."""
+    for index, entry in enumerate(config.phases):
+        if (name := entry.changes.get("objective.name")) is None:
+            continue
+        earlier = lay_out(config.model_copy(update={"phases": config.phases[:index]}))[-1].config
+        with naming_errors(f"phase {index + 1}"):
+            host = get_host_class(str(name)).for_model(earlier.model)
+            # No objective comes before the first phase, unless the run starts from a model.
+            stack = earlier.model.stack if index or earlier.model.init_from else host.stack
+            shift = inherit_shift(host.settings_schema, Objective.of(earlier).settings, stack)
+        defaults = flatten({"objective": shift}) if shift else {}
+        if host.stack != earlier.model.stack:
+            defaults["model.stack"] = host.stack
+        entry = PhaseConfig(steps=entry.steps, tokens=entry.tokens, **nest(defaults | entry.changes))
+        config = config.model_copy(update={"phases": (*config.phases[:index], entry, *config.phases[index + 1 :])})
+    return config
+
+
 def _with_parsed_phases(config: Config) -> Config:
     """Replace the text that a file gave for the phases' settings with the validated values."""
     entries = []
     for entry, phase in zip(config.phases, lay_out(config), strict=False):
         values = flatten(Objective.of(phase.config).config.model_dump(mode="json"))
-        changes = nest({key: values.get(key, value) for key, value in phase.changes.items()})
-        entries.append(PhaseConfig(steps=entry.steps, tokens=entry.tokens, **changes))
+        changes = {key: values.get(key, value) for key, value in phase.changes.items()}
+        if "objective.name" in changes:  # With its defaults, so that a stored run does not depend on them.
+            changes |= {key: value for key, value in values.items() if key.startswith("objective.")}
+        entries.append(PhaseConfig(steps=entry.steps, tokens=entry.tokens, **nest(changes)))
     return config.model_copy(update={"phases": tuple(entries)})
 
 

@@ -119,7 +119,7 @@ def open_inputs(
         parent.check_sources(loader.source_keys)
     checked = []
     for own in inputs.phases:
-        if (rows := (own.objective.settings, own.phase.config.data.seq_len)) not in checked:
+        if (rows := (own.objective.host_class, own.objective.settings, own.phase.config.data.seq_len)) not in checked:
             checked.append(rows)
             with naming_errors(own.phase.name):
                 own.loader.check()

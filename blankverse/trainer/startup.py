@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import jax
 
+from blankverse.checkpoint.adaptation import adapt_weights, is_new_vocabulary
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.manager import restore_latest
 from blankverse.checkpoint.metadata import RunMetadata
@@ -33,6 +35,7 @@ from blankverse.trainer.resume import Parent, check_position, find_parent, read_
 from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
 from blankverse.trainer.state import TrainState
 from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.tokenizer import read_given_tokenizer
 from blankverse.trainer.validation import check_best_is_measured
 from blankverse.version import __version__
 
@@ -107,9 +110,9 @@ def find_start(objective: Objective, hosts: Hosts) -> RunStart:
 def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InheritedState:
     """Load the parent's checkpoint or the weights of `model.init_from`. A resumed run needs neither."""
     hosts.set_activity("reading the weights to start from")
-    config, parent = start.objective.config, start.parent
+    config, parent = start.objective.phases[0].config, start.parent
     if parent is not None:
-        state = parent.restore(steps.abstract_state, hosts)
+        state = parent.restore(steps.abstract_state_of(parent.objective.device_half(len(inputs.tokenizer))), hosts)
         return InheritedState(state, {}, parent.metadata.base_model, parent.metadata.counters)
     if config.model.init_from is not None and start.resumed is None:
         return with_model(config.model.init_from, None, lambda model: _import_weights(model, config, steps, inputs))
@@ -117,9 +120,11 @@ def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, 
 
 
 def _import_weights(model: PretrainedModel, config: Config, steps: StepFunctions, inputs: Inputs) -> InheritedState:
-    weights, vocab_size = model.select_weights(steps.model), config.model.vocab_size(len(inputs.tokenizer))
+    has_new_tokens = is_new_vocabulary(model, read_given_tokenizer(config))
+    weights = adapt_weights(model, steps.model, config.model, inputs.tokenizer, is_new_vocabulary=has_new_tokens)
+    vocab_size = config.model.vocab_size(len(inputs.tokenizer))
     missing = [name for name in steps.abstract_model.param_specs if name not in weights.shapes]
-    if vocab_size < model.vocab_size:
+    if vocab_size < model.vocab_size and not has_new_tokens:
         raise UserError(f"{model.name} has model.min_vocab_size={model.vocab_size}. Leave that setting out.")
     if not missing and (given := {"model.init", "model.init_std"}.intersection(config.given)):
         raise UserError(f"{min(given)} has no effect, since {model.name} has every weight. Leave it out.")
@@ -139,9 +144,8 @@ def _import_weights(model: PretrainedModel, config: Config, steps: StepFunctions
 def describe_run(objective: Objective, steps: StepFunctions, inputs: Inputs) -> None:
     """Log the model, the data, the phases and the mesh, and warn now if the result could not be exported."""
     config, mesh, size = objective.phases[-1].config, steps.mesh, steps.abstract_model.size
-    logger.info(
-        f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {config.objective.name}"
-    )
+    names = ", then ".join(name for name, _ in itertools.groupby(one.config.objective.name for one in objective.phases))
+    logger.info(f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {names}")
     describe_data(config, inputs)
     if objective.config.phases or len(objective.phases) > 1:
         logger.info("Phases:\n%s", format_phases(summarize_phases(objective, inputs)))
@@ -194,7 +198,7 @@ def restore_or_initialize(
     elif config.model.init_from is not None and config.train.steps:
         logger.info(f"The peak learning rate is {config.optimizer.learning_rate:g}")
     state = inherited.state or steps.initialize(config.run.seed, inherited.weights | _tokenizer_values(steps, inputs))
-    state = steps.adopt(state)
+    state = steps.adopt(state, config.run.seed)
     if "checkpoint.best" in config.given:
         check_best_is_measured(config, steps, loader, state)
     metadata = dataclasses.replace(metadata, counters=inherited.counters, base_model=inherited.base_model)
@@ -203,8 +207,12 @@ def restore_or_initialize(
 
 def _restore(start: RunStart, new: RunMetadata, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InitialState:
     hosts.set_activity("reading a checkpoint")
-    config, abstract = new.config, steps.abstract_state
-    step, trees, saved = restore_latest(start.folder, start.saved_steps, abstract.to_trees(), hosts)
+    config = new.config
+
+    def abstract_at(step: int) -> TrainState:
+        return steps.abstract_state_of(start.objective.at(step).device_half(len(inputs.tokenizer)))
+
+    step, trees, saved = restore_latest(start.folder, start.saved_steps, lambda at: abstract_at(at).to_trees(), hosts)
     logger.info("Resuming %s from step %d", start.folder.path, step)
     loader = inputs.at(step).loader
     check_position(saved, step, loader.mixture.branch_at(step))
@@ -226,7 +234,7 @@ def _restore(start: RunStart, new: RunMetadata, steps: StepFunctions, inputs: In
     metadata = dataclasses.replace(
         saved, config=config, sources=new.sources, origin=new.origin, source_sums=sums, best=best, position=None
     )
-    return InitialState(step, abstract.with_trees(trees), metadata)
+    return InitialState(step, abstract_at(step).with_trees(trees), metadata)
 
 
 def _tokenizer_values(steps: StepFunctions, inputs: Inputs) -> Params:

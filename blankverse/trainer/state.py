@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from blankverse.models.parameters import Params
+from blankverse.models.weights import swap_stack
 
 
 class TrainState(NamedTuple):
@@ -46,6 +47,12 @@ class TrainState(NamedTuple):
     @property
     def ema_variables(self) -> Params:
         return {name: self.ema[name] for name in self.params} | self.model_state
+
+
+def carry_over(old: Mapping[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the `wanted` values that `old` has with the same shape, under the same name or that of the other stack."""
+    found = {name: old.get(name, old.get(swap_stack(name))) for name in wanted}
+    return {name: value for name, value in found.items() if value is not None and value.shape == wanted[name].shape}
 
 
 def start_ema(params: Params) -> Params:

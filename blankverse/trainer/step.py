@@ -3,6 +3,7 @@
 import collections
 import functools
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -26,7 +27,7 @@ from blankverse.parallel.sharding import with_logical_constraint
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
 from blankverse.trainer.parametrization import Parametrization
-from blankverse.trainer.state import TrainState, start_ema, update_ema
+from blankverse.trainer.state import TrainState, carry_over, start_ema, update_ema
 
 # By default the CPU compiler schedules for concurrency, which keeps far more buffers alive at once.
 _CPU_OPTIONS: dict[str, str | bool] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -195,6 +196,14 @@ class StepFunctions:
         ema = start_ema(params) if self.config.ema_decay else {}
         return TrainState(params, model_state, self._optimizer.init(params), ema)
 
+    def _convert(self, state: TrainState, keys: Mapping[str, UInt32[Array, " 2"]]) -> TrainState:
+        """Turn the state of another objective into this one's. The compiler drops the initial values that go unused."""
+        new = self._initialize(keys, carry_over(state.variables, self.abstract_state.variables))
+        old = state.to_trees()
+        return new.with_trees(
+            {name: tree | carry_over(old.get(name, {}), tree) for name, tree in new.to_trees().items()}
+        )
+
     def _loss_sums(self, variables: Params, rows: Batch, *, training: bool) -> LossSums:
         collector = AuxiliaryCollector()
         context = self._context(rows, self.attention, collector if training else None, training=training)
@@ -246,8 +255,12 @@ class StepFunctions:
         """Draw the variables that are not `given`. Each device draws its own shards, the same on any mesh."""
         return self._jitted_initialize(self.abstract_model.keys(seed), given or {})
 
-    def adopt(self, state: TrainState) -> TrainState:
-        """Take over the state of another phase or of a parent run, and begin the EMA if it has none."""
+    def adopt(self, state: TrainState, seed: int) -> TrainState:
+        """Take over the state of another phase or of a parent run. Any head or EMA that it lacks is started."""
+        if jax.tree.map(jnp.shape, state.variables) != jax.tree.map(jnp.shape, self.abstract_state.variables):
+            convert = jax.jit(self._convert, donate_argnums=0, out_shardings=self._shardings)
+            with warnings.catch_warnings(action="ignore"):  # The buffers of a head that is dropped are not reused.
+                return convert(state, self.abstract_model.keys(seed))
         state = self.abstract_state.with_trees(state.to_trees())
         if self.config.ema_decay and not state.ema:
             return state._replace(ema=jax.jit(start_ema, out_shardings=self._shardings.ema)(state.params))
@@ -329,6 +342,10 @@ class StepFunctions:
         opt_state = jax.tree.map_with_path(shard, jax.eval_shape(self._optimizer.init, params))
         ema = jax.tree.map_with_path(shard, jax.eval_shape(start_ema, params)) if self.config.ema_decay else {}
         return TrainState(params, model_state, opt_state, ema)
+
+    def abstract_state_of(self, model: DeviceHalf) -> TrainState:
+        """Return the shapes and shardings of the state in which an earlier phase, with that model, was saved."""
+        return StepFunctions(self.config, model, {}, self.mesh, self.attention).abstract_state
 
     @functools.cached_property
     def _shardings(self) -> TrainState:

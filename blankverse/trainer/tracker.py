@@ -178,4 +178,4 @@ class RunTracker:
 
 def _validation_task(inputs: PhaseInputs) -> object:
     """Return what must be equal for two validation losses to be comparable."""
-    return inputs.objective.settings, inputs.phase.config.data.seq_len
+    return inputs.objective.host_class, inputs.objective.settings, inputs.phase.config.data.seq_len

@@ -123,7 +123,7 @@ def _loop(
     def begin_phase() -> tuple[StepFunctions, TrainState]:
         own = inputs.at(step + 1)
         tracker.begin_phase(own, steps := steps_by_phase[own.number])
-        return steps, steps.adopt(state)
+        return steps, steps.adopt(state, config.run.seed)
 
     steps, state = begin_phase()
     with (

@@ -16,7 +16,9 @@ LONGER = "model: {rope_scaling: yarn, rope_factor: 4, rope_original_positions: 5
 
 
 def read(source, *overrides):
-    return read_config(source, overrides, lambda name, _: ModelConfig(**BASES[name]).architecture())
+    return read_config(
+        source, overrides, lambda flat: {"model": ModelConfig(**BASES[flat["model.init_from"]]).architecture()}
+    )
 
 
 def written(path, text):

@@ -82,7 +82,16 @@ _LLAMA3 = {
     "high_freq_factor": 5.0,
     "original_max_position_embeddings": 40,
 }
+_LINEAR = {"rope_type": "linear", "factor": 2.0}
 _YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 15}
+_WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
+_GEMMA = _llama(query_pre_attn_scalar=7, final_logit_softcapping=2.0, **_WINDOWS)
+_GEMMA2 = _GEMMA | {"attn_logit_softcapping": 1.5}
+# transformers 4 gives T5Gemma's encoder a window that is one shorter, so there it is longer than any row.
+_ENCODER_WINDOW = 5 if transformers.__version__ >= "5" else 999
+_T5GEMMA_STACK = _GEMMA2 | {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 0}
+_T5GEMMA_DECODER = _T5GEMMA_STACK | {"num_hidden_layers": 2, "layer_types": _WINDOWS["layer_types"][:2]}
+_DISTILBERT = {"dim": 36, "n_heads": 6, "hidden_dim": 50, "n_layers": 3, "max_position_embeddings": 45}
 # Each name starts with its model type. An entry is imported, compared with transformers, and exported again.
 PUBLISHED = {
     "bert": ("BertForMaskedLM", _encoder(type_vocab_size=3, hidden_act="gelu_new")),
@@ -99,6 +108,24 @@ PUBLISHED = {
     "qwen3": ("Qwen3ForCausalLM", _llama(rope_scaling=_YARN, tie_word_embeddings=True)),
     "t5": ("T5ForConditionalGeneration", _t5()),
     "t5 1.1": ("T5ForConditionalGeneration", _t5(feed_forward_proj="gated-gelu", tie_word_embeddings=False)),
+    "xlm-roberta": ("XLMRobertaForMaskedLM", _encoder(type_vocab_size=1, pad_token_id=0)),
+    "distilbert": ("DistilBertForMaskedLM", _DISTILBERT | {"activation": "relu"}),
+    "mistral": ("MistralForCausalLM", _llama(sliding_window=7)),
+    "smollm3": ("SmolLM3ForCausalLM", _llama(no_rope_layer_interval=2, **_NO_IDS)),
+    "gemma2": ("Gemma2ForCausalLM", _GEMMA2 | {"attn_implementation": "eager"}),
+    "gemma3_text": ("Gemma3ForCausalLM", _GEMMA | {"rope_scaling": _LINEAR, "rope_local_base_freq": 70.0}),
+    "olmo2": ("Olmo2ForCausalLM", _llama(**_NO_IDS)),
+    "olmo3": ("Olmo3ForCausalLM", _llama(rope_scaling=_YARN, **_WINDOWS, **_NO_IDS)),
+    "starcoder2": ("Starcoder2ForCausalLM", _llama(norm_epsilon=0.01, sliding_window=7, **_NO_IDS)),
+    "mt5": ("MT5ForConditionalGeneration", _t5(tie_word_embeddings=False)),
+    "t5gemma": (
+        "T5GemmaForConditionalGeneration",
+        {
+            "encoder": _T5GEMMA_STACK | {"sliding_window": _ENCODER_WINDOW},
+            "decoder": _T5GEMMA_DECODER,
+            "attn_implementation": "eager",
+        },
+    ),
 }
 MORE_PUBLISHED = {
     "bert untied": ("BertForMaskedLM", _encoder(tie_word_embeddings=False)),
@@ -116,6 +143,11 @@ MORE_PUBLISHED = {
         _llama(attention_bias=True, rope_scaling={"rope_type": "linear", "factor": 2.0}),
     ),
     "qwen2 window off": ("Qwen2ForCausalLM", _llama(sliding_window=7, max_window_layers=1)),
+    "mistral unwindowed": ("MistralForCausalLM", _llama(sliding_window=None)),
+    "smollm3 windowed": (
+        "SmolLM3ForCausalLM",
+        _llama(no_rope_layers=[0, 1, 1], use_sliding_window=True, sliding_window=7, **_NO_IDS),
+    ),
     "qwen3 biased": ("Qwen3ForCausalLM", _llama(attention_bias=True)),
 }
 

@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 
+from blankverse.data_pipeline.tokenizers.tokenizer import DECODER_START
 from blankverse.errors import UserError
 from blankverse.huggingface.families import select_family
 from blankverse.huggingface.tokenizer import apply_qwen2_rules
 from blankverse.huggingface.weight_mapping import expand_maps, import_weights
-from blankverse.huggingface.writer import build_model_config, write_model
+from blankverse.huggingface.writer import write_model
 from blankverse.models.context import Context
 from blankverse.models.logits import Logits
 from blankverse.models.weights import Weights, top_module, unpadded_shapes
@@ -22,7 +23,17 @@ ODD = "width=36 heads=6 ffn_width=50 layers=3 norm_epsilon=0.01 max_positions=41
 T5 = "head_width=10 decoder_layers=2 relative_buckets=10 relative_max_distance=17"
 LLAMA3 = "rope_scaling=llama3 rope_factor=7 rope_original_positions=200 rope_turns=[1.5,5]"
 YARN = "rope_scaling=yarn rope_factor=3 rope_original_positions=100 rope_turns=[2,9]"
+GQA = "kv_heads=2 head_width=10"
+CAPS = "attention_soft_cap=1.5 logit_soft_cap=2 attention_scale_width=7"
+ENCODER_WINDOW = f"encoder_window={3 if transformers.__version__ >= '5' else 999}"  # Version 4 counts it differently.
 MODELS = {
+    "gemma2": ("causal", f"preset=gemma2 {GQA} {CAPS} window=6", "Gemma2ForCausalLM"),
+    "olmo3": ("causal", f"preset=olmo3 {GQA} window=6 window_pattern=LLG rope_theta=90 {YARN}", "Olmo3ForCausalLM"),
+    "t5gemma": (
+        "span",
+        f"preset=t5gemma {GQA} {CAPS} decoder_layers=2 window=2 {ENCODER_WINDOW}",
+        "T5GemmaForConditionalGeneration",
+    ),
     "bert": ("mlm", "preset=bert segment_types=3", "BertForMaskedLM"),
     "electra generator": ("mlm", "preset=electra embedding_width=20 tied_head=false", "ElectraForMaskedLM"),
     "electra": ("rtd", "preset=electra embedding_width=20", "ElectraForPreTraining"),
@@ -40,6 +51,22 @@ MODELS = {
     "t5 1.1": ("span", f"preset=t5-1.1 {T5}", "T5ForConditionalGeneration"),
 }
 MORE_MODELS = {
+    "xlm-roberta": ("mlm", "preset=xlm-roberta", "XLMRobertaForMaskedLM"),
+    "distilbert": ("mlm", "preset=distilbert norm_epsilon=1e-12", "DistilBertForMaskedLM"),
+    "mistral": ("causal", f"preset=mistral {GQA} window=5", "MistralForCausalLM"),
+    "llama with a window": ("causal", "preset=llama window=5", "MistralForCausalLM"),
+    "qwen3 in any order": ("causal", "preset=qwen3 window=5 window_pattern=LGG", "Qwen3ForCausalLM"),
+    "smollm3": ("causal", f"preset=smollm3 {GQA} rope_pattern=RN window=5 window_pattern=LLG", "SmolLM3ForCausalLM"),
+    "gemma2 plain": (
+        "causal",
+        "preset=gemma2 window=null attention_soft_cap=null tied_head=false",
+        "Gemma2ForCausalLM",
+    ),
+    "gemma3": ("causal", f"preset=gemma3 {GQA} window=6 window_pattern=LG {LLAMA3}", "Gemma3ForCausalLM"),
+    "olmo2": ("causal", f"preset=olmo2 {GQA}", "Olmo2ForCausalLM"),
+    "starcoder2": ("causal", f"preset=starcoder2 {GQA} window=5", "Starcoder2ForCausalLM"),
+    "mt5": ("span", f"preset=mt5 {T5}", "MT5ForConditionalGeneration"),
+    "t5gemma shared": ("span", "preset=t5gemma separate_embeddings=false", "T5GemmaForConditionalGeneration"),
     "bert relu": ("mlm", "preset=bert activation=relu segment_types=1", "BertForMaskedLM"),
     "xlnet untied": ("plm", "preset=xlnet activation=relu tied_head=false", "XLNetLMHeadModel"),
     "bert tanh": ("mlm", "preset=bert activation=gelu_tanh", "BertForMaskedLM"),
@@ -63,12 +90,15 @@ MORE_MODELS = {
 class Exported:
     """One random model, as ours and as transformers loads it, with a batch of a full row and a padded one."""
 
-    def __init__(self, folder, objective, settings, adjust=lambda model: model):
+    def __init__(self, folder, objective, settings):
         overrides = [f"model.{one}" for one in f"{ODD} {settings}".split()]
         if objective in ("nsp", "sop"):
             overrides.append("objective.short_share=0")
         self.rig = Rig(objective, "train.batch_size=2", *overrides)
-        self.model, self.folder = adjust(self.rig.config.sized_model()), folder
+        if "t5gemma" in settings:  # Its decoder begins with BOS, and PyTorch gives the padding token no gradient.
+            self.rig.tokenizer = self.rig.tokenizer.with_special(["bos"]).with_settings({DECODER_START: "bos"})
+            self.rig.host = self.rig.objective.host_half(self.rig.tokenizer)
+        self.model, self.folder = self.rig.config.sized_model(), folder
         self.params = random_params(self.rig.steps.abstract_model)
         shapes = unpadded_shapes(self.rig.steps.abstract_model.param_specs, len(self.rig.tokenizer))
         self.shapes = {name: shape for name, shape in shapes.items() if not name.startswith("generator")}
@@ -78,7 +108,9 @@ class Exported:
         )
         write_model(folder, self.family, self.model, weights, self.rig.tokenizer)
         self.theirs, self.report = getattr(transformers, self.family.auto_class).from_pretrained(
-            folder, output_loading_info=True
+            folder,
+            output_loading_info=True,
+            **({"attn_implementation": "eager"} if self.model.attention_soft_cap else {}),
         )
         self.batch = self.rig.batch([random_documents([length]) for length in (self.rig.host.row_shape.width, 17)])
         self.prefixes = [name.removesuffix("segments") for name in self.batch if name.endswith("segments")]
@@ -139,7 +171,8 @@ def their_loss(exported, name):
     else:
         labels = np.where(real, batch["targets"], -100)
     second_labels = {
-        "llama": {"shift_labels": labels},  # transformers shifts a causal model's labels, unless they have this name.
+        # transformers shifts a causal model's labels, unless they have this name.
+        **{name: {"shift_labels": labels} for name in ("llama", "gemma2", "olmo3")},
         "bert with pairs": {"next_sentence_label": batch.get("pair_labels", labels)[:, 0]},
         "albert with pairs": {"sentence_order_label": batch.get("pair_labels", labels)[:, 0]},
     }
@@ -156,7 +189,19 @@ def their_gradient(exported, loss):
     return {key: weights.whole(key, specs[key], len(exported.rig.tokenizer)) for key in exported.shapes}
 
 
-@pytest.mark.parametrize("name", ["bert with pairs", "albert with pairs", "xlnet", "llama", "t5", "modernbert"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bert with pairs",
+        "albert with pairs",
+        "xlnet",
+        "llama",
+        "t5",
+        "modernbert",
+        "gemma2",
+        *(pytest.param(name, marks=pytest.mark.wide) for name in ("olmo3", "t5gemma")),
+    ],
+)
 def test_the_loss_and_every_gradient_match(name, tmp_path):
     exported = Exported(tmp_path, *MODELS[name][:2])
     if "pairs" in name:
@@ -197,22 +242,6 @@ def test_the_discriminators_loss_and_every_gradient_match(tmp_path, monkeypatch)
     assert tuple(metrics["discriminator_recall"]) == ((flagged & replaced).sum(), replaced.sum())
 
 
-def test_a_sliding_window_matches_mistrals(tmp_path):
-    exported = Exported(
-        tmp_path, "causal", "preset=llama window=5", lambda model: model.model_copy(update={"window": None})
-    )
-    settings = build_model_config(exported.family, exported.model, exported.rig.tokenizer)
-    del settings["model_type"]
-    full = exported.their_output().logits.detach().numpy()
-    # Mistral's window counts the query itself.
-    mistral = transformers.MistralForCausalLM(transformers.MistralConfig(**settings, sliding_window=6))
-    mistral.load_state_dict(exported.theirs.state_dict())
-    exported.theirs = mistral.eval()
-    expected = exported.their_output().logits.detach().numpy()
-    assert np.abs(expected - full).max() > 0.1
-    np.testing.assert_allclose(exported.our_logits()[exported.real], expected[exported.real], rtol=0, atol=1e-4)
-
-
 @pytest.mark.parametrize(
     ("objective", "task", "setting", "needs"),
     [
@@ -223,13 +252,14 @@ def test_a_sliding_window_matches_mistrals(tmp_path):
         ("span", "seq2seq-lm", "tied_head=false", "model.scale_output=false"),
         ("span", "seq2seq-lm", "preset=t5-1.1 activation=gelu", "model.activation=gelu_tanh"),
         ("mlm", "masked-lm", "head_dense=false", "model.head_dense=true"),
-        ("mlm", "masked-lm", "segment_types=0", "model.segment_types=2"),
+        ("mlm", "masked-lm", "segment_types=0 norm_epsilon=0.1", "model.segment_types=2"),
         ("mlm", "masked-lm", "preset=modernbert first_norm=true", "ModernBertForMaskedLM.*model.first_norm=false"),
         ("mlm", "masked-lm", "preset=modernbert rope_scaling=linear rope_factor=2", "model.rope_scaling=none"),
         ("causal", "causal-lm", "preset=llama norm_position=post", "LlamaForCausalLM.*model.norm_position=pre"),
         ("causal", "causal-lm", "preset=llama shared_layers=true", "model.shared_layers=false"),
         ("causal", "causal-lm", "preset=qwen2 window=4", "data.tokenizer.*Qwen2"),
-        ("causal", "causal-lm", "preset=qwen3 window=4 layers=4 global_every=2", "model.global_every=null"),
+        ("causal", "causal-lm", "preset=mistral norm=layer", "Mistral.*model.norm=rms"),
+        ("causal", "causal-lm", "preset=olmo3 window_rope_theta=9", "Olmo3.*model.window_rope_theta"),
     ],
 )
 def test_a_model_that_no_class_computes_is_refused_by_setting(objective, task, setting, needs):

@@ -23,6 +23,8 @@ ONE_OF_EACH_STACK = {
 }
 OTHERS = {
     "FacebookAI/roberta-base": "bert-tiny",
+    "FacebookAI/xlm-roberta-base": "bert-tiny",
+    "distilbert/distilbert-base-uncased": "bert-tiny",
     "albert/albert-base-v2": "bert-tiny",
     "answerdotai/ModernBERT-base": "bert-tiny",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "gpt-tiny",

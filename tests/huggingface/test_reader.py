@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import types
 
 import huggingface_hub
@@ -229,3 +230,65 @@ def test_a_mistyped_folder_is_not_looked_for_on_the_hub(tmp_path, monkeypatch):
     for name in ("runs/brt", "./brt", "/brt", "a/b/c"):
         with pytest.raises(UserError, match=f"folder {name}"):
             blankverse.load(name)
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_gemma_3_is_read_from_inside_the_multimodal_class(prefix, tmp_path):
+    text = publish(tmp_path / "in", "gemma3_text").config.to_dict()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
+    )
+    theirs = transformers.Gemma3ForConditionalGeneration(config).eval()
+    for value in theirs.parameters():
+        value.data.normal_(0, 0.2)
+    theirs.save_pretrained(tmp_path / "in")
+    edit_tensors(
+        tmp_path / "in",
+        lambda tensors: {
+            re.sub(r"^(model\.)?language_model\.(model\.)?", prefix, name): x for name, x in tensors.items()
+        },
+    )
+    theirs.config.pad_token_id = 0
+    np.testing.assert_allclose(*both_logits(blankverse.load(tmp_path / "in"), theirs, ROWS), rtol=0, atol=1e-4)
+
+    result = blankverse.export(tmp_path / "in", tmp_path / "out", verify=True)
+    assert result.architecture == "Gemma3ForCausalLM" and any("vision_tower" in name for name in result.dropped)
+
+
+def test_an_mt5_whose_config_claims_a_tied_head_keeps_its_own(tmp_path):
+    theirs = publish(tmp_path, "mt5")
+    theirs.lm_head.weight = torch.nn.Parameter(torch.randn_like(theirs.lm_head.weight) / 6)
+    edit_tensors(tmp_path, lambda tensors: tensors | {"lm_head.weight": theirs.lm_head.weight.data})
+    edit_config(tmp_path, tie_word_embeddings=True)
+    np.testing.assert_allclose(*both_logits(blankverse.load(tmp_path), theirs, ROWS), rtol=0, atol=1e-4)
+
+
+def test_t5gemma_starts_its_decoder_with_the_token_that_its_config_names(tmp_path):
+    publish(tmp_path / "in", "t5gemma")
+    decoder = json.loads((tmp_path / "in/config.json").read_text())["decoder"]
+    edit_config(tmp_path / "in", decoder=decoder | {"bos_token_id": 7}, bos_token_id=7)
+    (tmp_path / "in/generation_config.json").write_text('{"bos_token_id": 7, "eos_token_id": 1, "pad_token_id": 0}')
+    (tmp_path / "in/tokenizer_config.json").write_text('{"bos_token": "<extra_id_4>"}')
+    blankverse.export(tmp_path / "in", tmp_path / "out", verify=False)
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out", attn_implementation="eager")
+    model = blankverse.load(tmp_path / "in")
+    expected = theirs.generate(torch.tensor([[*model.tokenizer.encode("a class"), 1]]), max_new_tokens=5)[0].tolist()
+    assert [7, *blankverse.generate(model, "a class", max_new_tokens=5).token_ids] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama", {"model_type": "falcon"}, "falcon.*gemma3.*xlm-roberta"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("olmo3", {"rope_parameters": None, "rope_theta": 1e4}, "rope_theta"),
+        ("mistral", {"layer_types": ["full_attention"] * 3}, "layer_types"),
+        ("t5gemma", {"encoder": {}}, "model.attention_scale_width"),
+    ],
+)
+def test_a_variant_that_would_be_computed_wrongly_is_refused_by_name(name, changes, named, tmp_path):
+    publish(tmp_path, name)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(UserError, match=named):
+        blankverse.load(tmp_path)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import transformers
 
 import blankverse
 from blankverse import RunError
@@ -19,12 +20,13 @@ from tests.support import random_params
 
 SETTINGS = {"classify": ["objective.labels=[a,b,c]"], "regress": [], "tag": ["objective.labels=[O,B-X]"], "qa": []}
 QUICK = {("roberta pad 0", "regress"), ("xlnet", "classify"), ("gpt2", "classify"), ("llama", "qa"), ("t5 1.1", "tag")}
-TYPES_WITH_TASKS = {family.model_type for family in all_families() if family.is_finetuned}
+HEADS = {"tag": "token-classification", "qa": "question-answering"}
+CLASSES = {(family.model_type, family.task) for family in all_families() if hasattr(transformers, family.architecture)}
 CASES = [
     pytest.param(name, task, marks=() if (name, task) in QUICK else pytest.mark.wide)
     for name in sorted({*PUBLISHED, "roberta pad 0", "modernbert biased"} - {"roberta"})  # Which pads with SEP's id.
-    if name.split()[0] in TYPES_WITH_TASKS
     for task in SETTINGS
+    if (name.split()[0], HEADS.get(task, "sequence-classification")) in CLASSES
 ]
 
 

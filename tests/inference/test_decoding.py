@@ -19,6 +19,20 @@ from tests.inference.support import random_model
 from tests.support import cli
 
 PROMPTS = [BOOK[:60], "a", BOOK[5000:5030]]
+CACHED = ("gpt2", "qwen2", "t5", "gemma2")
+MORE_CACHED = (
+    "llama",
+    "qwen3",
+    "t5 1.1",
+    "mistral",
+    "smollm3",
+    "gemma3_text",
+    "olmo2",
+    "olmo3",
+    "starcoder2",
+    "mt5",
+    "t5gemma",
+)
 
 
 @functools.cache
@@ -40,7 +54,7 @@ def gpt2(tmp_path_factory):
 
 @pytest.mark.parametrize(
     "name",
-    ["gpt2", "qwen2", "t5", *(pytest.param(name, marks=pytest.mark.wide) for name in ("llama", "qwen3", "t5 1.1"))],
+    [*CACHED, *(pytest.param(name, marks=pytest.mark.wide) for name in MORE_CACHED)],
 )
 def test_a_batch_of_greedy_outputs_is_what_transformers_gives_each_alone(name, tmp_path, monkeypatch):
     monkeypatch.setattr(decode_loop, "_MAX_PREFILL_CHUNK", 8)

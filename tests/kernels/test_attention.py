@@ -24,7 +24,7 @@ from blankverse.parallel.axes import MeshShape
 from tests.support import assert_trees_close
 
 SPEC = AttentionSpec("causal", None, 128, 128, 4, 2, 16, "bfloat16")
-SCALE = 0.7
+SCALE, SOFT_CAP, BLOCK = 0.7, 0.8, 4
 BACKENDS = {
     "xla": Xla(),
     "splash": Splash(interpret=True),
@@ -32,8 +32,8 @@ BACKENDS = {
     "cudnn": Cudnn(interpret=True),
     "cudnn-packed": CudnnPacked(interpret=True),
 }
-CANNOT = {"xla": (), "triton": (), "splash": ("dropout", "bias"), "cudnn": ("dropout",)}
-CANNOT["cudnn-packed"] = ("dropout", "bias", "prefix", "full window")
+CANNOT = {"xla": (), "triton": (), "splash": ("dropout", "bias"), "cudnn": ("dropout", "soft cap")}
+CANNOT["cudnn-packed"] = ("dropout", "bias", "prefix", "full window", "soft cap", "block", "block window")
 # kind, window, queries, keys, bias
 USES = {
     "causal": ("causal", None, 150, 150, False),
@@ -44,6 +44,9 @@ USES = {
     "cross": ("full", None, 30, 150, False),
     "bias": ("full", None, 40, 40, True),
     "window in one text": ("causal", 9, 40, 40, False),
+    "soft cap": ("causal", None, 40, 40, False),
+    "block": ("block", None, 144, 144, False),
+    "block window": ("block", 5, 48, 48, False),
 }
 
 
@@ -60,8 +63,17 @@ def prefixes(length):
 def allowed_by_hand(kind, window, query_segments, key_segments):
     in_prefix = prefixes(key_segments.shape[1]) & (kind == "prefix")
 
+    def sees_in_blocks(i, j):
+        (is_clean, i), (is_clean_key, j) = (divmod(at, key_segments.shape[1] // 2) for at in (i, j))
+        if is_clean:
+            return is_clean_key and j // BLOCK <= i // BLOCK, abs(i - j)
+        return (j // BLOCK < i // BLOCK if is_clean_key else j // BLOCK == i // BLOCK), abs(i - j)
+
     def sees(row, i, j):
-        in_reach = (kind == "full" or j <= i or in_prefix[row, j]) and (window is None or abs(i - j) <= window)
+        fits, distance = (
+            sees_in_blocks(i, j) if kind == "block" else (kind == "full" or j <= i or in_prefix[row, j], abs(i - j))
+        )
+        in_reach = fits and (window is None or distance <= window)
         return in_reach and query_segments[row, i] == key_segments[row, j]
 
     return np.fromfunction(np.vectorize(sees), (2, query_segments.shape[1], key_segments.shape[1]), dtype=int)
@@ -72,9 +84,11 @@ def random_dropout(queries, keys):
     return Dropout.from_seeds(0.25, seeds, queries, keys)
 
 
-def run(backend, arrays, mask, cotangent, dropout=None):
+def run(backend, arrays, mask, cotangent, dropout=None, soft_cap=None):
     def attend(arrays):
-        return backend(arrays["query"], arrays["key"], arrays["value"], mask, arrays.get("bias"), dropout, SCALE)
+        return backend(
+            arrays["query"], arrays["key"], arrays["value"], mask, arrays.get("bias"), dropout, SCALE, soft_cap
+        )
 
     @jax.jit
     def both_ways(arrays):
@@ -99,13 +113,16 @@ def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, u
     mask = Mask(kind, segments(queries), segments(keys), window, prefixes(keys) if kind == "prefix" else None)
     if "one text" in use:
         mask = Mask(kind, *[np.minimum(segments(keys), 1)] * 2, window, is_packed=False)
-    real = mask.query_segments > 0
+    if kind == "block":
+        mask = Mask(kind, *[np.tile(segments(keys // 2), 2)] * 2, window, block_size=BLOCK)
+    real, soft_cap = mask.query_segments > 0, SOFT_CAP if use == "soft cap" else None
     cotangent = rng.normal(size=shapes["query"]).astype(np.float32) * real[..., None, None]
     dropout = random_dropout(queries, keys) if use == "dropout" else None
 
     tensors = {name: torch.tensor(array, dtype=torch.float64, requires_grad=True) for name, array in arrays.items()}
     key, value = (tensors[name].repeat_interleave(2, dim=2) for name in ("key", "value"))
     scores = SCALE * torch.einsum("bqhd,bkhd->bhqk", tensors["query"], key) + tensors.get("bias", 0)
+    scores = soft_cap * torch.tanh(scores / soft_cap) if soft_cap else scores
     allowed = torch.tensor(allowed_by_hand(kind, window, mask.query_segments, mask.key_segments))
     weights = scores.masked_fill(~allowed[:, None], -torch.inf).softmax(-1)
     if dropout:
@@ -113,7 +130,7 @@ def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, u
     expected = torch.einsum("bhqk,bkhd->bqhd", weights, value)
     expected.backward(torch.tensor(cotangent))
 
-    output, gradients = run(BACKENDS[backend], arrays, mask, cotangent, dropout)
+    output, gradients = run(BACKENDS[backend], arrays, mask, cotangent, dropout, soft_cap)
     np.testing.assert_allclose(output[real], expected.detach().numpy()[real], atol=1e-5)
     for name, tensor in tensors.items():
         np.testing.assert_allclose(gradients[name], tensor.grad, atol=1e-5, err_msg=name)

@@ -175,6 +175,7 @@ COUNTS_BY_HAND = {
     "mtp": {"causal": 34, "depth1": 34 - 3, "depth2": 34 - 6, "depth3": 34 - 9},
     "sequential mtp with fim": {"causal": 24 + 8 + 11, "depth1": 43 - 3, "depth2": 43 - 6},
     **{name: {name.split()[-1]: 20 + 4 + 7} for name in ("mdlm", "llada", "sedd", "d3pm", "uniform d3pm")},
+    "block-diffusion": {"block_diffusion": 20 + 4 + 7},
     "diffusion-lm": {"diffusion_lm": 20 + 4 + 7},
     **{name: {"nplm": 21 + 5 + 8} for name in ("nplm", "direct nplm")},
     **{name: {"forward": 21 + 5 + 8, "backward": 21 + 5 + 8} for name in ("elmo", "sampled elmo")},

@@ -1,9 +1,10 @@
 """A tokenizer backed by a Hugging Face `tokenizer.json`: WordPiece, byte-level BPE, unigram or any other pipeline."""
 
 import functools
+import itertools
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from blankverse.data_pipeline.tokenizers.tokenizer import (
 )
 from blankverse.storage.files import json_bytes
 
-_BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
+BYTE_PIECE = re.compile("<0x[0-9A-F]{2}>")
 # Byte-level BPE writes a visible byte as its Latin-1 character, and the others as the characters from U+0100 on.
 _CHARACTER_TO_BYTE = dict(enumerate((byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()), 256))
 
@@ -166,9 +167,27 @@ class JsonTokenizer(Tokenizer):
         def to_bytes(piece: str) -> bytes:
             if is_byte_level:
                 return piece.translate(_CHARACTER_TO_BYTE).encode("latin-1", "replace")
-            return bytes.fromhex(piece[3:5]) if _BYTE_PIECE.fullmatch(piece) else piece.replace("▁", " ").encode()
+            return bytes.fromhex(piece[3:5]) if BYTE_PIECE.fullmatch(piece) else piece.replace("▁", " ").encode()
 
         return [piece.encode() if index in added else to_bytes(piece) for index, piece in enumerate(self.pieces())]
+
+    @functools.cached_property
+    def token_bytes_in_text(self) -> list[bytes]:
+        is_wordpiece = isinstance(self._pipeline.model, models.WordPiece)
+        return [text.encode() for text in self.token_texts] if is_wordpiece else self.token_bytes
+
+    @property
+    def reserved_ids(self) -> set[int]:
+        return set(self._pipeline.get_added_tokens_decoder())
+
+    def normalize(self, texts: Sequence[str]) -> list[str]:
+        normalizer = self._pipeline.normalizer
+        return list(texts if normalizer is None else map(normalizer.normalize_str, texts))
+
+    def encode_words(self, texts: list[str]) -> list[list[list[int]]]:
+        encoded = self._pipeline.encode_batch(texts, add_special_tokens=False)
+        by_word = (itertools.groupby(zip(one.word_ids, one.ids, strict=True), lambda pair: pair[0]) for one in encoded)
+        return [[[index for _, index in word] for _, word in words] for words in by_word]
 
     @functools.cached_property
     def without_prefix_space(self) -> Tokenizer:

@@ -1,6 +1,7 @@
 """Loading a tokenizer from a file, a folder, the Hugging Face Hub or a run's metadata."""
 
 import base64
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from blankverse.data_pipeline.tokenizers.json_model import JsonTokenizer, special_token
 from blankverse.data_pipeline.tokenizers.sentencepiece_model import SentencePieceTokenizer
-from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, SENTINEL, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, SENTINEL, Tokenizer, sentinel
 from blankverse.errors import UserError
 from blankverse.storage.files import read_json
 from blankverse.storage.hub import Repository
@@ -41,6 +42,7 @@ _END = "<|endoftext|>"
 _FAMILY_ROLES = {
     "albert": {"bos": "[CLS]", "eos": "[SEP]"},
     "roberta": {"cls": "<s>", "sep": "</s>"},
+    "xlm-roberta": {"cls": "<s>", "sep": "</s>"},
     "gpt2": {"bos": _END, "unk": _END},
 }
 _BERT_OPTIONS = {
@@ -102,7 +104,7 @@ def find_tokenizer(repository: Repository) -> Tokenizer | None:
 
 def _read_sentencepiece(path: Path) -> Tokenizer:
     try:
-        tokenizer = SentencePieceTokenizer(path.read_bytes())
+        tokenizer = SentencePieceTokenizer(path.read_bytes()).with_plain_sentinels()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}. Check the path.") from None
     except (DecodeError, RuntimeError):
@@ -175,7 +177,7 @@ def _read_json_tokenizer(files: Mapping[str, Path]) -> Tokenizer:
         _apply_class_options(pipeline, settings)
     roles = _find_roles(pipeline, settings, model)
     for index, token in _added_tokens(files, settings):
-        if pipeline.token_to_id(token.content) is None:
+        if pipeline.token_to_id(token.content) is None and f"▁{pipeline.id_to_token(index)}" != token.content:
             (pipeline.add_special_tokens if token.special else pipeline.add_tokens)([token])
             if pipeline.token_to_id(token.content) != index:
                 raise UserError(f"the tokenizer's token {token.content} cannot have id {index}. Download it again.")
@@ -208,7 +210,7 @@ def _read_pipeline(files: Mapping[str, Path], settings: Mapping[str, Any]) -> to
     name = next(name for name in _VOCABULARY_FILES if name in files)
     try:
         if name == "tokenizer.json":
-            return tokenizers.Tokenizer.from_str(files[name].read_text("utf-8-sig"))
+            return _parse_with_plain_sentinels(files[name].read_text("utf-8-sig"))
         # Older models ship only a vocabulary, and leave the rest to their family's class.
         if name == "vocab.txt":
             rules = {"lowercase": settings.get("do_lower_case", True), "strip_accents": settings.get("strip_accents")}
@@ -219,6 +221,15 @@ def _read_pipeline(files: Mapping[str, Path], settings: Mapping[str, Any]) -> to
         return tokenizers.Tokenizer.from_str(built.to_str())
     except Exception as error:  # The library raises nothing narrower.
         raise UserError(f"cannot read {files[name]} as a tokenizer ({error}). Fix it, or download it again.") from None
+
+
+def _parse_with_plain_sentinels(text: str) -> tokenizers.Tokenizer:
+    """Parse a tokenizer.json. mT5's sentinels, which are ordinary pieces that begin with a space, become special."""
+    spaced = re.compile(rf'"(?:▁|\\u2581)({SENTINEL.pattern})"')
+    sentinels = [] if f'"{sentinel(0)}"' in text else sorted(set(spaced.findall(text)))
+    pipeline = tokenizers.Tokenizer.from_str(spaced.sub(r'"\1"', text) if sentinels else text)
+    pipeline.add_special_tokens([special_token(one, stands_for_words=True) for one in sentinels])
+    return pipeline
 
 
 def _find_roles(

@@ -2,14 +2,14 @@
 
 import base64
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
-from blankverse.data_pipeline.tokenizers.tokenizer import Ids, Offsets, Tokenizer, candidate_texts
+from blankverse.data_pipeline.tokenizers.tokenizer import SENTINEL, Ids, Offsets, Tokenizer, candidate_texts, sentinel
 
 PieceProto = ModelProto.SentencePiece
 
@@ -56,6 +56,16 @@ class SentencePieceTokenizer(Tokenizer):
                 piece.type = PieceProto.CONTROL
         return type(self)(proto.SerializeToString()).with_settings(self.settings)
 
+    def with_plain_sentinels(self) -> Self:
+        """Return a tokenizer in which mT5's sentinels, ordinary pieces that begin with a space, are special tokens."""
+        proto = ModelProto.FromString(self.model)
+        spaced = [piece for piece in proto.pieces if piece.piece[0] == _SPACE and SENTINEL.fullmatch(piece.piece[1:])]
+        if not spaced or sentinel(0) in self.pieces():
+            return self
+        for piece in spaced:
+            piece.piece, piece.type = piece.piece[1:], PieceProto.CONTROL
+        return type(self)(proto.SerializeToString())
+
     def render(self, ids: Iterable[int]) -> str:
         return b"".join(self.token_bytes[index] for index in ids).decode(errors="backslashreplace")
 
@@ -67,6 +77,14 @@ class SentencePieceTokenizer(Tokenizer):
             else piece.piece.replace(_SPACE, " ").encode()
             for piece in self.proto.pieces
         ]
+
+    @property
+    def reserved_ids(self) -> set[int]:
+        kinds = PieceProto.NORMAL, PieceProto.BYTE
+        return {index for index, piece in enumerate(self.proto.pieces) if piece.type not in kinds}
+
+    def normalize(self, texts: Sequence[str]) -> list[str]:
+        return self._processor.normalize(list(texts))
 
     @functools.cached_property
     def without_prefix_space(self) -> Tokenizer:

@@ -28,6 +28,9 @@ ROLES = {
     "mask": ("[MASK]", "<mask>"),
 }
 
+DECODER_START = "decoder_start"
+"""The key in `Tokenizer.settings` of the role that begins an encoder-decoder's target, if that is not "pad"."""
+
 SENTINEL = re.compile(r"<extra_id_\d+>")
 """Matches the tokens that replace spans in T5."""
 
@@ -101,7 +104,7 @@ class Tokenizer(ABC):
 
     Attributes:
         special: The id of each special token, by its text.
-        settings: Options that training ignores but an export keeps, such as chat templates and sampling defaults.
+        settings: Options that do not change the ids, such as chat templates, sampling defaults and `DECODER_START`.
     """
 
     special: dict[str, int]
@@ -155,6 +158,24 @@ class Tokenizer(ABC):
         """The UTF-8 bytes of each id, which may be only part of a character."""
 
     @functools.cached_property
+    def token_bytes_in_text(self) -> list[bytes]:
+        """The bytes that each id stands for in running text, with the space before a token that begins a word."""
+        return self.token_bytes
+
+    @property
+    @abstractmethod
+    def reserved_ids(self) -> set[int]:
+        """The ids that are special, or that are matched whole before a text is split into pieces."""
+
+    @abstractmethod
+    def normalize(self, texts: Sequence[str]) -> list[str]:
+        """Return the texts as the model reads them, for example in lower case."""
+
+    def encode_words(self, texts: list[str]) -> list[list[list[int]]]:
+        """Encode each text as the runs of ids between which the pre-tokenizer splits, if there is one."""
+        return [[ids.tolist()] for ids in self._encode_whole(texts)]
+
+    @functools.cached_property
     @abstractmethod
     def without_prefix_space(self) -> "Tokenizer":
         """A variant that prepends no space, for encoding the continuation of a text."""
@@ -175,6 +196,11 @@ class Tokenizer(ABC):
     def framing(self) -> Framing | None:
         """The special tokens that the tokenizer's file adds around a text, or None if its format has no such rule."""
         return None
+
+    @property
+    def decoder_start(self) -> str:
+        """The role of the token that begins an encoder-decoder's target."""
+        return self.settings.get(DECODER_START, "pad")
 
     @property
     def has_whole_words(self) -> bool:

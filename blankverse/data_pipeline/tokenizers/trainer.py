@@ -4,7 +4,7 @@ import heapq
 import io
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sentencepiece
 import tokenizers
@@ -132,6 +132,24 @@ def _train_pipeline(passages: Sequence[str], vocab_size: int, kind: Subwords, lo
         trainer = trainers.WordPieceTrainer(limit_alphabet=(vocab_size - len(roles)) // 2, **options)
     pipeline.train_from_iterator(passages, trainer)
     return pipeline
+
+
+class Compression(NamedTuple):
+    """How well a tokenizer fits a text. One unknown token may stand for many bytes, so both figures matter."""
+
+    bytes_per_token: float
+    unknown_share: float
+
+    def __str__(self) -> str:
+        unknown = f" ({self.unknown_share:.2%} of the tokens unknown)" if self.unknown_share else ""
+        return f"{self.bytes_per_token:.2f} bytes per token{unknown}"
+
+
+def measure_compression(tokenizer: Tokenizer, passages: Sequence[str]) -> Compression:
+    encoded, unknown = tokenizer.encode_all(passages), tokenizer.find("unk")
+    tokens = max(1, sum(map(len, encoded)))
+    size = sum(len(passage.encode()) for passage in passages)
+    return Compression(size / tokens, sum(int((ids == unknown).sum()) for ids in encoded) / tokens)
 
 
 def sample_passages(corpora: Sequence[Corpus], vocab_size: int, characters: int | None = None) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from blankverse.checkpoint.loader import read_architecture, with_model
+from blankverse.checkpoint.loader import read_inherited_settings, with_model
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.data import DataConfig, FilesConfig
@@ -100,7 +100,7 @@ def _load_or_compute(trial: StudyTrial, name: str, test: DownstreamTask | Tree) 
 def _run_task(trial: StudyTrial, task: DownstreamTask, folder: Path) -> Metrics:
     overrides = [*_NO_SELECTION, f"run.seed={trial.config.run.seed}", *as_overrides(task.settings)]
     base = make_base_overrides(trial.config.run.dir, task.task, task.train, task.dev, folder)
-    config = read_config(None, overrides, read_architecture, base)
+    config = read_config(None, overrides, read_inherited_settings, base)
     plan = FinetunePlan.create(config, overrides, epochs=task.epochs, batch_size=task.batch_size)
     result = plan.run(export=False)
     if result.stopped_by is not None:

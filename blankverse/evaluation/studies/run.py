@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from blankverse.checkpoint.loader import read_architecture
+from blankverse.checkpoint.loader import read_inherited_settings
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.effects import find_disabling_key, refuse_ineffective
 from blankverse.configs.loader import as_overrides, override_keys, read_config
@@ -38,7 +38,9 @@ def plan_study(study: Study, overrides: Sequence[str], out: Path) -> list[StudyT
     for arm in study.arms:
         recipe, settings = study.resolve_arm(arm)
         try:
-            objective = Objective.of(read_config(recipe, [*settings, *overrides], read_architecture)).for_training()
+            objective = Objective.of(
+                read_config(recipe, [*settings, *overrides], read_inherited_settings)
+            ).for_training()
             objectives[arm] = objective
             refuse_ineffective(objective.config, flatten(study.arms[arm] or {}), objective.settings)
             for task in study.tasks.values():

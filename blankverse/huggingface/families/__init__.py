@@ -17,6 +17,8 @@ _REGISTERED = (
     "bert:ElectraDiscriminator",
     "bert:ElectraGenerator",
     "bert:Roberta",
+    "bert:XlmRoberta",
+    "bert:DistilBert",
     "bert:Albert",
     "bert:AlbertWithPairs",
     "modernbert:ModernBert",
@@ -26,7 +28,16 @@ _REGISTERED = (
     "llama:Llama",
     "llama:Qwen2",
     "llama:Qwen3",
+    "llama:Mistral",
+    "llama:SmolLM3",
+    "gemma:Gemma2",
+    "gemma:Gemma3",
+    "olmo:Olmo2",
+    "olmo:Olmo3",
+    "starcoder2:Starcoder2",
     "t5:T5",
+    "t5:MT5",
+    "gemma:T5Gemma",
 )
 FAMILIES: tuple[Family, ...] = tuple(pkgutil.resolve_name(f"{__name__}.{path}")() for path in _REGISTERED)
 """The classes with a pretraining head."""
@@ -59,7 +70,7 @@ def select_family(model: ModelConfig, task: str | None, tokenizer: Tokenizer, mo
             f"no Hugging Face class computes this objective's model, whose task is {task!r}. "
             f"Use it through blankverse, or give its device half one of the tasks {', '.join(sorted(known_tasks()))}."
         )
-    candidates.sort(key=lambda family: (not model.preset.startswith(family.model_type), family.second_head is None))
+    candidates.sort(key=lambda family: (model.preset.removesuffix("-1.1") != family.preset, family.second_head is None))
     for family in candidates:
         if family.unmet_requirement(model, tokenizer) is None:
             return family
@@ -72,12 +83,16 @@ def select_family(model: ModelConfig, task: str | None, tokenizer: Tokenizer, mo
 
 def find_family(model_type: object, tensor_names: Collection[str] = ()) -> Family:
     """Return the class of a `model_type`. If it has several, prefer the one whose head is among the tensors."""
-    candidates = [family for family in FAMILIES if family.model_type == model_type]
+    candidates = [family for family in FAMILIES if model_type in _model_types(family)]
     if not candidates:
-        known = ", ".join(dict.fromkeys(family.model_type for family in FAMILIES))
+        known = ", ".join(sorted({name for family in FAMILIES for name in _model_types(family)}))
         raise UserError(f"its model_type is {model_type}, which blankverse does not support. Use one of: {known}.")
     for family in candidates:
         if family.second_head and family.second_head.hf_name in tensor_names:
             return family
     modules = {name.partition(".")[0] for name in tensor_names}
     return next((one for one in candidates if one.head and one.head.partition(".")[0] in modules), candidates[0])
+
+
+def _model_types(family: Family) -> list[str]:
+    return [name for name in (family.model_type, family.container_type) if name is not None]

@@ -1,4 +1,4 @@
-"""BERT, and the families that share its post-norm encoder: RoBERTa, ALBERT and ELECTRA."""
+"""BERT, and the families that share its post-norm encoder: RoBERTa, XLM-R, DistilBERT, ALBERT and ELECTRA."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -61,9 +61,10 @@ class _Encoder(Family):
     def map_body(self, model: ModelConfig) -> list[WeightMap]:
         backbone = [
             *map_tensor("embeddings.positions", "embeddings.position_embeddings.weight"),
-            *map_tensor("embeddings.types", "embeddings.token_type_embeddings.weight"),
             *map_norm("embeddings.norm", "embeddings.LayerNorm", bias=True),
         ]
+        if "segment_types" in self.keys:
+            backbone += map_tensor("embeddings.types", "embeddings.token_type_embeddings.weight")
         if model.projects_embeddings:
             backbone += map_linear("encoder.projection", self.projection, bias=True)
         backbone += add_prefixes("encoder.layers", self.layers, _map_modules(self.layer_modules))
@@ -75,7 +76,8 @@ class _Encoder(Family):
 
     def write_config(self, model: ModelConfig) -> dict[str, Any]:
         # The class always adds a token type embedding, so a model without one must not read back as itself.
-        return super().write_config(model) | {"type_vocab_size": model.segment_types or 2}
+        types = {"type_vocab_size": model.segment_types or 2} if "segment_types" in self.keys else {}
+        return super().write_config(model) | types
 
 
 class Bert(_Encoder):
@@ -132,6 +134,38 @@ class Roberta(_Encoder):
         if tokenizer.find("pad") is None and not model.position_skips_pad_id:
             return "a data.tokenizer with a padding token"
         return super().unmet_requirement(model, tokenizer)
+
+
+class XlmRoberta(Roberta):
+    model_type = "xlm-roberta"
+    architecture = "XLMRobertaForMaskedLM"
+
+
+class DistilBert(_Encoder):
+    model_type = prefix = "distilbert"
+    architecture = "DistilBertForMaskedLM"
+    embeddings = ("distilbert.embeddings.word_embeddings.weight",)
+    head = "vocab_projector.weight"
+    head_bias = ("vocab_projector.bias",)
+    head_modules: ClassVar[Mapping[str, str]] = {"head.dense": "vocab_transform", "head.norm": "vocab_layer_norm"}
+    keys = {key: _KEYS[key] for key in ("max_positions", "init_std", "tied_head")} | {
+        "width": ConfigKey("dim"),
+        "layers": ConfigKey("n_layers"),
+        "heads": ConfigKey("n_heads"),
+        "ffn_width": ConfigKey("hidden_dim"),
+        "activation": ConfigKey("activation", "gelu"),
+        "dropout": ConfigKey("dropout", 0.1),
+        "attention_dropout": ConfigKey("attention_dropout", 0.1),
+    }
+    layers = "transformer.layer.{layer}"
+    layer_modules: ClassVar[Mapping[str, str]] = {
+        **{f"attention.{name}": f"attention.{name[0]}_lin" for name in ("query", "key", "value")},
+        "attention.output": "attention.out_lin",
+        "attention_norm": "sa_layer_norm",
+        "ffn.up": "ffn.lin1",
+        "ffn.down": "ffn.lin2",
+        "ffn_norm": "output_layer_norm",
+    }
 
 
 class Albert(_Encoder):

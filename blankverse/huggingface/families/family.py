@@ -48,7 +48,8 @@ class Family(ABC):
     its limits that could go stale.
 
     Attributes:
-        model_type: The `model_type` in config.json, which is also the name of the preset.
+        model_type: The `model_type` in config.json.
+        container_type: The `model_type` of a multimodal class that has this one as its text model, if any does.
         architecture: The name of the class in transformers.
         auto_class: The name of the auto class that loads it.
         task: The `DeviceHalf.task` that its head serves.
@@ -66,6 +67,7 @@ class Family(ABC):
     """
 
     model_type: str
+    container_type: ClassVar[str | None] = None
     architecture: str
     auto_class: str
     task: str
@@ -80,6 +82,11 @@ class Family(ABC):
     is_finetuned: ClassVar[bool] = False
     pools_sequence: bool = False
     splits_logits: bool = False
+
+    @property
+    def preset(self) -> str:
+        """The `model.preset` of an imported model."""
+        return self.model_type
 
     @property
     def pipeline_tag(self) -> str | None:
@@ -112,13 +119,25 @@ class Family(ABC):
         # transformers 5 applies `is_causal` to every layer, so no value of it suits an encoder-decoder.
         is_causal = {"causal-lm": True, "seq2seq-lm": None}.get(self.task, False)
         check_fixed_options(config, {**_FIXED_FOR_ALL, "is_causal": is_causal, **self.fixed_options})
-        settings: dict[str, Any] = {"preset": self.model_type}
+        settings: dict[str, Any] = {"preset": self.preset}
         for setting, key in self.keys.items():
             value = config.get(key.name, key.default)
             if value is ...:
                 raise UserError(f"it has no {key.name}. Add it, or download the file again.")
             settings[setting] = read_activation(key.name, value) if setting.endswith("activation") else value
         return settings
+
+    def unwrap_config(self, config: Json) -> Json:
+        """Return the text model's config, with `vocab_size` at the top level, from a config.json that nests it."""
+        return config
+
+    def wrap_config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Return the config.json to write, if the class wants the vocabulary's size and ids in nested configs."""
+        return config
+
+    def unwrap_name(self, name: str) -> str | None:
+        """Return a stored tensor's name in the text model, or None if it belongs to another modality."""
+        return name
 
     def convert(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
         """Return an equivalent model in a form that the class supports. `convert_weights` makes its weights."""

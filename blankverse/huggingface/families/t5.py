@@ -1,4 +1,4 @@
-"""The T5 family, versions 1.0 and 1.1."""
+"""The T5 family: versions 1.0 and 1.1, and mT5."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -47,6 +47,7 @@ class T5(Family):
     embeddings = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
     head = "lm_head.weight"
     heads_divide_width = False
+    default_feed_forward: ClassVar[str] = "relu"
     keys: ClassVar[Mapping[str, ConfigKey]] = {
         "width": ConfigKey("d_model"),
         "layers": ConfigKey("num_layers"),
@@ -76,7 +77,7 @@ class T5(Family):
 
     def read_config(self, config: Json) -> dict[str, Any]:
         settings = super().read_config(config)
-        feed_forward = config.get("feed_forward_proj", "relu")
+        feed_forward = config.get("feed_forward_proj", self.default_feed_forward)
         check_fixed_options(config, {"is_gated_act": feed_forward.startswith("gated-"), "is_encoder_decoder": True})
         # "gated-gelu" means the tanh form, which leaves no name for the exact one.
         activation = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-")
@@ -88,3 +89,14 @@ class T5(Family):
 
     def convert(self, model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
         return model if model.scale_output else model.model_copy(update={"tied_head": False})
+
+
+class MT5(T5):
+    """T5 1.1 under another name. transformers 5 marks its head as tied whatever it is, so the tensors decide."""
+
+    model_type = "mt5"
+    architecture = "MT5ForConditionalGeneration"
+    default_feed_forward = "gated-gelu"
+
+    def read_config(self, config: Json) -> dict[str, Any]:
+        return super().read_config(config) | {"preset": self.preset, "scale_output": False}

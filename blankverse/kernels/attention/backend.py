@@ -32,6 +32,8 @@ class AttentionSpec:
     dropout: float = 0.0
     is_packed: bool = True
     scale: float = 1.0
+    soft_cap: float | None = None
+    block_size: int | None = None
 
     def per_device(self, devices: int) -> "AttentionSpec":
         """Return the spec of one device in a tensor-parallel group. Heads that do not divide evenly are replicated."""
@@ -44,6 +46,10 @@ class AttentionSpec:
         parts = [f"{self.kind} {self.queries}x{self.keys}", f"{heads} of {self.head_size}"]
         if self.window is not None:
             parts.append(f"window {self.window}")
+        if self.block_size is not None:
+            parts.append(f"blocks of {self.block_size}")
+        if self.soft_cap is not None:
+            parts.append(f"soft cap {self.soft_cap:g}")
         if self.has_bias:
             parts.append("bias")
         if self.dropout:
@@ -65,8 +71,12 @@ class AttentionFunction(Protocol):
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
-        """Attend with the logits `scale * query . key + bias`. Query head i uses key head i // group size."""
+        """Attend with the logits `scale * query . key + bias`. Query head i uses key head i // group size.
+
+        With a `soft_cap` c, each scaled product s becomes c * tanh(s / c) before the bias is added.
+        """
 
 
 class Backend(AttentionFunction, Protocol):

@@ -42,6 +42,8 @@ class Cudnn:
             return "runs in bfloat16 only (model.dtype)"
         if spec.dropout:
             return "has no dropout keyed by row (model.attention_dropout)"
+        if spec.soft_cap is not None:
+            return "has no soft cap (model.attention_soft_cap)"
         if spec.head_size % 8 or spec.head_size > widest:
             return f"needs a model.head_width that is a multiple of 8, up to {widest}"
         if spec.queries % 2 or spec.keys % 2:
@@ -62,6 +64,7 @@ class Cudnn:
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
         return run_sharded(functools.partial(self._on_device, scale), query, key, value, mask, bias, None)
 
@@ -86,6 +89,8 @@ class CudnnPacked(Cudnn):
             return "takes no additive bias (model.positions=relative)"
         if spec.kind == "prefix" or (spec.kind == "full" and spec.window is not None):
             return "has no prefixes, and no window that looks ahead (model.window)"
+        if spec.kind == "block":
+            return "has no mask for block diffusion"
         if self.compute_capability < _HOPPER:
             return "needs a Hopper GPU or later"
         return super().unsupported_reason(spec, platform)

@@ -96,17 +96,24 @@ class Attention:
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
-        spec = make_spec(query, key, mask, bias, dropout, scale)
+        spec = make_spec(query, key, mask, bias, dropout, scale, soft_cap)
         self.choices[spec] = self.choose(spec)
-        return self.choices[spec].backend(query, key, value, mask, bias, dropout, scale)
+        return self.choices[spec].backend(query, key, value, mask, bias, dropout, scale, soft_cap)
 
     def choose(self, spec: AttentionSpec) -> BackendChoice:
         return self.tuned.get(spec) or self.backends.default(spec)
 
 
 def make_spec(
-    query: Queries, key: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None, scale: float
+    query: Queries,
+    key: Keys,
+    mask: Mask,
+    bias: Bias | None,
+    dropout: Dropout | None,
+    scale: float,
+    soft_cap: float | None,
 ) -> AttentionSpec:
     return AttentionSpec(
         kind=mask.kind,
@@ -121,6 +128,8 @@ def make_spec(
         dropout=0.0 if dropout is None else dropout.rate,
         is_packed=mask.is_packed,
         scale=scale,
+        soft_cap=soft_cap,
+        block_size=mask.block_size,
     )
 
 
@@ -142,8 +151,9 @@ class AttentionProbe:
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
-        self.masks.setdefault(make_spec(query, key, mask, bias, dropout, scale), mask)
+        self.masks.setdefault(make_spec(query, key, mask, bias, dropout, scale, soft_cap), mask)
         return _placeholder(query, key, value)
 
 

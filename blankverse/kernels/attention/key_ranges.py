@@ -27,23 +27,22 @@ class KeyRanges(NamedTuple):
 
     @classmethod
     def from_mask(cls, mask: Mask, query_offset: Int[Array, ""] | int = 0) -> Self:
-        """Describe a mask by one range for each query. Query i is at the position of key `query_offset + i`."""
+        """Describe a mask by ranges of keys. Query i is at the position of key `query_offset + i`."""
         (batch, queries), keys = mask.query_segments.shape, mask.key_segments.shape[1]
         positions = jnp.broadcast_to(query_offset + jnp.arange(queries), (batch, queries))
-        starts = jnp.zeros_like(positions)
-        stops = jnp.full_like(positions, keys) if mask.kind == "full" else positions + 1
-        if mask.kind == "prefix":
-            stops = jnp.maximum(stops, jax.lax.dynamic_slice_in_dim(_prefix_stops(mask), query_offset, queries, axis=1))
-        if mask.window is not None:
-            starts, stops = (
-                jnp.maximum(starts, positions - mask.window),
-                jnp.minimum(stops, positions + mask.window + 1),
-            )
+        if mask.block_size is not None:
+            starts, stops = _block_ranges(positions, keys // 2, mask.block_size, mask.window)
+        else:
+            starts = jnp.zeros_like(positions)
+            stops = jnp.full_like(positions, keys) if mask.kind == "full" else positions + 1
+            if mask.kind == "prefix":
+                prefix_stops = jax.lax.dynamic_slice_in_dim(_prefix_stops(mask), query_offset, queries, axis=1)
+                stops = jnp.maximum(stops, prefix_stops)
+            starts, stops = _within_window(starts[:, None], stops[:, None], positions[:, None], mask.window)
         # Padding gets an empty range. Were the starts constant, XLA would also spend seconds folding their schedule.
-        is_real = mask.query_segments > 0
+        is_real = mask.query_segments[:, None] > 0
         starts, stops = jnp.where(is_real, starts, keys), jnp.where(is_real, jnp.minimum(stops, keys), 0)
-        segments = mask.query_segments.astype(jnp.int32), mask.key_segments.astype(jnp.int32)
-        return cls(*segments, starts[:, None].astype(jnp.int32), stops[:, None].astype(jnp.int32))
+        return cls(*(x.astype(jnp.int32) for x in (mask.query_segments, mask.key_segments, starts, stops)))
 
     def schedule(self, block_q: int, block_k: int, *, by_keys: bool = False) -> BlockSchedule:
         """Find the key blocks that each query block must visit, or the reverse. The sizes must divide the lengths."""
@@ -70,6 +69,26 @@ class KeyRanges(NamedTuple):
             & (key_starts + block_k <= stops.min(-1))
         )
         return _find_bounds(*(x.swapaxes(2, 3) if by_keys else x for x in (any_visible, all_visible)))
+
+
+def _within_window(starts: Array, stops: Array, positions: Array, window: int | None) -> tuple[Array, Array]:
+    if window is None:
+        return starts, stops
+    return jnp.maximum(starts, positions - window), jnp.minimum(stops, positions + window + 1)
+
+
+def _block_ranges(
+    positions: Int[Array, "batch queries"], length: int, block_size: int, window: int | None
+) -> tuple[Int[Array, "batch 2 queries"], Int[Array, "batch 2 queries"]]:
+    """Return the ranges of `allow_blocks`: one in the noisy copy, which is empty for a clean query, and one after."""
+    columns, is_clean = positions % length, positions >= length
+    first = columns // block_size * block_size
+    end = jnp.minimum(first + block_size, length)
+    starts = jnp.stack([first, jnp.zeros_like(first)], axis=1)
+    stops = jnp.stack([jnp.where(is_clean, first, end), jnp.where(is_clean, end, first)], axis=1)
+    starts, stops = _within_window(starts, stops, columns[:, None], window)
+    offsets = jnp.array([0, length])[:, None]
+    return starts + offsets, stops + offsets
 
 
 def _prefix_stops(mask: Mask) -> Int[Array, "batch keys"]:

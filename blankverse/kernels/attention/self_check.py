@@ -63,7 +63,9 @@ def forward_and_backward(backend: Backend, spec: AttentionSpec) -> Callable[[Ker
             dropout = Dropout.from_seeds(spec.dropout, sample.dropout_seeds, spec.queries, spec.keys)
 
         def attend(x: dict[str, Array]) -> Array:
-            return backend(x["query"], x["key"], x["value"], sample.mask, x.get("bias"), dropout, spec.scale)
+            return backend(
+                x["query"], x["key"], x["value"], sample.mask, x.get("bias"), dropout, spec.scale, spec.soft_cap
+            )
 
         output, vjp = jax.vjp(attend, sample.arrays)
         return {"output": output} | {f"{name} gradient": value for name, value in vjp(sample.d_output)[0].items()}
@@ -78,7 +80,9 @@ class Reference:
         while Xla().workspace_bytes(spec, rows=2) > _MAX_REFERENCE_BYTES:
             spec = dataclasses.replace(spec, queries=spec.queries // 4 * 2, keys=spec.keys // 4 * 2)
         # A window must be shorter than a document for the check to see it.
-        self._spec = dataclasses.replace(spec, window=spec.window and min(spec.window, max(1, spec.keys // 8)))
+        window = spec.window and min(spec.window, max(1, spec.keys // 8))
+        # Likewise, a soft cap must be near the size of the logits.
+        self._spec = dataclasses.replace(spec, window=window, soft_cap=spec.soft_cap and min(spec.soft_cap, 2.0))
         self._sample = sample = draw_sample(self._spec, make_synthetic_mask(self._spec, rows=2))
         arrays, d_output = jax.tree.map(lambda x: np.asarray(x, np.float32), (sample.arrays, sample.d_output))
         exact = sample._replace(arrays=arrays, d_output=d_output)
@@ -115,7 +119,8 @@ def make_synthetic_mask(spec: AttentionSpec, rows: int) -> Mask:
     """Make rows that alternate between three documents (or one) with padding, and one whole document."""
 
     def segments(length: int) -> np.ndarray:
-        fraction, ids = np.arange(length) / length, [1, 2, 3] if spec.is_packed else [1, 1, 1]
+        period = length // 2 if spec.kind == "block" else length
+        fraction, ids = np.arange(length) % period / period, [1, 2, 3] if spec.is_packed else [1, 1, 1]
         both = np.array([np.select([fraction < 0.2, fraction < 0.65, fraction < 0.9], ids), np.ones(length)], np.int32)
         return both[np.arange(rows) % 2]
 
@@ -123,4 +128,4 @@ def make_synthetic_mask(spec: AttentionSpec, rows: int) -> Mask:
     starts = np.maximum.accumulate(positions * (np.diff(keys, prepend=0) != 0), axis=1)
     in_prefix = positions - starts < spec.keys // 8 if spec.kind == "prefix" else None
     query_segments, key_segments, prefixes = jax.device_put((segments(spec.queries), keys, in_prefix))
-    return Mask(spec.kind, query_segments, key_segments, spec.window, prefixes, spec.is_packed)
+    return Mask(spec.kind, query_segments, key_segments, spec.window, prefixes, spec.is_packed, spec.block_size)

@@ -1,5 +1,6 @@
 """Splash attention, the block-sparse flash kernel for TPUs."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import jax
@@ -41,16 +42,21 @@ class Splash:
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
         if mask.in_prefix is None:
-            return run_sharded(self._on_device, query * scale, key, value, mask, None, None)
+            return run_sharded(
+                functools.partial(self._on_device, soft_cap), query * scale, key, value, mask, None, None
+            )
         # The kernel's pattern is static, and prefixes are not. So they attend in a pass of their own.
         prefixes = mask.key_segments * mask.in_prefix
         masks = Mask("full", prefixes, prefixes, mask.window), replace(mask, kind="causal", in_prefix=None)
-        within, after = (self(query, key, value, part, None, None, scale) for part in masks)
+        within, after = (self(query, key, value, part, None, None, scale, soft_cap) for part in masks)
         return jnp.where(mask.in_prefix[..., None, None], within, after)
 
-    def _on_device(self, query: Queries, key: Keys, value: Keys, mask: Mask, *_: None) -> Queries:
+    def _on_device(
+        self, soft_cap: float | None, query: Queries, key: Keys, value: Keys, mask: Mask, *_: None
+    ) -> Queries:
         # Pallas is slow to import, and only a TPU needs it.
         from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
@@ -58,7 +64,11 @@ class Splash:
         query, key, value = (_pad(x).swapaxes(1, 2) for x in (query, key, value))
         shape = (query.shape[2], key.shape[2])
         pattern: splash.Mask
-        if mask.window is not None:
+        if mask.block_size is not None:
+            from blankverse.kernels.attention.splash_masks import BlockDiffusionMask
+
+            pattern = BlockDiffusionMask(shape[0], length // 2, mask.block_size, mask.window)
+        elif mask.window is not None:
             pattern = splash.LocalMask(shape, (mask.window, 0 if mask.kind == "causal" else mask.window), offset=0)
         else:
             pattern = splash.CausalMask(shape) if mask.kind == "causal" else splash.FullMask(shape)
@@ -73,6 +83,7 @@ class Splash:
                 block_q_dq=rows,
                 block_kv_dq=columns,
             ),
+            attn_logits_soft_cap=soft_cap,
             head_shards=1,
             q_seq_shards=1,
             residual_checkpoint_name="attention",

@@ -91,11 +91,12 @@ class Triton:
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
         def on_device(
             query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
         ) -> Queries:
-            return self.attend(query, key, value, KeyRanges.from_mask(mask), bias, dropout, scale)
+            return self.attend(query, key, value, KeyRanges.from_mask(mask), bias, dropout, scale, soft_cap)
 
         return run_sharded(on_device, query, key, value, mask, bias, dropout)
 

@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float
 from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries, run_sharded
 from blankverse.kernels.attention.masks import BLOCKED, Mask
 from blankverse.kernels.dropout import Dropout
+from blankverse.kernels.elementwise import apply_soft_cap
 
 _FEW_ROWS = 16
 # Smaller blocks cost more in overhead than they skip, and each block is compiled separately.
@@ -43,8 +44,9 @@ class Xla:
         bias: Bias | None,
         dropout: Dropout | None,
         scale: float,
+        soft_cap: float | None = None,
     ) -> Queries:
-        return run_sharded(_on_device, query * scale, key, value, mask, bias, dropout)
+        return run_sharded(functools.partial(_on_device, soft_cap), query * scale, key, value, mask, bias, dropout)
 
 
 class _Head(NamedTuple):
@@ -56,9 +58,10 @@ class _Head(NamedTuple):
     bias: Float[Array, "1 group queries keys"] | None
     dropout: Dropout | None
 
-    def scores(self) -> Float[Array, "batch group queries keys"]:
-        scores = _einsum("bgqd,bkd->bgqk", self.query, self.key[:, 0])
-        return scores if self.bias is None else scores + self.bias
+    def scores(self, soft_cap: float | None) -> tuple[Float[Array, "batch group queries keys"], Array | None]:
+        """Return the logits, and the derivative of their soft cap."""
+        scores, slope = apply_soft_cap(_einsum("bgqd,bkd->bgqk", self.query, self.key[:, 0]), soft_cap)
+        return scores if self.bias is None else scores + self.bias, slope
 
     def drop(self, weights: Array) -> Array:
         return weights if self.dropout is None else self.dropout(weights)
@@ -88,14 +91,20 @@ def _split_blocks(mask: Mask) -> list[_Block]:
     behind = queries if mask.window is None else mask.window
     ahead = 0 if mask.kind == "causal" else keys if mask.window is None else mask.window
     count = min(queries // _MIN_BLOCK, _MAX_BLOCKS)
-    if count < 2 or queries != keys or min(behind, ahead) >= keys:
+    if count < 2 or queries != keys or min(behind, ahead) >= keys or mask.kind == "block":
         return [_Block((0, queries), (0, keys))]
     edges = itertools.pairwise(queries * index // count for index in range(count + 1))
     return [_Block((first, end), (max(0, first - behind), min(keys, end + ahead))) for first, end in edges]
 
 
 def _on_device(
-    query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, dropout: Dropout | None
+    soft_cap: float | None,
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    mask: Mask,
+    bias: Bias | None,
+    dropout: Dropout | None,
 ) -> Queries:
     def by_key_head(x: Float[Array, "batch heads ..."]) -> Float[Array, "kv_heads batch group ..."]:
         return x.reshape(len(x), key.shape[2], -1, *x.shape[2:]).swapaxes(0, 1)
@@ -104,20 +113,22 @@ def _on_device(
         query.swapaxes(1, 2), key.swapaxes(1, 2), value.swapaxes(1, 2), None if bias is None else bias[None], dropout
     )
     heads = jax.tree.map(by_key_head, heads)
-    mixed = [_attend(block, block.select(heads), mask) for block in _split_blocks(mask)]
+    mixed = [_attend(block, soft_cap, block.select(heads), mask) for block in _split_blocks(mask)]
     return jnp.concatenate(mixed, axis=3).transpose(1, 3, 0, 2, 4).reshape(query.shape)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(block: _Block, heads: _Head, mask: Mask) -> Array:
-    return _forward(block, heads, mask)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(block: _Block, soft_cap: float | None, heads: _Head, mask: Mask) -> Array:
+    return _forward(block, soft_cap, heads, mask)[0]
 
 
-def _forward(block: _Block, heads: _Head, mask: Mask) -> tuple[Array, tuple[_Head, Mask, Array, Array]]:
+def _forward(
+    block: _Block, soft_cap: float | None, heads: _Head, mask: Mask
+) -> tuple[Array, tuple[_Head, Mask, Array, Array]]:
     allowed = block.allowed(mask)
 
     def attend(head: _Head) -> tuple[Array, Array]:
-        scores = jnp.where(allowed, head.scores(), BLOCKED)
+        scores = jnp.where(allowed, head.scores(soft_cap)[0], BLOCKED)
         top = scores.max(-1, keepdims=True)
         exps = jnp.exp(scores - top)
         mass = exps.sum(-1, keepdims=True)
@@ -130,18 +141,22 @@ def _forward(block: _Block, heads: _Head, mask: Mask) -> tuple[Array, tuple[_Hea
     return mixed, (heads, mask, mixed, log_mass)
 
 
-def _backward(block: _Block, saved: tuple[_Head, Mask, Array, Array], d_mixed: Array) -> tuple[_Head, None]:
+def _backward(
+    block: _Block, soft_cap: float | None, saved: tuple[_Head, Mask, Array, Array], d_mixed: Array
+) -> tuple[_Head, None]:
     heads, mask, mixed, log_mass = saved
     allowed = block.allowed(mask)
 
     def differentiate(inputs: tuple[_Head, Array, Array, Array]) -> _Head:
         head, d_mixed, log_mass, delta = inputs
         dtype = head.value.dtype
-        weights = jnp.where(allowed, jnp.exp(head.scores() - log_mass), 0)
+        scores, slope = head.scores(soft_cap)
+        weights = jnp.where(allowed, jnp.exp(scores - log_mass), 0)
         d_scores = weights * (head.drop(_einsum("bgqd,bkd->bgqk", d_mixed, head.value[:, 0])) - delta)
+        d_products = (d_scores if slope is None else d_scores * slope).astype(dtype)
         gradients = (
-            _einsum("bgqk,bkd->bgqd", d_scores.astype(dtype), head.key[:, 0]),
-            _sum_over_queries(d_scores.astype(dtype), head.query),
+            _einsum("bgqk,bkd->bgqd", d_products, head.key[:, 0]),
+            _sum_over_queries(d_products, head.query),
             _sum_over_queries(head.drop(weights).astype(dtype), d_mixed),
         )
         d_query, d_key, d_value = (gradient.astype(dtype) for gradient in gradients)

@@ -100,7 +100,8 @@ class ExtraHead(nnx.Module):
     def __init__(self, settings: MtpSettings, model: ModelConfig) -> None:
         last_window = {"window": model.window if model.windowed_layers(model.layers)[-1] else None}
         plain = {"embedding_width": None, "embedding_projection": False, "first_norm": True}
-        block = model.model_copy(update=last_window | plain | {"global_every": None, "global_first": 0, "scan": False})
+        uniform = {"global_every": None, "global_first": 0, "window_pattern": None, "rope_pattern": None}
+        block = model.model_copy(update=last_window | plain | uniform | {"scan": False})
         self.join = StateTokenJoin(model) if settings.heads == "sequential" else None
         self.block = Stack(block, 1, causal=True)
 

@@ -23,6 +23,7 @@ from blankverse.models.layers import Hidden, Linear, broadcast_cast
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import parameter
 from blankverse.models.weights import padded_vocab
+from blankverse.objectives.alignment import is_shifted
 from blankverse.objectives.device_half import (
     NOISE_EPSILON,
     Batch,
@@ -32,6 +33,7 @@ from blankverse.objectives.device_half import (
     Scalar,
     add_uniform_noise,
     row_losses,
+    shift_states,
     softmax_losses,
     tokens_of,
 )
@@ -68,7 +70,7 @@ class MdlmDevice(DeviceHalf):
     export_obstacle: str | None = None
 
     def __init__(self, settings: Settings, model: ModelConfig, vocab_size: int) -> None:
-        self.settings = settings
+        self.settings, self.shift = settings, is_shifted(settings)
         self.backbone = Encoder(model, vocab_size)
         self.head = VocabularyHead(model, vocab_size)
         self.clock = TimestepEmbedding(model) if getattr(settings, "time_input", False) else None
@@ -88,7 +90,8 @@ class MdlmDevice(DeviceHalf):
         x = self.backbone.embeddings(tokens, context)
         if self.clock is not None:
             x += self.clock(levels, x.shape[1], context)
-        return self.backbone.encoder(x, tokens, context)
+        x = self.backbone.encoder(x, tokens, context)
+        return shift_states(x, tokens.positions) if self.shift else x
 
     def predict(self, batch: Batch, context: Context) -> Logits:
         hidden = self.hidden(tokens_of(batch), batch["noise_level"], context)

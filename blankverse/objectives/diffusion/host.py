@@ -22,6 +22,7 @@ from blankverse.data_pipeline.batches import Field, HostBatch
 from blankverse.data_pipeline.rows import NO_TOKEN, RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.errors import UserError
+from blankverse.objectives.alignment import AlignmentSettings
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.noise import SCHEDULES, ScheduleName
 from blankverse.objectives.packing import Rows, frame, positions_of
@@ -35,17 +36,28 @@ PerRow = Float[np.ndarray, " rows"]
 _EVALUATION_STRATA = 32
 
 
-class DiffusionSettings(Settings):
+class StratifiedSettings(Settings):
     strata: Annotated[Count | None, Remembered()] = None
     """The size of the groups of rows over which noise levels are stratified. Unset: the batch size. 1: none."""
-    short_share: Fraction = 0.0
-    """The probability that a row is cut to a uniformly random length, so that the model also learns short texts."""
 
     def for_batch_size(self, batch_size: int) -> Self:
         return self.model_copy(update={"strata": self.strata or batch_size})
 
 
-class DiscreteSettings(DiffusionSettings):
+def draw_times(rows: RawRows, settings: StratifiedSettings) -> PerRow:
+    """Draw a number in [0, 1) for each row, which sets its noise level."""
+    strata = settings.strata or 1
+    return rows.stratified("times", _EVALUATION_STRATA if rows.is_evaluation and strata > 1 else strata)
+
+
+class DiffusionSettings(StratifiedSettings):
+    short_share: Fraction = 0.0
+    """The probability that a row is cut to a uniformly random length, so that the model also learns short texts."""
+
+
+class DiscreteSettings(AlignmentSettings, DiffusionSettings):
+    keeps_decoder_shift = True
+
     schedule: ScheduleName = "linear"
     """The fraction of tokens that is noise at time t: t, 1 - cos(πt/2), or t²."""
     prompt_length: NonNegative = 0.0
@@ -106,8 +118,7 @@ class DiffusionHost(HostHalf):
             scored[is_text] = positions[is_text] > np.repeat(prompts, lengths)
             counters["unanswered_texts"] = int(np.count_nonzero(lengths <= prompts))
         arrays = {"segments": segments, "positions": positions, "targets": ids, "scored": scored}
-        strata = _EVALUATION_STRATA if rows.is_evaluation and self.settings.strata > 1 else self.settings.strata
-        for name, value in self.add_noise(rows, ids, scored, rows.stratified("times", strata)).items():
+        for name, value in self.add_noise(rows, ids, scored, draw_times(rows, self.settings)).items():
             arrays[name] = np.full((len(rows), *self.fields[name].shape), value, self.fields[name].dtype)
         return HostBatch(arrays, counters)
 

@@ -22,16 +22,18 @@ from blankverse.models.heads import BinaryHead, PairHead, VocabularyHead
 from blankverse.models.layers import Hidden, Linear, Norm, initial_std
 from blankverse.models.logits import Logits
 from blankverse.models.parameters import AbstractModel, map_specs, parameter
+from blankverse.objectives.alignment import is_shifted
 from blankverse.objectives.device_half import (
     Batch,
     DeviceHalf,
     Losses,
     gather_columns,
     row_losses,
+    shift_states,
     softmax_losses,
     tokens_of,
 )
-from blankverse.objectives.masked.host import MlmSettings, RtdSettings, SboSettings, SentenceSettings
+from blankverse.objectives.masked.host import MaskingSettings, RtdSettings, SboSettings, SentenceSettings
 from blankverse.objectives.protocols import Part
 
 
@@ -40,7 +42,8 @@ class MlmDevice(DeviceHalf):
 
     task = "masked-lm"
 
-    def __init__(self, settings: MlmSettings, model: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, settings: MaskingSettings, model: ModelConfig, vocab_size: int) -> None:
+        self.shift = is_shifted(settings)
         self.backbone = Encoder(model, vocab_size)
         self.head = VocabularyHead(model, vocab_size)
 
@@ -48,7 +51,7 @@ class MlmDevice(DeviceHalf):
         return {"mlm": batch["scored"].sum()}
 
     def losses(self, batch: Batch, context: Context) -> Losses:
-        return self.head_losses(self.backbone(tokens_of(batch), context), batch, context)
+        return self.head_losses(self._encode(tokens_of(batch), context), batch, context)
 
     def head_losses(self, hidden: Hidden, batch: Batch, context: Context) -> Losses:
         logits = self.head(gather_columns(hidden, batch["selected"]), self.backbone.embeddings)
@@ -56,7 +59,14 @@ class MlmDevice(DeviceHalf):
         return softmax_losses("mlm", sums, batch["scored"].sum(), context)
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length vocab"]:
-        return self.head(self.backbone(inputs[0], context), self.backbone.embeddings).dense()
+        return self.head(self._encode(inputs[0], context), self.backbone.embeddings).dense()
+
+    def hidden(self, tokens: Tokens, levels: Float[Array, " batch"], context: Context) -> Hidden:
+        return self._encode(tokens, context)
+
+    def _encode(self, tokens: Tokens, context: Context) -> Hidden:
+        hidden = self.backbone(tokens, context)
+        return shift_states(hidden, tokens.positions) if self.shift else hidden
 
     def flops(self, fields: Mapping[str, Field]) -> float:
         return self.backbone.encoder.flops(*fields["inputs"].shape) + self.head.flops(*fields["selected"].shape)

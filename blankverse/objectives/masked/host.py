@@ -16,6 +16,7 @@ from blankverse.data_pipeline.rows import RawRows, RowShape
 from blankverse.data_pipeline.tokenizers.tokenizer import Framing
 from blankverse.data_pipeline.tokenizers.words import Words
 from blankverse.errors import UserError
+from blankverse.objectives.alignment import AlignmentSettings
 from blankverse.objectives.host_half import HostHalf, View
 from blankverse.objectives.masked import selection
 from blankverse.objectives.masked.pairs import MIN_PAIR_LENGTH, SEARCH_MARGIN, SPECIAL_TOKENS, PairMaker
@@ -26,7 +27,7 @@ PairFormat = Literal["segment-pair", "sentence-pair"]
 Format = Literal["documents", "doc-sentences", "full-sentences", PairFormat]
 
 
-class MlmSettings(Settings):
+class MaskingSettings(Settings):
     masking: Masking = "token"
     """The unit of selection: a token, a whole word, ALBERT's n-gram, SpanBERT's span, or every nth word."""
     rate: Annotated[float, pydantic.Field(gt=0, le=1), unless("objective.masking", "nth-word")] = 0.15
@@ -63,6 +64,10 @@ class MlmSettings(Settings):
         return self.format in ("segment-pair", "sentence-pair")
 
 
+class MlmSettings(AlignmentSettings, MaskingSettings):
+    pass
+
+
 Selected = Int[np.ndarray, "rows capacity"]
 Scored = Bool[np.ndarray, "rows capacity"]
 
@@ -77,17 +82,17 @@ class MlmHost(HostHalf):
     MASK, since a fifth of them hold another token.
     """
 
-    settings_schema = MlmSettings
+    settings_schema: ClassVar[type[MaskingSettings]] = MlmSettings
     stack = "encoder"
     device_half = "blankverse.objectives.masked.device:MlmDevice"
-    settings: MlmSettings
+    settings: MaskingSettings
 
     @classmethod
-    def special_tokens(cls, settings: MlmSettings) -> Sequence[str]:
+    def special_tokens(cls, settings: MaskingSettings) -> Sequence[str]:
         return ("cls", "sep", "mask")
 
     @classmethod
-    def check(cls, settings: MlmSettings, seq_len: int) -> None:
+    def check(cls, settings: MaskingSettings, seq_len: int) -> None:
         if settings.format != "documents" and seq_len < _MIN_SENTENCE_ROW:
             raise UserError(f"objective.format={settings.format} needs a data.seq_len of at least {_MIN_SENTENCE_ROW}.")
         shape = _row_shape(settings, seq_len)
@@ -215,7 +220,7 @@ class MlmHost(HostHalf):
         return np.clip(round_count(self.settings.rate * tokens).astype(int), 1, cap)
 
 
-def _row_shape(settings: MlmSettings, seq_len: int) -> RowShape:
+def _row_shape(settings: MaskingSettings, seq_len: int) -> RowShape:
     if settings.format == "documents":
         return RowShape(seq_len - 2, gap=2)
     reserved, gap = {
@@ -228,7 +233,7 @@ def _row_shape(settings: MlmSettings, seq_len: int) -> RowShape:
     return RowShape(seq_len - reserved, gap, sentences=True, slack=slack)
 
 
-class SboSettings(MlmSettings):
+class SboSettings(MaskingSettings):
     masking: Masking = "span"
     """The unit of selection, as for `mlm`."""
     boundary_targets: Count = 15
@@ -262,7 +267,7 @@ _MIN_PAIRED_FRACTION = 0.25
 _MAX_UNSEGMENTED_FRACTION = 0.2
 
 
-class SentenceSettings(MlmSettings):
+class SentenceSettings(MaskingSettings):
     format: PairFormat = "segment-pair"
     """Whether each text of a pair is several sentences (`segment-pair`) or one (`sentence-pair`)."""
     negative_share: Fraction = 0.5
@@ -345,7 +350,7 @@ class SopHost(_SentenceHost):
     label_names = ("0, in order", "1, not in order")
 
 
-class RtdSettings(MlmSettings):
+class RtdSettings(MaskingSettings):
     # A generator that is narrower than the embeddings needs the head's dense layer anyway.
     conditions: ClassVar = {"model.head_dense": (only("objective.generator_size", 1),)}
 

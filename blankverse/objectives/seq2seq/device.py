@@ -49,7 +49,7 @@ class SpanDevice(DeviceHalf):
         return stacks + self.head.flops(target)
 
     def _predict(self, source: Tokens, target: Tokens, context: Context) -> Logits:
-        return self.head(self.backbone(source, target, context), self.backbone.embeddings)
+        return self.head(self.backbone(source, target, context), self.backbone.target_embeddings)
 
 
 class PrefixDevice(SpanDevice):

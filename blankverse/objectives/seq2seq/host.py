@@ -149,7 +149,7 @@ class SpanHost(HostHalf):
             whole = batches.concatenate_sides(source, target, self.seq_len, self.filler)
             arrays = batches.prefix_decoder_arrays(*whole, self.tokenizer["bos"], self.filler)
         else:
-            arrays = batches.encoder_decoder_arrays(source, target, self.tokenizer["pad"], self.filler)
+            arrays = batches.encoder_decoder_arrays(source, target, self.decoder_start, self.filler)
         return HostBatch(arrays, {"dropped_tokens": int(np.count_nonzero(rows.is_text)) - len(tokens)})
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:
@@ -259,7 +259,7 @@ class PrefixHost(HostHalf):
             return batches.Side(ids, segments)
 
         source, target = make_side(columns, given), make_side(columns + given, lengths - given)
-        arrays = batches.encoder_decoder_arrays(source, target, self.tokenizer["pad"], self.filler)
+        arrays = batches.encoder_decoder_arrays(source, target, self.decoder_start, self.filler)
         return HostBatch(arrays, {"dropped_tokens": int(np.count_nonzero(texts.lengths < 2))})
 
     def views(self, row: Mapping[str, np.ndarray]) -> dict[str, View]:

@@ -1,0 +1,138 @@
+"""Starting from a model of another stack or with another vocabulary: what `model.init_from` makes of its weights."""
+
+import dataclasses
+import logging
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from blankverse.checkpoint.pretrained import PretrainedModel, get_param_specs
+from blankverse.configs.model import ModelConfig
+from blankverse.configs.stacks import STACK_SETTINGS
+from blankverse.data_pipeline.tokenizers.correspondence import keeps_ids, match_tokens
+from blankverse.data_pipeline.tokenizers.tokenizer import DECODER_START, Tokenizer
+from blankverse.errors import UserError
+from blankverse.models.weights import Weights, swap_stack, top_module, unpadded_shapes
+from blankverse.objectives.protocols import get_addends
+
+if TYPE_CHECKING:
+    from blankverse.objectives.device_half import DeviceHalf
+
+logger = logging.getLogger(__name__)
+
+_DECODER_LAYERS = "backbone.decoder.layers"
+_CONVERSIONS = {
+    "encoder": "Its layers now attend in both directions",
+    "decoder": "Its layers now attend only to the left",
+    "encoder-decoder": "Both stacks are copies of its layers, and cross-attention is a copy of self-attention",
+}
+
+
+def is_new_vocabulary(source: PretrainedModel, given: Tokenizer | None) -> bool:
+    """Return whether the `data.tokenizer` that is given with a model replaces the model's own."""
+    return given is not None and source.tokenizer is not None and given.fingerprint != source.tokenizer.fingerprint
+
+
+def adapt_architecture(source: PretrainedModel, stack: str, given: Tokenizer | None) -> ModelConfig:
+    """Return the architecture of a run that continues `source`. Only a decoder is converted to another `stack`."""
+    model = source.config.model
+    if model.stack == "decoder" and stack != "decoder":
+        model = model.model_copy(update=STACK_SETTINGS.get(stack, {}))
+    if given is not None and is_new_vocabulary(source, given):
+        # RoBERTa's padding id may be a real token in the new vocabulary.
+        skips_pad_id = model.position_skips_pad_id and keeps_ids(source.require_tokenizer(), given)
+        model = model.model_copy(update={"min_vocab_size": None, "position_skips_pad_id": skips_pad_id})
+    return model
+
+
+def adapt_tokenizer(source: PretrainedModel, stack: str, given: Tokenizer | None) -> Tokenizer:
+    """Return the tokenizer of a run that continues `source`, with those of its settings that still apply."""
+    own = source.tokenizer or (given and given.with_settings(source.defaults))
+    if own is None:
+        raise UserError(f"model.init_from: {source.name} has no tokenizer. Name its own with data.tokenizer.")
+    tokenizer = own
+    if given is not None and is_new_vocabulary(source, given):
+        # Chat templates and generation settings name the old tokens and their ids.
+        tokenizer = given.with_settings({**own.settings, **given.settings}) if keeps_ids(own, given) else given
+    was_decoder = source.config.model.stack == "decoder" and stack == "encoder-decoder"
+    if was_decoder or own.decoder_start == "bos":
+        tokenizer = tokenizer.with_special(["bos"]).with_settings({DECODER_START: "bos"})
+    return tokenizer
+
+
+def adapt_weights(
+    source: PretrainedModel, model: "DeviceHalf", config: ModelConfig, tokenizer: Tokenizer, *, is_new_vocabulary: bool
+) -> Weights:
+    """Open the weights with which `model`, whose settings are `config`, starts from `source`, and log how."""
+    is_converted = config.stack != source.config.model.stack
+    if is_converted:
+        logger.info(f"{source.name} is converted to model.stack={config.stack}. {_CONVERSIONS[config.stack]}")
+    weights = _convert_stack(source, model, config) if is_converted else source.select_weights(model)
+    if source.tokenizer is None or not (is_converted or is_new_vocabulary):
+        return weights
+    if is_new_vocabulary:
+        matches = match_tokens(source.tokenizer, tokenizer)
+        matches = [[index for index in ids if index < source.vocab_size] for ids in matches]
+        _describe_matches(matches)
+    else:
+        size = config.vocab_size(len(tokenizer))
+        matches = [[index] if index < source.vocab_size else [] for index in range(size)]
+    if is_converted:
+        _start_framing_tokens(matches, source.tokenizer, tokenizer)
+    tables = [name for name, spec in get_param_specs(model).items() if spec.axes[0] == "vocab"]
+    return weights.with_vocabulary(tables, matches)
+
+
+def _convert_stack(source: PretrainedModel, model: "DeviceHalf", config: ModelConfig) -> Weights:
+    stored = source.select_weights(source.model).folded(get_addends(source.model))
+    shapes = unpadded_shapes(get_param_specs(model), source.vocab_size)
+    origins = {}
+    for name in (name for name in shapes if top_module(name) in ("backbone", "head")):
+        candidates = name, swap_stack(name), name.replace(".cross_attention", ".attention")
+        if origin := next((one for one in candidates if stored.shapes.get(one) == shapes[name]), None):
+            origins[name] = origin
+    unused = (*(name for name in stored.shapes if name not in origins.values()), *stored.unused)
+    weights = Weights({name: shapes[name] for name in origins}, lambda name, at: stored.read(origins[name], at), unused)
+    is_unguarded = config.stack == "encoder-decoder" and config.norm_position == "pre"
+    return _normalize_memory(weights, config) if is_unguarded else weights
+
+
+def _normalize_memory(weights: Weights, config: ModelConfig) -> Weights:
+    """Give each copied cross-attention the inputs that its keys and values were trained on.
+
+    Self-attention reads its layer's norm, and cross-attention the encoder's final norm, whose scale is often ten times
+    as large. With no norm after it, its output would swamp the residual stream. So the final norm is reset, and each
+    layer's own is folded into the keys' and the values' projections.
+    """
+    offset, norm = float(config.zero_centered_norm), f"{_DECODER_LAYERS}.attention_norm"
+    projections = tuple(f"{_DECODER_LAYERS}.cross_attention.{name}." for name in ("key", "value"))
+
+    def read(name: str, layer: int | None) -> np.ndarray:
+        def get(name: str) -> np.ndarray:
+            return weights.read(name, layer).astype(np.float32)
+
+        if name.startswith("backbone.encoder.final_norm."):
+            return np.full(weights.shapes[name], 1 - offset if name.endswith(".scale") else 0, np.float32)
+        if name.startswith(projections) and name.endswith(".kernel"):
+            return (offset + get(f"{norm}.scale"))[:, None] * get(name)
+        if name.startswith(projections) and f"{norm}.bias" in weights.shapes:
+            return get(name) + get(f"{norm}.bias") @ get(name.replace(".bias", ".kernel"))
+        return weights.read(name, layer)
+
+    return dataclasses.replace(weights, read=read)
+
+
+def _start_framing_tokens(matches: list[list[int]], old: Tokenizer, new: Tokenizer) -> None:
+    """Start a new CLS and SEP from BOS and EOS, which a decoder has learned to find at the ends of a text."""
+    for role, counterpart in {"cls": "bos", "sep": "eos"}.items():
+        index, origin = new.find(role), old.find(counterpart)
+        if index is not None and origin is not None and old.find(role) is None:
+            matches[index] = [origin]
+
+
+def _describe_matches(matches: list[list[int]]) -> None:
+    unmatched, shared, joined = np.bincount([min(len(ids), 2) for ids in matches], minlength=3)
+    logger.info(
+        f"New vocabulary: {shared:,} tokens keep an old token's row, {joined:,} start from the mean of their "
+        f"pieces, and {unmatched:,} from the mean of all"
+    )
