@@ -29,7 +29,7 @@ def main() -> None:
         )
         print("|---|---|---|---|---|")
         for dtype, shard_size in (("float32", "2GB"), ("bfloat16", "600MB")):
-            options = ["--dtype", dtype, "--shard-size", shard_size, "--overwrite"]
+            options = ["--dtype", dtype, "--shard-size", shard_size, "--overwrite", "--no-verify"]
             _, peak = run("-m", "blankverse", "export", f"{folder}/run", "--out", f"{folder}/out", *options)
             files = [path.stat().st_size for path in Path(folder, "out").glob("*.safetensors")]
             sizes = " | ".join(f"{size / 1e9:.2f} GB" for size in (sum(files), max(files), peak))

@@ -10,7 +10,7 @@ from blankverse.checkpoint.pretrained import PretrainedModel, get_param_specs
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.stacks import STACK_SETTINGS
 from blankverse.data_pipeline.tokenizers.correspondence import keeps_ids, match_tokens
-from blankverse.data_pipeline.tokenizers.tokenizer import DECODER_START, Tokenizer
+from blankverse.data_pipeline.tokenizers.tokenizer import DECODER_START, SENTINEL, Tokenizer
 from blankverse.errors import UserError
 from blankverse.models.weights import Weights, swap_stack, top_module, unpadded_shapes
 from blankverse.objectives.protocols import get_addends
@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _DECODER_LAYERS = "backbone.decoder.layers"
+_CROSS_ATTENTION_GAIN = 0.1
+_ROWS_PER_UNKNOWN_TOKEN = 4
 _CONVERSIONS = {
     "encoder": "Its layers now attend in both directions",
     "decoder": "Its layers now attend only to the left",
-    "encoder-decoder": "Both stacks are copies of its layers, and cross-attention is a copy of self-attention",
+    "encoder-decoder": "Both stacks are copies of its layers, and cross-attention is a damped copy of self-attention",
 }
 
 
@@ -61,24 +63,22 @@ def adapt_tokenizer(source: PretrainedModel, stack: str, given: Tokenizer | None
 
 
 def adapt_weights(
-    source: PretrainedModel, model: "DeviceHalf", config: ModelConfig, tokenizer: Tokenizer, *, is_new_vocabulary: bool
+    source: PretrainedModel, model: "DeviceHalf", config: ModelConfig, tokenizer: Tokenizer, *, has_new_tokens: bool
 ) -> Weights:
     """Open the weights with which `model`, whose settings are `config`, starts from `source`, and log how."""
     is_converted = config.stack != source.config.model.stack
     if is_converted:
         logger.info(f"{source.name} is converted to model.stack={config.stack}. {_CONVERSIONS[config.stack]}")
     weights = _convert_stack(source, model, config) if is_converted else source.select_weights(model)
-    if source.tokenizer is None or not (is_converted or is_new_vocabulary):
+    if source.tokenizer is None or not (is_converted or has_new_tokens):
         return weights
-    if is_new_vocabulary:
-        matches = match_tokens(source.tokenizer, tokenizer)
-        matches = [[index for index in ids if index < source.vocab_size] for ids in matches]
-        _describe_matches(matches)
+    if has_new_tokens:
+        matches = _match_vocabularies(source.tokenizer, tokenizer, source.vocab_size)
     else:
         size = config.vocab_size(len(tokenizer))
         matches = [[index] if index < source.vocab_size else [] for index in range(size)]
     if is_converted:
-        _start_framing_tokens(matches, source.tokenizer, tokenizer)
+        _start_special_tokens(matches, source.tokenizer, tokenizer)
     tables = [name for name, spec in get_param_specs(model).items() if spec.axes[0] == "vocab"]
     return weights.with_vocabulary(tables, matches)
 
@@ -93,16 +93,35 @@ def _convert_stack(source: PretrainedModel, model: "DeviceHalf", config: ModelCo
             origins[name] = origin
     unused = (*(name for name in stored.shapes if name not in origins.values()), *stored.unused)
     weights = Weights({name: shapes[name] for name in origins}, lambda name, at: stored.read(origins[name], at), unused)
-    is_unguarded = config.stack == "encoder-decoder" and config.norm_position == "pre"
-    return _normalize_memory(weights, config) if is_unguarded else weights
+    if config.stack != "encoder-decoder":
+        return weights
+    return _damp_cross_attention(
+        _normalize_memory(weights, config) if config.norm_position == "pre" else weights, config
+    )
+
+
+def _damp_cross_attention(weights: Weights, config: ModelConfig) -> Weights:
+    """Scale down the output of each copied cross-attention, which at full strength undoes what the decoder knew.
+
+    It is not zeroed, since Adafactor and LAMB move a tensor in proportion to its size.
+    """
+    norms = {"sandwich": "cross_attention_output_norm", "output": "cross_attention_norm"}
+    last = f"{_DECODER_LAYERS}.{norms.get(config.norm_position, 'cross_attention.output')}."
+
+    def read(name: str, layer: int | None) -> np.ndarray:
+        if not name.startswith(last):
+            return weights.read(name, layer)
+        offset = float(config.zero_centered_norm and name.endswith(".scale"))
+        return (weights.read(name, layer).astype(np.float32) + offset) * _CROSS_ATTENTION_GAIN - offset
+
+    return dataclasses.replace(weights, read=read)
 
 
 def _normalize_memory(weights: Weights, config: ModelConfig) -> Weights:
     """Give each copied cross-attention the inputs that its keys and values were trained on.
 
-    Self-attention reads its layer's norm, and cross-attention the encoder's final norm, whose scale is often ten times
-    as large. With no norm after it, its output would swamp the residual stream. So the final norm is reset, and each
-    layer's own is folded into the keys' and the values' projections.
+    Self-attention reads its layer's norm, and cross-attention the encoder's final norm, which has another scale. So the
+    final norm is reset, and each layer's own is folded into the keys' and the values' projections.
     """
     offset, norm = float(config.zero_centered_norm), f"{_DECODER_LAYERS}.attention_norm"
     projections = tuple(f"{_DECODER_LAYERS}.cross_attention.{name}." for name in ("key", "value"))
@@ -122,17 +141,30 @@ def _normalize_memory(weights: Weights, config: ModelConfig) -> Weights:
     return dataclasses.replace(weights, read=read)
 
 
-def _start_framing_tokens(matches: list[list[int]], old: Tokenizer, new: Tokenizer) -> None:
-    """Start a new CLS and SEP from BOS and EOS, which a decoder has learned to find at the ends of a text."""
+def _start_special_tokens(matches: list[list[int]], old: Tokenizer, new: Tokenizer) -> None:
+    """Start a new CLS and SEP from BOS and EOS, and new sentinels from an ellipsis, which a decoder knows."""
     for role, counterpart in {"cls": "bos", "sep": "eos"}.items():
         index, origin = new.find(role), old.find(counterpart)
         if index is not None and origin is not None and old.find(role) is None:
             matches[index] = [origin]
+    ellipsis, rng = old.encode(" ...").tolist(), np.random.default_rng(0)
+    for text, index in new.special.items():
+        if SENTINEL.fullmatch(text) and text not in old.special:
+            # A quarter of each is a random token, which tells them apart.
+            matches[index] = [*ellipsis * 3, *rng.choice(old.ordinary_ids, len(ellipsis)).tolist()]
 
 
-def _describe_matches(matches: list[list[int]]) -> None:
+def _match_vocabularies(old: Tokenizer, new: Tokenizer, rows: int) -> list[list[int]]:
+    """Return the old rows whose mean starts each new row."""
+    matches = [[index for index in ids if index < rows] for ids in match_tokens(old, new)]
     unmatched, shared, joined = np.bincount([min(len(ids), 2) for ids in matches], minlength=3)
     logger.info(
-        f"New vocabulary: {shared:,} tokens keep an old token's row, {joined:,} start from the mean of their "
-        f"pieces, and {unmatched:,} from the mean of all"
+        f"New vocabulary: {shared:,} tokens keep an old token's row, {joined:,} start from the mean of their pieces, "
+        f"and {unmatched:,} have no counterpart"
     )
+    # At the mean of all rows, the tokens of a new script would look alike. A few rows each keep them apart, and no
+    # new logit exceeds the largest old one.
+    rng = np.random.default_rng(0)
+    for index in new.ordinary_ids.tolist():
+        matches[index] = matches[index] or rng.choice(old.ordinary_ids, _ROWS_PER_UNKNOWN_TOKEN).tolist()
+    return matches

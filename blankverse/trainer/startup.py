@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from blankverse.checkpoint.adaptation import adapt_weights, is_new_vocabulary
+from blankverse.checkpoint.adaptation import adapt_tokenizer, adapt_weights
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.manager import restore_latest
 from blankverse.checkpoint.metadata import RunMetadata
@@ -35,7 +35,6 @@ from blankverse.trainer.resume import Parent, check_position, find_parent, read_
 from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
 from blankverse.trainer.state import TrainState
 from blankverse.trainer.step import StepFunctions
-from blankverse.trainer.tokenizer import read_given_tokenizer
 from blankverse.trainer.validation import check_best_is_measured
 from blankverse.version import __version__
 
@@ -110,18 +109,26 @@ def find_start(objective: Objective, hosts: Hosts) -> RunStart:
 def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InheritedState:
     """Load the parent's checkpoint or the weights of `model.init_from`. A resumed run needs neither."""
     hosts.set_activity("reading the weights to start from")
-    config, parent = start.objective.phases[0].config, start.parent
+    config, parent = start.objective.config, start.parent
     if parent is not None:
         state = parent.restore(steps.abstract_state_of(parent.objective.device_half(len(inputs.tokenizer))), hosts)
         return InheritedState(state, {}, parent.metadata.base_model, parent.metadata.counters)
     if config.model.init_from is not None and start.resumed is None:
-        return with_model(config.model.init_from, None, lambda model: _import_weights(model, config, steps, inputs))
+        return with_model(
+            config.model.init_from, None, lambda model: _import_weights(model, start.objective, steps, inputs)
+        )
     return InheritedState()
 
 
-def _import_weights(model: PretrainedModel, config: Config, steps: StepFunctions, inputs: Inputs) -> InheritedState:
-    has_new_tokens = is_new_vocabulary(model, read_given_tokenizer(config))
-    weights = adapt_weights(model, steps.model, config.model, inputs.tokenizer, is_new_vocabulary=has_new_tokens)
+def _import_weights(
+    model: PretrainedModel, objective: Objective, steps: StepFunctions, inputs: Inputs
+) -> InheritedState:
+    config, has_new_tokens = objective.phases[0].config, False
+    if config.data.tokenizer is not None and model.tokenizer is not None:
+        # Only the primary host need have the files of `data.tokenizer`, so compare the run's tokenizer instead.
+        own = adapt_tokenizer(model, objective.config.model.stack, None).with_special(objective.special_tokens)
+        has_new_tokens = own.fingerprint != inputs.tokenizer.fingerprint
+    weights = adapt_weights(model, steps.model, config.model, inputs.tokenizer, has_new_tokens=has_new_tokens)
     vocab_size = config.model.vocab_size(len(inputs.tokenizer))
     missing = [name for name in steps.abstract_model.param_specs if name not in weights.shapes]
     if vocab_size < model.vocab_size and not has_new_tokens:

@@ -67,14 +67,11 @@ def _is_origin_of(given: Tokenizer, stored: Tokenizer, special_tokens: Sequence[
     return given.with_special(start).with_special(special_tokens).fingerprint == stored.fingerprint
 
 
-def read_given_tokenizer(config: Config) -> Tokenizer | None:
-    return None if config.data.tokenizer is None else read_tokenizer(config.data.tokenizer)
-
-
 def _inherit_tokenizer(
     source: PretrainedModel, config: Config, special_tokens: Sequence[str], corpora: Sequence[Corpus]
 ) -> Tokenizer:
-    given, stack = read_given_tokenizer(config), config.model.stack
+    named, stack = config.data.tokenizer, config.model.stack
+    given = None if named is None else read_tokenizer(named)
     source.check_architecture(config.model, adapt_architecture(source, stack, given))
     own = adapt_tokenizer(source, stack, given)
     if corpora and is_new_vocabulary(source, given):

@@ -86,6 +86,8 @@ def test_gemma_2_becomes_a_t5gemma_whose_layers_are_copies(adapt, tmp_path):
     exported = stored_tensors(tmp_path / "out")
     for name in ("encoder.layers.1.self_attn", "decoder.layers.1.self_attn", "decoder.layers.1.cross_attn"):
         assert torch.equal(exported[f"model.{name}.k_proj.weight"], parent["model.layers.1.self_attn.k_proj.weight"])
+    gains = 1 + exported["model.decoder.layers.1.post_cross_attn_layernorm.weight"]
+    np.testing.assert_allclose(gains, 0.1 * (1 + parent["model.layers.1.post_attention_layernorm.weight"]), atol=1e-6)
     assert json.loads((tmp_path / "out/config.json").read_text())["decoder"]["bos_token_id"] == model.tokenizer["bos"]
 
 
@@ -168,3 +170,13 @@ def test_another_vocabulary_keeps_the_rows_of_the_tokens_that_it_shares(adapt, t
         assert index != origin and model.params["head.bias"][index] == parent["lm_head.bias"][origin]
         np.testing.assert_array_equal(model.params[TOKENS][index], parent["lm_head.decoder.weight"][origin])
     assert blankverse.export(tmp_path / "run", tmp_path / "out", verify=True).logit_difference < 1e-4
+
+
+def test_the_tokens_of_an_unknown_script_start_apart(adapt, tmp_path):
+    publish(tmp_path / "base", "bert")
+    old = read_tokenizer(tmp_path / "base")
+    (tmp_path / "tok").mkdir()
+    extend_tokenizer(old, ["кит плывет на север " * 9], 40).write(tmp_path / "tok")
+    model = adapt("bert-tiny", f"data.tokenizer={tmp_path / 'tok'}")
+    before, after = np.split(model.params[TOKENS][: len(model.tokenizer)], [len(old)])
+    assert len(after) > 20 and 0.3 < after.std(axis=0).mean() / before.std(axis=0).mean() < 0.7

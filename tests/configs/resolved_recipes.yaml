@@ -39,12 +39,16 @@ defaults:
   model.ffn_width: null
   model.embedding_width: null
   model.embedding_projection: false
+  model.scale_embeddings: false
+  model.separate_embeddings: false
   model.min_vocab_size: null
   model.norm: rms
   model.norm_position: pre
+  model.zero_centered_norm: false
   model.norm_epsilon: 1.0e-06
   model.first_norm: true
   model.qk_norm: false
+  model.qk_norm_across_heads: false
   model.activation: silu
   model.head_activation: null
   model.head_dense: true
@@ -60,13 +64,20 @@ defaults:
   model.rope_factor: 1.0
   model.rope_original_positions: null
   model.rope_turns: null
+  model.rope_pattern: null
   model.relative_buckets: 32
   model.relative_max_distance: 128
   model.window: null
+  model.encoder_window: null
+  model.window_pattern: null
   model.global_every: null
   model.global_first: 0
   model.window_rope_theta: null
+  model.window_rope_scaling: true
   model.scale_attention: true
+  model.attention_scale_width: null
+  model.attention_soft_cap: null
+  model.logit_soft_cap: null
   model.scale_by_layer: false
   model.embedding_norm: false
   model.segment_types: 0
@@ -303,6 +314,7 @@ bench-mlm:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 12
   train.batch_size: 4
   log.every: 1
@@ -362,6 +374,7 @@ bert-base:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 1000000
   train.batch_size: 256
   optimizer.learning_rate: 0.0001
@@ -404,6 +417,7 @@ bert-large:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 1000000
   train.batch_size: 256
   optimizer.learning_rate: 0.0001
@@ -534,7 +548,74 @@ bert-tiny:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.batch_size: 64
+  optimizer.learning_rate: 0.002
+  optimizer.schedule: wsd
+  optimizer.warmup: 0.07
+  optimizer.cooldown: 0.2
+  optimizer.weight_decay: 0.01
+  checkpoint.every: 100
+  eval.every: 200
+block-diffusion-small:
+  run.dir: runs/block-diffusion-small
+  data.vocab_size: 50258
+  data.seq_len: 1024
+  model.preset: modernbert
+  model.stack: encoder
+  model.ffn_width: 2048
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.dropout: 0.1
+  objective.name: block-diffusion
+  objective.strata: 512
+  objective.shift: false
+  objective.block_size: 16
+  objective.estimator: count
+  objective.min_time: 0.001
+  objective.max_time: 1.0
+  train.steps: 1000000
+  train.batch_size: 512
+  optimizer.schedule: linear
+  optimizer.warmup: 2500.0
+  optimizer.final_ratio: 1.0
+  optimizer.weight_decay: 0.0
+  optimizer.beta2: 0.999
+  log.every: 100
+block-diffusion-tiny:
+  run.dir: runs/block-diffusion-tiny
+  data.vocab_size: 4096
+  data.built_in_corpus: true
+  data.seq_len: 64
+  model.preset: modernbert
+  model.stack: encoder
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.ffn_width: 192
+  model.norm: layer
+  model.norm_epsilon: 1.0e-05
+  model.first_norm: false
+  model.activation: gelu
+  model.window: 8
+  model.global_every: 3
+  model.window_rope_theta: 10000.0
+  model.embedding_norm: true
+  model.tied_head: true
+  model.init_std: 0.06
+  objective.name: block-diffusion
+  objective.strata: 32
+  objective.shift: false
+  objective.block_size: 4
+  objective.estimator: count
+  objective.min_time: 0.001
+  objective.max_time: 1.0
+  train.steps: 550
   optimizer.learning_rate: 0.002
   optimizer.schedule: wsd
   optimizer.warmup: 0.07
@@ -606,6 +687,7 @@ d3pm-lm1b:
   objective.name: d3pm
   objective.strata: 512
   objective.short_share: 0.0
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null
@@ -646,6 +728,7 @@ d3pm-tiny:
   objective.name: d3pm
   objective.strata: 32
   objective.short_share: 0.0
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null
@@ -1043,6 +1126,7 @@ llada-8b:
   objective.name: llada
   objective.strata: 1
   objective.short_share: 0.01
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null
@@ -1081,6 +1165,7 @@ llada-tiny:
   objective.name: llada
   objective.strata: 1
   objective.short_share: 0.01
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null
@@ -1167,6 +1252,7 @@ mdlm-small:
   objective.name: mdlm
   objective.strata: 512
   objective.short_share: 0.0
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null
@@ -1204,6 +1290,7 @@ mdlm-tiny:
   objective.name: mdlm
   objective.strata: 32
   objective.short_share: 0.0
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null
@@ -1249,6 +1336,7 @@ mmbert-base:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 584922
   train.batch_size: 4608
   train.ramp_from: 768
@@ -1317,6 +1405,7 @@ mmbert-tiny:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 900
   train.ramp_from: 8
   train.ramp_steps: 60
@@ -1374,6 +1463,7 @@ modernbert-base:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 438480
   train.batch_size: 4608
   train.ramp_from: 768
@@ -1438,6 +1528,7 @@ modernbert-tiny:
   objective.format: documents
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 900
   optimizer.learning_rate: 0.002
   optimizer.schedule: wsd
@@ -1673,6 +1764,7 @@ roberta-base:
   objective.format: full-sentences
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 500000
   train.batch_size: 8192
   optimizer.learning_rate: 0.0006
@@ -1717,6 +1809,7 @@ roberta-large:
   objective.format: full-sentences
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.steps: 500000
   train.batch_size: 8192
   optimizer.learning_rate: 0.0004
@@ -1764,6 +1857,7 @@ roberta-tiny:
   objective.format: full-sentences
   objective.sentence_slack: null
   objective.short_share: 0.1
+  objective.shift: false
   train.batch_size: 64
   optimizer.learning_rate: 0.002
   optimizer.schedule: wsd
@@ -1790,6 +1884,7 @@ sedd-small:
   objective.name: sedd
   objective.strata: 512
   objective.short_share: 0.0
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null
@@ -1828,6 +1923,7 @@ sedd-tiny:
   objective.name: sedd
   objective.strata: 32
   objective.short_share: 0.0
+  objective.shift: false
   objective.schedule: linear
   objective.prompt_length: 0.0
   objective.prompt_end: null

@@ -18,9 +18,8 @@ from tests.huggingface.support import BOOK, edge_case_strings, json_tokenizer, t
 from tests.support import cli
 
 KINDS = ["WordPiece", "byte-level", "unigram", "sentencepiece bpe", "sentencepiece unigram"]
-WORDS = (
-    ["το", "πλοιο", "ταξιδευει", "προς", "βορρα", "ενω", "μια", "φαλαινα", "κοιμαται", "νερο", "корабль", "плывет", "на", "север", "while", "a", "whale", "slept"]
-)
+GREEK, RUSSIAN = "το πλοιο ταξιδευει προς βορρα ενω μια φαλαινα κοιμαται νερο", "корабль плывет на север"
+WORDS = f"{GREEK} {RUSSIAN} while a whale slept".split()
 ADDED = 150
 
 

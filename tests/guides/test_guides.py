@@ -1,4 +1,4 @@
-"""Run every command of the three walkthroughs, installed from the wheel or a git URL. The second needs Slurm."""
+"""Run every command of the walkthroughs, installed from the wheel or a git URL. That of the code model needs Slurm."""
 
 import csv
 import json
@@ -17,6 +17,7 @@ from tokenizers import Tokenizer
 
 from tests.data_pipeline.support import write_megatron
 from tests.guides.support import ROOT, code_blocks, follow, install, read_example
+from tests.huggingface.support import BOOK
 from tests.support import read_metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.wide]
@@ -94,6 +95,36 @@ def test_a_company_continues_a_code_model(from_the_wheel, tmp_path, monkeypatch)
     assert [line["step"] for line in branch] == list(range(17, 25)) and branch[-1]["learning_rate"] == 0
     assert branch[-1]["epoch/new"] > first[-1]["epoch/new"]
     assert json.loads((tmp_path / "code-hf/config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+
+
+def test_a_multilingual_encoder_learns_a_language(from_the_wheel, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    rng = random.Random(0)
+    (tmp_path / "texts").mkdir()
+    (tmp_path / "texts/all.jsonl").write_text("".join(json.dumps({"text": one}) + "\n" for one in documents(rng, 300)))
+
+    printed = follow(code_blocks("guides/new-language.md"), tmp_path, from_the_wheel)
+
+    config = json.loads((tmp_path / "asturian-hf/config.json").read_text())
+    assert config["architectures"] == ["XLMRobertaForMaskedLM"] and config["vocab_size"] > 250_002
+    assert "The capital of Spain is Madrid" in printed
+
+
+def test_a_decoder_becomes_an_encoder_and_a_diffusion_model(from_the_wheel, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    for name in ("books", "task"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "books/manual.txt").write_text(BOOK[:140_000])
+    (tmp_path / "held-out.txt").write_text(BOOK[140_000:])
+    for name in ("train", "dev"):
+        (tmp_path / f"task/{name}.tsv").write_text("text\tlabel\n" + "a fine day\tgood\na grim night\tbad\n" * 12)
+
+    follow(code_blocks("guides/convert-a-decoder.md"), tmp_path, from_the_wheel)
+
+    assert json.loads((tmp_path / "encoder-hf/config.json").read_text())["architectures"] == ["EuroBertForMaskedLM"]
+    for name in ("encoder", "diffusion"):
+        lines = read_metrics(tmp_path / "runs" / name)
+        assert lines[-1]["validation_loss"] < lines[0]["loss"]
 
 
 def test_a_student_compares_objectives(tmp_path):

@@ -94,6 +94,13 @@ def test_every_objectives_step_compiles_for_a_mesh(plan, objective):
     assert found["fits"] and bool(calls(program, "triton_kernel_call")) == uses_a_backend(objective)
 
 
+@pytest.mark.parametrize("preset", ["gemma2", "olmo3"])
+def test_soft_caps_wide_heads_and_mixed_windows_run_in_triton(plan, preset):
+    shape = ["model.head_width=256", "model.kv_heads=1", "model.layers=4", "model.window=63"]
+    found, program = plan("llama-tiny", f"model.preset={preset}", *SMALL, *shape, "train.batch_size=8", target="h100-1")
+    assert [one.split()[-1] for one in found["attention"]] == ["triton"] * 2 and calls(program, "triton_kernel_call")
+
+
 @pytest.mark.wide
 def test_a_step_that_does_not_fit_gets_micro_batches_or_a_mesh_that_compile(plan):
     found, _ = plan(*LLAMA, "train.batch_size=16384", target="h100-1")

@@ -124,14 +124,28 @@ IN_CI = {"causal": "v6e-16", "mlm": "v4-32", "span": "v5e-16"}
     [pytest.param(one, marks=() if one in IN_CI else pytest.mark.wide) for one in (*registry.objectives(), *VARIANTS)],
 )
 def test_every_objectives_gradient_lowers_for_a_tpu_with_its_kernels(objective):
+    assert ("tpu_custom_call" in lower_for_a_tpu(objective)[0]) == uses_a_backend(objective)
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize(
+    "preset", ["mistral", "smollm3", "starcoder2", "gemma2", "gemma3", "olmo3", "t5gemma", "xlm-roberta"]
+)
+def test_a_family_runs_all_its_attention_in_splash(preset):
+    objective = {"t5gemma": "span", "xlm-roberta": "mlm"}.get(preset, "causal")
+    program, backends = lower_for_a_tpu(objective, f"model.preset={preset}", "model.layers=6")
+    assert "tpu_custom_call" in program and backends == {"splash"}
+
+
+def lower_for_a_tpu(objective, *overrides):
     """This needs no libtpu. It finds what JAX or Pallas refuses, but not what the compiler does."""
-    settings = [*SMALL, "mesh.fsdp=4", "mesh.tensor=2", "model.dtype=bfloat16"]
+    settings = [*SMALL, "mesh.fsdp=4", "mesh.tensor=2", "model.dtype=bfloat16", *overrides]
     rig = Rig(objective, *settings, devices=8, attention=Attention(Backends("auto", "tpu")))
     steps, batch = rig.steps, rig.batch([])
     with jax.set_mesh(steps.mesh):
         traced = jax.jit(steps.gradient).trace(steps.abstract_state.variables, batch, steps.loss_weights(1, 1000))
         program = traced.lower(lowering_platforms=("tpu",)).as_text()
-    assert ("tpu_custom_call" in program) == uses_a_backend(objective)
+    return program, {choice.backend.name for choice in steps.attention.choices.values()}
 
 
 @pytest.mark.tpu

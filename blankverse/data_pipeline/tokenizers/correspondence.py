@@ -1,6 +1,6 @@
 """Finding, for each token of a new vocabulary, the tokens of an old one that stand for the same text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from blankverse.data_pipeline.tokenizers.tokenizer import ROLES, Tokenizer
 
@@ -11,7 +11,7 @@ def keeps_ids(old: Tokenizer, new: Tokenizer) -> bool:
 
 
 def match_tokens(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
-    """Return the old ids for each new id: one for a shared token, and otherwise its pieces, if it has any.
+    """Return the old ids for each new id: one for a shared token, and otherwise its pieces, if all are known.
 
     Tokens are compared by their bytes in running text, so WordPiece's `##ing`, SentencePiece's `ing` and byte-level
     BPE's `ing` are one token, and so are `the`, `▁the` and `Ġthe`.
@@ -41,7 +41,7 @@ def _find_pieces(text: bytes, old: Tokenizer, by_text: Mapping[bytes, int]) -> l
         if b"".join(old.token_bytes_in_text[index] for index in ids) == text:
             return ids
     # A part of a word or of a character cannot always be encoded alone.
-    return _match_longest(text, by_text) or _without_unknown(encodings[0], old)
+    return _match_longest(text, by_text) or ([] if old.find("unk") in encodings[0] else encodings[0])
 
 
 def _match_longest(text: bytes, by_text: Mapping[bytes, int]) -> list[int]:
@@ -53,7 +53,3 @@ def _match_longest(text: bytes, by_text: Mapping[bytes, int]) -> list[int]:
         ids.append(by_text[text[:size]])
         text = text[size:]
     return ids
-
-
-def _without_unknown(ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
-    return [index for index in ids if index != tokenizer.find("unk")]

@@ -297,7 +297,13 @@ class D3pmHost(DiscreteHost):
 
 
 class DiffusionLmSettings(DiffusionSettings):
-    ignores = ("model.head_activation", "model.head_dense", "model.scale_output", "train.z_loss")
+    ignores = (
+        "model.head_activation",
+        "model.head_dense",
+        "model.scale_output",
+        "model.logit_soft_cap",
+        "train.z_loss",
+    )
 
     vector_width: Count = 16
     """The width of the word vectors that are diffused."""

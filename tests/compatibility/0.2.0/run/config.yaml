@@ -45,12 +45,16 @@ model:
   ffn_width: null
   embedding_width: null
   embedding_projection: false
+  scale_embeddings: false
+  separate_embeddings: false
   min_vocab_size: null
   norm: layer
   norm_position: post
+  zero_centered_norm: false
   norm_epsilon: 1.0e-12
   first_norm: true
   qk_norm: false
+  qk_norm_across_heads: false
   activation: gelu
   head_activation: null
   head_dense: true
@@ -66,13 +70,20 @@ model:
   rope_factor: 1.0
   rope_original_positions: null
   rope_turns: null
+  rope_pattern: null
   relative_buckets: 32
   relative_max_distance: 128
   window: null
+  encoder_window: null
+  window_pattern: null
   global_every: null
   global_first: 0
   window_rope_theta: null
+  window_rope_scaling: true
   scale_attention: true
+  attention_scale_width: null
+  attention_soft_cap: null
+  logit_soft_cap: null
   scale_by_layer: false
   embedding_norm: true
   segment_types: 2
@@ -103,9 +114,9 @@ objective:
   format: documents
   sentence_slack: null
   short_share: 0.1
+  shift: false
 train:
   steps: 6
-  tokens: null
   batch_size: 4
   microbatches: 1
   ramp_from: null
