@@ -180,3 +180,9 @@ def test_the_tokens_of_an_unknown_script_start_apart(adapt, tmp_path):
     model = adapt("bert-tiny", f"data.tokenizer={tmp_path / 'tok'}")
     before, after = np.split(model.params[TOKENS][: len(model.tokenizer)], [len(old)])
     assert len(after) > 20 and 0.3 < after.std(axis=0).mean() / before.std(axis=0).mean() < 0.7
+
+
+def test_only_a_decoder_is_converted(tmp_path):
+    publish(tmp_path, "bert")
+    with pytest.raises(UserError, match=r"model\.stack=decoder"):
+        blankverse.load_config("gpt-tiny", [f"model.init_from={tmp_path}"])

@@ -164,10 +164,10 @@ def test_a_model_with_no_tokenizer_takes_the_one_that_is_named(source, continued
         ("gpt-tiny", "model.preset=electra", "model.preset=gpt2"),
         ("gpt-tiny", "model.min_vocab_size=5", "model.min_vocab_size=701"),
         ("gpt-tiny", "data.seq_len=46", "model.max_positions=45. Lower"),
-        ("gpt-tiny", "data.tokenizer={folder}/other.json", "Leave data.tokenizer"),
+        ("gpt-tiny", "data.tokenizer={folder}/other.json", "other.json"),
         ("gpt-tiny", "model.init_from={folder}/gone", "no folder"),
         ("gpt-tiny", "model.init_from={folder}/cut", "transformer.ln_f.bias"),
-        ("bert-tiny", "run.seed=0", "decoder (model.init_from="),
+        ("gpt-tiny", "model.stack=encoder", "model.stack=decoder"),
     ],
 )
 @pytest.mark.usefixtures("own_steps")
@@ -177,7 +177,7 @@ def test_a_mistake_is_refused_before_compiling_and_makes_no_run(
     publish(source, "gpt2")
     shutil.copytree(source, tmp_path / "cut")
     edit_tensors(tmp_path / "cut", lambda tensors: {key: one for key, one in tensors.items() if "ln_f.bias" not in key})
-    (tmp_path / "other.json").write_text(trained_pipeline("WordPiece"))
+    (tmp_path / "other.json").write_text(trained_pipeline("WordPiece")[:99])
     monkeypatch.setattr(jax.stages.Lowered, "compile", None)
     before = snapshot(tmp_path)
     with pytest.raises(UserError) as error:

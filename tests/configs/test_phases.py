@@ -107,7 +107,7 @@ def test_a_learned_table_serves_the_longest_phase():
     [
         ("steps: 5, model.width: 64", "phase 2: model.width"),
         ("steps: 5, optimizer.name: muon", "phase 2: optimizer.name"),
-        ("steps: 5, objective.name: rtd", "phase 2: objective.name"),
+        ("steps: 5, objective.name: span", "phase 2: model.stack"),
         ("steps: 5, data.files: other", "phase 2: data.files.*data.sources"),
         ("steps: 5, data.seq_length: 9", "phase 2: .*data.seq_length.*data.seq_len"),
         ("steps: 5, objective.rate: 7", "phase 2: objective.rate=7"),
