@@ -229,14 +229,15 @@ def _with_phase_defaults(config: Config) -> Config:
     for index, entry in enumerate(config.phases):
         if (name := entry.changes.get("objective.name")) is None:
             continue
-        earlier = lay_out(config.model_copy(update={"phases": config.phases[:index]}))[-1].config
+        earlier = lay_out(config.model_copy(update={"phases": config.phases[:index]}))[-1]
+        with naming_errors(earlier.name):
+            settings, model = Objective.of(earlier.config).settings, earlier.config.model
         with naming_errors(f"phase {index + 1}"):
-            host = get_host_class(str(name)).for_model(earlier.model)
-            # No objective comes before the first phase, unless the run starts from a model.
-            stack = earlier.model.stack if index or earlier.model.init_from else host.stack
-            shift = inherit_shift(host.settings_schema, Objective.of(earlier).settings, stack)
-        defaults = flatten({"objective": shift}) if shift else {}
-        if host.stack != earlier.model.stack:
+            host = get_host_class(str(name)).for_model(model)
+        # No objective comes before the first phase, unless the run starts from a model.
+        shift = inherit_shift(host.settings_schema, settings, model.stack if index or model.init_from else host.stack)
+        defaults: dict[str, Any] = flatten(shift, "objective.")
+        if host.stack != model.stack:
             defaults["model.stack"] = host.stack
         entry = PhaseConfig(steps=entry.steps, tokens=entry.tokens, **nest(defaults | entry.changes))
         config = config.model_copy(update={"phases": (*config.phases[:index], entry, *config.phases[index + 1 :])})

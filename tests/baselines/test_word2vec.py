@@ -152,7 +152,10 @@ def test_a_run_keeps_its_order_when_a_new_one_would_have_blocks(trained, tmp_pat
     (tmp_path / "resumed/run.json").write_text(json.dumps(stored))
     monkeypatch.setattr(RowOrder, "choose", lambda *_: RowOrder(2, 16))
     assert cli("train", "skipgram-tiny", *settings, f"run.dir={tmp_path}/resumed").exit_code == 0
-    assert repeatable(read_metrics(tmp_path / "resumed")) == repeatable(read_metrics(run))
+    resumed, unbroken = (repeatable(read_metrics(one)) for one in (tmp_path / "resumed", run))
+    if version == 1:  # That format validates on other rows, which the compatibility tests cover.
+        del resumed[-1]["validation_loss"], unbroken[-1]["validation_loss"]
+    assert resumed == unbroken
 
 
 def test_gensim_reads_both_exports_and_finds_the_same_neighbours_and_analogies(trained, tmp_path):

@@ -139,7 +139,7 @@ def test_an_adapted_run_resumes_alone_and_passes_its_shift_on(adapt, corpus, tmp
     (tmp_path / "one.txt").write_text("the")
     (word,) = model.tokenizer.encode("the")
     row = np.array([[model.tokenizer[role] for role in ("cls", "mask", "sep")]])
-    expected = -torch.tensor(np.asarray(model.logits(as_tokens(row)))).log_softmax(-1)[0, 1, word]
+    expected = -torch.tensor(np.asarray(model.logits(as_tokens(row)))).log_softmax(-1)[0, 1, word].item()
     assert blankverse.evaluate(tmp_path / "run", tmp_path / "one.txt", pseudo=True)["loss"] == pytest.approx(
         expected, abs=1e-4
     )
@@ -185,4 +185,4 @@ def test_the_tokens_of_an_unknown_script_start_apart(adapt, tmp_path):
 def test_only_a_decoder_is_converted(tmp_path):
     publish(tmp_path, "bert")
     with pytest.raises(UserError, match=r"model\.stack=decoder"):
-        blankverse.load_config("gpt-tiny", [f"model.init_from={tmp_path}"])
+        blankverse.load_config("gpt-tiny", [f"model.init_from={tmp_path}", "data.seq_len=32"])

@@ -96,7 +96,7 @@ VALUES = {
     "model.min_vocab_size": ["512"],
     "model.max_positions": ["64"],
     "model.kv_heads": ["1"],
-    "model.window_pattern": ["LG"],
+    "model.window_pattern": ["L"],
     "model.rope_pattern": ["RN"],
     "model.decoder_layers": ["3"],
     "optimizer.decay_roles": ["[norm]"],

@@ -68,7 +68,7 @@ def test_the_hosts_time_the_attention_kernels_together_and_use_the_same_one(run_
     statuses, _, errors = run_hosts(2, [{"overrides": [*tiny, f"train.steps={steps}"]} for steps in (1, 2)])
     assert statuses == [0, 0], errors
     (label,) = json.loads((tmp_path / "run/run.json").read_text())["tuning"][0]["attention"].values()
-    assert re.search(f"{label},.*fastest", errors[0]) and re.search(f"{label},.*recorded", errors[0])
+    assert all(re.search(f"{re.escape(label)},.*{reason}", errors[0]) for reason in ("fastest", "recorded"))
 
 
 @pytest.mark.smoke

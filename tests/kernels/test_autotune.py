@@ -18,7 +18,7 @@ from blankverse.kernels.attention.triton_attention import Triton
 from blankverse.kernels.attention.xla import Xla
 
 SPEC = AttentionSpec("causal", None, 128, 128, 2, 1, 16, "bfloat16", scale=0.25)
-BIASED = dataclasses.replace(SPEC, has_bias=True, dropout=0.1)
+BIASED = dataclasses.replace(SPEC, has_bias=True, dropout=0.1, soft_cap=50.0)
 CALLS = itertools.count()
 
 
@@ -29,6 +29,7 @@ CALLS = itertools.count()
         (Cudnn(interpret=True), {"has_bias": True, "kind": "full"}),
         (CudnnPacked(interpret=True), {}),
         (Triton(), {"kind": "prefix", "dropout": 0.1}),
+        (Triton(), {"kind": "block", "block_size": 4, "soft_cap": 50.0}),
     ],
 )
 def test_the_check_passes_a_sound_kernel_in_bfloat16(backend, change):
@@ -41,14 +42,15 @@ class Kernel:
 
     label: str
 
-    def __call__(self, query, key, value, mask, bias, dropout, scale):
+    def __call__(self, query, key, value, mask, bias, dropout, scale, soft_cap):
         if self.label == "ignores segments":
             mask = jax.tree.map(jnp.ones_like, mask)
         if self.label == "loses a gradient":
             bias = jax.lax.stop_gradient(bias)
         if self.label == "does not compile":
             raise NotImplementedError("no such kernel")
-        output = Xla()(query, key, value, mask, bias, None if self.label == "ignores dropout" else dropout, scale)
+        dropout = None if self.label == "ignores dropout" else dropout
+        output = Xla()(query, key, value, mask, bias, dropout, scale, None if "soft cap" in self.label else soft_cap)
         if self.label == "varies":
             noise = jax.pure_callback(
                 lambda _: np.float32(next(CALLS) % 3), jax.ShapeDtypeStruct((), jnp.float32), mask.key_segments
@@ -71,6 +73,7 @@ def reference():
     [
         ("ignores segments", "differs.*XLA"),
         ("ignores dropout", "differs.*XLA"),
+        ("ignores the soft cap", "differs.*XLA"),
         ("loses a gradient", "bias gradient"),
         ("gives NaN at padding", "nan"),
         ("misses one position", "output differs .* 1 position"),
