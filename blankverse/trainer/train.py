@@ -92,7 +92,9 @@ def train(objective: Objective) -> TrainResult:
         hosts.run_on_primary(lambda: start.folder.write_metadata(metadata))
         startup.warm_up(tuned.by_phase, inputs, initial, hosts)
 
-        tracker = RunTracker(metadata, inputs, hosts, initial.step, is_saved=start.resumed is not None)
+        # A checkpoint holds its own step's objective, so a branch that starts with another leaves that to its parent.
+        names = {objective.at(initial.step + offset).config.objective.name for offset in (0, 1)}
+        tracker = RunTracker(metadata, inputs, hosts, initial.step, is_saved=bool(start.resumed) or len(names) > 1)
         return _loop(tuned.by_phase, initial.state, inputs, tracker, start.folder, stop, hosts)
 
 

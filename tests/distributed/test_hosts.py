@@ -119,7 +119,7 @@ def test_a_signal_to_one_host_in_any_activity_stops_all_at_one_saved_step(run_ho
         == results[1]
         == [*([step, signal.SIGTERM] for step in (0, 3, 5, 7)), [12, None], [12, None], [2, None]]
     )
-    assert RunFolder(tmp_path / "run").saved_steps() == [0, 3, 4, 5, 7, 8, 12]
+    assert RunFolder(tmp_path / "run").saved_steps() == [0, 3, 4, 5, 6, 7, 8, 12]  # Step 6 ends a stage.
     assert RunFolder(tmp_path / "timed").saved_steps() == [1, 2]
     assert repeatable(read_metrics(tmp_path / "run")) == repeatable(read_metrics(tmp_path / "unbroken"))
     assert_trees_close(*(blankverse.load(tmp_path / name).params for name in ("run", "unbroken")), 0)
