@@ -18,6 +18,7 @@ def train_and_export(job, tmp_path, monkeypatch):
         assert code.count("\n") < 60
         (tmp_path / f"{module}.py").write_text(code)
         monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.delitem(sys.modules, module, raising=False)
         try:
             config = job(*overrides, "train.steps=60", "checkpoint.every=null", objective=f"{module}:Host")
             result = blankverse.train(config)

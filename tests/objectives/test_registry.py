@@ -41,6 +41,7 @@ def installed_plugin(tmp_path, monkeypatch):
     )
     (info.parent / "my_objective.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(info.parent)
+    monkeypatch.delitem(sys.modules, "my_objective", raising=False)  # Other tests have a module of that name.
     yield
     sys.modules.pop("my_objective", None)
 
