@@ -61,6 +61,9 @@ class Gemma2(_Gemma):
         "logit_soft_cap": ConfigKey("final_logit_softcapping", 30.0),
     }
 
+    def write_config(self, model: ModelConfig) -> dict[str, Any]:
+        return super().write_config(model) | _require_soft_cap(model)
+
     def read_config(self, config: Json) -> dict[str, Any]:
         settings = super().read_config(config)
         return settings | read_causal_windows(config, "LG", settings["layers"])
@@ -159,6 +162,7 @@ class T5Gemma(Family):
             "tie_word_embeddings": model.tied_head,
             "dropout_rate": model.dropout,
             "attention_dropout": model.attention_dropout,
+            **_require_soft_cap(model),
         }
 
     def read_config(self, config: Json) -> dict[str, Any]:
@@ -191,6 +195,11 @@ class T5Gemma(Family):
         own = {key: config[key] for key in ("vocab_size", "pad_token_id", "eos_token_id")}
         own["bos_token_id"] = config["decoder_start_token_id"]
         return {**config, **own, "encoder": config["encoder"] | own, "decoder": config["decoder"] | own}
+
+
+def _require_soft_cap(model: ModelConfig) -> dict[str, Any]:
+    """In transformers 4, the default attention implementation silently ignores the soft cap."""
+    return {"_attn_implementation": "eager"} if model.attention_soft_cap else {}
 
 
 def _depth(model: ModelConfig) -> int:
