@@ -28,6 +28,7 @@ from blankverse.data_pipeline.tokenizers.sentencepiece_model import PieceProto, 
 from blankverse.data_pipeline.tokenizers.tokenizer import is_fim_token
 from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.objectives import registry
+from blankverse.parallel.axes import MeshShape
 from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.metrics import compute_metrics
 from blankverse.trainer.step import StepConfig, StepFunctions
@@ -71,6 +72,12 @@ def uses_a_backend(objective):
 def emulated(platform, requested="auto"):
     """That platform's attention kernels, on a CPU."""
     return Attention(Backends(requested, platform, interpret=True))
+
+
+def make_mesh(**sizes):
+    shape = MeshShape(**sizes)
+    axis_types = (jax.sharding.AxisType.Auto,) * len(shape)
+    return jax.make_mesh(shape, MeshShape._fields, axis_types, devices=jax.devices()[: math.prod(shape)])
 
 
 def unchecked_config(recipe, overrides):

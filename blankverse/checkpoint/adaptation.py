@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_DECODER_LAYERS = "backbone.decoder.layers"
 _CROSS_ATTENTION_GAIN = 0.1
 _ROWS_PER_UNKNOWN_TOKEN = 4
 _CONVERSIONS = {
@@ -106,10 +105,10 @@ def _damp_cross_attention(weights: Weights, config: ModelConfig) -> Weights:
     It is not zeroed, since Adafactor and LAMB move a tensor in proportion to its size.
     """
     norms = {"sandwich": "cross_attention_output_norm", "output": "cross_attention_norm"}
-    last = f"{_DECODER_LAYERS}.{norms.get(config.norm_position, 'cross_attention.output')}."
+    last = f".{norms.get(config.norm_position, 'cross_attention.output')}."
 
     def read(name: str, layer: int | None) -> np.ndarray:
-        if not name.startswith(last):
+        if last not in name:
             return weights.read(name, layer)
         offset = float(config.zero_centered_norm and name.endswith(".scale"))
         return (weights.read(name, layer).astype(np.float32) + offset) * _CROSS_ATTENTION_GAIN - offset
@@ -123,8 +122,7 @@ def _normalize_memory(weights: Weights, config: ModelConfig) -> Weights:
     Self-attention reads its layer's norm, and cross-attention the encoder's final norm, which has another scale. So the
     final norm is reset, and each layer's own is folded into the keys' and the values' projections.
     """
-    offset, norm = float(config.zero_centered_norm), f"{_DECODER_LAYERS}.attention_norm"
-    projections = tuple(f"{_DECODER_LAYERS}.cross_attention.{name}." for name in ("key", "value"))
+    offset = float(config.zero_centered_norm)
 
     def read(name: str, layer: int | None) -> np.ndarray:
         def get(name: str) -> np.ndarray:
@@ -132,9 +130,11 @@ def _normalize_memory(weights: Weights, config: ModelConfig) -> Weights:
 
         if name.startswith("backbone.encoder.final_norm."):
             return np.full(weights.shapes[name], 1 - offset if name.endswith(".scale") else 0, np.float32)
-        if name.startswith(projections) and name.endswith(".kernel"):
+        group, _, inner = name.partition(".cross_attention.")
+        norm, is_projection = f"{group}.attention_norm", inner.startswith(("key.", "value."))
+        if is_projection and name.endswith(".kernel"):
             return (offset + get(f"{norm}.scale"))[:, None] * get(name)
-        if name.startswith(projections) and f"{norm}.bias" in weights.shapes:
+        if is_projection and f"{norm}.bias" in weights.shapes:
             return get(name) + get(f"{norm}.bias") @ get(name.replace(".bias", ".kernel"))
         return weights.read(name, layer)
 

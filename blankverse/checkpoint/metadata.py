@@ -56,6 +56,8 @@ class Tuning(NamedTuple):
     loss_chunk: int
     attention: dict[str, str]
     """The kernel for each use of attention that has a fused one."""
+    grouped_matmul: str | None = None
+    """The kernel for the experts, if there are any."""
 
 
 class DataPosition(NamedTuple):

@@ -70,7 +70,11 @@ def plan(
         print_json(
             {"target": str(hardware), "devices": hardware.devices, "hosts": hardware.hosts}
             | _footprint_to_json(result.footprint)
-            | {key: getattr(result, key) for key in ("parameters", "replicated", "flops_per_step", "step_seconds")}
+            | {
+                key: getattr(result, key)
+                for key in ("parameters", "active_parameters", "grouped_matmul", "quantization")
+            }
+            | {key: getattr(result, key) for key in ("replicated", "flops_per_step", "step_seconds")}
             | {"mfu": mfu, "days": sum(days), "alternative": alternative}
             | {"phases": [_phase_to_json(one, plans[one.number - 1], days[one.number - 1]) for one in summaries]}
         )
@@ -91,12 +95,15 @@ def _footprint_to_json(footprint: "Footprint") -> dict[str, Any]:
 
 def _print_plan(plans: Sequence["StepPlan"], result: "StepPlan", time: str) -> None:
     target, footprint = result.target, result.footprint
+    kernel = result.grouped_matmul
     lines = {
         "Target": f"{target}: {target.devices} chip(s) of {target.chip.memory_gib:g} GiB on {target.hosts} host(s)",
         "Model": f"{result.parameters:,} parameters, vocabulary {result.vocab_size:,}",
         "Layout": " ".join(footprint.layout.overrides()),
         "Memory": _format_verdict(footprint),
         "Attention": "; ".join(footprint.attention),
+        "Experts": f"{result.active_parameters:,} parameters active; {kernel}" if kernel else "",
+        "Quantization": "" if result.quantization == "none" else f"{result.quantization} in the blocks' matmuls",
         "Collectives": ", ".join(f"{totals['count']} {kind}" for kind, totals in footprint.collectives.items()),
         "Step": f"{result.flops_per_step:.3g} FLOPs for {result.tokens_per_step:,} tokens",
         "Time": time,

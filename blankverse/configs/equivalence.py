@@ -18,7 +18,8 @@ def describe_computation(model: ModelConfig) -> dict[str, Any]:
     if model.is_transformer:
         windowed = model.is_windowed
         patterns = infer_global_layers(windowed) if any(windowed) else {"window": None}
-        model = model.model_copy(update=patterns | infer_rope_pattern(model.rotary_layers(len(windowed))))
+        patterns |= infer_rope_pattern(model.rotary_layers(len(windowed)))
+        model = model.model_copy(update=patterns | {"expert_width": model.expert_size})
     settings = model.architecture() | {
         "decoder_layers": model.num_decoder_layers,
         "kv_heads": model.num_kv_heads,

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from blankverse.configs.defaults import derive_learning_rate, with_values
 from blankverse.configs.effects import no_effect_error
 from blankverse.configs.equivalence import diff_models, format_settings
-from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, ModelConfig, select_model_class
+from blankverse.configs.model import CONTEXT_KEYS, RUN_KEYS, UPCYCLING_KEYS, ModelConfig, select_model_class
 from blankverse.configs.phases import (
     check_first_phase,
     edit_phases,
@@ -64,7 +64,11 @@ def read_config(
     tree = _expand_sources(merged.tree)
     if (init_from := flatten(tree).get("model.init_from")) and isinstance(init_from, str):
         _refuse_unknown_keys(tree)  # Before a download.
-        tree = merge(read_inherited(flatten(tree)), tree)
+        inherited = read_inherited(flatten(tree))
+        if inherited.get("model", {}).get("experts"):  # A recipe's experts are only for upcycling a dense model.
+            keys = (f"model.{key}" for key in UPCYCLING_KEYS)
+            tree = _without(tree, [key for key in keys if merged.kind(key) != "user"])
+        tree = merge(inherited, tree)
     config = _build_config(tree, merged.provenance)
     check_first_phase(config)
     if merged.replaced_model is not None:
@@ -288,7 +292,7 @@ class _MergedConfig:
     def _replaced_lengths(self, new: Tree, kind: ProvenanceKind) -> set[str]:
         """Return the keys whose lengths `new` gives in another unit, and a recipe's ramp if it sets the batch size."""
         keys = {ALTERNATIVES[key] for key in new.keys() & ALTERNATIVES if new[key] is not None}
-        if "train.batch_size" in new and kind != "recipe" and self._kind("train.ramp_from") == "recipe":
+        if "train.batch_size" in new and kind != "recipe" and self.kind("train.ramp_from") == "recipe":
             keys |= {"train.ramp_from", "train.ramp_steps", "train.ramp_tokens"}
         return keys - new.keys()
 
@@ -298,7 +302,7 @@ class _MergedConfig:
         An override of a recipe, or one that comes with a branch from a stored config, is meant for the whole run.
         Otherwise it changes the base settings, and the phases stay as they were written.
         """
-        if not (self._kind("phases") == "recipe" or (self._kind("phases") == "stored" and new.get("run.branch_from"))):
+        if not (self.kind("phases") == "recipe" or (self.kind("phases") == "stored" and new.get("run.branch_from"))):
             return set()
         keys = new.keys() | {ALTERNATIVES[key] for key in new.keys() & ALTERNATIVES}
         if "objective.name" in keys and new["objective.name"] != old.get("objective.name"):
@@ -309,15 +313,15 @@ class _MergedConfig:
             keys |= {"optimizer.learning_rate", *(f"model.{key}" for key in CONTEXT_KEYS)}
         return keys
 
-    def _kind(self, key: str) -> ProvenanceKind | None:
+    def kind(self, key: str) -> ProvenanceKind | None:
         return self.provenance[key].kind if key in self.provenance else None
 
     def _drop_model(self) -> "_MergedConfig":
-        """Drop the architecture and the tokenizer, but keep the user's own model settings if they set the context."""
+        """Drop the tokenizer, and the architecture but for its experts. The user's own stay if they set the context."""
         model = self.tree["model"] if isinstance(self.tree.get("model"), dict) else {}
         kinds = {key: origin.kind for key, origin in self.provenance.items()}
         own = {key for key in model if kinds.get(f"model.{key}") == "user"}
-        kept = RUN_KEYS | (own if own & {*CONTEXT_KEYS, "max_positions"} else set())
+        kept = RUN_KEYS | UPCYCLING_KEYS | (own if own & {*CONTEXT_KEYS, "max_positions"} else set())
         tree = self.tree | {"model": {key: model[key] for key in model if key in kept}}
         if kinds.get("objective.shift") == "stored":
             tree = _without(tree, ["objective.shift"])

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from blankverse import plugins
 from blankverse.configs.effects import TRAINING, Needs, Remembered, only, unless
 from blankverse.configs.presets import PRESETS
-from blankverse.configs.settings import Count, CountOrZero, Positive, Rate, Settings, must_be, must_match
+from blankverse.configs.settings import Count, CountOrZero, NonNegative, Positive, Rate, Settings, must_be, must_match
 from blankverse.errors import suggest
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu"]
@@ -19,9 +19,12 @@ Remat = Literal["none", "products", "attention", "full"]
 
 DEFAULT_LOSS_CHUNK = 1024
 
-RUN_KEYS = frozenset(
-    {"init_from", "dropout", "ffn_dropout", "attention_dropout", "dtype", "attention", "scan", "remat", "loss_chunk"}
-)
+ROUTER_TRAINING_KEYS = frozenset({"balance_loss", "router_z_loss", "router_bias_rate"})
+
+RUN_KEYS = ROUTER_TRAINING_KEYS | {
+    *("init_from", "dropout", "ffn_dropout", "attention_dropout"),
+    *("dtype", "attention", "grouped_matmul", "scan", "remat", "loss_chunk"),
+}
 """The keys that say how a run trains a model. The others are its architecture, which `init_from` supplies."""
 
 CONTEXT_KEYS = frozenset(
@@ -30,6 +33,9 @@ CONTEXT_KEYS = frozenset(
     | {"window_rope_theta", "window_rope_scaling"}
 )
 """The keys that change how far a model attends without changing any parameter's shape."""
+
+UPCYCLING_KEYS = frozenset({"experts", "experts_per_token", "shared_experts", "dense_layers", "router", "router_scale"})
+"""The keys that turn a dense model into a mixture of experts that computes the same function."""
 
 _ROPE_HINT = "Use the letters R and N, with at least one R, as in RRRN"
 _WINDOW_HINT = "Use the letters L and G, with at least one L, as in LLLG"
@@ -45,6 +51,8 @@ _USES_WINDOW = Needs("model.global_first", lambda config: config.model.uses_wind
 _NO_PATTERN = only("model.window_pattern", None)
 _TWO_STACKS = only("model.stack", "encoder-decoder")
 _SCALES_ROPE = unless("model.rope_scaling", "none")
+_EXPERTS = unless("model.experts", None)
+_USES_FFN_WIDTH = Needs("model.expert_width", lambda config: config.model.uses_ffn_width)
 
 
 class ModelConfig(Settings):
@@ -75,8 +83,30 @@ class ModelConfig(Settings):
     """Number of key and value heads, for grouped-query attention (GQA). Unset: `heads`."""
     head_width: Count | None = None
     """Dimension of each attention head. Unset: `width / heads`."""
-    ffn_width: Count | None = None
+    ffn_width: Annotated[Count | None, _USES_FFN_WIDTH] = None
     """Intermediate size of the feed-forward network (MLP). Unset: `4 * width`."""
+    experts: Annotated[Count, Field(ge=2)] | None = None
+    """Make each feed-forward network a [mixture](scaling.md#mixture-of-experts) of this many experts (MoE)."""
+    experts_per_token: Annotated[Count, _EXPERTS] = 2
+    """Number of experts that the router chooses for each token (top-k)."""
+    expert_width: Annotated[Count | None, _EXPERTS] = None
+    """Intermediate size of each expert. Unset: `ffn_width`."""
+    shared_experts: Annotated[CountOrZero, _EXPERTS] = 0
+    """Number of further experts that every token uses, with weight 1."""
+    dense_layers: Annotated[CountOrZero, _EXPERTS] = 0
+    """Number of initial layers of each stack that keep a dense feed-forward network."""
+    router: Annotated[Literal["softmax", "sigmoid"], _EXPERTS] = "softmax"
+    """How experts are scored. `sigmoid` is DeepSeek-V3's: it chooses with a bias that is updated to even the load."""
+    router_normalize: Annotated[bool, _EXPERTS] = True
+    """Rescale the weights of a token's chosen experts to add up to 1 (`norm_topk_prob`)."""
+    router_scale: Annotated[Positive, _EXPERTS] = 1.0
+    """A factor on the weights of the chosen experts. DeepSeek-V3 uses 2.5."""
+    balance_loss: Annotated[NonNegative | None, _EXPERTS, TRAINING] = None
+    """Weight of the router's load-balancing loss. Unset: 0.01, or 0.0001 with `router=sigmoid`."""
+    router_z_loss: Annotated[NonNegative, _EXPERTS, only("model.router", "softmax"), TRAINING] = 0.001
+    """Weight of the squared log-normalizer of the router's softmax."""
+    router_bias_rate: Annotated[NonNegative, _EXPERTS, only("model.router", "sigmoid"), TRAINING] = 0.001
+    """How far an expert's selection bias moves in each step: up if its load was under the mean, and down if over."""
     embedding_width: Count | None = None
     """Width of the token embeddings, which are projected to `width` if they differ. Unset: `width`."""
     embedding_projection: Annotated[bool, _SAME_WIDTH] = False
@@ -196,6 +226,8 @@ class ModelConfig(Settings):
     """The compute dtype, for mixed precision. Weights stay in float32. `auto`: bfloat16 on accelerators."""
     attention: Literal["auto", "xla", "splash", "triton", "cudnn", "cudnn-packed"] = "auto"
     """The [attention backend](accelerators.md#attention). `auto`: the fastest correct one, measured at startup."""
+    grouped_matmul: Annotated[Literal["auto", "xla", "megablox", "triton"], _EXPERTS] = "auto"
+    """The [kernel](scaling.md#grouped-matmul) for the experts' matmuls. `auto`: the fastest correct one."""
     scan: Annotated[Literal["auto"] | bool, must_be("auto, true or false")] = "auto"
     """Compile one layer and scan over the stack, instead of unrolling it. `auto`: whichever is faster."""
     remat: Annotated[Literal["auto", Remat], TRAINING] = "auto"
@@ -260,6 +292,18 @@ class ModelConfig(Settings):
         return self
 
     @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.experts is None:
+            return self
+        if self.experts_per_token > self.experts:
+            raise ValueError(f"model.experts_per_token={self.experts_per_token} is over model.experts={self.experts}")
+        if self.dense_layers >= min(self.layers, self.num_decoder_layers):
+            raise ValueError(
+                f"model.dense_layers={self.dense_layers} leaves a stack with no layer of experts. Lower it"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_xlnet(self) -> Self:
         if self.positions != "transformer-xl":
             return self
@@ -294,6 +338,23 @@ class ModelConfig(Settings):
     @property
     def ffn_size(self) -> int:
         return self.ffn_width or 4 * self.width
+
+    @property
+    def expert_size(self) -> int:
+        return self.expert_width or self.ffn_size
+
+    @property
+    def active_ffn_size(self) -> int:
+        """The intermediate size of all the feed-forward networks that one token uses in a layer."""
+        return (self.experts_per_token + self.shared_experts) * self.expert_size if self.experts else self.ffn_size
+
+    @property
+    def uses_ffn_width(self) -> bool:
+        return not (self.experts and self.expert_width) or self.dense_layers > 0
+
+    @property
+    def balance_weight(self) -> float:
+        return {"softmax": 0.01, "sigmoid": 1e-4}[self.router] if self.balance_loss is None else self.balance_loss
 
     @property
     def embedding_size(self) -> int:
@@ -360,6 +421,10 @@ class ModelConfig(Settings):
             and not (self.global_every and layer % self.global_every == 0)
             for layer in range(depth)
         )
+
+    def count_dense_layers(self, depth: int) -> int:
+        """Count the layers before the first with experts. An objective's own stack of one layer has none."""
+        return min(self.dense_layers, depth - 1) if self.experts else 0
 
     def rotary_layers(self, depth: int) -> tuple[bool, ...]:
         """Return whether each layer of a stack of `depth` layers uses RoPE."""

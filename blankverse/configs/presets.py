@@ -102,6 +102,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "olmo2": _OLMO2,
     "olmo3": _OLMO2 | {"window": 4095, "window_pattern": "LLLG", "window_rope_scaling": False},
+    "mixtral": _LLAMA | {"norm_epsilon": 1e-5, "rope_theta": 1_000_000.0, "experts": 8},
+    "qwen3-moe": _LLAMA | {"qk_norm": True, "rope_theta": 1_000_000.0, "experts": 128, "experts_per_token": 8},
+    "olmoe": _LLAMA
+    | {
+        "norm_epsilon": 1e-5,
+        "qk_norm": True,
+        "qk_norm_across_heads": True,
+        "experts": 64,
+        "experts_per_token": 8,
+        "router_normalize": False,
+    },
     "starcoder2": {
         "stack": "decoder",
         "norm": "layer",

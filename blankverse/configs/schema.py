@@ -29,6 +29,7 @@ from blankverse.configs.effects import (
 from blankverse.configs.launch import LaunchConfig
 from blankverse.configs.model import ModelConfig, select_model_class
 from blankverse.configs.mup import MupConfig
+from blankverse.configs.quantization import Quantization
 from blankverse.configs.settings import Count, CountOrZero, Fraction, NonNegative, Positive, Rate, Settings, must_match
 from blankverse.configs.validation import Tree, flatten
 
@@ -41,6 +42,8 @@ _ADAM, _MUON = unless("optimizer.name", "adafactor"), only("optimizer.name", "mu
 _HAS_PEAK = unless("optimizer.schedule", "cooldown")
 _WSD, _RAMP = only("optimizer.schedule", "wsd"), unless("train.ramp_from", None)
 _VALIDATES = Needs("data.holdout", lambda config: config.data.has_validation)
+_EXPERTS = unless("model.experts", None)
+_TRANSFORMER = Needs("model.stack", lambda config: config.model.is_transformer)
 
 _PAIRS = [
     ("train.steps", "train.tokens"),
@@ -116,6 +119,10 @@ class TrainConfig(Settings):
     """
     z_loss: Annotated[NonNegative, TRAINING] = 0.0
     """Weight of the z-loss: the squared log-normalizer of each softmax over the vocabulary, added in training."""
+    quantization: Annotated[Quantization, _TRANSFORMER, TRAINING] = "none"
+    """Run the blocks' [matmuls in 8 bits](scaling.md#8-bit-matmuls), in both passes: FP8 on GPUs, int8 on TPUs."""
+    emulate_quantization: Annotated[bool, unless("train.quantization", "none"), TRAINING] = False
+    """Allow `quantization` on hardware with no such units, to study its rounding. That is slower than without it."""
     max_skipped_steps: Annotated[CountOrZero, TRAINING] = 0
     """Maximum number of steps in the run that may be skipped because their loss or gradient is not finite."""
     ema_decay: Annotated[Annotated[Rate, Field(gt=0)] | None, TRAINING] = None
@@ -188,10 +195,14 @@ class MeshConfig(Settings):
     """Data parallelism: the number of model replicas. One mesh axis may be -1, and takes the remaining devices."""
     fsdp: int = 1
     """Fully sharded data parallelism: the number of devices that shard the batch, weights and optimizer state."""
+    expert: Annotated[int, _EXPERTS] = 1
+    """Expert parallelism: the number of devices that shard the experts. For all else, they add to `fsdp`."""
+    context: Annotated[int, _TRANSFORMER] = 1
+    """[Context parallelism](scaling.md#context-parallelism): the number of devices that shard each row's positions."""
     tensor: int = 1
     """Tensor parallelism: the number of devices that shard the heads, feed-forward networks and vocabulary."""
 
-    @field_validator("data", "fsdp", "tensor")
+    @field_validator("*")
     @classmethod
     def _check_size(cls, size: int, info: ValidationInfo) -> int:
         if size < 1 and size != -1:

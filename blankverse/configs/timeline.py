@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from blankverse.configs.batch_schedule import BatchSchedule
-from blankverse.configs.model import CONTEXT_KEYS
+from blankverse.configs.model import CONTEXT_KEYS, ROUTER_TRAINING_KEYS
 from blankverse.configs.schema import ALTERNATIVES, Config, ObjectiveConfig, OptimizerConfig, Provenance
 from blankverse.configs.settings import Settings
 from blankverse.configs.stacks import STACK_SETTINGS
@@ -26,8 +26,10 @@ PHASE_KEYS = (
     *(f"data.{key}" for key in ("seq_len", "size_exponent", "max_epochs", "top_sources")),
     *(f"data.sources.*.{key}" for key in ("weight", "max_epochs")),
     *(f"train.{key}" for key in ("batch_size", "microbatches", "ramp_*", "isolate_documents", "z_loss")),
+    *("train.quantization", "train.emulate_quantization", "mesh.*"),
     *(f"model.{key}" for key in (*sorted(CONTEXT_KEYS), "max_positions", "*dropout", "stack")),
-    *(f"model.{key}" for key in ("dtype", "attention", "scan", "remat", "loss_chunk")),
+    *(f"model.{key}" for key in ("dtype", "attention", "grouped_matmul", "scan", "remat", "loss_chunk")),
+    *(f"model.{key}" for key in sorted(ROUTER_TRAINING_KEYS)),
     *(f"optimizer.{key}" for key in OptimizerConfig.model_fields if key != "name"),
 )
 """Patterns of the keys that a phase may change, besides the objective's own."""

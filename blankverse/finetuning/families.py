@@ -1,6 +1,6 @@
 """The Hugging Face classes for fine-tuning tasks. Each is a pretraining family's backbone with a task's head."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,6 +47,8 @@ _HEAD_NAMES = {
     "gemma3_text": _HeadNames("Gemma3Text", None, "score", token_output=None, qa_output=None),
     "olmo2": _HeadNames("Olmo2", None, "score", token_output=None, qa_output=None),
     "olmo3": _HeadNames("Olmo3", None, "score", token_output=None, qa_output=None),
+    "mixtral": _HeadNames("Mixtral", None, "score", "score"),
+    "qwen3_moe": _HeadNames("Qwen3Moe", None, "score", "score", qa_prefix="transformer"),
     "starcoder2": _HeadNames("Starcoder2", None, "score", "score", qa_output=None),
     "t5": _HeadNames("T5", "classification_head.dense", "classification_head.out_proj"),
     "mt5": _HeadNames("MT5", "classification_head.dense", "classification_head.out_proj"),
@@ -63,7 +65,7 @@ class TaskFamily(Family):
         self._names = _HEAD_NAMES[base.model_type]
         self._output = output
         self.model_type, self.prefix, self.extra_token_roles = base.model_type, base.prefix, base.extra_token_roles
-        self.task = task
+        self.task, self.has_experts = task, base.has_experts
         self.pools_sequence = task == _SEQUENCE
         self.splits_logits = task == _QA
         self.auto_class = f"AutoModelFor{_CLASS_SUFFIXES[task]}"
@@ -97,6 +99,9 @@ class TaskFamily(Family):
         elif self.pools_sequence and self._names.sequence_dense:
             maps += map_linear("task_head.dense", self._names.sequence_dense, bias=True)
         return maps
+
+    def match_layout(self, maps: list[WeightMap], stored_names: Collection[str]) -> list[WeightMap]:
+        return self._base.match_layout(maps, stored_names)
 
     def write_config(self, model: ModelConfig) -> dict[str, Any]:
         return self._base.write_config(model)

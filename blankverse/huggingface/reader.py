@@ -104,6 +104,7 @@ class HFCheckpoint:
             )
         wanted_modules = set(map(top_module, wanted))
         maps = [one for one in self.family.map_weights(self.model) if _module(one) in wanted_modules]
+        maps = self.family.match_layout(maps, self.tensors)
         mapped = expand_maps(maps, _select_modules(wanted, set(map(_module, maps))))
         found = {tensor: self._find(tensor) for tensor in mapped}
 

@@ -1,7 +1,7 @@
 """Invertible maps between blankverse's parameters and Hugging Face's tensors. One list serves export and import."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -22,11 +22,13 @@ class WeightMap:
     Attributes:
         param_names: Parameters of equal shape, which the tensor concatenates along their last axis.
         hf_name: The tensor's name. If it contains `{layer}`, the parameters are stacked and each layer has a tensor.
+            If it also contains `{expert}`, so has each expert.
         transposed: Whether the tensor is the transpose of the parameters.
         aliases: Other names under which files may store the tensor.
         writes_aliases: Whether an export stores the tensor under its aliases too.
         first_layer: The first layer that has a tensor. In earlier layers, the parameter is an unused norm.
         groups: If set, the tensor's last axis is split into this many groups.
+        layer_offset: The number of layers in the stack before the first that the parameters hold.
     """
 
     param_names: tuple[str, ...]
@@ -36,6 +38,7 @@ class WeightMap:
     writes_aliases: bool = False
     first_layer: int = 0
     groups: int | None = None
+    layer_offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,23 +48,27 @@ class MappedTensor:
     weight_map: WeightMap
     layer: int | None
     shape: tuple[int, ...]
+    expert: int | None = None
 
     @property
     def name(self) -> str:
-        return self.weight_map.hf_name.format(layer=self.layer)
+        return self.weight_map.hf_name.format(
+            layer=self.weight_map.layer_offset + (self.layer or 0), expert=self.expert
+        )
 
     def to_hf(self, weights: Weights) -> np.ndarray:
         """Build the tensor from its parameters."""
         parts = [weights.read(name, self.layer) for name in self.weight_map.param_names]
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
-        return (joined.T if self.weight_map.transposed else joined).reshape(self.shape)
+        joined = joined if self.expert is None else joined[self.expert]
+        return (joined.swapaxes(-1, -2) if self.weight_map.transposed else joined).reshape(self.shape)
 
     def from_hf(self, tensor: np.ndarray, param_name: str) -> np.ndarray:
         """Extract one parameter from the tensor."""
         if self.weight_map.groups is not None:
             tensor = tensor.reshape(*tensor.shape[:-2], -1)
         names = self.weight_map.param_names
-        parts = np.split(tensor.T if self.weight_map.transposed else tensor, len(names), axis=-1)
+        parts = np.split(tensor.swapaxes(-1, -2) if self.weight_map.transposed else tensor, len(names), axis=-1)
         return parts[names.index(param_name)]
 
 
@@ -77,14 +84,15 @@ def expand_maps(maps: Sequence[WeightMap], shapes: Shapes) -> list[MappedTensor]
     for weight_map in maps:
         param_shape = shapes[weight_map.param_names[0]]
         is_stacked = "{layer}" in weight_map.hf_name
-        layer_shape = param_shape[1:] if is_stacked else param_shape
+        experts = range(param_shape[1]) if "{expert}" in weight_map.hf_name else [None]
+        layer_shape = param_shape[is_stacked + (experts != [None]) :]
         shape = (*layer_shape[:-1], layer_shape[-1] * len(weight_map.param_names))
         if weight_map.transposed:
-            shape = shape[::-1]
+            shape = (*shape[:-2], shape[-1], shape[-2])
         if weight_map.groups is not None:
             shape = (*shape[:-1], weight_map.groups, shape[-1] // weight_map.groups)
         layers = range(weight_map.first_layer, param_shape[0]) if is_stacked else [None]
-        tensors += [MappedTensor(weight_map, layer, shape) for layer in layers]
+        tensors += [MappedTensor(weight_map, layer, shape, expert) for layer in layers for expert in experts]
     return tensors
 
 
@@ -92,13 +100,16 @@ def import_weights(
     tensors: Sequence[MappedTensor], shapes: Shapes, read_tensor: Callable[[MappedTensor], np.ndarray]
 ) -> Weights:
     """Return a lazy view of the parameters that Hugging Face's tensors hold."""
-    by_param = {(name, tensor.layer): tensor for tensor in tensors for name in tensor.weight_map.param_names}
+    by_param = defaultdict[tuple[str, int | None], list[MappedTensor]](list)
+    for tensor in tensors:
+        for name in tensor.weight_map.param_names:
+            by_param[name, tensor.layer].append(tensor)
 
     def read(name: str, layer: int | None) -> np.ndarray:
-        tensor = by_param.get((name, layer))
-        if tensor is None:  # An unused norm, before its map's first layer.
+        if not (own := by_param[name, layer]):  # An unused norm, before its map's first layer.
             return np.full(shapes[name][1:], 1.0 if name.endswith(".scale") else 0.0, np.float32)
-        return tensor.from_hf(read_tensor(tensor), name)
+        values = [tensor.from_hf(read_tensor(tensor), name) for tensor in own]
+        return values[0] if own[0].expert is None else np.stack(values)
 
     return Weights(shapes, read)
 

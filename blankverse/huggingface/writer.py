@@ -71,11 +71,15 @@ def write_model(
 
     converted = family.convert(model, tokenizer)
     weights = convert_weights(weights, model, converted)
+    # A layer's experts are read together, and written one after another.
+    by_layer = Weights(weights.shapes, functools.lru_cache(1)(weights.read))
     tensors = {}
     for tensor in expand_maps(family.map_weights(converted), weights.shapes):
         aliases = tensor.weight_map.aliases if tensor.weight_map.writes_aliases else ()
         for name in (tensor.name, *aliases):
-            tensors[name] = LazyTensor(tensor.shape, functools.partial(tensor.to_hf, weights))
+            tensors[name] = LazyTensor(
+                tensor.shape, functools.partial(tensor.to_hf, weights if tensor.expert is None else by_layer)
+            )
     return write_shards(folder, tensors, dtype, shard_bytes)
 
 

@@ -41,7 +41,7 @@ class DeviceModel:
         A decoding pass is bound by the time to read the weights, so that copy would be costly.
         """
         spec = self.abstract_model.param_specs[name]
-        value = value if spec.role in ("norm", "bias") else value.astype(self.context.dtype, copy=False)
+        value = value if spec.role in ("norm", "bias", "state") else value.astype(self.context.dtype, copy=False)
         is_cached = self._caches_encoder or ".encoder." not in name
         return jax.device_put(tuple(value) if spec.stacked and is_cached else value)
 

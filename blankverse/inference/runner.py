@@ -38,6 +38,7 @@ from blankverse.objectives.protocols import get_block_size, get_shift
 from blankverse.objectives.registry import get_host_class
 from blankverse.parallel.mesh import build_mesh, place_batch
 from blankverse.trainer.compilation_cache import use_compilation_cache
+from blankverse.trainer.expert_tuning import tune_grouped_matmul
 from blankverse.trainer.step import StepFunctions, get_steps
 
 Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
@@ -46,6 +47,7 @@ Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
 _MAX_DEFAULT_LENGTH = 2048
 _TOKENS_PER_DEVICE = 2048
 _MIN_ROW_LENGTH = 128
+_BY_DEVICE = ("attention", "grouped_matmul", "dtype")
 
 
 def inference_config(
@@ -53,7 +55,7 @@ def inference_config(
 ) -> Config:
     """Return the config for running a model on `files`. Training settings, such as the mesh, are not inherited."""
     trained = source.config
-    model = trained.model.model_copy(update={"scan": True, "attention": "auto", "dtype": "auto"})
+    model = trained.model.model_copy(update={"scan": True, **dict.fromkeys(_BY_DEVICE, "auto")})
     # A model trained from scratch has seen no position beyond its rows, whatever `max_positions` says.
     context = min(model.max_positions or 0, _MAX_DEFAULT_LENGTH) if model.init_from else 0
     if context and (block_size := get_block_size(source.model)):
@@ -117,6 +119,7 @@ class Runner:
         dataclasses.replace(source, config=config).require_weights(model, weights, optional=optional)
         use_compilation_cache(config.run.cache_dir)
         self._attention = CheckedAttention(Backends.for_device(config.model.attention, self._mesh.devices.flat[0]))
+        self._grouped_matmul = tune_grouped_matmul(config, model, self._mesh)
         # Read the weights now, while the caller can still fall back from a corrupt checkpoint.
         abstract = AbstractModel(model)
         given = place_weights(weights, abstract, self._mesh, source.vocab_size)
@@ -129,7 +132,7 @@ class Runner:
         train = self.config.train.model_copy(update={"batch_size": rows or self.config.train.batch_size})
         fields = {**fields, ROW_KEYS: Field((2,), "uint32"), ROW_SOURCES: Field(())}
         config = self.config.model_copy(update={"train": train})
-        return get_steps(config, self.model, fields, self._mesh, self._attention)
+        return get_steps(config, self.model, fields, self._mesh, self._attention, self._grouped_matmul)
 
     def run_batches(
         self, steps: StepFunctions, compiled: jax.stages.Compiled, batches: Iterable[Arrays]

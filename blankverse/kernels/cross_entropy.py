@@ -16,8 +16,10 @@ from blankverse.kernels.elementwise import apply_soft_cap
 from blankverse.parallel.sharding import (
     all_gather_weight,
     mesh_axes,
+    pad_length,
     reduce_scatter_grad,
     shard_map,
+    token_axes,
     with_logical_constraint,
 )
 
@@ -70,8 +72,7 @@ def _forward(
     soft_cap: float | None = None,
 ) -> tuple[tuple[Array, ...], tuple[Array, Array, Array]]:
     vocab_axes = mesh_axes("vocab", len(table))
-    rows, vocab = mesh_axes("batch", len(hidden)) or None, vocab_axes or None
-    by_row = PartitionSpec(rows)
+    (by_token, all_tokens), vocab, length = token_axes(len(hidden)), vocab_axes or None, hidden.shape[1]
     # Transpose a sharded table before gathering it. A TPU would otherwise copy the whole table and its gradient.
     order, axes = ((1, 0), ("embed", "vocab")) if mesh_axes("embed", table.shape[1]) else ((0, 1), ("vocab", "embed"))
     kernel = all_gather_weight(
@@ -83,11 +84,11 @@ def _forward(
         functools.partial(
             _local_loss, letters, chunk=chunk, z_loss=z_loss, penalty=penalty, soft_cap=soft_cap, vocab_axes=vocab_axes
         ),
-        in_specs=(by_row, PartitionSpec(*split), PartitionSpec(vocab), by_row, by_row),
-        out_specs=(by_row, by_row, PartitionSpec(rows, *split), PartitionSpec(rows, vocab)),
-    )(hidden, kernel, offsets, targets, weights)
-    gradients = d_hidden, reduce_scatter_grad(d_kernel, *axes).transpose(order), d_offsets.sum(0)
-    return (*scores.sum(1).sum(0), scores[..., 0]), gradients
+        in_specs=(by_token, PartitionSpec(*split), PartitionSpec(vocab), by_token, by_token),
+        out_specs=(by_token, by_token, PartitionSpec(all_tokens, *split), PartitionSpec(all_tokens, vocab)),
+    )(pad_length(hidden), kernel, offsets, pad_length(targets), pad_length(weights))
+    gradients = d_hidden[:, :length], reduce_scatter_grad(d_kernel, *axes).transpose(order), d_offsets.sum(0)
+    return (*scores.sum(1).sum(0), scores[:, :length, 0]), gradients
 
 
 def _backward(
@@ -120,7 +121,7 @@ def _local_loss(
     soft_cap: float | None,
     vocab_axes: tuple[str, ...],
 ) -> tuple[Array, Array, Array, Array]:
-    """Compute each position's scores and the loss's gradients, for one device's rows and slice of the vocabulary.
+    """Compute each position's scores and the loss's gradients, for one device's tokens and slice of the vocabulary.
 
     `letters` names the kernel's axes in their order: `v` for the vocabulary and `w` for the width.
     """

@@ -19,8 +19,10 @@ from blankverse.parallel.sharding import (
     all_gather_weight,
     local_size,
     mesh_axes,
+    pad_length,
     reduce_scatter_grad,
     shard_map,
+    token_axes,
     with_logical_constraint,
 )
 
@@ -45,15 +47,15 @@ def _forward(table: Array, ids: Array, dtype: jnp.dtype, axis: str | None, size:
 
 
 def _backward(dtype: jnp.dtype, axis: str | None, size: int, ids: Array, d_rows: Array) -> tuple[Array, None]:
-    batch_axes, table_axes = mesh_axes("batch", len(ids)), mesh_axes(axis, size)
+    (by_token, all_tokens), table_axes = token_axes(len(ids)), mesh_axes(axis, size)
     local_rows = local_size(axis, size)
 
     def local_gradient(ids: Array, d_rows: Array) -> Array:
         ids -= jax.lax.axis_index(table_axes) * local_rows if table_axes else 0
         return segment_sum(d_rows, ids, local_rows, dtype)[None]
 
-    by_row = PartitionSpec(batch_axes or None)
-    partials = shard_map(local_gradient, (by_row, by_row), PartitionSpec(*by_row, table_axes or None))(ids, d_rows)
+    sharded = shard_map(local_gradient, (by_token, by_token), PartitionSpec(all_tokens, table_axes or None))
+    partials = sharded(pad_length(ids), pad_length(d_rows))
     return reduce_scatter_grad(partials, axis, "embed"), None
 
 

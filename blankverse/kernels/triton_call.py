@@ -89,9 +89,10 @@ def _interpret(
     import torch
 
     def as_tensor(array: Any) -> Any:
-        array = np.array(array)
-        # The interpreter has no bfloat16 arithmetic.
-        return torch.from_numpy(array.astype(np.float32) if array.dtype == jnp.bfloat16 else array)
+        array = np.array(array, order="C")
+        # The interpreter has no bfloat16 or FP8 arithmetic.
+        is_narrow = array.dtype in (jnp.bfloat16, jnp.float8_e4m3fn, jnp.float8_e5m2)
+        return torch.from_numpy(array.astype(np.float32) if is_narrow else array)
 
     tensors = jax.tree.map(as_tensor, dict(inputs))
     # A GPU's buffers are not zeroed, so an element that the kernel fails to write must show.

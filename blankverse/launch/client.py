@@ -11,7 +11,6 @@ from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.loader import is_resolved, read_yaml, to_yaml, with_overrides
 from blankverse.configs.schema import STALL_SECONDS, Config
-from blankverse.configs.timeline import naming_errors
 from blankverse.data_pipeline.discovery import locate
 from blankverse.errors import RunError, UserError
 from blankverse.launch import cloud
@@ -29,10 +28,10 @@ from blankverse.launch.job import (
 from blankverse.launch.local import Local
 from blankverse.launch.restarts import PREEMPTED, record_outcome
 from blankverse.launch.slurm import Slurm
+from blankverse.launch.target_checks import check_target
 from blankverse.launch.targets import Target
 from blankverse.launch.tpu_vm import TpuVm
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.axes import check_phases_divide, resolve_mesh_shape
 from blankverse.storage.files import list_folder, make_folder, read_json, write_file
 
 logger = logging.getLogger(__name__)
@@ -58,21 +57,13 @@ def describe_job(objective: Objective, on: str, hosts: int | None) -> tuple[Job,
             hint = "Leave --hosts out" if target.is_tpu else "Leave --hosts out, or set launch.gpus_per_host"
             raise UserError(f"launch.target={target} has {target.hosts} host(s), not {hosts}. {hint}.")
         # Only the last step is sure to be ahead. `check_data` reads the run, and checks the others that are.
-        _check_target(objective, target, after_step=config.train.steps - 1)
+        check_target(objective.timeline, target, after_step=config.train.steps - 1)
         settings.append(f"cluster.devices={config.cluster.devices or target.devices}")
     hosts = hosts or (target.hosts if target else 1)
     job = Job(with_overrides(config, settings), JobFolder(config.run.dir), hosts, target)
     check_run_path(job.folder.run, "run.dir")
     submission = BACKENDS[on].describe(job)
     return job, Submission({job.folder.config: to_yaml(job.config)} | submission.files, submission.commands)
-
-
-def _check_target(objective: Objective, target: Target, after_step: int) -> None:
-    """Refuse a target that cannot run the steps after `after_step`."""
-    hint = f"{target} has {target.devices}. Change the mesh."
-    with naming_errors(objective.timeline.at(after_step + 1).name):
-        mesh = resolve_mesh_shape(objective.at(after_step + 1).config, target.devices, target.slices, hint)
-    check_phases_divide(objective.timeline, mesh, after_step, target.slices)
 
 
 def check_data(config: Config) -> Config:
@@ -90,7 +81,7 @@ def check_data(config: Config) -> Config:
             read_tokenizer(config.data.tokenizer)
     if (name := config.launch.target) is not None:
         target = Target.from_name(name, config.launch.slices, config.launch.gpus_per_host)
-        _check_target(objective, target, max(saved_steps, default=0))
+        check_target(objective.timeline, target, max(saved_steps, default=0))
     locate_data(objective.config, is_new=continued is None, is_labeled=objective.has_own_loader)
     # The hosts read a resolved config, in which a default cannot be distinguished from a user's value.
     return objective.with_stored_settings(continued.config if continued else None).config

@@ -15,14 +15,15 @@ from blankverse.data_pipeline.tokenizers.loader import read_tokenizer
 from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.errors import RunError, UserError
 from blankverse.kernels.attention.dispatch import Backends
+from blankverse.kernels.experts.dispatch import GroupedBackends
 from blankverse.launch.aot import compute_capability, count_collectives, get_topology_devices
+from blankverse.launch.target_checks import check_target
 from blankverse.launch.targets import GIB, Target
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.axes import (
     candidate_meshes,
     check_parameters_divide,
-    check_phases_divide,
     divisors,
     resolve_mesh_shape,
 )
@@ -69,6 +70,11 @@ class StepPlan:
     alternative: Footprint | None
     """A layout that fits, if the config's does not."""
     parameters: int
+    active_parameters: int
+    """Those that a token uses, which leaves out its idle experts."""
+    grouped_matmul: str | None
+    """The experts' backend, if there are any."""
+    quantization: str
     vocab_size: int
     replicated: dict[str, int]
     """The bytes per chip of each large parameter that is replicated, or sharded less than it could be."""
@@ -80,14 +86,10 @@ class StepPlan:
 def plan_phases(objective: Objective, target: Target, compiles: bool, mfu: float) -> list[StepPlan]:
     """Plan the step of each phase. Phases that have the same step share a plan."""
     timeline, tokens = objective.timeline, _count_vocabulary(objective)
-    with naming_errors(timeline.phases[0].name):
-        hint = f"{target} has {target.devices}. Change the mesh."
-        mesh = resolve_mesh_shape(objective.phases[0].config, target.devices, target.slices, hint)
-    check_phases_divide(timeline, mesh, slices=target.slices)
+    check_target(timeline, target)
     check_parameters_carry_over(objective, tokens)
-    steps = [
-        (one.config.model, one.config.objective, one.config.train, one.config.data.seq_len) for one in objective.phases
-    ]
+    configs = (one.config for one in objective.phases)
+    steps = [(config.model, config.objective, config.train, config.mesh, config.data.seq_len) for config in configs]
     plans: list[StepPlan] = []
     for index, (phase, own) in enumerate(zip(timeline.phases, objective.phases, strict=True)):
         with naming_errors(phase.name):
@@ -140,11 +142,16 @@ class Planner:
         }
         rows, model = config.train.batch_size, self._objective.device_half(self._num_tokens)
         flops = rows * model.training_flops(self._fields)
+        platform, capability = self._backends.platform, self._backends.compute_capability
+        grouped = GroupedBackends(config.model.grouped_matmul, platform, capability, config.train.quantization)
         return StepPlan(
             target=target,
             footprint=footprint,
             alternative=None if footprint.fits else self._find_alternative(footprint),
             parameters=AbstractModel(model).size,
+            active_parameters=AbstractModel(model).active_size,
+            grouped_matmul=grouped.default().name if config.model.experts else None,
+            quantization=config.train.quantization,
             vocab_size=config.model.vocab_size(self._num_tokens),
             replicated=replicated,
             flops_per_step=flops,
@@ -155,7 +162,8 @@ class Planner:
     def _compute_footprint(self, layout: StepLayout) -> Footprint:
         estimator = self._estimator
         arguments, estimate = estimator.argument_bytes(layout), estimator.temp_bytes(layout)
-        attention = [f"{spec}: {self._backends.default(spec).backend.name}" for spec in estimator.attention_specs()]
+        specs = estimator.attention_specs(layout.mesh)
+        attention = [f"{spec}: {self._backends.default(spec).backend.name}" for spec in specs]
         if not self._compiles:
             fits = arguments + self._margin * estimate <= self._usable
             return Footprint(fits, arguments, estimate, arguments + estimate, True, layout, {}, attention)

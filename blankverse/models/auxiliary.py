@@ -33,10 +33,12 @@ class Auxiliary:
         losses: Weighted sums over the rows' real tokens. The step divides them by the real tokens of the global batch,
             so gradient accumulation and sharding change only the rounding.
         metrics: Ratios that are only logged.
+        expert_load: In a layer of experts, the number of real tokens that chose each.
     """
 
     losses: dict[str, Float[Array, ""]] = field(default_factory=dict)
     metrics: dict[str, Ratio] = field(default_factory=dict)
+    expert_load: Float[Array, " experts"] | None = None
 
 
 class AuxiliaryCollector:
@@ -45,6 +47,7 @@ class AuxiliaryCollector:
     def __init__(self) -> None:
         self.losses: dict[str, Array] = {}
         self.metrics: dict[str, Ratio] = {}
+        self.expert_loads: dict[str, Array] = {}
 
     def add(self, layers: Mapping[int, Auxiliary], scopes: Sequence[str]) -> None:
         """Sum each loss over the layers, and keep each layer's metrics under `NAME/SCOPE.LAYER`."""
@@ -53,3 +56,5 @@ class AuxiliaryCollector:
                 self.losses[name] = self.losses.get(name, 0.0) + total
             layer = ".".join([*scopes, str(index)])
             self.metrics |= {f"{name}/{layer}": ratio for name, ratio in auxiliary.metrics.items()}
+            if auxiliary.expert_load is not None:
+                self.expert_loads[layer] = self.expert_loads.get(layer, 0.0) + auxiliary.expert_load

@@ -15,6 +15,7 @@ from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.dropout import Dropout
 from blankverse.models.auxiliary import Auxiliary
 from blankverse.models.context import Context
+from blankverse.models.experts import MixtureOfExperts
 from blankverse.models.layers import FeedForward, Hidden, Linear, Norm
 from blankverse.models.positions import RopeCache, apply_rope
 from blankverse.parallel.sharding import with_logical_constraint
@@ -54,15 +55,16 @@ class MultiHeadAttention(nnx.Module):
     def __call__(self, x: Hidden, inputs: AttentionInputs, layer: LayerIndex, context: Context) -> Hidden:
         config = self.config
         source = x if inputs.memory is None else inputs.memory
-        query = self._split_heads(self.query(x), self.query_norm)
-        key, value = self._split_heads(self.key(source), self.key_norm), self._split_heads(self.value(source))
+        query = self._split_heads(self.query(x, context.quantization), self.query_norm)
+        key = self._split_heads(self.key(source, context.quantization), self.key_norm)
+        value = self._split_heads(self.value(source, context.quantization))
         if inputs.rope is not None:
             query, key = apply_rope(query, inputs.rope), apply_rope(key, inputs.rope)
         if config.scale_by_layer:  # Applied here because a kernel's scale is static, and a scanned index is not.
             query *= 1 / (layer + 1).astype(query.dtype)
         dropout = context.attention_dropout(config.attention_dropout, config.heads, query.shape[1], key.shape[1])
         attended = self.attend(query, key, value, inputs, dropout, config.attention_scale, context)
-        return self.output(attended.reshape(*x.shape[:2], -1))
+        return self.output(attended.reshape(*x.shape[:2], -1), context.quantization)
 
     def attend(
         self,
@@ -108,7 +110,8 @@ class Block(nnx.Module):
         self.cross_attention = MultiHeadAttention(config, gain) if cross_attention else None
         self.cross_attention_norm = Norm(config, config.width) if cross_attention else None
         self.cross_attention_output_norm = sandwich_norm() if cross_attention else None
-        self.ffn = FeedForward(config, gain)
+        sparse_layers = depth - config.count_dense_layers(depth)
+        self.ffn = MixtureOfExperts(config, gain, sparse_layers) if config.experts else FeedForward(config, gain)
         self.ffn_norm, self.ffn_output_norm = Norm(config, config.width), sandwich_norm()
 
     def __call__(
@@ -118,26 +121,32 @@ class Block(nnx.Module):
             # Checkpoints hold a norm for the first block even where it is unused.
             return self.attention_norm(x) if self.config.first_norm else jnp.where(layer > 0, self.attention_norm(x), x)
 
-        x = self._residual(
-            x, norm, self.attention_output_norm, self.attention, context.within("attention"), inputs, layer
-        )
-        if self.cross_attention is not None and self.cross_attention_norm is not None:
-            norms = self.cross_attention_norm, self.cross_attention_output_norm
-            x = self._residual(x, *norms, self.cross_attention, context.within("cross"), cross, layer)
-        x = self._residual(x, self.ffn_norm, self.ffn_output_norm, self.ffn, context.within("ffn"))
-        return x, Auxiliary()  # A dense block has no auxiliary losses or metrics.
+        scope = context.within("attention")
+        update = self.attention(self._branch_input(x, norm), inputs, layer, scope)
+        x = self._add_branch(x, update, norm, self.attention_output_norm, scope)
 
-    def _residual(
-        self,
-        x: Hidden,
-        norm: Callable[[Hidden], Hidden],
-        sandwich_norm: Norm | None,
-        branch: Callable[..., Hidden],
-        context: Context,
-        *args: object,
+        if self.cross_attention is not None and self.cross_attention_norm is not None:
+            assert cross is not None
+            scope = context.within("cross")
+            update = self.cross_attention(self._branch_input(x, self.cross_attention_norm), cross, layer, scope)
+            x = self._add_branch(x, update, self.cross_attention_norm, self.cross_attention_output_norm, scope)
+
+        scope, normed = context.within("ffn"), self._branch_input(x, self.ffn_norm)
+        if isinstance(self.ffn, MixtureOfExperts):
+            # XLNet's row goes on after its tokens, with states that do not count toward the load.
+            is_real = inputs.mask.query_segments > 0
+            update, auxiliary = self.ffn(normed, jnp.pad(is_real, [(0, 0), (0, x.shape[1] - is_real.shape[1])]), scope)
+        else:
+            update, auxiliary = self.ffn(normed, scope), Auxiliary()
+        return self._add_branch(x, update, self.ffn_norm, self.ffn_output_norm, scope), auxiliary
+
+    def _branch_input(self, x: Hidden, norm: Callable[[Hidden], Hidden]) -> Hidden:
+        return norm(x) if self.config.norm_position in ("pre", "sandwich") else x
+
+    def _add_branch(
+        self, x: Hidden, update: Hidden, norm: Callable[[Hidden], Hidden], sandwich_norm: Norm | None, context: Context
     ) -> Hidden:
         position = self.config.norm_position
-        update = branch(norm(x) if position in ("pre", "sandwich") else x, *args, context)
         if output_norm := norm if position == "output" else sandwich_norm:
             update = output_norm(update)
         x += context.dropout(update, self.config.dropout, "residual")

@@ -10,9 +10,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Key, UInt32
 
+from blankverse.configs.quantization import Quantization
 from blankverse.kernels.attention.backend import AttentionFunction
 from blankverse.kernels.attention.dispatch import Attention
 from blankverse.kernels.dropout import Dropout, fold_in
+from blankverse.kernels.experts.grouped_matmul import GroupedBackend
+from blankverse.kernels.experts.xla import XlaGrouped
 from blankverse.models.auxiliary import AuxiliaryCollector
 
 _ODD_MULTIPLIER = np.uint32(0x9E3779B1)
@@ -39,6 +42,8 @@ class Context:
         is_packed: False promises that each row is one segment, so a kernel needs no segment mask.
         scopes: The names of those scopes, outermost first.
         collector: Receives the blocks' auxiliary losses and metrics. Without one they are discarded.
+        grouped_matmul: The backend that multiplies tokens by their experts' matrices.
+        quantization: The 8-bit format of the blocks' matmuls, if any.
     """
 
     dtype: DTypeLike = jnp.float32
@@ -50,6 +55,8 @@ class Context:
     is_packed: bool = True
     scopes: tuple[str, ...] = ()
     collector: AuxiliaryCollector | None = None
+    grouped_matmul: GroupedBackend = field(default_factory=XlaGrouped)
+    quantization: Quantization = "none"
 
     def within(self, scope: str | Int[Array, ""] | np.integer) -> "Context":
         """Return the context of a named submodule or a numbered layer, whose random draws are its own."""
@@ -74,16 +81,16 @@ class Context:
         if not (self.training and rate):
             return x
         rows = x.reshape(len(x), -1, x.shape[-1])
-        return Dropout.from_seeds(rate, self._seeds(site), *rows.shape[1:])(rows).reshape(x.shape)
+        return Dropout.from_seeds(rate, self.dropout_seeds(site), *rows.shape[1:])(rows).reshape(x.shape)
 
     def attention_dropout(self, rate: float, heads: int, queries: int, keys: int) -> Dropout | None:
         """Return the dropout mask of one layer's attention probabilities, if there is one."""
         if not (self.training and rate):
             return None
-        seeds = fold_in(self._seeds("attention")[:, None], jnp.arange(heads, dtype=jnp.uint32)[:, None])
+        seeds = fold_in(self.dropout_seeds("attention")[:, None], jnp.arange(heads, dtype=jnp.uint32)[:, None])
         return Dropout.from_seeds(rate, seeds, queries, keys)
 
-    def _seeds(self, site: str) -> UInt32[Array, "batch 2"]:
+    def dropout_seeds(self, site: str) -> UInt32[Array, "batch 2"]:
         return fold_in(self._row_keys(site), self.within(site).salt)
 
     def _row_keys(self, purpose: str) -> UInt32[Array, "batch 2"]:

@@ -37,8 +37,10 @@ class LayerPlan(NamedTuple):
 
 
 def layer_groups(config: ModelConfig, depth: int) -> tuple[LayerGroup, ...]:
-    """Divide a stack into groups. In every supported family, all layers have the same shapes."""
-    return (LayerGroup("layers", depth, config),)
+    """Divide a stack into groups: any dense layers before those with experts, and the rest."""
+    dense = config.count_dense_layers(depth)
+    first = [LayerGroup("dense_layers", dense, config.model_copy(update={"experts": None}))] if dense else []
+    return (*first, LayerGroup("layers", depth - dense, config))
 
 
 def plan_layers(config: ModelConfig, groups: Sequence[LayerGroup], *, causal: bool = True) -> tuple[LayerPlan, ...]:

@@ -6,10 +6,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from blankverse.configs.model import ModelConfig
+from blankverse.configs.quantization import Quantization
 from blankverse.kernels.elementwise import activate, normalize
+from blankverse.kernels.quantization import quantized_matmul
 from blankverse.models.context import Context
 from blankverse.models.parameters import Role, parameter
-from blankverse.parallel.sharding import all_gather_weight, with_logical_constraint
+from blankverse.parallel.sharding import all_gather_weight, flatten_tokens, with_logical_constraint
 
 Hidden = Float[Array, "batch length width"]
 
@@ -50,10 +52,15 @@ class Linear(nnx.Module):
         self.kernel = parameter(shape, axes, role, std=gain * initial_std(config, shape[0]))
         self.bias = parameter(shape[1:], (None,), "bias") if (config.bias if bias is None else bias) else None
 
-    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        kernel = all_gather_weight(self.kernel[...], x.dtype, *self.axes)
-        # Flattened to 2-D, so that the kernel's gradient is one matmul with no transposed copy before it.
-        y = (x.reshape(-1, x.shape[-1]) @ kernel).reshape(*x.shape[:-1], -1)
+    def __call__(
+        self, x: Float[Array, "*rows inputs"], quantization: Quantization = "none"
+    ) -> Float[Array, "*rows outputs"]:
+        if quantization == "none":
+            kernel = all_gather_weight(self.kernel[...], x.dtype, *self.axes)
+            # Flattened to 2-D, so that the kernel's gradient is one matmul with no transposed copy before it.
+            y = (flatten_tokens(x) @ kernel).reshape(*x.shape[:-1], -1)
+        else:
+            y = quantized_matmul(quantization, self.axes, x, self.kernel[...].astype(x.dtype))
         return y if self.bias is None else y + broadcast_cast(self.bias[...], y.shape, y.dtype)
 
 
@@ -74,7 +81,7 @@ class Norm(nnx.Module):
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         bias = None if self.bias is None else self.bias[...]
         # Flattened as in `Linear`, so that XLA can fuse the residual addition into a matmul with no copy before it.
-        rows = x.reshape(-1, x.shape[-1]) if x.ndim == 3 else x
+        rows = flatten_tokens(x) if x.ndim == 3 else x
         scale = 1 + self.scale[...] if self.is_zero_centered else self.scale[...]
         return normalize(rows, scale, bias, self.epsilon, self.centered).reshape(x.shape)
 
@@ -90,7 +97,7 @@ class FeedForward(nnx.Module):
         self.down = Linear(config, (config.ffn_size, config.width), ("ffn", "embed"), gain=output_gain)
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:
-        projections = (self.up(x), None) if self.gate is None else (self.gate(x), self.up(x))
-        inner = activate(self.config.activation, *projections)
+        layers = (self.up,) if self.gate is None else (self.gate, self.up)
+        inner = activate(self.config.activation, *(layer(x, context.quantization) for layer in layers))
         inner = with_logical_constraint(inner, "batch", "length", "ffn")
-        return self.down(context.dropout(inner, self.config.ffn_dropout, "ffn inner"))
+        return self.down(context.dropout(inner, self.config.ffn_dropout, "ffn inner"), context.quantization)

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Key
 
 from blankverse.kernels.cross_entropy import Penalty, chunk_size, chunked_cross_entropy
 from blankverse.kernels.elementwise import apply_soft_cap
-from blankverse.parallel.sharding import local_size, with_logical_constraint
+from blankverse.parallel.sharding import current_mesh_shape, local_size, with_logical_constraint
 
 _MASKED = -1e30
 _SAMPLING_BLOCK = 128
@@ -81,19 +82,23 @@ class Logits:
 
     def map(self, function: Callable[..., Any], *arrays: Array) -> Any:
         """Apply `function(logits, *values)` at each position, in chunks. The backward pass recomputes the logits."""
-        batch, length, _ = self.hidden.shape
+        (batch, length, _), shards = self.hidden.shape, current_mesh_shape().shards("length")
+
+        def to_columns(x: Array) -> Array:
+            """A column has one position from each shard of each row."""
+            # Positions are repeated as padding, since `function` may not be finite on zeros.
+            x = x[:, np.minimum(np.arange(length + -length % shards), length - 1)] if length % shards else x
+            return jnp.moveaxis(x.reshape(batch, shards, -1, *x.shape[2:]), 2, 0)
 
         @jax.checkpoint
         def apply_to_column(inputs: tuple[Array, ...]) -> Any:
             column, *values = inputs
-            logits = self._project(column)
-            return jax.vmap(function)(with_logical_constraint(logits, "batch", "vocab"), *values)
+            logits = with_logical_constraint(self._project(column), "batch", "length", "vocab")
+            return jax.vmap(jax.vmap(function))(logits, *values)
 
-        size = chunk_size(length, max(1, self.chunk // local_size("batch", batch)))
-        by_column = jax.lax.map(
-            apply_to_column, tuple(x.swapaxes(0, 1) for x in (self.hidden, *arrays)), batch_size=size
-        )
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), by_column)
+        size = chunk_size(-(-length // shards), max(1, self.chunk // local_size("batch", batch)))
+        by_column = jax.lax.map(apply_to_column, tuple(map(to_columns, (self.hidden, *arrays))), batch_size=size)
+        return jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2).reshape(batch, -1, *x.shape[3:])[:, :length], by_column)
 
     def sample(self, keys: Key[Array, " batch"]) -> Int[Array, "batch length"]:
         """Draw one token from each position's softmax."""

@@ -28,6 +28,8 @@ Params = dict[str, Array]
 Mean = float | Callable[[tuple[int, ...]], Array]
 """A constant, or a function from a parameter's shape to an array."""
 TokenizerInitializer = Callable[[Tokenizer, tuple[int, ...]], np.ndarray]
+StateUpdate = Callable[[Array, Array], Array]
+"""Returns a state variable's value after a step, from its value before and its statistic's sum over the batch."""
 Module = TypeVar("Module", bound=nnx.Module)
 
 
@@ -46,6 +48,14 @@ class ParamSpec:
     """Whether the first axis indexes layers."""
     first_layer: int = 0
     """The position in its stack of a stacked parameter's first layer."""
+    active_share: float = 1.0
+    """The share of its values that one token uses."""
+    update: StateUpdate | None = None
+
+    @property
+    def leading_axes(self) -> int:
+        """The number of first axes that index separate tensors: a stack's layers, and a layer's experts."""
+        return self.stacked + ("expert" in self.axes)
 
     def as_param(self) -> nnx.Param:
         return nnx.Param(jax.ShapeDtypeStruct(self.shape, jnp.float32), spec=self)
@@ -70,10 +80,26 @@ def parameter(
 
 
 def state_variable(
-    shape: tuple[int, ...], axes: tuple[str | None, ...], *, from_tokenizer: TokenizerInitializer | None = None
+    shape: tuple[int, ...],
+    axes: tuple[str | None, ...],
+    *,
+    from_tokenizer: TokenizerInitializer | None = None,
+    update: StateUpdate | None = None,
 ) -> nnx.Param:
     """Declare model state: a variable that is saved and exported, but has no gradient and no optimizer state."""
-    return ParamSpec(shape, axes, "state", from_tokenizer=from_tokenizer).as_param()
+    return ParamSpec(shape, axes, "state", from_tokenizer=from_tokenizer, update=update).as_param()
+
+
+@jax.custom_vjp
+def report_statistic(x: Array, variable: Array, statistic: Array) -> Array:
+    """Return `x`, which the loss must depend on, and pass a statistic to the `update` of a state variable.
+
+    It travels as that variable's gradient, and so is summed over micro-batches and shared layers like any other.
+    """
+    return x
+
+
+report_statistic.defvjp(lambda x, _, statistic: (x, statistic), lambda statistic, d_x: (d_x, statistic, None))
 
 
 def get_spec(param: nnx.Param) -> ParamSpec:
@@ -121,6 +147,15 @@ class AbstractModel(Generic[Module]):
     def size(self) -> int:
         """The number of trainable values."""
         return sum(math.prod(spec.shape) for spec in self.trainable.values())
+
+    @property
+    def active_size(self) -> int:
+        """The number of trainable values without those of the experts that a token does not use."""
+        return round(sum(math.prod(spec.shape) * spec.active_share for spec in self.trainable.values()))
+
+    def describe_size(self) -> str:
+        active = "" if self.active_size == self.size else f" ({self.active_size:,} active)"
+        return f"{self.size:,} parameters{active}"
 
     def bind(self, variables: Params) -> Module:
         """Return the module with a value for every variable, ready to be called."""

@@ -26,11 +26,12 @@ from blankverse.models.parameters import get_spec, stack_layers
 from blankverse.models.positions import RelativeBias, RopeCache, rope_cache
 
 _policies = jax.checkpoint_policies
-_SAVE_ATTENTION = _policies.save_only_these_names("attention")
 _REMAT_POLICIES: dict[str, Callable[..., bool]] = {
-    "full": _policies.nothing_saveable,
-    "attention": _SAVE_ATTENTION,
-    "products": _policies.save_from_both_policies(_SAVE_ATTENTION, _policies.dots_with_no_batch_dims_saveable),
+    "full": _policies.save_only_these_names("routing"),
+    "attention": _policies.save_only_these_names("routing", "attention"),
+    "products": _policies.save_from_both_policies(
+        _policies.save_only_these_names("routing", "attention", "products"), _policies.dots_with_no_batch_dims_saveable
+    ),
 }
 
 InputsByPattern = Callable[[AttentionPattern], AttentionInputs]
@@ -119,7 +120,7 @@ class Stack(nnx.Module):
         return x
 
     def flops(self, length: int, memory_length: int = 0) -> float:
-        """Count the matmul FLOPs of one row's forward pass. Causal attention counts half.
+        """Count the matmul FLOPs of one row's forward pass. Causal attention counts half, and idle experts nothing.
 
         Args:
             length: The positions in a row.
@@ -130,7 +131,8 @@ class Stack(nnx.Module):
             config = getattr(self, layer.group).config
             queries, keys = config.heads * config.head_size, config.num_kv_heads * config.head_size
             reach = min(length, 2 * (layer.attention.window or length) + 1)
-            products += length * config.width * (2 * queries + 2 * keys + (2 + config.gated) * config.ffn_size)
+            ffn = (2 + config.gated) * config.active_ffn_size + (config.experts or 0)
+            products += length * config.width * (2 * queries + 2 * keys + ffn)
             products += 2 * length * queries * (reach / 2 if self.causal else reach)
             if memory_length:
                 products += 2 * config.width * (length * queries + memory_length * keys)

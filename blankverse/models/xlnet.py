@@ -26,6 +26,7 @@ from blankverse.models.embeddings import Tokens
 from blankverse.models.layers import Hidden, Linear, broadcast_cast
 from blankverse.models.parameters import parameter
 from blankverse.models.stack import InputsByPattern, Stack
+from blankverse.parallel.sharding import with_logical_constraint
 
 Columns = Int[Array, "batch queries"]
 
@@ -95,6 +96,9 @@ class XLNetAttention(MultiHeadAttention):
     ) -> Queries:
         assert isinstance(inputs, XLNetInputs)
         terms, streams = self.relative, inputs.streams
+        query, key, value = (
+            with_logical_constraint(x, "batch", None, "attention_heads", None) for x in (query, key, value)
+        )
 
         def split_heads(x: Array) -> Array:
             return x.astype(query.dtype).reshape(*x.shape[:-1], *query.shape[2:])
@@ -144,7 +148,7 @@ class XLNetStack(Stack):
     def flops(self, length: int, memory_length: int = 0, query_states: int = 0) -> float:
         config = self.config
         inner = config.heads * config.head_size
-        per_query = 2 * config.width * (inner + config.ffn_size) + 3 * length * inner
+        per_query = 2 * config.width * (inner + config.active_ffn_size) + 3 * length * inner
         return super().flops(length) + 2 * self.depth * (length * length * inner + query_states * per_query)
 
 

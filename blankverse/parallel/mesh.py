@@ -39,6 +39,11 @@ def _tpu_grid(shape: MeshShape, devices: Sequence[jax.Device], slices: int, *, s
     return mesh_utils.create_hybrid_device_mesh(within, between, devices, allow_split_physical_axes=split_axes)
 
 
+def get_compute_capability(device: jax.Device) -> int:
+    """Return 90 for a GPU of compute capability 9.0, and 0 for any other kind of device."""
+    return int(device.compute_capability.replace(".", "")) if device.platform == "gpu" else 0
+
+
 def mesh_shape(mesh: Mesh) -> MeshShape:
     return MeshShape(**mesh.shape)
 

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from blankverse.parallel.axes import sharding_axes
+from blankverse.parallel.axes import GATHERED_AXES, MeshShape, sharding_axes
 
 Axes = Sequence[str | None]
 """The logical axis of each dimension of an array, or None for one that is never sharded."""
@@ -27,6 +27,10 @@ def mesh_platform() -> str | None:
     return None if device is None else device.platform
 
 
+def current_mesh_shape() -> MeshShape:
+    return MeshShape(**jax.sharding.get_abstract_mesh().shape)
+
+
 def local_size(logical: str | None, size: int) -> int:
     """Return how much of a dimension each device of the current mesh holds."""
     sizes = jax.sharding.get_abstract_mesh().shape
@@ -41,12 +45,31 @@ def with_logical_constraint(x: Array, *axes: str | None) -> Array:
     """Fix an activation's sharding, so that the compiler moves weights to it rather than the reverse."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return x
-    return jax.lax.with_sharding_constraint(x, partition_spec(axes, x.shape))
+    # An objective may derive any length, such as that of its targets, so the compiler is left to pad it.
+    shape = [0 if axis == "length" else size for axis, size in zip(axes, x.shape, strict=True)]
+    return jax.lax.with_sharding_constraint(x, partition_spec(axes, shape))
+
+
+def pad_length(x: Array, multiple: int = 1, axis: int = 1) -> Array:
+    """Pad a row's positions with zeros, so that they divide into equal shards of a `multiple` each."""
+    padding = -x.shape[axis] % (multiple * current_mesh_shape().shards("length"))
+    return jnp.pad(x, [(0, padding * (at == axis % x.ndim)) for at in range(x.ndim)]) if padding else x
+
+
+def flatten_tokens(x: Array) -> Array:
+    """Merge the leading axes, unless the length is sharded: a device's tokens would then not be consecutive."""
+    return x if current_mesh_shape().shards("length") > 1 else x.reshape(-1, x.shape[-1])
+
+
+def token_axes(batch: int) -> tuple[PartitionSpec, tuple[str, ...] | None]:
+    """Return the sharding of an array of [batch, padded length, ...], and all the mesh axes that it names."""
+    rows, positions = mesh_axes("batch", batch), mesh_axes("length", 0)
+    return PartitionSpec(rows or None, positions or None), (*rows, *positions) or None
 
 
 def all_gather_weight(weight: Array, dtype: DTypeLike, *axes: str | None) -> Array:
     """Cast a weight to `dtype` and all-gather it over the FSDP axis. Casting first halves the traffic."""
-    return with_logical_constraint(weight.astype(dtype), *(None if axis == "embed" else axis for axis in axes))
+    return with_logical_constraint(weight.astype(dtype), *(None if axis in GATHERED_AXES else axis for axis in axes))
 
 
 def reduce_scatter_grad(

@@ -12,11 +12,12 @@ import numpy as np
 from blankverse.data_pipeline.cache import cache_folder
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
-from blankverse.kernels.attention.autotune import KernelTrial, choose_kernel, merge_trials
+from blankverse.kernels.attention.autotune import choose_kernel
 from blankverse.kernels.attention.backend import AttentionSpec, Backend
 from blankverse.kernels.attention.dispatch import AttentionProbe, BackendChoice, Backends
 from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.attention.self_check import make_synthetic_mask
+from blankverse.kernels.selection import KernelTrial, merge_trials
 from blankverse.kernels.triton_call import find_missing_requirement
 from blankverse.parallel.mesh import mesh_shape
 from blankverse.parallel.xla_flags import compiler_options
@@ -66,7 +67,8 @@ def tune_attention(
         return trials[-1]
 
     for spec in training | validation:
-        candidates, local = backends.candidates(spec), spec.per_device(mesh_shape(steps.mesh).shards("heads"))
+        local = spec.per_device(mesh_shape(steps.mesh))
+        candidates = backends.candidates(local)
         labels = {backend.label for backend in candidates}
         hosts.require_same("their packages", {"the attention kernels": sorted(labels)}, "Install the same on each.")
         if not candidates:

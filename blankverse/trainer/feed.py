@@ -16,10 +16,10 @@ PlacedBatch = tuple[Batch, dict[str, int]]
 """A global batch on the devices, and what this host's rows of it add to the run's counters."""
 
 
-def feed_batches(inputs: Inputs, mesh: Mesh, after_step: int) -> Generator[PlacedBatch, None, None]:
+def feed_batches(inputs: Inputs, meshes: Mapping[int, Mesh], after_step: int) -> Generator[PlacedBatch, None, None]:
     """Yield the batch of every later step of the run. Close it to stop the threads that read ahead."""
-    for own in inputs.phases:
-        loader, schedule = own.loader, own.phase.batches
+    for own in (own for own in inputs.phases if own.phase.last_step > after_step):
+        loader, schedule, mesh = own.loader, own.phase.batches, meshes[own.number]
         for first, last in schedule.intervals(max(after_step + 1, own.phase.first_step), own.phase.last_step):
             size, unit = schedule.at(first), schedule.ramp_from or schedule.size
             place = functools.partial(_place, HostRows(mesh, schedule.size), size // unit, schedule.size // unit)

@@ -20,10 +20,12 @@ from blankverse.data_pipeline.batches import ROW_KEYS, Field
 from blankverse.errors import RunError, first_cause
 from blankverse.kernels.attention.backend import AttentionSpec
 from blankverse.kernels.attention.dispatch import AttentionProbe, Backends
+from blankverse.kernels.experts.layer import CAPACITY
+from blankverse.kernels.experts.xla import XlaGrouped
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, ParamSpec
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.axes import MeshShape
+from blankverse.parallel.axes import GATHERED_AXES, MeshShape
 from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
 from blankverse.trainer.step import StepFunctions
 
@@ -96,6 +98,13 @@ def memory_limit(device: jax.Device) -> float:
     return (device.memory_stats() or {}).get("bytes_limit") or math.inf
 
 
+class _UnpaddedGroups(XlaGrouped):
+    """Keeps the experts' residuals proportional to the rows, since those of one row are multiplied up."""
+
+    def tile(self, group_size: float) -> int:
+        return 1
+
+
 class MemoryEstimator:
     def __init__(self, objective: Objective, fields: Mapping[str, Field], tokens: int, backends: Backends) -> None:
         self._objective, self._fields, self._tokens, self._backends = objective, fields, tokens, backends
@@ -114,7 +123,7 @@ class MemoryEstimator:
         """Count a parameter's shards, as it is stored or after `all_gather_weight`."""
         dimensions = zip(spec.axes, spec.shape, strict=True)
         return math.prod(
-            layout.mesh.shards(axis, size) for axis, size in dimensions if not (is_gathered and axis == "embed")
+            layout.mesh.shards(axis, size) for axis, size in dimensions if not (is_gathered and axis in GATHERED_AXES)
         )
 
     def argument_bytes(self, layout: StepLayout) -> int:
@@ -129,9 +138,13 @@ class MemoryEstimator:
         rows = self._config.train.batch_size // (layout.mesh.shards("batch") * layout.microbatches)
         # Each block's input is whole on every device of a tensor-parallel group. What is inside the block is split.
         inputs, kept, everything = map(self._residual_bytes, ("full", layout.remat, "none"))
-        activations = rows * (
-            inputs + (kept - inputs + 2 * everything / model.total_layers) / layout.mesh.shards("ffn")
-        )
+        inside = (kept - inputs + 2 * everything / model.total_layers) / layout.mesh.shards("ffn")
+        tokens = rows * self._config.data.seq_len / layout.mesh.shards("length")
+        activations = rows * (inputs + inside) / layout.mesh.shards("length")
+        if (group := layout.mesh.shards("expert")) > 1:
+            # Its experts have spare rows, and read and write the tokens of the whole group, in both passes.
+            gathered_tokens = 4 * group * tokens * model.width * self._dtype.itemsize
+            activations += (CAPACITY - 1) * rows * inside / layout.mesh.shards("length") + gathered_tokens
         gradients = self._weight_bytes(layout) * (1 if layout.microbatches == 1 else 2)
 
         def gathered(spec: ParamSpec) -> float:
@@ -145,18 +158,20 @@ class MemoryEstimator:
             weights += self._dtype.itemsize * sum(
                 gathered(one) * one.shape[0] for one in self.param_specs.values() if one.stacked
             )
-        positions = min(layout.loss_chunk, rows * self._config.data.seq_len)
+        positions = min(layout.loss_chunk, tokens)
         logits = (4 + self._dtype.itemsize) * positions * model.vocab_size(self._tokens) / layout.mesh.shards("vocab")
         # Masks with different specs can all be alive at once.
-        workspace = sum(
-            self._backends.default(spec).backend.workspace_bytes(spec.per_device(layout.mesh.shards("heads")), rows)
-            for spec in self.attention_specs()
-        )
+        specs = self.attention_specs(layout.mesh)
+        workspace = sum(self._backends.default(spec).backend.workspace_bytes(spec, rows) for spec in specs)
+        # Where the queries are sharded, a layer has all the keys and values, and their gradients.
+        gathered_keys = (4 * one.keys * one.kv_heads * one.head_size for one in specs if one.query_shards > 1)
+        workspace += rows * self._dtype.itemsize * max(gathered_keys, default=0)
         return round(activations + gradients + weights + logits + workspace)
 
-    def attention_specs(self) -> list[AttentionSpec]:
+    def attention_specs(self, mesh: MeshShape) -> list[AttentionSpec]:
+        """List one device's share of each use of attention."""
         self._residual_bytes("none")
-        return list(self._probe.masks)
+        return [spec.per_device(mesh) for spec in self._probe.masks]
 
     def _weight_bytes(self, layout: StepLayout) -> float:
         return sum(4 * math.prod(one.shape) / self.shards(one, layout) for one in self.param_specs.values())
@@ -166,6 +181,7 @@ class MemoryEstimator:
         config = with_overrides(self._config, [f"model.remat={remat}", "model.scan=true"])
         abstract_model = AbstractModel(Objective.of(config).device_half(self._tokens))
         context = Context(self._dtype, self._probe, training=True, is_packed=config.train.isolate_documents)
+        context = dataclasses.replace(context, grouped_matmul=_UnpaddedGroups(), quantization=config.train.quantization)
 
         def residuals(params: dict[str, jax.Array], batch: dict[str, jax.Array]) -> object:
             def loss(params: dict[str, jax.Array]) -> jax.Array:

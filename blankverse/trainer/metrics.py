@@ -26,6 +26,19 @@ def compute_metrics(batches: Sequence[LossSums], weights: Mapping[str, float]) -
     return {"loss": loss} | {f"{name}_loss": mean for name, mean in (terms | auxiliary).items()} | metrics
 
 
+def describe_expert_loads(loads: Mapping[str, np.ndarray]) -> Metrics:
+    """Return the largest load over the mean, and the number of unused experts, for each layer and over all."""
+    imbalances = {layer: float(load.max() / load.mean()) for layer, load in loads.items() if load.any()}
+    unused = {layer: int(np.count_nonzero(loads[layer] == 0)) for layer in imbalances}
+    if not imbalances:
+        return {}
+    return (
+        {"expert_imbalance": max(imbalances.values()), "unused_experts": sum(unused.values())}
+        | {f"expert_imbalance/{layer}": value for layer, value in imbalances.items()}
+        | {f"unused_experts/{layer}": value for layer, value in unused.items()}
+    )
+
+
 def metric_key(metric: str, source: str) -> str:
     """Name a metric of one source or validation set. TensorBoard groups charts by what is before the slash."""
     return metric if source == UNNAMED else f"{metric}/{source}"

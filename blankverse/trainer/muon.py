@@ -24,7 +24,8 @@ _NS_COEFFICIENTS, _NS_STEPS = (3.4445, -4.7750, 2.0315), 5
 # Far above the values whose squares vanish: a norm that came out too small would make the iterations diverge.
 _MIN_NORM = 1e-12
 
-Matrices = Float[Array, "matrices inputs outputs"]
+Matrices = Float[Array, "matrices experts inputs outputs"]
+"""Each expert is a matrix of its own. A dense layer counts as one expert."""
 
 
 def orthogonalize(param_specs: Mapping[str, ParamSpec], size: float, dtype: DTypeLike) -> optax.GradientTransformation:
@@ -33,13 +34,16 @@ def orthogonalize(param_specs: Mapping[str, ParamSpec], size: float, dtype: DTyp
     def update(momenta: Params, _: Params | None) -> Params:
         by_shape = defaultdict[tuple[tuple[int, ...], Axes], list[str]](list)
         for name in momenta:
-            by_shape[param_specs[name].shape[-2:], param_specs[name].axes[-2:]].append(name)
+            spec = param_specs[name]
+            experts, axis = (spec.shape[-3], "expert") if "expert" in spec.axes else (1, None)
+            by_shape[(experts, *spec.shape[-2:]), (axis, *spec.axes[-2:])].append(name)
         steps = {}
         for (shape, axes), names in by_shape.items():
             stacks = [_normalize(momenta[name].reshape(-1, *shape)).astype(dtype) for name in names]
             done = _distributed_newton_schulz(jnp.concatenate(stacks), axes)
             for name, own in zip(names, jax.lax.split(done, list(map(len, stacks))), strict=True):
-                steps[name] = size * math.sqrt(max(shape)) * own.reshape(momenta[name].shape).astype(jnp.float32)
+                own = own.reshape(momenta[name].shape).astype(jnp.float32)
+                steps[name] = size * math.sqrt(max(shape[1:])) * own
         return steps
 
     return optax.stateless(update)
@@ -50,12 +54,15 @@ def _normalize(x: Matrices) -> Matrices:
 
 
 def _distributed_newton_schulz(matrices: Matrices, axes: Axes) -> Matrices:
-    mesh, count = jax.sharding.get_abstract_mesh(), len(matrices)
-    splits = {side: own for side in (1, 2) if (own := mesh_axes(axes[side - 1], matrices.shape[side]))}
-    replicas = tuple(axis for axis in mesh.shape if mesh.shape[axis] > 1 and (axis,) not in splits.values())
+    mesh, sharded = jax.sharding.get_abstract_mesh(), list(map(mesh_axes, axes, matrices.shape[1:]))
+    splits = {side: sharded[side] for side in (1, 2) if sharded[side]}
+    replicas = tuple(axis for axis in mesh.shape if mesh.shape[axis] > 1 and not any(axis in own for own in sharded))
+    # The devices that have parts or copies of the same experts.
+    peers = math.prod(size for axis, size in mesh.shape.items() if axis not in sharded[0])
 
-    def on_device(x: Matrices) -> Matrices:
-        x = jnp.pad(x, [(0, -count % max(1, mesh.size)), (0, 0), (0, 0)])
+    def on_device(shards: Matrices) -> Matrices:
+        x, count = shards.reshape(-1, *shards.shape[2:]), math.prod(shards.shape[:2])
+        x = jnp.pad(x, [(0, -count % peers), (0, 0), (0, 0)])
         if replicas:
             x = x.reshape(jax.lax.axis_size(replicas), -1, *x.shape[1:])[jax.lax.axis_index(replicas)]
         for side, own in splits.items():
@@ -63,7 +70,7 @@ def _distributed_newton_schulz(matrices: Matrices, axes: Axes) -> Matrices:
         x = jax.lax.map(_newton_schulz, x)
         for side, own in reversed(splits.items()):
             x = jax.lax.all_to_all(x, own, side, 0, tiled=True)
-        return (jax.lax.all_gather(x, replicas, tiled=True) if replicas else x)[:count]
+        return (jax.lax.all_gather(x, replicas, tiled=True) if replicas else x)[:count].reshape(shards.shape)
 
     layout = PartitionSpec(None, *partition_spec(axes, matrices.shape[1:]))
     return shard_map(on_device, layout, layout)(matrices)

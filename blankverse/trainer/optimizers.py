@@ -94,7 +94,7 @@ def _clip_updates(
 
         def clip(name: str) -> jax.Array:
             ratios = jnp.square(gradient[name]) / jnp.maximum(moments[name], spec.epsilon**2)
-            axes = tuple(range(param_specs[name].stacked, ratios.ndim))
+            axes = tuple(range(param_specs[name].leading_axes, ratios.ndim))
             return updates[name] / jnp.maximum(jnp.sqrt(ratios.mean(axes, keepdims=True)), 1)
 
         return {name: clip(name) for name in updates}, state
@@ -153,10 +153,12 @@ def _trust_ratio(param_specs: ParamSpecs) -> optax.GradientTransformation:
 
 
 def _per_layer(inner: optax.GradientTransformation, param_specs: ParamSpecs) -> optax.GradientTransformation:
-    """Apply a transformation that takes statistics of whole tensors to each layer of a stacked parameter."""
+    """Apply a transformation that takes statistics of whole tensors to each layer, and each expert, apart."""
 
     def lift(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-        return jax.vmap(function) if param_specs[name].stacked else function
+        for _ in range(param_specs[name].leading_axes):
+            function = jax.vmap(function)
+        return function
 
     def init(params: Params) -> dict[str, Any]:
         return {name: lift(inner.init, name)(value) for name, value in params.items()}

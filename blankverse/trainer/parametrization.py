@@ -178,7 +178,13 @@ def _depth_rules(model: Model, deeper: Model, ratio: float) -> Rules:
             continue
         for group, block in _find(stack, Block).items():
             path, config = f"{stack_path}.{group}", block.config
-            for output in ("attention.output", "cross_attention.output", "ffn.down"):
+            for output in (
+                "attention.output",
+                "cross_attention.output",
+                "ffn.down",
+                "ffn.experts.down",
+                "ffn.shared.down",
+            ):
                 yield f"{path}.{output}", Scale(multiplier=1 / ratio)
             # A branch's gradient shrinks with its multiplier, unless it is a sum over shared layers.
             in_branch = Scale(epsilon=1.0 if config.shared_layers else 1 / ratio)
@@ -201,6 +207,7 @@ def _classify(spec: ParamSpec, wider: ParamSpec) -> Kind:
 def _double_width(model: ModelConfig) -> ModelConfig:
     """Double the width and the number of heads. Embeddings that have a width of their own keep it."""
     sizes = {"width": model.width, "heads": model.heads, "kv_heads": model.num_kv_heads, "ffn_width": model.ffn_size}
+    sizes |= {"expert_width": model.expert_size}
     embeddings = {"embedding_width": model.embedding_width if model.projects_embeddings else None}
     return model.model_copy(update={key: 2 * size for key, size in sizes.items()} | embeddings)
 

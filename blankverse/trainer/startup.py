@@ -17,6 +17,8 @@ from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.placement import place_weights
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.checkpoint.upcycling import is_upcycled, upcycle_weights
+from blankverse.configs.defaults import with_values
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
 from blankverse.distributed.cluster import count_allocated_gpus
@@ -28,6 +30,7 @@ from blankverse.models.parameters import Params
 from blankverse.models.weights import Weights
 from blankverse.objectives.protocols import get_export_obstacle
 from blankverse.objectives.registry import Objective
+from blankverse.parallel.mesh import mesh_shape
 from blankverse.trainer.inputs import Inputs, describe_data
 from blankverse.trainer.metrics import reindex_source_sums
 from blankverse.trainer.phase_table import format_phases, summarize_phases
@@ -128,7 +131,13 @@ def _import_weights(
         # Only the primary host need have the files of `data.tokenizer`, so compare the run's tokenizer instead.
         own = adapt_tokenizer(model, objective.config.model.stack, None).with_special(objective.special_tokens)
         has_new_tokens = own.fingerprint != inputs.tokenizer.fingerprint
-    weights = adapt_weights(model, steps.model, config.model, inputs.tokenizer, has_new_tokens=has_new_tokens)
+    if is_upcycled(model.config.model, config.model):
+        dense = Objective.of(with_values(config, {"model.experts": None}))
+        dense_half = dense.device_half(len(inputs.tokenizer))
+        weights = adapt_weights(model, dense_half, dense.config.model, inputs.tokenizer, has_new_tokens=has_new_tokens)
+        weights = upcycle_weights(weights, steps.abstract_model.param_specs, config.model)
+    else:
+        weights = adapt_weights(model, steps.model, config.model, inputs.tokenizer, has_new_tokens=has_new_tokens)
     vocab_size = config.model.vocab_size(len(inputs.tokenizer))
     missing = [name for name in steps.abstract_model.param_specs if name not in weights.shapes]
     if vocab_size < model.vocab_size and not has_new_tokens:
@@ -150,13 +159,13 @@ def _import_weights(
 
 def describe_run(objective: Objective, steps: StepFunctions, inputs: Inputs) -> None:
     """Log the model, the data, the phases and the mesh, and warn now if the result could not be exported."""
-    config, mesh, size = objective.phases[-1].config, steps.mesh, steps.abstract_model.size
+    config, mesh, model = objective.phases[-1].config, steps.mesh, steps.abstract_model
     names = ", then ".join(name for name, _ in itertools.groupby(one.config.objective.name for one in objective.phases))
-    logger.info(f"Model: {config.model.preset}, {size:,} parameters, {steps.dtype.name}; objective: {names}")
+    logger.info(f"Model: {config.model.preset}, {model.describe_size()}, {steps.dtype.name}; objective: {names}")
     describe_data(config, inputs)
     if objective.config.phases or len(objective.phases) > 1:
         logger.info("Phases:\n%s", format_phases(summarize_phases(objective, inputs)))
-    shape = " x ".join(f"{axis} {size}" for axis, size in mesh.shape.items())
+    shape = str(mesh_shape(mesh)).replace("mesh.", "").replace("=", " ")
     logger.info(f"Mesh: {shape}, on {mesh.size} {mesh.devices.flat[0].device_kind} device(s)")
     if not config.model.is_transformer:
         return

@@ -14,13 +14,18 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, UInt32
 
+from blankverse.configs.quantization import Quantization
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.batches import ROW_KEYS, ROW_SOURCES, Field, is_segments
 from blankverse.kernels.attention.backend import AttentionFunction
 from blankverse.kernels.attention.dispatch import Attention, Backends
+from blankverse.kernels.experts.dispatch import GroupedBackends
+from blankverse.kernels.experts.grouped_matmul import GroupedBackend
+from blankverse.kernels.experts.xla import XlaGrouped
 from blankverse.models.auxiliary import AuxiliaryCollector, Ratio
 from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, Params
+from blankverse.models.weights import swap_stack
 from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Scalar
 from blankverse.parallel.mesh import batch_sharding
 from blankverse.parallel.sharding import with_logical_constraint
@@ -44,6 +49,7 @@ class StepConfig:
     """The number of batch sizes in the ramp, with the full one. It is 1 if there is no ramp."""
     isolate_documents: bool
     z_loss: float
+    quantization: Quantization
     skips_non_finite: bool
     mixture_sources: int
     ema_decay: float | None
@@ -59,6 +65,7 @@ class StepConfig:
             ramp_sizes=train.batch_size // (train.ramp_from or train.batch_size),
             isolate_documents=train.isolate_documents,
             z_loss=train.z_loss,
+            quantization=train.quantization,
             skips_non_finite=train.max_skipped_steps > 0,
             mixture_sources=len(config.data.sources),
             ema_decay=train.ema_decay,
@@ -78,6 +85,10 @@ class LossSums(NamedTuple):
     """In a mixture, each of `terms` again, with an element for each source."""
     outputs: dict[str, Array]
     """Only from `evaluate`. These are not sums: each has the batch's rows."""
+    expert_loads: dict[str, Array] = {}  # noqa: RUF012
+    """For each layer of experts, the number of tokens that chose each. Only training has them."""
+    statistics: Params = {}  # noqa: RUF012
+    """What the model reported for each state variable that has a rule for its update."""
 
 
 class StepOutput(NamedTuple):
@@ -89,12 +100,21 @@ class StepFunctions:
     """A model's programs on one mesh. Each is compiled on first use; building this needs no memory and no data."""
 
     def __init__(
-        self, config: StepConfig, model: DeviceHalf, fields: Mapping[str, Field], mesh: Mesh, attention: Attention
+        self,
+        config: StepConfig,
+        model: DeviceHalf,
+        fields: Mapping[str, Field],
+        mesh: Mesh,
+        attention: Attention,
+        grouped_matmul: GroupedBackend | None = None,
     ) -> None:
         platform = mesh.devices.flat[0].platform
         self.config, self.model, self.mesh, self.attention = config, model, mesh, attention
+        self.grouped_matmul = grouped_matmul or XlaGrouped()
         self.dtype = compute_dtype(config.dtype, platform)
         self.abstract_model = AbstractModel(model)
+        specs = self.abstract_model.param_specs
+        self._state_updates = {name: spec.update for name, spec in specs.items() if spec.update is not None}
         self._optimizer = build_optimizer(config.optimizer, self.abstract_model.trainable, self.dtype)
 
         self._platform_options = compiler_options(platform)
@@ -121,12 +141,15 @@ class StepFunctions:
         direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
         params = jax.tree.map(lambda value, update: value - learning_rate * update, state.params, direction)
         ema = update_ema(state.ema, params, self.config.ema_decay) if self.config.ema_decay else {}
-        updated = TrainState(params, state.model_state, opt_state, ema)
+        ruled = {
+            name: rule(state.model_state[name], sums.statistics[name]) for name, rule in self._state_updates.items()
+        }
+        updated = TrainState(params, state.model_state | ruled, opt_state, ema)
         norm = optax.tree.norm(self.config.optimizer.parametrization.scale_gradient(gradient))
         if self.config.skips_non_finite:
             is_finite = jnp.isfinite(norm + sum(term.total for term in (sums.terms | sums.auxiliary).values()))
             updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
-        return updated, StepOutput(sums, norm)
+        return updated, StepOutput(sums._replace(statistics={}), norm)
 
     def gradient(
         self,
@@ -143,16 +166,17 @@ class StepFunctions:
         batch = batch if self.config.isolate_documents else _join_documents(batch)
         counts = self.model.counts(batch) if ramp_size is None else self._count_ramp_rows(batch, ramp_size)
         params = {name: variables[name] for name in self.abstract_model.trainable}
+        ruled = {name: variables[name] for name in self._state_updates}
 
-        def loss(params: Params, rows: Batch) -> tuple[Scalar, LossSums]:
-            sums = self._loss_sums(variables | params, rows, training=True)
+        def loss(params: Params, ruled: Params, rows: Batch) -> tuple[Scalar, LossSums]:
+            sums = self._loss_sums(variables | params | ruled, rows, training=True)
             means = [loss_weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items()]
             means += [_divide(term.total, _count_tokens(batch)) for term in sums.auxiliary.values()]
             return functools.reduce(jnp.add, means), sums
 
         def accumulate(total: Params, rows: Batch) -> tuple[Params, LossSums]:
-            gradient, sums = jax.grad(loss, has_aux=True)(params, rows)
-            return self._shard_like_params(jax.tree.map(jnp.add, total, gradient)), sums
+            (gradient, statistics), sums = jax.grad(loss, (0, 1), has_aux=True)(params, ruled, rows)
+            return self._shard_like_params(jax.tree.map(jnp.add, total, gradient)), sums._replace(statistics=statistics)
 
         zeros = jax.tree.map(jnp.zeros_like, params)
         if ramp_size is not None:
@@ -212,15 +236,22 @@ class StepFunctions:
         if not training:
             return LossSums(terms, {}, losses.metrics, {}, losses.outputs)
         auxiliary = {name: Ratio(total, _count_tokens(rows)) for name, total in collector.losses.items()}
-        return LossSums(terms, auxiliary, losses.metrics | collector.metrics, self._sums_by_source(losses, rows), {})
+        metrics, by_source = losses.metrics | collector.metrics, self._sums_by_source(losses, rows)
+        return LossSums(terms, auxiliary, metrics, by_source, {}, collector.expert_loads)
 
     def _context(
         self, rows: Batch, attention: AttentionFunction, collector: AuxiliaryCollector | None, *, training: bool
     ) -> Context:
-        z_loss = self.config.z_loss if training else 0.0
-        is_packed = self.config.isolate_documents or not training
         return Context(
-            self.dtype, attention, rows[ROW_KEYS], training, z_loss, is_packed=is_packed, collector=collector
+            self.dtype,
+            attention,
+            rows[ROW_KEYS],
+            training,
+            z_loss=self.config.z_loss if training else 0.0,
+            is_packed=self.config.isolate_documents or not training,
+            collector=collector,
+            grouped_matmul=self.grouped_matmul,
+            quantization=self.config.quantization if training else "none",
         )
 
     def _sums_by_source(self, losses: Losses, rows: Batch) -> dict[str, Ratio]:
@@ -257,6 +288,7 @@ class StepFunctions:
 
     def adopt(self, state: TrainState, seed: int) -> TrainState:
         """Take over the state of another phase or of a parent run. Any head or EMA that it lacks is started."""
+        state = self._move_to_mesh(state)
         if jax.tree.map(jnp.shape, state.variables) != jax.tree.map(jnp.shape, self.abstract_state.variables):
             convert = jax.jit(self._convert, donate_argnums=0, out_shardings=self._shardings)
             with warnings.catch_warnings(action="ignore"):  # The buffers of a head that is dropped are not reused.
@@ -265,6 +297,19 @@ class StepFunctions:
         if self.config.ema_decay and not state.ema:
             return state._replace(ema=jax.jit(start_ema, out_shardings=self._shardings.ema)(state.params))
         return state
+
+    def _move_to_mesh(self, state: TrainState) -> TrainState:
+        """Reshard a state from another mesh of these devices, an array at a time, so that it is never held twice."""
+        if all(getattr(array.sharding, "mesh", None) == self.mesh for array in state.params.values()):
+            return state
+        own, trees = self._shardings.to_trees(), state.to_trees()
+        for group, tree in trees.items():
+            trees[group], shardings = dict(tree), own.get(group, {})
+            for name, array in tree.items():
+                # What this model lacks, such as another objective's head, is about to be dropped.
+                sharding = shardings.get(name) or shardings.get(swap_stack(name)) or self._replicated
+                trees[group][name] = jax.device_put(array, sharding, donate=True).block_until_ready()
+        return state.with_trees(trees)
 
     def loss_weights(self, step: int, total_steps: int) -> dict[str, float]:
         """Return the weight of each of the objective's terms at one step of a run."""
@@ -286,14 +331,15 @@ class StepFunctions:
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
-        """The validation step: (variables, batch) -> `LossSums`, with no dropout, z-loss or auxiliary loss."""
+        """The validation step: (variables, batch) -> `LossSums`, with no dropout, quantization or further losses."""
         return self.lowered_evaluate.compile(self._platform_options)
 
     def compile_forward(self, function: Callable[[Any, Batch, Context], Any]) -> jax.stages.Compiled:
         """Compile (variables, batch) -> `function(model, batch, context)`. The result is replicated."""
 
         def forward(variables: Params, batch: Batch) -> Any:
-            return function(self.abstract_model.bind(variables), batch, Context(self.dtype, self.attention))
+            context = Context(self.dtype, self.attention, grouped_matmul=self.grouped_matmul)
+            return function(self.abstract_model.bind(variables), batch, context)
 
         return self._lower_forward(forward).compile(self._platform_options)
 
@@ -361,19 +407,28 @@ _recent_steps = collections.deque[tuple[object, StepFunctions]](maxlen=128)
 
 
 def get_steps(
-    config: Config, model: DeviceHalf, fields: Mapping[str, Field], mesh: Mesh, attention: Attention | None = None
+    config: Config,
+    model: DeviceHalf,
+    fields: Mapping[str, Field],
+    mesh: Mesh,
+    attention: Attention | None = None,
+    grouped_matmul: GroupedBackend | None = None,
 ) -> StepFunctions:
     """Return the step functions for a model. Calls that would trace the same programs get the same ones.
 
     A user's own objective is not cached, since its code may be edited in place between calls, as in a notebook.
     """
-    attention = attention or Attention(Backends.for_device(config.model.attention, mesh.devices.flat[0]))
-    steps = StepFunctions(StepConfig.from_config(config), model, fields, mesh, attention)
+    device, requested = mesh.devices.flat[0], config.model.grouped_matmul if config.model.experts else "xla"
+    attention = attention or Attention(Backends.for_device(config.model.attention, device))
+    grouped_matmul = (
+        grouped_matmul or GroupedBackends.for_device(requested, device, config.train.quantization).default()
+    )
+    steps = StepFunctions(StepConfig.from_config(config), model, fields, mesh, attention, grouped_matmul)
     if not type(model).__module__.startswith("blankverse."):
         return steps
-    kernels = (type(attention), attention.backends, attention.tuned)
+    kernels = (type(attention), attention.backends, attention.tuned, grouped_matmul)
     jax_options = {name: value for name, value in jax.config.values.items() if "cache" not in name}
-    compiler = (compiler_options(mesh.devices.flat[0].platform), jax_options)
+    compiler = (compiler_options(device.platform), jax_options)
     key = (steps.config, dict(fields), mesh, kernels, compiler, steps.abstract_model.graph)
     for other, cached in _recent_steps:
         if other == key:

@@ -8,6 +8,7 @@ from blankverse.checkpoint.adaptation import adapt_architecture, adapt_tokenizer
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.checkpoint.upcycling import is_upcycled, upcycle_architecture
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.cache import cache_folder, cached_tokenizer
 from blankverse.data_pipeline.discovery import TokenizedFiles
@@ -72,7 +73,10 @@ def _inherit_tokenizer(
 ) -> Tokenizer:
     named, stack = config.data.tokenizer, config.model.stack
     given = None if named is None else read_tokenizer(named)
-    source.check_architecture(config.model, adapt_architecture(source, stack, given))
+    adapted = adapt_architecture(source, stack, given)
+    if is_upcycled(adapted, config.model):
+        adapted = upcycle_architecture(adapted, config.model, source.name)
+    source.check_architecture(config.model, adapted)
     own = adapt_tokenizer(source, stack, given)
     if corpora and is_new_vocabulary(source, given):
         passages = sample_passages(corpora, len(own), _COMPARED_CHARACTERS)

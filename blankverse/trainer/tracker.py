@@ -18,7 +18,7 @@ from blankverse.errors import RunError
 from blankverse.parallel.mesh import HostRows
 from blankverse.trainer import validation
 from blankverse.trainer.inputs import Inputs, PhaseInputs
-from blankverse.trainer.metrics import Metrics, SourceLosses, compute_metrics, metric_key
+from blankverse.trainer.metrics import Metrics, SourceLosses, compute_metrics, describe_expert_loads, metric_key
 from blankverse.trainer.schedule import LearningRateSchedule
 from blankverse.trainer.state import TrainState
 from blankverse.trainer.step import StepFunctions, StepOutput
@@ -152,7 +152,7 @@ class RunTracker:
                 self._source_losses.add(output.sums)
                 scored = max(float(term.divisor) for term in output.sums.terms.values())
                 self._counters["scored_tokens"] += round(scored)
-        return metrics
+        return metrics | describe_expert_loads(outputs[-1].sums.expert_loads if outputs else {})
 
     def _count_skipped_step(self, cause: str) -> None:
         allowed = self.config.train.max_skipped_steps
@@ -164,7 +164,7 @@ class RunTracker:
         logger.warning("%s, so it made no update (%d of %d allowed)", cause, self._counters["skipped_steps"], allowed)
 
     def _sum_counts(self) -> None:
-        """Add the hosts' counts to the counters. Under tensor parallelism, several hosts may count the same rows."""
+        """Add the hosts' counts to the counters. Under tensor or context parallelism, some count the same rows."""
 
         def total(counts: list[tuple[int, dict[str, int]]]) -> dict[str, int]:
             copies = sum(rows for rows, _ in counts) // self._loader.batch_size

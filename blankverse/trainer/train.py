@@ -10,15 +10,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from jax.sharding import Mesh
+
 from blankverse.checkpoint.manager import CheckpointManager
 from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.quantization import check_quantization
 from blankverse.configs.timeline import naming_errors
 from blankverse.distributed.hosts import Hosts, initialize_distributed
 from blankverse.distributed.preemption import StopRequest, StopSync, catch_stop_signals
 from blankverse.objectives.device_half import Batch
 from blankverse.objectives.registry import Objective
-from blankverse.parallel.axes import check_parameters_divide, check_phases_divide
-from blankverse.parallel.mesh import build_mesh, mesh_shape
+from blankverse.parallel.axes import check_ramp_divides
+from blankverse.parallel.mesh import build_mesh, get_compute_capability, mesh_shape
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import startup
 from blankverse.trainer.feed import feed_batches
@@ -60,9 +63,7 @@ def train(objective: Objective) -> TrainResult:
         startup.check_hosts(objective.config, hosts)
         start = startup.find_start(objective, hosts)
         objective = start.objective
-        with naming_errors(objective.timeline.at(start.step + 1).name):
-            mesh = build_mesh(objective.at(start.step + 1).config)
-        check_phases_divide(objective.timeline, mesh_shape(mesh), start.step)
+        meshes = _build_meshes(objective, start.step)
         StepConfig.from_config(objective.phases[0].config)  # muP refuses some models.
 
         # The data of every phase.
@@ -72,22 +73,21 @@ def train(objective: Objective) -> TrainResult:
 
         # The model with its heads and losses, and any weights that it takes from a parent run or a pretrained model.
         check_parameters_carry_over(objective, len(inputs.tokenizer), start.parent.objective if start.parent else None)
-        steps = build_steps(first.objective, first, mesh)
-        check_parameters_divide(steps.abstract_model.param_specs, mesh_shape(mesh))
+        steps = build_steps(first.objective, first, meshes[first.number])
         inherited = startup.read_inherited_state(start, steps, inputs, hosts)
 
         # Each phase's step, with the kernels and remat that suit the devices. From here, a signal saves and stops.
         stop = stack.enter_context(catch_stop_signals())
         recorded = start.resumed.tuning if start.resumed else ()
-        tuned = tune_steps(inputs, mesh, start.step, recorded, hosts)
+        tuned = tune_steps(inputs, meshes, start.step, recorded, hosts)
         startup.describe_run(objective, tuned.by_phase[inputs.phases[-1].number], inputs)
 
         # The state: from the latest checkpoint, or else inherited or drawn at random.
         stack.enter_context(startup.lock_run_folder(start, hosts))
         initial = startup.restore_or_initialize(start, inherited, tuned.by_phase[first.number], inputs, hosts)
         if initial.step < start.step:  # The latest checkpoint was corrupt, and this one may be of an earlier phase.
-            check_phases_divide(objective.timeline, mesh_shape(mesh), initial.step)
-            tuned = tune_steps(inputs, mesh, initial.step, [*recorded, *tuned.tunings], hosts)
+            meshes = _build_meshes(objective, initial.step)
+            tuned = tune_steps(inputs, meshes, initial.step, [*recorded, *tuned.tunings], hosts)
         metadata = dataclasses.replace(initial.metadata, tuning=tuned.tunings)
         hosts.run_on_primary(lambda: start.folder.write_metadata(metadata))
         startup.warm_up(tuned.by_phase, inputs, initial, hosts)
@@ -96,6 +96,19 @@ def train(objective: Objective) -> TrainResult:
         names = {objective.at(initial.step + offset).config.objective.name for offset in (0, 1)}
         tracker = RunTracker(metadata, inputs, hosts, initial.step, is_saved=bool(start.resumed) or len(names) > 1)
         return _loop(tuned.by_phase, initial.state, inputs, tracker, start.folder, stop, hosts)
+
+
+def _build_meshes(objective: Objective, after_step: int) -> dict[int, Mesh]:
+    """Build the mesh of each phase that remains, by its number, and refuse a phase that the devices cannot run."""
+    meshes, timeline = {}, objective.timeline
+    for index in range(timeline.index(after_step + 1), len(timeline.phases)):
+        phase = timeline.phases[index]
+        with naming_errors(phase.name):
+            meshes[index + 1] = mesh = build_mesh(phase.config)
+            check_ramp_divides(phase, mesh_shape(mesh), after_step)
+            device = mesh.devices.flat[0]
+            check_quantization(phase.config.train, device.device_kind, get_compute_capability(device))
+    return meshes
 
 
 def train_step(
@@ -121,6 +134,7 @@ def _loop(
     config, step, last_step = tracker.config, tracker.step, tracker.config.train.steps
     first_step = inputs.loader.mixture.origin.step + 1  # A branch does not start at 1.
     boundaries = {own.phase.last_step for own in inputs.phases[:-1]}
+    meshes = {number: steps.mesh for number, steps in steps_by_phase.items()}
 
     def begin_phase() -> tuple[StepFunctions, TrainState]:
         own = inputs.at(step + 1)
@@ -133,7 +147,7 @@ def _loop(
         contextlib.closing(ProfileWindow(config.log, folder.tensorboard, is_active=hosts.is_primary)) as profiler,
         contextlib.closing(CheckpointManager(folder, config.checkpoint, boundaries)) as checkpoints,
         contextlib.closing(TrainingProgress(step, last_step, config.checkpoint.best, is_shown=hosts.is_primary)) as bar,
-        contextlib.closing(feed_batches(inputs, steps.mesh, step)) as batches,
+        contextlib.closing(feed_batches(inputs, meshes, step)) as batches,
         hosts.abort_on_error(),  # Innermost, since closing the others would wait for hosts that cannot come.
     ):
 

@@ -5,7 +5,7 @@ The choices change the rounding, so the run records them, and keeps them when it
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,10 +21,12 @@ from blankverse.distributed.hosts import Hosts
 from blankverse.errors import UserError
 from blankverse.kernels.attention.dispatch import Attention
 from blankverse.objectives.registry import Objective
+from blankverse.parallel.axes import check_parameters_divide
 from blankverse.parallel.mesh import HostRows, mesh_shape
 from blankverse.storage.files import json_hash
 from blankverse.trainer.attention_tuning import Rows, tune_attention
 from blankverse.trainer.compilation_cache import use_compilation_cache
+from blankverse.trainer.expert_tuning import tune_grouped_matmul
 from blankverse.trainer.inputs import Inputs, PhaseInputs
 from blankverse.trainer.layouts import candidate_layouts, choose_layout
 from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step, memory_limit
@@ -41,30 +43,34 @@ class TunedSteps(NamedTuple):
 
 
 def build_steps(objective: Objective, inputs: PhaseInputs, mesh: Mesh) -> StepFunctions:
-    """Return a phase's step functions before tuning."""
-    return get_steps(
-        objective.config, objective.device_half(len(inputs.host.tokenizer)), batch_fields(inputs.host), mesh
-    )
+    """Return a phase's step functions before tuning, and refuse a mesh that does not divide its parameters."""
+    model = objective.device_half(len(inputs.host.tokenizer))
+    steps = get_steps(objective.config, model, batch_fields(inputs.host), mesh)
+    check_parameters_divide(steps.abstract_model.param_specs, mesh_shape(mesh))
+    return steps
 
 
-def tune_steps(inputs: Inputs, mesh: Mesh, step: int, recorded: Sequence[Tuning], hosts: Hosts) -> TunedSteps:
+def tune_steps(
+    inputs: Inputs, meshes: Mapping[int, Mesh], step: int, recorded: Sequence[Tuning], hosts: Hosts
+) -> TunedSteps:
     """Choose the kernels and the layout of every phase after `step`, and refuse one that does not fit in memory.
 
-    Every host must call this. Phases that differ only in their data or their schedule share their step functions.
+    Every host must call this, with those phases' `meshes` by number. Phases that differ only in their data or their
+    schedule share their step functions.
     """
     hosts.set_activity("compiling")
     config, last = inputs.phases[0].phase.config, inputs.phases[-1]
     # Only host 0 writes the cache, and GPUs tune their kernels together: either all hosts find a step there, or none.
-    if hosts.count == 1 or config.run.cache_dir is not None or mesh.devices.flat[0].platform != "gpu":
+    if hosts.count == 1 or config.run.cache_dir is not None or meshes[last.number].devices.flat[0].platform != "gpu":
         use_compilation_cache(config.run.cache_dir)
     if step >= config.train.steps:
-        return TunedSteps({last.number: build_steps(last.objective, last, mesh)}, list(recorded))
+        return TunedSteps({last.number: build_steps(last.objective, last, meshes[last.number])}, list(recorded))
 
     known, tunings = {tuning.key: tuning for tuning in recorded}, dict[str, Tuning]()
     by_phase: dict[int, StepFunctions] = {}
     built: list[tuple[object, StepFunctions]] = []
     for own in (own for own in inputs.phases if own.phase.last_step > step):
-        objective, first_step = own.objective, max(step + 1, own.phase.first_step)
+        objective, mesh, first_step = own.objective, meshes[own.number], max(step + 1, own.phase.first_step)
         if own.phase.batches.ramp_end < first_step:
             no_ramp = dict.fromkeys(("train.ramp_from", "train.ramp_steps", "train.ramp_tokens"))
             objective = Objective.of(with_values(objective.config, no_ramp))
@@ -105,12 +111,13 @@ def _tune(
         validates=validates,
         cache_dir=config.run.cache_dir,
     )
+    grouped = tune_grouped_matmul(config, untuned.model, mesh, hosts, recorded.grouped_matmul if recorded else None)
     fields, tokens = batch_fields(inputs.host), len(inputs.host.tokenizer)
 
     @functools.cache
     def build(layout: StepLayout) -> StepFunctions:
-        resolved = layout.apply(objective)
-        return get_steps(resolved.config, resolved.device_half(tokens), fields, mesh, Attention(backends, kernels))
+        resolved, attention = layout.apply(objective), Attention(backends, kernels)
+        return get_steps(resolved.config, resolved.device_half(tokens), fields, mesh, attention, grouped)
 
     layouts = candidate_layouts(config, mesh_shape(mesh), backends.platform, tokens)
     if recorded is not None:
@@ -120,7 +127,9 @@ def _tune(
         layout = _fastest_that_fits(layouts, build, estimator, mesh.local_devices[0], hosts)
     _describe_choices(build(layout), layout, validates=validates)
     labels = {str(spec): choice.backend.label for spec, choice in kernels.items()}
-    return build(layout), Tuning(key, layout.remat, layout.scan, layout.loss_chunk, labels)
+    return build(layout), Tuning(
+        key, layout.remat, layout.scan, layout.loss_chunk, labels, grouped.label if grouped else None
+    )
 
 
 def _describe_choices(steps: StepFunctions, layout: StepLayout, *, validates: bool) -> None:
@@ -165,7 +174,7 @@ def _fastest_that_fits(
         amount = "more memory" if needed is None else f"{needed / 2**30:.1f} GiB on each device, which is more"
         raise UserError(
             f"with model.remat={layout.remat}, the step needs {amount} than the {limit / 2**30:.1f} GiB that a device "
-            "has. Raise train.microbatches, mesh.fsdp or mesh.tensor, none of which changes the result. "
+            "has. Raise train.microbatches, or a mesh axis other than mesh.data. Neither changes the result. "
             "`blankverse plan CONFIG --target HARDWARE` finds values that fit."
         )
     return layout
@@ -173,7 +182,7 @@ def _fastest_that_fits(
 
 def _tuning_key(config: Config, mesh: Mesh) -> str:
     """Hash what the choices depend on, and a phase or a resumed run may change."""
-    train = config.train.model_dump(include={"batch_size", "microbatches", "isolate_documents"})
+    train = config.train.model_dump(include={"batch_size", "microbatches", "isolate_documents", "quantization"})
     network = config.model_dump(mode="json", include={"model", "objective"})
     devices = mesh.devices.flat[0].device_kind, dict(mesh.shape), jax.__version__
     return json_hash([devices, network, train, config.data.seq_len])[:16]

@@ -56,6 +56,8 @@ CONTEXTS = {name: objective_settings(name) for name in objectives()} | {
         *("objective.name=span", "model.preset=t5gemma", "model.window=3", "model.qk_norm=true"),
         *("model.rope_scaling=linear", "model.rope_factor=4"),
     ],
+    "experts": ["model.preset=mixtral", "model.expert_width=8", "train.quantization=int8"],
+    "sigmoid experts": ["model.experts=4", "model.router=sigmoid", "model.layers=3"],
     "timed blocks": [*objective_settings("block-diffusion"), "objective.estimator=time"],
     "roberta": ["objective.name=mlm", "model.preset=roberta", "model.position_offset=2"],
     "nth word": [*objective_settings("mlm"), "objective.masking=nth-word"],
@@ -86,6 +88,9 @@ VALUES = {
     "model.filters": ["[4,4]"],
     "model.dtype": ["bfloat16"],
     "model.attention": ["splash"],
+    "model.grouped_matmul": ["triton"],
+    "model.dense_layers": ["1"],
+    "train.emulate_quantization": [],  # It only lifts a refusal.
     "model.loss_chunk": ["16"],
     "objective.masking": ["ngram"],
     "objective.short_share": ["0.5"],
@@ -270,7 +275,8 @@ def test_every_other_key_is_read_by_a_run(job, monkeypatch):
     # The tests of readers, tokenizers, meshes, hosts and traces cover these, which this small run does not read.
     of_data = {f"data.{name}" for name in FilesConfig.model_fields | NewTokenizer.model_fields}
     of_hosts = {f"cluster.{name}" for name in ("host", "hosts", "join_seconds", "start_seconds", "silence_seconds")}
-    others = {"data.built_in_corpus", "data.validation", "mesh.fsdp", "mesh.tensor", "log.profile_steps"}
+    others = {"data.built_in_corpus", "data.validation", "log.profile_steps"}
+    others |= {f"mesh.{axis}" for axis in ("fsdp", "expert", "context", "tensor")}
     assert unread <= of_data | of_hosts | others
 
 

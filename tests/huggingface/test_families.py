@@ -24,6 +24,7 @@ T5 = "head_width=10 decoder_layers=2 relative_buckets=10 relative_max_distance=1
 LLAMA3 = "rope_scaling=llama3 rope_factor=7 rope_original_positions=200 rope_turns=[1.5,5]"
 YARN = "rope_scaling=yarn rope_factor=3 rope_original_positions=100 rope_turns=[2,9]"
 GQA = "kv_heads=2 head_width=10"
+EXPERTS = "experts=5 experts_per_token=3 expert_width=14"
 CAPS = "attention_soft_cap=1.5 logit_soft_cap=2 attention_scale_width=7"
 ENCODER_WINDOW = f"encoder_window={3 if transformers.__version__ >= '5' else 999}"  # Version 4 counts it differently.
 MODELS = {
@@ -34,6 +35,7 @@ MODELS = {
         f"preset=t5gemma {GQA} {CAPS} decoder_layers=2 window=2 {ENCODER_WINDOW}",
         "T5GemmaForConditionalGeneration",
     ),
+    "qwen3_moe": ("causal", f"preset=qwen3-moe {GQA} {EXPERTS} dense_layers=1 window=5", "Qwen3MoeForCausalLM"),
     "bert": ("mlm", "preset=bert segment_types=3", "BertForMaskedLM"),
     "electra generator": ("mlm", "preset=electra embedding_width=20 tied_head=false", "ElectraForMaskedLM"),
     "electra": ("rtd", "preset=electra embedding_width=20", "ElectraForPreTraining"),
@@ -63,6 +65,9 @@ MORE_MODELS = {
         "Gemma2ForCausalLM",
     ),
     "gemma3": ("causal", f"preset=gemma3 {GQA} window=6 window_pattern=LG {LLAMA3}", "Gemma3ForCausalLM"),
+    "llama with experts": ("causal", f"preset=llama {GQA} experts=3", "MixtralForCausalLM"),
+    "mixtral top-1": ("causal", "preset=mixtral experts_per_token=1 window=5", "MixtralForCausalLM"),
+    "olmoe": ("causal", f"preset=olmoe kv_heads=2 {EXPERTS}", "OlmoeForCausalLM"),
     "olmo2": ("causal", f"preset=olmo2 {GQA}", "Olmo2ForCausalLM"),
     "starcoder2": ("causal", f"preset=starcoder2 {GQA} window=5", "Starcoder2ForCausalLM"),
     "mt5": ("span", f"preset=mt5 {T5}", "MT5ForConditionalGeneration"),

@@ -19,7 +19,7 @@ from tests.inference.support import random_model
 from tests.support import cli
 
 PROMPTS = [BOOK[:60], "a", BOOK[5000:5030]]
-CACHED = ("gpt2", "qwen2", "t5", "gemma2")
+CACHED = ("gpt2", "qwen2", "t5", "gemma2", "qwen3_moe")
 MORE_CACHED = (
     "llama",
     "qwen3",
@@ -32,6 +32,8 @@ MORE_CACHED = (
     "starcoder2",
     "mt5",
     "t5gemma",
+    "mixtral",
+    "olmoe",
 )
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import re
 
 import jax
@@ -6,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from jax.sharding import AxisType
 
 from blankverse.errors import UserError
 from blankverse.kernels import triton_call
@@ -20,8 +20,7 @@ from blankverse.kernels.attention.triton_attention import Triton
 from blankverse.kernels.attention.xla import Xla
 from blankverse.kernels.dropout import Dropout
 from blankverse.objectives.packing import positions_of
-from blankverse.parallel.axes import MeshShape
-from tests.support import assert_trees_close
+from tests.support import assert_trees_close, make_mesh
 
 SPEC = AttentionSpec("causal", None, 128, 128, 4, 2, 16, "bfloat16")
 SCALE, SOFT_CAP, BLOCK = 0.7, 0.8, 4
@@ -47,6 +46,21 @@ USES = {
     "soft cap": ("causal", None, 40, 40, False),
     "block": ("block", None, 144, 144, False),
     "block window": ("block", 5, 48, 48, False),
+}
+# The tests have 4 heads and 2 KV heads, and lengths that the shards do not divide.
+MESHES = {
+    "heads": {"fsdp": 2, "tensor": 2},
+    "all-to-all": {"context": 2, "tensor": 2},
+    "all-gather": {"context": 3, "tensor": 2},
+}
+QUICK = {
+    ("xla", "dropout", "all-to-all"),
+    ("cudnn-packed", "causal window", "all-to-all"),
+    ("xla", "dropout", "all-gather"),
+    ("xla", "prefix", "all-gather"),
+    ("splash", "causal", "all-gather"),
+    ("triton", "soft cap", "all-gather"),
+    ("cudnn-packed", "window in one text", "all-gather"),
 }
 
 
@@ -84,7 +98,7 @@ def random_dropout(queries, keys):
     return Dropout.from_seeds(0.25, seeds, queries, keys)
 
 
-def run(backend, arrays, mask, cotangent, dropout=None, soft_cap=None):
+def run(backend, arrays, mask, cotangent, dropout=None, soft_cap=None, mesh=MESHES["heads"]):
     def attend(arrays):
         return backend(
             arrays["query"], arrays["key"], arrays["value"], mask, arrays.get("bias"), dropout, SCALE, soft_cap
@@ -95,16 +109,19 @@ def run(backend, arrays, mask, cotangent, dropout=None, soft_cap=None):
         output, pull_back = jax.vjp(attend, arrays)
         return output, pull_back(cotangent)[0]
 
-    mesh = jax.make_mesh((1, 2, 2), MeshShape._fields, (AxisType.Auto,) * 3, devices=jax.devices()[:4])
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(make_mesh(**mesh)):
         return jax.device_get(both_ways(arrays))
 
 
 @pytest.mark.parametrize(
-    ("backend", "use"),
-    [(backend, use) for backend in BACKENDS for use in [*USES, "dropout"] if use not in CANNOT[backend]],
+    ("backend", "use", "mesh"),
+    [
+        pytest.param(*case, marks=() if case[2] == "heads" or case in QUICK else pytest.mark.wide)
+        for case in itertools.product(BACKENDS, [*USES, "dropout"], MESHES)
+        if case[1] not in CANNOT[case[0]]
+    ],
 )
-def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, use):
+def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, use, mesh):
     kind, window, queries, keys, has_bias = USES["bias" if use == "dropout" else use]
     rng = np.random.default_rng(0)
     shapes = {"query": (2, queries, 4, 16), "key": (2, keys, 2, 16), "value": (2, keys, 2, 16)}
@@ -130,7 +147,7 @@ def test_each_back_end_matches_pytorch_on_a_mesh_forward_and_backward(backend, u
     expected = torch.einsum("bhqk,bkhd->bqhd", weights, value)
     expected.backward(torch.tensor(cotangent))
 
-    output, gradients = run(BACKENDS[backend], arrays, mask, cotangent, dropout, soft_cap)
+    output, gradients = run(BACKENDS[backend], arrays, mask, cotangent, dropout, soft_cap, MESHES[mesh])
     np.testing.assert_allclose(output[real], expected.detach().numpy()[real], atol=1e-5)
     for name, tensor in tensors.items():
         np.testing.assert_allclose(gradients[name], tensor.grad, atol=1e-5, err_msg=name)

@@ -8,14 +8,15 @@ import pytest
 
 from blankverse.errors import RunError
 from blankverse.kernels.attention import autotune
-from blankverse.kernels.attention.autotune import CheckedAttention, KernelTrial, choose_kernel, merge_trials
+from blankverse.kernels.attention.autotune import CheckedAttention, choose_kernel
 from blankverse.kernels.attention.backend import AttentionSpec
 from blankverse.kernels.attention.cudnn import Cudnn, CudnnPacked
 from blankverse.kernels.attention.dispatch import Backends
-from blankverse.kernels.attention.self_check import KernelError, Reference, make_synthetic_mask
+from blankverse.kernels.attention.self_check import Reference, make_synthetic_mask
 from blankverse.kernels.attention.splash import Splash
 from blankverse.kernels.attention.triton_attention import Triton
 from blankverse.kernels.attention.xla import Xla
+from blankverse.kernels.selection import KernelError, KernelTrial, merge_trials
 
 SPEC = AttentionSpec("causal", None, 128, 128, 2, 1, 16, "bfloat16", scale=0.25)
 BIASED = dataclasses.replace(SPEC, has_bias=True, dropout=0.1, soft_cap=50.0)
@@ -29,6 +30,7 @@ CALLS = itertools.count()
         (Cudnn(interpret=True), {"has_bias": True, "kind": "full"}),
         (CudnnPacked(interpret=True), {}),
         (Triton(), {"kind": "prefix", "dropout": 0.1}),
+        (Cudnn(interpret=True), {"query_shards": 4}),
         (Triton(), {"kind": "block", "block_size": 4, "soft_cap": 50.0}),
     ],
 )

@@ -2,13 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType
 
 from blankverse.kernels.embedding import lookup_embeddings
-from blankverse.parallel.axes import MeshShape
+from tests.support import make_mesh
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 4, 1), (2, 2, 2)])
+@pytest.mark.parametrize("sizes", [{}, {"fsdp": 4}, {"data": 2, "context": 2, "tensor": 2}])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 1e-2)])
 def test_rows_are_read_and_a_frequent_tokens_gradient_is_added_up_whole(sizes, dtype, tolerance):
     rng = np.random.default_rng(0)
@@ -22,7 +21,7 @@ def test_rows_are_read_and_a_frequent_tokens_gradient_is_added_up_whole(sizes, d
         rows, pull_back = jax.vjp(lambda table: lookup_embeddings(table, jnp.asarray(ids), dtype, "vocab"), table)
         return rows, *pull_back(jnp.asarray(cotangent))
 
-    with jax.set_mesh(jax.make_mesh(sizes, MeshShape._fields, (AxisType.Auto,) * 3)):
+    with jax.set_mesh(make_mesh(**sizes)):
         rows, gradient = both_ways(table)
     np.testing.assert_allclose(rows, table[ids], rtol=tolerance)
     np.testing.assert_allclose(gradient, expected, rtol=tolerance)

@@ -149,11 +149,11 @@ def test_half_precision_inputs():
 
 
 @pytest.mark.parametrize("kind", ["causal", "prefix", "full"])
-def test_queries_at_an_offset_see_what_they_see_in_the_whole_row(kind):
+def test_a_shard_of_the_queries_sees_what_it_sees_in_the_whole_row(kind):
     segments = np.repeat([[1, 2, 0]], [20, 40, 4], axis=1)
     whole = Mask(kind, segments, segments, 9, positions_of(segments) < 15 if kind == "prefix" else None)
-    part = KeyRanges.from_mask(Mask(kind, segments[:, 24:48], segments, 9, whole.in_prefix), jnp.int32(24))
-    np.testing.assert_array_equal(visible(part)[:, 0], whole.dense()[:, 24:48])
+    part = KeyRanges.from_mask(whole.for_shard(jnp.int32(1), 4))
+    np.testing.assert_array_equal(visible(part)[:, 0], whole.dense()[:, 16:32])
 
 
 def compiled(**case):

@@ -5,20 +5,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from jax.sharding import AxisType
 
 from blankverse.models.logits import Logits
-from blankverse.parallel.axes import MeshShape
-from tests.support import Rig
+from tests.support import Rig, make_mesh
 
 VOCAB, PADDED = 201, 256
 
 
-def mesh_of(*shape):
-    return jax.make_mesh(shape, MeshShape._fields, (AxisType.Auto,) * 3, devices=jax.devices()[: np.prod(shape)])
+def mesh_of(data, fsdp, tensor, context=1):
+    return make_mesh(data=data, fsdp=fsdp, context=context, tensor=tensor)
 
 
-@pytest.mark.parametrize(("shape", "chunk"), [((1, 1, 1), 1000), ((1, 1, 1), 5), ((2, 2, 2), 4), ((1, 1, 4), 9)])
+@pytest.mark.parametrize(
+    ("shape", "chunk"), [((1, 1, 1), 1000), ((1, 1, 1), 5), ((2, 2, 2), 4), ((1, 2, 2, 2), 4), ((1, 1, 4), 9)]
+)
 def test_the_loss_and_its_gradients_match_pytorch(shape, chunk):
     rng = np.random.default_rng(0)
     arrays = [rng.normal(size=size).astype(np.float32) for size in ((4, 7, 16), (PADDED, 16), (PADDED,))]

@@ -16,6 +16,7 @@ from blankverse.objectives.device_half import tokens_of
 from blankverse.parallel.mesh import place_batch
 from blankverse.trainer.inputs import open_inputs
 from tests.support import (
+    SMALL_NETWORKS,
     VARIANTS,
     WORDS,
     Rig,
@@ -61,19 +62,38 @@ def each_objective(wide):
     return pytest.mark.parametrize("objective", cases)
 
 
-def only(*objectives):
-    return each_objective(wide=set(EVERY) - {*objectives})
+# A model with experts and a router that has state, whose rows are split between two devices.
+EXPERTS = ["model.experts=4", "model.expert_width=64", "model.router=sigmoid"]
+SCALED = [*EXPERTS, "mesh.context=2"]
 
 
-on_the_host_alone, compiling = each_objective(wide=()), each_objective(wide=TWINS)
+def at_each_scale(*quick, scaled=()):
+    """Give a test `objective` and `scale`, the settings that it adds. `make test` runs only the objectives named."""
+    cases = [pytest.param(name, [], id=name, marks=() if name in quick else pytest.mark.wide) for name in EVERY]
+    cases += [
+        pytest.param(name, SCALED, id=f"{name}, scaled", marks=() if name in scaled else pytest.mark.wide)
+        for name in EVERY
+        if name.split()[-1] not in SMALL_NETWORKS
+    ]
+    return pytest.mark.parametrize(("objective", "scale"), cases)
+
+
+def rig_at(scale, objective, *settings, build=Rig):
+    return build(objective, *scale, *settings, **({"devices": 2} if scale else {}))
+
+
+reads_any_mesh = pytest.mark.filterwarnings("ignore:Sharding info not provided")
+STACKS = list(PLAINEST.values())
+on_the_host_alone, compiling = each_objective(wide=()), at_each_scale(*set(EVERY) - TWINS, scaled=STACKS)
 # For checks of what all objectives share, `make test` takes one of each stack, and ELECTRA's two.
-compiling_much, of_each_stack = only(*PLAINEST.values(), "rtd"), only(*PLAINEST.values())
+compiling_much, of_each_stack = at_each_scale(*STACKS, "rtd", scaled=STACKS), at_each_scale(*STACKS, scaled=STACKS)
 
 
-@only("causal", "rtd", "span")
-def test_microbatches_and_devices_change_nothing_but_rounding(objective):
-    whole = shared_rig(objective, *NOISY)
-    split = Rig(objective, *NOISY, "train.microbatches=4", "mesh.fsdp=2", "mesh.tensor=2", devices=4)
+@at_each_scale("causal", "rtd", "span", scaled=STACKS)
+def test_microbatches_and_devices_change_nothing_but_rounding(objective, scale):
+    whole = shared_rig(objective, *(EXPERTS if scale else []), *NOISY)
+    mesh = ["mesh.expert=2" if scale else "mesh.fsdp=2", "mesh.tensor=2"]
+    split = Rig(objective, *scale, *NOISY, "train.microbatches=4", *mesh, devices=8 if scale else 4)
     params, batch = whole.random_params(), whole.batch(uneven_rows(whole))
 
     expected_gradient, expected = whole.gradient(params, batch)
@@ -84,8 +104,8 @@ def test_microbatches_and_devices_change_nothing_but_rounding(objective):
 
 
 @compiling_much
-def test_each_rows_part_of_a_term_is_the_term_of_that_row_alone(objective):
-    rig = Rig(objective)
+def test_each_rows_part_of_a_term_is_the_term_of_that_row_alone(objective, scale):
+    rig = rig_at(scale, objective)
     abstract_model, batch = rig.steps.abstract_model, rig.batch(uneven_rows(rig))
     model = abstract_model.bind(jax.device_put(rig.random_params()))
 
@@ -97,15 +117,16 @@ def test_each_rows_part_of_a_term_is_the_term_of_that_row_alone(objective):
         alone = jax.lax.map(lambda row: losses(jax.tree.map(lambda field: field[None], row)).terms, batch)
         return losses(batch).by_row, alone
 
-    assert_trees_close(*jax.device_get(both(batch)), 1e-5)
+    with jax.set_mesh(rig.steps.mesh):
+        assert_trees_close(*jax.device_get(both(batch)), 1e-5)
 
 
 @pytest.mark.parametrize(
     "platform", ["cpu", "tpu", pytest.param("gpu", marks=pytest.mark.wide)], ids=["xla", "splash", "triton"]
 )
 @compiling
-def test_packed_documents_do_not_see_each_other(objective, platform):
-    rig, attention = Rig(objective, "train.batch_size=1"), emulated(platform)
+def test_packed_documents_do_not_see_each_other(objective, scale, platform):
+    rig, attention = rig_at(scale, objective, "train.batch_size=1"), emulated(platform)
     batch = rig.batch([random_documents([6, 10])])
     sides = [tokens_of(batch, name.removesuffix("segments")) for name in batch if name.endswith("segments")]
 
@@ -118,7 +139,8 @@ def test_packed_documents_do_not_see_each_other(objective, platform):
 
     abstract_model, inputs = rig.steps.abstract_model, [variants(side) for side in sides]
     forward = jax.jit(lambda params: abstract_model.bind(params).logits(*inputs, context=Context(attention=attention)))
-    packed, changed, alone = np.asarray(forward(rig.random_params()))
+    with jax.set_mesh(rig.steps.mesh):
+        packed, changed, alone = np.asarray(forward(rig.random_params()))
 
     first, second = (inputs[-1].segments[0] == segment for segment in (1, 2))
     assert np.abs(changed[first] - packed[first]).max() > 1e-2
@@ -194,8 +216,8 @@ def test_padding_is_not_guessed_from_an_id(objective, pad, monkeypatch):
 
 
 @compiling
-def test_the_ids_in_padding_do_not_matter(objective):
-    rig = shared_rig(objective)
+def test_the_ids_in_padding_do_not_matter(objective, scale):
+    rig = rig_at(scale, objective, build=shared_rig)
     params, batch = rig.random_params(), rig.batch(uneven_rows(rig))
     scribbled = dict(batch)
     for name in (name for name in batch if name.endswith("inputs")):
@@ -227,8 +249,8 @@ def test_the_first_loss_is_near_uniform(name, preset, width, tied):
 
 
 @compiling
-def test_every_parameter_gets_a_gradient(objective):
-    rig = shared_rig(objective, *NOISY)
+def test_every_parameter_gets_a_gradient(objective, scale):
+    rig = rig_at(scale, objective, *NOISY, build=shared_rig)
     gradient, _ = rig.gradient(rig.random_params(), rig.batch(uneven_rows(rig)))
     for name, value in gradient.items():
         # A softmax ignores what is added to all its scores, so the keys' bias has none by right.
@@ -239,13 +261,13 @@ def test_every_parameter_gets_a_gradient(objective):
 
 @pytest.mark.slow
 @of_each_stack
-def test_a_planted_pattern_is_learned(objective):
+def test_a_planted_pattern_is_learned(objective, scale):
     """Each document repeats one of 8 words, so a model that ignores context can do no better than ln 8."""
     # Order shows only in a product of a word and its place, which small weights are slow to find.
     own = ["model.init_std=0.1"] if objective == "sop" else []
     if objective in PLAINEST.values():
         own.append("model.ffn_width=32")
-    rig = Rig(objective, "model.width=64", *own)
+    rig = rig_at(scale, objective, "model.width=64", *own)
     documents = [np.full(300, index % 8) for index in range(40)]
     if objective in ("nsp", "sop"):  # Two sentences, of which only the second has words over 7.
         documents = [np.repeat([index % 8, index % 8 + 8], 4) for index in range(1500)]
@@ -261,9 +283,9 @@ def test_a_planted_pattern_is_learned(objective):
 
 
 @pytest.mark.parametrize("scan", ["true", pytest.param("false", marks=pytest.mark.wide)])
-@only("mlm")
-def test_weight_decay_shrinks_the_documented_roles(objective, scan):
-    rig = Rig(objective, f"model.scan={scan}")
+@at_each_scale("mlm")
+def test_weight_decay_shrinks_the_documented_roles(objective, scale, scan):
+    rig = rig_at(scale, objective, f"model.scan={scan}")
     params = rig.random_params()
     placed, no_targets = rig.place(params, rig.batch([]))
     state = rig.initial_state()
@@ -277,11 +299,15 @@ def test_weight_decay_shrinks_the_documented_roles(objective, scan):
 
 
 @compiling_much
-def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
+def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective, scale):
     documents = random_documents([50, *range(5, 57, 4)])
     results = []
     for batch_size in (4, 8):
-        rig = shared_rig(objective, "train.batch_size=4") if batch_size == 4 else shared_rig(objective)
+        rig = (
+            rig_at(scale, objective, "train.batch_size=4", build=shared_rig)
+            if batch_size == 4
+            else rig_at(scale, objective, build=shared_rig)
+        )
         loader = rig.loader(documents, holdout=sum(map(len, documents[1:])), seed=batch_size)
         params, _ = rig.place(rig.random_params(), rig.batch([]))
         first, second = (rig.validate(loader, params) for _ in range(2))
@@ -293,12 +319,14 @@ def test_evaluation_depends_on_neither_batch_size_nor_earlier_calls(objective):
     assert_trees_close(results[0][0], results[1][0], 1e-5)
 
 
-@only("mlm")
+@at_each_scale("mlm", scaled=["mlm"])
 @pytest.mark.usefixtures("own_steps")
-def test_resuming_is_exact_and_the_step_is_traced_once(objective, job, tmp_path, monkeypatch):
+@reads_any_mesh
+def test_resuming_is_exact_and_the_step_is_traced_once(objective, scale, use_devices, job, tmp_path, monkeypatch):
+    use_devices(2 if scale else 1)
     # A decoder's UL2 row holds the least text, and the run must pass the end of an epoch.
     settings = [*DROPOUT, "data.holdout=0.4"] if objective == "ul2 decoder" else DROPOUT
-    config = job(*settings, objective=objective)
+    config = job(*scale, *settings, objective=objective)
     device_class, traces = type(registry.Objective.of(config).device_half(128)), []
     losses = device_class.losses
 
@@ -311,7 +339,7 @@ def test_resuming_is_exact_and_the_step_is_traced_once(objective, job, tmp_path,
     assert traces == [True, False]
 
     rewind(tmp_path / "run", tmp_path / "resumed", step=4)
-    blankverse.train(job(*settings, objective=objective, name="resumed"))
+    blankverse.train(job(*scale, *settings, objective=objective, name="resumed"))
 
     unbroken, resumed = (read_metrics(tmp_path / name) for name in ("run", "resumed"))
     assert unbroken[3]["epoch"] < 1 < unbroken[-1]["epoch"]
@@ -331,10 +359,15 @@ PHASED = [
 ]
 
 
-@only("causal")
-def test_resuming_is_exact_during_a_ramp_and_before_at_and_after_a_boundary(objective, job, tmp_path):
+@at_each_scale("causal")
+@reads_any_mesh
+def test_resuming_is_exact_during_a_ramp_and_before_at_and_after_a_boundary(
+    objective, scale, use_devices, job, tmp_path
+):
+    use_devices(2 if scale else 1)
+
     def train(name):
-        blankverse.train(job(*PHASED, *DROPOUT, "checkpoint.every=1", objective=objective, name=name))
+        blankverse.train(job(*scale, *PHASED, *DROPOUT, "checkpoint.every=1", objective=objective, name=name))
         trees = (
             ocp.load(tmp_path / name / "checkpoints/6", checkpointable_name=one) for one in ("params", "optimizer")
         )
@@ -371,9 +404,14 @@ def test_a_batch_is_the_same_however_hosts_split_it(objective):
 
 
 @of_each_stack
-def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objective):
-    exact, half = shared_rig(objective, *NOISY), Rig(objective, *NOISY, "model.dtype=bfloat16")
+def test_bfloat16_computes_close_to_float32_and_keeps_float32_gradients(objective, scale):
+    exact, half = (
+        rig_at(scale, objective, *NOISY, build=shared_rig),
+        rig_at(scale, objective, *NOISY, "model.dtype=bfloat16"),
+    )
     params, batch = jax.device_get(exact.initial_state().variables), exact.batch(uneven_rows(exact))
+    # Rounding may change a token's experts, and so its gradient altogether. A large bias fixes them.
+    params |= {name: x + np.array([0, 9, 9, 0], np.float32) for name, x in params.items() if "selection_bias" in name}
     (expected, expected_figures), (gradient, figures) = exact.gradient(params, batch), half.gradient(params, batch)
 
     assert {value.dtype.name for value in gradient.values()} == {"float32"}

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from blankverse.configs.schema import Config, OptimizerConfig
 from blankverse.models.parameters import ParamSpec
-from blankverse.parallel.axes import MeshShape
 from blankverse.trainer.muon import orthogonalize
 from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
 from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
+from tests.support import make_mesh
 
 DECLARED = {
     "kernel": ParamSpec((2, 130, 140), (None, None, None), "matrix", stacked=True),
@@ -111,18 +111,21 @@ def test_muon_matches_pytorchs_on_each_layer_and_leaves_the_other_roles_to_adamw
         assert np.linalg.norm(ours - theirs.detach().numpy()) < 0.03 * np.linalg.norm(ours - start)
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 4, 1), (2, 2, 2)])
+@pytest.mark.parametrize(
+    "sizes", [{}, {"fsdp": 4}, {"data": 2, "context": 2, "tensor": 2}, {"data": 2, "fsdp": 2, "expert": 2}]
+)
 def test_muons_step_is_its_polynomial_of_the_singular_values_on_any_mesh(sizes):
     declared = {
         "wide": ParamSpec((3, 8, 12), (None, "embed", "ffn"), "matrix", stacked=True),
         "twin": ParamSpec((8, 12), ("embed", "ffn"), "matrix"),
         "tall": ParamSpec((9, 12, 8), (None, "ffn", "embed"), "matrix", stacked=True),
+        "experts": ParamSpec((3, 4, 8, 12), (None, "expert", "expert_embed", "ffn"), "matrix", stacked=True),
         "odd": ParamSpec((5, 7), ("embed", "heads"), "matrix"),
     }
     rng = np.random.default_rng(0)
     momenta = {name: rng.normal(size=one.shape).astype(np.float32) * 1e-9 for name, one in declared.items()}
     momenta["wide"][1] = 0
-    with jax.set_mesh(jax.make_mesh(sizes, MeshShape._fields, (jax.sharding.AxisType.Auto,) * 3)):
+    with jax.set_mesh(make_mesh(**sizes)):
         steps, _ = jax.jit(orthogonalize(declared, 0.5, "float32").update)(momenta, ())
     for name, momentum in momenta.items():
         left, values, right = np.linalg.svd(momentum.astype(np.float64), full_matrices=False)

@@ -34,6 +34,9 @@ _REGISTERED = (
     "gemma:Gemma3",
     "olmo:Olmo2",
     "olmo:Olmo3",
+    "moe:Mixtral",
+    "moe:Qwen3Moe",
+    "moe:Olmoe",
     "starcoder2:Starcoder2",
     "t5:T5",
     "t5:MT5",
@@ -71,6 +74,7 @@ def select_family(model: ModelConfig, task: str | None, tokenizer: Tokenizer, mo
             f"Use it through blankverse, or give its device half one of the tasks {', '.join(sorted(known_tasks()))}."
         )
     candidates.sort(key=lambda family: (model.preset.removesuffix("-1.1") != family.preset, family.second_head is None))
+    candidates.sort(key=lambda family: family.has_experts != bool(model.experts))
     for family in candidates:
         if family.unmet_requirement(model, tokenizer) is None:
             return family

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from blankverse.configs.equivalence import describe_computation, diff_models, format_settings
@@ -61,6 +61,7 @@ class Family(ABC):
         heads_divide_width: Whether the class requires the number of heads to divide the width.
         extra_token_roles: Special tokens whose ids its config holds, besides those that every config holds.
         second_head: A further head, such as BERT's for next sentence prediction.
+        has_experts: Whether the class is a mixture of experts.
         is_finetuned: Whether the head is for a fine-tuning task.
         pools_sequence: Whether the class returns logits for each sequence, and not for each position.
         splits_logits: Whether the class returns each logit of a position as a separate output.
@@ -79,6 +80,7 @@ class Family(ABC):
     heads_divide_width: ClassVar[bool] = True
     extra_token_roles: tuple[str, ...] = ()
     second_head: ClassVar[SecondHead | None] = None
+    has_experts: bool = False
     is_finetuned: ClassVar[bool] = False
     pools_sequence: bool = False
     splits_logits: bool = False
@@ -105,6 +107,10 @@ class Family(ABC):
         if model.tied_head:
             return map_tensor(TOKENS, *self.embeddings, self.head) + body
         return map_tensor(TOKENS, *self.embeddings) + body + map_tensor(HEAD_TABLE, self.head)
+
+    def match_layout(self, maps: list[WeightMap], stored_names: Collection[str]) -> list[WeightMap]:
+        """Return the maps with which to read a file, if the class can also be saved in another layout."""
+        return maps
 
     def write_config(self, model: ModelConfig) -> dict[str, Any]:
         """Return the keys of config.json that describe the architecture."""
@@ -145,6 +151,8 @@ class Family(ABC):
 
     def unmet_requirement(self, model: ModelConfig, tokenizer: Tokenizer) -> str | None:
         """Return what the class would need in order to compute exactly this model, or None if it already can."""
+        if self.has_experts and model.experts is None:
+            return "model.experts"
         if self.heads_divide_width and model.width % model.heads:
             return "a model.width that model.heads divides"
         model = self.convert(model, tokenizer)

@@ -1,19 +1,33 @@
 """The interface of an attention backend, and the static facts that decide whether one can run."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from blankverse.kernels.attention.masks import Mask, MaskKind
 from blankverse.kernels.dropout import Dropout
-from blankverse.parallel.sharding import mesh_axes, shard_map
+from blankverse.parallel.axes import MeshShape
 
 Queries = Float[Array, "batch queries heads size"]
 Keys = Float[Array, "batch keys kv_heads size"]
 Bias = Float[Array, "heads queries keys"]
+
+
+class AttentionSplit(NamedTuple):
+    """How a mesh divides the attention of a row. `sharded.py` explains the choices."""
+
+    head_axis: str
+    """The logical axis of the heads."""
+    head_shards: int
+    query_shards: int
+
+
+def split_attention(heads: int, mesh: MeshShape) -> AttentionSplit:
+    if heads % mesh.shards("attention_heads") == 0:
+        return AttentionSplit("attention_heads", mesh.shards("attention_heads"), 1)
+    return AttentionSplit("heads", mesh.shards("heads", heads), mesh.shards("length"))
 
 
 @dataclass(frozen=True)
@@ -34,12 +48,20 @@ class AttentionSpec:
     scale: float = 1.0
     soft_cap: float | None = None
     block_size: int | None = None
+    query_shards: int = 1
 
-    def per_device(self, devices: int) -> "AttentionSpec":
-        """Return the spec of one device in a tensor-parallel group. Heads that do not divide evenly are replicated."""
-        if self.kv_heads % devices:
-            return self
-        return replace(self, heads=self.heads // devices, kv_heads=self.kv_heads // devices)
+    def per_device(self, mesh: MeshShape) -> "AttentionSpec":
+        """Return the spec of one device's share. Its `queries` are still those of the whole row."""
+        split = split_attention(self.heads, mesh)
+        heads, kv_heads = (
+            size // split.head_shards for size in (self.heads, math.lcm(self.kv_heads, split.head_shards))
+        )
+        return replace(self, heads=heads, kv_heads=kv_heads, query_shards=split.query_shards)
+
+    @property
+    def pairs(self) -> int:
+        """The number of scores that one device has for each row and head."""
+        return self.queries * self.keys // self.query_shards
 
     def __str__(self) -> str:
         heads = f"{self.heads} heads" if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads} heads"
@@ -54,6 +76,8 @@ class AttentionSpec:
             parts.append("bias")
         if self.dropout:
             parts.append("dropout")
+        if self.query_shards > 1:
+            parts.append(f"1/{self.query_shards} of the queries")
         if not self.is_packed:
             parts.append("unpacked")
         return ", ".join(parts)
@@ -95,19 +119,3 @@ class Backend(AttentionFunction, Protocol):
 
     def workspace_bytes(self, spec: AttentionSpec, rows: int) -> int:
         """Return the size of the [queries, keys] arrays that it builds for one device's rows and heads."""
-
-
-def run_sharded(
-    kernel: Callable[..., Queries],
-    query: Queries,
-    key: Keys,
-    value: Keys,
-    mask: Mask,
-    bias: Bias | None,
-    dropout: Dropout | None,
-) -> Queries:
-    """Give each device its own rows and heads, since the compiler cannot see inside a kernel to split it."""
-    rows, heads = mesh_axes("batch", len(query)) or None, mesh_axes("heads", key.shape[2]) or None
-    by_head = PartitionSpec(rows, None, heads)
-    in_specs = (by_head, by_head, by_head, PartitionSpec(rows), PartitionSpec(heads), PartitionSpec(rows, heads))
-    return shard_map(kernel, in_specs, by_head)(query, key, value, mask, bias, dropout)

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries, run_sharded
+from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries
 from blankverse.kernels.attention.cudnn_call import CudnnInputs, CudnnOptions, DocumentSpans, cudnn_attention
 from blankverse.kernels.attention.masks import Mask
+from blankverse.kernels.attention.sharded import run_sharded
 from blankverse.kernels.dropout import Dropout
 
 MAX_PACKED_DOCUMENTS = 32
@@ -52,8 +53,10 @@ class Cudnn:
 
     def workspace_bytes(self, spec: AttentionSpec, rows: int) -> int:
         # With a bias, the mask is added to every head's, and the sum has a gradient as large.
-        copies = 2 * spec.heads if spec.has_bias else int(spec.is_packed or spec.kind != "causal")
-        return rows * spec.queries * spec.keys * 2 * copies
+        copies = (
+            2 * spec.heads if spec.has_bias else int(spec.is_packed or spec.kind != "causal" or spec.query_shards > 1)
+        )
+        return rows * spec.pairs * 2 * copies
 
     def __call__(
         self,
@@ -71,9 +74,9 @@ class Cudnn:
     def _on_device(
         self, scale: float, query: Queries, key: Keys, value: Keys, mask: Mask, bias: Bias | None, _: None
     ) -> Queries:
-        needs_mask = bias is not None or mask.needs_segments
+        needs_mask = bias is not None or mask.needs_segments or mask.shard is not None
         # Set the causal flag even with a mask, since that lets the kernel skip blocks.
-        options = CudnnOptions(scale, mask.kind == "causal", None if needs_mask else mask.window)
+        options = CudnnOptions(scale, mask.kind == "causal" and mask.shard is None, None if needs_mask else mask.window)
         return self._call(options, CudnnInputs(query, key, value, bias, mask if needs_mask else None))
 
     def _call(self, options: CudnnOptions, inputs: CudnnInputs) -> Queries:
@@ -100,6 +103,8 @@ class CudnnPacked(Cudnn):
     ) -> Queries:
         packed = functools.partial(self._packed, scale)
         masked = functools.partial(super()._on_device, scale, bias=None, _=None)
+        if mask.shard is not None:  # The kernel pairs whole documents.
+            return masked(query, key, value, mask)
         can_pack = _can_pack(mask.query_segments) & _can_pack(mask.key_segments)
         return jax.lax.cond(can_pack, packed, masked, query, key, value, mask)
 

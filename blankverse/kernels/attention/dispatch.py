@@ -16,6 +16,8 @@ from blankverse.kernels.attention.splash import Splash
 from blankverse.kernels.attention.triton_attention import TILING_NAMES, Triton
 from blankverse.kernels.attention.xla import Xla
 from blankverse.kernels.dropout import Dropout
+from blankverse.parallel.mesh import get_compute_capability
+from blankverse.parallel.sharding import current_mesh_shape
 
 _FUSED_KERNELS = {"tpu": ("splash",), "gpu": ("triton", "cudnn", "cudnn-packed")}
 
@@ -39,9 +41,7 @@ class Backends:
 
     @classmethod
     def for_device(cls, requested: str, device: jax.Device) -> Self:
-        if device.platform != "gpu":
-            return cls(requested, device.platform)
-        return cls(requested, "gpu", int(device.compute_capability.replace(".", "")))
+        return cls(requested, device.platform, get_compute_capability(device) or cls.compute_capability)
 
     def considered(self) -> list[Backend]:
         """List the allowed backends in order of preference, whether or not they can run. `auto` excludes XLA."""
@@ -103,7 +103,7 @@ class Attention:
         return self.choices[spec].backend(query, key, value, mask, bias, dropout, scale, soft_cap)
 
     def choose(self, spec: AttentionSpec) -> BackendChoice:
-        return self.tuned.get(spec) or self.backends.default(spec)
+        return self.tuned.get(spec) or self.backends.default(spec.per_device(current_mesh_shape()))
 
 
 def make_spec(

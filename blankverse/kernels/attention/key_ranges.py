@@ -26,18 +26,18 @@ class KeyRanges(NamedTuple):
     stops: Int[Array, "batch ranges queries"]
 
     @classmethod
-    def from_mask(cls, mask: Mask, query_offset: Int[Array, ""] | int = 0) -> Self:
-        """Describe a mask by ranges of keys. Query i is at the position of key `query_offset + i`."""
+    def from_mask(cls, mask: Mask) -> Self:
+        """Describe a mask by ranges of keys."""
         (batch, queries), keys = mask.query_segments.shape, mask.key_segments.shape[1]
-        positions = jnp.broadcast_to(query_offset + jnp.arange(queries), (batch, queries))
+        positions = jnp.broadcast_to(mask.query_columns, (batch, queries))
         if mask.block_size is not None:
             starts, stops = _block_ranges(positions, keys // 2, mask.block_size, mask.window)
         else:
             starts = jnp.zeros_like(positions)
             stops = jnp.full_like(positions, keys) if mask.kind == "full" else positions + 1
             if mask.kind == "prefix":
-                prefix_stops = jax.lax.dynamic_slice_in_dim(_prefix_stops(mask), query_offset, queries, axis=1)
-                stops = jnp.maximum(stops, prefix_stops)
+                prefix_stops = _prefix_stops(mask)
+                stops = jnp.maximum(stops, prefix_stops if mask.shard is None else mask.shard.select(prefix_stops, 1))
             starts, stops = _within_window(starts[:, None], stops[:, None], positions[:, None], mask.window)
         # Padding gets an empty range. Were the starts constant, XLA would also spend seconds folding their schedule.
         is_real = mask.query_segments[:, None] > 0

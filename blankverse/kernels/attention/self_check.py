@@ -9,23 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, UInt32
 
-from blankverse.errors import RunError, first_line
 from blankverse.kernels.attention.backend import AttentionSpec, Backend
 from blankverse.kernels.attention.masks import Mask
 from blankverse.kernels.attention.xla import Xla
 from blankverse.kernels.dropout import Dropout
-from blankverse.parallel.xla_flags import compiler_options, wants_determinism
+from blankverse.kernels.selection import check_results
+from blankverse.parallel.xla_flags import compiler_options
 
 # A kernel is compiled for its lengths, so the check keeps the run's own unless XLA would need more memory than this.
 _MAX_REFERENCE_BYTES = 2**31
-# Accelerators multiply float32 in lower precision by default, so the same bounds serve it and bfloat16.
-_TOLERANCE = 0.03
-# A few wrong positions hardly move the error of a whole array, so each position has a bound too.
-_POSITION_TOLERANCE = 0.25
-
-
-class KernelError(RunError):
-    """A kernel does not compile, fails to run, or gives wrong or irreproducible results."""
 
 
 class KernelSample(NamedTuple):
@@ -39,16 +31,18 @@ class KernelSample(NamedTuple):
 
 def draw_sample(spec: AttentionSpec, mask: Mask) -> KernelSample:
     """Draw inputs whose logits have about unit variance."""
-    rng, batch = np.random.default_rng(0), len(mask.query_segments)
+    if spec.query_shards > 1:
+        mask = mask.for_shard(spec.query_shards - 1, spec.query_shards)
+    rng, (batch, length) = np.random.default_rng(0), mask.query_segments.shape
 
     def normal(*shape: int, std: float = 1.0) -> np.ndarray:
         return (std * rng.standard_normal(shape, np.float32)).astype(jnp.dtype(spec.dtype))
 
-    queries, keys = (batch, spec.queries, spec.heads, spec.head_size), (batch, spec.keys, spec.kv_heads, spec.head_size)
+    queries, keys = (batch, length, spec.heads, spec.head_size), (batch, spec.keys, spec.kv_heads, spec.head_size)
     query = normal(*queries, std=spec.head_size**-0.5 / spec.scale)
     arrays = {"query": query, "key": normal(*keys), "value": normal(*keys)}
     if spec.has_bias:
-        arrays["bias"] = normal(spec.heads, spec.queries, spec.keys)
+        arrays["bias"] = normal(spec.heads, length, spec.keys)
     seeds, d_output = rng.integers(2**32, size=(batch, spec.heads, 2), dtype=np.uint32), normal(*queries)
     d_output[np.asarray(mask.query_segments) == 0] = 0  # No loss reads the output at padding.
     return KernelSample(*jax.device_put((arrays, mask, seeds, d_output)))
@@ -60,7 +54,7 @@ def forward_and_backward(backend: Backend, spec: AttentionSpec) -> Callable[[Ker
     def run(sample: KernelSample) -> dict[str, Array]:
         dropout = None
         if spec.dropout:
-            dropout = Dropout.from_seeds(spec.dropout, sample.dropout_seeds, spec.queries, spec.keys)
+            dropout = Dropout.from_seeds(spec.dropout, sample.dropout_seeds, sample.d_output.shape[1], spec.keys)
 
         def attend(x: dict[str, Array]) -> Array:
             return backend(
@@ -91,22 +85,7 @@ class Reference:
     def check(self, backend: Backend) -> float:
         """Return the backend's largest relative error in the output or a gradient, or raise `KernelError`."""
         run = forward_and_backward(backend, self._spec)
-        try:
-            actual, again = (self._to_host(run(self._sample)) for _ in range(2))
-        except Exception as error:  # Triton, cuDNN, Pallas and XLA each have their own types.
-            raise KernelError(f"it cannot run here: {first_line(error)}") from error
-        errors = []
-        for name, expected in self._expected.items():
-            distances, sizes = (np.linalg.norm(x, axis=-1) for x in (actual[name] - expected, expected))
-            typical = np.sqrt(np.square(sizes).mean())
-            errors.append(float(np.sqrt(np.square(distances).mean()) / typical))
-            if not errors[-1] < _TOLERANCE:
-                raise KernelError(f"its {name} differs from XLA's by {errors[-1]:.1%}")
-            if wrong := np.count_nonzero(distances > _POSITION_TOLERANCE * (sizes + typical)):
-                raise KernelError(f"its {name} differs from XLA's at {wrong} position(s)")
-            if wants_determinism() and not np.array_equal(actual[name], again[name]):
-                raise KernelError(f"its {name} changes from one call to the next")
-        return max(errors)
+        return check_results(lambda: self._to_host(run(self._sample)), self._expected)
 
     def _to_host(self, results: dict[str, Array]) -> dict[str, np.ndarray]:
         arrays = {name: np.asarray(value).astype(np.float32) for name, value in results.items()}

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float
 
-from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries, run_sharded
+from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries
 from blankverse.kernels.attention.key_ranges import KeyRanges
 from blankverse.kernels.attention.masks import Mask
+from blankverse.kernels.attention.sharded import run_sharded
 from blankverse.kernels.dropout import Dropout, threshold
 from blankverse.kernels.triton_call import KernelLaunch, find_missing_requirement, triton_call
 

@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float
 
-from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries, run_sharded
+from blankverse.kernels.attention.backend import AttentionSpec, Bias, Keys, Queries
 from blankverse.kernels.attention.masks import BLOCKED, Mask
+from blankverse.kernels.attention.sharded import run_sharded
 from blankverse.kernels.dropout import Dropout
 from blankverse.kernels.elementwise import apply_soft_cap
 
@@ -33,7 +34,7 @@ class Xla:
 
     def workspace_bytes(self, spec: AttentionSpec, rows: int) -> int:
         # A Boolean mask, and one key head's float32 scores, probabilities and their gradient.
-        return rows * spec.queries * spec.keys * (1 + 3 * 4 * spec.heads // spec.kv_heads)
+        return rows * spec.pairs * (1 + 3 * 4 * spec.heads // spec.kv_heads)
 
     def __call__(
         self,
@@ -91,7 +92,7 @@ def _split_blocks(mask: Mask) -> list[_Block]:
     behind = queries if mask.window is None else mask.window
     ahead = 0 if mask.kind == "causal" else keys if mask.window is None else mask.window
     count = min(queries // _MIN_BLOCK, _MAX_BLOCKS)
-    if count < 2 or queries != keys or min(behind, ahead) >= keys or mask.kind == "block":
+    if count < 2 or queries != keys or min(behind, ahead) >= keys or mask.kind == "block" or mask.shard:
         return [_Block((0, queries), (0, keys))]
     edges = itertools.pairwise(queries * index // count for index in range(count + 1))
     return [_Block((first, end), (max(0, first - behind), min(keys, end + ahead))) for first, end in edges]

@@ -46,6 +46,8 @@ def _check_computation(checklist: Checklist, run_dir: str | None, hosts: Hosts) 
     links = "Check the network between the hosts. On GPUs, NCCL_DEBUG=INFO shows the links that are used."
     checklist.run("collectives", hardware.check_collectives, links)
     failed_kernels = kernels.check_attention(checklist)
+    kernels.check_grouped_matmul(checklist)
+    checklist.run("8-bit matmul", kernels.check_quantized_matmul, "Train without train.quantization.")
     tiny_run = functools.cache(lambda stack: TinyRun(stack, failed_kernels))
     for stack in RECIPES:
         checklist.run(f"training: {stack}", lambda: tiny_run(stack).check_reproducible(), _REINSTALL)  # noqa: B023
