@@ -1,4 +1,4 @@
-"""Time four models against compiled transformers on one GPU, or check that they resume bit for bit.
+"""Time models on one GPU, four of them against compiled transformers, or check that they resume bit for bit.
 
     python benchmarks/gpu.py [MODEL ...] [--resume] [--toy] [--set KEY=VALUE ...]
 
@@ -17,26 +17,28 @@ import tempfile
 import time
 from pathlib import Path
 
-from lower_bound import MODELS
+from lower_bound import MODELS, TWINS
 from measuring import describe_machine, read_lines, run, train
 from versus_peers import peer_job, time_transformers
 
 COMMON = ["data.built_in_corpus=true", "data.vocab_size=4096", "data.holdout=0", "train.steps=39", "log.every=10"]
 TOY = ["model.width=32", "model.layers=1", "model.heads=2", "model.kv_heads=2", "model.ffn_width=64"]
 TOY += ["model.min_vocab_size=null", "data.seq_len=64", "train.batch_size=2"]
+TOY_TWINS = {"MoE-layers": ["model.expert_width=null"], "Llama-8B-layers-FP8": ["train.emulate_quantization=true"]}
 SAVED_STEP = 20
 
 
 def report_speed(name: str, recipe: str, overrides: list[str], *, on_gpu: bool) -> None:
-    if name.startswith(
-        "Llama"
-    ):  # The peer's rows are one text each, so isolating documents would let our attention do less work.
+    # The peer's rows are one text each, so isolating documents would let our attention do less work.
+    if name.startswith("Llama"):
         overrides = ["train.isolate_documents=false", *overrides]
     ours, _ = train(recipe, overrides)
-    peer = time_transformers(peer_job(recipe, overrides) | {"compile": True, "on_gpu": on_gpu}).step_seconds
     cells = [name, f"{ours['tokens_per_second']:,.0f}", f"{ours['mfu']:.0%}"]
-    cells += [f"{1000 * seconds:,.1f} ms" for seconds in (ours["step_seconds"], peer)]
-    print(f"| {' | '.join(cells)} | {peer / ours['step_seconds']:.2f}x |", flush=True)
+    cells += [f"{1000 * ours['step_seconds']:,.1f} ms", "", ""]
+    if name not in TWINS:
+        peer = time_transformers(peer_job(recipe, overrides) | {"compile": True, "on_gpu": on_gpu}).step_seconds
+        cells[-2:] = f"{1000 * peer:,.1f} ms", f"{peer / ours['step_seconds']:.2f}x"
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def resumes_exactly(recipe: str, overrides: list[str]) -> bool:
@@ -88,6 +90,8 @@ def main() -> None:
     failures = 0
     for name in arguments.models or MODELS:
         recipe, *overrides = [*MODELS[name].split(), *COMMON, *(TOY if arguments.toy else []), *arguments.overrides]
+        if arguments.toy and name in TWINS:
+            overrides += TOY_TWINS.get(name, [])
         if not arguments.resume:
             report_speed(name, recipe, overrides, on_gpu=not arguments.toy)
         elif resumes_exactly(recipe, overrides):

@@ -1,4 +1,4 @@
-"""Compile four training steps for an H100, without a GPU, and compute a lower bound on their non-attention time.
+"""Compile training steps for an H100, without a GPU, and compute a lower bound on their non-attention time.
 
     python benchmarks/lower_bound.py [MODEL ...] [--set KEY=VALUE ...] [--top N]
     python benchmarks/lower_bound.py --hlo FILE [--top N]
@@ -21,13 +21,23 @@ from typing import NamedTuple
 
 # An H100's achieved rates on a large copy and on a large bfloat16 matmul.
 BYTES_PER_SECOND, FLOPS_PER_SECOND = 3.0e12, 798e12
+# A few layers and a small vocabulary, so that the blocks decide the time as they do in the whole model.
+OLMOE_LAYERS = "olmoe-1b-7b model.layers=4 data.vocab_size=1024 train.batch_size=8"
+LLAMA_LAYERS = "llama3-8b model.layers=2 data.vocab_size=1024 train.batch_size=2"
+TWINS = {
+    "MoE-layers": f"{OLMOE_LAYERS} model.experts=32 model.experts_per_token=4",
+    "Dense-twin": f"{OLMOE_LAYERS} model.experts=null model.ffn_width=4096",
+    "Llama-8B-layers": LLAMA_LAYERS,
+    "Llama-8B-layers-FP8": f"{LLAMA_LAYERS} train.quantization=fp8",
+}
+"""Pairs that are compared with each other."""
 MODELS = {
     "ModernBERT-base": "modernbert-base model.min_vocab_size=50368 train.batch_size=32",
     "BERT-base": "bert-base model.min_vocab_size=30522 train.batch_size=64",
     "T5-base": "t5-base model.min_vocab_size=32128 train.batch_size=48 optimizer.name=adamw",
     "Llama-1B": "llama3-8b model.width=2048 model.layers=16 model.ffn_width=8192 model.tied_head=true "
     "model.min_vocab_size=128256 data.seq_len=2048 train.batch_size=8",
-}
+} | TWINS
 
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _INSTRUCTION = re.compile(r"\s*(ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?$")
@@ -64,6 +74,7 @@ class Kernel(NamedTuple):
     calls: int
     bytes: float
     flops: float = 0.0
+    """An FP8 matmul's count half, since those run at twice the rate."""
 
     @property
     def milliseconds(self) -> float:
@@ -109,6 +120,19 @@ def fusion_bytes(body: Computation) -> float:
 
 
 def matmul_flops(instruction: Instruction, computation: Computation) -> float:
+    operands = [computation[name] for name in instruction.operands]
+    flops = grouped_flops(instruction, operands) or dense_flops(instruction, computation)
+    return flops / 2 if flops and operands[0].type.startswith("f8") else flops
+
+
+def grouped_flops(instruction: Instruction, operands: list[Instruction]) -> float:
+    """Count every row of a grouped matmul's buffer, with its padding. Attention's kernels have more operands."""
+    if "triton_kernel" not in instruction.attributes or len(operands) != 3:
+        return 0
+    return 2 * math.prod(operands[0].shape) * instruction.shape[-1]
+
+
+def dense_flops(instruction: Instruction, computation: Computation) -> float:
     if instruction.opcode != "dot" and "__cublas" not in instruction.attributes:
         return 0
     contracted = re.findall(r'lhs_contracting_dim\w*"?[:=][\[{]([^\]}]*)', instruction.attributes)[0]

@@ -91,7 +91,8 @@ _GEMMA2 = _GEMMA | {"attn_logit_softcapping": 1.5}
 _ENCODER_WINDOW = 5 if transformers.__version__ >= "5" else 999
 _T5GEMMA_STACK = _GEMMA2 | {"vocab_size": VOCAB_SIZE, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 0}
 _T5GEMMA_DECODER = _T5GEMMA_STACK | {"num_hidden_layers": 2, "layer_types": _WINDOWS["layer_types"][:2]}
-_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3}
+_TOP_3 = {"num_experts_per_tok": 3, "experts_implementation": "eager"}
+_EXPERTS = _TOP_3 | {"num_experts": 5}
 _DISTILBERT = {"dim": 36, "n_heads": 6, "hidden_dim": 50, "n_layers": 3, "max_position_embeddings": 45}
 # Each name starts with its model type. An entry is imported, compared with transformers, and exported again.
 PUBLISHED = {
@@ -117,7 +118,7 @@ PUBLISHED = {
     "gemma3_text": ("Gemma3ForCausalLM", _GEMMA | {"rope_scaling": _LINEAR, "rope_local_base_freq": 70.0}),
     "olmo2": ("Olmo2ForCausalLM", _llama(**_NO_IDS)),
     "olmo3": ("Olmo3ForCausalLM", _llama(rope_scaling=_YARN, **_WINDOWS, **_NO_IDS)),
-    "mixtral": ("MixtralForCausalLM", _llama(num_local_experts=5, num_experts_per_tok=3, sliding_window=7)),
+    "mixtral": ("MixtralForCausalLM", _llama(**_TOP_3, num_local_experts=5, sliding_window=7)),
     "qwen3_moe": ("Qwen3MoeForCausalLM", _llama(**_EXPERTS, moe_intermediate_size=14, mlp_only_layers=[0])),
     "olmoe": ("OlmoeForCausalLM", _encoder(**_EXPERTS, **_NO_IDS, num_key_value_heads=2, rms_norm_eps=0.01)),
     "starcoder2": ("Starcoder2ForCausalLM", _llama(norm_epsilon=0.01, sliding_window=7, **_NO_IDS)),

@@ -52,9 +52,10 @@ def test_no_key_that_changes_the_logits_is_ignored(name, tmp_path):
     if "t5" not in name:
         config["is_causal"] = FIRST_OF_TYPE[model.config.model_type].task == "causal-lm"
     inputs = dict.fromkeys(["input_ids", *(["decoder_input_ids"] if "t5" in name else [])], torch.tensor(IDS))
+    eager = {"experts_implementation": "eager"} if "num_experts_per_tok" in config else {}
 
     def logits(config):
-        rebuilt = type(model)(model.config_class.from_dict(copy.deepcopy(config))).eval()
+        rebuilt = type(model)(model.config_class.from_dict(copy.deepcopy(config) | eager)).eval()
         rebuilt.load_state_dict(model.state_dict())
         with torch.no_grad():
             return rebuilt(**inputs)[0]

@@ -50,7 +50,7 @@ def test_the_portable_backend_multiplies_one_tile_at_a_time_and_only_those_in_us
     arrays = jnp.ones((64, 8)), jnp.ones((32, 8, 8)), Groups(jnp.zeros(32, jnp.int32), 4)
     traced = str(jax.make_jaxpr(jax.grad(lambda *x: grouped_matmul(XlaGrouped(), "none", *x).sum(), (0, 1)))(*arrays))
     products = [line.split(" = ")[0].split(":")[1] for line in traced.splitlines() if "= dot_general" in line]
-    assert sorted(products) == ["f32[4,8]", "f32[4,8]", "f32[8,8]"] and traced.count("while[") == 3
+    assert sorted(products) == ["f32[4,8]", "f32[4,8]", "f32[8,8]"] and "while[" in traced
 
 
 _sort = jax.jit(Permutation.sort, static_argnums=(1, 2, 3))

@@ -18,7 +18,9 @@ IS_REAL = np.arange(10) < np.array([10, 4, 0])[:, None]
 
 
 def build(layers=1, **settings):
-    model = AbstractModel(MixtureOfExperts(ModelConfig(width=12, ffn_width=7, experts=5, **settings), 1.0, layers))
+    model = AbstractModel(
+        MixtureOfExperts(ModelConfig(width=12, heads=2, ffn_width=7, experts=5, **settings), 1.0, layers)
+    )
     return jax.jit(lambda params, x=X: model.bind(params)(x, IS_REAL, Context())), random_params(model)
 
 

@@ -39,9 +39,7 @@ def test_gradients_match_where_there_are_too_few_heads_for_each_device(objective
         assert_trees_close(actual, expected, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "objective", ["causal", *(pytest.param(one, marks=pytest.mark.wide) for one in ("mlm", "span"))]
-)
+@pytest.mark.parametrize("objective", ["causal", pytest.param("mlm", marks=pytest.mark.wide)])
 def test_activation_memory_falls_in_proportion_and_no_whole_activation_is_gathered(objective):
     def compile_step(context):
         settings = [

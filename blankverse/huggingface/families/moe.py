@@ -56,11 +56,17 @@ class _Moe(LlamaLike):
         ]
 
     def write_config(self, model: ModelConfig) -> dict[str, Any]:
-        return super().write_config(model) | {
-            self.count_key.name: model.experts,
-            # transformers averages the balance loss over the layers, as blankverse does.
-            "router_aux_loss_coef": model.balance_weight,
-        }
+        # The default kernel of transformers 5 needs rows of whole 16-byte units.
+        kernel = {"experts_implementation": "eager"} if model.width % 8 or model.expert_size % 8 else {}
+        return (
+            super().write_config(model)
+            | kernel
+            | {
+                self.count_key.name: model.experts,
+                # transformers averages the balance loss over the layers, as blankverse does.
+                "router_aux_loss_coef": model.balance_weight,
+            }
+        )
 
     def read_config(self, config: Json) -> dict[str, Any]:
         counts = {config[key] for key in ("num_experts", "num_local_experts") if config.get(key) is not None}

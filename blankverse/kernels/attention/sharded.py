@@ -36,7 +36,9 @@ def run_sharded(
     """Run a kernel on each device's share of the rows, the heads and the queries."""
     split, length = split_attention(query.shape[2], current_mesh_shape()), query.shape[1]
     if (copies := math.lcm(key.shape[2], split.head_shards) // key.shape[2]) > 1:
-        key, value = (_by_position(jnp.repeat(x, copies, axis=2)) for x in (key, value))
+        key, value = (jnp.repeat(x, copies, axis=2) for x in (key, value))
+    # Or the compiler would move the exchange before RoPE, and all-gather its angles in every layer.
+    query, key, value = map(_by_position, (query, key, value))
     rows, heads = mesh_axes("batch", len(query)) or None, mesh_axes(split.head_axis, query.shape[2]) or None
     positions = mesh_axes("length", 0) if split.query_shards > 1 else None
     if positions is not None:
