@@ -37,6 +37,17 @@ defaults:
   model.kv_heads: null
   model.head_width: null
   model.ffn_width: null
+  model.experts: null
+  model.experts_per_token: 2
+  model.expert_width: null
+  model.shared_experts: 0
+  model.dense_layers: 0
+  model.router: softmax
+  model.router_normalize: true
+  model.router_scale: 1.0
+  model.balance_loss: null
+  model.router_z_loss: 0.001
+  model.router_bias_rate: 0.001
   model.embedding_width: null
   model.embedding_projection: false
   model.scale_embeddings: false
@@ -91,6 +102,7 @@ defaults:
   model.init_positions: normal
   model.dtype: auto
   model.attention: auto
+  model.grouped_matmul: auto
   model.scan: auto
   model.remat: auto
   model.loss_chunk: auto
@@ -104,6 +116,8 @@ defaults:
   train.ramp_tokens: null
   train.isolate_documents: true
   train.z_loss: 0.0
+  train.quantization: none
+  train.emulate_quantization: false
   train.max_skipped_steps: 0
   train.ema_decay: null
   optimizer.name: adamw
@@ -132,6 +146,8 @@ defaults:
   mup.attention_multiplier: 1.0
   mesh.data: -1
   mesh.fsdp: 1
+  mesh.expert: 1
+  mesh.context: 1
   mesh.tensor: 1
   cluster.coordinator: null
   cluster.hosts: null
@@ -1537,6 +1553,24 @@ modernbert-tiny:
   optimizer.weight_decay: 0.01
   checkpoint.every: 100
   eval.every: 200
+moe-tiny:
+  run.dir: runs/moe-tiny
+  data.vocab_size: 4096
+  data.built_in_corpus: true
+  data.seq_len: 128
+  model.width: 128
+  model.layers: 2
+  model.heads: 4
+  model.kv_heads: 2
+  model.ffn_width: 384
+  model.experts: 8
+  model.expert_width: 192
+  train.steps: 800
+  train.batch_size: 16
+  optimizer.learning_rate: 0.003
+  optimizer.warmup: 0.05
+  checkpoint.every: 100
+  eval.every: 200
 mtp-7b:
   run.dir: runs/mtp-7b
   data.seq_len: 4096
@@ -1683,6 +1717,27 @@ nplm-tiny:
   optimizer.warmup: 0.02
   checkpoint.every: 500
   eval.every: 500
+olmoe-1b-7b:
+  run.dir: runs/olmoe-1b-7b
+  data.vocab_size: 50304
+  data.seq_len: 4096
+  model.preset: olmoe
+  model.width: 2048
+  model.layers: 16
+  model.heads: 16
+  model.experts: 64
+  model.experts_per_token: 8
+  model.expert_width: 1024
+  model.router_normalize: false
+  model.norm_epsilon: 1.0e-05
+  model.qk_norm: true
+  model.qk_norm_across_heads: true
+  train.steps: 1220000
+  train.batch_size: 1024
+  optimizer.learning_rate: 0.0004
+  optimizer.warmup: 2500.0
+  mesh.data: 1
+  mesh.fsdp: -1
 prefix-base:
   run.dir: runs/prefix-base
   data.vocab_size: 32100
@@ -1734,6 +1789,26 @@ prefix-tiny:
   optimizer.weight_decay: 0.0
   checkpoint.every: 100
   eval.every: 200
+qwen3-30b-a3b:
+  run.dir: runs/qwen3-30b-a3b
+  data.vocab_size: 151936
+  data.seq_len: 4096
+  model.preset: qwen3-moe
+  model.width: 2048
+  model.layers: 48
+  model.heads: 32
+  model.kv_heads: 4
+  model.head_width: 128
+  model.experts: 128
+  model.experts_per_token: 8
+  model.expert_width: 768
+  model.qk_norm: true
+  model.rope_theta: 1000000.0
+  train.steps: 500000
+  train.batch_size: 1024
+  optimizer.warmup: 2000.0
+  mesh.data: 1
+  mesh.fsdp: -1
 roberta-base:
   run.dir: runs/roberta-base
   data.vocab_size: 50265

@@ -100,6 +100,20 @@ def test_a_mixture_goes_from_two_hosts_to_one_and_then_four_with_an_unbroken_run
     assert blankverse.load_config(run / "config.yaml").cluster.coordinator is None
 
 
+def test_a_run_with_experts_is_killed_and_resumes_on_other_meshes(run_hosts, settings, tmp_path):
+    model = ["model.preset=llama", "model.experts=4", "model.router=sigmoid", "model.router_bias_rate=0.01"]
+    killed = {"host": 1, "activity": "a step", "step": 7, "effect": "SIGKILL"}
+    statuses, _, errors = run_hosts(2, [{"overrides": [*model, "mesh.expert=2"], "fault": killed}])
+    assert statuses == [1, -signal.SIGKILL], errors
+    phases = "phases=[{steps: 9}, {steps: 3, mesh: {context: 1, tensor: 2}}]"
+    statuses, results, errors = run_hosts(2, [{"overrides": [*model, "mesh.context=2", phases]}])
+    assert (statuses, results) == ([0, 0], [[[12, None]]] * 2), errors
+
+    blankverse.train(blankverse.load_config("gpt-tiny", [*settings, *model, f"run.dir={tmp_path}/unbroken"]))
+    resumed, unbroken = ([line["loss"] for line in read_metrics(tmp_path / name)] for name in ("run", "unbroken"))
+    np.testing.assert_allclose(resumed, unbroken, atol=1e-4)
+
+
 def test_a_signal_to_one_host_in_any_activity_stops_all_at_one_saved_step(run_hosts, tmp_path):
     def signalled(host, activity, step=0):
         return {"overrides": ON_TWO, "fault": {"host": host, "activity": activity, "step": step, "effect": "SIGTERM"}}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from blankverse.kernels.quantization import FP8_CALL
 from blankverse.objectives import registry
 from tests.support import VARIANTS, objective_settings, settings_for, uses_a_backend
 
@@ -101,6 +102,48 @@ def test_soft_caps_wide_heads_and_mixed_windows_run_in_triton(plan, preset):
     assert [one.split()[-1] for one in found["attention"]] == ["triton"] * 2 and calls(program, "triton_kernel_call")
 
 
+FP8 = re.escape(FP8_CALL)
+
+
+@pytest.mark.parametrize("mesh", [[], ["mesh.context=2", "mesh.tensor=2"]], ids=["fsdp", "context and tensor"])
+def test_every_matmul_of_a_block_is_a_real_fp8_call_and_the_heads_are_not(plan, mesh):
+    _, program = plan(*LLAMA, "train.quantization=fp8", "train.batch_size=16", *mesh)
+    assert calls(program, FP8) == 3 * 7 * LAYERS
+    assert calls(program, r'__cublas[^"]*(?<!f8)"') == 3
+    assert re.search(r"f8e4m3fn\S+ all-gather", program.replace(")", ""))
+
+
+def test_context_parallelism_exchanges_four_activations_in_each_pass_and_gathers_only_weights(plan):
+    found, program = plan(*LLAMA, "mesh.context=4", "train.batch_size=4")
+    collectives = found["collectives"]
+    assert collectives["all-to-all"]["bytes"] == 2 * 4 * LAYERS * (2 * 4 * LENGTH * WIDTH // 8)
+    assert collectives["all-gather"]["bytes"] == 2 * MATRICES and calls(program, "triton_kernel_call") == 3 * LAYERS
+
+
+def test_sharded_queries_run_in_triton(plan):
+    found, program = plan("llama-tiny", *SMALL, "mesh.context=8")
+    assert "1/8 of the queries: triton" in found["attention"][0] and calls(program, "triton_kernel_call") == 3
+    assert "collective-permute" in found["collectives"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "target"),
+    [([], "a100-8"), (["train.quantization=fp8", "mesh.expert=4", "mesh.tensor=2"], "h100-8")],
+    ids=["bfloat16", "fp8 and expert parallelism"],
+)
+def test_experts_run_in_triton_with_no_scatter(plan, settings, target):
+    found, program = plan("moe-tiny", *SMALL, "model.expert_width=256", *settings, target=target)
+    assert found["grouped_matmul"] == "triton" and found["active_parameters"] < found["parameters"]
+    assert calls(program, "triton_kernel_call") >= 3 + 9 and " scatter(" not in program
+    assert bool(re.search(r"triton_kernel_call.*f8e5m2", program)) == bool(settings)
+
+
+@pytest.mark.wide
+def test_a_long_row_that_does_not_fit_gets_context_parallelism(plan):
+    found, _ = plan("llama3-8b", "model.layers=8", "data.seq_len=524288", "train.batch_size=8", target="h100-8")
+    assert not found["fits"] and found["alternative"]["fits"] and found["alternative"]["mesh"]["context"] > 1
+
+
 @pytest.mark.wide
 def test_a_step_that_does_not_fit_gets_micro_batches_or_a_mesh_that_compile(plan):
     found, _ = plan(*LLAMA, "train.batch_size=16384", target="h100-1")
@@ -118,3 +161,9 @@ def test_the_compiled_steps_do_no_more_work_outside_attention_than_they_did(mode
     row = run(Path(__file__).parents[2] / "benchmarks/lower_bound.py", model).splitlines()[-1]
     _, memory, useful, matmuls, _, bound, _ = row.strip("| ").split(" | ")
     assert 0.85 * float(useful) < float(matmuls) < float(bound) <= milliseconds and float(memory) <= gibibytes
+
+
+def test_the_bound_for_experts_is_within_one_and_a_half_times_their_dense_twins():
+    rows = run(Path(__file__).parents[2] / "benchmarks/lower_bound.py", "MoE-layers", "Dense-twin").splitlines()[-2:]
+    (sparse_matmuls, _, sparse), (dense_matmuls, _, dense) = (map(float, row.split(" | ")[3:6]) for row in rows)
+    assert dense_matmuls < sparse_matmuls < 1.1 * dense_matmuls and sparse < 1.5 * dense

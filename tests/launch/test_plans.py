@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,8 @@ from orbax.checkpoint import v1 as ocp
 
 from blankverse.errors import UserError
 from blankverse.kernels.attention.dispatch import Attention, Backends
+from blankverse.kernels.experts.megablox import Megablox
+from blankverse.kernels.experts.xla import XlaGrouped
 from blankverse.launch.aot import count_collectives
 from blankverse.launch.targets import GIB, Target
 from blankverse.objectives import registry
@@ -137,11 +140,26 @@ def test_a_family_runs_all_its_attention_in_splash(preset):
     assert "tpu_custom_call" in program and backends == {"splash"}
 
 
-def lower_for_a_tpu(objective, *overrides):
+@pytest.mark.parametrize(
+    ("settings", "kernel", "uses_int8"),
+    [
+        (["mesh.fsdp=1", "mesh.expert=2", "mesh.context=2"], Megablox(), False),
+        pytest.param(["train.quantization=int8"], XlaGrouped(), True, marks=pytest.mark.wide),
+    ],
+    ids=["megablox and sharded queries", "int8"],
+)
+def test_experts_lower_for_a_tpu(settings, kernel, uses_int8):
+    program, backends = lower_for_a_tpu("causal", "model.preset=mixtral", *settings, grouped_matmul=kernel)
+    assert backends == {"splash"} and ("tgmm" in program) == (kernel.name == "megablox")
+    assert bool(re.search(r"dot_general.*xi8>.*xi8>.*xi32>", program)) == uses_int8
+
+
+def lower_for_a_tpu(objective, *overrides, grouped_matmul=None):
     """This needs no libtpu. It finds what JAX or Pallas refuses, but not what the compiler does."""
     settings = [*SMALL, "mesh.fsdp=4", "mesh.tensor=2", "model.dtype=bfloat16", *overrides]
     rig = Rig(objective, *settings, devices=8, attention=Attention(Backends("auto", "tpu")))
     steps, batch = rig.steps, rig.batch([])
+    steps.grouped_matmul = grouped_matmul or steps.grouped_matmul
     with jax.set_mesh(steps.mesh):
         traced = jax.jit(steps.gradient).trace(steps.abstract_state.variables, batch, steps.loss_weights(1, 1000))
         program = traced.lower(lowering_platforms=("tpu",)).as_text()

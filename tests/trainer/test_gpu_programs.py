@@ -11,16 +11,20 @@ from tests.support import VARIANTS, Rig
 
 SCATTER = re.compile(r'"stablehlo.scatter".*?unique_indices = (\w+).*?\}\) : \(tensor<[\dx]*([a-z]+)\d+>', re.DOTALL)
 SUM = re.compile(r"stablehlo.reduce\(.*?stablehlo.add across dimensions = \[(.*?)\] : \(tensor<([\dx]*)xbf16>")
-IN_CI = ("causal", "nsp", "span", "plm")
+IN_CI = ("causal", "nsp", "span", "plm", "experts")
 
 
 @pytest.mark.parametrize(
     "objective",
-    [pytest.param(one, marks=[pytest.mark.wide] * (one not in IN_CI)) for one in (*registry.objectives(), *VARIANTS)],
+    [
+        pytest.param(one, marks=[pytest.mark.wide] * (one not in IN_CI))
+        for one in (*registry.objectives(), *VARIANTS, "experts")
+    ],
 )
 def test_no_gradient_needs_atomics_or_is_summed_in_bfloat16(objective):
     """XLA would make a float scatter deterministic at a great cost, and really does add bfloat16 in bfloat16."""
-    rig = Rig(objective, "model.dtype=bfloat16", "model.dropout=0.1")
+    settings = ["causal", "model.experts=4", "model.ffn_dropout=0.1"] if objective == "experts" else [objective]
+    rig = Rig(*settings, "model.dtype=bfloat16", "model.dropout=0.1")
     steps = rig.steps
     traced = jax.jit(steps.gradient).trace(steps.abstract_state.variables, rig.batch([]), steps.loss_weights(1, 1000))
     program = traced.lower(lowering_platforms=("cuda",)).as_text()

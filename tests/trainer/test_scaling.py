@@ -1,5 +1,6 @@
 """Whole runs and steps with experts, context parallelism and 8-bit matmuls."""
 
+import json
 import re
 
 import jax
@@ -142,3 +143,13 @@ def test_a_job_is_refused_if_its_target_lacks_the_units(target, quantization, is
     settings = [f"launch.target={target}", f"train.quantization={quantization}"]
     result = cli("submit", "gpt-tiny", *settings, "--on", "slurm", "--dry-run")
     assert (result.exit_code, "train.quantization" in result.stderr) == ((2, True) if is_refused else (0, False))
+
+
+@pytest.mark.slow
+def test_the_experts_kernel_is_checked_recorded_and_kept_on_resume(job, tmp_path, caplog):
+    settings = [*EXPERTS, "model.layers=1", "model.grouped_matmul=triton", "train.batch_size=2", "data.holdout=0"]
+    with caplog.at_level("INFO", "blankverse"):
+        for steps in (1, 2):
+            blankverse.train(job(*settings, f"train.steps={steps}"))
+    label = json.loads((tmp_path / "run/run.json").read_text())["tuning"][0]["grouped_matmul"]
+    assert all(re.search(f"{re.escape(label)},.*{reason}", caplog.text) for reason in ("fastest", "recorded"))
