@@ -16,7 +16,13 @@ from measuring import describe_machine, logged_steps, train
 EXPERTS = ["model.experts=32", "model.experts_per_token=4", "model.expert_width=384"]
 EMULATED = "llama-tiny model.dtype=bfloat16 train.emulate_quantization=true"
 STUDIES = {
-    "experts": {"dense": "llama-tiny", "2 of 8 experts": "moe-tiny"},
+    "experts": {
+        "dense": "llama-tiny",
+        "2 of 8 experts": "moe-tiny",
+        "scaled, weak balance": "moe-tiny model.router_scale=2 model.balance_loss=0.001",
+        "sigmoid, one shared": "moe-tiny model.router=sigmoid model.router_scale=2 model.expert_width=128 "
+        "model.shared_experts=1",
+    },
     "quantization": {
         "bfloat16": "llama-tiny model.dtype=bfloat16",
         "fp8": f"{EMULATED} train.quantization=fp8",
