@@ -52,15 +52,19 @@ class MeshShape(NamedTuple):
     tensor: int = 1
 
     def __str__(self) -> str:
-        return " x ".join(one for one in self.overrides() if one not in ("mesh.expert=1", "mesh.context=1"))
+        return " x ".join(self.overrides(self))
 
     def describe(self, logical: str) -> str:
         """Name the settings that shard a logical axis."""
         axes = [axis for axis in LOGICAL_RULES[logical] if getattr(self, axis) > 1] or LOGICAL_RULES[logical][:1]
         return " x ".join(f"mesh.{axis}={getattr(self, axis)}" for axis in axes)
 
-    def overrides(self) -> list[str]:
-        return [f"mesh.{axis}={size}" for axis, size in self._asdict().items()]
+    def overrides(self, replaced: "MeshShape | None" = None) -> list[str]:
+        """Return its settings. The rarer axes are left out if neither it nor the mesh that it replaces uses them."""
+        unused = {
+            axis for axis in ("expert", "context") if replaced and getattr(replaced, axis) * getattr(self, axis) == 1
+        }
+        return [f"mesh.{axis}={size}" for axis, size in self._asdict().items() if axis not in unused]
 
     def shards(self, logical: str | None, size: int = 0) -> int:
         """Count the shards of a dimension with this logical axis. Without a `size`, it is assumed to be divisible."""
@@ -196,5 +200,7 @@ def _suggest_batch_split(config: Config, mesh: MeshShape, slices: int) -> str:
     other = MeshShape(slices, shards // slices or 1, 1, mesh.context, math.prod(mesh) // (shards * mesh.context))
     splits_heads = model.is_transformer and model.num_kv_heads % other.tensor == 0
     if shards % slices == 0 and splits_heads and not _find_indivisible(config, other):
-        return f"Set {' '.join(other.overrides())} train.microbatches={fewer}, or change the batch size to {new_size}."
+        return (
+            f"Set {' '.join(other.overrides(mesh))} train.microbatches={fewer}, or change the batch size to {new_size}."
+        )
     return f"No mesh of these devices splits it, so use {new_size}."

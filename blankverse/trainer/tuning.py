@@ -174,8 +174,8 @@ def _fastest_that_fits(
         amount = "more memory" if needed is None else f"{needed / 2**30:.1f} GiB on each device, which is more"
         raise UserError(
             f"with model.remat={layout.remat}, the step needs {amount} than the {limit / 2**30:.1f} GiB that a device "
-            "has. Raise train.microbatches, or a mesh axis other than mesh.data. Neither changes the result. "
-            "`blankverse plan CONFIG --target HARDWARE` finds values that fit."
+            "has. Raise train.microbatches, mesh.fsdp, mesh.context or mesh.tensor, none of which changes the "
+            "result. `blankverse plan CONFIG --target HARDWARE` finds values that fit."
         )
     return layout
 

@@ -274,8 +274,10 @@ def test_an_archive_of_several_members_is_read_whole_and_a_cut_one_is_an_error(s
         ("a.csv", b'id,text\n1,"', b"a" * 99 + b"\n", {}),
     ],
 )
-def test_a_huge_record_is_refused_without_reading_it(name, opening, filler, settings, tmp_path):
+def test_a_huge_record_is_refused_without_reading_it(name, opening, filler, settings, tmp_path, monkeypatch):
     """Ten gigabytes, in one and a half megabytes."""
+    read_blocks, sizes = streams.read_blocks, []
+    monkeypatch.setattr(streams, "read_blocks", lambda *file: (sizes.append(len(x)) or x for x in read_blocks(*file)))
     frame = zstandard.compress(filler * (10**6 // len(filler)))
     (tmp_path / f"{name}.zst").write_bytes(zstandard.compress(opening) + frame * 10_000)
     tracemalloc.start()
@@ -283,7 +285,7 @@ def test_a_huge_record_is_refused_without_reading_it(name, opening, filler, sett
         read(tmp_path, max_characters=2_000_000, **settings)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 30e6
+    assert peak < 30e6 and sum(sizes) < 30e6
 
 
 @pytest.mark.parametrize(

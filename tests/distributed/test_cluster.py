@@ -107,7 +107,7 @@ def test_only_data_parallelism_crosses_slices():
     def shape(*overrides):
         return list(resolve_mesh_shape(blankverse.load_config("llama3-8b", overrides), 256, 4, ""))
 
-    assert shape() == [4, 64, 1]
-    assert shape("mesh.data=-1", "mesh.fsdp=8", "mesh.tensor=2") == [16, 8, 2]
+    assert shape() == [4, 64, 1, 1, 1]
+    assert shape("mesh.data=-1", "mesh.fsdp=8", "mesh.tensor=2") == [16, 8, 1, 1, 2]
     with pytest.raises(UserError, match="4 slices"):
         shape("mesh.data=2", "mesh.fsdp=128")

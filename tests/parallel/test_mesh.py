@@ -20,6 +20,6 @@ class Chip:
 def test_only_the_data_axis_crosses_tpu_slices(slices):
     chips = [Chip(index, (x, y, 0)) for x in range(4) for index in range(slices) for y in range(4)]
     grid = _tpu_grid(MeshShape(data=2 * slices, fsdp=4, tensor=2), chips, slices, split_axes=True)
-    assert grid.shape == (2 * slices, 4, 2) and set(grid.flat) == set(chips)
+    assert grid.shape == (2 * slices, 4, 1, 1, 2) and set(grid.flat) == set(chips)
     by_replica = [{chip.slice_index for chip in replica.flat} for replica in grid]
     assert by_replica == [{index} for index in np.repeat(range(slices), 2)]

@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from blankverse.errors import UserError
-from blankverse.parallel.mesh import build_mesh, place_batch
+from blankverse.parallel.axes import MeshShape
+from blankverse.parallel.mesh import build_mesh, mesh_shape, place_batch
 from tests.support import Rig, assert_trees_close, emulated, random_params, shared_rig, tiny_config, uneven_rows
 
 SHARDED = ["mesh.data=2", "mesh.fsdp=2", "mesh.tensor=2"]
@@ -95,7 +96,7 @@ def test_any_mesh_and_kernel_give_the_gradient_of_one_device(objective, shape, p
 
 
 def test_the_open_axis_takes_the_devices_left_over():
-    assert dict(build_mesh(tiny_config("causal", "mesh.tensor=2")).shape) == {"data": 4, "fsdp": 1, "tensor": 2}
+    assert mesh_shape(build_mesh(tiny_config("causal", "mesh.tensor=2"))) == MeshShape(data=4, tensor=2)
     assert dict(build_mesh(tiny_config("causal", "mesh.data=2", "mesh.fsdp=-1")).shape) == {
         "data": 2,
         "fsdp": 4,

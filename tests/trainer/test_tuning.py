@@ -179,7 +179,7 @@ def test_every_transformer_recipe_but_xlnet_has_a_fused_kernel_on_a_gpu(recipe):
     fields = batch_fields(objective.host_half(word_tokenizer(objective.special_tokens)))
     for capability in (80, 90):
         backends = Backends("auto", "gpu", capability)
-        specs = MemoryEstimator(objective, fields, 1000, backends).attention_specs()
+        specs = MemoryEstimator(objective, fields, 1000, backends).attention_specs(ONE_DEVICE)
         assert {backends.default(spec).backend.name for spec in specs} == (set() if "xlnet" in recipe else {"triton"})
 
 

@@ -52,8 +52,11 @@ def _number_columns(line: int | str, row: Any) -> tuple[int | str, Any]:
 
 def _unwrap_records(records: Records, has_known_name: NamePredicate, by_word: bool) -> Records:
     """Yield the records inside an object that is the whole file, and any other records as they are."""
-    head, rest = split_head(records, 2)
-    is_one_object = len(head) == 1 and isinstance(head[0][1], dict)
+    head, rest = split_head(records, 1)
+    # Looking past a record that is too long would read all of it before it is refused.
+    if is_one_object := len(head) == 1 and isinstance(head[0][1], dict):
+        head[1:], rest = split_head(rest, 1)
+        is_one_object = len(head) == 1
     if is_one_object and (inner := _extract_records(head[0][1], has_known_name, by_word=by_word)):
         head = [(f"{head[0][0]}, record {number}", record) for number, record in enumerate(inner, 1)]
     head.reverse()
