@@ -97,11 +97,7 @@ def test_any_mesh_and_kernel_give_the_gradient_of_one_device(objective, shape, p
 
 def test_the_open_axis_takes_the_devices_left_over():
     assert mesh_shape(build_mesh(tiny_config("causal", "mesh.tensor=2"))) == MeshShape(data=4, tensor=2)
-    assert dict(build_mesh(tiny_config("causal", "mesh.data=2", "mesh.fsdp=-1")).shape) == {
-        "data": 2,
-        "fsdp": 4,
-        "tensor": 1,
-    }
+    assert mesh_shape(build_mesh(tiny_config("causal", "mesh.data=2", "mesh.fsdp=-1"))) == MeshShape(data=2, fsdp=4)
 
 
 @pytest.mark.parametrize(
