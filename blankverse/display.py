@@ -63,11 +63,12 @@ def format_number(count: float) -> str:
 @contextlib.contextmanager
 def suppress_logging() -> Iterator[None]:
     """Silence messages below ERROR, for work that will be repeated and logged later."""
+    before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)
 
 
 class ProgressBar:

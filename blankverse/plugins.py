@@ -60,3 +60,6 @@ STANDALONE = {
     "skipgram": "blankverse.baselines.settings:SkipgramSettings",
 }
 """The settings of models that use run folders and token stores, but have a training loop of their own."""
+
+DOWNSTREAM_TASKS = "blankverse.evaluation.downstream:prepare_task"
+"""The function that turns an entry of the `downstream` section into an evaluation of a model in training."""

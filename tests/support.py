@@ -275,8 +275,9 @@ def read_metrics(run):
 
 
 def repeatable(metrics):
-    """The logged figures that do not depend on the clock."""
-    timed = {"step_seconds", "tokens_per_second", "input_wait_seconds", "mfu"}
+    """The logged figures that depend on neither the clock nor the machine."""
+    timed = {"step_seconds", "tokens_per_second", "input_wait_seconds", "mfu", "goodput"}
+    timed |= {"memory_bytes", "peak_memory_bytes"}
     return [{name: value for name, value in line.items() if name not in timed} for line in metrics]
 
 

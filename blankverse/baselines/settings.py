@@ -24,7 +24,8 @@ class BaselineSettings(Settings):
         *("train.microbatches", "train.isolate_documents", "train.z_loss", "train.max_skipped_steps"),
         *("optimizer.name", "optimizer.*decay*", "optimizer.beta?", "optimizer.epsilon", "optimizer.clip_norm"),
         *("phases", "train.ramp_*", "train.ema_decay", "data.max_epochs"),
-        *("mup.*", "log.profile_*", "log.peak_tflops"),
+        *("mup.*", "log.profile_*", "log.peak_tflops", "log.alert_command"),
+        *("train.spike_*", "train.divergence_steps", "downstream.*"),
     )
 
 

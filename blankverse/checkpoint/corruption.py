@@ -17,7 +17,7 @@ from blankverse.storage.files import list_folder, read_file
 from blankverse.storage.io_errors import is_transient
 
 # tensorstore's statuses for a failed checksum, a missing file and a short file, when it names what it was reading.
-_BAD_DATA = re.compile(r'(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): .*(OCDBT database|local file "|gs://)', re.DOTALL)
+_BAD_DATA = re.compile(r'(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): .*(OCDBT database|local file "|gs://|s3://)', re.DOTALL)
 
 
 class CorruptCheckpointError(Exception):

@@ -13,12 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from blankverse.errors import RunError, UserError
-from blankverse.storage.files import is_remote, read_file
+from blankverse.storage.files import is_remote, modified_at, read_file
 
 logger = logging.getLogger(__name__)
 
 _RENEWAL_SECONDS = 10.0
 _MISSED_RENEWALS = 3
+_CHECK_RETRIES = 10
 
 
 class LockHeldError(UserError):
@@ -28,6 +29,20 @@ class LockHeldError(UserError):
 def hold_lock(path: Path, holder: str | None) -> contextlib.AbstractContextManager[None]:
     """Hold the lock and write `holder` into it. If `holder` is None, only check that the lock is free."""
     return _hold_lease(path, holder) if is_remote(path) else _hold_flock(path, holder)
+
+
+def is_held(path: Path) -> bool:
+    """Return whether a live process holds a lock. A lease counts until it has missed its renewals."""
+    if is_remote(path):
+        renewed_at = modified_at(path)
+        return renewed_at is not None and time.time() - renewed_at < _RENEWAL_SECONDS * _MISSED_RENEWALS + 1
+    if not path.is_file():
+        return False
+    try:
+        with _hold_flock(path, None):
+            return False
+    except LockHeldError:
+        return True
 
 
 def is_lock(path: Path) -> bool:
@@ -56,7 +71,7 @@ def _hold_flock(path: Path, holder: str | None) -> Iterator[None]:
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(os.close, descriptor)
         try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if is_check else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            _flock(descriptor, is_shared=is_check)
         except BlockingIOError:
             raise _held_error(path, os.read(descriptor, 256)) from None
         except OSError as error:
@@ -69,6 +84,15 @@ def _hold_flock(path: Path, holder: str | None) -> Iterator[None]:
             os.fsync(descriptor)
             cleanup.callback(os.ftruncate, descriptor, 0)
         yield
+
+
+def _flock(descriptor: int, *, is_shared: bool) -> None:
+    """Take a lock without waiting for a holder, but outlast a check, such as that of `blankverse status`."""
+    for _ in range(0 if is_shared else _CHECK_RETRIES):
+        with contextlib.suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.02)
+    return fcntl.flock(descriptor, (fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 
 @contextlib.contextmanager

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import jax
-from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from blankverse.checkpoint.checksums import Checksums, compute_checksums, verify_checksums
 from blankverse.checkpoint.corruption import CorruptCheckpointError, diagnose_read_errors
 from blankverse.checkpoint.metadata import RunMetadata, read_checkpoint_metadata, serialize_metadata
+from blankverse.checkpoint.orbax_paths import to_orbax_path
 from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
@@ -49,8 +49,8 @@ class CheckpointManager:
         self._boundaries, self._permanent_steps = boundaries, set(boundaries)
         logging.getLogger("absl").addFilter(_is_not_a_failed_write)
         self._checkpointer = ocp.training.Checkpointer(
-            _orbax_path(folder.checkpoints),
-            context=_build_context(),
+            to_orbax_path(folder.checkpoints),
+            context=_build_context(folder.path),
             save_decision_policy=ocp.training.save_decision_policies.FixedIntervalPolicy(1),
             preservation_policy=ocp.training.preservation_policies.PreserveAll(),
         )
@@ -67,8 +67,11 @@ class CheckpointManager:
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
 
-    def save(self, step: int, trees: Trees, metadata: RunMetadata) -> None:
-        """Start a save. This returns once the arrays have left the devices, after which they may be donated."""
+    def save(self, step: int, trees: Trees, metadata: RunMetadata, healthy_step: int | None = None) -> None:
+        """Start a save. This returns once the arrays have left the devices, after which they may be donated.
+
+        The newest checkpoint up to `healthy_step` is not deleted.
+        """
         self._wait()
         trees = {name: tree for name, tree in trees.items() if tree}  # Orbax refuses an empty one.
         sums = {name: compute_checksums(tree) for name, tree in trees.items()}
@@ -76,7 +79,8 @@ class CheckpointManager:
             write = self._checkpointer.save_checkpointables_async(
                 step, trees | {"record": serialize_metadata(metadata, sums)}, force=True
             )
-        self._pending = self._background.submit(self._finish, write, step, metadata.best and metadata.best.step)
+        best_step = metadata.best and metadata.best.step
+        self._pending = self._background.submit(self._finish, write, step, best_step, healthy_step)
         self._last_time = time.monotonic()
 
     def check(self) -> None:
@@ -96,19 +100,21 @@ class CheckpointManager:
             with self._wrap_write_errors():
                 pending.result()
 
-    def _finish(self, write: Any, step: int, best_step: int | None) -> None:
+    def _finish(self, write: Any, step: int, best_step: int | None, healthy_step: int | None) -> None:
         write.result()
         if jax.process_index() == 0:  # The host on which Orbax commits a checkpoint.
             CheckpointReader(self._folder.checkpoints / str(step)).check_index()
-            self._prune(best_step)
+            self._prune(best_step, healthy_step)
 
-    def _prune(self, best_step: int | None) -> None:
-        """Delete the checkpoints that are not among the latest, the best, or permanent."""
+    def _prune(self, best_step: int | None, healthy_step: int | None) -> None:
+        """Delete the checkpoints that are not among the latest, the best, the last healthy one, or permanent."""
         if self._config.keep is None:
             return
         try:
-            for step in self._folder.saved_steps()[: -self._config.keep]:
-                if step == best_step or step in self._permanent_steps:
+            steps = self._folder.saved_steps()
+            healthy = [step for step in steps if healthy_step is not None and step <= healthy_step]
+            for step in steps[: -self._config.keep]:
+                if step in (best_step, *healthy[-1:]) or step in self._permanent_steps:
                     continue
                 if self._is_permanent(step):
                     self._permanent_steps.add(step)
@@ -183,36 +189,24 @@ def restore_latest(
 def load_state(checkpoint: Path, abstract: Trees, hosts: Hosts) -> Trees:
     """Load this host's shards, without verifying them or waiting for any other host."""
     check_run_path(checkpoint, "the run")
-    context = _build_context()
+    context = _build_context(checkpoint)
     # Format 1 has optimizer state for the model's untrained variables too.
     context.pytree.loading.partial_load = True
     # Each host loads as if alone, since Orbax would leave the others at its barrier if this host's read failed.
     # Its barriers go by the process id of `jax.distributed`, which `hosts.index` is and `jax.process_index()` is not.
     context.multiprocessing.primary_host, context.multiprocessing.active_processes = hosts.index, {hosts.index}
     with diagnose_read_errors(resolve_path(checkpoint), abstract), context:
-        trees = dict(ocp.load_checkpointables(_orbax_path(checkpoint), abstract))
+        trees = dict(ocp.load_checkpointables(to_orbax_path(checkpoint), abstract))
         # A partial load returns an array that the checkpoint lacks as it was asked for.
         if missing := [name for tree in trees.values() for name in tree if not isinstance(tree[name], jax.Array)]:
             raise ValueError(f"it has no array {missing[0]}")
     return trees
 
 
-def _orbax_path(path: Path) -> str:
-    """Return a path for Orbax, and disable the listing cache of the gcsfs instance that Orbax uses for it.
-
-    That cache never expires, so it would hide what other hosts write and show checkpoints that have been moved aside.
-    """
-    if is_remote(path):
-        backend = epath.Path(str(path))._backend
-        if hasattr(backend, "fs"):  # With TensorFlow installed, gcsfs is not used.
-            listings = backend.fs(str(path)).dircache
-            listings.use_listings_cache = False
-            listings.clear()
-    return str(resolve_path(path))
-
-
-def _build_context() -> ocp.Context:
+def _build_context(path: Path) -> ocp.Context:
     context = ocp.Context()
+    if is_remote(path):  # A bucket cannot rename a folder.
+        context.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
     # Trained floats are close to noise, so compressing them costs the input pipeline's cores for little.
     context.array.saving.use_compression = False
     context.array.saving.scoped_storage_options_creator = _choose_chunks

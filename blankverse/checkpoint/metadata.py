@@ -68,6 +68,22 @@ class DataPosition(NamedTuple):
     shapes: Sequence[ShapeEnd]
 
 
+class HealthRecord(NamedTuple):
+    """The state of the health metrics and of the spike guard.
+
+    Attributes:
+        kept_seconds: The time that the updates so far took.
+        unlogged_steps: The number of steps since the last log.
+        clipped_steps: The number of those whose gradient was clipped.
+        guard: The spike guard's history, if it is on.
+    """
+
+    kept_seconds: float = 0.0
+    unlogged_steps: int = 0
+    clipped_steps: int = 0
+    guard: dict[str, Any] | None = None
+
+
 @dataclass(frozen=True)
 class RunMetadata:
     """Everything besides the arrays that is needed to resume a run or to use its model.
@@ -83,6 +99,7 @@ class RunMetadata:
         best: The best step so far, if `checkpoint.best` is set.
         tuning: The resolved `auto` settings of each distinct step.
         position: In a checkpoint, the data cursors after its step. Format 1 has none, and they follow from `origin`.
+        health: In a checkpoint, the state of the health metrics and of the spike guard.
     """
 
     config: Config
@@ -95,6 +112,7 @@ class RunMetadata:
     best: BestStep | None = None
     tuning: Sequence[Tuning] = ()
     position: DataPosition | None = None
+    health: HealthRecord = field(default_factory=HealthRecord)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -108,6 +126,7 @@ class RunMetadata:
             "base_model": self.base_model,
             "best": self.best and self.best._asdict(),
             "tuning": [tuning._asdict() for tuning in self.tuning],
+            "health": self.health._asdict(),
             "tokenizer": self.tokenizer.to_json(),
         }
 
@@ -126,6 +145,7 @@ class RunMetadata:
             BestStep(**best) if (best := stored["best"]) else None,
             [Tuning(**tuning) for tuning in stored.get("tuning", ())],
             DataPosition(**_parse_cursors(position)) if (position := stored.get("position")) else None,
+            HealthRecord(**stored.get("health", {})),
         )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,12 +21,38 @@ from blankverse.objectives.protocols import get_addends, get_head_task, get_labe
 from blankverse.objectives.registry import Objective
 
 if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
     from blankverse.checkpoint.metadata import RunMetadata
+    from blankverse.kernels.attention.dispatch import Attention
+    from blankverse.kernels.experts.grouped_matmul import GroupedBackend
     from blankverse.models.parameters import ParamSpec
     from blankverse.objectives.device_half import DeviceHalf
 
 _STANDARD_MODULES = {"backbone", "head", "task_head"}
 _NEEDED_MASKS = {"encoder": {"full"}, "encoder-decoder": {"full", "causal"}}
+
+
+@dataclass
+class LiveWeights:
+    """The weights of a model in training, which stay on the run's mesh. The trainer lends `variables` between steps."""
+
+    mesh: "Mesh"
+    attention: "Attention"
+    grouped_matmul: "GroupedBackend"
+    variables: dict[str, Any] = field(default_factory=dict)
+
+    def open_weights(self, wanted: Shapes) -> Weights:
+        def read(name: str, layer: int | None) -> np.ndarray:
+            raise NotImplementedError("the weights of a model in training are not copied to the host")
+
+        return Weights(wanted, read)
+
+    def select(self, names: Iterable[str], owner: "DeviceHalf") -> dict[str, Any]:
+        """Return some of the variables of `owner`. One that is trained as a sum gets its addend, unless that is too."""
+        chosen = {name: self.variables[name] for name in names}
+        addends = {name: other for name, other in get_addends(owner).items() if name in chosen and other not in chosen}
+        return chosen | {name: chosen[name] + self.variables[other] for name, other in addends.items()}
 
 
 @dataclass(frozen=True)
@@ -52,6 +78,7 @@ class PretrainedModel:
         open_ema: Opens the exponential moving average (EMA) of the parameters, if the checkpoint holds one.
         is_ema: Whether `open_weights` opens that EMA.
         members: The models whose average this is, if it is one. The other attributes describe one of them.
+        live: The weights on the devices, if the model is in training.
     """
 
     name: str
@@ -72,6 +99,7 @@ class PretrainedModel:
     open_ema: Callable[[Shapes], Weights] | None = None
     is_ema: bool = False
     members: tuple["PretrainedModel", ...] = ()
+    live: LiveWeights | None = None
 
     @functools.cached_property
     def model(self) -> "DeviceHalf":

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
-from blankverse.checkpoint.locks import hold_lock, is_lock
+from blankverse.checkpoint.locks import hold_lock, is_held, is_lock
 from blankverse.checkpoint.metadata import (
     METADATA_IN_CHECKPOINT,
     REQUIRED_KEYS,
@@ -24,7 +24,17 @@ from blankverse.checkpoint.metadata import (
 from blankverse.checkpoint.run_paths import check_run_path
 from blankverse.configs.loader import to_yaml
 from blankverse.errors import RunError, UserError
-from blankverse.storage.files import is_remote, list_folder, make_folder, read_file, resolve_path, to_path, write_file
+from blankverse.storage.files import (
+    is_remote,
+    list_folder,
+    make_folder,
+    modified_at,
+    read_file,
+    resolve_path,
+    to_path,
+    write_file,
+)
+from blankverse.storage.io_errors import wrap_io_errors
 
 logger = logging.getLogger(__name__)
 
@@ -45,18 +55,23 @@ class RunFolder:
         self.path = to_path(path)
         self.checkpoints = self.path / "checkpoints"
         self.metrics = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
         self.tensorboard = self.path / "tensorboard"
         self.stores = self.path / "stores"
         self._metadata_file = self.path / "run.json"
 
     def saved_steps(self) -> list[int]:
         """List the complete checkpoints. An unfinished one has a temporary name, or in a bucket no commit marker."""
-        return sorted(
-            int(folder.name)
-            for folder in self._checkpoint_folders()
-            if folder.name.isdecimal()
-            and (not is_remote(folder) or (folder / _COMMIT_MARKER).exists() or _was_committed(folder))
-        )
+        steps = sorted(int(folder.name) for folder in self._checkpoint_folders() if folder.name.isdecimal())
+        return [step for step in steps if self._is_complete(step, is_newest=step == steps[-1])]
+
+    def _is_complete(self, step: int, *, is_newest: bool) -> bool:
+        folder = self.checkpoints / str(step)
+        # Not `exists`, which some clients answer with False when a request fails.
+        if not is_remote(folder) or modified_at(folder / _COMMIT_MARKER) is not None:
+            return True
+        # A save begins only after the one before it has written its marker, so this one has lost it in a copy.
+        return not is_newest and _has_commit_time(folder)
 
     def best_step(self, steps: list[int]) -> int | None:
         """Return the best step according to the newest readable metadata, if it is still among `steps`."""
@@ -154,12 +169,13 @@ class RunFolder:
         if _LOCK in names and not is_lock(self.path / _LOCK):
             return _LOCK
         folders = [one for one in self._checkpoint_folders() if one.name.isdecimal()]
-        if self._has_metadata() or any(map(parse_checkpoint_path, folders)):
+        if self.has_metadata() or any(map(parse_checkpoint_path, folders)):
             return None
-        conflicts = names & {self._metadata_file.name, *_COPIES, self.metrics.name, self.tensorboard.name, *outputs}
+        own = (self._metadata_file, self.metrics, self.events, self.tensorboard)
+        conflicts = names & {*(path.name for path in own), *_COPIES, *outputs}
         return min(conflicts | {f"checkpoints/{one.name}" for one in folders}, default=None)
 
-    def _has_metadata(self) -> bool:
+    def has_metadata(self) -> bool:
         with contextlib.suppress(CorruptCheckpointError):
             return bool(read_stored_json(self._metadata_file, ["format_version", *REQUIRED_KEYS]))
         return False
@@ -171,6 +187,9 @@ class RunFolder:
         token = f"process {os.getpid()} on {socket.gethostname()}\n{uuid.uuid4().hex}"
         with hold_lock(self.path / _LOCK, token):
             yield token
+
+    def is_locked(self) -> bool:
+        return is_held(self.path / _LOCK)
 
     def sees_lock(self, token: str) -> bool:
         """Return whether the lock file holds `token`, allowing time for a network file system to show it."""
@@ -184,10 +203,18 @@ class RunFolder:
     def quarantine_after(self, readable: int, steps: list[int]) -> None:
         """Move the checkpoints after the last readable one into `damaged/`."""
         for step in (step for step in steps if step > readable):
-            target = self.path / "damaged" / f"{step}-{uuid.uuid4().hex[:8]}"
+            self.move_checkpoint(step, self.path / "damaged" / f"{step}-{uuid.uuid4().hex[:8]}")
+
+    def move_checkpoint(self, step: int, target: Path) -> None:
+        """Move a checkpoint. In a bucket, it stays whole until it has been copied."""
+        folder = self.checkpoints / str(step)
+        if is_remote(folder):
+            with wrap_io_errors("move", folder, always_transient=True):
+                cast(Any, folder).fs.copy(str(folder), str(target), recursive=True)
+                self.delete_checkpoint(step)
+        else:
             make_folder(target.parent, "run.dir")
-            options = {"recursive": True} if is_remote(target) else {}
-            (self.checkpoints / str(step)).rename(target, **options)
+            folder.rename(target)
 
     def delete_checkpoint(self, step: int) -> None:
         """Delete a checkpoint. It is first marked unfinished, so that a kill cannot leave a part that looks whole."""
@@ -208,22 +235,27 @@ class RunFolder:
             raise UserError(f"another trainer wrote to {self.path} while this one was starting. Try again.")
 
     def clear_unfinished(self) -> None:
-        """Delete unfinished checkpoints. Orbax's own cleanup would also delete a copied one that lacks its marker."""
+        """Delete unfinished checkpoints. One that lacks nothing but its marker is moved to `damaged/`."""
+        complete = set(map(str, self.saved_steps()))
         for folder in self._checkpoint_folders():
             if not is_remote(folder):
                 if _TEMPORARY_SUFFIX in folder.name:
                     shutil.rmtree(folder)
-            elif folder.name.isdecimal() and not (folder / _COMMIT_MARKER).exists():
-                if _was_committed(folder):
+            elif folder.name in complete:
+                if modified_at(folder / _COMMIT_MARKER) is None:
                     write_file(folder / _COMMIT_MARKER, "")
-                else:
-                    cast(Any, folder).rmdir(recursive=True)
+            elif folder.name.isdecimal() and _has_commit_time(folder):
+                logger.warning("%s has no %s, so it is moved to damaged/", folder, _COMMIT_MARKER)
+                self.quarantine_after(-1, [int(folder.name)])
+            elif folder.name.isdecimal():
+                self.delete_checkpoint(int(folder.name))
 
     def _checkpoint_folders(self) -> list[Path]:
         return [self.checkpoints / name for name in list_folder(self.checkpoints)]
 
 
-def _was_committed(checkpoint: Path) -> bool:
+def _has_commit_time(checkpoint: Path) -> bool:
+    """Return whether Orbax has recorded a commit, which it does after every host's write and just before the marker."""
     try:
         return bool(json.loads(read_file(checkpoint / _ORBAX_METADATA)).get("commit_timestamp_nsecs"))
     except (FileNotFoundError, ValueError):

@@ -6,7 +6,7 @@ import sys
 import typer
 
 import blankverse
-from blankverse.cli import baselines, data, evaluation, jobs, models, plan, training
+from blankverse.cli import baselines, data, evaluation, jobs, models, monitoring, plan, preview, training
 from blankverse.cli.output import report_errors
 
 app = typer.Typer(
@@ -28,8 +28,8 @@ app.add_typer(tokenizer_app, name="tokenizer")
 
 # In the order of `--help`.
 for command in (
-    *(training.recipes, training.train, training.preview, data.prepare),
-    *(jobs.doctor, plan.plan, jobs.submit, jobs.status, jobs.logs, jobs.cancel),
+    *(training.recipes, training.train, preview.preview, data.prepare),
+    *(jobs.doctor, plan.plan, jobs.submit, monitoring.status, jobs.logs, jobs.cancel, monitoring.rollback),
     *(models.export, evaluation.evaluate, models.generate, training.finetune),
     *(evaluation.embed, evaluation.probe, evaluation.choose, evaluation.compare, evaluation.report),
     *(baselines.ladder, baselines.guess, baselines.cloze, baselines.neighbours),

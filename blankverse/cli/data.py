@@ -14,10 +14,13 @@ from blankverse.configs.validation import validate_flags
 from blankverse.data_pipeline.fim import FimFamily, FimSettings, SpmLayout
 from blankverse.errors import UserError, refuse_flags
 from blankverse.objectives.registry import all_special_tokens
+from blankverse.storage import datasets
 from blankverse.storage.files import check_unused, staged_folder
 from blankverse.storage.io_errors import is_url
 
-Files = Annotated[list[str], typer.Argument(metavar="FILES...", help="Text files, folders, globs or URLs.")]
+Files = Annotated[
+    list[str], typer.Argument(metavar="FILES...", help="Text files, folders, globs, URLs or dataset:// names.")
+]
 FileFormat = Annotated[Format | None, typer.Option(help="The format of all files. Default: by extension.")]
 TextSplit = Annotated[DocumentSplit | None, typer.Option(help="How to split plain text into documents. Default: file.")]
 TextField = Annotated[str | None, typer.Option(metavar="NAME", help="The field or column that holds the text.")]
@@ -164,6 +167,9 @@ def prepare(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace a different store in DIR, or rebuild its corrupt parts.")
     ] = False,
+    max_tokens: Annotated[
+        float | None, typer.Option(min=1, max=1e18, metavar="N", help="Stop at the document that reaches N tokens.")
+    ] = None,
     format: FileFormat = None,
     split: TextSplit = None,
     sentences: Annotated[
@@ -196,6 +202,8 @@ def prepare(
     )
     fim = _parse_fim(sentences, fim_rate=fim_rate, spm_share=spm_share, spm_layout=spm_layout, fim_tokens=fim_tokens)
     number, machines = _parse_shard(shard)
+    if max_tokens is not None and (machines > 1 or not max_tokens.is_integer()):
+        raise UserError("--max-tokens takes a whole number and counts in order, so it cannot be used with --shard.")
     if not out or (not is_url(out) and Path(out).expanduser().is_file()):
         raise UserError(f"--out {out} is not a folder. Give a folder's path.")
     from blankverse.data_pipeline.discovery import locate_text
@@ -204,8 +212,12 @@ def prepare(
     from blankverse.storage.folders import Folder
 
     with show_logs(as_json):
+        pinned = {name: datasets.pin(name) for name in files if datasets.is_dataset(name)}
+        for name in pinned.values():
+            print(f"Reading {name}")
+        settings = settings.model_copy(update={"files": tuple(pinned.get(name, name) for name in files)})
         folder, corpus = Folder(out), locate_text(settings)
-        preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"), fim)
+        preparation = Preparation(corpus, read_tokenizer(tokenizer, "--tokenizer"), fim, int(max_tokens or 0) or None)
         outcome = preparation.run(folder, Shard(number, machines), overwrite=overwrite)
         contents, is_complete = outcome.contents, outcome.manifest is not None
         bytes_per_token = contents.text_bytes / max(contents.tokens, 1)
@@ -218,6 +230,8 @@ def prepare(
     if as_json:
         result = {"out": out, "complete": is_complete, **contents.to_json(), "bytes_per_token": bytes_per_token}
         result |= {"dropped": +contents.dropped + Counter(corpus.left_out.values()), "left_out": corpus.left_out}
+        if pinned:
+            result["datasets"] = list(pinned.values())
         print_json(result if is_complete else result | {"fingerprint": None})
 
 

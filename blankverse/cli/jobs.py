@@ -1,14 +1,15 @@
-"""The commands for clusters: `doctor`, `submit`, `status`, `logs` and `cancel`."""
+"""The commands for clusters: `doctor`, `submit`, `logs` and `cancel`."""
 
 import hashlib
 import itertools
 import shlex
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from blankverse import api
 from blankverse.cli.arguments import AsJson, ConfigName, Hardware, Overrides, load_objective
+from blankverse.cli.monitoring import format_status
 from blankverse.cli.output import print_json, show_logs
 from blankverse.configs.effects import refuse_unread
 from blankverse.configs.launch import Scheduler
@@ -16,7 +17,6 @@ from blankverse.configs.loader import override_keys, with_overrides
 from blankverse.configs.schema import Config
 
 if TYPE_CHECKING:
-    from blankverse.launch.client import JobStatus
     from blankverse.launch.doctor.checks import Check
     from blankverse.launch.job import Submission
 
@@ -85,15 +85,14 @@ def submit(
             record = client.submit(job, submission, on)
             print(f"Submitted {record.id} on {record.hosts} host(s). Next: blankverse status {job.config.run.dir}")
             if not wait:
-                status = client.get_status(job.folder)
                 break
             status = client.follow(job.folder, None, _print_log, shown=earlier)
-            _print_status(status)
+            _print_status(job.config.run.dir)
             # A queued resource that has lost its spot slice does not request another, so submit it again.
             if status.state.name != "preempted":
                 break
     if as_json:
-        print_json(_status_to_json(status))
+        _print_status(job.config.run.dir, as_json)
     raise typer.Exit((status.exit_status or 0) if wait else 0)
 
 
@@ -112,16 +111,6 @@ def _print_submission(submission: "Submission", as_json: bool) -> None:
         contents = [code[path] for path in group]
         print(f"# Writes {len(contents)} file(s) of code, {sum(map(len, contents)):,} bytes, to {name}")
     print("\n# Runs", *map(shlex.join, submission.commands), sep="\n")
-
-
-def status(run: JobRun, as_json: AsJson = False) -> None:
-    """Show a job's state, its last step and its last checkpoint.
-
-    Example: blankverse status runs/llama3-8b
-    """
-    from blankverse.launch import client, job
-
-    _print_status(client.get_status(job.JobFolder(run)), as_json)
 
 
 def logs(
@@ -150,26 +139,15 @@ def cancel(run: JobRun, as_json: AsJson = False) -> None:
     """
     from blankverse.launch import client, job
 
-    _print_status(client.cancel(job.JobFolder(run)), as_json)
+    client.cancel(job.JobFolder(run))
+    _print_status(run, as_json)
 
 
-def _status_to_json(status: "JobStatus") -> dict[str, Any]:
-    job = {"backend": status.record.backend, "id": status.record.id, "hosts": status.record.hosts}
-    progress = {"step": status.metrics.get("step"), "loss": status.metrics.get("loss"), "checkpoint": status.saved_step}
-    return {"state": status.state.name, "detail": status.state.detail, **job, **progress}
+def _print_status(run: str, as_json: bool = False) -> None:
+    from blankverse.launch.status import get_run_status
 
-
-def _print_status(status: "JobStatus", as_json: bool = False) -> None:
-    if as_json:
-        print_json(_status_to_json(status))
-        return
-    record, state, metrics = status.record, status.state, status.metrics
-    summary = f"{state.name} on {record.backend}, {record.hosts} host(s)"
-    print(f"{summary}: {state.detail}" if state.detail else summary)
-    if metrics:
-        loss = "not finite" if metrics["loss"] is None else f"{metrics['loss']:.4f}"
-        print(f"step {metrics['step']:,}, loss {loss}, {metrics['step_seconds']:.3g} s per step")
-    print("no checkpoint" if status.saved_step is None else f"last checkpoint: step {status.saved_step:,}")
+    status = get_run_status(run)
+    print_json(status._asdict()) if as_json else print(format_status(status))
 
 
 def _print_log(text: str) -> None:

@@ -54,7 +54,7 @@ class FilesConfig(Settings):
     """A set of files and how to read them."""
 
     files: tuple[str, ...] | None = None
-    """Paths, directories, globs or URLs of text files, prepared stores or Megatron `.bin`/`.idx` pairs."""
+    """Paths, folders, globs or URLs of text files, prepared stores or Megatron pairs, or `dataset://` names."""
     format: Annotated[Format | None, _HAS_FILES] = None
     """The format of every file. Unset: inferred from each file's extension."""
     split: Annotated[DocumentSplit | None, _HAS_FILES] = None
@@ -94,6 +94,8 @@ class SourceConfig(FilesConfig):
     """How much of this source is held out for validation. Unset: `data.holdout`."""
     max_epochs: Positive | None = None
     """The most epochs of this source that the run may read. Unset: `data.max_epochs`."""
+    max_tokens: Count | None = None
+    """Tokenize only the start of this source's text. Unset: `data.max_tokens`."""
 
 
 class NewTokenizer(Settings):
@@ -161,6 +163,8 @@ class DataConfig(NewTokenizer, FilesConfig):
     """Train only on this many sources: the largest of those whose weight is not 0. Unset: all."""
     max_epochs: Annotated[Positive | None, TRAINING] = None
     """The most epochs of any source that the run may read. The other sources make up for one that is capped."""
+    max_tokens: Annotated[Count | None, TRAINING] = None
+    """Tokenize only the start of each source's text, up to the document that reaches this many tokens. Unset: all."""
     reported_sources: Annotated[Count, _IS_MIXTURE, TRAINING] = 64
     """Number of sources, the largest, that have metrics of their own. The rest are reported together."""
     validation: Annotated[dict[str, FilesConfig], TRAINING] = {}  # noqa: RUF012

@@ -27,7 +27,7 @@ from blankverse.configs.schema import ALTERNATIVES, Config, Provenance, Provenan
 from blankverse.configs.timeline import SCHEDULE_KEYS
 from blankverse.configs.validation import Tree, flatten, merge, nest, validate
 from blankverse.errors import UserError, suggest
-from blankverse.storage.files import list_folder, read_file, resolve_path, to_path
+from blankverse.storage.files import is_remote, list_folder, read_file, resolve_path, to_path
 
 _RECIPES = Path(__file__).with_name("recipes")
 _PATHS = ("run.dir", "run.cache_dir", "run.branch_from", "model.init_from", "data.tokenizer")
@@ -155,7 +155,7 @@ def _refuse_unknown_keys(tree: Tree) -> None:
 
 
 def _locate(source: str, folder: Path) -> Path:
-    if source.startswith("gs://"):
+    if is_remote(source):
         return to_path(source)
     path = folder / Path(source).expanduser()
     if not path.is_file() and any(recipe.name == f"{source}.yaml" for recipe in _RECIPES.iterdir()):

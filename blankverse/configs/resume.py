@@ -8,6 +8,7 @@ from blankverse.configs.data import FilesConfig
 from blankverse.configs.defaults import with_values
 from blankverse.configs.effects import Remembered, find_disabling_key, find_marks
 from blankverse.configs.phases import with_phase_lengths
+from blankverse.configs.revisions import with_stored_revisions
 from blankverse.configs.schema import Config
 from blankverse.configs.settings import Settings
 from blankverse.configs.stacks import STACK_SETTINGS
@@ -15,7 +16,7 @@ from blankverse.configs.timeline import PHASE_KEYS, SCHEDULE_KEYS, Phase, Timeli
 from blankverse.configs.validation import Tree, flatten
 from blankverse.errors import UserError
 
-# These affect a run's location, speed or logging, and change its result only by rounding.
+# These affect a run's location, speed, logging or safeguards, and change a healthy run's result only by rounding.
 _MAY_CHANGE = (
     "run.dir",
     "run.cache_dir",
@@ -26,11 +27,14 @@ _MAY_CHANGE = (
     "checkpoint.keep*",
     "log.*",
     "eval.*",
+    "downstream.*",
     "data.validation.*",
     "data.read_ahead_mib",
     "data.reported_sources",
     "train.microbatches",
     "train.max_skipped_steps",
+    "train.spike_*",
+    "train.divergence_steps",
     "train.emulate_quantization",
     "model.attention",
     "model.grouped_matmul",
@@ -81,7 +85,7 @@ def with_stored_defaults(config: Config, stored: Config, objective: Settings | N
         table, needed = (Timeline(one).phases[0].config.sized_model().max_positions or 0 for one in (stored, config))
         if table > needed:
             kept["model.max_positions"] = table
-    return with_values(config, kept)
+    return with_stored_revisions(with_values(config, kept), stored)
 
 
 def check_resumable(

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from blankverse.configs.data import DataConfig
+from blankverse.configs.downstream import DownstreamConfig
 from blankverse.configs.effects import (
     TRAINING,
     Needs,
@@ -42,6 +43,7 @@ _ADAM, _MUON = unless("optimizer.name", "adafactor"), only("optimizer.name", "mu
 _HAS_PEAK = unless("optimizer.schedule", "cooldown")
 _WSD, _RAMP = only("optimizer.schedule", "wsd"), unless("train.ramp_from", None)
 _VALIDATES = Needs("data.holdout", lambda config: config.data.has_validation)
+_GUARDED = only("train.spike_guard", True)
 _EXPERTS = unless("model.experts", None)
 _TRANSFORMER = Needs("model.stack", lambda config: config.model.is_transformer)
 
@@ -65,7 +67,7 @@ class Provenance(NamedTuple):
 
 class RunConfig(Settings):
     dir: Annotated[str, Field(min_length=1), TRAINING] = "runs/default"
-    """The run folder, on a disk or at `gs://`. If a loaded config names none, it is `runs/` and the config's name."""
+    """The run folder, on a disk, at `gs://` or at `s3://`. If a loaded config names none: `runs/` and its name."""
     seed: CountOrZero = 0
     """The random seed for the initial weights, the data order, corruption and dropout."""
     cache_dir: str | None = None
@@ -76,8 +78,8 @@ class RunConfig(Settings):
     @field_validator("dir", "branch_from")
     @classmethod
     def _check_checkpoint_path(cls, path: str | None) -> str | None:
-        if path is not None and "://" in path and not re.match(r"gs://[^/]+/[^/]", path):
-            raise ValueError("checkpoints can be kept only on a disk or in a folder of a gs:// bucket")
+        if path is not None and "://" in path and not re.match(r"(gs|s3)://[^/]+/[^/]", path):
+            raise ValueError("checkpoints can be kept only on a disk or in a folder of a gs:// or s3:// bucket")
         return path
 
     @field_validator("cache_dir")
@@ -125,6 +127,12 @@ class TrainConfig(Settings):
     """Allow `quantization` on hardware with no such units, to study its rounding. That is slower than without it."""
     max_skipped_steps: Annotated[CountOrZero, TRAINING] = 0
     """Maximum number of steps in the run that may be skipped because their loss or gradient is not finite."""
+    spike_guard: Annotated[bool, TRAINING, Remembered()] = False
+    """Skip an update whose loss or gradient norm [spikes](monitoring.md#spike-guard), and stop a run that diverges."""
+    spike_sigmas: Annotated[float, Field(ge=2), _GUARDED, TRAINING] = 6.0
+    """The number of standard deviations above the mean of the last 128 steps at which a value is a spike."""
+    divergence_steps: Annotated[Count, _GUARDED, TRAINING] = 200
+    """Stop the run once its loss has been far above its lowest level for this many steps."""
     ema_decay: Annotated[Annotated[Rate, Field(gt=0)] | None, TRAINING] = None
     """Keep an [exponential moving average](runs.md#weight-ema) (EMA) of the weights, with this decay per step."""
 
@@ -261,6 +269,8 @@ class LogConfig(Settings):
     """Write TensorBoard events in addition to `metrics.jsonl`."""
     wandb: str | None = None
     """Also log to this Weights & Biases `PROJECT` or `TEAM/PROJECT`. The API key is read from `WANDB_API_KEY`."""
+    alert_command: Annotated[str, Field(min_length=1)] | None = None
+    """A shell command to [run](monitoring.md#alerts) on a failure, a spike or the finish. Its input is the event."""
     profile_from: Count | None = None
     """The step at which to start a profiler trace of host 0, which is written to the run's `tensorboard/`."""
     profile_steps: Annotated[Count, unless("log.profile_from", None)] = 5
@@ -313,6 +323,7 @@ class Config(Settings):
     checkpoint: Annotated[CheckpointConfig, TRAINING] = CheckpointConfig()
     log: Annotated[LogConfig, TRAINING] = LogConfig()
     eval: Annotated[EvalConfig, _VALIDATES, TRAINING] = EvalConfig()
+    downstream: Annotated[DownstreamConfig, _TRANSFORMER, TRAINING] = DownstreamConfig()
     phases: Annotated[tuple[PhaseConfig, ...], TRAINING] = ()
     """A list of [phases](phases.md). Each has `steps` or `tokens`, and the settings that change at its start."""
 

@@ -45,12 +45,12 @@ def cached_tokenizer(corpora: Sequence[Corpus], spec: NewTokenizer, special: Seq
     return read_tokenizer(folder)
 
 
-def cached_store(corpus: Corpus, tokenizer: Tokenizer, parent: Path) -> Manifest:
+def cached_store(corpus: Corpus, tokenizer: Tokenizer, parent: Path, max_tokens: int | None = None) -> Manifest:
     """Return a corpus's store, preparing it first if it is missing or corrupt.
 
     Processes may prepare the same store concurrently, since they write identical files, each of them atomically.
     """
-    preparation = Preparation(corpus, tokenizer)
+    preparation = Preparation(corpus, tokenizer, max_tokens=max_tokens)
     folder = Folder(str(parent / preparation.inputs))
     try:
         if manifest := Manifest.find(folder):
@@ -77,14 +77,16 @@ def has_source(manifest: Manifest, source_key: str) -> bool:
     return manifest.contents.fingerprint == fingerprint and sentences in ([], [str(manifest.contents.sentences)])
 
 
-def open_with_repair(manifest: Manifest, find_corpus: Callable[[], Corpus], tokenizer: Tokenizer) -> TokenStore:
+def open_with_repair(
+    manifest: Manifest, find_corpus: Callable[[], Corpus], tokenizer: Tokenizer, max_tokens: int | None = None
+) -> TokenStore:
     """Open a store that was prepared from text, so that a read rebuilds any corrupt part and then continues."""
     lock = threading.Lock()
 
     def repair(error: CorruptStoreError) -> None:
         with lock:
             # List the files again, since changed text must not enter the store under its old name.
-            preparation = Preparation(find_corpus(), tokenizer)
+            preparation = Preparation(find_corpus(), tokenizer, max_tokens=max_tokens)
             if preparation.inputs == manifest.inputs:
                 logger.info("%s. Rebuilding it from the text", error.problem)
                 if preparation.run(manifest.folder, overwrite=True).contents == manifest.contents:

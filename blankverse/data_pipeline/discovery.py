@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -164,7 +165,9 @@ def _expand_pattern(pattern: str, options: ReadOptions) -> list[InputFile]:
         is_folder = Path(os.path.expanduser(pattern)).is_dir()  # noqa: PTH111
         problem = "holds no files" if is_folder else "matches no file"
         origin = "" if is_url(pattern) else f" (from {Path.cwd()})"
-        raise UserError(f"{options.setting('files')}: {pattern} {problem}{origin}. Check the path.")
+        is_hub_name = re.fullmatch(r"\w[\w-]*/\w[\w-]*", pattern) and not Path(pattern).parent.exists()
+        hint = f", or for a dataset on the Hub, write dataset://{pattern}" if is_hub_name else ""
+        raise UserError(f"{options.setting('files')}: {pattern} {problem}{origin}. Check the path{hint}.")
     # A .bin is half of a pair if its .idx is beside it, though the glob may have matched only the first.
     if all(file.name.endswith(".bin") for file in files):
         files += [index for file in files for index in list_files(f"{file.name[:-4]}.idx", stop_at=MANIFEST)]

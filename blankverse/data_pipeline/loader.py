@@ -1,5 +1,6 @@
 """The grain loader of token stores. It has no state, so any step's batch can be read at any time."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -15,6 +16,7 @@ import numpy as np
 from blankverse.configs.batch_schedule import BatchSchedule
 from blankverse.configs.data import UNNAMED, DataConfig, source_section
 from blankverse.data_pipeline.batches import BatchMaker, HostBatch, finish_batch
+from blankverse.data_pipeline.origins import DocumentOrigin, DocumentTracer
 from blankverse.data_pipeline.row_loader import ALL_ROWS, OTHER_SOURCES, VALIDATION_SEED, RowLoader, RowSelection
 from blankverse.data_pipeline.rows import GOLDEN_RATIO, RowShape
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, source_key
@@ -138,6 +140,13 @@ class Loader(RowLoader):
     def batch(self, step: int, rows: RowSelection = ALL_ROWS) -> HostBatch:
         """Read one step's batch row by row. `training` returns the same batches with far fewer requests."""
         return self._batch(lambda shape: self.sources.table(shape).stream, step, rows)
+
+    def find_documents(self, step: int) -> list[list[DocumentOrigin]]:
+        traced, tracer = copy.copy(self), DocumentTracer(self._table.stream.store, self._shape)
+        traced._maker = tracer
+        return tracer.origins(
+            traced._batch(lambda shape: tracer.reader(self.sources.table(shape).stream), step, ALL_ROWS)
+        )
 
     def training(self, first_step: int, last_step: int, rows: RowSelection = ALL_ROWS) -> grain.MapDataset:
         """Return the batches of a range of steps, which must all have the same batch size."""

@@ -12,10 +12,13 @@ import glob
 import itertools
 import logging
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from blankverse.data_pipeline.fim import Fim, FimSettings
 from blankverse.data_pipeline.readers.corpus import Corpus, ReadStats, describe_dropped
@@ -86,12 +89,19 @@ class PreparationResult:
 
 
 class Preparation:
-    """The job of tokenizing one corpus. `inputs` is a hash of everything that determines the store."""
+    """The job of tokenizing one corpus. `inputs` is a hash of everything that determines the store.
 
-    def __init__(self, corpus: Corpus, tokenizer: Tokenizer, fim: FimSettings | None = None) -> None:
-        self._corpus = corpus
+    With `max_tokens`, the store ends with the document that reaches that many tokens, and no later file is opened.
+    """
+
+    def __init__(
+        self, corpus: Corpus, tokenizer: Tokenizer, fim: FimSettings | None = None, max_tokens: int | None = None
+    ) -> None:
+        self._corpus, self._max_tokens = corpus, max_tokens or sys.maxsize
         self._tokenizer = tokenizer if fim is None else tokenizer.with_special(fim.sentinels)
         recipe: list[object] = [self._tokenizer.fingerprint, NAMING_VERSION, PART_CHARACTERS, corpus.is_code]
+        if max_tokens is not None:
+            recipe.append(max_tokens)
         self._fim, rearranger = None, None
         if fim is not None:
             rearranger = Fim(fim, self._tokenizer)
@@ -119,7 +129,7 @@ class Preparation:
         done = _read_finished_parts(folder, names, {})
         if overwrite:
             done = self._drop_corrupt(folder, shard, done)
-        groups = [group for group in self._groups if self._has_work(group, shard, done)]
+        groups = [group for group in self._needed_groups(done) if self._has_work(group, shard, done)]
         if groups:
             if shard.machines > 1:
                 self._join_shards(folder, names, overwrite=overwrite)
@@ -172,6 +182,15 @@ class Preparation:
         position = group.start + (index * GOLDEN_RATIO % 2**64 * group.size >> 64)
         return position * machines // self._size
 
+    def _needed_groups(self, done: FinishedParts) -> Iterator[_Group]:
+        """Yield the groups in order, until the finished parts before the next one hold `max_tokens`."""
+        tokens = 0
+        for group in self._groups:
+            if tokens >= self._max_tokens:
+                return
+            yield group
+            tokens += sum(part.contents.tokens for part in _finished_parts(group, done))
+
     def _has_work(self, group: _Group, shard: Shard, done: FinishedParts) -> bool:
         first, last = (offset * shard.machines // self._size for offset in (group.start, group.start + group.size - 1))
         return first <= shard.number <= last and not _is_complete(group, done)
@@ -182,31 +201,45 @@ class Preparation:
         progress = ByteProgress(f"Tokenizing {files:,} file(s)", sum(group.corpus.size for group in groups))
         # Two calls are in flight while the next batch is read, so the tokenizer's threads never wait for Python.
         with contextlib.closing(progress), ThreadPoolExecutor(2) as pool:
-            for group in groups:
+            room, keys = self._max_tokens, {group.key for group in groups}
+            for group in self._groups:
+                if room <= 0:
+                    break
+                if group.key not in keys:
+                    room -= sum(part.contents.tokens for part in _finished_parts(group, done))
+                    continue
                 documents = group.corpus.read(stats)
                 for index in itertools.count():
-                    texts = _PartTexts(documents)
+                    texts, finished = _PartTexts(documents, stats), done.get((group.key, index))
                     batches = progress.track(_batch_documents(texts), lambda: stats.bytes_read)
-                    if (group.key, index) in done or self._owner(group, index, shard.machines) != shard.number:
+                    if finished or self._owner(group, index, shard.machines) != shard.number:
                         collections.deque(batches, maxlen=0)
                     else:
-                        part = self._tokenize(batches, pool.submit)
-                        part.contents.add(StoreContents(0, 0, texts.bytes, stats.dropped, stats.text_fields))
+                        part = self._tokenize(batches, pool.submit, room)
+                        text_bytes = sum(texts.sizes[: part.added])
+                        part.contents.add(StoreContents(0, 0, text_bytes, stats.dropped, stats.text_fields))
                         if len(self._groups) == 1 and not index and not part.contents.documents and texts.is_last:
                             raise self._corpus.empty_error(part.contents.dropped)  # Before anything is written.
-                        part.write(folder, group.key, index, is_last=texts.is_last)
+                        is_last = texts.is_last or part.contents.tokens >= room
+                        finished = part.write(folder, group.key, index, is_last=is_last, origins=texts.origins)
+                    room -= finished.contents.tokens if finished else 0
                     stats.dropped.clear()
                     stats.text_fields.clear()
-                    if texts.is_last:
+                    if texts.is_last or room <= 0:
                         break
 
-    def _tokenize(self, batches: Iterator[list[str] | Document], submit: Callable[..., Future[Encoded]]) -> PartWriter:
+    def _tokenize(
+        self, batches: Iterator[list[str] | Document], submit: Callable[..., Future[Encoded]], room: int
+    ) -> PartWriter:
         part = PartWriter(len(self._tokenizer))
         pending: collections.deque[Future[Encoded]] = collections.deque()
 
         def collect(max_pending: int = 0) -> None:
-            while len(pending) > max_pending:
-                part.add(*pending.popleft().result())
+            while len(pending) > max_pending and (left := room - part.contents.tokens) > 0:
+                documents, sentence_starts = pending.popleft().result()
+                ends = np.cumsum(list(map(len, documents)))
+                count = min(int(ends.searchsorted(left)) + 1, len(documents))
+                part.add(documents[:count], sentence_starts[: ends[count - 1]])
 
         for batch in batches:
             if isinstance(batch, list):
@@ -214,18 +247,22 @@ class Preparation:
                 collect(max_pending=2)
             else:
                 collect()
-                part.add_in_blocks(self._encode.in_blocks(batch))
+                if part.contents.tokens < room:
+                    part.add_in_blocks(self._encode.in_blocks(batch))
+            if part.contents.tokens >= room:
+                break
         collect()
         return part
 
     def _finish(
         self, folder: Folder, names: list[str], done: FinishedParts, current: Manifest | None
     ) -> PreparationResult:
-        parts = [part for group in self._groups for part in _finished_parts(group, done)]
+        groups = list(self._needed_groups(done))
+        parts = [part for group in groups for part in _finished_parts(group, done)]
         contents = StoreContents()
         for part in parts:
             contents.add(part.contents)
-        if not all(_is_complete(group, done) for group in self._groups):
+        if not all(_is_complete(group, done) for group in groups):
             if sum(name.endswith(_MARKER) for name in names) > 1:
                 self._join_shards(folder, names, overwrite=False)  # They started at the same time.
             return PreparationResult(contents, None)
@@ -246,19 +283,21 @@ class Preparation:
 
 
 class _PartTexts:
-    """Iterates over the documents of a group's next part, and counts their bytes."""
+    """Iterates over the documents of a group's next part, and notes each one's size in bytes and its origin."""
 
-    def __init__(self, documents: Iterator[Document]) -> None:
-        self._documents = documents
-        self.bytes = 0
+    def __init__(self, documents: Iterator[Document], stats: ReadStats) -> None:
+        self._documents, self._stats = documents, stats
+        self.sizes: list[int] = []
+        self.origins: list[tuple[str, int]] = []
         self.is_last = False
 
     def __iter__(self) -> Iterator[Document]:
         size = 0
         for text in self._documents:
+            chunks = iter_chunks(text) if len(text) > MAX_STRING_LENGTH else [str(text)]
+            self.sizes.append(sum(len(chunk) if chunk.isascii() else len(chunk.encode()) for chunk in chunks))
+            self.origins.append(self._stats.origin)
             yield text
-            for chunk in iter_chunks(text) if len(text) > MAX_STRING_LENGTH else [str(text)]:
-                self.bytes += len(chunk) if chunk.isascii() else len(chunk.encode())
             size += len(text) + _DOCUMENT_OVERHEAD
             if size >= PART_CHARACTERS:
                 return

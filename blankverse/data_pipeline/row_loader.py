@@ -10,6 +10,7 @@ import grain
 import numpy as np
 
 from blankverse.data_pipeline.batches import HostBatch
+from blankverse.data_pipeline.origins import DocumentOrigin
 from blankverse.data_pipeline.sampling.mixture import Mixture
 from blankverse.storage.files import json_hash
 
@@ -60,6 +61,10 @@ class RowLoader(ABC):
     @abstractmethod
     def describe(self, name: str) -> str:
         """Summarize a source or a validation set in one line for the log."""
+
+    def find_documents(self, step: int) -> list[list[DocumentOrigin]] | None:
+        """Return the documents in each of a step's rows, if the rows are made of documents."""
+        return None
 
     def describe_remainders(self) -> str | None:
         """Say, for the log, if the rest of an epoch that began in shorter rows cannot fill this phase's rows."""

@@ -18,6 +18,13 @@ def check_reading_settings(config: Config, found: Mapping[str, Corpus | Tokenize
     groups: dict[str, FilesConfig] = {"data": data}
     groups |= {source_section(name): source for name, source in data.sources.items()}
     groups |= {f"data.validation.{name}": files for name, files in data.validation.items()}
+    for name, source in data.training_sources().items():
+        if source.max_tokens and (is_labeled or isinstance(found[source_section(name)], TokenizedFiles)):
+            owner = source_section(name) if name in data.sources and data.sources[name].max_tokens else "data"
+            raise UserError(
+                f"{owner}.max_tokens has no effect, since {source_section(name)}.files is not text to tokenize. "
+                "Leave it out; train.tokens limits a run, and `prepare --max-tokens` a store."
+            )
     for key in config.given:
         section, _, name = key.rpartition(".")
         if section not in groups or name not in READING_SETTINGS or is_default_setting(groups[section], name):

@@ -50,6 +50,11 @@ class Hosts:
         if self._watchdog is not None:
             self._watchdog.set_activity(activity, step)
 
+    def on_failure(self, report: Callable[[str], None]) -> None:
+        """Give `report` the message, and a few seconds, if the process is ended without unwinding its stack."""
+        if self._watchdog is not None:
+            self._watchdog.on_failure = report
+
     def gather_and_broadcast(self, value: T, combine: Callable[[list[T]], R]) -> R:
         """Gather every host's value, apply `combine` on the primary host, and return its result on every host."""
         if self._store is None:

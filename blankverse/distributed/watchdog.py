@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from blankverse.configs.schema import STALL_SECONDS, ClusterConfig
@@ -41,6 +42,7 @@ class Watchdog:
         self._waited = 0.0  # Seconds in the current activity.
         self._unheard = 0.0  # Seconds since the coordinator last answered.
         self._activities: dict[int, str] = {}
+        self.on_failure: Callable[[str], None] = lambda message: None
         self._closed, self._exit_lock = threading.Event(), threading.Lock()
         # Heartbeats have a thread of their own, since the store can hang too.
         tasks = [self._enforce_time_limit] if store is None else [self._enforce_time_limit, self._exchange_heartbeats]
@@ -135,7 +137,11 @@ class Watchdog:
     def _exit(self, status: int, message: str, *, should_post: bool = True) -> NoReturn:
         self._exit_lock.acquire()  # Never released, so any other thread that gets here blocks until the exit.
         _print_error(f"error: {message}")
-        if self._store is not None:
+        report = threading.Thread(target=self.on_failure, args=(message,), daemon=True)
+        report.start()
+        if self._store is None:
+            report.join(2 * _LINGER)
+        else:
             if should_post:
                 post = (f"{self._prefix}/failures/{self._index}", json.dumps([status, message]))
                 threading.Thread(target=self._store.key_value_set, args=post, daemon=True).start()

@@ -45,13 +45,23 @@ class PromptSpec(NamedTuple):
     template: str | None
     choices: Sequence[str]
     """The choices of every question, each as TEXT or LABEL=TEXT. If empty, each record has its own."""
+    section: str = DATA_FLAG
+    """The section of the config that holds these settings, unless they are a command's flags."""
+
+    @property
+    def template_setting(self) -> str:
+        return "--template" if self.section == DATA_FLAG else f"{self.section}.template"
+
+    @property
+    def choices_setting(self) -> str:
+        return "--choice" if self.section == DATA_FLAG else f"{self.section}.choices"
 
     @property
     def labels(self) -> tuple[str, ...]:
         return tuple(choice.partition("=")[0] for choice in self.choices)
 
 
-class _ChoiceQuestion(NamedTuple):
+class ChoiceQuestion(NamedTuple):
     prompt: str
     choices: list[str]
     answer: int
@@ -72,17 +82,23 @@ def choose(
         raise UserError("only one --choice is given. Pass one for each label.")
     config = inference_config(pretrained, files, overrides)
     check_file_settings(config)
-    questions = _read(config.data, spec)
-    solved = _read(config.data.model_copy(update={"files": tuple(shots_from)}), spec) if shots_from else questions
+    questions = read_questions(config.data, spec)
+    solved = (
+        read_questions(config.data.model_copy(update={"files": tuple(shots_from)}), spec) if shots_from else questions
+    )
     if shots >= len(solved) + bool(shots_from):
         raise UserError(f"--shots {shots} needs more than the {len(solved)} questions available. Lower it.")
+    return answer_questions(Scorer(pretrained, config), questions, solved, shots, seed)
 
+
+def answer_questions(
+    scorer: Scorer, questions: Sequence[ChoiceQuestion], solved: Sequence[ChoiceQuestion], shots: int, seed: int
+) -> ScoredPredictions:
     pairs, rng = [], random.Random(seed)
     for question in questions:
         sample = [shot for shot in rng.sample(solved, min(shots + 1, len(solved))) if shot.prompt != question.prompt]
         context = "".join(f"{shot.prompt} {shot.choices[shot.answer]}\n\n" for shot in sample[:shots])
         pairs += [(context + question.prompt, f" {choice}") for choice in question.choices]
-    scorer = Scorer(pretrained, config)
     scores = iter(scorer.score(scorer.encode_pairs(pairs)))
 
     predictions: list[dict[str, Any]] = []
@@ -103,14 +119,14 @@ def choose(
     return ScoredPredictions(metrics, predictions)
 
 
-def _read(files: FilesConfig, spec: PromptSpec) -> list[_ChoiceQuestion]:
+def read_questions(files: FilesConfig, spec: PromptSpec) -> list[ChoiceQuestion]:
     select, parse = functools.partial(_select_fields, spec), functools.partial(_parse, spec)
     known_fields = (*_PROMPT_FIELDS, *_ANSWER_FIELDS, *KNOWN_FIELDS)
-    return read_labeled(locate_labeled(files, DATA_FLAG), select, parse, known_fields, by_word=False)
+    return read_labeled(locate_labeled(files, spec.section), select, parse, known_fields, by_word=False)
 
 
 def _select_fields(spec: PromptSpec, columns: Columns) -> FieldSelection:
-    texts: Sequence[str] = find_template_fields(spec.template, "--template") if spec.template else ()
+    texts: Sequence[str] = find_template_fields(spec.template, spec.template_setting) if spec.template else ()
     if not texts and {"ctx", "endings"} <= columns.values.keys():  # HellaSwag also has its context in two parts.
         texts = ["ctx"]
     fits = functools.partial(holds_classes, columns, ClassSettings.model_construct(labels=spec.labels or None))
@@ -118,39 +134,41 @@ def _select_fields(spec: PromptSpec, columns: Columns) -> FieldSelection:
     hint = "Name its field `answer`"
     label = select_label(columns, given, excluded, fits, usual=_ANSWER_FIELDS, is_required=True, hint=hint)
     if not texts:
-        hint = "Set --template, with fields in braces"
+        hint = f"Set {spec.template_setting}, with fields in braces"
         if len(texts := select_texts(columns, label, hint, _PROMPT_FIELDS)) > 1:
             raise AmbiguousFormatError(f"its prompt has two parts, {texts[0]!r} and {texts[1]!r}", hint=hint)
     return columns.select(texts, label)
 
 
-def _parse(spec: PromptSpec, record: LabeledRecord, fields: FieldSelection) -> Iterator[_ChoiceQuestion]:
+def _parse(spec: PromptSpec, record: LabeledRecord, fields: FieldSelection) -> Iterator[ChoiceQuestion]:
     if skip_totals_row(record, fields, spec.labels):
         return
-    prompt = fill_template(spec.template, record, "--template") if spec.template else record.get_text(*fields.texts)
+    prompt = (
+        fill_template(spec.template, record, spec.template_setting) if spec.template else record.get_text(*fields.texts)
+    )
     if spec.choices:
         labels, choices = spec.labels, [choice.split("=", 1)[-1] for choice in spec.choices]
     else:
-        labels, choices = _parse_choices(record)
+        labels, choices = _parse_choices(record, spec.choices_setting)
     choices = [record.check_text(choice, "a choice").strip() for choice in choices]
     if len(choices) < 2 or not all(choices):
         raise record.error("it needs at least two choices, none of them empty")
     # A file that combines several datasets may name the answer field differently in each record.
     answer = record.get(fields.label or "answer", *_ANSWER_FIELDS)
     if answer in choices and answer not in labels:
-        yield _ChoiceQuestion(prompt.rstrip(), choices, choices.index(answer))
+        yield ChoiceQuestion(prompt.rstrip(), choices, choices.index(answer))
         return
-    hint = "Fix it, or pass --choice LABEL=TEXT for each label"
+    hint = f"Fix it, or give {spec.choices_setting} LABEL=TEXT for each label"
     label = parse_class(answer, record, ClassSettings.model_construct(labels=labels), fields.class_names, hint=hint)
     if label is None:
         record.note_missing_label(answer, is_left_out=True)
     else:
-        yield _ChoiceQuestion(prompt.rstrip(), choices, labels.index(label))
+        yield ChoiceQuestion(prompt.rstrip(), choices, labels.index(label))
 
 
-def _parse_choices(record: LabeledRecord) -> tuple[tuple[str, ...], list[Any]]:
+def _parse_choices(record: LabeledRecord, setting: str) -> tuple[tuple[str, ...], list[Any]]:
     """Return the labels and texts of a record's choices: a list, which is lettered from A, or two lists as in ARC."""
-    given = record.get(*_CHOICE_FIELDS, setting="--choice")
+    given = record.get(*_CHOICE_FIELDS, setting=setting)
     if isinstance(given, list):
         return tuple(chr(ord("A") + index) for index in range(len(given))), given
     labels, texts = (given.get(key) if isinstance(given, dict) else None for key in ("label", "text"))

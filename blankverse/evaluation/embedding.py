@@ -13,7 +13,7 @@ from blankverse.configs.loader import override_keys
 from blankverse.data_pipeline.discovery import locate_text
 from blankverse.data_pipeline.example_packing import ExamplePiece, sequence_arrays
 from blankverse.data_pipeline.readers.options import DATA_FLAG
-from blankverse.evaluation.features import LayerSelection, Pooling, States, compute_hidden_states, pool
+from blankverse.evaluation.features import LayerSelection, Pooling, StateReader, States, pool
 from blankverse.inference.runner import inference_config
 from blankverse.storage.files import check_unused, json_bytes, staged_folder
 
@@ -53,7 +53,7 @@ def embed(
     with staged_folder(out, "--out") as staging:
         vectors = np.lib.format.open_memmap(staging / "vectors.npy", "w+", np.float32, shape)
         pending = defaultdict[int, dict[int, States]](dict)  # Pieces arrive out of order.
-        for piece, states in compute_hidden_states(pretrained, config, pieces, selection.indices):
+        for piece, states in StateReader(pretrained, config, selection.indices)(pieces):
             index = piece.example
             pending[index][piece.notes] = states if pooling else states[len(framing[0]) : len(states) - len(framing[1])]
             if len(pending[index]) == piece_counts[index]:

@@ -75,16 +75,19 @@ def pool(states: States, pooling: Pooling) -> States:
     return states.mean(0, keepdims=True) if pooling == "mean" else states[:1] if pooling == "first" else states[-1:]
 
 
-def compute_hidden_states(
-    pretrained: PretrainedModel, config: Config, pieces: Sequence[ExamplePiece], layers: Sequence[int]
-) -> Iterator[tuple[ExamplePiece, States]]:
-    """Yield each piece with its states, in roughly the given order. An encoder-decoder uses only its encoder."""
-    model = _Backbone(None, config.sized_model(), config.model.vocab_size(pretrained.vocab_size))
-    runner = Runner(pretrained, config, model)
-    length = row_length(max(len(piece.arrays["inputs"]) for piece in pieces), config.data.seq_len)
-    fields = sequence_fields(length) | ({"types": Field((length,))} if "types" in pieces[0].arrays else {})
-    results = runner.run_pieces(functools.partial(_stack_states, layers), pieces, fields)
-    return ((piece, outputs["states"]) for piece, outputs in results)
+class StateReader:
+    """Computes the hidden states of some of a model's layers. An encoder-decoder uses only its encoder."""
+
+    def __init__(self, pretrained: PretrainedModel, config: Config, layers: Sequence[int]) -> None:
+        model = _Backbone(None, config.sized_model(), config.model.vocab_size(pretrained.vocab_size))
+        self._runner, self._forward = Runner(pretrained, config, model), functools.partial(_stack_states, layers)
+
+    def __call__(self, pieces: Sequence[ExamplePiece]) -> Iterator[tuple[ExamplePiece, States]]:
+        """Yield each piece with its states, in roughly the given order."""
+        length = row_length(max(len(piece.arrays["inputs"]) for piece in pieces), self._runner.config.data.seq_len)
+        fields = sequence_fields(length) | ({"types": Field((length,))} if "types" in pieces[0].arrays else {})
+        results = self._runner.run_pieces(self._forward, pieces, fields)
+        return ((piece, outputs["states"]) for piece, outputs in results)
 
 
 class _Backbone(DeviceHalf):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from blankverse.checkpoint.pretrained import PretrainedModel
+from blankverse.configs.schema import Config
 from blankverse.data_pipeline.discovery import TokenizedFiles, locate
 from blankverse.data_pipeline.example_packing import Arrays
 from blankverse.data_pipeline.loader import check_windows, evaluation_batches
@@ -87,7 +88,7 @@ def read_text(corpus: Corpus | TokenizedFiles, tokenizer: Tokenizer, max_tokens:
         if not remaining:
             break
     if not documents:
-        raise UserError("the tokenizer finds no tokens in the text. Check --data.")
+        raise UserError("the tokenizer finds no tokens in the text. Check its files.")
     unknown = sum(int(np.count_nonzero(ids == tokenizer.find("unk"))) for ids in documents)
     return EvalText(documents, num_bytes, unknown, is_lossless, store)
 
@@ -102,44 +103,64 @@ def evaluate(
     draws: int | None,
 ) -> Metrics:
     """Return the loss, with the perplexity of a causal model or the bound on that of a diffusion model."""
-    objective = Objective.of(inference_config(pretrained, files, overrides))
-    config = objective.config
+    config = inference_config(pretrained, files, overrides)
     corpus = locate(config.data, DATA_FLAG, config.given)
-    tokenizer = pretrained.extend_tokenizer(objective)
-    host, model = objective.host_half(tokenizer), objective.device_half(pretrained.vocab_size)
-    assert isinstance(host, HostHalf)
-    runner = Runner(pretrained, config, model)
-    bound = host.bounding()
-    if draws is not None and bound is None:
-        raise UserError(
-            "--draws is for diffusion models with a likelihood bound. Remove it, or set objective.name=mdlm."
-        )
+    return TextScorer(pretrained, config, corpus, stride=stride, max_tokens=max_tokens, draws=draws).score()
 
-    text = read_text(corpus, tokenizer, max_tokens)
-    draws = (draws or _DEFAULT_DRAWS) if bound else 1
-    passes, scored_bytes = _make_passes(bound or host, text, config.train.batch_size, stride, draws)
-    logger.info(f"Scoring {text.tokens:,} tokens in rows of {host.seq_len:,}, as {config.objective.name}")
-    steps = runner.steps(host.fields)
-    by_pass = [list(runner.run_batches(steps, steps.evaluate, batches)) for batches in passes]
 
-    terms = by_pass[0][0].terms if by_pass[0] else ()
-    tokens = max((sum(int(batch.terms[term].divisor) for batch in by_pass[0]) for term in terms), default=0)
-    if not tokens:
-        raise UserError("the text is too short to score. Use a longer text.")
-    weights = steps.loss_weights(pretrained.step or 1, pretrained.config.train.steps)
-    metrics = compute_metrics(list(itertools.chain(*by_pass)), weights) | {"tokens": tokens}
-    if not math.isfinite(loss := metrics["loss"]):
-        raise RunError(f"the loss of {pretrained.name} is {loss}. Check its weights, or try model.dtype=float32.")
-    if bound is not None:
-        estimates = [compute_metrics(sums, weights)["loss"] for sums in by_pass]
-        metrics["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
-        # If prompts are not scored, the size of the scored text is unknown.
-        num_bytes = text.bytes if text.is_lossless and tokens == text.tokens else None
-        metrics |= compute_perplexity_metrics(loss, tokens, num_bytes, "_bound")
-    elif scored_bytes is not None:
-        metrics["loss"] = metrics[f"{model.term}_loss"] if model.term else loss
-        metrics |= compute_perplexity_metrics(metrics["loss"], tokens, scored_bytes if text.is_lossless else None)
-    return metrics
+class TextScorer:
+    """Holds a tokenized text, on which it can score a model any number of times."""
+
+    def __init__(
+        self,
+        pretrained: PretrainedModel,
+        config: Config,
+        corpus: Corpus | TokenizedFiles,
+        *,
+        stride: int | None = None,
+        max_tokens: int | None = None,
+        draws: int | None = None,
+    ) -> None:
+        objective = Objective.of(config)
+        tokenizer = pretrained.extend_tokenizer(objective)
+        host = objective.host_half(tokenizer)
+        if not isinstance(host, HostHalf):
+            raise UserError(f"objective.name={config.objective.name} is a task, and gives plain text no loss.")
+        self._runner = Runner(pretrained, objective.config, objective.device_half(pretrained.vocab_size))
+        self._pretrained, self._host, self._bound, self._stride = pretrained, host, host.bounding(), stride
+        if draws is not None and self._bound is None:
+            raise UserError(
+                "--draws is for diffusion models with a likelihood bound. Remove it, or set objective.name=mdlm."
+            )
+        self._draws = (draws or _DEFAULT_DRAWS) if self._bound else 1
+        self.text = read_text(corpus, tokenizer, max_tokens)
+
+    def score(self) -> Metrics:
+        pretrained, runner, text, config = self._pretrained, self._runner, self.text, self._runner.config
+        host = self._bound or self._host
+        passes, scored_bytes = _make_passes(host, text, config.train.batch_size, self._stride, self._draws)
+        logger.info(f"Scoring {text.tokens:,} tokens in rows of {host.seq_len:,}, as {config.objective.name}")
+        steps = runner.steps(self._host.fields)
+        by_pass = [list(runner.run_batches(steps, steps.evaluate, batches)) for batches in passes]
+
+        terms = by_pass[0][0].terms if by_pass[0] else ()
+        tokens = max((sum(int(batch.terms[term].divisor) for batch in by_pass[0]) for term in terms), default=0)
+        if not tokens:
+            raise UserError("the text is too short to score. Use a longer text.")
+        weights = steps.loss_weights(pretrained.step or 1, pretrained.config.train.steps)
+        metrics = compute_metrics(list(itertools.chain(*by_pass)), weights) | {"tokens": tokens}
+        if not math.isfinite(loss := metrics["loss"]):
+            raise RunError(f"the loss of {pretrained.name} is {loss}. Check its weights, or try model.dtype=float32.")
+        if self._bound is not None:
+            estimates = [compute_metrics(sums, weights)["loss"] for sums in by_pass]
+            metrics["standard_error"] = statistics.stdev(estimates) / math.sqrt(len(estimates))
+            # If prompts are not scored, the size of the scored text is unknown.
+            num_bytes = text.bytes if text.is_lossless and tokens == text.tokens else None
+            metrics |= compute_perplexity_metrics(loss, tokens, num_bytes, "_bound")
+        elif scored_bytes is not None:
+            metrics["loss"] = metrics[f"{runner.model.term}_loss"] if runner.model.term else loss
+            metrics |= compute_perplexity_metrics(metrics["loss"], tokens, scored_bytes if text.is_lossless else None)
+        return metrics
 
 
 def evaluate_pseudo(

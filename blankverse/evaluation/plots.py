@@ -32,6 +32,8 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "legend.fontsize": 9,
 }
+_INCIDENT_STYLES = (("^", "#57606a", 0.0), ("x", "#cf222e", 1.0), ("<", "#8250df", 0.05))
+"""The marker, the color and the height in the chart of restarts, skipped steps and rollbacks."""
 _MAX_POINTS = 500
 _SIZE_INCHES = (5.6, 3.4)
 _LEGEND_CHARACTERS_PER_ROW = 78
@@ -67,10 +69,11 @@ def plot_curves(
     markers: Mapping[str, Sequence[Line]],
     all_names: Sequence[str],
     boundaries: Mapping[str, Sequence[float]],
+    incidents: Mapping[str, Sequence[float]],
 ) -> bytes:
     """Plot each name's runs against tokens. A name's index in `all_names` fixes its color across charts.
 
-    `boundaries` has the tokens at which each name's phases end.
+    `boundaries` has the tokens at which each name's phases end, and `incidents` those of each kind of incident.
     """
     with _chart(title, "tokens read") as (axes, svg):
         legend = {}
@@ -83,6 +86,26 @@ def plot_curves(
                 axes.plot(*line, "o", color=color, markersize=4, markeredgecolor="white", markeredgewidth=0.5)
             for tokens in boundaries.get(name, ()):
                 axes.axvline(tokens, color=color, linestyle=":", linewidth=1)
+        for (kind, tokens_at), (marker, color, height) in zip(incidents.items(), _INCIDENT_STYLES, strict=False):
+            if tokens_at:
+                place = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+                (legend[kind],) = axes.plot(tokens_at, [height] * len(tokens_at), marker, color=color, **place)
+        axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
+        _add_legend_below(axes.figure, legend)
+    return svg.getvalue()
+
+
+def plot_layer_curves(title: str, layers: Mapping[str, Line]) -> bytes:
+    """Plot a curve for each layer, on a logarithmic scale, in colors that run from the first layer to the last."""
+    with _chart(title, "tokens read") as (axes, svg):
+        legend = {}
+        for index, (name, line) in enumerate(layers.items()):
+            color = matplotlib.colormaps["turbo"](index / max(len(layers) - 1, 1))
+            (legend[escape_control_characters(name)],) = axes.plot(*map(_downsample, line), color=color, linewidth=1)
+        if any(value > 0 for _, values in layers.values() for value in values):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(ticker.NullFormatter())
         axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
         _add_legend_below(axes.figure, legend)
     return svg.getvalue()

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from scipy import optimize, special
 
 from blankverse.checkpoint.pretrained import PretrainedModel
-from blankverse.configs.schema import Config, ObjectiveConfig
+from blankverse.configs.schema import ObjectiveConfig
 from blankverse.data_pipeline.example_packing import ExamplePiece, PieceOutput
 from blankverse.display import suppress_logging
 from blankverse.evaluation import plots
@@ -24,8 +24,8 @@ from blankverse.evaluation.features import (
     PROBE_VERSION,
     LayerSelection,
     Pooling,
+    StateReader,
     States,
-    compute_hidden_states,
     normalize,
     pool,
 )
@@ -44,6 +44,7 @@ Outputs = Float[np.ndarray, "vectors outputs"]
 _MAX_ITERATIONS = 200
 _MAX_MIX_VECTORS = 10_000
 _CHUNK = 4096
+_DEFAULT_L2 = 1e-3
 
 
 @dataclass(frozen=True)
@@ -84,23 +85,14 @@ def probe(
 ) -> dict[str, Any]:
     """Probe each layer, the last four concatenated, and a learned mix. Tagging does not use `pooling`."""
     check_unused(out, "--out")
-    # A new objective section, so that a fine-tuned model's labels are not inherited.
-    base = pretrained.config.model_copy(update={"objective": ObjectiveConfig(name=task)})
-    config = inference_config(replace(pretrained, config=base), train, overrides)
-    check_overrides(Objective.of(config), overrides)
-    with suppress_logging():  # The files are read again below.
-        objective = Objective.of(config).for_training()
-    # Use the model's own framing: a frozen model has never seen the special tokens that fine-tuning may add.
-    tokenizer, framing = pretrained.tokenizer_and_framing()
-    assert issubclass(objective.host_class, TaskHost)
-    host = objective.host_class(objective.settings, tokenizer, config.data.seq_len, framing)
-    splits = [config.data.model_copy(update={"files": tuple(files)}) for files in (train, dev)]
-    num_outputs = len(get_labels(objective.device_half(pretrained.vocab_size)))
-    layers, metric = tuple(range(config.model.layers + 1)), host.main_metric
+    layers = tuple(range(pretrained.config.model.layers + 1))
+    prober = Prober(pretrained, task, train, overrides, layers)
+    host, num_outputs, metric = prober.host, prober.num_outputs, prober.host.main_metric
 
     with staged_folder(out, "--out") as staging, tempfile.TemporaryFile(dir=staging) as file:
-        examples = [host.read(host.settings, split, "data") for split in splits]
-        train_set, dev_set = _extract_states(pretrained, config, host, examples, pooling, file)
+        train_set, dev_set = prober.extract_states(
+            [prober.read(files, "data") for files in (train, dev)], pooling, file
+        )
         sample = np.sort(np.random.default_rng(0).permutation(len(train_set.targets))[:_MAX_MIX_VECTORS])
         mix = fit_mix(train_set.states[:, sample].swapaxes(0, 1), train_set.targets[sample], num_outputs, l2)
         selections = {str(layer): LayerSelection((layer,)) for layer in layers}
@@ -117,31 +109,61 @@ def probe(
     return result
 
 
-def _extract_states(
-    pretrained: PretrainedModel,
-    config: Config,
-    host: TaskHost[Any],
-    splits: list[list[Any]],
-    pooling: Pooling,
-    file: IO[bytes],
-) -> tuple[_FrozenSet, _FrozenSet]:
-    """Run the model once over the training and dev examples, and keep every layer's states at the targets in `file`."""
-    train_pieces, dev_pieces = map(host.make_pieces, splits)
-    pieces = [ExamplePiece(piece.arrays, index) for index, piece in enumerate(train_pieces + dev_pieces)]
-    by_piece = [piece.arrays["targets"][piece.arrays["scored"]] for piece in pieces]
-    offsets = np.cumsum([0, *map(len, by_piece)])
-    num_layers = config.model.layers + 1
-    logger.info(f"Computing the states of {num_layers} layers for {offsets[-1]:,} targets")
-    states = np.memmap(file, np.float32, "w+", shape=(num_layers, offsets[-1], config.model.width))
-    for piece, hidden in compute_hidden_states(pretrained, config, pieces, tuple(range(num_layers))):
-        at_targets = hidden[piece.arrays["scored"]] if host.by_word else pool(hidden, pooling)
-        states[:, offsets[piece.example] : offsets[piece.example + 1]] = at_targets.swapaxes(0, 1)
-    targets = np.concatenate(by_piece).astype(host.fields["targets"].dtype)
-    cut = offsets[len(train_pieces)]
-    return (
-        _FrozenSet(splits[0], train_pieces, states[:, :cut], targets[:cut]),
-        _FrozenSet(splits[1], dev_pieces, states[:, cut:], targets[cut:]),
-    )
+class Prober:
+    """A task whose labels come from the files `train`, and a model's states in some `layers` at the task's targets."""
+
+    def __init__(
+        self,
+        pretrained: PretrainedModel,
+        task: str,
+        train: Sequence[str],
+        overrides: Sequence[str],
+        layers: Sequence[int],
+    ) -> None:
+        # A new objective section, so that a fine-tuned model's labels are not inherited.
+        base = pretrained.config.model_copy(update={"objective": ObjectiveConfig(name=task)})
+        self._config = config = inference_config(replace(pretrained, config=base), train, overrides)
+        check_overrides(Objective.of(config), overrides)
+        with suppress_logging():  # The files are read again.
+            objective = Objective.of(config).for_training()
+        # Use the model's own framing: a frozen model has never seen the special tokens that fine-tuning may add.
+        tokenizer, framing = pretrained.tokenizer_and_framing()
+        assert issubclass(objective.host_class, TaskHost)
+        self.host = objective.host_class(objective.settings, tokenizer, config.data.seq_len, framing)
+        self.num_outputs = len(get_labels(objective.device_half(pretrained.vocab_size)))
+        self._reader, self._num_layers = StateReader(pretrained, config, layers), len(layers)
+
+    def read(self, files: Sequence[str], section: str) -> list[Any]:
+        return self.host.read(self.host.settings, self._config.data.model_copy(update={"files": tuple(files)}), section)
+
+    def score_one_layer(self, splits: list[list[Any]]) -> dict[str, float]:
+        """Fit a probe to the first of the layers, with mean pooling, and return the task's main metric."""
+        with tempfile.TemporaryFile() as file:
+            (train_set, dev_set), layer = self.extract_states(splits, "mean", file), LayerSelection((0,))
+            predict = fit_linear(train_set.read_features(layer), train_set.targets, self.num_outputs, _DEFAULT_L2)
+            scores = dev_set.score(self.host, predict(dev_set.read_features(layer)))
+        return {self.host.main_metric: scores[self.host.main_metric]}
+
+    def extract_states(
+        self, splits: list[list[Any]], pooling: Pooling, file: IO[bytes]
+    ) -> tuple[_FrozenSet, _FrozenSet]:
+        """Run the model once over the training and dev examples, and keep the states at the targets in `file`."""
+        host = self.host
+        train_pieces, dev_pieces = map(host.make_pieces, splits)
+        pieces = [ExamplePiece(piece.arrays, index) for index, piece in enumerate(train_pieces + dev_pieces)]
+        by_piece = [piece.arrays["targets"][piece.arrays["scored"]] for piece in pieces]
+        offsets = np.cumsum([0, *map(len, by_piece)])
+        logger.info(f"Computing the states of {self._num_layers} layers for {offsets[-1]:,} targets")
+        states = np.memmap(file, np.float32, "w+", shape=(self._num_layers, offsets[-1], self._config.model.width))
+        for piece, hidden in self._reader(pieces):
+            at_targets = hidden[piece.arrays["scored"]] if host.by_word else pool(hidden, pooling)
+            states[:, offsets[piece.example] : offsets[piece.example + 1]] = at_targets.swapaxes(0, 1)
+        targets = np.concatenate(by_piece).astype(host.fields["targets"].dtype)
+        cut = offsets[len(train_pieces)]
+        return (
+            _FrozenSet(splits[0], train_pieces, states[:, :cut], targets[:cut]),
+            _FrozenSet(splits[1], dev_pieces, states[:, cut:], targets[cut:]),
+        )
 
 
 def fit_linear(features: Features, targets: np.ndarray, num_outputs: int, l2: float) -> Callable[[Features], Outputs]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from blankverse import plugins
+from blankverse.checkpoint.events import Event, describe_events, in_kept_steps, parse_events, read_lines
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.timeline import Timeline
@@ -21,24 +22,35 @@ from blankverse.evaluation.studies.results import RESULTS, StudyResults
 from blankverse.evaluation.studies.tables import make_tables
 from blankverse.evaluation.studies.trials import compute_comparability_key
 from blankverse.objectives.registry import Objective
-from blankverse.storage.files import check_writable, to_path, write_file
+from blankverse.storage.files import check_writable, list_folder, to_path, write_file
 from blankverse.trainer.inputs import open_inputs
 from blankverse.trainer.phase_table import format_changes
 
 _SAMPLE_ROWS = 2
+_MAX_TABLE_ROWS = 200
+_HEALTH_CHARTS = {
+    "grad_norm": "gradient norm",
+    "param_norm": "parameter norm",
+    "update_norm": "update norm",
+    "max_logit": "largest logit",
+    "clipped_share": "share of clipped steps",
+    "peak_memory_bytes": "peak device memory in bytes",
+    "goodput": "goodput",
+}
 
 
 @dataclass(frozen=True)
 class _RunLog:
     metadata: RunMetadata
     lines: list[dict[str, float]]
+    events: list[Event]
 
     @classmethod
     def read(cls, path: Path) -> "_RunLog":
         folder = RunFolder(path)
-        if not folder.metrics.exists():
+        if folder.metrics.name not in list_folder(folder.path):
             raise UserError(f"{path} is not a run or a study: it has no {folder.metrics.name} or {RESULTS}. Check it.")
-        return cls(folder.read_metadata(), folder.read_metrics(10**18))
+        return cls(folder.read_metadata(), folder.read_metrics(10**18), parse_events(read_lines(folder.events)))
 
     def curve(self, metric: str) -> plots.Line:
         lines = [line for line in self.lines if line.get(metric) is not None and "tokens" in line]
@@ -51,6 +63,17 @@ class _RunLog:
     def phase_ends(self) -> list[dict[str, float]]:
         """The last line of each phase that has been logged."""
         return list({line["phase"]: line for line in self.lines if "phase" in line}.values())
+
+    @property
+    def incidents(self) -> dict[str, list[Event]]:
+        """The restarts, the skipped steps that are still part of the run, and the rollbacks."""
+        starts, rollbacks = ([one for one in self.events if one["event"] == kind] for kind in ("start", "rollback"))
+        return {"restart": starts[1:], "skipped step": in_kept_steps(self.events, "spike"), "rollback": rollbacks}
+
+    def tokens_at(self, events: Sequence[Event]) -> list[float]:
+        """Place events on the axis of tokens, between the logged steps."""
+        (tokens, steps), wanted = self.curve("step"), [event["step"] for event in events]
+        return np.interp(wanted, steps, tokens).tolist() if steps else []
 
     @property
     def comparability_key(self) -> tuple[str, bool]:
@@ -84,6 +107,9 @@ def write_report(folders: Sequence[str], out: Path, *, samples: bool = False) ->
             groups[prefix + arm + suffix] = [_RunLog.read(path / trial.run) for trial in trials]
     check_writable(out, "--out", SIGNATURE)
     _add_curves(page, groups)
+    _add_downstream(page, groups, samples=samples)
+    _add_health(page, groups)
+    _add_events(page, groups)
     _add_phases(page, groups)
     _add_throughput(page, groups)
     if len(groups) > 1:
@@ -115,7 +141,11 @@ def _add_chart(page: Page, title: str, groups: RunGroups, all_names: list[str], 
     markers = {name: [run.curve(marked) for run in runs] for name, runs in groups.items()}
     if any(tokens for curves in lines.values() for tokens, _ in curves):
         boundaries = {name: [line["tokens"] for line in runs[0].phase_ends[:-1]] for name, runs in groups.items()}
-        page.add_chart(plots.plot_curves(title, lines, markers, all_names, boundaries), title)
+        incidents = defaultdict[str, list[float]](list)
+        for run in (run for runs in groups.values() for run in runs):
+            for kind, events in run.incidents.items():
+                incidents[kind] += run.tokens_at(events)
+        page.add_chart(plots.plot_curves(title, lines, markers, all_names, boundaries, incidents), title)
 
 
 def _add_curves(page: Page, groups: RunGroups) -> None:
@@ -126,6 +156,41 @@ def _add_curves(page: Page, groups: RunGroups) -> None:
         if (best := config.checkpoint.best) is not None and best != "validation_loss":
             _add_chart(page, best.replace("_", " "), comparable, list(groups), best, best)
     page.add_note("Lines show training, and dots held-out data. Losses share a chart only if they are comparable.")
+
+
+def _add_downstream(page: Page, groups: RunGroups, *, samples: bool) -> None:
+    keys = {key for runs in groups.values() for line in runs[0].lines for key in line if key.startswith("downstream_")}
+    generated = {name: in_kept_steps(runs[0].events, "samples") for name, runs in groups.items() if samples}
+    if keys or any(generated.values()):
+        page.add_heading("Downstream evaluation")
+    for key in sorted(keys):
+        metric, _, task = key.removeprefix("downstream_").partition("/")
+        _add_chart(page, f"{task}: {metric.replace('_', ' ')}", groups, list(groups), key, key)
+    for name, events in generated.items():
+        if rows := [[f"{event['step']:,}", *pair] for event in events for pair in event["samples"].items()]:
+            page.add_table(Table(f"Samples of {name}", ["Step", "Prompt", "Text"], rows[-_MAX_TABLE_ROWS:], ""))
+
+
+def _add_health(page: Page, groups: RunGroups) -> None:
+    page.add_heading("Health")
+    for metric, title in _HEALTH_CHARTS.items():
+        _add_chart(page, title, groups, list(groups), metric)
+    if len(groups) > 1:
+        return
+    run = next(iter(groups.values()))[0]
+    for metric in ("grad_norm", "param_norm"):
+        keys = dict.fromkeys(key for line in run.lines for key in line if key.startswith(f"{metric}/"))
+        if layers := {key.partition("/")[2]: run.curve(key) for key in keys}:
+            title = f"{_HEALTH_CHARTS[metric]} by layer"
+            page.add_chart(plots.plot_layer_curves(title, layers), title)
+
+
+def _add_events(page: Page, groups: RunGroups) -> None:
+    rows = [[name, *row] for name, runs in groups.items() for row in describe_events(runs[0].events)]
+    if any(events for runs in groups.values() for events in runs[0].incidents.values()) or len(rows) > 2 * len(groups):
+        page.add_heading("Events")
+        note = f"The last {_MAX_TABLE_ROWS} of {len(rows):,}." if len(rows) > _MAX_TABLE_ROWS else ""
+        page.add_table(Table("", ["Run", "Time (UTC)", "Step", "Event"], rows[-_MAX_TABLE_ROWS:], note))
 
 
 def _add_phases(page: Page, groups: RunGroups) -> None:
@@ -168,7 +233,7 @@ def _add_settings(page: Page, groups: RunGroups) -> None:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     configs = [flatten(runs[0].metadata.config.model_dump(mode="json")) for runs in groups.values()]
-    keys = sorted({key for config in configs for key in config} - {"run.dir"})
+    keys = sorted({key for config in configs for key in config} - {"run.dir", "log.alert_command"})
     rows = [[key, *(format_setting(config.get(key, "")) for config in configs)] for key in keys]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     page.add_heading("Settings that differ")

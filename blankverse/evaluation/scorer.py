@@ -1,6 +1,6 @@
 """The log-likelihood of a continuation given a context. For a masked LM, it is the pseudo-log-likelihood."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -76,22 +76,23 @@ class Scorer:
             result.append((ids[:cut], ids[cut:]))
         return result
 
-    def score(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[ContinuationScore]:
+    def score(self, pairs: Sequence[tuple[Ids, Ids]], suffixes: Sequence[Ids] | None = None) -> list[ContinuationScore]:
+        """Score each continuation. A masked LM also reads its entry in `suffixes`, the text that follows it."""
         if (longest := max((len(ids) for _, ids in pairs), default=0)) > self.max_tokens:
             raise UserError(
                 f"a continuation has {longest:,} tokens, but a row holds {self.max_tokens:,}. Raise data.seq_len."
             )
         totals, is_greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
         if longest:
-            pieces, fields = self._make_pieces(pairs), self._choose_fields(pairs)
+            pieces, fields = self._make_pieces(pairs, suffixes), self._choose_fields(self._make_pieces(pairs, suffixes))
             for piece, outputs in self._runner.run_pieces(_score_targets, pieces, fields, "targets"):
                 totals[piece.example] += outputs["log_probs"].sum(dtype=float)
                 is_greedy[piece.example] &= outputs["is_greedy"].all()
         return list(map(ContinuationScore, totals.tolist(), is_greedy.tolist()))
 
-    def _choose_fields(self, pairs: Sequence[tuple[Ids, Ids]]) -> Mapping[str, Field]:
+    def _choose_fields(self, pieces: Iterable[ExamplePiece]) -> Mapping[str, Field]:
         """Size the rows. The head runs only at scored positions, so `targets` holds about the average row's count."""
-        sizes = [(len(piece.arrays["inputs"]), len(piece.arrays["targets"])) for piece in self._make_pieces(pairs)]
+        sizes = [(len(piece.arrays["inputs"]), len(piece.arrays["targets"])) for piece in pieces]
         inputs, targets = np.array(sizes).T
         length = row_length(int(inputs.max()), self._seq_len)
         needed = max(targets.max() + len(self._gap), min(length, length * targets.sum() // inputs.sum()))
@@ -105,11 +106,14 @@ class Scorer:
             fields |= sequence_fields(num_targets, "decoder_")
         return fields
 
-    def _make_pieces(self, pairs: Sequence[tuple[Ids, Ids]]) -> Iterator[ExamplePiece]:
-        makers = {"decoder": self._make_causal, "encoder": self._make_masked, "encoder-decoder": self._make_seq2seq}
+    def _make_pieces(self, pairs: Sequence[tuple[Ids, Ids]], suffixes: Sequence[Ids] | None) -> Iterator[ExamplePiece]:
         for index, (context, targets) in enumerate(pairs):
+            if self.is_masked:
+                made = self._make_masked(context, targets, suffixes[index] if suffixes else targets[:0])
+            else:
+                made = (self._make_causal if self._stack == "decoder" else self._make_seq2seq)(context, targets)
             if len(targets):
-                yield from (ExamplePiece(arrays, index) for arrays in makers[self._stack](context, targets))
+                yield from (ExamplePiece(arrays, index) for arrays in made)
 
     def _make_causal(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
         prompt = self._format.frame(_keep_last(context, self.max_tokens - len(targets) + 1))
@@ -120,9 +124,11 @@ class Scorer:
         scored = positions >= len(ids) - len(targets)
         yield sequence_arrays(ids) | {"targets": targets, "scored": scored, "in_prefix": positions < len(prompt)}
 
-    def _make_masked(self, context: Ids, targets: Ids) -> Iterator[Arrays]:
-        ids = self._format.frame(np.concatenate([_keep_last(context, self.max_tokens - len(targets)), targets]))
-        first = len(ids) - len(self._format.closing) - len(self._gap) - len(targets)
+    def _make_masked(self, context: Ids, targets: Ids, suffix: Ids) -> Iterator[Arrays]:
+        room = self.max_tokens - len(targets)
+        suffix = suffix[: max(room // 2, room - len(context))]
+        ids = self._format.frame(np.concatenate([_keep_last(context, room - len(suffix)), targets, suffix]))
+        first = len(ids) - len(self._format.closing) - len(self._gap) - len(targets) - len(suffix)
         for index in range(len(targets)):
             scored = np.arange(len(ids)) == first + index
             masked = np.where(scored, self.tokenizer["mask"], ids)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from blankverse.checkpoint.trained import TrainedModel
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.errors import UserError
-from blankverse.inference.device_model import next_power_of_two, pad_rows
+from blankverse.inference.device_model import next_power_of_two, pad_rows, to_host
 from blankverse.inference.diffusion_samplers import Rows, draft_text, plan_reveals, propose_token, unmask
 from blankverse.inference.generator import TransformerGenerator
 from blankverse.inference.kv_cache import Cache, DecodeOutput, Positions, empty_cache, run_cached
@@ -91,7 +91,7 @@ class BlockDiffusionGenerator(TransformerGenerator):
         def propose(positions: Rows, ids: Rows, columns: Rows, step: int) -> Any:
             nonlocal state
             state, proposals = self._jit_propose(params, state, ids, positions, columns, sampling, step)
-            return jax.device_get(proposals)
+            return to_host(proposals)
 
         while True:
             plans = [

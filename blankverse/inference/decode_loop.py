@@ -11,7 +11,14 @@ from jaxtyping import Array, Int
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Ids
 from blankverse.inference import speculative
-from blankverse.inference.device_model import DeviceModel, bucket_length, next_power_of_two, pad_rows, rows_to_tokens
+from blankverse.inference.device_model import (
+    DeviceModel,
+    bucket_length,
+    next_power_of_two,
+    pad_rows,
+    rows_to_tokens,
+    to_host,
+)
 from blankverse.inference.kv_cache import Cache, DecodeOutput, EncoderOutput, Positions, empty_cache, run_cached
 from blankverse.inference.speculative import DraftState, put, take
 from blankverse.inference.token_sampler import TokenSampler, row_keys
@@ -80,9 +87,9 @@ class DecodeLoop:
         for _ in range(max_new_tokens - 1):
             # Queue the next round first, so that it runs while the caller handles this one.
             state, following = self._jit_decode(params, state, sampling)
-            yield jax.device_get(pending)
+            yield to_host(pending)
             pending = following
-        yield jax.device_get(pending)
+        yield to_host(pending)
 
     def _initialize(
         self, params: Params, ids: Array, lengths: Array, tokens: Tokens | None, drafts: bool

@@ -21,7 +21,7 @@ from jaxtyping import Array, Bool, Float, Int, Key
 
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
 from blankverse.errors import UserError
-from blankverse.inference.device_model import DeviceModel, next_power_of_two, pad_rows
+from blankverse.inference.device_model import DeviceModel, next_power_of_two, pad_rows, to_host
 from blankverse.inference.request import Sampler
 from blankverse.inference.text import TextCodec
 from blankverse.inference.token_sampler import TokenSampler, row_keys
@@ -114,7 +114,7 @@ class Proposer:
         self._model, self._is_ordinary, self._mask, self._jitted = model, is_ordinary, mask, jax.jit(self._propose)
 
     def bind(self, inputs: SamplerInputs, maskable: np.ndarray) -> Propose:
-        return lambda *arguments: jax.device_get(self._jitted(self._model.params, inputs, maskable, *arguments))
+        return lambda *arguments: to_host(self._jitted(self._model.params, inputs, maskable, *arguments))
 
     def _propose(
         self, params: Params, inputs: SamplerInputs, maskable: Array, ids: Array, columns: Array, step: Array
@@ -162,7 +162,7 @@ class JumpSampler(ABC):
         for step, (level, next_level) in enumerate(itertools.pairwise(levels.tolist()), 1):
             jump = Jump(level, next_level, (level - next_level) / (1 - next_level))
             state, ids = self._jitted(self._model.params, inputs, state, jump, step)
-            yield np.where(inputs.is_free, ids, inputs.tokens.ids)
+            yield np.where(inputs.is_free, to_host(ids), inputs.tokens.ids)
 
     def _step(self, params: Params, inputs: SamplerInputs, state: Array, jump: Jump, step: int) -> tuple[Array, Array]:
         keys = keys_at(inputs.keys_of(step), jnp.arange(state.shape[1]))

@@ -3,6 +3,7 @@
 import pkgutil
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from blankverse import plugins
 from blankverse.checkpoint.trained import TrainedModel
@@ -19,21 +20,22 @@ _generators = weakref.WeakKeyDictionary[TrainedModel, dict[Precision, Callable[.
 
 def generator_for(trained: TrainedModel, dtype: Precision) -> Callable[..., list[Generation]]:
     """Return a model's generator, which is cached for the model's lifetime so that a second call compiles nothing."""
+    by_dtype = _generators.setdefault(trained, {})
+    if dtype not in by_dtype:
+        use_compilation_cache(None)
+        by_dtype[dtype] = make_generator(trained, dtype)
+    return by_dtype[dtype]
+
+
+def make_generator(trained: TrainedModel, dtype: Precision) -> Any:
     if get_labels(trained.pretrained.model):
         raise UserError(
             f"{trained.pretrained.name} was fine-tuned to {trained.config.objective.name} and writes no text. "
             "`blankverse eval --predictions FILE` gives its predictions."
         )
-    by_dtype = _generators.setdefault(trained, {})
-    if dtype not in by_dtype:
-        use_compilation_cache(None)
-        stack = trained.config.model.stack
-        if stack in plugins.STACKS:
-            by_dtype[dtype] = pkgutil.resolve_name(plugins.STACKS[stack].generator)(trained, dtype)
-        elif get_block_size(trained.pretrained.model):
-            by_dtype[dtype] = BlockDiffusionGenerator(trained, dtype)
-        elif stack == "encoder":
-            by_dtype[dtype] = MaskFillingGenerator(trained, dtype)
-        else:
-            by_dtype[dtype] = AutoregressiveGenerator(trained, dtype)
-    return by_dtype[dtype]
+    stack = trained.config.model.stack
+    if stack in plugins.STACKS:
+        return pkgutil.resolve_name(plugins.STACKS[stack].generator)(trained, dtype)
+    if get_block_size(trained.pretrained.model):
+        return BlockDiffusionGenerator(trained, dtype)
+    return (MaskFillingGenerator if stack == "encoder" else AutoregressiveGenerator)(trained, dtype)

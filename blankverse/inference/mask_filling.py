@@ -64,6 +64,9 @@ class MaskFillingGenerator(TransformerGenerator):
                     on_progress(GenerationProgress(row, text, is_draft=True))
         return [self._result(*row, request, passes) for row in zip(prompts, new, finishes, strict=True)]
 
+    def has_masks(self, prompt: str) -> bool:
+        return self._mask in self.codec.encode_prompt(prompt)
+
     def _lay_out(self, prompt: str, suffix: str | None, request: Request, diffuses: bool) -> tuple[Ids, FinishReason]:
         """Return a prompt's row, with a mask for each token to generate, and the reason that it will finish with."""
         codec, mask_text = self.codec, self.codec.mask

@@ -1,7 +1,8 @@
-"""Batched forward passes of a trained model on this host's devices, for evaluation."""
+"""Batched forward passes of a trained model on this host's devices, or on the mesh that is training it."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -29,14 +30,15 @@ from blankverse.data_pipeline.example_packing import (
 from blankverse.display import track
 from blankverse.errors import UserError
 from blankverse.kernels.attention.autotune import CheckedAttention
-from blankverse.kernels.attention.dispatch import Backends
+from blankverse.kernels.attention.dispatch import Attention, Backends
+from blankverse.kernels.experts.grouped_matmul import GroupedBackend
 from blankverse.models.context import Context
 from blankverse.models.parameters import AbstractModel
 from blankverse.objectives.alignment import AlignmentSettings
 from blankverse.objectives.device_half import Batch, DeviceHalf
 from blankverse.objectives.protocols import get_block_size, get_shift
 from blankverse.objectives.registry import get_host_class
-from blankverse.parallel.mesh import build_mesh, place_batch
+from blankverse.parallel.mesh import build_mesh, mesh_shape, place_batch
 from blankverse.trainer.compilation_cache import use_compilation_cache
 from blankverse.trainer.expert_tuning import tune_grouped_matmul
 from blankverse.trainer.step import StepFunctions, get_steps
@@ -47,6 +49,7 @@ Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
 _MAX_DEFAULT_LENGTH = 2048
 _TOKENS_PER_DEVICE = 2048
 _MIN_ROW_LENGTH = 128
+_MIN_LIVE_ROWS = 8
 _BY_DEVICE = ("attention", "grouped_matmul", "dtype")
 
 
@@ -61,9 +64,13 @@ def inference_config(
     if context and (block_size := get_block_size(source.model)):
         context -= context % block_size
     seq_len = seq_len or max(trained.data.seq_len, context)
+    if source.live is not None:
+        seq_len = min(seq_len, _MAX_DEFAULT_LENGTH)
     data = data_like(source, files).model_copy(update={"seq_len": seq_len})
     base = Config(run=trained.run, model=model, objective=trained.objective, data=data, mesh=MeshConfig())
     rows = jax.device_count() * max(1, _TOKENS_PER_DEVICE // with_overrides(base, overrides).data.seq_len)
+    if source.live is not None:  # Every host gets every result, so a pod's batch must be no larger than it has to be.
+        rows = math.lcm(mesh_shape(source.live.mesh).shards("batch"), _MIN_LIVE_ROWS)
     config = with_overrides(base.model_copy(update={"train": TrainConfig(batch_size=rows)}), overrides)
     refuse_unread(config, override_keys(overrides), "a trained model's scores", "scoring")
     source.check_architecture(config.model)
@@ -114,9 +121,16 @@ class Runner:
         self, source: PretrainedModel, config: Config, model: DeviceHalf, optional: tuple[str, ...] = ()
     ) -> None:
         self.config, self.model = config, model
-        self._mesh = build_mesh(config)
         weights = source.select_weights(model)
         dataclasses.replace(source, config=config).require_weights(model, weights, optional=optional)
+        self._forward = functools.cache(self._compile_forward)
+        self._attention: Attention
+        self._grouped_matmul: GroupedBackend | None
+        if (live := source.live) is not None:
+            self._mesh, self._attention, self._grouped_matmul = live.mesh, live.attention, live.grouped_matmul
+            self._get_params = lambda: live.select(weights.shapes, source.model)
+            return
+        self._mesh = build_mesh(config)
         use_compilation_cache(config.run.cache_dir)
         self._attention = CheckedAttention(Backends.for_device(config.model.attention, self._mesh.devices.flat[0]))
         self._grouped_matmul = tune_grouped_matmul(config, model, self._mesh)
@@ -124,8 +138,8 @@ class Runner:
         abstract = AbstractModel(model)
         given = place_weights(weights, abstract, self._mesh, source.vocab_size)
         absent = {name: array for name, array in abstract.abstract(self._mesh).items() if name not in given}
-        self._params = given | {name: jnp.zeros(array.shape, device=array.sharding) for name, array in absent.items()}
-        self._forward = functools.cache(self._compile_forward)
+        params = given | {name: jnp.zeros(array.shape, device=array.sharding) for name, array in absent.items()}
+        self._get_params = lambda: params
 
     def steps(self, fields: Mapping[str, Field], rows: int | None = None) -> StepFunctions:
         """Return the step functions for batches with these fields."""
@@ -140,9 +154,9 @@ class Runner:
         """Yield each batch's result on the host, while the devices work on the next batch."""
         rows = steps.config.batch_size
         blank = {ROW_KEYS: np.zeros((rows, 2), np.uint32), ROW_SOURCES: np.zeros(rows, np.int32)}
-        pending: list[Any] = []
+        params, pending = self._get_params(), list[Any]()
         for batch in track(batches):
-            pending.append(compiled(self._params, place_batch(blank | batch, self._mesh)))
+            pending.append(compiled(params, place_batch(blank | batch, self._mesh)))
             if len(pending) > 1:
                 yield jax.device_get(pending.pop(0))
         yield from jax.device_get(pending)

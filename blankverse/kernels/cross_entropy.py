@@ -53,8 +53,8 @@ def chunked_cross_entropy(
 ) -> tuple[Array, ...]:
     """Compute the cross-entropy of the logits `hidden @ table.T + offsets`, `chunk` positions at a time.
 
-    Return the weighted sums of the loss, of its z-loss part and of correct predictions, and then each position's
-    weighted loss. Only the first has a gradient. A `soft_cap` applies to the product, before the offsets.
+    Return the weighted sums of the loss, of its z-loss part and of correct predictions; each position's weighted
+    loss; and the largest scored logit. Only the first has a gradient. A `soft_cap` applies before the offsets.
     """
     # If nothing reads the gradients, the compiler removes them.
     return _forward(hidden, table, offsets, targets, weights, chunk, z_loss, penalty, soft_cap)[0]
@@ -88,7 +88,7 @@ def _forward(
         out_specs=(by_token, by_token, PartitionSpec(all_tokens, *split), PartitionSpec(all_tokens, vocab)),
     )(pad_length(hidden), kernel, offsets, pad_length(targets), pad_length(weights))
     gradients = d_hidden[:, :length], reduce_scatter_grad(d_kernel, *axes).transpose(order), d_offsets.sum(0)
-    return (*scores.sum(1).sum(0), scores[:, :length, 0]), gradients
+    return (*scores[..., :3].sum(1).sum(0), scores[:, :length, 0], scores[..., 3].max()), gradients
 
 
 def _backward(
@@ -151,6 +151,7 @@ def _local_loss(
         # At unscored positions the normalizer is unconstrained, and could make the penalty infinite.
         extra, extra_slope = jax.jvp(penalty, (jnp.where(weight > 0, log_z, 0),), (jnp.ones_like(log_z),))
         scores = jnp.stack([log_z - target_logit + squared + extra, squared, target_logit >= top], -1) * weight[:, None]
+        scores = jnp.column_stack([scores, jnp.where(weight > 0, top, -jnp.inf)])
 
         slope = weight * (1 + 2 * z_loss * log_z + extra_slope) / mass
         d_logits = (exps * slope[:, None] - jnp.where(is_target, weight[:, None], 0)).astype(x.dtype)
@@ -168,7 +169,7 @@ def _local_loss(
         add_chunk, zeros, (split_chunks(hidden), split_chunks(targets - first_id), split_chunks(weights))
     )
     d_hidden = jax.lax.psum(d_hidden.reshape(-1, hidden.shape[-1])[:count], vocab_axes)
-    scores = scores.reshape(-1, 3)[:count].reshape(*targets.shape, 3)
+    scores = scores.reshape(-1, 4)[:count].reshape(*targets.shape, 4)
     return (
         scores,
         d_hidden.reshape(hidden.shape).astype(hidden.dtype),

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.run_paths import check_run_path
@@ -104,7 +104,7 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
     """Submit a job. Errors that a host would find at start-up are raised here, before the job is queued."""
     folder, backend = job.folder, BACKENDS[on]
     earlier = JobRecord.read(folder) if folder.record.exists() else None
-    if earlier is not None and (state := get_status(folder).state).name in ACTIVE_STATES:
+    if state := find_active_state(folder):
         raise UserError(f"{folder.run} has a job that is {state.name}. End it with `blankverse cancel {folder.run}`.")
     RunFolder(folder.run).check_usable()
     names = list_folder(folder.path)
@@ -139,17 +139,15 @@ def submit(job: Job, submission: Submission, on: str) -> JobRecord:
 
 
 class JobStatus(NamedTuple):
-    """A job's state and its last logged metrics. `exit_status` is None while the job is active."""
+    """A job's state. `exit_status` is None while the job is active."""
 
     record: JobRecord
     state: JobState
     exit_status: int | None
-    saved_step: int | None
-    metrics: dict[str, Any]
 
 
 def get_status(folder: JobFolder) -> JobStatus:
-    record, run = JobRecord.read(folder), RunFolder(folder.run)
+    record = JobRecord.read(folder)
     state = BACKENDS[record.backend].get_state(record, folder)
     exit_status = None
     # The outcome that the job recorded outlives the scheduler's record, and has more detail.
@@ -161,8 +159,13 @@ def get_status(folder: JobFolder) -> JobStatus:
     state = state or JobState("failed", "the job is gone and recorded no outcome; see the logs")
     if exit_status is None and state.name not in ACTIVE_STATES:
         exit_status = {"finished": 0, "failed": 1}.get(state.name, PREEMPTED)
-    metrics = run.read_metrics(10**18) or [{}]
-    return JobStatus(record, state, exit_status, max(run.saved_steps(), default=None), metrics[-1])
+    return JobStatus(record, state, exit_status)
+
+
+def find_active_state(folder: JobFolder) -> JobState | None:
+    """Return the state of the run's job, if it has one that is queued or running."""
+    state = get_status(folder).state if folder.record.exists() else None
+    return state if state and state.name in ACTIVE_STATES else None
 
 
 def read_logs(folder: JobFolder, host: int | None) -> str:

@@ -18,7 +18,7 @@ _CREDENTIALS = {
         "~/.config/gcloud/application_default_credentials.json",
     ),
     "s3://": (("AWS_ACCESS_KEY_ID", "AWS_PROFILE"), "~/.aws/credentials"),
-    "hf://": (("HF_TOKEN",), "~/.cache/huggingface/token"),
+    **dict.fromkeys(("hf://", "dataset://"), (("HF_TOKEN",), "~/.cache/huggingface/token")),
 }
 
 
@@ -32,8 +32,10 @@ def has_credentials(path: str) -> bool:
 
 
 def list_inputs(config: Config) -> list[str]:
-    """Return the paths of the data, and of any run that this one branches from."""
+    """Return the paths of the data and the downstream tasks, and of any run that this one branches from."""
     paths = [path for files, _ in config.data.all_sets().values() for path in files.files or ()]
+    for task in config.downstream.tasks.values():
+        paths += [*(task.files or ()), *getattr(task, "dev", ())]
     return [*paths, config.run.branch_from] if config.run.branch_from else paths
 
 
@@ -45,7 +47,7 @@ def require_target(job: Job, backend: str) -> Target:
     if not is_remote(job.folder.path):
         raise UserError(f"the hosts of {backend} cannot reach run.dir={config.run.dir}. Use a folder at gs://.")
     models = [config.data.tokenizer, config.model.init_from]
-    local = [path for path in list_inputs(config) if not path.startswith(("gs://", "s3://", "hf://"))]
+    local = [path for path in list_inputs(config) if not path.startswith(("gs://", "s3://", "hf://", "dataset://"))]
     local += [name for name in models if name and Path(name).expanduser().exists()]
     if local:
         raise UserError(

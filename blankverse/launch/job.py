@@ -2,18 +2,19 @@
 
 import hashlib
 import json
+import os
 import re
 import shlex
 import subprocess
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from blankverse.configs.schema import Config
 from blankverse.errors import RunError, UserError
 from blankverse.launch.targets import Target
-from blankverse.storage.files import check_version, json_bytes, read_json, resolve_path, to_path, write_file
+from blankverse.storage.files import check_version, is_remote, json_bytes, read_json, resolve_path, to_path, write_file
 
 FORMAT_VERSION = 1
 
@@ -21,12 +22,20 @@ ACTIVE_STATES = ("pending", "running")
 
 
 class JobFolder:
-    """The paths in `RUN/job`."""
+    """The paths in `RUN/job`.
+
+    Attributes:
+        on_disk: The folder for what a local or a Slurm job must have on a disk: its script, code, lock and logs. It is
+            `path`, unless that is in a bucket.
+    """
 
     def __init__(self, run_dir: str | Path) -> None:
         self.run = resolve_path(to_path(run_dir))
         self.path = self.run / "job"
+        state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+        self.on_disk = state / "blankverse/jobs" / self.name if is_remote(self.path) else self.path
         self.config, self.logs = self.path / "config.yaml", self.path / "logs"
+        self.logs_on_disk = self.on_disk / "logs"
         self.record, self.outcome = self.path / "job.json", self.path / "outcome.json"
 
     @property
@@ -98,6 +107,9 @@ class JobState(NamedTuple):
 class SchedulerBackend(ABC):
     """Submits, monitors and cancels jobs on one kind of scheduler."""
 
+    shares_disk: ClassVar[bool] = False
+    """Whether the hosts see this machine's disk, and so write their logs in `JobFolder.on_disk`."""
+
     @abstractmethod
     def describe(self, job: Job) -> Submission:
         """Build the job's submission, without side effects and without contacting the scheduler."""
@@ -126,7 +138,8 @@ class SchedulerBackend(ABC):
 
     def read_logs(self, record: JobRecord, folder: JobFolder, host: int | None) -> str:
         """Read one host's log. The default is the longest log, which is the primary host's."""
-        files = list(folder.logs.iterdir()) if folder.logs.is_dir() else []
+        logs = folder.logs_on_disk if self.shares_disk else folder.logs
+        files = list(logs.iterdir()) if logs.is_dir() else []
         files.sort(key=lambda path: (len(path.name), path.name))
         if host is not None and host >= record.hosts:
             raise UserError(f"--host counts from 0, and the job has {record.hosts} host(s). Use a lower number.")

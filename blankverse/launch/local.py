@@ -5,21 +5,21 @@ import os
 import signal
 import sys
 
-from blankverse.checkpoint.locks import LockHeldError, hold_lock
+from blankverse.checkpoint.locks import is_held
 from blankverse.errors import UserError
 from blankverse.launch.code import build_snapshot
 from blankverse.launch.job import Job, JobFolder, JobRecord, JobState, SchedulerBackend, Submission
-from blankverse.storage.files import is_remote, json_bytes, read_json
+from blankverse.storage.files import json_bytes, read_json
 
 
 class Local(SchedulerBackend):
+    shares_disk = True
+
     def describe(self, job: Job) -> Submission:
-        if is_remote(job.folder.path):
-            raise UserError("a local job keeps a lock file in the run folder. Put run.dir on a disk.")
         target = job.target
         if target is not None and (target.hosts > 1 or target.devices % job.hosts or (target.is_tpu and job.hosts > 1)):
             raise UserError(f"launch.target={target} cannot be run as {job.hosts} process(es) of one machine.")
-        code, files = build_snapshot(job.config, job.folder.path)
+        code, files = build_snapshot(job.config, job.folder.on_disk)
         path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
         environment = job.environment() | {"PYTHONPATH": path}
         # Processes cannot share accelerators, so each gets its part of the target's GPUs, or else runs on the CPU.
@@ -34,7 +34,7 @@ class Local(SchedulerBackend):
             "grace_seconds": job.config.launch.notice_seconds,
             "environment": environment,
         }
-        files[job.folder.path / "local.json"] = json_bytes(supervisor_config).decode()
+        files[job.folder.on_disk / "local.json"] = json_bytes(supervisor_config).decode()
         return Submission(files, [[sys.executable, "-m", "blankverse.launch.supervisor", str(job.folder.run)]])
 
     def identify(self, output: str) -> tuple[str, list[str]]:
@@ -42,19 +42,15 @@ class Local(SchedulerBackend):
 
     def get_state(self, record: JobRecord, folder: JobFolder) -> JobState | None:
         """Check the supervisor's lock, since its process id may have been reused."""
-        try:
-            with hold_lock(folder.path / "supervisor.lock", None):
-                return None
-        except LockHeldError:
-            processes = folder.path / "processes.json"
-            if not processes.exists():
-                return JobState("running")
-            started = read_json(processes)
-            pids = ", ".join(map(str, started["hosts"]))
-            return JobState("running", f"attempt {started['attempt']}, process(es) {pids}")
+        if not is_held(folder.on_disk / "supervisor.lock"):
+            return None
+        if not (processes := folder.on_disk / "processes.json").exists():
+            return JobState("running")
+        started = read_json(processes)
+        return JobState("running", f"attempt {started['attempt']}, process(es) {', '.join(map(str, started['hosts']))}")
 
     def cancel(self, record: JobRecord, folder: JobFolder) -> None:
-        holder = (folder.path / "supervisor.lock").read_text()
+        holder = (folder.on_disk / "supervisor.lock").read_text()
         if not holder:  # The supervisor has just exited.
             return
         if holder != f"{record.id} {os.uname().nodename}":

@@ -14,10 +14,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from blankverse.checkpoint.events import Event, make_event
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.errors import first_cause
+from blankverse.configs.loader import read_yaml
+from blankverse.errors import UserError, first_cause
 from blankverse.launch.job import JobFolder
 from blankverse.storage.files import json_bytes, read_file, write_file
+from blankverse.trainer.alerts import send_alert
 
 FINISHED, FAULT, USER_ERROR, PREEMPTED = 0, 1, 2, 128 + signal.SIGTERM
 STOP = 3
@@ -57,8 +60,18 @@ def should_restart(folder: JobFolder, status: int, allowed: int, caller: str = "
     counts[kind] = counts.get(kind, 0) + 1
     write_file(path, json_bytes(counts))
     if counts[kind] > limit:
-        record_outcome(folder, "failed", f"{counts[kind]} {kind}(s) in a row after step {step}; see the logs", FAULT)
+        detail, is_first = f"{counts[kind]} {kind}(s) in a row after step {step}", not read_state(folder.outcome)
+        record_outcome(folder, "failed", f"{detail}; see the logs", FAULT)
+        if is_first:
+            _alert(folder, make_event("failure", step, message=f"the job will not be restarted after {detail}"))
     return counts[kind] <= limit
+
+
+def _alert(folder: JobFolder, event: Event) -> None:
+    """Raise the alert that a trainer which was killed could not."""
+    with contextlib.suppress(UserError):
+        if command := read_yaml(folder.config).get("log", {}).get("alert_command"):
+            send_alert(command, str(folder.run), event).join()
 
 
 def decide(folder: JobFolder, status: int, allowed: int, caller: str = "job") -> bool | None:

@@ -14,7 +14,6 @@ from blankverse.launch import restarts
 from blankverse.launch.code import build_snapshot
 from blankverse.launch.job import Job, JobFolder, JobRecord, JobState, SchedulerBackend, Submission, run_command
 from blankverse.launch.targets import Target
-from blankverse.storage.files import is_remote
 
 _SCRIPT = """#!/bin/bash
 cd {cwd} || exit 2
@@ -62,16 +61,16 @@ _CPUS_PER_GPU = 8
 
 
 class Slurm(SchedulerBackend):
+    shares_disk = True
+
     def describe(self, job: Job) -> Submission:
         folder, launch = job.folder, job.config.launch
-        if is_remote(folder.path):
-            raise UserError("a Slurm job keeps its script and logs in the run folder. Put run.dir on a shared disk.")
         if job.target is not None and job.target.is_tpu:
             raise UserError(f"launch.target={job.target} is a TPU. Submit it --on gke or --on tpu-vm.")
-        code, files = build_snapshot(job.config, folder.path)
+        code, files = build_snapshot(job.config, folder.on_disk)
         python = [sys.executable, "-P"]
-        paths = {"cwd": Path.cwd(), "folder": folder.path, "logs": folder.logs, "code": code}
-        files[folder.path / "slurm.sh"] = _SCRIPT.format(
+        paths = {"cwd": Path.cwd(), "folder": folder.on_disk, "logs": folder.logs_on_disk, "code": code}
+        files[script := folder.on_disk / "slurm.sh"] = _SCRIPT.format(
             **{name: shlex.quote(str(path)) for name, path in paths.items()},
             exports=job.exports(),
             grace=job.config.cluster.silence_seconds,
@@ -83,7 +82,7 @@ class Slurm(SchedulerBackend):
         options += ["--requeue", f"--signal=TERM@{launch.notice_seconds}"]
         if job.target is not None:
             options += _resource_options(job.target, launch)
-        return Submission(files, [["sbatch", "--parsable", *options, *launch.sbatch, str(folder.path / "slurm.sh")]])
+        return Submission(files, [["sbatch", "--parsable", *options, *launch.sbatch, str(script)]])
 
     def fit_to_cluster(self, job: Job) -> list[str]:
         return [] if job.target is None else _fit_to_nodes(job.target, job.config.launch)

@@ -22,10 +22,10 @@ _SECONDS_AFTER_FAILURE = 5
 
 
 def supervise(folder: JobFolder, detach: Callable[[], None]) -> None:
-    job = read_json(folder.path / "local.json")
-    folder.logs.mkdir(exist_ok=True)
+    job = read_json(folder.on_disk / "local.json")
+    folder.logs_on_disk.mkdir(exist_ok=True)
     with (
-        hold_lock(folder.path / "supervisor.lock", f"{os.getpid()} {os.uname().nodename}"),
+        hold_lock(folder.on_disk / "supervisor.lock", f"{os.getpid()} {os.uname().nodename}"),
         catch_stop_signals() as stop,
     ):
         detach()
@@ -52,7 +52,7 @@ def _attempt(job: dict[str, Any], folder: JobFolder, attempt: int, stop: StopReq
             processes.append(process)
         with contextlib.suppress(OSError):  # Only `status` reads it.
             started = {"attempt": attempt, "hosts": [process.pid for process in processes]}
-            write_file(folder.path / "processes.json", json_bytes(started))
+            write_file(folder.on_disk / "processes.json", json_bytes(started))
         return _wait(processes, stop, job["grace_seconds"])
     except OSError as error:
         _log(folder, f"error: cannot start host {len(processes)}: {error}")
@@ -64,7 +64,7 @@ def _attempt(job: dict[str, Any], folder: JobFolder, attempt: int, stop: StopReq
 
 
 def _log(folder: JobFolder, line: str) -> None:
-    with contextlib.suppress(OSError), (folder.logs / "host-0.log").open("a") as log:
+    with contextlib.suppress(OSError), (folder.logs_on_disk / "host-0.log").open("a") as log:
         print(line, file=log)
 
 
@@ -74,7 +74,7 @@ def _start(job: dict[str, Any], folder: JobFolder) -> Iterator[subprocess.Popen[
     for host in range(job["hosts"]):
         gpus = ",".join(map(str, range(host * job["gpus_a_host"], (host + 1) * job["gpus_a_host"])))
         environment = os.environ | job["environment"] | ({"JAX_LOCAL_DEVICE_IDS": gpus} if gpus else {})
-        with (folder.logs / f"host-{host}.log").open("ab") as log:
+        with (folder.logs_on_disk / f"host-{host}.log").open("ab") as log:
             command = [*job["command"], *cluster, f"cluster.host={host}"]
             yield subprocess.Popen(command, env=environment, stdout=log, stderr=log)
 
@@ -104,7 +104,7 @@ def _main(folder: JobFolder) -> None:
     def detach() -> None:
         """Close the inherited streams, which tells `submit` that the lock is held."""
         print(os.getpid(), flush=True)
-        with (folder.path / "supervisor.log").open("ab") as log:
+        with (folder.on_disk / "supervisor.log").open("ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
 

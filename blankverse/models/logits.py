@@ -30,6 +30,8 @@ class CrossEntropy(NamedTuple):
     correct: Float[Array, ""]
     by_position: Float[Array, "batch length"]
     """Each position's part of `loss`."""
+    max_logit: Float[Array, ""]
+    """The largest logit at a scored position, or minus infinity if none is scored."""
 
     @property
     def by_row(self) -> Float[Array, " batch"]:

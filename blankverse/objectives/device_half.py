@@ -37,12 +37,14 @@ class Losses:
         by_row: Each row's contribution to each term, of shape [batch]. Without it, the log has no loss for each source
             of a mixture.
         outputs: Arrays of shape [batch, ...], from which a fine-tuning task's host half makes its predictions.
+        max_logits: The largest logit of each term that has logits, as a scalar. The largest of all is logged.
     """
 
     terms: dict[str, Scalar]
     metrics: dict[str, Ratio] = field(default_factory=dict)
     by_row: dict[str, Float[Array, " batch"]] = field(default_factory=dict)
     outputs: dict[str, Float[Array, "batch ..."]] = field(default_factory=dict)
+    max_logits: dict[str, Scalar] = field(default_factory=dict)
 
     def __or__(self, other: "Losses") -> "Losses":
         return Losses(**{name: values | getattr(other, name) for name, values in vars(self).items()})
@@ -213,7 +215,7 @@ def softmax_losses(term: str, sums: CrossEntropy, count: Array, context: Context
     metrics = {f"{term}_accuracy": Ratio(sums.correct, count)}
     if context.z_loss:
         metrics[f"{term}_z_loss"] = Ratio(sums.z_loss, count)
-    return Losses({term: sums.loss}, metrics, {term: sums.by_row})
+    return Losses({term: sums.loss}, metrics, {term: sums.by_row}, max_logits={term: sums.max_logit})
 
 
 def add_uniform_noise(log_probs: Array, level: Array, classes: Array | int) -> Array:

@@ -71,5 +71,7 @@ class HostRows:
 
 
 def place_batch(arrays: Mapping[str, np.ndarray], mesh: Mesh) -> dict[str, Array]:
-    """Place a whole batch on a mesh of one host."""
-    return HostRows(mesh, len(next(iter(arrays.values())))).place(arrays)
+    """Place a whole batch, of which every host has a copy."""
+    size = len(next(iter(arrays.values())))
+    rows = HostRows(mesh, size)
+    return rows.place(arrays if len(rows.indices) == size else {name: x[rows.indices] for name, x in arrays.items()})

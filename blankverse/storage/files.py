@@ -1,4 +1,4 @@
-"""Whole files on a disk or at gs://: atomic writes of files and folders, checks of output paths, and JSON."""
+"""Whole files on a disk or in a bucket: atomic writes of files and folders, checks of output paths, and JSON."""
 
 import contextlib
 import fcntl
@@ -25,7 +25,7 @@ UNSUPPORTED_BY_TENSORSTORE = re.compile(r"\\|\.__lock(?=/|$)|[\ud800-\udfff]")
 
 
 def to_path(name: str | Path) -> Path:
-    """Return a local or gs:// path. A bucket's listings are never cached, because other hosts write there too."""
+    """Return a local, gs:// or s3:// path. A bucket's listings are never cached, since other hosts write there too."""
     if not is_remote(name):
         return Path(name).expanduser()
     from upath import UPath
@@ -40,7 +40,7 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
 
 
 def is_remote(path: str | Path) -> bool:
-    return str(path).startswith("gs://")
+    return str(path).startswith(("gs://", "s3://"))
 
 
 def resolve_path(path: Path) -> Path:
@@ -56,9 +56,25 @@ def list_folder(folder: Path) -> list[str]:
     """Return the names in a folder, or an empty list if the folder does not exist."""
     # A bucket's `is_dir` cannot be used, since it also returns False when the network fails.
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), _wrap_bucket_errors("read", folder):
-        paths = cast(Any, folder).fs.ls(str(folder), detail=False) if is_remote(folder) else folder.iterdir()
+        paths = _list_bucket(folder) if is_remote(folder) else folder.iterdir()
         return [Path(path).name for path in paths if not str(path).endswith(f"{folder.name}/")]
     return []
+
+
+def _list_bucket(folder: Path) -> list[str]:
+    try:
+        return cast(Any, folder).fs.ls(str(folder), detail=False)
+    except FileNotFoundError as error:
+        if "bucket does not exist" in str(error):
+            raise UserError(f"the bucket of {folder} does not exist. Create it, or check its name.") from None
+        raise
+
+
+def modified_at(path: Path) -> float | None:
+    """Return the Unix time at which a file was last written, by its server's clock, or None if it is missing."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), _wrap_bucket_errors("read", path):
+        return cast(Any, path).fs.modified(str(path)).timestamp() if is_remote(path) else path.stat().st_mtime
+    return None
 
 
 def _wrap_bucket_errors(verb: str, path: Path) -> contextlib.AbstractContextManager[None]:

@@ -96,7 +96,7 @@ class Folder:
     def write_if_unchanged(self, name: str, content: bytes | None, previous: VersionedContent) -> bool:
         """Atomically write a file, or delete it with None, unless it has changed since `previous` was read.
 
-        Returns whether it was written. On Cloud Storage, this is a request with `ifGenerationMatch`.
+        Returns whether it was written. The server decides: by `ifGenerationMatch`, or by `If-Match` in S3.
         """
         with wrap_io_errors("write", self.path(name), always_transient=True):
             return bool(self._kvstore.write(name, content, if_equal=previous.generation).result().generation)
@@ -171,7 +171,8 @@ class Folder:
             spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": region or "us-east-1"}
         if os.environ.get("AWS_ACCESS_KEY_ID"):
             spec["aws_credentials"] = {"type": "environment"}
-        return spec | {"driver": "s3"}
+        # Otherwise, for any endpoint but AWS's own, tensorstore would check the condition in a request of its own.
+        return spec | {"driver": "s3", "use_conditional_write": True}
 
 
 class Checksum(NamedTuple):

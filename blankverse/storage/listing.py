@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 import fsspec
 
 from blankverse.errors import UserError
+from blankverse.storage import datasets
 from blankverse.storage.io_errors import is_url, wrap_io_errors
 
 NOT_A_FILE = "not a file"
@@ -81,9 +82,18 @@ def list_files(pattern: str, *, stop_at: str) -> list[InputFile]:
     A folder that holds a file called `stop_at` contributes only that file.
     """
     pattern = pattern.removeprefix("file://")
+    if datasets.is_dataset(pattern):
+        return _list_dataset(pattern)
     with wrap_io_errors("read", pattern):
         files = _list_remote(pattern, stop_at) if is_url(pattern) else _list_local(pattern, stop_at)
         return sorted(files, key=lambda file: file.name.split("/"))
+
+
+def _list_dataset(name: str) -> list[InputFile]:
+    """List a dataset's files. Its card or their names have chosen them, so each counts as named by the user."""
+    filesystem = datasets.open_filesystem()
+    entries = {f"hf://{entry['name']}": entry for entry in datasets.list_dataset(name)}
+    return [InputFile(url, url, entry["size"], entry["blob_id"], (), filesystem) for url, entry in entries.items()]
 
 
 def _list_local(pattern: str, stop_at: str) -> Iterator[InputFile]:
@@ -115,7 +125,9 @@ def _list_local(pattern: str, stop_at: str) -> Iterator[InputFile]:
 def _list_remote(url: str, stop_at: str) -> Iterator[InputFile]:
     scheme, _, pattern = url.partition("://")
     if scheme not in _SCHEMES:
-        raise UserError(f"cannot read {scheme}:// addresses, as in {url}. Use a disk, gs://, s3:// or hf://.")
+        raise UserError(
+            f"cannot read {scheme}:// addresses, as in {url}. Use a disk, gs://, s3://, hf:// or dataset://."
+        )
     filesystem = fsspec.filesystem(scheme, skip_instance_cache=True)
     filesystem.invalidate_cache()
 

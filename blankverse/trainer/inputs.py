@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, source_section
+from blankverse.configs.data import UNNAMED, DataConfig, FilesConfig, SourceConfig, source_section
 from blankverse.configs.schema import Config
 from blankverse.configs.timeline import Phase, naming_errors
 from blankverse.data_pipeline.cache import cache_folder, cached_store, find_store, has_source, open_with_repair
@@ -250,7 +250,8 @@ def _tokenize(
         Folder(str(parent_folder))  # Refuses a path that cannot hold a store.
     sources = {name: found[name] for name in config.data.training_sources()}
     tokenizer = choose_tokenizer(config, special_tokens, earlier, sources)
-    stores = {name: cached_store(corpus, tokenizer, parent_folder) for name, corpus in corpora.items()}
+    limits = {name: source.max_tokens for name, source in config.data.training_sources().items()}
+    stores = {name: cached_store(one, tokenizer, parent_folder, limits.get(name)) for name, one in corpora.items()}
     if earlier is not None:
         stores |= _find_format_1_stores(config.data, earlier, stores, parent_folder)
     tokenized = {name: files for name, files in found.items() if isinstance(files, TokenizedFiles)}
@@ -303,6 +304,7 @@ def _open_store(
     if isinstance(found, TokenizedFiles):
         return found.open(tokenizer, compatible)
     if isinstance(found, str) and (manifest := Manifest.find(Folder(found))):
-        return open_with_repair(manifest, lambda: locate_text(files, section), tokenizer)
+        max_tokens = files.max_tokens if isinstance(files, SourceConfig) else None
+        return open_with_repair(manifest, lambda: locate_text(files, section), tokenizer, max_tokens)
     where = prepared or f"{section}.files"
     raise UserError(f"the hosts do not share {where}: this one finds no tokens there. Use a shared disk or a bucket.")

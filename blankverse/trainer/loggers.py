@@ -84,7 +84,7 @@ class MetricsLog:
             writer.close()
 
 
-class _GrowingFile:
+class GrowingFile:
     """A file whose content is also held in memory, so that it can be written again after any failure."""
 
     def __init__(self, path: Path, content: bytes) -> None:
@@ -108,7 +108,7 @@ class JsonlLogger:
 
     def __init__(self, path: Path, earlier: Sequence[dict[str, float]]) -> None:
         self.name, self.interval = str(path), _JSONL_UPLOAD_SECONDS if is_remote(path) else 0.0
-        self._file = _GrowingFile(path, b"".join(map(_json_line, earlier)))
+        self._file = GrowingFile(path, b"".join(map(_json_line, earlier)))
 
     def write(self, items: Sequence[LogEntry]) -> None:
         # JSON has no NaN or infinity, so those become null.
@@ -158,10 +158,10 @@ class TensorBoardLogger:
     def close(self) -> None:
         pass
 
-    def _new_file(self, step: int, events: bytes = b"") -> _GrowingFile:
+    def _new_file(self, step: int, events: bytes = b"") -> GrowingFile:
         # TensorBoard reads the files in the order of their names.
         name = f"events.out.tfevents.{int(time.time())}.{socket.gethostname()}.{step:010}"
-        return _GrowingFile(self._folder / name, _event(wall_time=time.time(), file_version="brain.Event:2") + events)
+        return GrowingFile(self._folder / name, _event(wall_time=time.time(), file_version="brain.Event:2") + events)
 
 
 def _event(**fields: Any) -> bytes:
@@ -188,7 +188,9 @@ class WandbLogger:
             "name": folder.path.name,
             "id": hashlib.sha256(str(resolve_path(folder.path)).encode()).hexdigest()[:16],
             "resume": "allow",
-            "config": config.model_dump(mode="json", exclude={"launch", "cluster"}),
+            "config": config.model_dump(
+                mode="json", exclude={"launch": True, "cluster": True, "log": {"alert_command"}}
+            ),
             "allow_val_change": True,
         }
         # Without it, the client's exit hook waits for its server forever. Older clients lack the setting.

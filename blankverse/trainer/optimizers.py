@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from blankverse.configs.schema import OptimizerConfig
 from blankverse.models.parameters import Params, ParamSpec
 from blankverse.trainer.muon import orthogonalize
+from blankverse.trainer.norms import global_norm
 from blankverse.trainer.parametrization import STANDARD, Parametrization
 
 ParamSpecs = Mapping[str, ParamSpec]
@@ -68,7 +69,7 @@ def build_optimizer(
         update = [("stable", _clip_updates(optax.named_chain(*update), spec, param_specs))]
     chain = [
         ("multipliers", _stateless(spec.parametrization.scale_gradient)),
-        ("clip", optax.identity() if spec.clip_norm is None else optax.clip_by_global_norm(spec.clip_norm)),
+        ("clip", optax.identity() if spec.clip_norm is None else _clip_gradient(spec.clip_norm, param_specs)),
         ("epsilon", _stateless(spec.parametrization.scale_for_epsilon)),
         *update,
     ]
@@ -81,6 +82,16 @@ def build_optimizer(
 
 def _stateless(function: Callable[[Params], Params]) -> optax.GradientTransformation:
     return optax.stateless(lambda updates, _: function(updates))
+
+
+def _clip_gradient(max_norm: float, param_specs: ParamSpecs) -> optax.GradientTransformation:
+    """Clip by the global norm. Unlike Optax's, it is summed as the logged norms are, so the sums are shared."""
+
+    def clip(gradient: Params) -> Params:
+        norm = global_norm(gradient, param_specs)
+        return {name: jnp.where(norm < max_norm, x, x / norm * max_norm) for name, x in gradient.items()}
+
+    return _stateless(clip)
 
 
 def _clip_updates(

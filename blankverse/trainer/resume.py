@@ -15,6 +15,7 @@ from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder, parse_checkpoint_path
 from blankverse.configs.data import DataConfig, source_section
 from blankverse.configs.resume import check_branchable, check_resumable
+from blankverse.configs.revisions import with_stored_revisions
 from blankverse.configs.schema import Config
 from blankverse.data_pipeline.sampling.mixture import BranchPoint, Mixture, cursor_key, key_fingerprint
 from blankverse.errors import UserError
@@ -63,7 +64,9 @@ def read_previewed_metadata(objective: Objective) -> RunMetadata | None:
         metadata = read_resumed_metadata(objective, RunFolder(objective.config.run.dir).saved_steps())
     except UserError:
         return None
-    return metadata if metadata and metadata.config.data == objective.config.data else None
+    if metadata is None or metadata.config.data != with_stored_revisions(objective.config, metadata.config).data:
+        return None
+    return metadata
 
 
 def check_sources(config: Config, keys: Mapping[str, str], origin: BranchPoint, resumed: RunMetadata | None) -> None:

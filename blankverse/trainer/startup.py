@@ -6,19 +6,20 @@ import itertools
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from blankverse.checkpoint.adaptation import adapt_tokenizer, adapt_weights
 from blankverse.checkpoint.loader import with_model
 from blankverse.checkpoint.manager import restore_latest
-from blankverse.checkpoint.metadata import RunMetadata
+from blankverse.checkpoint.metadata import HealthRecord, RunMetadata
 from blankverse.checkpoint.placement import place_weights
 from blankverse.checkpoint.pretrained import PretrainedModel
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.checkpoint.upcycling import is_upcycled, upcycle_weights
 from blankverse.configs.defaults import with_values
+from blankverse.configs.revisions import list_datasets, with_pinned_datasets
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
 from blankverse.distributed.cluster import count_allocated_gpus
@@ -31,6 +32,7 @@ from blankverse.models.weights import Weights
 from blankverse.objectives.protocols import get_export_obstacle
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import mesh_shape
+from blankverse.storage import datasets
 from blankverse.trainer.inputs import Inputs, describe_data
 from blankverse.trainer.metrics import reindex_source_sums
 from blankverse.trainer.phase_table import format_phases, summarize_phases
@@ -43,7 +45,7 @@ from blankverse.version import __version__
 
 logger = logging.getLogger(__name__)
 
-_SHARE_THE_FOLDER = "Put run.dir on a shared disk or at gs://."
+_SHARE_THE_FOLDER = "Put run.dir on a shared disk or in a bucket."
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,12 @@ def find_start(objective: Objective, hosts: Hosts) -> RunStart:
     resumed = read_resumed_metadata(objective, saved_steps)
     parent = find_parent(objective, hosts.run_on_primary) if resumed is None else None
     earlier = resumed or (parent.metadata if parent else None)
-    return RunStart(
-        objective.with_stored_settings(earlier.config if earlier else None), folder, saved_steps, resumed, parent
-    )
+    objective = objective.with_stored_settings(earlier.config if earlier else None)
+    if names := list_datasets(objective.config):
+        pinned = hosts.run_on_primary(lambda: {name: datasets.pin(name) for name in names})
+        logger.info("Reading %s", ", ".join(pinned.values()))
+        objective = Objective.of(with_pinned_datasets(objective.config, pinned))
+    return RunStart(objective, folder, saved_steps, resumed, parent)
 
 
 def read_inherited_state(start: RunStart, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InheritedState:
@@ -217,8 +222,20 @@ def restore_or_initialize(
     state = steps.adopt(state, config.run.seed)
     if "checkpoint.best" in config.given:
         check_best_is_measured(config, steps, loader, state)
-    metadata = dataclasses.replace(metadata, counters=inherited.counters, base_model=inherited.base_model)
+    health = HealthRecord(guard=_inherit_guard(start))
+    metadata = dataclasses.replace(
+        metadata, counters=inherited.counters, base_model=inherited.base_model, health=health
+    )
     return InitialState(origin.step, state, metadata)
+
+
+def _inherit_guard(start: RunStart) -> dict[str, Any] | None:
+    """Return the parent's spike history, unless the branch changes anything that may move the loss."""
+    if start.parent is None:
+        return None
+    configs = start.parent.objective.config, start.objective.at(start.step + 1).config
+    before, now = ((one.data, one.objective, one.model, one.optimizer, one.train.batch_size) for one in configs)
+    return start.parent.metadata.health.guard if before == now else None
 
 
 def _restore(start: RunStart, new: RunMetadata, steps: StepFunctions, inputs: Inputs, hosts: Hosts) -> InitialState:
@@ -263,7 +280,7 @@ def warm_up(steps: Mapping[int, StepFunctions], inputs: Inputs, initial: Initial
     """Compile every phase now, so that no step or validation is timed with a compilation or taken for a stall."""
     for own in (own for own in inputs.phases if own.phase.last_step > initial.step):
         hosts.set_activity("compiling")
-        _ = steps[own.number].update
+        _ = steps[own.number].update, steps[own.number].param_squares
         if steps[own.number].config.ramp_sizes > 1:
             _ = steps[own.number].ramp_update
         if own.loader.validation_rows:

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from blankverse.configs.quantization import Quantization
 from blankverse.configs.schema import Config
@@ -30,8 +29,10 @@ from blankverse.objectives.device_half import Batch, DeviceHalf, Losses, Scalar
 from blankverse.parallel.mesh import batch_sharding
 from blankverse.parallel.sharding import with_logical_constraint
 from blankverse.parallel.xla_flags import compiler_options
+from blankverse.trainer.norms import global_norm, sum_squares
 from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
 from blankverse.trainer.parametrization import Parametrization
+from blankverse.trainer.spike_guard import Limits
 from blankverse.trainer.state import TrainState, carry_over, start_ema, update_ema
 
 # By default the CPU compiler schedules for concurrency, which keeps far more buffers alive at once.
@@ -50,7 +51,8 @@ class StepConfig:
     isolate_documents: bool
     z_loss: float
     quantization: Quantization
-    skips_non_finite: bool
+    can_skip: bool
+    """Whether the update is skipped if the loss or the gradient norm is not finite, or is over its limit."""
     mixture_sources: int
     ema_decay: float | None
     optimizer: OptimizerSpec
@@ -66,7 +68,7 @@ class StepConfig:
             isolate_documents=train.isolate_documents,
             z_loss=train.z_loss,
             quantization=train.quantization,
-            skips_non_finite=train.max_skipped_steps > 0,
+            can_skip=train.spike_guard or train.max_skipped_steps > 0,
             mixture_sources=len(config.data.sources),
             ema_decay=train.ema_decay,
             optimizer=OptimizerSpec.from_config(config.optimizer, Parametrization.from_config(config)),
@@ -89,11 +91,17 @@ class LossSums(NamedTuple):
     """For each layer of experts, the number of tokens that chose each. Only training has them."""
     statistics: Params = {}  # noqa: RUF012
     """What the model reported for each state variable that has a rule for its update."""
+    max_logits: dict[str, Scalar] = {}  # noqa: RUF012
+    """Only training has these. They are not sums: each is the largest logit of a term."""
 
 
 class StepOutput(NamedTuple):
     sums: LossSums
     grad_norm: Scalar
+    grad_squares: Float[Array, " tensors"]
+    """The result of `sum_squares` for the gradient, before clipping."""
+    update_norm: Scalar
+    is_skipped: Bool[Array, ""]
 
 
 class StepFunctions:
@@ -136,6 +144,7 @@ class StepFunctions:
         learning_rate: Scalar,
         loss_weights: Mapping[str, Scalar],
         ramp_size: Int[Array, ""] | None = None,
+        limits: Limits = Limits(),  # noqa: B008
     ) -> tuple[TrainState, StepOutput]:
         gradient, sums = self.gradient(state.variables, batch, loss_weights, ramp_size)
         direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
@@ -145,11 +154,17 @@ class StepFunctions:
             name: rule(state.model_state[name], sums.statistics[name]) for name, rule in self._state_updates.items()
         }
         updated = TrainState(params, state.model_state | ruled, opt_state, ema)
-        norm = optax.tree.norm(self.config.optimizer.parametrization.scale_gradient(gradient))
-        if self.config.skips_non_finite:
-            is_finite = jnp.isfinite(norm + sum(term.total for term in (sums.terms | sums.auxiliary).values()))
-            updated = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
-        return updated, StepOutput(sums._replace(statistics={}), norm)
+        specs = self.abstract_model.trainable
+        squares = sum_squares(self.config.optimizer.parametrization.scale_gradient(gradient), specs)
+        norm, update_norm = jnp.sqrt(squares.sum()), learning_rate * global_norm(direction, specs)
+        is_kept = jnp.bool_(True)
+        if self.config.can_skip:
+            means = [loss_weights[name] * _divide(*term) for name, term in sums.terms.items()]
+            loss = functools.reduce(jnp.add, [*means, *(_divide(*term) for term in sums.auxiliary.values())])
+            is_kept = jnp.isfinite(loss + norm) & (loss <= limits.loss) & (norm <= limits.grad_norm)
+            updated = jax.tree.map(lambda new, old: jnp.where(is_kept, new, old), updated, state)
+        output = StepOutput(sums._replace(statistics={}), norm, squares, jnp.where(is_kept, update_norm, 0), ~is_kept)
+        return updated, output
 
     def gradient(
         self,
@@ -202,10 +217,11 @@ class StepFunctions:
         def add(index: Array, totals: tuple[Params, LossSums]) -> tuple[Params, LossSums]:
             rows = jax.tree.map(lambda x: x[index // size * sizes + index % size], microbatches)
             gradient, sums = accumulate(totals[0], rows)
-            return gradient, jax.tree.map(jnp.add, totals[1], sums)
+            return gradient, _sum_microbatches(jax.tree.map(lambda *pair: jnp.stack(pair), totals[1], sums))
 
         _, shapes = jax.eval_shape(accumulate, zeros, jax.tree.map(lambda x: x[0], microbatches))
         no_sums = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+        no_sums = no_sums._replace(max_logits=dict.fromkeys(shapes.max_logits, jnp.float32(-jnp.inf)))
         return jax.lax.fori_loop(0, size * (count // sizes), add, (zeros, no_sums))
 
     def _evaluate(self, variables: Params, batch: Batch) -> LossSums:
@@ -237,7 +253,8 @@ class StepFunctions:
             return LossSums(terms, {}, losses.metrics, {}, losses.outputs)
         auxiliary = {name: Ratio(total, _count_tokens(rows)) for name, total in collector.losses.items()}
         metrics, by_source = losses.metrics | collector.metrics, self._sums_by_source(losses, rows)
-        return LossSums(terms, auxiliary, metrics, by_source, {}, collector.expert_loads)
+        largest = {name: jax.lax.stop_gradient(top).astype(jnp.float32) for name, top in losses.max_logits.items()}
+        return LossSums(terms, auxiliary, metrics, by_source, {}, collector.expert_loads, max_logits=largest)
 
     def _context(
         self, rows: Batch, attention: AttentionFunction, collector: AuxiliaryCollector | None, *, training: bool
@@ -319,6 +336,7 @@ class StepFunctions:
     def update(self) -> jax.stages.Compiled:
         """The train step: (state, batch, learning rate, loss weights) -> (state, `StepOutput`). It donates the state.
 
+        If it `can_skip`, it also takes the keyword `limits`.
         It is compiled ahead of time, so an input of another shape or sharding is an error and not a recompilation.
         """
         return self.lowered_update.compile(self._compiler_options)
@@ -334,11 +352,17 @@ class StepFunctions:
         """The validation step: (variables, batch) -> `LossSums`, with no dropout, quantization or further losses."""
         return self.lowered_evaluate.compile(self._platform_options)
 
+    @functools.cached_property
+    def param_squares(self) -> jax.stages.Compiled:
+        """The program (params) -> `sum_squares`. Only logged steps need it, so it is no part of `update`."""
+        function = functools.partial(sum_squares, specs=self.abstract_model.trainable)
+        return jax.jit(function, out_shardings=self._replicated).lower(self.abstract_state.params).compile()
+
     def compile_forward(self, function: Callable[[Any, Batch, Context], Any]) -> jax.stages.Compiled:
         """Compile (variables, batch) -> `function(model, batch, context)`. The result is replicated."""
 
         def forward(variables: Params, batch: Batch) -> Any:
-            context = Context(self.dtype, self.attention, grouped_matmul=self.grouped_matmul)
+            context = Context(self.dtype, self.attention, batch.get(ROW_KEYS), grouped_matmul=self.grouped_matmul)
             return function(self.abstract_model.bind(variables), batch, context)
 
         return self._lower_forward(forward).compile(self._platform_options)
@@ -358,7 +382,8 @@ class StepFunctions:
         scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._replicated)
         with jax.set_mesh(self.mesh):
             weights = dict.fromkeys(self._terms, scalar)
-            return update.lower(self.abstract_state, self._abstract_batch, scalar, weights, *ramp_size)
+            limits = {"limits": Limits._make([scalar, scalar])} if self.config.can_skip else {}
+            return update.lower(self.abstract_state, self._abstract_batch, scalar, weights, *ramp_size, **limits)
 
     @functools.cached_property
     def lowered_evaluate(self) -> jax.stages.Lowered:
@@ -448,7 +473,8 @@ def _count_tokens(batch: Batch) -> Array:
 
 
 def _sum_microbatches(sums: LossSums) -> LossSums:
-    return jax.tree.map(lambda stacked: stacked.sum(axis=0), sums)
+    largest = {name: stacked.max(axis=0) for name, stacked in sums.max_logits.items()}
+    return jax.tree.map(lambda stacked: stacked.sum(axis=0), sums)._replace(max_logits=largest)
 
 
 def _divide(total: Scalar, count: Array) -> Scalar:

@@ -1,4 +1,4 @@
-"""Throughput: step time, tokens per second, time spent waiting for input, and model FLOPs utilization (MFU)."""
+"""Throughput: step time, tokens per second, time spent waiting for input, model FLOPs utilization, and goodput."""
 
 import functools
 import time
@@ -55,18 +55,23 @@ def peak_flops(mesh: Mesh, dtype: np.dtype, configured_tflops: float | None) -> 
 
 @functools.cache
 def measure_flops(device: jax.Device, dtype: np.dtype) -> float:
-    """Time a large matmul, and return the FLOP/s of its fastest call."""
-    size = 1024 if device.platform == "cpu" else 8192
-    matrix, product = (
-        jax.device_put(np.ones((size, size), dtype), device),
-        jax.jit(jnp.matmul, compiler_options=compiler_options(device.platform)),
-    )
+    return time_matmul(device, dtype, 1024 if device.platform == "cpu" else 8192)
+
+
+def time_matmul(device: jax.Device, dtype: np.dtype, size: int) -> float:
+    """Time the product of two square matrices, and return the FLOP/s of its fastest call."""
+    matrix, product = jnp.ones((size, size), dtype, device=device), _jit_matmul(device.platform)
     seconds = []
     for _ in range(8):
         start = time.perf_counter()
         product(matrix, matrix).block_until_ready()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
+
+
+@functools.cache
+def _jit_matmul(platform: str) -> jax.stages.Wrapped:
+    return jax.jit(jnp.matmul, compiler_options=compiler_options(platform))
 
 
 class ThroughputMeter:
@@ -94,3 +99,26 @@ class ThroughputMeter:
             "input_wait_seconds": self._waited / self._steps,
             "mfu": self._flops_per_token * self._tokens / seconds / self._peak,
         }
+
+
+class GoodputMeter:
+    """Measures the share of the wall time since `first_start`, a Unix time, that went into steps that were kept."""
+
+    def __init__(self, first_start: float, kept_seconds: float) -> None:
+        self._first_start, self.kept_seconds = first_start, kept_seconds
+        self.restart()
+
+    def restart(self) -> None:
+        """Call this after other work than training, while the devices are idle."""
+        self._start, self._steps, self._kept = time.perf_counter(), 0, 0
+
+    def add_step(self, *, is_kept: bool) -> None:
+        self._steps, self._kept = self._steps + 1, self._kept + is_kept
+
+    def settle(self) -> None:
+        """Count the time since `restart`. Call this once every queued step has ended and has been added."""
+        self.kept_seconds += (time.perf_counter() - self._start) * self._kept / max(self._steps, 1)
+        self.restart()
+
+    def read(self) -> float:
+        return self.kept_seconds / max(time.time() - self._first_start, self.kept_seconds, 1e-9)

@@ -1,28 +1,35 @@
-"""The bookkeeping of a running loop: the outputs of queued steps, the counters, the speed and the best step."""
+"""The bookkeeping of a running loop: the outputs of queued steps, the counters, its health and the best step."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 import math
+import shlex
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 
 import jax
+import numpy as np
 
-from blankverse.checkpoint.metadata import BestStep, DataPosition, RunMetadata
+from blankverse.checkpoint.metadata import BestStep, DataPosition, HealthRecord, RunMetadata
+from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.data_pipeline.row_loader import OTHER_SOURCES
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError
 from blankverse.parallel.mesh import HostRows
 from blankverse.trainer import validation
+from blankverse.trainer.event_log import EventLog
+from blankverse.trainer.health import HostMonitor
 from blankverse.trainer.inputs import Inputs, PhaseInputs
 from blankverse.trainer.metrics import Metrics, SourceLosses, compute_metrics, describe_expert_loads, metric_key
+from blankverse.trainer.norms import norms_by_layer
 from blankverse.trainer.schedule import LearningRateSchedule
+from blankverse.trainer.spike_guard import LAG, Limits, SpikeGuard
 from blankverse.trainer.state import TrainState
 from blankverse.trainer.step import StepFunctions, StepOutput
-from blankverse.trainer.throughput import ThroughputMeter, peak_flops, positions_per_row
+from blankverse.trainer.throughput import GoodputMeter, ThroughputMeter, peak_flops, positions_per_row
 
 logger = logging.getLogger(__name__)
 
@@ -38,13 +45,20 @@ class RunTracker:
         saved_step: The step of the latest checkpoint, if there is one.
     """
 
-    def __init__(self, metadata: RunMetadata, inputs: Inputs, hosts: Hosts, step: int, *, is_saved: bool) -> None:
+    def __init__(
+        self, metadata: RunMetadata, inputs: Inputs, hosts: Hosts, events: EventLog, step: int, *, is_saved: bool
+    ) -> None:
         self.config, self.schedule = metadata.config, LearningRateSchedule.from_metadata(metadata)
         self.step, self.saved_step = step, step if is_saved else None
         self._metadata, self._inputs, self._hosts = metadata, inputs, hosts
         self._counters, self._local_counts = Counter(metadata.counters), Counter[str]()
         self._source_losses = SourceLosses(inputs.loader.mixture.names, inputs.loader.pooled, metadata.source_sums)
-        self._queued: list[StepOutput] = []
+        self._queued = deque[StepOutput]()
+        self._last_output: StepOutput | None = None
+        self._events, self._monitor, health, train = events, HostMonitor(hosts), metadata.health, self.config.train
+        self._goodput = GoodputMeter(events.first_start, health.kept_seconds)
+        self._unlogged_steps, self._clipped_steps = health.unlogged_steps, health.clipped_steps
+        self._guard = SpikeGuard(train.spike_sigmas, step, health.guard) if train.spike_guard else None
 
     def begin_phase(self, inputs: PhaseInputs, steps: StepFunctions) -> None:
         """Switch to the phase of the next step. No step of the one before it may still be queued."""
@@ -53,6 +67,8 @@ class RunTracker:
         fields = inputs.host.fields
         flops_per_token = steps.model.training_flops(fields) / max(1, positions_per_row(fields))
         self._meter = ThroughputMeter(flops_per_token, peak_flops(steps.mesh, steps.dtype, self.config.log.peak_tflops))
+        if self._guard is not None and self.step + 1 == inputs.phase.first_step:
+            self._guard.begin_phase()
         if (best := self._metadata.best) and _validation_task(self._inputs.at(best.step)) != _validation_task(inputs):
             logger.info(
                 "Phase %d is validated differently, so the search for the best step begins again", inputs.number
@@ -62,6 +78,40 @@ class RunTracker:
     def start_timing(self) -> None:
         """Begin the interval that the next logged speed covers."""
         self._meter.restart()
+        self._goodput.restart()
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[RunMetadata]:
+        """Wait for the queued steps, and yield the metadata for a checkpoint of this step."""
+        self._drain()
+        self._sum_counts()
+        end = self._inputs.at(self.step).loader.mixture.branch_at(self.step)
+        guard = self._guard.to_json() if self._guard else None
+        yield dataclasses.replace(
+            self._metadata,
+            counters=dict(self._counters),
+            source_sums=self._source_losses.sums,
+            position=DataPosition(end.rows, end.cursors, end.shapes),
+            health=HealthRecord(self._goodput.kept_seconds, self._unlogged_steps, self._clipped_steps, guard),
+        )
+        self.saved_step = self.step
+        self._goodput.restart()
+
+    @property
+    def healthy_step(self) -> int | None:
+        """The last step whose weights the spike guard has seen to be sound, if it is on."""
+        return self._guard.healthy_step if self._guard else None
+
+    def next_limits(self) -> Limits:
+        """Return the spike guard's limits for the next step, or stop a run that has diverged."""
+        if self._guard is None:
+            return Limits()
+        while len(self._queued) >= LAG:
+            self._take_oldest()
+        limits = self._guard.limits(self.step + 1)
+        if self._guard.strikes >= self.config.train.divergence_steps:
+            raise self._lasting_divergence_error(self._guard.healthy_step)
+        return limits
 
     @contextlib.contextmanager
     def waiting_for_input(self) -> Iterator[None]:
@@ -71,16 +121,18 @@ class RunTracker:
 
     def add(self, output: StepOutput, counts: Mapping[str, int]) -> None:
         """Record a step that has just been queued, and keep the host from running too far ahead."""
-        self.step += 1
+        self._events.step = self.step = self.step + 1
         self._local_counts.update(counts)
         self._queued.append(output)
         if len(self._queued) > self._max_queued:
             # An old step, with newer ones behind it, so the devices do not fall idle.
             self._queued[-1 - self._max_queued].grad_norm.block_until_ready()
 
-    def collect_metrics(self) -> Metrics:
+    def collect_metrics(self, state: TrainState) -> Metrics:
         """Wait for the queued steps, and return the training metrics to log for the last of them."""
-        metrics = {"step": self.step, **self._drain(), "learning_rate": self.schedule(self.step)}
+        param_squares = self._steps.param_squares(state.params)
+        self._drain()
+        metrics = {"step": self.step, **self._describe_last_step(np.asarray(param_squares))}
         if self._phase.phase.name:
             metrics |= {"phase": self._phase.number, "seq_len": self._phase.phase.config.data.seq_len}
         if self._phase.phase.name or self._phase.phase.batches.ramp_steps:
@@ -92,6 +144,8 @@ class RunTracker:
         if self._loader.pooled:
             epochs[OTHER_SOURCES] = max(map(epochs.pop, self._loader.pooled))
         metrics |= {metric_key("epoch", name): value for name, value in epochs.items()}
+        times = metrics["input_wait_seconds"], metrics["step_seconds"]
+        metrics |= self._monitor.check(self._steps.mesh, self._steps.dtype, *times) | {"goodput": self._goodput.read()}
         self._max_queued = max(2, int(_MAX_QUEUED_SECONDS / metrics["step_seconds"]))
         return metrics
 
@@ -116,52 +170,84 @@ class RunTracker:
     def is_best_step(self) -> bool:
         return self._metadata.best is not None and self._metadata.best.step == self.step
 
-    def current_metadata(self) -> RunMetadata:
-        """Wait for the queued steps, and return the metadata for a checkpoint of this step."""
-        self._drain()
-        self._sum_counts()
-        end = self._inputs.at(self.step).loader.mixture.branch_at(self.step)
-        return dataclasses.replace(
-            self._metadata,
-            counters=dict(self._counters),
-            source_sums=self._source_losses.sums,
-            position=DataPosition(end.rows, end.cursors, end.shapes),
-        )
-
     def divergence_error(self, cause: str) -> RunError:
         kept = "No checkpoint was saved"
         if self.saved_step is not None:
             kept = f"The last checkpoint is step {self.saved_step}"
         return RunError(
-            f"{cause}, so the run has stopped. {kept}. Try a lower optimizer.learning_rate or a longer "
-            "optimizer.warmup in a new run.dir; `blankverse preview --step N` shows a step's batch."
+            f"{cause}, so the run has stopped. {kept}. `blankverse preview --step N` shows a step's batch, and "
+            "`blankverse rollback --skip-batches K` passes over it. Or try a lower optimizer.learning_rate in a branch."
+        )
+
+    def _lasting_divergence_error(self, healthy_step: int) -> RunError:
+        run, patience = self.config.run.dir, self.config.train.divergence_steps
+        remedy = "No checkpoint is that old. Start a new run with a lower optimizer.learning_rate or other data."
+        if steps := [step for step in RunFolder(run).saved_steps() if step <= healthy_step]:
+            remedy = (
+                f"The last healthy checkpoint is step {steps[-1]}, and it has been kept. If the data is at fault, run "
+                f"`blankverse rollback {shlex.quote(run)} --step {steps[-1]} --skip-batches {self.step - steps[-1]}`. "
+                "If not, branch from it with a lower optimizer.learning_rate."
+            )
+        return RunError(
+            f"the run has diverged, and has stopped at step {self.step}: its loss rose after step {healthy_step}, and "
+            f"has stayed far above its earlier level for train.divergence_steps={patience}. {remedy}"
         )
 
     def _loss_weights(self, step: int) -> dict[str, float]:
         return self._steps.loss_weights(step, self.config.train.steps)
 
-    def _drain(self) -> Metrics:
-        """Fetch the queued steps' outputs, handle any that is not finite, and return the last one's metrics."""
-        outputs, self._queued = jax.device_get(self._queued), []
-        metrics: Metrics = {}
-        for step, output in enumerate(outputs, self.step - len(outputs) + 1):
-            metrics = compute_metrics([output.sums], self._loss_weights(step)) | {"grad_norm": float(output.grad_norm)}
-            if bad := next((name for name in ("loss", "grad_norm") if not math.isfinite(metrics[name])), None):
-                self._count_skipped_step(f"{bad} is {metrics[bad]} at step {step}")
-            else:
-                self._source_losses.add(output.sums)
-                scored = max(float(term.divisor) for term in output.sums.terms.values())
-                self._counters["scored_tokens"] += round(scored)
-        return metrics | describe_expert_loads(outputs[-1].sums.expert_loads if outputs else {})
+    def _drain(self) -> None:
+        while self._queued:
+            self._take_oldest()
+        self._goodput.settle()
 
-    def _count_skipped_step(self, cause: str) -> None:
-        allowed = self.config.train.max_skipped_steps
-        if not allowed:
-            raise self.divergence_error(cause)
-        if self._counters["skipped_steps"] >= allowed:
-            raise self.divergence_error(f"{cause}, and train.max_skipped_steps={allowed} have been skipped")
+    def _take_oldest(self) -> None:
+        """Wait for the oldest queued step, and count it."""
+        step = self.step - len(self._queued) + 1
+        self._last_output = output = jax.device_get(self._queued.popleft())
+        loss, norm = compute_metrics([output.sums], self._loss_weights(step))["loss"], float(output.grad_norm)
+        is_skipped = bool(output.is_skipped) or not math.isfinite(loss + norm)
+        if self._guard is not None:
+            self._guard.observe(step, loss, norm, is_skipped=is_skipped)
+        self._goodput.add_step(is_kept=not is_skipped)
+        self._unlogged_steps += 1
+        if is_skipped:
+            self._count_skipped_step(step, loss, norm)
+            return
+        self._clipped_steps += norm > (self._steps.config.optimizer.clip_norm or math.inf)
+        self._source_losses.add(output.sums)
+        self._counters["scored_tokens"] += round(max(float(term.divisor) for term in output.sums.terms.values()))
+
+    def _count_skipped_step(self, step: int, loss: float, norm: float) -> None:
+        cause = f"the loss is {loss:.4g} and grad_norm is {norm:.4g} at step {step}"
+        if math.isfinite(loss + norm):
+            self._counters["spikes"] += 1
+            cause += ", far above the steps before it"
+        else:
+            cause = f"grad_norm is {norm} at step {step}" if math.isfinite(loss) else f"loss is {loss} at step {step}"
+            allowed = self.config.train.max_skipped_steps
+            if not allowed and self._guard is None:
+                raise self.divergence_error(cause)
+            if allowed and self._counters["skipped_steps"] - self._counters["spikes"] >= allowed:
+                raise self.divergence_error(f"{cause}, and train.max_skipped_steps={allowed} have been skipped")
         self._counters["skipped_steps"] += 1
-        logger.warning("%s, so it made no update (%d of %d allowed)", cause, self._counters["skipped_steps"], allowed)
+        logger.warning("%s, so it made no update (%d skipped so far)", cause, self._counters["skipped_steps"])
+        self._events.record("spike", step, loss=loss, grad_norm=norm)
+
+    def _describe_last_step(self, param_squares: np.ndarray) -> Metrics:
+        """Return the metrics of the last step, and the share of clipped steps since the last log."""
+        output, specs = self._last_output, self._steps.abstract_model.trainable
+        assert output is not None
+        metrics = compute_metrics([output.sums], self._loss_weights(self.step))
+        metrics |= {"grad_norm": float(output.grad_norm), "learning_rate": self.schedule(self.step)}
+        metrics |= {"param_norm": math.sqrt(param_squares.sum(dtype=float)), "update_norm": float(output.update_norm)}
+        if output.sums.max_logits:
+            metrics["max_logit"] = float(max(output.sums.max_logits.values()))
+        metrics["clipped_share"] = self._clipped_steps / self._unlogged_steps
+        self._unlogged_steps = self._clipped_steps = 0
+        for key, squares in (("param_norm", param_squares), ("grad_norm", np.asarray(output.grad_squares))):
+            metrics |= {f"{key}/{layer}": norm for layer, norm in norms_by_layer(squares, specs).items()}
+        return metrics | describe_expert_loads(jax.device_get(output.sums.expert_loads))
 
     def _sum_counts(self) -> None:
         """Add the hosts' counts to the counters. Under tensor or context parallelism, some count the same rows."""

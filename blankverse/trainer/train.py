@@ -24,6 +24,8 @@ from blankverse.parallel.axes import check_ramp_divides
 from blankverse.parallel.mesh import build_mesh, get_compute_capability, mesh_shape
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import startup
+from blankverse.trainer.downstream import Downstream
+from blankverse.trainer.event_log import EventLog
 from blankverse.trainer.feed import feed_batches
 from blankverse.trainer.inputs import Inputs, open_inputs
 from blankverse.trainer.loggers import MetricsLog, check_loggers
@@ -31,10 +33,13 @@ from blankverse.trainer.phase_checks import check_parameters_carry_over
 from blankverse.trainer.profiler import ProfileWindow
 from blankverse.trainer.progress import TrainingProgress
 from blankverse.trainer.schedule import LearningRateSchedule
+from blankverse.trainer.spike_guard import Limits
 from blankverse.trainer.state import TrainState, is_finite
 from blankverse.trainer.step import StepConfig, StepFunctions, StepOutput
 from blankverse.trainer.tracker import RunTracker
 from blankverse.trainer.tuning import build_steps, tune_steps
+
+_FINAL_METRICS = ("loss", "validation_loss", "tokens", "skipped_steps")
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,10 @@ def train(objective: Objective) -> TrainResult:
     configure_runtime()
     check_loggers(objective.config.log)
     with initialize_distributed(objective.config.cluster) as hosts, contextlib.ExitStack() as stack:
+        events = EventLog(objective.config, is_active=hosts.is_primary)
+        hosts.on_failure(events.fail)
+        stack.enter_context(events.alerting())
+
         # The devices, and whether the run is new, resumed or a branch.
         startup.check_hosts(objective.config, hosts)
         start = startup.find_start(objective, hosts)
@@ -74,6 +83,9 @@ def train(objective: Objective) -> TrainResult:
         # The model with its heads and losses, and any weights that it takes from a parent run or a pretrained model.
         check_parameters_carry_over(objective, len(inputs.tokenizer), start.parent.objective if start.parent else None)
         steps = build_steps(first.objective, first, meshes[first.number])
+        downstream = Downstream(inputs, hosts, events)
+        if start.resumed is None:
+            downstream.check(first, steps)
         inherited = startup.read_inherited_state(start, steps, inputs, hosts)
 
         # Each phase's step, with the kernels and remat that suit the devices. From here, a signal saves and stops.
@@ -84,6 +96,7 @@ def train(objective: Objective) -> TrainResult:
 
         # The state: from the latest checkpoint, or else inherited or drawn at random.
         stack.enter_context(startup.lock_run_folder(start, hosts))
+        stack.enter_context(events.recording())
         initial = startup.restore_or_initialize(start, inherited, tuned.by_phase[first.number], inputs, hosts)
         if initial.step < start.step:  # The latest checkpoint was corrupt, and this one may be of an earlier phase.
             meshes = _build_meshes(objective, initial.step)
@@ -94,8 +107,16 @@ def train(objective: Objective) -> TrainResult:
 
         # A checkpoint holds its own step's objective, so a branch that starts with another leaves that to its parent.
         names = {objective.at(initial.step + offset).config.objective.name for offset in (0, 1)}
-        tracker = RunTracker(metadata, inputs, hosts, initial.step, is_saved=bool(start.resumed) or len(names) > 1)
-        return _loop(tuned.by_phase, initial.state, inputs, tracker, start.folder, stop, hosts)
+        is_saved = bool(start.resumed) or len(names) > 1
+        tracker = RunTracker(metadata, inputs, hosts, events, initial.step, is_saved=is_saved)
+        if has_work := not start.resumed or initial.step < objective.config.train.steps:
+            events.start(initial.step, hosts.count)
+        result = _loop(tuned.by_phase, initial.state, inputs, tracker, downstream, start.folder, stop, hosts)
+        if result.stopped_by is not None:
+            events.end("stop", signal=result.stopped_by.name)
+        elif has_work:
+            events.end("finish", **{key: value for key, value in result.metrics.items() if key in _FINAL_METRICS})
+        return result
 
 
 def _build_meshes(objective: Objective, after_step: int) -> dict[int, Mesh]:
@@ -112,13 +133,14 @@ def _build_meshes(objective: Objective, after_step: int) -> dict[int, Mesh]:
 
 
 def train_step(
-    steps: StepFunctions, state: TrainState, batch: Batch, step: int, schedule: LearningRateSchedule
+    steps: StepFunctions, state: TrainState, batch: Batch, step: int, schedule: LearningRateSchedule, limits: Limits
 ) -> tuple[TrainState, StepOutput]:
     """Queue one update on the devices, and return without waiting for it. Steps count from 1."""
     arguments = state, batch, schedule(step), steps.loss_weights(step, schedule.steps)
+    options = {"limits": limits} if steps.config.can_skip else {}
     if step <= (sizes := schedule.timeline.at(step).batches).ramp_end:
-        return steps.ramp_update(*arguments, sizes.at(step) // sizes.ramp_from)
-    return steps.update(*arguments)
+        return steps.ramp_update(*arguments, sizes.at(step) // sizes.ramp_from, **options)
+    return steps.update(*arguments, **options)
 
 
 def _loop(
@@ -126,6 +148,7 @@ def _loop(
     state: TrainState,
     inputs: Inputs,
     tracker: RunTracker,
+    downstream: Downstream,
     folder: RunFolder,
     stop: StopRequest,
     hosts: Hosts,
@@ -152,14 +175,14 @@ def _loop(
     ):
 
         def save() -> None:
-            if tracker.saved_step != step:
-                metadata = tracker.current_metadata()
+            if tracker.saved_step == step:
+                return
+            with tracker.saving() as metadata:
                 hosts.set_activity("saving", step)
                 log.flush()
                 if not is_finite(state):
                     raise tracker.divergence_error(f"the weights are not finite after step {step}")
-                checkpoints.save(step, state.to_trees(), metadata)
-                tracker.saved_step = step
+                checkpoints.save(step, state.to_trees(), metadata, tracker.healthy_step)
 
         sync = StopSync(stop, checkpoints.is_overdue, steps.mesh, hosts)
         tracker.start_timing()
@@ -171,20 +194,27 @@ def _loop(
 
             hosts.set_activity("computing", step)
             profiler.before(step, state)
+            limits = tracker.next_limits()
             sync.exchange()
-            state, output = train_step(steps, state, batch, step, tracker.schedule)
+            state, output = train_step(steps, state, batch, step, tracker.schedule, limits)
             tracker.add(output, counts)
             bar.advance()
             checkpoints.check()
 
             validates = step == last_step or step in boundaries or _is_multiple(step, config.eval.every)
-            if validates or step == first_step or step - 1 in boundaries or _is_multiple(step, config.log.every):
-                metrics = tracker.collect_metrics()
+            evaluates = config.downstream.has_tasks and (
+                step == last_step or _is_multiple(step, config.downstream.every)
+            )
+            is_first = step == first_step or step - 1 in boundaries
+            if validates or evaluates or is_first or _is_multiple(step, config.log.every):
+                metrics = tracker.collect_metrics(state)
                 if validates:
                     # A preemption notice may run out during validation, so save first unless it picks the best step.
                     if sync.signal is not None and config.checkpoint.best is None:
                         save()
                     metrics |= tracker.validate(state)
+                if evaluates and (sync.signal is None or step == last_step):
+                    metrics |= downstream.evaluate(step, steps, state)
                 tracker.start_timing()
                 bar.show(metrics)
                 log.write(metrics)

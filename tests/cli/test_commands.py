@@ -6,7 +6,7 @@ import pytest
 
 from blankverse.cli import app
 from blankverse.cli.output import print_json
-from blankverse.cli.training import render
+from blankverse.cli.preview import render
 from blankverse.data_pipeline.tokenizers.trainer import train_tokenizer
 from blankverse.objectives.host_half import View
 from blankverse.trainer import train
@@ -52,9 +52,9 @@ def test_preview_shows_the_batch_that_the_step_trains_on(settings, tmp_path, mon
     assert not (tmp_path / "run").exists()
     trained_on, update = {}, train.train_step
 
-    def spy(steps, state, batch, step, schedule):
+    def spy(steps, state, batch, step, *rest):
         trained_on[step] = {name: array.tolist() for name, array in jax.device_get(batch).items()}
-        return update(steps, state, batch, step, schedule)
+        return update(steps, state, batch, step, *rest)
 
     monkeypatch.setattr(train, "train_step", spy)
     cli("train", "bert-tiny", *settings)

@@ -44,9 +44,9 @@ def written(monkeypatch):
     """The parts that are written, in order."""
     parts, write = [], PartWriter.write
 
-    def noted(part, folder, group, index, *, is_last):
+    def noted(part, folder, group, index, **options):
         parts.append((group, index))
-        return write(part, folder, group, index, is_last=is_last)
+        return write(part, folder, group, index, **options)
 
     monkeypatch.setattr(PartWriter, "write", noted)
     return parts

@@ -27,7 +27,7 @@ from blankverse.trainer import train, validation
 ACTIVITIES = {
     "compilation": (train, "tune_steps", lambda *_: 0),
     "reading": (Loader, "_batch", lambda self, reader, step, rows: step),
-    "a step": (train, "train_step", lambda steps, state, batch, step, _: step),
+    "a step": (train, "train_step", lambda steps, state, batch, step, *_: step),
     "validation": (validation, "validate", lambda *_: None),
     "a save": (manager.CheckpointManager, "save", lambda self, step, *_: step),
 }
@@ -64,7 +64,7 @@ def arm(activity, owner, name, step_of):
     setattr(owner, name, armed)
 
 
-def record(steps, state, batch, step, schedule):
+def record(steps, state, batch, step, *_):
     folder = Path(f"{config.run.dir}-batches")
     folder.mkdir(exist_ok=True)
     for shard in batch["inputs"].addressable_shards:

@@ -295,7 +295,7 @@ def test_a_report_is_one_file_in_which_text_stays_text(job, tmp_path):
 
     page = ParsedPage(tmp_path / "page.html")
     assert not page.tags & {"script", "b", "link", "iframe"}
-    assert [source[:18] for source in page.sources] == ["data:image/svg+xml"] * 2
+    assert [source[:18] for source in page.sources] == ["data:image/svg+xml"] * 9  # Loss, speed and health.
     assert all(words in page.text for words in ("<script>alert(1)", "<b>$x^$", "optimizer.learning_rate0.0030.5"))
     assert "train.steps" not in page.text
 

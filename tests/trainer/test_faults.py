@@ -47,7 +47,7 @@ def test_steps_that_are_not_finite_change_nothing_and_are_counted_up_to_the_boun
     monkeypatch.setattr(Loader, "_batch", poisoned)
     with pytest.raises(RunError, match=r"inf.*step 10.*train.max_skipped_steps=2"):
         blankverse.train(config(2))
-    assert re.search(r"inf.*step 5\b.*2 of 2", caplog.text)
+    assert re.search(r"inf.*step 5\b.*2 skipped", caplog.text)
     run = blankverse.train(config(3)).run_dir
     lines = read_metrics(run)
     assert [line["step"] for line in lines if line["loss"] is None] == [2, 5, 10]

@@ -174,7 +174,7 @@ def test_a_run_finishes_while_every_logger_fails_and_its_profile_is_kept(outage,
     result = blankverse.train(job("log.wandb=project", "log.profile_from=3", "log.profile_steps=1"))
     assert (result.step, result.metrics["step"]) == (12, 12)
     assert RunFolder(result.run_dir).saved_steps() == [4, 8, 12]
-    assert caplog.text.count("incomplete: the store is out") == 4
+    assert caplog.text.count("incomplete: the store is out") == 5
     (kept,) = (record.args[0] for record in caplog.records if "rest of" in record.message)
     assert any(kept.rglob("*.xplane.pb"))
     shutil.rmtree(kept)

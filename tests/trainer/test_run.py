@@ -83,7 +83,7 @@ def test_the_loop_fetches_from_the_device_only_to_log(job, monkeypatch):
     ("owner", "name", "when", "stops_at"),
     [
         (train, "tune_steps", lambda *_: True, 0),
-        (train, "train_step", lambda steps, state, batch, step, _: step == 3, 3),
+        (train, "train_step", lambda steps, state, batch, step, *_: step == 3, 3),
         (manager.CheckpointManager, "save", lambda self, at, *_: at == 4, 4),
         (validation, "validate", lambda *_: True, 6),
     ],
@@ -106,7 +106,7 @@ def test_a_signal_saves_and_stops_during(owner, name, when, stops_at, number, jo
 def test_a_notice_is_answered_with_a_save_before_a_validation_that_is_due(job, monkeypatch):
     events = []
     before_calls(
-        monkeypatch, train, "train_step", lambda steps, state, batch, step, _: step == 6 and signal.raise_signal(15)
+        monkeypatch, train, "train_step", lambda steps, state, batch, step, *_: step == 6 and signal.raise_signal(15)
     )
     before_calls(monkeypatch, manager.CheckpointManager, "save", lambda self, at, *_: events.append(at))
     before_calls(monkeypatch, validation, "validate", lambda *_: events.append("validation"))

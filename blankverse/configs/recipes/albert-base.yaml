@@ -2,7 +2,7 @@
 objective: {name: sop, masking: ngram, copies: 40}
 model: {preset: albert, width: 768, layers: 12, heads: 12}
 data: {vocab_size: 30000, seq_len: 512}
-train: {steps: 125000, batch_size: 4096}
+train: {steps: 125000, batch_size: 4096, spike_guard: true}
 optimizer:
   name: lamb
   learning_rate: 1.76e-3

@@ -13,6 +13,6 @@ model:
   rope_factor: 8
   rope_original_positions: 8192
 data: {vocab_size: 128256, seq_len: 8192}
-train: {steps: 500000, batch_size: 256}
+train: {steps: 500000, batch_size: 256, spike_guard: true}
 optimizer: {learning_rate: 3.0e-4, warmup: 2000, schedule: cosine, final_ratio: 0.1, weight_decay: 0.1}
 mesh: {data: 1, fsdp: -1}

@@ -2,7 +2,7 @@
 objective: {name: mlm, rate: 0.3}
 model: {preset: modernbert, width: 768, layers: 22, heads: 12, ffn_width: 1152, rope_theta: 10000}
 data: {vocab_size: 50368, seq_len: 1024}
-train: {batch_size: 4608, ramp_from: 768, ramp_tokens: 50e9}
+train: {batch_size: 4608, ramp_from: 768, ramp_tokens: 50e9, spike_guard: true}
 optimizer:
   name: stable-adamw
   learning_rate: 8.0e-4

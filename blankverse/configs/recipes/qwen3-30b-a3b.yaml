@@ -11,6 +11,6 @@ model:
   experts_per_token: 8
   expert_width: 768
 data: {vocab_size: 151936, seq_len: 4096}
-train: {steps: 500000, batch_size: 1024}
+train: {steps: 500000, batch_size: 1024, spike_guard: true}
 optimizer: {learning_rate: 3.0e-4, warmup: 2000, schedule: cosine, final_ratio: 0.1, weight_decay: 0.1}
 mesh: {data: 1, fsdp: -1}

@@ -79,6 +79,8 @@ class ReadStats:
     skipped_records: int = 0
     finished_bytes: int = 0
     current: IO[bytes] | None = None
+    origin: tuple[str, int] = ("", 0)
+    """The address of the latest item's file, and the item's number in it, from 1. Bad and blank items count too."""
 
     @property
     def bytes_read(self) -> int:
@@ -173,7 +175,8 @@ class Corpus:
         stats.dropped.update(self.left_out.values())
         for file, kind in self.formats.items():
             try:
-                for item in self._read_file(file, kind, read, stats):
+                for number, item in enumerate(self._read_file(file, kind, read, stats), 1):
+                    stats.origin = file.address, number
                     if isinstance(item, ParseError):
                         self._skip_or_raise(item, file, "bad_records", stats)
                     else:

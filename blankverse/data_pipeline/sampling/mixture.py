@@ -51,6 +51,7 @@ class BranchPoint:
             of a set, and may rearrange rows that `prepare` has already rearranged.
         versions: The `TokenStore.version` of each source that has one, by fingerprint.
         store_fim: The FIM settings of a source that `prepare` rearranged. An infilling prompt must use their layout.
+        skips: The number of rows that a rollback passes over after each of some steps, by number.
     """
 
     step: int = 0
@@ -64,6 +65,7 @@ class BranchPoint:
     legacy_sources: Sequence[str] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     store_fim: Mapping[str, Any] | None = None
+    skips: Mapping[str, int] = field(default_factory=dict)
 
 
 def source_key(store: TokenStore, trained_tokens: int, *, by_sentence: bool) -> str:
@@ -117,7 +119,8 @@ class Mixture:
         cursors = np.array([origin.cursors.get(key, 0) for key in self._keys])
         caps = {name: sources[name].max_epochs for name in self.names}
         if cursor_at is not None and self.batches.last_step is not None and any(caps.values()):
-            rows = self.rows_after(self.batches.last_step) - origin.rows
+            # Without any skipped rows, so that a rollback does not change the steps before it.
+            rows = self.batches.rows(origin.step, self.batches.last_step)
             limits = [_UNLIMITED if cap is None else cursor_at(name, cap) for name, cap in caps.items()]
             room = np.clip(limits - cursors, 0, rows)
             if (self._interleaving.counts(origin.rows + rows) - self._interleaving.counts(origin.rows) > room).any():
@@ -127,11 +130,12 @@ class Mixture:
         self._shift = cursors - self._interleaving.counts(origin.rows - self._first_row)
 
     def rows_after(self, step: int) -> int:
-        return self.origin.rows + self.batches.rows(self.origin.step, step)
+        skipped = sum(rows for after, rows in self.origin.skips.items() if self.origin.step <= int(after) < step)
+        return self.origin.rows + self.batches.rows(self.origin.step, step) + skipped
 
     def numbers(self, step: int) -> Rows:
         """Return the position in the run of each of a step's rows."""
-        return np.arange(self.rows_after(step - 1), self.rows_after(step))
+        return np.arange(-self.batches.rows(step - 1, step), 0) + self.rows_after(step)
 
     def locate(self, numbers: Rows) -> tuple[Rows, Rows]:
         """Return each row's source and its cursor, which is the number of earlier rows from that source."""

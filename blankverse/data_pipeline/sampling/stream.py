@@ -86,7 +86,8 @@ class Spans(NamedTuple):
 class SpanReader(Protocol):
     """A stream, or a cache in front of one."""
 
-    gap: int
+    @property
+    def gap(self) -> int: ...
 
     @property
     def rearranged(self) -> Ranges | None: ...
@@ -159,6 +160,13 @@ class Stream:
             documents = store.documents_before[pair_indices] + [result.first_document for result in found]
             self._documents_at.update(zip(new, documents.tolist(), strict=True))
         return tokens + self.gap * np.array([self._documents_at[token] for token in wanted], np.int64)
+
+    def documents_at(self, slots: Slots) -> Integers:
+        """Return the number in the store of the document at each slot."""
+        indices = np.searchsorted(self._slots_before, slots, "right") - 1
+        targets = zip(indices.tolist(), (slots - self._slots_before[indices]).tolist(), strict=True)
+        found = self._find([_PairSpan(index, self.store.pair(index), at, at + 1) for index, at in targets])
+        return self.store.documents_before[indices] + [result.first_document for result in found]
 
     @functools.cached_property
     def rearranged(self) -> Ranges | None:

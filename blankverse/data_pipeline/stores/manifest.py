@@ -44,6 +44,9 @@ _COUNTS = ("documents", "sentences", "tokens", "text_bytes")
 # The fingerprint is a polynomial hash of the documents' hashes, so parts' digests can be combined by a shift.
 _PRIME, _BASE = 2**255 - 19, int.from_bytes(hashlib.sha256(b"blankverse").digest()[:31])
 
+OriginRun = tuple[str, int, int]
+"""A file's address, the number in it of a document, and the number of consecutive documents from there."""
+
 
 @dataclass
 class StoreContents:
@@ -96,6 +99,8 @@ class PartMetadata:
     contents: StoreContents
     crcs: list[int] | None
     """The CRC-32 of each of `files`, or None in version 1."""
+    origins: Sequence[OriginRun] = ()
+    """Where its documents came from, in order. Version 1 has none."""
 
     @property
     def files(self) -> list[str]:
@@ -108,11 +113,25 @@ class PartMetadata:
         if "crcs" in stored or "own_crc" in stored:
             _verify_json(stored)
         identity = int(stored["group"], 16), stored["index"], stored["is_last"]
-        return cls(*identity, StoreContents.from_json(stored), stored.get("crcs"))
+        return cls(*identity, StoreContents.from_json(stored), stored.get("crcs"), stored.get("origins", ()))
 
     def to_bytes(self) -> bytes:
         identity = {"group": f"{self.group:016x}", "index": self.index, "is_last": self.is_last}
-        return _json_with_crc(identity | self.contents.to_json() | {"crcs": self.crcs})
+        return _json_with_crc(identity | self.contents.to_json() | {"crcs": self.crcs, "origins": self.origins})
+
+
+def read_origins(pair: FilePair) -> Sequence[OriginRun]:
+    """Return the origins of a file pair's documents. A Megatron pair and a part of version 1 record none."""
+    content = pair.folder.read(f"{pair.name}.json") if pair.has_checksums else None
+    try:
+        return PartMetadata.from_bytes(content).origins if content else ()
+    except (ValueError, KeyError, TypeError) as error:
+        raise CorruptStoreError(pair.folder, f"{pair.name}.json", f"it cannot be read ({error})") from None
+
+
+def _to_runs(origins: Iterable[tuple[str, int]]) -> list[OriginRun]:
+    groups = itertools.groupby(enumerate(origins), lambda entry: (entry[1][0], entry[1][1] - entry[0]))
+    return [(*run[0][1], len(run)) for run in (list(group) for _, group in groups)]
 
 
 def _json_with_crc(content: dict[str, Any]) -> bytes:
@@ -139,10 +158,12 @@ class PartWriter:
             weakref.finalize(self, file.close)
         self._lengths = [np.zeros(0, np.int64)]
         self._unpacked_marks = np.zeros(0, bool)
+        self._is_kept: list[bool] = []
 
     def add(self, documents: Sequence[Ids], sentence_starts: TokenMask | None = None) -> None:
         """Add documents. Without `sentence_starts`, each document is one sentence."""
         kept = [ids for ids in documents if len(ids)]
+        self._is_kept += [len(ids) > 0 for ids in documents]
         self.contents.dropped["empty_documents"] += len(documents) - len(kept)
         if kept:
             starts = mark_first_tokens(kept) if sentence_starts is None else sentence_starts
@@ -157,12 +178,21 @@ class PartWriter:
         for ids, sentence_starts in blocks:
             hasher.update(self._append(ids, sentence_starts))
             length += len(ids)
+        self._is_kept.append(length > 0)
         if length:
             self._count(np.array([length]), [hasher.digest()])
         else:
             self.contents.dropped["empty_documents"] += 1
 
-    def write(self, folder: Folder, group: int, index: int, *, is_last: bool) -> PartMetadata:
+    @property
+    def added(self) -> int:
+        """The number of documents that have been added, with those that had no tokens."""
+        return len(self._is_kept)
+
+    def write(
+        self, folder: Folder, group: int, index: int, *, is_last: bool, origins: Iterable[tuple[str, int]] = ()
+    ) -> PartMetadata:
+        """Write the part's files. `origins` has the file and the number of each document that was added."""
         name, crcs = part_name(group, index), []
         if self.contents.documents:
             self._bits.write(np.packbits(self._unpacked_marks, bitorder="little").tobytes())
@@ -174,7 +204,8 @@ class PartWriter:
                 with file:
                     crcs.append(file_crc(file))
                     folder.upload(name + suffix, file)
-        metadata = PartMetadata(group, index, is_last, self.contents, crcs)
+        runs = _to_runs(itertools.compress(origins, self._is_kept))
+        metadata = PartMetadata(group, index, is_last, self.contents, crcs, runs)
         folder.write(f"{name}.json", metadata.to_bytes())
         return metadata
 

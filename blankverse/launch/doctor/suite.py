@@ -14,7 +14,7 @@ from blankverse.parallel.xla_flags import configure_runtime
 
 _MAX_SECONDS_PER_CHECK = 300.0
 _REINSTALL = "Install blankverse, with the extra for this accelerator, in a new environment."
-_SHARED_FOLDER = "Put run.dir on a disk that all hosts share or at gs://, and check its permissions and free space."
+_SHARED_FOLDER = "Put run.dir on a disk that all hosts share or in a bucket, and check its permissions and free space."
 
 
 def run_checks(config: Config, run_dir: str | None, on_result: Callable[[Check], None]) -> list[Check]:

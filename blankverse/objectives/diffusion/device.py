@@ -156,13 +156,16 @@ class D3pmDevice(MdlmDevice):
             sums = logits.cross_entropy(batch["targets"], weights, context.z_loss)
             bounds = sums.by_position * batch["weights"] / jnp.where(weights > 0, weights, 1)
             metrics = {"d3pm_bound": Ratio(bounds.sum(), scored.sum())}
-            return Losses({self.term: sums.loss}, metrics, {self.term: sums.by_row})
+            return Losses({self.term: sums.loss}, metrics, {self.term: sums.by_row}, {}, {self.term: sums.max_logit})
         per_row = batch["previous_level"], batch["step_rate"], batch["classes"]
         step = (jnp.broadcast_to(values[:, None], scored.shape) for values in per_row)
-        divergences, clean_losses, log_z = logits.map(_uniform_losses, batch["targets"], batch["inputs"], *step)
+        (divergences, clean_losses, log_z), tops = logits.map(
+            lambda own, *values: (_uniform_losses(own, *values), own.max()), batch["targets"], batch["inputs"], *step
+        )
         bounds = self.settings.timesteps * divergences * scored
         by_row = (bounds + clean_weights * clean_losses + scored * context.z_loss * jnp.square(log_z)).sum(axis=1)
-        return row_losses(self.term, by_row, d3pm_bound=Ratio(bounds.sum(), scored.sum()))
+        largest = Losses({}, max_logits={self.term: jnp.max(tops, where=scored, initial=-jnp.inf)})
+        return row_losses(self.term, by_row, d3pm_bound=Ratio(bounds.sum(), scored.sum())) | largest
 
     def restrict_classes(self, logits: Logits, batch: Batch) -> Logits:
         if self.settings.transition == "absorbing":
@@ -259,6 +262,7 @@ class DiffusionLmDevice(DeviceHalf):
             {self.term: errors.sum() + priors.sum() + rounding.loss},
             {name: Ratio(total, scored.sum()) for name, total in parts.items()},
             {self.term: errors + priors + rounding.by_row},
+            max_logits={self.term: rounding.max_logit},
         )
 
     def denoise(

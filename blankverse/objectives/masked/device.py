@@ -202,13 +202,18 @@ class RtdDevice(DeviceHalf):
         real = batch["segments"] > 0
         by_row = jnp.sum(optax.sigmoid_binary_cross_entropy(logits, replaced), axis=1, where=real)
         flagged = (logits > 0) & real
-        return generator | row_losses(
-            "discriminator",
-            by_row,
-            discriminator_accuracy=Ratio(jnp.sum(flagged == replaced, where=real), counts["discriminator"]),
-            discriminator_precision=Ratio(jnp.sum(flagged & replaced), flagged.sum()),
-            discriminator_recall=Ratio(jnp.sum(flagged & replaced), replaced.sum()),
-            replaced_share=Ratio(replaced.sum(), counts["discriminator"]),
+        largest = Losses({}, max_logits={"discriminator": jnp.max(jnp.abs(logits), where=real, initial=0)})
+        return (
+            generator
+            | largest
+            | row_losses(
+                "discriminator",
+                by_row,
+                discriminator_accuracy=Ratio(jnp.sum(flagged == replaced, where=real), counts["discriminator"]),
+                discriminator_precision=Ratio(jnp.sum(flagged & replaced), flagged.sum()),
+                discriminator_recall=Ratio(jnp.sum(flagged & replaced), replaced.sum()),
+                replaced_share=Ratio(replaced.sum(), counts["discriminator"]),
+            )
         )
 
     def logits(self, *inputs: Tokens, context: Context) -> Float[Array, "batch length"]:

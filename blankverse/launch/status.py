@@ -1,0 +1,139 @@
+"""The state and the progress of any run, from its folder and, if it was submitted, from its scheduler."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from blankverse.checkpoint.events import Event, in_kept_steps, last_transition, parse_events, read_lines
+from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.timeline import Timeline
+from blankverse.errors import UserError
+from blankverse.launch import client
+from blankverse.launch.job import ACTIVE_STATES, JobFolder, JobRecord, JobState
+from blankverse.storage.files import is_remote, list_folder, modified_at
+
+_RECENT_LINES = 20
+# A run counts as slow once its next log is this many intervals late, and at least this late.
+_LATE_INTERVALS, _LATE_SECONDS = 3, 180.0
+
+
+class RunStatus(NamedTuple):
+    """The keys of `blankverse status --json`, which docs/monitoring.md describes."""
+
+    state: str
+    detail: str
+    backend: str | None
+    id: str | None
+    hosts: int | None
+    step: int | None
+    steps: int | None
+    phase: int | None
+    phases: int | None
+    loss: float | None
+    validation_loss: float | None
+    step_seconds: float | None
+    tokens_per_second: float | None
+    goodput: float | None
+    seconds_left: float | None
+    seconds_since_log: float | None
+    checkpoint: int | None
+    skipped_steps: int
+
+
+def get_run_status(run_dir: str) -> RunStatus:
+    run, job = RunFolder(run_dir), JobFolder(run_dir)
+    names, saved = list_folder(run.path), run.saved_steps()
+    record = JobRecord.read(job) if job.path.name in names and job.record.exists() else None
+    has_metadata = run.has_metadata() or bool(saved)
+    if not (has_metadata or record or run.is_locked()):
+        raise UserError(f"{run_dir} is not a run: it has no run.json and no job. Check the path.")
+    config = run.read_metadata().config if has_metadata else None
+    # The lock first, since a trainer records its end before it lets go.
+    is_locked = run.is_locked()
+    events, lines = parse_events(read_lines(run.events)), run.read_metrics(10**18)
+    last, transition, checkpoint = lines[-1] if lines else {}, last_transition(events), max(saved, default=None)
+
+    state = _own_state(is_locked, transition, config is not None and checkpoint == config.train.steps)
+    if record is not None and (of_job := _get_job_state(job)) is not None:
+        ended_at = modified_at(job.outcome) or modified_at(job.record) or 0.0
+        # A bucket gives times in whole seconds.
+        restarts = [one for one in events if one["event"] in ("start", "rollback") and one["time"] > ended_at + 1]
+        if of_job.name in ACTIVE_STATES or not (restarts and (job.outcome.exists() or is_locked)):
+            cause = state.detail if state.name == of_job.name == "failed" else ""
+            state = JobState(of_job.name, "; ".join(filter(None, [of_job.detail, cause])))
+        else:
+            record = None
+
+    since_log = None if (logged_at := modified_at(run.metrics)) is None else max(0.0, time.time() - logged_at)
+    if state.name == "running" and config and since_log and "step_seconds" in last:
+        usual = config.log.every * last["step_seconds"]
+        if since_log > max(_LATE_INTERVALS * usual, _LATE_SECONDS):
+            late = f"alive but slow: nothing has been logged for {since_log:,.0f} s, where {usual:,.3g} s is usual"
+            state = JobState(state.name, "; ".join(filter(None, [state.detail, late])))
+
+    step = int(last["step"]) if last else checkpoint
+    timeline = Timeline(config) if config and config.train.steps else None
+    starts = [one for one in events if one["event"] == "start"]
+    return RunStatus(
+        state=state.name,
+        detail=state.detail,
+        backend=record.backend if record else None,
+        id=record.id if record else None,
+        hosts=record.hosts if record else starts[-1].get("hosts") if starts else None,
+        step=step,
+        steps=config.train.steps if config else None,
+        phase=timeline.index(step or 1) + 1 if timeline else None,
+        phases=len(timeline.phases) if timeline else None,
+        loss=last.get("loss"),
+        validation_loss=next((line["validation_loss"] for line in reversed(lines) if "validation_loss" in line), None),
+        step_seconds=last.get("step_seconds"),
+        tokens_per_second=last.get("tokens_per_second"),
+        goodput=last.get("goodput"),
+        seconds_left=_estimate_seconds_left(timeline, lines) if timeline else None,
+        seconds_since_log=since_log,
+        checkpoint=checkpoint,
+        skipped_steps=max(int(last.get("skipped_steps", 0)), len(in_kept_steps(events, "spike"))),
+    )
+
+
+def _get_job_state(job: JobFolder) -> JobState | None:
+    """Ask the scheduler. A run in a bucket may be watched from a machine that lacks the scheduler's commands."""
+    try:
+        return client.get_status(job).state
+    except UserError:
+        if is_remote(job.run):
+            return None
+        raise
+
+
+def _own_state(is_locked: bool, transition: Event | None, is_complete: bool) -> JobState:
+    """Work out a run's state without a scheduler. A trainer that is alive holds the lock, however slow it is."""
+    kind = transition and transition["event"]
+    if is_locked:
+        return JobState("running")
+    if is_complete:
+        return JobState("finished")
+    if transition is None:
+        return JobState("stopped", "no trainer is running")
+    if kind == "start":
+        return JobState("dead", "its trainer is gone and recorded no end, as after a kill or a lost machine")
+    if kind == "failure":
+        return JobState("failed", transition.get("message", ""))
+    if kind == "rollback":
+        return JobState("stopped", f"rolled back to step {transition['step']:,}")
+    return JobState("stopped", f"by {transition['signal']}" if "signal" in transition else "")
+
+
+def _estimate_seconds_left(timeline: Timeline, lines: Sequence[dict[str, Any]]) -> float | None:
+    """Assume that a token keeps taking its recent time, since a ramp or a later phase changes the tokens in a step."""
+
+    def tokens_in(step: int) -> int:
+        return timeline.tokens_after(step) - timeline.tokens_after(step - 1)
+
+    recent = [line for line in lines[-_RECENT_LINES:] if line.get("step_seconds") and line["step"] > 0]
+    if not recent:
+        return None
+    per_token = statistics.median(line["step_seconds"] / tokens_in(line["step"]) for line in recent)
+    last_step = timeline.phases[-1].last_step
+    return per_token * max(0, timeline.tokens_after(last_step) - timeline.tokens_after(recent[-1]["step"]))

@@ -1,0 +1,111 @@
+"""The spike guard: which updates to skip, and when a run has diverged.
+
+The devices skip an update, since the host runs ahead of them and sees a loss too late. The host only gives each step
+its limits. These depend on the steps up to `LAG` before it and on no later ones, so they are the same however far ahead
+the host happens to be, on every host and after a resume.
+"""
+
+import copy
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+WINDOW = 128
+LAG = 8
+MIN_HISTORY = 32
+MAX_STREAK = 32
+"""Skipping cannot heal a spike that comes from the weights, so after this many in a row the history starts again."""
+
+# A large batch has so little noise that six standard deviations alone would be a harmless bump.
+_MIN_LOSS_RISE, _MIN_NORM_RISE, _MIN_DIVERGENCE = 0.05, 0.5, 0.25
+
+
+class Limits(NamedTuple):
+    """The largest loss and gradient norm with which a step makes its update."""
+
+    loss: float = math.inf
+    grad_norm: float = math.inf
+
+
+@dataclass
+class _State:
+    """What a checkpoint stores.
+
+    Attributes:
+        losses, norms: The values of the latest steps that made an update.
+        pending: The step, loss and gradient norm of each step that the limits do not cover yet, and whether it was
+            skipped. The loss is None if either value was not finite.
+        streak: The number of skipped steps in a row.
+        ceiling: The loss above which the model is worse than it has been in this phase.
+        strikes: The steps above the ceiling, less those below it, since the run was last healthy.
+        healthy_step: The last step whose weights gave a normal loss.
+    """
+
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    pending: list[tuple[int, float | None, float, bool]] = field(default_factory=list)
+    streak: int = 0
+    ceiling: float | None = None
+    strikes: int = 0
+    healthy_step: int = 0
+
+
+class SpikeGuard:
+    """Keeps the recent history of a run that continues after `step`. `stored` is an earlier result of `to_json`."""
+
+    def __init__(self, sigmas: float, step: int, stored: dict[str, Any] | None = None) -> None:
+        self._sigmas = sigmas
+        self._state = _State(healthy_step=step) if stored is None else _State(**copy.deepcopy(stored))
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self._state)
+
+    @property
+    def strikes(self) -> int:
+        return self._state.strikes
+
+    @property
+    def healthy_step(self) -> int:
+        return self._state.healthy_step
+
+    def begin_phase(self) -> None:
+        """Forget the history, since another length, mask rate or mixture has another loss."""
+        self._state = _State(healthy_step=self._state.healthy_step)
+
+    def observe(self, step: int, loss: float, grad_norm: float, *, is_skipped: bool) -> None:
+        is_finite = math.isfinite(loss + grad_norm)
+        self._state.pending.append((step, loss, grad_norm, is_skipped) if is_finite else (step, None, 0.0, True))
+
+    def limits(self, step: int) -> Limits:
+        """Return a step's limits. Call this for every step, once the steps up to `LAG` before it have been observed."""
+        state = self._state
+        while state.pending and state.pending[0][0] <= step - LAG:
+            self._add(*state.pending.pop(0))
+        if len(state.losses) < MIN_HISTORY:
+            return Limits()
+        # Gradient norms have a long upper tail, above all in diffusion, and their logarithms do not.
+        logs = np.log(np.maximum(state.norms, np.finfo(np.float32).tiny))
+        norm = logs.mean() + max(self._sigmas * logs.std(ddof=1), math.log1p(_MIN_NORM_RISE))
+        return Limits(self._loss_limit(_MIN_LOSS_RISE), math.exp(min(norm, 80.0)))
+
+    def _loss_limit(self, min_rise: float) -> float:
+        losses = np.array(self._state.losses)
+        return float(losses.mean() + max(self._sigmas * losses.std(ddof=1), min_rise * abs(losses.mean())))
+
+    def _add(self, step: int, loss: float | None, norm: float, is_skipped: bool) -> None:
+        state = self._state
+        is_normal = loss is not None and (state.ceiling is None or loss <= state.ceiling)
+        state.strikes = max(0, state.strikes - 1) if is_normal else state.strikes + 1
+        if not state.strikes:
+            state.healthy_step = step - 1  # A step's loss measures the weights before its update.
+        state.streak = state.streak + 1 if is_skipped else 0
+        if state.streak == MAX_STREAK:
+            state.losses, state.norms = [], []
+        if loss is not None and not is_skipped:
+            state.losses, state.norms = [*state.losses, loss][-WINDOW:], [*state.norms, norm][-WINDOW:]
+        # The limits follow a slow rise, so only the lowest one that there has been can show it.
+        if len(state.losses) >= MIN_HISTORY:
+            state.ceiling = min(state.ceiling or math.inf, self._loss_limit(_MIN_DIVERGENCE))
