@@ -70,6 +70,7 @@ test-all: $(VENV)/.lm-eval $(VENV)/.kenlm $(VENV)/transformers4/.installed
 
 soak: $(VENV)/.installed
 	$(VENV)/bin/python -m tests.soak
+	$(VENV)/bin/python -m tests.soak --s3 --faults 14
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

@@ -1,6 +1,6 @@
-"""Measure the time that a run spends on startup, compilation and checkpoints.
+"""Measure the time that a run spends on startup, compilation, checkpoints and health metrics.
 
-python benchmarks/overheads.py [--trials 3] [--parts start compile save]
+python benchmarks/overheads.py [--trials 3] [--parts start compile save health]
 """
 
 import argparse
@@ -11,8 +11,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from measuring import describe_machine, logged_steps, spread
+
+from blankverse.configs.schema import LogConfig
 
 TINY_RECIPES = ("gpt-tiny", "bert-tiny", "t5-tiny")
 DEPTHS = (2, 8, 32)
@@ -82,8 +85,46 @@ def report_save(trials: int) -> None:
     print(f"\nA save of `bench-causal` costs {spread(stalls)} steps of {usual:.2f} s")
 
 
+def report_health(trials: int) -> None:
+    """Time `bench-causal`'s step in turn with a twin from which the compiler has pruned the health metrics."""
+    import jax
+
+    import blankverse
+    from blankverse.data_pipeline.batches import batch_fields
+    from blankverse.objectives.registry import Objective
+    from blankverse.parallel.mesh import build_mesh, place_batch
+    from blankverse.trainer.inputs import open_inputs
+    from blankverse.trainer.step import StepFunctions, get_steps
+
+    class WithoutHealth(StepFunctions):
+        def _update(self, *arguments: Any, **options: Any) -> Any:
+            state, output = super()._update(*arguments, **options)
+            return state, (output.sums._replace(max_logits={}), output.grad_norm)
+
+    config = blankverse.load_config("bench-causal", ["model.scan=false", "model.remat=none"])
+    objective = Objective.of(config)
+    inputs, mesh = open_inputs(objective, None), build_mesh(config)
+    model, fields = objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host)
+    steps = get_steps(objective.config, model, fields, mesh)
+    twin = WithoutHealth(steps.config, model, fields, mesh, steps.attention)
+    state, batch = steps.initialize(0), place_batch(inputs.loader.batch(1).arrays, mesh)
+    seconds: dict[object, list[float]] = {steps: [], twin: [], "norms": []}
+    for _ in range(4 * trials + 1):
+        for one in (steps, twin):
+            began = time.perf_counter()
+            state = jax.block_until_ready(one.update(state, batch, 1e-4, steps.loss_weights(1, 1)))[0]
+            seconds[one].append(time.perf_counter() - began)
+        began = time.perf_counter()
+        steps.param_squares(state.params).block_until_ready()
+        seconds["norms"].append(time.perf_counter() - began)
+    full, plain, norms = (statistics.median(times[1:]) for times in seconds.values())
+    every = LogConfig().every
+    print(f"\nA step takes {full:.3f} s, and {plain:.3f} s without health metrics. A log adds {norms:.3f} s")
+    print(f"With a log every {every} steps, they cost {(full + norms / every) / plain - 1:.2%}")
+
+
 def main() -> None:
-    parts = {"start": report_start, "save": report_save, "compile": report_compile}
+    parts = {"start": report_start, "save": report_save, "compile": report_compile, "health": report_health}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trials", type=int, default=3)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

@@ -274,6 +274,11 @@ def read_metrics(run):
     return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
 
 
+def read_events(run, kind=None):
+    events = (json.loads(line) for line in (Path(run) / "events.jsonl").read_text().splitlines())
+    return [event for event in events if kind in (None, event["event"])]
+
+
 def repeatable(metrics):
     """The logged figures that depend on neither the clock nor the machine."""
     timed = {"step_seconds", "tokens_per_second", "input_wait_seconds", "mfu", "goodput"}

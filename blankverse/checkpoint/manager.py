@@ -136,7 +136,10 @@ class CheckpointManager:
     def _wrap_write_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, CorruptCheckpointError) as error:
+        except Exception as error:
+            # A bucket's clients have error types of their own.
+            if not (is_remote(self._folder.path) or isinstance(error, OSError | ValueError | CorruptCheckpointError)):
+                raise
             if jax.process_count() == 1:  # Other hosts may still be writing.
                 with contextlib.suppress(OSError, RunError):
                     self._folder.clear_unfinished()

@@ -44,11 +44,18 @@ def _add_s3_driver() -> None:
             return build(directory, *args, **options)
         # Let Orbax lay the store out as if on a disk, at /BUCKET/PATH, and then replace the driver beneath it.
         spec = build(directory.removeprefix("s3:/"), *args, **options)
-        if spec["driver"] != "ocdbt" or spec["base"]["driver"] != "file":
-            raise ValueError(f"this version of Orbax asks for a store that cannot be put in S3: {spec}")
+        if spec["driver"] != "ocdbt":
+            return _in_s3(spec)
         spec.pop("manifest", None)
         if "target_data_file_size" in spec:
             spec["target_data_file_size"] = _S3_DATA_FILE_BYTES
-        return spec | {"base": Folder(f"s3:/{spec['base']['path']}").spec()}
+        return spec | {"base": _in_s3(spec["base"])}
 
     tensorstore_utils.build_kvstore_tspec = build_with_s3
+
+
+def _in_s3(spec: dict[str, Any]) -> dict[str, Any]:
+    if spec["driver"] != "file":
+        raise ValueError(f"this version of Orbax asks for a {spec['driver']} store, which cannot be put in S3")
+    bucket, _, path = spec["path"].removeprefix("/").partition("/")
+    return Folder(f"s3://{bucket}").spec() | {"path": path}

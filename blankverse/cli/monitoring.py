@@ -70,6 +70,8 @@ def format_status(status: "RunStatus") -> str:
         if status.seconds_left:
             parts.append(f"{datetime.timedelta(seconds=round(status.seconds_left))} of training left")
         lines.append(", ".join(parts))
+    if spike := status.worst_spike:
+        lines.append(f"worst spike: loss {spike['loss']:.4f} at step {spike['step']:,}, up from {spike['usual']:.4f}")
     checkpoint = "no checkpoint" if status.checkpoint is None else f"last checkpoint: step {status.checkpoint:,}"
     return "\n".join([*lines, f"{checkpoint}; skipped steps: {status.skipped_steps:,}"])
 

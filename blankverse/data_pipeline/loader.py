@@ -69,6 +69,7 @@ class Loader(RowLoader):
     """Reads the batches of one phase, which starts at `origin`.
 
     `stores` holds both the sources and the validation sets, by name. The phases of a run share them, as `Sources`.
+    `later` is as in `Mixture`.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Loader(RowLoader):
         batch_size: BatchSchedule | int,
         seed: int,
         origin: BranchPoint | None = None,
+        later: Sequence[tuple[int, DataConfig]] = (),
     ) -> None:
         if not isinstance(stores, Sources):
             stores = Sources(data, stores, seed, origin or BranchPoint())
@@ -101,6 +103,7 @@ class Loader(RowLoader):
             origin,
             shape,
             lambda name, epochs: self.progress[name].cursor_at(epochs),
+            later,
         )
         self.orders = {name: self.sources.order(name, rows) for name, rows in self.train_rows.items()}
         self._remainders = [one.remainder for one in self.progress.values()]
@@ -248,7 +251,7 @@ class Loader(RowLoader):
 
     def _read_ahead(self, shape: RowShape, step: int, rows: RowSelection) -> ReadAhead:
         """Plan the chunks of the host that reads `rows`, for the sources that give windows of this shape."""
-        size, weights, table = self.mixture.batches.at(step), self.mixture.weights, self.sources.table(shape)
+        size, weights, table = self.mixture.batches.at(step), self.mixture.weights_at(step), self.sources.table(shape)
         positions = np.arange(size)[rows]
         # A lane's position varies by a few rows, and by more in a mixture, so lanes near an edge reach two hosts.
         runs = 1 + np.count_nonzero(np.diff(positions) != 1)

@@ -24,7 +24,7 @@ def compute_row_losses(
     config = phase.objective.config
     if source.require_tokenizer().fingerprint != phase.host.tokenizer.fingerprint:
         raise UserError(f"--checkpoint: {source.name} has another tokenizer than this run. Name one of its own steps.")
-    source.check_architecture(config.model.model_copy(update={"stack": source.config.model.stack}))
+    source.check_architecture(config.sized_model().model_copy(update={"stack": source.config.model.stack}))
     # One row for each device, which fits wherever the weights do.
     size, total = jax.device_count(), len(next(iter(arrays.values())))
     values = {"train.batch_size": size, "train.microbatches": 1, "train.ramp_from": None, "model.attention": "auto"}

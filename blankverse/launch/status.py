@@ -5,6 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from blankverse.checkpoint.events import Event, in_kept_steps, last_transition, parse_events, read_lines
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.configs.timeline import Timeline
@@ -14,6 +16,7 @@ from blankverse.launch.job import ACTIVE_STATES, JobFolder, JobRecord, JobState
 from blankverse.storage.files import is_remote, list_folder, modified_at
 
 _RECENT_LINES = 20
+_USUAL_LINES, _MIN_RISE = 5, 0.25
 # A run counts as slow once its next log is this many intervals late, and at least this late.
 _LATE_INTERVALS, _LATE_SECONDS = 3, 180.0
 
@@ -39,6 +42,7 @@ class RunStatus(NamedTuple):
     seconds_since_log: float | None
     checkpoint: int | None
     skipped_steps: int
+    worst_spike: dict[str, float] | None
 
 
 def get_run_status(run_dir: str) -> RunStatus:
@@ -94,6 +98,7 @@ def get_run_status(run_dir: str) -> RunStatus:
         seconds_since_log=since_log,
         checkpoint=checkpoint,
         skipped_steps=max(int(last.get("skipped_steps", 0)), len(in_kept_steps(events, "spike"))),
+        worst_spike=_find_worst_spike(lines),
     )
 
 
@@ -123,6 +128,19 @@ def _own_state(is_locked: bool, transition: Event | None, is_complete: bool) -> 
     if kind == "rollback":
         return JobState("stopped", f"rolled back to step {transition['step']:,}")
     return JobState("stopped", f"by {transition['signal']}" if "signal" in transition else "")
+
+
+def _find_worst_spike(lines: Sequence[dict[str, Any]]) -> dict[str, float] | None:
+    """Return the logged step whose loss is furthest above the median of the logs before it, if any is far above."""
+    lines = [line for line in lines if line.get("loss") is not None]
+    if len(lines) <= _USUAL_LINES:
+        return None
+    losses = np.array([line["loss"] for line in lines])
+    usual = np.median(np.lib.stride_tricks.sliding_window_view(losses[:-1], _USUAL_LINES), axis=1)
+    rises = (losses[_USUAL_LINES:] - usual) / np.maximum(np.abs(usual), 1e-9)
+    if rises[worst := int(rises.argmax())] < _MIN_RISE:
+        return None
+    return {key: lines[worst + _USUAL_LINES][key] for key in ("step", "loss")} | {"usual": float(usual[worst])}
 
 
 def _estimate_seconds_left(timeline: Timeline, lines: Sequence[dict[str, Any]]) -> float | None:

@@ -94,6 +94,8 @@ class EventLog:
         if self._is_active:
             self._writer = BackgroundWriter(_EventFile(self._folder.events, self._content))
         self._put(make_event("start", step, hosts=hosts) | {"time": round(self._started, 3)})
+        if self._writer is not None:
+            self._writer.flush(_FLUSH_SECONDS)  # Without it, a kill would leave the last trainer's end as the state.
 
     def record(self, kind: EventKind, step: int, **details: Any) -> None:
         self._put(event := make_event(kind, step, **details))

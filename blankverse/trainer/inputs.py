@@ -151,7 +151,10 @@ def _open_phases(
                 loader = host.open_loader(data, phase.batches, config.run.seed, origin)
             else:
                 assert isinstance(host, HostHalf) and sources is not None
-                loader = Loader(data, sources, host, batch_size=phase.batches, seed=config.run.seed, origin=origin)
+                later = [(one.first_step, one.config.data) for one in timeline.phases[index + 1 :]]
+                loader = Loader(
+                    data, sources, host, batch_size=phase.batches, seed=config.run.seed, origin=origin, later=later
+                )
         yield PhaseInputs(index + 1, phase, own, host, loader)
         origin = loader.mixture.branch_at(phase.last_step)
 

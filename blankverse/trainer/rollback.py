@@ -11,7 +11,6 @@ from blankverse.checkpoint.events import encode_event, make_event, read_lines
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.configs.timeline import Timeline
 from blankverse.errors import UserError
 from blankverse.storage.files import list_folder, make_folder, write_file
 
@@ -79,10 +78,10 @@ def _check(folder: RunFolder, step: int) -> list[int]:
 def _with_skip(metadata: RunMetadata, step: int, batches: int) -> tuple[RunMetadata, list[int]]:
     """Replace the skips from `step` on, which were chosen for a history that is now discarded."""
     origin = metadata.origin
-    skips = {after: rows for after, rows in origin.skips.items() if int(after) < step}
+    skips = {after: count for after, count in origin.skips.items() if int(after) < step}
     undone = sorted(int(after) for after in origin.skips.keys() - skips.keys() if int(after) > step or not batches)
     if batches:
-        skips[str(step)] = Timeline(metadata.config).at(step + 1).batches.rows(step, step + batches)
+        skips[str(step)] = batches
     return dataclasses.replace(metadata, origin=dataclasses.replace(origin, skips=skips)), undone
 
 

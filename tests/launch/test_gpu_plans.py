@@ -109,7 +109,7 @@ FP8 = re.escape(FP8_CALL)
 def test_every_matmul_of_a_block_is_a_real_fp8_call_and_the_heads_are_not(plan, mesh):
     _, program = plan(*LLAMA, "train.quantization=fp8", "train.batch_size=16", *mesh)
     assert calls(program, FP8) == 3 * 7 * LAYERS
-    assert calls(program, r'__cublas[^"]*(?<!f8)"') == 3
+    assert calls(program, r'__cublas[^"]*(?<!f8)"') == 3 + 1  # The head's, and the embeddings' gradient.
     assert re.search(r"f8e4m3fn\S+ all-gather", program.replace(")", ""))
 
 
@@ -134,7 +134,9 @@ def test_sharded_queries_run_in_triton(plan):
 def test_experts_run_in_triton_with_no_scatter(plan, settings, target):
     found, program = plan("moe-tiny", *SMALL, "model.expert_width=256", *settings, target=target)
     assert found["grouped_matmul"] == "triton" and found["active_parameters"] < found["parameters"]
-    assert calls(program, "triton_kernel_call") >= 3 + 9 and " scatter(" not in program
+    assert calls(program, "triton_kernel_call") >= 3 + 9
+    # XLA inverts a permutation by scattering its integers, which needs no atomics.
+    assert all(re.search(r"= s32.*unique_indices=true", line) for line in program.splitlines() if " scatter(" in line)
     assert bool(re.search(r"triton_kernel_call.*f8e5m2", program)) == bool(settings)
 
 

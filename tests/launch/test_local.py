@@ -147,3 +147,8 @@ def test_a_mistake_that_only_a_host_can_find_is_not_restarted(corpus, tmp_path):
     job = ["gpt-tiny", *TINY, *short_run(corpus, tmp_path), "cluster.devices=99", "--on", "local", "--wait"]
     result = cli("submit", *job)
     assert (result.exit_code, result.stdout.count("cluster.devices says 99")) == (2, 1)
+
+
+@pytest.mark.wide
+def test_a_short_soak_in_s3(tmp_path):
+    assert sum(soak(tmp_path, faults=2, hosts=2, seed=0, s3=True).values()) == 2

@@ -3,11 +3,7 @@
 import gzip
 import io
 import json
-import os
 import random
-import socket
-import subprocess
-import sys
 import zlib
 
 import boto3
@@ -20,27 +16,16 @@ import blankverse
 from blankverse.errors import RunError, UserError
 from blankverse.storage import folders
 from tests.data_pipeline.support import ODD_NAMES, TEXTS, corpus_of, read, write_megatron
-from tests.support import cli, read_metrics, repeatable, wait_for_port, word_tokenizer
+from tests.storage.s3_server import serve_s3
+from tests.support import cli, read_metrics, repeatable, word_tokenizer
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def bucket():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
-    with pytest.MonkeyPatch.context() as patched, subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-        for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
-            patched.delenv(name)
-        settings = {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy"}
-        for name, value in (settings | {"DEFAULT_REGION": "us-east-1"}).items():
-            patched.setenv(f"AWS_{name}", value)
-        try:
-            wait_for_port(port, server)
-            yield boto3.resource("s3").create_bucket(Bucket="corpora")
-        finally:
-            server.kill()
+    with pytest.MonkeyPatch.context() as patched, serve_s3(patched):
+        yield boto3.resource("s3").create_bucket(Bucket="corpora")
 
 
 def test_files_folders_and_globs_are_read_from_a_bucket(bucket, tmp_path):

@@ -51,7 +51,7 @@ class BranchPoint:
             of a set, and may rearrange rows that `prepare` has already rearranged.
         versions: The `TokenStore.version` of each source that has one, by fingerprint.
         store_fim: The FIM settings of a source that `prepare` rearranged. An infilling prompt must use their layout.
-        skips: The number of rows that a rollback passes over after each of some steps, by number.
+        skips: The number of batches that a rollback passes over after each of some steps, by number.
     """
 
     step: int = 0
@@ -87,6 +87,19 @@ def key_size(key: str) -> int:
     return int(key.split(":")[1])
 
 
+class _Segment(NamedTuple):
+    """The rows from `start` on, which have the same weights. `interleaving` counts rows from `first_row`."""
+
+    start: int
+    weights: Sequence[Fraction]
+    interleaving: Interleaving
+    first_row: int
+    shift: Rows
+
+    def cursors(self, rows: int) -> Rows:
+        return self.interleaving.counts(rows - self.first_row) + self.shift
+
+
 class Mixture:
     """The sources of one phase.
 
@@ -95,6 +108,8 @@ class Mixture:
         batches: The phase's batch sizes, or its only one.
         shape: The shape of its rows, if they are windows of a token store.
         cursor_at: Returns the cursor at which a source has been read for some number of epochs. A cap needs it.
+        later: The first step and the settings of each later phase. A rollback that passes over batches of such a phase
+            passes over that part of the mixture's schedule too, and goes on with the weights that follow it.
     """
 
     def __init__(
@@ -105,32 +120,54 @@ class Mixture:
         origin: BranchPoint,
         shape: RowShape | None = None,
         cursor_at: Callable[[str, float], int] | None = None,
+        later: Sequence[tuple[int, DataConfig]] = (),
     ) -> None:
-        self.names, self.origin, self._shape = sorted(keys), origin, shape
+        self.names, self.origin, self._shape, self._cursor_at = sorted(keys), origin, shape, cursor_at
         self.batches = BatchSchedule(batches) if isinstance(batches, int) else batches
         self._keys = [cursor_key(keys[name]) for name in self.names]
-        sources = data.training_sources()
-        weights = _compute_weights(data, [sources[name].weight for name in self.names], self._keys)
-        if not origin.legacy_sources:
-            weights = _as_whole_numbers(weights)
-        self._interleaving = Interleaving(weights, is_chain=bool(origin.legacy_sources))
-        # Rows are counted from the run's first, so that a phase with unchanged weights changes no row.
-        self._first_row = 0
+        skips = sorted((int(after), count) for after, count in origin.skips.items())
+        self._skips = [(after, count) for after, count in skips if after >= origin.step]
+
+        # A skip in an earlier phase may have passed over the start of later ones.
+        reached = max([origin.step, *(after + count for after, count in skips if after < origin.step)]) + 1
+        data = next((own for first, own in reversed(later) if first <= reached), data)
         cursors = np.array([origin.cursors.get(key, 0) for key in self._keys])
+        self._segments = [self._make_segment(data, origin.rows, cursors, origin.step)]
+        for after, count in self._skips:
+            if after >= (self.batches.last_step or math.inf):
+                break
+            for first, own in ((first, own) for first, own in later if reached < first <= after + count + 1):
+                start = self.rows_after(after) + self.batches.rows(after, first - 1)
+                self._segments.append(self._make_segment(own, start, self._segments[-1].cursors(start), after))
+            reached = max(reached, after + count + 1)
+        self.weights = [float(weight) for weight in self._segments[0].weights]
+
+    def _make_segment(self, data: DataConfig, start: int, cursors: Rows, after_step: int) -> _Segment:
+        sources, is_legacy = data.training_sources(), bool(self.origin.legacy_sources)
+        weights = _compute_weights(data, [sources[name].weight for name in self.names], self._keys)
+        weights = weights if is_legacy else _as_whole_numbers(weights)
+        # Rows are counted from the run's first, so that a phase with unchanged weights changes no row.
+        interleaving, first_row = Interleaving(weights, is_chain=is_legacy), 0
         caps = {name: sources[name].max_epochs for name in self.names}
-        if cursor_at is not None and self.batches.last_step is not None and any(caps.values()):
+        if self._cursor_at is not None and self.batches.last_step is not None and any(caps.values()):
             # Without any skipped rows, so that a rollback does not change the steps before it.
-            rows = self.batches.rows(origin.step, self.batches.last_step)
-            limits = [_UNLIMITED if cap is None else cursor_at(name, cap) for name, cap in caps.items()]
+            rows = self.batches.rows(after_step, self.batches.last_step)
+            limits = [_UNLIMITED if cap is None else self._cursor_at(name, cap) for name, cap in caps.items()]
             room = np.clip(limits - cursors, 0, rows)
-            if (self._interleaving.counts(origin.rows + rows) - self._interleaving.counts(origin.rows) > room).any():
+            if (interleaving.counts(start + rows) - interleaving.counts(start) > room).any():
                 weights = _fill_to_caps(weights, room.tolist(), rows)
-                self._interleaving, self._first_row = Interleaving(weights), origin.rows
-        self.weights = [float(weight) for weight in weights]
-        self._shift = cursors - self._interleaving.counts(origin.rows - self._first_row)
+                interleaving, first_row = Interleaving(weights), start
+        return _Segment(start, weights, interleaving, first_row, cursors - interleaving.counts(start - first_row))
+
+    def _segment_at(self, row: int) -> _Segment:
+        return next((one for one in reversed(self._segments) if one.start <= row), self._segments[0])
+
+    def weights_at(self, step: int) -> list[float]:
+        return [float(weight) for weight in self._segment_at(self.rows_after(step) - 1).weights]
 
     def rows_after(self, step: int) -> int:
-        skipped = sum(rows for after, rows in self.origin.skips.items() if self.origin.step <= int(after) < step)
+        """Return the number of rows that have been read or passed over."""
+        skipped = sum(self.batches.rows(after, after + count) for after, count in self._skips if after < step)
         return self.origin.rows + self.batches.rows(self.origin.step, step) + skipped
 
     def numbers(self, step: int) -> Rows:
@@ -138,14 +175,15 @@ class Mixture:
         return np.arange(-self.batches.rows(step - 1, step), 0) + self.rows_after(step)
 
     def locate(self, numbers: Rows) -> tuple[Rows, Rows]:
-        """Return each row's source and its cursor, which is the number of earlier rows from that source."""
-        sources, ranks = self._interleaving.locate(numbers - self._first_row)
-        return sources.astype(np.int32), ranks + self._shift[sources]
+        """Return the source of each of one step's rows, and its cursor: the number of earlier rows from that source."""
+        segment = self._segment_at(int(numbers.min(initial=_UNLIMITED)))
+        sources, ranks = segment.interleaving.locate(numbers - segment.first_row)
+        return sources.astype(np.int32), ranks + segment.shift[sources]
 
     def cursors_after(self, step: int) -> dict[str, int]:
         """Return each source's cursor after a step, by name."""
-        cursors = self._interleaving.counts(self.rows_after(step) - self._first_row) + self._shift
-        return dict(zip(self.names, cursors.tolist(), strict=True))
+        rows = self.rows_after(step)
+        return dict(zip(self.names, self._segment_at(rows).cursors(rows).tolist(), strict=True))
 
     def branch_at(self, step: int, learning_rate: float = 0.0) -> BranchPoint:
         """Return the state after `step`, including the cursors of sources that this run dropped."""
