@@ -109,6 +109,14 @@ class DeviceHalf(nnx.Module, ABC):
             A scalar for each key of `Losses.terms`, such as the number of scored tokens.
         """
 
+    def loss_noise(self, batch: Batch) -> Scalar:
+        """Return the standard deviation, up to a constant factor, that a batch's random weights give its loss.
+
+        The spike guard widens its limits for a batch in which this is higher than usual. Only an objective whose
+        weights have a long tail needs it. Like `counts`, it may read only the batch.
+        """
+        return jnp.float32(1)
+
     @abstractmethod
     def losses(self, batch: Batch, context: Context) -> Losses:
         """Run the model on some rows, which may be one microbatch.

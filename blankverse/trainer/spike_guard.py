@@ -20,14 +20,22 @@ MAX_STREAK = 32
 """Skipping cannot heal a spike that comes from the weights, so after this many in a row the history starts again."""
 
 # A large batch has so little noise that six standard deviations alone would be a harmless bump.
-_MIN_LOSS_RISE, _MIN_NORM_RISE, _MIN_DIVERGENCE = 0.05, 0.5, 0.25
+_MIN_LOSS_RISE, _MIN_NORM_RISE, _MIN_DIVERGENCE = 0.05, 1.0, 0.25
 
 
 class Limits(NamedTuple):
-    """The largest loss and gradient norm with which a step makes its update."""
+    """The largest loss and gradient norm with which a step makes its update, if its batch has the usual noise."""
 
-    loss: float = math.inf
-    grad_norm: float = math.inf
+    loss: Any = math.inf
+    grad_norm: Any = math.inf
+    usual_loss: Any = 0.0
+    usual_noise: Any = 1.0
+
+    def allow(self, loss: Any, grad_norm: Any, noise: Any) -> Any:
+        """Apply the limits, on the host or on the devices. They widen with the batch's `DeviceHalf.loss_noise`."""
+        widening = 1 + (noise > self.usual_noise) * (noise / self.usual_noise - 1)
+        is_loss_normal = loss - self.usual_loss <= widening * (self.loss - self.usual_loss)
+        return is_loss_normal & (grad_norm <= widening * self.grad_norm)
 
 
 @dataclass
@@ -35,9 +43,9 @@ class _State:
     """What a checkpoint stores.
 
     Attributes:
-        losses, norms: The values of the latest steps that made an update.
-        pending: The step, loss and gradient norm of each step that the limits do not cover yet, and whether it was
-            skipped. The loss is None if either value was not finite.
+        losses, norms, noises: The values of the latest steps that made an update.
+        pending: The number and those values of each step that the limits do not cover yet, and whether it was
+            skipped. The loss is None if it or the gradient norm was not finite.
         streak: The number of skipped steps in a row.
         ceiling: The loss above which the model is worse than it has been in this phase.
         strikes: The steps above the ceiling, less those below it, since the run was last healthy.
@@ -46,7 +54,8 @@ class _State:
 
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
-    pending: list[tuple[int, float | None, float, bool]] = field(default_factory=list)
+    noises: list[float] = field(default_factory=list)
+    pending: list[tuple[int, float | None, float, float, bool]] = field(default_factory=list)
     streak: int = 0
     ceiling: float | None = None
     strikes: int = 0
@@ -75,9 +84,10 @@ class SpikeGuard:
         """Forget the history, since another length, mask rate or mixture has another loss."""
         self._state = _State(healthy_step=self._state.healthy_step)
 
-    def observe(self, step: int, loss: float, grad_norm: float, *, is_skipped: bool) -> None:
+    def observe(self, step: int, loss: float, grad_norm: float, noise: float, *, is_skipped: bool) -> None:
         is_finite = math.isfinite(loss + grad_norm)
-        self._state.pending.append((step, loss, grad_norm, is_skipped) if is_finite else (step, None, 0.0, True))
+        values = (loss, grad_norm, noise, is_skipped) if is_finite else (None, 0.0, 0.0, True)
+        self._state.pending.append((step, *values))
 
     def limits(self, step: int) -> Limits:
         """Return a step's limits. Call this for every step, once the steps up to `LAG` before it have been observed."""
@@ -86,16 +96,17 @@ class SpikeGuard:
             self._add(*state.pending.pop(0))
         if len(state.losses) < MIN_HISTORY:
             return Limits()
-        # Gradient norms have a long upper tail, above all in diffusion, and their logarithms do not.
+        # Gradient norms have a long upper tail, and their logarithms do not.
         logs = np.log(np.maximum(state.norms, np.finfo(np.float32).tiny))
         norm = logs.mean() + max(self._sigmas * logs.std(ddof=1), math.log1p(_MIN_NORM_RISE))
-        return Limits(self._loss_limit(_MIN_LOSS_RISE), math.exp(min(norm, 80.0)))
+        usual = float(np.mean(state.losses)), float(np.median(state.noises)) or 1.0
+        return Limits(self._loss_limit(_MIN_LOSS_RISE), math.exp(min(norm, 80.0)), *usual)
 
     def _loss_limit(self, min_rise: float) -> float:
         losses = np.array(self._state.losses)
         return float(losses.mean() + max(self._sigmas * losses.std(ddof=1), min_rise * abs(losses.mean())))
 
-    def _add(self, step: int, loss: float | None, norm: float, is_skipped: bool) -> None:
+    def _add(self, step: int, loss: float | None, norm: float, noise: float, is_skipped: bool) -> None:
         state = self._state
         is_normal = loss is not None and (state.ceiling is None or loss <= state.ceiling)
         state.strikes = max(0, state.strikes - 1) if is_normal else state.strikes + 1
@@ -103,9 +114,10 @@ class SpikeGuard:
             state.healthy_step = step - 1  # A step's loss measures the weights before its update.
         state.streak = state.streak + 1 if is_skipped else 0
         if state.streak == MAX_STREAK:
-            state.losses, state.norms = [], []
+            state.losses, state.norms, state.noises = [], [], []
         if loss is not None and not is_skipped:
-            state.losses, state.norms = [*state.losses, loss][-WINDOW:], [*state.norms, norm][-WINDOW:]
+            for values, value in ((state.losses, loss), (state.norms, norm), (state.noises, noise)):
+                values[:] = [*values, value][-WINDOW:]
         # The limits follow a slow rise, so only the lowest one that there has been can show it.
         if len(state.losses) >= MIN_HISTORY:
             state.ceiling = min(state.ceiling or math.inf, self._loss_limit(_MIN_DIVERGENCE))

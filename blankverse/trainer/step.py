@@ -101,6 +101,7 @@ class StepOutput(NamedTuple):
     grad_squares: Float[Array, " tensors"]
     """The result of `sum_squares` for the gradient, before clipping."""
     update_norm: Scalar
+    loss_noise: Scalar
     is_skipped: Bool[Array, ""]
 
 
@@ -157,14 +158,15 @@ class StepFunctions:
         specs = self.abstract_model.trainable
         squares = sum_squares(self.config.optimizer.parametrization.scale_gradient(gradient), specs)
         norm, update_norm = jnp.sqrt(squares.sum()), learning_rate * global_norm(direction, specs)
-        is_kept = jnp.bool_(True)
+        is_kept, noise = jnp.bool_(True), jnp.float32(1)
         if self.config.can_skip:
             means = [loss_weights[name] * _divide(*term) for name, term in sums.terms.items()]
             loss = functools.reduce(jnp.add, [*means, *(_divide(*term) for term in sums.auxiliary.values())])
-            is_kept = jnp.isfinite(loss + norm) & (loss <= limits.loss) & (norm <= limits.grad_norm)
+            noise = self.model.loss_noise(batch)
+            is_kept = jnp.isfinite(loss + norm) & limits.allow(loss, norm, noise)
             updated = jax.tree.map(lambda new, old: jnp.where(is_kept, new, old), updated, state)
-        output = StepOutput(sums._replace(statistics={}), norm, squares, jnp.where(is_kept, update_norm, 0), ~is_kept)
-        return updated, output
+        update_norm = jnp.where(is_kept, update_norm, 0)
+        return updated, StepOutput(sums._replace(statistics={}), norm, squares, update_norm, noise, ~is_kept)
 
     def gradient(
         self,
@@ -382,7 +384,7 @@ class StepFunctions:
         scalar = jax.ShapeDtypeStruct((), jnp.float32, sharding=self._replicated)
         with jax.set_mesh(self.mesh):
             weights = dict.fromkeys(self._terms, scalar)
-            limits = {"limits": Limits._make([scalar, scalar])} if self.config.can_skip else {}
+            limits = {"limits": Limits(scalar, scalar, scalar, scalar)} if self.config.can_skip else {}
             return update.lower(self.abstract_state, self._abstract_batch, scalar, weights, *ramp_size, **limits)
 
     @functools.cached_property

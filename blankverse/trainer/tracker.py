@@ -208,7 +208,7 @@ class RunTracker:
         loss, norm = compute_metrics([output.sums], self._loss_weights(step))["loss"], float(output.grad_norm)
         is_skipped = bool(output.is_skipped) or not math.isfinite(loss + norm)
         if self._guard is not None:
-            self._guard.observe(step, loss, norm, is_skipped=is_skipped)
+            self._guard.observe(step, loss, norm, float(output.loss_noise), is_skipped=is_skipped)
         self._goodput.add_step(is_kept=not is_skipped)
         self._unlogged_steps += 1
         if is_skipped:

@@ -25,6 +25,7 @@ defaults:
   data.size_exponent: 0.0
   data.top_sources: null
   data.max_epochs: null
+  data.max_tokens: null
   data.reported_sources: 64
   model.init_from: null
   model.preset: llama
@@ -119,6 +120,9 @@ defaults:
   train.quantization: none
   train.emulate_quantization: false
   train.max_skipped_steps: 0
+  train.spike_guard: false
+  train.spike_sigmas: 6.0
+  train.divergence_steps: 200
   train.ema_decay: null
   optimizer.name: adamw
   optimizer.learning_rate: 0.0003
@@ -186,11 +190,15 @@ defaults:
   log.every: 10
   log.tensorboard: true
   log.wandb: null
+  log.alert_command: null
   log.profile_from: null
   log.profile_steps: 5
   log.peak_tflops: null
   eval.every: 1000
   eval.max_rows: 2048
+  downstream.every: 1000
+  downstream.prompts: []
+  downstream.max_new_tokens: 32
   phases: []
 albert-base:
   run.dir: runs/albert-base
@@ -227,6 +235,7 @@ albert-base:
   objective.lone_sentences: unlabelled
   train.steps: 125000
   train.batch_size: 4096
+  train.spike_guard: true
   optimizer.name: lamb
   optimizer.learning_rate: 0.00176
   optimizer.schedule: linear
@@ -393,6 +402,7 @@ bert-base:
   objective.shift: false
   train.steps: 1000000
   train.batch_size: 256
+  train.spike_guard: true
   optimizer.learning_rate: 0.0001
   optimizer.schedule: linear
   optimizer.warmup: 10000.0
@@ -436,6 +446,7 @@ bert-large:
   objective.shift: false
   train.steps: 1000000
   train.batch_size: 256
+  train.spike_guard: true
   optimizer.learning_rate: 0.0001
   optimizer.schedule: linear
   optimizer.warmup: 10000.0
@@ -477,6 +488,7 @@ bert-nsp-base:
   objective.lone_sentences: negative
   train.steps: 1000000
   train.batch_size: 256
+  train.spike_guard: true
   optimizer.learning_rate: 0.0001
   optimizer.schedule: linear
   optimizer.warmup: 10000.0
@@ -597,6 +609,7 @@ block-diffusion-small:
   objective.max_time: 1.0
   train.steps: 1000000
   train.batch_size: 512
+  train.spike_guard: true
   optimizer.schedule: linear
   optimizer.warmup: 2500.0
   optimizer.final_ratio: 1.0
@@ -713,6 +726,7 @@ d3pm-lm1b:
   objective.time_input: true
   train.steps: 1000000
   train.batch_size: 512
+  train.spike_guard: true
   optimizer.learning_rate: 0.0005
   optimizer.schedule: inverse_sqrt
   optimizer.warmup: 10000.0
@@ -784,6 +798,7 @@ diffusion-lm-base:
   objective.timesteps: 2000
   train.steps: 800000
   train.batch_size: 64
+  train.spike_guard: true
   optimizer.learning_rate: 0.0001
   optimizer.schedule: linear
   optimizer.warmup: 0.0
@@ -859,6 +874,7 @@ electra-base:
   objective.sharing: tied
   train.steps: 766000
   train.batch_size: 256
+  train.spike_guard: true
   optimizer.learning_rate: 0.0002
   optimizer.schedule: linear
   optimizer.warmup: 10000.0
@@ -905,6 +921,7 @@ electra-large:
   objective.sharing: tied
   train.steps: 400000
   train.batch_size: 2048
+  train.spike_guard: true
   optimizer.learning_rate: 0.0002
   optimizer.schedule: linear
   optimizer.warmup: 10000.0
@@ -1041,6 +1058,7 @@ fim-7b:
   objective.fim_tokens: deepseek
   train.steps: 212000
   train.batch_size: 2304
+  train.spike_guard: true
   optimizer.learning_rate: 0.00042
   optimizer.warmup: 2000.0
   mesh.data: 1
@@ -1102,6 +1120,7 @@ gpt2-small:
   model.tied_head: true
   train.steps: 600000
   train.batch_size: 512
+  train.spike_guard: true
   optimizer.learning_rate: 0.0006
   optimizer.warmup: 715.0
   log.every: 100
@@ -1122,6 +1141,7 @@ gpt2-xl:
   model.tied_head: true
   train.steps: 300000
   train.batch_size: 1024
+  train.spike_guard: true
   optimizer.learning_rate: 0.0002
   optimizer.warmup: 360.0
   mesh.fsdp: 8
@@ -1150,6 +1170,7 @@ llada-8b:
   objective.min_time: 0.001
   train.steps: 440000
   train.batch_size: 1280
+  train.spike_guard: true
   optimizer.learning_rate: 0.0004
   optimizer.schedule: wsd
   optimizer.warmup: 2000.0
@@ -1227,6 +1248,7 @@ llama3-70b:
   model.rope_original_positions: 8192
   train.steps: 500000
   train.batch_size: 1024
+  train.spike_guard: true
   optimizer.learning_rate: 0.00015
   optimizer.warmup: 2000.0
   mesh.data: 1
@@ -1247,6 +1269,7 @@ llama3-8b:
   model.rope_original_positions: 8192
   train.steps: 500000
   train.batch_size: 256
+  train.spike_guard: true
   optimizer.warmup: 2000.0
   mesh.data: 1
   mesh.fsdp: -1
@@ -1276,6 +1299,7 @@ mdlm-small:
   objective.min_time: 0.001
   train.steps: 1000000
   train.batch_size: 512
+  train.spike_guard: true
   optimizer.schedule: linear
   optimizer.warmup: 2500.0
   optimizer.final_ratio: 1.0
@@ -1357,6 +1381,7 @@ mmbert-base:
   train.batch_size: 4608
   train.ramp_from: 768
   train.ramp_tokens: 60000000000
+  train.spike_guard: true
   optimizer.name: stable-adamw
   optimizer.learning_rate: 0.0008
   optimizer.schedule: constant
@@ -1484,6 +1509,7 @@ modernbert-base:
   train.batch_size: 4608
   train.ramp_from: 768
   train.ramp_tokens: 50000000000
+  train.spike_guard: true
   optimizer.name: stable-adamw
   optimizer.learning_rate: 0.0008
   optimizer.schedule: constant
@@ -1590,6 +1616,7 @@ mtp-7b:
   objective.weight_until: null
   train.steps: 136240
   train.batch_size: 1792
+  train.spike_guard: true
   optimizer.warmup: 2000.0
   optimizer.final_ratio: 0.03
   mesh.data: 1
@@ -1734,6 +1761,7 @@ olmoe-1b-7b:
   model.qk_norm_across_heads: true
   train.steps: 1220000
   train.batch_size: 1024
+  train.spike_guard: true
   optimizer.learning_rate: 0.0004
   optimizer.warmup: 2500.0
   mesh.data: 1
@@ -1757,6 +1785,7 @@ prefix-base:
   train.steps: 524288
   train.batch_size: 128
   train.z_loss: 0.0001
+  train.spike_guard: true
   optimizer.name: adafactor
   optimizer.learning_rate: 0.01
   optimizer.schedule: inverse_sqrt
@@ -1806,6 +1835,7 @@ qwen3-30b-a3b:
   model.rope_theta: 1000000.0
   train.steps: 500000
   train.batch_size: 1024
+  train.spike_guard: true
   optimizer.warmup: 2000.0
   mesh.data: 1
   mesh.fsdp: -1
@@ -1842,6 +1872,7 @@ roberta-base:
   objective.shift: false
   train.steps: 500000
   train.batch_size: 8192
+  train.spike_guard: true
   optimizer.learning_rate: 0.0006
   optimizer.schedule: linear
   optimizer.warmup: 24000.0
@@ -1887,6 +1918,7 @@ roberta-large:
   objective.shift: false
   train.steps: 500000
   train.batch_size: 8192
+  train.spike_guard: true
   optimizer.learning_rate: 0.0004
   optimizer.schedule: linear
   optimizer.warmup: 30000.0
@@ -1968,6 +2000,7 @@ sedd-small:
   objective.time_input: true
   train.steps: 400000
   train.batch_size: 512
+  train.spike_guard: true
   optimizer.schedule: linear
   optimizer.warmup: 2500.0
   optimizer.final_ratio: 1.0
@@ -2096,6 +2129,7 @@ spanbert-large:
   objective.offset_width: 200
   train.steps: 2400000
   train.batch_size: 256
+  train.spike_guard: true
   optimizer.learning_rate: 0.0001
   optimizer.schedule: linear
   optimizer.warmup: 10000.0
@@ -2168,6 +2202,7 @@ t5-1.1-base:
   train.steps: 1000000
   train.batch_size: 2048
   train.z_loss: 0.0001
+  train.spike_guard: true
   optimizer.name: adafactor
   optimizer.learning_rate: 0.01
   optimizer.schedule: inverse_sqrt
@@ -2198,6 +2233,7 @@ t5-1.1-xxl:
   train.steps: 1000000
   train.batch_size: 2048
   train.z_loss: 0.0001
+  train.spike_guard: true
   optimizer.name: adafactor
   optimizer.learning_rate: 0.01
   optimizer.schedule: inverse_sqrt
@@ -2231,6 +2267,7 @@ t5-base:
   train.steps: 524288
   train.batch_size: 128
   train.z_loss: 0.0001
+  train.spike_guard: true
   optimizer.name: adafactor
   optimizer.learning_rate: 0.01
   optimizer.schedule: inverse_sqrt
@@ -2318,6 +2355,7 @@ ul2-20b:
   train.steps: 2000000
   train.batch_size: 1024
   train.z_loss: 0.0001
+  train.spike_guard: true
   optimizer.name: adafactor
   optimizer.learning_rate: 0.01
   optimizer.schedule: inverse_sqrt
@@ -2410,6 +2448,7 @@ xlnet-large:
   objective.max_span: 5
   train.steps: 500000
   train.batch_size: 8192
+  train.spike_guard: true
   optimizer.learning_rate: 0.0004
   optimizer.schedule: linear
   optimizer.warmup: 40000.0

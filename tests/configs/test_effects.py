@@ -63,7 +63,7 @@ CONTEXTS = {name: objective_settings(name) for name in objectives()} | {
     "nth word": [*objective_settings("mlm"), "objective.masking=nth-word"],
     "counted masks": [*objective_settings("mdlm"), "objective.estimator=count"],
 }
-ALL_KEYS_IN_CI = ("causal", "modernbert")
+ALL_KEYS_IN_CI = ("causal",)
 """The other contexts try their objective's keys in CI, and the rest under `make test-all`."""
 
 # These choose a model or an objective whole, or files, and the tests of each cover them.
@@ -246,6 +246,10 @@ def test_a_setting_changes_the_run_or_is_refused(context, is_own, tmp_path):
         ["data.top_sources=2"],
         ["train.ramp_steps=5"],
         ["log.profile_steps=2"],
+        ["train.spike_sigmas=4"],
+        ["train.divergence_steps=9"],
+        ["downstream.every=5"],
+        ["downstream.max_new_tokens=5"],
         ["model.rope_scaling=linear"],
     ],
     ids=" ".join,
@@ -275,7 +279,13 @@ def test_every_other_key_is_read_by_a_run(job, monkeypatch):
     # The tests of readers, tokenizers, meshes, hosts and traces cover these, which this small run does not read.
     of_data = {f"data.{name}" for name in FilesConfig.model_fields | NewTokenizer.model_fields}
     of_hosts = {f"cluster.{name}" for name in ("host", "hosts", "join_seconds", "start_seconds", "silence_seconds")}
-    others = {"data.built_in_corpus", "data.validation", "log.profile_steps"}
+    others = {
+        "data.built_in_corpus",
+        "data.validation",
+        "log.profile_steps",
+        "downstream.every",
+        "downstream.max_new_tokens",
+    }
     others |= {f"mesh.{axis}" for axis in ("fsdp", "expert", "context", "tensor")}
     assert unread <= of_data | of_hosts | others
 

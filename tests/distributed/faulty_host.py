@@ -36,6 +36,7 @@ EFFECTS = {
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "SIGSTOP": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hang": lambda: time.sleep(1000),
+    "delay": lambda: time.sleep(0.3),
     "exception": lambda: 1 / 0,
 }
 fault, config = {}, None
@@ -55,7 +56,7 @@ def arm(activity, owner, name, step_of):
 
     def armed(*args, **options):
         is_here = fault.get("activity") == activity and fault["host"] == global_state.process_id
-        if is_here and step_of(*args, **options) in (None, fault.get("step", 0)):
+        if is_here and (fault["effect"] == "delay" or step_of(*args, **options) in (None, fault.get("step", 0))):
             EFFECTS[fault["effect"]]()
         if activity == "a step":
             record(*args)

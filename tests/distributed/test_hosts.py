@@ -17,7 +17,16 @@ import blankverse
 from blankverse.checkpoint.run_folder import RunFolder
 from blankverse.objectives.registry import Objective
 from blankverse.trainer.inputs import open_inputs
-from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run, write_corpus
+from tests.support import (
+    ONE_QUICK_DEVICE,
+    TINY,
+    assert_trees_close,
+    cli,
+    read_metrics,
+    repeatable,
+    short_run,
+    write_corpus,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -112,6 +121,22 @@ def test_a_run_with_experts_is_killed_and_resumes_on_other_meshes(run_hosts, set
     blankverse.train(blankverse.load_config("gpt-tiny", [*settings, *model, f"run.dir={tmp_path}/unbroken"]))
     resumed, unbroken = ([line["loss"] for line in read_metrics(tmp_path / name)] for name in ("run", "unbroken"))
     np.testing.assert_allclose(resumed, unbroken, atol=1e-4)
+
+
+def test_a_slow_host_is_named_and_another_hosts_failure_raises_one_alert(run_hosts, tmp_path):
+    alert = [f"log.alert_command=cat >> {tmp_path}/alerts"]
+    slow = {
+        "overrides": ["log.every=3", "data.stages=null"],
+        "fault": {"host": 1, "activity": "reading", "effect": "delay"},
+    }
+    crash = {"host": 1, "activity": "a step", "step": 14, "effect": "exception"}
+    statuses, _, errors = run_hosts(
+        2, [slow, {"overrides": [*alert, "data.stages=null", "train.steps=16"], "fault": crash}]
+    )
+    assert statuses == [1, 1] and re.search(r"host 1 \(.+\) is slow: it waited", errors[0]), errors
+    (event,) = map(json.loads, (tmp_path / "alerts").read_text().splitlines())
+    assert event["event"] == "failure" and re.search("host 1 .*division by zero", event["message"])
+    assert json.loads(cli("status", tmp_path / "run", "--json").stdout)["detail"] == event["message"]
 
 
 def test_a_signal_to_one_host_in_any_activity_stops_all_at_one_saved_step(run_hosts, tmp_path):

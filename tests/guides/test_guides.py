@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import random
 import re
 import subprocess
@@ -9,15 +10,18 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import boto3
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
 from tokenizers import Tokenizer
 
+from blankverse.checkpoint.run_folder import RunFolder
 from tests.data_pipeline.support import write_megatron
 from tests.guides.support import ROOT, code_blocks, follow, install, read_example
 from tests.huggingface.support import BOOK
+from tests.storage.s3_server import serve_s3
 from tests.support import read_metrics
 
 pytestmark = [pytest.mark.slow, pytest.mark.wide]
@@ -125,6 +129,32 @@ def test_a_decoder_becomes_an_encoder_and_a_diffusion_model(from_the_wheel, tmp_
     for name in ("encoder", "diffusion"):
         lines = read_metrics(tmp_path / "runs" / name)
         assert lines[-1]["validation_loss"] < lines[0]["loss"]
+
+
+def test_a_two_host_run_in_s3_gets_past_garbage(from_the_wheel, tmp_path, monkeypatch):
+    books = Path(os.environ["BOOKS"]).iterdir() if "BOOKS" in os.environ else ()
+    (tmp_path / "books").mkdir()
+    for name, text in {path.name: path.read_text() for path in books}.items() or {"manual.txt": BOOK}.items():
+        (tmp_path / "books" / name).write_text(text)
+    with serve_s3(monkeypatch):
+        boto3.resource("s3").create_bucket(Bucket="my-bucket")
+        printed = follow(
+            code_blocks("guides/long-run.md"), tmp_path, from_the_wheel, XDG_STATE_HOME=f"{tmp_path}/state"
+        )
+        repaired, damaged = (RunFolder(f"s3://my-bucket/long{end}").read_metrics(400) for end in ("", "/rolled_back/1"))
+
+    assert re.search(r"worst spike: loss \S+ at step 201", printed)
+    assert re.search(r"rows come from \d+ file\(s\)\n +\d+ +\S+/crawl.txt, mean loss", printed)
+    assert "worst spike" not in printed.rpartition("finished on local")[2]
+    assert "rollback from step 400, passing over 20" in (tmp_path / "repaired.html").read_text()
+    assert [json.loads(line)["event"] for line in (tmp_path / "alerts.jsonl").read_text().splitlines()] == [
+        "finish"
+    ] * 3
+    clean, repaired, damaged = (
+        lines[-1]["validation_loss"] for lines in (read_metrics(tmp_path / "runs/clean"), repaired, damaged)
+    )
+    print(f"Validation loss: clean {clean:.4f}, repaired {repaired:.4f}, damaged {damaged:.4f}")
+    assert repaired == pytest.approx(clean, rel=0.02) and repaired < damaged
 
 
 def test_a_student_compares_objectives(tmp_path):

@@ -9,6 +9,7 @@ import typer
 from blankverse.baselines.settings import BASELINES
 from blankverse.cli import app
 from blankverse.configs.data import SourceConfig
+from blankverse.configs.downstream import DownstreamConfig
 from blankverse.configs.model import ModelConfig
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import flatten
@@ -41,6 +42,7 @@ def test_each_setting_exists(page):
     schemas = [*BASELINES.values(), *(get_host_class(name).settings_schema for name in objectives() | TASKS)]
     known = {*flatten(Config().model_dump()), *(f"objective.{key}" for one in schemas for key in one.model_fields)}
     known |= {"data.sources", "data.stages", "data.validation", "launch.env", "launch.node_selector"}
+    known |= {f"downstream.{key}" for key in DownstreamConfig.model_fields}
     known |= {f"model.{key}" for key in ModelConfig.all_fields()}
     # A phase's key is checked as the setting that it overrides.
     text = re.sub(r"phases\.\d+(\.steps|\.tokens|\.)?", "", page.read_text())

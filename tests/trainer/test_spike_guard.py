@@ -25,9 +25,9 @@ def simulate(losses, norms, guard=None, first=1):
     guard, skipped = guard or SpikeGuard(6, 0), []
     for step, (loss, norm) in enumerate(zip(losses, norms, strict=True), first):
         limits = guard.limits(step)
-        if is_skipped := not (loss <= limits.loss and norm <= limits.grad_norm):
+        if is_skipped := not limits.allow(loss, norm, 1.0):
             skipped.append(step)
-        guard.observe(step, loss, norm, is_skipped=is_skipped)
+        guard.observe(step, loss, norm, 1.0, is_skipped=is_skipped)
     return guard, skipped
 
 
@@ -41,12 +41,12 @@ def test_the_limits_are_six_deviations_above_the_last_128_steps():
     guard, skipped = simulate(losses, norms)
     window = slice(301 - LAG - WINDOW, 301 - LAG)
     loss, log_norm = (statistics.mean(x[window]) + 6 * statistics.stdev(x[window]) for x in (losses, np.log(norms)))
-    assert not skipped and guard.limits(301) == pytest.approx((loss, math.exp(log_norm)))
+    assert not skipped and guard.limits(301)[:2] == pytest.approx((loss, math.exp(log_norm)))
     assert simulate(*noise(MIN_HISTORY))[0].limits(MIN_HISTORY + 1) == Limits(math.inf, math.inf)
 
 
 def test_a_bump_in_a_loss_with_no_noise_is_no_spike():
-    assert simulate([3.0] * 99 + [3.1, 3.2, 3.0], [1.0] * 99 + [1.4, 1.0, 1.6])[1] == [101, 102]
+    assert simulate([3.0] * 99 + [3.1, 3.2, 3.0], [1.0] * 99 + [1.9, 1.0, 2.1])[1] == [101, 102]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -127,6 +127,20 @@ def test_a_phase_with_a_far_higher_loss_is_no_spike(job, garbage):
     ).run_dir
     losses = {line["step"]: line["loss"] for line in read_metrics(run)}
     assert losses[161] > 2 * losses[160] and not read_events(run, "spike")
+
+
+@pytest.mark.parametrize(
+    "objective",
+    ["mdlm", *(pytest.param(name, marks=pytest.mark.wide) for name in ("llada", "sedd", "d3pm", "uniform d3pm"))],
+)
+def test_the_long_tail_of_a_diffusion_loss_is_no_spike(job, objective):
+    run = blankverse.train(job(*GUARDED, "train.steps=500", "log.tensorboard=false", objective=objective)).run_dir
+    losses, norms = (np.array([line[key] for line in read_metrics(run)]) for key in ("loss", "grad_norm"))
+    windows = np.lib.stride_tricks.sliding_window_view(losses[:-1], WINDOW)
+    assert (losses[WINDOW:] > windows.mean(1) + 6 * windows.std(1)).any(), "the plain rule would misfire"
+    # A noisy batch raises the loss with the gradient. A gradient that jumps alone is a real spike.
+    for event in read_events(run, "spike"):
+        assert event["loss"] < np.percentile(losses, 90) and event["grad_norm"] > 5 * np.median(norms)
 
 
 def test_a_run_that_keeps_diverging_stops_and_keeps_its_last_healthy_checkpoint(job, garbage, tmp_path):

@@ -82,6 +82,13 @@ class MdlmDevice(DeviceHalf):
     def counts(self, batch: Batch) -> dict[str, Array]:
         return {self.term: batch["scored"].sum()}
 
+    def loss_noise(self, batch: Batch) -> Scalar:
+        # One corrupted token in a row with almost no noise can outweigh the rest of a small batch.
+        if (weights := batch.get("weights")) is None:
+            is_corrupted = batch["scored"] & (batch["inputs"] != batch["targets"])
+            weights = is_corrupted / jnp.maximum(batch["noise_level"], NOISE_EPSILON)[:, None]
+        return jnp.sqrt(jnp.square(weights).sum()) / jnp.maximum(self.counts(batch)[self.term], 1)
+
     def losses(self, batch: Batch, context: Context) -> Losses:
         sums = self.predict(batch, context).cross_entropy(batch["targets"], batch["weights"], context.z_loss)
         return softmax_losses(self.term, sums, batch["weights"].sum(), context)
