@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import itertools
 import json
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -43,6 +44,11 @@ def read_lines(path: Path) -> bytes:
     except FileNotFoundError:
         return b""
     return content + b"\n" if content and not content.endswith(b"\n") else content
+
+
+def is_event_log(content: bytes) -> bool:
+    """Return whether a file is empty or begins as a run's events do, so that appending to it destroys nothing."""
+    return re.match(rb'$|{"event": "(start|rollback)", "time": ', content) is not None
 
 
 def parse_events(content: bytes) -> list[Event]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored_json
+from blankverse.checkpoint.events import is_event_log, read_lines
 from blankverse.checkpoint.locks import hold_lock, is_held, is_lock
 from blankverse.checkpoint.metadata import (
     METADATA_IN_CHECKPOINT,
@@ -30,6 +31,7 @@ from blankverse.storage.files import (
     make_folder,
     modified_at,
     read_file,
+    read_tail,
     resolve_path,
     to_path,
     write_file,
@@ -101,10 +103,11 @@ class RunFolder:
             "Restore one from a copy, or choose another run.dir to start again."
         )
 
-    def read_metrics(self, step: int) -> list[dict[str, float]]:
-        """Return the lines of `metrics.jsonl` up to a step."""
+    def read_metrics(self, step: int, last_bytes: int | None = None) -> list[dict[str, float]]:
+        """Return the lines of `metrics.jsonl` up to a step, or only those within the file's `last_bytes`."""
         try:
-            lines = read_file(self.metrics).decode(errors="replace").splitlines()
+            content = read_file(self.metrics) if last_bytes is None else read_tail(self.metrics, last_bytes)
+            lines = content.decode(errors="replace").splitlines()
         except FileNotFoundError:
             return []
         kept = []
@@ -168,6 +171,9 @@ class RunFolder:
         """Return the name of a file or folder that a run would replace or delete, and that no run wrote."""
         if _LOCK in names and not is_lock(self.path / _LOCK):
             return _LOCK
+        # A run of format 1 has no events of its own, so a file of this name in it is the user's.
+        if self.events.name in names and not is_event_log(read_lines(self.events)):
+            return self.events.name
         folders = [one for one in self._checkpoint_folders() if one.name.isdecimal()]
         if self.has_metadata() or any(map(parse_checkpoint_path, folders)):
             return None

@@ -15,6 +15,7 @@ from blankverse.launch import client
 from blankverse.launch.job import ACTIVE_STATES, JobFolder, JobRecord, JobState
 from blankverse.storage.files import is_remote, list_folder, modified_at
 
+_RECENT_BYTES = 2**23  # A month's metrics take hundreds of megabytes.
 _RECENT_LINES = 20
 _USUAL_LINES, _MIN_RISE = 5, 0.25
 # A run counts as slow once its next log is this many intervals late, and at least this late.
@@ -55,7 +56,7 @@ def get_run_status(run_dir: str) -> RunStatus:
     config = run.read_metadata().config if has_metadata else None
     # The lock first, since a trainer records its end before it lets go.
     is_locked = run.is_locked()
-    events, lines = parse_events(read_lines(run.events)), run.read_metrics(10**18)
+    events, lines = parse_events(read_lines(run.events)), run.read_metrics(10**18, _RECENT_BYTES)
     last, transition, checkpoint = lines[-1] if lines else {}, last_transition(events), max(saved, default=None)
 
     state = _own_state(is_locked, transition, config is not None and checkpoint == config.train.steps)

@@ -52,6 +52,13 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
 
 
+def read_tail(path: Path, size: int) -> bytes:
+    """Read at most the last `size` bytes of a file."""
+    with _wrap_bucket_errors("read", path), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - size))
+        return file.read()
+
+
 def list_folder(folder: Path) -> list[str]:
     """Return the names in a folder, or an empty list if the folder does not exist."""
     # A bucket's `is_dir` cannot be used, since it also returns False when the network fails.

@@ -37,6 +37,7 @@ def roll_back(folder: RunFolder, step: int, skip_batches: int = 0) -> Rollback:
     If this is interrupted, the run is still consistent, and the same call completes the rollback.
     """
     _check(folder, step)
+    folder.check_usable("RUN")
     with folder.lock():
         folder.clear_unfinished()
         later = [saved for saved in _check(folder, step) if saved > step]
@@ -82,7 +83,8 @@ def _with_skip(metadata: RunMetadata, step: int, batches: int) -> tuple[RunMetad
     undone = sorted(int(after) for after in origin.skips.keys() - skips.keys() if int(after) > step or not batches)
     if batches:
         skips[str(step)] = batches
-    return dataclasses.replace(metadata, origin=dataclasses.replace(origin, skips=skips)), undone
+    rates = {at: rate for at, rate in origin.rates.items() if int(at) <= step}
+    return dataclasses.replace(metadata, origin=dataclasses.replace(origin, skips=skips, rates=rates)), undone
 
 
 def _to_lines(lines: list[dict[str, float]]) -> str:

@@ -85,9 +85,10 @@ class SpikeGuard:
         self._state = _State(healthy_step=self._state.healthy_step)
 
     def observe(self, step: int, loss: float, grad_norm: float, noise: float, *, is_skipped: bool) -> None:
-        is_finite = math.isfinite(loss + grad_norm)
-        values = (loss, grad_norm, noise, is_skipped) if is_finite else (None, 0.0, 0.0, True)
-        self._state.pending.append((step, *values))
+        if math.isfinite(loss + grad_norm):
+            self._state.pending.append((step, loss, grad_norm, noise, is_skipped))
+        else:
+            self._state.pending.append((step, None, 0.0, 0.0, True))
 
     def limits(self, step: int) -> Limits:
         """Return a step's limits. Call this for every step, once the steps up to `LAG` before it have been observed."""

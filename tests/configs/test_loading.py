@@ -127,7 +127,7 @@ def test_any_override_gives_a_config_or_a_user_error(key, value):
         ("data.stages.9.web=1", "data.stages.9.web"),
         ("data.stages.0.web=1", "data.stages.0=0:.* 0"),
         ("optimizer.schedule=cooldown", "run.branch_from"),
-        ("run.dir=s3://bucket/run", "run.dir=s3://bucket/run:"),
+        ("run.dir=az://bucket/run", "run.dir=az://bucket/run:"),
         ("run.cache_dir=gs://bucket/cache", "run.cache_dir.*URL"),
         ("launch.sbatch=--time=1", r"'launch.sbatch=\[--time=1\]'"),
         ("checkpoint.best=loss", "checkpoint.best=loss"),

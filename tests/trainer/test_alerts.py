@@ -62,3 +62,10 @@ def test_a_command_that_fails_or_hangs_is_only_a_warning(command, warning, monke
     monkeypatch.setattr(alerts, "TIMEOUT_SECONDS", 0.5)
     alerts.send_alert(command, "run", {"event": "finish"}).join()
     assert warning in caplog.text
+
+
+def test_another_programs_events_in_a_run_folder_are_not_appended_to(job, run):
+    (run / "events.jsonl").write_text(content := '{"event": "click"}')
+    with pytest.raises(UserError, match=r"events\.jsonl"):
+        blankverse.train(job("train.steps=13"))
+    assert (run / "events.jsonl").read_text() == content

@@ -9,8 +9,8 @@ from blankverse.storage.listing import InputFile
 # For each kind of output folder: the paths that identify it, and its entries. A user's own files may be beside them.
 _LAYOUTS = {
     "run.json config.yaml": (
-        "run.json config.yaml metrics.jsonl checkpoints damaged tensorboard stores judged "
-        "scores.json predictions.jsonl finetune.json export"
+        "run.json config.yaml metrics.jsonl events.jsonl checkpoints damaged rolled_back tensorboard stores "
+        "judged scores.json predictions.jsonl finetune.json export"
     ),
     "job/config.yaml": "job",
     "results.json runs": "results.json",
