@@ -72,8 +72,8 @@ class RunFolder:
         # Not `exists`, which some clients answer with False when a request fails.
         if not is_remote(folder) or modified_at(folder / _COMMIT_MARKER) is not None:
             return True
-        # A save begins only after the one before it has written its marker, so this one has lost it in a copy.
-        return not is_newest and _has_commit_time(folder)
+        # A copy may have lost its markers. An interrupted save is the newest, and has marked each of its parts.
+        return _has_commit_time(folder) and not (is_newest and modified_at(folder / "record" / _COMMIT_MARKER))
 
     def best_step(self, steps: list[int]) -> int | None:
         """Return the best step according to the newest readable metadata, if it is still among `steps`."""

@@ -94,6 +94,8 @@ def test_two_hosts_survive_kills_during_saves_and_503s(gateway, corpus, job, tmp
 def test_a_run_moves_between_a_disk_and_s3_and_is_rolled_back_and_repaired_there(gateway, job, run, tmp_path):
     files, expected = RunFolder(RUN).path.fs, repeatable(read_metrics(run))
     files.put(str(run), RUN, recursive=True)
+    files.rm(files.glob(f"{RUN}/**/commit_success.txt"))
+    assert RunFolder(RUN).saved_steps() == [4, 8, 12]
     assert cli("rollback", RUN, "--step", 8).exit_code == 0
     assert_trees_close(blankverse.load(f"{RUN}/rolled_back/1/checkpoints/12").params, blankverse.load(run).params, 0)
     files.rm(files.find(f"{RUN}/checkpoints/8/params/ocdbt.process_0/d")[0])
@@ -103,6 +105,9 @@ def test_a_run_moves_between_a_disk_and_s3_and_is_rolled_back_and_repaired_there
     assert cli("report", RUN, "--out", tmp_path / "report.html").exit_code == 0
     assert cli("preview", f"{RUN}/config.yaml", "--step", 9).exit_code == 0
 
+    files.rm(marker := f"{RUN}/checkpoints/12/commit_success.txt")
+    assert RunFolder(RUN).saved_steps() == [4, 8], "as a kill just before the marker leaves it"
+    files.pipe(marker, b"")
     files.get(RUN, str(tmp_path / "copy"), recursive=True)
     assert blankverse.train(job("train.steps=13", name="copy")).step == 13
     with pytest.raises(UserError, match="bucket of s3://absent/run"):
