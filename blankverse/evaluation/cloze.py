@@ -42,6 +42,8 @@ def _parse(record: LabeledRecord, fields: FieldSelection) -> Iterator[ClozeItem]
     if len(fields.texts) > 1:
         raise record.error(f"its text has two parts, {fields.texts[0]!r} and {fields.texts[1]!r}", "Join them")
     before, *rest = _BLANK.split(record.get_text(*fields.texts).strip())
+    if not (before or rest):
+        raise record.error("its text is empty")
     if len(rest) > 1 or (rest and fields.label is None):
         raise record.error(f"it has {len(rest)} blank(s)", "Give one blank, and its text in the field `answer`")
     if fields.label is None:

@@ -104,6 +104,7 @@ def plot_layer_curves(title: str, layers: Mapping[str, Line]) -> bytes:
             (legend[escape_control_characters(name)],) = axes.plot(*map(_downsample, line), color=color, linewidth=1)
         if any(value > 0 for _, values in layers.values() for value in values):
             axes.set_yscale("log")
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(ticker.NullFormatter())
         axes.xaxis.set_major_formatter(lambda value, _: format_number(value))

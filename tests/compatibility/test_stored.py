@@ -42,6 +42,15 @@ def test_a_stored_run_goes_on_as_it_would_have(expected):
     assert [line["loss"] for line in read_metrics("run")] == pytest.approx(expected["losses"], rel=1e-4)
 
 
+def test_a_stored_run_is_shown_traced_and_rolled_back(expected):
+    assert json.loads(cli("status", "run", "--json").stdout)["checkpoint"] == SAVED_STEP
+    assert ".bin, document" in cli("preview", "run/config.yaml").stdout
+    later = cli("preview", "run/config.yaml", "--step", SAVED_STEP + 3, "--json").stdout
+    assert cli("rollback", "run", "--step", SAVED_STEP, "--skip-batches", 2).exit_code == 0
+    assert cli("preview", "run/config.yaml", "--step", SAVED_STEP + 1, "--json").stdout == later
+    assert f"from step {SAVED_STEP}" in cli("train", "run/config.yaml").stdout
+
+
 @pytest.fixture
 def large_sources(monkeypatch):
     """A run that chose its order now would shuffle even the tiny stored corpus in blocks."""

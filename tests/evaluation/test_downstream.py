@@ -150,6 +150,11 @@ def test_a_cloze_file_hides_its_blank_its_answer_or_its_last_word(tmp_path):
     assert read({"text": "a ship sailed\nnorth "}) == [("a ship sailed", "\nnorth", "")]
     answered = [{"text": text, "answer": "ship"} for text in ("a ___ sailed", "[MASK]s sail", "he saw a")]
     assert read(*answered) == [("a", " ship", " sailed"), ("", "ship", "s sail"), ("he saw a", " ship", "")]
-    for record in ({"text": "a ___ sailed"}, {"text": "___ and ___", "answer": "x"}, {"text": "word"}):
+    for record in (
+        {"text": "a ___ sailed"},
+        {"text": "___ and ___", "answer": "x"},
+        {"text": "word"},
+        {"text": " ", "answer": "x"},
+    ):
         with pytest.raises(UserError, match="line 1"):
             read(record)
