@@ -48,7 +48,7 @@ def read_lines(path: Path) -> bytes:
 
 def is_event_log(content: bytes) -> bool:
     """Return whether a file is empty or begins as a run's events do, so that appending to it destroys nothing."""
-    return re.match(rb'$|{"event": "(start|rollback)", "time": ', content) is not None
+    return re.match(rb'$|{"event": "(start|rollback|failure)", "time": ', content) is not None
 
 
 def parse_events(content: bytes) -> list[Event]:

@@ -67,10 +67,10 @@ class CheckpointManager:
         minutes = self._config.every_minutes
         return minutes is not None and time.monotonic() - self._last_time >= 60 * minutes
 
-    def save(self, step: int, trees: Trees, metadata: RunMetadata, healthy_step: int | None = None) -> None:
+    def save(self, step: int, trees: Trees, metadata: RunMetadata, healthy_steps: Collection[int] = ()) -> None:
         """Start a save. This returns once the arrays have left the devices, after which they may be donated.
 
-        The newest checkpoint up to `healthy_step` is not deleted.
+        The newest checkpoint up to each of `healthy_steps` is not deleted, nor the oldest if none is that old.
         """
         self._wait()
         trees = {name: tree for name, tree in trees.items() if tree}  # Orbax refuses an empty one.
@@ -80,7 +80,7 @@ class CheckpointManager:
                 step, trees | {"record": serialize_metadata(metadata, sums)}, force=True
             )
         best_step = metadata.best and metadata.best.step
-        self._pending = self._background.submit(self._finish, write, step, best_step, healthy_step)
+        self._pending = self._background.submit(self._finish, write, step, best_step, healthy_steps)
         self._last_time = time.monotonic()
 
     def check(self) -> None:
@@ -100,21 +100,21 @@ class CheckpointManager:
             with self._wrap_write_errors():
                 pending.result()
 
-    def _finish(self, write: Any, step: int, best_step: int | None, healthy_step: int | None) -> None:
+    def _finish(self, write: Any, step: int, best_step: int | None, healthy_steps: Collection[int]) -> None:
         write.result()
         if jax.process_index() == 0:  # The host on which Orbax commits a checkpoint.
             CheckpointReader(self._folder.checkpoints / str(step)).check_index()
-            self._prune(best_step, healthy_step)
+            self._prune(best_step, healthy_steps)
 
-    def _prune(self, best_step: int | None, healthy_step: int | None) -> None:
+    def _prune(self, best_step: int | None, healthy_steps: Collection[int]) -> None:
         """Delete the checkpoints that are not among the latest, the best, the last healthy one, or permanent."""
         if self._config.keep is None:
             return
         try:
             steps = self._folder.saved_steps()
-            healthy = [step for step in steps if healthy_step is not None and step <= healthy_step]
+            healthy = [max((step for step in steps if step <= last), default=steps[0]) for last in healthy_steps]
             for step in steps[: -self._config.keep]:
-                if step in (best_step, *healthy[-1:]) or step in self._permanent_steps:
+                if step in (best_step, *healthy) or step in self._permanent_steps:
                     continue
                 if self._is_permanent(step):
                     self._permanent_steps.add(step)

@@ -18,7 +18,7 @@ from blankverse.checkpoint.corruption import CorruptCheckpointError, read_stored
 from blankverse.configs.schema import Config
 from blankverse.configs.validation import validate
 from blankverse.data_pipeline.rows import RowShape
-from blankverse.data_pipeline.sampling.mixture import BranchPoint, Cursors, ShapeEnd, cursor_key
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Cursors, ShapeEnd, Skip, cursor_key
 from blankverse.data_pipeline.sampling.shuffle import RowOrder
 from blankverse.data_pipeline.tokenizers.loader import tokenizer_from_json
 from blankverse.data_pipeline.tokenizers.tokenizer import Tokenizer
@@ -156,9 +156,9 @@ def _parse_origin(stored: dict[str, Any]) -> BranchPoint:
     source_keys = map(cursor_key, [*origin["cursors"], *stored["sources"].values()])
     legacy_sources = tuple(origin.get("legacy_sources", dict.fromkeys(source_keys)))
     orders = {key: RowOrder(**order) for key, order in origin.get("orders", {}).items()}
-    return BranchPoint(
-        **_parse_cursors(origin | {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources})
-    )
+    skips = {after: Skip(batches, tuple(phases)) for after, (batches, phases) in origin.get("skips", {}).items()}
+    parsed = {"orders": orders, "holdouts": holdouts, "legacy_sources": legacy_sources, "skips": skips}
+    return BranchPoint(**_parse_cursors(origin | parsed))
 
 
 def _format_shapes(shapes: Sequence[ShapeEnd]) -> list[Any]:

@@ -177,7 +177,7 @@ class RunFolder:
         folders = [one for one in self._checkpoint_folders() if one.name.isdecimal()]
         if self.has_metadata() or any(map(parse_checkpoint_path, folders)):
             return None
-        own = (self._metadata_file, self.metrics, self.events, self.tensorboard)
+        own = (self._metadata_file, self.metrics, self.tensorboard)
         conflicts = names & {*(path.name for path in own), *_COPIES, *outputs}
         return min(conflicts | {f"checkpoints/{one.name}" for one in folders}, default=None)
 
@@ -234,11 +234,11 @@ class RunFolder:
         else:
             shutil.rmtree(folder.rename(folder.with_name(f"{step}{_TEMPORARY_SUFFIX}")))
 
-    def take_over(self, seen_steps: list[int]) -> None:
-        """Clean up after taking the lock, and check that the checkpoints are still those seen before it was taken."""
+    def take_over(self, seen_steps: list[int], seen: RunMetadata | None = None) -> None:
+        """Clean up after taking the lock, and check that the run is still as it was seen before the lock was taken."""
         self.clear_unfinished()
-        if self.saved_steps() != seen_steps:
-            raise UserError(f"another trainer wrote to {self.path} while this one was starting. Try again.")
+        if self.saved_steps() != seen_steps or (seen and self.read_metadata().origin.skips != seen.origin.skips):
+            raise UserError(f"another trainer or a rollback wrote to {self.path} during startup. Try again.")
 
     def clear_unfinished(self) -> None:
         """Delete unfinished checkpoints. One that lacks nothing but its marker is moved to `damaged/`."""

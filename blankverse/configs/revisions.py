@@ -29,7 +29,8 @@ def with_pinned_datasets(config: Config, pinned: Mapping[str, str]) -> Config:
 
 def with_stored_revisions(config: Config, stored: Config) -> Config:
     """Give each dataset that is not pinned to a commit the one that a stored run has read."""
-    known = {name._replace(revision=None): str(name) for name in map(DatasetName.parse, list_datasets(stored))}
-    names = {text: DatasetName.parse(text) for text in list_datasets(config)}
-    found = {text: known.get(name._replace(revision=None)) for text, name in names.items() if not name.is_pinned}
-    return with_pinned_datasets(config, {text: pinned for text, pinned in found.items() if pinned})
+    names = list_datasets(config)
+    known = {DatasetName.parse(text).unpinned: text for text in list_datasets(stored) if text not in names}
+    return with_pinned_datasets(
+        config, {text: known[key] for text in names if (key := DatasetName.parse(text)) in known}
+    )

@@ -163,11 +163,15 @@ class Preparation:
 
     def _group_files(self, recipe: list[object]) -> Iterator[_Group]:
         files: list[InputFile] = []
+        earlier: list[int] = []
         start = size = 0
         for file in [*self._corpus.formats, None]:
             if files and (file is None or size + file.size > PART_CHARACTERS):
                 corpus = self._corpus.subset(files)
-                yield _Group(corpus, int(json_hash([corpus.signature(), *recipe])[:16], 16), start, max(size, 1))
+                key = int(json_hash([corpus.signature(), *recipe, *earlier])[:16], 16)
+                # Where a limit cuts a group depends on all the groups before it.
+                earlier = [key] if self._max_tokens < sys.maxsize else []
+                yield _Group(corpus, key, start, max(size, 1))
                 files, start, size = [], start + max(size, 1), 0
             if file is not None:
                 files.append(file)

@@ -64,7 +64,9 @@ def get_run_status(run_dir: str) -> RunStatus:
         ended_at = modified_at(job.outcome) or modified_at(job.record) or 0.0
         # A bucket gives times in whole seconds.
         restarts = [one for one in events if one["event"] in ("start", "rollback") and one["time"] > ended_at + 1]
-        if of_job.name in ACTIVE_STATES or not (restarts and (job.outcome.exists() or is_locked)):
+        # With no outcome, those events may be the job's own, and then the scheduler knows best how it stopped.
+        has_moved_on = is_locked or (transition is not None and transition["event"] in ("finish", "rollback"))
+        if of_job.name in ACTIVE_STATES or not (restarts and (job.outcome.exists() or has_moved_on)):
             cause = state.detail if state.name == of_job.name == "failed" else ""
             state = JobState(of_job.name, "; ".join(filter(None, [of_job.detail, cause])))
         else:

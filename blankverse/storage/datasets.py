@@ -13,7 +13,7 @@ from blankverse.storage.io_errors import wrap_io_errors
 
 SCHEME = "dataset://"
 
-_NAME = re.compile(rf"{SCHEME}((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./-]+))?(?::([^:/]*)(?::([\w.-]+))?)?")
+_NAME = re.compile(rf"{SCHEME}((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([\w./=-]+))?(?::([^:/]*)(?::([\w.-]+))?)?")
 _DATA_FILE = re.compile(r"\.(parquet|arrow|jsonl?|ndjson|csv|tsv|txt)(\.(gz|zst|bz2|xz))?$")
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "config.json", "state.json")
 # The words by which the Hub assigns a file to a split, if the dataset's card lists no files.
@@ -38,7 +38,13 @@ class DatasetName(NamedTuple):
 
     @property
     def is_pinned(self) -> bool:
-        return re.fullmatch("[0-9a-f]{40}", self.revision or "") is not None
+        """Whether the revision is a commit, perhaps after the branch or tag that gave it, as in v2=COMMIT."""
+        return re.fullmatch("(.+=)?[0-9a-f]{40}", self.revision or "") is not None
+
+    @property
+    def unpinned(self) -> Self:
+        """The name as it was before it was pinned."""
+        return self._replace(revision=(self.revision or "").rpartition("=")[0] or None) if self.is_pinned else self
 
     def __str__(self) -> str:
         revision = f"@{self.revision}" if self.revision else ""
@@ -52,7 +58,9 @@ def is_dataset(name: str) -> bool:
 def pin(text: str) -> str:
     """Return a dataset's name with the commit that its revision stands for now."""
     name = DatasetName.parse(text)
-    return text if name.is_pinned else str(name._replace(revision=_fetch_info(name).sha))
+    if name.is_pinned:
+        return text
+    return str(name._replace(revision="=".join(filter(None, [name.revision, _fetch_info(name).sha]))))
 
 
 def list_dataset(text: str) -> list[dict[str, Any]]:
@@ -99,7 +107,9 @@ def _fetch_info(name: DatasetName) -> Any:
 
     with _hub_errors(name):
         return huggingface_hub.HfApi().dataset_info(
-            name.repository, revision=name.revision, expand=["sha", "cardData", "gated", "private"]
+            name.repository,
+            revision=name.revision and name.revision.rpartition("=")[2],
+            expand=["sha", "cardData", "gated", "private"],
         )
 
 

@@ -52,7 +52,7 @@ class EventLog:
 
     def __init__(self, config: Config, *, is_active: bool = True) -> None:
         self.first_start = self._started = time.time()
-        self._content, self._was_killed = b"", False
+        self._content, self._was_killed, self._may_write = b"", False, False
         self.step: int | None = None
         self._folder, self._is_active = RunFolder(config.run.dir), is_active
         self._command = config.log.alert_command if is_active else None
@@ -78,10 +78,12 @@ class EventLog:
         earlier = parse_events(self._content)
         self.first_start = min([self.first_start, *(one["time"] for one in earlier if one["event"] == "start")])
         self._was_killed = (last := last_transition(earlier)) is not None and last["event"] == "start"
+        self._may_write = self._is_active
         try:
             with self._ending_on_error():
                 yield
         finally:
+            self._may_write = False
             if (writer := self._writer) is not None:
                 self._writer = None
                 writer.close()
@@ -91,8 +93,6 @@ class EventLog:
         self.step = step
         if self._was_killed:
             self._alert(make_event("failure", step, message="the last trainer was killed; another has taken over"))
-        if self._is_active:
-            self._writer = BackgroundWriter(_EventFile(self._folder.events, self._content))
         self._put(make_event("start", step, hosts=hosts) | {"time": round(self._started, 3)})
         if self._writer is not None:
             self._writer.flush(_FLUSH_SECONDS)  # Without it, a kill would leave the last trainer's end as the state.
@@ -121,13 +121,17 @@ class EventLog:
         try:
             yield
         except KeyboardInterrupt:
+            self._may_write = False  # Unless training has started, the run is as it was.
             self.end("stop", signal="SIGINT")
             raise
         except Exception as error:
+            self._may_write &= not isinstance(error, UserError)
             self.fail(str(error) if isinstance(error, UserError | RunError) else first_line(error))
             raise
 
     def _put(self, event: Event) -> None:
+        if self._writer is None and self._may_write:
+            self._writer = BackgroundWriter(_EventFile(self._folder.events, self._content))
         if (writer := self._writer) is not None:
             writer.put(event)
 

@@ -177,6 +177,11 @@ def check_position(saved: RunMetadata, step: int, now: BranchPoint) -> None:
     if saved.position is None:
         return
     before, after = ({key: rows for key, rows in one.cursors.items() if rows} for one in (saved.position, now))
+    if before != after and any(skip.phases for skip in now.skips.values()):
+        raise UserError(
+            f"with these phases, steps 1 to {step:,} of {saved.config.run.dir} would have read other rows, since a "
+            "rollback has passed over the start of one, whose mixture has been in use since. Restore that phase."
+        )
     if before != after:
         raise UserError(
             f"with this length, steps 1 to {step:,} of {saved.config.run.dir} would have read other rows, since "

@@ -11,6 +11,8 @@ from blankverse.checkpoint.events import encode_event, make_event, read_lines
 from blankverse.checkpoint.metadata import RunMetadata
 from blankverse.checkpoint.reader import CheckpointReader
 from blankverse.checkpoint.run_folder import RunFolder
+from blankverse.configs.timeline import Timeline
+from blankverse.data_pipeline.sampling.mixture import Skip
 from blankverse.errors import UserError
 from blankverse.storage.files import list_folder, make_folder, write_file
 
@@ -76,13 +78,20 @@ def _check(folder: RunFolder, step: int) -> list[int]:
     return steps
 
 
+def plan_skip(timeline: Timeline, step: int, batches: int) -> Skip:
+    """Note the phases that a skip reaches now, so that one which is added later cannot change the steps after it."""
+    return Skip(
+        batches, tuple(one.first_step for one in timeline.phases if step + 1 < one.first_step <= step + batches + 1)
+    )
+
+
 def _with_skip(metadata: RunMetadata, step: int, batches: int) -> tuple[RunMetadata, list[int]]:
     """Replace the skips from `step` on, which were chosen for a history that is now discarded."""
     origin = metadata.origin
-    skips = {after: count for after, count in origin.skips.items() if int(after) < step}
+    skips = {after: skip for after, skip in origin.skips.items() if int(after) < step}
     undone = sorted(int(after) for after in origin.skips.keys() - skips.keys() if int(after) > step or not batches)
     if batches:
-        skips[str(step)] = batches
+        skips[str(step)] = plan_skip(Timeline(metadata.config), step, batches)
     rates = {at: rate for at, rate in origin.rates.items() if int(at) <= step}
     return dataclasses.replace(metadata, origin=dataclasses.replace(origin, skips=skips, rates=rates)), undone
 

@@ -50,6 +50,9 @@ class _State:
         ceiling: The loss above which the model is worse than it has been in this phase.
         strikes: The steps above the ceiling, less those below it, since the run was last healthy.
         healthy_step: The last step whose weights gave a normal loss.
+        is_carried: Whether the ceiling is that of an earlier phase, at whose end the run was diverging.
+        doubted_after: The `healthy_step` of each earlier phase that ended with a few strikes. The next phase cannot
+            tell whether the run has recovered.
     """
 
     losses: list[float] = field(default_factory=list)
@@ -60,6 +63,8 @@ class _State:
     ceiling: float | None = None
     strikes: int = 0
     healthy_step: int = 0
+    is_carried: bool = False
+    doubted_after: list[int] = field(default_factory=list)
 
 
 class SpikeGuard:
@@ -80,9 +85,21 @@ class SpikeGuard:
     def healthy_step(self) -> int:
         return self._state.healthy_step
 
+    @property
+    def protected_steps(self) -> list[int]:
+        """The steps up to each of which the newest checkpoint must be kept."""
+        return [*self._state.doubted_after, self._state.healthy_step]
+
     def begin_phase(self) -> None:
-        """Forget the history, since another length, mask rate or mixture has another loss."""
-        self._state = _State(healthy_step=self._state.healthy_step)
+        """Forget the history, since another length, mask rate or mixture has another loss, but not a divergence."""
+        old = self._state
+        while old.pending:
+            self._add(*old.pending.pop(0))
+        self._state = new = _State(healthy_step=old.healthy_step, doubted_after=old.doubted_after)
+        if old.strikes >= MAX_STREAK or old.is_carried:
+            new.strikes, new.ceiling, new.is_carried = old.strikes, old.ceiling, True
+        elif old.strikes:
+            new.doubted_after.append(old.healthy_step)
 
     def observe(self, step: int, loss: float, grad_norm: float, noise: float, *, is_skipped: bool) -> None:
         if math.isfinite(loss + grad_norm):
@@ -113,6 +130,8 @@ class SpikeGuard:
         state.strikes = max(0, state.strikes - 1) if is_normal else state.strikes + 1
         if not state.strikes:
             state.healthy_step = step - 1  # A step's loss measures the weights before its update.
+            if state.is_carried:
+                state.ceiling, state.is_carried = None, False
         state.streak = state.streak + 1 if is_skipped else 0
         if state.streak == MAX_STREAK:
             state.losses, state.norms, state.noises = [], [], []

@@ -192,7 +192,7 @@ def lock_run_folder(start: RunStart, hosts: Hosts) -> Iterator[None]:
         hosts.require_same(
             "the run folder", {"whether the lock shows": start.folder.sees_lock(mark)}, _SHARE_THE_FOLDER
         )
-        hosts.run_on_primary(lambda: start.folder.take_over(start.saved_steps))
+        hosts.run_on_primary(lambda: start.folder.take_over(start.saved_steps, start.resumed))
         yield
 
 

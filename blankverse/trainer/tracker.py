@@ -98,14 +98,17 @@ class RunTracker:
         self._goodput.restart()
 
     @property
-    def healthy_step(self) -> int | None:
-        """The last step whose weights the spike guard has seen to be sound, if it is on."""
-        return self._guard.healthy_step if self._guard else None
+    def healthy_steps(self) -> list[int]:
+        """The last steps whose weights the spike guard has seen to be sound."""
+        return self._guard.protected_steps if self._guard else []
 
     def next_limits(self) -> Limits:
         """Return the spike guard's limits for the next step, or stop a run that has diverged."""
         if self._guard is None:
             return Limits()
+        if self.step in self._loader.mixture.reweighted_after:
+            self._drain()
+            self._guard.begin_phase()
         while len(self._queued) >= LAG:
             self._take_oldest()
         limits = self._guard.limits(self.step + 1)
@@ -181,12 +184,13 @@ class RunTracker:
 
     def _lasting_divergence_error(self, healthy_step: int) -> RunError:
         run, patience = self.config.run.dir, self.config.train.divergence_steps
-        remedy = "No checkpoint is that old. Start a new run with a lower optimizer.learning_rate or other data."
-        if steps := [step for step in RunFolder(run).saved_steps() if step <= healthy_step]:
+        saved, remedy = RunFolder(run).saved_steps(), "There is no checkpoint. Lower optimizer.learning_rate."
+        if saved:
+            step = max((step for step in saved if step <= healthy_step), default=saved[0])
             remedy = (
-                f"The last healthy checkpoint is step {steps[-1]}, and it has been kept. If the data is at fault, run "
-                f"`blankverse rollback {shlex.quote(run)} --step {steps[-1]} --skip-batches {self.step - steps[-1]}`. "
-                "If not, branch from it with a lower optimizer.learning_rate."
+                f"The {'last healthy' if step <= healthy_step else 'oldest'} checkpoint is step {step}. If the data is "
+                f"at fault, run `blankverse rollback {shlex.quote(run)} --step {step} --skip-batches "
+                f"{self.step - step}`. If not, branch from it with a lower optimizer.learning_rate."
             )
         return RunError(
             f"the run has diverged, and has stopped at step {self.step}: its loss rose after step {healthy_step}, and "

@@ -182,7 +182,7 @@ def _loop(
                 log.flush()
                 if not is_finite(state):
                     raise tracker.divergence_error(f"the weights are not finite after step {step}")
-                checkpoints.save(step, state.to_trees(), metadata, tracker.healthy_step)
+                checkpoints.save(step, state.to_trees(), metadata, tracker.healthy_steps)
 
         sync = StopSync(stop, checkpoints.is_overdue, steps.mesh, hosts)
         tracker.start_timing()

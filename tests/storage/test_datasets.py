@@ -13,9 +13,10 @@ import pytest
 
 import blankverse
 from blankverse import RunError, UserError
+from blankverse.configs.revisions import with_stored_revisions
 from blankverse.data_pipeline import preparation
 from blankverse.data_pipeline.preparation import Preparation
-from blankverse.storage.datasets import DatasetName
+from blankverse.storage.datasets import DatasetName, pin
 from blankverse.storage.folders import Folder
 from blankverse.storage.listing import list_files
 from tests.data_pipeline.support import corpus_of, read
@@ -135,12 +136,23 @@ def test_a_name_is_written_as_it_was_parsed(text):
 
 def test_a_run_keeps_the_commit_that_it_began_with(hub, job, corpus, run, tmp_path):
     sha = hub.commit("team/web", {"train.jsonl": corpus.read_bytes()})
+    assert pin("dataset://team/web@main") == f"dataset://team/web@main={sha}" and read(f"dataset://team/web@main={sha}")
     from_hub = blankverse.train(job("data.files=dataset://team/web", name="from_hub")).run_dir
     assert blankverse.load_config(from_hub / "config.yaml").data.files == (f"dataset://team/web@{sha}",)
     hub.commit("team/web", {"train.jsonl": b'{"text": "something else"}'})
     rewind(from_hub, tmp_path / "resumed", 8)
     resumed = blankverse.train(job("data.files=dataset://team/web", name="resumed")).run_dir
     assert repeatable(read_metrics(resumed)) == repeatable(read_metrics(run))
+
+
+def test_a_stored_commit_is_kept_only_for_the_revision_that_it_was_found_by():
+    def config(*revisions):
+        names = (f"data.sources.s{at}.files=dataset://a/b{one}" for at, one in enumerate(revisions))
+        return blankverse.load_config("gpt-tiny", list(names))
+
+    stored = config(f"@v1={'1' * 40}", f"@v2={'2' * 40}", f"@{'3' * 40}", f"@{'4' * 40}")
+    assert with_stored_revisions(config("@v1", "@v2", "", f"@{'4' * 40}"), stored) == stored
+    assert with_stored_revisions(config("@v3"), stored) == config("@v3")
 
 
 def test_finetuning_reads_two_splits(hub, finished, tmp_path):
@@ -188,6 +200,8 @@ def test_a_limited_store_is_the_store_of_the_first_documents_even_after_an_inter
     assert [ids.tolist() for ids in whole.open()] == documents[:count]
     folder.delete(["token_store.json", rng.choice([name for name in sorted(folder.names()) if name.endswith(".bin")])])
     assert job.run(folder).manifest.contents == whole.contents
+    later = Preparation(corpus_of(tmp_path / "[12].jsonl"), tokenizer, max_tokens=limit)
+    assert later.run(folder, overwrite=True).contents == later.run(Folder(str(tmp_path / "fresh"))).contents
 
 
 def test_a_run_limits_its_text_and_refuses_a_limit_on_tokens(job, run, corpus, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import blankverse
 from blankverse import UserError
 from blankverse.trainer import alerts, train
-from tests.support import read_events, rewind
+from tests.support import cli, read_events, rewind
 
 
 @pytest.fixture
@@ -69,3 +69,11 @@ def test_another_programs_events_in_a_run_folder_are_not_appended_to(job, run):
     with pytest.raises(UserError, match=r"events\.jsonl"):
         blankverse.train(job("train.steps=13"))
     assert (run / "events.jsonl").read_text() == content
+
+
+def test_a_failure_to_compile_is_recorded_and_the_run_starts_afterwards(job, tmp_path, monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(train.startup, "warm_up", lambda *_: 1 / 0)
+        blankverse.train(job())
+    assert json.loads(cli("status", tmp_path / "run", "--json").stdout)["state"] == "failed"
+    assert blankverse.train(job()).step == 12

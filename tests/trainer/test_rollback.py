@@ -7,9 +7,9 @@ import pytest
 
 import blankverse
 from blankverse.checkpoint.run_folder import RunFolder
-from blankverse.data_pipeline.sampling.mixture import BranchPoint
+from blankverse.data_pipeline.sampling.mixture import BranchPoint, Skip
 from blankverse.objectives.registry import Objective
-from blankverse.trainer import rollback
+from blankverse.trainer import rollback, train
 from blankverse.trainer.inputs import open_inputs
 from tests.support import TINY, assert_trees_close, cli, read_events, read_metrics, repeatable, short_run, snapshot
 
@@ -101,7 +101,8 @@ def test_a_skip_passes_over_the_stages_of_a_mixture_that_it_covers(job, corpus, 
         rng.randint(1, 9),
     )
     before, after = (
-        open_inputs(objective, None, origin=BranchPoint(skips=skips)) for skips in ({}, {str(step): count})
+        open_inputs(objective, None, origin=BranchPoint(skips=skips))
+        for skips in ({}, {str(step): rollback.plan_skip(objective.timeline, step, count)})
     )
 
     def rows(inputs, step):
@@ -112,3 +113,24 @@ def test_a_skip_passes_over_the_stages_of_a_mixture_that_it_covers(job, corpus, 
     for now in range(1, next_stage - count):
         assert rows(after, now) == rows(before, now + count * (now > step))
     assert sum(after.at(30).loader.mixture.cursors_after(30).values()) == 8 * (30 + count)
+
+
+def test_a_skip_keeps_to_the_caps_and_to_the_stages_that_it_was_made_with(job, corpus, prose):
+    sources = ["data.files=null", f"data.sources.a.files={corpus}", f"data.sources.b.files={prose}"]
+
+    def loaders(*settings):
+        inputs = open_inputs(Objective.of(job(*sources, *settings)), None, origin=BranchPoint(skips={"2": Skip(6)}))
+        return [one.loader for one in inputs.phases]
+
+    (capped,) = loaders("data.sources.b.max_epochs=0.5")
+    assert 0.45 < capped.epochs_after(12)["b"] <= 0.5
+    staged, plain = loaders("data.stages.6.b=99")[0], loaders()[0]
+    assert staged.mixture.cursors_after(5) == plain.mixture.cursors_after(5)
+
+
+def test_a_rollback_while_a_trainer_starts_is_not_undone(job, run, monkeypatch):
+    tune = train.tune_steps
+    monkeypatch.setattr(train, "tune_steps", lambda *given: rollback.roll_back(RunFolder(run), 12, 5) and tune(*given))
+    with pytest.raises(blankverse.UserError, match="rollback"):
+        blankverse.train(job("train.steps=13"))
+    assert RunFolder(run).read_metadata().origin.skips == {"12": Skip(5)}

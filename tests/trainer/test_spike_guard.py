@@ -70,6 +70,16 @@ def test_a_lasting_change_is_let_through_and_only_a_high_loss_counts_as_divergen
     assert (guard.strikes, guard.healthy_step) == (200 - LAG, 199)
 
 
+@pytest.mark.parametrize(("boundary", "rises", "strikes"), [(600, True, 300 - LAG), (505, True, 0), (600, False, 0)])
+def test_a_phase_boundary_does_not_forgive_a_divergence(boundary, rises, strikes):
+    losses, norms = noise(800)
+    losses[500 : None if rises else 570] += 6
+    guard, _ = simulate(losses[:boundary], norms[:boundary])
+    guard.begin_phase()
+    simulate(losses[boundary:], norms[boundary:], guard, boundary + 1)
+    assert guard.strikes == strikes and (499 in guard.protected_steps) == rises
+
+
 def test_a_slow_rise_that_never_spikes_is_divergence():
     losses, norms = noise(2000)
     guard, skipped = simulate(losses + np.maximum(np.arange(2000) - 500, 0) / 500, norms)
@@ -141,6 +151,22 @@ def test_the_long_tail_of_a_diffusion_loss_is_no_spike(job, objective):
     # A noisy batch raises the loss with the gradient. A gradient that jumps alone is a real spike.
     for event in read_events(run, "spike"):
         assert event["loss"] < np.percentile(losses, 90) and event["grad_norm"] > 5 * np.median(norms)
+
+
+def test_a_skip_into_a_mixture_with_a_higher_loss_is_no_spike(job, corpus, tmp_path):
+    (noise := tmp_path / "noise.txt").write_text(np.random.default_rng(0).bytes(4000).hex())
+    sources = [
+        "data.files=null",
+        f"data.sources.a.files={corpus}",
+        f"data.sources.b.files={noise}",
+        "data.sources.b.weight=0",
+    ]
+    config = job(*GUARDED, *sources, "data.stages.181.b=9", "checkpoint.every=160", "log.every=80")
+    run = blankverse.train(config).run_dir
+    assert cli("rollback", run, "--step", 160, "--skip-batches", 30).exit_code == 0
+    blankverse.train(config)
+    losses = {line["step"]: line["loss"] for line in read_metrics(run)}
+    assert losses[180] > 1.5 * losses[160] and not read_events(run, "spike")
 
 
 def test_a_run_that_keeps_diverging_stops_and_keeps_its_last_healthy_checkpoint(job, garbage, tmp_path):

@@ -33,6 +33,13 @@ class ShapeEnd(NamedTuple):
     cursors: Cursors
 
 
+class Skip(NamedTuple):
+    """The number of batches that a rollback passes over, and the first steps of the phases that they reach."""
+
+    batches: int
+    phases: Sequence[int] = ()
+
+
 @dataclass(frozen=True)
 class BranchPoint:
     """The state from which a phase starts: empty for a new run, or else that of the step before it.
@@ -51,7 +58,7 @@ class BranchPoint:
             of a set, and may rearrange rows that `prepare` has already rearranged.
         versions: The `TokenStore.version` of each source that has one, by fingerprint.
         store_fim: The FIM settings of a source that `prepare` rearranged. An infilling prompt must use their layout.
-        skips: The number of batches that a rollback passes over after each of some steps, by number.
+        skips: What a rollback passes over after each of some steps, by number.
     """
 
     step: int = 0
@@ -65,7 +72,7 @@ class BranchPoint:
     legacy_sources: Sequence[str] = ()
     versions: Mapping[str, str] = field(default_factory=dict)
     store_fim: Mapping[str, Any] | None = None
-    skips: Mapping[str, int] = field(default_factory=dict)
+    skips: Mapping[str, Skip] = field(default_factory=dict)
 
 
 def source_key(store: TokenStore, trained_tokens: int, *, by_sentence: bool) -> str:
@@ -103,6 +110,9 @@ class _Segment(NamedTuple):
 class Mixture:
     """The sources of one phase.
 
+    Attributes:
+        reweighted_after: The steps after which a skip goes on with a later phase's weights.
+
     Args:
         keys: Each source's `source_key`, by name, in the order of the names.
         batches: The phase's batch sizes, or its only one.
@@ -125,21 +135,26 @@ class Mixture:
         self.names, self.origin, self._shape, self._cursor_at = sorted(keys), origin, shape, cursor_at
         self.batches = BatchSchedule(batches) if isinstance(batches, int) else batches
         self._keys = [cursor_key(keys[name]) for name in self.names]
-        skips = sorted((int(after), count) for after, count in origin.skips.items())
-        self._skips = [(after, count) for after, count in skips if after >= origin.step]
+        skips = sorted((int(after), skip) for after, skip in origin.skips.items())
+        self._skips = [(after, skip) for after, skip in skips if after >= origin.step]
+        self.reweighted_after = set[int]()
 
         # A skip in an earlier phase may have passed over the start of later ones.
-        reached = max([origin.step, *(after + count for after, count in skips if after < origin.step)]) + 1
-        data = next((own for first, own in reversed(later) if first <= reached), data)
+        reached = max((first for after, skip in skips if after < origin.step for first in skip.phases), default=0)
+        data = next((own for first, own in later if first == reached), data)
         cursors = np.array([origin.cursors.get(key, 0) for key in self._keys])
         self._segments = [self._make_segment(data, origin.rows, cursors, origin.step)]
-        for after, count in self._skips:
+        for after, skip in self._skips:
             if after >= (self.batches.last_step or math.inf):
                 break
-            for first, own in ((first, own) for first, own in later if reached < first <= after + count + 1):
+            passed = [(first, own) for first, own in later if first > reached and first in skip.phases]
+            if passed:
+                self.reweighted_after.add(after)
+                reached, data = passed[-1]
+            # The last segment divides what the skip has left under any caps.
+            for first, own in [*passed, (after + skip.batches + 1, data)]:
                 start = self.rows_after(after) + self.batches.rows(after, first - 1)
                 self._segments.append(self._make_segment(own, start, self._segments[-1].cursors(start), after))
-            reached = max(reached, after + count + 1)
         self.weights = [float(weight) for weight in self._segments[0].weights]
 
     def _make_segment(self, data: DataConfig, start: int, cursors: Rows, after_step: int) -> _Segment:
@@ -167,7 +182,7 @@ class Mixture:
 
     def rows_after(self, step: int) -> int:
         """Return the number of rows that have been read or passed over."""
-        skipped = sum(self.batches.rows(after, after + count) for after, count in self._skips if after < step)
+        skipped = sum(self.batches.rows(after, after + skip.batches) for after, skip in self._skips if after < step)
         return self.origin.rows + self.batches.rows(self.origin.step, step) + skipped
 
     def numbers(self, step: int) -> Rows:
@@ -224,8 +239,8 @@ def _fill_to_caps(weights: Sequence[Fraction], room: Sequence[int], rows: int) -
     waiting = sorted((index for index, weight in enumerate(weights) if weight), key=lambda at: room[at] / weights[at])
     if (available := sum(room[index] for index in waiting)) < rows:
         raise UserError(
-            f"data.max_epochs leaves {available:,} rows to read, and the steps need {rows:,}. Raise it, add data, or "
-            "train for fewer steps."
+            f"data.max_epochs leaves {available:,} rows to read, and the steps need {rows:,}. Raise it, add data, "
+            "train for fewer steps, or have a rollback pass over fewer batches."
         )
     quotas, total = [Fraction(0)] * len(weights), sum(weights, Fraction(0))
     for index in waiting:
