@@ -73,6 +73,7 @@ def submit(
     objective = load_objective(config, [*overrides, f"launch.target={target}"] if target else overrides)
     refuse_unread(objective.config, override_keys(overrides), f"submit --on {on}", "training", on)
     from blankverse.launch import client
+    from blankverse.launch.status import get_run_status
 
     job, submission = client.describe_job(objective, on, hosts)
     if dry_run:
@@ -84,16 +85,14 @@ def submit(
             earlier = client.read_earlier_log(job.folder) if wait else ""
             record = client.submit(job, submission, on)
             print(f"Submitted {record.id} on {record.hosts} host(s). Next: blankverse status {job.config.run.dir}")
-            if not wait:
-                break
-            status = client.follow(job.folder, None, _print_log, shown=earlier)
-            _print_status(job.config.run.dir)
+            ended = client.follow(job.folder, None, _print_log, shown=earlier) if wait else None
+            print(format_status(status := get_run_status(job.config.run.dir)))
             # A queued resource that has lost its spot slice does not request another, so submit it again.
-            if status.state.name != "preempted":
+            if ended is None or ended.state.name != "preempted":
                 break
     if as_json:
-        _print_status(job.config.run.dir, as_json)
-    raise typer.Exit((status.exit_status or 0) if wait else 0)
+        print_json(status._asdict())
+    raise typer.Exit((ended and ended.exit_status) or 0)
 
 
 def _print_submission(submission: "Submission", as_json: bool) -> None:
@@ -138,16 +137,14 @@ def cancel(run: JobRun, as_json: AsJson = False) -> None:
     Example: blankverse cancel runs/llama3-8b
     """
     from blankverse.launch import client, job
-
-    client.cancel(job.JobFolder(run))
-    _print_status(run, as_json)
-
-
-def _print_status(run: str, as_json: bool = False) -> None:
     from blankverse.launch.status import get_run_status
 
+    client.cancel(job.JobFolder(run))
     status = get_run_status(run)
-    print_json(status._asdict()) if as_json else print(format_status(status))
+    if as_json:
+        print_json(status._asdict())
+    else:
+        print(format_status(status))
 
 
 def _print_log(text: str) -> None:

@@ -15,7 +15,8 @@ from blankverse.launch.doctor.checks import CheckError, Checklist
 from blankverse.trainer.step import StepFunctions
 from tests.support import ONE_QUICK_DEVICE, cli, snapshot
 
-COMPUTATION = ["matmul", "collectives", "attention: xla", *(f"training: {stack}" for stack in tiny_run.RECIPES)]
+COMPUTATION = ["matmul", "collectives", "attention: xla", "grouped matmul: xla"]
+COMPUTATION += [f"training: {stack}" for stack in tiny_run.RECIPES]
 
 
 def by_name(output):
@@ -49,7 +50,8 @@ def test_two_hosts_pass_every_check_and_leave_the_run_folder_as_it_was(corpus, t
     assert [host.returncode for host in hosts] == [0, 0] and outputs[0] == outputs[1]
     assert json.loads(outputs[0])["passed"] is True
     names = ["versions", "data.files", "devices", *COMPUTATION, "run.dir", "save", "restore"]
-    assert {name: check["status"] for name, check in by_name(outputs[0]).items()} == dict.fromkeys(names, "passed")
+    expected = dict.fromkeys(names, "passed") | {"8-bit matmul": "skipped"}
+    assert {name: check["status"] for name, check in by_name(outputs[0]).items()} == expected
     assert snapshot(tmp_path) == before
 
 

@@ -244,7 +244,7 @@ def test_a_schedulers_answer_becomes_a_state(backend, answer, state, stand_ins):
         (["launch.env.HF_TOKEN=the secret", "--on", "slurm"], "launch.env.HF_TOKEN"),
         (["launch.env.INDEX=https://me:the-secret@host", "--on", "slurm"], "launch.env.INDEX"),
         (["launch.packages=[nothing]", "--on", "slurm"], "launch.packages"),
-        (["run.dir=s3://bucket/run", "--on", "local"], "run.dir=s3://bucket/run"),
+        (["run.dir=az://bucket/run", "--on", "local"], "run.dir=az://bucket/run"),
         (["data.files=nothing.txt", "--on", "local"], "data.files: nothing.txt"),
         (["run.branch_from=nothing", "--on", "local"], "run.branch_from=nothing"),
     ],
