@@ -36,7 +36,7 @@ EFFECTS = {
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "SIGSTOP": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "hang": lambda: time.sleep(1000),
-    "delay": lambda: time.sleep(0.3),
+    "delay": lambda: time.sleep(1),
     "exception": lambda: 1 / 0,
 }
 fault, config = {}, None

@@ -126,7 +126,7 @@ def test_a_run_with_experts_is_killed_and_resumes_on_other_meshes(run_hosts, set
 def test_a_slow_host_is_named_and_another_hosts_failure_raises_one_alert(run_hosts, tmp_path):
     alert = [f"log.alert_command=cat >> {tmp_path}/alerts"]
     slow = {
-        "overrides": ["log.every=3", "data.stages=null"],
+        "overrides": ["log.every=11", "data.stages=null", "eval.every=null", "checkpoint.every=null"],
         "fault": {"host": 1, "activity": "reading", "effect": "delay"},
     }
     crash = {"host": 1, "activity": "a step", "step": 14, "effect": "exception"}
