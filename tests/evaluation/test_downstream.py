@@ -90,7 +90,7 @@ def test_an_encoder_is_probed_and_its_training_is_not_changed(job, finished, fil
 @pytest.mark.parametrize(
     ("objective", "kinds", "prompt"),
     [
-        ("mlm", ["choices", "cloze", "text"], "the <mask> sailed"),
+        ("mlm", ["choices", "cloze", "text"], "the [MASK] sailed"),
         ("disentangled rtd", ["probes", "text"], None),
         ("span", ["choices", "cloze", "text", "probes"], "the ship"),
         ("mtp", ["choices", "text"], "the ship"),
