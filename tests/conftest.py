@@ -2,8 +2,10 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 # Before anything imports JAX or transformers: stay on the CPU and off the network.
@@ -29,6 +31,8 @@ with mock.patch.dict(os.environ, support.QUICK_COMPILER):
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+
+_MAPPINGS, _finished_tests = Path("/proc/self/maps"), itertools.count()
 
 
 def pytest_collection_finish():
@@ -70,6 +74,17 @@ def use_devices(monkeypatch):
 
     use(1)
     return use
+
+
+@pytest.fixture(autouse=True)
+def bounded_programs():
+    """Each compiled kernel takes memory mappings, and XLA crashes at Linux's default limit of 65,530 for a process."""
+    yield
+    if next(_finished_tests) % 8 == 0 and _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > 35_000:
+        step._recent_steps.clear()
+        support.shared_rig.cache_clear()
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

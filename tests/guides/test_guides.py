@@ -105,7 +105,9 @@ def test_a_multilingual_encoder_learns_a_language(from_the_wheel, tmp_path, monk
     monkeypatch.delenv("HF_HUB_OFFLINE")
     rng = random.Random(0)
     (tmp_path / "texts").mkdir()
-    (tmp_path / "texts/all.jsonl").write_text("".join(json.dumps({"text": one}) + "\n" for one in documents(rng, 300)))
+    # Mostly prose, since a model that sees only a few sentences over and over forgets all else within these steps.
+    texts = [*documents(rng, 20), *(BOOK[start : start + 1000] for start in range(0, len(BOOK), 1000))]
+    (tmp_path / "texts/all.jsonl").write_text("".join(json.dumps({"text": one}) + "\n" for one in texts))
 
     printed = follow(code_blocks("guides/new-language.md"), tmp_path, from_the_wheel)
 
