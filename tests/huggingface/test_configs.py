@@ -58,7 +58,8 @@ def test_no_key_that_changes_the_logits_is_ignored(name, tmp_path):
         rebuilt = type(model)(model.config_class.from_dict(copy.deepcopy(config) | eager)).eval()
         rebuilt.load_state_dict(model.state_dict())
         with torch.no_grad():
-            return rebuilt(**inputs)[0]
+            output = rebuilt(**inputs)
+        return output.logits if hasattr(output, "aux_loss") else output[0]  # A router's loss would come first.
 
     expected, unchanged, checked, ignored = logits(config), read(config), 0, []
     for key, value in config.items():
