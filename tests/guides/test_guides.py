@@ -113,7 +113,7 @@ def test_a_multilingual_encoder_learns_a_language(from_the_wheel, tmp_path, monk
 
     config = json.loads((tmp_path / "asturian-hf/config.json").read_text())
     assert config["architectures"] == ["XLMRobertaForMaskedLM"] and config["vocab_size"] > 250_002
-    assert "The capital of Spain is Madrid" in printed
+    assert "The capital of Spain is Barcelona" in printed  # As in the published model, where Madrid comes second.
 
 
 def test_a_decoder_becomes_an_encoder_and_a_diffusion_model(from_the_wheel, tmp_path, monkeypatch):
