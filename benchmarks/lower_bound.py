@@ -32,8 +32,8 @@ TWINS = {
 }
 """Pairs that are compared with each other."""
 MODELS = {
-    "ModernBERT-base": "modernbert-base phases=[] train.ramp_from=null optimizer.name=adamw optimizer.clip_norm=1 "
-    "model.min_vocab_size=50368 train.batch_size=32",
+    "ModernBERT-base": "modernbert-base phases=[] train.steps=1000 train.ramp_from=null optimizer.name=adamw "
+    "optimizer.clip_norm=1 model.min_vocab_size=50368 train.batch_size=32",
     "BERT-base": "bert-base model.min_vocab_size=30522 train.batch_size=64",
     "T5-base": "t5-base model.min_vocab_size=32128 train.batch_size=48 optimizer.name=adamw",
     "Llama-1B": "llama3-8b model.width=2048 model.layers=16 model.ffn_width=8192 model.tied_head=true "

@@ -148,24 +148,28 @@ class StepFunctions:
         limits: Limits = Limits(),  # noqa: B008
     ) -> tuple[TrainState, StepOutput]:
         gradient, sums = self.gradient(state.variables, batch, loss_weights, ramp_size)
-        direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
-        params = jax.tree.map(lambda value, update: value - learning_rate * update, state.params, direction)
-        ema = update_ema(state.ema, params, self.config.ema_decay) if self.config.ema_decay else {}
-        ruled = {
-            name: rule(state.model_state[name], sums.statistics[name]) for name, rule in self._state_updates.items()
-        }
-        updated = TrainState(params, state.model_state | ruled, opt_state, ema)
         specs = self.abstract_model.trainable
         squares = sum_squares(self.config.optimizer.parametrization.scale_gradient(gradient), specs)
-        norm, update_norm = jnp.sqrt(squares.sum()), learning_rate * global_norm(direction, specs)
-        is_kept, noise = jnp.bool_(True), jnp.float32(1)
+        norm, is_kept, noise = jnp.sqrt(squares.sum()), jnp.bool_(True), jnp.float32(1)
         if self.config.can_skip:
             means = [loss_weights[name] * _divide(*term) for name, term in sums.terms.items()]
             loss = functools.reduce(jnp.add, [*means, *(_divide(*term) for term in sums.auxiliary.values())])
             noise = self.model.loss_noise(batch)
             is_kept = jnp.isfinite(loss + norm) & limits.allow(loss, norm, noise)
-            updated = jax.tree.map(lambda new, old: jnp.where(is_kept, new, old), updated, state)
-        update_norm = jnp.where(is_kept, update_norm, 0)
+
+        def unless_skipped(new: Any, old: Any) -> Any:
+            return jax.tree.map(functools.partial(jnp.where, is_kept), new, old) if self.config.can_skip else new
+
+        direction, opt_state = self._optimizer.update(gradient, state.opt_state, state.params)
+        direction = unless_skipped(direction, dict.fromkeys(direction, 0.0))
+        params = jax.tree.map(lambda value, update: value - learning_rate * update, state.params, direction)
+        ema = update_ema(state.ema, params, self.config.ema_decay) if self.config.ema_decay else {}
+        ruled = {
+            name: rule(state.model_state[name], sums.statistics[name]) for name, rule in self._state_updates.items()
+        }
+        updated = TrainState(params, *unless_skipped((state.model_state | ruled, opt_state, ema), tuple(state[1:])))
+        # From the weights: a norm of `direction` makes a GPU split the optimizer's fused kernels in two.
+        update_norm = global_norm(jax.tree.map(jnp.subtract, params, state.params), specs)
         return updated, StepOutput(sums._replace(statistics={}), norm, squares, update_norm, noise, ~is_kept)
 
     def gradient(
