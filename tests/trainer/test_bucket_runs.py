@@ -1,49 +1,37 @@
 """A run folder at gs://, served by an emulator on loopback. Each command is a process, with the emulator's address."""
 
-import contextlib
-import http.client
-import http.server
 import json
 import os
 import re
 import socket
 import subprocess
 import sys
-import threading
 import time
 
 import gcsfs
 import pytest
 
 import blankverse
+from tests.storage.gateway import Gateway
 from tests.support import ONE_QUICK_DEVICE, TINY, assert_trees_close, read_metrics, repeatable, short_run, wait_for_port
 from tests.trainer.event_files import shown_scalars
 
 pytestmark = pytest.mark.slow
 
 
-class Gateway(http.server.BaseHTTPRequestHandler):
-    """Passes requests on to the emulator, but refuses the first upload whose name matches each of `server.outages`."""
+class OutageGateway(Gateway):
+    """Refuses the first upload whose name matches each of `outages`."""
 
-    def forward(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        head = self.path.encode() + body[:500]
-        if self.command == "POST" and (outage := next((one for one in [*self.server.outages] if one in head), None)):
-            self.server.outages.remove(outage)
-            status, headers, content = 403, {}, b"the bucket is out"  # The client would retry a 503 by itself.
-        else:
-            with contextlib.closing(http.client.HTTPConnection(self.server.emulator)) as connection:
-                connection.request(self.command, self.path, body, dict(self.headers))
-                response = connection.getresponse()
-                status, headers, content = response.status, response.headers, response.read()
-        self.send_response_only(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        with contextlib.suppress(ConnectionError):  # The trainer was killed.
-            self.end_headers()
-            self.wfile.write(content)
+    def __init__(self, emulator_port):
+        super().__init__(emulator_port)
+        self.outages = []
 
-    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
+    def intercept(self, request, body):
+        head = request.path.encode() + body[:500]
+        if request.command == "POST" and (outage := next((one for one in [*self.outages] if one in head), None)):
+            self.outages.remove(outage)
+            return 403, b"the bucket is out"  # The client would retry a 503 by itself.
+        return None
 
 
 @pytest.fixture
@@ -52,9 +40,7 @@ def emulator(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = f"127.0.0.1:{port}"
-    gateway = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Gateway)
-    gateway.emulator, gateway.outages = address, []
-    threading.Thread(target=gateway.serve_forever, daemon=True).start()
+    gateway = OutageGateway(port)
     variables = {
         "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{gateway.server_port}",
         "TENSORSTORE_GCS_HTTP_URL": f"http://{address}",
@@ -76,7 +62,6 @@ def emulator(tmp_path):
             yield files, gateway.outages, os.environ | variables
         finally:
             server.kill()
-            gateway.shutdown()
 
 
 def test_a_run_in_a_bucket_survives_a_kill_damage_and_failed_uploads_and_exports(emulator, corpus, job, tmp_path):
