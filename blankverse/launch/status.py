@@ -51,11 +51,11 @@ def get_run_status(run_dir: str) -> RunStatus:
     names, saved = list_folder(run.path), run.saved_steps()
     record = JobRecord.read(job) if job.path.name in names and job.record.exists() else None
     has_metadata = run.has_metadata() or bool(saved)
-    if not (has_metadata or record or run.is_locked()):
+    # The lock before the events, since a trainer records its end before it lets go.
+    is_locked = run.is_locked()
+    if not (has_metadata or record or is_locked):
         raise UserError(f"{run_dir} is not a run: it has no run.json and no job. Check the path.")
     config = run.read_metadata().config if has_metadata else None
-    # The lock first, since a trainer records its end before it lets go.
-    is_locked = run.is_locked()
     events, lines = parse_events(read_lines(run.events)), run.read_metrics(10**18, _RECENT_BYTES)
     last, transition, checkpoint = lines[-1] if lines else {}, last_transition(events), max(saved, default=None)
 
