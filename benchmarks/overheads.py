@@ -55,14 +55,14 @@ def seconds_to_compile(*settings: str) -> float:
     from blankverse.data_pipeline.batches import batch_fields
     from blankverse.objectives.registry import Objective
     from blankverse.parallel.mesh import build_mesh
-    from blankverse.trainer import step
+    from blankverse.trainer import compiled_steps
+    from blankverse.trainer.compiled_steps import get_steps
     from blankverse.trainer.inputs import open_inputs
-    from blankverse.trainer.step import get_steps
 
     objective = Objective.of(blankverse.load_config("bench-causal", list(settings)))
     inputs, mesh = open_inputs(objective, None), build_mesh(objective.config)
     jax.clear_caches()
-    step._recent_steps.clear()
+    compiled_steps._recent_steps.clear()
     began = time.perf_counter()
     steps = get_steps(objective.config, objective.device_half(len(inputs.tokenizer)), batch_fields(inputs.host), mesh)
     _ = steps.update
@@ -93,8 +93,8 @@ def report_health(trials: int) -> None:
     from blankverse.data_pipeline.batches import batch_fields
     from blankverse.objectives.registry import Objective
     from blankverse.parallel.mesh import build_mesh, place_batch
+    from blankverse.trainer.compiled_steps import StepFunctions, get_steps
     from blankverse.trainer.inputs import open_inputs
-    from blankverse.trainer.step import StepFunctions, get_steps
 
     class WithoutHealth(StepFunctions):
         def _update(self, *arguments: Any, **options: Any) -> Any:

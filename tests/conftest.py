@@ -20,7 +20,7 @@ import pytest
 import blankverse
 from blankverse.inference import runner
 from blankverse.parallel import mesh
-from blankverse.trainer import step, train
+from blankverse.trainer import compiled_steps, train
 from tests import support
 
 # Compiling takes far longer than running models this small.
@@ -81,7 +81,7 @@ def bounded_programs():
     """Each compiled kernel takes memory mappings, and XLA crashes at Linux's default limit of 65,530 for a process."""
     yield
     if next(_finished_tests) % 8 == 0 and _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > 35_000:
-        step._recent_steps.clear()
+        compiled_steps._recent_steps.clear()
         support.shared_rig.cache_clear()
         jax.clear_caches()
         gc.collect()
@@ -90,7 +90,7 @@ def bounded_programs():
 @pytest.fixture
 def own_steps(monkeypatch):
     """For a test that patches what is traced or compiled. It gets no other test's steps, and leaves them none."""
-    monkeypatch.setattr(step, "_recent_steps", collections.deque())
+    monkeypatch.setattr(compiled_steps, "_recent_steps", collections.deque())
 
 
 @pytest.fixture

@@ -30,8 +30,9 @@ from blankverse.kernels.attention.dispatch import Attention, Backends
 from blankverse.objectives import registry
 from blankverse.parallel.axes import MeshShape
 from blankverse.parallel.mesh import build_mesh, place_batch
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.metrics import compute_metrics
-from blankverse.trainer.step import StepConfig, StepFunctions
+from blankverse.trainer.step import StepConfig
 from blankverse.trainer.validation import validate
 
 PRESET_OF_STACK = {"encoder": "bert", "decoder": "gpt2", "encoder-decoder": "t5", "window": "nplm", "lstm": "elmo"}

@@ -40,8 +40,8 @@ from blankverse.objectives.protocols import get_block_size, get_shift
 from blankverse.objectives.registry import get_host_class
 from blankverse.parallel.mesh import build_mesh, mesh_shape, place_batch
 from blankverse.trainer.compilation_cache import use_compilation_cache
+from blankverse.trainer.compiled_steps import StepFunctions, get_steps
 from blankverse.trainer.expert_tuning import tune_grouped_matmul
-from blankverse.trainer.step import StepFunctions, get_steps
 
 Forward = Callable[[Any, Batch, Context], Mapping[str, jax.Array]]
 

@@ -29,10 +29,10 @@ from blankverse.parallel.axes import (
 )
 from blankverse.parallel.mesh import build_mesh
 from blankverse.parallel.xla_flags import GPU_MEMORY_FRACTION
+from blankverse.trainer.compiled_steps import get_steps
 from blankverse.trainer.layouts import HEADROOM, REMAT_COSTS, candidate_layouts, choose_layout
 from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step
 from blankverse.trainer.phase_checks import check_parameters_carry_over
-from blankverse.trainer.step import get_steps
 from blankverse.trainer.throughput import positions_per_row, rated_tflops
 
 logger = logging.getLogger(__name__)

@@ -22,7 +22,7 @@ from blankverse.kernels.triton_call import find_missing_requirement
 from blankverse.parallel.mesh import mesh_shape
 from blankverse.parallel.xla_flags import compiler_options
 from blankverse.storage.files import json_bytes, json_hash, make_folder, read_json, write_file
-from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.version import __version__
 
 logger = logging.getLogger(__name__)

@@ -14,11 +14,11 @@ from blankverse.checkpoint.pretrained import LiveWeights, PretrainedModel
 from blankverse.display import escape_control_characters, suppress_logging
 from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError, UserError, first_line
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.event_log import EventLog
 from blankverse.trainer.inputs import Inputs, PhaseInputs
 from blankverse.trainer.metrics import Metrics
 from blankverse.trainer.state import TrainState
-from blankverse.trainer.step import StepFunctions
 
 logger = logging.getLogger(__name__)
 

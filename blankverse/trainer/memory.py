@@ -26,8 +26,8 @@ from blankverse.models.context import Context, compute_dtype
 from blankverse.models.parameters import AbstractModel, ParamSpec
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.axes import GATHERED_AXES, MeshShape
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.optimizers import OptimizerSpec, build_optimizer
-from blankverse.trainer.step import StepFunctions
 
 _SIZE = r"([\d.]+)([KMGT])"
 _OUT_OF_MEMORY = re.compile(rf"Used {_SIZE} of {_SIZE} hbm|requires? {_SIZE}|\({_SIZE}\) exceeds", re.IGNORECASE)

@@ -33,13 +33,13 @@ from blankverse.objectives.protocols import get_export_obstacle
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import mesh_shape
 from blankverse.storage import datasets
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.inputs import Inputs, describe_data
 from blankverse.trainer.metrics import reindex_source_sums
 from blankverse.trainer.phase_table import format_phases, summarize_phases
 from blankverse.trainer.resume import Parent, check_position, find_parent, read_resumed_metadata
 from blankverse.trainer.schedule import LearningRateSchedule, describe_extension
 from blankverse.trainer.state import TrainState
-from blankverse.trainer.step import StepFunctions
 from blankverse.trainer.validation import check_best_is_measured
 from blankverse.version import __version__
 

@@ -20,6 +20,7 @@ from blankverse.distributed.hosts import Hosts
 from blankverse.errors import RunError
 from blankverse.parallel.mesh import HostRows
 from blankverse.trainer import validation
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.event_log import EventLog
 from blankverse.trainer.health import HostMonitor
 from blankverse.trainer.inputs import Inputs, PhaseInputs
@@ -28,7 +29,7 @@ from blankverse.trainer.norms import norms_by_layer
 from blankverse.trainer.schedule import LearningRateSchedule
 from blankverse.trainer.spike_guard import LAG, Limits, SpikeGuard
 from blankverse.trainer.state import TrainState
-from blankverse.trainer.step import StepFunctions, StepOutput
+from blankverse.trainer.step import StepOutput
 from blankverse.trainer.throughput import GoodputMeter, ThroughputMeter, peak_flops, positions_per_row
 
 logger = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class RunTracker:
         self._counters, self._local_counts = Counter(metadata.counters), Counter[str]()
         self._source_losses = SourceLosses(inputs.loader.mixture.names, inputs.loader.pooled, metadata.source_sums)
         self._queued = deque[StepOutput]()
-        self._last_output: StepOutput | None = None
+        self._last_step: tuple[StepOutput, Metrics] | None = None
         self._events, self._monitor, health, train = events, HostMonitor(hosts), metadata.health, self.config.train
         self._goodput = GoodputMeter(events.first_start, health.kept_seconds)
         self._unlogged_steps, self._clipped_steps = health.unlogged_steps, health.clipped_steps
@@ -208,8 +209,10 @@ class RunTracker:
     def _take_oldest(self) -> None:
         """Wait for the oldest queued step, and count it."""
         step = self.step - len(self._queued) + 1
-        self._last_output = output = jax.device_get(self._queued.popleft())
-        loss, norm = compute_metrics([output.sums], self._loss_weights(step))["loss"], float(output.grad_norm)
+        output = jax.device_get(self._queued.popleft())
+        metrics = compute_metrics([output.sums], self._loss_weights(step))
+        self._last_step = output, metrics
+        loss, norm = metrics["loss"], float(output.grad_norm)
         is_skipped = bool(output.is_skipped) or not math.isfinite(loss + norm)
         if self._guard is not None:
             self._guard.observe(step, loss, norm, float(output.loss_noise), is_skipped=is_skipped)
@@ -240,10 +243,9 @@ class RunTracker:
 
     def _describe_last_step(self, param_squares: np.ndarray) -> Metrics:
         """Return the metrics of the last step, and the share of clipped steps since the last log."""
-        output, specs = self._last_output, self._steps.abstract_model.trainable
-        assert output is not None
-        metrics = compute_metrics([output.sums], self._loss_weights(self.step))
-        metrics |= {"grad_norm": float(output.grad_norm), "learning_rate": self.schedule(self.step)}
+        assert self._last_step is not None
+        (output, losses), specs = self._last_step, self._steps.abstract_model.trainable
+        metrics = losses | {"grad_norm": float(output.grad_norm), "learning_rate": self.schedule(self.step)}
         metrics |= {"param_norm": math.sqrt(param_squares.sum(dtype=float)), "update_norm": float(output.update_norm)}
         if output.sums.max_logits:
             metrics["max_logit"] = float(max(output.sums.max_logits.values()))

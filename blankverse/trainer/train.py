@@ -24,6 +24,7 @@ from blankverse.parallel.axes import check_ramp_divides
 from blankverse.parallel.mesh import build_mesh, get_compute_capability, mesh_shape
 from blankverse.parallel.xla_flags import configure_runtime
 from blankverse.trainer import startup
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.downstream import Downstream
 from blankverse.trainer.event_log import EventLog
 from blankverse.trainer.feed import feed_batches
@@ -35,7 +36,7 @@ from blankverse.trainer.progress import TrainingProgress
 from blankverse.trainer.schedule import LearningRateSchedule
 from blankverse.trainer.spike_guard import Limits
 from blankverse.trainer.state import TrainState, is_finite
-from blankverse.trainer.step import StepConfig, StepFunctions, StepOutput
+from blankverse.trainer.step import StepConfig, StepOutput
 from blankverse.trainer.tracker import RunTracker
 from blankverse.trainer.tuning import build_steps, tune_steps
 

@@ -26,11 +26,12 @@ from blankverse.parallel.mesh import HostRows, mesh_shape
 from blankverse.storage.files import json_hash
 from blankverse.trainer.attention_tuning import Rows, tune_attention
 from blankverse.trainer.compilation_cache import use_compilation_cache
+from blankverse.trainer.compiled_steps import StepFunctions, get_steps
 from blankverse.trainer.expert_tuning import tune_grouped_matmul
 from blankverse.trainer.inputs import Inputs, PhaseInputs
 from blankverse.trainer.layouts import candidate_layouts, choose_layout
 from blankverse.trainer.memory import MemoryEstimator, StepLayout, compile_step, memory_limit
-from blankverse.trainer.step import StepConfig, StepFunctions, get_steps
+from blankverse.trainer.step import StepConfig
 
 logger = logging.getLogger(__name__)
 

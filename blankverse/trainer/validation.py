@@ -12,9 +12,10 @@ from blankverse.data_pipeline.row_loader import OTHER_SOURCES, RowLoader
 from blankverse.errors import UserError, suggest
 from blankverse.models.parameters import Params
 from blankverse.parallel.mesh import HostRows
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.metrics import Metrics, compute_metrics, metric_key
 from blankverse.trainer.state import TrainState
-from blankverse.trainer.step import LossSums, StepFunctions
+from blankverse.trainer.step import LossSums
 
 
 def validate(

@@ -28,8 +28,8 @@ from blankverse.data_pipeline.loader import Loader
 from blankverse.launch import code
 from blankverse.objectives.registry import Objective, objectives
 from blankverse.parallel.mesh import build_mesh
+from blankverse.trainer.compiled_steps import get_steps
 from blankverse.trainer.schedule import LearningRateSchedule
-from blankverse.trainer.step import get_steps
 from tests.support import cli, objective_settings, random_documents, store_of, unchecked_config, word_tokenizer
 
 SMALL = [

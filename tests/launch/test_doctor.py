@@ -12,7 +12,7 @@ from blankverse.kernels.attention.cudnn import Cudnn
 from blankverse.kernels.attention.dispatch import Backends
 from blankverse.launch.doctor import hardware, kernels, suite, tiny_run
 from blankverse.launch.doctor.checks import CheckError, Checklist
-from blankverse.trainer.step import StepFunctions
+from blankverse.trainer.compiled_steps import StepFunctions
 from tests.support import ONE_QUICK_DEVICE, cli, snapshot
 
 COMPUTATION = ["matmul", "collectives", "attention: xla", "grouped matmul: xla"]

@@ -13,7 +13,7 @@ from blankverse.models.block import Block
 from blankverse.models.context import Context
 from blankverse.models.layer_plan import LayerGroup
 from blankverse.objectives.device_half import tokens_of
-from blankverse.trainer.step import get_steps
+from blankverse.trainer.compiled_steps import get_steps
 from tests.support import Rig, uneven_rows
 
 SCALE = "backbone.decoder.layers.ffn_norm.scale"

@@ -16,9 +16,9 @@ from blankverse.objectives.device_half import tokens_of
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import place_batch
 from blankverse.trainer import tracker
+from blankverse.trainer.compiled_steps import StepFunctions
 from blankverse.trainer.inputs import open_inputs
 from blankverse.trainer.norms import norms_by_layer
-from blankverse.trainer.step import StepFunctions
 from tests.support import assert_trees_close, read_metrics, rewind, shared_rig, uneven_rows
 
 

@@ -26,9 +26,9 @@ from blankverse.launch.doctor.checks import CheckError
 from blankverse.objectives.host_half import HostHalf
 from blankverse.objectives.registry import Objective
 from blankverse.parallel.mesh import HostRows, build_mesh
+from blankverse.trainer.compiled_steps import get_steps
 from blankverse.trainer.metrics import compute_metrics
 from blankverse.trainer.state import TrainState
-from blankverse.trainer.step import get_steps
 
 RECIPES = {"decoder": "llama-tiny", "encoder": "bert-tiny", "encoder-decoder": "t5-tiny"}
 
