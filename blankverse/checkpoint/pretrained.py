@@ -156,8 +156,10 @@ class PretrainedModel:
             raise UserError(
                 f"{self.name} was fine-tuned without its decoder, so it has no decoder weights. Use its base model."
             )
-        # Heads of another kind or number may have some of the same names.
-        mismatched = {top_module(name) for name, _ in shapes.items() ^ own_shapes.items()} - {"backbone"}
+        # Heads of another kind or number may have some of the same names. A head that `own` lacks is still
+        # looked for, since the files of a published masked LM often hold its pair head too.
+        own_heads = set(map(top_module, own_shapes)) - {"backbone"}
+        mismatched = own_heads & {top_module(name) for name, _ in shapes.items() ^ own_shapes.items()}
         shapes = {name: shape for name, shape in shapes.items() if top_module(name) not in mismatched}
         addends = {name: addend for name, addend in get_addends(own).items() if name in shapes and addend not in shapes}
         # The whole backbone is opened, although a model may use only its encoder.

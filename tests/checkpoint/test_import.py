@@ -13,7 +13,7 @@ import blankverse
 from blankverse import UserError
 from blankverse.trainer import startup
 from tests.finetuning.support import write_task
-from tests.huggingface.support import VOCAB_SIZE, edit_tensors, publish, short_run_from, trained_pipeline
+from tests.huggingface.support import VOCAB_SIZE, edit_config, edit_tensors, publish, short_run_from, trained_pipeline
 from tests.support import assert_trees_close, read_metrics, repeatable, rewind, snapshot
 
 
@@ -105,6 +105,18 @@ def test_missing_heads_are_initialized_and_listed(source, continued_config, capl
     np.testing.assert_array_equal(
         params["backbone.embeddings.positions"], theirs.embeddings.position_embeddings.weight.detach()
     )
+
+
+@pytest.mark.parametrize(("family", "objective"), [("bert", "nsp"), ("albert", "sop")])
+def test_a_pair_head_is_loaded_though_the_config_names_the_masked_lm(family, objective, source, continued_config):
+    """The published BERTs and ALBERTs are stored this way."""
+    theirs = publish(source, f"{family} with pairs")
+    edit_config(source, architectures=[type(theirs).__name__.replace("PreTraining", "MaskedLM")])
+    (text := source.parent / "sentences.jsonl").write_text('{"text": "It is here. It was not. So it is."}\n' * 400)
+    config = continued_config("bert-tiny", f"objective.name={objective}", f"data.files={text}", "train.steps=0")
+    params = blankverse.load(blankverse.train(config).run_dir).params
+    head = theirs.cls.seq_relationship if family == "bert" else theirs.sop_classifier.classifier
+    np.testing.assert_array_equal(params["pair_head.output.kernel"], head.weight.detach().T)
 
 
 def test_a_decoder_takes_back_the_head_that_it_kept_beside_a_task(source, continued_config, tmp_path):
