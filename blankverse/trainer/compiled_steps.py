@@ -103,7 +103,7 @@ class StepFunctions(TracedSteps):
 
     @functools.cached_property
     def evaluate(self) -> jax.stages.Compiled:
-        """The validation step: (variables, batch) -> `LossSums`, with no dropout, quantization or further losses."""
+        """The validation step: (variables, batch) -> `LossSums`, without dropout, quantization or auxiliary losses."""
         return self.lowered_evaluate.compile(self._platform_options)
 
     @functools.cached_property
@@ -150,7 +150,7 @@ class StepFunctions(TracedSteps):
 
     def abstract_state_of(self, model: DeviceHalf) -> TrainState:
         """Return the shapes and shardings of the state in which an earlier phase, with that model, was saved."""
-        return StepFunctions(self.config, model, {}, self.mesh, self.attention).abstract_state
+        return TracedSteps(self.config, model, self.mesh, self.attention, self.grouped_matmul).abstract_state
 
     @functools.cached_property
     def _terms(self) -> list[str]:

@@ -142,10 +142,10 @@ class TracedSteps:
         direction = unless_skipped(direction, dict.fromkeys(direction, 0.0))
         params = jax.tree.map(lambda value, update: value - learning_rate * update, state.params, direction)
         ema = update_ema(state.ema, params, self.config.ema_decay) if self.config.ema_decay else {}
-        ruled = {
+        buffers = {
             name: rule(state.model_state[name], sums.statistics[name]) for name, rule in self._state_updates.items()
         }
-        updated = TrainState(params, *unless_skipped((state.model_state | ruled, opt_state, ema), tuple(state[1:])))
+        updated = TrainState(params, *unless_skipped((state.model_state | buffers, opt_state, ema), tuple(state[1:])))
         # From the weights: a norm of `direction` makes a GPU split the optimizer's fused kernels in two.
         update_norm = global_norm(jax.tree.map(jnp.subtract, params, state.params), specs)
         return updated, StepOutput(sums._replace(statistics={}), norm, squares, update_norm, noise, ~is_kept)
@@ -165,16 +165,16 @@ class TracedSteps:
         batch = batch if self.config.isolate_documents else _join_documents(batch)
         counts = self.model.counts(batch) if ramp_size is None else self._count_ramp_rows(batch, ramp_size)
         params = {name: variables[name] for name in self.abstract_model.trainable}
-        ruled = {name: variables[name] for name in self._state_updates}
+        buffers = {name: variables[name] for name in self._state_updates}
 
-        def loss(params: Params, ruled: Params, rows: Batch) -> tuple[Scalar, LossSums]:
-            sums = self._loss_sums(variables | params | ruled, rows, training=True)
+        def loss(params: Params, buffers: Params, rows: Batch) -> tuple[Scalar, LossSums]:
+            sums = self._loss_sums(variables | params | buffers, rows, training=True)
             means = [loss_weights[name] * _divide(term.total, counts[name]) for name, term in sums.terms.items()]
             means += [_divide(term.total, _count_tokens(batch)) for term in sums.auxiliary.values()]
             return functools.reduce(jnp.add, means), sums
 
         def accumulate(total: Params, rows: Batch) -> tuple[Params, LossSums]:
-            (gradient, statistics), sums = jax.grad(loss, (0, 1), has_aux=True)(params, ruled, rows)
+            (gradient, statistics), sums = jax.grad(loss, (0, 1), has_aux=True)(params, buffers, rows)
             return self._shard_like_params(jax.tree.map(jnp.add, total, gradient)), sums._replace(statistics=statistics)
 
         zeros = jax.tree.map(jnp.zeros_like, params)
