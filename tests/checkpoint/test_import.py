@@ -109,7 +109,7 @@ def test_missing_heads_are_initialized_and_listed(source, continued_config, capl
 
 @pytest.mark.parametrize(("family", "objective"), [("bert", "nsp"), ("albert", "sop")])
 def test_a_pair_head_is_loaded_though_the_config_names_the_masked_lm(family, objective, source, continued_config):
-    """The published BERTs and ALBERTs are stored this way."""
+    """The published bert-base-uncased is stored this way."""
     theirs = publish(source, f"{family} with pairs")
     edit_config(source, architectures=[type(theirs).__name__.replace("PreTraining", "MaskedLM")])
     (text := source.parent / "sentences.jsonl").write_text('{"text": "It is here. It was not. So it is."}\n' * 400)
