@@ -135,7 +135,7 @@ def test_a_push_replaces_nothing_that_someone_else_wrote(name, run, tmp_path, hu
     export(run, tmp_path / "first", push="team/model")
     (hub.folder / name).write_text("mine")
     before = snapshot(tmp_path)
-    with pytest.raises(UserError, match=f"would replace {name} in team/model"):
+    with pytest.raises(UserError, match=f"--push .*{name} .*team/model"):
         export(run, tmp_path / "second", push="team/model")
     assert snapshot(tmp_path) == before
 

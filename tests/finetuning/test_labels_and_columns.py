@@ -124,8 +124,8 @@ def test_two_columns_are_read_under_any_header(header, tmp_path):
 def test_a_decimal_in_parentheses_is_negative_and_an_integer_is_ambiguous(tmp_path):
     path = table(tmp_path, {"text": FIRST, "stars": ["(2.0)", "(0,5)", "1.0"] * 2})
     assert infer_and_read("regress", path)[1] == examples([-2, -0.5, 1] * 2, FIRST)
-    for score in ("(2)", "(1,250)"):
-        with pytest.raises(UserError, match=rf"line 8: .*{re.escape(score)} may"):
+    for score, reading in (("(2)", "negative"), ("(1,250)", "thousands")):
+        with pytest.raises(UserError, match=rf"line 8: .*{re.escape(score)} .*{reading}"):
             infer_and_read("regress", table(tmp_path, {"text": FIRST, "score": range(6)}, ["one more", score]))
 
 

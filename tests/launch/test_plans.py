@@ -40,9 +40,17 @@ def test_a_targets_name_gives_its_published_shape(name, shape, chips, hosts):
     assert (target.shape, target.devices, target.hosts) == (shape, chips, hosts)
 
 
-@pytest.mark.parametrize("name", ["v6e", "v6e-12", "v4-100", "v3-8", "h100-12", "h100-0", ""])
-def test_a_target_that_does_not_exist_is_refused(name):
-    with pytest.raises(UserError, match=r"not a target|there is no"):
+@pytest.mark.parametrize(
+    ("name", "alternative"),
+    [
+        *((name, "v6e-256") for name in ("v6e", "v3-8", "h100-0", "")),
+        ("v6e-12", "8, 16"),
+        ("v4-100", "64, 128"),
+        ("h100-12", "launch.gpus_per_host"),
+    ],
+)
+def test_a_target_that_does_not_exist_is_refused(name, alternative):
+    with pytest.raises(UserError, match=f"{name}.*{alternative}"):
         Target.from_name(name)
 
 

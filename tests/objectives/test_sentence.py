@@ -204,7 +204,7 @@ def test_a_corpus_that_would_make_no_real_pairs_is_refused(task, documents, reas
 
 
 def test_a_slack_of_half_a_row_is_refused():
-    with pytest.raises(UserError, match=r"objective\.sentence_slack=40 .*mostly empty.* 30\."):
+    with pytest.raises(UserError, match=r"objective\.sentence_slack=40 .*data\.seq_len=64.* 30\."):
         Rig("sop", "data.seq_len=64", "objective.sentence_slack=40")
 
 
