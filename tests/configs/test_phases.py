@@ -147,7 +147,7 @@ def test_lengths_that_do_not_add_up_are_refused(overrides, message):
 def test_a_setting_that_only_a_later_phase_uses_is_accepted():
     cooldown = "phases=[{steps: 5}, {steps: 5, optimizer.schedule: cooldown}]"
     assert load_config("llama-tiny", ["optimizer.schedule=constant", "optimizer.final_ratio=0", cooldown])
-    with pytest.raises(UserError, match=r"optimizer\.final_ratio .*no effect.*optimizer\.schedule"):
+    with pytest.raises(UserError, match=r"optimizer\.final_ratio has no effect.*optimizer\.schedule"):
         load_config("llama-tiny", ["optimizer.schedule=constant", "optimizer.final_ratio=0"])
 
 
@@ -267,7 +267,7 @@ def test_a_branchs_override_holds_from_its_start_or_is_refused(example, tmp_path
     check_branchable(parent, config, 700, Objective.of(config).settings)
     now = Objective.of(config).at(701).config
     assert (now.objective.rate, now.data.seq_len, now.train.batch_size, config.train.steps) == (0.05, 128, 4, 1577)
-    with pytest.raises(UserError, match=r"objective\.rate=0\.05 .*no effect"):
+    with pytest.raises(UserError, match=r"objective\.rate=0\.05 has no effect"):
         check_branchable(parent, example(*branch[:2]), 700, Objective.of(config).settings)
     assert Objective.of(load_config(path, [branch[0], "data.seq_len=64"])).at(701).config.data.seq_len == 64
 
@@ -292,7 +292,7 @@ def test_an_override_of_a_stored_config_leaves_its_phases_alone(example, tmp_pat
     )
     (path := tmp_path / "stored.yaml").write_text(to_yaml(stored))
     assert load_config(path, ["optimizer.learning_rate=2e-3"]) == stored
-    with pytest.raises(UserError, match=r"train\.microbatches=4 .*no effect"):
+    with pytest.raises(UserError, match=r"train\.microbatches=4 has no effect"):
         check_resumable(stored, load_config(path, ["train.microbatches=4"]), 700)
     with pytest.raises(UserError, match=r"phases\.1\.model\.dropout"):
         load_config(path, ["model.dropout=0.2"])

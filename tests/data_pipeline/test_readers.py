@@ -183,7 +183,7 @@ def test_latin_1_is_refused_by_line_until_it_is_named(tmp_path):
 def test_the_text_field_is_found_only_when_it_is_obvious(record, field, tmp_path):
     write(tmp_path, {"a.jsonl": json.dumps(record)})
     if field is None:
-        with pytest.raises(UserError, match=rf"line 1: .*which field.* {', '.join(record)}\).*data.text_field"):
+        with pytest.raises(UserError, match=rf"line 1: cannot tell.* {', '.join(record)}\).*data.text_field"):
             read(tmp_path, skip_bad=True)
     else:
         assert read(tmp_path) == [record[field]]

@@ -147,7 +147,7 @@ def test_a_row_is_not_taken_for_the_header(name, content, field, texts, tmp_path
     (tmp_path / name).write_text(content)
     assert read(tmp_path, text_field=field) == texts
     if field is not None:
-        with pytest.raises(UserError, match=r"line 1: .*which field.*data.text_field"):
+        with pytest.raises(UserError, match=r"line 1: cannot tell.*data.text_field"):
             read(tmp_path)
 
 
